@@ -71,7 +71,7 @@ def write(
         use_cache=True,
         **({"top_k": 0, **sampling} if options.temperature else {}),
     )
-    text = _Text(tokenizer, ids, stops, on_text)
+    text = Text(tokenizer, ids, stops, on_text)
     inputs = torch.tensor([ids], device=compute.device)
     seeded = options.seed is not None
     accelerators = [] if compute.device.type == "cpu" else [compute.device]
@@ -85,16 +85,16 @@ def write(
             inputs,
             attention_mask=torch.ones_like(inputs),
             streamer=text,
-            stopping_criteria=[lambda *_, **__: any(end in text.written for end in until)],
+            stopping_criteria=[lambda *_, **__: text.holds(until)],
         )
     return Reply(text.written, text.stopped)
 
 
-class _Text:
+class Text:
     """A streamer for `generate`, which hands on whole characters only."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], stops: list[int], on_text: OnText | None
+        self, tokenizer: Tokenizer, prompt: list[int], stops: list[int], on_text: OnText | None = None
     ) -> None:
         self.written, self.stopped = "", False
         self._decode, self._stops, self._on_text = tokenizer.decode, stops, on_text
@@ -108,10 +108,16 @@ class _Text:
             self._seen_prompt = True
             return
         for id_ in ids.flatten().tolist():
-            self.stopped = self.stopped or id_ in self._stops
-            if not self.stopped:
-                self._ids.append(id_)
-        self._show(self._decode(self._ids).rstrip("\N{REPLACEMENT CHARACTER}"))
+            self.add(id_)
+
+    def add(self, id_: int) -> None:
+        self.stopped = self.stopped or id_ in self._stops
+        if not self.stopped:
+            self._ids.append(id_)
+            self._show(self._decode(self._ids).rstrip("\N{REPLACEMENT CHARACTER}"))
+
+    def holds(self, texts: Sequence[str]) -> bool:
+        return any(text in self.written for text in texts)
 
     def end(self) -> None:
         self._show(self._decode(self._ids))

@@ -1,32 +1,14 @@
 """How likely a model finds given continuations, through the packed path."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Protocol
 
 import torch
-from torch import nn
 
 from tunesmith import progress
-from tunesmith.data.packing import Packer
-from tunesmith.hardware.devices import Compute
-from tunesmith.models.paths import Path
+from tunesmith.evaluation.engine import Engine
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-
-
-class Engine(Protocol):
-    """A model that can be made ready for each kind of work: in use, or in mid-training."""
-
-    @property
-    def compute(self) -> Compute: ...
-
-    def for_evaluation(
-        self, longest: int, tokens: int
-    ) -> AbstractContextManager[tuple[Path, Packer]]: ...
-
-    def for_generation(self, prompt: int, new: int) -> AbstractContextManager[nn.Module]: ...
 
 
 def score(
@@ -46,9 +28,9 @@ def score(
         for group in replace(packer, longest=0).group(scored):
             between()
             pack = Pack.of(group, longest=0)
-            log_probs, is_best = (x.cpu() for x in path.scores(pack.to(path.compute.device)))
+            log_probs, likeliest = (x.cpu() for x in path.scores(pack.to(path.compute.device)))
             sums = torch.bincount(pack.owners, log_probs.double(), len(group))
-            misses = torch.bincount(pack.owners[~is_best], minlength=len(group))
+            misses = torch.bincount(pack.owners[likeliest != pack.labels], minlength=len(group))
             found |= zip(
                 map(id, group), zip(sums.tolist(), (misses == 0).tolist(), strict=True), strict=True
             )

@@ -15,7 +15,8 @@ from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.layers import linear_layers, swap_linear
 from tunesmith.models.loading import quietly
 from tunesmith.ops.attention import Scoring, attend
-from tunesmith.ops.loss import Head, picked, summed_loss, target_scores
+from tunesmith.ops.cache import Cache
+from tunesmith.ops.loss import Head, logits_of, picked, summed_loss, target_scores
 from tunesmith.ops.pack import Pack
 
 _ATTENTION = "tunesmith"
@@ -43,7 +44,7 @@ class Path(ABC):
 
     @torch.no_grad()
     def scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and whether greedy decoding would write it."""
+        """Each target's log-probability, and what greedy decoding would write in its place."""
         with quietly(), self.compute.autocast():
             return self._scores(pack)
 
@@ -106,8 +107,26 @@ class TunedPath(Path):
     def release(self) -> None:
         self.model.set_attn_implementation(self._stock_attention)
 
+    @torch.no_grad()
+    def read_prompts(self, pack: Pack, cache: Cache) -> Tensor:
+        """The logits that follow each sequence."""
+        with quietly(), self.compute.autocast():
+            hidden = self._forward(pack.ids, pack.positions, pack, cache).last_hidden_state[0]
+        cache.filled(pack)
+        last = pack.lineage[torch.tensor(pack.lengths).cumsum(0) - 1]
+        return logits_of(hidden[last], self._head(), self._matmul, self.compute.dtype)
+
+    @torch.no_grad()
+    def read_next(self, ids: Tensor, cache: Cache) -> Tensor:
+        """The logits that follow one more token in each of the cache's rows."""
+        ids, positions = ids.to(self.compute.device), cache.lengths.to(self.compute.device)
+        with quietly(), self.compute.autocast():
+            hidden = self._forward(ids, positions, None, cache).last_hidden_state[0]
+        cache.stepped()
+        return logits_of(hidden, self._head(), self._matmul, self.compute.dtype)
+
     def _losses(self, pack: Pack) -> Losses:
-        output = self._forward(pack)
+        output = self._forward(pack.ids, pack.positions, pack)
         hidden = output.last_hidden_state[0]
         tokens = summed_loss(hidden, self._head(), pack, self._matmul, self.compute.dtype)
         if not (routers := getattr(output, "router_logits", None)):
@@ -115,12 +134,14 @@ class TunedPath(Path):
         return Losses(tokens, self._balance_weight * self._balance(routers, pack))
 
     def _scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        hidden = self._forward(pack).last_hidden_state[0]
+        hidden = self._forward(pack.ids, pack.positions, pack).last_hidden_state[0]
         return target_scores(hidden, self._head(), pack, self._matmul, self.compute.dtype)
 
-    def _forward(self, pack: Pack) -> Any:
+    def _forward(
+        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache | None = None
+    ) -> Any:
         return self.model.base_model(
-            input_ids=pack.ids[None], position_ids=pack.positions[None], use_cache=False, pack=pack
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, pack=pack, rows=cache
         )
 
     def _head(self) -> Head:
@@ -156,7 +177,8 @@ def _packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    pack: Pack,
+    pack: Pack | None,
+    rows: Cache | None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -168,4 +190,9 @@ def _packed_attention(
         sinks=options.get("s_aux"),
     )
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    if pack is None:
+        assert rows
+        return rows.attend(module, q, k, v, scoring)[None], None
+    if rows:
+        rows.fill(module, k, v, pack)
     return attend(q, k, v, pack, scoring)[None], None

@@ -118,15 +118,20 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 
 def _attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """No fused kernel in torch has both a backward pass and soft-capping or sinks."""
-    scores = q @ _for_each_head(k, q).mT * scoring.scale
+    weights = weights_of(q @ _for_each_head(k, q).mT, mask, scoring)
+    return weights.to(v.dtype) @ _for_each_head(v, q)
+
+
+def weights_of(products: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """In fp32, from the products of queries and keys, as [batch, heads, queries, keys]."""
+    scores = products * scoring.scale
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     scores = (scores + mask).float()
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], dim=-1)
-    weights = scores.softmax(-1)[..., : k.shape[2]]
-    return weights.to(v.dtype) @ _for_each_head(v, q)
+    return scores.softmax(-1)[..., : products.shape[-1]]
 
 
 def _for_each_head(grouped: Tensor, q: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def summed_loss(
 def target_scores(
     hidden: Tensor, head: Head, pack: Pack, matmul: Matmul, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and whether no token is likelier."""
+    """Each target's log-probability, and the likeliest token in its place."""
     rows, slots = pack.target_rows.unique(return_inverse=True)
     hidden, bias = hidden.index_select(0, rows).to(dtype), head.bias
     found = []
@@ -57,12 +57,18 @@ def target_scores(
         for chunk, picks in _chunks(hidden, head.weight, slots, pack.labels):
             logits = _logits(hidden[chunk], head.weight, bias, head, matmul)
             found.append(picked(logits, *picks))
-    log_probs, is_best = zip(*found, strict=True)
-    return torch.cat(log_probs), torch.cat(is_best)
+    log_probs, likeliest = zip(*found, strict=True)
+    return torch.cat(log_probs), torch.cat(likeliest)
+
+
+def logits_of(hidden: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype) -> Tensor:
+    """In fp32, for a few rows."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _logits(hidden.to(dtype), head.weight, head.bias, head, matmul)
 
 
 def picked(logits: Tensor, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows] == labels
+    return logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows]
 
 
 def _chunks(

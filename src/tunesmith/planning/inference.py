@@ -1,7 +1,8 @@
 """A model in use, with its weights wherever the plan for each call wants them."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from torch import nn
@@ -35,20 +36,42 @@ class Loaded:
             tuned=self._path is TunedPath,
             quantize=target.quantize,
         )
+        thresholds = rope_thresholds(base.text_config)
+        self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
 
     @contextmanager
     def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
         with self._placed(workload.of_generation(prompt, new)) as (model, _):
             yield model
 
+    def for_evaluation(
+        self, longest: int, tokens: int
+    ) -> AbstractContextManager[tuple[Path, Packer]]:
+        return self._on_path(workload.of_evaluation(longest, tokens, self._packer))
+
     @contextmanager
-    def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Path, Packer]]:
-        thresholds = rope_thresholds(self._target.base.text_config)
-        packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
-        with self._placed(workload.of_evaluation(longest, tokens, packer)) as (model, levers):
+    def for_batches(self, prompt: int, new: int, count: int) -> Iterator[tuple[Path, Packer, int]]:
+        """As many rows as fit, but not so many that a model which was resident must stream."""
+
+        def streamed(rows: int) -> float:
+            work = workload.of_batches(prompt, new, rows, self._packer)
+            plan = make_plan(replace(self._job, workload=work), {})
+            return plan.levers.stream_layers if plan.fits else math.inf
+
+        most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
+        rows, least = min(count, most), streamed(1)
+        while rows > 1 and streamed(rows) > (least and self._job.anatomy.depth):
+            rows //= 2
+        work = workload.of_batches(prompt, new, rows, self._packer)
+        with self._on_path(work) as (path, packer):
+            yield path, packer, work.cached_tokens
+
+    @contextmanager
+    def _on_path(self, work: Workload) -> Iterator[tuple[Path, Packer]]:
+        with self._placed(work) as (model, levers):
             path = self._path(model, self.compute)
             try:
-                yield path, packer.limited_to(levers.pack_tokens)
+                yield path, self._packer.limited_to(levers.pack_tokens)
             finally:
                 path.release()
 

@@ -1,6 +1,6 @@
 """What the data asks of the model: how long its sequences and how full its packs will be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from tunesmith.data.ordering import Subset
@@ -9,6 +9,7 @@ from tunesmith.data.packing import Batches, Packer, weight_of
 # Past the first a matmul is no faster, and a pack grows to the second only to share a prefix.
 _PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _SAMPLED_STEPS = 40
+MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # replies that are written at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +78,9 @@ def of_evaluation(longest: int, tokens: int, unlimited: Packer) -> Workload:
 
 def of_generation(prompt: int, new: int) -> Workload:
     return Workload(prompt, prompt, 1 / prompt, step_tokens=prompt, cached_tokens=prompt + new)
+
+
+def of_batches(prompt: int, new: int, rows: int, unlimited: Packer) -> Workload:
+    work = of_evaluation(prompt, rows * prompt, unlimited)
+    share = min(1, rows / work.fullest)
+    return replace(work, trained_share=share, cached_tokens=rows * (prompt + new))

@@ -30,6 +30,7 @@ class _InTraining:
 
     path: Path
     packer: Packer
+    room: int
 
     @property
     def compute(self) -> Compute:
@@ -38,6 +39,10 @@ class _InTraining:
     @contextmanager
     def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Path, Packer]]:
         yield self.path, self.packer
+
+    @contextmanager
+    def for_batches(self, prompt: int, new: int, count: int) -> Iterator[tuple[Path, Packer, int]]:
+        yield self.path, self.packer, self.room
 
     @contextmanager
     def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
@@ -60,7 +65,7 @@ def examine(
         figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
     figures |= {f"eval_loss/{name}": one.loss for name, one in losses.items() if name}
     if tasks:
-        scores = tasks.run(_InTraining(path, packer), draft.chat, draft.base.context, between)
+        scores = tasks.run(_InTraining(path, packer, packer.budget), draft.chat, draft.base.context, between)
         figures |= {
             f"tasks/{t}/{m}": v for t, metrics in scores.items() for m, v in metrics.items()
         }

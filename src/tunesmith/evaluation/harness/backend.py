@@ -7,11 +7,11 @@ import numpy as np
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 
-from tunesmith import progress
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat_format import ChatFormat
-from tunesmith.evaluation import generation
-from tunesmith.evaluation.scoring import Engine, score
+from tunesmith.evaluation.batching import Request, write_all
+from tunesmith.evaluation.engine import Engine
+from tunesmith.evaluation.scoring import score
 from tunesmith.ops.sequence import TokenSequence
 
 # As lm-eval's own back end has them.
@@ -56,28 +56,14 @@ class Backend(TemplateLM):  # type: ignore[misc]
         return [sum(next(scores)[0] for _ in windows) for windows in documents]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        jobs = [self._job(*request.args) for request in requests]
-        longest = max(len(ids) for ids, _, _ in jobs)
-        most = max(options.max_new_tokens for _, options, _ in jobs)
-        compute, chat, texts = self._engine.compute, self._chat, []
-        with (
-            self._engine.for_generation(longest, most) as model,
-            progress.task("Writing answers", len(jobs)) as task,
-        ):
-            for ids, options, until in jobs:
-                self._between()
-                stops = chat.declared_stops
-                text = str(
-                    generation.write(
-                        model, compute, chat.tokenizer, ids, stops, options, until=until
-                    )
-                )
-                for end in until:
-                    text = text.partition(end)[0]
-                for control in chat.tokenizer.control:
-                    text = text.replace(control, "")
-                texts.append(text)
-                task.advance()
+        jobs, texts = [self._job(*request.args) for request in requests], []
+        replies = write_all(self._engine, self._chat.tokenizer, jobs, self._between)
+        for job, text in zip(jobs, map(str, replies), strict=True):
+            for end in job.until:
+                text = text.partition(end)[0]
+            for control in self._chat.tokenizer.control:
+                text = text.replace(control, "")
+            texts.append(text)
         return texts
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
@@ -94,9 +80,7 @@ class Backend(TemplateLM):  # type: ignore[misc]
         windows = utils.get_rolling_token_windows(ids, self.prefix_token_id, self._context, 1)
         return map(utils.make_disjoint_window, windows)
 
-    def _job(
-        self, prompt: str, wishes: dict[str, Any]
-    ) -> tuple[list[int], ReplyOptions, list[str]]:
+    def _job(self, prompt: str, wishes: dict[str, Any]) -> Request:
         asked = wishes.get("max_gen_toks") or wishes.get("max_new_tokens") or _NEW_TOKENS
         new = asked if asked < self._context else self._context // 2
         values = {"max_new_tokens": new}
@@ -105,4 +89,4 @@ class Backend(TemplateLM):  # type: ignore[misc]
         until = wishes.get("until") or []
         ids = self.tok_encode(prompt)[new - self._context :] or [self.prefix_token_id]
         ends = [until] if isinstance(until, str) else [end for end in until if end]
-        return ids, ReplyOptions.parse(values), ends
+        return Request(ids, self._chat.declared_stops, ReplyOptions.parse(values), ends)

@@ -19,7 +19,7 @@ from tunesmith.data.objects import uncounted
 from tunesmith.errors import ConfigError, DataError, gist
 from tunesmith.evaluation.harness import Scores, catalogue
 from tunesmith.evaluation.harness.backend import Backend
-from tunesmith.evaluation.scoring import Engine
+from tunesmith.evaluation.engine import Engine
 
 _SEED, _FEW_SHOT_SEED = 0, 1234  # lm-eval's defaults, so that its items are the same
 _ALLOWS_CODE = "HF_ALLOW_CODE_EVAL"  # the metric of HumanEval and MBPP asks for it
