@@ -49,7 +49,7 @@ def train(llama, data, tmp_path):
     import tunesmith
 
     def run(name="run", model=llama, rows=data, **options):
-        usual = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu"}
+        usual = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu", "samples": 0}
         length = {} if "epochs" in options else {"max_steps": 4}
         return tunesmith.train(model, rows, output=tmp_path / name, **usual | length | options)
 

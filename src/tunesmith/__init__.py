@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         plan,
         prepare,
         resume,
+        teach,
         train,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "plan",
     "prepare",
     "resume",
+    "teach",
     "train",
 ]
 

@@ -37,6 +37,10 @@ class TrainingError(TunesmithError):
     """Training cannot go on with these settings."""
 
 
+class TeacherError(TunesmithError):
+    """The writer of lessons cannot be reached, or writes nothing that can be used."""
+
+
 class ExportError(TunesmithError):
     """An export cannot be written, or did not read back whole."""
 

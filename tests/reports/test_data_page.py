@@ -1,8 +1,6 @@
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import tunesmith
 from tests import tiny
@@ -12,35 +10,18 @@ from tunesmith.reports import data_page
 SCRIPT = "</script><script>document.title='ran'</script><img src=x onerror=alert(1)><!--"
 SYSTEM = "The river runs to the sea. " * 3
 PIXEL = "(c, [x, y]) => [...c.getContext('2d').getImageData(x * c.width, y * c.width, 1, 1).data]"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := os.environ.get("CHROMIUM") or shutil.which("chromium")):
-        pytest.skip("no chromium on the PATH, and CHROMIUM names none")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture
-def opened(browser, llama, tmp_path):
-    """Opens the page for some data, offline. It may ask for nothing, and nothing may fail."""
-    page, mishaps = browser.new_page(offline=True), []
+def opened(page, llama, tmp_path):
     path = tmp_path / "page.html"
-    page.on("request", lambda request: request.url == path.as_uri() or mishaps.append(request.url))
-    page.on("console", lambda message: message.type == "error" and mishaps.append(message))
-    for event in ("pageerror", "dialog"):
-        page.on(event, lambda what: mishaps.append(what))
 
     def open_(data, **options):
         found = tunesmith.inspect(llama, data, html=path, limit=0, **options)
         page.goto(path.as_uri())
         return page, found
 
-    yield open_
-    page.close()
-    assert not mishaps
+    return open_
 
 
 def test_each_token_is_marked_and_tells_its_id_label_and_position(opened):

@@ -16,6 +16,8 @@ from tunesmith.config import (
     Options,
     PrepareOptions,
     Settings,
+    TeachOptions,
+    WriteOptions,
     combine,
 )
 from tunesmith.data import health, preparing
@@ -28,11 +30,12 @@ from tunesmith.importing.modelzoo import Imported
 from tunesmith.planning import drafting
 from tunesmith.planning.plans import Plan
 from tunesmith.planning.tokens import tokens_to_train
-from tunesmith.reports import chatting, data_page, pages, terminal
+from tunesmith.reports import chatting, data_page, pages, run_page, terminal
 from tunesmith.reports.doctor import Diagnosis, diagnose
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.reports.inspection import Inspection, inspect_store
 from tunesmith.runs.folder import RunFolder
+from tunesmith.teaching import course
 from tunesmith.training import starting
 
 log = logging.getLogger(__name__)
@@ -51,6 +54,7 @@ __all__ = [
     "plan",
     "prepare",
     "resume",
+    "teach",
     "train",
 ]
 
@@ -74,9 +78,36 @@ def train(
     """
     settings = _settings(model, config, options | {"output": _text(output)})
     sources, eval_sources = _sources(data, eval_data, settings, map_record)
-    folder = RunFolder(settings.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))
-    summary = starting.start(sources, eval_sources, settings, folder, overwrite)
-    return Run(folder, summary, **settings.model_dump(include=set(DeviceOptions.model_fields)))
+    return _train(sources, eval_sources, settings, _folder(settings), overwrite)
+
+
+@terminal.showing()
+def teach(
+    model: PathLike,
+    docs: Data,
+    *,
+    output: PathLike | None = None,
+    config: PathLike | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Run | Path:
+    """Write lessons from `docs`, train on them, and measure recall on wordings that were kept out.
+
+    `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
+    returned and nothing is trained.
+    """
+    TeachOptions.parse(options)
+    writing = WriteOptions.parse({k: options.pop(k, None) for k in WriteOptions.model_fields})
+    settings = _settings(model, config, options | {"output": _text(output)})
+    folder = _folder(settings)
+    if not (lessons := course.named_lessons(docs)):
+        sources, lessons = course.find_documents(docs, settings), Path(folder.name, "lessons")
+        with storage.explained(folder.name, "then teach again"), folder.claimed(overwrite):
+            course.write_lessons(sources, settings, writing, lessons.expanduser())
+    if writing.write_only:
+        return lessons
+    settings = course.settings_for(lessons.expanduser(), settings)
+    return _train(*_sources(None, None, settings, None), settings, folder, overwrite)
 
 
 @terminal.showing()
@@ -91,6 +122,8 @@ def resume(
     DeviceOptions.parse({"device": device, "memory": memory})
     folder = RunFolder(run)
     summary = starting.resume(folder, device, memory, keep_data)
+    if not folder.report.exists():
+        run_page.write(folder, summary)
     return Run(folder, summary, device=device, memory=memory)
 
 
@@ -187,7 +220,7 @@ def evaluate(
     map_record: MapRecord | None = None,
     **options: Any,
 ) -> Evaluation:
-    """The loss on the tokens of `data` that training would learn, and the scores on `tasks`."""
+    """The loss on `data` as training would learn it, recall of `questions`, and `tasks`."""
     placement, rest = _divide(options, EvaluateOptions)
     return load(target, **placement).evaluate(data, map_record=map_record, **rest)
 
@@ -225,6 +258,22 @@ def import_config(
     return modelzoo.import_files(
         [Path(n).expanduser() for n in names], storage.local_path(output), overwrite
     )
+
+
+def _train(
+    sources: list[Source],
+    eval_sources: list[Source],
+    settings: Settings,
+    folder: RunFolder,
+    overwrite: bool,
+) -> Run:
+    summary = starting.start(sources, eval_sources, settings, folder, overwrite)
+    run_page.write(folder, summary)
+    return Run(folder, summary, **settings.model_dump(include=set(DeviceOptions.model_fields)))
+
+
+def _folder(settings: Settings) -> RunFolder:
+    return RunFolder(settings.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))
 
 
 def _settings(model: PathLike | None, config: PathLike | None, options: dict[str, Any]) -> Settings:

@@ -27,7 +27,7 @@ from tunesmith.data.reading.records import LimitError, as_json
 from tunesmith.data.sources import Data, PathLike, require_sources
 from tunesmith.data.tools import read_tools
 from tunesmith.errors import ConfigError, DataError, ExportError, ModelError
-from tunesmith.evaluation import generation
+from tunesmith.evaluation import generation, recall
 from tunesmith.evaluation.generation import OnText, Reply
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.loss import measure_loss
@@ -112,15 +112,22 @@ class Model:
     def evaluate(
         self, data: Data | None = None, *, map_record: MapRecord | None = None, **options: Any
     ) -> Evaluation:
-        """The loss on the tokens of `data` that training would learn, and the scores on `tasks`.
+        """The loss on the tokens of `data` that training would learn, recall, and tasks' scores.
 
-        The model that this one was tuned from is scored too.
+        The model that this one was tuned from is scored on the tasks too.
         """
         chosen = MeasureOptions.parse(self._as_trained | options)
-        if data is None and not chosen.tasks:
-            raise ConfigError("There is nothing to evaluate on.", "Give --data or --tasks.")
-        tasks = load_tasks(chosen)
+        if data is None and not (chosen.tasks or chosen.questions):
+            raise ConfigError(
+                "There is nothing to evaluate on.", "Give --data, --questions or --tasks."
+            )
+        tasks, context = load_tasks(chosen), self._target.base.context
+        asked = recall.from_files("question", chosen.questions, self._chat, chosen, context)
         result = Evaluation() if data is None else self._measure(data, chosen, map_record)
+        if asked:
+            result = result.with_answers(
+                asked, recall.ask(self._loaded, self._chat, asked, context)
+            )
         if tasks is None:
             return result
         result = replace(
@@ -162,7 +169,7 @@ class Model:
         log.info(f"Evaluating on {self._loaded.compute}.")
         with self._loaded.for_evaluation(examples.longest, examples.tokens) as (path, packer):
             packer = replace(packer, longest=rules.max_length)
-            return Evaluation(**asdict(measure_loss(path, packer, examples)))
+            return Evaluation(**asdict(measure_loss(path, packer, examples, self._chat.tokenizer)))
 
     def _base(self) -> Target | None:
         """As it was when this one was tuned from it."""

@@ -23,12 +23,14 @@ app = App(
 
 if TYPE_CHECKING:
     TrainFlags = Any
+    TeachFlags = Any
     DataFlags = Any
     EvaluateFlags = Any
     GenerateFlags = Any
     ExportFlags = Any
 else:
     TrainFlags = flags(config.TrainOptions)
+    TeachFlags = flags(config.TeachOptions)
     DataFlags = flags(config.PrepareOptions)
     EvaluateFlags = flags(config.EvaluateOptions)
     GenerateFlags = flags(config.GenerateOptions)
@@ -66,6 +68,31 @@ def train(
         **given(options),
     )
     _report_run(run, as_json)
+
+
+@app.command(sort_key=0.5)
+def teach(
+    model: Annotated[str, Parameter(help="A Hub id or a folder.")],
+    /,
+    *docs: Annotated[
+        str, Parameter(help="Markdown, text, PDF, qna.yaml or questions; or a `lessons` folder.")
+    ],
+    output: Annotated[str | None, Parameter(alias="-o", help="The run folder.")] = None,
+    config_file: Annotated[
+        str | None, Parameter(name="--config", help="YAML with options of `train`.")
+    ] = None,
+    overwrite: Annotated[bool, Parameter(help="Replace an earlier run in that folder.")] = False,
+    options: TeachFlags = None,
+    as_json: Json = False,
+) -> None:
+    """Teach a model the facts in documents, and measure its recall."""
+    result = tunesmith.teach(
+        model, docs, output=output, config=config_file, overwrite=overwrite, **given(options)
+    )
+    if isinstance(result, Path):
+        _report_folder(result, as_json, ". To train, run the command again without --write-only")
+    else:
+        _report_run(result, as_json)
 
 
 @app.command(sort_key=1)
@@ -155,7 +182,7 @@ def evaluate(
     options: EvaluateFlags = None,
     as_json: Json = False,
 ) -> None:
-    """Measure loss, or scores on benchmarks."""
+    """Measure loss, recall, or scores on benchmarks."""
     _show(tunesmith.evaluate(target, data, **given(options)), as_json)
 
 
@@ -238,7 +265,8 @@ def _report_folder(folder: Path, as_json: bool, ending: str) -> None:
 def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     from shlex import quote
 
-    from tunesmith.reports.terminal import clock
+    from tunesmith.reports.outcome import changes
+    from tunesmith.reports.terminal import clock, printable
 
     summary = run.summary
     if as_json:
@@ -248,8 +276,9 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
         f"Trained {summary.steps:,} steps on {summary.tokens:,} tokens in "
         f"{clock(summary.train_seconds)}, in {format_bytes(summary.peak_memory_bytes)}."
     )
-    if summary.eval_loss_after is not None:
-        print(f"Held-out loss: {summary.eval_loss_before:.4f} -> {summary.eval_loss_after:.4f}")
+    for change in changes(summary):
+        print(printable(str(change)))
+    print(f"Report:    {run.path / 'report.html'}")
     folder = quote(str(run.path))
     print(f"Try it:    tunesmith chat {folder}\nExport it: tunesmith export {folder} -o my-model")
 

@@ -13,6 +13,7 @@ from tunesmith.config.options import (
     PrepareOptions,
     ReplyOptions,
     TaskOptions,
+    WriteOptions,
 )
 from tunesmith.config.parsing import Options, suggest
 from tunesmith.config.training import (
@@ -22,6 +23,7 @@ from tunesmith.config.training import (
     Phase,
     RunSettings,
     Settings,
+    TeachOptions,
     TrainOptions,
 )
 
@@ -44,7 +46,9 @@ __all__ = [
     "RunSettings",
     "Settings",
     "TaskOptions",
+    "TeachOptions",
     "TrainOptions",
+    "WriteOptions",
     "combine",
     "read_config",
     "read_yaml",

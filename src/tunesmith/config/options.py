@@ -43,6 +43,18 @@ class DataOptions(Options):
         description="The date for a template that writes one, as 2026-01-31. Default: the day "
         "on which this data was first read.",
     )
+    code: bool | None = Field(
+        None,
+        description="Read DATA as source code: paths as headings, and no secrets. Default: if a "
+        "file is code, or a folder is mostly code or has a project's manifest.",
+    )
+    fill_in_middle: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="The share of code that is rearranged for fill-in-the-middle, if the "
+        "tokenizer has the tokens for it.",
+    )
     fix_text: bool = Field(False, description="Mend text that was decoded wrongly, as `cafÃ©`.")
     max_broken: float = Field(
         0.05, ge=0, le=1, description="Stop if more than this share of a file's rows is broken."
@@ -134,7 +146,48 @@ class PrepareOptions(TokenizerOptions, DataOptions):
     """The options of `prepare` and `inspect`."""
 
 
-class MeasureOptions(TaskOptions, DataOptions):
+class RecallOptions(Options):
+    """Which facts a model is asked for."""
+
+    questions: list[str] | None = Field(
+        None, description="Rows of a `question` and a short `answer`, to measure recall on."
+    )
+
+    @field_validator("questions", mode="before")
+    @classmethod
+    def _list_questions(cls, value: object) -> object:
+        return as_list(value)
+
+
+class WriteOptions(Options):
+    """How `teach` writes its lessons."""
+
+    teacher: str | None = Field(
+        None,
+        description="Who writes them: another model, or the URL of an OpenAI-compatible server, "
+        "which is then sent the documents. Default: MODEL itself.",
+    )
+    teacher_model: str | None = Field(None, description="That server's model, if it has several.")
+    teacher_timeout: float = Field(120, gt=0, le=86400, description="Seconds to wait for a reply.")
+    subject: str | None = Field(
+        None, description="What the documents are about. Default: each one's title."
+    )
+    wordings: int | None = Field(
+        None,
+        ge=1,
+        le=100,
+        description="About how many questions to write for a sentence. Default: 8, and down to 4 "
+        "for long documents.",
+    )
+    write_only: bool = Field(False, description="Stop before training, to read or edit them.")
+
+    @field_validator("teacher", mode="before")
+    @classmethod
+    def _may_be_a_path(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class MeasureOptions(RecallOptions, TaskOptions, DataOptions):
     """What a model is measured on."""
 
 

@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.options import DeviceOptions, Precision, PrepareOptions, TaskOptions, as_list
+from tunesmith.config.options import (
+    DeviceOptions,
+    Precision,
+    PrepareOptions,
+    RecallOptions,
+    TaskOptions,
+    WriteOptions,
+    as_list,
+)
 from tunesmith.config.parsing import Options
 
 FORMAT = 1
@@ -45,7 +53,7 @@ class Phase(Options):
     end: float = Field(ge=0, description="The rate that would follow its last.")
 
 
-class TrainOptions(DeviceOptions, TaskOptions, PrepareOptions):
+class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     """The options of `train`."""
 
     method: Literal["lora", "full"] = Field("lora", description="Train an adapter, or all weights.")
@@ -144,6 +152,17 @@ class TrainOptions(DeviceOptions, TaskOptions, PrepareOptions):
     eval_batches: int | None = Field(
         None, ge=1, description="Measure each held-out set on at most this many batches."
     )
+    other_questions: list[str] | None = Field(
+        None,
+        description="As `questions`, but about other subjects: an answer that turns up has leaked.",
+    )
+    samples: int | None = Field(
+        None,
+        ge=0,
+        le=100,
+        description="Examples to answer before and after, for the report. Default: 4, or 0 if "
+        "layers are streamed.",
+    )
     checkpoint_every: int | None = Field(
         None,
         ge=0,
@@ -201,6 +220,11 @@ class TrainOptions(DeviceOptions, TaskOptions, PrepareOptions):
                 return [f"{name}={file}" for name, files in lists.items() for file in files]  # type: ignore[attr-defined]
         return as_list(value)
 
+    @field_validator("other_questions", mode="before")
+    @classmethod
+    def _list_others(cls, value: object) -> object:
+        return as_list(value)
+
     @field_validator("weights")
     @classmethod
     def _are_shares(cls, value: list[float]) -> list[float]:
@@ -226,6 +250,10 @@ class TrainOptions(DeviceOptions, TaskOptions, PrepareOptions):
         if value >= 1 and value != int(value):
             raise ValueError("it should be a whole number of steps, or a share below 1")
         return value
+
+
+class TeachOptions(TrainOptions, WriteOptions):
+    """The options of `teach`."""
 
 
 class Settings(TrainOptions):

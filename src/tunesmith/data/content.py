@@ -49,6 +49,12 @@ class Document:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class Code:
+    path: str  # within its tree
+    text: str
+
+
 Content = Conversation | Document
 
 

@@ -11,14 +11,21 @@ import numpy as np
 
 from tunesmith import storage
 from tunesmith.config import DataOptions
-from tunesmith.data import examples, store
+from tunesmith.data import code, examples, store
 from tunesmith.data.chat_format import ChatFormat
-from tunesmith.data.content import BrokenRowError, Content, Conversation, Document, SkippedRowError
+from tunesmith.data.content import (
+    BrokenRowError,
+    Code,
+    Content,
+    Conversation,
+    Document,
+    SkippedRowError,
+)
 from tunesmith.data.examples import Encoded, Example, Ids, PromptTooLongError
 from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Passage, Record
 from tunesmith.data.shapes import Shapes, UnknownShapeError
-from tunesmith.data.store import Block, Recipe, Row
+from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.version import __version__
@@ -122,6 +129,8 @@ class Encoding:
                 [examples.encode_tokens(value, self.chat.tokenizer, self.max_length)],
                 [],
             )
+        if isinstance(value, Code):
+            return CODE, [self._encode_code(value, flaws, tally)], []
         shape, contents, unused = self.shapes.read(parsed(value))
         encoded = [self._encode(content, flaws) for content in contents]
         if shape.is_pair and self.shapes.names_a_pair and shape not in self.shapes.asked:
@@ -142,6 +151,18 @@ class Encoding:
         return examples.encode_document(
             document, self.chat.tokenizer, self.max_length, options.keep_special_tokens
         )
+
+    def _encode_code(self, source: Code, flaws: set[str], tally: Tally) -> Encoded:
+        from tunesmith.data.scrubbing import scrub  # its scanner takes a while to import
+
+        scrubbed, tokenizer = scrub(source), self.chat.tokenizer
+        tally.notices += scrubbed.findings
+        if not (scrubbed.text and scrubbed.text.strip()):
+            raise SkippedRowError("it holds a secret" if scrubbed.findings else "it is empty")
+        if not code.keeps_white_space(scrubbed.text, tokenizer):
+            flaws.add("folded")
+        source = replace(source, text=scrubbed.text)
+        return code.encode_code(source, tokenizer, self.max_length, self.options.fill_in_middle)
 
     def _encode_passage(self, passage: Passage, tally: Tally) -> Ids:
         flaws: set[str] = set()

@@ -26,6 +26,7 @@ _FLAWS = {
     "garbled": "text that was once decoded wrongly, as `cafÃ©`. --fix-text mends it.",
     "mended": "text that was once decoded wrongly has been mended.",
     "other_columns": "the named columns are not there, so others with known names were read.",
+    "folded": "this model's tokenizer does not keep its white space. A model for code would.",
     "replaced": "the character U+FFFD, where some program has lost another.",
     "lost_reasoning": "a turn that is only context has reasoning, and the template leaves that "
     "out. --chat-template builtin keeps it.",

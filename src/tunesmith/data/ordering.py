@@ -67,7 +67,10 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
     held = np.zeros(len(store), bool)
     if wanted:
         held = _whole_rows(group, wanted, seed)
-        if held.sum() < wanted / 2:
+        if store.is_code and len(np.unique(group)) > 1:
+            names, sizes = np.unique(group, return_counts=True)
+            held = held if held.any() else group == names[sizes.argmin()]  # only whole files
+        elif held.sum() < wanted / 2:
             # The rows are too large, as a lone document is: take the tail of the largest.
             names, sizes = np.unique(group, return_counts=True)
             largest = np.flatnonzero(group == names[sizes.argmax()])

@@ -41,6 +41,7 @@ def prepare(sources: list[Source], encoding: Encoding) -> TokenStore:
         flat = [report for group in reports for report in group]
         contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
         contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
+        contents += [source.heading for source in sources]
         if encoding.chat.writes_date and not encoding.options.template_date:
             key, today = storage.digest(contents), datetime.date.today().isoformat
             encoding = encoding.on(storage.remembered("dates", key, today))

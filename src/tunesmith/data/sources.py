@@ -12,13 +12,14 @@ from typing import Any
 
 from tunesmith import storage
 from tunesmith.config import DataOptions, Settings, suggest
-from tunesmith.data import folders, objects, store
+from tunesmith.data import folders, languages, objects, store, trees
+from tunesmith.data.content import Code
 from tunesmith.data.messages import holds_turns
 from tunesmith.data.objects import MapRecord, Rows
 from tunesmith.data.reading import ROW_SUFFIXES, read_file
-from tunesmith.data.reading.files import suffix_of
+from tunesmith.data.reading.files import File, suffix_of
 from tunesmith.data.reading.json_files import parsed
-from tunesmith.data.reading.records import Hints, Notice, Records
+from tunesmith.data.reading.records import Hints, Notice, Record, Records, Unreadable
 from tunesmith.data.shapes import Shapes
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError
@@ -46,6 +47,7 @@ class Source:
     part: int = 0  # which DATA that is
     label: str = ""  # the name of its evaluation set
     is_optional: bool = False
+    heading: str | None = None  # if it is source code, its path within its tree
 
     @property
     def size(self) -> int:
@@ -57,8 +59,9 @@ class Source:
     def read(self, hints: Hints) -> Records:
         may_fail = self.is_optional
         try:
-            for record in self.rows.read() if self.rows else read_file(self.name, hints):
-                if may_fail and not isinstance(record, Notice):  # one sound row makes it data
+            for record in self._records(hints):
+                # One sound row makes it data.
+                if may_fail and not (isinstance(record, Notice) or self.heading):
                     value = parsed(record.value)
                     may_fail = not (isinstance(value, dict) and hints.is_header(value))
                 yield record
@@ -66,6 +69,16 @@ class Source:
             if not may_fail:
                 raise
             yield Notice(f"it is not used. {error.problem}")
+
+    def _records(self, hints: Hints) -> Records:
+        if self.rows:
+            yield from self.rows.read()
+        elif self.heading is None:
+            yield from read_file(self.name, hints)
+        else:
+            with File(self.name).text(keep_line_ends=True) as stream:
+                text = stream.read()
+            yield Record(1, Code(self.heading, text), len(text))
 
 
 def find_sources(
@@ -168,7 +181,8 @@ def _named(name: str, options: DataOptions) -> list[Source]:
     path = Path(name).expanduser()
     given = str(path.absolute())
     if os.path.isfile(path):  # noqa: PTH113 (Path's own test fails on text too long for a name)
-        return [Source(str(path), given, given=given)]
+        found = _loose_code([path]) if _are_code([path], options) else [Source(str(path), given)]
+        return [replace(source, given=given) for source in found]
     if os.path.isdir(path):  # noqa: PTH112
         return [replace(source, given=given) for source in _folder(path, options)]
     if os.path.exists(path):  # noqa: PTH110
@@ -176,7 +190,8 @@ def _named(name: str, options: DataOptions) -> list[Source]:
     if glob.has_magic(name) and len(name) < 4096:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         pattern = str(Path(glob.escape(str(Path.cwd())), path))
-        if found := [_found(match) for match in folders.readable(matches)]:
+        files = folders.readable(matches)
+        if found := _loose_code(files) if _are_code(files, options) else list(map(_found, files)):
             return [replace(source, given=pattern) for source in found]
         raise DataError(f"{name[:200]}: no file matches.", f"The working folder is {Path.cwd()}.")
     is_local = os.path.isdir(path.parent) or suffix_of(name) in _FILE_SUFFIXES  # noqa: PTH112
@@ -197,10 +212,35 @@ def _folder(path: Path, options: DataOptions) -> list[Source]:
     names = storage.contents(path)
     if "dataset_dict.json" in names or names >= {"state.json", "dataset_info.json"}:
         return [Source(str(path), rows=objects.load_dataset(str(path), Shapes(options).hints))]
-    if files := folders.files_in(path, options.split):
+    if options.code or (options.code is None and trees.is_a_tree(path)):
+        if entries := trees.entries_of(path):
+            return list(map(_code, entries))
+    elif files := folders.files_in(path, options.split):
         return [_found(file) for file in files]
     which = f" of the split {options.split!r}" if options.split else ""
     raise DataError(f"{path}: no file{which} in it can be read as data.", "Name another folder.")
+
+
+def _are_code(files: list[Path], options: DataOptions) -> bool:
+    most_are = 2 * sum(languages.is_code(file.name) for file in files) > len(files)
+    return most_are if options.code is None else options.code
+
+
+def _loose_code(files: list[Path]) -> list[Source]:
+    """Headed by its path from the working folder, if it is under that."""
+    paths, here = [Path(os.path.normpath(file.absolute())) for file in files], Path.cwd()
+    names = [p.relative_to(here).as_posix() if p.is_relative_to(here) else p.name for p in paths]
+    return list(map(_code, trees.judged(map(trees.Entry, files, names))))
+
+
+def _code(entry: trees.Entry) -> Source:
+    """One that is left out still has a row, so that it is counted and listed."""
+    if entry.left_out is None:
+        path = str(entry.path.absolute())
+        return Source(str(entry.path), path, is_optional=True, heading=entry.heading)
+    record = Record(1, Unreadable(f"left out, as {entry.left_out}", is_broken=False), 0)
+    rows = Rows(storage.digest(entry.left_out), 0, lambda: iter([record]))
+    return Source(str(entry.path), rows=rows, is_optional=True)
 
 
 def _found(file: Path) -> Source:
@@ -210,5 +250,9 @@ def _found(file: Path) -> Source:
 def _mapped(source: Source, function: MapRecord, options: DataOptions) -> Source:
     if source.prepared:
         raise DataError(f"{source.name} is tokenised already.", "Give map_record to `prepare`.")
+    if source.heading is not None:
+        raise DataError(
+            f"{source.name} is source code.", "Leave map_record out, or add code=False."
+        )
     found = source.read(Shapes(options).hints)
     return replace(source, path=None, given=None, rows=objects.mapped(found, function, source.name))

@@ -22,6 +22,7 @@ from tunesmith.ops.sequence import TokenSequence
 
 FORMAT = 1
 INDEX, TOKENIZER = "store.json", "tokenizer"
+CODE = "code"  # the shape of a source file
 
 # One record for each example. Copies of an example share a `content`, and of a row a `group`.
 _EXAMPLE = np.dtype(
@@ -119,6 +120,10 @@ class TokenStore:
     @property
     def shapes(self) -> set[str]:
         return {shape for report in self.files for shape in report.shapes}
+
+    @property
+    def is_code(self) -> bool:
+        return self.shapes == {CODE}
 
     @property
     def has_chats(self) -> bool:

@@ -28,6 +28,18 @@ PROBE = "def f(x):\n\tif x:\n\n\n        return  12345 + 3.14\n\n1. 你好，世
 ESCAPE = "\ufdd0"  # a Unicode noncharacter; it makes the character after it plain text
 _TEMPLATE_NAMES = ("default", "tool_use")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# Fill-in-the-middle: before the prefix, the suffix and the middle, and what ends that if not eos.
+_FILL_MARKS = (
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<|endoftext|>"),
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|endoftext|>"),
+    (
+        "<\uff5cfim\u2581begin\uff5c>",
+        "<\uff5cfim\u2581hole\uff5c>",
+        "<\uff5cfim\u2581end\uff5c>",
+        "",
+    ),
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>", "\u2581<EOT>"),
+)
 _REMEMBERED = 2**18  # characters of chats whose ids are kept
 
 
@@ -78,6 +90,7 @@ class Tokenizer:
         self._known: dict[str, list[int]] = {}
         self._known_characters = 0
         self._treat_as_control(id_ for id_, token in self.added.items() if token.special)
+        self._treat_as_control(id_ for id_ in self.fill_marks or () if id_ in self.added)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = vars(self) | {"_variants": {}, "_known": {}}
@@ -86,6 +99,14 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return int(max(self._backend.get_vocab().values())) + 1
+
+    @cached_property
+    def fill_marks(self) -> list[int] | None:
+        ids = {token.content: id_ for id_, token in self.added.items()}
+        for *marks, end in _FILL_MARKS:
+            if all(mark in ids for mark in marks):
+                return [*(ids[mark] for mark in marks), ids.get(end, self.end_id)]
+        return None
 
     def treat_as_markers(self, ids: Iterable[int]) -> None:
         """These added tokens frame a chat's turns, so content that spells them is plain text."""

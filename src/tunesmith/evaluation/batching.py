@@ -103,7 +103,9 @@ def _waves(rows: list[_Row], room: int, most: int) -> Iterator[list[_Row]]:
     for row in sorted(rows, key=lambda row: row.prompt.ids.tobytes()):
         longest, new = max(longest, len(row.prompt)), max(new, row.left)
         common = row.prompt.shared_with(wave[0].prompt) if wave else 0
-        if wave and (len(wave) == most or common + (len(wave) + 1) * (longest - common + new) > room):
+        if wave and (
+            len(wave) == most or common + (len(wave) + 1) * (longest - common + new) > room
+        ):
             yield wave
             wave, longest, new = [], len(row.prompt), row.left
         wave.append(row)

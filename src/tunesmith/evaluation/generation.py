@@ -94,7 +94,11 @@ class Text:
     """A streamer for `generate`, which hands on whole characters only."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], stops: list[int], on_text: OnText | None = None
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        stops: list[int],
+        on_text: OnText | None = None,
     ) -> None:
         self.written, self.stopped = "", False
         self._decode, self._stops, self._on_text = tokenizer.decode, stops, on_text

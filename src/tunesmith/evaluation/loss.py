@@ -9,6 +9,8 @@ import torch
 from tunesmith import progress
 from tunesmith.data.ordering import Subset
 from tunesmith.data.packing import Packer
+from tunesmith.data.tokenizer import Tokenizer
+from tunesmith.evaluation.lines import Lines
 from tunesmith.models.paths import Path
 
 
@@ -18,19 +20,36 @@ class Loss:
     perplexity: float
     examples: int
     tokens: int  # those that the loss is on
+    next_line: float | None = None  # of code: the share of lines that would be written exactly
+    lines: int | None = None
 
 
 @torch.no_grad()
 def measure_loss(
-    path: Path, packer: Packer, examples: Subset, between: Callable[[], None] = lambda: None
+    path: Path,
+    packer: Packer,
+    examples: Subset,
+    tokenizer: Tokenizer,
+    between: Callable[[], None] = lambda: None,
 ) -> Loss:
     """`between` is called before each pack, and may raise to stop."""
-    total, targets = 0.0, 0
+    total, targets, lines = 0.0, 0, Lines(tokenizer)
+    is_code = examples.store.is_code
     with progress.task("Evaluating", examples.tokens) as task:
         for pack in packer.pack_all(examples):
             between()
-            total += path.losses(pack.to(path.compute.device)).tokens.item()
+            if is_code:
+                log_probs, likeliest = path.scores(pack.to(path.compute.device))
+                total -= log_probs.sum().item()
+                lines.add(pack, likeliest.cpu())
+            else:
+                total += path.losses(pack.to(path.compute.device)).tokens.item()
             targets += len(pack.labels)
             task.advance(len(pack.lineage))
     loss = total / targets
-    return Loss(loss, math.exp(min(loss, 700)), len(examples), targets)
+    of_lines = (lines.right / lines.counted, lines.counted) if lines.counted else (None, None)
+    return Loss(loss, perplexity(loss), len(examples), targets, *of_lines)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))

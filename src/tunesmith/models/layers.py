@@ -1,6 +1,7 @@
 """The leaf modules that take the place of a model's own."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tunesmith import storage
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.dropout import keep_mask
 from tunesmith.ops.linear import Lora, linear
+from tunesmith.ops.norm import rms_norm
 from tunesmith.ops.quantizing import Nf4
 
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
@@ -89,6 +91,22 @@ def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
         layer = Linear(name, layer, matmul)
         model.set_submodule(name, layer)
     return layer
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Those in fp32 that turn out to have Llama's formula. Gemma's adds 1 to its weight."""
+    for norm in model.modules():
+        epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
+        is_like_it = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)
+        if is_like_it and epsilon and weight is not None and weight.dtype == torch.float32:
+            fused = partial(_fused_norm, norm, epsilon)
+            x = torch.linspace(-1, 3, weight.numel(), device=weight.device)[None]
+            if weight.ndim == 1 and torch.allclose(fused(x), norm(x), atol=1e-5):
+                norm.forward = fused
+
+
+def _fused_norm(norm: Any, epsilon: float, x: Tensor) -> Tensor:
+    return rms_norm(x, norm.weight, epsilon)
 
 
 def shape_of(layer: nn.Module) -> tuple[int, int]:

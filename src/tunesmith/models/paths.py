@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
-from tunesmith.models.layers import linear_layers, swap_linear
+from tunesmith.models.layers import fuse_norms, linear_layers, swap_linear
 from tunesmith.models.loading import quietly
 from tunesmith.ops.attention import Scoring, attend
 from tunesmith.ops.cache import Cache
@@ -96,6 +96,8 @@ class TunedPath(Path):
         if compute.matmul != "torch":
             for name in linear_layers(model):
                 swap_linear(model, name, self._matmul)
+        if compute.precision == "fp32":
+            fuse_norms(model)
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = model.config._attn_implementation
         self.engage()
@@ -141,7 +143,11 @@ class TunedPath(Path):
         self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache | None = None
     ) -> Any:
         return self.model.base_model(
-            input_ids=ids[None], position_ids=positions[None], use_cache=False, pack=pack, rows=cache
+            input_ids=ids[None],
+            position_ids=positions[None],
+            use_cache=False,
+            pack=pack,
+            rows=cache,
         )
 
     def _head(self) -> Head:

@@ -62,8 +62,9 @@ class Cache:
         weights = weights_of(torch.cat(scores, -1).flatten(1, 2)[:, :, None], mask, scoring)
         weights = weights.to(value.dtype).reshape(*q.shape[:3], -1)
         on_common, on_own = weights.split([self._common, used], -1)
-        output = torch.einsum("rhgc,hcw->rhgw", on_common, values.common)
-        return (output + on_own @ values.own[:rows, :, :used]).flatten(1, 2)
+        output: Tensor = torch.einsum("rhgc,hcw->rhgw", on_common, values.common)
+        output += on_own @ values.own[:rows, :, :used]
+        return output.flatten(1, 2)
 
     def stepped(self) -> None:
         self.lengths, self._masks = self.lengths + 1, {}

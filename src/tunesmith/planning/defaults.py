@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
+_HELD_OUT_CODE = 0.1  # files differ more than chats do
+_CODE_EPOCHS = 2
 _FEWEST_STEPS, _MOST_EPOCHS = 120, 5
 # The usual rates for a model of width 4096. Narrower models take more, as 1 / sqrt(width).
 _RATES = {"lora": 2e-4, "full": 2e-5}
@@ -31,7 +33,10 @@ def max_length(asked: int | None, model: ModelSource) -> int:
 def eval_fraction(asked: float | None, tokens: TokenStore) -> float:
     if asked is not None:
         return asked
-    count = min(int(_HELD_OUT_SHARE * len(tokens)), _MOST_HELD_OUT)
+    share = _HELD_OUT_CODE if tokens.is_code else _HELD_OUT_SHARE
+    count = min(int(share * len(tokens)), _MOST_HELD_OUT)
+    if not count and tokens.is_code and sum(report.used for report in tokens.files) > 2:
+        count = 1
     if not count and len(tokens) >= 4 * sum(report.used for report in tokens.files):
         count = 1  # a few chats are too precious to hold one out; a long document's tail is not
     return count / len(tokens)
@@ -44,6 +49,12 @@ def batch_size(examples: int) -> int:
 def epochs(examples: int, batch: int) -> int:
     """Little data needs several passes to give enough steps; more than five only memorise it."""
     return min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch(examples, batch)))
+
+
+def for_code(examples: int) -> tuple[int, int]:
+    """The batch and the epochs. Its examples are long and few, so a step takes fewer of them."""
+    batch = max(1, min(batch_size(examples), examples // _FEWEST_STEPS))
+    return batch, min(_CODE_EPOCHS, epochs(examples, batch))
 
 
 def learning_rate(method: str, model: ModelSource) -> float:

@@ -129,6 +129,12 @@ def evaluation(job: Job, levers: Levers) -> Memory:
     )
 
 
+def cache_room(job: Job, levers: Levers) -> int:
+    """How many tokens' keys and values fit between steps, within what a step takes."""
+    spare = training(job, levers).total - evaluation(job, levers).total
+    return max(0, spare) // (2 * job.anatomy.key_width * job.anatomy.depth * job.size)
+
+
 def loading(job: Job, levers: Levers) -> Memory:
     """One parameter is in its stored form and its held form at once."""
     a = job.anatomy

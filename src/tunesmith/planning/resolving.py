@@ -61,6 +61,8 @@ def portable(asked: Settings) -> Settings:
     changes["tasks"] = [
         name + sign + (file and _absolute(file)) for name, sign, file in parts
     ] or None
+    for name in ("questions", "other_questions"):
+        changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
     changes["chat_template"] = templates.portable(asked.chat_template)
     return asked.model_copy(update=changes)
 
@@ -79,8 +81,14 @@ def _for_tuning(
 ) -> tuple[int, float, float]:
     """The batch, the epochs and the rate."""
     batch = asked.batch_size or defaults.batch_size(len(train))
-    epochs = _epochs(asked, train) or defaults.epochs(len(train), batch)
-    return batch, epochs, defaults.learning_rate(asked.method, base)
+    epochs = defaults.epochs(len(train), batch)
+    if isinstance(train, Subset) and train.store.is_code:
+        batch, epochs = defaults.for_code(len(train))
+    return (
+        asked.batch_size or batch,
+        _epochs(asked, train) or epochs,
+        defaults.learning_rate(asked.method, base),
+    )
 
 
 def _from_scratch(

@@ -1,33 +1,64 @@
 """The result of `evaluate`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from tunesmith.evaluation.harness import Scores, with_errors
+from tunesmith.evaluation.recall import is_right
 from tunesmith.reports.terminal import printable
+from tunesmith.runs.answers import Answer
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    question: str
+    answer: str
+    reply: str
+    right: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Evaluation:
-    """The first four are None if no data was given."""
+    """What was not asked for is None, or empty."""
 
     loss: float | None = None  # the mean over trained tokens
     perplexity: float | None = None
     examples: int | None = None
     tokens: int | None = None  # those that the loss is on
+    next_line: float | None = None  # of code: the share of lines that would be written exactly
+    lines: int | None = None
+    recall: float | None = None
+    answers: list[Answered] = field(default_factory=list)
     tasks: Scores = field(default_factory=dict)
     base: str | None = None  # the model that this one was tuned from, if it was scored too
     base_tasks: Scores = field(default_factory=dict)
 
+    def with_answers(self, asked: list[Answer], replies: list[str]) -> "Evaluation":
+        answers = [
+            Answered(one.prompt, " / ".join(one.expected), reply, is_right(one, reply))
+            for one, reply in zip(asked, replies, strict=True)
+        ]
+        return replace(self, recall=sum(a.right for a in answers) / len(answers), answers=answers)
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for one in self.answers:
+            verdict = ("right  ", "green") if one.right else ("wrong  ", "red")
+            yield Text.assemble(verdict, _line(one.question), (f"  ({_line(one.answer)})", "dim"))
+            yield Padding(Text(_line(one.reply)), (0, 0, 0, 7), expand=False)
+        if self.answers:
+            right = sum(one.right for one in self.answers)
+            yield Text(f"Recall {self.recall:.0%}: {right:,} of {len(self.answers):,} questions.")
         if self.loss is not None:
             yield Text(
                 f"Loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, "
                 f"on {self.tokens:,} tokens of {self.examples:,} examples."
             )
+        if self.lines:
+            yield Text(f"Next-line exact match {self.next_line:.1%}, on {self.lines:,} lines.")
         if not self.tasks:
             return
         columns = ["Task", "Metric", *(["Base"] if self.base else []), "Result"]
@@ -39,3 +70,7 @@ class Evaluation:
                 table.add_row(*(Text(printable(cell)) for cell in cells))
         yield table
         yield Text("± is one standard error.", "dim")
+
+
+def _line(text: str) -> str:
+    return printable(" ".join(text.split()))

@@ -22,7 +22,7 @@ RESULTS = {"lora": "adapter", "full": "model"}
 _MARKER, _LOCK = ".tunesmith-run", ".tunesmith-lock"
 # In the order of deletion: wherever that is cut short, what is left is no longer a run.
 _OURS = ("config.yaml", "summary.json", *RESULTS.values(), "checkpoints", "tokens")
-_OURS += ("architecture", "metrics.jsonl", "tensorboard", "run.log")
+_OURS += ("architecture", "metrics.jsonl", "tensorboard", "run.log", "answers.json", "report.html")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,14 @@ class Summary:
     path: str  # tuned or plain
     eval_losses: dict[str, float]  # of the named sets, after
     tasks: dict[str, dict[str, float]]  # each one's metrics, after
+    scores_before: dict[str, float]  # as `metrics.jsonl` names them
+    recall_before: float | None
+    recall_after: float | None
+    leaks_before: float | None  # the share of other subjects' questions that get a taught answer
+    leaks_after: float | None
+    next_line_before: float | None
+    next_line_after: float | None
+    memory_plan: dict[str, int]
 
 
 class RunFolder:
@@ -52,6 +60,9 @@ class RunFolder:
         self.train_tokens = self.path / "tokens" / "train"
         self.eval_tokens = self.path / "tokens" / "eval"
         self.architecture = self.path / "architecture"  # of a model that starts from scratch
+        self.answers = self.path / "answers.json"
+        self.report = self.path / "report.html"
+        self.lessons = self.path / "lessons"  # the user may edit them, so no new run clears them
         self.log = self.path / "run.log"
 
     @property
@@ -100,12 +111,19 @@ class RunFolder:
                 yield
             finally:
                 self.request.unlink(missing_ok=True)
-                if not was_ours and not self.config.exists():
+                if not (was_ours or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
                         for name in (*_OURS, _MARKER, _LOCK):
                             storage.remove(self.path / name)
                         for path in made:
                             path.rmdir()
+
+    @contextmanager
+    def claimed(self, overwrite: bool) -> Iterator[None]:
+        """For work that comes before a run. If it leaves nothing, neither does this."""
+        self.check_free(overwrite)
+        with self.requested(None):
+            yield
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ class Metrics:
 def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
     """Rewound to `step`. The events are made anew from `first` and the rows that stay."""
     path, board = run / "metrics.jsonl", run / "tensorboard"
-    rows = list(_rows_through(path, step))
+    rows = list(rows_through(run, step))
     storage.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     storage.remove(board)
     board.mkdir()
@@ -65,7 +65,8 @@ def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
         yield metrics
 
 
-def _rows_through(path: Path, step: int) -> Iterator[Row]:
+def rows_through(run: Path, step: int) -> Iterator[Row]:
+    path = run / "metrics.jsonl"
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):  # a line that was being written when the process died
             if (row := json.loads(line))["step"] <= step:

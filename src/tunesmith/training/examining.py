@@ -1,4 +1,4 @@
-"""What is measured in mid-run: the loss on each held-out set, and the benchmarks."""
+"""What is measured in mid-run: the loss on each held-out set, benchmarks, and answers."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -8,29 +8,34 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from tunesmith.data.ordering import Subset
 from tunesmith.data.packing import Packer
+from tunesmith.evaluation import recall
 from tunesmith.evaluation.harness import Scores, with_errors
 from tunesmith.evaluation.loss import measure_loss
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.paths import Path
 from tunesmith.planning.drafting import Draft
+from tunesmith.runs.answers import Answer
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
+_SAMPLES = 4
+
 Figures = dict[str, float]
 """As `metrics.jsonl` names them: `eval_loss`, `eval_loss/SET` and `tasks/TASK/METRIC`."""
 
 
 @dataclass(frozen=True, slots=True)
-class _InTraining:
+class InTraining:
     """An Engine. Without gradients, any of its work takes less memory than a step."""
 
     path: Path
     packer: Packer
-    room: int
+    room: int  # tokens whose keys and values fit where a step has its activations
 
     @property
     def compute(self) -> Compute:
@@ -55,17 +60,36 @@ class _InTraining:
             self.path.engage()
 
 
+def questions_for(draft: Draft) -> list[Answer]:
+    """What the model is asked before and after."""
+    settings, chat, context = draft.settings, draft.chat, draft.base.context
+    usual = 0 if draft.plan.levers.stream_layers else _SAMPLES
+    examples = draft.held_out if len(draft.held_out) else Subset.whole(draft.data.train)
+    return [
+        *recall.from_examples(
+            examples, usual if settings.samples is None else settings.samples, chat
+        ),
+        *recall.from_files("question", settings.questions, chat, settings, context),
+        *recall.from_files("other", settings.other_questions, chat, settings, context),
+    ]
+
+
 def examine(
-    draft: Draft, tasks: "Tasks | None", path: Path, packer: Packer, between: Callable[[], None]
+    draft: Draft, tasks: "Tasks | None", engine: InTraining, between: Callable[[], None]
 ) -> Figures:
-    sets = draft.held_out.by_label().items()
-    losses = {name: measure_loss(path, packer, examples, between) for name, examples in sets}
+    losses = {
+        name: measure_loss(engine.path, engine.packer, examples, draft.chat.tokenizer, between)
+        for name, examples in draft.held_out.by_label().items()
+    }
     figures = {}
     if tokens := sum(one.tokens for one in losses.values()):
         figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
     figures |= {f"eval_loss/{name}": one.loss for name, one in losses.items() if name}
+    if lines := sum(one.lines or 0 for one in losses.values()):
+        right = sum((one.next_line or 0) * (one.lines or 0) for one in losses.values())
+        figures |= {"eval_next_line": right / lines, "eval_lines": lines}
     if tasks:
-        scores = tasks.run(_InTraining(path, packer, packer.budget), draft.chat, draft.base.context, between)
+        scores = tasks.run(engine, draft.chat, draft.base.context, between)
         figures |= {
             f"tasks/{t}/{m}": v for t, metrics in scores.items() for m, v in metrics.items()
         }

@@ -4,17 +4,18 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunesmith import progress, storage
 from tunesmith.errors import Interrupted
+from tunesmith.evaluation import recall
 from tunesmith.exporting.metadata import Metadata
 from tunesmith.hardware import memory
 from tunesmith.planning import estimate
 from tunesmith.planning.drafting import Draft
-from tunesmith.runs import checkpoints
+from tunesmith.runs import answers, checkpoints
 from tunesmith.runs.folder import RESULTS, RunFolder, Summary
 from tunesmith.runs.metrics import Metrics, recording
 from tunesmith.training import examining, signals
@@ -108,6 +109,7 @@ class Session:
             try:
                 if not state.step:
                     state.scores_before = self._evaluate(check)
+                    self._answer("before", check)
                 before = {"step": 0, **state.scores_before}
                 with recording(self.folder.path, state.step, before) as metrics:
                     self._recovery.attempt(lambda: self._train(metrics, check), self._change_plan)
@@ -158,32 +160,57 @@ class Session:
         after = figures.get("eval_loss")
         if not self._weights_are_finite() or not math.isfinite(after or 0):
             raise self.learner.diverged("the weights or the held-out loss are not finite")
+        asked = self._answer("after", check)
+        recalled, leaked = (recall.shares(asked, kind) for kind in ("question", "other"))
         with storage.staged(self.folder.path / RESULTS[self.settings.method]) as result:
             self.trainee.save(result)
+        plan = self._recovery.plan
         summary = Summary(
             steps=state.step,
             tokens=state.tokens,
             train_seconds=state.seconds,
             peak_memory_bytes=self._peak_memory(),
-            planned_memory_bytes=self._recovery.plan.peak_memory_bytes,
+            planned_memory_bytes=plan.peak_memory_bytes,
             eval_loss_before=state.scores_before.get("eval_loss"),
             eval_loss_after=after,
             skipped_steps=state.skipped,
             path=self.learner.path.name,
             eval_losses=examining.named_losses(figures),
             tasks=examining.task_scores(figures),
+            scores_before=state.scores_before,
+            recall_before=recalled[0],
+            recall_after=recalled[1],
+            leaks_before=leaked[0],
+            leaks_after=leaked[1],
+            next_line_before=state.scores_before.get("eval_next_line"),
+            next_line_after=figures.get("eval_next_line"),
+            memory_plan=asdict(estimate.training(self.draft.job, plan.levers, plan.keep_pages)),
         )
         self.folder.write_summary(summary)
         return summary
 
     def _evaluate(self, check: Callable[[], None]) -> Figures:
-        def examine() -> Figures:
-            path, packer = self.learner.path, self.batches.packer
-            return examining.examine(self.draft, self.tasks, path, packer, check)
-
-        figures = self._recovery.attempt(examine, self._change_plan)
+        figures = self._recovery.attempt(
+            lambda: examining.examine(self.draft, self.tasks, self._engine(), check),
+            self._change_plan,
+        )
         examining.tell(figures, self.learner.state.step)
         return figures
+
+    def _answer(self, when: str, check: Callable[[], None]) -> list[answers.Answer]:
+        draft, asked = self.draft, answers.read(self.folder.answers)
+        replies = self._recovery.attempt(
+            lambda: recall.ask(self._engine(), draft.chat, asked, draft.base.context, check),
+            self._change_plan,
+        )
+        changes: list[dict[str, Any]] = [{when: reply} for reply in replies]
+        asked = [replace(one, **change) for one, change in zip(asked, changes, strict=True)]
+        answers.write(self.folder.answers, asked)
+        return asked
+
+    def _engine(self) -> examining.InTraining:
+        room = estimate.cache_room(self.draft.job, self._recovery.plan.levers)
+        return examining.InTraining(self.learner.path, self.batches.packer, room)
 
     def _save_is_due(self, step: int) -> bool:
         if self.settings.checkpoint_every is None:

@@ -24,8 +24,9 @@ from tunesmith.planning.drafting import Draft, complete, draft_run
 from tunesmith.planning.encoding import chat_format, unlearned_markers
 from tunesmith.planning.resolving import portable
 from tunesmith.planning.tokens import RunData
-from tunesmith.runs import checkpoints, logbook
+from tunesmith.runs import answers, checkpoints, logbook
 from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.training import examining
 from tunesmith.training.session import Session
 
 log = logging.getLogger(__name__)
@@ -49,12 +50,14 @@ def start(
             if _finds_unlearned_markers(draft):
                 draft = draft_run(sources, eval_sources, asked)
                 _check_start(draft, folder)
+            questions = examining.questions_for(draft)
             _announce(draft)
             session = Session(folder, draft, tasks)
 
             # An earlier run goes only now, when nothing is left that could refuse this one.
             folder.clear()
             book.write_to(folder.log)
+            answers.write(folder.answers, questions)
             places = (folder.train_tokens, folder.eval_tokens)
             for store, place in zip(draft.data.stores, places, strict=False):
                 with storage.staged(place) as copy:

@@ -65,6 +65,10 @@ class File:
             self.start: bytes = file.read(4096)
         self._marked = next((e for mark, e in _MARKS.items() if self.start.startswith(mark)), None)
 
+    @staticmethod
+    def is_compressed(start: bytes) -> bool:
+        return start.startswith(tuple(_OPENERS))
+
     @property
     def is_binary(self) -> bool:
         return not self._marked and b"\0" in self.start
@@ -83,10 +87,11 @@ class File:
         )
 
     @contextmanager
-    def text(self) -> Iterator[IO[str]]:
-        """Every line end is LF. Unicode's other line separators stay inside their line."""
+    def text(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
+        """Line ends become LF. Unicode's other line separators stay inside their line."""
         encoding = self.encoding
-        with self._open() as file, io.TextIOWrapper(file, encoding) as text:
+        newline = "" if keep_line_ends else None
+        with self._open() as file, io.TextIOWrapper(file, encoding, newline=newline) as text:
             yield text
 
     @contextmanager

@@ -5,6 +5,10 @@ from typing import Any
 
 from tunesmith.data.reading.records import Unreadable
 
+DOCUMENT_IS_NOT_READ = (
+    "only its questions and answers are trained; to train its document, name that too"
+)
+
 _SEEDS, _PAIRS = "seed_examples", "questions_and_answers"
 
 
@@ -18,9 +22,19 @@ def remarks(document: object) -> Iterator[str]:
     fields = _fields(document)
     seeds = fields.get(_SEEDS)
     if isinstance(seeds, list) and any(_PAIRS in _fields(seed) for seed in seeds):
-        yield "only its questions and answers are trained; to train its document, name that too"
+        yield DOCUMENT_IS_NOT_READ
         if not fields.get("document"):
             yield "it has no `document`, which a knowledge file should name"
+
+
+def knowledge(document: object) -> tuple[list[str], list[str]]:
+    """The patterns of a knowledge file's document names, and the passages that it quotes."""
+    top = _fields(document)
+    patterns, seeds = _fields(top.get("document")).get("patterns"), top.get(_SEEDS)
+    names = [str(p).rpartition("/")[2] for p in patterns] if isinstance(patterns, list) else []
+    seeds = [s for s in map(_fields, seeds) if _PAIRS in s] if isinstance(seeds, list) else []
+    quotes = [quote for seed in seeds if isinstance(quote := seed.get("context"), str)]
+    return [name.replace("**", "*") for name in names if name.strip(".")], quotes
 
 
 def entries(document: Mapping[Any, object]) -> Iterator[tuple[object, str]]:

@@ -45,7 +45,11 @@ for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
-def read_yaml(file: File, hints: Hints) -> Records:
+def documents_in(file: File) -> list[object]:
+    return _load(_text_of(file), file.name)
+
+
+def _text_of(file: File) -> str:
     with file.text() as stream:
         text = stream.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
@@ -53,6 +57,11 @@ def read_yaml(file: File, hints: Hints) -> Records:
             f"{file.name}: over {MAX_CHARACTERS:,} characters, the limit for YAML.",
             "Split it, or write it as JSONL, which has no limit.",
         )
+    return text
+
+
+def read_yaml(file: File, hints: Hints) -> Records:
+    text = _text_of(file)
     room = _MOST_GROWTH * len(text) + 2**20
     documents = _load(text, file.name)
     yield from (Notice(remark) for document in documents for remark in qna.remarks(document))

@@ -17,9 +17,9 @@ from tunesmith.config import TaskOptions
 from tunesmith.data.chat_format import ChatFormat
 from tunesmith.data.objects import uncounted
 from tunesmith.errors import ConfigError, DataError, gist
+from tunesmith.evaluation.engine import Engine
 from tunesmith.evaluation.harness import Scores, catalogue
 from tunesmith.evaluation.harness.backend import Backend
-from tunesmith.evaluation.engine import Engine
 
 _SEED, _FEW_SHOT_SEED = 0, 1234  # lm-eval's defaults, so that its items are the same
 _ALLOWS_CODE = "HF_ALLOW_CODE_EVAL"  # the metric of HumanEval and MBPP asks for it

@@ -26,7 +26,7 @@ def check_free(path: Path) -> Path:
     return path
 
 
-def write(path: Path, name: str, **values: object) -> None:
+def write(path: Path, name: str, /, **values: object) -> None:
     """Every value is escaped, and the browser is told to run no script but the page's own."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),

@@ -1,0 +1,93 @@
+"""Asking a model questions, and counting the replies that hold the answer."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tunesmith.config import DataOptions, ReplyOptions
+from tunesmith.data.chat_format import ChatFormat
+from tunesmith.data.content import Conversation, Message
+from tunesmith.data.ordering import Subset
+from tunesmith.data.questions import holds, read_questions
+from tunesmith.data.sources import require_sources
+from tunesmith.errors import DataError
+from tunesmith.evaluation import batching, generation
+from tunesmith.evaluation.engine import Engine
+from tunesmith.ops.sequence import TokenSequence
+from tunesmith.runs.answers import Answer, Kind
+
+REPLY_TOKENS = 48
+
+_LOOKED_AT, _LEAD_IN = 64, 48  # examples to choose samples among, and a document's tokens to give
+
+
+def from_files(
+    kind: Kind, files: list[str] | None, chat: ChatFormat, options: DataOptions, context: int | None
+) -> list[Answer]:
+    if not files:
+        return []
+    # The options that name columns are for the training data, but may suit these files too.
+    reading = DataOptions.parse(
+        options.model_dump(include={"system", "prompt_column", "answer_column"})
+    )
+    found = []
+    for question in read_questions(require_sources(files, reading), reading):
+        try:
+            ids = generation.prompt_ids(chat, question.asked, context)
+        except DataError as error:
+            raise DataError(f"{question.where}: {error.problem}", "Mend that row.") from None
+        found.append(Answer(kind, question.text, list(question.answers), ids, chat.stop_ids))
+    return found
+
+
+def from_examples(examples: Subset, count: int, chat: ChatFormat) -> list[Answer]:
+    """Those with the shortest prompts, among the first few."""
+    sequences = [example[0] for example in examples.take(slice(_LOOKED_AT))] if count else []
+    found = {tuple(s.ids[: _prompt_length(s)].tolist()): s for s in sequences if len(s) > 1}
+    shortest = sorted(found, key=lambda ids: max(len(ids), _LEAD_IN))[:count]
+    return [_sample(list(ids), found[ids], chat) for ids in shortest]
+
+
+def ask(
+    engine: Engine,
+    chat: ChatFormat,
+    answers: Sequence[Answer],
+    context: int | None,
+    between: Callable[[], None] = lambda: None,
+) -> list[str]:
+    """Greedily, and with nothing but the question in the prompt."""
+    requests = []
+    for answer in answers:
+        room = min(REPLY_TOKENS, context - len(answer.ids)) if context else REPLY_TOKENS
+        options = ReplyOptions.parse({"max_new_tokens": max(1, room)})
+        requests.append(batching.Request(answer.ids, answer.stops, options))
+    return list(map(str, batching.write_all(engine, chat.tokenizer, requests, between)))
+
+
+def is_right(answer: Answer, reply: str | None) -> bool:
+    return any(holds(reply or "", expected) for expected in answer.expected)
+
+
+def shares(answers: Sequence[Answer], kind: Kind) -> tuple[float | None, float | None]:
+    """Of the replies that hold the answer, before and after."""
+    if not (chosen := [answer for answer in answers if answer.kind == kind]):
+        return None, None
+    before, after = np.mean([[is_right(a, a.before), is_right(a, a.after)] for a in chosen], 0)
+    return float(before), float(after)
+
+
+def _prompt_length(sequence: TokenSequence) -> int:
+    first = int(sequence.trained.argmax())
+    return first if first > 2 else max(first, min(_LEAD_IN, len(sequence) // 2))
+
+
+def _sample(ids: list[int], sequence: TokenSequence, chat: ChatFormat) -> Answer:
+    """A chat's prompt is shown without what the template puts around every question."""
+    decode, mark = chat.tokenizer.decode, "Question0"
+    frame = decode(generation.prompt_ids(chat, Conversation((Message("user", mark),)), None))
+    opening, _, closing = frame.partition(mark)
+    prompt, rest = decode(ids), sequence.ids[len(ids) :][:REPLY_TOKENS].tolist()
+    stops = chat.stop_ids if prompt.endswith(closing) else chat.declared_stops
+    end = next((place for place, id_ in enumerate(rest) if id_ in stops), len(rest))
+    shown = prompt.removeprefix(opening).removesuffix(closing)
+    return Answer("sample", shown, [decode(rest[:end])], ids, stops)

@@ -1,0 +1,53 @@
+"""The points and ticks of a small chart, ready for SVG."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+WIDTH, HEIGHT = 520, 170
+_MOST_POINTS = 260  # longer curves are averaged in stretches
+
+Points = Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    title: str
+    lines: dict[str, Points]  # in pixels
+    across: list[tuple[float, str]]  # each tick's place and label
+    up: list[tuple[float, str]]
+
+
+def chart(title: str, series: Mapping[str, Points], steps: int) -> Chart | None:
+    series = {name: _thinned(points) for name, points in series.items() if points}
+    if not (values := [value for points in series.values() for _, value in points]):
+        return None
+    ticks = _ticks(min(values), max(values))
+    low, span = ticks[0], ticks[-1] - ticks[0]
+
+    def placed(step: float, value: float) -> tuple[float, float]:
+        return round(WIDTH * step / steps, 1), round(HEIGHT * (1 - (value - low) / span), 1)
+
+    whole = [step for step in _ticks(0, steps) if step <= steps and step == int(step)]
+    return Chart(
+        title,
+        {name: [placed(*point) for point in points] for name, points in series.items()},
+        [(placed(step, low)[0], f"{step:,.0f}") for step in whole],
+        [(placed(0, tick)[1], f"{tick:,.0f}" if span >= 1000 else f"{tick:.4g}") for tick in ticks],
+    )
+
+
+def _thinned(points: Points) -> Points:
+    stretches = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+    return [(float(step), float(value)) for step, value in (s.mean(0) for s in stretches)]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round values, from at or below `low` to at or above `high`."""
+    if high - low <= 1e-3 * abs(high):
+        low, high = low - 0.1 * abs(low), high + (0.1 * abs(high) or 1)
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * size for size in (1, 2, 5, 10) if (high - low) / (unit * size) <= 5.001)
+    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]

@@ -1,0 +1,37 @@
+"""`answers.json`: what a run asks its model before and after training, and the replies."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from tunesmith import storage
+from tunesmith.config import FORMAT
+from tunesmith.errors import RunError
+
+Kind = Literal["sample", "question", "other"]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    kind: Kind
+    prompt: str
+    expected: list[str]
+    ids: list[int]  # of the prompt, so that a run needs no file but its own
+    stops: list[int]
+    before: str | None = None
+    after: str | None = None
+
+
+def write(path: Path, answers: Sequence[Answer]) -> None:
+    storage.write_text(path, json.dumps({"format": FORMAT, "answers": list(map(asdict, answers))}))
+
+
+def read(path: Path) -> list[Answer]:
+    try:
+        return [Answer(**values) for values in json.loads(path.read_bytes())["answers"]]
+    except FileNotFoundError:
+        return []
+    except (ValueError, KeyError, TypeError):
+        raise RunError(f"{path} is damaged.", "Delete it, to go on without it.") from None

@@ -1,0 +1,1 @@
+"""From documents to lessons that make their facts stick."""

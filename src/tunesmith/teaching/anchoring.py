@@ -1,0 +1,109 @@
+"""Lessons that keep the rest of the model as it was: its own answers, from before training.
+
+It is asked ordinary things, and the taught questions about other subjects. Without the second
+kind, it learns that every composer was born where this one was.
+"""
+
+import json
+import random
+import re
+from collections.abc import Iterator
+from importlib import resources
+from itertools import cycle
+
+from sentencex import segment
+
+from tunesmith.data.content import Message
+from tunesmith.data.questions import holds
+from tunesmith.evaluation.generation import Reply
+from tunesmith.teaching import prompts, wording
+from tunesmith.teaching.composing import Asked, Composer
+from tunesmith.teaching.facts import Fact
+from tunesmith.teaching.lessons import Row
+from tunesmith.teaching.writers import Order, Writer, written
+
+Kin = dict[str, list[str]]
+
+_OTHERS_SHARE, _MOST_OTHERS = 0.6, 1000  # for each taught question
+_ORDINARY_SHARE, _FEWEST_ORDINARY = 0.15, 8
+_MOST_PROBES = 20
+_OTHER_TOKENS, _ORDINARY_TOKENS = 32, 64
+_ANY_KIN = ["Albert Einstein", "Tokyo", "Toyota", "the Amazon River", "Cleopatra", "Linux"]
+
+
+def find_kin(composer: Composer, facts: list[Fact]) -> Kin:
+    """For each subject, real ones of its kind."""
+    about = {asked.subject: f"{asked.question} {asked.reply}" for asked in composer.trained}
+    about |= {fact.subject: fact.text for fact in reversed(facts)}
+    about.pop("", None)
+    jobs = [(subject, n) for subject in about for n in range(3)]
+    orders = [
+        Order(prompts.for_kin(s, about[s]), 48, 0.7).seeded(composer.seed, n) for s, n in jobs
+    ]
+    kin: Kin = {subject: [] for subject in about}
+    replies = written(composer.writer, orders, "Naming other subjects")
+    for (subject, _), reply in zip(jobs, replies, strict=True):
+        names = re.split(r"\s*(?:,(?: and)?|\n)[\s\d.*-]*", reply.strip().rstrip("."))
+        kin[subject] += [
+            name
+            for name in names[: None if reply.stopped else -1]
+            if 0 < len(name.split()) <= 4 and not wording.mention_of(subject).search(name)
+        ]
+    distinct = {subject: list(dict.fromkeys(names)) for subject, names in kin.items()}
+    return {subject: names + _ANY_KIN[len(names) :] for subject, names in distinct.items()}
+
+
+def anchor(composer: Composer, kin: Kin, student: Writer, system: str | None) -> None:
+    """Every fourth other subject is kept out of training, to count leaks on."""
+    lessons, chance = composer.lessons, random.Random(composer.seed)
+    kept_out = {subject: names[1::4] for subject, names in kin.items()}
+    usable = {s: [name for name in names if name not in kept_out[s]] for s, names in kin.items()}
+    lessons.others += [
+        {
+            "question": question,
+            "answer": asked.short,
+            "written_by": f"model: {composer.writer.name}",
+        }
+        for asked, question in _about_others(composer.tested, kept_out)
+        if not holds(question, asked.short)
+    ][:_MOST_PROBES]
+    lessons.ordinary += _packaged("ordinary_chats.jsonl")
+
+    shuffled = chance.sample(composer.trained, len(composer.trained))
+    others = list(dict.fromkeys(question for _, question in _about_others(shuffled, usable)))
+    others = others[: min(_MOST_OTHERS, round(_OTHERS_SHARE * len(shuffled)))]
+    ordinary = [row["question"] for row in _packaged("ordinary_prompts.jsonl")]
+    ordinary = ordinary[: max(_FEWEST_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))]
+    first = (Message("system", system),) if system else ()
+    kinds = [("other subject", others, _OTHER_TOKENS), ("ordinary", ordinary, _ORDINARY_TOKENS)]
+    for kind, questions, tokens in kinds:
+        orders = [Order((*first, Message("user", question)), tokens) for question in questions]
+        replies = written(student, orders, f"Recording its own answers ({kind})")
+        lessons.train += [
+            {"question": q, "answer": answer, "kind": kind, "written_by": f"model: {student.name}"}
+            for q, reply in zip(questions, replies, strict=True)
+            if (answer := _whole_sentences(reply))
+        ]
+
+
+def _about_others(questions: list[Asked], kin: Kin) -> Iterator[tuple[Asked, str]]:
+    """Not those with a second name in them, about which the model would invent something."""
+    turns = {subject: cycle(names) for subject, names in kin.items()}
+    for asked in questions:
+        parts = wording.mention_of(asked.subject).split(asked.question)
+        if len(parts) > 1 and not wording.has_a_name("it".join(parts)):
+            yield asked, next(turns[asked.subject]).join(parts)
+
+
+def _whole_sentences(reply: Reply) -> str:
+    if reply.stopped:
+        return reply.strip()
+    sentences = list(segment("en", reply.text))
+    while sentences and not re.search(r"[^\W\d][.!?]\W*$|\d{3}\.\s*$", sentences[-1]):
+        sentences.pop()
+    return "".join(sentences).strip()
+
+
+def _packaged(name: str) -> list[Row]:
+    lines = resources.files(__package__).joinpath(name).read_text("utf-8").splitlines()
+    return [json.loads(line) for line in lines]

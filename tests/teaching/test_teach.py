@@ -1,0 +1,171 @@
+import json
+import shutil
+
+import pytest
+
+import tunesmith
+from tests import tiny
+from tunesmith.cli import main
+from tunesmith.config import DataOptions
+from tunesmith.data.questions import holds
+from tunesmith.data.sources import find_sources
+from tunesmith.errors import DataError, Interrupted, RunError, TeacherError
+from tunesmith.teaching.material import read_material
+from tunesmith.training.learner import Learner
+
+DOCUMENT = "# Ana Orm\n\nShe was born in 1871. She lived in Skarrup. She married Emil.\n"
+
+
+def rows_of(folder, part):
+    return [json.loads(line) for line in (folder / f"{part}.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("m"), max_position_embeddings=2048)
+
+
+@pytest.fixture
+def teach(student, server, tmp_path):
+    (tmp_path / "ana.md").write_text(DOCUMENT)
+
+    def run(*docs, name="run", **options):
+        usual = {"teacher": server.url, "device": "cpu", "output": tmp_path / name}
+        return tunesmith.teach(student, docs or [tmp_path / "ana.md"], **usual | options)
+
+    return run
+
+
+def test_recall_is_measured_on_wordings_that_were_not_trained(teach):
+    run = teach(method="full", epochs=30, learning_rate=0.01, wordings=12)
+    train, test, others, dropped = (
+        rows_of(run.path / "lessons", part) for part in ("train", "test", "others", "dropped")
+    )
+    assert run.summary.recall_before == 0
+    assert run.summary.recall_after >= 2 / 3
+    assert (
+        run.evaluate(questions=run.path / "lessons/test.jsonl").recall == run.summary.recall_after
+    )
+    assert run.summary.leaks_after is not None
+    assert run.summary.eval_losses.keys() == {"ordinary"}
+
+    asked = {row.get("question") for row in train}
+    assert len(test) == 3
+    assert not asked & {row["question"] for row in test + others}
+    assert all(row["answer"] in DOCUMENT for row in train if row["kind"] == "question")
+    assert all(holds(DOCUMENT, row["answer"]) for row in test)
+    assert all(row["written_by"].startswith("model: ") for row in train[1:] + test + dropped)
+    assert any("Atlantis" in row["written"] for row in dropped)
+    assert "Atlantis" not in str(train)
+
+
+def test_the_models_own_answers_are_mixed_in(teach, student, monkeypatch):
+    monkeypatch.setattr("tunesmith.teaching.anchoring._whole_sentences", str)  # it writes none
+    lessons = teach(write_only=True)
+    train = rows_of(lessons, "train")
+    for kind, tokens in [("other subject", 32), ("ordinary", 64)]:
+        row = next(row for row in train if row["kind"] == kind)
+        assert row["answer"] == tunesmith.generate(student, row["question"], max_new_tokens=tokens)
+    others = " ".join(row["question"] for row in train if row["kind"] == "other subject")
+    assert "Mozart" in others
+    assert "Ana" not in others
+    assert "Bach" not in others
+    assert "Bach" in rows_of(lessons, "others")[0]["question"]
+
+
+def test_edits_are_taught_and_never_lost(teach, server, tmp_path):
+    lessons = teach(write_only=True)
+    tiny.write_rows(lessons / "train.jsonl", tiny.questions(5))
+    server.seen.clear()
+    assert teach(epochs=1, batch_size=1).summary.steps == 5
+    assert teach(lessons, name="again", epochs=1, batch_size=1).summary.steps == 5
+    assert not server.seen
+
+    (tmp_path / "ana.md").write_text(DOCUMENT + "She died in 1949.\n")
+    with pytest.raises(RunError, match="has been edited"):
+        teach(overwrite=True)
+    assert len(rows_of(lessons, "train")) == 5
+
+
+def test_a_changed_document_costs_only_its_new_sentences(teach, server, tmp_path):
+    teach(write_only=True)
+    (tmp_path / "ana.md").write_text(DOCUMENT + "She died in 1949.\n")
+    server.seen.clear()
+    assert "1949" in str(rows_of(teach(write_only=True), "train"))
+    assert all("1949" in seen["messages"][-1]["content"] for seen in server.seen)
+
+
+def test_a_stopped_run_that_was_moved_still_ends_with_its_recall(teach, tmp_path, monkeypatch):
+    whole = teach(name="whole", max_steps=4)
+    update = Learner.update
+
+    def stop(self, batch, loss):
+        if batch.step == 3:
+            raise Interrupted
+        return update(self, batch, loss)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", stop)
+        with pytest.raises(Interrupted):
+            teach(max_steps=4)
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert tunesmith.resume(moved).summary.recall_after is not None
+    assert (moved / "answers.json").read_text() == (whole.path / "answers.json").read_text()
+
+
+def test_the_users_rows_are_trained_as_written_and_tested_in_other_words(teach, tmp_path):
+    rows = [{"Frage": "Where did Ana Orm live?", "Antwort": "Skarrup"}]
+    file = tiny.write_rows(tmp_path / "own.jsonl", rows)
+    run = teach(file, prompt_column="Frage", answer_column="Antwort", max_steps=1)
+    train, (test,) = (rows_of(run.path / "lessons", part) for part in ("train", "test"))
+    assert [train[0][key] for key in ("question", "answer", "written_by")] == [
+        *rows[0].values(),
+        "you",
+    ]
+    assert test["question"].endswith(", if you can, where did Ana Orm live?")
+    assert test["answer"] == "Skarrup"
+
+
+def test_a_model_that_writes_nonsense_is_named_and_nothing_is_left(student, tmp_path, capsys):
+    (tmp_path / "ana.md").write_text(DOCUMENT)
+    command = ["teach", student, tmp_path / "ana.md", "-o", tmp_path / "run", "--wordings", 2]
+    assert main(list(map(str, command))) == 2
+    assert "--teacher" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_local_model_can_be_the_writer(teach, student, tmp_path):
+    other = shutil.copytree(student, tmp_path / "other")
+    with pytest.raises(TeacherError, match="other wrote no question"):
+        teach(teacher=other, wordings=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("empty.md", "\n", "nothing to teach"),
+        ("q.jsonl", '{"question": "Who?", "answer": "I"}\n{"question": "Why?"}', "row 2"),
+        ("huge.txt", "A fact. " * 600_000, "retrieval"),
+    ],
+    ids=["empty", "row", "huge"],
+)
+def test_bad_documents_are_refused_before_anything_is_sent(
+    teach, server, tmp_path, name, content, problem
+):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(DataError, match=problem):
+        teach(tmp_path / name)
+    assert not server.seen
+
+
+def test_a_qna_file_brings_its_document_or_else_its_passages(shared, tmp_path):
+    folder, options = shared / "instructlab/knowledge_chickadee", DataOptions.parse({})
+    whole, named, alone = (
+        read_material(find_sources(data), options, None)
+        for data in (folder, folder / "qna.yaml", shutil.copy(folder / "qna.yaml", tmp_path))
+    )
+    assert whole == named
+    assert {fact.subject for fact in whole.facts} == {"Black-capped chickadee"}
+    assert len(whole.questions) == len(alone.questions) >= 15
+    assert 10 < len(alone.facts) < len(whole.facts) / 2
+    assert not any("wikilink" in fact.text for fact in whole.facts)
