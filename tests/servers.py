@@ -51,6 +51,6 @@ def running(command, ready, **options):
 def llama_server(file, *flags):
     port = free_port()
     where = ["--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command = [program("llama-server"), "-m", file, *where, "-t", "1", "-c", "2048", *flags]
+    command = [program("llama-server"), "-m", file, *where, "-t", "1", *flags]
     with running(command, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"

@@ -88,6 +88,22 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
+    """A place to write these files in. When the block ends well they move to `folder`, in order."""
+    partial = _partial(folder / "inside")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for name in names:
+            _sync(partial / name)
+        for name in names:
+            (partial / name).replace(folder / name)
+        _sync(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def remove(path: Path) -> None:
     """Delete a file or a folder, so that a crash cannot leave half of it under its name."""
     if path.is_dir() and not path.is_symlink():

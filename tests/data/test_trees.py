@@ -27,6 +27,10 @@ SECRETS = {
     "c.py": "connect(pass" + 'word="tr0ub4dor&3")',
     "d.yaml": "pass" + "word: tr0ub4dor3",
     "e.go": 'url := "postgres://admin:' + 's3cr3tpw@db.example/app"',
+    "g.py": "pass" + 'word: str = "tr0ub4dor3"',
+    "h.py": 'x = os.environ.get("DB_PASS' + 'WORD", "tr0ub4dor3")',
+    "i.xml": "<pass" + "word>tr0ub4dor3</password>",
+    "Dockerfile": "ENV DB_PASS" + "WORD=tr0ub4dor3",
     "f.sh": "export API_" + "KEY=9f8Kq2LmZ7vB4nR1",
 }
 
@@ -92,6 +96,8 @@ def test_a_moved_file_is_not_taken_from_the_cache(llama, tmp_path):
         (["a.py", "b.py", "README.md"], True),
         (["pyproject.toml", "a.py", "a.md", "b.md"], True),
         (["train.jsonl", "test.jsonl", "make_data.py"], False),
+        (["train.jsonl", "get.py", "clean.py"], False),
+        ([".git/HEAD", "a.md", "b.md", "a.py"], True),
         (["a.md", "b.txt"], False),
     ],
 )
@@ -117,11 +123,16 @@ PATTERNS = [
     "#a.py",
     "!",
     "[ab].py",
+    "*",
+    "!*/",
+    "!*.py",
+    "!d/a.py",
+    "a.py ",
 ]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="no git on the PATH")
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(*[st.lists(st.sampled_from(PATTERNS), max_size=3)] * 2)
 def test_the_files_are_those_that_git_would_add(outer, inner):
     names = [f"{folder}{name}.py" for folder in ("", "d/", "d/e/", "d/d/", "e/") for name in "ab"]
@@ -218,3 +229,15 @@ def test_only_whole_files_are_held_out(train, tmp_path):
     assert (trained, held_out) == ({1, 2, 3}, {0})
     assert run.summary.scores_before["eval_lines"] >= 35
     assert run.summary.next_line_after is not None
+
+
+def test_among_documents_code_is_still_scrubbed_and_a_key_is_not_read(llama, tmp_path):
+    files = {"a.md": "A", "b.md": "B", "m.py": SECRETS["a.py"] + "\nx = 1"}
+    root = tree(tmp_path, files | {"id_rsa": "-----BEGIN OPENSSH PRIVATE" + " KEY-----"})
+    assert texts_of(llama, root)[0] == ["A</s>", "B</s>", "# m.py\nx = 1</s>"]
+
+
+def test_a_tokenizer_is_trained_on_a_trees_code(tmp_path):
+    root = tree(tmp_path / "repo", {"m.py": "return something\n" * 9})
+    folder = tunesmith.prepare("llama-10m", root, tmp_path / "out", vocab_size=300)
+    assert "return" in (folder / "tokenizer/tokenizer.json").read_text()

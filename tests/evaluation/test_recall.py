@@ -27,6 +27,10 @@ from tunesmith.errors import DataError
         ("A bellows", "bell", False),
         ("salt and cantata", "Salt Cantata", False),
         ("कमी", "कम", False),
+        ("Vitamin C", "vitamin A", False),
+        ("C# is", "C++", False),
+        ("40 degrees", "-40", False),
+        ("From 1871-1949", "1949", True),
         ("anything", "?", False),
     ],
 )

@@ -169,3 +169,18 @@ def test_a_qna_file_brings_its_document_or_else_its_passages(shared, tmp_path):
     assert len(whole.questions) == len(alone.questions) >= 15
     assert 10 < len(alone.facts) < len(whole.facts) / 2
     assert not any("wikilink" in fact.text for fact in whole.facts)
+
+
+def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, server, tmp_path):
+    (docs := tmp_path / "docs").mkdir()
+    (docs / "ana.md").write_text(DOCUMENT + "\npass" + 'word = "tr0ub4dor3"\n')
+    (docs / "_config.yml").write_text("theme: dark\ntitle: Notes\n")
+    (docs / ".env").write_text("Word=tr0ub4dor3")
+    seeds = [{"questions_and_answers": [{"question": "Who is Eva Ek?", "answer": "A cook"}]}]
+    (docs / "qna.yaml").write_text(
+        json.dumps({"seed_examples": seeds, "document": {"patterns": ["d/*"]}})
+    )
+    (tmp_path / "c.yaml").write_text("wordings: 2\nsystem: Be brief.\n")
+    lessons = teach(docs, config=tmp_path / "c.yaml", write_only=True)
+    assert "tr0ub4dor" not in str(server.seen) + str(rows_of(lessons, "train"))
+    assert "Eva Ek" in rows_of(lessons, "test")[0]["question"]

@@ -74,3 +74,19 @@ def test_a_rewording_may_neither_add_nor_lose_a_fact(rewording, fault):
 )
 def test_a_question_says_whom_it_is_about(written, asked):
     assert wording.standing_alone(written, "Ilse Varnholt") == asked
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "facts"),
+    [
+        (
+            "a.txt",
+            "Orm\nIt is 2*3*4 m.\n\nCall __init__ on\nit.",
+            ["It is 2*3*4 m.", "Call __init__ on it."],
+        ),
+        ("a.md", "1871. Born in Tartu\n1949. Died", ["1871: Born in Tartu", "1949: Died"]),
+        ("a.md", "- Born in Tartu\n\nShe sang.\n---\n", ["Born in Tartu", "She sang."]),
+    ],
+)
+def test_no_fact_is_lost_or_changed_as_markup(name, text, facts):
+    assert [fact.text for fact in facts_in(text, name)] == facts

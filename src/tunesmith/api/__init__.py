@@ -16,7 +16,7 @@ from tunesmith.config import (
     Options,
     PrepareOptions,
     Settings,
-    TeachOptions,
+    TeachSettings,
     WriteOptions,
     combine,
 )
@@ -96,9 +96,10 @@ def teach(
     `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
     returned and nothing is trained.
     """
-    TeachOptions.parse(options)
-    writing = WriteOptions.parse({k: options.pop(k, None) for k in WriteOptions.model_fields})
-    settings = _settings(model, config, options | {"output": _text(output)})
+    given = options | {"model": _text(model), "output": _text(output)}
+    values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
+    writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
+    settings = Settings.parse(values)
     folder = _folder(settings)
     if not (lessons := course.named_lessons(docs)):
         sources, lessons = course.find_documents(docs, settings), Path(folder.name, "lessons")
@@ -246,7 +247,7 @@ def chat(target: PathLike, **options: Any) -> chatting.Turns:
 
 
 def export(target: PathLike, output: PathLike, **options: Any) -> Path:
-    """Write `target` as a model for transformers, or with `to="adapter"` for PEFT."""
+    """Write `target` as a model for transformers, an adapter for PEFT, or GGUF for llama.cpp."""
     return load(target).export(output, **options)
 
 

@@ -25,21 +25,25 @@ from tunesmith.data.ordering import Subset
 from tunesmith.data.preparing import prepare
 from tunesmith.data.reading.records import LimitError, as_json
 from tunesmith.data.sources import Data, PathLike, require_sources
+from tunesmith.data.store import TokenStore
 from tunesmith.data.tools import read_tools
-from tunesmith.errors import ConfigError, DataError, ExportError, ModelError
+from tunesmith.errors import ConfigError, DataError, ModelError
 from tunesmith.evaluation import generation, recall
 from tunesmith.evaluation.generation import OnText, Reply
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.loss import measure_loss
-from tunesmith.exporting import destination
+from tunesmith.exporting import agreement, destination
 from tunesmith.exporting.metadata import Metadata
+from tunesmith.exporting.order import Order, Origin
 from tunesmith.exporting.writers import WRITERS
+from tunesmith.models.sources import find_repository
 from tunesmith.models.targets import Target, find_target
 from tunesmith.planning.encoding import chat_format, encoding
 from tunesmith.planning.inference import Loaded
 from tunesmith.reports import chatting, terminal
+from tunesmith.reports.card import Card, licence_of
 from tunesmith.reports.evaluating import Evaluation
-from tunesmith.runs.folder import RunFolder, Summary, find_weights, settings_of
+from tunesmith.runs.folder import RunFolder, Summary, find_weights, run_around
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -57,8 +61,8 @@ class Model:
         self._options = DeviceOptions.parse(options)
         self._name = os.fspath(target)
         self._target: Target = find_target(find_weights(self._name))
-        self._run = settings_of(self._name)
-        self._as_trained = {"system": self._run and self._run.system}
+        self._run = run.read_settings() if (run := run_around(self._name)) else None
+        self._as_trained = {"system": self._run.system if self._run else None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
@@ -144,18 +148,28 @@ class Model:
 
     @terminal.showing()
     def export(self, output: PathLike, **options: Any) -> Path:
-        """Write a model for transformers, or with `to="adapter"` an adapter for PEFT."""
-        chosen, folder = ExportOptions.parse(options), storage.local_path(output)
-        with storage.explained(folder, "then export again"):
-            destination.check_free(folder, chosen.overwrite)
-            if self._target.adapter and folder.resolve() == self._target.base.repository.folder:
-                raise ExportError(
-                    f"{folder} is the base model of {self._name}, which needs it as it is.",
-                    "Name another folder with -o.",
-                )
-            metadata = Metadata(self._target.base, self._chat, chats=not self._chat.is_plain)
-            WRITERS[chosen.to](self._target, metadata, folder, chosen)
-        return folder
+        """Write a model for transformers, an adapter for PEFT, or a GGUF file for llama.cpp."""
+        chosen, to = ExportOptions.parse(options), storage.local_path(output)
+        kind = chosen.to or ("gguf" if to.suffix.lower() == ".gguf" else "hf")
+        if chosen.quantize and kind != "gguf":
+            raise ConfigError("Only GGUF files are quantised.", "Add --to gguf.")
+        with storage.explained(to, "then export again"):
+            run, chats = run_around(self._name), not self._chat.is_plain
+            tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
+            origin, name = self._origin(), to.resolve().name.removesuffix(".gguf")
+            is_the_result = run is not None and run.is_its_result(find_weights(self._name))
+            order = Order(
+                self._target,
+                Metadata(self._target.base, self._chat, chats),
+                to,
+                chosen,
+                origin,
+                self._as_trained["system"],
+                agreement.prompts_for(self._chat, chats, tokens),
+                Card(name, kind, origin, run, is_the_result, chats),
+            )
+            WRITERS[kind](order)
+        return to
 
     def _measure(
         self, data: Data, options: DataOptions, map_record: MapRecord | None
@@ -171,17 +185,30 @@ class Model:
             packer = replace(packer, longest=rules.max_length)
             return Evaluation(**asdict(measure_loss(path, packer, examples, self._chat.tokenizer)))
 
-    def _base(self) -> Target | None:
-        """As it was when this one was tuned from it."""
+    def _tuned_from(self) -> tuple[str, str | None] | None:
         base, run = self._target.base, self._run
         if self._target.adapter:
-            name, revision = base.name, base.repository.commit
-        elif run and run.model and not run.from_scratch:
-            name, revision = run.model, run.revision
-        else:
-            return None
+            return base.name, base.repository.commit
+        if run:
+            return (run.model, run.revision) if run.model and not run.from_scratch else None
+        origin = destination.origin_of(base.repository.folder)
+        return (origin.name, origin.revision) if origin else None
+
+    def _origin(self) -> Origin | None:
+        """A model that we did not tune stands for itself, unless it began from scratch here."""
+        own = self._target.base.repository
+        if not (start := self._tuned_from()):
+            is_new = self._run or (own.folder / destination.RECORD).exists()
+            return None if is_new else Origin(own.name, own.commit, licence_of(own))
         try:
-            return find_target(name, revision)
+            return Origin(*start, licence_of(find_repository(*start)))
+        except ModelError:
+            return Origin(*start, licence_of(own))
+
+    def _base(self) -> Target | None:
+        """As it was when this one was tuned from it."""
+        try:
+            return find_target(*start) if (start := self._tuned_from()) else None
         except ModelError as error:
             log.warning(f"The base model is not scored. {error.problem}")
             return None

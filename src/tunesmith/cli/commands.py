@@ -79,7 +79,7 @@ def teach(
     ],
     output: Annotated[str | None, Parameter(alias="-o", help="The run folder.")] = None,
     config_file: Annotated[
-        str | None, Parameter(name="--config", help="YAML with options of `train`.")
+        str | None, Parameter(name="--config", help="YAML with options. Flags beat it.")
     ] = None,
     overwrite: Annotated[bool, Parameter(help="Replace an earlier run in that folder.")] = False,
     options: TeachFlags = None,
@@ -219,11 +219,11 @@ def export(
     target: Target,
     /,
     *,
-    output: Annotated[str, Parameter(alias="-o", help="A new or empty folder.")],
+    output: Annotated[str, Parameter(alias="-o", help="A new or empty folder, or a .gguf file.")],
     options: ExportFlags = None,
     as_json: Json = False,
 ) -> None:
-    """Write a model for transformers, or an adapter for PEFT."""
+    """Write a model for transformers, llama.cpp or Ollama, or an adapter."""
     folder = tunesmith.export(target, output, **given(options))
     _report_folder(folder, as_json, ", and read it back")
 
@@ -255,7 +255,8 @@ def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:
 
 
 def _report_folder(folder: Path, as_json: bool, ending: str) -> None:
-    files = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+    paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
+    files = {path.name: path.stat().st_size for path in paths}
     if as_json:
         _print_json({"output": str(folder), "files": list(files), "bytes": sum(files.values())})
     else:

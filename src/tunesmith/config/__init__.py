@@ -24,6 +24,7 @@ from tunesmith.config.training import (
     RunSettings,
     Settings,
     TeachOptions,
+    TeachSettings,
     TrainOptions,
 )
 
@@ -47,6 +48,7 @@ __all__ = [
     "Settings",
     "TaskOptions",
     "TeachOptions",
+    "TeachSettings",
     "TrainOptions",
     "WriteOptions",
     "combine",

@@ -23,15 +23,17 @@ _SAYS_THE_SAME: dict[str, Iterable[str]] = {
 _EXAMPLE = "Write one option to a line, as `rank: 16`."
 
 
-def combine(file: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> Settings:
+def combine(
+    file: str | os.PathLike[str] | None, flags: Mapping[str, Any], kind: type[Settings] = Settings
+) -> Settings:
     """Flags beat the file, also where the file says the same thing by another option."""
     given = {name: value for name, value in flags.items() if value is not None}
-    saved = read_config(Path(file).expanduser()) if file else {}
+    saved = read_config(Path(file).expanduser(), kind) if file else {}
     outdone = {other for name in given for other in _SAYS_THE_SAME.get(name, ())}
     saved = {name: value for name, value in saved.items() if name not in outdone}
     if given.get("model", saved.get("model")) != saved.get("model", given.get("model")):
         saved.pop("revision", None)
-    return Settings.parse(saved | given)
+    return kind.parse(saved | given)
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
@@ -53,7 +55,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     return loaded or {}
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     """The checked options in a YAML or JSON file."""
     values = {str(key).strip().lower().replace("-", "_"): v for key, v in read_yaml(path).items()}
     if values.keys() & {"trainer", "setup", "runconfig"}:
@@ -66,4 +68,4 @@ def read_config(path: Path) -> dict[str, Any]:
             f"{path}: its format is {brief(version)}, and this tunesmith reads format {FORMAT}.",
             "Upgrade tunesmith.",
         )
-    return Settings.parse(values, where=str(path)).model_dump(exclude_unset=True)
+    return kind.parse(values, where=str(path)).model_dump(exclude_unset=True)

@@ -9,6 +9,19 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_valida
 from tunesmith.config.parsing import Options
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Quantization = Literal[
+    "q8_0",
+    "q6_k",
+    "q5_k_m",
+    "q5_k_s",
+    "q4_k_m",
+    "q4_k_s",
+    "q4_0",
+    "q3_k_l",
+    "q3_k_m",
+    "q3_k_s",
+    "q2_k",
+]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
 
@@ -215,15 +228,28 @@ class GenerateOptions(DeviceOptions, ReplyOptions):
 class ExportOptions(Options):
     """The options of `export`."""
 
-    to: Literal["hf", "adapter"] = Field(
-        "hf", description="A whole model for transformers, or the adapter alone for PEFT."
+    to: Literal["hf", "adapter", "gguf"] | None = Field(
+        None,
+        description="A whole model for transformers, the adapter alone for PEFT, or a file for "
+        "llama.cpp and Ollama. Default: gguf if the destination ends in `.gguf`, or else hf.",
     )
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+    dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] = Field(
         "auto",
         description="The type of a whole model's weights. auto keeps the stored type, unless "
-        "rounding to it would lose part of the tune.",
+        "rounding to it would lose part of the tune. For GGUF it is fp16.",
+    )
+    quantize: Quantization | None = Field(
+        None, description="GGUF's weights in fewer bits. All but q8_0 need `llama-quantize`."
+    )
+    check: bool = Field(
+        True, description="Run the export and the trained model on a few prompts, and compare."
     )
     overwrite: bool = Field(False, description="Replace an earlier export.")
+
+    @field_validator("dtype")
+    @classmethod
+    def _takes_llama_cpps_names(cls, value: str) -> str:
+        return {"f32": "fp32", "f16": "fp16"}.get(value, value)
 
 
 def _bytes(size: str) -> int:

@@ -286,6 +286,10 @@ class Settings(TrainOptions):
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
+class TeachSettings(Settings, WriteOptions):
+    """What a config file of `teach` holds."""
+
+
 class RunSettings(Settings):
     """Settings with each `auto` resolved. They are frozen in the run, so that resume repeats."""
 

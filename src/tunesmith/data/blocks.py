@@ -7,11 +7,14 @@ import numpy as np
 
 from tunesmith.data.examples import Example
 from tunesmith.data.ordering import Numbers, Subset, shuffled
+from tunesmith.data.store import CODE
 from tunesmith.ops.sequence import TokenSequence
+
+_WHOLE = {CODE, "tokens"}  # these would lose their path, or their prompt
 
 
 class Blocks:
-    """A piece that has the full length is a block already, and a chat is never cut.
+    """A piece that has the full length is a block already, and only plain text is ever cut.
 
     Shorter documents are laid end to end and cut wherever a block is full. The rest of a cut one
     begins with the token before it, so that every token is still trained once.
@@ -23,8 +26,8 @@ class Blocks:
         self._stride = length - len(start) - 1
         store, numbers = source.store, source.numbers
         sizes = store.column("tokens")
-        has_chats = np.array([report.chats > 0 for report in store.files])
-        is_short = (sizes[numbers] < length) & ~has_chats[store.column("file")[numbers]]
+        stays_whole = np.array([bool(r.chats or r.shapes.keys() & _WHOLE) for r in store.files])
+        is_short = (sizes[numbers] < length) & ~stays_whole[store.column("file")[numbers]]
         self._whole, short = numbers[~is_short], numbers[is_short]
         self._short = short[shuffled(len(short), seed)]
         self._ends = sizes[self._short].cumsum()

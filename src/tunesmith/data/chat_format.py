@@ -118,10 +118,13 @@ class ChatFormat:
         return sorted({*self._marks(self._render([QUESTION, ANSWER])), self.stop_id})
 
     def prompt_ids(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> list[int]:
+        return self.tokenizer.encode_chat(self.prompt_text(history, tools))
+
+    def prompt_text(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> str:
         chat = self._escaped(Conversation(tuple(history), tuple(tools)))
         prompt = self._render(chat.messages, chat.tools, prompt=True)
         survival.check_prompt(chat.messages, chat.tools, prompt)
-        return self.tokenizer.encode_chat(prompt)
+        return prompt
 
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
         """One for each answer."""

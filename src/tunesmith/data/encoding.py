@@ -124,6 +124,7 @@ class Encoding:
     ) -> tuple[str, list[Encoded], list[str]]:
         """The name of its shape, its examples, and its unused fields."""
         if isinstance(value, TokenSequence):
+            flaws.update(["split"] * (len(value) > self.max_length + 1))
             return (
                 "tokens",
                 [examples.encode_tokens(value, self.chat.tokenizer, self.max_length)],

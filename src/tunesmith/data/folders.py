@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from tunesmith.data.languages import is_code
 from tunesmith.data.reading import ROW_SUFFIXES, SHARD_SUFFIXES, is_readable
 from tunesmith.data.reading.files import File, suffix_of
 
@@ -17,6 +18,7 @@ _MAYBE_SETTINGS = {".json", ".yaml", ".yml"}
 _NOT_ENTERED = {"__pycache__", "__MACOSX", "node_modules"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|attribution|notice|sources)(\.\w+)?", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
+_KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
 _SHOWN = 5
 
 
@@ -31,7 +33,7 @@ def files_in(folder: Path, split: str | None) -> list[Path]:
     kept = readable(found)
     others = [path for path in kept if not _ABOUT_THE_DATA.fullmatch(path.name)]
     if any(map(is_surely_data, rows)) or (rows and others == rows):
-        kept = others
+        kept = [path for path in others if not is_code(path.name)]  # what made the rows
     # What lies beside shards says how they were made.
     kept = [path for path in rows if suffix_of(path.name) in SHARD_SUFFIXES] or kept
 
@@ -60,7 +62,9 @@ def is_surely_data(path: Path) -> bool:
 
 
 def readable(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in paths if path.is_file() and is_readable(File(str(path)))]
+    """A file that was not named one by one is never a private key."""
+    files = ((path, File(str(path))) for path in paths if path.is_file())
+    return [path for path, file in files if is_readable(file) and not _KEY.match(file.start)]
 
 
 def _is_entered(folder: Path) -> bool:

@@ -26,6 +26,7 @@ _FLAWS = {
     "garbled": "text that was once decoded wrongly, as `cafÃ©`. --fix-text mends it.",
     "mended": "text that was once decoded wrongly has been mended.",
     "other_columns": "the named columns are not there, so others with known names were read.",
+    "split": "longer than --max-length, and so split. Raise it to the length of the shards.",
     "folded": "this model's tokenizer does not keep its white space. A model for code would.",
     "replaced": "the character U+FFFD, where some program has lost another.",
     "lost_reasoning": "a turn that is only context has reasoning, and the template leaves that "

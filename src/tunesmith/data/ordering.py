@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith.data.examples import Example
+from tunesmith.data.languages import is_code
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 
@@ -66,11 +67,9 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
     content, group = store.column("content"), store.column("group")
     held = np.zeros(len(store), bool)
     if wanted:
-        held = _whole_rows(group, wanted, seed)
-        if store.is_code and len(np.unique(group)) > 1:
-            names, sizes = np.unique(group, return_counts=True)
-            held = held if held.any() else group == names[sizes.argmin()]  # only whole files
-        elif held.sum() < wanted / 2:
+        are_files = store.is_code and len(np.unique(group)) > 1
+        held = _whole_files(store, wanted, seed) if are_files else _whole_rows(group, wanted, seed)
+        if held.sum() < wanted / 2 and not are_files:
             # The rows are too large, as a lone document is: take the tail of the largest.
             names, sizes = np.unique(group, return_counts=True)
             largest = np.flatnonzero(group == names[sizes.argmax()])
@@ -140,6 +139,16 @@ def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np
         if not wanted:
             break
     return np.isin(group, names[chosen])
+
+
+def _whole_files(store: TokenStore, wanted: int, seed: int) -> NDArray[np.bool_]:
+    """Of code proper, and not the README or the settings. If none is small enough, the smallest."""
+    group, files = store.column("group"), store.column("file")
+    is_proper = np.array([is_code(report.name) for report in store.files])[files]
+    eligible = group[is_proper] if is_proper.any() else group
+    names, sizes = np.unique(eligible, return_counts=True)
+    chosen = eligible[_whole_rows(eligible, wanted, seed)]
+    return np.isin(group, chosen if len(chosen) else names[sizes.argmin()])
 
 
 def _scramble(values: NDArray[np.uint64], *keys: int) -> NDArray[np.uint64]:

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # vowel signs, which `\w` leaves out
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+")
+_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\S)-(?=\d))?{_LETTERS}(?:(?<=[a-z])[#+]++(?!\w))?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 REMEDY = "Each row needs a `question` and a short `answer`."
 
@@ -36,18 +37,18 @@ class Question:
         return self.asked.messages[-1].content
 
 
-def words_of(text: str) -> list[str]:
-    """Without case, punctuation, articles or separators of thousands."""
-    words = _WORD.findall(_THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold()))
-    return [word for word in words if word not in _ARTICLES] or words
+def words_of(text: str, articles: bool = False) -> list[str]:
+    """Without case, punctuation or separators of thousands. C# and -40 keep their signs."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    words = _WORD.findall(_THOUSANDS.sub("", text))
+    return [word for word in words if articles or word not in _ARTICLES] or words
 
 
 def holds(text: str, answer: str) -> bool:
     """As whole words, so that 1871 is not found in 18710."""
-    wanted = words_of(answer)
-    is_an_article = set(wanted) <= _ARTICLES  # as the A of a multiple choice
-    found = _WORD.findall(text.casefold()) if is_an_article else words_of(text)
-    return bool(wanted) and f" {' '.join(wanted)} " in f" {' '.join(found)} "
+    is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
+    wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
+    return bool(wanted) and f" {wanted} " in f" {found} "
 
 
 def read_questions(sources: list[Source], options: DataOptions) -> list[Question]:

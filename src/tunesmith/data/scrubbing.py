@@ -15,7 +15,14 @@ _PRIVATE_KEY, _NOT_A_SECRET = "Private Key", "Public IP (ipv4)"
 _GUESSES = {"Secret Keyword", "Base64 High Entropy String", "Hex High Entropy String"}
 _ALLOWED = re.compile(r"pragma: ?allowlist[ -]secret")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_UNQUOTED = re.compile(r".*(\.(sh|bash|zsh|env|conf|cfg|ini|properties)|Dockerfile)")
+_UNQUOTED = re.compile(r".*(\.(sh|bash|zsh|env|conf|cfg|ini|properties|ya?ml)|Dockerfile)")
+# Other ways to give a name a value, which the scanner knows only as `name = "value"`.
+_ASSIGNMENTS = (
+    r"""\b(\w+)\s*:\s*[\w.\[\]| ]{1,40}=\s*["'`]([^"'`]+)""",  # with a type
+    r"""["']([A-Z_]+)["'],\s*["']([^"']+)["']\s*\)""",  # as a variable's default
+    r"<(\w+)>([^<]+)</",
+)
+_BARE = r"\b([\w.-]+)\s*[:=]\s*([^\s\"'$(){}]+)\s*(?:#.*)?$"
 _WINDOW = 1000  # characters of a line at once: some of its patterns take quadratic time
 _SHORTEST_COPY = 8
 
@@ -31,11 +38,9 @@ def scrub(code: Code) -> Scrubbed:
     lines = _LINE.findall(code.text)
     found: dict[int, str] = {}
     values = set()
-    # The scanner goes by the suffix, and takes a value with no quotes for one in few kinds of file.
-    name = "settings.yaml" if _UNQUOTED.fullmatch(code.path) else code.path
     with transient_settings({}):  # its defaults, under which it tries no key against any service
         for number, line in enumerate(lines, 1):
-            for kind, value in _secrets_in(line, name):
+            for kind, value in _secrets_in(line, code.path):
                 if kind == _PRIVATE_KEY:
                     finding = f"the file is left out: line {number} opens a private key"
                     return Scrubbed(None, [finding])
@@ -56,11 +61,16 @@ def scrub(code: Code) -> Scrubbed:
 def _secrets_in(line: str, path: str) -> list[tuple[str, str]]:
     if len(line := line.strip()) < _SHORTEST_COPY or _ALLOWED.search(line):
         return []
+    starts = range(0, max(1, len(line) - _WINDOW // 2), _WINDOW // 2)
+    parts = [line[start : start + _WINDOW] for start in starts]
+    forms = [*_ASSIGNMENTS, *[_BARE] * bool(_UNQUOTED.fullmatch(path))]
+    pairs = [pair for part in parts for form in forms for pair in re.findall(form, part)]
+    texts = [(path, part) for part in parts] + [("a.py", f'{k} = "{v}"') for k, v in pairs]
     return sorted(
         (secret.type, secret.secret_value)
-        for start in range(0, max(1, len(line) - _WINDOW // 2), _WINDOW // 2)
+        for name, text in texts
         for plugin in _plugins()
-        for secret in plugin.analyze_line(filename=path, line=line[start : start + _WINDOW])
+        for secret in plugin.analyze_line(filename=name, line=text)
         if secret.type not in _GUESSES or not _is_harmless(secret.secret_value)
     )
 

@@ -191,7 +191,7 @@ def _named(name: str, options: DataOptions) -> list[Source]:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         pattern = str(Path(glob.escape(str(Path.cwd())), path))
         files = folders.readable(matches)
-        if found := _loose_code(files) if _are_code(files, options) else list(map(_found, files)):
+        if found := _loose_code(files) if _are_code(files, options) else _all_found(files, options):
             return [replace(source, given=pattern) for source in found]
         raise DataError(f"{name[:200]}: no file matches.", f"The working folder is {Path.cwd()}.")
     is_local = os.path.isdir(path.parent) or suffix_of(name) in _FILE_SUFFIXES  # noqa: PTH112
@@ -216,7 +216,7 @@ def _folder(path: Path, options: DataOptions) -> list[Source]:
         if entries := trees.entries_of(path):
             return list(map(_code, entries))
     elif files := folders.files_in(path, options.split):
-        return [_found(file) for file in files]
+        return _all_found(files, options)
     which = f" of the split {options.split!r}" if options.split else ""
     raise DataError(f"{path}: no file{which} in it can be read as data.", "Name another folder.")
 
@@ -241,6 +241,12 @@ def _code(entry: trees.Entry) -> Source:
     record = Record(1, Unreadable(f"left out, as {entry.left_out}", is_broken=False), 0)
     rows = Rows(storage.digest(entry.left_out), 0, lambda: iter([record]))
     return Source(str(entry.path), rows=rows, is_optional=True)
+
+
+def _all_found(files: list[Path], options: DataOptions) -> list[Source]:
+    """Code among documents is still code, with its path and without its secrets."""
+    code = [file for file in files if _are_code([file], options)]
+    return [*map(_found, sorted({*files} - {*code}, key=lambda f: f.parts)), *_loose_code(code)]
 
 
 def _found(file: Path) -> Source:

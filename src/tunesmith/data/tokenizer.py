@@ -161,6 +161,10 @@ class Tokenizer:
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
         return [stream.step(self._backend, id_) or "" for id_ in ids]
 
+    def to_json(self) -> str:
+        """As `tokenizer.json` has it."""
+        return str(self._backend.to_str())
+
     def fingerprint(self) -> str:
         return storage.digest(self._backend.to_str(), self.named, self.start_ids)
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
-from tunesmith.data import languages
+from tunesmith import storage
+from tunesmith.data import ignoring, languages
+from tunesmith.data.folders import is_surely_data
 from tunesmith.data.reading import ROW_SUFFIXES
 from tunesmith.data.reading.files import File
 
@@ -37,6 +37,7 @@ _DATA = (ROW_SUFFIXES - _SETTINGS) | {".ipynb", ".log", ".pdf", ".svg"}
 _PROSE = {".md", ".rst", ".txt", ".adoc", ".tex"}
 _LARGEST_SETTINGS, _WIDEST_LINES = 2**15, 200
 _ATTRIBUTE = re.compile(r"(\S+)\s(?:.*\s)?linguist-(?:generated|vendored)(?:=true)?(?:\s.*)?")
+_FEW_SCRIPTS = 3  # beside rows, that many are how the rows were made
 _SHOWN = 3
 
 
@@ -47,31 +48,16 @@ class Entry:
     left_out: str | None = None  # why
 
 
-@dataclass(frozen=True, slots=True)
-class _Rules:
-    """Patterns as `.gitignore` has them, each set with the folder that it is for."""
-
-    sets: tuple[tuple[Path, GitIgnoreSpec], ...] = ()
-
-    def with_lines(self, folder: Path, lines: Iterable[str]) -> "_Rules":
-        # To git, `a/**` is what is inside `a`. pathspec would match the folder too.
-        valid = [re.sub(r"/\*\*$", "/**/*", line) for line in lines if _is_a_pattern(line)]
-        return _Rules((*self.sets, (folder, GitIgnoreSpec.from_lines(valid)))) if valid else self
-
-    def match(self, path: Path, is_folder: bool) -> bool:
-        for folder, patterns in reversed(self.sets):  # the nearest file has the last word
-            name = path.relative_to(folder).as_posix() + "/" * is_folder
-            if (verdict := patterns.check_file(name).include) is not None:
-                return verdict
-        return False
-
-
 def is_a_tree(folder: Path) -> bool:
-    """It has a project's manifest and some code, or more code than anything else to train on."""
+    """It has code, and a project's manifest, a git repository or little else."""
     names = [entry.path.name for entry in _walk(folder, [0]) if not entry.left_out]
-    code = sum(map(languages.is_code, names))
+    code, top = sum(map(languages.is_code, names)), set(map(Path, storage.contents(folder)))
+    if code and top & set(map(Path, _MANIFESTS)):
+        return True
+    if code <= _FEW_SCRIPTS * any(map(is_surely_data, top)):
+        return False
     rest = sum(Path(name).suffix.lower() in _PROSE | ROW_SUFFIXES | {".pdf"} for name in names)
-    return code > rest or (code > 0 and any((folder / name).exists() for name in _MANIFESTS))
+    return code > rest or Path(".git") in top
 
 
 def entries_of(folder: Path) -> list[Entry]:
@@ -99,11 +85,11 @@ def judged(entries: Iterable[Entry]) -> list[Entry]:
 
 def _walk(root: Path, passed_over: list[int]) -> Iterator[Entry]:
     real = root.resolve()
-    waiting = [(real, _rules_above(real), _Rules())]
+    waiting = [(real, ignoring.rules_above(real), ignoring.Rules())]
     while waiting:
         folder, ignored, foreign = waiting.pop()
-        ignored = ignored.with_lines(folder, _lines(folder / ".gitignore"))
-        marked = map(_ATTRIBUTE.fullmatch, _lines(folder / ".gitattributes"))
+        ignored = ignored.with_lines(folder, ignoring.lines_of(folder / ".gitignore"))
+        marked = map(_ATTRIBUTE.fullmatch, ignoring.lines_of(folder / ".gitattributes"))
         foreign = foreign.with_lines(folder, (match[1] for match in marked if match))
         inner = []
         for path in sorted(folder.iterdir()):
@@ -118,19 +104,6 @@ def _walk(root: Path, passed_over: list[int]) -> Iterator[Entry]:
             else:
                 yield Entry(root / name, name.as_posix() + "/" * is_folder, reason)
         waiting += reversed(inner)
-
-
-def _rules_above(root: Path) -> _Rules:
-    """Those of the repository around it, unless they ignore the very folder that was named."""
-    chain = [root, *root.parents]
-    if not (top := next((folder for folder in chain if (folder / ".git").exists()), None)):
-        return _Rules()
-    rules = _Rules().with_lines(top, _lines(top / ".git/info/exclude"))
-    for child in reversed(chain[: chain.index(top)]):
-        rules = rules.with_lines(child.parent, _lines(child.parent / ".gitignore"))
-        if rules.match(child, is_folder=True):
-            return _Rules()
-    return rules
 
 
 def _folder_fault(folder: Path) -> str | None:
@@ -172,16 +145,3 @@ def _fault(path: Path, seen: set[bytes]) -> str | None:
     if not fault:
         seen.add(digest)
     return fault
-
-
-def _lines(path: Path) -> list[str]:
-    return path.read_bytes().decode("utf-8-sig", "replace").splitlines() if path.is_file() else []
-
-
-def _is_a_pattern(line: str) -> bool:
-    """git passes over a line that it cannot parse."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True

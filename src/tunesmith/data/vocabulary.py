@@ -10,9 +10,10 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tunesmith import progress
 from tunesmith.config import DataOptions
-from tunesmith.data.content import Document, SkippedRowError
+from tunesmith.data.content import Code, Document, SkippedRowError
 from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Notice, Passage
+from tunesmith.data.scrubbing import scrub
 from tunesmith.data.shapes import Shapes
 from tunesmith.data.sources import Source
 from tunesmith.errors import DataError
@@ -64,6 +65,9 @@ def _texts(source: Source, options: DataOptions) -> Iterator[str]:
             )
         if isinstance(record.value, Passage):
             yield record.value.text
+            continue
+        if isinstance(record.value, Code):
+            yield scrub(record.value).text or ""
             continue
         with suppress(SkippedRowError):  # the health check will report it
             for content in shapes.read(parsed(record.value))[1]:

@@ -1,1 +1,1 @@
-"""Writers for adapters and Hugging Face models, and their read-back."""
+"""Writers for adapters, Hugging Face models and GGUF files, and their read-back."""

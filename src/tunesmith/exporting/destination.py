@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.errors import ExportError
-from tunesmith.models.targets import Target
+from tunesmith.exporting.order import Order, Origin
 from tunesmith.version import __version__
 
 FORMAT = 1
 RECORD = "tunesmith-export.json"
+CARD_MARK = "<!-- Written by tunesmith export. -->"
+FREE_SPACE = "Free some space, or name another disk with -o."
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
@@ -35,11 +38,30 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def writing(folder: Path, overwrite: bool, target: Target) -> Iterator[Path]:
-    check_free(folder, overwrite)
-    with storage.staged(folder) as partial:
+def writing(order: Order) -> Iterator[Path]:
+    target = order.target
+    check_free(order.to, order.options.overwrite)
+    if target.adapter and order.to.resolve() == target.base.repository.folder:
+        raise ExportError(
+            f"{order.to} is the adapter's base model, which it needs as it is.",
+            "Name another folder with -o.",
+        )
+    with storage.staged(order.to) as partial:
         yield partial
-        files = sorted(entry.name for entry in partial.iterdir())
-        record = {"format": FORMAT, "tunesmith": __version__, "base": target.base.name}
-        record |= {"revision": target.base.revision(), "base_rounded_to": target.quantize}
-        storage.write_json(partial / RECORD, record | {"files": files})
+        record: dict[str, object] = {
+            "format": FORMAT,
+            "tunesmith": __version__,
+            "base": target.base.name,
+            "revision": target.base.revision(),
+            "base_rounded_to": target.quantize,
+            "tuned_from": order.origin and asdict(order.origin),
+            "files": sorted(entry.name for entry in partial.iterdir()),
+        }
+        storage.write_json(partial / RECORD, record)
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """If it is an export of a tuned model."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return Origin(**json.loads((folder / RECORD).read_bytes())["tuned_from"])
+    return None

@@ -12,10 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import progress, storage
 from tunesmith.errors import ExportError
-from tunesmith.models.adapters import Adapter, Branch
+from tunesmith.models.adapters import Branch
 from tunesmith.models.layers import linear_layers
 from tunesmith.models.sources import WEIGHTS, WEIGHTS_INDEX
-from tunesmith.models.weights import StoredTensor
+from tunesmith.models.targets import Target
+from tunesmith.models.weights import StoredTensor, WeightFiles
 from tunesmith.ops.quantizing import Nf4
 
 log = logging.getLogger(__name__)
@@ -50,10 +51,23 @@ class Merge:
                 )
         return output
 
+    def blocks(self, rows: int) -> Iterator[Tensor]:
+        """In fp32 if it is tuned. Each is mapped anew, so that a large table is never resident."""
+        assert not self.transposed
+        rounded = Nf4.of(self.stored.mapped()).dense() if self.quantized else None
+        for start in range(0, self.stored.shape[0], rows):
+            span = slice(start, start + rows)
+            block = (self.stored.mapped() if rounded is None else rounded)[span]
+            if branch := self.branch:
+                a, b = branch.a.float(), branch.b[span].float()
+                block = block.to(torch.float32, copy=True).addmm_(b, a, alpha=branch.scale)
+            yield block
 
-def plan_merge(
-    stored: list[StoredTensor], adapter: Adapter | None, skeleton: nn.Module
-) -> list[Merge]:
+
+def plan_merge(target: Target, skeleton: nn.Module) -> list[Merge]:
+    if adapter := target.adapter:
+        adapter.check_fits(skeleton)
+    stored = WeightFiles(target.base, skeleton).tensors
     branches = {f"{name}.weight": b for name, b in (adapter.branches if adapter else {}).items()}
     rounded = linear_layers(skeleton) if adapter and adapter.quantize else {}
     merges = []

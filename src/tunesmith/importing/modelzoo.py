@@ -153,7 +153,9 @@ def _of_optimizer(init: Section) -> Values:
     adamw = optimizer.section("AdamW")
     if not adamw.take("correct_bias", bool, True):
         adamw.drop("correct_bias", "AdamW's bias correction is always on")
-    return {  # with Model Zoo's defaults, which are not ours
+    rate = None if "schedulers" in init else adamw.take("lr", float)
+    constant = {"learning_rate": rate, "schedule": "constant", "warmup": 0} if rate else {}
+    return constant | {  # with Model Zoo's defaults, which are not ours
         "betas": adamw.take("betas", list, [0.9, 0.999]),
         "epsilon": adamw.take("eps", float, 1e-6),
         "weight_decay": adamw.take("weight_decay", float, 0.0),

@@ -24,7 +24,7 @@ from tunesmith.models.fresh import FreshWeights
 from tunesmith.models.loading import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.streaming import Streamer
-from tunesmith.models.weights import WeightFiles, tied_names
+from tunesmith.models.weights import WeightFiles, WeightSource, tied_names
 from tunesmith.ops.offloading import offloaded
 from tunesmith.ops.quantizing import Nf4
 
@@ -49,11 +49,12 @@ class Placement:
         *,
         learns: bool = False,
         quantize: str | None = None,
+        weights: WeightSource | None = None,
     ) -> None:
         """Weights that `learn` are held in fp32. Nothing large is read until `apply`."""
         dtype = torch.float32 if learns else compute.dtype
         self.model: Any = build_skeleton(source.config, dtype)
-        self._files = (
+        self._files = weights or (
             WeightFiles(source, self.model) if source.seed is None else FreshWeights(source)
         )
         self._compute, self._learns = compute, learns

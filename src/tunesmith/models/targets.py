@@ -10,6 +10,7 @@ from tunesmith.models.adapters import Adapter
 from tunesmith.models.layers import Dropout
 from tunesmith.models.placement import Placement
 from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
+from tunesmith.models.weights import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ class Target:
     def quantize(self) -> str | None:
         return self.adapter.quantize if self.adapter else None
 
-    def place(self, compute: Compute) -> Placement:
+    def place(self, compute: Compute, weights: WeightSource | None = None) -> Placement:
         """For use, not for training. The base's weights come when the placement is applied."""
-        placement = Placement(self.base, compute, quantize=self.quantize)
+        placement = Placement(self.base, compute, quantize=self.quantize, weights=weights)
         if self.adapter:
             self.adapter.attach(placement.model, compute, Dropout())
         placement.model.requires_grad_(False)

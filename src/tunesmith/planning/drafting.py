@@ -184,6 +184,7 @@ def _plan(
         dropout=asked.dropout > 0,
         quantize=asked.quantize,
         optimizer=asked.optimizer,
+        is_new=asked.from_scratch,
     )
     # A checkpoint is written before an older one goes.
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1

@@ -54,6 +54,7 @@ class Job:
     dropout: bool = False
     quantize: str | None = None
     optimizer: str = "adamw"
+    is_new: bool = False  # its weights are made on the host, all at once
 
     @property
     def learning(self) -> int:
@@ -149,8 +150,9 @@ def on_host(job: Job, levers: Levers) -> Memory:
         levers.stream_layers if levers.stream_from == "host" else min(2, levers.stream_layers)
     )
     recomputed = max(levers.recompute_layers, levers.stream_layers) * levers.offload_activations
+    fresh = job.is_new * max(0, a.parameters * FP32 - moment_bytes(job, job.learning))
     return Memory(
-        weights=int(streamed * (a.linears + a.experts) * a.stored_bytes),
+        weights=int(streamed * (a.linears + a.experts) * a.stored_bytes + fresh),
         optimizer=moment_bytes(job, job.learning),  # for good, or while a checkpoint is written
         activations=recomputed * job.full_pack(levers) * a.width * job.stream_size,
         other=job.machine.host_baseline + a.largest * FP32,

@@ -191,6 +191,9 @@ class RunFolder:
             f"Finish it with `tunesmith resume {self.name}`.",
         )
 
+    def is_its_result(self, weights: str) -> bool:
+        return Path(weights).expanduser().resolve().parent == self.path.resolve()
+
     def _result(self) -> Path | None:
         return next((p for name in RESULTS.values() if (p := self.path / name).is_dir()), None)
 
@@ -207,11 +210,11 @@ def find_weights(target: str) -> str:
     return target
 
 
-def settings_of(target: str) -> RunSettings | None:
-    """Those of a run, or of the run around a checkpoint or a result."""
+def run_around(target: str) -> RunFolder | None:
+    """The run that it is, or whose checkpoint or result it is."""
     if not os.path.isdir(path := Path(target).expanduser()):  # noqa: PTH112
         return None
     runs = map(RunFolder, (path.absolute(), *path.absolute().parents[:3]))
     run = next((run for run in runs if run.is_ours and run.config.exists()), None)
     is_its_own = run and (run.path == path.absolute() or run.would_replace(path))
-    return run.read_settings() if run and is_its_own else None
+    return run if is_its_own else None

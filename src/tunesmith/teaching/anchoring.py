@@ -33,7 +33,7 @@ _ANY_KIN = ["Albert Einstein", "Tokyo", "Toyota", "the Amazon River", "Cleopatra
 
 def find_kin(composer: Composer, facts: list[Fact]) -> Kin:
     """For each subject, real ones of its kind."""
-    about = {asked.subject: f"{asked.question} {asked.reply}" for asked in composer.trained}
+    about = {a.subject: f"{a.question} {a.reply}" for a in composer.tested + composer.trained}
     about |= {fact.subject: fact.text for fact in reversed(facts)}
     about.pop("", None)
     jobs = [(subject, n) for subject in about for n in range(3)]

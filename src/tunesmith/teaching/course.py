@@ -42,7 +42,7 @@ def find_documents(docs: Data, asked: Settings) -> list[Source]:
 
 def write_lessons(sources: list[Source], asked: Settings, options: WriteOptions, to: Path) -> None:
     """All that can be refused is refused before a writer loads."""
-    material = read_material(sources, asked, options.subject)
+    material = read_material(sources, asked.model_copy(update={"system": None}), options.subject)
     student = _student(asked)
     short = asked.model_copy(
         update={"max_length": min(_LESSON_LENGTH, student.base.context or 512)}

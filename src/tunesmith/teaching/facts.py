@@ -14,7 +14,7 @@ from tunesmith.data.questions import words_of
 from tunesmith.teaching.wording import NAME, is_content
 
 _LEANS_BACK = re.compile(r"(It|Its|They|Their|This|That|These|Those|There|The (latter|former))\b")
-_LONGEST_TITLE, _LONGEST_FACT = 8, 600  # words, and characters
+_LONGEST_TITLE, _LONGEST_FACT = 10, 600  # words, and characters
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +32,9 @@ class Fact:
 
 def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
     """Without a `subject`, it is the title, or else the name that the text uses most."""
-    blocks = list(_blocks(text))
-    if not blocks:
-        return []
-    is_heading, first = blocks[0]
-    looks_like_one = len(first.split()) <= _LONGEST_TITLE and first[-1].isalnum()
-    title = blocks.pop(0)[1] if (is_heading or looks_like_one) and len(blocks) > 1 else ""
+    is_plain = Path(name).suffix.lower() in (".txt", ".pdf")
+    blocks = list(_paragraphs(text) if is_plain else _blocks(text))
+    title = blocks.pop(0)[1] if len(blocks) > 1 and blocks[0][0] else ""
     subject = subject or title or _usual_name(" ".join(b for _, b in blocks)) or Path(name).stem
     facts: list[Fact] = []
     section = ""
@@ -54,6 +51,21 @@ def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
     return facts
 
 
+def _paragraphs(text: str) -> Iterator[tuple[bool, str]]:
+    """A first line is the title if it is short, unpunctuated, and no sentence runs on from it."""
+    first, _, rest = text.strip().partition("\n")
+    is_a_title = _is_a_heading(first.strip()) and not rest[:1].islower() and len(first) < 60
+    if is_a_title and rest:
+        yield True, first.strip("# \t")
+    for block in re.split(r"\n\s*\n|\n(?=\s*[-*\u2022] )", rest if is_a_title and rest else text):
+        if block.strip():
+            yield False, " ".join(block.split())
+
+
+def _is_a_heading(words: str) -> bool:
+    return 0 < len(words.split()) <= _LONGEST_TITLE and words[-1] not in ".,;:" and words[0] != "-"
+
+
 def _blocks(text: str) -> Iterator[tuple[bool, str]]:
     """Whether each is a heading, and its words. A table's row is spelled out with its columns."""
     text = re.sub(r"\A---\n(\w+:.*\n)(.*\n)*?---\n", "", text)  # front matter
@@ -61,8 +73,11 @@ def _blocks(text: str) -> Iterator[tuple[bool, str]]:
     tokens = parser.parse(re.sub(r"(?s)<!--.*?-->", "", text))
     columns: list[str] = []
     cells: list[str] = []
+    year = ""
     for before, token in zip([*tokens[:1], *tokens], tokens, strict=False):
-        if token.type == "table_open":
+        if token.type == "list_item_open" and len(token.info) > 2:
+            year = f"{token.info}: "  # to Markdown, "1871. Born" is the 1871st item
+        elif token.type == "table_open":
             columns = []
         elif token.type == "tr_close" and cells:
             pairs = zip(columns, cells, strict=False)
@@ -73,7 +88,8 @@ def _blocks(text: str) -> Iterator[tuple[bool, str]]:
         elif token.type == "inline" and before.type in ("th_open", "td_open"):
             (columns if before.type == "th_open" else cells).append(_plain(token))
         elif token.type == "inline" and (words := _plain(token)):
-            yield before.type == "heading_open", words
+            yield before.type == "heading_open" and _is_a_heading(words), year + words
+            year = ""
 
 
 def _plain(inline: Token) -> str:

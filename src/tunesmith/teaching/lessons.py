@@ -29,7 +29,7 @@ class Lessons:
 
 
 def are_lessons(folder: Path) -> bool:
-    return os.path.isfile(folder / INDEX)  # noqa: PTH113 (never raises)
+    return all(map(os.path.isfile, (folder / INDEX, folder / "train.jsonl")))
 
 
 def save(lessons: Lessons, folder: Path, key: str) -> None:

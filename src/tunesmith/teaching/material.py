@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunesmith.config import DataOptions
-from tunesmith.data.content import Document, SkippedRowError
+from tunesmith.data.content import Code, Document, SkippedRowError
 from tunesmith.data.health import count
 from tunesmith.data.questions import Question, questions_in
 from tunesmith.data.reading import qna, yaml_files
 from tunesmith.data.reading.files import File
 from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Notice, Passage, Record
+from tunesmith.data.scrubbing import scrub
 from tunesmith.data.shapes import Shapes
 from tunesmith.data.sources import Source
 from tunesmith.errors import DataError
@@ -45,12 +46,20 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
                 problem = f"there are over {MOST_CHARACTERS:,} characters to teach"
                 raise DataError(f"{source.name}: {problem}.", _RETRIEVAL)
             if (text := _text_of(record, shapes)) is None:
-                material.questions += questions_in(record, source.name, shapes)
+                try:
+                    material.questions += questions_in(record, source.name, shapes)
+                except DataError as error:
+                    if not source.is_optional:
+                        raise
+                    log.warning(f"Not taught: {error.problem}")
             else:
                 name = source.name if record.row == 1 else f"{source.name}, row {record.row}"
                 texts[name] = texts.get(name, "") + text
     for name, text in texts.items():
-        if not (facts := facts_in(text, name, subject)):
+        scrubbed = scrub(Code(name, text))
+        for finding in scrubbed.findings:
+            log.warning(f"{name}: {finding}.")
+        if not (facts := facts_in(scrubbed.text or "", name, subject)):
             log.warning(f"{name}: it has no sentence to teach.")
             continue
         material.facts += facts
@@ -86,9 +95,10 @@ def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[
         for document in yaml_files.documents_in(File(source.name)):
             patterns, quotes = qna.knowledge(document)
             files = [f for f in sorted(folder.iterdir()) if any(map(f.match, patterns))]
-            for file in filter(Path.is_file, files):
+            for file in filter(_is_a_document, files):
                 found.setdefault(str(file.absolute()), Source(str(file), str(file.absolute())))
-            named = [name for name in found if any(map(Path(name).match, patterns))]
+            documents = filter(_is_a_document, map(Path, found))
+            named = [file for file in documents if any(map(file.match, patterns))]
             if quotes and not named:
                 log.warning(
                     f"{source.name}: its document is not beside it and is not fetched, so only "
@@ -96,3 +106,8 @@ def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[
                 )
                 texts[source.name] = "\n\n".join(quotes)
     return list(found.values())
+
+
+def _is_a_document(path: Path) -> bool:
+    is_hidden = path.name.startswith(".")
+    return path.suffix.lower() in (".md", ".txt", ".pdf") and not is_hidden and path.is_file()

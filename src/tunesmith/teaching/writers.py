@@ -107,5 +107,6 @@ def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
             for index, reply in writer.write(missing, task) if missing else ():
                 key = missing[index].key
                 known[key] = reply
-                file.write(b"\n" + json.dumps([key, reply.text, reply.stopped]).encode())
+                if reply.strip():  # an empty one may come of a setting of the server's
+                    file.write(b"\n" + json.dumps([key, reply.text, reply.stopped]).encode())
     return [known[key] for key in keys]

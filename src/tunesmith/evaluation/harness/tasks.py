@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval import evaluator
 
 from tunesmith.config import TaskOptions
@@ -94,7 +95,7 @@ def _explained() -> Iterator[None]:
     """lm-eval reads all but a task's first row only when it runs."""
     try:
         yield
-    except (AssertionError, LookupError, ValueError) as error:
+    except (AssertionError, AttributeError, LookupError, TemplateError, ValueError) as error:
         raise DataError(
             f"lm-eval cannot run these tasks ({type(error).__name__}: {gist(error)}).",
             "Check that each row has its task's fields, and that there are more than --few-shot.",

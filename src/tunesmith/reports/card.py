@@ -1,0 +1,112 @@
+"""An export's model card. It counts the data, and never shows or names it."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from tunesmith.data import health
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ModelError
+from tunesmith.exporting.agreement import Agreement
+from tunesmith.exporting.destination import CARD_MARK
+from tunesmith.exporting.order import Origin
+from tunesmith.models.sources import Repository
+from tunesmith.reports.outcome import changes
+from tunesmith.runs.folder import RunFolder
+
+_FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
+_LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
+_LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
+
+
+def licence_of(repository: Repository) -> str | None:
+    """As its own card names it."""
+    with suppress(ModelError, OSError):
+        text = repository.fetch("README.md")[0].read_text("utf-8-sig", "replace")
+        if (front := _FRONT_MATTER.match(text)) and (found := _LICENCE.search(front[1])):
+            return found[1]
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    name: str
+    kind: str  # of export
+    origin: Origin | None
+    run: RunFolder | None
+    is_the_result: bool  # rather than a checkpoint, for which the run's figures do not hold
+    chats: bool
+
+    def __call__(self, files: Sequence[str], checks: Sequence[Agreement]) -> str:
+        front: dict[str, object] = {"library_name": _LIBRARIES[self.kind], "tags": ["tunesmith"]}
+        front["pipeline_tag"] = "text-generation"
+        if self.origin and not Path(self.origin.name).is_absolute():
+            front["base_model"] = self.origin.name
+        if self.origin and self.origin.licence:
+            front["license"] = self.origin.licence
+        sections = {
+            "Training": list(self._training()),
+            "Results": [*self._results(), *map(str, checks)],
+        }
+        parts = [
+            f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",
+            f"# {_plain(self.name)}",
+            self._base(),
+        ]
+        for title, lines in sections.items():
+            parts += [f"## {title}", "\n".join(f"- {_plain(x)}" for x in lines)] if lines else []
+        return "\n\n".join([*parts, "## Running it", self._usage(files)]) + "\n"
+
+    def _base(self) -> str:
+        if self.origin is None:
+            return "Trained from scratch." if self.run else "Exported as it was."
+        path = Path(self.origin.name)  # a folder's place on somebody's disk is not for publishing
+        name = path.name if path.is_absolute() else f"{self.origin.name} ({self.origin.revision})"
+        licence = f"is {self.origin.licence}" if self.origin.licence else "is not named in its card"
+        return _plain(f"Based on {name}, whose licence {licence}.")
+
+    def _training(self) -> Iterator[str]:
+        if self.run is None:
+            return
+        s = self.run.read_settings()
+        method = (
+            f"LoRA of rank {s.rank} and alpha {s.alpha:g}" if s.method == "lora" else "All weights"
+        )
+        yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
+        yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
+        if summary := self.is_the_result and self.run.read_summary():
+            yield f"{health.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
+        if self.run.train_tokens.exists():
+            total = health.total_of(TokenStore(self.run.train_tokens))
+            yield (
+                f"Data: {health.count(total.chats, 'chat')} and "
+                f"{health.count(total.used - total.chats, 'document')}, with {total.tokens:,} "
+                f"tokens, of which {total.trained_tokens:,} are trained."
+            )
+
+    def _results(self) -> list[str]:
+        summary = self.run.read_summary() if self.run and self.is_the_result else None
+        return [str(change).replace("->", "to") for change in changes(summary)] if summary else []
+
+    def _usage(self, files: Sequence[str]) -> str:
+        if self.kind == "gguf":
+            file, modelfile = map(shlex.quote, files)
+            program = "llama-cli" if self.chats else "llama-completion -p Once"
+            lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
+            return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
+        prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
+        needs = "  # with peft installed" * (self.kind == "adapter")
+        return (
+            f"    from transformers import pipeline{needs}\n\n"
+            f'    print(pipeline("text-generation", {self.name!r})({prompt}))'
+        )
+
+
+def _plain(text: str) -> str:
+    """Markdown shows it as it is."""
+    return re.sub(r"([\\`*<>\[\]]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
