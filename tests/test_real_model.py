@@ -1,12 +1,15 @@
 """From end to end on pretrained models."""
 
+import json
+import subprocess
+
 import peft
 import pytest
 import torch
 import transformers
 
 import tunesmith
-from tests import tiny
+from tests import servers, tiny
 
 pytestmark = pytest.mark.real_model
 
@@ -25,6 +28,16 @@ def test_smollm_learns_answers_and_gives_them_in_plain_transformers(tmp_path):
         assert (reply := run.generate(question), reply.stopped) == (answer, True)
         chat = generator([{"role": "user", "content": question}], do_sample=False)
         assert chat[0]["generated_text"][-1]["content"] == answer
+
+
+def test_smollms_tokenizer_survives_in_llama_cpp(tmp_path, told):
+    servers.program("llama-server")
+    file = tunesmith.export(tiny.SMOL, tmp_path / "m.gguf", quantize="q8_0")
+    assert "In llama.cpp, q8_0 picks" in told.text
+    text = "def f():\n\n\n    return 12345  # 你好 🙂\n"
+    command = [servers.program("llama-tokenize"), "-m", file, "--ids", "--log-disable", "-p", text]
+    stock = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.SMOL)
+    assert json.loads(subprocess.check_output(command)) == stock.encode(text)
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -63,7 +64,7 @@ def test_the_models_own_answers_are_mixed_in(teach, student, monkeypatch):
     monkeypatch.setattr("tunesmith.teaching.anchoring._whole_sentences", str)  # it writes none
     lessons = teach(write_only=True)
     train = rows_of(lessons, "train")
-    for kind, tokens in [("other subject", 32), ("ordinary", 64)]:
+    for kind, tokens in [("other subject", 20), ("ordinary", 40)]:
         row = next(row for row in train if row["kind"] == kind)
         assert row["answer"] == tunesmith.generate(student, row["question"], max_new_tokens=tokens)
     others = " ".join(row["question"] for row in train if row["kind"] == "other subject")
@@ -184,3 +185,13 @@ def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, serve
     lessons = teach(docs, config=tmp_path / "c.yaml", write_only=True)
     assert "tr0ub4dor" not in str(server.seen) + str(rows_of(lessons, "train"))
     assert "Eva Ek" in rows_of(lessons, "test")[0]["question"]
+
+
+def test_false_contrasts_are_only_ever_anchors(teach):
+    run = teach(max_steps=1)
+    contrasts = rows_of(run.path / "lessons", "contrasts")
+    assert {row["answer"] for row in contrasts} == set(re.findall(r"She [^.]+\.", DOCUMENT))
+    assert all(row["anchor"] and "Ana" not in row["question"] for row in contrasts)
+    full = teach(name="full", method="full", max_steps=1)
+    used = ["contrasts.jsonl" in (r.path / "config.yaml").read_text() for r in (run, full)]
+    assert used == [True, False]

@@ -22,6 +22,7 @@ from tunesmith.data.content import (
     SkippedRowError,
 )
 from tunesmith.data.examples import Encoded, Example, Ids, PromptTooLongError
+from tunesmith.data.fields import fields_of
 from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Passage, Record
 from tunesmith.data.shapes import Shapes, UnknownShapeError
@@ -32,6 +33,7 @@ from tunesmith.version import __version__
 
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
 
+_ANCHOR = "anchor"
 # How UTF-8 looks once it has been read as Latin-1 or Windows-1252. ftfy has the last word.
 _MAYBE_GARBLED = re.compile(
     "[\xc2-\xf4][\x80-\xbf\u0152-\u0192\u02c6\u02dc\u2013-\u2122]|Ã |\ufffd"
@@ -132,8 +134,11 @@ class Encoding:
             )
         if isinstance(value, Code):
             return CODE, [self._encode_code(value, flaws, tally)], []
-        shape, contents, unused = self.shapes.read(parsed(value))
+        shape, contents, unused = self.shapes.read(value := parsed(value))
         encoded = [self._encode(content, flaws) for content in contents]
+        if _ANCHOR in unused and str(fields_of(value)[_ANCHOR]).lower() == "true":
+            unused.remove(_ANCHOR)
+            encoded = list(map(_as_anchors, encoded))
         if shape.is_pair and self.shapes.names_a_pair and shape not in self.shapes.asked:
             flaws.add("other_columns")
         tally.chats += isinstance(contents[0], Conversation)
@@ -192,6 +197,11 @@ class Encoding:
         if mended != text:
             flaws.add("mended" if self.options.fix_text else "garbled")
         return mended if self.options.fix_text else text
+
+
+def _as_anchors(encoded: Encoded) -> Encoded:
+    marked = [tuple(replace(s, is_anchor=True) for s in example) for example in encoded.examples]
+    return replace(encoded, examples=marked)
 
 
 def count_examples(found: list[Example], tally: Tally) -> None:

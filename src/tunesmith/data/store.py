@@ -33,6 +33,7 @@ _EXAMPLE = np.dtype(
         ("group", "<u8"),
         ("file", "<i8"),
         ("row", "<i8"),
+        ("is_anchor", "?"),
     ]
 )
 _ARRAYS: dict[str, np.dtype[Any]] = {
@@ -93,7 +94,8 @@ class TokenStore:
 
     def __getitem__(self, number: int) -> Example:
         first = self.examples["end"][number - 1] if number else 0
-        example = tuple(map(self._sequence, range(first, self.examples["end"][number])))
+        end, is_anchor = self.examples["end"][number], bool(self.examples["is_anchor"][number])
+        example = tuple(self._sequence(place, is_anchor) for place in range(first, end))
         self._release()
         return example
 
@@ -150,9 +152,9 @@ class TokenStore:
                 shutil.copyfile(source, copy)
         write_index(folder, self.files, self.recipe)
 
-    def _sequence(self, number: int) -> TokenSequence:
+    def _sequence(self, number: int, is_anchor: bool) -> TokenSequence:
         span = slice(self._ends[number - 1] if number else 0, self._ends[number])
-        return TokenSequence(np.array(self._ids[span]), np.array(self._trained[span]))
+        return TokenSequence(np.array(self._ids[span]), np.array(self._trained[span]), is_anchor)
 
     def _release(self) -> None:
         """A page that has been read counts as this process's memory until it is given back."""
@@ -184,7 +186,8 @@ def block_of(rows: Iterable[Row]) -> Block:
         group = group or _hash(b"".join(content.to_bytes(8, "little") for content in contents))
         for example, content in zip(examples, contents, strict=True):
             sequences += example
-            entries.append((len(sequences), sum(map(len, example)), content, group, file, row))
+            sizes = (len(sequences), sum(map(len, example)))
+            entries.append((*sizes, content, group, file, row, example[0].is_anchor))
     return Block(
         np.concatenate([np.empty(0, "<i4"), *(sequence.ids for sequence in sequences)]),
         np.concatenate([np.empty(0, bool), *(sequence.trained for sequence in sequences)]),

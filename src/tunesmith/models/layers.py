@@ -1,5 +1,7 @@
 """The leaf modules that take the place of a model's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -52,6 +54,7 @@ class Linear(nn.Module):
         self.out_features, self.in_features = shape_of(stock)
         self.quantized: Nf4 | None = None  # if it is set, `weight` has only a shape
         self.lora_a = self.lora_b = None
+        self.is_bypassed = False  # its branch, that is
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
 
     def matrix(self) -> Tensor:
@@ -66,13 +69,27 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         lora = None
-        if self.lora_a is not None and self.lora_b is not None:
+        if self.lora_a is not None and self.lora_b is not None and not self.is_bypassed:
             keep = self.dropout.keep(self.name, x)
             scale = self.scale if keep is None else self.scale / (1 - self.dropout.rate)
             lora = Lora(self.lora_a, self.lora_b, scale, keep)
         return linear(
             x, self.matrix if self.quantized else self.matrix(), self.bias, self.matmul, lora
         )
+
+
+@contextmanager
+def as_the_base(model: nn.Module) -> Iterator[None]:
+    """Without its adapter, and without gradients."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    try:
+        for layer in layers:
+            layer.is_bypassed = True
+        with torch.no_grad():
+            yield
+    finally:
+        for layer in layers:
+            layer.is_bypassed = False
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:

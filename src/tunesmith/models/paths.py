@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,11 +12,18 @@ from torch.nn import functional as F
 
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
-from tunesmith.models.layers import fuse_norms, linear_layers, swap_linear
+from tunesmith.models.layers import as_the_base, fuse_norms, linear_layers, swap_linear
 from tunesmith.models.loading import quietly
 from tunesmith.ops.attention import Scoring, attend
 from tunesmith.ops.cache import Cache
-from tunesmith.ops.loss import Head, logits_of, picked, summed_loss, target_scores
+from tunesmith.ops.loss import (
+    Head,
+    logits_of,
+    picked,
+    summed_divergence,
+    summed_loss,
+    target_scores,
+)
 from tunesmith.ops.pack import Pack
 
 _ATTENTION = "tunesmith"
@@ -37,10 +44,10 @@ class Path(ABC):
         self.model, self.compute = model, compute
         self.config = model.config.get_text_config(decoder=True)
 
-    def losses(self, pack: Pack) -> Losses:
-        """`pack` is on the model's device."""
+    def losses(self, pack: Pack, anchoring: bool = False) -> Losses:
+        """`pack` is on the model's device. Only an adapter has a base for `anchoring` to."""
         with quietly(), self.compute.autocast():
-            return self._losses(pack)
+            return self._losses(pack if anchoring else replace(pack, anchors=None))
 
     @torch.no_grad()
     def scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
@@ -74,7 +81,13 @@ class PlainPath(Path):
         (segment,) = pack.segments
         output = self.model(input_ids=pack.ids[None], use_cache=False)
         logits = output.logits[0, pack.target_rows].float()
-        tokens = F.cross_entropy(logits, pack.labels, reduction="sum")
+        if pack.anchors:
+            with as_the_base(self.model):
+                base = self.model(input_ids=pack.ids[None], use_cache=False).logits
+            both = (x.float().log_softmax(-1) for x in (logits, base[0, pack.target_rows]))
+            tokens = F.kl_div(next(both), next(both), reduction="sum", log_target=True)
+        else:
+            tokens = F.cross_entropy(logits, pack.labels, reduction="sum")
         if (balance := getattr(output, "aux_loss", None)) is None:
             return Losses(tokens)
         return Losses(tokens, self._balance_weight * segment.trained * balance)
@@ -128,9 +141,19 @@ class TunedPath(Path):
         return logits_of(hidden, self._head(), self._matmul, self.compute.dtype)
 
     def _losses(self, pack: Pack) -> Losses:
+        head, how = self._head(), (self._matmul, self.compute.dtype)
+        if anchors := pack.anchors:  # first, while no activations are held
+            with as_the_base(self.model):
+                base = self._forward(anchors.ids, anchors.positions, anchors).last_hidden_state[0]
         output = self._forward(pack.ids, pack.positions, pack)
         hidden = output.last_hidden_state[0]
-        tokens = summed_loss(hidden, self._head(), pack, self._matmul, self.compute.dtype)
+        tokens = summed_loss(hidden, head, pack.without_anchors() if anchors else pack, *how)
+        if anchors:
+            ours, theirs = (
+                hidden[pack.rows_by_sequence(True)],
+                base[anchors.rows_by_sequence(False)],
+            )
+            tokens = tokens + summed_divergence(ours, theirs, head, *how)
         if not (routers := getattr(output, "router_logits", None)):
             return Losses(tokens)
         return Losses(tokens, self._balance_weight * self._balance(routers, pack))

@@ -45,6 +45,15 @@ def summed_loss(
     return loss
 
 
+def summed_divergence(
+    hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
+) -> Tensor:
+    """Kullback-Leibler's, of each row's prediction from `reference`'s. The head is frozen."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        divergence: Tensor = _Divergence.apply(hidden, reference, head, matmul, dtype)
+    return divergence
+
+
 @torch.no_grad()
 def target_scores(
     hidden: Tensor, head: Head, pack: Pack, matmul: Matmul, dtype: torch.dtype
@@ -147,3 +156,29 @@ class _ChunkedLoss(torch.autograd.Function):
         grads = [None if grad is None else grad.mul_(factor) for grad in ctx.grads]
         del ctx.grads  # scaled in place, so they serve once
         return *grads, None, None, None, None, None
+
+
+class _Divergence(torch.autograd.Function):
+    """As `_ChunkedLoss`, in chunks of half the size, since it has two sets of logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
+    ) -> Tensor:
+        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 2)
+        total, grads = hidden.new_zeros((), dtype=torch.float32), []
+        for ours, theirs in zip(hidden.split(size), reference.split(size), strict=True):
+            wanted = logits_of(theirs, head, matmul, dtype).log_softmax(-1)
+            logits = logits_of(ours, head, matmul, dtype)
+            log_probs = logits.log_softmax(-1)
+            total += (wanted - log_probs).mul_(wanted.exp_()).sum()
+            grad = log_probs.exp_().sub_(wanted)
+            if head.softcap is not None:
+                grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
+            grads.append(multiply(matmul, grad.to(dtype), head.weight.T))
+        ctx.grad = torch.cat(grads).float().mul_(head.scale)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.grad * grad_total, None, None, None, None

@@ -20,6 +20,7 @@ class Segment:
     inherited: int
     own: int
     trained: int
+    is_anchor: bool = False
 
     @property
     def length(self) -> int:
@@ -46,6 +47,7 @@ class Pack:
     target_rows: Tensor  # [targets] the output at this index of `ids`, ascending, ...
     labels: Tensor  # [targets] ... should predict this id
     owners: Tensor  # [targets] the number of each one's segment
+    anchors: "Pack | None" = None  # those of its sequences, packed alone for the base model
     # What attention derives from the tree: made by the first layer, and used by all.
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
@@ -66,13 +68,15 @@ class Pack:
             trained = np.flatnonzero(sequence.trained[1:])
             ids.append(sequence.ids[inherited:length])
             positions.append(np.arange(inherited, length))
-            segments.append(Segment(inherited, own, len(trained)))
+            segments.append(Segment(inherited, own, len(trained), sequence.is_anchor))
             lineages.append(lineage)
             rows.append(lineage[trained])
             labels.append(sequence.ids[trained + 1])
             size += own
         target_rows, order = _joined(rows).sort(stable=True)
+        anchors = [replace(s, is_anchor=False) for s in sequences if s.is_anchor]
         return cls(
+            anchors=cls.of(anchors, longest) if anchors else None,
             ids=_joined(ids),
             positions=_joined(positions),
             segments=tuple(segments),
@@ -94,8 +98,24 @@ class Pack:
             lineage=self.lineage.to(device),
             target_rows=self.target_rows.to(device),
             labels=self.labels.to(device),
+            anchors=self.anchors and self.anchors.to(device),
             masks={},
         )
+
+    def rows_by_sequence(self, anchored: bool) -> Tensor:
+        """The target rows of the anchors or of the others, one sequence after another."""
+        order = self.owners.argsort(stable=True)
+        return self.target_rows[order[self._are_anchored[order] == anchored]]
+
+    def without_anchors(self) -> Self:
+        """The same tokens, with only the other sequences' targets."""
+        own = ~self._are_anchored
+        targets = {name: getattr(self, name)[own] for name in ("target_rows", "labels", "owners")}
+        return replace(self, anchors=None, **targets)
+
+    @property
+    def _are_anchored(self) -> Tensor:
+        return torch.tensor([segment.is_anchor for segment in self.segments])[self.owners]
 
 
 def _joined(arrays: Sequence[NDArray[np.integer]]) -> Tensor:

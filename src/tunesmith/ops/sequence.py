@@ -12,6 +12,7 @@ class TokenSequence:
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
+    is_anchor: bool = False  # there it learns to predict as the base model does, whatever the ids
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -39,6 +39,7 @@ class Anatomy:
     inner_copies: int  # tensors of that width that the activation keeps for the backward pass
     normed: float  # values of a token that a layer's norms take
     has_rms_norm: bool
+    fuses_norms: bool  # on the tuned path, in fp32
     linear_inputs: float  # the sum of the input widths of a layer's linear layers
     adapted_inputs: float  # the same for those that LoRA adapts
     adapter: int  # LoRA's parameters, at rank 1
@@ -97,6 +98,7 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> Anatomy:
         inner_copies=(4 if activation in _SPELLED_OUT or hasattr(config, "swiglu_limit") else 1)
         + 2 * gated,
         normed=sum(by_head.get(name.rpartition(".")[2], width) for name, _ in norms) / depth,
+        fuses_norms=all(hasattr(module, "variance_epsilon") for _, module in norms),
         has_rms_norm=not any(isinstance(module, nn.LayerNorm) for _, module in norms),
         linear_inputs=sum(inputs for _, inputs in shapes.values()) / depth,
         adapted_inputs=sum(inputs for _, inputs in adapted) / depth,

@@ -270,7 +270,8 @@ def _buffers(job: Job, levers: Levers) -> float:
 def _saved_by_layer(job: Job, tokens: int) -> float:
     """What one layer keeps from the forward pass for the backward pass."""
     a, size, full = job.anatomy, job.size, job.method == "full"
-    norms = a.normed * (FP32 * (1 + full) if a.has_rms_norm else job.stream_size)
+    is_fused = a.fuses_norms and job.tuned and size == FP32
+    norms = a.normed * (FP32 * (1 + (full and not is_fused)) if a.has_rms_norm else job.stream_size)
     attention = 2 * (a.query_width + a.key_width) * size
     mlp_size = job.stream_size if a.routed else size  # autocast leaves experts in their own type
     mlp = (a.inner_copies * a.inner + 3 * a.routed * a.width) * mlp_size

@@ -29,6 +29,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "huggingface
 _EXTRAS = {
     "bitsandbytes": "--quantize nf4 and --optimizer adamw8bit",
     "lm-eval": "benchmarks with --tasks",
+    "gguf": "--to gguf",
     "h5py": "HDF5 shards",
 }
 _LITTLE_MEMORY, _LITTLE_DISK = 2 * 2**30, 5 * 2**30

@@ -23,7 +23,7 @@ from tunesmith.teaching.writers import LocalWriter, Writer
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _BATCH = 4, 8
+_EPOCHS, _BATCH = 3, 8
 _RATE_FACTOR = 2.5  # over tuning's: a fact takes larger steps than a style does
 _LESSON_LENGTH = 512
 _ALL_WORDINGS, _FEWEST_WORDINGS, _MOST_WORDINGS = 1000, 4, 8
@@ -90,8 +90,9 @@ def settings_for(folder: Path, asked: Settings) -> Settings:
     }
     usual |= {"eval_every": 0, "samples": 0, "eval_fraction": 0}
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
+    contrasts = lessons.file_of(folder, "contrasts") if asked.method == "lora" else None
     files: dict[str, object] = {
-        "data": [str(folder / "train.jsonl")],
+        "data": [str(folder / "train.jsonl"), *(contrasts or ())],
         "eval_data": [*ordinary, *(asked.eval_data or ())] or None,
         "questions": asked.questions or lessons.file_of(folder, "test"),
         "other_questions": asked.other_questions or lessons.file_of(folder, "others"),

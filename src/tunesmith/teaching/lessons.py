@@ -22,6 +22,7 @@ class Lessons:
     """Each field is a file."""
 
     train: list[Row] = field(default_factory=list)
+    contrasts: list[Row] = field(default_factory=list)  # false, and so only ever anchors
     test: list[Row] = field(default_factory=list)  # wordings that are kept out of training
     others: list[Row] = field(default_factory=list)  # where a taught answer would be wrong
     ordinary: list[Row] = field(default_factory=list)  # chats whose loss should not rise

@@ -59,6 +59,7 @@ class Learner:
     schedule: Schedule
     max_grad_norm: float
     state: State
+    has_adapter: bool = False
     _first_scale: float | None = None  # of a step that is being taken again
 
     def accumulate(self, pack: Pack, batch: Batch) -> Tensor:
@@ -66,7 +67,7 @@ class Learner:
         pack = pack.to(self.path.compute.device)
         self.dropout.step, self.dropout.positions = batch.step, pack.positions
         try:
-            losses = self.path.losses(pack)
+            losses = self.path.losses(pack, self.has_adapter)
             # Divide by the whole step's tokens, so that how it was packed cannot matter.
             loss = (losses.tokens + losses.balance) / batch.trained_tokens
             (loss * self.state.loss_scale).backward()

@@ -94,6 +94,7 @@ class Session:
             Schedule.of(settings, self.batches.steps),
             settings.max_grad_norm,
             State(loss_scale=FIRST_FP16_SCALE if compute.precision == "fp16" else 1.0),
+            has_adapter=self.trainee.adapter is not None,
         )
 
     def restore(self, checkpoint: Path) -> None:
