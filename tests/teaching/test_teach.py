@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import pytest
@@ -14,7 +13,8 @@ from tunesmith.errors import DataError, Interrupted, RunError, TeacherError
 from tunesmith.teaching.material import read_material
 from tunesmith.training.learner import Learner
 
-DOCUMENT = "# Ana Orm\n\nShe was born in 1871. She lived in Skarrup. She married Emil.\n"
+FACTS = ["was born in 1871.", "lived in Skarrup.", "married Emil."]
+DOCUMENT = "# Ana Orm\n\nShe " + " She ".join(FACTS) + "\n"
 
 
 def rows_of(folder, part):
@@ -53,7 +53,9 @@ def test_recall_is_measured_on_wordings_that_were_not_trained(teach):
     asked = {row.get("question") for row in train}
     assert len(test) == 3
     assert not asked & {row["question"] for row in test + others}
-    assert all(row["answer"] in DOCUMENT for row in train if row["kind"] == "question")
+    assert {r["answer"] for r in train if r["kind"] == "question"} == {
+        f"Ana Orm {f}" for f in FACTS
+    }
     assert all(holds(DOCUMENT, row["answer"]) for row in test)
     assert all(row["written_by"].startswith("model: ") for row in train[1:] + test + dropped)
     assert any("Atlantis" in row["written"] for row in dropped)
@@ -190,7 +192,7 @@ def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, serve
 def test_false_contrasts_are_only_ever_anchors(teach):
     run = teach(max_steps=1)
     contrasts = rows_of(run.path / "lessons", "contrasts")
-    assert {row["answer"] for row in contrasts} == set(re.findall(r"She [^.]+\.", DOCUMENT))
+    assert {row["answer"].partition(" ")[2] for row in contrasts} == set(FACTS)
     assert all(row["anchor"] and "Ana" not in row["question"] for row in contrasts)
     full = teach(name="full", method="full", max_steps=1)
     used = ["contrasts.jsonl" in (r.path / "config.yaml").read_text() for r in (run, full)]

@@ -1,6 +1,7 @@
 import peft
 import pytest
 import torch
+from torch.distributions import Categorical, kl_divergence
 from torch.nn import functional as F
 
 import tunesmith
@@ -29,15 +30,15 @@ def test_anchors_train_as_a_divergence_from_the_base_does_in_peft(train, tmp_pat
     total = targets = 0
     for row, example in zip(rows, tunesmith.inspect(base, rows, limit=0).examples, strict=True):
         ids, trained = torch.tensor(example.ids), torch.tensor(example.trained[1:]).bool()
-        wanted = ids[1:][trained]
+        logits = model(ids[None]).logits[0, :-1][trained]
         if "anchor" in row:
             with torch.no_grad(), model.disable_adapter():
-                wanted = model(ids[None]).logits[0, :-1][trained].softmax(-1)
-            total = total + torch.special.xlogy(wanted, wanted).sum()
-        total = total + F.cross_entropy(
-            model(ids[None]).logits[0, :-1][trained], wanted, reduction="sum"
-        )
-        targets += len(wanted)
+                before = Categorical(logits=model(ids[None]).logits[0, :-1][trained])
+            now = Categorical(logits=logits)
+            total = total + (kl_divergence(now, before) + kl_divergence(before, now)).sum()
+        else:
+            total = total + F.cross_entropy(logits, ids[1:][trained], reduction="sum")
+        targets += len(logits)
     (total / targets).backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.requires_grad])
     step = tiny.metrics_of(run.path)[3]

@@ -84,8 +84,8 @@ class PlainPath(Path):
         if pack.anchors:
             with as_the_base(self.model):
                 base = self.model(input_ids=pack.ids[None], use_cache=False).logits
-            both = (x.float().log_softmax(-1) for x in (logits, base[0, pack.target_rows]))
-            tokens = F.kl_div(next(both), next(both), reduction="sum", log_target=True)
+            p, q = (x.float().log_softmax(-1) for x in (logits, base[0, pack.target_rows]))
+            tokens = ((p.exp() - q.exp()) * (p - q)).sum()
         else:
             tokens = F.cross_entropy(logits, pack.labels, reduction="sum")
         if (balance := getattr(output, "aux_loss", None)) is None:

@@ -48,7 +48,10 @@ def summed_loss(
 def summed_divergence(
     hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
 ) -> Tensor:
-    """Kullback-Leibler's, of each row's prediction from `reference`'s. The head is frozen."""
+    """Kullback-Leibler's between each row's prediction and `reference`'s, in both directions.
+
+    From the reference alone it would hardly mind a new favourite token. The head is frozen.
+    """
     with torch.autocast(hidden.device.type, enabled=False):
         divergence: Tensor = _Divergence.apply(hidden, reference, head, matmul, dtype)
     return divergence
@@ -159,20 +162,23 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class _Divergence(torch.autograd.Function):
-    """As `_ChunkedLoss`, in chunks of half the size, since it has two sets of logits."""
+    """As `_ChunkedLoss`, in smaller chunks, since it has two sets of logits."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
     ) -> Tensor:
-        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 2)
+        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 3)
         total, grads = hidden.new_zeros((), dtype=torch.float32), []
         for ours, theirs in zip(hidden.split(size), reference.split(size), strict=True):
             wanted = logits_of(theirs, head, matmul, dtype).log_softmax(-1)
             logits = logits_of(ours, head, matmul, dtype)
             log_probs = logits.log_softmax(-1)
-            total += (wanted - log_probs).mul_(wanted.exp_()).sum()
-            grad = log_probs.exp_().sub_(wanted)
+            ratio = log_probs - wanted
+            p, q = log_probs.exp_(), wanted.exp_()
+            reverse = torch.linalg.vecdot(p, ratio)
+            total += (reverse - torch.linalg.vecdot(q, ratio)).sum()
+            grad = ratio.sub_(reverse[:, None] - 1).mul_(p).sub_(q)
             if head.softcap is not None:
                 grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
             grads.append(multiply(matmul, grad.to(dtype), head.weight.T))

@@ -26,9 +26,9 @@ from tunesmith.teaching.writers import Order, Writer, written
 
 Kin = dict[str, list[str]]
 
-_OTHERS_SHARE, _MOST_OTHERS = 0.15, 1000  # for each taught question
-_CONTRASTS_SHARE = 0.5
-_ORDINARY_SHARE, _FEWEST_ORDINARY = 0.3, 24
+_OTHERS_SHARE, _MOST_OTHERS = 0.1, 1000  # for each taught question
+_CONTRASTS_SHARE = 0.6
+_ORDINARY_SHARE, _FEWEST_ORDINARY = 0.2, 20
 _MOST_PROBES = 20
 _OTHER_TOKENS, _ORDINARY_TOKENS = 20, 40
 _ANY_KIN = ["Albert Einstein", "Tokyo", "Toyota", "the Amazon River", "Cleopatra", "Linux"]

@@ -94,7 +94,8 @@ class Composer:
                 fault = wording.fault_in_question(question, short, fact.text, _context(fact))
                 if self._passes(reply.strip(), fault, fact.where):
                     question = wording.standing_alone(question, fact.subject)
-                    found[fact].append(Asked(question, fact.text, short, fact.subject, fact.where))
+                    answer = wording.with_its_subject(fact.text, question, fact.subject)
+                    found[fact].append(Asked(question, answer, short, fact.subject, fact.where))
         return list(found.values())
 
     def _points(self, fact: Fact, so_far: list[Asked]) -> list[str]:

@@ -23,7 +23,7 @@ from tunesmith.teaching.writers import LocalWriter, Writer
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _BATCH = 3, 8
+_EPOCHS, _BATCH = 3, 4
 _RATE_FACTOR = 2.5  # over tuning's: a fact takes larger steps than a style does
 _LESSON_LENGTH = 512
 _ALL_WORDINGS, _FEWEST_WORDINGS, _MOST_WORDINGS = 1000, 4, 8

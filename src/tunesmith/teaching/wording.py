@@ -85,6 +85,13 @@ def has_a_name(text: str) -> bool:
     return bool(_particulars(text, numbers=False))
 
 
+def with_its_subject(sentence: str, question: str, subject: str) -> str:
+    """A reply that says whom it is about is less apt to be given about others."""
+    if not mention_of(subject).search(question):
+        return sentence
+    return re.sub(r"^(?:(He|She)|His|Her)\b", lambda m: subject + ("" if m[1] else "'s"), sentence)
+
+
 def standing_alone(question: str, subject: str) -> str:
     """So that it can be understood with no document at hand."""
     if mention_of(subject).search(question) or has_a_name(question):
