@@ -5,6 +5,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import pytest
 import requests
@@ -12,6 +13,17 @@ import requests
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"no {name} on the PATH")
+
+
+@cache
+def _can_isolate():
+    return bool(shutil.which("ip")) and not subprocess.call(["sh", "-c", "unshare -n true 2>&-"])
+
+
+def isolated(command):
+    """In a network namespace that has only loopback, where the system allows one."""
+    inside = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    return [*inside * _can_isolate(), *map(str, command)]
 
 
 def free_port():

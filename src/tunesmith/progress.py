@@ -4,9 +4,12 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 log = logging.getLogger(__name__)
+
+_is_hidden = ContextVar("is_hidden", default=False)
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +28,7 @@ class Task:
     def advance(self, amount: int = 1, detail: str = "") -> None:
         self.done += amount
         self.detail = detail
-        log.debug(self)
+        _show(self)
 
     @property
     def seconds_left(self) -> float | None:
@@ -46,9 +49,24 @@ def rough(seconds: float) -> str:
 @contextmanager
 def task(name: str, total: int | None = None, done: int = 0) -> Iterator[Task]:
     running = Task(name, total, done)
-    log.debug(running)
+    _show(running)
     try:
         yield running
     finally:
         running.finished = True
+        _show(running)
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """For a thread that works in the background."""
+    token = _is_hidden.set(True)
+    try:
+        yield
+    finally:
+        _is_hidden.reset(token)
+
+
+def _show(running: Task) -> None:
+    if not _is_hidden.get():
         log.debug(running)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,8 +17,8 @@ from tunesmith.errors import StorageError
 T = TypeVar("T")
 
 SHARD_BYTES = 2**29  # of weights in one file, which are in memory until it is written
+PARTIAL = ".partial-"
 
-_PARTIAL = ".partial-"
 _LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
@@ -114,14 +114,31 @@ def remove(path: Path) -> None:
 
 def remove_partial(folder: Path) -> None:
     """Delete what a killed writer left in `folder`. Only its sole writer may call this."""
-    for path in list(folder.glob(f"{_PARTIAL}*")):
+    for path in list(folder.glob(f"{PARTIAL}*")):
         remove(path)
 
 
 def contents(folder: Path) -> set[str]:
     """The names in a folder, without what systems and killed writers leave about."""
-    names = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    return {name for name in names - _LITTER if not name.startswith(_PARTIAL)}
+    return without_litter(entry.name for entry in (folder.iterdir() if folder.exists() else ()))
+
+
+def without_litter(names: Iterable[str]) -> set[str]:
+    return {name for name in names if name not in _LITTER and not name.startswith(PARTIAL)}
+
+
+def files_under(folder: Path) -> list[str]:
+    """As paths from it."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in paths if PARTIAL not in str(path))
+
+
+def link(source: Path, copy: Path) -> None:
+    """For a file that never changes in place. It is copied where it cannot be linked."""
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copyfile(source, copy)
 
 
 def free_space(folder: Path) -> int:
@@ -188,7 +205,7 @@ def _move_into(partial: Path, folder: Path) -> None:
 
 
 def _partial(path: Path) -> Path:
-    return path.parent / f"{_PARTIAL}{uuid.uuid4().hex[:12]}"
+    return path.parent / f"{PARTIAL}{uuid.uuid4().hex[:12]}"
 
 
 def _sync(path: Path) -> None:

@@ -56,11 +56,11 @@ def test_a_folder_a_pattern_and_a_list_give_the_same_rows(seen, tmp_path):
 
 
 def test_a_folder_of_documents_passes_over_settings_but_not_over_a_table(seen, tmp_path, told):
-    files = {"README.md": b"About", "__init__.py": b"", "main.py": b"x = 1\n"}
-    settings = {"package.json": b'{"name": "x"}', "chart.yaml": b"{{ a }}: [\n"}
-    folder = fill(tmp_path / "code", files | settings)
+    files = {"README.md": b"About", "empty.txt": b"", "notes.txt": b"x = 1\n"}
+    settings = {"settings.json": b'{"name": "x"}', "chart.yaml": b"{{ a }}: [\n"}
+    folder = fill(tmp_path / "documents", files | settings)
     assert seen(folder) == seen([{"text": "About"}, {"text": "x = 1\n"}])
-    assert "package.json" in told.text
+    assert "settings.json" in told.text
     assert "chart.yaml" in told.text
     with pytest.raises(DataError, match="--prompt-column Frage"):
         seen(fill(folder, {"faq.csv": b"Frage,Antwort\nWer?,Ich\n"}))

@@ -110,7 +110,7 @@ def test_merging_holds_one_shard_and_never_builds_the_model(train, tmp_path, mon
         patch.setattr("tunesmith.storage.SHARD_BYTES", 20_000)
         patch.setattr(merging, "_BLOCK_ROWS", 5)
         patch.setattr("tunesmith.models.placement.Placement.apply", None)
-        sharded = tunesmith.export(run.path, tmp_path / "sharded")
+        sharded = tunesmith.export(run.path, tmp_path / "sharded", check=False)
     shards = [load_file(path) for path in sharded.glob("*.safetensors")]
     assert len(shards) > 3
     assert all(len(s) == 1 or sum(w.nbytes for w in s.values()) <= 20_000 for s in shards)
@@ -236,5 +236,5 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(train, llama, tm
 
 def test_an_export_never_replaces_its_own_base(train, llama, tmp_path):
     base = tunesmith.export(llama, tmp_path / "base")
-    with pytest.raises(ExportError, match="is the base model"):
+    with pytest.raises(ExportError, match="is the adapter's base model"):
         train(model=base).export(base, overwrite=True)

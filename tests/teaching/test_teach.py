@@ -79,6 +79,7 @@ def test_the_models_own_answers_are_mixed_in(teach, student, monkeypatch):
 def test_edits_are_taught_and_never_lost(teach, server, tmp_path):
     lessons = teach(write_only=True)
     tiny.write_rows(lessons / "train.jsonl", tiny.questions(5))
+    tiny.write_rows(lessons / "contrasts.jsonl", [])
     server.seen.clear()
     assert teach(epochs=1, batch_size=1).summary.steps == 5
     assert teach(lessons, name="again", epochs=1, batch_size=1).summary.steps == 5

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tunesmith.config import (
     GenerateOptions,
     Options,
     PrepareOptions,
+    ResumeOptions,
     Settings,
     TeachSettings,
     WriteOptions,
@@ -22,11 +23,19 @@ from tunesmith.config import (
 )
 from tunesmith.data import health, preparing
 from tunesmith.data.objects import MapRecord
-from tunesmith.data.sources import Data, PathLike, Source, find_eval_sources, require_sources
+from tunesmith.data.sources import (
+    Data,
+    PathLike,
+    Source,
+    find_eval_sources,
+    find_training_sources,
+    require_sources,
+)
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation.generation import OnText, Reply
 from tunesmith.importing import modelzoo
 from tunesmith.importing.modelzoo import Imported
+from tunesmith.launching import hire, torchrun
 from tunesmith.planning import drafting
 from tunesmith.planning.plans import Plan
 from tunesmith.planning.tokens import tokens_to_train
@@ -34,7 +43,7 @@ from tunesmith.reports import chatting, data_page, pages, run_page, terminal
 from tunesmith.reports.doctor import Diagnosis, diagnose
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.reports.inspection import Inspection, inspect_store
-from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.teaching import course
 from tunesmith.training import starting
 
@@ -77,8 +86,12 @@ def train(
     turns each record into one of a known shape, or into None to leave it out.
     """
     settings = _settings(model, config, options | {"output": _text(output)})
-    sources, eval_sources = _sources(data, eval_data, settings, map_record)
-    return _train(sources, eval_sources, settings, _folder(settings), overwrite)
+    return _run(
+        lambda: _train(
+            *_sources(data, eval_data, settings, map_record), settings, _folder(settings), overwrite
+        ),
+        **_placement(settings),
+    )
 
 
 @terminal.showing()
@@ -100,32 +113,38 @@ def teach(
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
     settings = Settings.parse(values)
+    if torchrun.workers():
+        raise ConfigError(
+            "teach writes its lessons in one process.", "Use --devices, not torchrun."
+        )
     folder = _folder(settings)
     if not (lessons := course.named_lessons(docs)):
-        sources, lessons = course.find_documents(docs, settings), Path(folder.name, "lessons")
+        sources = course.find_documents(docs, settings)
+        lessons = folder.lessons if folder.is_remote else Path(folder.name, "lessons")
         with storage.explained(folder.name, "then teach again"), folder.claimed(overwrite):
             course.write_lessons(sources, settings, writing, lessons.expanduser())
     if writing.write_only:
         return lessons
     settings = course.settings_for(lessons.expanduser(), settings)
-    return _train(*_sources(None, None, settings, None), settings, folder, overwrite)
+    outcome = _train(*_sources(None, None, settings, None), settings, folder, overwrite)
+    return Run(*outcome, **_placement(settings))
 
 
 @terminal.showing()
 def resume(
-    run: PathLike, *, device: str | None = None, memory: str | None = None, keep_data: bool = False
+    run: PathLike, *, data: Data | None = None, map_record: MapRecord | None = None, **options: Any
 ) -> Run:
     """Finish a run that was stopped or killed, with the result that it would have had.
 
-    Another `device` or `memory` plans its levers anew. If the data has changed since, `keep_data`
-    goes on with the tokens that the run started with.
+    `options` are those of `tunesmith resume --help`. A run on a stream that came from Python needs
+    that stream again as `data`, with its `map_record`.
     """
-    DeviceOptions.parse({"device": device, "memory": memory})
-    folder = RunFolder(run)
-    summary = starting.resume(folder, device, memory, keep_data)
-    if not folder.report.exists():
-        run_page.write(folder, summary)
-    return Run(folder, summary, device=device, memory=memory)
+    chosen = ResumeOptions.parse(options | {"devices": torchrun.count(options.get("devices"))})
+    placement, folder = _placement(chosen), RunFolder(run)
+    return _run(
+        lambda: _reported(folder, starting.resume(folder, chosen, hire, data, map_record)),
+        **placement,
+    )
 
 
 @terminal.showing()
@@ -144,8 +163,9 @@ def plan(
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
     settings = _settings(model, config, options)
+    elsewhere = drafting.from_a_sheet(hardware) if hardware else None
     if data is None and not settings.data:
-        return drafting.plan_without_data(settings, hardware)
+        return drafting.plan_without_data(settings, elsewhere)
     try:
         sources, eval_sources = _sources(data, eval_data, settings, map_record)
     except DataError as error:
@@ -153,8 +173,9 @@ def plan(
             raise
         # A config file may be for another machine, which has the data.
         log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
-        return drafting.plan_without_data(settings, hardware)
-    return drafting.draft_run(sources, eval_sources, settings, hardware).plan
+        return drafting.plan_without_data(settings, elsewhere)
+    settings = settings.model_copy(update={"stream": sources[0].stream is not None})
+    return drafting.draft_run(sources, eval_sources, settings, elsewhere).plan
 
 
 def doctor() -> Diagnosis:
@@ -180,7 +201,7 @@ def inspect(
         raise ConfigError(f"limit cannot be {limit}.", "Give a count of examples, or 0 for all.")
     chosen = _data_settings(model, options)
     page = None if html is None else pages.check_free(storage.local_path(html))
-    sources = require_sources(data, chosen, map_record)
+    sources = find_training_sources(data, chosen, map_record)
     target = drafting.open_start(chosen, sources)
     tokens, rules = tokens_to_train(target, sources, chosen)
     health.shown(tokens, chosen)
@@ -246,8 +267,8 @@ def chat(target: PathLike, **options: Any) -> chatting.Turns:
     return load(target, **placement).chat(**rest)
 
 
-def export(target: PathLike, output: PathLike, **options: Any) -> Path:
-    """Write `target` as a model for transformers, an adapter for PEFT, or GGUF for llama.cpp."""
+def export(target: PathLike, output: PathLike, **options: Any) -> Path | str:
+    """Write `target` for transformers, PEFT or llama.cpp: to a folder, a URL or `hf://user/repo`."""
     return load(target).export(output, **options)
 
 
@@ -267,10 +288,27 @@ def _train(
     settings: Settings,
     folder: RunFolder,
     overwrite: bool,
-) -> Run:
-    summary = starting.start(sources, eval_sources, settings, folder, overwrite)
-    run_page.write(folder, summary)
-    return Run(folder, summary, **settings.model_dump(include=set(DeviceOptions.model_fields)))
+) -> torchrun.Outcome:
+    asked = settings.model_copy(update={"devices": torchrun.count(settings.devices)})
+    return _reported(folder, starting.start(sources, eval_sources, asked, folder, overwrite, hire))
+
+
+def _reported(folder: RunFolder, summary: Summary) -> torchrun.Outcome:
+    if not folder.report.exists():
+        run_page.write(folder, summary)
+    folder.send_and_wait()
+    return folder, summary
+
+
+def _run(lead: Callable[[], torchrun.Outcome], **placement: Any) -> Run:
+    return Run(*torchrun.together(lead), **placement)
+
+
+def _placement(options: Options) -> dict[str, Any]:
+    """Where the result is used, which is here, wherever it was trained."""
+    values = options.model_dump(include=set(DeviceOptions.model_fields))
+    DeviceOptions.parse(values)
+    return {} if getattr(options, "ray", None) or values["device"] == "xla" else values
 
 
 def _folder(settings: Settings) -> RunFolder:
@@ -299,7 +337,7 @@ def _sources(
 ) -> tuple[list[Source], list[Source]]:
     data = settings.data if data is None else data
     eval_data = settings.eval_data if eval_data is None else eval_data
-    sources = require_sources(data, settings, map_record)
+    sources = find_training_sources(data, settings, map_record)
     return sources, find_eval_sources(data, eval_data, settings, map_record)
 
 

@@ -32,7 +32,7 @@ from tunesmith.evaluation import generation, recall
 from tunesmith.evaluation.generation import OnText, Reply
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.loss import measure_loss
-from tunesmith.exporting import agreement, destination
+from tunesmith.exporting import agreement, destination, uploading
 from tunesmith.exporting.metadata import Metadata
 from tunesmith.exporting.order import Order, Origin
 from tunesmith.exporting.writers import WRITERS
@@ -43,7 +43,7 @@ from tunesmith.planning.inference import Loaded
 from tunesmith.reports import chatting, terminal
 from tunesmith.reports.card import Card, licence_of
 from tunesmith.reports.evaluating import Evaluation
-from tunesmith.runs.folder import RunFolder, Summary, find_weights, run_around
+from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -59,7 +59,7 @@ class Model:
     @terminal.showing()
     def __init__(self, target: PathLike, **options: Any) -> None:
         self._options = DeviceOptions.parse(options)
-        self._name = os.fspath(target)
+        self._name = fetch_target(os.fspath(target))
         self._target: Target = find_target(find_weights(self._name))
         self._run = run.read_settings() if (run := run_around(self._name)) else None
         self._as_trained = {"system": self._run.system if self._run else None}
@@ -147,13 +147,16 @@ class Model:
         return result
 
     @terminal.showing()
-    def export(self, output: PathLike, **options: Any) -> Path:
-        """Write a model for transformers, an adapter for PEFT, or a GGUF file for llama.cpp."""
-        chosen, to = ExportOptions.parse(options), storage.local_path(output)
-        kind = chosen.to or ("gguf" if to.suffix.lower() == ".gguf" else "hf")
+    def export(self, output: PathLike, **options: Any) -> Path | str:
+        """Write a model for transformers, an adapter for PEFT, or a GGUF file for llama.cpp.
+
+        Returns the path, or the URL if `output` is one.
+        """
+        chosen, output = ExportOptions.parse(options), os.fspath(output)
+        kind = chosen.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
         if chosen.quantize and kind != "gguf":
             raise ConfigError("Only GGUF files are quantised.", "Add --to gguf.")
-        with storage.explained(to, "then export again"):
+        with storage.explained(output, "then export again"), uploading.placed(output, chosen) as to:
             run, chats = run_around(self._name), not self._chat.is_plain
             tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
             origin, name = self._origin(), to.resolve().name.removesuffix(".gguf")
@@ -169,7 +172,7 @@ class Model:
                 Card(name, kind, origin, run, is_the_result, chats),
             )
             WRITERS[kind](order)
-        return to
+        return output if "://" in output else to
 
     def _measure(
         self, data: Data, options: DataOptions, map_record: MapRecord | None
@@ -223,11 +226,15 @@ class Model:
 
 
 class Run(Model):
-    """A finished run: its result, its folder as `path`, and its figures as `summary`."""
+    """A finished run: its result, its folder as `path`, and its figures as `summary`.
+
+    `output` is the folder as it was named. If that is a URL, `path` is its copy on this machine.
+    """
 
     def __init__(self, folder: RunFolder, summary: Summary, **options: Any) -> None:
         super().__init__(folder.path, **options)
-        self.path: Path = Path(folder.name)
+        self.path: Path = folder.path if folder.is_remote else Path(folder.name)
+        self.output: str = folder.name
         self.summary: Summary = summary
 
 

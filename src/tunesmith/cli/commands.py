@@ -24,6 +24,7 @@ app = App(
 if TYPE_CHECKING:
     TrainFlags = Any
     TeachFlags = Any
+    ResumeFlags = Any
     DataFlags = Any
     EvaluateFlags = Any
     GenerateFlags = Any
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 else:
     TrainFlags = flags(config.TrainOptions)
     TeachFlags = flags(config.TeachOptions)
+    ResumeFlags = flags(config.ResumeOptions)
     DataFlags = flags(config.PrepareOptions)
     EvaluateFlags = flags(config.EvaluateOptions)
     GenerateFlags = flags(config.GenerateOptions)
@@ -44,7 +46,7 @@ ConfigFile = Annotated[
     str | None,
     Parameter(name="--config", help="YAML with options, `model` and `data`. Flags beat it."),
 ]
-Files = Annotated[str, Parameter(help="Files, folders, patterns or a Hub dataset's id.")]
+Files = Annotated[str, Parameter(help="Files, folders, patterns, URLs or a Hub dataset's id.")]
 
 
 @app.command(sort_key=0)
@@ -100,17 +102,11 @@ def resume(
     run: Annotated[str, Parameter(help="The run folder.")],
     /,
     *,
-    device: Annotated[
-        config.Device | None, Parameter(help="Go on elsewhere than where the run began.")
-    ] = None,
-    memory: Annotated[str | None, Parameter(help="Plan again, for this much memory.")] = None,
-    keep_data: Annotated[
-        bool, Parameter(help="If the data has changed, go on with it as it was.")
-    ] = False,
+    options: ResumeFlags = None,
     as_json: Json = False,
 ) -> None:
     """Finish a run that was stopped or killed."""
-    _report_run(tunesmith.resume(run, device=device, memory=memory, keep_data=keep_data), as_json)
+    _report_run(tunesmith.resume(run, **given(options)), as_json)
 
 
 @app.command(sort_key=1.5)
@@ -219,7 +215,9 @@ def export(
     target: Target,
     /,
     *,
-    output: Annotated[str, Parameter(alias="-o", help="A new or empty folder, or a .gguf file.")],
+    output: Annotated[
+        str, Parameter(alias="-o", help="A folder, a .gguf file, a URL or hf://user/repo.")
+    ],
     options: ExportFlags = None,
     as_json: Json = False,
 ) -> None:
@@ -254,7 +252,10 @@ def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:
         Console(highlight=False).print(result, soft_wrap=soft_wrap)
 
 
-def _report_folder(folder: Path, as_json: bool, ending: str) -> None:
+def _report_folder(folder: Path | str, as_json: bool, ending: str) -> None:
+    if isinstance(folder, str):  # a URL
+        print(json.dumps({"output": folder}) if as_json else f"Wrote {folder}.")
+        return
     paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
     files = {path.name: path.stat().st_size for path in paths}
     if as_json:
@@ -266,12 +267,15 @@ def _report_folder(folder: Path, as_json: bool, ending: str) -> None:
 def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     from shlex import quote
 
+    from tunesmith.launching import torchrun
     from tunesmith.reports.outcome import changes
     from tunesmith.reports.terminal import clock, printable
 
+    if torchrun.follows():
+        return
     summary = run.summary
     if as_json:
-        _print_json({"output": str(run.path), **dataclasses.asdict(summary)})
+        _print_json({"output": run.output, **dataclasses.asdict(summary)})
         return
     print(
         f"Trained {summary.steps:,} steps on {summary.tokens:,} tokens in "
@@ -280,7 +284,7 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     for change in changes(summary):
         print(printable(str(change)))
     print(f"Report:    {run.path / 'report.html'}")
-    folder = quote(str(run.path))
+    folder = quote(run.output)
     print(f"Try it:    tunesmith chat {folder}\nExport it: tunesmith export {folder} -o my-model")
 
 

@@ -17,7 +17,9 @@ _SAYS_THE_SAME: dict[str, Iterable[str]] = {
     "eval_fraction": {"eval_data", "eval_split"},
     "tokenizer": {"vocab_size"},
     "vocab_size": {"tokenizer"},
-    **dict.fromkeys(("memory", "device"), LEVERS),
+    **dict.fromkeys(("memory", "device", "devices"), LEVERS),
+    "batch_size": {"per_device_batch_size"},
+    "per_device_batch_size": {"batch_size"},
     **dict.fromkeys(("learning_rate", "final_learning_rate", "schedule", "warmup"), ("phases",)),
 }
 _EXAMPLE = "Write one option to a line, as `rank: 16`."

@@ -245,6 +245,7 @@ class ExportOptions(Options):
         True, description="Run the export and the trained model on a few prompts, and compare."
     )
     overwrite: bool = Field(False, description="Replace an earlier export.")
+    public: bool = Field(False, description="Let everyone see a repository on the Hub.")
 
     @field_validator("dtype")
     @classmethod

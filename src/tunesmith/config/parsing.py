@@ -27,7 +27,7 @@ class Options(BaseModel):
         chosen = {
             name: value.lower() if isinstance(value, str) and _is_a_choice(known[name]) else value
             for name, value in values.items()
-            if not (value is None or (value == "auto" and known[name].default is None))
+            if not (value is None or (value == "auto" and _is_left_open(name, known[name])))
         }
         try:
             return cls.model_validate(chosen)
@@ -54,6 +54,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def brief(value: object) -> str:
     """Bounded, so that a YAML alias bomb is never spelled out."""
     return reprlib.repr(value)
+
+
+def _is_left_open(name: str, field: FieldInfo) -> bool:
+    """To Ray and to `resume --device`, `auto` is a value."""
+    return field.default is None and name not in ("ray", "device")
 
 
 def _is_a_choice(field: FieldInfo) -> bool:

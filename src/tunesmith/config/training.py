@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from tunesmith.config.options import (
+    Device,
     DeviceOptions,
     Precision,
     PrepareOptions,
@@ -34,6 +35,7 @@ class Levers:
     offload_optimizer: bool = False
     stream_layers: int = 0
     stream_from: str = "files"
+    shard: bool = False
 
     def recomputed(self, depth: int, fullness: float) -> int:
         """For a pack that is only so full: the same memory keeps more of its layers."""
@@ -91,8 +93,11 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     batch_size: int | None = Field(
         None,
         ge=1,
-        description="Examples in one optimizer step; from scratch, blocks of `max_length` tokens. "
-        "Default: by the amount of data.",
+        description="Examples in one optimizer step, over all devices; from scratch, blocks of "
+        "`max_length` tokens. Default: by the amount of data.",
+    )
+    per_device_batch_size: int | None = Field(
+        None, ge=1, description="The other way to say it: `batch_size` is this times `devices`."
     )
     learning_rate: float | None = Field(
         None, gt=0, description="The peak rate. Default: by method and the model's width."
@@ -124,6 +129,9 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         0, ge=0, lt=2**63, description="Decides the split, the order and new weights."
     )
     shuffle: bool = Field(True, description="Take the examples in a new order each epoch.")
+    stream: bool = Field(
+        False, description="Read DATA while training, and keep little of it. It needs `max_steps`."
+    )
     weights: list[float] | None = Field(
         None,
         description="One for each DATA, as `3 1`: its share of an epoch's examples. Smaller "
@@ -161,7 +169,7 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         ge=0,
         le=100,
         description="Examples to answer before and after, for the report. Default: 4, or 0 if "
-        "layers are streamed.",
+        "layers are streamed or sharded.",
     )
     checkpoint_every: int | None = Field(
         None,
@@ -172,6 +180,15 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     keep_checkpoints: int = Field(2, ge=1, description="How many of the newest checkpoints stay.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the Hub.")
 
+    devices: int | None = Field(
+        None,
+        ge=1,
+        le=2**16,
+        description="Workers, each with a GPU or a share of the cores. Default: 1, or torchrun's.",
+    )
+    ray: str | None = Field(
+        None, description="Run the workers on Ray: its address, `auto`, or `local` to start one."
+    )
     path: Literal["auto", "plain"] = Field(
         "auto",
         description="auto takes the tuned path wherever a probe proves it; plain runs stock "
@@ -200,6 +217,9 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     )
     stream_from: Literal["files", "host"] | None = Field(
         None, description=f"Where streamed weights wait. {_PLANNED}"
+    )
+    shard: bool | None = Field(
+        None, description=f"Divide the weights among the workers, or give each all. {_PLANNED}"
     )
 
     @field_validator("target_modules", mode="before")
@@ -290,12 +310,27 @@ class TeachSettings(Settings, WriteOptions):
     """What a config file of `teach` holds."""
 
 
+class ResumeOptions(Options):
+    """The options of `resume`. Each that says where it runs has the levers planned anew."""
+
+    device: Device | None = Field(None, description="Go on elsewhere than where the run began.")
+    devices: int | None = Field(None, ge=1, le=2**16, description="Go on with this many workers.")
+    ray: str | None = Field(None, description="Go on on this Ray cluster, or with `none` on none.")
+    memory: str | None = Field(None, description="Plan again, for this much memory.")
+    keep_data: bool = Field(False, description="If the data has changed, go on with it as it was.")
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"keep_data"}, exclude_none=True)
+
+
 class RunSettings(Settings):
     """Settings with each `auto` resolved. They are frozen in the run, so that resume repeats."""
 
     max_length: int
     precision: Precision
     batch_size: int
+    devices: int = 1
     learning_rate: float
     schedule: Literal["constant", "linear", "cosine", "wsd"]
     weight_decay: float

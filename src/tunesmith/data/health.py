@@ -97,7 +97,7 @@ def describe(tokens: TokenStore) -> None:
     for report in tokens.files:
         if report.used and len(used) <= _MOST_FILES:
             _describe_rows(report.name, report)
-        _warn(report)
+        warn(report)
     shortest, median, longest = np.percentile(tokens.lengths, [0, 50, 100], overwrite_input=True)
     log.info(
         f"{count(total.tokens, 'token')}, of which {total.trained_tokens:,} are trained. "
@@ -169,7 +169,7 @@ def flaws_of(report: FileReport) -> list[str]:
     return lines
 
 
-def _warn(report: FileReport) -> None:
+def warn(report: FileReport) -> None:
     for line in flaws_of(report):
         log.warning(line)
     if report.skipped and (report.used or report.broken):  # an empty file is no news

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from tunesmith import storage
@@ -25,18 +25,44 @@ class Rows:
     fingerprint: str
     size: int
     read: Callable[[], Records]
+    on_ray: bool = False  # they are tokenised on the cluster that they came from
 
 
 def holds_rows(value: object) -> bool:
     """Rather than being one."""
     if isinstance(value, Mapping):
         return _has_splits(value)
-    return isinstance(value, Iterable) or _is(value, "Dataset") or _is(value, "Table", "pyarrow")
+    is_a_table = _is(value, "Dataset") or _is(value, "Table", "pyarrow")
+    return isinstance(value, Iterable) or is_a_table or is_on_ray(value)
+
+
+def is_on_ray(value: object) -> bool:
+    return _is(value, "Dataset", "ray.data")
+
+
+def is_streaming(value: object) -> bool:
+    return _is(value, "IterableDataset") or _is(value, "IterableDatasetDict")
+
+
+def of_split(value: Any, name: str, hints: Hints) -> Any:
+    return value[_choose_split(list(value), hints.split, name)] if _has_splits(value) else value
+
+
+def rows_on_ray(dataset: Any) -> Iterator[Any]:
+    """In an order that repeats. By default its blocks come as they are done."""
+    from tunesmith.data.reading.columnar import rows_in
+
+    dataset = dataset.copy(dataset, _deep_copy=True)
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+    for table in dataset.iter_batches(batch_format="pyarrow"):
+        yield from rows_in(table.to_batches())
 
 
 def rows_of(value: Any, name: str, hints: Hints) -> Rows:
-    if _has_splits(value):
-        value = value[_choose_split(list(value), hints.split, name)]
+    value = of_split(value, name, hints)
+    if is_on_ray(value):
+        return replace(spooled(records.numbered(rows_on_ray(value))), on_ray=True)
     if _is(value, "Dataset") and value.format["type"] != "custom":
         return _of_dataset(value)
     if _is(value, "DataFrame", "pandas"):
@@ -64,7 +90,7 @@ def load_dataset(name: str, hints: Hints) -> Rows:
 
     subset, split = hints.subset, hints.split
     hub_id = name.removeprefix("hf://").removeprefix("datasets/")
-    with _explained(hub_id):
+    with explained(hub_id):
         if not name.startswith("hf://"):
             return rows_of(datasets.load_from_disk(name), name, hints)
         builder = datasets.load_dataset_builder(hub_id, subset)
@@ -176,7 +202,7 @@ def uncounted() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     import datasets
 
     cache = datasets.config.HF_DATASETS_CACHE

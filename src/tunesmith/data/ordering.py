@@ -117,9 +117,9 @@ def places_in_step(step: int, examples: int, batch_size: int, seed: int | None) 
     return _order(examples, seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
 
-def shuffled(count: int, seed: int | None) -> Numbers:
+def shuffled(count: int, seed: int | None, draw: int = 0) -> Numbers:
     """An order that no epoch has."""
-    return _order.__wrapped__(count, seed, 2**32)
+    return _order.__wrapped__(count, seed, 2**32 + draw)
 
 
 @lru_cache(maxsize=1)

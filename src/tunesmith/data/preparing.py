@@ -59,6 +59,11 @@ def prepare(sources: list[Source], encoding: Encoding) -> TokenStore:
     return tokens
 
 
+def tokenise_into(folder: Path, source: Source, encoding: Encoding) -> TokenStore:
+    """Past the cache, which would grow with a stream."""
+    return _build(folder, [source], [_reports(source)], encoding)
+
+
 def save(tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool) -> None:
     """With the tokenizer, which a model from scratch may have nowhere else."""
     check_free(folder, overwrite)
@@ -127,9 +132,11 @@ def _tokenise(
     chunks = _chunks(sources, reports, encoding.shapes.hints)
     total = sum(source.size for source in sources.values()) // _MEGABYTE
     size = rows = 0
+    on_ray = any(source.rows and source.rows.on_ray for source in sources.values())
+    in_order = workers.in_order_on_ray if on_ray else workers.in_order
     with (
         progress.task("Tokenising, in MB", total or None) as task,
-        closing(workers.in_order(encoding.encode_chunk, chunks)) as results,
+        closing(in_order(encoding.encode_chunk, chunks)) as results,
     ):
         for tokens, tallies, characters in results:
             for number, tally in tallies.items():

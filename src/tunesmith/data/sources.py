@@ -10,9 +10,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tunesmith import storage
+from tunesmith import remote, storage
 from tunesmith.config import DataOptions, Settings, suggest
-from tunesmith.data import folders, languages, objects, store, trees
+from tunesmith.data import folders, languages, objects, store, streams, trees
 from tunesmith.data.content import Code
 from tunesmith.data.messages import holds_turns
 from tunesmith.data.objects import MapRecord, Rows
@@ -22,6 +22,7 @@ from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Hints, Notice, Record, Records, Unreadable
 from tunesmith.data.shapes import Shapes
 from tunesmith.data.store import TokenStore
+from tunesmith.data.streams import Stream
 from tunesmith.errors import DataError
 
 PathLike = str | os.PathLike[str]
@@ -48,6 +49,7 @@ class Source:
     label: str = ""  # the name of its evaluation set
     is_optional: bool = False
     heading: str | None = None  # if it is source code, its path within its tree
+    stream: Stream | None = None  # of which `rows` are only the start
 
     @property
     def size(self) -> int:
@@ -66,17 +68,22 @@ class Source:
                     may_fail = not (isinstance(value, dict) and hints.is_header(value))
                 yield record
         except DataError as error:
+            problem = error.problem.replace(self._file, self.name)
             if not may_fail:
-                raise
-            yield Notice(f"it is not used. {error.problem}")
+                raise DataError(problem, error.remedy) from error.__cause__
+            yield Notice(f"it is not used. {problem}")
+
+    @property
+    def _file(self) -> str:
+        return str(self.path) if self.path and remote.is_url(self.name) else self.name
 
     def _records(self, hints: Hints) -> Records:
         if self.rows:
             yield from self.rows.read()
         elif self.heading is None:
-            yield from read_file(self.name, hints)
+            yield from read_file(self._file, hints)
         else:
-            with File(self.name).text(keep_line_ends=True) as stream:
+            with File(self._file).text(keep_line_ends=True) as stream:
                 text = stream.read()
             yield Record(1, Code(self.heading, text), len(text))
 
@@ -97,6 +104,23 @@ def find_sources(
             found = [Source(name, rows=objects.rows_of(item, name, Shapes(options).hints))]
         sources += [replace(source, part=part) for source in found]
     return [_mapped(source, map_record, options) for source in sources] if map_record else sources
+
+
+def find_training_sources(
+    data: Data | None, asked: Settings, map_record: MapRecord | None = None
+) -> list[Source]:
+    """A stream is represented by its first window."""
+    parts = [] if data is None else _parts(data)
+    if not (parts and (asked.stream or any(map(streams.is_one, parts)))):
+        return require_sources(parts, asked, map_record)
+    if len(parts) > 1:
+        raise DataError(
+            "A stream is trained on alone.",
+            "Mix them first, as with `datasets.interleave_datasets`.",
+        )
+    stream = streams.open_stream(parts[0], Shapes(asked).hints, map_record)
+    rows = next(stream.windows(streams.Place())).rows
+    return [Source(stream.name, rows=rows, given=stream.given, stream=stream)]
 
 
 def find_eval_sources(
@@ -178,6 +202,8 @@ def _is_data(item: object) -> bool:
 def _named(name: str, options: DataOptions) -> list[Source]:
     if not name.strip():
         raise DataError("The data's name is empty.", "Name a file, a folder or a dataset.")
+    if remote.is_url(name):
+        return _fetched(name, options)
     path = Path(name).expanduser()
     given = str(path.absolute())
     if os.path.isfile(path):  # noqa: PTH113 (Path's own test fails on text too long for a name)
@@ -204,6 +230,16 @@ def _named(name: str, options: DataOptions) -> list[Source]:
         guess = suggest(path.name, os.listdir(path.parent))  # noqa: PTH208
         remedy = guess if guess.startswith("Did") else remedy
     raise DataError(f"{name[:200]}: no such file.", remedy)
+
+
+def _fetched(url: str, options: DataOptions) -> list[Source]:
+    if (copy := remote.download(url)) is None:
+        raise DataError(f"{url}: there is no file there.", "Check the URL.")
+    base = re.sub(r"/[^/]*[*?\[].*", "", url.rstrip("/")) if copy.is_dir() else url
+    return [
+        replace(source, name=source.name.replace(str(copy), base), given=url)
+        for source in _named(str(copy), options)
+    ]
 
 
 def _folder(path: Path, options: DataOptions) -> list[Source]:

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import mmap
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -15,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tunesmith import storage
 from tunesmith.data.examples import Example
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.errors import DataError
@@ -143,13 +142,9 @@ class TokenStore:
             self._release()
 
     def copy_to(self, folder: Path) -> None:
-        """Fill an empty folder. Arrays never change, so a hard link serves where it can."""
+        """Fill an empty folder."""
         for name in _ARRAYS:
-            source, copy = self.folder / f"{name}.bin", folder / f"{name}.bin"
-            try:
-                os.link(source, copy)
-            except OSError:
-                shutil.copyfile(source, copy)
+            storage.link(self.folder / f"{name}.bin", folder / f"{name}.bin")
         write_index(folder, self.files, self.recipe)
 
     def _sequence(self, number: int, is_anchor: bool) -> TokenSequence:

@@ -65,3 +65,20 @@ def _outlive_no_parent(parent: int) -> None:
     while psutil.pid_exists(parent):
         time.sleep(1)
     os._exit(1)
+
+
+def in_order_on_ray(function: Callable[[Job], Done], jobs: Iterator[Job]) -> Generator[Done]:
+    """As tasks that reserve no core, for training may hold them all."""
+    import ray
+
+    task, shared = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_call), ray.put(function)
+    pending: deque[Any] = deque()
+    for job in jobs:
+        pending.append(task.remote(shared, job))
+        if len(pending) >= len(ray.nodes()) + 1:
+            yield ray.get(pending.popleft())
+    yield from ray.get(list(pending))
+
+
+def _call(function: Callable[[Job], Done], job: Job) -> Done:
+    return function(job)

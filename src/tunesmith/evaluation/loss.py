@@ -35,7 +35,7 @@ def measure_loss(
     """`between` is called before each pack, and may raise to stop."""
     total, targets, lines = 0.0, 0, Lines(tokenizer)
     is_code = examples.store.is_code
-    with progress.task("Evaluating", examples.tokens) as task:
+    with progress.task("Evaluating", examples.tokens // packer.team.size) as task:
         for pack in packer.pack_all(examples):
             between()
             if is_code:
@@ -46,9 +46,10 @@ def measure_loss(
                 total += path.losses(pack.to(path.compute.device)).tokens.item()
             targets += len(pack.labels)
             task.advance(len(pack.lineage))
-    loss = total / targets
-    of_lines = (lines.right / lines.counted, lines.counted) if lines.counted else (None, None)
-    return Loss(loss, perplexity(loss), len(examples), targets, *of_lines)
+    total, *counts = packer.team.total(total, targets, lines.right, lines.counted)
+    targets, right, counted = map(int, counts)
+    of_lines = (right / counted, counted) if counted else (None, None)
+    return Loss(total / targets, perplexity(total / targets), len(examples), targets, *of_lines)
 
 
 def perplexity(loss: float) -> float:

@@ -1,7 +1,7 @@
 """An export's folder. It appears whole or not at all, and never in place of another's files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +25,11 @@ def check_free(folder: Path, overwrite: bool) -> None:
     present, ours = storage.contents(folder), set[str]()
     with suppress(OSError, ValueError, KeyError, TypeError):
         ours |= {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
-    if foreign := present - ours:
+    check_names(str(folder), present, ours, overwrite)
+
+
+def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: bool) -> None:
+    if foreign := present.difference(ours):
         raise ExportError(
             f"{folder} holds {min(foreign)}, which no tunesmith export wrote.",
             "Name a new or empty folder with -o.",

@@ -1,22 +1,21 @@
 """Merging an adapter into its base model's files, one tensor at a time."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tunesmith import progress, storage
+from tunesmith import progress
 from tunesmith.errors import ExportError
 from tunesmith.models.adapters import Branch
 from tunesmith.models.layers import linear_layers
-from tunesmith.models.sources import WEIGHTS, WEIGHTS_INDEX
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import StoredTensor, WeightFiles
+from tunesmith.models.writing import write_tensors
 from tunesmith.ops.quantizing import Nf4
 
 log = logging.getLogger(__name__)
@@ -104,31 +103,10 @@ def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
 
 
 def write_merged(merges: list[Merge], folder: Path, dtype: torch.dtype | None) -> None:
-    shards = list(_shards(merges, dtype))
-    files: dict[str, str] = {}
-    with progress.task("Writing", len(merges)) as task:
-        for number, shard in enumerate(shards, 1):
-            name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            name = name if len(shards) > 1 else WEIGHTS
-            tensors = {}
-            for merge in shard:
-                tensors[merge.stored.key] = merge.result(dtype)
+    def merged() -> Iterator[tuple[str, Tensor]]:
+        with progress.task("Writing", len(merges)) as task:
+            for merge in merges:
+                yield merge.stored.key, merge.result(dtype)
                 task.advance()
-            save_file(tensors, folder / name, metadata={"format": "pt"})
-            files |= dict.fromkeys(tensors, name)
-    if len(shards) > 1:
-        size = sum(merge.stored.size(dtype) for merge in merges)
-        index = {"metadata": {"total_size": size}, "weight_map": files}
-        storage.write_json(folder / WEIGHTS_INDEX, index)
 
-
-def _shards(merges: Iterable[Merge], dtype: torch.dtype | None) -> Iterator[list[Merge]]:
-    shard: list[Merge] = []
-    size = 0
-    for merge in merges:
-        if shard and size + merge.stored.size(dtype) > storage.SHARD_BYTES:
-            yield shard
-            shard, size = [], 0
-        shard.append(merge)
-        size += merge.stored.size(dtype)
-    yield shard
+    write_tensors(folder, "model", merged())

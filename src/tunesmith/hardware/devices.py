@@ -67,6 +67,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def check_count(device: torch.device, workers: int) -> None:
+    """Of workers on this machine."""
+    present = {"cpu": workers, "cuda": torch.cuda.device_count()}.get(device.type, 1)
+    if workers > present:
+        raise ConfigError(
+            f"There are {workers} workers for {present} {device.type} device on this machine.",
+            f"Use --devices {present}, or name a cluster with --ray.",
+        )
+
+
 def has_native_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware. torch's own check also says yes to slow emulation."""
     if device.type == "cuda":

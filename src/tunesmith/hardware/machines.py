@@ -18,6 +18,7 @@ _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
 _LEFT_FREE = 0.05  # of the free memory, for the rest of the system
 # Bytes a second: through the device's own memory, and to it from the host or from a file.
 _SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9)}
+_PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9}  # from another worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Machine:
     baseline: int  # held on the device before any weights
     host_baseline: int
     measured: bool
+    matmul: str = "torch"
 
     @property
     def has_own_memory(self) -> bool:
@@ -43,6 +45,10 @@ class Machine:
     @property
     def link_speed(self) -> float:
         return _SPEEDS[self.kind][1]
+
+    @property
+    def peer_speed(self) -> float:
+        return _PEER_SPEEDS[self.kind]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,24 +71,29 @@ SHEETS = {
 }
 
 
-def this_machine(compute: Compute, budget: int | None) -> Machine:
+def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Machine:
+    """As it is for each of so many workers, which share its cores and the host's memory."""
     device, kind = compute.device, compute.device.type
     flops = matmul.rates(device, compute.dtype)[compute.matmul]
     memory.release(device)
 
     def room(place: torch.device) -> int:
-        return memory.held_bytes(place) + int((1 - _LEFT_FREE) * memory.free_bytes(place))
+        free = int((1 - _LEFT_FREE) * memory.free_bytes(place))
+        if workers > 1 and place.type != "cuda":
+            return free // workers  # this process stays, beside them
+        return memory.held_bytes(place) + free
 
     return Machine(
         name=torch.cuda.get_device_name(device) if kind == "cuda" else f"this machine's {kind}",
         kind=kind,
         precision=compute.precision,
-        flops=flops,
+        flops=flops / (workers if kind == "cpu" else 1),
         budget=budget or room(device),
         host_budget=room(memory.CPU),
         baseline=int(memory.held_bytes(device) + _RUNTIME[kind]),
         host_baseline=int(memory.held_bytes(memory.CPU) + _RUNTIME["cpu"]),
         measured=True,
+        matmul=compute.matmul,
     )
 
 

@@ -116,10 +116,11 @@ def fuse_norms(model: nn.Module) -> None:
         epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
         is_like_it = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)
         if is_like_it and epsilon and weight is not None and weight.dtype == torch.float32:
-            fused = partial(_fused_norm, norm, epsilon)
-            x = torch.linspace(-1, 3, weight.numel(), device=weight.device)[None]
-            if weight.ndim == 1 and torch.allclose(fused(x), norm(x), atol=1e-5):
-                norm.forward = fused
+            x = torch.linspace(-1, 3, weight.numel()).view(1, *weight.shape)
+            trial = x[0].flip(-1)  # its own weight may not be loaded yet
+            stock = torch.func.functional_call(norm, {"weight": trial}, x)
+            if weight.ndim == 1 and torch.allclose(rms_norm(x, trial, epsilon), stock, atol=1e-5):
+                norm.forward = partial(_fused_norm, norm, epsilon)
 
 
 def _fused_norm(norm: Any, epsilon: float, x: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
@@ -14,6 +14,7 @@ from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.layers import as_the_base, fuse_norms, linear_layers, swap_linear
 from tunesmith.models.loading import quietly
+from tunesmith.models.sharding import inside
 from tunesmith.ops.attention import Scoring, attend
 from tunesmith.ops.cache import Cache
 from tunesmith.ops.loss import (
@@ -29,8 +30,7 @@ from tunesmith.ops.pack import Pack
 _ATTENTION = "tunesmith"
 
 
-@dataclass(frozen=True, slots=True)
-class Losses:
+class Losses(NamedTuple):
     """Sums over a pack's targets."""
 
     tokens: Tensor
@@ -84,6 +84,7 @@ class PlainPath(Path):
         if pack.anchors:
             with as_the_base(self.model):
                 base = self.model(input_ids=pack.ids[None], use_cache=False).logits
+        if pack.anchors and segment.is_anchor:
             p, q = (x.float().log_softmax(-1) for x in (logits, base[0, pack.target_rows]))
             tokens = ((p.exp() - q.exp()) * (p - q)).sum()
         else:
@@ -111,6 +112,7 @@ class TunedPath(Path):
                 swap_linear(model, name, self._matmul)
         if compute.precision == "fp32":
             fuse_norms(model)
+        self._family = sys.modules[type(model).__module__]
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = model.config._attn_implementation
         self.engage()
@@ -125,22 +127,33 @@ class TunedPath(Path):
     @torch.no_grad()
     def read_prompts(self, pack: Pack, cache: Cache) -> Tensor:
         """The logits that follow each sequence."""
-        with quietly(), self.compute.autocast():
-            hidden = self._forward(pack.ids, pack.positions, pack, cache).last_hidden_state[0]
-        cache.filled(pack)
         last = pack.lineage[torch.tensor(pack.lengths).cumsum(0) - 1]
-        return logits_of(hidden[last], self._head(), self._matmul, self.compute.dtype)
+        logits = inside(self.model, lambda: self._read(pack.ids, pack.positions, pack, cache, last))
+        cache.filled(pack)
+        return logits
 
     @torch.no_grad()
     def read_next(self, ids: Tensor, cache: Cache) -> Tensor:
         """The logits that follow one more token in each of the cache's rows."""
         ids, positions = ids.to(self.compute.device), cache.lengths.to(self.compute.device)
-        with quietly(), self.compute.autocast():
-            hidden = self._forward(ids, positions, None, cache).last_hidden_state[0]
+        logits = inside(self.model, lambda: self._read(ids, positions, None, cache, slice(None)))
         cache.stepped()
-        return logits_of(hidden, self._head(), self._matmul, self.compute.dtype)
+        return logits
+
+    def _read(
+        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache, rows: Tensor | slice
+    ) -> Tensor:
+        with quietly(), self.compute.autocast():
+            hidden = self._forward(ids, positions, pack, cache).last_hidden_state[0]
+        return logits_of(hidden[rows], self._head(), self._matmul, self.compute.dtype)
 
     def _losses(self, pack: Pack) -> Losses:
+        return inside(self.model, lambda: self._packed_losses(pack))
+
+    def _scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        return inside(self.model, lambda: self._packed_scores(pack))
+
+    def _packed_losses(self, pack: Pack) -> Losses:
         head, how = self._head(), (self._matmul, self.compute.dtype)
         if anchors := pack.anchors:  # first, while no activations are held
             with as_the_base(self.model):
@@ -158,7 +171,7 @@ class TunedPath(Path):
             return Losses(tokens)
         return Losses(tokens, self._balance_weight * self._balance(routers, pack))
 
-    def _scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def _packed_scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
         hidden = self._forward(pack.ids, pack.positions, pack).last_hidden_state[0]
         return target_scores(hidden, self._head(), pack, self._matmul, self.compute.dtype)
 
@@ -182,7 +195,7 @@ class TunedPath(Path):
 
     def _balance(self, routers: tuple[Tensor, ...], pack: Pack) -> Tensor:
         """The family's own formula, on each sequence alone, so that packing cannot matter."""
-        formula = sys.modules[type(self.model).__module__].load_balancing_loss_func
+        formula = self._family.load_balancing_loss_func
         experts, chosen = routers[0].shape[-1], self.config.num_experts_per_tok
         losses = [
             segment.trained * formula(tuple(layer[rows] for layer in routers), experts, chosen)

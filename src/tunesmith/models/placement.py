@@ -19,7 +19,7 @@ from tunesmith import progress
 from tunesmith.config import Levers
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
-from tunesmith.models import layers
+from tunesmith.models import layers, sharding
 from tunesmith.models.fresh import FreshWeights
 from tunesmith.models.loading import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
@@ -83,17 +83,31 @@ class Placement:
                 slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
             )
             slot.form = "absent"
+        if levers.shard and changing:
+            self._shard()
         if changing:
             with progress.task("Loading", len(changing)) as task:
                 for slot in changing:
                     self._load(slot, self._form(slot))
                     task.advance()
+        if levers.shard:
+            self.model.to(self._compute.device)  # has FSDP pad the last worker's rows now
         for slot in self._slots:
             if self._is_streamed(slot):
                 narrow = self._is_narrow(slot)
                 self._streamer.add(slot.layer, slot.names[0], None if narrow else slot.dtype)
                 if narrow:
                     self._let_widen(slot)
+
+    def _shard(self) -> None:
+        """FSDP notes each parameter's module and type, so those must be settled first."""
+        for slot in self._slots:
+            narrow = self._is_narrow(slot)
+            dtype = self._files.stored_dtype(slot.names[0]) if narrow else slot.dtype
+            self._put(slot, self.model.get_parameter(slot.names[0]).to(dtype))
+            if narrow:
+                self._let_widen(slot)
+        sharding.shard(self.model, self._layers, self._compute.device)
 
     def _form(self, slot: _Slot) -> str:
         if slot.names[0] in self._quantized:
@@ -118,8 +132,10 @@ class Placement:
             self._swap(slot.names[0]).quantized = Nf4.of(stored.to(device))
         else:
             dtype = stored.dtype if form == "narrow" else slot.dtype
+            like = self.model.get_parameter(slot.names[0])
             # A copy, so the file may change; contiguous, which MPS needs to update in place.
-            self._put(slot, stored.to(device, dtype, copy=True).contiguous())
+            rows = sharding.own_rows(stored, like).to(device, dtype, copy=True).contiguous()
+            self._put(slot, sharding.as_share(rows, like))
         if form == "narrow":
             self._let_widen(slot)
         slot.form = form

@@ -8,7 +8,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 )
 
 from tunesmith.errors import ModelError
-from tunesmith.models.sources import ModelSource
+from tunesmith.models.sources import ModelSource, open_tensors
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
@@ -164,6 +164,12 @@ def tied_names(model: Any) -> list[list[str]]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
     return list(names.values())
+
+
+def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    with open_tensors(path):  # raises if it is damaged
+        stored = _list(path, lambda key: (key, None))
+    return ((tensor.key, tensor.mapped()) for tensor in stored)
 
 
 def _list(path: Path, rename: Callable[[str], tuple[str, str | None]]) -> list[StoredTensor]:

@@ -64,7 +64,7 @@ def target_scores(
     """Each target's log-probability, and the likeliest token in its place."""
     rows, slots = pack.target_rows.unique(return_inverse=True)
     hidden, bias = hidden.index_select(0, rows).to(dtype), head.bias
-    found = []
+    found = [(hidden.new_empty(0, dtype=torch.float32), rows[:0])]
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk, picks in _chunks(hidden, head.weight, slots, pack.labels):
             logits = _logits(hidden[chunk], head.weight, bias, head, matmul)

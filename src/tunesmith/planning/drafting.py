@@ -1,5 +1,7 @@
 """From what the user asked for to a run's settings and plan. No weights are read."""
 
+import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -12,8 +14,9 @@ from tunesmith.data.packing import Batches, Packer
 from tunesmith.data.sources import Source, as_given
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, choose_compute
+from tunesmith.hardware.devices import Compute, check_count, choose_compute
 from tunesmith.hardware.machines import Machine
+from tunesmith.hardware.team import Team
 from tunesmith.models.paths import Path, TunedPath, rope_thresholds
 from tunesmith.models.probe import choose_path
 from tunesmith.models.sources import ModelSource
@@ -25,6 +28,9 @@ from tunesmith.planning.plans import Plan, make_plan
 from tunesmith.planning.resolving import resolve
 from tunesmith.planning.tokens import RunData, check_weights, tokens_to_evaluate, tokens_to_train
 from tunesmith.runs.folder import find_weights
+
+Elsewhere = Callable[[Settings, torch.dtype | None], Machine]
+"""The machine of a job that runs on another than this one, for weights stored in that type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +58,10 @@ def open_start(asked: Settings, sources: list[Source]) -> Target:
 
 
 def draft_run(
-    sources: list[Source], eval_sources: list[Source], asked: Settings, hardware: str | None = None
+    sources: list[Source],
+    eval_sources: list[Source],
+    asked: Settings,
+    elsewhere: Elsewhere | None = None,
 ) -> Draft:
     check_weights(asked.weights, sources)
     target, asked = _whole(open_start(asked, sources)), _with_method(asked)
@@ -61,13 +70,11 @@ def draft_run(
     if eval_sources:
         data = RunData(train, tokens_to_evaluate(eval_sources, rules))
         health.compare(*data.stores)
-    compute = _compute(asked, base, hardware)
+    compute = _compute(asked, base, elsewhere)
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
-    settings = resolve(asked.model_copy(update=given), base, rules, data, compute)
-    if hardware:  # `auto` is that machine's to decide
-        precision = _machine(asked, compute, hardware).precision
-        settings = settings.model_copy(update={"precision": precision})
-    return complete(settings, base, rules.chat, data, compute, hardware)
+    place = _place(compute, elsewhere and elsewhere(asked, _stored(asked, base)))
+    settings = resolve(asked.model_copy(update=given | place), base, rules, data)
+    return complete(settings, base, rules.chat, data, compute, elsewhere)
 
 
 def complete(
@@ -76,7 +83,7 @@ def complete(
     chat: ChatFormat,
     data: RunData,
     compute: Compute,
-    hardware: str | None = None,
+    elsewhere: Elsewhere | None = None,
 ) -> Draft:
     """Choose the levers that `settings` leave open."""
     train, held_out = data.divide(settings, chat.tokenizer)
@@ -85,33 +92,37 @@ def complete(
     )
     path = choose_path(base.config, compute, settings.path)
     sizes = anatomy.measure(base, settings.target_modules)
-    machine = _machine(settings, compute, hardware)
+    machine = _machine(settings, base, compute, elsewhere)
     packer = replace(
-        _packer(base, machine, path, settings.pack_tokens), longest=settings.max_length
+        _packer(base, machine, path, settings.pack_tokens),
+        longest=settings.max_length,
+        team=Team(0, settings.devices),
     )
     seed = settings.seed if settings.shuffle else None
     batches = Batches(train, packer, settings.batch_size, steps, seed)
 
     evaluations = 2 + (settings.eval_every and (steps - 1) // settings.eval_every)
     work = workload.of_run(batches, held_out, evaluations)
+    if settings.stream:  # what comes later may be longer than its start
+        work = replace(work, longest=settings.max_length, trained_share=1)
     job, plan = _plan(settings, sizes, work, machine, path)
     settings = settings.model_copy(update=asdict(plan.levers))
     batches = batches.limited_to(plan.levers.pack_tokens)
     return Draft(settings, base, chat, data, batches, held_out, compute, path, job, plan)
 
 
-def plan_without_data(asked: Settings, hardware: str | None) -> Plan:
+def plan_without_data(asked: Settings, elsewhere: Elsewhere | None) -> Plan:
     """As if every example were `max_length` tokens long."""
     asked = _with_method(asked)
     is_new = asked.from_scratch
     base = scratch.without_tokenizer(asked) if is_new else _whole(open_start(asked, [])).base
-    compute = _compute(asked, base, hardware)
+    compute = _compute(asked, base, elsewhere)
     path = choose_path(base.config, compute, asked.path)
     sizes = anatomy.measure(base, asked.target_modules)
-    machine = _machine(asked, compute, hardware)
+    machine = _machine(asked, base, compute, elsewhere)
     work = workload.of_length(
         defaults.max_length(asked.max_length, base),
-        asked.batch_size or defaults.batch_size(0),
+        -(-(asked.batch_size or defaults.batch_size(0)) // (asked.devices or 1)),
         asked.max_steps,
         _packer(base, machine, path, asked.pack_tokens),
     )
@@ -120,6 +131,14 @@ def plan_without_data(asked: Settings, hardware: str | None) -> Plan:
 
 def _with_method(asked: Settings) -> Settings:
     """Refuses options that do not go together."""
+    if each := asked.per_device_batch_size:
+        if asked.batch_size not in (None, batch := each * (asked.devices or 1)):
+            raise ConfigError(
+                f"per_device_batch_size makes a batch of {batch}, and batch_size is "
+                f"{asked.batch_size}.",
+                "Leave one of them out.",
+            )
+        asked = asked.model_copy(update={"batch_size": batch, "per_device_batch_size": None})
     if scratch.is_asked(asked):
         if asked.method == "lora" and "method" in asked.model_fields_set:
             raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
@@ -146,20 +165,42 @@ def _whole(target: Target) -> Target:
     return target
 
 
-def _compute(asked: Settings, base: ModelSource, hardware: str | None) -> Compute:
-    if hardware:  # the probe still has to run somewhere
+def _compute(asked: Settings, base: ModelSource, elsewhere: Elsewhere | None) -> Compute:
+    if elsewhere:  # the probe still has to run somewhere
         return Compute(memory.CPU, "fp32")
-    stored = torch.bfloat16 if asked.from_scratch else base.stored_dtype  # nothing to round yet
-    return choose_compute(asked.device, asked.precision, stored, asked.matmul)
+    return choose_compute(asked.device, asked.precision, _stored(asked, base), asked.matmul)
 
 
-def _machine(asked: Settings, compute: Compute, hardware: str | None) -> Machine:
-    if hardware:
-        precision = None if asked.precision == "auto" else asked.precision
-        return machines.other_machine(hardware, precision, asked.memory_bytes)
+def _stored(asked: Settings, base: ModelSource) -> torch.dtype | None:
+    return torch.bfloat16 if asked.from_scratch else base.stored_dtype  # nothing to round yet
+
+
+def _place(compute: Compute, other: Machine | None) -> dict[str, object]:
+    chosen = other or compute
+    kind = other.kind if other else compute.device.type
+    return {"device": kind, "precision": chosen.precision, "matmul": chosen.matmul}
+
+
+def _machine(
+    asked: Settings, base: ModelSource, compute: Compute, elsewhere: Elsewhere | None
+) -> Machine:
+    if elsewhere:
+        return elsewhere(asked, _stored(asked, base))
     if asked.quantize or asked.optimizer != "adamw":
         bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
-    return machines.this_machine(compute, asked.memory_bytes)
+    check_count(compute.device, workers := neighbours(asked))
+    return machines.this_machine(compute, asked.memory_bytes, workers)
+
+
+def neighbours(asked: Settings) -> int:
+    """How many of the workers are on this machine. torchrun and Ray tell them."""
+    return min(asked.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
+
+
+def from_a_sheet(name: str) -> Elsewhere:
+    return lambda asked, _: machines.other_machine(
+        name, None if asked.precision == "auto" else asked.precision, asked.memory_bytes
+    )
 
 
 def _packer(base: ModelSource, machine: Machine, path: type[Path], budget: int | None) -> Packer:
@@ -185,6 +226,7 @@ def _plan(
         quantize=asked.quantize,
         optimizer=asked.optimizer,
         is_new=asked.from_scratch,
+        workers=asked.devices or 1,
     )
     # A checkpoint is written before an older one goes.
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1

@@ -11,11 +11,13 @@ from typing import Literal
 from tunesmith.config import Levers
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.hardware.machines import Machine
+from tunesmith.hardware.team import BUCKET_VALUES
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.quantizing import NF4_BYTES
 from tunesmith.ops.widening import BLOCK_VALUES
 from tunesmith.planning.anatomy import Anatomy
 from tunesmith.planning.workload import Workload
+from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
@@ -55,6 +57,7 @@ class Job:
     quantize: str | None = None
     optimizer: str = "adamw"
     is_new: bool = False  # its weights are made on the host, all at once
+    workers: int = 1  # all figures are for one of them
 
     @property
     def learning(self) -> int:
@@ -73,12 +76,20 @@ class Job:
         """Bytes of one value between layers, and of a weight that is held wide."""
         return FP32 if self.method == "full" else self.size
 
+    def parts(self, levers: Levers) -> int:
+        """That the model's own weights are divided into."""
+        return self.workers if levers.shard else 1
+
+    def own_learning(self, levers: Levers) -> int:
+        """An adapter is never divided."""
+        return self.learning // (self.parts(levers) if self.method == "full" else 1)
+
     def full_pack(self, levers: Levers) -> int:
         return max(self.workload.longest, min(levers.pack_tokens, self.workload.fullest))
 
 
 def training(job: Job, levers: Levers, keep_pages: bool = False) -> Memory:
-    a, tokens = job.anatomy, job.full_pack(levers)
+    a, tokens, own = job.anatomy, job.full_pack(levers), job.own_learning(levers)
     layer = _saved_by_layer(job, tokens)
     backward = tokens * (2 * a.inner + 2 * a.width) * job.size + _scores(job, tokens)
     recomputed = max(levers.recompute_layers, levers.stream_layers)
@@ -87,10 +98,15 @@ def training(job: Job, levers: Levers, keep_pages: bool = False) -> Memory:
     logits = _logits(job, tokens, learning=True)
 
     # The peak comes at the loss, or in a backward pass once the logits are gone.
-    streamed = _layer_in_flight(job, levers)
-    moments = [(kept, logits, 0), (kept + backward, 0, 0), (kept, 0, streamed)]
+    streamed, (root, gathered, reduced) = _layer_in_flight(job, levers), _gathered(job, levers)
+    moments = [
+        (kept, logits, root),
+        (kept + backward, 0, gathered),
+        (kept, 0, streamed),
+        (0, 0, reduced),
+    ]
     if recomputed:
-        moments.append((layer + backward, 0, streamed))
+        moments.append((layer + backward, 0, streamed + gathered))
     activations, logits, streamed = max(moments, key=sum)
     passing = inputs + activations + logits
     gaps = _GAPS[job.machine.kind]
@@ -98,8 +114,8 @@ def training(job: Job, levers: Levers, keep_pages: bool = False) -> Memory:
         gaps = _GAPS_WITH_KEPT_PAGES["uneven" if job.workload.uneven else "even"]
     return Memory(
         weights=int(_resident_weights(job, levers) + streamed),
-        gradients=job.learning * FP32,
-        optimizer=moment_bytes(job, a.largest if levers.offload_optimizer else job.learning),
+        gradients=own * FP32,
+        optimizer=moment_bytes(job, a.largest if levers.offload_optimizer else own),
         activations=int(inputs + activations),
         logits=int(logits),
         other=int(job.machine.baseline + _buffers(job, levers) + _masks(job) + gaps * passing),
@@ -114,16 +130,17 @@ def evaluation(job: Job, levers: Levers) -> Memory:
     tokens = max(longest, min(levers.pack_tokens, work.fullest))
     layer = tokens * (3 * a.inner + 4 * a.width) * job.size + 2 * _scores(job, tokens, longest)
     cache = work.cached_tokens * 2 * a.key_width * a.depth * job.size
+    own, (root, _, _) = job.own_learning(levers), _gathered(job, levers)
     moments = [
-        (layer, 0, _layer_in_flight(job, levers)),
-        (2 * tokens * a.width * FP32, _logits(job, tokens, learning=False), 0),
+        (layer, 0, _layer_in_flight(job, levers) + root),
+        (2 * tokens * a.width * FP32, _logits(job, tokens, learning=False), root),
     ]
     activations, logits, streamed = max(moments, key=sum)
     gaps = _GAPS[job.machine.kind] * (activations + logits + cache)
     return Memory(
         weights=int(_resident_weights(job, levers) + streamed),
-        gradients=trains * job.learning * FP32,
-        optimizer=trains * moment_bytes(job, 0 if levers.offload_optimizer else job.learning),
+        gradients=trains * own * FP32,
+        optimizer=trains * moment_bytes(job, 0 if levers.offload_optimizer else own),
         activations=int(activations + cache),
         logits=int(logits),
         other=int(job.machine.baseline + _buffers(job, levers) + gaps),
@@ -140,6 +157,7 @@ def loading(job: Job, levers: Levers) -> Memory:
     """One parameter is in its stored form and its held form at once."""
     a = job.anatomy
     passing = a.largest * a.stored_bytes + (job.quantize is not None) * a.largest_linear * 5 * FP32
+    passing += (job.is_new and levers.shard and job.machine.kind == "cpu") * a.parameters * FP32
     return Memory(int(_resident_weights(job, levers)), other=job.machine.baseline + passing)
 
 
@@ -150,20 +168,21 @@ def on_host(job: Job, levers: Levers) -> Memory:
         levers.stream_layers if levers.stream_from == "host" else min(2, levers.stream_layers)
     )
     recomputed = max(levers.recompute_layers, levers.stream_layers) * levers.offload_activations
-    fresh = job.is_new * max(0, a.parameters * FP32 - moment_bytes(job, job.learning))
+    moments = moment_bytes(job, job.own_learning(levers)) if levers.offload_optimizer else 0
+    fresh = job.is_new * max(0, a.parameters * FP32 - moments)
     return Memory(
         weights=int(streamed * (a.linears + a.experts) * a.stored_bytes + fresh),
-        optimizer=moment_bytes(job, job.learning),  # for good, or while a checkpoint is written
+        optimizer=moments,
         activations=recomputed * job.full_pack(levers) * a.width * job.stream_size,
-        other=job.machine.host_baseline + a.largest * FP32,
+        other=job.machine.host_baseline + SHARD_BYTES + a.largest * FP32,  # while it saves
     )
 
 
-def export(job: Job, shard_bytes: int) -> Memory:
+def export(job: Job) -> Memory:
     """Always on the host: one shard, one tensor that is being merged, and the adapter."""
     a = job.anatomy
     size = FP32 if job.method == "full" else a.stored_bytes
-    shard = min(a.parameters * size, max(shard_bytes, a.largest * size))
+    shard = min(a.parameters * size, max(SHARD_BYTES, a.largest * size))
     adapter = 0 if job.method == "full" else job.learning * FP32
     return Memory(shard + adapter, other=job.machine.host_baseline + a.largest_linear * FP32)
 
@@ -198,8 +217,9 @@ def step_seconds(job: Job, levers: Levers) -> float:
     over_link *= 1 if levers.stream_from == "host" else 1.5
     if levers.offload_activations:
         over_link += 2 * work.step_tokens * again * a.depth * a.width * job.stream_size
-    over_link += 2 * moment_bytes(job, job.learning) * levers.offload_optimizer
+    over_link += 2 * moment_bytes(job, job.own_learning(levers)) * levers.offload_optimizer
     moving = through_memory / machine.memory_speed + over_link / machine.link_speed
+    moving += _between_workers(job, levers, packs) / machine.peer_speed
     return flops / _rate(job) + moving + packs * (passes + again) * a.depth * _LAYER_SECONDS
 
 
@@ -211,6 +231,15 @@ def needed_flops(job: Job, computed: int, trained: int) -> float:
 
 def evaluation_seconds(job: Job) -> float:
     return job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job)) / _rate(job)
+
+
+def _between_workers(job: Job, levers: Levers, packs: int) -> float:
+    """Bytes that one sends in a step. Sharded, each pack gathers the weights in each direction."""
+    a, others = job.anatomy, 1 - 1 / job.workers
+    if not levers.shard:
+        return 2 * others * job.learning * FP32
+    gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
+    return others * (2 * packs * a.parameters * _held_size(job, levers) + gradients)
 
 
 def _rate(job: Job) -> float:
@@ -245,12 +274,26 @@ def _layer_weights(job: Job, levers: Levers) -> float:
 def _resident_weights(job: Job, levers: Levers) -> float:
     a = job.anatomy
     rest = a.parameters - a.tables - a.depth * (a.linears + a.experts)
-    return (
+    base = (
         (a.depth - levers.stream_layers) * _layer_weights(job, levers)
         + a.tables * _held_size(job, levers)
         + rest * job.stream_size
-        + (job.method != "full") * job.learning * FP32
     )
+    return base / job.parts(levers) + (job.method != "full") * job.learning * FP32
+
+
+def _gathered(job: Job, levers: Levers) -> tuple[float, float, float]:
+    """Beyond a worker's share: at the loss, in a layer's backward pass, and once that is over.
+
+    FSDP keeps the tables whole throughout. It holds a layer and the next, each beside the buffer
+    that it came in, and a gradient beside the buffer that it leaves in.
+    """
+    if not levers.shard:
+        return 0, 0, (job.workers > 1) * min(job.learning, BUCKET_VALUES) * FP32
+    a, learns = job.anatomy, job.method == "full"
+    root, layer = a.tables * _held_size(job, levers), _layer_weights(job, levers)
+    in_backward = root + learns * a.head * FP32 + (3 + 2 * learns) * layer
+    return root + layer, in_backward, (2 + learns) * root
 
 
 def _layer_in_flight(job: Job, levers: Levers) -> float:

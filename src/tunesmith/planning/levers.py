@@ -77,6 +77,7 @@ def _ladders(job: Job, pins: Pins) -> Iterator[list[Levers]]:
         "offload_activations": [False, True] if trains else [False],
         "offload_optimizer": [False, True] if trains and own_memory else [False],
         "stream_from": ["files", "host"] if frozen and own_memory else ["files"],
+        "shard": [False, True] if job.workers > 1 and _can_shard(job) else [False],
     }
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}
     counts = [(count, 0) for count in range(depth + 1 if trains else 1)]
@@ -91,10 +92,12 @@ def _ladders(job: Job, pins: Pins) -> Iterator[list[Levers]]:
     ]
     for values in product(*choices.values()):
         others = dict(zip(choices, values, strict=True))
-        yield [
+        if ladder := [
             Levers(**others, recompute_layers=max(again, out * trains), stream_layers=out)
             for again, out in counts
-        ]
+            if not (out and others["shard"])
+        ]:
+            yield ladder
 
 
 def _pack_sizes(job: Job) -> list[int]:
@@ -110,7 +113,20 @@ def _can_narrow(job: Job) -> bool:
     return job.method != "full" and job.tuned and job.anatomy.stored_bytes < job.size
 
 
+def _can_shard(job: Job) -> bool:
+    """Both kinds of quantising work in blocks, which would fall elsewhere in a share."""
+    return not job.quantize and not (job.method == "full" and job.optimizer != "adamw")
+
+
 def _check(job: Job, pins: Pins) -> None:
+    if pins.get("shard") and job.workers == 1:
+        raise ConfigError("One worker has none to shard with.", "Add --devices, or drop --shard.")
+    if pins.get("shard") and (pins.get("stream_layers") or not _can_shard(job)):
+        raise ConfigError(
+            "Weights that are quantised or streamed, or whose optimizer has 8 bits, cannot be "
+            "sharded.",
+            "Leave --shard out.",
+        )
     if job.method == "full" and (
         job.quantize or pins.get("stream_layers") or pins.get("narrow_weights")
     ):

@@ -9,7 +9,7 @@ from tunesmith.errors import FitError
 from tunesmith.hardware.machines import GIB
 from tunesmith.planning import estimate, levers
 from tunesmith.planning.estimate import FP32, Job, Memory
-from tunesmith.storage import SHARD_BYTES, format_bytes
+from tunesmith.storage import format_bytes
 
 _ROOM_FOR_KEPT_PAGES = 1.25  # their gaps are harder to foresee than tensors
 _WORTH_SUGGESTING = 0.85  # of the time
@@ -19,7 +19,7 @@ _SHORTEST = 64
 @dataclass(frozen=True, slots=True)
 class Plan:
     fits: bool
-    peak_memory_bytes: int  # on the device; on a CPU or a Mac, of the whole process
+    peak_memory_bytes: int  # on one device; on a CPU or a Mac, of a worker's whole process
     budget_bytes: int
     parameters: int
     trainable_parameters: int
@@ -36,6 +36,7 @@ class Plan:
     longest: int
     layers: int
     hardware: str
+    devices: int
     precision: str
     measured: bool  # false for hardware that is known only from its data sheet
     suggestions: list[str]
@@ -53,6 +54,8 @@ class Plan:
         chosen, layers = self.levers, f"of {self.layers} layers"
         source = "host memory" if chosen.stream_from == "host" else "their files"
         phrases = {
+            f"the weights sharded over {self.devices} workers": chosen.shard,
+            f"all weights on each of {self.devices} workers": self.devices > 1 and not chosen.shard,
             f"packs of up to {chosen.pack_tokens:,} tokens": True,
             "frozen weights kept in their stored type": chosen.narrow_weights,
             f"{chosen.recompute_layers} {layers} recomputed": chosen.recompute_layers,
@@ -73,7 +76,7 @@ def make_plan(job: Job, pins: levers.Pins, checkpoints: int = 0) -> Plan:
     device = {"training": estimate.training(job, chosen, keep_pages)} if trains else {}
     device["evaluation"] = estimate.evaluation(job, chosen)
     host = {"training": estimate.on_host(job, chosen)} if machine.has_own_memory else {}
-    host["export"] = estimate.export(job, SHARD_BYTES)
+    host["export"] = estimate.export(job)
     result = job.learning * FP32
     step, steps = estimate.step_seconds(job, chosen), job.workload.steps
     return Plan(
@@ -99,6 +102,7 @@ def make_plan(job: Job, pins: levers.Pins, checkpoints: int = 0) -> Plan:
         longest=job.workload.longest,
         layers=a.depth,
         hardware=machine.name,
+        devices=job.workers,
         precision=machine.precision,
         measured=machine.measured,
         suggestions=_to_go_faster(job, chosen) if fits else _to_fit(job, chosen, pins),

@@ -9,22 +9,17 @@ from tunesmith.data.blocks import Blocks
 from tunesmith.data.encoding import Encoding
 from tunesmith.data.ordering import Subset
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.devices import Compute
 from tunesmith.models.sources import ModelSource
 from tunesmith.planning import anatomy, defaults, scratch
 from tunesmith.planning.tokens import RunData
 
 
-def resolve(
-    asked: Settings, base: ModelSource, rules: Encoding, data: RunData, compute: Compute
-) -> RunSettings:
+def resolve(asked: Settings, base: ModelSource, rules: Encoding, data: RunData) -> RunSettings:
+    """`asked` already says where it runs, and in which arithmetic."""
     fraction = 0.0 if data.eval else defaults.eval_fraction(asked.eval_fraction, data.train)
     resolved = rules.options.model_dump() | {
         "max_length": rules.max_length,
         "eval_fraction": fraction,
-        "device": compute.device.type,
-        "precision": compute.precision,
-        "matmul": compute.matmul,
     }
     asked = portable(asked.model_copy(update=resolved))
     train, held_out = data.divide(asked, rules.chat.tokenizer)

@@ -39,10 +39,15 @@ class RunData:
             held_out = held_out.capped(settings.eval_batches * settings.batch_size, seed)
         if settings.weights:
             train = mix(train, settings.weights, seed)
-        if settings.from_scratch and settings.max_length:
-            order = seed if settings.shuffle else None
-            return Blocks(train, settings.max_length, tokenizer.start_ids, order), held_out
-        return train, held_out
+        return arranged(train, settings, tokenizer), held_out
+
+
+def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subset | Blocks:
+    """As a step counts them."""
+    if not (settings.from_scratch and settings.max_length):
+        return examples
+    order = settings.seed if settings.shuffle else None
+    return Blocks(examples, settings.max_length, tokenizer.start_ids, order)
 
 
 def tokens_to_train(

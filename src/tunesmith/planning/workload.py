@@ -5,10 +5,11 @@ from itertools import islice
 
 from tunesmith.data.ordering import Subset
 from tunesmith.data.packing import Batches, Packer, weight_of
+from tunesmith.hardware.team import Team
 
 # Past the first a matmul is no faster, and a pack grows to the second only to share a prefix.
 _PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
-_SAMPLED_STEPS = 40
+_SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
 MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # replies that are written at once
 
 
@@ -17,7 +18,7 @@ class Workload:
     longest: int  # sequence
     fullest: int  # tokens in a pack that no limit on memory has cut
     trained_share: float = 1.0  # in that pack
-    step_tokens: float = 0.0  # computed in a step, on average
+    step_tokens: float = 0.0  # computed by one worker in a step, on average
     mean_length: float = 0.0
     mean_trained_share: float = 1.0
     steps: int | None = None
@@ -36,7 +37,10 @@ def packer(
 
 def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
     """From the first steps. No later pack is fuller, for their fullest becomes the limit."""
-    packs = [pack for batch in islice(batches.after(0), _SAMPLED_STEPS) for pack in batch.packs]
+    workers = batches.packer.team.size
+    teams = [Team(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
+    shares = [replace(batches, packer=replace(batches.packer, team=team)) for team in teams]
+    packs = [p for one in shares for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
     tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
     sampled = min(batches.steps, _SAMPLED_STEPS)
     longest = max(lengths) if sampled == batches.steps else batches.examples.longest
@@ -48,13 +52,13 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
         trained_share=min(1, max(len(p.labels) for p in large) / fullest)
         if longest <= fullest
         else 1,
-        step_tokens=tokens / sampled,
+        step_tokens=tokens / sampled / len(teams),
         mean_length=sum(n * n for n in lengths) / sum(lengths),
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
         uneven=len({len(pack.ids) for pack in packs}) > 2,
         steps=batches.steps,
         longest_held_out=held_out.longest,
-        held_out_tokens=held_out.tokens * evaluations,
+        held_out_tokens=held_out.tokens * evaluations // workers,
     )
 
 

@@ -18,6 +18,7 @@ _CAPTION = "Each phase at its peak, when its logits may already be gone.\n"
 
 def show_plan(plan: Plan) -> Group:
     peak, budget = format_bytes(plan.peak_memory_bytes), format_bytes(plan.budget_bytes)
+    budget += " for each worker" * (plan.devices > 1)
     verdict = f"It fits: {peak} of {budget}."
     if not plan.fits:
         verdict = f"It does not fit with {MARGIN:.0%} to spare: {peak} of {budget}."

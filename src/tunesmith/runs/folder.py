@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
@@ -10,19 +11,16 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tunesmith import storage
+from tunesmith import remote, storage
 from tunesmith.config import FORMAT, RunSettings, Settings, read_config
 from tunesmith.errors import RunError
 from tunesmith.runs import checkpoints
+from tunesmith.runs.layout import CONFIG, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
+from tunesmith.runs.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
-RESULTS = {"lora": "adapter", "full": "model"}
-
-_MARKER, _LOCK = ".tunesmith-run", ".tunesmith-lock"
-# In the order of deletion: wherever that is cut short, what is left is no longer a run.
-_OURS = ("config.yaml", "summary.json", *RESULTS.values(), "checkpoints", "tokens")
-_OURS += ("architecture", "metrics.jsonl", "tensorboard", "run.log", "answers.json", "report.html")
+_LOCK = ".tunesmith-lock"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +51,9 @@ class Summary:
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
-        self.path = storage.local_path(path).absolute()
-        self.config = self.path / "config.yaml"
+        self._mirror = Mirror(self.name) if remote.is_url(self.name) else None
+        self.path = self._mirror.path if self._mirror else storage.local_path(path).absolute()
+        self.config = self.path / CONFIG
         self.request = self.path / "request.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.train_tokens = self.path / "tokens" / "train"
@@ -66,34 +65,66 @@ class RunFolder:
         self.log = self.path / "run.log"
 
     @property
+    def is_remote(self) -> bool:
+        return self._mirror is not None
+
+    @property
     def is_ours(self) -> bool:
         """A copy made without hidden files is still known by its contents."""
         has_both = self.config.is_file() and (self.train_tokens / "store.json").is_file()
-        return has_both or (self.path / _MARKER).exists()
+        return has_both or (self.path / MARKER).exists()
 
     def check_free(self, overwrite: bool) -> None:
         """Raise unless a new run may start here."""
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.name} is a file.", "Name a new or empty folder with -o.")
-        if not self.is_ours:
-            if storage.contents(self.path) - {_LOCK}:
-                raise RunError(
-                    f"{self.name} is not empty, and is not a tunesmith run.",
-                    "Name a new or empty folder with -o.",
-                )
-        elif not overwrite and self._result():
+        there = self._mirror.remote.sizes() if self._mirror else {}
+        if self._mirror:
+            self._mirror.forget_if_gone(there)
+        names = storage.without_litter(name.partition("/")[0] for name in there)
+        is_foreign = not self.is_ours and storage.contents(self.path) - {_LOCK}
+        if is_foreign or (names and MARKER not in names):
+            raise RunError(
+                f"{self.name} is not empty, and is not a tunesmith run.",
+                "Name a new or empty folder with -o.",
+            )
+        if not overwrite and (self._result() or SUMMARY in names):
             raise RunError(
                 f"{self.name} holds the result of an earlier run.",
                 "Name another folder with -o, or replace that run with --overwrite.",
             )
-        elif not overwrite and checkpoints.listed(self.checkpoints):
+        if not overwrite and (checkpoints.listed(self.checkpoints) or "checkpoints" in names):
             raise RunError(
                 f"{self.name} holds a run that has not finished.",
                 f"Go on with `tunesmith resume {self.name}`, or start again with --overwrite.",
             )
+        if self._mirror:
+            self._mirror.remote.check_writable()
+
+    def fetch(self) -> "RunFolder":
+        """If it is at a URL, bring the local copy up to date. The same goes for `send`."""
+        if self._mirror:
+            with storage.explained(self.path, "or point TUNESMITH_CACHE at another folder"):
+                self._mirror.fetch()
+        return self
+
+    def send(self, keep: int) -> None:
+        """Begin an upload, after which `keep` checkpoints stay."""
+        if self._mirror:
+            self._mirror.send(keep)
+
+    def send_and_wait(self) -> None:
+        if self._mirror and self.config.exists():
+            self._mirror.send(self.read_settings().keep_checkpoints)
+            self._mirror.wait()
+
+    def windows(self, for_other_hosts: bool) -> str:
+        """Where a stream's tokens wait."""
+        root = self.name.rstrip("/") if self.is_remote and for_other_hosts else self.path
+        return f"{root}/{WINDOWS}"
 
     def would_replace(self, path: Path) -> bool:
-        return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in _OURS)
+        return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in OURS)
 
     @contextmanager
     def requested(self, settings: Settings | None) -> Iterator[None]:
@@ -105,7 +136,7 @@ class RunFolder:
         was_ours = self.is_ours
         with self.locked():
             try:
-                (self.path / _MARKER).touch()
+                (self.path / MARKER).touch()
                 if settings:
                     storage.write_text(self.request, settings.to_yaml())
                 yield
@@ -113,7 +144,7 @@ class RunFolder:
                 self.request.unlink(missing_ok=True)
                 if not (was_ours or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
-                        for name in (*_OURS, _MARKER, _LOCK):
+                        for name in (*OURS, MARKER, _LOCK):
                             storage.remove(self.path / name)
                         for path in made:
                             path.rmdir()
@@ -144,14 +175,19 @@ class RunFolder:
 
     def clear(self) -> None:
         """Make room for a new run. Files that the user has put here stay."""
-        for name in _OURS:
+        if self._mirror:
+            self._mirror.clear()
+        for name in OURS:
             storage.remove(self.path / name)
+        storage.write_text(self.path / MARKER, uuid.uuid4().hex)
         self.sweep()
 
     def sweep(self) -> None:
         """Delete what a killed process left half-written."""
         for folder in (self.path, self.checkpoints):
             storage.remove_partial(folder)
+        if self._mirror:
+            self._mirror.sweep()
 
     def write_settings(self, settings: RunSettings) -> None:
         storage.write_text(self.config, settings.to_yaml())
@@ -169,11 +205,11 @@ class RunFolder:
             )
 
     def write_summary(self, summary: Summary) -> None:
-        storage.write_json(self.path / "summary.json", {"format": FORMAT, **asdict(summary)})
+        storage.write_json(self.path / SUMMARY, {"format": FORMAT, **asdict(summary)})
 
     def read_summary(self) -> Summary | None:
         try:
-            values = json.loads((self.path / "summary.json").read_bytes())
+            values = json.loads((self.path / SUMMARY).read_bytes())
             summary = Summary(**{field.name: values[field.name] for field in fields(Summary)})
         except (FileNotFoundError, ValueError, KeyError):
             return None
@@ -196,6 +232,17 @@ class RunFolder:
 
     def _result(self) -> Path | None:
         return next((p for name in RESULTS.values() if (p := self.path / name).is_dir()), None)
+
+
+def fetch_target(target: str) -> str:
+    """A run, a checkpoint or a model at a URL, as a folder here. Any other is left as it is."""
+    if not remote.is_url(target):
+        return target
+    if (run := RunFolder(target).fetch()).config.exists():
+        return str(run.path)
+    if (folder := remote.download(target)) is None:
+        raise RunError(f"{target}: there is nothing there.", "Check the URL.")
+    return str(folder)
 
 
 def find_weights(target: str) -> str:

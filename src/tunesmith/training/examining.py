@@ -63,7 +63,7 @@ class InTraining:
 def questions_for(draft: Draft) -> list[Answer]:
     """What the model is asked before and after."""
     settings, chat, context = draft.settings, draft.chat, draft.base.context
-    usual = 0 if draft.plan.levers.stream_layers else _SAMPLES
+    usual = 0 if draft.plan.levers.stream_layers or draft.plan.levers.shard else _SAMPLES
     examples = draft.held_out if len(draft.held_out) else Subset.whole(draft.data.train)
     return [
         *recall.from_examples(

@@ -3,12 +3,14 @@
 import logging
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from tunesmith.data.packing import Batch
 from tunesmith.errors import TrainingError
 from tunesmith.hardware.memory import is_out_of_memory
+from tunesmith.hardware.team import ALONE, Team
 from tunesmith.models.layers import Dropout
 from tunesmith.models.paths import Path
 from tunesmith.ops.pack import Pack
@@ -35,6 +37,7 @@ class State:
     skipped_in_a_row: int = 0
     scores_before: dict[str, float] = field(default_factory=dict)
     peak_memory_bytes: int = 0
+    stream: dict[str, Any] | None = None  # where in it the next step begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,7 @@ class Learner:
     max_grad_norm: float
     state: State
     has_adapter: bool = False
+    team: Team = ALONE
     _first_scale: float | None = None  # of a step that is being taken again
 
     def accumulate(self, pack: Pack, batch: Batch) -> Tensor:
@@ -78,6 +82,8 @@ class Learner:
     def update(self, batch: Batch, loss: float) -> StepRecord | None:
         """None if the gradient overflowed fp16, and the step should be taken again."""
         state, rate = self.state, self.schedule.rate(batch.step)
+        self.optimizer.collect_gradients()
+        loss, computed = self.team.total(loss, sum(len(pack.ids) for pack in batch.packs))
         norm = self.optimizer.gradient_norm() / state.loss_scale
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite:
@@ -94,7 +100,7 @@ class Learner:
         self._first_scale = None
         self._count(batch, finite)
         norms = (norm, self.optimizer.parameter_norm())
-        tokens = (batch.tokens, batch.trained_tokens, batch.computed_tokens)
+        tokens = (batch.tokens, batch.trained_tokens, int(computed))
         return StepRecord(batch.step, loss, rate, *norms, state.loss_scale, *tokens, not finite)
 
     def _step(self, rate: float, gradient_factor: float) -> None:

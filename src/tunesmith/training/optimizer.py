@@ -1,17 +1,21 @@
 """AdamW on fp32 weights. Its state lives on the device or on the host, in 32 bits or in 8."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tunesmith.models.sources import open_tensors
+from tunesmith.hardware.team import ALONE, Team
+from tunesmith.models import sharding
+from tunesmith.models.weights import mapped_tensors
+from tunesmith.models.writing import write_tensors
 from tunesmith.ops.quantizing import bitsandbytes
 
 _HOST = torch.device("cpu")
+_STEM = "optimizer"
 _STAYS = ("step", "qmap1", "qmap2")  # tiny, and the maps are shared by all parameters
 
 
@@ -23,7 +27,13 @@ class Optimizer:
         kind: str = "adamw",
         betas: Sequence[float] = (0.9, 0.999),
         epsilon: float = 1e-8,
+        team: Team = ALONE,
     ) -> None:
+        """Of sharded `parameters` it updates this worker's rows, as plain tensors."""
+        self._held, self._team = parameters, team
+        self._is_sharded = any(map(sharding.is_a_share, parameters.values()))
+        if self._is_sharded:
+            parameters = {name: nn.Parameter(sharding.local(p)) for name, p in parameters.items()}
         self.parameters = parameters
         self._offloaded = False
         groups: list[dict[str, Any]] = [
@@ -50,12 +60,25 @@ class Optimizer:
                     self._start_state(parameter, group_index, index)
                 self._move_state(parameter, _HOST if offloaded else parameter.device)
 
-    def gradient_norm(self) -> float:
-        return float(torch.nn.utils.get_total_norm(self._gradients()))
+    def collect_gradients(self) -> None:
+        """Sum them over the workers, after a step's last pack. FSDP has done so for its own."""
+        if self._is_sharded:
+            for name, held in self._held.items():
+                grad = held.grad
+                self.parameters[name].grad = None if grad is None else sharding.local(grad)
+        elif self._team.size > 1:
+            parameters = self.parameters.values()
+            used = self._team.most(*(p.grad is not None for p in parameters))
+            for parameter, is_used in zip(parameters, used, strict=True):
+                if is_used and parameter.grad is None:  # this worker had no example
+                    parameter.grad = torch.zeros_like(parameter)
+            self._team.add_up(self._gradients())
 
-    @torch.no_grad()
+    def gradient_norm(self) -> float:
+        return self._norm(self._gradients())
+
     def parameter_norm(self) -> float:
-        return float(torch.nn.utils.get_total_norm(list(self.parameters.values())))
+        return self._norm(list(self.parameters.values()))
 
     def step(self, rate: float, gradient_factor: float) -> None:
         if gradient_factor != 1:
@@ -81,22 +104,33 @@ class Optimizer:
         """Their memory is kept, so that every step has the same peak."""
         self._adamw.zero_grad(set_to_none=False)
 
-    def save(self, path: Path) -> None:
-        tensors = {
-            f"{name}/{kind}": torch.as_tensor(value).clone() if kind in _STAYS else value
-            for name, parameter in self.parameters.items()
-            for kind, value in self._adamw.state[parameter].items()
-        }
-        save_file(tensors, path)
+    def save(self, folder: Path | None) -> None:
+        """Whole, so that any number of workers can go on from it."""
+        write_tensors(folder, _STEM, self._whole_state())
 
-    def restore(self, path: Path) -> None:
+    def restore(self, folder: Path) -> None:
         """Into the state that `place` has made."""
-        with open_tensors(path) as file:
-            for name, parameter in self.parameters.items():
-                state = self._adamw.state[parameter]
-                for kind, value in state.items():
-                    saved = file.get_tensor(f"{name}/{kind}")
-                    state[kind] = value.copy_(saved) if isinstance(value, Tensor) else saved.item()
+        for path in folder.glob(f"{_STEM}*.safetensors"):
+            for key, saved in mapped_tensors(path):
+                name, _, kind = key.rpartition("/")
+                state = self._adamw.state[self.parameters[name]]
+                if kind not in _STAYS:
+                    saved = sharding.own_rows(saved, self._held[name])
+                is_a_tensor = isinstance(state[kind], Tensor)
+                state[kind] = state[kind].copy_(saved) if is_a_tensor else saved.item()
+
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            for kind, value in self._adamw.state[parameter].items():
+                if kind in _STAYS:
+                    yield f"{name}/{kind}", torch.as_tensor(value).to(_HOST, copy=True)
+                else:
+                    yield f"{name}/{kind}", sharding.gathered(value, self._held[name])
+
+    @torch.no_grad()
+    def _norm(self, tensors: Sequence[Tensor]) -> float:
+        norm = float(torch.nn.utils.get_total_norm(tensors))
+        return math.sqrt(self._team.total(norm * norm)[0]) if self._is_sharded else norm
 
     def _start_state(self, parameter: nn.Parameter, group_index: int, index: int) -> None:
         state, group = self._adamw.state, self._adamw.param_groups[group_index]

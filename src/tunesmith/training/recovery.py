@@ -35,6 +35,11 @@ class Recovery:
             except Exception as error:
                 if not memory.is_out_of_memory(error):
                     raise
+                if self.job.workers > 1:  # the others are halfway through a step
+                    raise FitError(
+                        "A worker ran out of memory.",
+                        "Go on with `tunesmith resume` and a lower --memory, or more --devices.",
+                    ) from None
                 if matmul.give_up_onednn(error):
                     log.warning("oneDNN is now off, which is slower. Resuming turns it on again.")
             # Only out here has the traceback let go of the failed attempt's tensors.

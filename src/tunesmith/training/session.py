@@ -2,24 +2,29 @@
 
 import logging
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunesmith import progress, storage
-from tunesmith.errors import Interrupted
+from tunesmith.data.windows import Windows
+from tunesmith.errors import DataError, Interrupted
 from tunesmith.evaluation import recall
 from tunesmith.exporting.metadata import Metadata
 from tunesmith.hardware import memory
+from tunesmith.hardware.team import ALONE, Team
+from tunesmith.models.paths import Path
 from tunesmith.planning import estimate
 from tunesmith.planning.drafting import Draft
-from tunesmith.runs import answers, checkpoints
-from tunesmith.runs.folder import RESULTS, RunFolder, Summary
+from tunesmith.runs import answers
+from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.metrics import Metrics, recording
-from tunesmith.training import examining, signals
+from tunesmith.training import examining, feeding, signals
 from tunesmith.training.examining import Figures
+from tunesmith.training.keeping import Keeper
 from tunesmith.training.learner import FIRST_FP16_SCALE, Learner, State, StepRecord
 from tunesmith.training.loop import train_steps
 from tunesmith.training.optimizer import Optimizer
@@ -32,33 +37,34 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_OPTIMIZER = "optimizer.safetensors"
 _DRIFT = 1.15  # past the planned peak; emptying the allocator after each step costs a third
-_SAVE_SECONDS = 120
-_SAVE_SHARE = 0.05  # of the run's time, at most, when `checkpoint_every` is left open
 
 
 class Session:
     """One process's part of a run, from the start or from a checkpoint to the end."""
 
-    def __init__(self, folder: RunFolder, draft: Draft, tasks: "Tasks | None") -> None:
+    def __init__(
+        self, folder: RunFolder, draft: Draft, tasks: "Tasks | None", team: Team = ALONE
+    ) -> None:
         """Loads the weights."""
-        self.folder, self.draft, self.tasks = folder, draft, tasks
-        self.batches, self.settings = draft.batches, draft.settings
+        self.folder, self.draft, self.tasks, self.team = folder, draft, tasks, team
+        packer = replace(draft.batches.packer, team=team, in_step=draft.plan.levers.shard)
+        self.batches, self.settings = replace(draft.batches, packer=packer), draft.settings
         is_new = self.settings.from_scratch
-        if not is_new:
-            self.settings = self.settings.model_copy(update={"revision": draft.base.revision()})
         chats = draft.data.train.has_chats or not (draft.chat.is_plain or is_new)
         if chats and draft.chat.is_plain:
             log.info("The model has no chat template. It gets a plain one, saved with the result.")
         self.trainee = new_trainee(
             self.settings, Metadata(draft.base, draft.chat, chats), draft.compute
         )
-        self._saved_step, self._save_at = 0, 0.0
+        self._stop = threading.Event()
+        self._windows: Windows | None = None
         self._figures: Figures | None = None  # of the weights as they are now
         self._recovery = Recovery(draft.job, draft.plan, draft.compute.device)
+        path = draft.path(self.trainee.model, draft.compute)  # it swaps modules, so it comes first
         self._recovery.attempt(self._place_weights)
-        self.learner = self._new_learner()
+        self.learner = self._new_learner(path)
+        self.keeper = Keeper(folder, self.settings, self.trainee, self.learner)
         self._recovery.attempt(self._follow_plan)
 
     def _place_weights(self) -> None:
@@ -79,10 +85,10 @@ class Session:
         self._follow_plan()
         self.folder.write_settings(self.settings)
 
-    def _new_learner(self) -> Learner:
+    def _new_learner(self, path: Path) -> Learner:
         settings, compute = self.settings, self.draft.compute
         return Learner(
-            self.draft.path(self.trainee.model, compute),
+            path,
             self.trainee.dropout,
             Optimizer(
                 self.trainee.parameters,
@@ -90,63 +96,77 @@ class Session:
                 settings.optimizer,
                 settings.betas,
                 settings.epsilon,
+                self.team,
             ),
             Schedule.of(settings, self.batches.steps),
             settings.max_grad_norm,
             State(loss_scale=FIRST_FP16_SCALE if compute.precision == "fp16" else 1.0),
             has_adapter=self.trainee.adapter is not None,
+            team=self.team,
         )
 
-    def restore(self, checkpoint: Path) -> None:
-        self.trainee.restore(checkpoint / RESULTS[self.settings.method])
-        self.learner.optimizer.restore(checkpoint / _OPTIMIZER)
-        self.learner.state = State(**checkpoints.read_state(checkpoint))
-        self._saved_step = self.learner.state.step
-
-    def run(self) -> Summary:
-        self.folder.write_settings(self.settings)
-        state = self.learner.state
-        with signals.deferred() as check:
+    def run(self, stop: threading.Event) -> Summary:
+        """Once `stop` is set, it saves and raises Interrupted."""
+        self._stop, state = stop, self.learner.state
+        if self.settings.stream:
+            self._windows = feeding.windows_for(self.folder, self.draft, state, self.team)
+            self.batches = replace(self.batches, feed=self._windows.examples)
+        with signals.deferred(stop):
             try:
                 if not state.step:
-                    state.scores_before = self._evaluate(check)
-                    self._answer("before", check)
+                    state.scores_before = self._evaluate()
+                    self._answer("before")
                 before = {"step": 0, **state.scores_before}
-                with recording(self.folder.path, state.step, before) as metrics:
-                    self._recovery.attempt(lambda: self._train(metrics, check), self._change_plan)
-                return self._finish(check)
+                writing = recording(self.folder.path, state.step, before)
+                with writing if self.team.leads else nullcontext() as metrics:
+                    self._recovery.attempt(lambda: self._train(metrics), self._change_plan)
+                return self._finish()
+            except DataError:  # a stream has failed, between two steps
+                if self.team.size == 1:
+                    self.keeper.save_checkpoint()
+                raise
             except Interrupted:
                 self.learner.optimizer.clear_gradients()
-                self._save()
+                self.keeper.save_checkpoint()
                 raise Interrupted(
                     f"Stopped and saved after step {state.step} of {self.batches.steps}.\n"
                     f"Go on with: tunesmith resume {self.folder.name}"
                 ) from None
 
-    def _train(self, metrics: Metrics, check: Callable[[], None]) -> None:
-        state, steps = self.learner.state, self.batches.steps
+    def _train(self, metrics: Metrics | None) -> None:
+        state, steps, every = self.learner.state, self.batches.steps, self.settings.eval_every
         began = time.monotonic() - state.seconds
-        self._save_at = time.monotonic() + _SAVE_SECONDS
         with progress.task("Training", steps, state.step) as task:
-            for record, seconds in _timed(train_steps(self.learner, self.batches, check)):
+            for record, seconds in _timed(train_steps(self.learner, self.batches, self._check)):
                 state.seconds = time.monotonic() - began
                 self._figures, row = None, self._row(record, seconds)
                 self._after_step(record)
                 task.advance(detail=self._describe(row))
                 try:
-                    if _is_due(record.step, self.settings.eval_every) or record.step == steps:
-                        self._figures = self._evaluate(check)
+                    if (every and record.step % every == 0) or record.step == steps:
+                        self._figures = self._evaluate()
                 finally:
-                    metrics.add(row | (self._figures or {}))
+                    if metrics:
+                        metrics.add(row | (self._figures or {}))
                 # Weights that have just given a NaN must not push out the last good ones.
-                if self._save_is_due(record.step) and not record.skipped:
-                    metrics.sync()
-                    self._save()
+                if self.keeper.is_due() and not record.skipped:
+                    if metrics:
+                        metrics.sync()
+                    self.keeper.save_checkpoint()
+                if self.team.size > 1 and self.team.any(self._stop.is_set()):
+                    raise Interrupted
+
+    def _check(self) -> None:
+        """Before any pack. Several workers can agree to stop only between steps."""
+        if self._stop.is_set() and self.team.size == 1:
+            raise Interrupted
 
     def _after_step(self, record: StepRecord) -> None:
         plan = self._recovery.plan
         limit = min(plan.budget_bytes, int(_DRIFT * plan.peak_memory_bytes))
         memory.keep_below(self.draft.compute.device, limit)
+        if self._windows:
+            self.learner.state.stream = self._windows.bookmark()
         if record.step == 1 and self.trainee.adapter:
             branches = self.trainee.adapter.branches.items()
             if idle := [name for name, branch in branches if branch.b.grad is None]:
@@ -155,22 +175,21 @@ class Session:
                     "did not call them. Leave them out of --target-modules."
                 )
 
-    def _finish(self, check: Callable[[], None]) -> Summary:
+    def _finish(self) -> Summary:
         state = self.learner.state
-        figures = self._evaluate(check) if self._figures is None else self._figures
+        figures = self._evaluate() if self._figures is None else self._figures
         after = figures.get("eval_loss")
-        if not self._weights_are_finite() or not math.isfinite(after or 0):
+        if not self.keeper.weights_are_finite() or not math.isfinite(after or 0):
             raise self.learner.diverged("the weights or the held-out loss are not finite")
-        asked = self._answer("after", check)
+        asked = self._answer("after")
         recalled, leaked = (recall.shares(asked, kind) for kind in ("question", "other"))
-        with storage.staged(self.folder.path / RESULTS[self.settings.method]) as result:
-            self.trainee.save(result)
+        self.keeper.save_result()
         plan = self._recovery.plan
         summary = Summary(
             steps=state.step,
             tokens=state.tokens,
             train_seconds=state.seconds,
-            peak_memory_bytes=self._peak_memory(),
+            peak_memory_bytes=self.keeper.peak_memory(),
             planned_memory_bytes=plan.peak_memory_bytes,
             eval_loss_before=state.scores_before.get("eval_loss"),
             eval_loss_after=after,
@@ -187,55 +206,33 @@ class Session:
             next_line_after=figures.get("eval_next_line"),
             memory_plan=asdict(estimate.training(self.draft.job, plan.levers, plan.keep_pages)),
         )
-        self.folder.write_summary(summary)
+        if self.team.leads:
+            self.folder.write_summary(summary)
         return summary
 
-    def _evaluate(self, check: Callable[[], None]) -> Figures:
+    def _evaluate(self) -> Figures:
         figures = self._recovery.attempt(
-            lambda: examining.examine(self.draft, self.tasks, self._engine(), check),
+            lambda: examining.examine(self.draft, self.tasks, self._engine(), self._check),
             self._change_plan,
         )
         examining.tell(figures, self.learner.state.step)
         return figures
 
-    def _answer(self, when: str, check: Callable[[], None]) -> list[answers.Answer]:
+    def _answer(self, when: str) -> list[answers.Answer]:
         draft, asked = self.draft, answers.read(self.folder.answers)
         replies = self._recovery.attempt(
-            lambda: recall.ask(self._engine(), draft.chat, asked, draft.base.context, check),
+            lambda: recall.ask(self._engine(), draft.chat, asked, draft.base.context, self._check),
             self._change_plan,
         )
         changes: list[dict[str, Any]] = [{when: reply} for reply in replies]
         asked = [replace(one, **change) for one, change in zip(asked, changes, strict=True)]
-        answers.write(self.folder.answers, asked)
+        if self.team.leads:
+            answers.write(self.folder.answers, asked)
         return asked
 
     def _engine(self) -> examining.InTraining:
         room = estimate.cache_room(self.draft.job, self._recovery.plan.levers)
         return examining.InTraining(self.learner.path, self.batches.packer, room)
-
-    def _save_is_due(self, step: int) -> bool:
-        if self.settings.checkpoint_every is None:
-            return step == self.batches.steps or time.monotonic() >= self._save_at
-        return _is_due(step, self.settings.checkpoint_every)
-
-    def _save(self) -> None:
-        state, began = self.learner.state, time.monotonic()
-        if state.step == self._saved_step or not self._weights_are_finite():
-            return
-        state.peak_memory_bytes = self._peak_memory()
-        root, keep = self.folder.checkpoints, self.settings.keep_checkpoints
-        with checkpoints.saving(root, state.step, asdict(state), keep) as checkpoint:
-            self.trainee.save(checkpoint / RESULTS[self.settings.method])
-            self.learner.optimizer.save(checkpoint / _OPTIMIZER)
-        self._saved_step, now = state.step, time.monotonic()
-        self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
-
-    def _weights_are_finite(self) -> bool:
-        return all(p.detach().sum().isfinite() for p in self.trainee.parameters.values())
-
-    def _peak_memory(self) -> int:
-        now = memory.peak_bytes(self.learner.path.compute.device)
-        return max(now, self.learner.state.peak_memory_bytes)
 
     def _row(self, record: StepRecord, seconds: float) -> Figures:
         row, job = asdict(record), self.draft.job
@@ -243,14 +240,15 @@ class Session:
         if not record.skipped:
             del row["skipped"]
         row["tokens_per_second"] = record.tokens / seconds
-        return row | {"matmul_share": flops / seconds / job.machine.flops}
+        return row | {"matmul_share": flops / seconds / job.machine.flops / job.workers}
 
     def _describe(self, row: Figures) -> str:
         scale = "  scale {loss_scale:g}" if self.settings.precision == "fp16" else ""
         text = "loss {loss:.3f}  rate {learning_rate:.1e}  grad {grad_norm:.2f}  "
         text += "weights {param_norm:.1f}" + scale
         text += "  {tokens_per_second:,.0f} tokens/s  {matmul_share:.0%} of peak  "
-        return text.format_map(row) + storage.format_bytes(self._peak_memory())
+        peak = memory.peak_bytes(self.draft.compute.device)
+        return text.format_map(row) + storage.format_bytes(peak)
 
 
 def _timed(records: Iterator[StepRecord]) -> Iterator[tuple[StepRecord, float]]:
@@ -259,7 +257,3 @@ def _timed(records: Iterator[StepRecord]) -> Iterator[tuple[StepRecord, float]]:
     for record in records:
         yield record, time.perf_counter() - began
         began = time.perf_counter()
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0

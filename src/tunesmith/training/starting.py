@@ -2,34 +2,54 @@
 
 import logging
 import shutil
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
-import numpy as np
-
-from tunesmith import progress, storage
-from tunesmith.config import LEVERS, RunSettings, Settings, combine
+from tunesmith import storage
+from tunesmith.config import LEVERS, ResumeOptions, RunSettings, Settings, combine
 from tunesmith.data import health
-from tunesmith.data.blocks import Blocks
-from tunesmith.data.ordering import Subset
-from tunesmith.data.sources import Source, as_given, find_eval_sources, require_sources
+from tunesmith.data.objects import MapRecord
+from tunesmith.data.sources import Data, Source, as_given, find_eval_sources, find_training_sources
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import DataError, RunError
+from tunesmith.data.streams import Stream
+from tunesmith.errors import ConfigError, DataError, Interrupted, RunError, StorageError
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import DTYPES, Compute, choose_device
+from tunesmith.hardware.memory import CPU
+from tunesmith.hardware.team import ALONE, Team
+from tunesmith.models.loading import build_skeleton
 from tunesmith.models.targets import Target, find_target
+from tunesmith.models.weights import WeightFiles
 from tunesmith.planning import scratch
-from tunesmith.planning.drafting import Draft, complete, draft_run
+from tunesmith.planning.drafting import Draft, Elsewhere, complete, draft_run
 from tunesmith.planning.encoding import chat_format, unlearned_markers
 from tunesmith.planning.resolving import portable
 from tunesmith.planning.tokens import RunData
 from tunesmith.runs import answers, checkpoints, logbook
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.training import examining
+from tunesmith.training.announcing import announce
+from tunesmith.training.feeding import feeding
 from tunesmith.training.session import Session
 
 log = logging.getLogger(__name__)
+
+
+class Crew(Protocol):
+    """Workers other than this process alone. Each calls `take_part` on a run that is ready."""
+
+    @property
+    def elsewhere(self) -> Elsewhere | None: ...
+
+    def run(self, folder: RunFolder, settings: RunSettings) -> None: ...
+
+
+Hire = Callable[[Settings], AbstractContextManager[Crew | None]]
 
 
 def start(
@@ -38,21 +58,28 @@ def start(
     asked: Settings,
     folder: RunFolder,
     overwrite: bool,
+    hire: Hire,
 ) -> Summary:
-    again = "then run the command again"
+    again, stream = "then run the command again", sources[0].stream
+    if stream and not asked.max_steps:
+        raise ConfigError("A stream has no known end.", "Say how long to train with --max-steps.")
+    asked = asked.model_copy(update={"stream": stream is not None})
     with logbook.keeping() as book, storage.explained(folder.name, again):
         folder.check_free(overwrite)
-        with folder.requested(_request(sources, eval_sources, asked)):
+        with folder.requested(_request(sources, eval_sources, asked)), hire(asked) as crew:
             folder.check_free(overwrite)  # another process may have finished here meanwhile
-            tasks = load_tasks(asked)
-            draft = draft_run(sources, eval_sources, asked)
+            tasks, elsewhere = load_tasks(asked), crew.elsewhere if crew else None
+            draft = draft_run(sources, eval_sources, asked, elsewhere)
             _check_start(draft, folder)
             if _finds_unlearned_markers(draft):
-                draft = draft_run(sources, eval_sources, asked)
+                draft = draft_run(sources, eval_sources, asked, elsewhere)
                 _check_start(draft, folder)
             questions = examining.questions_for(draft)
-            _announce(draft)
-            session = Session(folder, draft, tasks)
+            announce(draft)
+            draft = _with_revision(draft)
+            if crew and not (elsewhere or draft.settings.from_scratch):
+                WeightFiles(draft.base, build_skeleton(draft.base.config))  # fetches and checks
+            worker = crew or Session(folder, draft, tasks)
 
             # An earlier run goes only now, when nothing is left that could refuse this one.
             folder.clear()
@@ -66,43 +93,138 @@ def start(
                 with storage.staged(folder.architecture) as copy:
                     shutil.copytree(draft.base.repository.folder, copy, dirs_exist_ok=True)
             with _resumable(folder):
-                return session.run()
+                return _go(folder, draft, worker, stream)
 
 
-def resume(folder: RunFolder, device: str | None, memory: str | None, keep_data: bool) -> Summary:
-    if folder.is_ours and folder.request.exists():  # killed before it began
-        asked = combine(folder.request, {"device": device, "memory": memory})
-        sources = require_sources(asked.data, asked)
+def resume(
+    folder: RunFolder,
+    options: ResumeOptions,
+    hire: Hire,
+    data: Data | None = None,
+    map_record: MapRecord | None = None,
+) -> Summary:
+    """`data` is the stream that the run began with, if that came from Python."""
+    if folder.fetch().is_ours and folder.request.exists():  # killed before it began
+        asked = combine(folder.request, options.changes)
+        sources = find_training_sources(asked.data, asked)
         eval_sources = find_eval_sources(asked.data, asked.eval_data, asked)
-        return start(sources, eval_sources, asked, folder, overwrite=True)
+        return start(sources, eval_sources, asked, folder, True, hire)
     settings = folder.read_settings()
     if summary := folder.read_summary():
         log.info(f"{folder.name} has already finished.")
         return summary
-    with logbook.keeping() as book, _resumable(folder), folder.locked():
+    changes = {
+        name: value for name, value in options.changes.items() if value != getattr(settings, name)
+    }
+    settings = settings.model_copy(update=changes)
+    with logbook.keeping() as book, _resumable(folder), folder.locked(), hire(settings) as crew:
         book.write_to(folder.log)
         folder.sweep()
-        held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
-        data = RunData(TokenStore(folder.train_tokens), held_out)
-        if not keep_data:
-            _check_unchanged(data, folder)
-        target, tasks = _start_again(settings, folder), load_tasks(settings)
-        compute = _compute_again(settings, device)
-        where = {"device": compute.device.type, "matmul": compute.matmul}
-        where |= {"memory": memory} if memory else {}
-        open_again = settings.model_copy(update=where | dict.fromkeys(LEVERS))
-        chat = chat_format(target, data.train.recipe.template)
-        draft = None if device or memory else complete(settings, target.base, chat, data, compute)
+        stream = _stream_again(folder, settings, data, map_record)
+        if not options.keep_data:
+            _check_unchanged(_data_of(folder), folder)
+        elsewhere = crew.elsewhere if crew else None
+        draft = None if changes else _draft_again(folder, settings, elsewhere)
         # Other levers would change the rounding, so the frozen ones may use up the margin.
         if draft is None or draft.plan.peak_memory_bytes > draft.plan.budget_bytes:
-            draft = complete(open_again, target.base, chat, data, compute)
+            open_again = settings.model_copy(update=dict.fromkeys(LEVERS))
+            draft = _draft_again(folder, open_again, elsewhere)
             draft.plan.require_fit()
-        _announce(draft)
-        session = Session(folder, draft, tasks)
-        if checkpoint := checkpoints.newest(folder.checkpoints):
-            session.restore(checkpoint)
+        announce(draft)
+        return _go(folder, draft, crew or _restored(folder, draft, ALONE), stream)
+
+
+def take_part(folder: RunFolder, team: Team, stop: threading.Event) -> Summary:
+    """One worker's part, from the newest checkpoint. The settings already hold every lever."""
+    if team.leads:
+        folder.fetch().send_and_wait()  # after a failure, it may have more than was uploaded
+    team.wait()
+    if not folder.fetch().config.exists():
+        raise RunError(
+            f"Worker {team.rank} does not see {folder.name}.",
+            "Name a folder that all hosts share with -o, or a URL such as s3://bucket/run.",
+        )
+    settings = folder.read_settings().model_copy(update={"devices": team.size})
+    if summary := folder.read_summary():
+        return summary
+    with _resumable(folder):
+        session = _restored(folder, _draft_again(folder, settings, None), team)
+        with _uploading(folder) if team.leads else nullcontext():
+            return session.run(stop)
+
+
+def _go(folder: RunFolder, draft: Draft, worker: Crew | Session, stream: Stream | None) -> Summary:
+    folder.write_settings(worker.settings if isinstance(worker, Session) else draft.settings)
+    if isinstance(worker, Session):
+        folder.send(draft.settings.keep_checkpoints)
+        with _uploading(folder), feeding(folder, draft, stream):
+            return worker.run(threading.Event())
+    folder.send_and_wait()
+    with feeding(folder, draft, stream):
+        worker.run(folder, draft.settings)
+    summary = folder.fetch().read_summary()
+    assert summary
+    return summary
+
+
+@contextmanager
+def _uploading(folder: RunFolder) -> Iterator[None]:
+    """However it ends, what has been saved is at the run's URL by then."""
+    try:
+        yield
+    except (Exception, Interrupted):
+        with suppress(StorageError):  # it has been warned of, and is not why the run stopped
+            folder.send_and_wait()
+        raise
+    folder.send_and_wait()
+
+
+def _restored(folder: RunFolder, draft: Draft, team: Team) -> Session:
+    session = Session(folder, draft, load_tasks(draft.settings), team)
+    if checkpoint := checkpoints.newest(folder.checkpoints):
+        session.keeper.restore(checkpoint)
         log.info(f"Resuming after step {session.learner.state.step}.")
-        return session.run()
+    return session
+
+
+def _data_of(folder: RunFolder) -> RunData:
+    held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
+    return RunData(TokenStore(folder.train_tokens), held_out)
+
+
+def _draft_again(folder: RunFolder, settings: RunSettings, elsewhere: Elsewhere | None) -> Draft:
+    data, target = _data_of(folder), _start_again(settings, folder)
+    if elsewhere:
+        compute, machine = Compute(CPU, "fp32"), elsewhere(settings, None)
+        place = {"device": machine.kind, "matmul": machine.matmul}
+    else:
+        compute = _compute_again(settings)
+        place = {"device": compute.device.type, "matmul": compute.matmul}
+    chat = chat_format(target, data.train.recipe.template)
+    return complete(settings.model_copy(update=place), target.base, chat, data, compute, elsewhere)
+
+
+def _stream_again(
+    folder: RunFolder, settings: RunSettings, data: Data | None, map_record: MapRecord | None
+) -> Stream | None:
+    if not settings.stream:
+        if data is not None:
+            raise ConfigError(f"{folder.name} has its own copy of the data.", "Leave `data` out.")
+        return None
+    if data is None and not settings.data:
+        raise DataError(
+            f"{folder.name} trains on a stream that came from Python.",
+            f"Give the same one again: tunesmith.resume({folder.name!r}, data=stream)",
+        )
+    given = settings.data if data is None else data
+    return find_training_sources(given, settings, map_record)[0].stream
+
+
+def _with_revision(draft: Draft) -> Draft:
+    if draft.settings.from_scratch:
+        return draft
+    pinned = draft.settings.model_copy(update={"revision": draft.base.revision()})
+    return replace(draft, settings=pinned)
 
 
 def _start_again(settings: RunSettings, folder: RunFolder) -> Target:
@@ -150,40 +272,9 @@ def _check_start(draft: Draft, folder: RunFolder) -> None:
     storage.require_space(folder.path, draft.plan.disk_bytes["run"], "The run", remedy)
 
 
-def _announce(draft: Draft) -> None:
-    settings, plan, batches = draft.settings, draft.plan, draft.batches
-    examples = batches.examples
-    method: str = "from scratch" if settings.from_scratch else settings.method
-    method += f" on {settings.quantize} weights" if settings.quantize else ""
-    lines = [
-        f"Training {plan.trainable_parameters:,} weights ({method}) on the {draft.path.name} "
-        f"path: {draft.compute}.",
-        f"{health.count(batches.steps, 'step')} of {batches.batch_size} from "
-        f"{health.count(len(examples), 'block' if settings.from_scratch else 'example')}, with "
-        f"{len(draft.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
-        f"Plan: {storage.format_bytes(plan.peak_memory_bytes)} of "
-        f"{storage.format_bytes(plan.budget_bytes)}, about {progress.rough(plan.seconds or 0)}, "
-        f"with {plan.describe_levers()}.",
-    ]
-    if settings.weights:
-        lines += _describe_mix(examples.source if isinstance(examples, Blocks) else examples)
-    log.info("\n".join(lines + plan.suggestions))
-
-
-def _describe_mix(examples: Subset) -> list[str]:
-    files, numbers = examples.store.column("file"), examples.numbers
-    parts = np.array([report.part for report in examples.store.files])[files[numbers]]
-    names = {report.part: report.name for report in reversed(examples.store.files)}
-    return [
-        f"{names[part]}: {np.mean(parts == part):.0%} of an epoch, with each example "
-        f"{np.sum(parts == part) / len(np.unique(numbers[parts == part])):.3g} times."
-        for part in np.unique(parts)
-    ]
-
-
-def _compute_again(settings: RunSettings, device: str | None) -> Compute:
+def _compute_again(settings: RunSettings) -> Compute:
     """As the run was frozen, but with the default matmul if that one does not work here."""
-    place = choose_device(device or settings.device)
+    place = choose_device(settings.device)
     works = settings.matmul in matmul.rates(place, DTYPES[settings.precision])
     return Compute(place, settings.precision, settings.matmul if works else "torch")
 

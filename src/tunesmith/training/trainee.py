@@ -11,13 +11,12 @@ from torch import nn
 from tunesmith.config import RunSettings
 from tunesmith.exporting.metadata import Metadata
 from tunesmith.hardware.devices import Compute
-from tunesmith.models import adapters
+from tunesmith.models import adapters, sharding
 from tunesmith.models.layers import Dropout
-from tunesmith.models.loading import quietly
 from tunesmith.models.placement import Placement
 from tunesmith.models.sources import Repository, open_model
 from tunesmith.models.weights import WeightFiles
-from tunesmith.storage import SHARD_BYTES
+from tunesmith.models.writing import as_stored, write_tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,19 +32,24 @@ class Trainee:
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        return {name: p for name, p in self._all_parameters().items() if p.requires_grad}
 
-    def save(self, folder: Path) -> None:
-        """In PEFT's format or in transformers', with the tokenizer."""
-        folder.mkdir(exist_ok=True)
-        if self.adapter:
+    def save(self, folder: Path | None) -> None:
+        """In PEFT's format or in transformers', with the tokenizer.
+
+        A worker that does not lead has no `folder`, and only hands in its rows.
+        """
+        if folder:
+            folder.mkdir(exist_ok=True)
+        if not self.adapter:
+            write_tensors(folder, "model", as_stored(self.model, self._all_parameters()))
+        if folder and self.adapter:
             self.adapter.save(folder)
             self.metadata.write_for_adapter(folder)
-            return
-        with quietly():
-            self.model.save_pretrained(folder, max_shard_size=2 * SHARD_BYTES)
-        config = json.loads((folder / "config.json").read_bytes())
-        self.metadata.write_for_model(folder, config, torch.float32)
+        elif folder:
+            config = json.loads(self.model.config.to_json_string())
+            config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
+            self.metadata.write_for_model(folder, config, torch.float32)
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
@@ -57,9 +61,12 @@ class Trainee:
                 live.b.copy_(branches[name].b)
         else:
             files = WeightFiles(open_model(saved), self.model)
-            for name, parameter in self.model.named_parameters(remove_duplicate=False):
-                if name in files.parts:  # one name of a tied pair is not
-                    parameter.copy_(files.read(name))
+            for name, parameter in self._all_parameters().items():
+                sharding.local(parameter).copy_(sharding.own_rows(files.read(name), parameter))
+
+    def _all_parameters(self) -> dict[str, nn.Parameter]:
+        sharding.put_away(self.model)
+        return dict(self.model.named_parameters())
 
 
 def new_trainee(settings: RunSettings, metadata: Metadata, compute: Compute) -> Trainee:

@@ -108,8 +108,8 @@ class _Decimal(float):
         return self._text
 
 
-def numbered(values: Iterable[object]) -> Iterator[Record]:
-    for row, value in enumerate(values, 1):
+def numbered(values: Iterable[object], first: int = 1) -> Iterator[Record]:
+    for row, value in enumerate(values, first):
         try:
             yield record_of(row, value)
         except LimitError as error:

@@ -1,0 +1,173 @@
+"""DATA of unknown length, read as numbered windows of rows that can each be found again."""
+
+import copy
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunesmith import remote
+from tunesmith.data import objects
+from tunesmith.data.objects import MapRecord, Rows
+from tunesmith.data.reading import records
+from tunesmith.data.reading.files import suffix_of
+from tunesmith.data.reading.records import Hints, Record
+from tunesmith.errors import DataError, TunesmithError, gist
+
+# A window ends with the row that reaches either. They decide the order, so they never change.
+WINDOW_ROWS, WINDOW_CHARACTERS = 4096, 2**23
+
+_BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+
+State = dict[str, Any] | None
+Reading = tuple[Iterator[Any], Callable[[], State]]  # rows, and how to ask where they have got to
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a window begins."""
+
+    number: int = 0
+    epoch: int = 0
+    row: int = 0  # so many come before it in this epoch
+    state: State = None  # the dataset's own, which can skip them without reading
+    fingerprint: str | None = None  # of its rows, once they have been read
+
+
+class Window(NamedTuple):
+    place: Place
+    rows: Rows
+    after: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    name: str
+    open: Callable[[State], Reading]
+    map_record: MapRecord | None = None
+    given: str | None = None  # its DATA, if it has a name
+    on_ray: bool = False
+
+    def windows(self, place: Place) -> Iterator[Window]:
+        """Without end: at its last row it begins again. The first must be as it was."""
+        # A shuffled dataset's state leaves out its buffer, and only the rows can show that.
+        for state in [place.state, None] if place.state else [None]:
+            found = self._windows(place, state)
+            first = next(found)
+            if place.fingerprint in (None, first.place.fingerprint):
+                yield first
+                yield from found
+        raise DataError(
+            f"{self.name} gives other rows from row {place.row + 1:,} on than it did before.",
+            "A stream must repeat its order: give its shuffle a seed, and leave its files as "
+            "they are.",
+        )
+
+    def _windows(self, place: Place, state: State) -> Iterator[Window]:
+        while True:
+            with self._explained():
+                rows, tell = self.open(state)
+                found = records.numbered(
+                    islice(rows, 0 if state else place.row, None), place.row + 1
+                )
+                while taken := _one_window(found):
+                    rows_read = replace(self._spooled(taken), on_ray=self.on_ray)
+                    after = Place(place.number + 1, place.epoch, taken[-1].row, _plain(tell()))
+                    yield Window(
+                        replace(place, fingerprint=rows_read.fingerprint), rows_read, after
+                    )
+                    place = after
+            if not place.row:
+                raise DataError(f"{self.name}: it has no rows.", "Name another dataset or split.")
+            place, state = Place(place.number, place.epoch + 1), None
+
+    def _spooled(self, taken: list[Record]) -> Rows:
+        if self.map_record:
+            return objects.mapped(iter(taken), self.map_record, self.name)
+        return objects.spooled(iter(taken))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except TunesmithError:
+            raise
+        except Exception as error:  # the user's own code may run in it
+            raise DataError(
+                f"{self.name} cannot be read on: {type(error).__name__}: {gist(error)}.",
+                "Mend that. A run that has begun goes on from there with `resume`.",
+            ) from error
+
+
+def is_one(data: object) -> bool:
+    return objects.is_streaming(data) or objects.is_on_ray(data)
+
+
+def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream:
+    name, given = "<stream>", None
+    if objects.is_on_ray(data):
+        dataset = data
+        return Stream(name, lambda _: (objects.rows_on_ray(dataset), dict), map_record, None, True)
+    if isinstance(data, str | os.PathLike):
+        name = os.fspath(data)
+        data, given = _load(name, hints)
+    if not objects.is_streaming(data):
+        raise DataError(
+            "This data is in memory, and no stream.",
+            "Leave `stream` out, or give a streaming dataset.",
+        )
+    return Stream(name, partial(_open, objects.of_split(data, name, hints)), map_record, given)
+
+
+def _load(name: str, hints: Hints) -> tuple[Any, str]:
+    import datasets
+
+    builder, is_far = _BUILDERS.get(suffix_of(name)), "://" in name
+    with objects.explained(name):
+        if builder:
+            given = name if is_far else str(Path(name).expanduser().absolute())
+            return datasets.load_dataset(builder, data_files=given, streaming=True), given
+        if remote.is_url(name) or Path(name).expanduser().exists():
+            raise DataError(
+                f"{name} cannot be streamed.",
+                "Name a Hub dataset, or JSONL or Parquet files, as `folder/*.jsonl` in quotes.",
+            )
+        hub_id = name.removeprefix("hf://").removeprefix("datasets/")
+        dataset = datasets.load_dataset(hub_id, hints.subset, streaming=True)
+        return dataset, f"hf://datasets/{hub_id}"
+
+
+def _open(dataset: Any, state: State) -> Reading:
+    dataset = copy.deepcopy(dataset)  # or it would begin at that state ever after
+    if state:
+        logging.getLogger("datasets.iterable_dataset").addFilter(_is_news)
+        dataset.load_state_dict(state)
+    return map(records.without_nulls, dataset), dataset.state_dict
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """That the buffer is lost is seen to here."""
+    return "shuffle buffer" not in record.getMessage()
+
+
+def _one_window(found: Iterator[Record]) -> list[Record]:
+    taken, size = [], 0
+    for record in found:
+        taken.append(record)
+        size += record.size
+        if len(taken) == WINDOW_ROWS or size >= WINDOW_CHARACTERS:
+            break
+    return taken
+
+
+def _plain(state: State) -> State:
+    try:
+        return json.loads(json.dumps(state)) or None
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,104 @@
+"""Reaching a Ray cluster, or starting one that talks to nobody, and seeing what it has."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from tunesmith.errors import ConfigError, gist
+from tunesmith.launching.local import LOOPBACK
+
+_RESOURCES = {"cuda": "GPU", "xla": "TPU", "cpu": "CPU"}  # the best first
+
+
+@dataclass(frozen=True, slots=True)
+class Seats:
+    """What each worker reserves."""
+
+    device: str
+    resources: dict[str, float]
+    on_a_node: int
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A connection that the program has made already is used, and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == "local":
+            with quiet() as for_workers:
+                local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+                ray.init("local", runtime_env={"env_vars": for_workers}, **local, **options)
+        else:
+            ray.init(address, **options)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"No Ray cluster answers at {address}: {gist(error)}.",
+            "Run this on the cluster's head with --ray auto, or try --ray local.",
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def quiet() -> Iterator[dict[str, str]]:
+    """For starting Ray. Yields what its workers must have in their environment instead.
+
+    Even with its usage figures off, Ray asks three clouds' metadata addresses where it is, unless
+    its home has a cluster's config, and then posts that the figures are off.
+    """
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        for_workers = {"HOME": str(Path.home())}
+        changes = {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
+            "RAY_worker_niceness": "0",
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
+        }
+        with _environment(changes):
+            yield for_workers
+
+
+def seats(device: str, workers: int) -> Seats:
+    """A worker has one GPU, or a host's TPU chips, or an equal share of the cores."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if device == "auto":
+        present = (d for d, name in _RESOURCES.items() if any(name in node for node in nodes))
+        device = next(present, "cpu")
+    if device not in _RESOURCES:
+        raise ConfigError(f"Ray does not schedule {device} devices.", "Use --device cpu.")
+    name = _RESOURCES[device]
+    sizes = [int(node[name]) for node in nodes if name in node] or [1]  # more may be on their way
+    each = {"cuda": 1, "xla": max(sizes)}.get(device) or max(
+        (n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers),
+        default=1,
+    )
+    return Seats(device, {name: each}, min(workers, max(sizes) // each))
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

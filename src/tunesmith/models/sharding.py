@@ -1,0 +1,83 @@
+"""Dividing a model's weights among workers by rows, with FSDP2."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+T = TypeVar("T")
+
+
+def shard(model: Any, layers: Sequence[nn.Module], device: torch.device) -> None:
+    """The parameters that are still to be loaded. An adapter is small, and each keeps it whole."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    whole = {parameter for parameter in model.parameters() if not parameter.is_meta}
+    for module in (*layers, model):
+        sharded = fully_shard(module, mesh=mesh, ignored_params=whole)
+        # The loss is already divided by the whole step's tokens, and gloo can only sum.
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+    # `generate` reads the signature to see what it may pass.
+    model.forward = update_wrapper(partial(_forward_or_work, model.forward), model.forward)
+
+
+def inside(model: Any, work: Callable[[], T]) -> T:
+    """The embeddings and the head are whole only within the root's forward pass."""
+    result: T = model(work=work) if _is_sharded(model) else work()
+    return result
+
+
+def put_away(model: Any) -> None:
+    """After a forward pass with no backward pass, the root is still whole."""
+    if _is_sharded(model):
+        model.reshard()
+
+
+def is_a_share(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this worker holds of it. The memory is the same."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def own_rows(whole: Tensor, like: Tensor) -> Tensor:
+    """A view, so that of a mapped file no other worker's rows are read."""
+    if not isinstance(like, DTensor):
+        return whole
+    rows = -(-len(whole) // like.device_mesh.size())
+    return whole[like.device_mesh.get_local_rank() * rows :][:rows]
+
+
+def as_share(rows: Tensor, like: Tensor) -> Tensor:
+    if not isinstance(like, DTensor):
+        return rows
+    return DTensor.from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def gathered(rows: Tensor, like: Tensor) -> Tensor:
+    """All workers' rows, on the host. If `like` is a share, each of them must call this."""
+    if not isinstance(like, DTensor):
+        return rows.detach().cpu()
+    share = as_share(rows.detach().to(like.device), like)
+    assert isinstance(share, DTensor)
+    return share.full_tensor().cpu()
+
+
+def _is_sharded(model: object) -> bool:
+    return isinstance(model, FSDPModule)
+
+
+def _forward_or_work(
+    forward: Callable[..., Any], *args: Any, work: Callable[[], Any] | None = None, **kwargs: Any
+) -> Any:
+    return work() if work else forward(*args, **kwargs)

@@ -1,0 +1,167 @@
+"""Files at an fsspec URL. An object store cannot rename, so callers write their marker last."""
+
+import json
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from tunesmith import progress, storage
+from tunesmith.errors import StorageError, gist
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (1.0, 4.0, 15.0)
+
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
+_REMEDY = "Check the URL, the connection and your credentials."
+
+
+def is_url(name: object) -> bool:
+    """`hf://` names a repository, which has its own ways."""
+    return isinstance(name, str) and bool(re.match(r"(?!hf://)\w{2,}://", name))
+
+
+class Remote:
+    """A folder or a file. Names are relative to it, and the empty one is itself."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+        self.url, scheme = url.rstrip("/"), url.partition("://")[0]
+        try:
+            self._files, self._root = fsspec.core.url_to_fs(self.url)
+        except ImportError as error:
+            package = _PACKAGES.get(scheme)
+            remedy = f"Install it with: pip install {package}" if package else f"{gist(error)}."
+            raise StorageError(f"{url} needs a library that is missing.", remedy) from None
+        except Exception as error:
+            raise StorageError(f"{url} cannot be opened: {gist(error)}.", _REMEDY) from None
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self._root).name or "root"
+
+    def listing(self) -> dict[str, dict[str, Any]]:
+        """Each file under it, or that it matches. Nothing if it is not there."""
+
+        def find() -> dict[str, dict[str, Any]]:
+            self._files.invalidate_cache()
+            if self._is_a_pattern:
+                return dict(self._files.glob(self._root, detail=True))
+            if self._is_on_the_web:
+                return {self._root: self._files.info(self._root)}
+            return dict(self._files.find(self._root, detail=True))
+
+        found = self._try("listed", find, missing={})
+        base = re.sub(r"[^/]*[*?\[].*", "", self._root) if self._is_a_pattern else self._root
+        names = {
+            key.lstrip("/").removeprefix(base.strip("/")).lstrip("/"): about
+            for key, about in found.items()
+            if about["type"] == "file" and not key.endswith("/")
+        }
+        # A key is any text, and must not lead out of the folder that it is fetched into.
+        return {n: about for n, about in names.items() if ".." not in re.split(r"[/\\]", n)}
+
+    def sizes(self) -> dict[str, int]:
+        return {name: about["size"] for name, about in self.listing().items()}
+
+    def read(self, name: str) -> bytes | None:
+        data: bytes | None = self._try("read", partial(self._files.cat_file, self._at(name)), None)
+        return data
+
+    def read_json(self, name: str) -> Any:
+        """None if it is not there, or is not whole yet."""
+        try:
+            return json.loads(self.read(name) or b"")
+        except ValueError:
+            return None
+
+    def get(self, name: str, path: Path) -> None:
+        with storage.staged_files(path.parent, [path.name]) as staging:
+            to = str(staging / path.name)
+            self._try("read", lambda: self._files.get_file(self._at(name), to))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._try("written", lambda: self._files.pipe_file(self._made(name), data))
+
+    def put(self, path: Path, name: str) -> None:
+        self._try("written", lambda: self._files.put_file(str(path), self._made(name)))
+
+    def delete(self, names: Iterable[str]) -> None:
+        """In that order."""
+        for name in names:
+            self._try("written", partial(self._files.rm_file, self._at(name)), missing=None)
+
+    def check_writable(self, name: str = "") -> None:
+        trial = f"{name or storage.PARTIAL}{uuid.uuid4().hex[:12]}"
+        self._try("written", lambda: self._files.pipe_file(self._made(trial), b"."), waits=())
+        self.delete([trial])
+
+    @property
+    def _is_on_the_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    @property
+    def _is_a_pattern(self) -> bool:
+        return not self._is_on_the_web and bool(re.search(r"[*?\[]", self._root))
+
+    def _at(self, name: str) -> str:
+        base = re.sub(r"/?[^/]*[*?\[].*", "", self._root) if self._is_a_pattern else self._root
+        return f"{base}/{name}" if name else str(base)
+
+    def _made(self, name: str) -> str:
+        """Object stores have no folders, and would take this for an order to make the bucket."""
+        if not self._files.async_impl:
+            self._files.makedirs(self._files._parent(self._at(name)), exist_ok=True)
+        return self._at(name)
+
+    def _try(
+        self,
+        done: str,
+        work: Callable[[], T],
+        missing: Any = ...,
+        waits: Iterable[float] | None = None,
+    ) -> T:
+        pauses = list(RETRY_SECONDS if waits is None else waits) if done == "written" else [1.0]
+        while True:
+            try:
+                return work()
+            except Exception as error:  # each store's client has its own
+                if isinstance(error, FileNotFoundError) and missing is not ...:
+                    return missing  # type: ignore[no-any-return]
+                if not pauses or isinstance(error, FileNotFoundError | PermissionError):
+                    problem = f"{self.url} cannot be {done}: {gist(error)}."
+                    raise StorageError(problem, _REMEDY) from None
+            time.sleep(pauses.pop(0))
+
+
+def download(url: str) -> Path | None:
+    """The file or the folder, in the cache. What has not changed is not fetched again."""
+    remote = Remote(url)
+    if not (listing := remote.listing()):
+        return None
+    home = storage.cache_folder() / "downloads" / storage.digest(url)
+    own_name = re.sub(r"[^\w.-]", "_", remote.name.partition("?")[0])[-100:].lstrip(".")
+    root, record = home / (own_name or "data"), home / ".versions.json"
+    with storage.explained(home, "or point TUNESMITH_CACHE at another folder"):
+        home.mkdir(parents=True, exist_ok=True)
+        with FileLock(home / ".lock"):
+            had = json.loads(record.read_bytes()) if record.exists() else {}
+            versions = {name: storage.digest(about) for name, about in listing.items()}
+            for name in had.keys() - versions.keys():
+                storage.remove(root / name)
+            with progress.task(f"Fetching {url}", len(versions)) as task:
+                for name, version in versions.items():
+                    if had.get(name) != version or not (root / name).exists():
+                        remote.get(name, root / name)
+                    task.advance()
+            storage.write_json(record, versions)
+    return root
