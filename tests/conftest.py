@@ -1,5 +1,6 @@
 import logging
 import os
+from contextlib import suppress
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -9,9 +10,11 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
+from tunesmith.errors import ConfigError
 from tunesmith.ops.quantizing import bitsandbytes
 
-bitsandbytes()  # before PEFT imports it, which would fetch a kernel from the Hub
+with suppress(ConfigError):  # XLA's environment has neither
+    bitsandbytes()  # before PEFT imports it, which would fetch a kernel from the Hub
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

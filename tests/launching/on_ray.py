@@ -6,11 +6,15 @@ import signal
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import ray
+from ray.cluster_utils import Cluster
 
 import tunesmith
+from tunesmith.launching.ray_cluster import connected, quiet
 
 
 def steps_in(run):
@@ -23,18 +27,23 @@ def workers_on(node):
     return [p for p in raylet.children(recursive=True) if "RayTrainWorker" in str(p.cmdline())]
 
 
+@contextmanager
+def cluster_of_two():
+    with quiet() as starting:
+        cluster, where = Cluster(), {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
+        try:
+            with starting as for_workers:
+                cluster.add_node(include_dashboard=False, **where)
+                second = cluster.add_node(**where)
+                ray.init(cluster.address, runtime_env={"env_vars": for_workers})
+            yield cluster, second
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
 def two_nodes(model, data, run, options):
     """First a worker is killed, and later its node is lost for good."""
-    import ray
-    from ray.cluster_utils import Cluster
-
-    from tunesmith.launching.ray_cluster import quiet
-
-    with quiet() as for_workers:
-        cluster, where = Cluster(), {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
-        cluster.add_node(include_dashboard=False, **where)
-        second = cluster.add_node(**where)
-        ray.init(cluster.address, runtime_env={"env_vars": for_workers})
 
     def disturb():
         while steps_in(run) < 12:
@@ -45,25 +54,18 @@ def two_nodes(model, data, run, options):
             time.sleep(0.01)
         cluster.remove_node(second, allow_graceful=False)
 
-    threading.Thread(target=disturb, daemon=True).start()
-    try:
+    with cluster_of_two() as (cluster, second):
+        threading.Thread(target=disturb, daemon=True).start()
         tunesmith.train(model, data, output=run, ray=cluster.address, devices=2, **options)
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
 
 
 def local_with_a_dataset(model, data, run, options):
-    from tunesmith.launching.ray_cluster import connected
-
     with connected("local"):
-        import ray
-
         rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
         dataset = ray.data.from_items(rows, override_num_blocks=5)
         tunesmith.train(model, dataset, output=run, ray="local", **options)
-        ours = psutil.Process().children(recursive=True)
-        sockets = [one for process in ours for one in process.net_connections("tcp")]
+        ours = {process.pid for process in psutil.Process().children(recursive=True)}
+        sockets = [one for one in psutil.net_connections("tcp") if one.pid in ours]
         print(json.dumps(sorted({one.laddr.ip for one in sockets if one.status == "LISTEN"})))
 
 

@@ -21,7 +21,7 @@ def play(scene, model, data, run, options):
         capture_output=True,
         text=True,
         env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
-        timeout=420,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr[-5000:]
     return done

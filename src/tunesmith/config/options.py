@@ -22,7 +22,7 @@ Quantization = Literal[
     "q3_k_s",
     "q2_k",
 ]
-Device = Literal["auto", "cpu", "cuda", "mps"]
+Device = Literal["auto", "cpu", "cuda", "mps", "xla"]
 
 
 class DataOptions(Options):

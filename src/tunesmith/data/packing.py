@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -32,9 +33,13 @@ class Packer:
     longest: float = math.inf  # and past this, a sequence's last token is only a label
     team: Team = ALONE  # the examples are divided among its workers
     in_step: bool = False  # they fetch weights from each other, so each runs as many passes
+    lanes: int = 0  # if it is set, a pack has the work of so many chips
 
     def pack(self, examples: Iterable[Example]) -> list[Pack]:
         """This worker's."""
+        if self.lanes:
+            shares = [self.group(share) for share in divide(list(examples), self.lanes)]
+            return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*shares)]
         shares = divide(list(examples), self.team.size)
         packs = [Pack.of(group, self.longest) for group in self.group(shares[self.team.rank])]
         if not self.in_step:
@@ -68,6 +73,10 @@ class Packer:
     def pack_all(self, subset: Subset) -> Iterator[Pack]:
         for start in range(0, len(subset), _EVALUATION_WINDOW):
             yield from self.pack(subset.take(slice(start, start + _EVALUATION_WINDOW)))
+
+    def _side_by_side(self, groups: list[list[TokenSequence]]) -> Pack:
+        lanes = tuple(Pack.of(group, self.longest) for group in groups)
+        return replace(Pack.of([s for group in groups for s in group], self.longest), lanes=lanes)
 
     def _limit(self, shared: int) -> int:
         if self.enough is None or shared > self.enough * _WORTH_SHARING:

@@ -144,7 +144,8 @@ def _load(name: str, hints: Hints) -> tuple[Any, str]:
 
 
 def _open(dataset: Any, state: State) -> Reading:
-    dataset = copy.deepcopy(dataset)  # or it would begin at that state ever after
+    dataset = copy.copy(dataset)
+    dataset.__dict__ = dict(vars(dataset))  # else shared, and it would begin at `state` ever after
     if state:
         logging.getLogger("datasets.iterable_dataset").addFilter(_is_news)
         dataset.load_state_dict(state)

@@ -7,7 +7,7 @@ import torch
 
 from tunesmith.config import Precision
 from tunesmith.errors import ConfigError
-from tunesmith.hardware import matmul
+from tunesmith.hardware import matmul, xla
 
 DTYPES: dict[str, torch.dtype] = {
     "fp32": torch.float32,
@@ -59,6 +59,8 @@ def present_devices() -> list[str]:
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(present_devices()[0])
+    if name == "xla":
+        return xla.device()
     if name not in present_devices():
         raise ConfigError(
             f"torch {torch.__version__} finds no {name} device on this machine.",
@@ -90,6 +92,8 @@ def has_native_bf16(device: torch.device) -> bool:
 def _choose_precision(asked: str, device: torch.device, stored: torch.dtype | None) -> Precision:
     if asked in DTYPES:
         return asked  # type: ignore[return-value]
+    if device.type == "xla":
+        return "bf16" if xla.chip_bytes() else "fp32"
     if device.type == "cuda":
         if has_native_bf16(device):
             return "bf16"

@@ -6,25 +6,25 @@ import torch
 
 from tunesmith.config import Precision, suggest
 from tunesmith.errors import ConfigError
-from tunesmith.hardware import matmul, memory
+from tunesmith.hardware import matmul, memory, xla
 from tunesmith.hardware.devices import Compute
 
 GIB = 2**30
 
 # What running adds to a process that has imported everything: code pages, kernels, workspaces.
-_RUNTIME = {"cpu": 0.09 * GIB, "mps": 0.5 * GIB, "cuda": 0.5 * GIB}
+_RUNTIME = {"cpu": 0.09 * GIB, "mps": 0.5 * GIB, "cuda": 0.5 * GIB, "xla": 0.5 * GIB}
 _IMPORTED = 0.6 * GIB
 _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
 _LEFT_FREE = 0.05  # of the free memory, for the rest of the system
 # Bytes a second: through the device's own memory, and to it from the host or from a file.
-_SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9)}
-_PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9}  # from another worker
+_SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9), "xla": (800e9, 12e9)}
+_PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9, "xla": 45e9}  # from another worker
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
     name: str
-    kind: str  # cpu, cuda or mps
+    kind: str  # cpu, cuda, mps or xla
     precision: Precision
     flops: float  # of a matmul in that precision
     budget: int  # on the device; on a CPU or a Mac, for the whole process
@@ -33,10 +33,11 @@ class Machine:
     host_baseline: int
     measured: bool
     matmul: str = "torch"
+    chips: int = 0  # that XLA drives as one, on all hosts
 
     @property
     def has_own_memory(self) -> bool:
-        return self.kind == "cuda"
+        return self.kind in ("cuda", "xla")
 
     @property
     def memory_speed(self) -> float:
@@ -88,12 +89,13 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         kind=kind,
         precision=compute.precision,
         flops=flops / (workers if kind == "cpu" else 1),
-        budget=budget or room(device),
+        budget=budget or (kind == "xla" and xla.chip_bytes()) or room(device),
         host_budget=room(memory.CPU),
-        baseline=int(memory.held_bytes(device) + _RUNTIME[kind]),
+        baseline=int((kind != "xla") * memory.held_bytes(device) + _RUNTIME[kind]),
         host_baseline=int(memory.held_bytes(memory.CPU) + _RUNTIME["cpu"]),
         measured=True,
         matmul=compute.matmul,
+        chips=xla.chips() if kind == "xla" else 0,
     )
 
 

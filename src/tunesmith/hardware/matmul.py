@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from tunesmith import storage
 from tunesmith.errors import ConfigError
+from tunesmith.hardware import xla
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
 # caches read these on first use; by default they would grow to 1,024 entries each.
@@ -34,6 +35,7 @@ BACKENDS: dict[str, Matmul] = {"torch": F.linear, "onednn": _onednn}
 _MIN_GAIN = 1.1  # timings are noisy, and a tie should go to the public function
 # Rows, inputs and outputs. A GPU needs large matrices to show its rate.
 _SHAPES = {"cpu": (512, 768, 1536), "mps": (2048, 2048, 2048), "cuda": (4096, 4096, 8192)}
+_SHAPES["xla"] = _SHAPES["mps"]
 _ROUNDS, _SECONDS = 15, 1.0
 
 
@@ -69,6 +71,8 @@ def identify(device: torch.device) -> str:
     """Changes when the hardware or torch does, so that nothing measured outlives them."""
     if device.type == "cuda":
         hardware: object = torch.cuda.get_device_name(device)
+    elif device.type == "xla":
+        hardware = [platform.node(), xla.chip_bytes(), xla.chips()]
     else:
         hardware = cpu_features() or platform.node()
     return storage.digest(torch.__version__, device.type, hardware)

@@ -28,7 +28,11 @@ _CGROUP_FILES = [
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # torch raises a plain RuntimeError on CPU and MPS, and oneDNN does not say why it failed.
 _OUT_OF_MEMORY = ["allocate memory", "not enough memory", "out of memory", "bad_alloc"]
-_OUT_OF_MEMORY += ["could not execute a primitive", "CUBLAS_STATUS_ALLOC_FAILED"]
+_OUT_OF_MEMORY += [
+    "could not execute a primitive",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "RESOURCE_EXHAUSTED",
+]
 
 
 def free_bytes(device: torch.device) -> int:
@@ -104,7 +108,7 @@ def keep_below(device: torch.device, limit: int) -> None:
 
 
 def _empty_cache(device: torch.device) -> None:
-    if device.type != "cpu":
+    if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
     if libc := _glibc():
         libc.malloc_trim(0)

@@ -2,9 +2,10 @@
 
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,45 +33,43 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     options = {"logging_level": logging.ERROR, "log_to_driver": False}
-    try:
-        if address == "local":
-            with quiet() as for_workers:
-                local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-                ray.init("local", runtime_env={"env_vars": for_workers}, **local, **options)
-        else:
-            ray.init(address, **options)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise ConfigError(
-            f"No Ray cluster answers at {address}: {gist(error)}.",
-            "Run this on the cluster's head with --ray auto, or try --ray local.",
-        ) from None
-    try:
+    with ExitStack() as stack:
+        try:
+            if address == "local":
+                with stack.enter_context(quiet()) as for_workers:
+                    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+                    ray.init("local", runtime_env={"env_vars": for_workers}, **local, **options)
+            else:
+                ray.init(address, **options)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise ConfigError(
+                f"No Ray cluster answers at {address}: {gist(error)}.",
+                "Run this on the cluster's head with --ray auto, or try --ray local.",
+            ) from None
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()
 
 
 @contextmanager
-def quiet() -> Iterator[dict[str, str]]:
-    """For starting Ray. Yields what its workers must have in their environment instead.
+def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
+    """For as long as a cluster of our own runs. Start it inside the context that this yields.
 
     Even with its usage figures off, Ray asks three clouds' metadata addresses where it is, unless
-    its home has a cluster's config, and then posts that the figures are off.
+    its home has a cluster's config, and then posts that the figures are off. So it gets a home of
+    its own, and the inner context gives what sends its workers back to the user's.
     """
-    with tempfile.TemporaryDirectory() as home:
+    changes = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or it would be looked for in either home
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
+        "RAY_worker_niceness": "0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+    }
+    with tempfile.TemporaryDirectory() as home, _environment(changes):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        for_workers = {"HOME": str(Path.home())}
-        changes = {
-            "HOME": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
-            "RAY_worker_niceness": "0",
-            "GLOO_SOCKET_IFNAME": LOOPBACK,
-            "NCCL_SOCKET_IFNAME": LOOPBACK,
-        }
-        with _environment(changes):
-            yield for_workers
+        yield _environment({"HOME": home})
 
 
 def seats(device: str, workers: int) -> Seats:
@@ -91,11 +90,12 @@ def seats(device: str, workers: int) -> Seats:
 
 
 @contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+def _environment(changes: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yields the values that it has replaced."""
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:
-        yield
+        yield {name: value for name, value in before.items() if value is not None}
     finally:
         for name, value in before.items():
             if value is None:

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith.config import TrainOptions, suggest
 from tunesmith.errors import ConfigError, ModelError
+from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.layers import Dropout, linear_layers, shape_of, swap_linear
@@ -87,7 +88,7 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         tensors = {
-            f"base_model.model.{name}.lora_{half}.weight": tensor.detach().cpu()
+            f"base_model.model.{name}.lora_{half}.weight": xla.to_host(tensor)
             for name, branch in self.branches.items()
             for half, tensor in (("A", branch.a), ("B", branch.b))
         }

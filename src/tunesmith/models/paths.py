@@ -145,7 +145,7 @@ class TunedPath(Path):
     ) -> Tensor:
         with quietly(), self.compute.autocast():
             hidden = self._forward(ids, positions, pack, cache).last_hidden_state[0]
-        return logits_of(hidden[rows], self._head(), self._matmul, self.compute.dtype)
+        return logits_of(hidden[rows], head_of(self.model), self._matmul, self.compute.dtype)
 
     def _losses(self, pack: Pack) -> Losses:
         return inside(self.model, lambda: self._packed_losses(pack))
@@ -154,7 +154,7 @@ class TunedPath(Path):
         return inside(self.model, lambda: self._packed_scores(pack))
 
     def _packed_losses(self, pack: Pack) -> Losses:
-        head, how = self._head(), (self._matmul, self.compute.dtype)
+        head, how = head_of(self.model), (self._matmul, self.compute.dtype)
         if anchors := pack.anchors:  # first, while no activations are held
             with as_the_base(self.model):
                 base = self._forward(anchors.ids, anchors.positions, anchors).last_hidden_state[0]
@@ -173,7 +173,7 @@ class TunedPath(Path):
 
     def _packed_scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
         hidden = self._forward(pack.ids, pack.positions, pack).last_hidden_state[0]
-        return target_scores(hidden, self._head(), pack, self._matmul, self.compute.dtype)
+        return target_scores(hidden, head_of(self.model), pack, self._matmul, self.compute.dtype)
 
     def _forward(
         self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache | None = None
@@ -186,13 +186,6 @@ class TunedPath(Path):
             rows=cache,
         )
 
-    def _head(self) -> Head:
-        layer = self.model.get_output_embeddings()
-        multiplier = getattr(self.config, "logit_scale", None) or 1.0  # Cohere
-        divisor = getattr(self.config, "logits_scaling", None) or 1.0  # Granite
-        softcap = getattr(self.config, "final_logit_softcapping", None)  # Gemma
-        return Head(layer.weight, layer.bias, multiplier / divisor, softcap)
-
     def _balance(self, routers: tuple[Tensor, ...], pack: Pack) -> Tensor:
         """The family's own formula, on each sequence alone, so that packing cannot matter."""
         formula = self._family.load_balancing_loss_func
@@ -202,6 +195,25 @@ class TunedPath(Path):
             for segment, rows in zip(pack.segments, pack.lineage.split(pack.lengths), strict=True)
         ]
         return torch.stack(losses).sum()
+
+
+def head_of(model: Any) -> Head:
+    layer, config = model.get_output_embeddings(), model.config.get_text_config(decoder=True)
+    multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
+    divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
+    softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
+    return Head(layer.weight, layer.bias, multiplier / divisor, softcap)
+
+
+def scoring_of(query: Tensor, options: dict[str, Any]) -> Scoring:
+    """transformers makes no mask for a function that it does not know, so the window is ours."""
+    scaling = options.get("scaling")
+    return Scoring(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=options.get("sliding_window"),
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+    )
 
 
 def rope_thresholds(config: transformers.PreTrainedConfig) -> tuple[int, ...]:
@@ -221,16 +233,9 @@ def _packed_attention(
     *,
     pack: Pack | None,
     rows: Cache | None,
-    scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers makes no mask for a function that it does not know, so the window is ours."""
-    scoring = Scoring(
-        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        window=options.get("sliding_window"),
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
-    )
+    scoring = scoring_of(query, options)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if pack is None:
         assert rows

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunesmith import progress
 from tunesmith.config import Levers
+from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models import layers, sharding
@@ -83,14 +84,15 @@ class Placement:
                 slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
             )
             slot.form = "absent"
-        if levers.shard and changing:
+        by_fsdp = levers.shard and self._compute.device.type != "xla"
+        if by_fsdp and changing:
             self._shard()
         if changing:
             with progress.task("Loading", len(changing)) as task:
                 for slot in changing:
                     self._load(slot, self._form(slot))
                     task.advance()
-        if levers.shard:
+        if by_fsdp:
             self.model.to(self._compute.device)  # has FSDP pad the last worker's rows now
         for slot in self._slots:
             if self._is_streamed(slot):
@@ -136,6 +138,7 @@ class Placement:
             # A copy, so the file may change; contiguous, which MPS needs to update in place.
             rows = sharding.own_rows(stored, like).to(device, dtype, copy=True).contiguous()
             self._put(slot, sharding.as_share(rows, like))
+            xla.divide(self.model.get_parameter(slot.names[0]))
         if form == "narrow":
             self._let_widen(slot)
         slot.form = form
@@ -169,8 +172,10 @@ class Placement:
                 return forward(*args, **kwargs)
 
         hidden = args[0] if args else kwargs["hidden_states"]
-        if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[:-1].numel()):
+        if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[-2]):
             return run(*args)
+        if hidden.device.type == "xla":
+            return xla.recomputed(run, *args)
         with offloaded(hidden.device) if self._levers.offload_activations else nullcontext():
             # Not reentrant: that kind cuts the gradient when, as under LoRA, the input needs none.
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)

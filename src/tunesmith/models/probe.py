@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +11,12 @@ import transformers
 from torch import Tensor, nn
 
 from tunesmith import storage
-from tunesmith.errors import gist
+from tunesmith.errors import ModelError, gist
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory
 from tunesmith.models import shrinking
+from tunesmith.models.grid_path import GridPath
 from tunesmith.models.loading import build_model, build_skeleton
 from tunesmith.models.paths import Path, PlainPath, TunedPath
 from tunesmith.ops.pack import Pack
@@ -32,15 +34,21 @@ _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "
 def choose_path(config: transformers.PreTrainedConfig, compute: Compute, asked: str) -> type[Path]:
     if asked == "plain":
         return PlainPath
+    is_compiled = compute.device.type == "xla"
     versions = (__version__, transformers.__version__, identify(compute.device))
     key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""})
     if objection := storage.remembered("probes", key, lambda: find_objection(config, compute)):
+        if is_compiled:
+            raise ModelError(
+                f"This {config.model_type} model cannot be trained through XLA: {objection}.",
+                "Use another --device.",
+            )
         log.warning(
             f"This {config.model_type} model takes the plain path, one example at a time, "
             f"which is exact but slower: {objection}."
         )
         return PlainPath
-    return TunedPath
+    return GridPath if is_compiled else TunedPath
 
 
 def find_objection(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
@@ -48,6 +56,8 @@ def find_objection(config: transformers.PreTrainedConfig, compute: Compute) -> s
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     if others := sorted(set(kinds) - _ATTENTION_ONLY):
         return f"it is a hybrid, and its {others[0]} layers would carry state between examples"
+    if compute.device.type == "xla" and getattr(config, "num_experts_per_tok", None):
+        return "its experts get another number of tokens in each pass"
     try:
         tiny = shrinking.shrink(config)
         if sum(p.numel() for p in build_skeleton(tiny).parameters()) > _MOST_PARAMETERS:
@@ -89,7 +99,9 @@ def _compare(config: transformers.PreTrainedConfig, compute: Compute) -> str | N
     expected = _gradient(PlainPath, config, reference, ([s] for s in sequences))
     # fp32 shows any fault in the logic; half precision also runs the kernels that only it uses.
     for trial in {Compute(compute.device, "fp32", compute.matmul): 0, compute: 0}:
-        found = _gradient(TunedPath, config, trial, [sequences])
+        found = _gradient(
+            GridPath if trial.device.type == "xla" else TunedPath, config, trial, [sequences]
+        )
         error = max(float((f - e).norm() / e.norm()) for f, e in zip(found, expected, strict=True))
         if not error <= _TOLERANCE[trial.precision]:
             return f"in {trial.precision}, packed gradients differ from stock ones by {error:.1%}"
@@ -103,12 +115,14 @@ def _gradient(
     packs: Iterable[list[TokenSequence]],
 ) -> tuple[Tensor, Tensor]:
     """The loss, and the gradients of all weights as one vector."""
-    model = _lively_model(config).to(compute.device)
+    model: Any = _lively_model(config).to(compute.device)
+    model.tie_weights()  # XLA's move makes two of a tied pair
     path = make_path(model, compute)
     losses = [path.losses(Pack.of(sequences).to(compute.device)) for sequences in packs]
     loss = torch.stack([part.tokens + part.balance for part in losses]).sum()
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-    return loss.detach().cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+    both = torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)]).cpu()
+    return both[0], both[1:]
 
 
 def _lively_model(config: transformers.PreTrainedConfig) -> nn.Module:

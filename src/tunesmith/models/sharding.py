@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from tunesmith.hardware import xla
+
 T = TypeVar("T")
 
 
@@ -67,7 +69,7 @@ def as_share(rows: Tensor, like: Tensor) -> Tensor:
 def gathered(rows: Tensor, like: Tensor) -> Tensor:
     """All workers' rows, on the host. If `like` is a share, each of them must call this."""
     if not isinstance(like, DTensor):
-        return rows.detach().cpu()
+        return xla.to_host(rows)
     share = as_share(rows.detach().to(like.device), like)
     assert isinstance(share, DTensor)
     return share.full_tensor().cpu()

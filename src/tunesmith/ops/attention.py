@@ -98,7 +98,7 @@ def _attend_segment(
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, width]
 
     if scoring.softcap is not None or scoring.sinks is not None:
-        output = _attend_by_hand(q, k, v, _mask(pack, own, length, window, q), scoring)
+        output = attend_by_hand(q, k, v, _mask(pack, own, length, window, q), scoring)
     elif window is None and inherited < own:
         # `is_causal` skips half the work and needs no mask, but it wants a query for each key.
         q = F.pad(q, (0, 0, inherited, 0)) if inherited else q
@@ -116,7 +116,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     )
 
 
-def _attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """No fused kernel in torch has both a backward pass and soft-capping or sinks."""
     weights = weights_of(q @ _for_each_head(k, q).mT, mask, scoring)
     return weights.to(v.dtype) @ _for_each_head(v, q)

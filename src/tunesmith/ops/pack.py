@@ -48,6 +48,7 @@ class Pack:
     labels: Tensor  # [targets] ... should predict this id
     owners: Tensor  # [targets] the number of each one's segment
     anchors: "Pack | None" = None  # those of its sequences, packed alone for the base model
+    lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among chips
     # What attention derives from the tree: made by the first layer, and used by all.
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
@@ -91,6 +92,8 @@ class Pack:
         return [segment.length for segment in self.segments]
 
     def to(self, device: torch.device) -> Self:
+        if device.type == "xla":  # it goes there as a Grid, which is laid out on the host
+            return self
         return replace(
             self,
             ids=self.ids.to(device),
@@ -105,16 +108,16 @@ class Pack:
     def rows_by_sequence(self, anchored: bool) -> Tensor:
         """The target rows of the anchors or of the others, one sequence after another."""
         order = self.owners.argsort(stable=True)
-        return self.target_rows[order[self._are_anchored[order] == anchored]]
+        return self.target_rows[order[self.are_anchored[order] == anchored]]
 
     def without_anchors(self) -> Self:
         """The same tokens, with only the other sequences' targets."""
-        own = ~self._are_anchored
+        own = ~self.are_anchored
         targets = {name: getattr(self, name)[own] for name in ("target_rows", "labels", "owners")}
         return replace(self, anchors=None, **targets)
 
     @property
-    def _are_anchored(self) -> Tensor:
+    def are_anchored(self) -> Tensor:
         return torch.tensor([segment.is_anchor for segment in self.segments])[self.owners]
 
 

@@ -7,7 +7,7 @@ from tunesmith.hardware.matmul import Matmul
 
 # Values of a weight that are widened at once. oneDNN copies the weight that it is given, so on a
 # CPU this also bounds that copy.
-BLOCK_VALUES = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27}
+BLOCK_VALUES = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27, "xla": 2**27}
 
 
 def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

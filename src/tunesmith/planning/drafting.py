@@ -17,7 +17,7 @@ from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, check_count, choose_compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.team import Team
-from tunesmith.models.paths import Path, TunedPath, rope_thresholds
+from tunesmith.models.paths import Path, PlainPath, TunedPath, rope_thresholds
 from tunesmith.models.probe import choose_path
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
@@ -96,7 +96,7 @@ def complete(
     packer = replace(
         _packer(base, machine, path, settings.pack_tokens),
         longest=settings.max_length,
-        team=Team(0, settings.devices),
+        team=Team(0, machine.chips or settings.devices),
     )
     seed = settings.seed if settings.shuffle else None
     batches = Batches(train, packer, settings.batch_size, steps, seed)
@@ -205,7 +205,20 @@ def from_a_sheet(name: str) -> Elsewhere:
 
 def _packer(base: ModelSource, machine: Machine, path: type[Path], budget: int | None) -> Packer:
     thresholds = rope_thresholds(base.text_config)
-    return workload.packer(machine.kind, thresholds, path is TunedPath, budget)
+    return workload.packer(machine.kind, thresholds, path is not PlainPath, budget)
+
+
+def _check_for_xla(asked: Settings) -> None:
+    """Each of these needs shapes that change, or a kernel that is not XLA's."""
+    unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
+    unsuited += sorted(LEVERS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
+    others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
+    given = [name for name in unsuited if getattr(asked, name)]
+    if given := given + [f"{n} {v}" for n, v in others.items() if getattr(asked, n) == v]:
+        raise ConfigError(
+            f"--{given[0].replace('_', '-')} does not work with --device xla.",
+            "Leave it out. Ask and score the result afterwards, with `tunesmith evaluate`.",
+        )
 
 
 def _plan(
@@ -215,6 +228,8 @@ def _plan(
     machine: Machine,
     path: type[Path],
 ) -> tuple[Job, Plan]:
+    if machine.chips:
+        _check_for_xla(asked)
     job = Job(
         sizes,
         work,
@@ -226,7 +241,7 @@ def _plan(
         quantize=asked.quantize,
         optimizer=asked.optimizer,
         is_new=asked.from_scratch,
-        workers=asked.devices or 1,
+        workers=machine.chips or asked.devices or 1,
     )
     # A checkpoint is written before an older one goes.
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1

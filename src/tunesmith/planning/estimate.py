@@ -22,11 +22,16 @@ from tunesmith.storage import SHARD_BYTES
 FP32 = 4
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
 # What an allocator loses in gaps, as a share of the tensors that come and go.
-_GAPS = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15}
+_GAPS = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
 _GAPS_WITH_KEPT_PAGES = {"even": 0.25, "uneven": 0.38}  # by whether packs differ in size
 _KERNEL_CACHE = 0.12 * 2**30  # oneDNN's, once packs of many sizes have filled it
 _LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
-_SHARE_OF_PEAK = {"cpu": 0.65, "mps": 0.5, "cuda": 0.4}  # that a step reaches of the matmul's rate
+_SHARE_OF_PEAK = {
+    "cpu": 0.65,
+    "mps": 0.5,
+    "cuda": 0.4,
+    "xla": 0.4,
+}  # that a step reaches of the matmul's rate
 
 
 @dataclass(frozen=True, slots=True)
@@ -327,7 +332,7 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
     cast_weights = (size < FP32) * (a.linears if full else job.learning / a.depth) * size
     return (
         tokens * (norms + attention + mlp + inputs)
-        + a.score_copies * _scores(job, tokens)
+        + max(a.score_copies, bool(job.machine.chips)) * _scores(job, tokens)
         + cast_weights
     )
 
@@ -335,6 +340,8 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
 def _scores(job: Job, tokens: int, longest: int | None = None) -> float:
     """One tensor of attention scores, where they have to be held."""
     length = job.workload.longest if longest is None else longest
+    if job.machine.chips:  # a Grid's are of every token with every other, and may be half padding
+        return job.anatomy.heads * (2 * tokens) ** 2 * FP32
     return bool(job.anatomy.score_copies) * job.anatomy.heads * tokens * length * FP32
 
 
@@ -347,6 +354,8 @@ def _masks(job: Job) -> float:
 def _logits(job: Job, tokens: int, learning: bool) -> float:
     a, work = job.anatomy, job.workload
     rows = min(tokens, work.trained_share * max(tokens, work.fullest))
+    if job.machine.chips:
+        return 2 * tokens * a.vocabulary * FP32 * (2 + learning)
     if not job.tuned and not work.cached_tokens:
         return a.vocabulary * (tokens * job.size + rows * FP32 * (2 + learning))
     chunk = min(rows * a.vocabulary, CHUNK_LOGITS[job.machine.kind])

@@ -9,7 +9,7 @@ from torch import nn
 
 from tunesmith.config import DeviceOptions, Levers
 from tunesmith.data.packing import Packer
-from tunesmith.errors import FitError
+from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import choose_compute
 from tunesmith.models.paths import Path, TunedPath, rope_thresholds
@@ -24,6 +24,8 @@ from tunesmith.planning.workload import Workload
 
 class Loaded:
     def __init__(self, target: Target, options: DeviceOptions) -> None:
+        if options.device == "xla":
+            raise ConfigError("XLA is only for training.", "Use another --device.")
         base, self._target = target.base, target
         self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
         self._path = choose_path(base.config, self.compute, "auto")

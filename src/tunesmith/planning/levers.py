@@ -79,6 +79,8 @@ def _ladders(job: Job, pins: Pins) -> Iterator[list[Levers]]:
         "stream_from": ["files", "host"] if frozen and own_memory else ["files"],
         "shard": [False, True] if job.workers > 1 and _can_shard(job) else [False],
     }
+    if job.machine.chips:  # the compiler places everything
+        choices = {"pack_tokens": choices["pack_tokens"], "shard": [True]}
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}
     counts = [(count, 0) for count in range(depth + 1 if trains else 1)]
     if frozen and not job.quantize:
@@ -119,7 +121,7 @@ def _can_shard(job: Job) -> bool:
 
 
 def _check(job: Job, pins: Pins) -> None:
-    if pins.get("shard") and job.workers == 1:
+    if pins.get("shard") and job.workers == 1 and not job.machine.chips:
         raise ConfigError("One worker has none to shard with.", "Add --devices, or drop --shard.")
     if pins.get("shard") and (pins.get("stream_layers") or not _can_shard(job)):
         raise ConfigError(

@@ -9,7 +9,8 @@ import torch
 
 from tunesmith import storage
 from tunesmith.config import RunSettings
-from tunesmith.hardware import memory
+from tunesmith.hardware import memory, xla
+from tunesmith.hardware.team import Team
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import RESULTS
@@ -28,6 +29,7 @@ class Keeper:
     settings: RunSettings
     trainee: Trainee
     learner: Learner
+    team: Team
     _saved_step: int = 0
     _save_at: float | None = None
 
@@ -36,13 +38,14 @@ class Keeper:
         self.learner.optimizer.restore(checkpoint)
         self.learner.state = State(**checkpoints.read_state(checkpoint))
         self._saved_step = self.learner.state.step
+        xla.settle(self.learner.path.compute.device)
 
     def is_due(self) -> bool:
         step, every = self.learner.state.step, self.settings.checkpoint_every
         if every is not None:
             return every > 0 and step % every == 0
         self._save_at = self._save_at or time.monotonic() + _SAVE_SECONDS
-        is_time = self.learner.team.any(time.monotonic() >= self._save_at)
+        is_time = self.team.any(time.monotonic() >= self._save_at)
         return is_time or step == self.learner.schedule.steps
 
     def save_checkpoint(self) -> None:
@@ -52,24 +55,24 @@ class Keeper:
         state.peak_memory_bytes = self.peak_memory()
         root, keep = self.folder.checkpoints, self.settings.keep_checkpoints
         saving = checkpoints.saving(root, state.step, asdict(state), keep)
-        with saving if self.learner.team.leads else nullcontext() as checkpoint:
+        with saving if self.team.leads else nullcontext() as checkpoint:
             self.trainee.save(checkpoint and checkpoint / RESULTS[self.settings.method])
             self.learner.optimizer.save(checkpoint)
-        if self.learner.team.leads:
+        if self.team.leads:
             self.folder.send(keep)
         self._saved_step, now = state.step, time.monotonic()
         self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
 
     def save_result(self) -> None:
         saving = storage.staged(self.folder.path / RESULTS[self.settings.method])
-        with saving if self.learner.team.leads else nullcontext() as result:
+        with saving if self.team.leads else nullcontext() as result:
             self.trainee.save(result)
 
     def weights_are_finite(self) -> bool:
         sums = (p.detach().sum() for p in self.learner.optimizer.parameters.values())
-        return not self.learner.team.any(not torch.stack(list(sums)).isfinite().all())
+        return not self.team.any(not torch.stack(list(sums)).isfinite().all())
 
     def peak_memory(self) -> int:
         """Of the worker that has held the most."""
-        (now,) = self.learner.team.most(memory.peak_bytes(self.learner.path.compute.device))
+        (now,) = self.team.most(memory.peak_bytes(self.learner.path.compute.device))
         return max(int(now), self.learner.state.peak_memory_bytes)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tunesmith.data.packing import Batch
 from tunesmith.errors import TrainingError
+from tunesmith.hardware import xla
 from tunesmith.hardware.memory import is_out_of_memory
 from tunesmith.hardware.team import ALONE, Team
 from tunesmith.models.layers import Dropout
@@ -77,7 +78,9 @@ class Learner:
             (loss * self.state.loss_scale).backward()
         finally:
             self.dropout.positions = None
-        return loss.detach()
+        loss = loss.detach()
+        xla.settle(self.path.compute.device)
+        return loss
 
     def update(self, batch: Batch, loss: float) -> StepRecord | None:
         """None if the gradient overflowed fp16, and the step should be taken again."""
@@ -90,6 +93,7 @@ class Learner:
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
             self._step(rate, clip / state.loss_scale)
         self.optimizer.clear_gradients()
+        xla.settle(self.path.compute.device)
 
         if math.isfinite(loss) and not finite and state.loss_scale > 1:
             self._first_scale = self._first_scale or state.loss_scale

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tunesmith.hardware import xla
 from tunesmith.hardware.team import ALONE, Team
 from tunesmith.models import sharding
 from tunesmith.models.weights import mapped_tensors
@@ -36,6 +37,7 @@ class Optimizer:
             parameters = {name: nn.Parameter(sharding.local(p)) for name, p in parameters.items()}
         self.parameters = parameters
         self._offloaded = False
+        self._xla = next((p.device for p in parameters.values() if p.device.type == "xla"), None)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters.values() if p.ndim > 1]},
             {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
@@ -48,6 +50,8 @@ class Optimizer:
         }
         if self._eight_bit:
             self._adamw: Any = bitsandbytes().optim.AdamW8bit(groups, **options)
+        elif self._xla:  # with the step count on the chips, so that it is not compiled in
+            self._adamw = torch.optim.AdamW(groups, capturable=True, foreach=False, **options)
         else:
             self._adamw = torch.optim.AdamW(groups, fused=True, **options)
 
@@ -81,10 +85,14 @@ class Optimizer:
         return self._norm(list(self.parameters.values()))
 
     def step(self, rate: float, gradient_factor: float) -> None:
-        if gradient_factor != 1:
+        if self._xla:
+            factor = torch.tensor(gradient_factor).to(self._xla)
+            for gradient in self._gradients():
+                gradient.mul_(factor)
+        elif gradient_factor != 1:
             torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = torch.tensor(rate).to(self._xla) if self._xla else rate
         if not self._offloaded:
             self._adamw.step()
             return
@@ -138,7 +146,10 @@ class Optimizer:
             if self._eight_bit:
                 self._adamw.init_state(group, parameter, group_index, index)
             else:
-                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                names = ("exp_avg", "exp_avg_sq")
+                moments = {name: xla.divide(torch.zeros_like(parameter)) for name in names}
+                if self._xla:  # or the first pass would be a program of its own
+                    parameter.grad = xla.divide(torch.zeros_like(parameter))
                 state[parameter] = {"step": parameter.new_zeros(()), **moments}
         except BaseException:
             state[parameter] = {}  # half of it would pass for all

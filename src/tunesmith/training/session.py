@@ -14,7 +14,7 @@ from tunesmith.data.windows import Windows
 from tunesmith.errors import DataError, Interrupted
 from tunesmith.evaluation import recall
 from tunesmith.exporting.metadata import Metadata
-from tunesmith.hardware import memory
+from tunesmith.hardware import memory, xla
 from tunesmith.hardware.team import ALONE, Team
 from tunesmith.models.paths import Path
 from tunesmith.planning import estimate
@@ -48,7 +48,11 @@ class Session:
     ) -> None:
         """Loads the weights."""
         self.folder, self.draft, self.tasks, self.team = folder, draft, tasks, team
-        packer = replace(draft.batches.packer, team=team, in_step=draft.plan.levers.shard)
+        # XLA's hosts each trace the whole step, and its compiler divides the work.
+        chips = draft.job.machine.chips
+        self._peers = ALONE if chips else team
+        packer = replace(draft.batches.packer, team=self._peers, lanes=chips)
+        packer = replace(packer, in_step=draft.plan.levers.shard)
         self.batches, self.settings = replace(draft.batches, packer=packer), draft.settings
         is_new = self.settings.from_scratch
         chats = draft.data.train.has_chats or not (draft.chat.is_plain or is_new)
@@ -64,7 +68,7 @@ class Session:
         path = draft.path(self.trainee.model, draft.compute)  # it swaps modules, so it comes first
         self._recovery.attempt(self._place_weights)
         self.learner = self._new_learner(path)
-        self.keeper = Keeper(folder, self.settings, self.trainee, self.learner)
+        self.keeper = Keeper(folder, self.settings, self.trainee, self.learner, team)
         self._recovery.attempt(self._follow_plan)
 
     def _place_weights(self) -> None:
@@ -80,6 +84,7 @@ class Session:
         self.batches = self.batches.limited_to(plan.levers.pack_tokens)
         self.settings = self.settings.model_copy(update=asdict(plan.levers))
         memory.keep_freed_pages(plan.keep_pages)
+        xla.settle(self.draft.compute.device)
 
     def _change_plan(self) -> None:
         self._follow_plan()
@@ -96,13 +101,13 @@ class Session:
                 settings.optimizer,
                 settings.betas,
                 settings.epsilon,
-                self.team,
+                self._peers,
             ),
             Schedule.of(settings, self.batches.steps),
             settings.max_grad_norm,
             State(loss_scale=FIRST_FP16_SCALE if compute.precision == "fp16" else 1.0),
             has_adapter=self.trainee.adapter is not None,
-            team=self.team,
+            team=self._peers,
         )
 
     def run(self, stop: threading.Event) -> Summary:

@@ -1,0 +1,66 @@
+"""The Grid: a few packs side by side, padded to one of a few sizes, for a compiler."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tunesmith.ops.attention import Scoring, attend_by_hand
+from tunesmith.ops.pack import Pack
+
+_SMALLEST = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """Each is [lanes, size], and `visible` [lanes, size, size]. A lane goes to one chip."""
+
+    ids: Tensor
+    positions: Tensor
+    visible: Tensor  # whether a query may see a key; padding sees itself alone
+    target_rows: Tensor
+    labels: Tensor
+    is_target: Tensor
+    is_anchored: Tensor
+
+    @classmethod
+    def of(cls, packs: Sequence[Pack], lanes: int) -> Self:
+        """The size is a power of two, so that a run compiles only a few."""
+        needed = max(max(len(pack.ids), len(pack.labels)) for pack in packs)
+        size = max(_SMALLEST, 1 << (needed - 1).bit_length())
+
+        def padded(rows: list[Tensor]) -> Tensor:
+            block = torch.stack([F.pad(row, (0, size - len(row))) for row in rows])
+            return F.pad(block, (0, 0, 0, lanes - len(rows)))
+
+        visible = torch.eye(size, dtype=torch.bool).repeat(lanes, 1, 1)
+        for lane, pack in zip(visible, packs, strict=False):
+            for rows in pack.lineage.split(pack.lengths):
+                lane[rows[:, None], rows] = torch.ones(
+                    len(rows), len(rows), dtype=torch.bool
+                ).tril()
+        return cls(
+            ids=padded([pack.ids for pack in packs]),
+            positions=padded([pack.positions for pack in packs]),
+            visible=visible,
+            target_rows=padded([pack.target_rows for pack in packs]),
+            labels=padded([pack.labels for pack in packs]),
+            is_target=padded([torch.ones_like(pack.labels, dtype=torch.bool) for pack in packs]),
+            is_anchored=padded([pack.are_anchored for pack in packs]),
+        )
+
+    def placed(self, place: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*(place(getattr(self, field.name)) for field in fields(self)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """All tensors are [lanes, heads, size, width]."""
+        seen = self.visible
+        if scoring.window is not None:
+            seen = seen & (self.positions[:, :, None] - self.positions[:, None] < scoring.window)
+        mask = torch.zeros_like(seen, dtype=value.dtype).masked_fill(~seen, -torch.inf)
+        return attend_by_hand(
+            query.to(value.dtype), key.to(value.dtype), value, mask[:, None], scoring
+        )
