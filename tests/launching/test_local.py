@@ -56,6 +56,9 @@ def test_the_result_does_not_depend_on_the_workers(train, tmp_path, devices, fam
     together = train("together", devices=devices, **usual | options)
     assert_same_result(alone.path, together.path)
     assert f"{devices} workers" in (together.path / "run.log").read_text()
+    share = together.summary.state_bytes / alone.summary.state_bytes
+    if options.get("method") == "full":
+        assert share == pytest.approx(1 / devices if options.get("shard") else 1, abs=0.03)
     assert together.summary.eval_loss_after < together.summary.eval_loss_before
 
 

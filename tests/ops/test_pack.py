@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import sequence
-from tunesmith.data.packing import Packer
+from tunesmith.data.packing import Packer, divide
+from tunesmith.hardware.team import Team
 from tunesmith.ops.pack import Pack
 
 rows = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=9)
@@ -52,3 +53,21 @@ def test_a_full_pack_still_takes_sequences_that_share_its_prefix():
     strangers = [(sequence([n] * 101),) for n in range(8)]
     packer = Packer(1000, enough=64)
     assert (len(packer.pack(related)), len(packer.pack(strangers))) == (1, 8)
+
+
+@given(rows, st.integers(1, 5), st.integers(0, 30))
+def test_workers_share_every_sequence_once_and_run_as_many_passes(rows, workers, budget):
+    examples = [(sequence(ids),) for ids in rows]
+    shares = [
+        Packer(budget, team=Team(rank, workers), in_step=True).pack(examples)
+        for rank in range(workers)
+    ]
+    assert len({len(packs) for packs in shares}) == 1
+    labels = [label for packs in shares for pack in packs for label in pack.labels.tolist()]
+    assert sorted(labels) == sorted(label for ids in rows for label in ids[1:])
+
+
+def test_uneven_examples_are_divided_by_their_cost():
+    lengths = [400, 30, 90, 200, 60, 120, 45, 75]
+    examples = [(sequence([n + 1] * length),) for n, length in enumerate(lengths)]
+    assert [sum(map(len, share)) for share in divide(examples, 2)] == [505, 515]

@@ -193,3 +193,21 @@ def test_a_container_s_limit_is_the_budget(tmp_path, monkeypatch, files):
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     assert memory.free_bytes(memory.CPU) == 1.5 * GIB
+
+
+def test_a_70b_model_is_sharded_over_64_gpus_and_marked_as_an_estimate(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(dtype="bfloat16", **sizes).save_pretrained(tmp_path)
+    asked = {"hardware": "h100-80gb", "method": "full", "per_device_batch_size": 2}
+    plan = tunesmith.plan(tmp_path, devices=64, **asked)
+    assert (plan.fits, plan.levers.shard, plan.measured) == (True, True, False)
+    training = plan.device_memory["training"]
+    assert training.gradients == pytest.approx(4 * 70.55e9 / 64, rel=1e-3)
+    assert training.weights > training.gradients
+    assert not tunesmith.plan(tmp_path, devices=4, **asked).fits
+
+
+def test_workers_that_have_room_each_keep_the_whole_model(llama):
+    plan = tunesmith.plan(llama, devices=8, hardware="h100-80gb", method="full")
+    assert "all weights on each of 8 workers" in plan.describe_levers()

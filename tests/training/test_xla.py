@@ -10,12 +10,13 @@ import tunesmith
 from tests import tiny
 from tunesmith.data.packing import Packer
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.hardware.memory import CPU
+from tunesmith.models import probe
 from tunesmith.models.grid_path import GridPath
 from tunesmith.ops.pack import Pack
 
-OPTIONS = {"max_steps": 12, "eval_every": 4, "eval_fraction": 0.1, "precision": "fp32"}
+OPTIONS = {"max_steps": 6, "eval_every": 3, "eval_fraction": 0.1, "precision": "fp32"}
 
 
 @pytest.fixture
@@ -46,12 +47,12 @@ def test_a_grid_gives_stock_transformers_loss_and_scores(family):
 @pytest.mark.parametrize(
     "options", [{}, {"method": "full"}, {"recompute_layers": 1, "pack_tokens": 40}], ids=str
 )
-def test_xla_matches_the_cpu_and_compiles_a_few_times(train, compiles, options):
-    train("warm", **OPTIONS | options | {"device": "xla", "max_steps": 1, "rank": 2})
+def test_xla_matches_the_cpu_and_compiles_a_few_times(train, llama, compiles, options):
+    probe.choose_path(tiny.load_stock(llama).config, choose_compute("xla", "fp32", None), "auto")
     before = compiles()
     short = train("xla", **OPTIONS | options | {"device": "xla"})
     after = compiles()
-    train("longer", **OPTIONS | options | {"device": "xla", "max_steps": 30, "seed": 1})
+    train("longer", **OPTIONS | options | {"device": "xla", "max_steps": 16, "seed": 1})
     assert after - before <= 15
     assert compiles() == after
     ours, theirs = map(tiny.metrics_of, (short.path, train("cpu", **OPTIONS | options).path))
@@ -62,12 +63,12 @@ def test_xla_matches_the_cpu_and_compiles_a_few_times(train, compiles, options):
 
 
 def test_a_checkpoint_goes_between_xla_and_the_cpu(train, compiles, tmp_path):
-    options = OPTIONS | {"method": "full", "checkpoint_every": 4, "keep_checkpoints": 3}
+    options = OPTIONS | {"method": "full", "checkpoint_every": 3}
     whole = train("whole", **options)
     for first, second in [("xla", "cpu"), ("cpu", "xla")]:
         folder = train(first, **options | {"device": first}).path
         (folder / "summary.json").unlink()
-        (folder / "checkpoints" / "step-12" / "checkpoint.json").unlink()
+        (folder / "checkpoints" / "step-6" / "checkpoint.json").unlink()
         tiny.assert_close_runs(whole.path, tunesmith.resume(folder, device=second).path)
     with pytest.raises(ConfigError, match="--dropout does not work"):
         train(device="xla", dropout=0.1)

@@ -32,6 +32,7 @@ class Summary:
     train_seconds: float
     peak_memory_bytes: int
     planned_memory_bytes: int
+    state_bytes: int  # of weights and optimizer state, on the worker that holds the most
     eval_loss_before: float | None
     eval_loss_after: float | None
     skipped_steps: int

@@ -11,6 +11,7 @@ from tunesmith import storage
 from tunesmith.config import RunSettings
 from tunesmith.hardware import memory, xla
 from tunesmith.hardware.team import Team
+from tunesmith.models import sharding
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import RESULTS
@@ -76,3 +77,8 @@ class Keeper:
         """Of the worker that has held the most."""
         (now,) = self.team.most(memory.peak_bytes(self.learner.path.compute.device))
         return max(int(now), self.learner.state.peak_memory_bytes)
+
+    def state_bytes(self) -> int:
+        weights = map(sharding.local, self.trainee.all_parameters().values())
+        held = sum(weight.nbytes for weight in weights if not weight.is_meta)
+        return int(self.team.most(held + self.learner.optimizer.state_bytes())[0])

@@ -112,6 +112,10 @@ class Optimizer:
         """Their memory is kept, so that every step has the same peak."""
         self._adamw.zero_grad(set_to_none=False)
 
+    def state_bytes(self) -> int:
+        values = (value for state in self._adamw.state.values() for value in state.values())
+        return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
     def save(self, folder: Path | None) -> None:
         """Whole, so that any number of workers can go on from it."""
         write_tensors(folder, _STEM, self._whole_state())

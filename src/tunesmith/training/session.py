@@ -196,6 +196,7 @@ class Session:
             train_seconds=state.seconds,
             peak_memory_bytes=self.keeper.peak_memory(),
             planned_memory_bytes=plan.peak_memory_bytes,
+            state_bytes=self.keeper.state_bytes(),
             eval_loss_before=state.scores_before.get("eval_loss"),
             eval_loss_after=after,
             skipped_steps=state.skipped,

@@ -32,7 +32,7 @@ class Trainee:
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self._all_parameters().items() if p.requires_grad}
+        return {name: p for name, p in self.all_parameters().items() if p.requires_grad}
 
     def save(self, folder: Path | None) -> None:
         """In PEFT's format or in transformers', with the tokenizer.
@@ -42,7 +42,7 @@ class Trainee:
         if folder:
             folder.mkdir(exist_ok=True)
         if not self.adapter:
-            write_tensors(folder, "model", as_stored(self.model, self._all_parameters()))
+            write_tensors(folder, "model", as_stored(self.model, self.all_parameters()))
         if folder and self.adapter:
             self.adapter.save(folder)
             self.metadata.write_for_adapter(folder)
@@ -61,10 +61,10 @@ class Trainee:
                 live.b.copy_(branches[name].b)
         else:
             files = WeightFiles(open_model(saved), self.model)
-            for name, parameter in self._all_parameters().items():
+            for name, parameter in self.all_parameters().items():
                 sharding.local(parameter).copy_(sharding.own_rows(files.read(name), parameter))
 
-    def _all_parameters(self) -> dict[str, nn.Parameter]:
+    def all_parameters(self) -> dict[str, nn.Parameter]:
         sharding.put_away(self.model)
         return dict(self.model.named_parameters())
 
