@@ -1,4 +1,4 @@
-"""Held-out loss by stock transformers and PEFT: judge.py MODEL DATA ADAPTER..."""
+"""Held-out loss by stock transformers and PEFT: judge.py MODEL DATA RESULT..."""
 
 import json
 import sys
@@ -10,29 +10,38 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
+def divided(row: dict, tokenizer) -> tuple[list[int], list[int]]:
+    if "text" in row:
+        ids = tokenizer(row["text"]).input_ids
+        return ids[:1], ids[1:]
+    prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True).input_ids
+    ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"]).input_ids
+    return prompt, ids[len(prompt) : ids.index(tokenizer.eos_token_id, len(prompt)) + 1]
+
+
 @torch.no_grad()
 def loss(model, tokenizer, rows: list[dict]) -> float:
     """The mean over the answers' tokens, through each answer's end token."""
     total = count = 0
     for row in rows:
-        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True).input_ids
-        ids = tokenizer.apply_chat_template(row["prompt"] + row["completion"]).input_ids
-        answer = ids[len(prompt) : ids.index(tokenizer.eos_token_id, len(prompt)) + 1]
+        prompt, answer = divided(row, tokenizer)
         labels = torch.tensor([[-100] * len(prompt) + answer])
         total += model(torch.tensor([prompt + answer]), labels=labels).loss.item() * len(answer)
         count += len(answer)
     return total / count
 
 
-def main(name: str, data: str, *adapters: str) -> None:
+def main(name: str, data: str, *results: str) -> None:
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
     tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
 
-    def base():
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    def load(path: str):
+        if Path(path, "adapter_config.json").exists():
+            return PeftModel.from_pretrained(load(name), path)
+        return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
-    after = [loss(PeftModel.from_pretrained(base(), path), tokenizer, rows) for path in adapters]
-    print(json.dumps({"before": loss(base(), tokenizer, rows), "after": after}))
+    before, *after = (loss(load(path), tokenizer, rows) for path in (name, *results))
+    print(json.dumps({"before": before, "after": after}))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, 
 SMALL |= {"intermediate_size": 2048, "num_key_value_heads": 2, "head_dim": 64}
 SHAPES = {
     "llama-2-7b": transformers.LlamaConfig(max_position_embeddings=4096),
+    "llama-3-8b": transformers.LlamaConfig(
+        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
+    ),
     "tinyllama-1b": transformers.LlamaConfig(
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
     ),

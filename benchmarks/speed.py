@@ -2,10 +2,11 @@
 
     python benchmarks/speed.py self_instruct_seed_tasks.jsonl --rows 64
     python benchmarks/speed.py drone_training.jsonl --rows 16
+    python benchmarks/speed.py tinyshakespeare.txt --rows 4 --set batch_size=1
 
-The two take turns, each time in a fresh process. Both get the same rows in the same order, the
-same settings and the same token count. One judge, stock transformers with PEFT, then scores both
-adapters on the rows that follow the training rows in the file.
+They take turns, each time in a fresh process. Both get the same rows in the same order, the same
+settings and the same token count. One judge, stock transformers with PEFT, then scores each result
+on the rows that follow the training rows in the file.
 """
 
 import argparse
@@ -15,10 +16,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import yaml
 from processes import GIB, HERE, run_json
-from workloads import read_chats, write_jsonl
+from workloads import read_chats, read_documents, write_jsonl
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
+    "method": "lora",
     "rank": 16,
     "alpha": 32,
     "batch_size": 8,
@@ -32,67 +36,73 @@ SETTINGS = {
     "device": "cpu",
     "eval_fraction": 0,
     "checkpoint_every": 0,
+    "samples": 0,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, help="chats, or a text to cut into documents")
     parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--held-out", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--set", nargs="+", default=[], help="for both sides, as method=full")
     parser.add_argument("--trl", default="", help="flags for trl_peer.py, as --trl='--batch 8'")
-    parser.add_argument("--memory", help="also run tunesmith under this budget, as 2.4GiB")
+    parser.add_argument("--also", action="append", default=[], help="as --also='--quantize int8'")
     args = parser.parse_args()
+    settings = SETTINGS | {k: yaml.safe_load(v) for k, v in (one.split("=") for one in args.set)}
+    count = args.rows + args.held_out
+    if args.data.suffix == ".txt":
+        rows = read_documents(args.data, args.model, settings["max_length"], count)
+    else:
+        rows = read_chats(args.data)[:count]
+    sides = (args.trl, args.also, args.repeats)
+    compare(args.model, rows[: args.rows], rows[args.rows :], settings, *sides)
 
+
+def compare(
+    model: object, rows: list, held: list, settings: dict, trl: str, also: list[str], repeats: int
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        work, chats = Path(scratch), read_chats(args.data)
-        train = write_jsonl(work / "train.jsonl", chats[: args.rows])
-        held_out = write_jsonl(work / "held.jsonl", chats[args.rows :][: args.held_out])
-        config = work / "settings.json"
-        config.write_text(json.dumps(SETTINGS))
-
-        ours = ["-m", "tunesmith", "train", args.model, train, "--config", config, "--json"]
+        work = Path(scratch)
+        train, config = write_jsonl(work / "train.jsonl", rows), work / "settings.json"
+        config.write_text(json.dumps(settings))
+        ours = ["-m", "tunesmith", "train", model, train, "--config", config, "--json"]
         commands = {
-            "tunesmith": [*ours, "--overwrite", "-o"],
-            "TRL": [HERE / "trl_peer.py", args.model, train, config, *args.trl.split(), "-o"],
+            f"tunesmith {flags}".strip(): [*ours, *flags.split(), "--overwrite"]
+            for flags in ["", *also]
         }
-        if args.memory:
-            commands[f"tunesmith in {args.memory}"] = [
-                *ours,
-                "--memory",
-                args.memory,
-                "--overwrite",
-                "-o",
-            ]
-        results = {name: [] for name in commands}
-        for _ in range(args.repeats):
+        commands["TRL"] = [HERE / "trl_peer.py", model, train, config, *trl.split()]
+        results, limits = {name: [] for name in commands}, []
+        for _ in range(repeats):
             for name, command in commands.items():
-                results[name].append(run_json(*command, work / name))
-                print(name, results[name][-1], file=sys.stderr)
-        adapters = [work / name / "adapter" for name in commands]
-        losses = run_json(HERE / "judge.py", args.model, held_out, *adapters)
-    report(results, losses["before"], dict(zip(commands, losses["after"], strict=True)))
+                results[name].append(run := run_json(*command, "-o", work / name))
+                print(name, f"{run['train_seconds']:.1f} s", file=sys.stderr)
+            limits.append(run_json(HERE / "limit.py", model, train, config))
+        losses = {"before": float("nan"), "after": [float("nan")] * len(commands)}
+        if held:
+            kind = "adapter" if settings["method"] == "lora" else "model"
+            tuned = [work / name / kind for name in commands]
+            losses = run_json(HERE / "judge.py", model, write_jsonl(work / "held", held), *tuned)
+    report(results, max(limits, key=lambda limit: limit["rate"]), losses)
 
 
-def report(results: dict[str, list[dict]], before: float, after: dict[str, float]) -> None:
+def report(results: dict[str, list[dict]], limit: dict, losses: dict) -> None:
     tokens = results["tunesmith"][0]["tokens"]
-    speed, memory = {}, {}
-    print("| | Tokens/s, median (range) | Peak memory | Held-out loss |\n| --- | --- | --- | --- |")
-    for name, runs in results.items():
-        rates = [tokens / run["train_seconds"] for run in runs]
-        speed[name] = statistics.median(rates)
-        memory[name] = max(run["peak_memory_bytes"] for run in runs) / GIB
+    rates = {name: [tokens / r["train_seconds"] for r in runs] for name, runs in results.items()}
+    most = tokens * limit["rate"] / limit["flops"]
+    print("| | Tokens/s, median (range) | Times TRL | Of the limit | Peak memory | Held-out loss |")
+    for (name, runs), loss in zip(results.items(), losses["after"], strict=True):
+        speed, peak = statistics.median(rates[name]), max(r["peak_memory_bytes"] for r in runs)
         print(
-            f"| {name} | {speed[name]:.0f} ({min(rates):.0f} to {max(rates):.0f}) "
-            f"| {memory[name]:.2f} GiB | {after[name]:.4f} |"
+            f"| {name} | {speed:,.0f} ({min(rates[name]):,.0f} to {max(rates[name]):,.0f}) "
+            f"| {speed / statistics.median(rates['TRL']):.2f} | {speed / most:.0%} "
+            f"| {peak / GIB:.2f} GiB | {loss:.4f} |"
         )
-    for name in (name for name in results if name != "TRL"):
-        ratios = [figure[name] / figure["TRL"] for figure in (speed, memory, after)]
-        print("| {} / TRL | {:.2f} | {:.2f} | {:.4f} |".format(name, *ratios))
-    print(f"\nTokens: {tokens:,} (TRL counts {results['TRL'][0]['tokens']:,}).")
-    print(f"Held-out loss before training: {before:.4f}.")
+    print(f"\nThe limit: {most:,.0f} tokens/s, at {limit['rate'] / 1e9:,.0f} GFLOP/s.")
+    print(f"Tokens: {tokens:,} (TRL counts {results['TRL'][0]['tokens']:,}).")
+    print(f"Held-out loss before training: {losses['before']:.4f}.")
 
 
 if __name__ == "__main__":

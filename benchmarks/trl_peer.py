@@ -25,6 +25,8 @@ class Stopwatch(TrainerCallback):
         self.began = self.began or time.monotonic()
 
     def on_optimizer_step(self, *args, **kwargs):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.seconds = time.monotonic() - self.began
 
 
@@ -42,7 +44,13 @@ def main() -> None:
     settings = json.loads(args.settings.read_text())
     memory.keep_freed_pages(not args.return_pages)  # both of tunesmith's settings help TRL too
 
-    stopwatch = Stopwatch()
+    stopwatch, is_lora = Stopwatch(), settings.get("method", "lora") == "lora"
+    lora = LoraConfig(
+        r=settings["rank"],
+        lora_alpha=settings["alpha"],
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
     trainer = SFTTrainer(
         AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[settings["precision"]]),
         SFTConfig(
@@ -57,28 +65,24 @@ def main() -> None:
             max_length=None if args.padding_free else settings["max_length"],
             train_sampling_strategy="sequential",
             bf16=settings["precision"] == "bf16",
-            use_cpu=True,
+            use_cpu=settings["device"] == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         ),
         train_dataset=Dataset.from_list(list(map(json.loads, args.data.read_text().splitlines()))),
         processing_class=PreTrainedTokenizerFast.from_pretrained(args.model),
-        peft_config=LoraConfig(
-            r=settings["rank"],
-            lora_alpha=settings["alpha"],
-            target_modules="all-linear",
-            task_type="CAUSAL_LM",
-        ),
+        peft_config=lora if is_lora else None,
         callbacks=[stopwatch],
     )
     trainer.train()
     figures = {
         "tokens": sum(map(len, trainer.train_dataset["input_ids"])),
+        "began": stopwatch.began,
         "train_seconds": stopwatch.seconds,
-        "peak_memory_bytes": memory.peak_bytes(torch.device("cpu")),
+        "peak_memory_bytes": memory.peak_bytes(torch.device(settings["device"])),
     }
-    trainer.model.save_pretrained(args.output / "adapter")
+    trainer.model.save_pretrained(args.output / ("adapter" if is_lora else "model"))
     print(json.dumps(figures))
 
 

@@ -10,6 +10,15 @@ def read_chats(path: Path) -> list[dict]:
     return [{"prompt": messages[:-1], "completion": messages[-1:]} for messages in chats]
 
 
+def read_documents(path: Path, model: str, length: int, count: int) -> list[dict]:
+    """Each is a few tokens short of `length`, so that none is cut."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer, size = PreTrainedTokenizerFast.from_pretrained(model), length - 4
+    ids = tokenizer.backend_tokenizer.encode(path.read_text()[: 8 * length * count]).ids
+    return [{"text": tokenizer.decode(ids[n * size :][:size])} for n in range(count)]
+
+
 def write_jsonl(path: Path, rows: list[dict]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

@@ -47,7 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         repos, path = self.server.repos, self.path.partition("?")[0]
-        if found := re.fullmatch(r"/api/models/(\w+/[\w-]+)(/tree/main)?", path):
+        if found := re.fullmatch(r"/api/models/(\w+/[\w.-]+)(/tree/main)?", path):
             if (repo := repos.get(found[1])) is None:
                 return self.reply({"error": "no such repository"}, 404, "RepoNotFound")
             files = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in repo["files"]]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +16,8 @@ import tunesmith
 from tests import clouds, tiny
 from tunesmith import remote
 from tunesmith.errors import DataError, ExportError, RunError, StorageError
+from tunesmith.runs import checkpoints
+from tunesmith.runs.folder import RunFolder
 
 OPTIONS = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu", "samples": 0}
 
@@ -64,6 +67,8 @@ def test_a_run_on_s3_is_killed_resumed_elsewhere_and_exported_to_gcs(
     assert not files.exists(f"{url}/run/summary.json")
     files.pipe(f"{url}/run/checkpoints/step-190/optimizer.safetensors", b"half of an upload")
 
+    files.pipe(f"{url}/run/checkpoints/step-10-best/checkpoint.json", b'{"files": {}}')
+
     another_machine()
     with pytest.raises(RunError, match="has not finished"):
         tunesmith.train(llama, data, output=f"{url}/run", **options)
@@ -72,7 +77,9 @@ def test_a_run_on_s3_is_killed_resumed_elsewhere_and_exported_to_gcs(
     files.get(f"{url}/run", str(tmp_path / "fetched"), recursive=True)
     tiny.assert_same_run(whole.path, tmp_path / "fetched")
     assert (tmp_path / "fetched" / "report.html").exists()
-    assert 1 <= len(list((tmp_path / "fetched" / "checkpoints").iterdir())) <= 2
+    kept = {path.name for path in (tmp_path / "fetched" / "checkpoints").iterdir()}
+    assert {"step-10-best", "step-200"} < kept
+    assert len(kept) == 3
 
     another_machine()
     assert tunesmith.export(f"{url}/run", "gs://bucket/model") == "gs://bucket/model"
@@ -157,9 +164,37 @@ def test_a_run_that_was_replaced_or_deleted_is_not_served_from_the_cache(
     assert tunesmith.train(llama, data, output=url, max_steps=1, **OPTIONS).summary.steps == 1
 
 
+def test_hosts_agree_on_a_checkpoint_and_two_runs_never_mix(s3, train, another_machine):
+    (_, url), first = s3, RunFolder(s3[1])
+    shutil.copytree(train(checkpoint_every=2).path, first.path)
+    (first.path / "summary.json").unlink()
+    ahead = (first.checkpoints / "step-4").rename(first.path / "aside")
+    first.send_and_wait()
+    ahead.rename(first.checkpoints / "step-4")  # and its host died before it could upload that
+    assert checkpoints.newest(first.fetch().checkpoints).name == "step-4"
+    assert checkpoints.newest(first.fetch(exactly=True).checkpoints).name == "step-2"
+
+    another_machine()
+    RunFolder(url).fetch().clear()
+    with pytest.raises(StorageError, match="another run has taken"):
+        first.send_and_wait()
+
+
+def test_a_password_in_a_url_is_refused_and_not_repeated(llama):
+    with pytest.raises(StorageError, match="holds a password") as refusal:
+        tunesmith.inspect(llama, "ftp://me:secret@127.0.0.1/rows.jsonl")
+    assert "secret" not in str(refusal.value)
+
+
 def test_a_gguf_file_goes_up_with_its_modelfile(s3, train):
     files, url = s3
-    train().export(f"{url}/tiny.gguf", check=False)
+    run = train()
+    run.export(f"{url}/tiny.gguf", check=False)
+    run.export(f"{url}/tiny.gguf", check=False, overwrite=True)
+    assert b"-f tiny.Modelfile" in files.cat(f"{url}/tiny.md")
+    files.pipe(f"{url}/my-notes.md", b"mine")
+    with pytest.raises(ExportError, match="no export wrote it"):
+        run.export(f"{url}/my notes.gguf", overwrite=True)
     assert files.cat(f"{url}/tiny.gguf", 0, 4)[:4] == b"GGUF"
     assert b"FROM ./tiny.gguf" in files.cat(f"{url}/tiny.Modelfile")
 
@@ -180,7 +215,7 @@ def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, mo
     run.export("hf://someone/tuned")
     repository = hub["someone/tuned"]
     assert repository["private"]
-    assert b"# tuned" in repository["files"]["README.md"]
+    assert b"someone/tuned" in repository["files"]["README.md"]
     expected = (run.export(tmp_path / "local") / "model.safetensors").read_bytes()
     assert repository["files"]["model.safetensors"] == expected
 
@@ -192,6 +227,11 @@ def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, mo
     assert not hub["someone/open"]["private"]
     with pytest.raises(ExportError, match="is public"):
         run.export("hf://someone/open", overwrite=True)
+    with pytest.raises(ExportError, match="hf://user/repo"):
+        run.export("hf://tuned")
+    run.export("hf://someone/small.gguf", check=False)
+    assert hub["someone/small.gguf"]["files"]["small.gguf"].startswith(b"GGUF")
+    assert str(tmp_path.parent).encode() not in b"".join(hub["someone/open"]["files"].values())
     monkeypatch.setenv("HF_TOKEN", "hf_reads")
     with pytest.raises(ExportError, match="a token that may write"):
         run.export("hf://someone/third")

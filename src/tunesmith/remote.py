@@ -20,12 +20,18 @@ T = TypeVar("T")
 RETRY_SECONDS = (1.0, 4.0, 15.0)
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
+_WEB = ("http://", "https://")
 _REMEDY = "Check the URL, the connection and your credentials."
 
 
 def is_url(name: object) -> bool:
     """`hf://` names a repository, which has its own ways."""
     return isinstance(name, str) and bool(re.match(r"(?!hf://)\w{2,}://", name))
+
+
+def shown(url: str) -> str:
+    """Without the query of a link, which may be all that it takes to read the file."""
+    return url.partition("?")[0] if url.startswith(_WEB) else url
 
 
 class Remote:
@@ -35,15 +41,20 @@ class Remote:
         import fsspec
 
         os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
-        self.url, scheme = url.rstrip("/"), url.partition("://")[0]
+        self.url, scheme = shown(url).rstrip("/"), url.partition("://")[0]
+        if re.match(r"\w+://[^/]*:[^/]*@", url):
+            raise StorageError(
+                f"A {scheme}:// URL holds a password, which the run would keep and show.",
+                "Leave it out, and put it in fsspec's config or in your client's own.",
+            )
         try:
-            self._files, self._root = fsspec.core.url_to_fs(self.url)
+            self._files, self._root = fsspec.core.url_to_fs(url.rstrip("/"))
         except ImportError as error:
             package = _PACKAGES.get(scheme)
             remedy = f"Install it with: pip install {package}" if package else f"{gist(error)}."
-            raise StorageError(f"{url} needs a library that is missing.", remedy) from None
+            raise StorageError(f"{self.url} needs a library that is missing.", remedy) from None
         except Exception as error:
-            raise StorageError(f"{url} cannot be opened: {gist(error)}.", _REMEDY) from None
+            raise StorageError(f"{self.url} cannot be opened: {gist(error)}.", _REMEDY) from None
 
     @property
     def name(self) -> str:
@@ -107,7 +118,7 @@ class Remote:
 
     @property
     def _is_on_the_web(self) -> bool:
-        return self.url.startswith(("http://", "https://"))
+        return self.url.startswith(_WEB)
 
     @property
     def _is_a_pattern(self) -> bool:
@@ -138,7 +149,8 @@ class Remote:
                 if isinstance(error, FileNotFoundError) and missing is not ...:
                     return missing  # type: ignore[no-any-return]
                 if not pauses or isinstance(error, FileNotFoundError | PermissionError):
-                    problem = f"{self.url} cannot be {done}: {gist(error)}."
+                    said = gist(error).replace(self._root, shown(self._root))
+                    problem = f"{self.url} cannot be {done}: {said}."
                     raise StorageError(problem, _REMEDY) from None
             time.sleep(pauses.pop(0))
 
@@ -158,7 +170,7 @@ def download(url: str) -> Path | None:
             versions = {name: storage.digest(about) for name, about in listing.items()}
             for name in had.keys() - versions.keys():
                 storage.remove(root / name)
-            with progress.task(f"Fetching {url}", len(versions)) as task:
+            with progress.task(f"Fetching {remote.url}", len(versions)) as task:
                 for name, version in versions.items():
                     if had.get(name) != version or not (root / name).exists():
                         remote.get(name, root / name)

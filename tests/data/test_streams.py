@@ -9,7 +9,11 @@ import pytest
 
 import tunesmith
 from tests import tiny
+from tunesmith.config import Settings
 from tunesmith.data import packing, streams
+from tunesmith.data.encoding import Encoding
+from tunesmith.data.preparing import prepare
+from tunesmith.data.sources import find_sources, find_training_sources
 from tunesmith.errors import ConfigError, DataError, Interrupted
 from tunesmith.runs.metrics import Metrics
 
@@ -106,7 +110,7 @@ def test_files_stream_by_name_and_a_change_is_noticed(train, monkeypatch, tmp_pa
         stop_after(patch, 6)
         with pytest.raises(Interrupted):
             train("stopped", rows=file, stream=True, max_steps=10)
-    tiny.write_rows(file, ROWS[1:])
+    tiny.write_rows(file, ROWS[::-1])
     with pytest.raises(DataError, match="other rows from row 21 on"):
         tunesmith.resume(tmp_path / "stopped")
     tiny.write_rows(file, ROWS)
@@ -145,3 +149,26 @@ def test_a_stream_needs_an_end_and_stands_alone(train):
         train(rows=STREAMS["sharded"](), epochs=1)
     with pytest.raises(DataError, match="interleave_datasets"):
         train(rows=[STREAMS["sharded"](), ROWS])
+
+
+def test_a_streamed_file_gives_the_tokens_of_one_that_is_read_whole(llama, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    answers = ['"2020-01-02"', "7", "2.50", "]"]
+    file.write_text(
+        "\ufeff" + "".join(f'{{"question": "?", "answer": {a}}}\r\n\n' for a in answers)
+    )
+    settings = Settings.parse({"stream": True})
+    rules = Encoding(tiny.chat_of(llama), 64)
+    streamed, whole = (
+        prepare(find(file, settings), rules) for find in (find_training_sources, find_sources)
+    )
+    assert streamed.column("content").tolist() == whole.column("content").tolist()
+    assert [row.row for row in streamed.skipped] == [row.row for row in whole.skipped] == [7]
+
+
+def test_another_split_of_an_endless_stream_is_held_out_by_its_start(train):
+    endless = datasets.IterableDataset.from_generator(lambda: itertools.cycle(ROWS))
+    splits = datasets.IterableDatasetDict(train=STREAMS["sharded"](), test=endless)
+    assert (
+        "with 10 held out" in (train(rows=splits, eval_split="test").path / "run.log").read_text()
+    )

@@ -294,9 +294,10 @@ def _train(
 
 
 def _reported(folder: RunFolder, summary: Summary) -> torchrun.Outcome:
-    if not folder.report.exists():
+    if is_new := not folder.report.exists():
         run_page.write(folder, summary)
-    folder.send_and_wait()
+    if is_new or folder.has_unsent:
+        folder.send_and_wait()
     return folder, summary
 
 

@@ -156,7 +156,10 @@ class Model:
         kind = chosen.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
         if chosen.quantize and kind != "gguf":
             raise ConfigError("Only GGUF files are quantised.", "Add --to gguf.")
-        with storage.explained(output, "then export again"), uploading.placed(output, chosen) as to:
+        with (
+            storage.explained(output, "then export again"),
+            uploading.placed(output, kind, chosen) as to,
+        ):
             run, chats = run_around(self._name), not self._chat.is_plain
             tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
             origin, name = self._origin(), to.resolve().name.removesuffix(".gguf")
@@ -169,7 +172,14 @@ class Model:
                 origin,
                 self._as_trained["system"],
                 agreement.prompts_for(self._chat, chats, tokens),
-                Card(name, kind, origin, run, is_the_result, chats),
+                Card(
+                    output[5:] if output.startswith("hf://") else name,
+                    kind,
+                    origin,
+                    run,
+                    is_the_result,
+                    chats,
+                ),
             )
             WRITERS[kind](order)
         return output if "://" in output else to

@@ -116,7 +116,7 @@ def plan(
     *data: Files,
     hardware: Annotated[
         str | None,
-        Parameter(help="Another machine: h100-80gb, a100-80gb, a100-40gb, rtx4090, t4 or m1-16gb."),
+        Parameter(help="h100-80gb, a100-80gb, a100-40gb, rtx4090, t4, tpu-v5e or m1-16gb."),
     ] = None,
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,
     config_file: ConfigFile = None,

@@ -71,8 +71,10 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         description="The layers that LoRA adapts, as `q_proj,v_proj`. Default: all linear layers.",
     )
 
-    quantize: Literal["nf4"] | None = Field(
-        None, description="QLoRA: hold the frozen weights in 4 bits. This changes the result."
+    quantize: Literal["nf4", "int8"] | None = Field(
+        None,
+        description="nf4 holds the frozen weights in 4 bits, for memory. int8 multiplies by them "
+        "in 8 bits, for speed. Both change the result.",
     )
     optimizer: Literal["adamw", "adamw8bit"] = Field(
         "adamw", description="adamw8bit holds AdamW's state in 8 bits. This changes the result."

@@ -38,8 +38,8 @@ class Packer:
     def pack(self, examples: Iterable[Example]) -> list[Pack]:
         """This worker's."""
         if self.lanes:
-            shares = [self.group(share) for share in divide(list(examples), self.lanes)]
-            return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*shares)]
+            lanes = [self.group(share) for share in divide(list(examples), self.lanes)]
+            return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*lanes)]
         shares = divide(list(examples), self.team.size)
         packs = [Pack.of(group, self.longest) for group in self.group(shares[self.team.rank])]
         if not self.in_step:

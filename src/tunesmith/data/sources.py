@@ -120,16 +120,21 @@ def find_training_sources(
         )
     stream = streams.open_stream(parts[0], Shapes(asked).hints, map_record)
     rows = next(stream.windows(streams.Place())).rows
-    return [Source(stream.name, rows=rows, given=stream.given, stream=stream)]
+    return [
+        Source(stream.name, rows=rows, given=None if map_record else stream.given, stream=stream)
+    ]
 
 
 def find_eval_sources(
     data: Data | None, eval_data: Data | None, asked: Settings, map_record: MapRecord | None = None
 ) -> list[Source]:
     """`eval_split` alone names another split of the training data."""
+    options = asked.model_copy(update={"split": asked.eval_split or asked.split})
     if eval_data is None and asked.eval_split:
         eval_data = data
-    options = asked.model_copy(update={"split": asked.eval_split or asked.split})
+    if asked.eval_split and eval_data is data and (asked.stream or streams.is_one(data)):
+        (start,) = find_training_sources(data, options, map_record)  # its first window will do
+        return [replace(start, stream=None, given=None)]
     sources: list[Source] = []
     for label, item in _labelled(eval_data):
         part = sources[-1].part + 1 if sources else 0
@@ -233,11 +238,14 @@ def _named(name: str, options: DataOptions) -> list[Source]:
 
 
 def _fetched(url: str, options: DataOptions) -> list[Source]:
+    shown = remote.shown(url)
     if (copy := remote.download(url)) is None:
-        raise DataError(f"{url}: there is no file there.", "Check the URL.")
-    base = re.sub(r"/[^/]*[*?\[].*", "", url.rstrip("/")) if copy.is_dir() else url
+        raise DataError(f"{shown}: there is no file there.", "Check the URL.")
+    base = re.sub(r"/[^/]*[*?\[].*", "", shown.rstrip("/")) if copy.is_dir() else shown
     return [
-        replace(source, name=source.name.replace(str(copy), base), given=url)
+        replace(
+            source, name=source.name.replace(str(copy), base), given=url if shown == url else None
+        )
         for source in _named(str(copy), options)
     ]
 

@@ -1,6 +1,7 @@
 """DATA of unknown length, read as numbered windows of rows that can each be found again."""
 
 import copy
+import io
 import json
 import logging
 import os
@@ -17,13 +18,15 @@ from tunesmith.data import objects
 from tunesmith.data.objects import MapRecord, Rows
 from tunesmith.data.reading import records
 from tunesmith.data.reading.files import suffix_of
-from tunesmith.data.reading.records import Hints, Record
+from tunesmith.data.reading.json_files import parse
+from tunesmith.data.reading.records import Hints, Record, Unreadable
 from tunesmith.errors import DataError, TunesmithError, gist
 
 # A window ends with the row that reaches either. They decide the order, so they never change.
 WINDOW_ROWS, WINDOW_CHARACTERS = 4096, 2**23
 
-_BUILDERS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+_UNNAMED = "<stream>"
+_BLANK = Unreadable("it is blank")
 
 State = dict[str, Any] | None
 Reading = tuple[Iterator[Any], Callable[[], State]]  # rows, and how to ask where they have got to
@@ -110,40 +113,72 @@ def is_one(data: object) -> bool:
 
 
 def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream:
-    name, given = "<stream>", None
     if objects.is_on_ray(data):
-        dataset = data
-        return Stream(name, lambda _: (objects.rows_on_ray(dataset), dict), map_record, None, True)
-    if isinstance(data, str | os.PathLike):
-        name = os.fspath(data)
-        data, given = _load(name, hints)
-    if not objects.is_streaming(data):
+        return Stream(_UNNAMED, lambda _: (objects.rows_on_ray(data), dict), map_record, None, True)
+    if objects.is_streaming(data):
+        dataset = objects.of_split(data, _UNNAMED, hints)
+        return Stream(_UNNAMED, partial(_open_dataset, dataset), map_record)
+    if not isinstance(data, str | os.PathLike):
         raise DataError(
             "This data is in memory, and no stream.",
             "Leave `stream` out, or give a streaming dataset.",
         )
-    return Stream(name, partial(_open, objects.of_split(data, name, hints)), map_record, given)
+    name = os.fspath(data)
+    if remote.is_url(name) and remote.Remote(name).url != name.rstrip("/"):
+        raise DataError("A link with a query cannot be streamed.", "Leave --stream out.")
+    where = name if "://" in name else str(Path(name).expanduser().absolute())
+    if suffix_of(name) in (".jsonl", ".ndjson"):
+        return Stream(name, partial(_open_lines, where), map_record, where)
+    dataset, given = _load(name, where, hints)
+    dataset = objects.of_split(dataset, name, hints)
+    return Stream(name, partial(_open_dataset, dataset), map_record, given)
 
 
-def _load(name: str, hints: Hints) -> tuple[Any, str]:
+def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
     import datasets
 
-    builder, is_far = _BUILDERS.get(suffix_of(name)), "://" in name
     with objects.explained(name):
-        if builder:
-            given = name if is_far else str(Path(name).expanduser().absolute())
-            return datasets.load_dataset(builder, data_files=given, streaming=True), given
-        if remote.is_url(name) or Path(name).expanduser().exists():
+        if suffix_of(name) == ".parquet":
+            return datasets.load_dataset("parquet", data_files=where, streaming=True), where
+        if remote.is_url(name) or Path(where).exists():
             raise DataError(
                 f"{name} cannot be streamed.",
                 "Name a Hub dataset, or JSONL or Parquet files, as `folder/*.jsonl` in quotes.",
             )
         hub_id = name.removeprefix("hf://").removeprefix("datasets/")
-        dataset = datasets.load_dataset(hub_id, hints.subset, streaming=True)
-        return dataset, f"hf://datasets/{hub_id}"
+        return datasets.load_dataset(
+            hub_id, hints.subset, streaming=True
+        ), f"hf://datasets/{hub_id}"
 
 
-def _open(dataset: Any, state: State) -> Reading:
+def _open_lines(pattern: str, state: State) -> Reading:
+    """Not through `datasets`, which would turn text into dates, and stop at a broken row."""
+    import fsspec
+
+    place = dict(state or {"file": 0, "byte": 0})
+
+    def rows() -> Iterator[object]:
+        for closed in fsspec.open_files(pattern, compression="infer")[place["file"] :]:
+            with closed as file:
+                if place["byte"]:
+                    file.seek(place["byte"])
+                lines = io.BufferedReader(file, 2**20)
+                while line := lines.readline(records.MAX_CHARACTERS):
+                    place["byte"] += len(line)
+                    yield _parsed(line)
+            place.update(file=place["file"] + 1, byte=0)
+
+    return rows(), place.copy
+
+
+def _parsed(line: bytes) -> object:
+    try:
+        return parse(line.decode()) if line.strip() else _BLANK
+    except UnicodeDecodeError:
+        return Unreadable("it is not UTF-8")
+
+
+def _open_dataset(dataset: Any, state: State) -> Reading:
     dataset = copy.copy(dataset)
     dataset.__dict__ = dict(vars(dataset))  # else shared, and it would begin at `state` ever after
     if state:
@@ -159,7 +194,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _one_window(found: Iterator[Record]) -> list[Record]:
     taken, size = [], 0
-    for record in found:
+    for record in (record for record in found if record.value is not _BLANK):
         taken.append(record)
         size += record.size
         if len(taken) == WINDOW_ROWS or size >= WINDOW_CHARACTERS:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tunesmith import progress, storage
 from tunesmith.data import health
@@ -24,16 +24,31 @@ from tunesmith.data.preparing import tokenise_into
 from tunesmith.data.sources import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.streams import Place, Stream, Window
-from tunesmith.errors import DataError, TunesmithError, gist
+from tunesmith.errors import DataError, StorageError, TunesmithError, gist
 from tunesmith.remote import Remote, is_url
 
+T = TypeVar("T")
+
 AHEAD = 1  # windows
+_OUTAGE_SECONDS = 300
 
 _NOTE, _FAILURE, _LABEL = "wanted.json", "failure.json", "window.json"
 
 
 def _pause(shelf: Remote) -> float:
     return 0.5 if is_url(shelf.url) else 0.02
+
+
+def _patiently(work: Callable[[], T]) -> T:
+    """A long run outlives a short outage of its store."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return work()
+        except StorageError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
 
 
 class Feeder:
@@ -47,12 +62,13 @@ class Feeder:
         try:
             with progress.hidden():
                 while not done.is_set():
-                    if not self._work():
+                    if not _patiently(self._work):
                         done.wait(_pause(self._shelf))
         except Exception as error:  # or the workers would wait for ever
             if not isinstance(error, TunesmithError):
                 error = DataError(f"{self._stream.name}: {gist(error)}.", "Mend that, and resume.")
-            self._shelf.write(_FAILURE, json.dumps([error.problem, error.remedy]).encode())
+            text = json.dumps([error.problem, error.remedy]).encode()
+            _patiently(lambda: self._shelf.write(_FAILURE, text))
 
     def _work(self) -> bool:
         """Returns whether there was any."""
@@ -106,6 +122,7 @@ class Windows:
     batch_size: int
     seed: int | None
     leads: bool
+    between: Callable[[], None]  # called while it waits, and may raise
     place: Place  # of the window in which the next step begins
     taken: int  # of that window's examples
     _open: _Open | None = None
@@ -133,6 +150,9 @@ class Windows:
         return found
 
     def _fetch(self, first: Place, wanted: Place) -> _Open:
+        return _patiently(lambda: self._wait_for(first, wanted))
+
+    def _wait_for(self, first: Place, wanted: Place) -> _Open:
         """The other workers are within this step too, so none needs a window before `first`."""
         if self.leads:
             note = {"first": asdict(first), "last": wanted.number}
@@ -140,6 +160,7 @@ class Windows:
         while not (label := self.shelf.read_json(f"{wanted.number}-{_LABEL}")):
             if failure := self.shelf.read_json(_FAILURE):
                 raise DataError(*failure)
+            self.between()
             time.sleep(_pause(self.shelf))
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         for name in label["files"]:

@@ -1,6 +1,7 @@
 """An export's folder. It appears whole or not at all, and never in place of another's files."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -69,3 +70,16 @@ def origin_of(folder: Path) -> Origin | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return Origin(**json.loads((folder / RECORD).read_bytes())["tuned_from"])
     return None
+
+
+def hide_paths(folder: Path) -> None:
+    """For an export that leaves this machine. A base that is a folder keeps only its name."""
+    record = json.loads((folder / RECORD).read_bytes())
+    for holder, key in [(record, "base"), (record["tuned_from"] or {}, "name")]:
+        if key in holder and Path(holder[key]).is_absolute():
+            holder[key] = Path(holder[key]).name
+    storage.write_json(folder / RECORD, record)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name)

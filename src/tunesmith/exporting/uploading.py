@@ -1,6 +1,7 @@
 """An export to a URL or to the Hub: written and checked on this machine, and then uploaded."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +14,14 @@ from huggingface_hub import errors as hub
 from tunesmith import progress, remote, storage
 from tunesmith.config import ExportOptions
 from tunesmith.errors import ExportError, gist
-from tunesmith.exporting.destination import RECORD, check_names
+from tunesmith.exporting.destination import CARD_MARK, RECORD, check_names, hide_paths, plain_name
 
 _UNFINISHED = "tunesmith-upload.json"  # names what a killed upload may have left
 _HUBS_OWN = {".gitattributes"}
 
 
 @contextmanager
-def placed(output: str, options: ExportOptions) -> Iterator[Path]:
+def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
     """Where to write. A destination that cannot be written is refused first."""
     to_the_hub = output.startswith("hf://")
     if options.public and not to_the_hub:
@@ -29,7 +30,7 @@ def placed(output: str, options: ExportOptions) -> Iterator[Path]:
         yield storage.local_path(output)
         return
     folder, _, name = output.rstrip("/").rpartition("/")
-    is_a_file = name.lower().endswith(".gguf") and not to_the_hub
+    is_a_file = kind == "gguf" and name.lower().endswith(".gguf") and not to_the_hub
     store = _Repository(output, options) if to_the_hub else _Bucket(folder if is_a_file else output)
     if is_a_file:
         _check_file(store, name, options.overwrite)
@@ -39,11 +40,16 @@ def placed(output: str, options: ExportOptions) -> Iterator[Path]:
     store.check_writable()
     storage.cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=storage.cache_folder()) as scratch:
-        yield Path(scratch, name)
         if isinstance(store, _Bucket) and is_a_file:
+            # With that name taken, its Modelfile is named after it, for the folder may hold others.
+            (taken := Path(scratch, "Modelfile")).touch()
+            yield Path(scratch, name)
+            taken.unlink()
             store.put_beside(Path(scratch), name)
         else:
-            store.replace_with(Path(scratch, name))
+            yield (written := Path(scratch, re.sub(r"(?i)\.gguf$", "", name)))
+            hide_paths(written)
+            store.replace_with(written)
 
 
 class _Bucket:
@@ -66,9 +72,12 @@ class _Bucket:
         self._remote.delete([_UNFINISHED])
 
     def put_beside(self, folder: Path, file: str) -> None:
-        """Its Modelfile takes the file's name, since the folder may hold others."""
-        (folder / "Modelfile").rename(folder / f"{file[:-5]}.Modelfile")
-        self._put(folder, sorted(storage.files_under(folder), key=lambda name: name == file))
+        self._put(
+            folder,
+            sorted(
+                storage.files_under(folder), key=lambda name: (name == file, name[-3:] != ".md")
+            ),
+        )
 
     def _put(self, folder: Path, names: list[str]) -> None:
         with progress.task("Uploading", len(names)) as task:
@@ -87,6 +96,8 @@ class _Repository:
     def __init__(self, url: str, options: ExportOptions) -> None:
         self.url, self._id, self._is_public = url, url.removeprefix("hf://"), options.public
         self._api = huggingface_hub.HfApi()
+        if not re.fullmatch(r"[^/]+/[^/]+", self._id):  # the Hub would guess whose it is
+            raise ExportError(f"{url} is not a repository's name.", "Name it as hf://user/repo.")
 
     def names(self) -> set[str]:
         with self._explained():
@@ -102,8 +113,7 @@ class _Repository:
 
     def check_writable(self) -> None:
         with self._explained():
-            created = self._api.create_repo(self._id, private=not self._is_public, exist_ok=True)
-            self._id = created.repo_id
+            self._api.create_repo(self._id, private=not self._is_public, exist_ok=True)
             is_private = self._api.model_info(self._id).private
         if not (is_private or self._is_public):
             raise ExportError(
@@ -139,9 +149,14 @@ def _listed(store: _Bucket | _Repository, record: str) -> list[str]:
 
 
 def _check_file(store: _Bucket | _Repository, name: str, overwrite: bool) -> None:
-    stem = name[:-5]
-    if not overwrite and (taken := store.names() & {name, f"{stem}.Modelfile", f"{stem}.md"}):
+    """The card vouches for the three files."""
+    stem = plain_name(name[: -len(".gguf")])
+    if not (taken := store.names() & {name, f"{stem}.Modelfile", f"{stem}.md"}):
+        return
+    if CARD_MARK.encode() not in (store.read(f"{stem}.md") or b""):
+        problem = f"{store.url}/{min(taken)} is there already, and no export wrote it."
+        raise ExportError(problem, "Name another file with -o.")
+    if not overwrite:
         raise ExportError(
-            f"{store.url}/{min(taken)} is there already.",
-            "Name another file with -o, or replace it with --overwrite.",
+            f"{store.url}/{name} is an earlier export.", "Replace it with --overwrite."
         )

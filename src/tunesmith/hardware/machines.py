@@ -33,6 +33,7 @@ class Machine:
     host_baseline: int
     measured: bool
     matmul: str = "torch"
+    int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
     chips: int = 0  # that XLA drives as one, on all hosts
 
     @property
@@ -68,6 +69,7 @@ SHEETS = {
     "a100-40gb": Sheet("cuda", 39, 80, "bf16", 312, 19.5),
     "rtx4090": Sheet("cuda", 23, 64, "bf16", 165, 82.6),
     "t4": Sheet("cuda", 14.5, 12, "fp16", 65, 8.1),
+    "tpu-v5e": Sheet("xla", 15, 45, "bf16", 197, 33),
     "m1-16gb": Sheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
 }
 
@@ -95,6 +97,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         host_baseline=int(memory.held_bytes(memory.CPU) + _RUNTIME["cpu"]),
         measured=True,
         matmul=compute.matmul,
+        int8_gain=matmul.int8_rate(device) / flops,
         chips=xla.chips() if kind == "xla" else 0,
     )
 
@@ -110,7 +113,8 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         flops=1e12 * (sheet.fp32_tflops if precision == "fp32" else sheet.half_tflops),
         budget=budget or int(sheet.gib * GIB),
         host_budget=int((1 - _LEFT_FREE) * sheet.host_gib * GIB),
-        baseline=int(_RUNTIME[sheet.kind] + (0 if sheet.kind == "cuda" else _IMPORTED)),
+        baseline=int(_RUNTIME[sheet.kind] + (_IMPORTED if sheet.kind == "mps" else 0)),
         host_baseline=int(_IMPORTED + _CUDA_HOST),
         measured=False,
+        chips=int(sheet.kind == "xla"),
     )

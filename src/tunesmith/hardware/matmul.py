@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -67,6 +68,15 @@ def rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     return storage.remembered("timings", key, lambda: _measure(device, dtype))
 
 
+def int8_rate(device: torch.device) -> float:
+    """Of `torch._int_mm`, or 0 where the hardware has nothing for it, and it is very slow."""
+    has_it = any("vnni" in name or "amx" in name for name, has in cpu_features().items() if has)
+    if not (device.type == "cuda" or (device.type == "cpu" and has_it)):
+        return 0
+    key = storage.digest(identify(device), torch.int8, torch.get_num_threads())
+    return storage.remembered("timings", key, lambda: _measure_int8(device))
+
+
 def identify(device: torch.device) -> str:
     """Changes when the hardware or torch does, so that nothing measured outlives them."""
     if device.type == "cuda":
@@ -106,6 +116,16 @@ def _measure(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
         if done and time.perf_counter() > deadline:
             break
     return {name: 4 * rows * inputs * outputs / taken for name, taken in best.items()}
+
+
+def _measure_int8(device: torch.device) -> float:
+    rows, inputs, outputs = _SHAPES[device.type]
+    x, weight = (torch.ones(n, inputs, dtype=torch.int8, device=device) for n in (rows, outputs))
+    try:
+        taken = timeit.repeat(lambda: torch._int_mm(x, weight.T)[0, 0].item(), number=1, repeat=8)
+    except RuntimeError:  # a GPU that is too old
+        return 0
+    return 2 * rows * inputs * outputs / min(taken)
 
 
 def _works(matmul: Matmul, x: Tensor, weight: Tensor) -> bool:

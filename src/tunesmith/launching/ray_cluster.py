@@ -24,6 +24,7 @@ class Seats:
     device: str
     resources: dict[str, float]
     on_a_node: int
+    free: int  # so many workers could start now
 
 
 @contextmanager
@@ -86,7 +87,8 @@ def seats(device: str, workers: int) -> Seats:
         (n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers),
         default=1,
     )
-    return Seats(device, {name: each}, min(workers, max(sizes) // each))
+    free = sum(int(node.get(name, 0)) // each for node in nodes)
+    return Seats(device, {name: each}, min(workers, max(sizes) // each), free)
 
 
 @contextmanager

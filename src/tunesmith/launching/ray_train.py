@@ -17,12 +17,13 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from tunesmith.config import RunSettings, Settings
-from tunesmith.errors import Interrupted, TrainingError, TunesmithError, gist
+from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
 from tunesmith.hardware import machines
 from tunesmith.hardware.devices import choose_compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.team import PATIENCE, Team, backend_for
 from tunesmith.launching import ray_cluster, relay
+from tunesmith.planning.drafting import from_a_sheet
 from tunesmith.runs.folder import RunFolder
 from tunesmith.training import signals
 
@@ -36,7 +37,15 @@ _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 @contextmanager
 def hired(asked: Settings) -> Iterator["RayCrew"]:
     with ray_cluster.connected(str(asked.ray)):
-        yield RayCrew(ray_cluster.seats(asked.device, asked.devices or 1))
+        seats = ray_cluster.seats(asked.device, workers := asked.devices or 1)
+        if seats.free < workers:
+            problem = (
+                f"The cluster has room for {seats.free} of {workers} workers on {seats.device}."
+            )
+            if asked.ray == "local":
+                raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
+            log.warning(f"{problem} Unless it grows, the run may wait for ever.")
+        yield RayCrew(seats)
 
 
 class RayCrew:
@@ -46,6 +55,9 @@ class RayCrew:
 
     def elsewhere(self, asked: Settings, stored: torch.dtype | None) -> Machine:
         """The head need not have a GPU, so the plan is for what a task finds in a worker's seat."""
+        if self._seats.device == "xla":  # one host of a pod cannot start its chips alone
+            chips = int(self._seats.resources["TPU"]) * (asked.devices or 1)
+            return from_a_sheet("tpu-v5e")(asked.model_copy(update={"devices": chips}), stored)
         if self._machine is None:
             seats = self._seats
             wanted = (seats.device, asked.precision, stored, asked.matmul)
@@ -68,7 +80,8 @@ class RayCrew:
             fitting = _in_background(self._trainer(run, settings, mailbox, scratch))
             try:
                 while True:
-                    is_last = fitting.done()
+                    is_waiting = stop.is_set() and not ray.get(mailbox.has_begun.remote())
+                    is_last = fitting.done() or is_waiting
                     for line in ray.get(mailbox.exchange.remote(stop.is_set())):
                         listener.hear(line)
                     if is_last:
@@ -94,7 +107,7 @@ class RayCrew:
         is_elastic = not settings.shard and settings.devices > 1 and settings.device != "xla"
         return TorchTrainer(
             _work,
-            train_loop_config={"run": run, "mailbox": mailbox},
+            train_loop_config={"run": run, "settings": settings.model_dump(), "mailbox": mailbox},
             torch_config=TorchConfig(
                 backend_for(settings.device), timeout_s=int(PATIENCE.total_seconds())
             ),
@@ -130,6 +143,9 @@ class _Mailbox:
         lines, self._lines, self._is_over = self._lines, [], self._is_over or stop
         return lines
 
+    def has_begun(self) -> bool:
+        return self._starts > 0
+
     def is_over(self) -> bool:
         return self._is_over
 
@@ -146,7 +162,9 @@ def _work(config: dict[str, Any]) -> None:
 
     if team.leads:
         threading.Thread(target=watch, daemon=True).start()
-    error = relay.work(config["run"], team, stop, mailbox.put.remote)
+    error = relay.work(
+        config["run"], RunSettings.parse(config["settings"]), team, stop, mailbox.put.remote
+    )
     ray.get(mailbox.is_over.remote())  # it has all that was sent before
     if error and not isinstance(error, Interrupted):
         raise RuntimeError(gist(error))  # or the others would wait for this one

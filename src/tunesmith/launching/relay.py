@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunesmith import errors, progress
+from tunesmith.config import RunSettings
 from tunesmith.errors import Interrupted, TunesmithError
 from tunesmith.hardware.team import Team
 from tunesmith.runs.folder import RunFolder
@@ -20,11 +21,13 @@ log = logging.getLogger(__name__)
 Send = Callable[[str], object]
 
 
-def work(run: str, team: Team, stop: threading.Event, send: Send) -> BaseException | None:
+def work(
+    run: str, settings: RunSettings, team: Team, stop: threading.Event, send: Send
+) -> BaseException | None:
     """A worker's whole life. Returns what has cut it short, if anything."""
     try:
         with forwarding(send if team.leads else lambda _: None):
-            starting.take_part(RunFolder(run), team, stop)
+            starting.take_part(RunFolder(run), settings, team, stop)
         team.wait()  # or one that leaves would take from the leader what it is still sending
     except BaseException as error:
         if team.leads or not isinstance(error, Interrupted):

@@ -63,10 +63,10 @@ class Colleagues:
 
     def run(self, folder: RunFolder, settings: RunSettings) -> None:
         team = Team.joined()
-        team.from_leader({"run": folder.name})
+        team.from_leader({"run": folder.name, "settings": settings.model_dump()})
         Colleagues.are_waiting = False
         try:
-            starting.take_part(folder, team, threading.Event())
+            starting.take_part(folder, settings, team, threading.Event())
         except Interrupted:  # all have stopped after the same step
             Colleagues.are_waiting = True
             raise
@@ -87,7 +87,9 @@ def _follow(team: Team) -> Outcome:
     while "run" in (word := team.from_leader(None)):
         # torchrun ends all once one has ended, so none may leave before the leader has saved.
         with relay.forwarding(lambda _: None), suppress(Interrupted):
-            starting.take_part(RunFolder(word["run"]), team, threading.Event())
+            starting.take_part(
+                RunFolder(word["run"]), RunSettings.parse(word["settings"]), team, threading.Event()
+            )
     if "failure" in word:
         raise relay.revive(*word["failure"])
     return RunFolder(word["done"]).fetch(), Summary(**word["summary"])

@@ -10,6 +10,7 @@ from torch import distributed as dist
 
 from tunesmith.hardware import team
 from tunesmith.launching import relay
+from tunesmith.runs.folder import RunFolder
 
 
 def main(run: str, meeting: str, device: str, rank: int, size: int) -> None:
@@ -22,7 +23,11 @@ def main(run: str, meeting: str, device: str, rank: int, size: int) -> None:
         team.backend_for(device), Path(meeting).as_uri(), team.PATIENCE, size, rank
     )
     error = relay.work(
-        run, team.Team(rank, size), threading.Event(), lambda line: print(line, file=channel)
+        run,
+        RunFolder(run).read_settings(),
+        team.Team(rank, size),
+        threading.Event(),
+        lambda line: print(line, file=channel),
     )
     os._exit(1 if error else 0)  # a polite exit would wait for workers that may be gone
 

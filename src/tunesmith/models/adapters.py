@@ -86,9 +86,15 @@ class Adapter:
             live[name] = Branch(layer.lora_a, layer.lora_b, branch.scale)
         return replace(self, branches=live)
 
+    def on_host(self) -> "Adapter":
+        """On a TPU pod, every host must call this."""
+        branches = self.branches.items()
+        moved = {n: Branch(xla.to_host(b.a), xla.to_host(b.b), b.scale) for n, b in branches}
+        return replace(self, branches=moved)
+
     def save(self, folder: Path) -> None:
         tensors = {
-            f"base_model.model.{name}.lora_{half}.weight": xla.to_host(tensor)
+            f"base_model.model.{name}.lora_{half}.weight": tensor.detach().cpu()
             for name, branch in self.branches.items()
             for half, tensor in (("A", branch.a), ("B", branch.b))
         }
@@ -122,7 +128,9 @@ def new_adapter(model: nn.Module, base: ModelSource, options: TrainOptions) -> A
         "bias": "none",
         "inference_mode": True,
     }
-    return Adapter("The new adapter", config, branches, base.revision(), options.quantize)
+    # 8-bit arithmetic only stands in for the exact kind, so its adapter suits the base as it is.
+    rounded = options.quantize if options.quantize == "nf4" else None
+    return Adapter("The new adapter", config, branches, base.revision(), rounded)
 
 
 def choose_layers(model: nn.Module, targets: Sequence[str] | None) -> dict[str, nn.Module]:

@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from tunesmith import storage
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.dropout import keep_mask
-from tunesmith.ops.linear import Lora, linear
+from tunesmith.ops.int8 import Int8
+from tunesmith.ops.linear import Lora, Weight, linear
 from tunesmith.ops.norm import rms_norm
 from tunesmith.ops.quantizing import Nf4
 
@@ -52,14 +53,14 @@ class Linear(nn.Module):
         self.bias: nn.Parameter | None = getattr(stock, "bias", None)
         self.transposed = isinstance(stock, Conv1D)  # GPT-2 keeps [inputs, outputs]
         self.out_features, self.in_features = shape_of(stock)
-        self.quantized: Nf4 | None = None  # if it is set, `weight` has only a shape
+        self.quantized: Nf4 | Int8 | None = None  # if it is set, `weight` has only a shape
         self.lora_a = self.lora_b = None
         self.is_bypassed = False  # its branch, that is
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
 
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
-        weight = self.quantized.dense() if self.quantized else self.weight
+        weight = self.quantized.dense() if isinstance(self.quantized, Nf4) else self.weight
         return weight.T if self.transposed else weight
 
     def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: Dropout) -> None:
@@ -73,9 +74,12 @@ class Linear(nn.Module):
             keep = self.dropout.keep(self.name, x)
             scale = self.scale if keep is None else self.scale / (1 - self.dropout.rate)
             lora = Lora(self.lora_a, self.lora_b, scale, keep)
-        return linear(
-            x, self.matrix if self.quantized else self.matrix(), self.bias, self.matmul, lora
-        )
+        return linear(x, self._factor(), self.bias, self.matmul, lora)
+
+    def _factor(self) -> Weight:
+        if isinstance(self.quantized, Nf4):
+            return self.matrix
+        return self.quantized or self.matrix()
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from tunesmith.models.loading import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.streaming import Streamer
 from tunesmith.models.weights import WeightFiles, WeightSource, tied_names
+from tunesmith.ops.int8 import Int8
 from tunesmith.ops.offloading import offloaded
 from tunesmith.ops.quantizing import Nf4
 
@@ -39,7 +40,7 @@ class _Slot:
     names: list[str]  # the files have the first
     dtype: torch.dtype
     layer: int | None  # its decoder layer, if it is a matrix in one
-    form: str = "absent"  # or wide, narrow or nf4
+    form: str = "absent"  # or wide, narrow, nf4 or int8
 
 
 class Placement:
@@ -60,7 +61,7 @@ class Placement:
         )
         self._compute, self._learns = compute, learns
         self._linears = {f"{name}.weight" for name in layers.linear_layers(self.model)}
-        self._quantized = self._linears if quantize else set()
+        self._quantized = dict.fromkeys(self._linears, quantize) if quantize else {}
         self._widenable = layers.widenable_weights(self.model)
         self._layers = layers.decoder_layers(self.model)
         self._slots = list(self._find_slots(dtype))
@@ -113,7 +114,7 @@ class Placement:
 
     def _form(self, slot: _Slot) -> str:
         if slot.names[0] in self._quantized:
-            return "nf4"
+            return self._quantized[slot.names[0]]
         return (
             "absent" if self._is_streamed(slot) else "narrow" if self._is_narrow(slot) else "wide"
         )
@@ -132,6 +133,9 @@ class Placement:
         stored, device = self._files.read(slot.names[0]), self._compute.device
         if form == "nf4":
             self._swap(slot.names[0]).quantized = Nf4.of(stored.to(device))
+        elif form == "int8":
+            layer = self._swap(slot.names[0])
+            layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
         else:
             dtype = stored.dtype if form == "narrow" else slot.dtype
             like = self.model.get_parameter(slot.names[0])

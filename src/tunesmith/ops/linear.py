@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.ops.int8 import Int8
 from tunesmith.ops.widening import multiply
 
-Weight = Tensor | Callable[[], Tensor]
-"""[outputs, inputs], or a function that makes it anew for each direction."""
+Weight = Tensor | Callable[[], Tensor] | Int8
+"""[outputs, inputs], a function that makes that anew for each direction, or its 8-bit form."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,19 @@ def linear(
     return output.view(*x.shape[:-1], output.shape[-1])
 
 
+def _forward(x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul) -> Tensor:
+    if isinstance(weight, Int8):
+        output = weight.forward(x, matmul)
+        return output if bias is None else output.add_(bias)
+    return multiply(matmul, x, weight if isinstance(weight, Tensor) else weight(), bias)
+
+
+def _backward(grad: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
+    if isinstance(weight, Int8):
+        return weight.backward(grad, matmul)
+    return multiply(matmul, grad, (weight if isinstance(weight, Tensor) else weight()).T)
+
+
 class _Linear(torch.autograd.Function):
     """Both branches add into one buffer in each direction, and only `x` and `down` are kept."""
 
@@ -53,8 +67,8 @@ class _Linear(torch.autograd.Function):
         keep: Tensor | None,
         matmul: Matmul,
     ) -> Tensor:
-        held, ctx.make = (weight, None) if isinstance(weight, Tensor) else (None, weight)
-        output, down = multiply(matmul, x, ctx.make() if held is None else held, bias), None
+        held, ctx.other = (weight, None) if isinstance(weight, Tensor) else (None, weight)
+        output, down = _forward(x, weight, bias, matmul), None
         if a is not None and b is not None:
             a, b = a.to(x.dtype), b.to(x.dtype)
             x_kept = x if keep is None else x * keep
@@ -70,9 +84,7 @@ class _Linear(torch.autograd.Function):
         x, weight, a, b, down, keep = ctx.saved_tensors
         matmul, grad = ctx.matmul, grad.contiguous()
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = None
-        if wants_x:
-            grad_x = multiply(matmul, grad, (ctx.make() if weight is None else weight).T)
+        grad_x = _backward(grad, ctx.other or weight, matmul) if wants_x else None
         grad_weight = matmul(grad.T, x.T, None) if wants_weight else None
         grad_bias = grad.sum(0) if wants_bias else None
         grad_a = grad_b = None

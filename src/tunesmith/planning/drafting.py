@@ -186,7 +186,9 @@ def _machine(
 ) -> Machine:
     if elsewhere:
         return elsewhere(asked, _stored(asked, base))
-    if asked.quantize or asked.optimizer != "adamw":
+    if asked.quantize == "int8" and compute.device.type == "mps":
+        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
+    if asked.quantize == "nf4" or asked.optimizer != "adamw":
         bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
     check_count(compute.device, workers := neighbours(asked))
     return machines.this_machine(compute, asked.memory_bytes, workers)
@@ -198,9 +200,14 @@ def neighbours(asked: Settings) -> int:
 
 
 def from_a_sheet(name: str) -> Elsewhere:
-    return lambda asked, _: machines.other_machine(
-        name, None if asked.precision == "auto" else asked.precision, asked.memory_bytes
-    )
+    """`devices` counts its GPUs or its chips."""
+
+    def machine(asked: Settings, _: object) -> Machine:
+        precision = None if asked.precision == "auto" else asked.precision
+        one = machines.other_machine(name, precision, asked.memory_bytes)
+        return replace(one, chips=one.chips * (asked.devices or 1))
+
+    return machine
 
 
 def _packer(base: ModelSource, machine: Machine, path: type[Path], budget: int | None) -> Packer:

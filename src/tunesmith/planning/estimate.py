@@ -12,6 +12,7 @@ from tunesmith.config import Levers
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.team import BUCKET_VALUES
+from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.quantizing import NF4_BYTES
 from tunesmith.ops.widening import BLOCK_VALUES
@@ -20,6 +21,8 @@ from tunesmith.planning.workload import Workload
 from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
+_QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": INT8_BYTES}
+_INT8_EXTRA = 0.25  # of the exact matmul's time, for turning and rounding its factors
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
 # What an allocator loses in gaps, as a share of the tensors that come and go.
 _GAPS = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
@@ -213,10 +216,13 @@ def step_seconds(job: Job, levers: Levers) -> float:
     again = levers.recomputed(a.depth, fullness) / a.depth
     passes = {"inference": 1, "lora": 2, "full": 3}[job.method]
     forward = _forward_flops(job)
+    if job.quantize == "int8":
+        share = _INT8_EXTRA + 1 / (machine.int8_gain or 1)
+        forward -= 2 * a.depth * a.linears * (1 - share) * _SHARE_OF_PEAK[machine.kind]
     flops = work.step_tokens * ((passes + again) * forward + passes * _head_flops(job))
 
     matrices = a.linears + a.experts
-    converted = levers.narrow_weights or job.quantize is not None
+    converted = levers.narrow_weights or job.quantize == "nf4"
     through_memory = packs * (passes + again) * a.depth * matrices * job.size * (1 + converted)
     over_link = packs * min(passes, 2) * levers.stream_layers * matrices * a.stored_bytes
     over_link *= 1 if levers.stream_from == "host" else 1.5
@@ -272,7 +278,7 @@ def _held_size(job: Job, levers: Levers) -> float:
 
 def _layer_weights(job: Job, levers: Levers) -> float:
     a = job.anatomy
-    size = NF4_BYTES if job.quantize else _held_size(job, levers)
+    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else _held_size(job, levers)
     return a.linears * size + a.experts * job.stream_size
 
 

@@ -111,7 +111,9 @@ def make_plan(job: Job, pins: levers.Pins, checkpoints: int = 0) -> Plan:
 
 def _inexact(job: Job) -> dict[str, Job]:
     if job.method == "lora" and not job.quantize:
-        return {"--quantize nf4 (4-bit frozen weights)": replace(job, quantize="nf4")}
+        kinds = {"nf4": "4-bit frozen weights"}
+        kinds |= {"int8": "8-bit arithmetic"} if job.machine.int8_gain > 1 else {}
+        return {f"--quantize {k} ({what})": replace(job, quantize=k) for k, what in kinds.items()}
     if job.method == "full" and job.optimizer == "adamw":
         return {
             "--optimizer adamw8bit (8-bit optimizer state)": replace(job, optimizer="adamw8bit")
@@ -121,6 +123,8 @@ def _inexact(job: Job) -> dict[str, Job]:
 
 def _to_go_faster(job: Job, chosen: Levers) -> list[str]:
     now, suggestions = estimate.step_seconds(job, chosen), []
+    if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
+        return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
     for change, other in _inexact(job).items():
         theirs = levers.choose(other, {})
         share = estimate.step_seconds(other, theirs) / now

@@ -81,7 +81,9 @@ class Card:
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
             yield f"{health.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
-        if self.run.train_tokens.exists():
+        if s.stream:
+            yield "Data: a stream."
+        elif self.run.train_tokens.exists():
             total = health.total_of(TokenStore(self.run.train_tokens))
             yield (
                 f"Data: {health.count(total.chats, 'chat')} and "
@@ -97,6 +99,8 @@ class Card:
         if self.kind == "gguf":
             file, modelfile = map(shlex.quote, files)
             program = "llama-cli" if self.chats else "llama-completion -p Once"
+            if self.chats and (system := self.run and self.run.read_settings().system):
+                program += f" -sys {shlex.quote(system)}".replace("\n", "\n    ")
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
             return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
         prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'

@@ -15,12 +15,10 @@ from tunesmith import remote, storage
 from tunesmith.config import FORMAT, RunSettings, Settings, read_config
 from tunesmith.errors import RunError
 from tunesmith.runs import checkpoints
-from tunesmith.runs.layout import CONFIG, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
+from tunesmith.runs.layout import CONFIG, LOCK, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
 from tunesmith.runs.mirror import Mirror
 
 log = logging.getLogger(__name__)
-
-_LOCK = ".tunesmith-lock"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +68,10 @@ class RunFolder:
         return self._mirror is not None
 
     @property
+    def has_unsent(self) -> bool:
+        return self._mirror is not None and self._mirror.has_unsent
+
+    @property
     def is_ours(self) -> bool:
         """A copy made without hidden files is still known by its contents."""
         has_both = self.config.is_file() and (self.train_tokens / "store.json").is_file()
@@ -83,7 +85,7 @@ class RunFolder:
         if self._mirror:
             self._mirror.forget_if_gone(there)
         names = storage.without_litter(name.partition("/")[0] for name in there)
-        is_foreign = not self.is_ours and storage.contents(self.path) - {_LOCK}
+        is_foreign = not self.is_ours and storage.contents(self.path) - {LOCK}
         if is_foreign or (names and MARKER not in names):
             raise RunError(
                 f"{self.name} is not empty, and is not a tunesmith run.",
@@ -102,11 +104,11 @@ class RunFolder:
         if self._mirror:
             self._mirror.remote.check_writable()
 
-    def fetch(self) -> "RunFolder":
+    def fetch(self, exactly: bool = False) -> "RunFolder":
         """If it is at a URL, bring the local copy up to date. The same goes for `send`."""
         if self._mirror:
             with storage.explained(self.path, "or point TUNESMITH_CACHE at another folder"):
-                self._mirror.fetch()
+                self._mirror.fetch(exactly)
         return self
 
     def send(self, keep: int) -> None:
@@ -145,7 +147,7 @@ class RunFolder:
                 self.request.unlink(missing_ok=True)
                 if not (was_ours or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
-                        for name in (*OURS, MARKER, _LOCK):
+                        for name in (*OURS, MARKER, LOCK):
                             storage.remove(self.path / name)
                         for path in made:
                             path.rmdir()
@@ -161,7 +163,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its holder dies, so none is ever stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK, blocking=False)
+        lock = FileLock(self.path / LOCK, blocking=False)
         try:
             lock.acquire()
         except Timeout:
@@ -176,11 +178,12 @@ class RunFolder:
 
     def clear(self) -> None:
         """Make room for a new run. Files that the user has put here stay."""
+        marker = uuid.uuid4().hex
         if self._mirror:
-            self._mirror.clear()
+            self._mirror.clear(marker)
         for name in OURS:
             storage.remove(self.path / name)
-        storage.write_text(self.path / MARKER, uuid.uuid4().hex)
+        storage.write_text(self.path / MARKER, marker)
         self.sweep()
 
     def sweep(self) -> None:

@@ -3,6 +3,7 @@
 RESULTS = {"lora": "adapter", "full": "model"}
 CONFIG, SUMMARY = "config.yaml", "summary.json"
 MARKER = ".tunesmith-run"  # it holds a name that no other run has
+LOCK = ".tunesmith-lock"
 WINDOWS = "tokens/windows"
 
 # In the order of deletion: wherever that is cut short, what is left is no longer a run.

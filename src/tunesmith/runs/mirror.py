@@ -1,6 +1,7 @@
 """A run folder at a URL: written on this machine's disk, and uploaded in the background."""
 
 import logging
+import re
 import shutil
 import threading
 import uuid
@@ -9,15 +10,17 @@ from pathlib import Path
 from filelock import FileLock
 
 from tunesmith import storage
-from tunesmith.errors import StorageError
+from tunesmith.errors import StorageError, gist
 from tunesmith.remote import Remote
 from tunesmith.runs import checkpoints
-from tunesmith.runs.layout import CONFIG, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
+from tunesmith.runs.layout import CONFIG, LOCK, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
 
 log = logging.getLogger(__name__)
 
 _CHECKPOINTS = "checkpoints"
-_FIXED = ("tokens/", "architecture/")
+_CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/step-\d+")
+_PRUNED = re.compile(rf"({_CHECKPOINT.pattern}|tensorboard)/")
+_FIXED = ("tokens", "architecture")
 _APPENDED = ("metrics.jsonl", "run.log", "tensorboard/")  # so a link to them would go on changing
 
 
@@ -32,8 +35,15 @@ class Mirror:
         self._uploader: threading.Thread | None = None
         self._failure: StorageError | None = None
 
-    def fetch(self) -> None:
-        """All that a run needs to go on, or its result, unless the local copy is as far."""
+    @property
+    def has_unsent(self) -> bool:
+        return self._unsent.exists()
+
+    def fetch(self, exactly: bool) -> None:
+        """All that a run needs to go on, or its result.
+
+        A local copy that is further on stays, unless it is to be `exactly` as the leader's.
+        """
         self._home.mkdir(parents=True, exist_ok=True)
         with FileLock(self._home / "fetching"):
             sizes = self.remote.sizes()
@@ -42,12 +52,17 @@ class Mirror:
                 return
             whole = self._whole_checkpoints(sizes)
             newest = None if SUMMARY in sizes or not whole else whole[-1]
-            if self._is_the_same_run() and self._is_as_far(SUMMARY in sizes, newest):
+            is_the_same = self._is_the_same_run()
+            if is_the_same and self._is_as_far(SUMMARY in sizes, newest, exactly):
+                if not self.has_unsent:
+                    self.remote.get(CONFIG, self.path / CONFIG)
                 return
             wanted = [n for n in sizes if _is_needed(n, newest, SUMMARY in sizes)]
             with storage.staged(self.path) as folder:
                 for name in wanted:
                     self.remote.get(name, folder / name)
+                if is_the_same:
+                    self._carry_over(folder)
             self._unsent.unlink(missing_ok=True)
 
     def forget_if_gone(self, sizes: dict[str, int]) -> None:
@@ -55,9 +70,10 @@ class Mirror:
         if CONFIG not in sizes and (self.path / CONFIG).exists() and not self._unsent.exists():
             storage.remove(self.path)
 
-    def clear(self) -> None:
+    def clear(self, marker: str) -> None:
         names = self.remote.sizes()
         self.remote.delete(n for own in OURS for n in names if n.partition("/")[0] == own)
+        self.remote.write(MARKER, marker.encode())
         self._unsent.touch()
 
     def send(self, keep: int) -> None:
@@ -98,7 +114,9 @@ class Mirror:
             try:
                 self._upload(*job)
                 self._failure = None
-            except StorageError as error:
+            except Exception as error:  # or whoever waits for this thread would wait for ever
+                if not isinstance(error, StorageError):
+                    error = StorageError(f"An upload has failed: {gist(error)}.", "Mend that.")
                 self._failure = error
                 log.warning(f"{error.problem} The local copy is kept, and will be sent again.")
             finally:
@@ -118,14 +136,19 @@ class Mirror:
 
     def _upload(self, snapshot: Path, keep: int) -> None:
         sizes, names = self.remote.sizes(), storage.files_under(snapshot)
+        if self.remote.read(MARKER) not in (None, (snapshot / MARKER).read_bytes()):
+            raise StorageError(
+                f"{self.remote.url}: another run has taken it.", "Move that one away."
+            )
         whole = self._whole_checkpoints(sizes)
+        fixed = [*_FIXED, *whole, *(RESULTS.values() if SUMMARY in sizes else ())]
         for name in sorted(names, key=_turn):
-            is_fixed = name.startswith((*_FIXED, *(f"{one}/" for one in whole)))
+            is_fixed = name.startswith(tuple(f"{folder}/" for folder in fixed))
             if not (is_fixed and sizes.get(name) == (snapshot / name).stat().st_size):
                 self.remote.put(snapshot / name, name)
         sent = [name.rpartition("/")[0] for name in names if name.endswith(checkpoints.MANIFEST)]
         kept = tuple(f"{one}/" for one in sorted({*whole, *sent}, key=_step)[-keep:])
-        old = {n for n in sizes if n.startswith((f"{_CHECKPOINTS}/", "tensorboard/"))} - {*names}
+        old = {n for n in sizes if _PRUNED.match(n)} - {*names}
         # A manifest goes first, so that half of a checkpoint never counts.
         self.remote.delete(sorted((n for n in old if not n.startswith(kept)), key=_turn)[::-1])
 
@@ -134,7 +157,7 @@ class Mirror:
         whole = []
         for name in sizes:
             folder, _, file = name.rpartition("/")
-            if file == checkpoints.MANIFEST and folder.startswith(f"{_CHECKPOINTS}/step-"):
+            if file == checkpoints.MANIFEST and _CHECKPOINT.fullmatch(folder):
                 files = (self.remote.read_json(name) or {}).get("files", {})
                 if files and all(sizes.get(f"{folder}/{n}") == size for n, size in files.items()):
                     whole.append(folder)
@@ -145,11 +168,22 @@ class Mirror:
         has_begun = marker.exists() and (self.path / CONFIG).exists()
         return has_begun and marker.read_bytes() == self.remote.read(MARKER)
 
-    def _is_as_far(self, finished: bool, newest: str | None) -> bool:
+    def _is_as_far(self, finished: bool, newest: str | None, exactly: bool) -> bool:
         if finished or (self.path / SUMMARY).exists():
             return (self.path / SUMMARY).exists()
         own = checkpoints.newest(self.path / _CHECKPOINTS)
-        return newest is None or (own is not None and _step(own.name) >= _step(newest))
+        ours, theirs = (_step(str(folder)) if folder else 0 for folder in (own, newest))
+        return ours == theirs if exactly else ours >= theirs
+
+    def _carry_over(self, folder: Path) -> None:
+        """This may be the process that holds the lock, and that has kept the log for the leader."""
+        for name in (LOCK, "run.log"):
+            own, fetched = self.path / name, folder / name
+            if own.exists() and not (
+                fetched.exists() and fetched.stat().st_size > own.stat().st_size
+            ):
+                fetched.unlink(missing_ok=True)
+                storage.link(own, fetched)
 
 
 def _is_needed(name: str, checkpoint: str | None, finished: bool) -> bool:

@@ -1,7 +1,7 @@
 """Both ends of a stream in a run: the thread that tokenises ahead, and a worker's windows."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -44,7 +44,9 @@ def feeding(folder: RunFolder, draft: Draft, stream: Stream | None) -> Iterator[
             shelf.delete(shelf.sizes())
 
 
-def windows_for(folder: RunFolder, draft: Draft, state: State, team: Team) -> Windows:
+def windows_for(
+    folder: RunFolder, draft: Draft, state: State, team: Team, check: Callable[[], None]
+) -> Windows:
     settings, held_out = draft.settings, draft.held_out
     drawn = held_out.numbers[: 0 if draft.data.eval else None]  # from the stream itself
     unseen = held_out.store.column("content")[drawn]
@@ -60,6 +62,7 @@ def windows_for(folder: RunFolder, draft: Draft, state: State, team: Team) -> Wi
         settings.batch_size,
         draft.batches.shuffle_seed,
         team.leads,
+        check,
         Place(**state.stream["place"]) if state.stream else start,
         state.stream["taken"] if state.stream else 0,
     )

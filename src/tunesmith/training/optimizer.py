@@ -87,8 +87,8 @@ class Optimizer:
     def step(self, rate: float, gradient_factor: float) -> None:
         if self._xla:
             factor = torch.tensor(gradient_factor).to(self._xla)
-            for gradient in self._gradients():
-                gradient.mul_(factor)
+            for tensor in self._gradients():
+                tensor.mul_(factor)
         elif gradient_factor != 1:
             torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._adamw.param_groups:

@@ -114,7 +114,9 @@ class Session:
         """Once `stop` is set, it saves and raises Interrupted."""
         self._stop, state = stop, self.learner.state
         if self.settings.stream:
-            self._windows = feeding.windows_for(self.folder, self.draft, state, self.team)
+            self._windows = feeding.windows_for(
+                self.folder, self.draft, state, self.team, self._check
+            )
             self.batches = replace(self.batches, feed=self._windows.examples)
         with signals.deferred(stop):
             try:
@@ -226,6 +228,8 @@ class Session:
 
     def _answer(self, when: str) -> list[answers.Answer]:
         draft, asked = self.draft, answers.read(self.folder.answers)
+        if draft.job.machine.chips:  # a run that began elsewhere may have some, but XLA writes none
+            asked = []
         replies = self._recovery.attempt(
             lambda: recall.ask(self._engine(), draft.chat, asked, draft.base.context, self._check),
             self._change_plan,

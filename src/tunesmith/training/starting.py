@@ -134,17 +134,20 @@ def resume(
         return _go(folder, draft, crew or _restored(folder, draft, ALONE), stream)
 
 
-def take_part(folder: RunFolder, team: Team, stop: threading.Event) -> Summary:
+def take_part(
+    folder: RunFolder, settings: RunSettings, team: Team, stop: threading.Event
+) -> Summary:
     """One worker's part, from the newest checkpoint. The settings already hold every lever."""
-    if team.leads:
-        folder.fetch().send_and_wait()  # after a failure, it may have more than was uploaded
+    if team.leads and folder.fetch().config.exists():
+        folder.write_settings(settings)
+        folder.send_and_wait()  # after a failure, it may have more than was uploaded
     team.wait()
-    if not folder.fetch().config.exists():
+    if not folder.fetch(exactly=True).config.exists():
         raise RunError(
             f"Worker {team.rank} does not see {folder.name}.",
             "Name a folder that all hosts share with -o, or a URL such as s3://bucket/run.",
         )
-    settings = folder.read_settings().model_copy(update={"devices": team.size})
+    settings = settings.model_copy(update={"devices": team.size})
     if summary := folder.read_summary():
         return summary
     with _resumable(folder):

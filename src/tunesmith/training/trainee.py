@@ -41,12 +41,14 @@ class Trainee:
         """
         if folder:
             folder.mkdir(exist_ok=True)
-        if not self.adapter:
-            write_tensors(folder, "model", as_stored(self.model, self.all_parameters()))
-        if folder and self.adapter:
-            self.adapter.save(folder)
-            self.metadata.write_for_adapter(folder)
-        elif folder:
+        if self.adapter:
+            adapter = self.adapter.on_host()
+            if folder:
+                adapter.save(folder)
+                self.metadata.write_for_adapter(folder)
+            return
+        write_tensors(folder, "model", as_stored(self.model, self.all_parameters()))
+        if folder:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
             self.metadata.write_for_model(folder, config, torch.float32)

@@ -71,7 +71,7 @@ def write_gguf(order: Order) -> None:
 def _placing(order: Order) -> Iterator[tuple[Path, Path, Path]]:
     """Where to write the three files. They take their places only if the block ends well."""
     to, overwrite = order.to, order.options.overwrite
-    plain = re.sub(r"[^\w.-]+", "-", order.name)
+    plain = destination.plain_name(order.name)
     if to.suffix.lower() != ".gguf":
         with destination.writing(order) as folder:
             yield folder / f"{plain}.gguf", folder / "Modelfile", folder / "README.md"

@@ -1,0 +1,56 @@
+"""The matmul FLOPs that training on some rows cannot avoid, and the best rate for them here."""
+
+import json
+import sys
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import tunesmith
+from tunesmith.hardware import memory
+from tunesmith.hardware.devices import DTYPES
+from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.models.targets import find_target
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+from tunesmith.planning import anatomy
+
+SHAPES = {"cpu": [(1024, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]}
+SHAPES["cuda"] = [(8192, 8192, 8192)]
+
+
+def flops(model: str, data: str, settings: dict) -> float:
+    """A prefix that a step's examples share counts once."""
+    sizes = anatomy.measure(find_target(model).base)
+    found = tunesmith.inspect(model, data, limit=0, max_length=settings["max_length"]).examples
+    sequences = [TokenSequence(np.array(e.ids, np.int32), np.array(e.trained, bool)) for e in found]
+    computed = trained = 0
+    for start in range(0, len(sequences), size := settings["batch_size"]):
+        pack = Pack.of(sorted(sequences[start : start + size], key=lambda s: s.ids.tobytes()))
+        computed, trained = computed + len(pack.ids), trained + len(pack.labels)
+    layers = sizes.depth * sizes.active
+    if settings["method"] == "full":
+        return 6 * layers * computed + 6 * sizes.head * trained
+    return (4 * layers + 6 * settings["rank"] * sizes.adapter) * computed + 4 * sizes.head * trained
+
+
+def best_rate(device: str, dtype: torch.dtype) -> float:
+    memory.keep_freed_pages()
+    rates = []
+    for rows, inputs, outputs in SHAPES[device]:
+        x, weight = (torch.randn(n, inputs, device=device, dtype=dtype) for n in (rows, outputs))
+        for matmul in BACKENDS.values() if device == "cpu" else [BACKENDS["torch"]]:
+            names = {"matmul": matmul, "x": x, "weight": weight}
+            taken = timeit.repeat(
+                "matmul(x, weight, None)[0, 0].item()", number=1, repeat=10, globals=names
+            )
+            rates.append(2 * rows * inputs * outputs / min(taken))
+    return max(rates)
+
+
+if __name__ == "__main__":
+    chosen = json.loads(Path(sys.argv[3]).read_text())
+    rate = best_rate(chosen["device"], DTYPES[chosen["precision"]])
+    print(json.dumps({"flops": flops(*sys.argv[1:3], chosen), "rate": rate}))

@@ -1,0 +1,87 @@
+format: 1
+model: llama-10m
+revision: null
+data: null
+max_length: 64
+train_on_prompt: false
+keep_special_tokens: false
+prompt_column: null
+answer_column: null
+text_column: null
+system: null
+subset: null
+split: null
+chat_template: null
+template_date: null
+code: null
+fill_in_middle: 0.5
+fix_text: false
+max_broken: 0.05
+tokenizer: null
+vocab_size: 280
+tasks: null
+few_shot: null
+task_limit: null
+task_folder: null
+run_code: false
+questions: null
+device: cpu
+precision: fp32
+memory: null
+method: full
+from_scratch: true
+rank: 16
+alpha: 32.0
+dropout: 0.0
+target_modules: null
+quantize: null
+optimizer: adamw
+epochs: null
+max_steps: 2
+max_tokens: null
+batch_size: 4
+per_device_batch_size: null
+learning_rate: 0.003
+final_learning_rate: 0.0
+schedule: wsd
+warmup: 0.05
+decay: 0.3
+weight_decay: 0.1
+betas:
+- 0.9
+- 0.95
+epsilon: 1.0e-08
+max_grad_norm: 1.0
+seed: 0
+shuffle: true
+stream: false
+weights: null
+eval_data: null
+eval_split: null
+eval_fraction: 0.05
+eval_every: 1
+eval_batches: null
+other_questions: null
+samples: 1
+checkpoint_every: 0
+keep_checkpoints: 2
+devices: 1
+ray: null
+path: auto
+matmul: torch
+pack_tokens: 119
+narrow_weights: false
+recompute_layers: 0
+offload_activations: false
+offload_optimizer: false
+stream_layers: 0
+stream_from: files
+shard: false
+architecture:
+  hidden_size: 16
+  intermediate_size: 16
+  num_hidden_layers: 1
+  num_attention_heads: 2
+  num_key_value_heads: 2
+  head_dim: 8
+phases: null

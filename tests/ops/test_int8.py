@@ -1,0 +1,57 @@
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from tests import tiny
+from tunesmith.ops.int8 import Int8
+
+
+def error(ours, exact):
+    return float((ours - exact).norm() / exact.norm())
+
+
+@given(st.integers(1, 40), st.sampled_from([24, 64, 100, 192]), st.sampled_from([7, 48, 128]))
+def test_both_directions_are_near_the_exact_product(rows, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight, grad = (torch.randn(s) for s in [(rows, inputs), (outputs, inputs), (rows, outputs)])
+    packed = Int8.of(weight)
+    assert error(packed.forward(x, F.linear), x @ weight.T) < 0.03
+    assert error(packed.backward(grad, F.linear), grad @ weight) < 0.03
+    assert not packed.backward(torch.zeros_like(grad), F.linear).any()
+
+
+def test_one_large_value_does_not_drown_its_row():
+    """Without the rotation, a step of 300 / 127 would round most of the others to nothing."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(16, 256), torch.randn(64, 256)
+    x[:, 5], weight[:, 5] = 300, 0
+    plain = (x / (300 / 127)).round() * (300 / 127) @ weight.T
+    assert error(Int8.of(weight).forward(x, F.linear), x @ weight.T) < 0.5 * error(
+        plain, x @ weight.T
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_training_follows_the_exact_run_and_its_adapter_suits_the_plain_base(
+    train, tmp_path, family, precision
+):
+    usual = {"model": tiny.save_model(tmp_path / family, family), "precision": precision}
+    exact, rough = train("exact", **usual), train("rough", quantize="int8", **usual)
+    losses = [[row["loss"] for row in tiny.metrics_of(run.path)] for run in (exact, rough)]
+    assert losses[0] != losses[1]
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+    merged = tiny.load_stock(rough.export(tmp_path / "merged"))
+    both = peft.PeftModel.from_pretrained(tiny.load_stock(usual["model"]), rough.path / "adapter")
+    torch.testing.assert_close(tiny.logits_of(merged), tiny.logits_of(both), atol=1e-3, rtol=0)
+
+
+def test_on_a_gpu_as_on_the_cpu(accelerator):
+    if accelerator != "cuda":
+        pytest.skip("only CUDA has an 8-bit matmul")
+    x, weight = torch.randn(3, 64), torch.randn(48, 64)
+    ours = Int8.of(weight.cuda()).forward(x.cuda(), F.linear).cpu()
+    assert error(ours, x @ weight.T) < 0.03
