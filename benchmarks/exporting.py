@@ -10,9 +10,12 @@ from pathlib import Path
 
 import psutil
 from processes import GIB
+from random_models import random_adapter, random_model
 
 PEFT = """
-import sys, peft, torch, transformers
+import sys
+sys.modules["bitsandbytes"] = None
+import peft, torch, transformers
 base = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
 peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
@@ -46,16 +49,14 @@ def main() -> None:
         "q8_0": "--to gguf --quantize q8_0",
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("base", type=Path, help="a model from random_models.py")
-    parser.add_argument("adapter", type=Path)
+    parser.add_argument("work", type=Path, help="it takes 26 GiB")
     parser.add_argument("arms", nargs="+", choices=["peft", *arms])
     args = parser.parse_args()
-    output = args.base.parent / "exported"
+    base, output = random_model("llama-2-7b", args.work), args.work / "exported"
+    adapter = random_adapter(base, args.work / "adapter")
     for arm in args.arms:
-        ours = ["-m", "tunesmith", "export", args.adapter, "-o", output, *arms.get(arm, "").split()]
-        measure(
-            arm, output, *(["-c", PEFT, args.base, args.adapter, output] if arm == "peft" else ours)
-        )
+        ours = ["-m", "tunesmith", "export", adapter, "-o", output, *arms.get(arm, "").split()]
+        measure(arm, output, *(["-c", PEFT, base, adapter, output] if arm == "peft" else ours))
 
 
 if __name__ == "__main__":

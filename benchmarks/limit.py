@@ -21,10 +21,11 @@ SHAPES = {"cpu": [(1024, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]}
 SHAPES["cuda"] = [(8192, 8192, 8192)]
 
 
-def flops(model: str, data: str, settings: dict) -> float:
-    """A prefix that a step's examples share counts once."""
+def flops(model: str, data: str, settings: dict, tokens: Path) -> float:
+    """A prefix that a step's examples share counts once. Writes the `tokens`, for a peer."""
     sizes = anatomy.measure(find_target(model).base)
     found = tunesmith.inspect(model, data, limit=0, max_length=settings["max_length"]).examples
+    tokens.write_text(json.dumps([[e.ids, e.trained] for e in found]))
     sequences = [TokenSequence(np.array(e.ids, np.int32), np.array(e.trained, bool)) for e in found]
     computed = trained = 0
     for start in range(0, len(sequences), size := settings["batch_size"]):
@@ -53,4 +54,4 @@ def best_rate(device: str, dtype: torch.dtype) -> float:
 if __name__ == "__main__":
     chosen = json.loads(Path(sys.argv[3]).read_text())
     rate = best_rate(chosen["device"], DTYPES[chosen["precision"]])
-    print(json.dumps({"flops": flops(*sys.argv[1:3], chosen), "rate": rate}))
+    print(json.dumps({"flops": flops(*sys.argv[1:3], chosen, Path(sys.argv[4])), "rate": rate}))

@@ -8,6 +8,11 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tunesmith.config import TrainOptions
+from tunesmith.models.adapters import new_adapter
+from tunesmith.models.loading import build_skeleton
+from tunesmith.models.targets import find_target
+
 SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "vocab_size": 65536}
 SMALL |= {"intermediate_size": 2048, "num_key_value_heads": 2, "head_dim": 64}
 SHAPES = {
@@ -50,6 +55,17 @@ def random_model(shape: str, parent: Path) -> Path:
     _save_tokenizer(folder)
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
+    return folder
+
+
+def random_adapter(base: Path, folder: Path) -> Path:
+    """Of rank 16 on all linear layers, as after a light tune."""
+    source = find_target(str(base)).base
+    adapter = new_adapter(build_skeleton(source.config), source, TrainOptions.parse({}))
+    for branch in adapter.branches.values():
+        branch.b.normal_(std=0.01)
+    folder.mkdir(exist_ok=True)
+    adapter.save(folder)
     return folder
 
 

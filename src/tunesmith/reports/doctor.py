@@ -31,6 +31,9 @@ _EXTRAS = {
     "lm-eval": "benchmarks with --tasks",
     "gguf": "--to gguf",
     "h5py": "HDF5 shards",
+    "ray": "--ray",
+    "s3fs": "s3:// URLs",
+    "gcsfs": "gs:// URLs",
 }
 _LITTLE_MEMORY, _LITTLE_DISK = 2 * 2**30, 5 * 2**30
 _SECONDS = 10
