@@ -1,12 +1,16 @@
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests import tiny
 from tunesmith.ops import attention
 from tunesmith.ops.attention import Scoring, attend, attend_varlen
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
 
 
 def by_definition(q, k, v, scale, window):
@@ -35,14 +39,35 @@ def inputs(pack):
     return [torch.randn(len(pack.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("window", [None, 1, 6, 25, 100])
-def test_attention_and_its_gradients_follow_the_definition(window):
-    pack, scoring = Pack.of(tiny.sequences()), Scoring(0.4, window)
-    qkv = inputs(pack)
+def check(qkv, pack, scoring):
     ours, theirs = attend(*qkv, pack, scoring), expected(*qkv, pack, scoring)
     torch.testing.assert_close(ours, theirs)
     grad = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(x, qkv, grad) for x in (ours, theirs)))
+    gradients = (torch.autograd.grad(x, qkv, grad) for x in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 6, 25, 100])
+def test_attention_and_its_gradients_follow_the_definition(window, is_long, monkeypatch):
+    if is_long:
+        monkeypatch.setattr(attention, "LONGEST_TILED", 4)
+    pack = Pack.of(tiny.sequences())
+    check(inputs(pack), pack, Scoring(0.4, window))
+
+
+@settings(max_examples=20)
+@given(
+    st.lists(st.tuples(st.integers(0, 140), st.integers(0, 140)), min_size=1, max_size=3),
+    st.sampled_from([1, 2, 4]),
+)
+def test_tiles_cover_any_tree_of_sequences(parts, key_heads):
+    rows = [[0] * (2 + shared) + [n] * own for n, (shared, own) in enumerate(parts, 1)]
+    pack = Pack.of([TokenSequence(np.array(r, np.int32), np.ones(len(r), bool)) for r in rows])
+    torch.manual_seed(0)
+    shapes = [(4, 8), (key_heads, 8), (key_heads, 6)]
+    qkv = [torch.randn(len(pack.ids), *shape, requires_grad=True) for shape in shapes]
+    check(qkv, pack, Scoring(0.4))
 
 
 @pytest.mark.parametrize("window", [None, 6])

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.tiles import LONGEST_TILED, attend_in_tiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scori
         key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
     if _suits_varlen(query, value, scoring) and (kernel := _varlen_kernel()):
         return attend_varlen(kernel, query, key, value, pack, scoring)
+    if _suits_tiles(query, pack, scoring):
+        return attend_in_tiles(query, key, value, pack.segments, scoring.scale)
 
     queries = query.split([segment.own for segment in pack.segments])
     segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
@@ -78,6 +81,16 @@ def _suits_varlen(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
     )
 
 
+def _suits_tiles(query: Tensor, pack: Pack, scoring: Scoring) -> bool:
+    return (
+        query.is_cpu
+        and query.dtype == torch.float32
+        and scoring.softcap is None
+        and scoring.sinks is None
+        and max(pack.lengths) <= min(LONGEST_TILED, scoring.window or LONGEST_TILED)
+    )
+
+
 @cache
 def _varlen_kernel() -> Callable[..., Tensor] | None:
     try:
@@ -109,11 +122,15 @@ def _attend_segment(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    if q.device.type != "cpu":  # there, grouped heads can fall back to the quadratic kernel
+    """Not with `enable_gqa`. On a GPU that can fall back to the quadratic kernel, and on a CPU its
+    backward pass has work for only as many threads as there are key heads."""
+    if q.is_cpu:
+        q = q[0].unflatten(0, (k.shape[1], -1))  # [key heads, group, tokens, width]
+        k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+    else:
         k, v = _for_each_head(k, q), _for_each_head(v, q)
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-    )
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+    return output.flatten(0, 1)[None]
 
 
 def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:

@@ -15,6 +15,7 @@ from tunesmith.hardware.team import BUCKET_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.quantizing import NF4_BYTES
+from tunesmith.ops.tiles import LONGEST_TILED
 from tunesmith.ops.widening import BLOCK_VALUES
 from tunesmith.planning.anatomy import Anatomy
 from tunesmith.planning.workload import Workload
@@ -326,7 +327,7 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
     a, size, full = job.anatomy, job.size, job.method == "full"
     is_fused = a.fuses_norms and job.tuned and size == FP32
     norms = a.normed * (FP32 * (1 + (full and not is_fused)) if a.has_rms_norm else job.stream_size)
-    attention = 2 * (a.query_width + a.key_width) * size
+    attention = ((1 if _is_tiled(job) else 2) * a.query_width + 2 * a.key_width) * size
     mlp_size = job.stream_size if a.routed else size  # autocast leaves experts in their own type
     mlp = (a.inner_copies * a.inner + 3 * a.routed * a.width) * mlp_size
     # Layers that read the same tensor keep it once, unless each casts its own copy.
@@ -341,6 +342,12 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
         + max(a.score_copies, bool(job.machine.chips)) * _scores(job, tokens)
         + cast_weights
     )
+
+
+def _is_tiled(job: Job) -> bool:
+    a = job.anatomy
+    suits = job.tuned and job.machine.kind == "cpu" and job.size == FP32 and not a.score_copies
+    return suits and job.workload.longest <= min(LONGEST_TILED, a.window or LONGEST_TILED)
 
 
 def _scores(job: Job, tokens: int, longest: int | None = None) -> float:
