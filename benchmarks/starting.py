@@ -1,6 +1,7 @@
 """Seconds from the command to its first step, less the import of torch and transformers."""
 
 import argparse
+import compileall
 import json
 import statistics
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 from processes import HERE, run_json
 from speed import MODEL, SETTINGS
 from workloads import read_chats, write_jsonl
+
+import tunesmith
 
 IMPORTS = """
 import sys, time
@@ -22,6 +25,7 @@ print(time.monotonic())
 OURS = """
 import os, sys, time
 import tunesmith.cli
+tunesmith.cli.commands._api()
 from tunesmith.training.learner import Learner
 Learner.accumulate = lambda *_: print(time.monotonic(), flush=True) or os._exit(0)
 tunesmith.cli.main(sys.argv[1:])
@@ -33,6 +37,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    compileall.compile_dir(Path(tunesmith.__file__).parent, quiet=1)  # as pip does on installing
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         data, config = write_jsonl(work / "rows.jsonl", read_chats(args.data)[:2]), work / "c.json"

@@ -44,7 +44,6 @@ from tunesmith.reports.doctor import Diagnosis, diagnose
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.reports.inspection import Inspection, inspect_store
 from tunesmith.runs.folder import RunFolder, Summary
-from tunesmith.teaching import course
 from tunesmith.training import starting
 
 log = logging.getLogger(__name__)
@@ -109,6 +108,8 @@ def teach(
     `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
     returned and nothing is trained.
     """
+    from tunesmith.teaching import course  # no other command should wait for its libraries
+
     given = options | {"model": _text(model), "output": _text(output)}
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})

@@ -1,7 +1,9 @@
 """The commands. Their options are the fields of the models in `config`."""
 
 import dataclasses
+import gc
 import json
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,7 +63,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model on data."""
-    run = tunesmith.train(
+    run = _api().train(
         model,
         data or None,
         output=output,
@@ -88,7 +90,7 @@ def teach(
     as_json: Json = False,
 ) -> None:
     """Teach a model the facts in documents, and measure its recall."""
-    result = tunesmith.teach(
+    result = _api().teach(
         model, docs, output=output, config=config_file, overwrite=overwrite, **given(options)
     )
     if isinstance(result, Path):
@@ -106,7 +108,7 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Finish a run that was stopped or killed."""
-    _report_run(tunesmith.resume(run, **given(options)), as_json)
+    _report_run(_api().resume(run, **given(options)), as_json)
 
 
 @app.command(sort_key=1.5)
@@ -128,7 +130,7 @@ def plan(
 
     from tunesmith.reports.planning import show_plan
 
-    result = tunesmith.plan(
+    result = _api().plan(
         model, data or None, hardware=hardware, config=config_file, **given(options)
     )
     if as_json:
@@ -148,7 +150,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show the tokens as training will see them."""
-    inspection = tunesmith.inspect(model, data, limit=limit, html=html, **given(options))
+    inspection = _api().inspect(model, data, limit=limit, html=html, **given(options))
     _show(inspection, as_json, soft_wrap=True)
 
 
@@ -163,7 +165,7 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Tokenise data once, into a folder that is then DATA."""
-    folder = tunesmith.prepare(model, data, output, overwrite=overwrite, **given(options))
+    folder = _api().prepare(model, data, output, overwrite=overwrite, **given(options))
     _report_folder(folder, as_json, ". Name it as DATA")
 
 
@@ -179,7 +181,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure loss, recall, or scores on benchmarks."""
-    _show(tunesmith.evaluate(target, data, **given(options)), as_json)
+    _show(_api().evaluate(target, data, **given(options)), as_json)
 
 
 @app.command(sort_key=4)
@@ -196,7 +198,7 @@ def generate(
 
     on_text = None if as_json else chatting.show_text
     with terminal.showing():
-        reply = tunesmith.generate(target, prompt, on_text=on_text, **given(options))
+        reply = _api().generate(target, prompt, on_text=on_text, **given(options))
         if as_json:
             _print_json({"text": reply.text, "stopped": reply.stopped})
         else:
@@ -207,7 +209,7 @@ def generate(
 @app.command(sort_key=5)
 def chat(target: Target, /, *, options: GenerateFlags = None) -> None:
     """Talk to a model in the terminal."""
-    tunesmith.chat(target, **given(options))
+    _api().chat(target, **given(options))
 
 
 @app.command(sort_key=6)
@@ -222,7 +224,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model for transformers, llama.cpp or Ollama, or an adapter."""
-    folder = tunesmith.export(target, output, **given(options))
+    folder = _api().export(target, output, **given(options))
     _report_folder(folder, as_json, ", and read it back")
 
 
@@ -234,13 +236,26 @@ def import_config(
     as_json: Json = False,
 ) -> None:
     """Turn Cerebras Model Zoo's configs into one of ours."""
-    _show(tunesmith.import_config(files, output, overwrite=overwrite), as_json, soft_wrap=True)
+    _show(_api().import_config(files, output, overwrite=overwrite), as_json, soft_wrap=True)
 
 
 @app.command(sort_key=7)
 def doctor(*, as_json: Json = False) -> None:
     """Check the installation and the machine."""
-    _show(tunesmith.doctor(), as_json)
+    _show(_api().doctor(), as_json)
+
+
+@cache
+def _api() -> Any:
+    """Importing torch makes a million lasting objects, which the collector need never look at."""
+    gc.disable()
+    try:
+        import tunesmith.api
+
+        gc.freeze()
+    finally:
+        gc.enable()
+    return tunesmith.api
 
 
 def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:

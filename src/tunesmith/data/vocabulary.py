@@ -13,7 +13,6 @@ from tunesmith.config import DataOptions
 from tunesmith.data.content import Code, Document, SkippedRowError
 from tunesmith.data.reading.json_files import parsed
 from tunesmith.data.reading.records import Notice, Passage
-from tunesmith.data.scrubbing import scrub
 from tunesmith.data.shapes import Shapes
 from tunesmith.data.sources import Source
 from tunesmith.errors import DataError
@@ -67,6 +66,8 @@ def _texts(source: Source, options: DataOptions) -> Iterator[str]:
             yield record.value.text
             continue
         if isinstance(record.value, Code):
+            from tunesmith.data.scrubbing import scrub  # its scanner takes a while to import
+
             yield scrub(record.value).text or ""
             continue
         with suppress(SkippedRowError):  # the health check will report it
