@@ -81,7 +81,7 @@ def _weights(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
 
 def _grouped(x: Tensor, key_heads: int) -> Tensor:
     """From [tokens, heads, width] to [key heads, tokens x group, width]."""
-    return x.unflatten(1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(x, 1, (key_heads, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _ungrouped(parts: list[Tensor], like: Tensor) -> Tensor:
