@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from tunesmith.data.encoding import Encoding
 from tunesmith.data.ordering import Subset, mix, places_in_step, split, steps_per_epoch
 from tunesmith.data.preparing import prepare
 from tunesmith.data.sources import find_sources
+from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError
 
 
@@ -264,3 +267,86 @@ def test_a_mixed_run_holds_out_first_and_is_repeated_by_its_config(train, data, 
     tiny.assert_same_run(run.path, again.path)
     with pytest.raises(ConfigError, match="1 weights for 2 DATA"):
         train("refused", rows=[data, few], weights=[1])
+
+
+def test_types_may_change_from_row_to_row_and_a_bad_value_is_named(llama, tmp_path):
+    call = {"name": "f", "arguments": "{city"}
+    rows = [
+        {"id": 1, "input": "Q", "output": "four"},
+        {"id": "b", "input": [{"type": "text", "text": "Q"}], "output": 4},
+        {"id": [None], "input": "Q", "output": {"value": 4}},
+        {"id": {}, "input": "Q", "output": "", "tool_calls": [call]},
+    ]
+    found = tunesmith.inspect(llama, path := tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    assert ["".join(example.pieces) for example in found.examples] == [
+        f"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>"
+        for answer in ("four", "4")
+    ]
+    value, arguments = map(str, found.skipped)
+    assert value.startswith(f"{path}, row 3: `output` is an object")
+    assert arguments.startswith(f"{path}, row 4: `tool_calls[0].arguments` is not valid JSON")
+
+
+def test_copies_are_counted_within_a_file_and_across_files(llama, tmp_path, told):
+    rows = tiny.questions(6)
+    first = tiny.write_rows(tmp_path / "a.jsonl", [*rows[:4], rows[0]])
+    second = tiny.write_rows(tmp_path / "b.jsonl", rows[2:])
+    assert tunesmith.inspect(llama, [first, second]).duplicates == 3
+    assert "Repeats of an earlier example: 3." in told.text
+
+
+def test_another_output_or_learning_rate_does_not_tokenise_again(train, monkeypatch):
+    train("first", max_steps=1)
+    monkeypatch.setattr(Encoding, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
+    train("second", max_steps=1, learning_rate=0.5)
+
+
+def test_each_qna_file_is_counted_and_one_with_no_example_stops_before_the_run(
+    train, llama, tmp_path, told
+):
+    def qna(name, pairs):
+        seeds = [{"context": "C", "questions_and_answers": pairs}]
+        (path := tmp_path / name / "qna.yaml").parent.mkdir()
+        path.write_text(json.dumps({"version": 3, "created_by": "a", "seed_examples": seeds}))
+        return path
+
+    two, three = qna("two", tiny.questions(2)), qna("three", tiny.questions(3))
+    tunesmith.inspect(llama, [two, three])
+    for path, count in [(two, 2), (three, 3)]:
+        assert re.search(f"{re.escape(str(path))}: .* {count} examples", told.text)
+
+    empty = qna("none", [{"answer": "A"}])
+    with pytest.raises(DataError) as caught:
+        train(name="refused", rows=[two, empty])
+    assert not (tmp_path / "refused").exists()
+    assert f"{empty}, row 1: seed example 1, pair 1: `question` is missing" in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "book.txt"])
+def test_ten_times_the_corpus_is_prepared_and_read_in_about_the_same_memory(
+    llama, tmp_path, monkeypatch, name
+):
+    """Of Python and numpy. Every buffer is shrunk, so that even the small corpus fills it."""
+    monkeypatch.setattr("loky.cpu_count", lambda: 1)
+    monkeypatch.setattr(cutting, "PASSAGE", 2000)
+    monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 2000)
+    for reader in ("files", "json_files", "documents"):
+        monkeypatch.setattr(f"tunesmith.data.reading.{reader}._BLOCK", 2**13)
+    text, rules = "".join(tiny.CORPUS) * 3, Encoding(tiny.chat_of(llama), 1024)
+    line = text if name.endswith(".txt") else json.dumps({"text": text}) + "\n"
+
+    def peaks(lines):
+        (tmp_path / name).write_text(line * lines)
+        tracemalloc.start()
+        try:
+            tokens = prepare(find_sources(tmp_path / name), rules)
+            prepared = tracemalloc.get_traced_memory()[1]
+            tracemalloc.reset_peak()
+            stored = TokenStore(tokens.folder)
+            assert sum(len(stored[n][0]) for n in range(len(stored))) > lines * len(text) / 4
+            return np.array([prepared, tracemalloc.get_traced_memory()[1]])
+        finally:
+            tracemalloc.stop()
+
+    peaks(1)  # for what is imported or built only once
+    assert max(peaks(400) - peaks(40)) < 0.25 * 360 * len(text)

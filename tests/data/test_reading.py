@@ -3,6 +3,10 @@ import codecs
 import gzip
 import json
 import lzma
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.feather
@@ -66,7 +70,7 @@ def test_jsonl_under_any_name_is_still_rows(tmp_path, name):
 
 @given(st.lists(st.text(), min_size=1, max_size=4))
 def test_any_text_survives_a_jsonl_file(tmp_path_factory, texts):
-    rows = [{"text": text + "\u2028\x85"} for text in texts]
+    rows = [{"text": text + "\u2028\u2029\x85"} for text in texts]
     content = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     assert [r.value for r in read(tmp_path_factory.mktemp("rows"), content)] == rows
 
@@ -265,3 +269,29 @@ def test_a_pdf_is_one_document_and_a_scan_is_named(tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             read(tmp_path, content, "x.pdf")
+
+
+def test_only_windows_1252_is_read_with_a_notice(tmp_path):
+    for form, expected in [("clean", 0), ("mark", 0), ("utf-16", 0), ("windows-1252", 1)]:
+        read(tmp_path, SAVED[form], notices=(notices := []))
+        assert ["Windows-1252" in notice for notice in notices] == [True] * expected
+
+
+def test_files_read_the_same_where_the_locale_is_ascii(tmp_path):
+    files = {"x.jsonl": LINES, "x.csv": "text\nOù 你好\n", "x.yaml": "- text: Où 你好\n"}
+    files["x.txt"] = "Où 你好\n"
+    expected = [[meaning(r.value) for r in read(tmp_path, text, n)] for n, text in files.items()]
+    script = """
+import locale, pathlib, sys
+from tests.data.rows import meaning, read
+assert sys.platform != "linux" or "utf" not in locale.getpreferredencoding().lower()
+folder = pathlib.Path(sys.argv[1])
+print(ascii([[meaning(r.value) for r in read(folder, None, name)] for name in sys.argv[2:]]))
+"""
+    found = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path, *files],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        cwd=Path(__file__).parents[2],
+        text=True,
+    )
+    assert found.strip() == ascii(expected)

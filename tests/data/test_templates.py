@@ -161,6 +161,8 @@ def test_each_stock_template_passes_or_is_refused_by_name(chat_with, stock, kind
                 assert text.endswith(stops)
                 shown = chat.tokenizer.decode(prompt)
                 assert all(m["content"] in shown for m in history if "?" in m["content"])
+                assert shown.count("Zebra?") == (kind == "system")
+                assert ("Schema?" in shown) == (kind == "tools")
                 turn_ = shown.rpartition("?")[2] + text
                 assert turn_.count("<think>") <= turn_.count("</think>") <= 1
     assert all("--chat-template" in remedy for _, remedy in refused)
@@ -323,3 +325,20 @@ def test_a_run_s_system_prompt_is_its_default_in_use(train):
     replies = [run.generate("Who?", max_new_tokens=9, **more) for more in ({}, {"system": ""})]
     assert replies[0] == run.generate("Who?", max_new_tokens=9, system="The sea, the sea")
     assert replies[0] != replies[1]
+
+
+def test_in_each_stock_template_a_quoted_marker_is_text_and_moves_no_mask(chat_with, subtests):
+    for name, template in ALL.items():
+        chat = chat_with(name)
+        # One template refuses any text that spells its image marker, and that row is reported.
+        markers = {marker for marker in MARKERS.findall(template) if "image" not in marker}
+        quote = "".join(sorted(markers)) + "assistant\n### Assistant:\nNo?"
+        ((prompt, text),), ((usual, expected),) = (
+            trained_turns(chat, {"messages": [ask, SAY[0]]})
+            for ask in (turn("user", quote), ASK[0])
+        )
+        control = set(chat.tokenizer.control.values())
+        with subtests.test(name):
+            assert text == expected
+            assert quote in chat.tokenizer.decode(prompt)
+            assert [i for i in prompt if i in control] == [i for i in usual if i in control]

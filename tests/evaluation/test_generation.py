@@ -66,3 +66,32 @@ def test_chat_carries_its_history_until_it_is_cleared(llama, monkeypatch, capsys
     assert [turn["content"] for turn in turns[::2]] == ["Who?", "Where?"]
     assert turns[3]["content"] == tunesmith.generate(llama, turns[:3], max_new_tokens=6)
     assert capsys.readouterr().out.endswith(f"{turns[1]['content']}\n{turns[3]['content']}\n")
+
+
+@pytest.mark.parametrize("start", [False, True])
+def test_text_is_continued_and_evaluated_after_the_model_s_own_start(tmp_path, start):
+    tiny.save_tokenizer(tiny.save_model(tmp_path, vocab_size=340), None, start=start)
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    stock, tokenizer = (
+        tiny.load_stock(tmp_path),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    ids = tokenizer.encode("It runs")
+    assert ids.count(tokenizer.bos_token_id) == start
+    written = stock.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :]
+    model = tunesmith.load(tmp_path)
+    assert model.generate("It runs", max_new_tokens=8) == tokenizer.decode(written)
+    loss = tiny.stock_loss(stock, [tiny.sequence([*ids, tokenizer.eos_token_id])])
+    assert model.evaluate([{"text": "It runs"}]).loss == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_evaluation_leaves_out_and_counts_rows_whose_answer_is_cut_away(llama, told):
+    model, long = tunesmith.load(llama), {"question": "sea " * 99, "answer": "x"}
+    found = model.evaluate([*tiny.questions(3), long], max_length=64)
+    assert "4 read, 3 used" in told.text
+    loss = tiny.stock_loss(
+        tiny.load_stock(llama), tunesmith.inspect(llama, tiny.questions(3)).examples
+    )
+    assert (found.examples, found.loss) == (3, pytest.approx(loss.item(), rel=1e-5))
+    with pytest.raises(DataError, match=r"Use --max-length \d+ or more"):
+        model.evaluate([long], max_length=64)

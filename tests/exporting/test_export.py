@@ -9,11 +9,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 import tunesmith
 from tests import tiny
+from tunesmith.cli import main
+from tunesmith.data.tokenizer import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporting import merging
+from tunesmith.models import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers4"
@@ -208,15 +212,17 @@ for folder in sys.argv[1:]:
     [
         lambda tensors: dict(list(tensors.items())[1:]),
         lambda tensors: {key: w.half() for key, w in tensors.items()},
+        lambda tensors: {key: w[1:] for key, w in tensors.items()},
         lambda tensors: {key: w / 0 for key, w in tensors.items()},
     ],
-    ids=["a tensor left out", "another type", "not finite"],
+    ids=["a tensor left out", "another type", "another shape", "not finite"],
 )
 def test_a_faulty_export_fails_and_leaves_nothing(train, tmp_path, monkeypatch, fault):
     run = train()
-    monkeypatch.setattr(merging, "save_file", lambda x, path, **_: save_file(fault(x), path))
+    monkeypatch.setattr(writing, "save_file", lambda x, path, **_: save_file(fault(x), path))
     with pytest.raises(ExportError):
         run.export(tmp_path / "exports" / "model")
+    assert main(["export", str(run.path), "-o", str(tmp_path / "exports" / "model")]) == 2
     assert not list((tmp_path / "exports").iterdir())
 
 
@@ -238,3 +244,55 @@ def test_an_export_never_replaces_its_own_base(train, llama, tmp_path):
     base = tunesmith.export(llama, tmp_path / "base")
     with pytest.raises(ExportError, match="is the adapter's base model"):
         train(model=base).export(base, overwrite=True)
+
+
+def test_an_adapter_and_its_merge_are_the_trained_model_with_no_tunesmith_loaded(
+    train, llama, tmp_path
+):
+    text = "It runs to the sea."
+    run = train(rows=[{"text": text}], eval_data=[{"text": text}])
+    script = """
+import sys, peft, transformers as t
+base, adapter, merged, text = sys.argv[1:]
+load = t.AutoModelForCausalLM.from_pretrained
+ids = t.AutoTokenizer.from_pretrained(merged).encode(text + "</s>", return_tensors="pt")
+for model in (load(base), peft.PeftModel.from_pretrained(load(base), adapter), load(merged)):
+    print(model(input_ids=ids, labels=ids).loss.item())
+assert "tunesmith" not in sys.modules
+"""
+    folders = [run.export(tmp_path / to, to=to) for to in ("adapter", "hf")]
+    command = [sys.executable, "-c", script, llama, *folders, text]
+    losses = subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).split()
+    before, after = run.summary.eval_loss_before, run.summary.eval_loss_after
+    assert list(map(float, losses)) == pytest.approx([before, after, after], rel=1e-5)
+    assert after < before - 0.1
+
+
+def test_the_tokenizer_splits_as_its_file_does_in_training_and_in_the_export(train, tmp_path):
+    """GPT-2's class would rebuild the rules, and the file asks for cutting and padding."""
+    base = tiny.save_model(tmp_path / "base")
+    spec = json.loads((base / "tokenizer.json").read_text("utf-8"))
+    spec["model"]["vocab"]["12"] = 340  # only the rule for digits keeps this merge from applying
+    spec["model"]["merges"].insert(0, ["1", "2"])
+    source = Tokenizer.from_str(json.dumps(spec))
+    expected = source.encode(PROBE).ids
+    source.enable_truncation(8)
+    source.enable_padding(length=200)
+    source.save(str(base / "tokenizer.json"))
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    config["tokenizer_class"] = "GPT2Tokenizer"
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+
+    rows = [{"text": PROBE}]
+    assert tunesmith.inspect(base, rows).examples[0].ids == [*expected, 1]
+    folder = train(model=base, rows=rows, max_steps=1).export(tmp_path / "out")
+    assert Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROBE).ids == expected
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode(PROBE) == expected
+
+
+def test_an_adapter_for_a_tied_output_layer_is_never_merged_into_the_embeddings(llama, tmp_path):
+    with pytest.warns(UserWarning, match="tie"):
+        peft_adapter(llama, tmp_path / "adapter", target_modules=["lm_head", "q_proj"])
+    with pytest.raises(ModelError, match="lm_head"):
+        tunesmith.export(tmp_path / "adapter", tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()

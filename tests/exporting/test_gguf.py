@@ -354,3 +354,39 @@ def test_teach_takes_a_real_llama_server_as_its_writer(tuned, tmp_path):
         assert not cut.stopped
         with pytest.raises(tunesmith.TunesmithError, match=r"answered 400.*context"):
             written(writer, [Order((Message("user", "7 " * 5000),), 5)], "")
+
+
+@pytest.mark.parametrize(("rows", "extra"), [(448, []), (340, ["[PAD]"])], ids=["spare", "short"])
+def test_config_table_and_tokens_agree_whatever_the_base_s_tokenizer_holds(
+    train, tmp_path, without_llama_cpp, rows, extra
+):
+    base = tiny.save_tokenizer(tiny.save_model(tmp_path / "base", vocab_size=rows), extra=extra)
+    assert Tokenizer.from_file(str(base / "tokenizer.json")).get_vocab_size() == 340 + len(extra)
+    run = train(model=base, max_steps=1)
+    model = tiny.load_stock(folder := run.export(tmp_path / "hf"))
+    assert model.config.vocab_size == len(model.get_input_embeddings().weight) == rows
+    assert max(transformers.AutoTokenizer.from_pretrained(folder).get_vocab().values()) == 339
+
+    reader = gguf.GGUFReader(run.export(tmp_path / "m.gguf"))
+    (table,) = (tensor for tensor in reader.tensors if tensor.name == "token_embd.weight")
+    tokens = reader.fields["tokenizer.ggml.tokens"].contents()
+    assert reader.fields["llama.vocab_size"].contents() == len(tokens) == len(table.data) == rows
+
+
+def test_the_file_and_the_modelfile_stop_on_the_end_of_a_turn_and_on_no_text(
+    llama, tmp_path, without_llama_cpp
+):
+    fields = gguf.GGUFReader(tunesmith.export(llama, tmp_path / "m.gguf")).fields
+    assert fields["tokenizer.chat_template"].contents() == tiny.CHATML
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == tiny.SPECIAL.index("<|im_end|>")
+    lines = (tmp_path / "Modelfile").read_text().splitlines()
+    stops = {line.split('"')[1] for line in lines if line.startswith("PARAMETER stop")}
+    assert stops == {"<|im_end|>", "</s>"}
+
+
+def test_a_way_of_splitting_that_llama_cpp_lacks_is_refused_and_never_guessed(tmp_path):
+    tiny.random_model("llama").save_pretrained(tmp_path / "m")
+    save_splitter(tmp_path / "m", [r"\p{N}{1,2}", "gpt-2"], whole_words=False)
+    with pytest.raises(ExportError, match="splits text in a way that is not known"):
+        tunesmith.export(tmp_path / "m", tmp_path / "m.gguf", check=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["m"]

@@ -1,4 +1,6 @@
 import weakref
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,3 +29,20 @@ def test_other_errors_are_not_taken_for_a_lack_of_memory():
     with pytest.raises(RuntimeError) as caught:
         torch.ones(2) @ torch.ones(3)
     assert not memory.is_out_of_memory(caught.value)
+
+
+@pytest.mark.parametrize(("available", "expected"), [(3, 3), (14, 8)])
+def test_a_mac_s_gpu_has_no_more_room_than_the_system_has_left(monkeypatch, available, expected):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=available))
+    monkeypatch.setattr(memory, "_container_room", list)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2)
+    assert memory.free_bytes(torch.device("mps")) == expected
+
+
+@pytest.mark.parametrize(("held", "emptied"), [(0, False), (2**41, True)])
+def test_a_mac_s_cache_is_emptied_once_the_driver_holds_too_much(monkeypatch, held, emptied):
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held)
+    monkeypatch.setattr(torch.mps, "empty_cache", empty_cache := Mock())
+    memory.keep_below(torch.device("mps"), 2**40)
+    assert empty_cache.called == emptied

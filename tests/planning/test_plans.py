@@ -211,3 +211,14 @@ def test_a_70b_model_is_sharded_over_64_gpus_and_marked_as_an_estimate(tmp_path)
 def test_workers_that_have_room_each_keep_the_whole_model(llama):
     plan = tunesmith.plan(llama, devices=8, hardware="h100-80gb", method="full")
     assert "all weights on each of 8 workers" in plan.describe_levers()
+
+
+def test_the_estimate_holds_the_logits_of_the_longest_row(tmp_path):
+    model = tiny.save_model(tmp_path, vocab_size=50_000)
+    options = {"device": "cpu", "path": "plain", "pack_tokens": 1, "eval_fraction": 0}
+    short = [{"text": f"sea {n}"} for n in range(30)]
+    found = []
+    for rows in (short, [*short, {"text": "7" * 200}]):
+        phases = tunesmith.plan(model, rows, **options).device_memory
+        found.append(phases["training"].logits)
+    assert found[0] < 200 * 50_000 * 4 <= found[1]

@@ -1,3 +1,4 @@
+import errno
 import multiprocessing
 import os
 import random
@@ -10,9 +11,10 @@ import pytest
 import tunesmith
 from tests import tiny
 from tunesmith.config import Levers
-from tunesmith.errors import DataError, Interrupted, RunError
+from tunesmith.errors import DataError, Interrupted, RunError, StorageError
 from tunesmith.planning import workload
 from tunesmith.runs.metrics import Metrics
+from tunesmith.training.optimizer import Optimizer
 
 OPTIONS = {"max_steps": 20, "eval_every": 4, "eval_fraction": 0.1, "pack_tokens": 70}
 
@@ -190,3 +192,21 @@ def test_resume_packs_as_before_when_a_sequence_outgrows_the_usual_pack(
     options = {"rows": [*tiny.questions(21), {"text": "sea " * 120}], "pack_tokens": None}
     whole = train(**OPTIONS | options)
     tiny.assert_same_run(whole.path, tunesmith.resume(stopped(3, **options)).path)
+
+
+def test_the_only_checkpoint_outlives_a_save_that_fails(train, monkeypatch, tmp_path, told):
+    options, save = {"checkpoint_every": 2, "keep_checkpoints": 1}, Optimizer.save
+
+    def failing(self, folder):
+        if (tmp_path / "run/metrics.jsonl").read_text().count("\n") > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(self, folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Optimizer, "save", failing)
+        with pytest.raises(StorageError):
+            train(**options)
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-2"]
+    tiny.assert_same_run(train("whole", **options).path, tunesmith.resume(tmp_path / "run").path)
+    assert "Resuming after step 2" in told.text
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-4"]

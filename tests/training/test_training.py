@@ -7,6 +7,7 @@ import torch
 import transformers
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import tunesmith
 from tests import tiny
@@ -201,3 +202,44 @@ def test_three_rows_with_no_options_still_train(llama, tmp_path, monkeypatch):
     assert (run.path.parent.name, run.summary.eval_loss_after) == ("runs", None)
     losses = [row["loss"] for row in tiny.metrics_of(run.path)]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_an_end_token_that_is_also_the_pad_token_is_trained(train, tmp_path, path):
+    model = tiny.save_model(tmp_path / "model")
+    # Set afterwards: a new model would start the pad token's row at zero.
+    config = transformers.AutoConfig.from_pretrained(model, pad_token_id=3, eos_token_id=3)
+    config.save_pretrained(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"
+    tokenizer.save_pretrained(model)
+    answers = ["4", "It runs to the sea. " * 4]
+    prompt = tokenizer.encode("<|im_start|>user\nWho?<|im_end|>\n<|im_start|>assistant\n")
+    meant = [tiny.sequence([*prompt, *tokenizer.encode(a), 3], len(prompt)) for a in answers]
+
+    rows = [{"question": "Who?", "answer": answer} for answer in answers]
+    run = train(model=model, rows=rows, max_steps=1, eval_fraction=0, path=path)
+    (step,) = tiny.metrics_of(run.path)
+    assert step["trained_tokens"] == sum(sequence.trained.sum() for sequence in meant)
+    loss = tiny.stock_loss(tiny.load_stock(model), meant)
+    assert step["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_the_precision_that_was_chosen_is_printed(train, told):
+    train(max_steps=1, precision="auto")
+    assert "cpu, fp32" in told.text
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_the_optimizer_updates_only_contiguous_tensors(train, tmp_path, family, method):
+    """On MPS, some versions of torch silently drop an update to any other."""
+    seen = []
+
+    def note(optimizer, *_):
+        for weight in (p for group in optimizer.param_groups for p in group["params"]):
+            seen.extend([weight, weight.grad, *optimizer.state[weight].values()])
+
+    with register_optimizer_step_post_hook(note):
+        train(model=tiny.save_model(tmp_path / family, family), method=method, max_steps=1)
+    assert {tensor.is_contiguous() for tensor in seen} == {True}
