@@ -340,5 +340,6 @@ def test_in_each_stock_template_a_quoted_marker_is_text_and_moves_no_mask(chat_w
         control = set(chat.tokenizer.control.values())
         with subtests.test(name):
             assert text == expected
-            assert quote in chat.tokenizer.decode(prompt)
+            # Some templates break a quoted marker up with a space themselves.
+            assert quote in chat.tokenizer.decode(prompt).replace("< |", "<|")
             assert [i for i in prompt if i in control] == [i for i in usual if i in control]
