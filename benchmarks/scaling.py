@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from processes import GIB, train
@@ -14,16 +15,20 @@ USUAL = "--precision fp32 --eval-fraction 0 --checkpoint-every 0 --no-shuffle --
 
 
 def speed(chats: list[dict], work: Path, repeats: int) -> None:
+    """Two runs that never meet show what two cores give here, when they share caches or a core."""
     data = write_jsonl(work / "rows.jsonl", chats[:64])
-    rates = {1: [], 2: []}
-    for _ in range(repeats):
-        for devices, found in rates.items():
-            run = train(MODEL, data, work / "run", f"{USUAL} --batch-size 16 --devices {devices}")
-            found.append(run["tokens"] / run["train_seconds"])
-    for devices, found in rates.items():
-        print(f"{devices}: {statistics.median(found):.0f} ({min(found):.0f} to {max(found):.0f})")
-    shares = [two / (2 * one) for one, two in zip(*rates.values(), strict=True)]
-    print("Of twice the speed of one:", ", ".join(f"{share:.0%}" for share in shares))
+
+    def rate(devices: int, name: str = "run") -> float:
+        run = train(MODEL, data, work / name, f"{USUAL} --batch-size 16 --devices {devices}")
+        return run["tokens"] / run["train_seconds"]
+
+    with ThreadPoolExecutor(2) as pool:
+        rounds = [(rate(1), rate(2), sum(pool.map(rate, (1, 1), "ab"))) for _ in range(repeats)]
+    names = ("One worker", "Two workers", "Two separate runs")
+    for name, found in zip(names, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(found):.0f} ({min(found):.0f} to {max(found):.0f})")
+    print("Of twice the speed of one:", *(f"{two / (2 * one):.0%}" for one, two, _ in rounds))
+    print("Of two separate runs:", *(f"{two / apart:.0%}" for _, two, apart in rounds))
 
 
 def memory(chats: list[dict], work: Path) -> None:
