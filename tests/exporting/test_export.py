@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import peft
@@ -18,6 +20,7 @@ from tunesmith.data.tokenizer import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporting import merging
 from tunesmith.models import writing
+from tunesmith.models.targets import Target
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers4"
@@ -296,3 +299,21 @@ def test_an_adapter_for_a_tied_output_layer_is_never_merged_into_the_embeddings(
     with pytest.raises(ModelError, match="lm_head"):
         tunesmith.export(tmp_path / "adapter", tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
+
+
+def test_the_read_back_holds_one_model_at_a_time(train, tmp_path, monkeypatch):
+    run, place, placed, alive = train(), Target.place, [], []
+
+    def watched(*args):
+        alive.append(sum(model() is not None for model in placed))
+        placement = place(*args)
+        placed.append(weakref.ref(placement.model))
+        return placement
+
+    monkeypatch.setattr(Target, "place", watched)
+    gc.disable()
+    try:
+        run.export(tmp_path / "export")
+    finally:
+        gc.enable()
+    assert alive == [0, 0]

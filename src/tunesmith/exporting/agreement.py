@@ -81,6 +81,8 @@ def predictions(
     ids = torch.nn.utils.rnn.pad_sequence(longest, batch_first=True)
     with quietly():
         logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
+    del placement  # its layers refer back to it, so only the collector frees its embeddings
+    memory.release(memory.CPU)
     rows = [logits[n, len(context) - 1] for n, group in enumerate(contexts) for context in group]
     return torch.stack(rows).float().log_softmax(-1)
 
