@@ -9,7 +9,6 @@ python benchmarks/memory_targets.py qlora     gsm8k_train.jsonl   --work DIR
 import argparse
 import json
 import os
-import shutil
 import statistics
 import threading
 from pathlib import Path
@@ -22,13 +21,6 @@ from workloads import read_chats, write_jsonl
 
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BARE = "--batch-size 1 --eval-fraction 0 --no-shuffle"
-EXPORT = """
-import json, sys, time, tunesmith.api
-from tunesmith.hardware import memory
-began = time.monotonic()
-tunesmith.export(sys.argv[1], sys.argv[2], dtype="bf16", overwrite=True)
-print(json.dumps({"seconds": time.monotonic() - began, "peak": memory.peak_bytes(memory.CPU)}))
-"""
 
 
 def excerpt(args: argparse.Namespace) -> Path:
@@ -41,12 +33,8 @@ def seven_b(args: argparse.Namespace) -> None:
     run = train(random_model("llama-2-7b", args.work), excerpt(args), args.work / "run", flags)
     print(
         f"LoRA: {run['peak_memory_bytes'] / GIB:.2f} GiB (planned "
-        f"{run['planned_memory_bytes'] / GIB:.2f}), {run['train_seconds'] / 2:.0f} s a step",
-        flush=True,
+        f"{run['planned_memory_bytes'] / GIB:.2f}), {run['train_seconds'] / 2:.0f} s a step"
     )
-    export = run_json("-c", EXPORT, args.work / "run", args.work / "merged")
-    shutil.rmtree(args.work / "merged")
-    print(f"Merge and export: {export['peak'] / GIB:.2f} GiB, {export['seconds']:.0f} s")
 
 
 def streaming(args: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from processes import GIB, train
 from workloads import read_chats, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-USUAL = "--precision fp32 --eval-fraction 0 --checkpoint-every 0 --no-shuffle --epochs 1"
+USUAL = "--precision fp32 --eval-fraction 0 --no-shuffle --epochs 1"
 
 
 def speed(chats: list[dict], work: Path, repeats: int) -> None:
@@ -19,7 +19,8 @@ def speed(chats: list[dict], work: Path, repeats: int) -> None:
     data = write_jsonl(work / "rows.jsonl", chats[:64])
 
     def rate(devices: int, name: str = "run") -> float:
-        run = train(MODEL, data, work / name, f"{USUAL} --batch-size 16 --devices {devices}")
+        flags = f"{USUAL} --batch-size 16 --checkpoint-every 0 --devices {devices}"
+        run = train(MODEL, data, work / name, flags)
         return run["tokens"] / run["train_seconds"]
 
     with ThreadPoolExecutor(2) as pool:
