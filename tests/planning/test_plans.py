@@ -213,6 +213,12 @@ def test_workers_that_have_room_each_keep_the_whole_model(llama):
     assert "all weights on each of 8 workers" in plan.describe_levers()
 
 
+@pytest.mark.parametrize("shard", [False, True])
+def test_sharded_workers_hand_freed_pages_back(llama, shard):
+    plan = tunesmith.plan(llama, devices=2, device="cpu", method="full", shard=shard)
+    assert plan.keep_pages is not shard
+
+
 def test_the_estimate_holds_the_logits_of_the_longest_row(tmp_path):
     model = tiny.save_model(tmp_path, vocab_size=50_000)
     options = {"device": "cpu", "path": "plain", "pack_tokens": 1, "eval_fraction": 0}

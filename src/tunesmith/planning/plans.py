@@ -71,7 +71,8 @@ def make_plan(job: Job, pins: levers.Pins, checkpoints: int = 0) -> Plan:
     chosen, a, machine = levers.choose(job, pins), job.anatomy, job.machine
     fits, trains = levers.fits(job, chosen), job.method != "inference"
     roomy = levers.peak(job, chosen, keep_pages=True) * _ROOM_FOR_KEPT_PAGES <= machine.budget
-    keep_pages = machine.kind == "cpu" and roomy
+    # FSDP's passing buffers lie between lasting gradients, and kept pages then grew by a quarter.
+    keep_pages = machine.kind == "cpu" and roomy and not chosen.shard
 
     device = {"training": estimate.training(job, chosen, keep_pages)} if trains else {}
     device["evaluation"] = estimate.evaluation(job, chosen)
