@@ -199,7 +199,8 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
     cache = huggingface_hub.constants.HF_HUB_CACHE
-    bars = disable_progress_bars() if names is _SMALL_FILES else nullcontext()
+    is_large = any(name.endswith((".safetensors", ".bin")) for name in names)
+    bars = nullcontext() if is_large else disable_progress_bars()
     try:
         with bars, storage.explained(cache, "or point HF_HOME at another folder"):
             return Path(

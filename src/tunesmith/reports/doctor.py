@@ -122,7 +122,8 @@ def _describe(compute: Compute) -> str:
     device = compute.device
     rate = matmul.rates(device, compute.dtype)[compute.matmul]
     if device.type == "cpu":
-        what = f"{torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        what = "1 thread" if threads == 1 else f"{threads} threads"
     else:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Apple GPU"
         what = f"{name}, {format_bytes(memory.free_bytes(device))} free"
