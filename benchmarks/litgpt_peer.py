@@ -53,7 +53,8 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
         norm_class_name="RMSNorm",
         mlp_class_name="LLaMAMLP",
     )
-    times, sys.argv[1:] = [], ["pythia-14m"]  # it parses the command line when it saves
+    times, trained = [], {}
+    pretrain.save_checkpoint = lambda _, state, *__: trained.update(state)  # its file is a pickle
     register_optimizer_step_post_hook(lambda *_: times.append(time.monotonic()))
     options = {"lr": rate or 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
     pretrain.setup(
@@ -78,15 +79,14 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
         devices=1,
         logger_name="csv",
     )
-    print(json.dumps({"times": times, "loss": held_out_loss(work, config, data) if rate else None}))
+    loss = held_out_loss(trained["model"].state_dict(), config, data) if rate else None
+    print(json.dumps({"times": times, "loss": loss}))
 
 
 @torch.no_grad()
-def held_out_loss(work: Path, config: Config, data: Blocks) -> float:
+def held_out_loss(weights: dict, config: Config, data: Blocks) -> float:
     model = GPT(config).eval()
-    model.load_state_dict(
-        torch.load(work / "litgpt/final/lit_model.pth", weights_only=True)["model"]
-    )
+    model.load_state_dict(weights)
     losses = [
         torch.nn.functional.cross_entropy(model(ids[None, :-1])[0], ids[1:]) for ids in data.valid
     ]
