@@ -35,6 +35,7 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
     memory.keep_freed_pages(True)  # tunesmith's allocator setting helps it too
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(work / "run/architecture", use_cache=False)
+    config.initializer_range = type(config)().initializer_range  # each side draws its own way
     usual = {"weight_decay": 0.1, "adam_beta2": 0.95, "lr_scheduler_type": "cosine"}
     stopwatch = Stopwatch()
     trainer = Trainer(

@@ -125,6 +125,13 @@ def test_a_model_s_folder_comes_before_a_size_of_its_name(tmp_path, monkeypatch)
     assert tunesmith.plan("llama-10m").parameters == tiny.random_model("llama").num_parameters()
 
 
+def test_a_named_size_draws_its_weights_by_its_width(pretrain):
+    run = pretrain(architecture={"num_hidden_layers": 2}, max_steps=1, learning_rate=1e-9)
+    mlp = tiny.load_stock(run.path / "model").model.layers[0].mlp
+    assert mlp.up_proj.weight.std().item() == pytest.approx((2 / (5 * 384)) ** 0.5, rel=0.01)
+    assert mlp.down_proj.weight.std().item() == pytest.approx(0.0323 / 2, rel=0.01)
+
+
 def test_each_named_size_has_about_that_many_parameters():
     for name in SIZES:
         size = int(name[6:-1]) * {"m": 10**6, "b": 10**9}[name[-1]]

@@ -17,7 +17,12 @@ _KEYS: tuple[str, ...] = (
 )
 _KEYS += ("intermediate_size", "vocab_size", "max_position_embeddings", "tie_word_embeddings")
 SIZES: dict[str, dict[str, Any]] = {
-    name: {"model_type": "llama", **dict(zip(_KEYS, values, strict=True))}
+    name: {
+        "model_type": "llama",
+        **dict(zip(_KEYS, values, strict=True)),
+        # Llama's usual 0.02 is this at a width of 1,000, and too small for a narrower model.
+        "initializer_range": round((0.4 / values[0]) ** 0.5, 4),
+    }
     for name, values in {
         "llama-10m": (384, 5, 6, 6, 1024, 4096, 256, True),
         "llama-30m": (512, 8, 8, 8, 1408, 8192, 512, True),
