@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the speed table in docs/benchmarks.md, so that they cannot differ."""
+"""Draws docs/speed.svg from the speed table in docs/benchmarks.md. Run it when that changes."""
 
 import re
 from html import escape
