@@ -11,10 +11,10 @@ from speed import MODEL
 from workloads import read_chats
 
 from tunesmith.config import DeviceOptions, ReplyOptions
-from tunesmith.evaluation import batching
+from tunesmith.inference import batched
+from tunesmith.inference.loaded import Loaded
 from tunesmith.models.targets import find_target
-from tunesmith.planning.encoding import chat_format
-from tunesmith.planning.inference import Loaded
+from tunesmith.setup.preprocessing import chat_format
 
 NEW = 48
 
@@ -35,8 +35,8 @@ def main() -> None:
     options = ReplyOptions.parse({"max_new_tokens": NEW})
 
     def ours(rows: list[list[int]]) -> list[str]:
-        requests = [batching.Request(ids, chat.stop_ids, options) for ids in rows]
-        return [str(reply) for reply in batching.write_all(loaded, chat.tokenizer, requests)]
+        requests = [batched.Request(ids, chat.stop_ids, options) for ids in rows]
+        return [str(reply) for reply in batched.write_all(loaded, chat.tokenizer, requests)]
 
     def theirs(size: int) -> list[str]:
         replies = []

@@ -12,10 +12,10 @@ import tunesmith
 from tunesmith.hardware import memory
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.memory import model_shape
 from tunesmith.models.targets import find_target
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.planning import anatomy
 
 SHAPES = {"cpu": [(1024, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]}
 SHAPES["cuda"] = [(8192, 8192, 8192)]
@@ -23,7 +23,7 @@ SHAPES["cuda"] = [(8192, 8192, 8192)]
 
 def flops(model: str, data: str, settings: dict, tokens: Path) -> float:
     """A prefix that a step's examples share counts once. Writes the `tokens`, for a peer."""
-    sizes = anatomy.measure(find_target(model).base)
+    sizes = model_shape.measure(find_target(model).base)
     found = tunesmith.inspect(model, data, limit=0, max_length=settings["max_length"]).examples
     tokens.write_text(json.dumps([[e.ids, e.trained] for e in found]))
     sequences = [TokenSequence(np.array(e.ids, np.int32), np.array(e.trained, bool)) for e in found]

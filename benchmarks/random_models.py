@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tunesmith.config import TrainOptions
-from tunesmith.models.adapters import new_adapter
-from tunesmith.models.loading import build_skeleton
+from tunesmith.models.adapters.lora import new_adapter
+from tunesmith.models.build import build_skeleton
 from tunesmith.models.targets import find_target
 
 SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "vocab_size": 65536}

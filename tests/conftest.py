@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from tests import tiny
 from tunesmith.errors import ConfigError
-from tunesmith.ops.quantizing import bitsandbytes
+from tunesmith.ops.nf4 import bitsandbytes
 
 with suppress(ConfigError):  # XLA's environment has neither
     bitsandbytes()  # before PEFT imports it, which would fetch a kernel from the Hub

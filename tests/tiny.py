@@ -18,8 +18,8 @@ from tokenizers import (
     trainers,
 )
 
-from tunesmith.data.chat_format import ChatFormat
-from tunesmith.data.tokenizer import Tokenizer as OurTokenizer
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.tokenize.tokenizer import Tokenizer as OurTokenizer
 from tunesmith.ops.sequence import TokenSequence
 
 VOCABULARY = 448

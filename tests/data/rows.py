@@ -1,10 +1,10 @@
 """Reading a file, and saying what its records mean, in few words."""
 
 from tunesmith.config import DataOptions
-from tunesmith.data.content import Document
-from tunesmith.data.reading import json_files, read_file
-from tunesmith.data.reading.records import Notice
-from tunesmith.data.shapes import Shapes
+from tunesmith.data.formats.content import Document
+from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.readers import json_files, read_file
+from tunesmith.data.readers.records import Notice
 
 
 def read(tmp_path, content, name="data.jsonl", notices=None, **options):

@@ -13,12 +13,12 @@ from lm_eval.tasks import TaskManager
 import tunesmith
 from tests import tiny
 from tunesmith.config import DeviceOptions
-from tunesmith.data.objects import uncounted
+from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation.harness.backend import Backend
+from tunesmith.inference.loaded import Loaded
 from tunesmith.models.targets import find_target
-from tunesmith.planning.encoding import chat_format
-from tunesmith.planning.inference import Loaded
+from tunesmith.setup.preprocessing import chat_format
 
 CHOICE = {"doc_to_choice": "{{[answer, 'the sea', '12']}}", "doc_to_target": 0}
 KINDS = {

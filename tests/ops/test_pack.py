@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import sequence
-from tunesmith.data.packing import Packer, divide
-from tunesmith.hardware.team import Team
+from tunesmith.data.batching.packing import Packer, divide
+from tunesmith.hardware.world import Team
 from tunesmith.ops.pack import Pack
 
 rows = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=9)

@@ -12,7 +12,7 @@ import tunesmith
 from tests import tiny
 from tunesmith.config import Levers
 from tunesmith.errors import DataError, Interrupted, RunError, StorageError
-from tunesmith.planning import workload
+from tunesmith.memory import workload
 from tunesmith.runs.metrics import Metrics
 from tunesmith.training.optimizer import Optimizer
 
@@ -167,7 +167,7 @@ def test_an_unfinished_run_is_protected_and_usable(train, stopped, told, data):
 def test_resume_with_less_memory_plans_again(train, stopped, monkeypatch):
     folder, tight = stopped(7), Levers(40, recompute_layers=2, stream_layers=2)
     whole = train(**OPTIONS)
-    monkeypatch.setattr("tunesmith.planning.levers.choose", lambda job, pins: pins or tight)
+    monkeypatch.setattr("tunesmith.memory.search.choose", lambda job, pins: pins or tight)
     tiny.assert_close_runs(whole.path, tunesmith.resume(folder, memory="20GiB").path)
     assert "stream_layers: 2" in (folder / "config.yaml").read_text()
 

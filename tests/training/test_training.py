@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError, TrainingError
-from tunesmith.training.learner import Learner
+from tunesmith.training.step import Learner
 
 METHODS = ["lora", "full"]
 
@@ -137,7 +137,7 @@ def test_half_precision_follows_fp32(train, precision, method):
 
 
 def test_fp16_finds_its_loss_scale_without_losing_a_step(train, monkeypatch):
-    monkeypatch.setattr("tunesmith.training.session.FIRST_FP16_SCALE", 2.0**30)
+    monkeypatch.setattr("tunesmith.training.trainer.FIRST_FP16_SCALE", 2.0**30)
     run = train(precision="fp16")
     assert run.summary.skipped_steps == 0
     assert 1 < tiny.metrics_of(run.path)[0]["loss_scale"] < 2**24

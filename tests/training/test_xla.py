@@ -8,12 +8,12 @@ import torch
 
 import tunesmith
 from tests import tiny
-from tunesmith.data.packing import Packer
+from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.hardware.memory import CPU
-from tunesmith.models import probe
-from tunesmith.models.grid_path import GridPath
+from tunesmith.models.forward import probe
+from tunesmith.models.forward.xla import GridPath
 from tunesmith.ops.pack import Pack
 
 OPTIONS = {"max_steps": 6, "eval_every": 3, "eval_fraction": 0.1, "precision": "fp32"}

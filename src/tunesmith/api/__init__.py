@@ -9,6 +9,8 @@ from typing import Any
 
 from tunesmith import storage
 from tunesmith.api.results import Model, Prompt, Run
+from tunesmith.compat import modelzoo
+from tunesmith.compat.modelzoo import Imported
 from tunesmith.config import (
     DeviceOptions,
     EvaluateOptions,
@@ -21,9 +23,8 @@ from tunesmith.config import (
     WriteOptions,
     combine,
 )
-from tunesmith.data import health, preparing
-from tunesmith.data.objects import MapRecord
-from tunesmith.data.sources import (
+from tunesmith.data import validation
+from tunesmith.data.sources.find import (
     Data,
     PathLike,
     Source,
@@ -31,19 +32,19 @@ from tunesmith.data.sources import (
     find_training_sources,
     require_sources,
 )
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.tokenize import preparing
+from tunesmith.distributed import hire, torchrun
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.evaluation.generation import OnText, Reply
-from tunesmith.importing import modelzoo
-from tunesmith.importing.modelzoo import Imported
-from tunesmith.launching import hire, torchrun
-from tunesmith.planning import drafting
-from tunesmith.planning.plans import Plan
-from tunesmith.planning.tokens import tokens_to_train
+from tunesmith.inference.generate import OnText, Reply
+from tunesmith.memory.plan import Plan
 from tunesmith.reports import chatting, data_page, pages, run_page, terminal
 from tunesmith.reports.doctor import Diagnosis, diagnose
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.reports.inspection import Inspection, inspect_store
 from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup import run_spec
+from tunesmith.setup.run_data import tokens_to_train
 from tunesmith.training import starting
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ def teach(
     `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
     returned and nothing is trained.
     """
-    from tunesmith.teaching import course  # no other command should wait for its libraries
+    from tunesmith.teach import course  # no other command should wait for its libraries
 
     given = options | {"model": _text(model), "output": _text(output)}
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
@@ -164,9 +165,9 @@ def plan(
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
     settings = _settings(model, config, options)
-    elsewhere = drafting.from_a_sheet(hardware) if hardware else None
+    elsewhere = run_spec.from_a_sheet(hardware) if hardware else None
     if data is None and not settings.data:
-        return drafting.plan_without_data(settings, elsewhere)
+        return run_spec.plan_without_data(settings, elsewhere)
     try:
         sources, eval_sources = _sources(data, eval_data, settings, map_record)
     except DataError as error:
@@ -174,9 +175,9 @@ def plan(
             raise
         # A config file may be for another machine, which has the data.
         log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
-        return drafting.plan_without_data(settings, elsewhere)
+        return run_spec.plan_without_data(settings, elsewhere)
     settings = settings.model_copy(update={"stream": sources[0].stream is not None})
-    return drafting.draft_run(sources, eval_sources, settings, elsewhere).plan
+    return run_spec.draft_run(sources, eval_sources, settings, elsewhere).plan
 
 
 def doctor() -> Diagnosis:
@@ -203,9 +204,9 @@ def inspect(
     chosen = _data_settings(model, options)
     page = None if html is None else pages.check_free(storage.local_path(html))
     sources = find_training_sources(data, chosen, map_record)
-    target = drafting.open_start(chosen, sources)
+    target = run_spec.open_start(chosen, sources)
     tokens, rules = tokens_to_train(target, sources, chosen)
-    health.shown(tokens, chosen)
+    validation.shown(tokens, chosen)
     if page:
         data_page.write(page, tokens, rules, target.base)
     return inspect_store(tokens, rules.chat.tokenizer, limit)
@@ -226,8 +227,8 @@ def prepare(
     with storage.explained(folder, "then prepare again"):
         preparing.check_free(folder, overwrite)
         sources = require_sources(data, chosen, map_record)
-        tokens, rules = tokens_to_train(drafting.open_start(chosen, sources), sources, chosen)
-        preparing.save(health.checked(tokens, chosen), rules.chat.tokenizer, folder, overwrite)
+        tokens, rules = tokens_to_train(run_spec.open_start(chosen, sources), sources, chosen)
+        preparing.save(validation.checked(tokens, chosen), rules.chat.tokenizer, folder, overwrite)
     return folder
 
 

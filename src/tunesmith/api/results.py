@@ -17,33 +17,35 @@ from tunesmith.config import (
     MeasureOptions,
     ReplyOptions,
 )
-from tunesmith.data import health, messages
-from tunesmith.data.chat_format import ChatFormat
-from tunesmith.data.content import BrokenRowError, Conversation, Message
-from tunesmith.data.objects import MapRecord
-from tunesmith.data.ordering import Subset
-from tunesmith.data.preparing import prepare
-from tunesmith.data.reading.records import LimitError, as_json
-from tunesmith.data.sources import Data, PathLike, require_sources
+from tunesmith.data import validation
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats import messages
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.data.formats.tools import read_tools
+from tunesmith.data.readers.records import LimitError, as_json
+from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tools import read_tools
+from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.errors import ConfigError, DataError, ModelError
-from tunesmith.evaluation import generation, recall
-from tunesmith.evaluation.generation import OnText, Reply
+from tunesmith.evaluation import recall
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.loss import measure_loss
-from tunesmith.exporting import agreement, destination, uploading
-from tunesmith.exporting.metadata import Metadata
-from tunesmith.exporting.order import Order, Origin
-from tunesmith.exporting.writers import WRITERS
+from tunesmith.export import agreement, destination, uploading
+from tunesmith.export.job import Order, Origin
+from tunesmith.export.metadata import Metadata
+from tunesmith.export.writers import WRITERS
+from tunesmith.inference import generate
+from tunesmith.inference.generate import OnText, Reply
+from tunesmith.inference.loaded import Loaded
 from tunesmith.models.sources import find_repository
 from tunesmith.models.targets import Target, find_target
-from tunesmith.planning.encoding import chat_format, encoding
-from tunesmith.planning.inference import Loaded
 from tunesmith.reports import chatting, terminal
 from tunesmith.reports.card import Card, licence_of
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
+from tunesmith.setup.preprocessing import chat_format, encoding
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -87,14 +89,14 @@ class Model:
         is_text = isinstance(prompt, str) and continuing
         turns = str(prompt) if is_text else _conversation(prompt, chosen.system, tools)
         context = self._target.base.context
-        ids = generation.prompt_ids(chat, turns, context)
+        ids = generate.prompt_ids(chat, turns, context)
         if context:
             room = min(chosen.max_new_tokens, context - len(ids))
             chosen = chosen.model_copy(update={"max_new_tokens": room})
         stops = chat.declared_stops if continuing else chat.stop_ids
         loaded = self._loaded
         with loaded.for_generation(len(ids), chosen.max_new_tokens) as model:
-            return generation.write(
+            return generate.write(
                 model, loaded.compute, chat.tokenizer, ids, stops, chosen, on_text
             )
 
@@ -189,9 +191,9 @@ class Model:
     ) -> Evaluation:
         sources = require_sources(data, options, map_record)
         rules = encoding(self._target, self._chat, options, sources)
-        store = health.checked(prepare(sources, rules), options)
+        store = validation.checked(prepare(sources, rules), options)
         if not all(source.prepared for source in sources):
-            health.require_columns(store, options)
+            validation.require_columns(store, options)
         examples = Subset.whole(store)
         log.info(f"Evaluating on {self._loaded.compute}.")
         with self._loaded.for_evaluation(examples.longest, examples.tokens) as (path, packer):

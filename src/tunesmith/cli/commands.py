@@ -282,7 +282,7 @@ def _report_folder(folder: Path | str, as_json: bool, ending: str) -> None:
 def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     from shlex import quote
 
-    from tunesmith.launching import torchrun
+    from tunesmith.distributed import torchrun
     from tunesmith.reports.outcome import changes
     from tunesmith.reports.terminal import clock, printable
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith import storage
-from tunesmith.data.examples import Example
 from tunesmith.data.tally import FileReport, Skipped
+from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
 from tunesmith.ops.sequence import TokenSequence
 

@@ -1,1 +1,1 @@
-"""Using a model: held-out loss and generation."""
+"""Measuring a model: held-out loss, recall and benchmarks."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from tunesmith import progress
-from tunesmith.data.ordering import Subset
-from tunesmith.data.packing import Packer
-from tunesmith.data.tokenizer import Tokenizer
-from tunesmith.evaluation.lines import Lines
-from tunesmith.models.paths import Path
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.batching.packing import Packer
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.evaluation.next_line import Lines
+from tunesmith.models.forward.paths import Path
 
 
 @dataclass(frozen=True, slots=True)

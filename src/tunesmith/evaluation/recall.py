@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tunesmith.config import DataOptions, ReplyOptions
-from tunesmith.data.chat_format import ChatFormat
-from tunesmith.data.content import Conversation, Message
-from tunesmith.data.ordering import Subset
-from tunesmith.data.questions import holds, read_questions
-from tunesmith.data.sources import require_sources
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import Conversation, Message
+from tunesmith.data.formats.questions import holds, read_questions
+from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
-from tunesmith.evaluation import batching, generation
-from tunesmith.evaluation.engine import Engine
+from tunesmith.inference import batched, generate
+from tunesmith.inference.engine import Engine
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.answers import Answer, Kind
 
@@ -33,7 +33,7 @@ def from_files(
     found = []
     for question in read_questions(require_sources(files, reading), reading):
         try:
-            ids = generation.prompt_ids(chat, question.asked, context)
+            ids = generate.prompt_ids(chat, question.asked, context)
         except DataError as error:
             raise DataError(f"{question.where}: {error.problem}", "Mend that row.") from None
         found.append(Answer(kind, question.text, list(question.answers), ids, chat.stop_ids))
@@ -60,8 +60,8 @@ def ask(
     for answer in answers:
         room = min(REPLY_TOKENS, context - len(answer.ids)) if context else REPLY_TOKENS
         options = ReplyOptions.parse({"max_new_tokens": max(1, room)})
-        requests.append(batching.Request(answer.ids, answer.stops, options))
-    return list(map(str, batching.write_all(engine, chat.tokenizer, requests, between)))
+        requests.append(batched.Request(answer.ids, answer.stops, options))
+    return list(map(str, batched.write_all(engine, chat.tokenizer, requests, between)))
 
 
 def is_right(answer: Answer, reply: str | None) -> bool:
@@ -84,7 +84,7 @@ def _prompt_length(sequence: TokenSequence) -> int:
 def _sample(ids: list[int], sequence: TokenSequence, chat: ChatFormat) -> Answer:
     """A chat's prompt is shown without what the template puts around every question."""
     decode, mark = chat.tokenizer.decode, "Question0"
-    frame = decode(generation.prompt_ids(chat, Conversation((Message("user", mark),)), None))
+    frame = decode(generate.prompt_ids(chat, Conversation((Message("user", mark),)), None))
     opening, _, closing = frame.partition(mark)
     prompt, rest = decode(ids), sequence.ids[len(ids) :][:REPLY_TOKENS].tolist()
     stops = chat.stop_ids if prompt.endswith(closing) else chat.declared_stops

@@ -7,7 +7,7 @@ import transformers
 
 from tunesmith.config import suggest
 from tunesmith.errors import ConfigError, gist
-from tunesmith.models.loading import build_skeleton, quietly
+from tunesmith.models.build import build_skeleton, quietly
 
 _KEYS: tuple[str, ...] = (
     "hidden_size",

@@ -15,8 +15,8 @@ from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.dropout import keep_mask
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.linear import Lora, Weight, linear
+from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.norm import rms_norm
-from tunesmith.ops.quantizing import Nf4
 
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from tunesmith import storage
 from tunesmith.errors import ModelError, gist
-from tunesmith.models.converting import as_safetensors
+from tunesmith.models.weights.convert import as_safetensors
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 

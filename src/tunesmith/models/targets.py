@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tunesmith.errors import ModelError
 from tunesmith.hardware.devices import Compute
-from tunesmith.models import adapters
-from tunesmith.models.adapters import Adapter
+from tunesmith.models.adapters import lora
+from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.layers import Dropout
-from tunesmith.models.placement import Placement
 from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
-from tunesmith.models.weights import WeightSource
+from tunesmith.models.weights.files import WeightSource
+from tunesmith.models.weights.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ class Target:
 
 def find_target(name: str, revision: str | None = None) -> Target:
     repository = find_repository(name, revision)
-    if not adapters.is_adapter(repository):
+    if not lora.is_adapter(repository):
         return Target(open_model(repository), None, repository)
 
-    adapter = adapters.read_adapter(repository)
-    remedy = f"Set `base_model_name_or_path` in {repository.folder / adapters.CONFIG}."
+    adapter = lora.read_adapter(repository)
+    remedy = f"Set `base_model_name_or_path` in {repository.folder / lora.CONFIG}."
     if not (base_name := adapter.config.get("base_model_name_or_path")):
         raise ModelError(f"{name}: the adapter does not name its base model.", remedy)
     try:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import yaml
 
-from tunesmith.data import health
+from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ModelError
-from tunesmith.exporting.agreement import Agreement
-from tunesmith.exporting.destination import CARD_MARK
-from tunesmith.exporting.order import Origin
+from tunesmith.export.agreement import Agreement
+from tunesmith.export.destination import CARD_MARK
+from tunesmith.export.job import Origin
 from tunesmith.models.sources import Repository
 from tunesmith.reports.outcome import changes
 from tunesmith.runs.folder import RunFolder
@@ -80,14 +80,14 @@ class Card:
         yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
-            yield f"{health.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
+            yield f"{validation.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
         if s.stream:
             yield "Data: a stream."
         elif self.run.train_tokens.exists():
-            total = health.total_of(TokenStore(self.run.train_tokens))
+            total = validation.total_of(TokenStore(self.run.train_tokens))
             yield (
-                f"Data: {health.count(total.chats, 'chat')} and "
-                f"{health.count(total.used - total.chats, 'document')}, with {total.tokens:,} "
+                f"Data: {validation.count(total.chats, 'chat')} and "
+                f"{validation.count(total.used - total.chats, 'document')}, with {total.tokens:,} "
                 f"tokens, of which {total.trained_tokens:,} are trained."
             )
 

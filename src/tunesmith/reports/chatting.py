@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tunesmith.errors import DataError
-from tunesmith.evaluation.generation import OnText, Reply
+from tunesmith.inference.generate import OnText, Reply
 from tunesmith.reports.terminal import printable
 
 log = logging.getLogger(__name__)

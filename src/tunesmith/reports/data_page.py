@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tunesmith import storage
-from tunesmith.data import health
-from tunesmith.data.encoding import Encoding
-from tunesmith.data.ordering import places_in_step
-from tunesmith.data.packing import Packer
+from tunesmith.data import validation
+from tunesmith.data.batching.ordering import places_in_step
+from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.preprocessor import Encoding
 from tunesmith.models.sources import ModelSource
 from tunesmith.reports import pages
 from tunesmith.reports.inspection import inspect_example
@@ -28,7 +28,7 @@ _MOST_FILES = 200
 
 
 def write(path: Path, tokens: TokenStore, rules: Encoding, model: ModelSource) -> None:
-    numbers, total = _sample(tokens), health.total_of(tokens)
+    numbers, total = _sample(tokens), validation.total_of(tokens)
     sequences = [
         asdict(sequence) | {"example": number + 1}
         for number in sorted(numbers)
@@ -44,10 +44,10 @@ def write(path: Path, tokens: TokenStore, rules: Encoding, model: ModelSource) -
         total=total,
         files=tokens.files[:_MOST_FILES],
         file_count=len(tokens.files),
-        warnings=[line for report in tokens.files for line in health.flaws_of(report)][
+        warnings=[line for report in tokens.files for line in validation.flaws_of(report)][
             :_MOST_FILES
         ],
-        duplicates=health.duplicates(tokens),
+        duplicates=validation.duplicates(tokens),
         sampled=len(numbers),
         bins=_histogram(tokens),
         skipped=tokens.skipped[:MOST_SKIPPED],

@@ -21,7 +21,7 @@ from tunesmith import storage
 from tunesmith.errors import gist
 from tunesmith.hardware import matmul, memory
 from tunesmith.hardware.devices import Compute, choose_compute, present_devices
-from tunesmith.models import probe
+from tunesmith.models.forward import probe
 from tunesmith.storage import format_bytes
 from tunesmith.version import __version__
 

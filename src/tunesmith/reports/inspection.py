@@ -6,10 +6,10 @@ from itertools import groupby
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from tunesmith.data import health
+from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import Skipped
-from tunesmith.data.tokenizer import Tokenizer
+from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.reports.terminal import printable
 
 # Two shades of each, in turn, show where one token ends and the next begins.
@@ -62,13 +62,13 @@ class Inspection:
 
 def inspect_store(store: TokenStore, tokenizer: Tokenizer, limit: int) -> Inspection:
     """With the first `limit` examples, or at 0 with all."""
-    total, shown = health.total_of(store), range(min(limit or len(store), len(store)))
+    total, shown = validation.total_of(store), range(min(limit or len(store), len(store)))
     return Inspection(
         read=total.read,
         used=total.used,
         cut=total.cut,
         skipped=store.skipped,
-        duplicates=health.duplicates(store),
+        duplicates=validation.duplicates(store),
         tokens=total.tokens,
         trained_tokens=total.trained_tokens,
         longest=int(store.lengths.max()),

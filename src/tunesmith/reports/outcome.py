@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import perplexity
 from tunesmith.runs.folder import Summary
-from tunesmith.training.examining import named_losses, task_scores
+from tunesmith.training.evaluator import named_losses, task_scores
 
 
 @dataclass(frozen=True, slots=True)

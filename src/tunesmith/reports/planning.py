@@ -7,9 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from tunesmith.planning.estimate import Memory
-from tunesmith.planning.levers import MARGIN
-from tunesmith.planning.plans import Plan
+from tunesmith.memory.estimate import Memory
+from tunesmith.memory.plan import Plan
+from tunesmith.memory.search import MARGIN
 from tunesmith.progress import rough
 from tunesmith.storage import format_bytes
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tunesmith import storage
 from tunesmith.config import RunSettings
-from tunesmith.data import health
+from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.evaluation.recall import is_right
 from tunesmith.reports import curves, outcome, pages
@@ -39,10 +39,10 @@ def write(folder: RunFolder, summary: Summary) -> None:
             for kind in ("question", "other", "sample")
         },
         is_right=is_right,
-        total=health.total_of(tokens),
+        total=validation.total_of(tokens),
         files=tokens.files,
-        warnings=[line for report in tokens.files for line in health.flaws_of(report)],
-        duplicates=health.duplicates(tokens),
+        warnings=[line for report in tokens.files for line in validation.flaws_of(report)],
+        duplicates=validation.duplicates(tokens),
         skipped=tokens.skipped,
         most=_MOST_ROWS,
         bytes=storage.format_bytes,

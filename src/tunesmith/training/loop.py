@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from tunesmith.data.packing import Batches
-from tunesmith.training.learner import Learner, StepRecord
+from tunesmith.data.batching.packing import Batches
+from tunesmith.training.step import Learner, StepRecord
 
 
 def train_steps(

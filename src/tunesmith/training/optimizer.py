@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.hardware import xla
-from tunesmith.hardware.team import ALONE, Team
-from tunesmith.models import sharding
-from tunesmith.models.weights import mapped_tensors
-from tunesmith.models.writing import write_tensors
-from tunesmith.ops.quantizing import bitsandbytes
+from tunesmith.hardware.world import ALONE, Team
+from tunesmith.models.weights import sharding
+from tunesmith.models.weights.files import mapped_tensors
+from tunesmith.models.weights.writing import write_tensors
+from tunesmith.ops.nf4 import bitsandbytes
 
 _HOST = torch.device("cpu")
 _STEM = "optimizer"

@@ -11,31 +11,37 @@ from typing import Protocol
 
 from tunesmith import storage
 from tunesmith.config import LEVERS, ResumeOptions, RunSettings, Settings, combine
-from tunesmith.data import health
-from tunesmith.data.objects import MapRecord
-from tunesmith.data.sources import Data, Source, as_given, find_eval_sources, find_training_sources
+from tunesmith.data import validation
+from tunesmith.data.sources.find import (
+    Data,
+    Source,
+    as_given,
+    find_eval_sources,
+    find_training_sources,
+)
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.streams import Stream
 from tunesmith.data.store import TokenStore
-from tunesmith.data.streams import Stream
 from tunesmith.errors import ConfigError, DataError, Interrupted, RunError, StorageError
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import DTYPES, Compute, choose_device
 from tunesmith.hardware.memory import CPU
-from tunesmith.hardware.team import ALONE, Team
-from tunesmith.models.loading import build_skeleton
+from tunesmith.hardware.world import ALONE, Team
+from tunesmith.models.build import build_skeleton
 from tunesmith.models.targets import Target, find_target
-from tunesmith.models.weights import WeightFiles
-from tunesmith.planning import scratch
-from tunesmith.planning.drafting import Draft, Elsewhere, complete, draft_run
-from tunesmith.planning.encoding import chat_format, unlearned_markers
-from tunesmith.planning.resolving import portable
-from tunesmith.planning.tokens import RunData
-from tunesmith.runs import answers, checkpoints, logbook
+from tunesmith.models.weights.files import WeightFiles
+from tunesmith.runs import answers, checkpoints, run_log
 from tunesmith.runs.folder import RunFolder, Summary
-from tunesmith.training import examining
-from tunesmith.training.announcing import announce
-from tunesmith.training.feeding import feeding
-from tunesmith.training.session import Session
+from tunesmith.setup import from_scratch
+from tunesmith.setup.preprocessing import chat_format, unlearned_markers
+from tunesmith.setup.resolve import portable
+from tunesmith.setup.run_data import RunData
+from tunesmith.setup.run_spec import Draft, Elsewhere, complete, draft_run
+from tunesmith.training import evaluator
+from tunesmith.training.announce import announce
+from tunesmith.training.streaming import feeding
+from tunesmith.training.trainer import Session
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +70,7 @@ def start(
     if stream and not asked.max_steps:
         raise ConfigError("A stream has no known end.", "Say how long to train with --max-steps.")
     asked = asked.model_copy(update={"stream": stream is not None})
-    with logbook.keeping() as book, storage.explained(folder.name, again):
+    with run_log.keeping() as book, storage.explained(folder.name, again):
         folder.check_free(overwrite)
         with folder.requested(_request(sources, eval_sources, asked)), hire(asked) as crew:
             folder.check_free(overwrite)  # another process may have finished here meanwhile
@@ -74,7 +80,7 @@ def start(
             if _finds_unlearned_markers(draft):
                 draft = draft_run(sources, eval_sources, asked, elsewhere)
                 _check_start(draft, folder)
-            questions = examining.questions_for(draft)
+            questions = evaluator.questions_for(draft)
             announce(draft)
             draft = _with_revision(draft)
             if crew and not (elsewhere or draft.settings.from_scratch):
@@ -117,7 +123,7 @@ def resume(
         name: value for name, value in options.changes.items() if value != getattr(settings, name)
     }
     settings = settings.model_copy(update=changes)
-    with logbook.keeping() as book, _resumable(folder), folder.locked(), hire(settings) as crew:
+    with run_log.keeping() as book, _resumable(folder), folder.locked(), hire(settings) as crew:
         book.write_to(folder.log)
         folder.sweep()
         stream = _stream_again(folder, settings, data, map_record)
@@ -232,7 +238,7 @@ def _with_revision(draft: Draft) -> Draft:
 
 def _start_again(settings: RunSettings, folder: RunFolder) -> Target:
     if settings.from_scratch:
-        return scratch.open_target(folder.architecture, settings)
+        return from_scratch.open_target(folder.architecture, settings)
     target = find_target(str(settings.model), settings.revision)
     if target.base.revision() != settings.revision:
         raise RunError(
@@ -283,7 +289,7 @@ def _compute_again(settings: RunSettings) -> Compute:
 
 
 def _check_unchanged(data: RunData, folder: RunFolder) -> None:
-    if changed := [name for store in data.stores for name in health.changed_files(store)]:
+    if changed := [name for store in data.stores for name in validation.changed_files(store)]:
         raise DataError(
             f"{', '.join(changed)} has changed since {folder.name} started.",
             "To finish on the data as it was, add --keep-data. To train on it as it is now, "

@@ -8,10 +8,10 @@ from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 
 from tunesmith.config import ReplyOptions
-from tunesmith.data.chat_format import ChatFormat
-from tunesmith.evaluation.batching import Request, write_all
-from tunesmith.evaluation.engine import Engine
-from tunesmith.evaluation.scoring import score
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.inference.batched import Request, write_all
+from tunesmith.inference.engine import Engine
+from tunesmith.inference.logprobs import score
 from tunesmith.ops.sequence import TokenSequence
 
 # As lm-eval's own back end has them.

@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from tunesmith import storage
 from tunesmith.config import suggest
-from tunesmith.data.reading.files import suffix_of
+from tunesmith.data.readers.files import suffix_of
 from tunesmith.errors import ConfigError, DataError
 
 _STOCK = Path(lm_eval.tasks.__file__).parent

@@ -15,12 +15,12 @@ from jinja2 import TemplateError
 from lm_eval import evaluator
 
 from tunesmith.config import TaskOptions
-from tunesmith.data.chat_format import ChatFormat
-from tunesmith.data.objects import uncounted
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError, gist
-from tunesmith.evaluation.engine import Engine
 from tunesmith.evaluation.harness import Scores, catalogue
 from tunesmith.evaluation.harness.backend import Backend
+from tunesmith.inference.engine import Engine
 
 _SEED, _FEW_SHOT_SEED = 0, 1234  # lm-eval's defaults, so that its items are the same
 _ALLOWS_CODE = "HF_ALLOW_CODE_EVAL"  # the metric of HumanEval and MBPP asks for it

@@ -1,0 +1,254 @@
+"""Cerebras Model Zoo's data, trainer and harness files, as one config.
+
+A hook or a callback that a file names is only ever compared as text, and never imported.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from tunesmith import storage
+from tunesmith.compat.keys import Section
+from tunesmith.compat.zoo_models import architecture_of
+from tunesmith.compat.zoo_schedules import schedule_of
+from tunesmith.config import FORMAT, Settings, read_yaml
+from tunesmith.errors import ConfigError
+
+Values = dict[str, Any]
+
+_HOOKS = {
+    "text_read_hook": {"text_key": "text_column"},
+    "prompt_completion_text_read_hook": {
+        "prompt_key": "prompt_column",
+        "completion_key": "answer_column",
+    },
+}
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
+# For a key that nothing took, by a pattern in its path.
+_REASONS = {
+    r"backend|csx": "it is for Cerebras hardware; see --device",
+    r"ComputeNorm": "norms are always logged",
+    r"logging|log_loss_scale": "every step is logged",
+    r"loss_scaling_factor": "fp16 always scales the loss dynamically",
+    r"fp16_type|mixed_precision": "`precision` picks the best arithmetic that the device has",
+    r"EleutherEvalHarness": "scoring takes its batches and tokens from the run",
+    r"processes|num_workers|persistent_workers|prefetch_factor|write_in_batch|data_processor": (
+        "data is prepared on all cores, and read from one memory-mapped store"
+    ),
+    r"shuffle_seed": "`seed` decides the order too",
+    r"val_dataloader.*batch_size": "held-out batches have the size of training's",
+    r"val_dataloader.*shuffle": "the order does not change a held-out loss",
+    r"output_dir": "tokens are cached; `tunesmith prepare` writes them to a folder",
+    r"callbacks": "callbacks are not run",
+    r"": "tunesmith has no such setting",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    file: str
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    output: str
+    config: Values
+    dropped: list[Dropped]
+    missing: list[str]  # what the files do not say, and training needs
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for file in dict.fromkeys(one.file for one in self.dropped):
+            yield Text(f"Dropped from {_shown(file)}:", "bold")
+            own = (one for one in self.dropped if one.file == file)
+            yield from (Text(f"  {_shown(one.key)}: {_shown(one.reason)}") for one in own)
+        yield from (Text(f"Still needed: {what}", "yellow") for what in self.missing)
+        yield Text(f"Wrote {self.output}. Check it with: tunesmith plan {self.output}")
+
+
+def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
+    if output.exists() and (not overwrite or any(map(output.samefile, filter(Path.exists, paths)))):
+        raise ConfigError(f"{output} is there already.", "Name another, or add --overwrite.")
+    files = [Section(str(path), "", read_yaml(path)) for path in paths]
+    if not files:
+        raise ConfigError("No file was given.", "Name Model Zoo's data, trainer or harness YAML.")
+    for file in files:
+        if not (file.section("trainer") or file.section("setup")):
+            raise ConfigError(
+                f"{file.file}: it has neither one `trainer` nor a `setup`.",
+                "Give Model Zoo's data, trainer or harness YAML, not its older `runconfig` format.",
+            )
+    # The one that trains comes first, and decides where they disagree.
+    trainers = [trainer for file in files if (trainer := file.section("trainer"))]
+    trainers.sort(key=lambda trainer: "fit" not in trainer)
+    values: Values = {}
+    for trainer in trainers:
+        _merge(values, _of_trainer(trainer.section("init")), trainer)
+    fit = trainers[0] if trainers else Section("", "", {})
+    values |= _of_data([file for file in files if file.section("setup")], fit)
+    values = {key: value for key, value in values.items() if value is not None}
+    Settings.parse(values, where=", ".join(file.file for file in files))
+
+    dropped = [
+        Dropped(file.file, key, reason or _reason(key))
+        for file in files
+        for key, reason in file.left()
+    ]
+    with storage.explained(output, "then import again"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        text = yaml.safe_dump({"format": FORMAT} | values, sort_keys=False, allow_unicode=True)
+        storage.write_text(output, text)
+    needs = {
+        "architecture": "a `model` or an `architecture`",
+        "tokenizer": "a `tokenizer`, unless one is to be trained on the text",
+        "data": "`data`",
+    }
+    return Imported(str(output), values, dropped, [needs[k] for k in needs if k not in values])
+
+
+def _merge(values: Values, more: Values, trainer: Section) -> None:
+    for key, value in more.items():
+        if value is not None and values.setdefault(key, value) != value:
+            raise ConfigError(
+                f"{trainer.file}: its {key} differs from that of another file.",
+                "Give the files of one run.",
+            )
+
+
+def _of_trainer(init: Section) -> Values:
+    loop, model = init.section("loop"), init.section("model")
+    steps = loop.take("max_steps", int) or loop.take("num_steps", int)
+    values: Values = {"from_scratch": True, "architecture": architecture_of(model)} if model else {}
+    values |= {"output": init.take("model_dir", str), "seed": init.take("seed", int)}
+    values |= {"max_steps": steps, "epochs": loop.take("num_epochs", int)}
+    values |= (
+        _of_optimizer(init) | schedule_of(init, steps) | _of_precision(init.section("precision"))
+    )
+    if isinstance(loop.peek("eval_frequency"), int):
+        values["eval_every"] = loop.take("eval_frequency", int)
+    values["eval_batches"] = loop.take("eval_steps", int)
+    values["checkpoint_every"] = init.section("checkpoint").take("steps", int)
+    for callback in init.sections("callbacks"):
+        if harness := callback.section("EleutherEvalHarness"):
+            asked = harness.section("eeh_args")
+            values |= {"tasks": asked.take("tasks"), "few_shot": asked.take("num_fewshot", int)}
+            values["task_folder"] = asked.take("include_path", str)
+            if isinstance(asked.peek("limit"), int):
+                values["task_limit"] = asked.take("limit", int)
+            values["tokenizer"] = harness.take("pretrained_model_name_or_path", str)
+    return values
+
+
+def _of_optimizer(init: Section) -> Values:
+    if not (optimizer := init.section("optimizer")):
+        return {}
+    if [str(name).strip().lower() for name in optimizer.values] != ["adamw"]:
+        raise init.refusal("optimizer", "tunesmith has only AdamW", "Use that, or remove the key.")
+    adamw = optimizer.section("AdamW")
+    if not adamw.take("correct_bias", bool, True):
+        adamw.drop("correct_bias", "AdamW's bias correction is always on")
+    rate = None if "schedulers" in init else adamw.take("lr", float)
+    constant = {"learning_rate": rate, "schedule": "constant", "warmup": 0} if rate else {}
+    return constant | {  # with Model Zoo's defaults, which are not ours
+        "betas": adamw.take("betas", list, [0.9, 0.999]),
+        "epsilon": adamw.take("eps", float, 1e-6),
+        "weight_decay": adamw.take("weight_decay", float, 0.0),
+        "max_grad_norm": init.section("precision").take("max_gradient_norm", float, 0.0),
+    }
+
+
+def _of_precision(precision: Section) -> Values:
+    if not precision.take("enabled", bool, True):
+        return {"precision": "fp32"}
+    if str(precision.peek("fp16_type")) in _PRECISIONS:
+        return {"precision": _PRECISIONS[precision.take("fp16_type")]}
+    return {}
+
+
+def _of_data(files: list[Section], trainer: Section) -> Values:
+    """A loader's folder stands for the data file that would fill it, or else holds shards."""
+    fit = trainer.section("fit")
+    train, held_out = (
+        fit.section("train_dataloader"),
+        next(iter(fit.sections("val_dataloader")), None),
+    )
+    values: Values = {
+        "batch_size": train.take("batch_size", int),
+        "shuffle": train.take("shuffle", bool),
+    }
+    if "ckpt_path" in fit:
+        fit.drop(
+            "ckpt_path",
+            "it is a pickle; convert it to Hugging Face's form and name that as `model`",
+        )
+    for name in ("validate", "validate_all"):
+        trainer.drop(name, "`tunesmith evaluate` does this on its own")
+
+    def fills(file: Section, loader: Section | None) -> bool:
+        written, read = file.section("setup").peek("output_dir"), loader and loader.peek("data_dir")
+        return bool(written and read) and Path(str(written)).name == Path(str(read)).name
+
+    for_eval = [file for file in files if fills(file, held_out) and not fills(file, train)]
+    for_training = [file for file in files if not any(file is other for other in for_eval)]
+    values["data"] = train.take("data_dir")
+    if for_training:
+        train.drop("data_dir", "the data file's own source is read instead")
+        values |= _of_sources(for_training)
+    if for_eval:
+        found = _of_sources(for_eval)
+        values |= {"eval_data": found["data"], "eval_split": found.get("split")}
+    elif held_out and for_training and not Path(str(held_out.peek("data_dir"))).is_dir():
+        held_out.drop("data_dir", "no data file fills it, so a share of the data is held out")
+    elif held_out:
+        values["eval_data"] = held_out.take("data_dir")
+    return values
+
+
+def _of_sources(files: list[Section]) -> Values:
+    values: Values = {}
+    names = []
+    for file in files:
+        setup, processing = file.section("setup"), file.section("processing")
+        if setup.take("mode", str, "pretraining") not in ("pretraining", "finetuning"):
+            raise setup.refusal("mode", "only text and answers are trained", "Leave that file out.")
+        data = setup.section("data")
+        is_hub, source = data.take("type", str) == "huggingface", data.need("source", str)
+        names.append(f"hf://datasets/{source}" if is_hub else source)
+        fixes = [
+            section.take("use_ftfy", bool) for section in (file.section("dataset"), processing)
+        ]
+        found = {
+            "split": data.take("split", str),
+            "subset": data.take("name", str),
+            "tokenizer": processing.take("huggingface_tokenizer", str),
+            "max_length": processing.take("max_seq_length", int, 2048),
+            "fix_text": any(fixes) or None,
+        }
+        _merge(values, found | _columns(processing), file)
+    return {"data": names} | values
+
+
+def _columns(processing: Section) -> Values:
+    hook = processing.take("read_hook", str, "").rpartition(":")[2]
+    if hook not in _HOOKS:
+        processing.drop(
+            "read_hook", "hooks are not imported; name columns with --text-column and the like"
+        )
+        return {}
+    keys = processing.section("read_hook_kwargs")
+    keys = keys.section("data_keys") or keys
+    return {ours: keys.take(theirs, str) for theirs, ours in _HOOKS[hook].items()}
+
+
+def _reason(key: str) -> str:
+    return next(why for pattern, why in _REASONS.items() if re.search(pattern, key, re.IGNORECASE))
+
+
+def _shown(text: str) -> str:
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,1 @@
+"""Batching: the split, the order of examples, and sample packing."""

@@ -1,0 +1,161 @@
+"""The split, the mix and each step's examples: pure functions of the seed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunesmith.data.code.languages import is_code
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.examples import Example
+from tunesmith.errors import ConfigError
+
+Numbers = NDArray[np.int64]
+
+_MOST_REPEATS = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Subset:
+    """Some of a store's examples."""
+
+    store: TokenStore
+    numbers: Numbers
+
+    @classmethod
+    def whole(cls, store: TokenStore) -> "Subset":
+        return cls(store, np.arange(len(store)))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.store.column("tokens")[self.numbers].sum())
+
+    @property
+    def longest(self) -> int:
+        """The length of its longest sequence."""
+        if not len(self):
+            return 0
+        firsts = np.concatenate([[0], self.store.column("end")[:-1]])
+        return int(np.maximum.reduceat(self.store.lengths, firsts)[self.numbers].max())
+
+    def by_label(self) -> dict[str, "Subset"]:
+        """The examples of each named set, and under "" the others."""
+        labels = np.array([report.label for report in self.store.files])
+        of_each = labels[self.store.column("file")[self.numbers]]
+        names = dict.fromkeys(of_each.tolist())
+        return {name: Subset(self.store, self.numbers[of_each == name]) for name in names}
+
+    def capped(self, most: int, seed: int) -> "Subset":
+        """A draw of at most so many from each set."""
+        sets = self.by_label().values()
+        drawn = [one.numbers[shuffled(len(one), seed)[:most]] for one in sets]
+        return Subset(self.store, np.sort(np.concatenate([self.numbers[:0], *drawn])))
+
+    def take(self, places: Numbers | slice) -> list[Example]:
+        return [self.store[number] for number in self.numbers[places].tolist()]
+
+
+def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset]:
+    """The examples to train on and those to hold out. Copies stay on one side."""
+    wanted = max(1, round(fraction * len(store))) if fraction else 0
+    content, group = store.column("content"), store.column("group")
+    held = np.zeros(len(store), bool)
+    if wanted:
+        are_files = store.is_code and len(np.unique(group)) > 1
+        held = _whole_files(store, wanted, seed) if are_files else _whole_rows(group, wanted, seed)
+        if held.sum() < wanted / 2 and not are_files:
+            # The rows are too large, as a lone document is: take the tail of the largest.
+            names, sizes = np.unique(group, return_counts=True)
+            largest = np.flatnonzero(group == names[sizes.argmax()])
+            tokens = store.examples["tokens"][largest]
+            ends_in_a_stub = len(largest) > 2 and tokens[-1] < tokens[0] / 4
+            held[largest[-max(wanted - held.sum(), 1 + ends_in_a_stub) :]] = True
+        held = np.isin(content, content[held])
+    if held.all():
+        held[:] = False
+    return Subset(store, np.flatnonzero(~held)), Subset(store, np.flatnonzero(held))
+
+
+def mix(examples: Subset, weights: Sequence[float], seed: int) -> Subset:
+    """Each DATA gets its share, and each example stands at least once: the scarcer ones repeat."""
+    parts = np.array([report.part for report in examples.store.files])
+    of_part = parts[examples.store.column("file")[examples.numbers]]
+    groups = [examples.numbers[of_part == part] for part in range(len(weights))]
+    scale = max(len(group) / weight for group, weight in zip(groups, weights, strict=True))
+    mixed, places = [], []
+    for group, weight in zip(groups, weights, strict=True):
+        if not len(group):
+            continue
+        wanted = max(len(group), round(weight * scale))
+        if wanted > _MOST_REPEATS * len(group):
+            raise ConfigError(
+                f"These weights would repeat {len(group):,} examples {wanted // len(group):,} "
+                "times in each epoch.",
+                "Give that DATA a smaller weight.",
+            )
+        whole, rest = divmod(wanted, len(group))
+        lucky = _scramble(group.astype(np.uint64), seed).argsort(kind="stable")[:rest]
+        mixed += [*[group] * whole, group[np.sort(lucky)]]
+        places.append((np.arange(wanted) + 0.5) / wanted)  # evenly spread, if nothing shuffles
+    order = np.concatenate(places).argsort(kind="stable")
+    return Subset(examples.store, np.concatenate(mixed)[order])
+
+
+def steps_per_epoch(examples: int, batch_size: int) -> int:
+    return math.ceil(examples / batch_size)
+
+
+def places_in_step(step: int, examples: int, batch_size: int, seed: int | None) -> Numbers:
+    """Steps count from 1. An epoch takes each example once; with no seed, in file order."""
+    epoch, index = divmod(step - 1, steps_per_epoch(examples, batch_size))
+    return _order(examples, seed, epoch)[index * batch_size : (index + 1) * batch_size]
+
+
+def shuffled(count: int, seed: int | None, draw: int = 0) -> Numbers:
+    """An order that no epoch has."""
+    return _order.__wrapped__(count, seed, 2**32 + draw)
+
+
+@lru_cache(maxsize=1)
+def _order(examples: int, seed: int | None, epoch: int) -> Numbers:
+    if seed is None:
+        return np.arange(examples)
+    return _scramble(np.arange(examples, dtype=np.uint64), seed, epoch).argsort(kind="stable")
+
+
+def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
+    names, sizes = np.unique(group, return_counts=True)
+    chosen = []
+    for index in _scramble(names, seed).argsort(kind="stable"):
+        if sizes[index] <= wanted:
+            chosen.append(index)
+            wanted -= sizes[index]
+        if not wanted:
+            break
+    return np.isin(group, names[chosen])
+
+
+def _whole_files(store: TokenStore, wanted: int, seed: int) -> NDArray[np.bool_]:
+    """Of code proper, and not the README or the settings. If none is small enough, the smallest."""
+    group, files = store.column("group"), store.column("file")
+    is_proper = np.array([is_code(report.name) for report in store.files])[files]
+    eligible = group[is_proper] if is_proper.any() else group
+    names, sizes = np.unique(eligible, return_counts=True)
+    chosen = eligible[_whole_rows(eligible, wanted, seed)]
+    return np.isin(group, chosen if len(chosen) else names[sizes.argmin()])
+
+
+def _scramble(values: NDArray[np.uint64], *keys: int) -> NDArray[np.uint64]:
+    """SplitMix64. numpy does not promise that its generators repeat across versions."""
+    for key in keys:
+        values = (values ^ np.uint64(key)) + np.uint64(0x9E3779B97F4A7C15)
+        values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+        values = values ^ (values >> np.uint64(31))
+    return values

@@ -1,0 +1,148 @@
+"""From examples to packs, and from a step's number to its packs."""
+
+import heapq
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+import numpy as np
+
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Subset, places_in_step
+from tunesmith.data.tokenize.examples import Example
+from tunesmith.hardware.world import ALONE, Team
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+
+# An inherited token costs no matmul, only a copy of its key and value: about this part of the
+# memory of a token that is computed.
+_INHERITED_SHARE = 1 / 16
+_WORTH_SHARING = 1 / 16  # of a pack: what computing the prefix again would add to the next one
+_EVALUATION_WINDOW = 256  # examples that are sorted and packed together
+_TARGET_COST = 0.25  # of a token's: the head, which only a trained one goes through
+_NOTHING = TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))
+
+
+@dataclass(frozen=True, slots=True)
+class Packer:
+    budget: int  # tokens in a pack; a longer sequence has one to itself, as all do at 0
+    thresholds: tuple[int, ...] = ()  # RoPE changes past these lengths, so no pack spans one
+    enough: int | None = None  # past this, a pack grows only to share a prefix
+    longest: float = math.inf  # and past this, a sequence's last token is only a label
+    team: Team = ALONE  # the examples are divided among its workers
+    in_step: bool = False  # they fetch weights from each other, so each runs as many passes
+    lanes: int = 0  # if it is set, a pack has the work of so many chips
+
+    def pack(self, examples: Iterable[Example]) -> list[Pack]:
+        """This worker's."""
+        if self.lanes:
+            lanes = [self.group(share) for share in divide(list(examples), self.lanes)]
+            return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*lanes)]
+        shares = divide(list(examples), self.team.size)
+        packs = [Pack.of(group, self.longest) for group in self.group(shares[self.team.rank])]
+        if not self.in_step:
+            return packs
+        empty, most = Pack.of([_NOTHING]), max(len(self.group(share)) for share in shares)
+        packs += [empty] * (most - len(packs))
+        if any(sequence.is_anchor for share in shares for sequence in share):
+            return [replace(pack, anchors=pack.anchors or empty) for pack in packs]
+        return packs
+
+    def group(self, sequences: Iterable[TokenSequence]) -> list[list[TokenSequence]]:
+        # In sorted order, each sequence follows the one that it shares the longest prefix with.
+        sequences = sorted(sequences, key=lambda s: (self._regime(s), s.ids.tobytes()))
+        groups: list[list[TokenSequence]] = []
+        size = 0.0
+        for sequence in sequences:
+            if groups and self._regime(last := groups[-1][-1]) == self._regime(sequence):
+                shared = sequence.shared_with(last)
+                cost = len(sequence) - shared * (1 - _INHERITED_SHARE)
+                if size + cost <= self._limit(shared):
+                    groups[-1].append(sequence)
+                    size += cost
+                    continue
+            groups.append([sequence])
+            size = len(sequence)
+        return groups
+
+    def limited_to(self, budget: int) -> "Packer":
+        return replace(self, budget=budget) if self.budget else self
+
+    def pack_all(self, subset: Subset) -> Iterator[Pack]:
+        for start in range(0, len(subset), _EVALUATION_WINDOW):
+            yield from self.pack(subset.take(slice(start, start + _EVALUATION_WINDOW)))
+
+    def _side_by_side(self, groups: list[list[TokenSequence]]) -> Pack:
+        lanes = tuple(Pack.of(group, self.longest) for group in groups)
+        return replace(Pack.of([s for group in groups for s in group], self.longest), lanes=lanes)
+
+    def _limit(self, shared: int) -> int:
+        if self.enough is None or shared > self.enough * _WORTH_SHARING:
+            return self.budget
+        return min(self.budget, self.enough)
+
+    def _regime(self, sequence: TokenSequence) -> int:
+        return bisect_left(self.thresholds, len(sequence) - (len(sequence) > self.longest))
+
+
+def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence]]:
+    """Into shares of nearly equal cost: the largest example first, to whoever has the least."""
+    if workers == 1:
+        return [[sequence for example in examples for sequence in example]]
+    shares: list[list[TokenSequence]] = [[] for _ in range(workers)]
+    loads = [(0.0, worker) for worker in range(workers)]
+    for example in sorted(examples, key=lambda example: -sum(map(len, example))):
+        load, worker = loads[0]
+        for sequence in example:
+            shared = max(map(sequence.shared_with, shares[worker][-8:]), default=0)
+            load += len(sequence) - shared + _TARGET_COST * np.count_nonzero(sequence.trained)
+            shares[worker].append(sequence)
+        heapq.heapreplace(loads, (load, worker))
+    return shares
+
+
+def weight_of(pack: Pack) -> int:
+    """What the pack counts against a packer's budget."""
+    return math.ceil(len(pack.ids) + (len(pack.lineage) - len(pack.ids)) * _INHERITED_SHARE)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One optimizer step's work."""
+
+    step: int
+    packs: list[Pack]  # this worker's; the counts are of all workers
+    tokens: int  # as the user counts them: a shared prefix once for each example that has it
+    trained_tokens: int
+
+    @classmethod
+    def of(cls, step: int, examples: Sequence[Example], packer: Packer) -> "Batch":
+        sequences = [sequence for example in examples for sequence in example]
+        tokens = sum(len(s) - (len(s) > packer.longest) for s in sequences)
+        trained = sum(int(np.count_nonzero(s.trained[1:])) for s in sequences)
+        return cls(step, packer.pack(examples), tokens, trained)
+
+
+@dataclass(frozen=True, slots=True)
+class Batches:
+    """A run's steps. Any of them can be made from its number alone."""
+
+    examples: Subset | Blocks
+    packer: Packer
+    batch_size: int
+    steps: int
+    shuffle_seed: int | None
+    feed: Callable[[int], list[Example]] | None = None  # a stream's; `examples` are then its start
+
+    def limited_to(self, budget: int) -> "Batches":
+        return replace(self, packer=self.packer.limited_to(budget))
+
+    def after(self, done: int) -> Iterator[Batch]:
+        for step in range(done + 1, self.steps + 1):
+            yield Batch.of(step, (self.feed or self._examples)(step), self.packer)
+
+    def _examples(self, step: int) -> list[Example]:
+        places = places_in_step(step, len(self.examples), self.batch_size, self.shuffle_seed)
+        return self.examples.take(places)

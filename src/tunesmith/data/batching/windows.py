@@ -1,0 +1,170 @@
+"""A stream's tokens on their way to the workers, through a shelf that all of them can reach.
+
+The leader puts up a note that says which windows it is in. The process that has the stream keeps
+those and the next on the shelf, and takes the others away. It knows nothing of checkpoints: after
+a resume, the note simply asks for an earlier window.
+"""
+
+import json
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tunesmith import progress, storage
+from tunesmith.data import validation
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Numbers, Subset, shuffled
+from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.streams import Place, Stream, Window
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.examples import Example
+from tunesmith.data.tokenize.preparing import tokenise_into
+from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.errors import DataError, StorageError, TunesmithError, gist
+from tunesmith.remote import Remote, is_url
+
+T = TypeVar("T")
+
+AHEAD = 1  # windows
+_OUTAGE_SECONDS = 300
+
+_NOTE, _FAILURE, _LABEL = "wanted.json", "failure.json", "window.json"
+
+
+def _pause(shelf: Remote) -> float:
+    return 0.5 if is_url(shelf.url) else 0.02
+
+
+def _patiently(work: Callable[[], T]) -> T:
+    """A long run outlives a short outage of its store."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return work()
+        except StorageError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
+
+
+class Feeder:
+    def __init__(self, shelf: Remote, stream: Stream, encoding: Encoding) -> None:
+        self._shelf, self._stream, self._encoding = shelf, stream, encoding
+        self._shelved: set[int] = set()
+        self._coming: Iterator[Window] = iter(())
+        self._next: int | None = None  # the number that `_coming` gives next
+
+    def run(self, done: threading.Event) -> None:
+        try:
+            with progress.hidden():
+                while not done.is_set():
+                    if not _patiently(self._work):
+                        done.wait(_pause(self._shelf))
+        except Exception as error:  # or the workers would wait for ever
+            if not isinstance(error, TunesmithError):
+                error = DataError(f"{self._stream.name}: {gist(error)}.", "Mend that, and resume.")
+            text = json.dumps([error.problem, error.remedy]).encode()
+            _patiently(lambda: self._shelf.write(_FAILURE, text))
+
+    def _work(self) -> bool:
+        """Returns whether there was any."""
+        if not (note := self._shelf.read_json(_NOTE)):
+            return False
+        first = Place(**note["first"])
+        wanted = range(first.number, note["last"] + AHEAD + 1)
+        if spent := self._shelved.difference(wanted):
+            names = [name for name in self._shelf.sizes() if name.partition("-")[0].isdigit()]
+            self._shelf.delete(name for name in names if int(name.partition("-")[0]) in spent)
+            self._shelved -= spent
+        if (missing := next((n for n in wanted if n not in self._shelved), None)) is None:
+            return False
+        if self._next is None or not first.number <= self._next <= missing:
+            self._coming = self._stream.windows(first)
+        window = next(self._coming)
+        self._next = window.after.number
+        if window.place.number not in self._shelved:
+            self._shelve(window)
+        return True
+
+    def _shelve(self, window: Window) -> None:
+        number, source = window.place.number, Source(self._stream.name, rows=window.rows)
+        with tempfile.TemporaryDirectory() as scratch:
+            tokens = tokenise_into(Path(scratch, "tokens"), source, self._encoding)
+            names = storage.files_under(tokens.folder)
+            for name in names:
+                self._shelf.put(tokens.folder / name, f"{number}-{name}")
+        if number and not window.place.epoch:  # the first was described when the run began
+            validation.warn(tokens.files[0])
+        label = {"place": asdict(window.place), "after": asdict(window.after), "files": names}
+        self._shelf.write(f"{number}-{_LABEL}", json.dumps(label).encode())
+        self._shelved.add(number)
+
+
+@dataclass(frozen=True, slots=True)
+class _Open:
+    place: Place
+    after: Place
+    examples: Subset | Blocks
+    order: Numbers
+    folder: tempfile.TemporaryDirectory[str]  # it goes with the window
+
+
+@dataclass(slots=True)
+class Windows:
+    """One worker's view. It takes `batch_size` examples a step, and shuffles within a window."""
+
+    shelf: Remote
+    arrange: Callable[[TokenStore], Subset | Blocks]
+    batch_size: int
+    seed: int | None
+    leads: bool
+    between: Callable[[], None]  # called while it waits, and may raise
+    place: Place  # of the window in which the next step begins
+    taken: int  # of that window's examples
+    _open: _Open | None = None
+    _last: tuple[int, list[Example]] | None = None
+
+    def examples(self, step: int) -> list[Example]:
+        """Steps come in order, but one that ran out of memory comes again."""
+        if self._last is None or self._last[0] != step:
+            self._last = (step, self._take())
+        return self._last[1]
+
+    def bookmark(self) -> dict[str, Any]:
+        return {"place": asdict(self.place), "taken": self.taken}
+
+    def _take(self) -> list[Example]:
+        found: list[Example] = []
+        first, window = self.place, self._open or self._fetch(self.place, self.place)
+        while len(found) < self.batch_size:
+            if self.taken == len(window.order):
+                window, self.taken = self._fetch(first, window.after), 0
+            places = window.order[self.taken :][: self.batch_size - len(found)]
+            found += window.examples.take(places)
+            self.taken += len(places)
+        self._open, self.place = window, window.place
+        return found
+
+    def _fetch(self, first: Place, wanted: Place) -> _Open:
+        return _patiently(lambda: self._wait_for(first, wanted))
+
+    def _wait_for(self, first: Place, wanted: Place) -> _Open:
+        """The other workers are within this step too, so none needs a window before `first`."""
+        if self.leads:
+            note = {"first": asdict(first), "last": wanted.number}
+            self.shelf.write(_NOTE, json.dumps(note).encode())
+        while not (label := self.shelf.read_json(f"{wanted.number}-{_LABEL}")):
+            if failure := self.shelf.read_json(_FAILURE):
+                raise DataError(*failure)
+            self.between()
+            time.sleep(_pause(self.shelf))
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        for name in label["files"]:
+            self.shelf.get(f"{wanted.number}-{name}", Path(folder.name, name))
+        examples = self.arrange(TokenStore(Path(folder.name)))
+        order = shuffled(len(examples), self.seed, wanted.number)
+        return _Open(Place(**label["place"]), Place(**label["after"]), examples, order, folder)

@@ -1,0 +1,1 @@
+"""Chat templates: choosing, rendering and verifying them."""

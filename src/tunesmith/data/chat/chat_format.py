@@ -1,0 +1,234 @@
+"""How a model's chats are written: the ids before an answer, the answer's ids, and its stop.
+
+Templates need no generation tags. A prompt is what the template writes for the turns before an
+answer, exactly as in use; the answer is what it adds to that.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property, partial
+
+from tunesmith.data.chat import rendering, templates, verify
+from tunesmith.data.chat.dialect import (
+    ANSWER,
+    CALL,
+    QUESTION,
+    REPLY,
+    THOUGHT,
+    TOOLS,
+    Dialect,
+    find_dialect,
+)
+from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.formats.content import Conversation, Json, Message
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import ModelError
+
+_TURN_MARKER = re.compile(r"(?!</?think>)[<\[].+[>\]]")
+_OPENS_REASONING = re.compile(r"<think>(\s*)\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    prompt: list[int]  # the ids that the model is given in use
+    answer: list[int]  # and those that it should then write
+    lost_reasoning: bool = False  # of an earlier turn that is only context
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        declared_stops: Sequence[int] = (),
+        source: str | None = None,
+        day: date | None = None,
+    ) -> None:
+        """`declared_stops` are the ids that the model's own configs end generation on."""
+        self.tokenizer = tokenizer
+        self.declared_stops = list(dict.fromkeys([*declared_stops, tokenizer.end_id]))
+        self.source = source or templates.choose_template(None, tokenizer)
+        self.day = day or date.today()
+        # The model is not yet one for chats, and nobody has chosen a template for it.
+        self.is_plain = tokenizer.chat_template is None and self.source == templates.PLAIN
+
+    def on(self, day: date) -> "ChatFormat":
+        return ChatFormat(self.tokenizer, self.declared_stops, self.source, day)
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in self.source
+
+    @cached_property
+    def template(self) -> str:
+        """With the start token in front if it is needed and not written."""
+        try:
+            turns = self._dialect.turns([QUESTION, ANSWER])
+            sample = self._run(self.source, turns, None, False)
+            if QUESTION.content not in sample:
+                raise UncarriedError("leaves the question out")
+        except UncarriedError as error:
+            problem = f"A plain question and answer cannot be written: {error}."
+            raise ModelError(problem, error.remedy) from None
+        if rowless := [token for token in self.tokenizer.rowless if token in sample]:
+            raise ModelError(
+                f"The chat template writes {rowless[0]}, which the model has no embedding for.",
+                "Use --chat-template plain, or the tokenizer that the model was trained with.",
+            )
+        ids, added = self.tokenizer.encode(sample), self.tokenizer.added
+        # Some tokenizers do not mark the tokens that open and close a turn as special.
+        self.tokenizer.treat_as_markers(
+            id_ for id_ in ids if id_ in added and _TURN_MARKER.fullmatch(added[id_].content)
+        )
+        start = self.tokenizer.start_ids
+        return templates.START * bool(start and ids[:1] != start) + self.source
+
+    @cached_property
+    def stop_id(self) -> int:
+        """The token that ends an answer."""
+        thought = self._after(QUESTION, THOUGHT).partition(str(THOUGHT.reasoning))[2]
+        within = self._marks(thought.partition(ANSWER.content)[0])  # these end only a part of it
+        closing = [id_ for id_ in self._marks_after(ANSWER.content, ANSWER) if id_ not in within]
+        going_on = self._marks_after(ANSWER.content, ANSWER, QUESTION)
+        # Some templates close no turn, and stop on the marker that opens the next one.
+        declared = [id_ for id_ in going_on[: len(closing) or 1] if id_ in self.declared_stops]
+        declared = [id_ for id_ in declared if id_ in closing or not closing]
+        return [*declared, *closing, self.tokenizer.end_id][0]
+
+    @cached_property
+    def call_stop_id(self) -> int:
+        """The token that ends a turn with calls. Some templates have one of its own."""
+        ending = self._marks_after("Value5", CALL)
+        if not self._dialect.carries_tools or self.stop_id in ending:
+            return self.stop_id
+        replying = self._marks_after("Value5", CALL, REPLY)[: len(ending) + 1]
+        declared = [id_ for id_ in ending + replying if id_ in self.declared_stops]
+        last = [id_ for id_ in ending[-1:] if "/" not in self.tokenizer.decode([id_])]
+        return [*declared, *last, self.stop_id][0]
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every token on which generation should end."""
+        return list(dict.fromkeys([self.stop_id, *self.declared_stops, self.call_stop_id]))
+
+    @property
+    def marker_ids(self) -> list[int]:
+        """The control tokens that every chat has."""
+        return sorted({*self._marks(self._render([QUESTION, ANSWER])), self.stop_id})
+
+    def prompt_ids(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> list[int]:
+        return self.tokenizer.encode_chat(self.prompt_text(history, tools))
+
+    def prompt_text(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> str:
+        chat = self._escaped(Conversation(tuple(history), tuple(tools)))
+        prompt = self._render(chat.messages, chat.tools, prompt=True)
+        verify.check_prompt(chat.messages, chat.tools, prompt)
+        return prompt
+
+    def turns(self, conversation: Conversation) -> Iterator[Turn]:
+        """One for each answer."""
+        chat = self._escaped(conversation)
+        for index, answer in enumerate(chat.messages):
+            if answer.is_answer:
+                yield self._turn(chat.messages[:index], answer, chat.tools)
+
+    def looks_rendered(self, text: str) -> bool:
+        """Whether a document is really a chat that has been through this template."""
+        return len(self._signs) > 1 and all(sign in text for sign in self._signs)
+
+    def _turn(self, history: Sequence[Message], answer: Message, tools: Sequence[Json]) -> Turn:
+        if answer.calls and not self._dialect.carries_tools:
+            raise UncarriedError("cannot carry tool calls")
+        if answer.reasoning and self._dialect.reasoning == "off":
+            remedy = "Switch it on with --chat-template thinking, or use --chat-template builtin."
+            raise UncarriedError("has reasoning switched off", remedy)
+        prompt = self._render(history, tools, prompt=True)
+        verify.check_prompt(history, tools, prompt)
+        whole = self._render([*history, answer], tools)
+        text = whole[len(prompt) :]
+        if not (whole.startswith(prompt) and verify.has_text(answer.reasoning or "", text)):
+            text = self._pieced_together(prompt, answer, tools)
+        verify.check_answer(answer, text)
+
+        prompt_ids = self.tokenizer.encode_chat(prompt)
+        joined = self.tokenizer.encode_chat(prompt + text)
+        ids = joined[len(prompt_ids) :]
+        # A token may span the join, or the prompt's last may swallow the answer's first spaces.
+        swallowed = answer.content[:1].isspace() and self._takes_spaces(prompt_ids[-1])
+        if swallowed or joined[: len(prompt_ids)] != prompt_ids:
+            ids = self.tokenizer.encode(text, continuing=True)
+        stop = self.call_stop_id if answer.calls else self.stop_id
+        if stop in ids:
+            ids = ids[: len(ids) - 1 - ids[::-1].index(stop)]
+        context = (m.reasoning for m in history if m.reasoning and not m.is_answer)
+        lost = not all(verify.has_text(reasoning, prompt) for reasoning in context)
+        return Turn(prompt_ids, [*ids, stop], lost)
+
+    def _pieced_together(self, prompt: str, answer: Message, tools: Sequence[Json]) -> str:
+        """For a template whose finished chat does not go on from its own prompt.
+
+        It may write the history otherwise once an answer follows, strip all reasoning, or open
+        or close a block of reasoning only in the prompt.
+        """
+        opener, opened = self._after(QUESTION), _OPENS_REASONING.search(prompt[-64:])
+        alone = self._after(QUESTION, answer, tools=tools, strict=True)
+        is_alike = bool(opened) == bool(_OPENS_REASONING.search(opener))
+        if is_alike and alone.startswith(opener) and (answer.reasoning or "") in alone:
+            return alone[len(opener) :]
+
+        head = self._after(QUESTION, ANSWER).partition(ANSWER.content)[0]
+        body = self._after(QUESTION, replace(answer, reasoning=None), tools=tools, strict=True)
+        if not body.startswith(head.rstrip()):
+            raise UncarriedError("writes this answer otherwise than its prompt expects")
+        body = body[len(head if body.startswith(head) else head.rstrip()) :]
+        if opened:
+            closing = "\n</think>\n\n" if opened[1] else "</think>"
+            return (answer.reasoning or "") + closing + body
+        if answer.reasoning and self._dialect.reasoning == "inline":
+            return f"<think>\n{answer.reasoning}\n</think>\n\n{body}"
+        return body
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return find_dialect(partial(self._run, self.source))
+
+    @cached_property
+    def _signs(self) -> set[str]:
+        if self.is_plain:
+            return set()
+        header = self._after(QUESTION, ANSWER).partition(ANSWER.content)[0]
+        return {header.strip(), self.tokenizer.decode([self.stop_id])}
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        self.template  # noqa: B018 (it decides which tokens are escaped)
+        return conversation.rewritten(self.tokenizer.escape)
+
+    def _takes_spaces(self, id_: int) -> bool:
+        return id_ in self.tokenizer.added and bool(self.tokenizer.added[id_].rstrip)
+
+    def _marks_after(self, words: str, *messages: Message) -> list[int]:
+        tools = TOOLS if messages[0].calls else []
+        return self._marks(self._after(QUESTION, *messages, tools=tools).partition(words)[2])
+
+    def _marks(self, text: str) -> list[int]:
+        marks = {*self.tokenizer.control.values(), *self.declared_stops}
+        return [id_ for id_ in self.tokenizer.encode(text, continuing=True) if id_ in marks]
+
+    def _after(self, *messages: Message, tools: Sequence[Json] = (), strict: bool = False) -> str:
+        """What is written after the first message. Unless `strict`, a refusal is nothing."""
+        try:
+            text = self._render(messages, tools, prompt=messages[-1].role != "assistant")
+        except UncarriedError:
+            if strict:
+                raise
+            return ""
+        return text.partition(messages[0].content)[2]
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Json] = (), *, prompt: bool = False
+    ) -> str:
+        return self._run(self.template, self._dialect.turns(messages), list(tools) or None, prompt)
+
+    def _run(self, source: str, turns: list[Json], tools: list[Json] | None, prompt: bool) -> str:
+        return rendering.render(source, self.tokenizer.variables, self.day, turns, tools, prompt)

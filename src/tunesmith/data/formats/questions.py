@@ -1,0 +1,95 @@
+"""Questions with a short answer, and whether a reply holds that answer."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tunesmith.config import DataOptions
+from tunesmith.data.formats.content import Conversation, SkippedRowError
+from tunesmith.data.formats.fields import fields_of, text_of
+from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.readers.json_files import parsed
+from tunesmith.data.readers.records import Notice, Passage, Record
+from tunesmith.data.sources.find import Source
+from tunesmith.errors import DataError
+
+log = logging.getLogger(__name__)
+
+_ARTICLES = {"a", "an", "the"}
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # vowel signs, which `\w` leaves out
+_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\S)-(?=\d))?{_LETTERS}(?:(?<=[a-z])[#+]++(?!\w))?")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+REMEDY = "Each row needs a `question` and a short `answer`."
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    asked: Conversation  # up to the answer
+    answers: tuple[str, ...]  # any of them is right
+    where: str
+
+    @property
+    def text(self) -> str:
+        return self.asked.messages[-1].content
+
+
+def words_of(text: str, articles: bool = False) -> list[str]:
+    """Without case, punctuation or separators of thousands. C# and -40 keep their signs."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    words = _WORD.findall(_THOUSANDS.sub("", text))
+    return [word for word in words if articles or word not in _ARTICLES] or words
+
+
+def holds(text: str, answer: str) -> bool:
+    """As whole words, so that 1871 is not found in 18710."""
+    is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
+    wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
+    return bool(wanted) and f" {wanted} " in f" {found} "
+
+
+def read_questions(sources: list[Source], options: DataOptions) -> list[Question]:
+    """A row that cannot be used is an error, for leaving it out would change the score."""
+    shapes, questions = Shapes(options), list[Question]()
+    for source in sources:
+        if source.prepared:
+            raise DataError(f"{source.name} holds tokens, not questions.", REMEDY)
+        for record in source.read(shapes.hints):
+            if isinstance(record, Notice):
+                log.warning(f"{source.name}: {record}.")
+            else:
+                questions += questions_in(record, source.name, shapes)
+    if not questions:
+        raise DataError(f"{sources[0].name}: it has no questions.", REMEDY)
+    return questions
+
+
+def questions_in(record: Record, name: str, shapes: Shapes) -> Iterator[Question]:
+    where = f"{name}, row {record.row}"
+    try:
+        if isinstance(record.value, Passage):
+            raise SkippedRowError("it is a document")
+        value, others = _first_answer(parsed(record.value))
+        for content in shapes.read(value)[1]:
+            if not isinstance(content, Conversation):
+                raise SkippedRowError("it is a document")
+            last = max(i for i, turn in enumerate(content.messages) if turn.is_answer)
+            answers = (content.messages[last].content.strip(), *others)
+            if not words_of(answers[0]):
+                raise SkippedRowError("its answer has no word in it")
+            yield Question(replace(content, messages=content.messages[:last]), answers, where)
+    except SkippedRowError as error:
+        raise DataError(f"{where}: {error}.", error.remedy or REMEDY) from None
+
+
+def _first_answer(value: object) -> tuple[object, list[str]]:
+    """An `answer` may list several spellings."""
+    fields = fields_of(value) if isinstance(value, dict) else {}
+    listed = fields.get("answer")
+    if not (listed and isinstance(listed, list)) or any(isinstance(a, dict) for a in listed):
+        return value, []
+    first, *others = (text_of(answer, "answer") for answer in listed)
+    return fields | {"answer": first}, others

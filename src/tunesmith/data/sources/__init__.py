@@ -1,0 +1,1 @@
+"""Finding the data: files, folders, URLs, datasets and streams."""

@@ -1,0 +1,310 @@
+"""What the user called DATA, as a list of sources that can be named, fingerprinted and read."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tunesmith import remote, storage
+from tunesmith.config import DataOptions, Settings, suggest
+from tunesmith.data import store
+from tunesmith.data.code import languages, trees
+from tunesmith.data.formats.content import Code
+from tunesmith.data.formats.messages import holds_turns
+from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.readers import ROW_SUFFIXES, read_file
+from tunesmith.data.readers.files import File, suffix_of
+from tunesmith.data.readers.json_files import parsed
+from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
+from tunesmith.data.sources import folders, objects, streams
+from tunesmith.data.sources.objects import MapRecord, Rows
+from tunesmith.data.sources.streams import Stream
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import DataError
+
+PathLike = str | os.PathLike[str]
+Data = PathLike | Iterable[Any]
+"""A file, folder, pattern or Hub id; records, a data frame or a dataset; or a list of those."""
+
+RECORDS = "<records>"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NAMED = re.compile(r"([^=/\\]+)=(.+)")
+_FILE_SUFFIXES = {*ROW_SUFFIXES, ".txt", ".md", ".pdf"}
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file, a folder of prepared data, or rows."""
+
+    name: str
+    path: str | None = None
+    prepared: TokenStore | None = None
+    rows: Rows | None = None
+    given: str | None = None  # its DATA, in a form that works from any folder
+    part: int = 0  # which DATA that is
+    label: str = ""  # the name of its evaluation set
+    is_optional: bool = False
+    heading: str | None = None  # if it is source code, its path within its tree
+    stream: Stream | None = None  # of which `rows` are only the start
+
+    @property
+    def size(self) -> int:
+        return self.rows.size if self.rows else Path(str(self.path)).stat().st_size
+
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint if self.rows else fingerprint_of(str(self.path))
+
+    def read(self, hints: Hints) -> Records:
+        may_fail = self.is_optional
+        try:
+            for record in self._records(hints):
+                # One sound row makes it data.
+                if may_fail and not (isinstance(record, Notice) or self.heading):
+                    value = parsed(record.value)
+                    may_fail = not (isinstance(value, dict) and hints.is_header(value))
+                yield record
+        except DataError as error:
+            problem = error.problem.replace(self._file, self.name)
+            if not may_fail:
+                raise DataError(problem, error.remedy) from error.__cause__
+            yield Notice(f"it is not used. {problem}")
+
+    @property
+    def _file(self) -> str:
+        return str(self.path) if self.path and remote.is_url(self.name) else self.name
+
+    def _records(self, hints: Hints) -> Records:
+        if self.rows:
+            yield from self.rows.read()
+        elif self.heading is None:
+            yield from read_file(self._file, hints)
+        else:
+            with File(self._file).text(keep_line_ends=True) as stream:
+                text = stream.read()
+            yield Record(1, Code(self.heading, text), len(text))
+
+
+def find_sources(
+    data: Data | None, options: DataOptions | None = None, map_record: MapRecord | None = None
+) -> list[Source]:
+    """Fails at once on a file that is not there."""
+    options = options or DataOptions.parse({})
+    parts = [] if data is None else _parts(data)
+    sources = []
+    for part, item in enumerate(parts):
+        if isinstance(item, str | os.PathLike):
+            with storage.explained(os.fspath(item)[:200], "then run the command again"):
+                found = _named(os.fspath(item), options)
+        else:
+            name = RECORDS if len(parts) == 1 else f"<records {part + 1}>"
+            found = [Source(name, rows=objects.rows_of(item, name, Shapes(options).hints))]
+        sources += [replace(source, part=part) for source in found]
+    return [_mapped(source, map_record, options) for source in sources] if map_record else sources
+
+
+def find_training_sources(
+    data: Data | None, asked: Settings, map_record: MapRecord | None = None
+) -> list[Source]:
+    """A stream is represented by its first window."""
+    parts = [] if data is None else _parts(data)
+    if not (parts and (asked.stream or any(map(streams.is_one, parts)))):
+        return require_sources(parts, asked, map_record)
+    if len(parts) > 1:
+        raise DataError(
+            "A stream is trained on alone.",
+            "Mix them first, as with `datasets.interleave_datasets`.",
+        )
+    stream = streams.open_stream(parts[0], Shapes(asked).hints, map_record)
+    rows = next(stream.windows(streams.Place())).rows
+    return [
+        Source(stream.name, rows=rows, given=None if map_record else stream.given, stream=stream)
+    ]
+
+
+def find_eval_sources(
+    data: Data | None, eval_data: Data | None, asked: Settings, map_record: MapRecord | None = None
+) -> list[Source]:
+    """`eval_split` alone names another split of the training data."""
+    options = asked.model_copy(update={"split": asked.eval_split or asked.split})
+    if eval_data is None and asked.eval_split:
+        eval_data = data
+    if asked.eval_split and eval_data is data and (asked.stream or streams.is_one(data)):
+        (start,) = find_training_sources(data, options, map_record)  # its first window will do
+        return [replace(start, stream=None, given=None)]
+    sources: list[Source] = []
+    for label, item in _labelled(eval_data):
+        part = sources[-1].part + 1 if sources else 0
+        sources += [
+            replace(s, part=part + s.part, label=label, given=s.given and _label(label, s.given))
+            for s in find_sources([item] if _is_data(item) else item, options, map_record)
+        ]
+    return sources
+
+
+def require_sources(
+    data: Data | None, options: DataOptions | None = None, map_record: MapRecord | None = None
+) -> list[Source]:
+    if sources := find_sources(data, options, map_record):
+        return sources
+    raise DataError("No data was given.", "Name a file, a folder or a dataset after the model.")
+
+
+def as_given(sources: list[Source]) -> list[str] | None:
+    """Each DATA, if all of them can be named in a config file."""
+    parts = {source.part: source.given for source in sources}.values()
+    return [given for given in parts if given] if parts and all(parts) else None
+
+
+def fingerprint_of(path: str) -> str:
+    """A hash of the content, so an edit that keeps the size and the date still shows."""
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _labelled(data: Data | None) -> list[tuple[str, Any]]:
+    """Sets are named by the keys of a dict, or as `NAME=DATA`."""
+    if isinstance(data, Mapping) and not objects.holds_rows(data) and _are_sets(data):
+        return [(str(name), part) for name, value in data.items() for part in _parts(value)]
+    found = []
+    for item in [] if data is None else _parts(data):
+        is_text = isinstance(item, str) and not os.path.exists(item)  # noqa: PTH110
+        named = _NAMED.fullmatch(item) if is_text else None
+        found.append((named[1], named[2]) if named else ("", item))
+    return found
+
+
+def _are_sets(data: Mapping[Any, Any]) -> bool:
+    return not Shapes(DataOptions.parse({})).is_header(data)
+
+
+def _label(name: str, given: str) -> str:
+    return f"{name}={given}" if name else given
+
+
+def _parts(data: Data) -> list[Any]:
+    """A list is several DATA only if each item is one: a name, or something that holds rows."""
+    if isinstance(data, Iterator):  # of records, or of paths as `Path.glob` gives
+        first = list(islice(data, 1))
+        data = chain(first, data)
+        if not all(isinstance(item, str | os.PathLike) for item in first):
+            return [data]
+        data = list(data)
+    if isinstance(data, set):
+        data = sorted(data, key=str)
+    is_several = isinstance(data, list | tuple) and all(map(_is_data, data))
+    return list(data) if is_several else [data]  # type: ignore[arg-type]
+
+
+def _is_data(item: object) -> bool:
+    is_a_chat = isinstance(item, list) and holds_turns(item[:1])
+    return isinstance(item, str | os.PathLike) or (objects.holds_rows(item) and not is_a_chat)
+
+
+def _named(name: str, options: DataOptions) -> list[Source]:
+    if not name.strip():
+        raise DataError("The data's name is empty.", "Name a file, a folder or a dataset.")
+    if remote.is_url(name):
+        return _fetched(name, options)
+    path = Path(name).expanduser()
+    given = str(path.absolute())
+    if os.path.isfile(path):  # noqa: PTH113 (Path's own test fails on text too long for a name)
+        found = _loose_code([path]) if _are_code([path], options) else [Source(str(path), given)]
+        return [replace(source, given=given) for source in found]
+    if os.path.isdir(path):  # noqa: PTH112
+        return [replace(source, given=given) for source in _folder(path, options)]
+    if os.path.exists(path):  # noqa: PTH110
+        raise DataError(f"{name} is a pipe or a device.", "Save the data to a file, and name that.")
+    if glob.has_magic(name) and len(name) < 4096:
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        pattern = str(Path(glob.escape(str(Path.cwd())), path))
+        files = folders.readable(matches)
+        if found := _loose_code(files) if _are_code(files, options) else _all_found(files, options):
+            return [replace(source, given=pattern) for source in found]
+        raise DataError(f"{name[:200]}: no file matches.", f"The working folder is {Path.cwd()}.")
+    is_local = os.path.isdir(path.parent) or suffix_of(name) in _FILE_SUFFIXES  # noqa: PTH112
+    if name.startswith("hf://") or (_HUB_ID.fullmatch(name) and not is_local):
+        url = name if name.startswith("hf://") else f"hf://datasets/{name}"
+        rows = objects.load_dataset(url, Shapes(options).hints)
+        return [Source(name, rows=rows, given=url)]
+    remedy = f"Check the path; the working folder is {Path.cwd()}."
+    if os.path.isdir(path.parent):  # noqa: PTH112
+        guess = suggest(path.name, os.listdir(path.parent))  # noqa: PTH208
+        remedy = guess if guess.startswith("Did") else remedy
+    raise DataError(f"{name[:200]}: no such file.", remedy)
+
+
+def _fetched(url: str, options: DataOptions) -> list[Source]:
+    shown = remote.shown(url)
+    if (copy := remote.download(url)) is None:
+        raise DataError(f"{shown}: there is no file there.", "Check the URL.")
+    base = re.sub(r"/[^/]*[*?\[].*", "", shown.rstrip("/")) if copy.is_dir() else shown
+    return [
+        replace(
+            source, name=source.name.replace(str(copy), base), given=url if shown == url else None
+        )
+        for source in _named(str(copy), options)
+    ]
+
+
+def _folder(path: Path, options: DataOptions) -> list[Source]:
+    if store.is_a_store(path):
+        return [Source(str(path), prepared=TokenStore(path))]
+    names = storage.contents(path)
+    if "dataset_dict.json" in names or names >= {"state.json", "dataset_info.json"}:
+        return [Source(str(path), rows=objects.load_dataset(str(path), Shapes(options).hints))]
+    if options.code or (options.code is None and trees.is_a_tree(path)):
+        if entries := trees.entries_of(path):
+            return list(map(_code, entries))
+    elif files := folders.files_in(path, options.split):
+        return _all_found(files, options)
+    which = f" of the split {options.split!r}" if options.split else ""
+    raise DataError(f"{path}: no file{which} in it can be read as data.", "Name another folder.")
+
+
+def _are_code(files: list[Path], options: DataOptions) -> bool:
+    most_are = 2 * sum(languages.is_code(file.name) for file in files) > len(files)
+    return most_are if options.code is None else options.code
+
+
+def _loose_code(files: list[Path]) -> list[Source]:
+    """Headed by its path from the working folder, if it is under that."""
+    paths, here = [Path(os.path.normpath(file.absolute())) for file in files], Path.cwd()
+    names = [p.relative_to(here).as_posix() if p.is_relative_to(here) else p.name for p in paths]
+    return list(map(_code, trees.judged(map(trees.Entry, files, names))))
+
+
+def _code(entry: trees.Entry) -> Source:
+    """One that is left out still has a row, so that it is counted and listed."""
+    if entry.left_out is None:
+        path = str(entry.path.absolute())
+        return Source(str(entry.path), path, is_optional=True, heading=entry.heading)
+    record = Record(1, Unreadable(f"left out, as {entry.left_out}", is_broken=False), 0)
+    rows = Rows(storage.digest(entry.left_out), 0, lambda: iter([record]))
+    return Source(str(entry.path), rows=rows, is_optional=True)
+
+
+def _all_found(files: list[Path], options: DataOptions) -> list[Source]:
+    """Code among documents is still code, with its path and without its secrets."""
+    code = [file for file in files if _are_code([file], options)]
+    return [*map(_found, sorted({*files} - {*code}, key=lambda f: f.parts)), *_loose_code(code)]
+
+
+def _found(file: Path) -> Source:
+    return Source(str(file), str(file.absolute()), is_optional=not folders.is_surely_data(file))
+
+
+def _mapped(source: Source, function: MapRecord, options: DataOptions) -> Source:
+    if source.prepared:
+        raise DataError(f"{source.name} is tokenised already.", "Give map_record to `prepare`.")
+    if source.heading is not None:
+        raise DataError(
+            f"{source.name} is source code.", "Leave map_record out, or add code=False."
+        )
+    found = source.read(Shapes(options).hints)
+    return replace(source, path=None, given=None, rows=objects.mapped(found, function, source.name))

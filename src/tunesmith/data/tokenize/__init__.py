@@ -1,0 +1,1 @@
+"""Tokenization: from conversations and documents to token ids and loss masks."""

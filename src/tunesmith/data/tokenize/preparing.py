@@ -1,0 +1,185 @@
+"""From sources to a token store, through a cache that is keyed by all that decides the tokens."""
+
+import copy
+import datetime
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from tunesmith import progress, storage
+from tunesmith.data import store, validation
+from tunesmith.data.readers.files import suffix_of
+from tunesmith.data.readers.records import Hints, Notice, Passage
+from tunesmith.data.sources.find import Source
+from tunesmith.data.store import Row, StoreWriter, TokenStore
+from tunesmith.data.tally import FileReport
+from tunesmith.data.tokenize import workers
+from tunesmith.data.tokenize.examples import Splitter
+from tunesmith.data.tokenize.preprocessor import Chunk, Encoding, Stretch, count_examples
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import DataError
+
+CHUNK_CHARACTERS = 2**17
+
+_CACHE_DAYS = 30
+_ROW_COST = 200  # characters that take as long as any row does
+_MEGABYTE = 10**6
+
+
+def prepare(sources: list[Source], encoding: Encoding) -> TokenStore:
+    """Every row is either in the store, or in its report with a reason."""
+    if len(sources) == 1 and sources[0].prepared:
+        tokens = copy.copy(sources[0].prepared)
+        tokens.files = _reports(sources[0])
+        return tokens
+    cache = storage.cache_folder() / "tokens"
+    with storage.explained(cache, "or point TUNESMITH_CACHE at another folder"):
+        reports = [_reports(source) for source in sources]
+        flat = [report for group in reports for report in group]
+        contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
+        contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
+        contents += [source.heading for source in sources]
+        if encoding.chat.writes_date and not encoding.options.template_date:
+            key, today = storage.digest(contents), datetime.date.today().isoformat
+            encoding = encoding.on(storage.remembered("dates", key, today))
+        folder = cache / storage.digest(encoding.fingerprint(), contents)
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            tokens = _cached(folder) or _build(folder, sources, reports, encoding)
+        _evict(cache)
+    tokens.files = [  # the same content may have moved
+        replace(
+            stored, name=r.name, path=r.path, part=r.part, label=r.label, is_optional=r.is_optional
+        )
+        for stored, r in zip(tokens.files, flat, strict=True)
+    ]
+    return tokens
+
+
+def tokenise_into(folder: Path, source: Source, encoding: Encoding) -> TokenStore:
+    """Past the cache, which would grow with a stream."""
+    return _build(folder, [source], [_reports(source)], encoding)
+
+
+def save(tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool) -> None:
+    """With the tokenizer, which a model from scratch may have nowhere else."""
+    check_free(folder, overwrite)
+    with storage.staged(folder) as partial:
+        tokens.copy_to(partial)
+        (partial / store.TOKENIZER).mkdir()
+        tokenizer.save(partial / store.TOKENIZER, tokenizer.chat_template)
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    if folder.is_file() or storage.contents(folder) - store.files_of_a_store():
+        raise DataError(
+            f"{folder} is not empty, and holds more than prepared data.",
+            "Name a new or empty folder with -o.",
+        )
+    if storage.contents(folder) and not overwrite:
+        raise DataError(
+            f"{folder} holds prepared data already.",
+            "Name another folder with -o, or replace it with --overwrite.",
+        )
+
+
+def _reports(source: Source) -> list[FileReport]:
+    if source.prepared:  # it stands on its own, whatever has become of its files
+        reports = [replace(report, path=None) for report in source.prepared.files]
+    else:
+        report = FileReport(name=source.name, path=source.path, fingerprint=source.fingerprint())
+        reports = [replace(report, is_optional=source.is_optional)]
+    return [replace(report, part=source.part, label=source.label) for report in reports]
+
+
+def _cached(folder: Path) -> TokenStore | None:
+    try:
+        tokens = TokenStore(folder)
+    except DataError:
+        return None
+    folder.touch()
+    return tokens
+
+
+def _build(
+    folder: Path, sources: list[Source], reports: list[list[FileReport]], encoding: Encoding
+) -> TokenStore:
+    done: list[FileReport] = []
+    unread: dict[int, Source] = {}  # by the number of its report
+    with storage.staged(folder) as partial:
+        with store.writing(partial) as writer:
+            for source, group in zip(sources, reports, strict=True):
+                if source.prepared:
+                    _tokenise(unread, done, encoding, writer)
+                    unread = {}
+                    for block in source.prepared.blocks():
+                        block.examples["file"] += len(done)
+                        writer.add(block)
+                else:
+                    unread[len(done)] = source
+                done += group
+            _tokenise(unread, done, encoding, writer)
+        store.write_index(partial, done, encoding.recipe)
+    return TokenStore(folder)
+
+
+def _tokenise(
+    sources: dict[int, Source], reports: list[FileReport], encoding: Encoding, writer: StoreWriter
+) -> None:
+    chunks = _chunks(sources, reports, encoding.shapes.hints)
+    total = sum(source.size for source in sources.values()) // _MEGABYTE
+    size = rows = 0
+    on_ray = any(source.rows and source.rows.on_ray for source in sources.values())
+    in_order = workers.in_order_on_ray if on_ray else workers.in_order
+    with (
+        progress.task("Tokenising, in MB", total or None) as task,
+        closing(in_order(encoding.encode_chunk, chunks)) as results,
+    ):
+        for tokens, tallies, characters in results:
+            for number, tally in tallies.items():
+                reports[number].add(tally)
+                validation.give_up_early(reports[number])
+                rows += tally.read
+            if isinstance(tokens, Stretch):
+                if tokens.is_first:
+                    splitter = Splitter(encoding.chat.tokenizer, encoding.max_length)
+                report, pieces = reports[tokens.source], splitter.add(tokens.ids, tokens.is_last)
+                row = Row(list(pieces), tokens.source, 1, group=int(report.fingerprint[:16], 16))
+                count_examples(row.examples, report)
+                tokens = store.block_of([row])
+            writer.add(tokens)
+            size += characters
+            if size // _MEGABYTE > total:  # it was compressed
+                task.total = None
+            task.advance(size // _MEGABYTE - task.done, validation.count(rows, "row"))
+
+
+def _chunks(sources: dict[int, Source], reports: list[FileReport], hints: Hints) -> Iterator[Chunk]:
+    """A passage has a chunk to itself."""
+    chunk: Chunk = []
+    size = 0
+    for number, source in sources.items():
+        for record in source.read(hints):
+            if isinstance(record, Notice):
+                reports[number].notices.append(str(record))
+                continue
+            is_passage = isinstance(record.value, Passage)
+            if chunk and (is_passage or size >= CHUNK_CHARACTERS):
+                yield chunk
+                chunk, size = [], 0
+            chunk.append((number, record))
+            size += CHUNK_CHARACTERS if is_passage else record.size + _ROW_COST
+    if chunk:
+        yield chunk
+
+
+def _evict(cache: Path) -> None:
+    """Runs hold their own tokens, so nothing depends on an entry."""
+    for entry in list(cache.iterdir()):
+        with suppress(OSError):
+            if time.time() - entry.stat().st_mtime > _CACHE_DAYS * 86400:
+                storage.remove(entry)

@@ -1,0 +1,106 @@
+"""Reaching a Ray cluster, or starting one that talks to nobody, and seeing what it has."""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from tunesmith.distributed.local import LOOPBACK
+from tunesmith.errors import ConfigError, gist
+
+_RESOURCES = {"cuda": "GPU", "xla": "TPU", "cpu": "CPU"}  # the best first
+
+
+@dataclass(frozen=True, slots=True)
+class Seats:
+    """What each worker reserves."""
+
+    device: str
+    resources: dict[str, float]
+    on_a_node: int
+    free: int  # so many workers could start now
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A connection that the program has made already is used, and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with ExitStack() as stack:
+        try:
+            if address == "local":
+                with stack.enter_context(quiet()) as for_workers:
+                    local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+                    ray.init("local", runtime_env={"env_vars": for_workers}, **local, **options)
+            else:
+                ray.init(address, **options)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise ConfigError(
+                f"No Ray cluster answers at {address}: {gist(error)}.",
+                "Run this on the cluster's head with --ray auto, or try --ray local.",
+            ) from None
+        stack.callback(ray.shutdown)
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
+    """For as long as a cluster of our own runs. Start it inside the context that this yields.
+
+    Even with its usage figures off, Ray asks three clouds' metadata addresses where it is, unless
+    its home has a cluster's config, and then posts that the figures are off. So it gets a home of
+    its own, and the inner context gives what sends its workers back to the user's.
+    """
+    changes = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or it would be looked for in either home
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
+        "RAY_worker_niceness": "0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+    }
+    with tempfile.TemporaryDirectory() as home, _environment(changes):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield _environment({"HOME": home})
+
+
+def seats(device: str, workers: int) -> Seats:
+    """A worker has one GPU, or a host's TPU chips, or an equal share of the cores."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if device == "auto":
+        present = (d for d, name in _RESOURCES.items() if any(name in node for node in nodes))
+        device = next(present, "cpu")
+    if device not in _RESOURCES:
+        raise ConfigError(f"Ray does not schedule {device} devices.", "Use --device cpu.")
+    name = _RESOURCES[device]
+    sizes = [int(node[name]) for node in nodes if name in node] or [1]  # more may be on their way
+    each = {"cuda": 1, "xla": max(sizes)}.get(device) or max(
+        (n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers),
+        default=1,
+    )
+    free = sum(int(node.get(name, 0)) // each for node in nodes)
+    return Seats(device, {name: each}, min(workers, max(sizes) // each), free)
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yields the values that it has replaced."""
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield {name: value for name, value in before.items() if value is not None}
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,201 @@
+"""`--ray`: Ray Train places the workers, and starts them again when one or its node dies."""
+
+import json
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import ray
+import torch
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from tunesmith.config import RunSettings, Settings
+from tunesmith.distributed import ray_cluster, relay
+from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
+from tunesmith.hardware import machines
+from tunesmith.hardware.devices import choose_compute
+from tunesmith.hardware.machines import Machine
+from tunesmith.hardware.world import PATIENCE, Team, backend_for
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.run_spec import from_a_sheet
+from tunesmith.training import signals
+
+log = logging.getLogger(__name__)
+
+MOST_FAILURES = 10
+
+_POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
+
+
+@contextmanager
+def hired(asked: Settings) -> Iterator["RayCrew"]:
+    with ray_cluster.connected(str(asked.ray)):
+        seats = ray_cluster.seats(asked.device, workers := asked.devices or 1)
+        if seats.free < workers:
+            problem = (
+                f"The cluster has room for {seats.free} of {workers} workers on {seats.device}."
+            )
+            if asked.ray == "local":
+                raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
+            log.warning(f"{problem} Unless it grows, the run may wait for ever.")
+        yield RayCrew(seats)
+
+
+class RayCrew:
+    def __init__(self, seats: ray_cluster.Seats) -> None:
+        self._seats = seats
+        self._machine: Machine | None = None
+
+    def elsewhere(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+        """The head need not have a GPU, so the plan is for what a task finds in a worker's seat."""
+        if self._seats.device == "xla":  # one host of a pod cannot start its chips alone
+            chips = int(self._seats.resources["TPU"]) * (asked.devices or 1)
+            return from_a_sheet("tpu-v5e")(asked.model_copy(update={"devices": chips}), stored)
+        if self._machine is None:
+            seats = self._seats
+            wanted = (seats.device, asked.precision, stored, asked.matmul)
+            survey = ray.remote(**_reserving(seats.resources))(_survey)
+            pending = survey.remote(wanted, asked.memory_bytes, seats.on_a_node)
+            if not ray.wait([pending], timeout=_SLOW_SECONDS)[0]:
+                log.info(f"Waiting for the cluster to have {seats.resources} free.")
+            found = ray.get(pending)
+            if "failure" in found:
+                raise relay.revive(*found["failure"])
+            self._machine = Machine(**found)
+        return self._machine
+
+    def run(self, folder: RunFolder, settings: RunSettings) -> None:
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        mailbox = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+        stop, listener = threading.Event(), relay.Listener()
+        with tempfile.TemporaryDirectory() as scratch, signals.deferred(stop):
+            run = folder.name if folder.is_remote else str(folder.path)
+            fitting = _in_background(self._trainer(run, settings, mailbox, scratch))
+            try:
+                while True:
+                    is_waiting = stop.is_set() and not ray.get(mailbox.has_begun.remote())
+                    is_last = fitting.done() or is_waiting
+                    for line in ray.get(mailbox.exchange.remote(stop.is_set())):
+                        listener.hear(line)
+                    if is_last:
+                        break
+                    time.sleep(_POLL_SECONDS)
+            finally:
+                listener.end_tasks()
+                ray.kill(mailbox)
+        resume = f"tunesmith resume {folder.name}"
+        if listener.verdict:
+            raise listener.verdict
+        if stop.is_set() and not folder.fetch().read_summary():
+            raise Interrupted(f"Stopped.\nGo on with: {resume}")
+        if error := fitting.exception():
+            raise TrainingError(
+                f"Ray has given up after {MOST_FAILURES} restarts. "
+                f"{next(reversed(listener.failures), gist(error))}",
+                f"Ray's logs say more. Go on from the last checkpoint with `{resume}`.",
+            )
+
+    def _trainer(self, run: str, settings: RunSettings, mailbox: Any, scratch: str) -> Any:
+        # Unless the weights are divided, those workers that are left can go on alone.
+        is_elastic = not settings.shard and settings.devices > 1 and settings.device != "xla"
+        return TorchTrainer(
+            _work,
+            train_loop_config={"run": run, "settings": settings.model_dump(), "mailbox": mailbox},
+            torch_config=TorchConfig(
+                backend_for(settings.device), timeout_s=int(PATIENCE.total_seconds())
+            ),
+            scaling_config=ScalingConfig(
+                num_workers=(1, settings.devices) if is_elastic else settings.devices,
+                use_gpu=settings.device == "cuda",
+                resources_per_worker=self._seats.resources,
+            ),
+            # Checkpoints are ours. Ray keeps only its own notes here.
+            run_config=RunConfig("tunesmith", scratch, failure_config=FailureConfig(MOST_FAILURES)),
+        )
+
+
+class _Mailbox:
+    """An actor beside the driver, which outlives the workers."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._is_over, self._starts = False, 0
+
+    def begin(self, workers: int) -> bool:
+        self._starts += 1
+        if self._starts > 1 and not self._is_over:
+            text = f"Ray has started the workers again, and there are now {workers}."
+            self.put(json.dumps({"level": logging.WARNING, "text": text}))
+        return not self._is_over
+
+    def put(self, line: str) -> None:
+        self._lines.append(line)
+        self._is_over |= bool(json.loads(line).get("failure", [""])[0])  # no restart would mend it
+
+    def exchange(self, stop: bool) -> list[str]:
+        lines, self._lines, self._is_over = self._lines, [], self._is_over or stop
+        return lines
+
+    def has_begun(self) -> bool:
+        return self._starts > 0
+
+    def is_over(self) -> bool:
+        return self._is_over
+
+
+def _work(config: dict[str, Any]) -> None:
+    team, mailbox, stop = Team.joined(), config["mailbox"], threading.Event()
+    if not team.from_leader(team.leads and ray.get(mailbox.begin.remote(team.size))):
+        return
+
+    def watch() -> None:
+        while not ray.get(mailbox.is_over.remote()):
+            time.sleep(_POLL_SECONDS)
+        stop.set()
+
+    if team.leads:
+        threading.Thread(target=watch, daemon=True).start()
+    error = relay.work(
+        config["run"], RunSettings.parse(config["settings"]), team, stop, mailbox.put.remote
+    )
+    ray.get(mailbox.is_over.remote())  # it has all that was sent before
+    if error and not isinstance(error, Interrupted):
+        raise RuntimeError(gist(error))  # or the others would wait for this one
+
+
+def _survey(wanted: tuple[Any, ...], budget: int | None, workers: int) -> dict[str, Any]:
+    try:
+        return asdict(machines.this_machine(choose_compute(*wanted), budget, workers))
+    except TunesmithError as error:
+        return {"failure": relay.describe(error)}
+
+
+def _reserving(resources: dict[str, float]) -> dict[str, Any]:
+    others = dict(resources)
+    return {
+        "num_cpus": others.pop("CPU", 0),
+        "num_gpus": others.pop("GPU", 0),
+        "resources": others,
+        "max_calls": 1,  # its process then ends, and lets go of the device
+    }
+
+
+def _in_background(trainer: Any) -> "Future[object]":
+    """In the main thread, Ray would take Ctrl-C for itself, and stop without saving."""
+    outcome: Future[object] = Future()
+
+    def fit() -> None:
+        try:
+            outcome.set_result(trainer.fit())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=fit, daemon=True).start()
+    return outcome

@@ -1,0 +1,103 @@
+"""Whether an export predicts the next token as the trained model does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tunesmith.config import Levers
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import Message
+from tunesmith.data.store import TokenStore
+from tunesmith.export.readback import fail
+from tunesmith.hardware import memory
+from tunesmith.hardware.devices import Compute
+from tunesmith.models.build import quietly
+from tunesmith.models.layers import decoder_layers
+from tunesmith.models.targets import Target
+from tunesmith.models.weights.files import WeightSource
+
+CHAT = (
+    Message("user", "What is 12 + 30?"),
+    Message("assistant", "It is 42."),
+    Message("user", "Name a river, in one word."),
+)
+# The mean divergence, in nats, past which an export is broken. Rounding gives a hundredth of it.
+LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2}
+
+_TEXT = "In the year 1871, the river froze from the old mill down to the sea, and nobody"
+_PROMPTS, _LOOKED_AT = 3, 64
+_LENGTH, _POSITIONS = 48, 8  # tokens of each prompt, and the last of them that are compared
+
+
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    runtime: str
+    format: str
+    divergence: float  # Kullback-Leibler's, in nats: the mean over the positions
+    same_choice: int  # positions at which both find the same token likeliest
+    positions: int
+
+    def __str__(self) -> str:
+        return (
+            f"In {self.runtime}, {self.format} picks the trained model's token at "
+            f"{self.same_choice} of {self.positions} positions; its probabilities are "
+            f"{self.divergence:.2g} nats away (KL)."
+        )
+
+    def required(self) -> "Agreement":
+        if not self.divergence <= LIMITS[self.format]:
+            fail(f"it is not the trained model. {str(self).rstrip('.')}")
+        return self
+
+
+def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> list[list[int]]:
+    """The shortest of a run's first examples, or else one of our own."""
+    if trained is None:
+        own = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
+        return [chat.prompt_ids(CHAT) if chats else own]
+    sequences = [trained[number][0] for number in range(min(len(trained), _LOOKED_AT))]
+    return [sequence.ids.tolist() for sequence in sorted(sequences, key=len)[:_PROMPTS]]
+
+
+def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[list[list[int]]]:
+    """For each prompt, the stretches whose next token is compared. A prompt's end is its answer."""
+    tails = [ids[:-1][-min(_LENGTH, limit or _LENGTH) :] for ids in prompts]
+    return [[ids[:end] for end in range(1, len(ids) + 1)][-_POSITIONS:] for ids in tails]
+
+
+@torch.no_grad()
+def predictions(
+    target: Target, contexts: list[list[list[int]]], weights: WeightSource | None = None
+) -> Tensor:
+    """Log-probabilities, by the model's own forward pass in fp32, one layer in memory at a time."""
+    memory.keep_freed_pages(False)
+    placement = target.place(Compute(memory.CPU, "fp32"), weights)
+    depth = len(decoder_layers(placement.model))
+    placement.apply(Levers(narrow_weights=True, stream_layers=depth), 1)
+    longest = [torch.tensor(group[-1]) for group in contexts]
+    # Padding comes last, where no token that is compared can see it.
+    ids = torch.nn.utils.rnn.pad_sequence(longest, batch_first=True)
+    with quietly():
+        logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
+    del placement  # its layers refer back to it, so only the collector frees its embeddings
+    memory.release(memory.CPU)
+    rows = [logits[n, len(context) - 1] for n, group in enumerate(contexts) for context in group]
+    return torch.stack(rows).float().log_softmax(-1)
+
+
+def compare(
+    expected: Tensor, found: Tensor | Sequence[Mapping[int, float]], runtime: str, format_: str
+) -> Agreement:
+    """Where only the likeliest tokens are `found`, all the others count as one."""
+    divergence, same = 0.0, 0
+    for ours, theirs in zip(expected.double(), found, strict=True):
+        if isinstance(theirs, Tensor):
+            ids, q = torch.arange(len(theirs)), theirs.double().exp()
+        else:
+            ids, q = torch.tensor([*theirs]), torch.tensor([*theirs.values()]).double().exp()
+        same += int(ids[q.argmax()] == ours.argmax())
+        p, q = (torch.cat([x, 1 - x.sum()[None]]).clamp(1e-6) for x in (ours[ids].exp(), q))
+        divergence += float((p * (p / q).log() - p + q).sum()) / len(expected)
+    return Agreement(runtime, format_, divergence, same, len(expected))

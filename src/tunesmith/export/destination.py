@@ -1,0 +1,85 @@
+"""An export's folder. It appears whole or not at all, and never in place of another's files."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from tunesmith import storage
+from tunesmith.errors import ExportError
+from tunesmith.export.job import Order, Origin
+from tunesmith.version import __version__
+
+FORMAT = 1
+RECORD = "tunesmith-export.json"
+CARD_MARK = "<!-- Written by tunesmith export. -->"
+FREE_SPACE = "Free some space, or name another disk with -o."
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ExportError(f"{folder} is a file.", "Name a new or empty folder with -o.")
+    present, ours = storage.contents(folder), set[str]()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        ours |= {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
+    check_names(str(folder), present, ours, overwrite)
+
+
+def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: bool) -> None:
+    if foreign := present.difference(ours):
+        raise ExportError(
+            f"{folder} holds {min(foreign)}, which no tunesmith export wrote.",
+            "Name a new or empty folder with -o.",
+        )
+    if RECORD in present and not overwrite:
+        raise ExportError(
+            f"{folder} holds an earlier export.",
+            "Name another folder with -o, or replace it with --overwrite.",
+        )
+
+
+@contextmanager
+def writing(order: Order) -> Iterator[Path]:
+    target = order.target
+    check_free(order.to, order.options.overwrite)
+    if target.adapter and order.to.resolve() == target.base.repository.folder:
+        raise ExportError(
+            f"{order.to} is the adapter's base model, which it needs as it is.",
+            "Name another folder with -o.",
+        )
+    with storage.staged(order.to) as partial:
+        yield partial
+        record: dict[str, object] = {
+            "format": FORMAT,
+            "tunesmith": __version__,
+            "base": target.base.name,
+            "revision": target.base.revision(),
+            "base_rounded_to": target.quantize,
+            "tuned_from": order.origin and asdict(order.origin),
+            "files": sorted(entry.name for entry in partial.iterdir()),
+        }
+        storage.write_json(partial / RECORD, record)
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """If it is an export of a tuned model."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return Origin(**json.loads((folder / RECORD).read_bytes())["tuned_from"])
+    return None
+
+
+def hide_paths(folder: Path) -> None:
+    """For an export that leaves this machine. A base that is a folder keeps only its name."""
+    record = json.loads((folder / RECORD).read_bytes())
+    for holder, key in [(record, "base"), (record["tuned_from"] or {}, "name")]:
+        if key in holder and Path(holder[key]).is_absolute():
+            holder[key] = Path(holder[key]).name
+    storage.write_json(folder / RECORD, record)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name)

@@ -1,0 +1,177 @@
+"""From a target to a GGUF file that has been run, with its Modelfile and its card."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from tunesmith import storage
+from tunesmith.data.formats.content import Message
+from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.errors import ExportError
+from tunesmith.export import agreement, destination, merging
+from tunesmith.export.agreement import Agreement
+from tunesmith.export.gguf import families, files, llama_cpp, ollama, tensors, vocabulary
+from tunesmith.export.gguf.families import Family
+from tunesmith.export.gguf.vocabulary import Vocabulary
+from tunesmith.export.job import Order
+from tunesmith.export.readback import fail
+from tunesmith.models.build import build_skeleton
+
+log = logging.getLogger(__name__)
+
+_FILE_TYPES = {
+    "fp32": gguf.LlamaFileType.ALL_F32,
+    "fp16": gguf.LlamaFileType.MOSTLY_F16,
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+_COSTLY, _RUINED = 0.1, 3.0  # nats
+_CONTEXT = 256
+
+
+def write_gguf(order: Order) -> None:
+    target, options = order.target, order.options
+    family, words = families.family_of(target.base), vocabulary.vocabulary_of(order.metadata)
+    later = None if options.quantize in (None, "q8_0") else options.quantize
+    first: str = "fp16" if options.dtype == "auto" else options.dtype
+    first = "q8_0" if options.quantize == "q8_0" else first
+    if later:
+        llama_cpp.require_quantizer(later)
+    with _placing(order) as (file, modelfile, card):
+        skeleton = build_skeleton(target.base.config)
+        merges = merging.plan_merge(target, skeleton)
+        entries = tensors.entries_of(merges, skeleton, family, tensors.KINDS[first])
+        size = sum(entry.size for entry in entries) * (3 if later else 2) // 2
+        storage.require_space(file, size, "The export", destination.FREE_SPACE)
+        values = _values(order, family, words, first)
+        files.write(file, family.architecture, values, family.tensors, entries)
+
+        check = _Check(order, family, words)
+        checks = check.of(file, first, files.Written(file, values, entries))
+        checks = [one.required() for one in checks]
+        if later:
+            source = file.rename(file.with_suffix(".wide"))
+            llama_cpp.quantize(source, file, later)
+            source.unlink()
+            checks += check.of_quantized(file, later)
+        modelfile.write_bytes(ollama.modelfile(file.name, order.metadata, order.system).encode())
+        card.write_bytes(order.card([file.name, modelfile.name], checks).encode())
+    log.info("\n".join([*map(str, checks), f"For Ollama, {modelfile.name} is beside it."]))
+
+
+@contextmanager
+def _placing(order: Order) -> Iterator[tuple[Path, Path, Path]]:
+    """Where to write the three files. They take their places only if the block ends well."""
+    to, overwrite = order.to, order.options.overwrite
+    plain = destination.plain_name(order.name)
+    if to.suffix.lower() != ".gguf":
+        with destination.writing(order) as folder:
+            yield folder / f"{plain}.gguf", folder / "Modelfile", folder / "README.md"
+        return
+    if to.exists() and not (to.is_file() and files.is_ours(to)):
+        raise ExportError(
+            f"{to} is there already, and no export wrote it.", "Name another with -o."
+        )
+    if to.exists() and not overwrite:
+        raise ExportError(f"{to} is an earlier export.", "Replace it with --overwrite.")
+    names = [
+        to.name,
+        _free_name(to, ["Modelfile", f"{plain}.Modelfile"], f"{ollama.HEADER}FROM ./{to.name}\n"),
+        _free_name(to, [f"{plain}.md", f"{plain}.card.md"], destination.CARD_MARK),
+    ]
+    with storage.staged_files(to.parent, names[::-1]) as folder:
+        yield folder / names[0], folder / names[1], folder / names[2]
+
+
+def _free_name(file: Path, names: list[str], mark: str) -> str:
+    """The first that is unused, or that an earlier export to this file wrote."""
+    for path in map(file.with_name, names):
+        if not path.exists() or (path.is_file() and mark.encode() in path.read_bytes()):
+            return path.name
+    raise ExportError(
+        f"{path} is there already, and is not this export's.", "Name another file with -o."
+    )
+
+
+def _values(order: Order, family: Family, words: Vocabulary, kind: str) -> dict[str, Any]:
+    # llama.cpp drops the white space after control tokens if, and only if, the name says Phi-3.
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", order.name) + " (phi3)" * words.strips_after_marks
+    values: dict[str, Any] = {
+        "general.type": "model",
+        "general.name": name,
+        "general.file_type": int(_FILE_TYPES[kind]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{family.architecture}.{key}": value for key, value in family.values.items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in words.values.items()},
+    }
+    if order.origin and order.origin.licence:
+        values["general.license"] = order.origin.licence
+    if order.metadata.chats:
+        values["tokenizer.chat_template"] = order.metadata.chat.template
+    return values
+
+
+class _Check:
+    """The trained model's predictions, made once, against those of each file."""
+
+    def __init__(self, order: Order, family: Family, words: Vocabulary) -> None:
+        self._order, self._words = order, words
+        self._context = min(_CONTEXT, int(family.values["context_length"]))
+        self._contexts = agreement.contexts_of(order.prompts, max(1, self._context - 2))
+        self._has_server = bool(shutil.which(llama_cpp.SERVER))
+        if order.options.check:
+            self._expected = agreement.predictions(order.target, self._contexts)
+
+    def of(self, file: Path, kind: str, written: files.Written) -> list[Agreement]:
+        if not self._order.options.check:
+            return []
+        if self._has_server:
+            return [self._in_llama_cpp(file, kind)]
+        log.info(f"With {llama_cpp.SERVER} on the PATH, the file would be run in llama.cpp itself.")
+        merged = replace(self._order.target, adapter=None)
+        found = agreement.predictions(merged, self._contexts, written)
+        return [agreement.compare(self._expected, found, "transformers", kind)]
+
+    def of_quantized(self, file: Path, kind: str) -> list[Agreement]:
+        if not (self._order.options.check and self._has_server):
+            log.warning(f"The {kind} file has not been run, so what quantising cost is not known.")
+            return []
+        found = self._in_llama_cpp(file, kind, checks_text=False)
+        if not found.divergence <= _RUINED:
+            raise ExportError(f"Nothing was exported. {found}", "Quantise it to more bits.")
+        if found.divergence > _COSTLY:
+            log.warning(f"{kind} changes this model's answers. Try them, or use --quantize q8_0.")
+        return [found]
+
+    def _in_llama_cpp(self, file: Path, kind: str, checks_text: bool = True) -> Agreement:
+        with llama_cpp.serving(file, self._context) as server:
+            if checks_text:
+                self._check_text(server)
+            found = [server.next_tokens(ids) for group in self._contexts for ids in group]
+        return agreement.compare(self._expected, found, "llama.cpp", kind)
+
+    def _check_text(self, server: llama_cpp.Server) -> None:
+        chat, chats = self._order.metadata.chat, self._order.metadata.chats
+        tokenizer = chat.tokenizer
+        lead = tokenizer.decode([chat.stop_id]) * self._words.lacks_first_space
+        if lead:
+            log.info("In llama.cpp, text outside a chat lacks the space that this tokenizer adds.")
+        if server.encode(lead + PROBE) != tokenizer.encode(lead + PROBE):
+            fail("llama.cpp splits text otherwise than the tokenizer does")
+        texts = [lead + tokenizer.decode(ids) for ids in self._order.prompts]
+        if any(server.encode(text) != tokenizer.encode(text) for text in texts):
+            fail("llama.cpp splits a training example otherwise than training did")
+        system = [Message("system", self._order.system)] if self._order.system else []
+        if chat.writes_date:  # as today's, on both sides
+            chat = chat.on(date.today())
+        for turns in ([*system, *agreement.CHAT[:1]], [*system, *agreement.CHAT]) if chats else ():
+            if server.encode(server.prompt(turns), as_a_prompt=True) != chat.prompt_ids(turns):
+                fail("llama.cpp's prompt for a chat is not the one that was trained")

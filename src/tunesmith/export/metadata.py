@@ -1,0 +1,57 @@
+"""The small files beside the weights: how to tokenise, when to stop, and how positions work."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunesmith import storage
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.models.sources import ModelSource
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    base: ModelSource
+    chat: ChatFormat
+    chats: bool  # a base model that only ever saw documents gets no template
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.chat.stop_ids if self.chats else self.chat.declared_stops
+
+    def write_for_adapter(self, folder: Path) -> None:
+        self.chat.tokenizer.save(folder, self.chat.template if self.chats else None)
+        generation = self.base.repository.read_json("generation_config.json")
+        generation.pop("_from_model_config", None)  # or transformers may rebuild it from there
+        generation["eos_token_id"] = self.stop_ids
+        if generation.get("pad_token_id") is None:
+            generation["pad_token_id"] = self.stop_ids[0]
+        storage.write_json(folder / "generation_config.json", generation)
+
+    def write_for_model(self, folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+        self.write_for_adapter(folder)
+        storage.write_json(folder / "config.json", _portable(config, dtype))
+
+
+def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """With the keys that transformers 4 reads. Without them it takes defaults, and says nothing."""
+    name = str(dtype).removeprefix("torch.")
+    config = config | {"dtype": name, "torch_dtype": name}
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = _portable(text, dtype)
+    rope = config.get("rope_parameters") or {}
+    if "full_attention" in rope:  # Gemma 3 has one for each kind of layer
+        if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            config["rope_local_base_freq"] = local
+        rope = rope["full_attention"] or {}
+    if "rope_theta" not in rope:
+        return config
+
+    lifted = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaling = {key: value for key, value in rope.items() if key not in lifted}
+    if config.get("model_type") == "phi3" and "short_factor" in rope:  # it takes these three alone
+        scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    is_scaled = rope.get("rope_type", "default") != "default"
+    return config | lifted | ({"rope_scaling": scaling} if is_scaled else {})

@@ -1,0 +1,87 @@
+"""Reading an export as its user will, before it is called finished."""
+
+import logging
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import transformers
+
+from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.errors import ExportError, ModelError
+from tunesmith.export.merging import Merge
+from tunesmith.export.metadata import Metadata
+from tunesmith.models.adapters.lora import Adapter, read_adapter
+from tunesmith.models.build import build_skeleton, quietly
+from tunesmith.models.sources import Repository, open_model
+from tunesmith.models.weights.files import WeightFiles
+
+log = logging.getLogger(__name__)
+
+
+def check_model(
+    folder: Path,
+    merges: list[Merge],
+    dtype: torch.dtype | None,
+    metadata: Metadata,
+    prompts: list[list[int]],
+) -> None:
+    try:
+        written = open_model(Repository("the export", folder))
+        found = WeightFiles(written, build_skeleton(written.config)).tensors
+    except ModelError as error:
+        fail(error.problem.rstrip("."))
+    meant = {(m.stored.key, m.stored.shape, m.stored.cast(dtype)) for m in merges}
+    if wrong := meant ^ {(tensor.key, tensor.shape, tensor.dtype) for tensor in found}:
+        fail(f"{min(key for key, *_ in wrong)} is missing, or has the wrong shape or type")
+    for tensor in found:
+        values = tensor.mapped()
+        if (
+            values.is_floating_point()
+            and values.numel()
+            and not torch.stack(values.aminmax()).isfinite().all()
+        ):
+            raise ExportError(
+                f"{tensor.key} is not finite in {tensor.dtype}, so nothing was exported.",
+                "Use --dtype fp32. If that fails too, the training diverged.",
+            )
+    _check_text(folder, metadata, prompts)
+
+
+def check_adapter(
+    folder: Path, adapter: Adapter, metadata: Metadata, prompts: list[list[int]]
+) -> None:
+    try:
+        written = read_adapter(Repository("the export", folder)).branches
+    except ModelError as error:
+        fail(error.problem.rstrip("."))
+    for name, branch in adapter.branches.items():
+        twin = written.get(name)
+        if not (twin and twin.a.equal(branch.a) and twin.b.equal(branch.b)):
+            fail(f"the tensors for {name} differ from the trained ones, or are not finite")
+    _check_text(folder, metadata, prompts)
+
+
+def _check_text(folder: Path, metadata: Metadata, prompts: list[list[int]]) -> None:
+    with quietly():
+        stock = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+    if stops != metadata.stop_ids:
+        fail("it does not list the stop tokens")
+    if metadata.chats and stock.chat_template != metadata.chat.template.replace("\r\n", "\n"):
+        fail("it does not hold the chat template")
+    ours = metadata.chat.tokenizer
+    texts = [PROBE, *map(ours.decode, prompts)]
+    if any(stock.encode(text, add_special_tokens=False) != ours.encode(text) for text in texts):
+        log.warning(
+            f"AutoTokenizer rebuilds this family's tokenizer as {type(stock).__name__}, which "
+            "splits some text otherwise than tokenizer.json and training do. Load it with "
+            "PreTrainedTokenizerFast.from_pretrained."
+        )
+
+
+def fail(reason: str) -> NoReturn:
+    raise ExportError(
+        f"The export did not read back whole, so it was not kept: {reason}.",
+        "Check the disk, and export again. For GGUF, also upgrade llama.cpp.",
+    ) from None

@@ -1,0 +1,59 @@
+"""From a target to what PEFT, transformers or llama.cpp loads."""
+
+import logging
+from collections import Counter
+
+from tunesmith import extras, storage
+from tunesmith.errors import ExportError
+from tunesmith.export import agreement, destination, merging, readback
+from tunesmith.export.job import Order
+from tunesmith.hardware.devices import DTYPES
+from tunesmith.models.build import build_skeleton
+from tunesmith.models.targets import find_target
+
+log = logging.getLogger(__name__)
+
+
+def write_adapter(order: Order) -> None:
+    """Its tensors are compared bit for bit, so there is no need to run it."""
+    base, adapter = order.target.base, order.target.adapter
+    if adapter is None:
+        raise ExportError(f"{base.name} is a whole model, with no adapter.", "Export it --to hf.")
+    adapter.check_fits(build_skeleton(base.config))
+    with destination.writing(order) as folder:
+        adapter.save(folder)
+        order.metadata.write_for_adapter(folder)
+        readback.check_adapter(folder, adapter, order.metadata, order.prompts)
+        (folder / "README.md").write_bytes(order.card([], []).encode())
+
+
+def write_model(order: Order) -> None:
+    target, metadata, checks = order.target, order.metadata, []
+    with destination.writing(order) as folder:
+        merges = merging.plan_merge(target, build_skeleton(target.base.config))
+        dtype = DTYPES.get(order.options.dtype) or merging.dtype_that_keeps_the_tune(merges)
+        size = sum(merge.stored.size(dtype) for merge in merges)
+        storage.require_space(order.to, size, "The export", destination.FREE_SPACE)
+        types = Counter(m.stored.cast(dtype) for m in merges if m.stored.dtype.is_floating_point)
+        ((usual, _),) = types.most_common(1)
+
+        merging.write_merged(merges, folder, dtype)
+        metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
+        readback.check_model(folder, merges, dtype, metadata, order.prompts)
+        if order.options.check:
+            contexts = agreement.contexts_of(order.prompts, target.base.context)
+            both = [agreement.predictions(t, contexts) for t in (target, find_target(str(folder)))]
+            name = next((name for name, one in DTYPES.items() if one == usual), "fp32")
+            checks.append(agreement.compare(both[0], both[1], "transformers", name).required())
+            log.info(str(checks[0]))
+        (folder / "README.md").write_bytes(order.card([], checks).encode())
+
+
+def write_gguf(order: Order) -> None:
+    extras.require("gguf", "gguf", "--to gguf")
+    from tunesmith.export.gguf import writer
+
+    writer.write_gguf(order)
+
+
+WRITERS = {"adapter": write_adapter, "hf": write_model, "gguf": write_gguf}

@@ -1,0 +1,1 @@
+"""Running a model without training it: generation, batched generation and log-probabilities."""

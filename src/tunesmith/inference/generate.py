@@ -1,0 +1,133 @@
+"""Writing a reply, with the prompt that training used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import transformers
+
+from tunesmith.config import ReplyOptions
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import BrokenRowError, Conversation
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import DataError
+from tunesmith.hardware.devices import Compute
+from tunesmith.models.build import quietly
+
+OnText = Callable[[str], object]
+
+
+class Reply(str):
+    """The text, which also knows whether the model ended its own turn."""
+
+    stopped: bool
+
+    def __new__(cls, text: str, stopped: bool = False) -> Self:
+        reply = super().__new__(cls, text)
+        reply.stopped = stopped
+        return reply
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+
+def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
+    """Messages go through the template, and text is there to be continued."""
+    tokenizer = chat.tokenizer
+    if isinstance(prompt, str):
+        ids = [*tokenizer.start_ids, *tokenizer.encode(tokenizer.escape(prompt))]
+    else:
+        try:
+            ids = chat.prompt_ids(prompt.messages, prompt.tools)
+        except BrokenRowError as error:
+            raise DataError(f"The prompt cannot be used: {error}.", "Change its turns.") from None
+    if context and len(ids) >= context:
+        raise DataError(
+            f"The prompt has {len(ids):,} tokens, and the model has room for {context:,} in all.",
+            "Shorten it, or in a chat, start again with /clear.",
+        )
+    return ids or [tokenizer.end_id]
+
+
+@torch.no_grad()
+def write(
+    model: Any,
+    compute: Compute,
+    tokenizer: Tokenizer,
+    ids: list[int],
+    stops: list[int],
+    options: ReplyOptions,
+    on_text: OnText | None = None,
+    until: Sequence[str] = (),
+) -> Reply:
+    """It also ends once it has written any text of `until`."""
+    sampling = {"do_sample": True, "temperature": options.temperature, "top_p": options.top_p}
+    # In place of the model's own, whose penalties and sampling nobody asked for.
+    model.generation_config = transformers.GenerationConfig(
+        max_new_tokens=options.max_new_tokens,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        use_cache=True,
+        **({"top_k": 0, **sampling} if options.temperature else {}),
+    )
+    text = Text(tokenizer, ids, stops, on_text)
+    inputs = torch.tensor([ids], device=compute.device)
+    seeded = options.seed is not None
+    accelerators = [] if compute.device.type == "cpu" else [compute.device]
+    own_randomness = torch.random.fork_rng(
+        accelerators, enabled=seeded, device_type=compute.device.type
+    )
+    with quietly(), own_randomness, compute.autocast():
+        if seeded:
+            torch.manual_seed(options.seed)
+        model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            streamer=text,
+            stopping_criteria=[lambda *_, **__: text.holds(until)],
+        )
+    return Reply(text.written, text.stopped)
+
+
+class Text:
+    """A streamer for `generate`, which hands on whole characters only."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        stops: list[int],
+        on_text: OnText | None = None,
+    ) -> None:
+        self.written, self.stopped = "", False
+        self._decode, self._stops, self._on_text = tokenizer.decode, stops, on_text
+        # Decoded alone, a reply can lose its leading space, so keep some of the prompt in front.
+        self._ids = prompt[-4:]
+        self._skip = len(self._decode(self._ids))
+        self._seen_prompt = False
+
+    def put(self, ids: torch.Tensor) -> None:
+        if not self._seen_prompt:
+            self._seen_prompt = True
+            return
+        for id_ in ids.flatten().tolist():
+            self.add(id_)
+
+    def add(self, id_: int) -> None:
+        self.stopped = self.stopped or id_ in self._stops
+        if not self.stopped:
+            self._ids.append(id_)
+            self._show(self._decode(self._ids).rstrip("\N{REPLACEMENT CHARACTER}"))
+
+    def holds(self, texts: Sequence[str]) -> bool:
+        return any(text in self.written for text in texts)
+
+    def end(self) -> None:
+        self._show(self._decode(self._ids))
+
+    def _show(self, decoded: str) -> None:
+        if new := decoded[self._skip + len(self.written) :]:
+            self.written += new
+            if self._on_text:
+                self._on_text(new)

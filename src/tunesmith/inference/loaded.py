@@ -1,0 +1,94 @@
+"""A model in use, with its weights wherever the plan for each call wants them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from torch import nn
+
+from tunesmith.config import DeviceOptions, Levers
+from tunesmith.data.batching.packing import Packer
+from tunesmith.errors import ConfigError, FitError
+from tunesmith.hardware import machines, memory
+from tunesmith.hardware.devices import choose_compute
+from tunesmith.memory import model_shape, workload
+from tunesmith.memory.estimate import Job
+from tunesmith.memory.plan import make_plan
+from tunesmith.memory.workload import Workload
+from tunesmith.models.forward.paths import Path, TunedPath, rope_thresholds
+from tunesmith.models.forward.probe import choose_path
+from tunesmith.models.targets import Target
+from tunesmith.models.weights.placement import Placement
+
+
+class Loaded:
+    def __init__(self, target: Target, options: DeviceOptions) -> None:
+        if options.device == "xla":
+            raise ConfigError("XLA is only for training.", "Use another --device.")
+        base, self._target = target.base, target
+        self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
+        self._path = choose_path(base.config, self.compute, "auto")
+        self.placement: Placement | None = None  # made once a plan fits, since it downloads
+        self._job = Job(
+            model_shape.measure(base),
+            Workload(1, 1),
+            machines.this_machine(self.compute, options.memory_bytes),
+            "inference",
+            tuned=self._path is TunedPath,
+            quantize=target.quantize,
+        )
+        thresholds = rope_thresholds(base.text_config)
+        self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
+
+    @contextmanager
+    def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
+        with self._placed(workload.of_generation(prompt, new)) as (model, _):
+            yield model
+
+    def for_evaluation(
+        self, longest: int, tokens: int
+    ) -> AbstractContextManager[tuple[Path, Packer]]:
+        return self._on_path(workload.of_evaluation(longest, tokens, self._packer))
+
+    @contextmanager
+    def for_batches(self, prompt: int, new: int, count: int) -> Iterator[tuple[Path, Packer, int]]:
+        """As many rows as fit, but not so many that a model which was resident must stream."""
+
+        def streamed(rows: int) -> float:
+            work = workload.of_batches(prompt, new, rows, self._packer)
+            plan = make_plan(replace(self._job, workload=work), {})
+            return plan.levers.stream_layers if plan.fits else math.inf
+
+        most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
+        rows, least = min(count, most), streamed(1)
+        while rows > 1 and streamed(rows) > (least and self._job.anatomy.depth):
+            rows //= 2
+        work = workload.of_batches(prompt, new, rows, self._packer)
+        with self._on_path(work) as (path, packer):
+            yield path, packer, work.cached_tokens
+
+    @contextmanager
+    def _on_path(self, work: Workload) -> Iterator[tuple[Path, Packer]]:
+        with self._placed(work) as (model, levers):
+            path = self._path(model, self.compute)
+            try:
+                yield path, self._packer.limited_to(levers.pack_tokens)
+            finally:
+                path.release()
+
+    @contextmanager
+    def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, Levers]]:
+        plan = make_plan(replace(self._job, workload=work), {})
+        plan.require_fit()
+        try:
+            memory.keep_freed_pages(False)
+            self.placement = self.placement or self._target.place(self.compute)
+            self.placement.apply(plan.levers, work.fullest)
+            memory.keep_freed_pages(plan.keep_pages)
+            yield self.placement.model, plan.levers
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            remedy = "Close other programs, or say with --memory how much is really free."
+            raise FitError(f"{self._target.base.name} ran out of memory.", remedy) from error

@@ -1,0 +1,38 @@
+"""How likely a model finds given continuations, through the packed path."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from tunesmith import progress
+from tunesmith.inference.engine import Engine
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+
+
+def score(
+    engine: Engine, sequences: Sequence[TokenSequence], between: Callable[[], None] = lambda: None
+) -> list[tuple[float, bool]]:
+    """For each, the log-probability of its trained tokens, and whether greedy decoding gives them.
+
+    The choices of one question share its tokens, which are computed once.
+    """
+    found = {id(sequence): (0.0, True) for sequence in sequences}
+    scored = [sequence for sequence in sequences if sequence.trained.any()]
+    longest, tokens = max(map(len, scored), default=1), sum(map(len, scored))
+    with (
+        engine.for_evaluation(longest, max(tokens, 1)) as (path, packer),
+        progress.task("Scoring", len(scored)) as task,
+    ):
+        for group in replace(packer, longest=0).group(scored):
+            between()
+            pack = Pack.of(group, longest=0)
+            log_probs, likeliest = (x.cpu() for x in path.scores(pack.to(path.compute.device)))
+            sums = torch.bincount(pack.owners, log_probs.double(), len(group))
+            misses = torch.bincount(pack.owners[likeliest != pack.labels], minlength=len(group))
+            found |= zip(
+                map(id, group), zip(sums.tolist(), (misses == 0).tolist(), strict=True), strict=True
+            )
+            task.advance(len(group))
+    return [found[id(sequence)] for sequence in sequences]

@@ -1,0 +1,1 @@
+"""Planning memory: the estimate, and the search for the fastest options that fit."""

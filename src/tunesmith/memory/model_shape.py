@@ -1,0 +1,108 @@
+"""A model's sizes, counted on a skeleton that is built from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from tunesmith.models import layers
+from tunesmith.models.adapters.lora import choose_layers
+from tunesmith.models.build import build_skeleton
+from tunesmith.models.sources import ModelSource
+
+_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
+_SPELLED_OUT = {"gelu_new", "gelu_fast", "quick_gelu"}  # activations made of several operations
+
+
+@dataclass(frozen=True, slots=True)
+class Anatomy:
+    """Counts of values. Those of a layer are the mean over the layers."""
+
+    parameters: int
+    depth: int
+    stored_bytes: int  # of one value in the files
+    largest: int  # parameter
+    largest_linear: int
+    head: int
+    vocabulary: int
+    tables: int  # the embeddings and the head, where they can be held narrow
+    linears: float  # a layer's weights in linear layers
+    experts: float  # its other matrices
+    active: float  # those of both that one token meets
+
+    width: int
+    heads: int
+    query_width: int
+    key_width: int
+    inner: float  # of the MLPs that one token goes through
+    routed: int  # experts that one token goes through
+    inner_copies: int  # tensors of that width that the activation keeps for the backward pass
+    normed: float  # values of a token that a layer's norms take
+    has_rms_norm: bool
+    fuses_norms: bool  # on the tuned path, in fp32
+    linear_inputs: float  # the sum of the input widths of a layer's linear layers
+    adapted_inputs: float  # the same for those that LoRA adapts
+    adapter: int  # LoRA's parameters, at rank 1
+    window: int | None
+    score_copies: int  # where attention cannot be fused, tensors of scores that it keeps
+
+
+def measure(source: ModelSource, targets: list[str] | None = None) -> Anatomy:
+    model: Any = build_skeleton(source.config)
+    config, stack = source.text_config, layers.decoder_layers(model)
+    depth, width = len(stack), model.get_input_embeddings().embedding_dim
+    inside = {module for layer in stack for module in layer.modules()}
+
+    def size(name: str, default: int) -> int:
+        value = getattr(config, name, None)
+        return value if isinstance(value, int) and value > 0 else default
+
+    shapes = {m: layers.shape_of(m) for m in layers.linear_layers(model).values() if m in inside}
+    adapted = [layers.shape_of(module) for module in choose_layers(model, targets).values()]
+    linears = sum(outputs * inputs for outputs, inputs in shapes.values())
+    matrices = [p for layer in stack for p in layer.parameters() if p.ndim > 1]
+    routed = size("num_experts_per_tok", 0)
+    chosen = sum(p[0].numel() * routed for p in matrices if p.ndim == 3)
+
+    heads = size("num_attention_heads", 1)
+    head_width = size("head_dim", width // heads)
+    query, key = heads * head_width, size("num_key_value_heads", heads) * head_width
+    attending = 2 * width * (query + key) * depth
+    activation = next((getattr(config, n) for n in _ACTIVATION_KEYS if hasattr(config, n)), "")
+    gated = bool(routed) or any("gate" in name for name, _ in stack[-1].named_parameters())
+    norms = [
+        (n, m) for layer in stack for n, m in layer.named_modules() if "Norm" in type(m).__name__
+    ]
+    softcaps = getattr(config, "attn_logit_softcapping", None)
+    by_head = {"q_norm": query, "k_norm": key}
+    widenable = {model.get_parameter(name) for name in layers.widenable_weights(model)}
+
+    return Anatomy(
+        parameters=sum(p.numel() for p in model.parameters()),
+        depth=depth,
+        stored_bytes=source.stored_dtype.itemsize if source.stored_dtype else 4,
+        largest=max(p.numel() for p in model.parameters()),
+        largest_linear=max((outputs * inputs for outputs, inputs in shapes.values()), default=0),
+        head=width * config.vocab_size,
+        vocabulary=config.vocab_size,
+        tables=sum(p.numel() for p in widenable - set(matrices)),
+        linears=linears / depth,
+        experts=(sum(p.numel() for p in matrices) - linears) / depth,
+        active=(linears + chosen) / depth,
+        width=width,
+        heads=heads,
+        query_width=query,
+        key_width=key,
+        inner=max(width, (linears + chosen - attending) / depth / width / (3 if gated else 2)),
+        routed=routed,
+        inner_copies=(4 if activation in _SPELLED_OUT or hasattr(config, "swiglu_limit") else 1)
+        + 2 * gated,
+        normed=sum(by_head.get(name.rpartition(".")[2], width) for name, _ in norms) / depth,
+        fuses_norms=all(hasattr(module, "variance_epsilon") for _, module in norms),
+        has_rms_norm=not any(isinstance(module, nn.LayerNorm) for _, module in norms),
+        linear_inputs=sum(inputs for _, inputs in shapes.values()) / depth,
+        adapted_inputs=sum(inputs for _, inputs in adapted) / depth,
+        adapter=sum(outputs + inputs for outputs, inputs in adapted),
+        window=size("sliding_window", 0) or None,
+        score_copies=2 if softcaps else int(any(hasattr(module, "sinks") for module in inside)),
+    )

@@ -1,0 +1,176 @@
+"""The Plan: what a job will need, whether that fits, and what would help."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from tunesmith.config import Levers
+from tunesmith.errors import FitError
+from tunesmith.hardware.machines import GIB
+from tunesmith.memory import estimate, search
+from tunesmith.memory.estimate import FP32, Job, Memory
+from tunesmith.storage import format_bytes
+
+_ROOM_FOR_KEPT_PAGES = 1.25  # their gaps are harder to foresee than tensors
+_WORTH_SUGGESTING = 0.85  # of the time
+_SHORTEST = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    fits: bool
+    peak_memory_bytes: int  # on one device; on a CPU or a Mac, of a worker's whole process
+    budget_bytes: int
+    parameters: int
+    trainable_parameters: int
+    levers: Levers
+    keep_pages: bool  # glibc holds freed memory for reuse: faster, and it needs more
+    device_memory: dict[str, Memory]  # by phase
+    host_memory: dict[str, Memory]
+    host_budget_bytes: int
+    naive_memory: Memory
+    disk_bytes: dict[str, int]
+    step_seconds: float
+    steps: int | None
+    seconds: float | None
+    longest: int
+    layers: int
+    hardware: str
+    devices: int
+    precision: str
+    measured: bool  # false for hardware that is known only from its data sheet
+    suggestions: list[str]
+
+    def require_fit(self) -> None:
+        if not self.fits:
+            raise FitError(
+                f"This does not fit in {format_bytes(self.budget_bytes)} on {self.hardware}: "
+                f"at best it takes {format_bytes(self.peak_memory_bytes)}, and a plan keeps "
+                f"{search.MARGIN:.0%} to spare.",
+                "\n".join(self.suggestions),
+            )
+
+    def describe_levers(self) -> str:
+        chosen, layers = self.levers, f"of {self.layers} layers"
+        source = "host memory" if chosen.stream_from == "host" else "their files"
+        phrases = {
+            f"the weights sharded over {self.devices} workers": chosen.shard,
+            f"all weights on each of {self.devices} workers": self.devices > 1 and not chosen.shard,
+            f"packs of up to {chosen.pack_tokens:,} tokens": True,
+            "frozen weights kept in their stored type": chosen.narrow_weights,
+            f"{chosen.recompute_layers} {layers} recomputed": chosen.recompute_layers,
+            "activations offloaded": chosen.offload_activations,
+            "optimizer state on the host": chosen.offload_optimizer,
+            f"{chosen.stream_layers} {layers} streamed from {source}": chosen.stream_layers,
+        }
+        return ", ".join(phrase for phrase, used in phrases.items() if used)
+
+
+def make_plan(job: Job, pins: search.Pins, checkpoints: int = 0) -> Plan:
+    """`checkpoints` is how many can be on the disk at once."""
+    chosen, a, machine = search.choose(job, pins), job.anatomy, job.machine
+    fits, trains = search.fits(job, chosen), job.method != "inference"
+    roomy = search.peak(job, chosen, keep_pages=True) * _ROOM_FOR_KEPT_PAGES <= machine.budget
+    # FSDP's passing buffers lie between lasting gradients, and kept pages then grew by a quarter.
+    keep_pages = machine.kind == "cpu" and roomy and not chosen.shard
+
+    device = {"training": estimate.training(job, chosen, keep_pages)} if trains else {}
+    device["evaluation"] = estimate.evaluation(job, chosen)
+    host = {"training": estimate.on_host(job, chosen)} if machine.has_own_memory else {}
+    host["export"] = estimate.export(job)
+    result = job.learning * FP32
+    step, steps = estimate.step_seconds(job, chosen), job.workload.steps
+    return Plan(
+        fits=fits,
+        peak_memory_bytes=search.peak(job, chosen, keep_pages),
+        budget_bytes=machine.budget,
+        parameters=a.parameters,
+        trainable_parameters=job.learning,
+        levers=chosen,
+        keep_pages=keep_pages,
+        device_memory=device,
+        host_memory=host,
+        host_budget_bytes=machine.host_budget,
+        naive_memory=estimate.naive(job),
+        disk_bytes={
+            "model": a.parameters * a.stored_bytes,
+            "run": result + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
+            "export": result if job.method == "full" else a.parameters * a.stored_bytes,
+        },
+        step_seconds=step,
+        steps=steps,
+        seconds=steps and steps * step + estimate.evaluation_seconds(job),
+        longest=job.workload.longest,
+        layers=a.depth,
+        hardware=machine.name,
+        devices=job.workers,
+        precision=machine.precision,
+        measured=machine.measured,
+        suggestions=_to_go_faster(job, chosen) if fits else _to_fit(job, chosen, pins),
+    )
+
+
+def _inexact(job: Job) -> dict[str, Job]:
+    if job.method == "lora" and not job.quantize:
+        kinds = {"nf4": "4-bit frozen weights"}
+        kinds |= {"int8": "8-bit arithmetic"} if job.machine.int8_gain > 1 else {}
+        return {f"--quantize {k} ({what})": replace(job, quantize=k) for k, what in kinds.items()}
+    if job.method == "full" and job.optimizer == "adamw":
+        return {
+            "--optimizer adamw8bit (8-bit optimizer state)": replace(job, optimizer="adamw8bit")
+        }
+    return {}
+
+
+def _to_go_faster(job: Job, chosen: Levers) -> list[str]:
+    now, suggestions = estimate.step_seconds(job, chosen), []
+    if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
+        return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
+    for change, other in _inexact(job).items():
+        theirs = search.choose(other, {})
+        share = estimate.step_seconds(other, theirs) / now
+        if search.fits(other, theirs) and share < _WORTH_SUGGESTING:
+            suggestions.append(
+                f"{change} would take about {share:.0%} of the time, but changes the result."
+            )
+    return suggestions
+
+
+def _to_fit(job: Job, nearest: Levers, pins: search.Pins) -> list[str]:
+    """Each is enough alone. The one that changes the result least comes first."""
+    changes = []
+    if pins and _can_fit(job):
+        changes.append(f"leave {' and '.join(pins)} for the plan to choose")
+    changes += [f"use {change}" for change, other in _inexact(job).items() if _can_fit(other)]
+    half = replace(job, machine=replace(job.machine, precision="bf16"))
+    if job.size == FP32 and _can_fit(half):
+        changes.append("use --precision bf16")
+    if length := _longest_that_fits(job):
+        changes.append(f"use --max-length {length}")
+    ranks = (rank for rank in (64, 32, 16, 8, 4) if job.method == "lora" and rank < job.rank)
+    if rank := next((rank for rank in ranks if _can_fit(replace(job, rank=rank))), None):
+        changes.append(f"use --rank {rank}")
+    if job.method == "full" and _can_fit(replace(job, method="lora")):
+        changes.append("use --method lora")
+    least = math.ceil(10 * search.needed(search.peak(job, nearest)) / GIB) / 10
+    if least * GIB > job.machine.budget:
+        changes.append(f"give it {least:g} GiB (--memory {least:g}GiB), if that much is free")
+    if job.machine.has_own_memory and not changes:
+        changes.append(f"give the host {format_bytes(estimate.on_host(job, nearest).total)}")
+    return [f"{'Or' if index else 'To fit,'} {change}." for index, change in enumerate(changes)]
+
+
+def _longest_that_fits(job: Job) -> int | None:
+    def is_too_long(length: int) -> bool:
+        work = job.workload
+        held_out = min(length, work.longest_held_out)
+        shorter = replace(work, longest=length, longest_held_out=held_out, trained_share=1)
+        return not _can_fit(replace(job, workload=shorter))
+
+    lengths = range(_SHORTEST, job.workload.longest, _SHORTEST)
+    fitting = 0 if job.workload.cached_tokens else bisect_left(lengths, True, key=is_too_long)
+    return lengths[fitting - 1] if fitting else None
+
+
+def _can_fit(job: Job) -> bool:
+    return search.fits(job, search.choose(job, {}))

@@ -1,0 +1,91 @@
+"""What the data asks of the model: how long its sequences and how full its packs will be."""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.batching.packing import Batches, Packer, weight_of
+from tunesmith.hardware.world import Team
+
+# Past the first a matmul is no faster, and a pack grows to the second only to share a prefix.
+_PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
+_PACK_TOKENS["xla"] = (1024, 2048)
+_SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
+MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # replies that are written at once
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    longest: int  # sequence
+    fullest: int  # tokens in a pack that no limit on memory has cut
+    trained_share: float = 1.0  # in that pack
+    step_tokens: float = 0.0  # computed by one worker in a step, on average
+    mean_length: float = 0.0
+    mean_trained_share: float = 1.0
+    steps: int | None = None
+    longest_held_out: int = 0
+    held_out_tokens: int = 0  # over all of the run's evaluations
+    uneven: bool = False  # packs come in many sizes
+    cached_tokens: int = 0  # keys and values that generation keeps
+
+
+def packer(
+    kind: str, thresholds: tuple[int, ...], tuned: bool, budget: int | None = None
+) -> Packer:
+    enough, most = _PACK_TOKENS[kind]
+    return Packer(budget or most, thresholds, enough) if tuned else Packer(0)
+
+
+def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
+    """From the first steps. No later pack is fuller, for their fullest becomes the limit."""
+    workers = batches.packer.team.size
+    teams = [Team(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
+    shares = [replace(batches, packer=replace(batches.packer, team=team)) for team in teams]
+    packs = [p for one in shares for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
+    tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
+    sampled = min(batches.steps, _SAMPLED_STEPS)
+    longest = max(lengths) if sampled == batches.steps else batches.examples.longest
+    fullest = max(map(weight_of, packs))
+    large = [pack for pack in packs if weight_of(pack) > 0.8 * fullest]
+    return Workload(
+        longest=longest,
+        fullest=fullest,
+        trained_share=min(1, max(len(p.labels) for p in large) / fullest)
+        if longest <= fullest
+        else 1,
+        step_tokens=tokens / sampled / len(teams),
+        mean_length=sum(n * n for n in lengths) / sum(lengths),
+        mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
+        uneven=len({len(pack.ids) for pack in packs}) > 2,
+        steps=batches.steps,
+        longest_held_out=held_out.longest,
+        held_out_tokens=held_out.tokens * evaluations // workers,
+    )
+
+
+def of_length(length: int, batch_size: int, steps: int | None, unlimited: Packer) -> Workload:
+    """With no data to go by: every example is `length` tokens, and all of them are trained."""
+    in_pack = max(1, min(batch_size, (unlimited.enough or 0) // length))
+    return Workload(
+        longest=length,
+        fullest=in_pack * length,
+        step_tokens=batch_size * length,
+        mean_length=length,
+        steps=steps,
+        longest_held_out=length,
+    )
+
+
+def of_evaluation(longest: int, tokens: int, unlimited: Packer) -> Workload:
+    fullest = max(longest, min(tokens, unlimited.budget))
+    return Workload(longest, fullest, step_tokens=tokens, uneven=True)
+
+
+def of_generation(prompt: int, new: int) -> Workload:
+    return Workload(prompt, prompt, 1 / prompt, step_tokens=prompt, cached_tokens=prompt + new)
+
+
+def of_batches(prompt: int, new: int, rows: int, unlimited: Packer) -> Workload:
+    work = of_evaluation(prompt, rows * prompt, unlimited)
+    share = min(1, rows / work.fullest)
+    return replace(work, trained_share=share, cached_tokens=rows * (prompt + new))

@@ -1,0 +1,144 @@
+"""Proof that the tuned path computes what stock transformers does, for this model and device."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from tunesmith import storage
+from tunesmith.errors import ModelError, gist
+from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.matmul import identify
+from tunesmith.hardware.memory import CPU, is_out_of_memory
+from tunesmith.models.build import build_model, build_skeleton
+from tunesmith.models.forward import tiny_config
+from tunesmith.models.forward.paths import Path, PlainPath, TunedPath
+from tunesmith.models.forward.xla import GridPath
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+from tunesmith.version import __version__
+
+log = logging.getLogger(__name__)
+
+# The gradient's relative error. In fp32 a leak or a wrong window gives 0.01 or more.
+_TOLERANCE = {"fp32": 1e-4, "bf16": 0.25, "fp16": 0.1}
+_MOST_PARAMETERS = 30_000_000
+_ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def choose_path(config: transformers.PreTrainedConfig, compute: Compute, asked: str) -> type[Path]:
+    if asked == "plain":
+        return PlainPath
+    is_compiled = compute.device.type == "xla"
+    versions = (__version__, transformers.__version__, identify(compute.device))
+    key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""})
+    if objection := storage.remembered("probes", key, lambda: find_objection(config, compute)):
+        if is_compiled:
+            raise ModelError(
+                f"This {config.model_type} model cannot be trained through XLA: {objection}.",
+                "Use another --device.",
+            )
+        log.warning(
+            f"This {config.model_type} model takes the plain path, one example at a time, "
+            f"which is exact but slower: {objection}."
+        )
+        return PlainPath
+    return GridPath if is_compiled else TunedPath
+
+
+def find_objection(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
+    """Why the tuned path cannot be trusted here, or None if it can."""
+    kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    if others := sorted(set(kinds) - _ATTENTION_ONLY):
+        return f"it is a hybrid, and its {others[0]} layers would carry state between examples"
+    if compute.device.type == "xla" and getattr(config, "num_experts_per_tok", None):
+        return "its experts get another number of tokens in each pass"
+    try:
+        tiny = tiny_config.shrink(config)
+        if sum(p.numel() for p in build_skeleton(tiny).parameters()) > _MOST_PARAMETERS:
+            return "its config cannot be made small enough to test"
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), _without_tf32():
+            return _compare(tiny, compute)
+    except Exception as error:  # whatever a model's own code raises
+        if is_out_of_memory(error):
+            raise
+        return f"a small copy of it failed on the tuned path ({gist(error)})"
+
+
+def check_update(device: torch.device) -> str | None:
+    """Whether AdamW moves weights on `device` as on the CPU, which some MPS versions get wrong."""
+    results = []
+    for place in (CPU, device):
+        weight = nn.Parameter(torch.linspace(-1, 1, 96).view(8, 12).to(place))
+        optimizer = torch.optim.AdamW([weight], lr=0.1, fused=place is device)
+        for _ in range(3):
+            weight.grad = weight.detach().sin()
+            optimizer.step()
+        results.append(weight.detach().cpu())
+    return None if torch.allclose(results[0], results[1], atol=1e-4) else "AdamW's update is wrong"
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _compare(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
+    sequences = _sequences()
+    reference = Compute(CPU, "fp32")
+    expected = _gradient(PlainPath, config, reference, ([s] for s in sequences))
+    # fp32 shows any fault in the logic; half precision also runs the kernels that only it uses.
+    for trial in {Compute(compute.device, "fp32", compute.matmul): 0, compute: 0}:
+        found = _gradient(
+            GridPath if trial.device.type == "xla" else TunedPath, config, trial, [sequences]
+        )
+        error = max(float((f - e).norm() / e.norm()) for f, e in zip(found, expected, strict=True))
+        if not error <= _TOLERANCE[trial.precision]:
+            return f"in {trial.precision}, packed gradients differ from stock ones by {error:.1%}"
+    return None
+
+
+def _gradient(
+    make_path: Callable[[nn.Module, Compute], Path],
+    config: transformers.PreTrainedConfig,
+    compute: Compute,
+    packs: Iterable[list[TokenSequence]],
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the gradients of all weights as one vector."""
+    model: Any = _lively_model(config).to(compute.device)
+    model.tie_weights()  # XLA's move makes two of a tied pair
+    path = make_path(model, compute)
+    losses = [path.losses(Pack.of(sequences).to(compute.device)) for sequences in packs]
+    loss = torch.stack([part.tokens + part.balance for part in losses]).sum()
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    both = torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)]).cpu()
+    return both[0], both[1:]
+
+
+def _lively_model(config: transformers.PreTrainedConfig) -> nn.Module:
+    """Usual initial weights are so small that attention is uniform, and a fault would not show."""
+    torch.default_generator.manual_seed(0)
+    model = build_model(config, attention="eager")
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        else:
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    return model.requires_grad_(True)
+
+
+def _sequences() -> list[TokenSequence]:
+    """Longer than the window; with long and short shared prefixes, a copy and a stranger."""
+    first, second, third = np.random.default_rng(0).integers(2, tiny_config.VOCABULARY, (3, 24))
+    rows = [first, first, [*first[:16], *second[:4]], [*first[:3], *third], second[:13]]
+    return [TokenSequence(np.array(r, np.int32), np.arange(len(r)) % 5 > 0) for r in rows]

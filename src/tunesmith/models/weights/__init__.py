@@ -1,0 +1,1 @@
+"""A model's weights: reading, placing, sharding, streaming and writing them."""

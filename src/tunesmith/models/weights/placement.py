@@ -1,0 +1,221 @@
+"""Where a model's weights are held, in what form, and which layers keep their activations.
+
+A model starts as a skeleton. `Placement.apply` fills it one parameter at a time, and may be called
+again with other levers in mid-run, which is how a run recovers from running out of memory.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tunesmith import progress
+from tunesmith.config import Levers
+from tunesmith.hardware import xla
+from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.models import layers
+from tunesmith.models.build import build_skeleton, fill_buffers
+from tunesmith.models.sources import ModelSource
+from tunesmith.models.weights import sharding
+from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
+from tunesmith.models.weights.initialize import FreshWeights
+from tunesmith.models.weights.streaming import Streamer
+from tunesmith.ops.int8 import Int8
+from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.offloading import offloaded
+
+_TIE_SAMPLE = 2**16
+
+
+@dataclass(slots=True, eq=False)
+class _Slot:
+    """One parameter."""
+
+    names: list[str]  # the files have the first
+    dtype: torch.dtype
+    layer: int | None  # its decoder layer, if it is a matrix in one
+    form: str = "absent"  # or wide, narrow, nf4 or int8
+
+
+class Placement:
+    def __init__(
+        self,
+        source: ModelSource,
+        compute: Compute,
+        *,
+        learns: bool = False,
+        quantize: str | None = None,
+        weights: WeightSource | None = None,
+    ) -> None:
+        """Weights that `learn` are held in fp32. Nothing large is read until `apply`."""
+        dtype = torch.float32 if learns else compute.dtype
+        self.model: Any = build_skeleton(source.config, dtype)
+        self._files = weights or (
+            WeightFiles(source, self.model) if source.seed is None else FreshWeights(source)
+        )
+        self._compute, self._learns = compute, learns
+        self._linears = {f"{name}.weight" for name in layers.linear_layers(self.model)}
+        self._quantized = dict.fromkeys(self._linears, quantize) if quantize else {}
+        self._widenable = layers.widenable_weights(self.model)
+        self._layers = layers.decoder_layers(self.model)
+        self._slots = list(self._find_slots(dtype))
+        self._streamer = Streamer(self._files, compute.device)
+        self._levers, self._full_pack = Levers(), 1
+
+        fill_buffers(self.model, compute.device)
+        for name, buffer in self.model.named_buffers():
+            if name in self._files:
+                buffer.copy_(self._files.read(name))
+        for index, layer in enumerate(self._layers):
+            layer.forward = partial(self._run_layer, index, layer.forward)
+
+    def apply(self, levers: Levers, full_pack: int) -> None:
+        """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
+        self._levers, self._full_pack = levers, full_pack
+        self._streamer.reset(keep_on_host=levers.stream_from == "host")
+        changing = [slot for slot in self._slots if slot.form != self._form(slot)]
+        for slot in changing:  # free all before taking any
+            self._put(
+                slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
+            )
+            slot.form = "absent"
+        by_fsdp = levers.shard and self._compute.device.type != "xla"
+        if by_fsdp and changing:
+            self._shard()
+        if changing:
+            with progress.task("Loading", len(changing)) as task:
+                for slot in changing:
+                    self._load(slot, self._form(slot))
+                    task.advance()
+        if by_fsdp:
+            self.model.to(self._compute.device)  # has FSDP pad the last worker's rows now
+        for slot in self._slots:
+            if self._is_streamed(slot):
+                narrow = self._is_narrow(slot)
+                self._streamer.add(slot.layer, slot.names[0], None if narrow else slot.dtype)
+                if narrow:
+                    self._let_widen(slot)
+
+    def _shard(self) -> None:
+        """FSDP notes each parameter's module and type, so those must be settled first."""
+        for slot in self._slots:
+            narrow = self._is_narrow(slot)
+            dtype = self._files.stored_dtype(slot.names[0]) if narrow else slot.dtype
+            self._put(slot, self.model.get_parameter(slot.names[0]).to(dtype))
+            if narrow:
+                self._let_widen(slot)
+        sharding.shard(self.model, self._layers, self._compute.device)
+
+    def _form(self, slot: _Slot) -> str:
+        if slot.names[0] in self._quantized:
+            return self._quantized[slot.names[0]]
+        return (
+            "absent" if self._is_streamed(slot) else "narrow" if self._is_narrow(slot) else "wide"
+        )
+
+    def _is_streamed(self, slot: _Slot) -> bool:
+        return slot.layer is not None and slot.layer < self._levers.stream_layers
+
+    def _is_narrow(self, slot: _Slot) -> bool:
+        stored = self._files.stored_dtype(slot.names[0])
+        is_narrower = stored.itemsize < slot.dtype.itemsize
+        return self._levers.narrow_weights and is_narrower and self._widenable >= set(slot.names)
+
+    def _load(self, slot: _Slot, form: str) -> None:
+        if form == "absent":
+            return
+        stored, device = self._files.read(slot.names[0]), self._compute.device
+        if form == "nf4":
+            self._swap(slot.names[0]).quantized = Nf4.of(stored.to(device))
+        elif form == "int8":
+            layer = self._swap(slot.names[0])
+            layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
+        else:
+            dtype = stored.dtype if form == "narrow" else slot.dtype
+            like = self.model.get_parameter(slot.names[0])
+            # A copy, so the file may change; contiguous, which MPS needs to update in place.
+            rows = sharding.own_rows(stored, like).to(device, dtype, copy=True).contiguous()
+            self._put(slot, sharding.as_share(rows, like))
+            xla.divide(self.model.get_parameter(slot.names[0]))
+        if form == "narrow":
+            self._let_widen(slot)
+        slot.form = form
+
+    def _let_widen(self, slot: _Slot) -> None:
+        for name in slot.names:
+            module = self.model.get_submodule(name.removesuffix(".weight"))
+            if isinstance(module, nn.Embedding):
+                layers.widen_rows(module, slot.dtype)
+            else:
+                self._swap(name)
+
+    def _swap(self, weight: str) -> layers.Linear:
+        matmul = BACKENDS[self._compute.matmul]
+        return layers.swap_linear(self.model, weight.removesuffix(".weight"), matmul)
+
+    def _put(self, slot: _Slot, tensor: Tensor) -> None:
+        parameter = nn.Parameter(tensor, self._learns and tensor.is_floating_point())
+        for name in slot.names:
+            self._set(name, parameter)
+
+    def _set(self, name: str, parameter: nn.Parameter) -> None:
+        module, _, attribute = name.rpartition(".")
+        self.model.get_submodule(module).register_parameter(attribute, parameter)
+
+    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ahead = iter([index + 1])  # a second call is the backward pass, which goes the other way
+
+        def run(*args: Any) -> Any:
+            with self._streamed_in(index, next(ahead, index - 1)):
+                return forward(*args, **kwargs)
+
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[-2]):
+            return run(*args)
+        if hidden.device.type == "xla":
+            return xla.recomputed(run, *args)
+        with offloaded(hidden.device) if self._levers.offload_activations else nullcontext():
+            # Not reentrant: that kind cuts the gradient when, as under LoRA, the input needs none.
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
+    def _recomputed(self, tokens: int) -> int:
+        return self._levers.recomputed(len(self._layers), tokens / self._full_pack)
+
+    @contextmanager
+    def _streamed_in(self, index: int, ahead: int) -> Iterator[None]:
+        fetched = self._streamer.fetch(index, ahead)
+        absent = {name: self.model.get_parameter(name) for name in fetched}
+        for name, tensor in fetched.items():
+            self._set(name, nn.Parameter(tensor, requires_grad=False))
+        try:
+            yield
+        finally:
+            for name, parameter in absent.items():
+                self._set(name, parameter)
+
+    def _find_slots(self, dtype: torch.dtype) -> Iterator[_Slot]:
+        depth = {id(p): i for i, layer in enumerate(self._layers) for p in layer.parameters()}
+        in_fp32 = [re.compile(key) for key in self.model._get_dtype_plan(dtype)]
+        for tied in tied_names(self.model):
+            parameter = self.model.get_parameter(tied[0])
+            held = torch.float32 if any(key.search(tied[0]) for key in in_fp32) else parameter.dtype
+            streams = parameter.ndim > 1 and len(tied) == 1
+            for names in self._still_tied(tied):
+                yield _Slot(names, held, depth.get(id(parameter)) if streams else None)
+
+    def _still_tied(self, names: list[str]) -> list[list[str]]:
+        """Embeddings that are stored twice and differ are apart, whatever the config says."""
+        stored = [name for name in names if name in self._files]
+        if len(stored) == len(names) == 2:
+            first, second = (self._files.read(name).flatten()[:_TIE_SAMPLE] for name in names)
+            if not first.equal(second):
+                self.model.config.tie_word_embeddings = False
+                return [[name] for name in names]
+        return [[stored[0], *(name for name in names if name != stored[0])]]

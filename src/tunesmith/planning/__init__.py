@@ -1,1 +1,0 @@
-"""Turning every `auto` into a value before a run starts."""

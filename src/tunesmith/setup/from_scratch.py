@@ -1,0 +1,132 @@
+"""From the settings to a model with no weights yet: a folder with a config and a tokenizer."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tunesmith import storage
+from tunesmith.config import Settings
+from tunesmith.data import store
+from tunesmith.data.sources.find import Source
+from tunesmith.data.tokenize import bpe
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import ConfigError
+from tunesmith.models import architectures
+from tunesmith.models.architectures import SIZES
+from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
+from tunesmith.models.targets import Target
+from tunesmith.runs.folder import find_weights
+
+log = logging.getLogger(__name__)
+
+_ANY_SIZE = 2**31
+_ROWS_IN_STEPS_OF = 64  # a GPU multiplies such tables much faster
+
+
+def is_asked(asked: Settings) -> bool:
+    return asked.from_scratch or bool(named_size(asked)) or asked.architecture is not None
+
+
+def new_target(asked: Settings, sources: list[Source]) -> Target:
+    values, own = _architecture(asked, sources)
+    tokenizer = Tokenizer(_tokenizer(asked, sources, values, own), _ANY_SIZE)
+    rows = _rows(asked, values, tokenizer, is_its_own=_keeps_tokenizer(asked, own))
+    ids = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.end_id}
+    config = architectures.config_of(values)
+    config.get_text_config(decoder=True).update({"vocab_size": rows, "pad_token_id": None, **ids})
+
+    def write(folder: Path) -> None:
+        config.save_pretrained(folder)
+        tokenizer.save(folder, tokenizer.chat_template)
+
+    key = storage.digest(config.to_dict(), tokenizer.fingerprint(), tokenizer.chat_template)
+    return open_target(_cached("architectures", key, write), asked)
+
+
+def open_target(folder: Path, asked: Settings) -> Target:
+    repository = Repository(asked.model or "the new model", folder)
+    return Target(replace(open_model(repository), seed=asked.seed), None, repository)
+
+
+def without_tokenizer(asked: Settings) -> ModelSource:
+    """Enough for a plan, with nothing fetched or trained if the vocabulary's size is given."""
+    values, _ = _architecture(asked, [])
+    if asked.tokenizer and "vocab_size" not in (asked.architecture or {}):
+        return new_target(asked, []).base
+    config = architectures.config_of(values)
+    if asked.vocab_size:
+        config.get_text_config(decoder=True).vocab_size = asked.vocab_size
+    return ModelSource(Repository(asked.model or "the new model", Path()), config, asked.seed)
+
+
+def named_size(asked: Settings) -> dict[str, Any]:
+    """A folder of that name comes first, for it may hold the model that was trained."""
+    is_a_model = asked.model in SIZES and Path(asked.model, "config.json").exists()
+    return {} if is_a_model else SIZES.get(asked.model or "", {})
+
+
+def _architecture(asked: Settings, sources: list[Source]) -> tuple[dict[str, Any], Path | None]:
+    """Its values, and the folder of the model that they come from."""
+    if asked.tokenizer and asked.vocab_size:
+        raise ConfigError(
+            "tokenizer names one that exists, and vocab_size trains a new one.", "Leave one out."
+        )
+    base, own = named_size(asked), None
+    if base:  # it has as many positions as it is trained on
+        lengths = (s.prepared.recipe.options["max_length"] for s in sources if s.prepared)
+        length = asked.max_length or next(lengths, base["max_position_embeddings"])
+        base = base | {"max_position_embeddings": length}
+    elif asked.model:
+        repository = find_repository(find_weights(asked.model), asked.revision)
+        base, own = repository.read_json("config.json"), repository.folder
+    return architectures.changed(base, asked.architecture or {}), own
+
+
+def _keeps_tokenizer(asked: Settings, own: Path | None) -> bool:
+    return own is not None and not (asked.tokenizer or asked.vocab_size)
+
+
+def _tokenizer(
+    asked: Settings, sources: list[Source], values: dict[str, Any], own: Path | None
+) -> Path:
+    if asked.tokenizer:
+        is_its_file = asked.tokenizer.endswith("tokenizer.json")
+        name = str(Path(asked.tokenizer).absolute().parent) if is_its_file else asked.tokenizer
+        return find_repository(find_weights(name)).folder
+    if own and _keeps_tokenizer(asked, own):
+        return own
+    if prepared := next((source.prepared for source in sources if source.prepared), None):
+        return prepared.folder / store.TOKENIZER
+    size = asked.vocab_size or architectures.config_of(values).get_text_config().vocab_size
+    columns = asked.model_dump(include={"prompt_column", "answer_column", "text_column", "subset"})
+    key = storage.digest(size, columns, [source.fingerprint() for source in sources])
+    return _cached("tokenizers", key, lambda to: bpe.train_tokenizer(sources, asked, size, to))
+
+
+def _rows(asked: Settings, values: dict[str, Any], tokenizer: Tokenizer, is_its_own: bool) -> int:
+    spelled = (asked.architecture or {}).get("vocab_size") if not asked.vocab_size else None
+    if spelled and spelled < tokenizer.size:
+        raise ConfigError(
+            f"architecture: vocab_size is {spelled:,}, and the tokenizer has {tokenizer.size:,}.",
+            "Leave it out, or leave the tokenizer out to have one of that size trained.",
+        )
+    if asked.vocab_size and tokenizer.size != asked.vocab_size:
+        log.warning(f"The tokenizer has {tokenizer.size:,} tokens, not {asked.vocab_size:,}.")
+    inherited = values.get("vocab_size", 0) if is_its_own else 0
+    rounded = -(-tokenizer.size // _ROWS_IN_STEPS_OF) * _ROWS_IN_STEPS_OF
+    return int(spelled or (inherited if inherited >= tokenizer.size else rounded))
+
+
+def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
+    folder = storage.cache_folder() / kind / key
+    with storage.explained(folder.parent, "or point TUNESMITH_CACHE at another folder"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "tokenizer.json").exists():
+                with storage.staged(folder) as partial:
+                    write(partial)
+    return folder

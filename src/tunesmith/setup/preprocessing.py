@@ -1,0 +1,118 @@
+"""Joining a model to its tokenizer, to a template that it can learn, and to the data's options."""
+
+import logging
+from collections.abc import Sequence
+
+from tunesmith.config import DataOptions
+from tunesmith.data.chat import templates
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.sources.find import Source
+from tunesmith.data.store import Recipe, TokenStore
+from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import DataError, ModelError
+from tunesmith.models.sources import ModelSource
+from tunesmith.models.targets import Target
+from tunesmith.models.weights import embeddings
+from tunesmith.setup import defaults
+
+log = logging.getLogger(__name__)
+
+# Prepared data has no columns left, so only these must agree with how it was made.
+_FIXED_BY_PREPARING = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
+_FIXED_BY_PREPARING |= {"system", "fix_text"}
+
+
+def chat_format(target: Target, template: str | None = None) -> ChatFormat:
+    rows = target.base.text_config.vocab_size
+    stops = [id_ for id_ in target.base.stop_ids if 0 <= id_ < rows]
+    return ChatFormat(Tokenizer(target.tokenizer.folder, rows), stops, template)
+
+
+def encoding(
+    target: Target, chat: ChatFormat, options: DataOptions, sources: Sequence[Source] = ()
+) -> Encoding:
+    """Prepared data among the `sources` decides what the options leave open."""
+    template = templates.choose_template(options.chat_template, chat.tokenizer)
+    values = options.model_dump(include=set(DataOptions.model_fields), exclude_unset=True)
+    is_chosen = options.chat_template is not None
+    for source in sources:
+        if source.prepared:
+            recipe = source.prepared.recipe
+            check_prepared(
+                source.name, source.prepared, chat.tokenizer, template if is_chosen else None
+            )
+            values = _agreed(source.name, recipe, values)
+            if source.prepared.has_chats:
+                template, is_chosen = recipe.template, True
+    chosen = DataOptions.parse(values)
+    length = defaults.max_length(chosen.max_length, target.base)
+    if too_long := [s for s in sources if s.prepared and values["max_length"] > length]:
+        raise DataError(
+            f"{too_long[0].name} has longer sequences than this model's {length:,} positions.",
+            "Prepare it again for this model.",
+        )
+    chat = ChatFormat(chat.tokenizer, chat.declared_stops, template)
+    return Encoding(chat, length, chosen).on(chosen.template_date if chat.writes_date else None)
+
+
+def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
+    """Those of the template's control tokens that the model never learned, if it can be told."""
+    if not model.is_downloaded:
+        return ""
+    ids = embeddings.unlearned(model, chat.marker_ids, chat.stop_id)
+    return " and ".join(chat.tokenizer.decode([id_]) for id_ in ids)
+
+
+def learnable(model: ModelSource, rules: Encoding, is_fixed: bool, learns_rows: bool) -> Encoding:
+    """With markers that the model knows. It could not learn to stop on one that it does not."""
+    if rules.options.chat_template == "own" or not (names := unlearned_markers(model, rules.chat)):
+        return rules
+    problem = f"The chat template writes {names}, which {model.name} has never learned"
+    plain = ChatFormat(rules.chat.tokenizer, rules.chat.declared_stops, templates.PLAIN)
+    can_be_plain = not unlearned_markers(model, plain)
+    if can_be_plain and not is_fixed:
+        log.warning(
+            f"{problem}, so it gets the plain template. To keep its own, use --chat-template own "
+            "with --method full."
+        )
+        return Encoding(plain, rules.max_length, rules.options)
+    if not learns_rows:
+        instead = ", or use --chat-template plain" if can_be_plain else ""
+        raise ModelError(
+            f"{problem}, and LoRA leaves a token's embedding as it is.",
+            f"Train with --method full{instead}.",
+        )
+    log.info(f"{problem}. Only --method full can teach it that.")
+    return rules
+
+
+def check_prepared(
+    name: str, tokens: TokenStore, tokenizer: Tokenizer, template: str | None
+) -> None:
+    """With no `template` asked for, the one that the data was made with is taken."""
+    own, recipe = tokenizer.chat_template, tokens.recipe
+    # A run that was trained on it has the template that was used as its own.
+    suits_the_model = own in (
+        recipe.own_template,
+        recipe.template,
+        templates.START + recipe.template,
+    )
+    differs = "tokenizer" if recipe.tokenizer != tokenizer.identity else "chat template"
+    suits = template == recipe.template if template else suits_the_model
+    if differs == "tokenizer" or (not suits and tokens.has_chats):
+        raise DataError(
+            f"{name} was prepared with another {differs}.",
+            "Prepare it again, with this model and these options.",
+        )
+
+
+def _agreed(name: str, recipe: Recipe, values: dict[str, object]) -> dict[str, object]:
+    fixed = {key: value for key, value in recipe.options.items() if key in _FIXED_BY_PREPARING}
+    for key, value in fixed.items():
+        if values.get(key) not in (None, value):
+            raise DataError(
+                f"{name} was prepared with {key} {value!r}, not {values[key]!r}.",
+                f"Leave --{key.replace('_', '-')} out, or prepare the data again with it.",
+            )
+    return values | fixed

@@ -1,0 +1,99 @@
+"""Settling each setting that the user left open, so that the run can freeze it."""
+
+import os
+from pathlib import Path
+
+from tunesmith.config import RunSettings, Settings
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat import templates
+from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.errors import ConfigError
+from tunesmith.memory import model_shape
+from tunesmith.models.sources import ModelSource
+from tunesmith.setup import defaults, from_scratch
+from tunesmith.setup.run_data import RunData
+
+
+def resolve(asked: Settings, base: ModelSource, rules: Encoding, data: RunData) -> RunSettings:
+    """`asked` already says where it runs, and in which arithmetic."""
+    fraction = 0.0 if data.eval else defaults.eval_fraction(asked.eval_fraction, data.train)
+    resolved = rules.options.model_dump() | {
+        "max_length": rules.max_length,
+        "eval_fraction": fraction,
+    }
+    asked = portable(asked.model_copy(update=resolved))
+    train, held_out = data.divide(asked, rules.chat.tokenizer)
+    sized = _from_scratch if asked.from_scratch else _for_tuning
+    batch, epochs, rate = sized(asked, base, train)
+    steps = defaults.total_steps(asked.max_steps, epochs, len(train), batch)
+    if asked.eval_batches:
+        held_out = held_out.capped(asked.eval_batches * batch, asked.seed)
+    unless_asked = defaults.optimizer(asked.from_scratch) | {
+        "learning_rate": max(max(p.start, p.end) for p in asked.phases) if asked.phases else rate,
+        "eval_every": defaults.eval_every(steps, batch, train, held_out),
+    }
+    chosen = {
+        "model": asked.model if asked.from_scratch else base.name,
+        "method": asked.method,
+        "batch_size": batch,
+        "epochs": None if asked.max_steps else epochs,
+    }
+    settings = RunSettings.parse(unless_asked | asked.model_dump(exclude_none=True) | chosen)
+    if settings.final_learning_rate > settings.learning_rate:
+        raise ConfigError(
+            f"final_learning_rate is above the peak of {settings.learning_rate:g}.",
+            "Lower it, or raise --learning-rate.",
+        )
+    return settings
+
+
+def portable(asked: Settings) -> Settings:
+    """With paths that work from any folder."""
+    paths = {"tokenizer": asked.tokenizer, "task_folder": asked.task_folder}
+    paths["model"] = None if from_scratch.named_size(asked) else asked.model
+    changes: dict[str, object] = {name: _absolute(path) for name, path in paths.items() if path}
+    parts = [task.partition("=") for task in asked.tasks or ()]
+    changes["tasks"] = [
+        name + sign + (file and _absolute(file)) for name, sign, file in parts
+    ] or None
+    for name in ("questions", "other_questions"):
+        changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
+    changes["chat_template"] = templates.portable(asked.chat_template)
+    return asked.model_copy(update=changes)
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if os.path.exists(path) else name  # noqa: PTH110 (never raises)
+
+
+def _epochs(asked: Settings, train: Subset | Blocks) -> float | None:
+    return asked.max_tokens / train.tokens if asked.max_tokens else asked.epochs
+
+
+def _for_tuning(
+    asked: Settings, base: ModelSource, train: Subset | Blocks
+) -> tuple[int, float, float]:
+    """The batch, the epochs and the rate."""
+    batch = asked.batch_size or defaults.batch_size(len(train))
+    epochs = defaults.epochs(len(train), batch)
+    if isinstance(train, Subset) and train.store.is_code:
+        batch, epochs = defaults.for_code(len(train))
+    return (
+        asked.batch_size or batch,
+        _epochs(asked, train) or epochs,
+        defaults.learning_rate(asked.method, base),
+    )
+
+
+def _from_scratch(
+    asked: Settings, base: ModelSource, train: Subset | Blocks
+) -> tuple[int, float, float]:
+    sizes, tokens = model_shape.measure(base), train.tokens
+    epochs = _epochs(asked, train) or defaults.token_budget(sizes.parameters, tokens) / tokens
+    length = -(-tokens // len(train))
+    batch = asked.batch_size or defaults.scratch_batch_size(epochs * tokens, length)
+    budget = asked.max_steps * batch * length if asked.max_steps else epochs * tokens
+    in_layers = max(1, sizes.parameters - sizes.tables)
+    return batch, epochs, defaults.scratch_learning_rate(in_layers, budget)

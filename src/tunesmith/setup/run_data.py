@@ -1,0 +1,83 @@
+"""From a model and sources to the tokens that a job will use."""
+
+import logging
+from dataclasses import dataclass
+
+from tunesmith.config import DataOptions, Settings
+from tunesmith.data import validation
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Subset, mix, split
+from tunesmith.data.sources.find import Source
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.preparing import prepare
+from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import ConfigError
+from tunesmith.models.targets import Target
+from tunesmith.setup.preprocessing import chat_format, check_prepared, encoding, learnable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class RunData:
+    train: TokenStore
+    eval: TokenStore | None
+
+    @property
+    def stores(self) -> list[TokenStore]:
+        return [store for store in (self.train, self.eval) if store is not None]
+
+    def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
+        """What is trained on, and what is held out."""
+        seed = settings.seed
+        if self.eval is None:
+            train, held_out = split(self.train, settings.eval_fraction or 0, seed)
+        else:
+            train, held_out = Subset.whole(self.train), Subset.whole(self.eval)
+        if settings.eval_batches and settings.batch_size:
+            held_out = held_out.capped(settings.eval_batches * settings.batch_size, seed)
+        if settings.weights:
+            train = mix(train, settings.weights, seed)
+        return arranged(train, settings, tokenizer), held_out
+
+
+def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subset | Blocks:
+    """As a step counts them."""
+    if not (settings.from_scratch and settings.max_length):
+        return examples
+    order = settings.seed if settings.shuffle else None
+    return Blocks(examples, settings.max_length, tokenizer.start_ids, order)
+
+
+def tokens_to_train(
+    target: Target, sources: list[Source], options: DataOptions, learns_rows: bool = True
+) -> tuple[TokenStore, Encoding]:
+    """As `train` makes them, and not yet checked."""
+    rules = encoding(target, chat_format(target), options, sources)
+    tokens = prepare(sources, rules)
+    if tokens.has_chats and not target.adapter:
+        is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
+        if (other := learnable(target.base, rules, is_fixed, learns_rows)) is not rules:
+            tokens, rules = prepare(sources, other), other
+    if len(tokens) and not all(source.prepared for source in sources):
+        validation.require_columns(tokens, options)
+    if day := tokens.recipe.options["template_date"] if rules.chat.writes_date else None:
+        log.info(f"The chat template writes a date, which is fixed at {day} (--template-date).")
+    return tokens, rules.on(day)
+
+
+def tokens_to_evaluate(sources: list[Source], rules: Encoding) -> TokenStore:
+    """By the rules of the training data, for which prepared data must also have been made."""
+    for source in sources:
+        if source.prepared:
+            check_prepared(source.name, source.prepared, rules.chat.tokenizer, rules.chat.source)
+    return validation.checked(prepare(sources, rules), rules.options)
+
+
+def check_weights(weights: list[float] | None, sources: list[Source]) -> None:
+    if weights and len(weights) != (parts := sources[-1].part + 1):
+        raise ConfigError(
+            f"There are {len(weights)} weights for {parts} DATA.",
+            "Give one for each. A folder counts as one, and so does a pattern in quotes.",
+        )

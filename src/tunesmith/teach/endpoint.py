@@ -1,0 +1,156 @@
+"""A writer behind an OpenAI-compatible URL. It is the only host that a document is sent to."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import requests
+import urllib3
+
+from tunesmith import progress
+from tunesmith.errors import ConfigError, TeacherError
+from tunesmith.inference.generate import Reply
+from tunesmith.teach.writers import TOP_P, Order
+
+T = TypeVar("T")
+
+KEY = "TUNESMITH_TEACHER_KEY"
+WAITS = (1, 2, 4, 8)  # seconds before each further try
+
+_AT_ONCE = 4
+_MOST_BYTES, _LONGEST_WAIT = 2**20, 60
+_PASSING = {408, 409, 425, 429}
+_AGAIN = "What it has written so far is kept, so run the command again"
+_REMEDIES = {
+    401: f"Put its key in the environment variable {KEY}.",
+    403: f"Put its key in the environment variable {KEY}.",
+    404: "Check the URL, which usually ends in /v1, and --teacher-model.",
+}
+
+
+class _PassingError(Exception):
+    def __init__(self, problem: str, wait: float = 0) -> None:
+        super().__init__(problem)
+        self.wait = wait
+
+
+def is_a_url(teacher: str) -> bool:
+    return teacher.lower().startswith(("http://", "https://"))
+
+
+class Endpoint:
+    def __init__(self, url: str, model: str | None, timeout: float) -> None:
+        try:
+            parts = urlsplit(url)
+            is_sound = parts.hostname and parts.port != 0 and not (parts.username or parts.query)
+        except ValueError:
+            is_sound = False
+        if not is_sound:
+            raise ConfigError(
+                "--teacher is not a plain URL.",
+                f"Write it as http://127.0.0.1:8080/v1, and put any key in {KEY}.",
+            )
+        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self._url, self._timeout = f"{parts.scheme}://{parts.netloc}{path}", timeout
+        self._is_here = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        self._given_up = threading.Event()
+        self.name = model or self._only_model()
+        self.identity = [self._url, self.name]
+
+    def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
+        self._given_up.clear()
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            with progress.task(task, len(orders)) as shown:
+                numbers = {pool.submit(self._reply, order): n for n, order in enumerate(orders)}
+                for future in as_completed(numbers):
+                    yield numbers[future], future.result()
+                    shown.advance()
+        finally:
+            self._given_up.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _only_model(self) -> str:
+        names = self._ask("models", None, lambda found: [str(m["id"]) for m in found["data"]])
+        if len(names) != 1:
+            raise ConfigError(
+                f"{self._url} serves {len(names)} models: {', '.join(names[:10])}",
+                "Name one with --teacher-model.",
+            )
+        return names[0]
+
+    def _reply(self, order: Order) -> Reply:
+        def read(found: Any) -> Reply:
+            choice = found["choices"][0]
+            text = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", choice["message"]["content"])
+            whole = text.encode(errors="replace").decode()
+            return Reply(whole, choice.get("finish_reason") != "length")
+
+        body = {
+            "model": self.name,
+            "messages": [{"role": turn.role, "content": turn.content} for turn in order.prompt],
+            "max_tokens": order.tokens,
+            "temperature": order.temperature,
+            "top_p": TOP_P,
+            "seed": order.seed,
+        }
+        return self._ask("chat/completions", body, read)
+
+    def _ask(self, path: str, body: object, read: Callable[[Any], T]) -> T:
+        for wait in (*WAITS, None):
+            try:
+                return read(json.loads(self._fetch(path, body)))
+            except _PassingError as error:
+                problem, asked_for = str(error), error.wait
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                problem, asked_for = "its reply is not in OpenAI's format", 0
+            if wait is None or self._given_up.wait(max(wait, asked_for)):
+                break
+        raise TeacherError(
+            f"{self._url} failed {len(WAITS) + 1} times in a row: {problem}.",
+            f"Check the server, or raise --teacher-timeout. {_AGAIN}.",
+        )
+
+    def _fetch(self, path: str, body: Any) -> bytes:
+        """Redirects are not followed, and a server on this machine is never reached by proxy."""
+        key, deadline = os.environ.get(KEY, "").strip(), time.monotonic() + self._timeout
+        content = b""
+        try:
+            with requests.Session() as session:
+                session.trust_env = not self._is_here
+                response = session.request(
+                    "POST" if body else "GET",
+                    f"{self._url}/{path}",
+                    json=body,
+                    headers={"Authorization": f"Bearer {key}"} if key else {},
+                    timeout=self._timeout,
+                    allow_redirects=False,
+                    stream=True,
+                )
+                while block := response.raw.read1(2**16, decode_content=True):
+                    if len(content := content + block) > _MOST_BYTES:
+                        raise _PassingError("its reply is over 1 MiB")
+                    if time.monotonic() > deadline:
+                        raise requests.Timeout
+        except (requests.Timeout, urllib3.exceptions.TimeoutError):
+            raise _PassingError(f"no reply in {self._timeout:g} seconds") from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise _PassingError(f"the connection failed ({type(error).__name__})") from None
+        if (status := response.status_code) == 200:
+            return content
+        said = content.decode(errors="replace")
+        said = " ".join((said.replace(key, "...") if key else said).split())[:200]
+        if status in _PASSING or status >= 500:
+            wait = response.headers.get("Retry-After", "")
+            seconds = min(int(wait), _LONGEST_WAIT) if wait.isdecimal() else 0
+            raise _PassingError(f"it answered {status} {said}".strip(), seconds)
+        raise TeacherError(
+            f"{self._url} answered {status}. {said}".strip(),
+            _REMEDIES.get(status, "Check --teacher and --teacher-model. No redirect is followed."),
+        )

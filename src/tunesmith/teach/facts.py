@@ -1,0 +1,114 @@
+"""A document as facts: its sentences, each with what is needed to understand it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from sentencex import segment
+
+from tunesmith.data.formats.questions import words_of
+from tunesmith.teach.wording import NAME, is_content
+
+_LEANS_BACK = re.compile(r"(It|Its|They|Their|This|That|These|Those|There|The (latter|former))\b")
+_LONGEST_TITLE, _LONGEST_FACT = 10, 600  # words, and characters
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    text: str
+    subject: str
+    section: str
+    before: str  # the sentence that it leans on, if it starts with such a word as "It"
+    where: str
+
+    @property
+    def heading(self) -> str:
+        return f"{self.subject}: {self.section}" if self.section else self.subject
+
+
+def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
+    """Without a `subject`, it is the title, or else the name that the text uses most."""
+    is_plain = Path(name).suffix.lower() in (".txt", ".pdf")
+    blocks = list(_paragraphs(text) if is_plain else _blocks(text))
+    title = blocks.pop(0)[1] if len(blocks) > 1 and blocks[0][0] else ""
+    subject = subject or title or _usual_name(" ".join(b for _, b in blocks)) or Path(name).stem
+    facts: list[Fact] = []
+    section = ""
+    for is_heading, block in blocks:
+        if is_heading and len(blocks) > 1:
+            section = block
+            continue
+        before = ""
+        for sentence in filter(words_of, _sentences(block)):
+            leans_on = before if _LEANS_BACK.match(sentence) else ""
+            where = f"{name}, sentence {len(facts) + 1}"
+            facts.append(Fact(sentence, subject, section, leans_on, where))
+            before = sentence
+    return facts
+
+
+def _paragraphs(text: str) -> Iterator[tuple[bool, str]]:
+    """A first line is the title if it is short, unpunctuated, and no sentence runs on from it."""
+    first, _, rest = text.strip().partition("\n")
+    is_a_title = _is_a_heading(first.strip()) and not rest[:1].islower() and len(first) < 60
+    if is_a_title and rest:
+        yield True, first.strip("# \t")
+    for block in re.split(r"\n\s*\n|\n(?=\s*[-*\u2022] )", rest if is_a_title and rest else text):
+        if block.strip():
+            yield False, " ".join(block.split())
+
+
+def _is_a_heading(words: str) -> bool:
+    return 0 < len(words.split()) <= _LONGEST_TITLE and words[-1] not in ".,;:" and words[0] != "-"
+
+
+def _blocks(text: str) -> Iterator[tuple[bool, str]]:
+    """Whether each is a heading, and its words. A table's row is spelled out with its columns."""
+    text = re.sub(r"\A---\n(\w+:.*\n)(.*\n)*?---\n", "", text)  # front matter
+    parser = MarkdownIt("commonmark", {"html": False}).enable("table").disable("code")
+    tokens = parser.parse(re.sub(r"(?s)<!--.*?-->", "", text))
+    columns: list[str] = []
+    cells: list[str] = []
+    year = ""
+    for before, token in zip([*tokens[:1], *tokens], tokens, strict=False):
+        if token.type == "list_item_open" and len(token.info) > 2:
+            year = f"{token.info}: "  # to Markdown, "1871. Born" is the 1871st item
+        elif token.type == "table_open":
+            columns = []
+        elif token.type == "tr_close" and cells:
+            pairs = zip(columns, cells, strict=False)
+            yield False, "; ".join(f"{a}: {b}".removeprefix(": ") for a, b in pairs if b) + "."
+            cells = []
+        elif token.type == "fence" and token.content.strip():
+            yield False, token.content.strip()
+        elif token.type == "inline" and before.type in ("th_open", "td_open"):
+            (columns if before.type == "th_open" else cells).append(_plain(token))
+        elif token.type == "inline" and (words := _plain(token)):
+            yield before.type == "heading_open" and _is_a_heading(words), year + words
+            year = ""
+
+
+def _plain(inline: Token) -> str:
+    parts = (" " if t.type.endswith("break") else t.content for t in inline.children or ())
+    return " ".join("".join(parts).split())
+
+
+def _sentences(block: str) -> Iterator[str]:
+    for sentence in [block] if "\n" in block else segment("en", block):  # code stays whole
+        while len(sentence := sentence.strip()) > _LONGEST_FACT:
+            cuts = (sentence.rfind(mark, 100, _LONGEST_FACT) for mark in ("\n", "; ", ", ", " "))
+            end = next((cut + 1 for cut in cuts if cut > 0), _LONGEST_FACT)
+            yield sentence[:end].strip()
+            sentence = sentence[end:]
+        yield sentence
+
+
+def _usual_name(text: str) -> str:
+    """A person's surname counts for the whole name."""
+    names = [name for name in NAME.findall(text) if is_content(name.split()[0].lower())]
+    counts = Counter(name.split()[-1] for name in names)
+    return max(names, key=lambda n: (counts[n.split()[-1]], len(n.split()) > 1), default="")

@@ -1,0 +1,113 @@
+"""What the user called DOCS: the facts in their documents, and their own questions."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunesmith.config import DataOptions
+from tunesmith.data.code.secrets import scrub
+from tunesmith.data.formats.content import Code, Document, SkippedRowError
+from tunesmith.data.formats.questions import Question, questions_in
+from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.readers import qna, yaml_files
+from tunesmith.data.readers.files import File
+from tunesmith.data.readers.json_files import parsed
+from tunesmith.data.readers.records import Notice, Passage, Record
+from tunesmith.data.sources.find import Source
+from tunesmith.data.validation import count
+from tunesmith.errors import DataError
+from tunesmith.teach.facts import Fact, facts_in
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = 2**22
+
+_RETRIEVAL = "Teach a part of it, or look passages up at question time (retrieval) instead."
+
+
+@dataclass(slots=True)
+class Material:
+    facts: list[Fact] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+
+
+def read_material(sources: list[Source], options: DataOptions, subject: str | None) -> Material:
+    shapes, material, size = Shapes(options), Material(), 0
+    texts: dict[str, str] = {}
+    for source in _with_their_documents(sources, texts):
+        if source.prepared:
+            raise DataError(f"{source.name} holds tokens.", "Name the documents themselves.")
+        for record in source.read(shapes.hints):
+            if isinstance(record, Notice):
+                if record != qna.DOCUMENT_IS_NOT_READ:
+                    log.warning(f"{source.name}: {record}.")
+                continue
+            if (size := size + record.size) > MOST_CHARACTERS:
+                problem = f"there are over {MOST_CHARACTERS:,} characters to teach"
+                raise DataError(f"{source.name}: {problem}.", _RETRIEVAL)
+            if (text := _text_of(record, shapes)) is None:
+                try:
+                    material.questions += questions_in(record, source.name, shapes)
+                except DataError as error:
+                    if not source.is_optional:
+                        raise
+                    log.warning(f"Not taught: {error.problem}")
+            else:
+                name = source.name if record.row == 1 else f"{source.name}, row {record.row}"
+                texts[name] = texts.get(name, "") + text
+    for name, text in texts.items():
+        scrubbed = scrub(Code(name, text))
+        for finding in scrubbed.findings:
+            log.warning(f"{name}: {finding}.")
+        if not (facts := facts_in(scrubbed.text or "", name, subject)):
+            log.warning(f"{name}: it has no sentence to teach.")
+            continue
+        material.facts += facts
+        log.info(f"{name}: {count(len(facts), 'sentence')} about {facts[0].subject}.")
+    if material.questions:
+        log.info(f"{count(len(material.questions), 'question')} of your own.")
+    elif not material.facts:
+        raise DataError(
+            f"{sources[0].name}: there is nothing to teach.",
+            "Name Markdown, text or PDF files, or rows of a `question` and an `answer`.",
+        )
+    return material
+
+
+def _text_of(record: Record, shapes: Shapes) -> str | None:
+    if isinstance(record.value, Passage):
+        return record.value.text
+    try:
+        first = shapes.read(parsed(record.value))[1][0]
+    except SkippedRowError:
+        value = record.value
+        return "" if isinstance(value, dict) and value.keys() == {"text"} else None
+    return first.text if isinstance(first, Document) else None
+
+
+def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[Source]:
+    """A `qna.yaml` names its documents. If they are not at hand, it quotes parts of them."""
+    found = {source.path or source.name: source for source in sources}
+    for source in sources:
+        if not (source.path and Path(source.path).suffix.lower() in (".yaml", ".yml")):
+            continue
+        folder = Path(source.name).parent
+        for document in yaml_files.documents_in(File(source.name)):
+            patterns, quotes = qna.knowledge(document)
+            files = [f for f in sorted(folder.iterdir()) if any(map(f.match, patterns))]
+            for file in filter(_is_a_document, files):
+                found.setdefault(str(file.absolute()), Source(str(file), str(file.absolute())))
+            documents = filter(_is_a_document, map(Path, found))
+            named = [file for file in documents if any(map(file.match, patterns))]
+            if quotes and not named:
+                log.warning(
+                    f"{source.name}: its document is not beside it and is not fetched, so only "
+                    "the passages that it quotes are taught."
+                )
+                texts[source.name] = "\n\n".join(quotes)
+    return list(found.values())
+
+
+def _is_a_document(path: Path) -> bool:
+    is_hidden = path.name.startswith(".")
+    return path.suffix.lower() in (".md", ".txt", ".pdf") and not is_hidden and path.is_file()

@@ -1,0 +1,45 @@
+"""What the user is told before the weights load."""
+
+import logging
+
+import numpy as np
+
+from tunesmith import progress, storage
+from tunesmith.data import validation
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.setup.run_spec import Draft
+
+log = logging.getLogger(__name__)
+
+
+def announce(draft: Draft) -> None:
+    settings, plan, batches = draft.settings, draft.plan, draft.batches
+    examples = batches.examples
+    method: str = "from scratch" if settings.from_scratch else settings.method
+    method += f" on {settings.quantize} weights" if settings.quantize else ""
+    amount = validation.count(len(examples), "block" if settings.from_scratch else "example")
+    lines = [
+        f"Training {plan.trainable_parameters:,} weights ({method}) on the {draft.path.name} "
+        f"path: {settings.device}, {settings.precision}, {settings.matmul} matmul.",
+        f"{validation.count(batches.steps, 'step')} of {batches.batch_size} from "
+        f"{'a stream' if settings.stream else amount}, with "
+        f"{len(draft.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
+        f"Plan: {storage.format_bytes(plan.peak_memory_bytes)} of "
+        f"{storage.format_bytes(plan.budget_bytes)}, about {progress.rough(plan.seconds or 0)}, "
+        f"with {plan.describe_levers()}.",
+    ]
+    if settings.weights:
+        lines += _describe_mix(examples.source if isinstance(examples, Blocks) else examples)
+    log.info("\n".join(lines + plan.suggestions))
+
+
+def _describe_mix(examples: Subset) -> list[str]:
+    files, numbers = examples.store.column("file"), examples.numbers
+    parts = np.array([report.part for report in examples.store.files])[files[numbers]]
+    names = {report.part: report.name for report in reversed(examples.store.files)}
+    return [
+        f"{names[part]}: {np.mean(parts == part):.0%} of an epoch, with each example "
+        f"{np.sum(parts == part) / len(np.unique(numbers[parts == part])):.3g} times."
+        for part in np.unique(parts)
+    ]

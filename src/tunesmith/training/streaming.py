@@ -1,0 +1,72 @@
+"""Both ends of a stream in a run: the thread that tokenises ahead, and a worker's windows."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from tunesmith.config import DataOptions
+from tunesmith.data.batching.blocks import Blocks
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.batching.windows import Feeder, Windows
+from tunesmith.data.sources.streams import Place, Stream
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.errors import StorageError
+from tunesmith.hardware.world import Team
+from tunesmith.remote import Remote
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.run_data import arranged
+from tunesmith.setup.run_spec import Draft
+from tunesmith.training.step import State
+
+_LAST_SECONDS = 30  # for a source that has stopped answering
+
+
+@contextmanager
+def feeding(folder: RunFolder, draft: Draft, stream: Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    shelf, settings, done = _shelf(folder, draft), draft.settings, threading.Event()
+    shelf.delete(shelf.sizes())
+    options = DataOptions.parse(settings.model_dump(include=set(DataOptions.model_fields)))
+    rules = Encoding(draft.chat, settings.max_length, options).on(settings.template_date)
+    thread = threading.Thread(target=Feeder(shelf, stream, rules).run, args=(done,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(_LAST_SECONDS)
+        with suppress(StorageError):
+            shelf.delete(shelf.sizes())
+
+
+def windows_for(
+    folder: RunFolder, draft: Draft, state: State, team: Team, check: Callable[[], None]
+) -> Windows:
+    settings, held_out = draft.settings, draft.held_out
+    drawn = held_out.numbers[: 0 if draft.data.eval else None]  # from the stream itself
+    unseen = held_out.store.column("content")[drawn]
+
+    def arrange(tokens: TokenStore) -> Subset | Blocks:
+        numbers = np.flatnonzero(~np.isin(tokens.column("content"), unseen))
+        return arranged(Subset(tokens, numbers), settings, draft.chat.tokenizer)
+
+    start = Place(fingerprint=draft.data.train.files[0].fingerprint)
+    return Windows(
+        _shelf(folder, draft),
+        arrange,
+        settings.batch_size,
+        draft.batches.shuffle_seed,
+        team.leads,
+        check,
+        Place(**state.stream["place"]) if state.stream else start,
+        state.stream["taken"] if state.stream else 0,
+    )
+
+
+def _shelf(folder: RunFolder, draft: Draft) -> Remote:
+    return Remote(folder.windows(draft.settings.devices > 1 or draft.settings.ray is not None))

@@ -1,0 +1,297 @@
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pypdf
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.data.rows import meaning, read
+from tunesmith.data.readers import json_files, records
+from tunesmith.data.readers.records import Unreadable
+from tunesmith.errors import DataError
+
+ROWS = [{"question": "Où?", "answer": "Là “bas”"}, {"question": "B", "answer": "two\nlines"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+SAVED = {
+    "clean": LINES,
+    "crlf": LINES.replace("\n", "\r\n"),
+    "mark": codecs.BOM_UTF8 + LINES.encode(),
+    "joined": "".join("\ufeff" + line + "\n" for line in LINES.splitlines()),
+    "utf-16": LINES.encode("utf-16"),
+    "utf-16-be": codecs.BOM_UTF16_BE + LINES.encode("utf-16-be"),
+    "windows-1252": LINES.encode("cp1252"),
+    "blank lines": "\n \n" + LINES.replace("\n", "\n\n"),
+    "no last newline": LINES.rstrip(),
+    "commas": LINES.replace("}\n", "},\n"),
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2),
+    "array of lines": "[\n" + ",\n".join(LINES.splitlines()) + "\n]",
+    "indented objects": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "wrapped lines": '{"data": [\n' + ",\n".join(LINES.splitlines()) + "\n]}",
+    "comments": "// rows\n" + LINES + "# end\n",
+    "fence": f"```json\n{json.dumps(ROWS, indent=1)}\n```\n",
+    "last comma": json.dumps(ROWS, indent=1).replace("}\n]", "},\n]"),
+    "wrapped, with more": json.dumps({"data": ROWS, "about": {"version": [1]}}),
+    "wrapped, after more": json.dumps({"version": 1, "data": ROWS}),
+    "columns": json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]}),
+    "wrapped after a line": '{"version": 1,\n "faqs": [\n'
+    + ",\n".join(LINES.splitlines())
+    + "\n]}",
+    "by id": json.dumps({"a": ROWS[0], "b": ROWS[1]}),
+    "splits": json.dumps({"test": ROWS[:1], "train": ROWS}),
+    "wrapped": json.dumps({"data": ROWS}, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "DATA.JSON"])
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, form, name):
+    assert [record.value for record in read(tmp_path, SAVED[form], name)] == ROWS
+
+
+@pytest.mark.parametrize("name", ["data.jsonl.txt", "data.jsonl.bak", "data"])
+def test_jsonl_under_any_name_is_still_rows(tmp_path, name):
+    assert [record.value for record in read(tmp_path, LINES, name)] == ROWS
+
+
+@given(st.lists(st.text(), min_size=1, max_size=4))
+def test_any_text_survives_a_jsonl_file(tmp_path_factory, texts):
+    rows = [{"text": text + "\u2028\u2029\x85"} for text in texts]
+    content = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    assert [r.value for r in read(tmp_path_factory.mktemp("rows"), content)] == rows
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_text_file_is_one_document_with_its_white_space(tmp_path, line_end):
+    text = "def f():\n\treturn 1\n\n\n# end\n"
+    (record,) = read(tmp_path, text.replace("\n", line_end), "code.py")
+    assert meaning(record.value) == text
+
+
+@pytest.mark.parametrize("text", ["„Sehr groß“", "«\xa0café\xa0»", "café…”"])
+def test_windows_1252_that_happens_to_hold_utf8_s_pairs_is_still_read(tmp_path, text):
+    (record,) = read(tmp_path, f"é {text}".encode("cp1252"), "x.txt")
+    assert meaning(record.value) == f"é {text}"
+
+
+def test_a_split_is_taken_from_an_object_and_a_row_s_own_list_is_not(tmp_path):
+    splits = json.dumps({"train": ROWS[:1], "test": ROWS[1:]})
+    assert [record.value for record in read(tmp_path, splits, split="test")] == ROWS[1:]
+    row = {"examples": ROWS[:1], **ROWS[1]}
+    assert [record.value for record in read(tmp_path, json.dumps(row))] == [row]
+
+
+def test_an_odd_column_is_harmless_and_a_short_float_stays_short(tmp_path):
+    columns = {"question": ["Q"], "answer": pa.array([0.1], "float32")}
+    table = pa.table(columns | {"seen": pa.array([2**60], pa.timestamp("ms"))})
+    pa.parquet.write_table(table, tmp_path / "x.parquet")
+    assert meaning(read(tmp_path, None, "x.parquet")[0].value) == [("u", "Q"), ("a*", "0.1")]
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_broken_line_costs_only_itself(tmp_path, place):
+    lines = LINES.splitlines()
+    lines.insert(place, '{"question": "cut')
+    found = read(tmp_path, "\n".join(lines))
+    broken = found.pop(place)
+    assert (broken.row, type(broken.value)) == (place + 1, Unreadable)
+    assert [record.value for record in found] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ('[\n{"a": 1},\n{"a" 2}\n]', "x.json", r"x.json, line 3: not valid JSON"),
+        (LINES.encode() + b'{"text": "\xff"}', "x.jsonl", r"x.jsonl, line 3: .* not valid UTF-8"),
+        ('{"text": "Привет"}'.encode("cp1251"), "x.jsonl", "line 1: .* not valid UTF-8"),
+        (b"\x89PNG\0\0", "x.txt", "not a text file"),
+        ("[" * 100_000, "x.json", "nested too deeply"),
+        ("a,b\n1,2\n", "x.docx", "not a text file"),
+    ],
+)
+def test_an_unreadable_file_is_named_with_its_line(tmp_path, content, name, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_an_overlong_line_is_refused_but_an_array_on_one_line_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_CHARACTERS", 60)
+    with pytest.raises(DataError, match="line 3: a row that is longer than 60"):
+        read(tmp_path, LINES + json.dumps({"text": "x" * 99}))
+    assert len(read(tmp_path, json.dumps(ROWS * 9))) == 18
+
+
+@given(st.lists(st.dictionaries(st.text(max_size=4), st.text() | st.integers()), min_size=1))
+def test_an_array_is_the_same_through_a_small_window(tmp_path_factory, rows):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_files, "_BLOCK", 7)
+        patch.setattr(json_files, "_LOOKAHEAD", 14)
+        found = read(tmp_path_factory.mktemp("rows"), json.dumps(rows, indent=1), "x.json")
+    assert [record.value for record in found] == rows
+
+
+def test_a_row_that_is_nested_past_the_limit_costs_only_itself(tmp_path):
+    deep = ['{"text": "x", "id": ' + "[" * depth + "]" * depth + "}" for depth in (90, 110, 9999)]
+    found = [record.value for record in read(tmp_path, "\n".join(deep))]
+    assert found[0]["text"] == "x"
+    assert all("nested too deeply" in value.reason for value in found[1:])
+
+
+def zstd(data):
+    return b"".join(pa.compress(half, "zstd", asbytes=True) for half in (data[:9], data[9:]))
+
+
+@pytest.mark.parametrize("name", ["x.jsonl.gz", "x.jsonl"])
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress])
+def test_a_compressed_file_is_known_by_its_bytes_and_must_be_whole(tmp_path, compress, name):
+    packed = compress(LINES.encode("utf-16"))
+    assert [record.value for record in read(tmp_path, packed, name)] == ROWS
+    with pytest.raises(DataError, match="damaged or cut short"):
+        read(tmp_path, packed[:-9], name)
+
+
+def write_stream(table, path):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+@pytest.mark.parametrize("write", [pa.parquet.write_table, pa.feather.write_feather, write_stream])
+def test_columns_are_rows_again_without_each_other_s_keys(tmp_path, write):
+    rows = [{"text": "x", "tools": [{"arguments": {key: 1}}]} for key in "ab"] * 300
+    write(pa.Table.from_pylist(rows), str(tmp_path / "table"))
+    saved = (tmp_path / "table").read_bytes()
+    for content in (saved, gzip.compress(saved)):
+        assert [record.value for record in read(tmp_path, content, "x.bin")] == rows
+    with pytest.raises(DataError, match="damaged or cut short"):
+        read(tmp_path, saved[: len(saved) // 2], "x.parquet")
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, yaml.safe_dump_all, json.dumps])
+def test_yaml_holds_rows(tmp_path, dump):
+    assert [record.value for record in read(tmp_path, dump(ROWS), "x.yml")] == ROWS
+
+
+@pytest.mark.parametrize("answer", ["no", "007", "1.10", "12:30", "2026-13-45", "=", "1_000"])
+def test_yaml_s_values_keep_their_spelling(tmp_path, answer):
+    (record,) = read(tmp_path, f"- question: Q\n  answer: {answer}\n", "x.yaml")
+    assert meaning(record.value) == [("u", "Q"), ("a*", answer)]
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("- question: a\n  answer: b\n  question: c\n", "line 3: .* `question` stands twice"),
+        ("- question: a\n\tanswer: b\n", "line 2: not valid YAML"),
+        ("- !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("[" * 100_000, "line 1: not valid YAML: .*nest"),
+        ("- &a {text: *a}", "row 1: .* nested too deeply"),
+        ("text: x\n" + BOMB, "row 1: it holds over"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_yaml_is_refused_with_its_place(tmp_path, content, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, content, "x.yaml")
+
+
+def qna(tmp_path, **document):
+    found = read(tmp_path, yaml.safe_dump({"created_by": "a", **document}), "qna.yaml")
+    return [
+        f"{r.where}: {r.value.reason}" if isinstance(r.value, Unreadable) else meaning(r.value)
+        for r in found
+    ]
+
+
+def test_a_skill_s_context_is_in_its_prompt_and_knowledge_s_is_not(tmp_path):
+    pair = {"question": "Q\n", "answer": "A\n"}
+    closed, grounded = [("u", "Q"), ("a*", "A")], [("u", "C\n\nQ"), ("a*", "A")]
+    skills = [pair, pair | {"context": "C\n"}]
+    assert qna(tmp_path, version=2, seed_examples=skills) == [closed, grounded]
+    assert qna(tmp_path, version=2, seed_examples=skills, document={}) == [closed, closed]
+    knowledge = [{"context": "C", "questions_and_answers": [pair, pair]}]
+    assert qna(tmp_path, version=3, seed_examples=knowledge, document={}) == [closed, closed]
+
+
+def test_a_broken_qna_entry_is_named_with_its_missing_field(tmp_path):
+    seeds = [{"context": "C", "questions_and_answers": [{"answer": "A"}]}, {"context": "C"}]
+    assert qna(tmp_path, version=3, seed_examples=seeds, document={}) == [
+        "seed example 1, pair 1: `question` is missing or empty",
+        "seed example 2: `questions_and_answers` is missing or empty",
+    ]
+    assert qna(tmp_path, version=3) == [": `seed_examples` is missing or empty"]
+
+
+def pdf(path, *pages, password=None):
+    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+
+    def names(**entries):
+        return DictionaryObject({NameObject(f"/{key}"): v for key, v in entries.items()})
+
+    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+    writer = pypdf.PdfWriter()
+    for text in pages:
+        page, stream = writer.add_blank_page(300, 300), DecodedStreamObject()
+        stream.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode())
+        page.update(names(Resources=names(Font=names(F=font))))
+        page.replace_contents(stream)
+    if password:
+        writer.encrypt(password)
+    writer.write(path)
+    return path.read_bytes()
+
+
+def test_a_pdf_is_one_document_and_a_scan_is_named(tmp_path):
+    notices, path = [], tmp_path / "made"
+    (record,) = read(tmp_path, pdf(path, "The ferry", "", "sails."), "x.pdf", notices)
+    assert meaning(record.value) == "The ferry\n\nsails."
+    assert notices == ["pages with no text, which may be scans: 2"]
+    for content, message in [
+        (pdf(path, ""), "may be a scan"),
+        (pdf(path, "x", password="secret"), "is encrypted"),
+        (pdf(path, "x")[:200], "damaged"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            read(tmp_path, content, "x.pdf")
+
+
+def test_only_windows_1252_is_read_with_a_notice(tmp_path):
+    for form, expected in [("clean", 0), ("mark", 0), ("utf-16", 0), ("windows-1252", 1)]:
+        read(tmp_path, SAVED[form], notices=(notices := []))
+        assert ["Windows-1252" in notice for notice in notices] == [True] * expected
+
+
+def test_files_read_the_same_where_the_locale_is_ascii(tmp_path):
+    files = {"x.jsonl": LINES, "x.csv": "text\nOù 你好\n", "x.yaml": "- text: Où 你好\n"}
+    files["x.txt"] = "Où 你好\n"
+    expected = [[meaning(r.value) for r in read(tmp_path, text, n)] for n, text in files.items()]
+    script = """
+import locale, pathlib, sys
+from tests.data.rows import meaning, read
+assert sys.platform != "linux" or "utf" not in locale.getpreferredencoding().lower()
+folder = pathlib.Path(sys.argv[1])
+print(ascii([[meaning(r.value) for r in read(folder, None, name)] for name in sys.argv[2:]]))
+"""
+    found = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path, *files],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        cwd=Path(__file__).parents[3],
+        text=True,
+    )
+    assert found.strip() == ascii(expected)

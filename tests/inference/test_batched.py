@@ -1,0 +1,94 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from tests import tiny
+from tunesmith.config import DeviceOptions, ReplyOptions
+from tunesmith.inference.batched import Request, write_all
+from tunesmith.inference.loaded import Loaded
+from tunesmith.memory import workload
+from tunesmith.models.targets import find_target
+
+STOPS = list(range(4, 30))  # many, so that the rows end at different steps
+
+
+def engine_of(folder, device="cpu"):
+    options = DeviceOptions.parse({"device": device, "precision": "fp32"})
+    return Loaded(find_target(str(folder)), options), tiny.chat_of(folder).tokenizer
+
+
+def requests(common=9, **options):
+    start, *rest = np.random.default_rng(0).integers(30, 300, (9, 20)).tolist()
+    prompts = [start[:common] + own[: 1 + 2 * n] for n, own in enumerate(rest)]
+    prompts += [prompts[3], prompts[5][:-2], start[:common] or [77]]
+    return [
+        Request(ids, STOPS, ReplyOptions.parse({"max_new_tokens": 20 - n, "seed": n, **options}))
+        for n, ids in enumerate(prompts)
+    ]
+
+
+def assert_as_stock(folder, asked, device="cpu"):
+    engine, tokenizer = engine_of(folder, device)
+    model = tiny.load_stock(folder)
+    replies = write_all(engine, tokenizer, asked)
+    for request, reply in zip(asked, replies, strict=True):
+        ids = model.generate(
+            torch.tensor([request.ids]),
+            max_new_tokens=request.options.max_new_tokens,
+            eos_token_id=STOPS,
+            do_sample=False,
+        )[0].tolist()
+        stopped, tail = ids[-1] in STOPS, len(request.ids[:-4])
+        before = tokenizer.decode(request.ids[tail:])
+        assert reply == tokenizer.decode(ids[tail : len(ids) - stopped])[len(before) :]
+        assert reply.stopped == stopped
+    return replies
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "lfm2"])
+def test_each_reply_is_what_stock_transformers_writes_alone(tmp_path, family):
+    changes = tiny.HYBRID if family == "lfm2" else {}
+    if "output_router_logits" in tiny.FAMILIES.get(family, {}):
+        changes = {"output_router_logits": False}
+    assert_as_stock(tiny.save_model(tmp_path, family, **changes), requests())
+
+
+def test_prompts_with_nothing_in_common_and_more_than_one_wave(llama, monkeypatch):
+    monkeypatch.setitem(workload.MOST_ROWS, "cpu", 4)
+    monkeypatch.setitem(workload._PACK_TOKENS, "cpu", (20, 20))
+    replies = assert_as_stock(llama, requests(common=0))
+    assert {reply.stopped for reply in replies} == {True, False}
+
+
+def test_on_an_accelerator(llama, accelerator):
+    assert_as_stock(llama, requests(), accelerator)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(llama):
+    engine, tokenizer = engine_of(llama)
+    asked = requests(temperature=1.0)
+    together = write_all(engine, tokenizer, asked)
+    assert together == [write_all(engine, tokenizer, [request])[0] for request in asked]
+    assert together[3] != together[8]  # the same prompt
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.4])
+def test_samples_follow_the_stock_models_probabilities(llama, top_p):
+    engine, tokenizer = engine_of(llama)
+    ids, count = [40, 41, 42], 1500
+    options = {"max_new_tokens": 1, "temperature": 0.5, "top_p": top_p}
+    asked = [Request(ids, [1], ReplyOptions.parse(options | {"seed": n})) for n in range(count)]
+    found = Counter(write_all(engine, tokenizer, asked))
+
+    with torch.no_grad():
+        logits = tiny.load_stock(llama)(torch.tensor([ids])).logits[0, -1]
+    chances, order = (logits / 0.5).softmax(-1).sort(descending=True)
+    chances = chances[: int((chances.cumsum(0) < top_p).sum()) + 1]
+    expected = Counter()
+    for id_, chance in zip(order.tolist(), (chances / chances.sum()).tolist(), strict=False):
+        expected[tokenizer.decode([*ids, id_])[len(tokenizer.decode(ids)) :]] += chance
+    assert set(found) <= {*expected, ""}
+    for text, chance in expected.most_common(3):
+        assert found[text] / count == pytest.approx(chance, abs=0.04)

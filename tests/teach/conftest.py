@@ -1,0 +1,62 @@
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tunesmith.teach import endpoint
+
+
+def by_rule(request):
+    """A writer that needs no model. One of its questions in five has an invented answer."""
+    last, seed = request["messages"][-1]["content"], request["seed"]
+    fields = dict(re.findall(r"^([\w ]+): (.*)", last, re.MULTILINE))
+    opening = ["What", "Who", "Which", "When", "Where", "How", "Why"][seed % 7]
+    if "Ask for" in fields:
+        topic = re.findall(r"[a-z]{4,}", fields["Fact"].replace(fields["Ask for"], ""))
+        answer = fields["Ask for"] if seed % 5 else "Atlantis"
+        return f"Q: {opening} was {fields['Subject']} {' '.join(topic[-1:])}?\nA: {answer}"
+    if "Reword" in fields:
+        return f"{opening}, if you can, {fields['Reword'][0].lower()}{fields['Reword'][1:]}"
+    if "List six" in request["messages"][0]["content"]:
+        return "Mozart, Bach, Chopin, Liszt, Haydn, and Verdi."
+    return "Truly, " + fields["Fact"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append(request | {"key": self.headers["Authorization"], "path": self.path})
+        if not self.server.mishap(self, len(self.server.seen)):
+            choice = {"message": {"content": by_rule(request)}, "finish_reason": "stop"}
+            self.send(200, {"choices": [choice]})
+
+    def send(self, status, body, **headers):
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
+        return True
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """Its `mishap` may take a request over, to fail as real servers only seldom do."""
+    monkeypatch.setattr(endpoint, "WAITS", (0.01, 0.01))
+    monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.models, server.seen, server.mishap = ["rule"], [], lambda *_: False
+        server.handle_error = lambda *_: None
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
