@@ -12,7 +12,7 @@ from workloads import read_chats
 
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.inference import batched
-from tunesmith.inference.loaded import Loaded
+from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 
@@ -31,7 +31,10 @@ def main() -> None:
     prompts = sorted([ids for ids in prompts if len(ids) <= 128][: args.rows], key=len)
     stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     target = find_target(MODEL)
-    chat, loaded = chat_format(target), Loaded(target, DeviceOptions.parse({"precision": "fp32"}))
+    chat, loaded = (
+        chat_format(target),
+        LoadedModel(target, DeviceOptions.parse({"precision": "fp32"})),
+    )
     options = ReplyOptions.parse({"max_new_tokens": NEW})
 
     def ours(rows: list[list[int]]) -> list[str]:

@@ -8,7 +8,7 @@ import tunesmith
 from tests import tiny
 from tunesmith.config import combine
 from tunesmith.errors import ConfigError
-from tunesmith.training.lr_schedule import Schedule
+from tunesmith.training.lr_schedule import LRSchedule
 
 LLAMA = {"position_embedding_type": "rotary", "norm_type": "rmsnorm", "nonlinearity": "swiglu"}
 SIZES = {
@@ -68,7 +68,7 @@ def sequential(*schedulers, **more):
 )
 def test_each_scheduler_gives_the_rates_of_its_formula(imported, scheduler, expected):
     result = imported(trainer(schedulers=[scheduler], loop={"max_steps": 6}))
-    schedule = Schedule.of(combine(result.output, {}), 6)
+    schedule = LRSchedule.of(combine(result.output, {}), 6)
     assert [schedule.rate(step) for step in range(1, 7)] == pytest.approx(expected)
     assert not result.dropped
 

@@ -2,7 +2,7 @@
 
 from tunesmith.config import DataOptions
 from tunesmith.data.formats.content import Document
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import json_files, read_file
 from tunesmith.data.readers.records import Notice
 
@@ -10,7 +10,7 @@ from tunesmith.data.readers.records import Notice
 def read(tmp_path, content, name="data.jsonl", notices=None, **options):
     if content is not None:
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    hints = Shapes(DataOptions.parse(options)).hints
+    hints = RowFormats(DataOptions.parse(options)).hints
     found = list(read_file(str(tmp_path / name), hints))
     if notices is not None:
         notices += [item for item in found if isinstance(item, Notice)]
@@ -24,7 +24,7 @@ def read(tmp_path, content, name="data.jsonl", notices=None, **options):
 
 
 def contents(record, **options):
-    return Shapes(DataOptions.parse(options)).read(record)[1]
+    return RowFormats(DataOptions.parse(options)).read(record)[1]
 
 
 def meaning(record, **options):

@@ -16,7 +16,7 @@ from tunesmith.config import DeviceOptions
 from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation.harness.backend import Backend
-from tunesmith.inference.loaded import Loaded
+from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 
@@ -71,7 +71,7 @@ def test_each_kind_of_request_gets_the_answer_of_lm_eval_s_own_back_end(
     model = tiny.save_model(tmp_path, family, max_position_embeddings=24, **changes)
     tiny.save_tokenizer(model, start=start)
     target, theirs = find_target(str(model)), stock(model)
-    engine = Loaded(target, DeviceOptions.parse({"device": "cpu"}))
+    engine = LoadedModel(target, DeviceOptions.parse({"device": "cpu"}))
     ours = Backend(engine, chat_format(target), 24, lambda: None)
 
     long, context = "".join(tiny.CORPUS[:3]), "Who wrote this"

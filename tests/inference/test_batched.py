@@ -7,7 +7,7 @@ import torch
 from tests import tiny
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.inference.batched import Request, write_all
-from tunesmith.inference.loaded import Loaded
+from tunesmith.inference.loaded import LoadedModel
 from tunesmith.memory import workload
 from tunesmith.models.targets import find_target
 
@@ -16,7 +16,7 @@ STOPS = list(range(4, 30))  # many, so that the rows end at different steps
 
 def engine_of(folder, device="cpu"):
     options = DeviceOptions.parse({"device": device, "precision": "fp32"})
-    return Loaded(find_target(str(folder)), options), tiny.chat_of(folder).tokenizer
+    return LoadedModel(find_target(str(folder)), options), tiny.chat_of(folder).tokenizer
 
 
 def requests(common=9, **options):

@@ -18,7 +18,7 @@ from tunesmith.memory import estimate, model_shape, search
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
-from tunesmith.models.forward.paths import TunedPath
+from tunesmith.models.forward.paths import PackedForward
 from tunesmith.models.layers import Dropout, decoder_layers
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.ops.pack import Pack
@@ -53,7 +53,7 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
     assert all(words in out for words in ("It fits", "16 bytes a parameter", "estimates"))
 
 
-@pytest.mark.parametrize("hardware", sorted(machines.SHEETS.keys() - {"tpu-v5e"}))
+@pytest.mark.parametrize("hardware", sorted(machines.DATA_SHEETS.keys() - {"tpu-v5e"}))
 def test_lora_on_7b_fits_each_known_machine(seven_b, hardware):
     plan = tunesmith.plan(seven_b, hardware=hardware)
     assert plan.fits
@@ -109,7 +109,7 @@ SIZES = model_shape.measure(source_of(LLAMA_2_7B))
 
 
 @given(
-    st.sampled_from(list(machines.SHEETS)),
+    st.sampled_from(list(machines.DATA_SHEETS)),
     st.sampled_from(["lora", "full", "inference"]),
     st.integers(16, 8192),
     st.integers(1, 140),
@@ -151,7 +151,7 @@ def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precisio
 
     layer = decoder_layers(model)[1]
     layer.forward = hooked(layer.forward, note)
-    TunedPath(model, compute).losses(Pack.of([tiny.sequence(range(200))]))
+    PackedForward(model, compute).losses(Pack.of([tiny.sequence(range(200))]))
     machine = machines.other_machine("t4", precision, None)
     job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
     measured = sum(size for address, size in kept.items() if address not in weights)

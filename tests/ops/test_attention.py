@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tunesmith.ops import attention
-from tunesmith.ops.attention import Scoring, attend, attend_varlen
+from tunesmith.ops.attention import AttentionSpec, attend, attend_varlen
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -24,11 +24,11 @@ def by_definition(q, k, v, scale, window):
     return torch.stack(outputs) if outputs else q
 
 
-def expected(q, k, v, pack, scoring):
+def expected(q, k, v, pack, spec):
     paths = zip(pack.segments, pack.lineage.split(pack.lengths), strict=True)
     return torch.cat(
         [
-            by_definition(q[path[s.inherited :]], k[path], v[path], scoring.scale, scoring.window)
+            by_definition(q[path[s.inherited :]], k[path], v[path], spec.scale, spec.window)
             for s, path in paths
         ]
     )
@@ -39,8 +39,8 @@ def inputs(pack):
     return [torch.randn(len(pack.ids), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
 
 
-def check(qkv, pack, scoring):
-    ours, theirs = attend(*qkv, pack, scoring), expected(*qkv, pack, scoring)
+def check(qkv, pack, spec):
+    ours, theirs = attend(*qkv, pack, spec), expected(*qkv, pack, spec)
     torch.testing.assert_close(ours, theirs)
     grad = torch.randn_like(ours)
     gradients = (torch.autograd.grad(x, qkv, grad) for x in (ours, theirs))
@@ -53,7 +53,7 @@ def test_attention_and_its_gradients_follow_the_definition(window, is_long, monk
     if is_long:
         monkeypatch.setattr(attention, "LONGEST_TILED", 4)
     pack = Pack.of(tiny.sequences())
-    check(inputs(pack), pack, Scoring(0.4, window))
+    check(inputs(pack), pack, AttentionSpec(0.4, window))
 
 
 @settings(max_examples=20)
@@ -67,7 +67,7 @@ def test_tiles_cover_any_tree_of_sequences(parts, key_heads):
     torch.manual_seed(0)
     shapes = [(4, 8), (key_heads, 8), (key_heads, 6)]
     qkv = [torch.randn(len(pack.ids), *shape, requires_grad=True) for shape in shapes]
-    check(qkv, pack, Scoring(0.4))
+    check(qkv, pack, AttentionSpec(0.4))
 
 
 @pytest.mark.parametrize("window", [None, 6])
@@ -83,10 +83,10 @@ def test_varlen_is_called_as_its_documentation_says(window):
             [by_definition(q[a:b], k[c:d], v[c:d], scale, left + 1) for (a, b), (c, d) in spans]
         )
 
-    pack, scoring = Pack.of(tiny.sequences()), Scoring(0.4, window)
+    pack, spec = Pack.of(tiny.sequences()), AttentionSpec(0.4, window)
     q, k, v = inputs(pack)
-    ours = attend_varlen(documented, q, k[pack.lineage], v[pack.lineage], pack, scoring)
-    torch.testing.assert_close(ours, expected(q, k, v, pack, scoring))
+    ours = attend_varlen(documented, q, k[pack.lineage], v[pack.lineage], pack, spec)
+    torch.testing.assert_close(ours, expected(q, k, v, pack, spec))
 
 
 def test_torch_s_own_varlen_accepts_our_call():
@@ -95,19 +95,19 @@ def test_torch_s_own_varlen_accepts_our_call():
     pack = Pack.of(tiny.sequences())
     q = torch.empty(len(pack.ids), 4, 8, dtype=torch.bfloat16, device="meta")
     k = torch.empty(len(pack.lineage), 2, 8, dtype=torch.bfloat16, device="meta")
-    assert attend_varlen(varlen_attn, q, k, k, pack, Scoring(0.4, 6)).shape == q.shape
+    assert attend_varlen(varlen_attn, q, k, k, pack, AttentionSpec(0.4, 6)).shape == q.shape
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
 @pytest.mark.parametrize("window", [None, 6])
 def test_varlen_on_cuda_follows_the_definition(window):
-    pack, scoring = Pack.of(tiny.sequences()), Scoring(0.4, window)
+    pack, spec = Pack.of(tiny.sequences()), AttentionSpec(0.4, window)
     qkv = inputs(pack)
     q, k, v = (x.to("cuda", torch.bfloat16) for x in qkv)
-    if not attention._suits_varlen(q, v, scoring):
+    if not attention._suits_varlen(q, v, spec):
         pytest.skip("this GPU has no flash attention")
-    ours = attend(q, k, v, pack.to(q.device), scoring).float().cpu()
-    theirs, grad = expected(*qkv, pack, scoring), torch.randn_like(ours)
+    ours = attend(q, k, v, pack.to(q.device), spec).float().cpu()
+    theirs, grad = expected(*qkv, pack, spec), torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
     gradients = (torch.autograd.grad(x, qkv, grad) for x in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=0.15, rtol=0.05)

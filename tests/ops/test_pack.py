@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.tiny import sequence
 from tunesmith.data.batching.packing import Packer, divide
-from tunesmith.hardware.world import Team
+from tunesmith.hardware.world import World
 from tunesmith.ops.pack import Pack
 
 rows = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=9)
@@ -59,7 +59,7 @@ def test_a_full_pack_still_takes_sequences_that_share_its_prefix():
 def test_workers_share_every_sequence_once_and_run_as_many_passes(rows, workers, budget):
     examples = [(sequence(ids),) for ids in rows]
     shares = [
-        Packer(budget, team=Team(rank, workers), in_step=True).pack(examples)
+        Packer(budget, world=World(rank, workers), in_step=True).pack(examples)
         for rank in range(workers)
     ]
     assert len({len(packs) for packs in shares}) == 1

@@ -11,7 +11,7 @@ from tunesmith.data.formats.questions import holds
 from tunesmith.data.sources.find import find_sources
 from tunesmith.errors import DataError, Interrupted, RunError, TeacherError
 from tunesmith.teach.material import read_material
-from tunesmith.training.step import Learner
+from tunesmith.training.step import TrainStep
 
 FACTS = ["was born in 1871.", "lived in Skarrup.", "married Emil."]
 DOCUMENT = "# Ana Orm\n\nShe " + " She ".join(FACTS) + "\n"
@@ -101,7 +101,7 @@ def test_a_changed_document_costs_only_its_new_sentences(teach, server, tmp_path
 
 def test_a_stopped_run_that_was_moved_still_ends_with_its_recall(teach, tmp_path, monkeypatch):
     whole = teach(name="whole", max_steps=4)
-    update = Learner.update
+    update = TrainStep.update
 
     def stop(self, batch, loss):
         if batch.step == 3:
@@ -109,7 +109,7 @@ def test_a_stopped_run_that_was_moved_still_ends_with_its_recall(teach, tmp_path
         return update(self, batch, loss)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "update", stop)
+        patch.setattr(TrainStep, "update", stop)
         with pytest.raises(Interrupted):
             teach(max_steps=4)
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")

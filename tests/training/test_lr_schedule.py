@@ -3,13 +3,13 @@ import torch
 import transformers
 
 from tunesmith.config import Settings
-from tunesmith.training.lr_schedule import Schedule
+from tunesmith.training.lr_schedule import LRSchedule
 
 WARM_UP = [0.5, 1.0, 1.5, 2.0]
 
 
 def rates(steps=20, **options):
-    schedule = Schedule.of(Settings.parse({"learning_rate": 2.0, "warmup": 0.2} | options), steps)
+    schedule = LRSchedule.of(Settings.parse({"learning_rate": 2.0, "warmup": 0.2} | options), steps)
     return [schedule.rate(step) for step in range(1, steps + 1)]
 
 

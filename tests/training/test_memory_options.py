@@ -16,11 +16,11 @@ import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import matmul
-from tunesmith.models.weights.streaming import Streamer
+from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops import widening
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.training import trainer
-from tunesmith.training.step import Learner
+from tunesmith.training.step import TrainStep
 
 EXACT = {"precision": "fp32", "eval_fraction": 0.1}
 FOR_ALL = [
@@ -81,7 +81,7 @@ def test_all_levers_together_on_an_accelerator(train, accelerator):
 
 
 def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatch):
-    fetch, alive, order = Streamer.fetch, [], []
+    fetch, alive, order = LayerStreamer.fetch, [], []
 
     def watched(self, layer, ahead):
         assert not any(reference() for reference in alive)
@@ -90,7 +90,7 @@ def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatc
         order.append((layer, ahead, len(weights)))
         return weights
 
-    monkeypatch.setattr(Streamer, "fetch", watched)
+    monkeypatch.setattr(LayerStreamer, "fetch", watched)
     train(stream_layers=2, max_steps=1, eval_fraction=0, batch_size=1)
     assert order == [(0, 1, 7), (1, 2, 7), (1, 0, 7), (0, -1, 7)]
 
@@ -101,7 +101,7 @@ def test_running_out_of_memory_in_mid_step_changes_only_rounding(
     train, monkeypatch, options, failures
 ):
     options = EXACT | options | {"batch_size": 8, "pack_tokens": 150}
-    usual, accumulate, left = train("usual", **options), Learner.accumulate, [failures]
+    usual, accumulate, left = train("usual", **options), TrainStep.accumulate, [failures]
 
     def failing(self, pack, batch):
         loss = accumulate(self, pack, batch)  # so part of a gradient is there to be thrown away
@@ -110,7 +110,7 @@ def test_running_out_of_memory_in_mid_step_changes_only_rounding(
             torch.empty(2**60, dtype=torch.uint8)
         return loss
 
-    monkeypatch.setattr(Learner, "accumulate", failing)
+    monkeypatch.setattr(TrainStep, "accumulate", failing)
     run = train(**options)
     tiny.assert_close_runs(usual.path, run.path)
     assert (run.path / "run.log").read_text().count("Out of memory") == failures
@@ -131,14 +131,14 @@ def test_a_run_goes_on_without_onednn_once_that_has_run_out_of_memory(train, mon
 
 
 def test_running_out_of_levers_names_the_setting_to_change(train, monkeypatch):
-    monkeypatch.setattr(Learner, "accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(TrainStep, "accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(FitError, match="--max-length"):
         train()
 
 
 def train_under_a_cap(model, rows, options):
     """The system refuses memory from step 2 on, beyond a part of what step 1 took."""
-    after_step, before = trainer.Session._after_step, {}
+    after_step, before = trainer.Trainer._after_step, {}
     torch.set_num_threads(1)
 
     def capped(self, record):
@@ -148,7 +148,7 @@ def train_under_a_cap(model, rows, options):
             limit = before["data"] + 120 * 2**20
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 
-    trainer.Session._after_step = capped
+    trainer.Trainer._after_step = capped
     trainer.memory.keep_freed_pages(False)
     trainer.memory.keep_freed_pages = lambda keep: None
     tunesmith.train(model, rows, **options)
@@ -171,11 +171,11 @@ def test_a_run_goes_on_under_a_real_cap(tmp_path, monkeypatch):
 
 
 def test_generation_and_evaluation_take_levers_and_give_the_same(train, data, monkeypatch):
-    from tunesmith.config import Levers
+    from tunesmith.config import MemoryOptions
 
     run = train(**EXACT)
     usual = run.generate("Who?", max_new_tokens=8), run.evaluate(data).loss
-    tight = Levers(70, narrow_weights=True, stream_layers=2)
+    tight = MemoryOptions(70, narrow_weights=True, stream_layers=2)
     monkeypatch.setattr("tunesmith.memory.search.choose", lambda *_: tight)
     assert run.generate("Who?", max_new_tokens=8) == usual[0]
     assert run.evaluate(data).loss == pytest.approx(usual[1], rel=1e-5)
@@ -234,12 +234,12 @@ def test_levers_that_cannot_go_together_are_refused(train, options):
 def test_memory_on_mps_levels_off(train, monkeypatch):
     if not torch.mps.is_available():
         pytest.skip("no mps device")
-    held, after_step = [], trainer.Session._after_step
+    held, after_step = [], trainer.Trainer._after_step
 
     def watched(self, record):
         after_step(self, record)
         held.append(torch.mps.driver_allocated_memory())
 
-    monkeypatch.setattr(trainer.Session, "_after_step", watched)
+    monkeypatch.setattr(trainer.Trainer, "_after_step", watched)
     train(rows=[{"text": "sea " * n} for n in range(1, 200)], max_steps=600, device="mps")
     assert max(held[400:]) <= 1.1 * max(held[:400])

@@ -10,7 +10,7 @@ import pytest
 
 import tunesmith
 from tests import tiny
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.errors import DataError, Interrupted, RunError, StorageError
 from tunesmith.memory import workload
 from tunesmith.runs.metrics import Metrics
@@ -165,7 +165,7 @@ def test_an_unfinished_run_is_protected_and_usable(train, stopped, told, data):
 
 
 def test_resume_with_less_memory_plans_again(train, stopped, monkeypatch):
-    folder, tight = stopped(7), Levers(40, recompute_layers=2, stream_layers=2)
+    folder, tight = stopped(7), MemoryOptions(40, recompute_layers=2, stream_layers=2)
     whole = train(**OPTIONS)
     monkeypatch.setattr("tunesmith.memory.search.choose", lambda job, pins: pins or tight)
     tiny.assert_close_runs(whole.path, tunesmith.resume(folder, memory="20GiB").path)
@@ -178,7 +178,7 @@ def test_a_run_killed_before_it_began_resumes_too(train, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tunesmith.training.starting.draft_run", copy_as_a_kill_would_leave_it)
+        patch.setattr("tunesmith.training.starting.resolve_run", copy_as_a_kill_would_leave_it)
         with pytest.raises(KeyboardInterrupt):
             train(seed=3)
     assert not (tmp_path / "run").exists()

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError, TrainingError
-from tunesmith.training.step import Learner
+from tunesmith.training.step import TrainStep
 
 METHODS = ["lora", "full"]
 
@@ -87,7 +87,7 @@ def test_a_hybrid_model_takes_the_plain_path_and_says_so(train, tmp_path, told, 
 
 
 def poison(monkeypatch, steps):
-    accumulate = Learner.accumulate
+    accumulate = TrainStep.accumulate
 
     def poisoned(self, pack, batch):
         loss = accumulate(self, pack, batch)
@@ -95,7 +95,7 @@ def poison(monkeypatch, steps):
             next(p for p in self.path.model.parameters() if p.requires_grad).grad[0, 0] = math.nan
         return loss
 
-    monkeypatch.setattr(Learner, "accumulate", poisoned)
+    monkeypatch.setattr(TrainStep, "accumulate", poisoned)
 
 
 def test_a_nan_step_changes_neither_weights_nor_optimizer(train, monkeypatch):

@@ -13,7 +13,7 @@ from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward import probe
-from tunesmith.models.forward.xla import GridPath
+from tunesmith.models.forward.xla import XlaForward
 from tunesmith.ops.pack import Pack
 
 OPTIONS = {"max_steps": 6, "eval_every": 3, "eval_fraction": 0.1, "precision": "fp32"}
@@ -34,7 +34,7 @@ def compiles():
 def test_a_grid_gives_stock_transformers_loss_and_scores(family):
     model, rows = tiny.random_model(family), tiny.sequences()
     expected = tiny.stock_loss(model, rows)
-    path = GridPath(model, Compute(CPU, "fp32"))
+    path = XlaForward(model, Compute(CPU, "fp32"))
     packs = Packer(40, lanes=3).pack([(row,) for row in rows])
     total = sum(path.losses(pack).tokens for pack in packs)
     torch.testing.assert_close(total / sum(len(pack.labels) for pack in packs), expected)
@@ -48,7 +48,7 @@ def test_a_grid_gives_stock_transformers_loss_and_scores(family):
     "options", [{}, {"method": "full"}, {"recompute_layers": 1, "pack_tokens": 40}], ids=str
 )
 def test_xla_matches_the_cpu_and_compiles_a_few_times(train, llama, compiles, options):
-    probe.choose_path(tiny.load_stock(llama).config, choose_compute("xla", "fp32", None), "auto")
+    probe.choose_forward(tiny.load_stock(llama).config, choose_compute("xla", "fp32", None), "auto")
     before = compiles()
     short = train("xla", **OPTIONS | options | {"device": "xla"})
     after = compiles()

@@ -34,7 +34,7 @@ from tunesmith.data.sources.find import (
 )
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.tokenize import preparing
-from tunesmith.distributed import hire, torchrun
+from tunesmith.distributed import open_launcher, torchrun
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.inference.generate import OnText, Reply
 from tunesmith.memory.plan import Plan
@@ -144,7 +144,7 @@ def resume(
     chosen = ResumeOptions.parse(options | {"devices": torchrun.count(options.get("devices"))})
     placement, folder = _placement(chosen), RunFolder(run)
     return _run(
-        lambda: _reported(folder, starting.resume(folder, chosen, hire, data, map_record)),
+        lambda: _reported(folder, starting.resume(folder, chosen, open_launcher, data, map_record)),
         **placement,
     )
 
@@ -165,9 +165,9 @@ def plan(
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
     settings = _settings(model, config, options)
-    elsewhere = run_spec.from_a_sheet(hardware) if hardware else None
+    remote_machine = run_spec.from_data_sheet(hardware) if hardware else None
     if data is None and not settings.data:
-        return run_spec.plan_without_data(settings, elsewhere)
+        return run_spec.plan_without_data(settings, remote_machine)
     try:
         sources, eval_sources = _sources(data, eval_data, settings, map_record)
     except DataError as error:
@@ -175,9 +175,9 @@ def plan(
             raise
         # A config file may be for another machine, which has the data.
         log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
-        return run_spec.plan_without_data(settings, elsewhere)
+        return run_spec.plan_without_data(settings, remote_machine)
     settings = settings.model_copy(update={"stream": sources[0].stream is not None})
-    return run_spec.draft_run(sources, eval_sources, settings, elsewhere).plan
+    return run_spec.resolve_run(sources, eval_sources, settings, remote_machine).plan
 
 
 def doctor() -> Diagnosis:
@@ -292,7 +292,9 @@ def _train(
     overwrite: bool,
 ) -> torchrun.Outcome:
     asked = settings.model_copy(update={"devices": torchrun.count(settings.devices)})
-    return _reported(folder, starting.start(sources, eval_sources, asked, folder, overwrite, hire))
+    return _reported(
+        folder, starting.start(sources, eval_sources, asked, folder, overwrite, open_launcher)
+    )
 
 
 def _reported(folder: RunFolder, summary: Summary) -> torchrun.Outcome:

@@ -33,12 +33,12 @@ from tunesmith.evaluation import recall
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.loss import measure_loss
 from tunesmith.export import agreement, destination, uploading
-from tunesmith.export.job import Order, Origin
+from tunesmith.export.job import ExportJob, Origin
 from tunesmith.export.metadata import Metadata
 from tunesmith.export.writers import WRITERS
 from tunesmith.inference import generate
 from tunesmith.inference.generate import OnText, Reply
-from tunesmith.inference.loaded import Loaded
+from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.sources import find_repository
 from tunesmith.models.targets import Target, find_target
 from tunesmith.reports import chatting, terminal
@@ -143,7 +143,7 @@ class Model:
             del self._loaded  # both need not fit at once
             gc.collect()
             scores = _score(
-                tasks, base.base.name, base, chat_format(base), Loaded(base, self._options)
+                tasks, base.base.name, base, chat_format(base), LoadedModel(base, self._options)
             )
             result = replace(result, base=base.base.name, base_tasks=scores)
         return result
@@ -166,7 +166,7 @@ class Model:
             tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
             origin, name = self._origin(), to.resolve().name.removesuffix(".gguf")
             is_the_result = run is not None and run.is_its_result(find_weights(self._name))
-            order = Order(
+            job = ExportJob(
                 self._target,
                 Metadata(self._target.base, self._chat, chats),
                 to,
@@ -183,7 +183,7 @@ class Model:
                     chats,
                 ),
             )
-            WRITERS[kind](order)
+            WRITERS[kind](job)
         return output if "://" in output else to
 
     def _measure(
@@ -233,8 +233,8 @@ class Model:
         return chat_format(self._target)
 
     @cached_property
-    def _loaded(self) -> Loaded:
-        return Loaded(self._target, self._options)
+    def _loaded(self) -> LoadedModel:
+        return LoadedModel(self._target, self._options)
 
 
 class Run(Model):
@@ -250,7 +250,9 @@ class Run(Model):
         self.summary: Summary = summary
 
 
-def _score(tasks: "Tasks", name: str, target: Target, chat: ChatFormat, loaded: Loaded) -> Scores:
+def _score(
+    tasks: "Tasks", name: str, target: Target, chat: ChatFormat, loaded: LoadedModel
+) -> Scores:
     log.info(f"Scoring {name} on {loaded.compute}.")
     return tasks.run(loaded, chat, target.base.context)
 

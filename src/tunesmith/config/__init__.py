@@ -18,8 +18,8 @@ from tunesmith.config.options import (
 from tunesmith.config.parsing import Options, suggest
 from tunesmith.config.training import (
     FORMAT,
-    LEVERS,
-    Levers,
+    MEMORY_OPTIONS,
+    MemoryOptions,
     Phase,
     ResumeOptions,
     RunSettings,
@@ -31,15 +31,15 @@ from tunesmith.config.training import (
 
 __all__ = [
     "FORMAT",
-    "LEVERS",
+    "MEMORY_OPTIONS",
     "DataOptions",
     "Device",
     "DeviceOptions",
     "EvaluateOptions",
     "ExportOptions",
     "GenerateOptions",
-    "Levers",
     "MeasureOptions",
+    "MemoryOptions",
     "Options",
     "Phase",
     "Precision",

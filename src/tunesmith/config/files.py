@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunesmith.config.parsing import brief
-from tunesmith.config.training import FORMAT, LEVERS, Settings
+from tunesmith.config.training import FORMAT, MEMORY_OPTIONS, Settings
 from tunesmith.errors import ConfigError, gist
 
 MAX_CONFIG_BYTES = 2**20
@@ -17,7 +17,7 @@ _SAYS_THE_SAME: dict[str, Iterable[str]] = {
     "eval_fraction": {"eval_data", "eval_split"},
     "tokenizer": {"vocab_size"},
     "vocab_size": {"tokenizer"},
-    **dict.fromkeys(("memory", "device", "devices"), LEVERS),
+    **dict.fromkeys(("memory", "device", "devices"), MEMORY_OPTIONS),
     "batch_size": {"per_device_batch_size"},
     "per_device_batch_size": {"batch_size"},
     **dict.fromkeys(("learning_rate", "final_learning_rate", "schedule", "warmup"), ("phases",)),

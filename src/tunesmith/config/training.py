@@ -25,7 +25,7 @@ Curve = Literal["constant", "linear", "cosine"]
 
 
 @dataclass(frozen=True, slots=True)
-class Levers:
+class MemoryOptions:
     """The options that trade time for memory, and change the result only by rounding."""
 
     pack_tokens: int = 1
@@ -43,7 +43,7 @@ class Levers:
         return max(self.stream_layers, depth - kept)
 
 
-LEVERS = {field.name for field in fields(Levers)}
+MEMORY_OPTIONS = {field.name for field in fields(MemoryOptions)}
 
 
 class Phase(Options):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.sources.find import fingerprint_of
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import FileReport, Skipped, Tally
@@ -70,7 +70,7 @@ def _objection(tokens: TokenStore, options: DataOptions) -> DataError | None:
 
 def require_columns(tokens: TokenStore, options: DataOptions) -> None:
     """A misspelt column must not fall back on a shape that happens to be there."""
-    asked = Shapes(options).asked
+    asked = RowFormats(options).asked
     for is_pair in (True, False):
         if (names := {s.name for s in asked if s.is_pair == is_pair}) and not names & tokens.shapes:
             pair = (options.prompt_column, options.answer_column)

@@ -24,8 +24,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 Worker = subprocess.Popen[bytes]
 
 
-class LocalCrew:
-    elsewhere = None
+class LocalLauncher:
+    remote_machine = None
 
     def run(self, folder: RunFolder, settings: RunSettings) -> None:
         stop, size = threading.Event(), settings.devices

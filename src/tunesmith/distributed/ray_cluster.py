@@ -18,7 +18,7 @@ _RESOURCES = {"cuda": "GPU", "xla": "TPU", "cpu": "CPU"}  # the best first
 
 
 @dataclass(frozen=True, slots=True)
-class Seats:
+class WorkerResources:
     """What each worker reserves."""
 
     device: str
@@ -73,7 +73,7 @@ def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
         yield _environment({"HOME": home})
 
 
-def seats(device: str, workers: int) -> Seats:
+def seats(device: str, workers: int) -> WorkerResources:
     """A worker has one GPU, or a host's TPU chips, or an equal share of the cores."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if device == "auto":
@@ -88,7 +88,7 @@ def seats(device: str, workers: int) -> Seats:
         default=1,
     )
     free = sum(int(node.get(name, 0)) // each for node in nodes)
-    return Seats(device, {name: each}, min(workers, max(sizes) // each), free)
+    return WorkerResources(device, {name: each}, min(workers, max(sizes) // each), free)
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithE
 from tunesmith.hardware import machines
 from tunesmith.hardware.devices import choose_compute
 from tunesmith.hardware.machines import Machine
-from tunesmith.hardware.world import PATIENCE, Team, backend_for
+from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.run_spec import from_a_sheet
+from tunesmith.setup.run_spec import from_data_sheet
 from tunesmith.training import signals
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 
 
 @contextmanager
-def hired(asked: Settings) -> Iterator["RayCrew"]:
+def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
     with ray_cluster.connected(str(asked.ray)):
         seats = ray_cluster.seats(asked.device, workers := asked.devices or 1)
         if seats.free < workers:
@@ -45,19 +45,19 @@ def hired(asked: Settings) -> Iterator["RayCrew"]:
             if asked.ray == "local":
                 raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
             log.warning(f"{problem} Unless it grows, the run may wait for ever.")
-        yield RayCrew(seats)
+        yield RayLauncher(seats)
 
 
-class RayCrew:
-    def __init__(self, seats: ray_cluster.Seats) -> None:
+class RayLauncher:
+    def __init__(self, seats: ray_cluster.WorkerResources) -> None:
         self._seats = seats
         self._machine: Machine | None = None
 
-    def elsewhere(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+    def remote_machine(self, asked: Settings, stored: torch.dtype | None) -> Machine:
         """The head need not have a GPU, so the plan is for what a task finds in a worker's seat."""
         if self._seats.device == "xla":  # one host of a pod cannot start its chips alone
             chips = int(self._seats.resources["TPU"]) * (asked.devices or 1)
-            return from_a_sheet("tpu-v5e")(asked.model_copy(update={"devices": chips}), stored)
+            return from_data_sheet("tpu-v5e")(asked.model_copy(update={"devices": chips}), stored)
         if self._machine is None:
             seats = self._seats
             wanted = (seats.device, asked.precision, stored, asked.matmul)
@@ -109,7 +109,7 @@ class RayCrew:
             _work,
             train_loop_config={"run": run, "settings": settings.model_dump(), "mailbox": mailbox},
             torch_config=TorchConfig(
-                backend_for(settings.device), timeout_s=int(PATIENCE.total_seconds())
+                backend_for(settings.device), timeout_s=int(TIMEOUT.total_seconds())
             ),
             scaling_config=ScalingConfig(
                 num_workers=(1, settings.devices) if is_elastic else settings.devices,
@@ -151,8 +151,8 @@ class _Mailbox:
 
 
 def _work(config: dict[str, Any]) -> None:
-    team, mailbox, stop = Team.joined(), config["mailbox"], threading.Event()
-    if not team.from_leader(team.leads and ray.get(mailbox.begin.remote(team.size))):
+    world, mailbox, stop = World.joined(), config["mailbox"], threading.Event()
+    if not world.broadcast(world.is_main and ray.get(mailbox.begin.remote(world.size))):
         return
 
     def watch() -> None:
@@ -160,10 +160,10 @@ def _work(config: dict[str, Any]) -> None:
             time.sleep(_POLL_SECONDS)
         stop.set()
 
-    if team.leads:
+    if world.is_main:
         threading.Thread(target=watch, daemon=True).start()
     error = relay.work(
-        config["run"], RunSettings.parse(config["settings"]), team, stop, mailbox.put.remote
+        config["run"], RunSettings.parse(config["settings"]), world, stop, mailbox.put.remote
     )
     ray.get(mailbox.is_over.remote())  # it has all that was sent before
     if error and not isinstance(error, Interrupted):

@@ -12,7 +12,7 @@ from typing import Any
 from tunesmith import errors, progress
 from tunesmith.config import RunSettings
 from tunesmith.errors import Interrupted, TunesmithError
-from tunesmith.hardware.world import Team
+from tunesmith.hardware.world import World
 from tunesmith.runs.folder import RunFolder
 from tunesmith.training import starting
 
@@ -22,18 +22,18 @@ Send = Callable[[str], object]
 
 
 def work(
-    run: str, settings: RunSettings, team: Team, stop: threading.Event, send: Send
+    run: str, settings: RunSettings, world: World, stop: threading.Event, send: Send
 ) -> BaseException | None:
     """A worker's whole life. Returns what has cut it short, if anything."""
     try:
-        with forwarding(send if team.leads else lambda _: None):
-            starting.take_part(RunFolder(run), settings, team, stop)
-        team.wait()  # or one that leaves would take from the leader what it is still sending
+        with forwarding(send if world.is_main else lambda _: None):
+            starting.run_worker(RunFolder(run), settings, world, stop)
+        world.wait()  # or one that leaves would take from the leader what it is still sending
     except BaseException as error:
-        if team.leads or not isinstance(error, Interrupted):
+        if world.is_main or not isinstance(error, Interrupted):
             send(json.dumps({"failure": describe(error)}))
         if isinstance(error, Interrupted):
-            team.wait()
+            world.wait()
         return error
     return None
 

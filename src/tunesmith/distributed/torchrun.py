@@ -13,7 +13,7 @@ from torch import distributed as dist
 from tunesmith.config import RunSettings
 from tunesmith.distributed import relay
 from tunesmith.errors import ConfigError, Interrupted
-from tunesmith.hardware.world import PATIENCE, Team, backend_for
+from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.training import starting
 
@@ -43,52 +43,55 @@ def together(lead: Callable[[], Outcome]) -> Outcome:
     """Only the first process calls `lead`. All of them return what it does."""
     if not workers():
         return lead()
-    team = _join()
-    if not team.leads:
-        return _follow(team)
-    Colleagues.are_waiting = True
+    world = _join()
+    if not world.is_main:
+        return _follow(world)
+    TorchrunLauncher.are_waiting = True
     try:
         folder, summary = lead()
     except BaseException as error:
-        if Colleagues.are_waiting:
-            team.from_leader({"failure": relay.describe(error)})
+        if TorchrunLauncher.are_waiting:
+            world.broadcast({"failure": relay.describe(error)})
         raise
-    team.from_leader({"done": folder.name, "summary": asdict(summary)})
+    world.broadcast({"done": folder.name, "summary": asdict(summary)})
     return folder, summary
 
 
-class Colleagues:
-    elsewhere = None
+class TorchrunLauncher:
+    remote_machine = None
     are_waiting = False  # for the leader's word; in mid-run they could not hear it
 
     def run(self, folder: RunFolder, settings: RunSettings) -> None:
-        team = Team.joined()
-        team.from_leader({"run": folder.name, "settings": settings.model_dump()})
-        Colleagues.are_waiting = False
+        world = World.joined()
+        world.broadcast({"run": folder.name, "settings": settings.model_dump()})
+        TorchrunLauncher.are_waiting = False
         try:
-            starting.take_part(folder, settings, team, threading.Event())
+            starting.run_worker(folder, settings, world, threading.Event())
         except Interrupted:  # all have stopped after the same step
-            Colleagues.are_waiting = True
+            TorchrunLauncher.are_waiting = True
             raise
-        Colleagues.are_waiting = True
+        TorchrunLauncher.are_waiting = True
 
 
-def _join() -> Team:
+def _join() -> World:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     if not dist.is_initialized():
         backend = backend_for("cuda" if torch.cuda.is_available() else "cpu")
-        dist.init_process_group(backend, timeout=PATIENCE)
+        dist.init_process_group(backend, timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)
-    return Team.joined()
+    return World.joined()
 
 
-def _follow(team: Team) -> Outcome:
-    while "run" in (word := team.from_leader(None)):
+def _follow(world: World) -> Outcome:
+    while "run" in (word := world.broadcast(None)):
         # torchrun ends all once one has ended, so none may leave before the leader has saved.
         with relay.forwarding(lambda _: None), suppress(Interrupted):
-            starting.take_part(
-                RunFolder(word["run"]), RunSettings.parse(word["settings"]), team, threading.Event()
+            starting.run_worker(
+                RunFolder(word["run"]),
+                RunSettings.parse(word["settings"]),
+                world,
+                threading.Event(),
             )
     if "failure" in word:
         raise relay.revive(*word["failure"])

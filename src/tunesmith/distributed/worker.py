@@ -20,12 +20,12 @@ def main(run: str, meeting: str, device: str, rank: int, size: int) -> None:
     if device == "cuda":
         torch.cuda.set_device(rank)
     dist.init_process_group(
-        world.backend_for(device), Path(meeting).as_uri(), world.PATIENCE, size, rank
+        world.backend_for(device), Path(meeting).as_uri(), world.TIMEOUT, size, rank
     )
     error = relay.work(
         run,
         RunFolder(run).read_settings(),
-        world.Team(rank, size),
+        world.World(rank, size),
         threading.Event(),
         lambda line: print(line, file=channel),
     )

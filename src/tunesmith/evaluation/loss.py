@@ -11,7 +11,7 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.evaluation.next_line import Lines
-from tunesmith.models.forward.paths import Path
+from tunesmith.models.forward.paths import Forward
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Loss:
 
 @torch.no_grad()
 def measure_loss(
-    path: Path,
+    path: Forward,
     packer: Packer,
     examples: Subset,
     tokenizer: Tokenizer,
@@ -35,7 +35,7 @@ def measure_loss(
     """`between` is called before each pack, and may raise to stop."""
     total, targets, lines = 0.0, 0, Lines(tokenizer)
     is_code = examples.store.is_code
-    with progress.task("Evaluating", examples.tokens // packer.team.size) as task:
+    with progress.task("Evaluating", examples.tokens // packer.world.size) as task:
         for pack in packer.pack_all(examples):
             between()
             if is_code:
@@ -46,7 +46,7 @@ def measure_loss(
                 total += path.losses(pack.to(path.compute.device)).tokens.item()
             targets += len(pack.labels)
             task.advance(len(pack.lineage))
-    total, *counts = packer.team.total(total, targets, lines.right, lines.counted)
+    total, *counts = packer.world.total(total, targets, lines.right, lines.counted)
     targets, right, counted = map(int, counts)
     of_lines = (right / counted, counted) if counted else (None, None)
     return Loss(total / targets, perplexity(total / targets), len(examples), targets, *of_lines)

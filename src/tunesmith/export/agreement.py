@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import Message
 from tunesmith.data.store import TokenStore
@@ -75,7 +75,7 @@ def predictions(
     memory.keep_freed_pages(False)
     placement = target.place(Compute(memory.CPU, "fp32"), weights)
     depth = len(decoder_layers(placement.model))
-    placement.apply(Levers(narrow_weights=True, stream_layers=depth), 1)
+    placement.apply(MemoryOptions(narrow_weights=True, stream_layers=depth), 1)
     longest = [torch.tensor(group[-1]) for group in contexts]
     # Padding comes last, where no token that is compared can see it.
     ids = torch.nn.utils.rnn.pad_sequence(longest, batch_first=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.errors import ExportError
-from tunesmith.export.job import Order, Origin
+from tunesmith.export.job import ExportJob, Origin
 from tunesmith.version import __version__
 
 FORMAT = 1
@@ -43,15 +43,15 @@ def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: 
 
 
 @contextmanager
-def writing(order: Order) -> Iterator[Path]:
-    target = order.target
-    check_free(order.to, order.options.overwrite)
-    if target.adapter and order.to.resolve() == target.base.repository.folder:
+def writing(job: ExportJob) -> Iterator[Path]:
+    target = job.target
+    check_free(job.to, job.options.overwrite)
+    if target.adapter and job.to.resolve() == target.base.repository.folder:
         raise ExportError(
-            f"{order.to} is the adapter's base model, which it needs as it is.",
+            f"{job.to} is the adapter's base model, which it needs as it is.",
             "Name another folder with -o.",
         )
-    with storage.staged(order.to) as partial:
+    with storage.staged(job.to) as partial:
         yield partial
         record: dict[str, object] = {
             "format": FORMAT,
@@ -59,7 +59,7 @@ def writing(order: Order) -> Iterator[Path]:
             "base": target.base.name,
             "revision": target.base.revision(),
             "base_rounded_to": target.quantize,
-            "tuned_from": order.origin and asdict(order.origin),
+            "tuned_from": job.origin and asdict(job.origin),
             "files": sorted(entry.name for entry in partial.iterdir()),
         }
         storage.write_json(partial / RECORD, record)

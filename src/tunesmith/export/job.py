@@ -20,7 +20,7 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class ExportJob:
     target: Target
     metadata: Metadata
     to: Path

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import progress
 from tunesmith.errors import ExportError
-from tunesmith.models.adapters.lora import Branch
+from tunesmith.models.adapters.lora import LoraWeights
 from tunesmith.models.layers import linear_layers
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import StoredTensor, WeightFiles
@@ -30,7 +30,7 @@ class Merge:
     """One tensor of the output."""
 
     stored: StoredTensor
-    branch: Branch | None
+    branch: LoraWeights | None
     transposed: bool
     quantized: bool = False  # the adapter was trained against this weight's NF4 values
 

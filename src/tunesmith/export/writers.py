@@ -6,7 +6,7 @@ from collections import Counter
 from tunesmith import extras, storage
 from tunesmith.errors import ExportError
 from tunesmith.export import agreement, destination, merging, readback
-from tunesmith.export.job import Order
+from tunesmith.export.job import ExportJob
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.targets import find_target
@@ -14,46 +14,46 @@ from tunesmith.models.targets import find_target
 log = logging.getLogger(__name__)
 
 
-def write_adapter(order: Order) -> None:
+def write_adapter(job: ExportJob) -> None:
     """Its tensors are compared bit for bit, so there is no need to run it."""
-    base, adapter = order.target.base, order.target.adapter
+    base, adapter = job.target.base, job.target.adapter
     if adapter is None:
         raise ExportError(f"{base.name} is a whole model, with no adapter.", "Export it --to hf.")
     adapter.check_fits(build_skeleton(base.config))
-    with destination.writing(order) as folder:
+    with destination.writing(job) as folder:
         adapter.save(folder)
-        order.metadata.write_for_adapter(folder)
-        readback.check_adapter(folder, adapter, order.metadata, order.prompts)
-        (folder / "README.md").write_bytes(order.card([], []).encode())
+        job.metadata.write_for_adapter(folder)
+        readback.check_adapter(folder, adapter, job.metadata, job.prompts)
+        (folder / "README.md").write_bytes(job.card([], []).encode())
 
 
-def write_model(order: Order) -> None:
-    target, metadata, checks = order.target, order.metadata, []
-    with destination.writing(order) as folder:
+def write_model(job: ExportJob) -> None:
+    target, metadata, checks = job.target, job.metadata, []
+    with destination.writing(job) as folder:
         merges = merging.plan_merge(target, build_skeleton(target.base.config))
-        dtype = DTYPES.get(order.options.dtype) or merging.dtype_that_keeps_the_tune(merges)
+        dtype = DTYPES.get(job.options.dtype) or merging.dtype_that_keeps_the_tune(merges)
         size = sum(merge.stored.size(dtype) for merge in merges)
-        storage.require_space(order.to, size, "The export", destination.FREE_SPACE)
+        storage.require_space(job.to, size, "The export", destination.FREE_SPACE)
         types = Counter(m.stored.cast(dtype) for m in merges if m.stored.dtype.is_floating_point)
         ((usual, _),) = types.most_common(1)
 
         merging.write_merged(merges, folder, dtype)
         metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
-        readback.check_model(folder, merges, dtype, metadata, order.prompts)
-        if order.options.check:
-            contexts = agreement.contexts_of(order.prompts, target.base.context)
+        readback.check_model(folder, merges, dtype, metadata, job.prompts)
+        if job.options.check:
+            contexts = agreement.contexts_of(job.prompts, target.base.context)
             both = [agreement.predictions(t, contexts) for t in (target, find_target(str(folder)))]
             name = next((name for name, one in DTYPES.items() if one == usual), "fp32")
             checks.append(agreement.compare(both[0], both[1], "transformers", name).required())
             log.info(str(checks[0]))
-        (folder / "README.md").write_bytes(order.card([], checks).encode())
+        (folder / "README.md").write_bytes(job.card([], checks).encode())
 
 
-def write_gguf(order: Order) -> None:
+def write_gguf(job: ExportJob) -> None:
     extras.require("gguf", "gguf", "--to gguf")
     from tunesmith.export.gguf import writer
 
-    writer.write_gguf(order)
+    writer.write_gguf(job)
 
 
 WRITERS = {"adapter": write_adapter, "hf": write_model, "gguf": write_gguf}

@@ -54,7 +54,7 @@ class Machine:
 
 
 @dataclass(frozen=True, slots=True)
-class Sheet:
+class DataSheet:
     kind: str
     gib: float  # that a process can use
     host_gib: float  # assumed: what such a machine is usually rented or built with
@@ -63,14 +63,14 @@ class Sheet:
     fp32_tflops: float
 
 
-SHEETS = {
-    "h100-80gb": Sheet("cuda", 78.5, 128, "bf16", 989, 67),
-    "a100-80gb": Sheet("cuda", 78.5, 128, "bf16", 312, 19.5),
-    "a100-40gb": Sheet("cuda", 39, 80, "bf16", 312, 19.5),
-    "rtx4090": Sheet("cuda", 23, 64, "bf16", 165, 82.6),
-    "t4": Sheet("cuda", 14.5, 12, "fp16", 65, 8.1),
-    "tpu-v5e": Sheet("xla", 15, 45, "bf16", 197, 33),
-    "m1-16gb": Sheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
+DATA_SHEETS = {
+    "h100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 989, 67),
+    "a100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 312, 19.5),
+    "a100-40gb": DataSheet("cuda", 39, 80, "bf16", 312, 19.5),
+    "rtx4090": DataSheet("cuda", 23, 64, "bf16", 165, 82.6),
+    "t4": DataSheet("cuda", 14.5, 12, "fp16", 65, 8.1),
+    "tpu-v5e": DataSheet("xla", 15, 45, "bf16", 197, 33),
+    "m1-16gb": DataSheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
 }
 
 
@@ -103,8 +103,8 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
 
 
 def other_machine(name: str, precision: Precision | None, budget: int | None) -> Machine:
-    if (sheet := SHEETS.get(name.lower())) is None:
-        raise ConfigError(f"No hardware is known as {name!r}.", suggest(name.lower(), SHEETS))
+    if (sheet := DATA_SHEETS.get(name.lower())) is None:
+        raise ConfigError(f"No hardware is known as {name!r}.", suggest(name.lower(), DATA_SHEETS))
     precision = precision or sheet.precision
     return Machine(
         name=name.lower(),

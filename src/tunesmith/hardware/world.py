@@ -11,23 +11,23 @@ from torch import Tensor
 from torch import distributed as dist
 
 # The others wait while the leader tokenises or saves. A worker that dies is noticed at once.
-PATIENCE = timedelta(hours=12)
+TIMEOUT = timedelta(hours=12)
 BUCKET_VALUES = 2**23
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
+class World:
     """Every worker must call the same methods in the same order. A team of one calls nobody."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def joined(cls) -> "Team":
+    def joined(cls) -> "World":
         return cls(dist.get_rank(), dist.get_world_size())
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone writes, and talks to the user."""
         return self.rank == 0
 
@@ -43,16 +43,16 @@ class Team:
     def wait(self) -> None:
         self.any(False)
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """As JSON. torch's own way with objects is to pickle them."""
         if self.size == 1:
             return value
-        text = bytearray(json.dumps(value).encode() if self.leads else b"")
+        text = bytearray(json.dumps(value).encode() if self.is_main else b"")
         text = text.ljust(int(self.most(len(text))[0]))
         dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), src=0)
         return json.loads(text)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """In place. Small ones travel together, since each message has a cost of its own."""
         for bucket in _buckets(tensors):
             if len(bucket) == 1 and bucket[0].is_contiguous():
@@ -71,7 +71,7 @@ class Team:
         return tensor.tolist()
 
 
-ALONE = Team()
+SINGLE = World()
 
 
 def backend_for(device: str) -> str:

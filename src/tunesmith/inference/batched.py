@@ -15,8 +15,8 @@ from tunesmith.inference import generate
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Reply, Text
 from tunesmith.memory.workload import MOST_ROWS
-from tunesmith.models.forward.paths import TunedPath
-from tunesmith.ops.kv_cache import Cache
+from tunesmith.models.forward.paths import PackedForward
+from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -57,7 +57,9 @@ def as_finished(
     with progress.task(name, len(requests)) as task:
         with engine.for_batches(prompt, new, len(requests)) as (path, packer, room):
             # Past a threshold RoPE changes for a whole pass, so the rows could not be kept apart.
-            if isinstance(path, TunedPath) and all(prompt + new <= t for t in packer.thresholds):
+            if isinstance(path, PackedForward) and all(
+                prompt + new <= t for t in packer.thresholds
+            ):
                 rows = [_Row(index, request, tokenizer) for index, request in enumerate(requests)]
                 for wave in _waves(rows, room, MOST_ROWS[path.compute.device.type]):
                     for row in _write_wave(path, packer, wave, between):
@@ -113,12 +115,12 @@ def _waves(rows: list[_Row], room: int, most: int) -> Iterator[list[_Row]]:
 
 
 def _write_wave(
-    path: TunedPath, packer: Packer, rows: list[_Row], between: Callable[[], None]
+    path: PackedForward, packer: Packer, rows: list[_Row], between: Callable[[], None]
 ) -> Iterator[_Row]:
     """A row leaves as soon as it is done."""
     prompts = [row.prompt for row in rows]
     common = prompts[0].shared_with(prompts[-1])
-    cache = Cache(list(map(len, prompts)), common, max(row.left for row in rows))
+    cache = KVCache(list(map(len, prompts)), common, max(row.left for row in rows))
     firsts = []
     for group in packer.group(prompts):
         between()

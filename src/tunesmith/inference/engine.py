@@ -7,7 +7,7 @@ from torch import nn
 
 from tunesmith.data.batching.packing import Packer
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.forward.paths import Path
+from tunesmith.models.forward.paths import Forward
 
 
 class Engine(Protocol):
@@ -18,11 +18,11 @@ class Engine(Protocol):
 
     def for_evaluation(
         self, longest: int, tokens: int
-    ) -> AbstractContextManager[tuple[Path, Packer]]: ...
+    ) -> AbstractContextManager[tuple[Forward, Packer]]: ...
 
     def for_generation(self, prompt: int, new: int) -> AbstractContextManager[nn.Module]: ...
 
     def for_batches(
         self, prompt: int, new: int, count: int
-    ) -> AbstractContextManager[tuple[Path, Packer, int]]:
+    ) -> AbstractContextManager[tuple[Forward, Packer, int]]:
         """Also gives the number of tokens whose keys and values there is room for."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from tunesmith.config import DeviceOptions, Levers
+from tunesmith.config import DeviceOptions, MemoryOptions
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
@@ -16,26 +16,26 @@ from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import make_plan
 from tunesmith.memory.workload import Workload
-from tunesmith.models.forward.paths import Path, TunedPath, rope_thresholds
-from tunesmith.models.forward.probe import choose_path
+from tunesmith.models.forward.paths import Forward, PackedForward, rope_thresholds
+from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.placement import Placement
 
 
-class Loaded:
+class LoadedModel:
     def __init__(self, target: Target, options: DeviceOptions) -> None:
         if options.device == "xla":
             raise ConfigError("XLA is only for training.", "Use another --device.")
         base, self._target = target.base, target
         self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
-        self._path = choose_path(base.config, self.compute, "auto")
+        self._path = choose_forward(base.config, self.compute, "auto")
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
         self._job = Job(
             model_shape.measure(base),
             Workload(1, 1),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
-            tuned=self._path is TunedPath,
+            tuned=self._path is PackedForward,
             quantize=target.quantize,
         )
         thresholds = rope_thresholds(base.text_config)
@@ -48,11 +48,13 @@ class Loaded:
 
     def for_evaluation(
         self, longest: int, tokens: int
-    ) -> AbstractContextManager[tuple[Path, Packer]]:
+    ) -> AbstractContextManager[tuple[Forward, Packer]]:
         return self._on_path(workload.of_evaluation(longest, tokens, self._packer))
 
     @contextmanager
-    def for_batches(self, prompt: int, new: int, count: int) -> Iterator[tuple[Path, Packer, int]]:
+    def for_batches(
+        self, prompt: int, new: int, count: int
+    ) -> Iterator[tuple[Forward, Packer, int]]:
         """As many rows as fit, but not so many that a model which was resident must stream."""
 
         def streamed(rows: int) -> float:
@@ -62,14 +64,14 @@ class Loaded:
 
         most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
         rows, least = min(count, most), streamed(1)
-        while rows > 1 and streamed(rows) > (least and self._job.anatomy.depth):
+        while rows > 1 and streamed(rows) > (least and self._job.shape.depth):
             rows //= 2
         work = workload.of_batches(prompt, new, rows, self._packer)
         with self._on_path(work) as (path, packer):
             yield path, packer, work.cached_tokens
 
     @contextmanager
-    def _on_path(self, work: Workload) -> Iterator[tuple[Path, Packer]]:
+    def _on_path(self, work: Workload) -> Iterator[tuple[Forward, Packer]]:
         with self._placed(work) as (model, levers):
             path = self._path(model, self.compute)
             try:
@@ -78,7 +80,7 @@ class Loaded:
                 path.release()
 
     @contextmanager
-    def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, Levers]]:
+    def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, MemoryOptions]]:
         plan = make_plan(replace(self._job, workload=work), {})
         plan.require_fit()
         try:

@@ -8,11 +8,11 @@ import math
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import BUCKET_VALUES
-from tunesmith.memory.model_shape import Anatomy
+from tunesmith.memory.model_shape import ModelShape
 from tunesmith.memory.workload import Workload
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.loss import CHUNK_LOGITS
@@ -56,7 +56,7 @@ class Memory:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    anatomy: Anatomy
+    shape: ModelShape
     workload: Workload
     machine: Machine
     method: Literal["lora", "full", "inference"]
@@ -71,9 +71,7 @@ class Job:
     @property
     def learning(self) -> int:
         """The count of weights that train, or in inference that an adapter has."""
-        return (
-            self.anatomy.parameters if self.method == "full" else self.rank * self.anatomy.adapter
-        )
+        return self.shape.parameters if self.method == "full" else self.rank * self.shape.adapter
 
     @property
     def size(self) -> int:
@@ -85,20 +83,20 @@ class Job:
         """Bytes of one value between layers, and of a weight that is held wide."""
         return FP32 if self.method == "full" else self.size
 
-    def parts(self, levers: Levers) -> int:
+    def parts(self, levers: MemoryOptions) -> int:
         """That the model's own weights are divided into."""
         return self.workers if levers.shard else 1
 
-    def own_learning(self, levers: Levers) -> int:
+    def own_learning(self, levers: MemoryOptions) -> int:
         """An adapter is never divided."""
         return self.learning // (self.parts(levers) if self.method == "full" else 1)
 
-    def full_pack(self, levers: Levers) -> int:
+    def full_pack(self, levers: MemoryOptions) -> int:
         return max(self.workload.longest, min(levers.pack_tokens, self.workload.fullest))
 
 
-def training(job: Job, levers: Levers, keep_pages: bool = False) -> Memory:
-    a, tokens, own = job.anatomy, job.full_pack(levers), job.own_learning(levers)
+def training(job: Job, levers: MemoryOptions, keep_pages: bool = False) -> Memory:
+    a, tokens, own = job.shape, job.full_pack(levers), job.own_learning(levers)
     layer = _saved_by_layer(job, tokens)
     backward = tokens * (2 * a.inner + 2 * a.width) * job.size + _scores(job, tokens)
     recomputed = max(levers.recompute_layers, levers.stream_layers)
@@ -131,9 +129,9 @@ def training(job: Job, levers: Levers, keep_pages: bool = False) -> Memory:
     )
 
 
-def evaluation(job: Job, levers: Levers) -> Memory:
+def evaluation(job: Job, levers: MemoryOptions) -> Memory:
     """Within a run, the gradients and the optimizer stay where they are."""
-    a, work = job.anatomy, job.workload
+    a, work = job.shape, job.workload
     trains = job.method != "inference"
     longest = work.longest_held_out if trains else work.longest
     tokens = max(longest, min(levers.pack_tokens, work.fullest))
@@ -156,23 +154,23 @@ def evaluation(job: Job, levers: Levers) -> Memory:
     )
 
 
-def cache_room(job: Job, levers: Levers) -> int:
+def cache_room(job: Job, levers: MemoryOptions) -> int:
     """How many tokens' keys and values fit between steps, within what a step takes."""
     spare = training(job, levers).total - evaluation(job, levers).total
-    return max(0, spare) // (2 * job.anatomy.key_width * job.anatomy.depth * job.size)
+    return max(0, spare) // (2 * job.shape.key_width * job.shape.depth * job.size)
 
 
-def loading(job: Job, levers: Levers) -> Memory:
+def loading(job: Job, levers: MemoryOptions) -> Memory:
     """One parameter is in its stored form and its held form at once."""
-    a = job.anatomy
+    a = job.shape
     passing = a.largest * a.stored_bytes + (job.quantize is not None) * a.largest_linear * 5 * FP32
     passing += (job.is_new and levers.shard and job.machine.kind == "cpu") * a.parameters * FP32
     return Memory(int(_resident_weights(job, levers)), other=job.machine.baseline + passing)
 
 
-def on_host(job: Job, levers: Levers) -> Memory:
+def on_host(job: Job, levers: MemoryOptions) -> Memory:
     """Beside a device that has memory of its own."""
-    a = job.anatomy
+    a = job.shape
     streamed = (
         levers.stream_layers if levers.stream_from == "host" else min(2, levers.stream_layers)
     )
@@ -189,7 +187,7 @@ def on_host(job: Job, levers: Levers) -> Memory:
 
 def export(job: Job) -> Memory:
     """Always on the host: one shard, one tensor that is being merged, and the adapter."""
-    a = job.anatomy
+    a = job.shape
     size = FP32 if job.method == "full" else a.stored_bytes
     shard = min(a.parameters * size, max(SHARD_BYTES, a.largest * size))
     adapter = 0 if job.method == "full" else job.learning * FP32
@@ -198,7 +196,7 @@ def export(job: Job) -> Memory:
 
 def naive(job: Job) -> Memory:
     """The usual way: one example at a time in mixed precision, all of it kept on the device."""
-    a, tokens = job.anatomy, job.workload.longest
+    a, tokens = job.shape, job.workload.longest
     weights = a.parameters * job.stream_size + (job.method == "lora") * job.learning * FP32
     return Memory(
         weights=weights,
@@ -210,8 +208,8 @@ def naive(job: Job) -> Memory:
     )
 
 
-def step_seconds(job: Job, levers: Levers) -> float:
-    a, work, machine = job.anatomy, job.workload, job.machine
+def step_seconds(job: Job, levers: MemoryOptions) -> float:
+    a, work, machine = job.shape, job.workload, job.machine
     packs = math.ceil(work.step_tokens / max(levers.pack_tokens, work.mean_length))
     fullness = work.step_tokens / packs / job.full_pack(levers)
     again = levers.recomputed(a.depth, fullness) / a.depth
@@ -238,16 +236,16 @@ def step_seconds(job: Job, levers: Levers) -> float:
 def needed_flops(job: Job, computed: int, trained: int) -> float:
     """Of a step's matmuls, without any that a lever repeats."""
     passes = 3 if job.method == "full" else 2
-    return passes * (computed * _forward_flops(job) + trained * 2 * job.anatomy.head)
+    return passes * (computed * _forward_flops(job) + trained * 2 * job.shape.head)
 
 
 def evaluation_seconds(job: Job) -> float:
     return job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job)) / _rate(job)
 
 
-def _between_workers(job: Job, levers: Levers, packs: int) -> float:
+def _between_workers(job: Job, levers: MemoryOptions, packs: int) -> float:
     """Bytes that one sends in a step. Sharded, each pack gathers the weights in each direction."""
-    a, others = job.anatomy, 1 - 1 / job.workers
+    a, others = job.shape, 1 - 1 / job.workers
     if not levers.shard:
         return 2 * others * job.learning * FP32
     gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
@@ -259,32 +257,32 @@ def _rate(job: Job) -> float:
 
 
 def _forward_flops(job: Job) -> float:
-    a = job.anatomy
+    a = job.shape
     adapter = 1.5 * job.learning * (job.method != "full")
     return 2 * (a.depth * (a.active + 2 * a.query_width * job.workload.mean_length) + adapter)
 
 
 def _head_flops(job: Job) -> float:
-    return 2 * job.anatomy.head * (job.workload.mean_trained_share if job.tuned else 1)
+    return 2 * job.shape.head * (job.workload.mean_trained_share if job.tuned else 1)
 
 
 def moment_bytes(job: Job, weights: int) -> int:
     return int(weights * _MOMENT_BYTES[job.optimizer])
 
 
-def _held_size(job: Job, levers: Levers) -> float:
+def _held_size(job: Job, levers: MemoryOptions) -> float:
     """Bytes of a weight that can be held narrow."""
-    return min(job.anatomy.stored_bytes, job.size) if levers.narrow_weights else job.stream_size
+    return min(job.shape.stored_bytes, job.size) if levers.narrow_weights else job.stream_size
 
 
-def _layer_weights(job: Job, levers: Levers) -> float:
-    a = job.anatomy
+def _layer_weights(job: Job, levers: MemoryOptions) -> float:
+    a = job.shape
     size = _QUANTIZED_BYTES[job.quantize] if job.quantize else _held_size(job, levers)
     return a.linears * size + a.experts * job.stream_size
 
 
-def _resident_weights(job: Job, levers: Levers) -> float:
-    a = job.anatomy
+def _resident_weights(job: Job, levers: MemoryOptions) -> float:
+    a = job.shape
     rest = a.parameters - a.tables - a.depth * (a.linears + a.experts)
     base = (
         (a.depth - levers.stream_layers) * _layer_weights(job, levers)
@@ -294,7 +292,7 @@ def _resident_weights(job: Job, levers: Levers) -> float:
     return base / job.parts(levers) + (job.method != "full") * job.learning * FP32
 
 
-def _gathered(job: Job, levers: Levers) -> tuple[float, float, float]:
+def _gathered(job: Job, levers: MemoryOptions) -> tuple[float, float, float]:
     """Beyond a worker's share: at the loss, in a layer's backward pass, and once that is over.
 
     FSDP keeps the tables whole throughout. It holds a layer and the next, each beside the buffer
@@ -302,20 +300,20 @@ def _gathered(job: Job, levers: Levers) -> tuple[float, float, float]:
     """
     if not levers.shard:
         return 0, 0, (job.workers > 1) * min(job.learning, BUCKET_VALUES) * FP32
-    a, learns = job.anatomy, job.method == "full"
+    a, learns = job.shape, job.method == "full"
     root, layer = a.tables * _held_size(job, levers), _layer_weights(job, levers)
     in_backward = root + learns * a.head * FP32 + (3 + 2 * learns) * layer
     return root + layer, in_backward, (2 + learns) * root
 
 
-def _layer_in_flight(job: Job, levers: Levers) -> float:
+def _layer_in_flight(job: Job, levers: MemoryOptions) -> float:
     """A GPU holds the next layer too. Elsewhere that waits in the file cache."""
     layers = min(levers.stream_layers, 2 if job.machine.has_own_memory else 1)
     return layers * _layer_weights(job, levers)
 
 
-def _buffers(job: Job, levers: Levers) -> float:
-    a, kind = job.anatomy, job.machine.kind
+def _buffers(job: Job, levers: MemoryOptions) -> float:
+    a, kind = job.shape, job.machine.kind
     blocks = levers.narrow_weights + (kind == "cpu")  # the widened one, and oneDNN's copy
     dense = (job.quantize is not None) * a.largest_linear * a.stored_bytes
     kernels = _KERNEL_CACHE * (kind == "cpu" and job.workload.uneven)
@@ -324,7 +322,7 @@ def _buffers(job: Job, levers: Levers) -> float:
 
 def _saved_by_layer(job: Job, tokens: int) -> float:
     """What one layer keeps from the forward pass for the backward pass."""
-    a, size, full = job.anatomy, job.size, job.method == "full"
+    a, size, full = job.shape, job.size, job.method == "full"
     is_fused = a.fuses_norms and job.tuned and size == FP32
     norms = a.normed * (FP32 * (1 + (full and not is_fused)) if a.has_rms_norm else job.stream_size)
     attention = ((1 if _is_tiled(job) else 2) * a.query_width + 2 * a.key_width) * size
@@ -345,7 +343,7 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
 
 
 def _is_tiled(job: Job) -> bool:
-    a = job.anatomy
+    a = job.shape
     suits = job.tuned and job.machine.kind == "cpu" and job.size == FP32 and not a.score_copies
     return suits and job.workload.longest <= min(LONGEST_TILED, a.window or LONGEST_TILED)
 
@@ -354,18 +352,18 @@ def _scores(job: Job, tokens: int, longest: int | None = None) -> float:
     """One tensor of attention scores, where they have to be held."""
     length = job.workload.longest if longest is None else longest
     if job.machine.chips:  # a Grid's are of every token with every other, and may be half padding
-        return job.anatomy.heads * (2 * tokens) ** 2 * FP32
-    return bool(job.anatomy.score_copies) * job.anatomy.heads * tokens * length * FP32
+        return job.shape.heads * (2 * tokens) ** 2 * FP32
+    return bool(job.shape.score_copies) * job.shape.heads * tokens * length * FP32
 
 
 def _masks(job: Job) -> float:
-    length, window = job.workload.longest, job.anatomy.window
+    length, window = job.workload.longest, job.shape.window
     is_masked = window is not None and window < length and job.machine.kind != "cuda"
     return is_masked * length * length * job.size
 
 
 def _logits(job: Job, tokens: int, learning: bool) -> float:
-    a, work = job.anatomy, job.workload
+    a, work = job.shape, job.workload
     rows = min(tokens, work.trained_share * max(tokens, work.fullest))
     if job.machine.chips:
         return 2 * tokens * a.vocabulary * FP32 * (2 + learning)

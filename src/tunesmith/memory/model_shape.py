@@ -15,7 +15,7 @@ _SPELLED_OUT = {"gelu_new", "gelu_fast", "quick_gelu"}  # activations made of se
 
 
 @dataclass(frozen=True, slots=True)
-class Anatomy:
+class ModelShape:
     """Counts of values. Those of a layer are the mean over the layers."""
 
     parameters: int
@@ -47,7 +47,7 @@ class Anatomy:
     score_copies: int  # where attention cannot be fused, tensors of scores that it keeps
 
 
-def measure(source: ModelSource, targets: list[str] | None = None) -> Anatomy:
+def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape:
     model: Any = build_skeleton(source.config)
     config, stack = source.text_config, layers.decoder_layers(model)
     depth, width = len(stack), model.get_input_embeddings().embedding_dim
@@ -77,7 +77,7 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> Anatomy:
     by_head = {"q_norm": query, "k_norm": key}
     widenable = {model.get_parameter(name) for name in layers.widenable_weights(model)}
 
-    return Anatomy(
+    return ModelShape(
         parameters=sum(p.numel() for p in model.parameters()),
         depth=depth,
         stored_bytes=source.stored_dtype.itemsize if source.stored_dtype else 4,

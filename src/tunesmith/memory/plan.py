@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.hardware.machines import GIB
 from tunesmith.memory import estimate, search
@@ -23,7 +23,7 @@ class Plan:
     budget_bytes: int
     parameters: int
     trainable_parameters: int
-    levers: Levers
+    levers: MemoryOptions
     keep_pages: bool  # glibc holds freed memory for reuse: faster, and it needs more
     device_memory: dict[str, Memory]  # by phase
     host_memory: dict[str, Memory]
@@ -66,9 +66,9 @@ class Plan:
         return ", ".join(phrase for phrase, used in phrases.items() if used)
 
 
-def make_plan(job: Job, pins: search.Pins, checkpoints: int = 0) -> Plan:
+def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Plan:
     """`checkpoints` is how many can be on the disk at once."""
-    chosen, a, machine = search.choose(job, pins), job.anatomy, job.machine
+    chosen, a, machine = search.choose(job, pins), job.shape, job.machine
     fits, trains = search.fits(job, chosen), job.method != "inference"
     roomy = search.peak(job, chosen, keep_pages=True) * _ROOM_FOR_KEPT_PAGES <= machine.budget
     # FSDP's passing buffers lie between lasting gradients, and kept pages then grew by a quarter.
@@ -122,7 +122,7 @@ def _inexact(job: Job) -> dict[str, Job]:
     return {}
 
 
-def _to_go_faster(job: Job, chosen: Levers) -> list[str]:
+def _to_go_faster(job: Job, chosen: MemoryOptions) -> list[str]:
     now, suggestions = estimate.step_seconds(job, chosen), []
     if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
         return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
@@ -136,7 +136,7 @@ def _to_go_faster(job: Job, chosen: Levers) -> list[str]:
     return suggestions
 
 
-def _to_fit(job: Job, nearest: Levers, pins: search.Pins) -> list[str]:
+def _to_fit(job: Job, nearest: MemoryOptions, pins: search.PinnedOptions) -> list[str]:
     """Each is enough alone. The one that changes the result least comes first."""
     changes = []
     if pins and _can_fit(job):

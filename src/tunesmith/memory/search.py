@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.errors import ConfigError
 from tunesmith.memory import estimate
 from tunesmith.memory.estimate import Job
@@ -15,11 +15,11 @@ from tunesmith.memory.estimate import Job
 MARGIN = 0.05
 _FEWEST_TOKENS = 128
 
-Pins = Mapping[str, Any]
+PinnedOptions = Mapping[str, Any]
 """The levers that the user has set."""
 
 
-def peak(job: Job, levers: Levers, keep_pages: bool = False) -> int:
+def peak(job: Job, levers: MemoryOptions, keep_pages: bool = False) -> int:
     phases = [estimate.loading(job, levers), estimate.evaluation(job, levers)]
     if job.method != "inference":
         phases.append(estimate.training(job, levers, keep_pages))
@@ -31,11 +31,11 @@ def needed(peak_bytes: int) -> int:
     return int(peak_bytes * (1 + MARGIN)) + 1
 
 
-def fits(job: Job, levers: Levers) -> bool:
+def fits(job: Job, levers: MemoryOptions) -> bool:
     return needed(peak(job, levers)) <= job.machine.budget and _fits_host(job, levers)
 
 
-def choose(job: Job, pins: Pins) -> Levers:
+def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
     """The fastest that fit, or if none do, those that come nearest."""
     _check(job, pins)
     fitting, smallest = [], []
@@ -49,10 +49,10 @@ def choose(job: Job, pins: Pins) -> Levers:
     return min(smallest, key=lambda levers: (not _fits_host(job, levers), peak(job, levers)))
 
 
-def tighten(job: Job, levers: Levers) -> Levers | None:
+def tighten(job: Job, levers: MemoryOptions) -> MemoryOptions | None:
     """After `levers` ran out of memory: those a third of the way to the least, if there are any."""
 
-    def within(budget: int) -> Levers:
+    def within(budget: int) -> MemoryOptions:
         return choose(replace(job, machine=replace(job.machine, budget=budget)), {})
 
     held, least = peak(job, levers), peak(job, within(0))
@@ -62,14 +62,14 @@ def tighten(job: Job, levers: Levers) -> Levers | None:
     return tighter if peak(job, tighter) < held else within(0)
 
 
-def _fits_host(job: Job, levers: Levers) -> bool:
+def _fits_host(job: Job, levers: MemoryOptions) -> bool:
     machine = job.machine
     return not machine.has_own_memory or estimate.on_host(job, levers).total <= machine.host_budget
 
 
-def _ladders(job: Job, pins: Pins) -> Iterator[list[Levers]]:
+def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
     """For each way of setting the other levers, more and more layers recomputed, then streamed."""
-    depth, own_memory = job.anatomy.depth, job.machine.has_own_memory
+    depth, own_memory = job.shape.depth, job.machine.has_own_memory
     trains, frozen = job.method != "inference", job.method != "full"
     choices: dict[str, list[Any]] = {
         "pack_tokens": _pack_sizes(job),
@@ -95,7 +95,7 @@ def _ladders(job: Job, pins: Pins) -> Iterator[list[Levers]]:
     for values in product(*choices.values()):
         others = dict(zip(choices, values, strict=True))
         if ladder := [
-            Levers(**others, recompute_layers=max(again, out * trains), stream_layers=out)
+            MemoryOptions(**others, recompute_layers=max(again, out * trains), stream_layers=out)
             for again, out in counts
             if not (out and others["shard"])
         ]:
@@ -112,7 +112,7 @@ def _pack_sizes(job: Job) -> list[int]:
 
 def _can_narrow(job: Job) -> bool:
     """A model on the plain path may read a layer's weight, or its type, for itself."""
-    return job.method != "full" and job.tuned and job.anatomy.stored_bytes < job.size
+    return job.method != "full" and job.tuned and job.shape.stored_bytes < job.size
 
 
 def _can_shard(job: Job) -> bool:
@@ -120,7 +120,7 @@ def _can_shard(job: Job) -> bool:
     return not job.quantize and not (job.method == "full" and job.optimizer != "adamw")
 
 
-def _check(job: Job, pins: Pins) -> None:
+def _check(job: Job, pins: PinnedOptions) -> None:
     if pins.get("shard") and job.workers == 1 and not job.machine.chips:
         raise ConfigError("One worker has none to shard with.", "Add --devices, or drop --shard.")
     if pins.get("shard") and (pins.get("stream_layers") or not _can_shard(job)):

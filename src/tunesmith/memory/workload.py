@@ -5,7 +5,7 @@ from itertools import islice
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer, weight_of
-from tunesmith.hardware.world import Team
+from tunesmith.hardware.world import World
 
 # Past the first a matmul is no faster, and a pack grows to the second only to share a prefix.
 _PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
@@ -38,9 +38,9 @@ def packer(
 
 def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
     """From the first steps. No later pack is fuller, for their fullest becomes the limit."""
-    workers = batches.packer.team.size
-    teams = [Team(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
-    shares = [replace(batches, packer=replace(batches.packer, team=team)) for team in teams]
+    workers = batches.packer.world.size
+    worlds = [World(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
+    shares = [replace(batches, packer=replace(batches.packer, world=world)) for world in worlds]
     packs = [p for one in shares for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
     tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
     sampled = min(batches.steps, _SAMPLED_STEPS)
@@ -53,7 +53,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
         trained_share=min(1, max(len(p.labels) for p in large) / fullest)
         if longest <= fullest
         else 1,
-        step_tokens=tokens / sampled / len(teams),
+        step_tokens=tokens / sampled / len(worlds),
         mean_length=sum(n * n for n in lengths) / sum(lengths),
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
         uneven=len({len(pack.ids) for pack in packs}) > 2,

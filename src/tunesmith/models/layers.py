@@ -83,7 +83,7 @@ class Linear(nn.Module):
 
 
 @contextmanager
-def as_the_base(model: nn.Module) -> Iterator[None]:
+def adapter_disabled(model: nn.Module) -> Iterator[None]:
     """Without its adapter, and without gradients."""
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
     try:

@@ -15,7 +15,7 @@ from tunesmith.ops.tiles import LONGEST_TILED, attend_in_tiles
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class AttentionSpec:
     """How one layer weighs keys."""
 
     scale: float
@@ -24,19 +24,19 @@ class Scoring:
     sinks: Tensor | None = None  # [heads] one more logit in each softmax, with no value
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
     """All tensors are [tokens, heads, width]. Keys and values may have fewer heads."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output wide
     if len(pack.lineage) > len(pack.ids):
         key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
-    if _suits_varlen(query, value, scoring) and (kernel := _varlen_kernel()):
-        return attend_varlen(kernel, query, key, value, pack, scoring)
-    if _suits_tiles(query, pack, scoring):
-        return attend_in_tiles(query, key, value, pack.segments, scoring.scale)
+    if _suits_varlen(query, value, spec) and (kernel := _varlen_kernel()):
+        return attend_varlen(kernel, query, key, value, pack, spec)
+    if _suits_tiles(query, pack, spec):
+        return attend_in_tiles(query, key, value, pack.segments, spec.scale)
 
     queries = query.split([segment.own for segment in pack.segments])
     segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
-    return torch.cat([_attend_segment(q, k, v, pack, scoring) for q, k, v in segments if len(q)])
+    return torch.cat([_attend_segment(q, k, v, pack, spec) for q, k, v in segments if len(q)])
 
 
 def attend_varlen(
@@ -45,7 +45,7 @@ def attend_varlen(
     key: Tensor,
     value: Tensor,
     pack: Pack,
-    scoring: Scoring,
+    spec: AttentionSpec,
 ) -> Tensor:
     """One flash call for the pack. Its causal mask aligns a segment's last query and last key."""
     own = [segment.own for segment in pack.segments]
@@ -61,19 +61,19 @@ def attend_varlen(
         key_starts,
         max(own),
         max(pack.lengths),
-        scale=scoring.scale,
-        window_size=(-1 if scoring.window is None else scoring.window - 1, 0),
+        scale=spec.scale,
+        window_size=(-1 if spec.window is None else spec.window - 1, 0),
         enable_gqa=query.shape[1] != key.shape[1],
     )
 
 
-def _suits_varlen(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
+def _suits_varlen(query: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
-        and scoring.softcap is None
-        and scoring.sinks is None
+        and spec.softcap is None
+        and spec.sinks is None
         and width == value.shape[-1]
         and width % 8 == 0
         and width <= 256
@@ -81,13 +81,13 @@ def _suits_varlen(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
     )
 
 
-def _suits_tiles(query: Tensor, pack: Pack, scoring: Scoring) -> bool:
+def _suits_tiles(query: Tensor, pack: Pack, spec: AttentionSpec) -> bool:
     return (
         query.is_cpu
         and query.dtype == torch.float32
-        and scoring.softcap is None
-        and scoring.sinks is None
-        and max(pack.lengths) <= min(LONGEST_TILED, scoring.window or LONGEST_TILED)
+        and spec.softcap is None
+        and spec.sinks is None
+        and max(pack.lengths) <= min(LONGEST_TILED, spec.window or LONGEST_TILED)
     )
 
 
@@ -103,21 +103,21 @@ def _varlen_kernel() -> Callable[..., Tensor] | None:
 
 
 def _attend_segment(
-    query: Tensor, key: Tensor, value: Tensor, pack: Pack, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
 ) -> Tensor:
     own, length = len(query), len(key)
     inherited = length - own
-    window = scoring.window if scoring.window is not None and scoring.window < length else None
+    window = spec.window if spec.window is not None and spec.window < length else None
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, width]
 
-    if scoring.softcap is not None or scoring.sinks is not None:
-        output = attend_by_hand(q, k, v, _mask(pack, own, length, window, q), scoring)
+    if spec.softcap is not None or spec.sinks is not None:
+        output = attend_by_hand(q, k, v, _mask(pack, own, length, window, q), spec)
     elif window is None and inherited < own:
         # `is_causal` skips half the work and needs no mask, but it wants a query for each key.
         q = F.pad(q, (0, 0, inherited, 0)) if inherited else q
-        output = _sdpa(q, k, v, None, scoring.scale)[:, :, inherited:]
+        output = _sdpa(q, k, v, None, spec.scale)[:, :, inherited:]
     else:
-        output = _sdpa(q, k, v, _mask(pack, own, length, window, q), scoring.scale)
+        output = _sdpa(q, k, v, _mask(pack, own, length, window, q), spec.scale)
     return output[0].transpose(0, 1)
 
 
@@ -133,20 +133,20 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     return output.flatten(0, 1)[None]
 
 
-def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
     """No fused kernel in torch has both a backward pass and soft-capping or sinks."""
-    weights = weights_of(q @ _for_each_head(k, q).mT, mask, scoring)
+    weights = weights_of(q @ _for_each_head(k, q).mT, mask, spec)
     return weights.to(v.dtype) @ _for_each_head(v, q)
 
 
-def weights_of(products: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def weights_of(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
     """In fp32, from the products of queries and keys, as [batch, heads, queries, keys]."""
-    scores = products * scoring.scale
-    if scoring.softcap is not None:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = products * spec.scale
+    if spec.softcap is not None:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
     scores = (scores + mask).float()
-    if scoring.sinks is not None:
-        sinks = scoring.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+    if spec.sinks is not None:
+        sinks = spec.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], dim=-1)
     return scores.softmax(-1)[..., : products.shape[-1]]
 

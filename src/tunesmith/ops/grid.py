@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.ops.attention import Scoring, attend_by_hand
+from tunesmith.ops.attention import AttentionSpec, attend_by_hand
 from tunesmith.ops.pack import Pack
 
 _SMALLEST = 128
@@ -55,12 +55,12 @@ class Grid:
     def placed(self, place: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(*(place(getattr(self, field.name)) for field in fields(self)))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """All tensors are [lanes, heads, size, width]."""
         seen = self.visible
-        if scoring.window is not None:
-            seen = seen & (self.positions[:, :, None] - self.positions[:, None] < scoring.window)
+        if spec.window is not None:
+            seen = seen & (self.positions[:, :, None] - self.positions[:, None] < spec.window)
         mask = torch.zeros_like(seen, dtype=value.dtype).masked_fill(~seen, -torch.inf)
         return attend_by_hand(
-            query.to(value.dtype), key.to(value.dtype), value, mask[:, None], scoring
+            query.to(value.dtype), key.to(value.dtype), value, mask[:, None], spec
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tunesmith.ops.attention import Scoring, weights_of
+from tunesmith.ops.attention import AttentionSpec, weights_of
 from tunesmith.ops.pack import Pack
 
 
@@ -18,7 +18,7 @@ class _Held:
     own: Tensor  # [rows, heads, room, width]
 
 
-class Cache:
+class KVCache:
     """The tokens that all rows start with are held once, and read once for all of them."""
 
     def __init__(self, lengths: Sequence[int], common: int, new: int) -> None:
@@ -48,18 +48,18 @@ class Cache:
         self._filled += len(pack.segments)
 
     def attend(
-        self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """Add one token to each row. All tensors are [rows, heads, width]."""
         (keys, values), (rows, heads, _) = self._layers[layer], key.shape
-        mask = self._mask(scoring.window, query.device)
+        mask = self._mask(spec.window, query.device)
         used = mask.shape[-1] - self._common
         place = (torch.arange(rows), slice(None), self.lengths - self._common)
         keys.own[place], values.own[place] = key.to(value.dtype), value
 
         q = query.to(value.dtype).reshape(rows, heads, -1, query.shape[-1])  # grouped by key head
         scores = [torch.einsum("rhgw,hcw->rhgc", q, keys.common), q @ keys.own[:rows, :, :used].mT]
-        weights = weights_of(torch.cat(scores, -1).flatten(1, 2)[:, :, None], mask, scoring)
+        weights = weights_of(torch.cat(scores, -1).flatten(1, 2)[:, :, None], mask, spec)
         weights = weights.to(value.dtype).reshape(*q.shape[:3], -1)
         on_common, on_own = weights.split([self._common, used], -1)
         output: Tensor = torch.einsum("rhgc,hcw->rhgw", on_common, values.common)

@@ -12,7 +12,7 @@ from tunesmith.data import validation
 from tunesmith.data.batching.ordering import places_in_step
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.models.sources import ModelSource
 from tunesmith.reports import pages
 from tunesmith.reports.inspection import inspect_example
@@ -27,7 +27,7 @@ _BINS = 40
 _MOST_FILES = 200
 
 
-def write(path: Path, tokens: TokenStore, rules: Encoding, model: ModelSource) -> None:
+def write(path: Path, tokens: TokenStore, rules: Preprocessor, model: ModelSource) -> None:
     numbers, total = _sample(tokens), validation.total_of(tokens)
     sequences = [
         asdict(sequence) | {"example": number + 1}
@@ -73,7 +73,7 @@ def _histogram(tokens: TokenStore) -> list[dict[str, int]]:
     ]
 
 
-def _pack(tokens: TokenStore, numbers: list[int], rules: Encoding) -> dict[str, Any]:
+def _pack(tokens: TokenStore, numbers: list[int], rules: Preprocessor) -> dict[str, Any]:
     """The fullest of those that training would make of the first few examples."""
     packs = Packer(_PACK_TOKENS).pack(tokens[number] for number in numbers[:_PACK_EXAMPLES])
     pack = max(packs, key=lambda pack: len(pack.segments))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-class Logbook(logging.Handler):
+class RunLog(logging.Handler):
     """Holds its lines until the run has a folder."""
 
     def __init__(self) -> None:
@@ -33,8 +33,8 @@ class Logbook(logging.Handler):
 
 
 @contextmanager
-def keeping() -> Iterator[Logbook]:
-    logger, book = logging.getLogger("tunesmith"), Logbook()
+def keeping() -> Iterator[RunLog]:
+    logger, book = logging.getLogger("tunesmith"), RunLog()
     logger.addHandler(book)
     try:
         yield book

@@ -8,7 +8,7 @@ from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import Recipe, TokenStore
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
 from tunesmith.models.sources import ModelSource
@@ -31,7 +31,7 @@ def chat_format(target: Target, template: str | None = None) -> ChatFormat:
 
 def encoding(
     target: Target, chat: ChatFormat, options: DataOptions, sources: Sequence[Source] = ()
-) -> Encoding:
+) -> Preprocessor:
     """Prepared data among the `sources` decides what the options leave open."""
     template = templates.choose_template(options.chat_template, chat.tokenizer)
     values = options.model_dump(include=set(DataOptions.model_fields), exclude_unset=True)
@@ -53,7 +53,7 @@ def encoding(
             "Prepare it again for this model.",
         )
     chat = ChatFormat(chat.tokenizer, chat.declared_stops, template)
-    return Encoding(chat, length, chosen).on(chosen.template_date if chat.writes_date else None)
+    return Preprocessor(chat, length, chosen).on(chosen.template_date if chat.writes_date else None)
 
 
 def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
@@ -64,7 +64,9 @@ def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
     return " and ".join(chat.tokenizer.decode([id_]) for id_ in ids)
 
 
-def learnable(model: ModelSource, rules: Encoding, is_fixed: bool, learns_rows: bool) -> Encoding:
+def learnable(
+    model: ModelSource, rules: Preprocessor, is_fixed: bool, learns_rows: bool
+) -> Preprocessor:
     """With markers that the model knows. It could not learn to stop on one that it does not."""
     if rules.options.chat_template == "own" or not (names := unlearned_markers(model, rules.chat)):
         return rules
@@ -76,7 +78,7 @@ def learnable(model: ModelSource, rules: Encoding, is_fixed: bool, learns_rows: 
             f"{problem}, so it gets the plain template. To keep its own, use --chat-template own "
             "with --method full."
         )
-        return Encoding(plain, rules.max_length, rules.options)
+        return Preprocessor(plain, rules.max_length, rules.options)
     if not learns_rows:
         instead = ", or use --chat-template plain" if can_be_plain else ""
         raise ModelError(

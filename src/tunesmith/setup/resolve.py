@@ -7,7 +7,7 @@ from tunesmith.config import RunSettings, Settings
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat import templates
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError
 from tunesmith.memory import model_shape
 from tunesmith.models.sources import ModelSource
@@ -15,7 +15,7 @@ from tunesmith.setup import defaults, from_scratch
 from tunesmith.setup.run_data import RunData
 
 
-def resolve(asked: Settings, base: ModelSource, rules: Encoding, data: RunData) -> RunSettings:
+def resolve(asked: Settings, base: ModelSource, rules: Preprocessor, data: RunData) -> RunSettings:
     """`asked` already says where it runs, and in which arithmetic."""
     fraction = 0.0 if data.eval else defaults.eval_fraction(asked.eval_fraction, data.train)
     resolved = rules.options.model_dump() | {

@@ -10,7 +10,7 @@ from tunesmith.data.batching.ordering import Subset, mix, split
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
 from tunesmith.models.targets import Target
@@ -52,7 +52,7 @@ def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subs
 
 def tokens_to_train(
     target: Target, sources: list[Source], options: DataOptions, learns_rows: bool = True
-) -> tuple[TokenStore, Encoding]:
+) -> tuple[TokenStore, Preprocessor]:
     """As `train` makes them, and not yet checked."""
     rules = encoding(target, chat_format(target), options, sources)
     tokens = prepare(sources, rules)
@@ -67,7 +67,7 @@ def tokens_to_train(
     return tokens, rules.on(day)
 
 
-def tokens_to_evaluate(sources: list[Source], rules: Encoding) -> TokenStore:
+def tokens_to_evaluate(sources: list[Source], rules: Preprocessor) -> TokenStore:
     """By the rules of the training data, for which prepared data must also have been made."""
     for source in sources:
         if source.prepared:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from tunesmith.config import LEVERS, RunSettings, Settings
+from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
@@ -16,12 +16,12 @@ from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, check_count, choose_compute
 from tunesmith.hardware.machines import Machine
-from tunesmith.hardware.world import Team
+from tunesmith.hardware.world import World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import Plan, make_plan
-from tunesmith.models.forward.paths import Path, PlainPath, TunedPath, rope_thresholds
-from tunesmith.models.forward.probe import choose_path
+from tunesmith.models.forward.paths import Forward, PackedForward, PlainForward, rope_thresholds
+from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.ops.nf4 import bitsandbytes
@@ -30,12 +30,12 @@ from tunesmith.setup import defaults, from_scratch
 from tunesmith.setup.resolve import resolve
 from tunesmith.setup.run_data import RunData, check_weights, tokens_to_evaluate, tokens_to_train
 
-Elsewhere = Callable[[Settings, torch.dtype | None], Machine]
+RemoteMachine = Callable[[Settings, torch.dtype | None], Machine]
 """The machine of a job that runs on another than this one, for weights stored in that type."""
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class RunSpec:
     """All that a run needs, but for the weights."""
 
     settings: RunSettings
@@ -45,7 +45,7 @@ class Draft:
     batches: Batches
     held_out: Subset
     compute: Compute
-    path: type[Path]
+    path: type[Forward]
     job: Job
     plan: Plan
 
@@ -58,12 +58,12 @@ def open_start(asked: Settings, sources: list[Source]) -> Target:
     return find_target(find_weights(str(asked.model)), asked.revision)
 
 
-def draft_run(
+def resolve_run(
     sources: list[Source],
     eval_sources: list[Source],
     asked: Settings,
-    elsewhere: Elsewhere | None = None,
-) -> Draft:
+    remote_machine: RemoteMachine | None = None,
+) -> RunSpec:
     check_weights(asked.weights, sources)
     target, asked = _whole(open_start(asked, sources)), _with_method(asked)
     train, rules = tokens_to_train(target, sources, asked, learns_rows=asked.method == "full")
@@ -71,11 +71,11 @@ def draft_run(
     if eval_sources:
         data = RunData(train, tokens_to_evaluate(eval_sources, rules))
         validation.compare(*data.stores)
-    compute = _compute(asked, base, elsewhere)
+    compute = _compute(asked, base, remote_machine)
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
-    place = _place(compute, elsewhere and elsewhere(asked, _stored(asked, base)))
+    place = _place(compute, remote_machine and remote_machine(asked, _stored(asked, base)))
     settings = resolve(asked.model_copy(update=given | place), base, rules, data)
-    return complete(settings, base, rules.chat, data, compute, elsewhere)
+    return complete(settings, base, rules.chat, data, compute, remote_machine)
 
 
 def complete(
@@ -84,20 +84,20 @@ def complete(
     chat: ChatFormat,
     data: RunData,
     compute: Compute,
-    elsewhere: Elsewhere | None = None,
-) -> Draft:
+    remote_machine: RemoteMachine | None = None,
+) -> RunSpec:
     """Choose the levers that `settings` leave open."""
     train, held_out = data.divide(settings, chat.tokenizer)
     steps = defaults.total_steps(
         settings.max_steps, settings.epochs, len(train), settings.batch_size
     )
-    path = choose_path(base.config, compute, settings.path)
+    path = choose_forward(base.config, compute, settings.path)
     sizes = model_shape.measure(base, settings.target_modules)
-    machine = _machine(settings, base, compute, elsewhere)
+    machine = _machine(settings, base, compute, remote_machine)
     packer = replace(
         _packer(base, machine, path, settings.pack_tokens),
         longest=settings.max_length,
-        team=Team(0, machine.chips or settings.devices),
+        world=World(0, machine.chips or settings.devices),
     )
     seed = settings.seed if settings.shuffle else None
     batches = Batches(train, packer, settings.batch_size, steps, seed)
@@ -109,18 +109,18 @@ def complete(
     job, plan = _plan(settings, sizes, work, machine, path)
     settings = settings.model_copy(update=asdict(plan.levers))
     batches = batches.limited_to(plan.levers.pack_tokens)
-    return Draft(settings, base, chat, data, batches, held_out, compute, path, job, plan)
+    return RunSpec(settings, base, chat, data, batches, held_out, compute, path, job, plan)
 
 
-def plan_without_data(asked: Settings, elsewhere: Elsewhere | None) -> Plan:
+def plan_without_data(asked: Settings, remote_machine: RemoteMachine | None) -> Plan:
     """As if every example were `max_length` tokens long."""
     asked = _with_method(asked)
     is_new = asked.from_scratch
     base = from_scratch.without_tokenizer(asked) if is_new else _whole(open_start(asked, [])).base
-    compute = _compute(asked, base, elsewhere)
-    path = choose_path(base.config, compute, asked.path)
+    compute = _compute(asked, base, remote_machine)
+    path = choose_forward(base.config, compute, asked.path)
     sizes = model_shape.measure(base, asked.target_modules)
-    machine = _machine(asked, base, compute, elsewhere)
+    machine = _machine(asked, base, compute, remote_machine)
     work = workload.of_length(
         defaults.max_length(asked.max_length, base),
         -(-(asked.batch_size or defaults.batch_size(0)) // (asked.devices or 1)),
@@ -166,8 +166,8 @@ def _whole(target: Target) -> Target:
     return target
 
 
-def _compute(asked: Settings, base: ModelSource, elsewhere: Elsewhere | None) -> Compute:
-    if elsewhere:  # the probe still has to run somewhere
+def _compute(asked: Settings, base: ModelSource, remote_machine: RemoteMachine | None) -> Compute:
+    if remote_machine:  # the probe still has to run somewhere
         return Compute(memory.CPU, "fp32")
     return choose_compute(asked.device, asked.precision, _stored(asked, base), asked.matmul)
 
@@ -183,10 +183,10 @@ def _place(compute: Compute, other: Machine | None) -> dict[str, object]:
 
 
 def _machine(
-    asked: Settings, base: ModelSource, compute: Compute, elsewhere: Elsewhere | None
+    asked: Settings, base: ModelSource, compute: Compute, remote_machine: RemoteMachine | None
 ) -> Machine:
-    if elsewhere:
-        return elsewhere(asked, _stored(asked, base))
+    if remote_machine:
+        return remote_machine(asked, _stored(asked, base))
     if asked.quantize == "int8" and compute.device.type == "mps":
         raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
     if asked.quantize == "nf4" or asked.optimizer != "adamw":
@@ -200,7 +200,7 @@ def neighbours(asked: Settings) -> int:
     return min(asked.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
 
 
-def from_a_sheet(name: str) -> Elsewhere:
+def from_data_sheet(name: str) -> RemoteMachine:
     """`devices` counts its GPUs or its chips."""
 
     def machine(asked: Settings, _: object) -> Machine:
@@ -211,15 +211,15 @@ def from_a_sheet(name: str) -> Elsewhere:
     return machine
 
 
-def _packer(base: ModelSource, machine: Machine, path: type[Path], budget: int | None) -> Packer:
+def _packer(base: ModelSource, machine: Machine, path: type[Forward], budget: int | None) -> Packer:
     thresholds = rope_thresholds(base.text_config)
-    return workload.packer(machine.kind, thresholds, path is not PlainPath, budget)
+    return workload.packer(machine.kind, thresholds, path is not PlainForward, budget)
 
 
 def _check_for_xla(asked: Settings) -> None:
     """Each of these needs shapes that change, or a kernel that is not XLA's."""
     unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
-    unsuited += sorted(LEVERS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
+    unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
     others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
     given = [name for name in unsuited if getattr(asked, name)]
     if given := given + [f"{n} {v}" for n, v in others.items() if getattr(asked, n) == v]:
@@ -231,10 +231,10 @@ def _check_for_xla(asked: Settings) -> None:
 
 def _plan(
     asked: Settings,
-    sizes: model_shape.Anatomy,
+    sizes: model_shape.ModelShape,
     work: workload.Workload,
     machine: Machine,
-    path: type[Path],
+    path: type[Forward],
 ) -> tuple[Job, Plan]:
     if machine.chips:
         _check_for_xla(asked)
@@ -243,7 +243,7 @@ def _plan(
         work,
         machine,
         asked.method,
-        tuned=path is TunedPath,
+        tuned=path is PackedForward,
         rank=asked.rank,
         dropout=asked.dropout > 0,
         quantize=asked.quantize,
@@ -255,4 +255,4 @@ def _plan(
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1
     if every is not None:
         at_once = every and min(at_once, (work.steps or every * at_once) // every)
-    return job, make_plan(job, asked.model_dump(include=LEVERS, exclude_none=True), at_once)
+    return job, make_plan(job, asked.model_dump(include=MEMORY_OPTIONS, exclude_none=True), at_once)

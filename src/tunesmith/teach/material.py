@@ -8,7 +8,7 @@ from tunesmith.config import DataOptions
 from tunesmith.data.code.secrets import scrub
 from tunesmith.data.formats.content import Code, Document, SkippedRowError
 from tunesmith.data.formats.questions import Question, questions_in
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import qna, yaml_files
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.json_files import parsed
@@ -32,7 +32,7 @@ class Material:
 
 
 def read_material(sources: list[Source], options: DataOptions, subject: str | None) -> Material:
-    shapes, material, size = Shapes(options), Material(), 0
+    shapes, material, size = RowFormats(options), Material(), 0
     texts: dict[str, str] = {}
     for source in _with_their_documents(sources, texts):
         if source.prepared:
@@ -74,7 +74,7 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
     return material
 
 
-def _text_of(record: Record, shapes: Shapes) -> str | None:
+def _text_of(record: Record, shapes: RowFormats) -> str | None:
     if isinstance(record.value, Passage):
         return record.value.text
     try:

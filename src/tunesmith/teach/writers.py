@@ -16,7 +16,7 @@ from tunesmith.data.validation import count
 from tunesmith.hardware import memory
 from tunesmith.inference import batched, generate
 from tunesmith.inference.generate import Reply
-from tunesmith.inference.loaded import Loaded
+from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.teach.prompts import Prompt
@@ -86,8 +86,8 @@ class LocalWriter:
         return batched.Request(ids, self.chat.stop_ids, options)
 
     @cached_property
-    def _loaded(self) -> Loaded:
-        return Loaded(self._target, self._options)
+    def _loaded(self) -> LoadedModel:
+        return LoadedModel(self._target, self._options)
 
 
 def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:

@@ -8,23 +8,23 @@ from tunesmith import progress, storage
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
-from tunesmith.setup.run_spec import Draft
+from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 
-def announce(draft: Draft) -> None:
-    settings, plan, batches = draft.settings, draft.plan, draft.batches
+def announce(spec: RunSpec) -> None:
+    settings, plan, batches = spec.settings, spec.plan, spec.batches
     examples = batches.examples
     method: str = "from scratch" if settings.from_scratch else settings.method
     method += f" on {settings.quantize} weights" if settings.quantize else ""
     amount = validation.count(len(examples), "block" if settings.from_scratch else "example")
     lines = [
-        f"Training {plan.trainable_parameters:,} weights ({method}) on the {draft.path.name} "
+        f"Training {plan.trainable_parameters:,} weights ({method}) on the {spec.path.name} "
         f"path: {settings.device}, {settings.precision}, {settings.matmul} matmul.",
         f"{validation.count(batches.steps, 'step')} of {batches.batch_size} from "
         f"{'a stream' if settings.stream else amount}, with "
-        f"{len(draft.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
+        f"{len(spec.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
         f"Plan: {storage.format_bytes(plan.peak_memory_bytes)} of "
         f"{storage.format_bytes(plan.budget_bytes)}, about {progress.rough(plan.seconds or 0)}, "
         f"with {plan.describe_levers()}.",

@@ -14,9 +14,9 @@ from tunesmith.evaluation import recall
 from tunesmith.evaluation.harness import Scores, with_errors
 from tunesmith.evaluation.loss import measure_loss
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.forward.paths import Path
+from tunesmith.models.forward.paths import Forward
 from tunesmith.runs.answers import Answer
-from tunesmith.setup.run_spec import Draft
+from tunesmith.setup.run_spec import RunSpec
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -30,10 +30,10 @@ Figures = dict[str, float]
 
 
 @dataclass(frozen=True, slots=True)
-class InTraining:
+class TrainingEngine:
     """An Engine. Without gradients, any of its work takes less memory than a step."""
 
-    path: Path
+    path: Forward
     packer: Packer
     room: int  # tokens whose keys and values fit where a step has its activations
 
@@ -42,11 +42,13 @@ class InTraining:
         return self.path.compute
 
     @contextmanager
-    def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Path, Packer]]:
+    def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Forward, Packer]]:
         yield self.path, self.packer
 
     @contextmanager
-    def for_batches(self, prompt: int, new: int, count: int) -> Iterator[tuple[Path, Packer, int]]:
+    def for_batches(
+        self, prompt: int, new: int, count: int
+    ) -> Iterator[tuple[Forward, Packer, int]]:
         yield self.path, self.packer, self.room
 
     @contextmanager
@@ -60,11 +62,11 @@ class InTraining:
             self.path.engage()
 
 
-def questions_for(draft: Draft) -> list[Answer]:
+def questions_for(spec: RunSpec) -> list[Answer]:
     """What the model is asked before and after."""
-    settings, chat, context = draft.settings, draft.chat, draft.base.context
-    usual = 0 if draft.plan.levers.stream_layers or draft.plan.levers.shard else _SAMPLES
-    examples = draft.held_out if len(draft.held_out) else Subset.whole(draft.data.train)
+    settings, chat, context = spec.settings, spec.chat, spec.base.context
+    usual = 0 if spec.plan.levers.stream_layers or spec.plan.levers.shard else _SAMPLES
+    examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
     return [
         *recall.from_examples(
             examples, usual if settings.samples is None else settings.samples, chat
@@ -75,11 +77,11 @@ def questions_for(draft: Draft) -> list[Answer]:
 
 
 def examine(
-    draft: Draft, tasks: "Tasks | None", engine: InTraining, between: Callable[[], None]
+    spec: RunSpec, tasks: "Tasks | None", engine: TrainingEngine, between: Callable[[], None]
 ) -> Figures:
     losses = {
-        name: measure_loss(engine.path, engine.packer, examples, draft.chat.tokenizer, between)
-        for name, examples in draft.held_out.by_label().items()
+        name: measure_loss(engine.path, engine.packer, examples, spec.chat.tokenizer, between)
+        for name, examples in spec.held_out.by_label().items()
     }
     figures = {}
     if tokens := sum(one.tokens for one in losses.values()):
@@ -89,7 +91,7 @@ def examine(
         right = sum((one.next_line or 0) * (one.lines or 0) for one in losses.values())
         figures |= {"eval_next_line": right / lines, "eval_lines": lines}
     if tasks:
-        scores = tasks.run(engine, draft.chat, draft.base.context, between)
+        scores = tasks.run(engine, spec.chat, spec.base.context, between)
         figures |= {
             f"tasks/{t}/{m}": v for t, metrics in scores.items() for m, v in metrics.items()
         }

@@ -15,12 +15,12 @@ _LEFT: dict[str, Callable[[float], float]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
+class LRSchedule:
     phases: Sequence[Phase]
     steps: int
 
     @classmethod
-    def of(cls, settings: RunSettings, steps: int) -> "Schedule":
+    def of(cls, settings: RunSettings, steps: int) -> "LRSchedule":
         """Unless it is spelled out, the rate is never 0, which would waste a batch."""
         if settings.phases:
             return cls(settings.phases, steps)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Recovery:
+class OomRecovery:
     job: Job
     plan: Plan
     device: torch.device

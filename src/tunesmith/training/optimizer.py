@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.hardware import xla
-from tunesmith.hardware.world import ALONE, Team
+from tunesmith.hardware.world import SINGLE, World
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import mapped_tensors
 from tunesmith.models.weights.writing import write_tensors
@@ -28,10 +28,10 @@ class Optimizer:
         kind: str = "adamw",
         betas: Sequence[float] = (0.9, 0.999),
         epsilon: float = 1e-8,
-        team: Team = ALONE,
+        world: World = SINGLE,
     ) -> None:
         """Of sharded `parameters` it updates this worker's rows, as plain tensors."""
-        self._held, self._team = parameters, team
+        self._held, self._team = parameters, world
         self._is_sharded = any(map(sharding.is_a_share, parameters.values()))
         if self._is_sharded:
             parameters = {name: nn.Parameter(sharding.local(p)) for name, p in parameters.items()}
@@ -76,7 +76,7 @@ class Optimizer:
             for parameter, is_used in zip(parameters, used, strict=True):
                 if is_used and parameter.grad is None:  # this worker had no example
                     parameter.grad = torch.zeros_like(parameter)
-            self._team.add_up(self._gradients())
+            self._team.all_reduce(self._gradients())
 
     def gradient_norm(self) -> float:
         return self._norm(self._gradients())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tunesmith import storage
-from tunesmith.config import LEVERS, ResumeOptions, RunSettings, Settings, combine
+from tunesmith.config import MEMORY_OPTIONS, ResumeOptions, RunSettings, Settings, combine
 from tunesmith.data import validation
 from tunesmith.data.sources.find import (
     Data,
@@ -27,7 +27,7 @@ from tunesmith.evaluation.harness import load_tasks
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import DTYPES, Compute, choose_device
 from tunesmith.hardware.memory import CPU
-from tunesmith.hardware.world import ALONE, Team
+from tunesmith.hardware.world import SINGLE, World
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.targets import Target, find_target
 from tunesmith.models.weights.files import WeightFiles
@@ -37,25 +37,25 @@ from tunesmith.setup import from_scratch
 from tunesmith.setup.preprocessing import chat_format, unlearned_markers
 from tunesmith.setup.resolve import portable
 from tunesmith.setup.run_data import RunData
-from tunesmith.setup.run_spec import Draft, Elsewhere, complete, draft_run
+from tunesmith.setup.run_spec import RemoteMachine, RunSpec, complete, resolve_run
 from tunesmith.training import evaluator
 from tunesmith.training.announce import announce
 from tunesmith.training.streaming import feeding
-from tunesmith.training.trainer import Session
+from tunesmith.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-class Crew(Protocol):
+class Launcher(Protocol):
     """Workers other than this process alone. Each calls `take_part` on a run that is ready."""
 
     @property
-    def elsewhere(self) -> Elsewhere | None: ...
+    def remote_machine(self) -> RemoteMachine | None: ...
 
     def run(self, folder: RunFolder, settings: RunSettings) -> None: ...
 
 
-Hire = Callable[[Settings], AbstractContextManager[Crew | None]]
+Hire = Callable[[Settings], AbstractContextManager[Launcher | None]]
 
 
 def start(
@@ -64,7 +64,7 @@ def start(
     asked: Settings,
     folder: RunFolder,
     overwrite: bool,
-    hire: Hire,
+    open_launcher: Hire,
 ) -> Summary:
     again, stream = "then run the command again", sources[0].stream
     if stream and not asked.max_steps:
@@ -72,40 +72,43 @@ def start(
     asked = asked.model_copy(update={"stream": stream is not None})
     with run_log.keeping() as book, storage.explained(folder.name, again):
         folder.check_free(overwrite)
-        with folder.requested(_request(sources, eval_sources, asked)), hire(asked) as crew:
+        with (
+            folder.requested(_request(sources, eval_sources, asked)),
+            open_launcher(asked) as launcher,
+        ):
             folder.check_free(overwrite)  # another process may have finished here meanwhile
-            tasks, elsewhere = load_tasks(asked), crew.elsewhere if crew else None
-            draft = draft_run(sources, eval_sources, asked, elsewhere)
-            _check_start(draft, folder)
-            if _finds_unlearned_markers(draft):
-                draft = draft_run(sources, eval_sources, asked, elsewhere)
-                _check_start(draft, folder)
-            questions = evaluator.questions_for(draft)
-            announce(draft)
-            draft = _with_revision(draft)
-            if crew and not (elsewhere or draft.settings.from_scratch):
-                WeightFiles(draft.base, build_skeleton(draft.base.config))  # fetches and checks
-            worker = crew or Session(folder, draft, tasks)
+            tasks, remote_machine = load_tasks(asked), launcher.remote_machine if launcher else None
+            spec = resolve_run(sources, eval_sources, asked, remote_machine)
+            _check_start(spec, folder)
+            if _finds_unlearned_markers(spec):
+                spec = resolve_run(sources, eval_sources, asked, remote_machine)
+                _check_start(spec, folder)
+            questions = evaluator.questions_for(spec)
+            announce(spec)
+            spec = _with_revision(spec)
+            if launcher and not (remote_machine or spec.settings.from_scratch):
+                WeightFiles(spec.base, build_skeleton(spec.base.config))  # fetches and checks
+            worker = launcher or Trainer(folder, spec, tasks)
 
             # An earlier run goes only now, when nothing is left that could refuse this one.
             folder.clear()
             book.write_to(folder.log)
             answers.write(folder.answers, questions)
             places = (folder.train_tokens, folder.eval_tokens)
-            for store, place in zip(draft.data.stores, places, strict=False):
+            for store, place in zip(spec.data.stores, places, strict=False):
                 with storage.staged(place) as copy:
                     store.copy_to(copy)
-            if draft.settings.from_scratch:
+            if spec.settings.from_scratch:
                 with storage.staged(folder.architecture) as copy:
-                    shutil.copytree(draft.base.repository.folder, copy, dirs_exist_ok=True)
+                    shutil.copytree(spec.base.repository.folder, copy, dirs_exist_ok=True)
             with _resumable(folder):
-                return _go(folder, draft, worker, stream)
+                return _go(folder, spec, worker, stream)
 
 
 def resume(
     folder: RunFolder,
     options: ResumeOptions,
-    hire: Hire,
+    open_launcher: Hire,
     data: Data | None = None,
     map_record: MapRecord | None = None,
 ) -> Summary:
@@ -114,7 +117,7 @@ def resume(
         asked = combine(folder.request, options.changes)
         sources = find_training_sources(asked.data, asked)
         eval_sources = find_eval_sources(asked.data, asked.eval_data, asked)
-        return start(sources, eval_sources, asked, folder, True, hire)
+        return start(sources, eval_sources, asked, folder, True, open_launcher)
     settings = folder.read_settings()
     if summary := folder.read_summary():
         log.info(f"{folder.name} has already finished.")
@@ -123,54 +126,61 @@ def resume(
         name: value for name, value in options.changes.items() if value != getattr(settings, name)
     }
     settings = settings.model_copy(update=changes)
-    with run_log.keeping() as book, _resumable(folder), folder.locked(), hire(settings) as crew:
+    with (
+        run_log.keeping() as book,
+        _resumable(folder),
+        folder.locked(),
+        open_launcher(settings) as launcher,
+    ):
         book.write_to(folder.log)
         folder.sweep()
         stream = _stream_again(folder, settings, data, map_record)
         if not options.keep_data:
             _check_unchanged(_data_of(folder), folder)
-        elsewhere = crew.elsewhere if crew else None
-        draft = None if changes else _draft_again(folder, settings, elsewhere)
+        remote_machine = launcher.remote_machine if launcher else None
+        spec = None if changes else _draft_again(folder, settings, remote_machine)
         # Other levers would change the rounding, so the frozen ones may use up the margin.
-        if draft is None or draft.plan.peak_memory_bytes > draft.plan.budget_bytes:
-            open_again = settings.model_copy(update=dict.fromkeys(LEVERS))
-            draft = _draft_again(folder, open_again, elsewhere)
-            draft.plan.require_fit()
-        announce(draft)
-        return _go(folder, draft, crew or _restored(folder, draft, ALONE), stream)
+        if spec is None or spec.plan.peak_memory_bytes > spec.plan.budget_bytes:
+            open_again = settings.model_copy(update=dict.fromkeys(MEMORY_OPTIONS))
+            spec = _draft_again(folder, open_again, remote_machine)
+            spec.plan.require_fit()
+        announce(spec)
+        return _go(folder, spec, launcher or _restored(folder, spec, SINGLE), stream)
 
 
-def take_part(
-    folder: RunFolder, settings: RunSettings, team: Team, stop: threading.Event
+def run_worker(
+    folder: RunFolder, settings: RunSettings, world: World, stop: threading.Event
 ) -> Summary:
     """One worker's part, from the newest checkpoint. The settings already hold every lever."""
-    if team.leads and folder.fetch().config.exists():
+    if world.is_main and folder.fetch().config.exists():
         folder.write_settings(settings)
         folder.send_and_wait()  # after a failure, it may have more than was uploaded
-    team.wait()
+    world.wait()
     if not folder.fetch(exactly=True).config.exists():
         raise RunError(
-            f"Worker {team.rank} does not see {folder.name}.",
+            f"Worker {world.rank} does not see {folder.name}.",
             "Name a folder that all hosts share with -o, or a URL such as s3://bucket/run.",
         )
-    settings = settings.model_copy(update={"devices": team.size})
+    settings = settings.model_copy(update={"devices": world.size})
     if summary := folder.read_summary():
         return summary
     with _resumable(folder):
-        session = _restored(folder, _draft_again(folder, settings, None), team)
-        with _uploading(folder) if team.leads else nullcontext():
+        session = _restored(folder, _draft_again(folder, settings, None), world)
+        with _uploading(folder) if world.is_main else nullcontext():
             return session.run(stop)
 
 
-def _go(folder: RunFolder, draft: Draft, worker: Crew | Session, stream: Stream | None) -> Summary:
-    folder.write_settings(worker.settings if isinstance(worker, Session) else draft.settings)
-    if isinstance(worker, Session):
-        folder.send(draft.settings.keep_checkpoints)
-        with _uploading(folder), feeding(folder, draft, stream):
+def _go(
+    folder: RunFolder, spec: RunSpec, worker: Launcher | Trainer, stream: Stream | None
+) -> Summary:
+    folder.write_settings(worker.settings if isinstance(worker, Trainer) else spec.settings)
+    if isinstance(worker, Trainer):
+        folder.send(spec.settings.keep_checkpoints)
+        with _uploading(folder), feeding(folder, spec, stream):
             return worker.run(threading.Event())
     folder.send_and_wait()
-    with feeding(folder, draft, stream):
-        worker.run(folder, draft.settings)
+    with feeding(folder, spec, stream):
+        worker.run(folder, spec.settings)
     summary = folder.fetch().read_summary()
     assert summary
     return summary
@@ -188,11 +198,11 @@ def _uploading(folder: RunFolder) -> Iterator[None]:
     folder.send_and_wait()
 
 
-def _restored(folder: RunFolder, draft: Draft, team: Team) -> Session:
-    session = Session(folder, draft, load_tasks(draft.settings), team)
+def _restored(folder: RunFolder, spec: RunSpec, world: World) -> Trainer:
+    session = Trainer(folder, spec, load_tasks(spec.settings), world)
     if checkpoint := checkpoints.newest(folder.checkpoints):
-        session.keeper.restore(checkpoint)
-        log.info(f"Resuming after step {session.learner.state.step}.")
+        session.checkpointer.restore(checkpoint)
+        log.info(f"Resuming after step {session.train_step.state.step}.")
     return session
 
 
@@ -201,16 +211,20 @@ def _data_of(folder: RunFolder) -> RunData:
     return RunData(TokenStore(folder.train_tokens), held_out)
 
 
-def _draft_again(folder: RunFolder, settings: RunSettings, elsewhere: Elsewhere | None) -> Draft:
+def _draft_again(
+    folder: RunFolder, settings: RunSettings, remote_machine: RemoteMachine | None
+) -> RunSpec:
     data, target = _data_of(folder), _start_again(settings, folder)
-    if elsewhere:
-        compute, machine = Compute(CPU, "fp32"), elsewhere(settings, None)
+    if remote_machine:
+        compute, machine = Compute(CPU, "fp32"), remote_machine(settings, None)
         place = {"device": machine.kind, "matmul": machine.matmul}
     else:
         compute = _compute_again(settings)
         place = {"device": compute.device.type, "matmul": compute.matmul}
     chat = chat_format(target, data.train.recipe.template)
-    return complete(settings.model_copy(update=place), target.base, chat, data, compute, elsewhere)
+    return complete(
+        settings.model_copy(update=place), target.base, chat, data, compute, remote_machine
+    )
 
 
 def _stream_again(
@@ -229,11 +243,11 @@ def _stream_again(
     return find_training_sources(given, settings, map_record)[0].stream
 
 
-def _with_revision(draft: Draft) -> Draft:
-    if draft.settings.from_scratch:
-        return draft
-    pinned = draft.settings.model_copy(update={"revision": draft.base.revision()})
-    return replace(draft, settings=pinned)
+def _with_revision(spec: RunSpec) -> RunSpec:
+    if spec.settings.from_scratch:
+        return spec
+    pinned = spec.settings.model_copy(update={"revision": spec.base.revision()})
+    return replace(spec, settings=pinned)
 
 
 def _start_again(settings: RunSettings, folder: RunFolder) -> Target:
@@ -248,12 +262,12 @@ def _start_again(settings: RunSettings, folder: RunFolder) -> Target:
     return target
 
 
-def _finds_unlearned_markers(draft: Draft) -> bool:
+def _finds_unlearned_markers(spec: RunSpec) -> bool:
     """The draft could not look at weights that it was not to download."""
-    if draft.settings.from_scratch or draft.base.is_downloaded or not draft.data.train.has_chats:
+    if spec.settings.from_scratch or spec.base.is_downloaded or not spec.data.train.has_chats:
         return False
-    draft.base.weight_files()
-    return bool(unlearned_markers(draft.base, draft.chat))
+    spec.base.weight_files()
+    return bool(unlearned_markers(spec.base, spec.chat))
 
 
 def _resumable(folder: RunFolder) -> AbstractContextManager[None]:
@@ -268,17 +282,17 @@ def _request(sources: list[Source], eval_sources: list[Source], asked: Settings)
     return portable(asked).model_copy(update={"data": data, "eval_data": eval_data})
 
 
-def _check_start(draft: Draft, folder: RunFolder) -> None:
-    inputs = [draft.base.name, *(report.path for s in draft.data.stores for report in s.files)]
-    inputs += [*(draft.settings.data or ()), *(draft.settings.eval_data or ())]
+def _check_start(spec: RunSpec, folder: RunFolder) -> None:
+    inputs = [spec.base.name, *(report.path for s in spec.data.stores for report in s.files)]
+    inputs += [*(spec.settings.data or ()), *(spec.settings.eval_data or ())]
     if doomed := next((name for name in inputs if name and folder.would_replace(Path(name))), None):
         raise RunError(
             f"{doomed} is inside {folder.name}, and the new run would replace it.",
             "Name another folder with -o.",
         )
-    draft.plan.require_fit()
+    spec.plan.require_fit()
     remedy = "Free some space, name another disk with -o, or use --checkpoint-every 0."
-    storage.require_space(folder.path, draft.plan.disk_bytes["run"], "The run", remedy)
+    storage.require_space(folder.path, spec.plan.disk_bytes["run"], "The run", remedy)
 
 
 def _compute_again(settings: RunSettings) -> Compute:

@@ -11,11 +11,11 @@ from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import TrainingError
 from tunesmith.hardware import xla
 from tunesmith.hardware.memory import is_out_of_memory
-from tunesmith.hardware.world import ALONE, Team
-from tunesmith.models.forward.paths import Path
+from tunesmith.hardware.world import SINGLE, World
+from tunesmith.models.forward.paths import Forward
 from tunesmith.models.layers import Dropout
 from tunesmith.ops.pack import Pack
-from tunesmith.training.lr_schedule import Schedule
+from tunesmith.training.lr_schedule import LRSchedule
 from tunesmith.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MOST_SKIPPED_IN_A_ROW = 5
 
 
 @dataclass(slots=True)
-class State:
+class TrainState:
     """What a checkpoint holds beside the weights and the optimizer."""
 
     step: int = 0
@@ -56,15 +56,15 @@ class StepRecord:
 
 
 @dataclass(slots=True)
-class Learner:
-    path: Path
+class TrainStep:
+    path: Forward
     dropout: Dropout
     optimizer: Optimizer
-    schedule: Schedule
+    schedule: LRSchedule
     max_grad_norm: float
-    state: State
+    state: TrainState
     has_adapter: bool = False
-    team: Team = ALONE
+    world: World = SINGLE
     _first_scale: float | None = None  # of a step that is being taken again
 
     def accumulate(self, pack: Pack, batch: Batch) -> Tensor:
@@ -86,7 +86,7 @@ class Learner:
         """None if the gradient overflowed fp16, and the step should be taken again."""
         state, rate = self.state, self.schedule.rate(batch.step)
         self.optimizer.collect_gradients()
-        loss, computed = self.team.total(loss, sum(len(pack.ids) for pack in batch.packs))
+        loss, computed = self.world.total(loss, sum(len(pack.ids) for pack in batch.packs))
         norm = self.optimizer.gradient_norm() / state.loss_scale
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite:

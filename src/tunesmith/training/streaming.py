@@ -12,27 +12,27 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.windows import Feeder, Windows
 from tunesmith.data.sources.streams import Place, Stream
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import StorageError
-from tunesmith.hardware.world import Team
+from tunesmith.hardware.world import World
 from tunesmith.remote import Remote
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_data import arranged
-from tunesmith.setup.run_spec import Draft
-from tunesmith.training.step import State
+from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.step import TrainState
 
 _LAST_SECONDS = 30  # for a source that has stopped answering
 
 
 @contextmanager
-def feeding(folder: RunFolder, draft: Draft, stream: Stream | None) -> Iterator[None]:
+def feeding(folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Iterator[None]:
     if stream is None:
         yield
         return
-    shelf, settings, done = _shelf(folder, draft), draft.settings, threading.Event()
+    shelf, settings, done = _shelf(folder, spec), spec.settings, threading.Event()
     shelf.delete(shelf.sizes())
     options = DataOptions.parse(settings.model_dump(include=set(DataOptions.model_fields)))
-    rules = Encoding(draft.chat, settings.max_length, options).on(settings.template_date)
+    rules = Preprocessor(spec.chat, settings.max_length, options).on(settings.template_date)
     thread = threading.Thread(target=Feeder(shelf, stream, rules).run, args=(done,), daemon=True)
     thread.start()
     try:
@@ -45,28 +45,28 @@ def feeding(folder: RunFolder, draft: Draft, stream: Stream | None) -> Iterator[
 
 
 def windows_for(
-    folder: RunFolder, draft: Draft, state: State, team: Team, check: Callable[[], None]
+    folder: RunFolder, spec: RunSpec, state: TrainState, world: World, check: Callable[[], None]
 ) -> Windows:
-    settings, held_out = draft.settings, draft.held_out
-    drawn = held_out.numbers[: 0 if draft.data.eval else None]  # from the stream itself
+    settings, held_out = spec.settings, spec.held_out
+    drawn = held_out.numbers[: 0 if spec.data.eval else None]  # from the stream itself
     unseen = held_out.store.column("content")[drawn]
 
     def arrange(tokens: TokenStore) -> Subset | Blocks:
         numbers = np.flatnonzero(~np.isin(tokens.column("content"), unseen))
-        return arranged(Subset(tokens, numbers), settings, draft.chat.tokenizer)
+        return arranged(Subset(tokens, numbers), settings, spec.chat.tokenizer)
 
-    start = Place(fingerprint=draft.data.train.files[0].fingerprint)
+    start = Place(fingerprint=spec.data.train.files[0].fingerprint)
     return Windows(
-        _shelf(folder, draft),
+        _shelf(folder, spec),
         arrange,
         settings.batch_size,
-        draft.batches.shuffle_seed,
-        team.leads,
+        spec.batches.shuffle_seed,
+        world.is_main,
         check,
         Place(**state.stream["place"]) if state.stream else start,
         state.stream["taken"] if state.stream else 0,
     )
 
 
-def _shelf(folder: RunFolder, draft: Draft) -> Remote:
-    return Remote(folder.windows(draft.settings.devices > 1 or draft.settings.ray is not None))
+def _shelf(folder: RunFolder, spec: RunSpec) -> Remote:
+    return Remote(folder.windows(spec.settings.devices > 1 or spec.settings.ray is not None))

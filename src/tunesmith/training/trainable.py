@@ -21,7 +21,7 @@ from tunesmith.models.weights.writing import as_stored, write_tensors
 
 
 @dataclass(frozen=True, slots=True)
-class Trainee:
+class TrainableModel:
     placement: Placement
     adapter: lora.Adapter | None
     dropout: Dropout
@@ -72,12 +72,14 @@ class Trainee:
         return dict(self.model.named_parameters())
 
 
-def new_trainee(settings: RunSettings, metadata: Metadata, compute: Compute) -> Trainee:
+def new_trainable(settings: RunSettings, metadata: Metadata, compute: Compute) -> TrainableModel:
     """Its base weights come when its placement is applied."""
     base, dropout = metadata.base, Dropout(settings.dropout, settings.seed)
     full = settings.method == "full"
     placement = Placement(base, compute, learns=full, quantize=settings.quantize)
     if full:
-        return Trainee(placement, None, dropout, metadata)
+        return TrainableModel(placement, None, dropout, metadata)
     adapter = lora.new_adapter(placement.model, base, settings)
-    return Trainee(placement, adapter.attach(placement.model, compute, dropout), dropout, metadata)
+    return TrainableModel(
+        placement, adapter.attach(placement.model, compute, dropout), dropout, metadata
+    )

@@ -10,7 +10,7 @@ from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.sources.find import find_sources
 from tunesmith.data.tokenize.preparing import prepare
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 
 
 def targets(examples):
@@ -31,7 +31,7 @@ def test_blocks_are_full_and_keep_documents_apart_and_lose_no_token(tmp_path, st
     )
     def check(documents, length, seed):
         rows = find_sources([{"text": text} for text in documents])
-        pieces = Subset.whole(prepare(rows, Encoding(chat, length)))
+        pieces = Subset.whole(prepare(rows, Preprocessor(chat, length)))
         packed = Blocks(pieces, length, chat.tokenizer.start_ids, seed)
         blocks = packed.take(np.arange(len(packed)))
         assert targets(blocks) == targets(pieces.take(slice(None)))

@@ -14,7 +14,7 @@ from tunesmith.data.batching import packing
 from tunesmith.data.sources import streams
 from tunesmith.data.sources.find import find_sources, find_training_sources
 from tunesmith.data.tokenize.preparing import prepare
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError, Interrupted
 from tunesmith.runs.metrics import Metrics
 
@@ -159,7 +159,7 @@ def test_a_streamed_file_gives_the_tokens_of_one_that_is_read_whole(llama, tmp_p
         "\ufeff" + "".join(f'{{"question": "?", "answer": {a}}}\r\n\n' for a in answers)
     )
     settings = Settings.parse({"stream": True})
-    rules = Encoding(tiny.chat_of(llama), 64)
+    rules = Preprocessor(tiny.chat_of(llama), 64)
     streamed, whole = (
         prepare(find(file, settings), rules) for find in (find_training_sources, find_sources)
     )

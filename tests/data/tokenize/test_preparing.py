@@ -19,14 +19,14 @@ from tunesmith.data.sources.find import find_sources
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize import preparing, workers
 from tunesmith.data.tokenize.preparing import prepare
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
 
 
 @pytest.fixture
 def store(llama):
     def make(data, max_length=200, folder=llama, **options):
-        rules = Encoding(tiny.chat_of(folder), max_length, DataOptions.parse(options))
+        rules = Preprocessor(tiny.chat_of(folder), max_length, DataOptions.parse(options))
         return prepare(find_sources(data), rules)
 
     return make
@@ -254,7 +254,7 @@ def test_prepare_replaces_only_prepared_data_and_only_when_asked(llama, data, tm
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=2), st.integers(0, 9))
 def test_weights_are_shares_and_no_example_is_lost(llama, weights, seed):
     rows = tiny.questions(37)
-    tokens = prepare(find_sources([rows[:30], rows[30:]]), Encoding(tiny.chat_of(llama), 99))
+    tokens = prepare(find_sources([rows[:30], rows[30:]]), Preprocessor(tiny.chat_of(llama), 99))
     counts = np.bincount(mix(Subset.whole(tokens), weights, seed).numbers, minlength=37)
     assert counts[:30].sum() / counts.sum() == pytest.approx(weights[0] / sum(weights), abs=0.02)
     assert counts.min() == 1
@@ -299,7 +299,7 @@ def test_copies_are_counted_within_a_file_and_across_files(llama, tmp_path, told
 
 def test_another_output_or_learning_rate_does_not_tokenise_again(train, monkeypatch):
     train("first", max_steps=1)
-    monkeypatch.setattr(Encoding, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(Preprocessor, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
     train("second", max_steps=1, learning_rate=0.5)
 
 
@@ -334,7 +334,7 @@ def test_ten_times_the_corpus_is_prepared_and_read_in_about_the_same_memory(
     monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 2000)
     for reader in ("files", "json_files", "documents"):
         monkeypatch.setattr(f"tunesmith.data.readers.{reader}._BLOCK", 2**13)
-    text, rules = "".join(tiny.CORPUS) * 3, Encoding(tiny.chat_of(llama), 1024)
+    text, rules = "".join(tiny.CORPUS) * 3, Preprocessor(tiny.chat_of(llama), 1024)
     line = text if name.endswith(".txt") else json.dumps({"text": text}) + "\n"
 
     def peaks(lines):

@@ -10,7 +10,7 @@ from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters.lora import read_adapter
 from tunesmith.models.forward import paths, probe
-from tunesmith.models.forward.paths import PlainPath, TunedPath
+from tunesmith.models.forward.paths import PackedForward, PlainForward
 from tunesmith.models.layers import Dropout, linear_layers
 from tunesmith.models.sources import Repository
 from tunesmith.ops.pack import Pack
@@ -45,7 +45,7 @@ def assert_same(ours, theirs, our_weights, their_weights):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_full_training_has_the_stock_loss_and_gradients(family, compute):
     stock, model = tiny.random_model(family), tiny.random_model(family)
-    ours = packed_loss(TunedPath(model, compute), tiny.sequences())
+    ours = packed_loss(PackedForward(model, compute), tiny.sequences())
     theirs = tiny.stock_loss(stock, tiny.sequences())
     assert_same(ours, theirs, dict(model.named_parameters()), dict(stock.named_parameters()))
 
@@ -68,7 +68,7 @@ def test_lora_has_peft_s_loss_and_gradients(family, compute, tmp_path):
         if weight.requires_grad
     }
     assert_same(
-        packed_loss(TunedPath(model, compute), tiny.sequences()),
+        packed_loss(PackedForward(model, compute), tiny.sequences()),
         tiny.stock_loss(stock, tiny.sequences()),
         {name: weight for name, weight in model.named_parameters() if weight.requires_grad},
         theirs,
@@ -78,13 +78,13 @@ def test_lora_has_peft_s_loss_and_gradients(family, compute, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_the_plain_path_has_the_stock_loss(family):
     model = tiny.random_model(family)
-    ours = packed_loss(PlainPath(model, Compute(CPU, "fp32")), tiny.sequences(), Packer(0))
+    ours = packed_loss(PlainForward(model, Compute(CPU, "fp32")), tiny.sequences(), Packer(0))
     torch.testing.assert_close(ours, tiny.stock_loss(model, tiny.sequences()))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_changing_a_neighbour_changes_nothing(family, compute):
-    path, kept = TunedPath(tiny.random_model(family), compute), tiny.sequence(range(50, 70))
+    path, kept = PackedForward(tiny.random_model(family), compute), tiny.sequence(range(50, 70))
     losses = [
         path.losses(Pack.of([tiny.sequence(neighbour, context=99), kept])).tokens
         for neighbour in (range(10, 30), range(100, 120))
@@ -96,7 +96,7 @@ def test_longrope_lengths_are_packed_apart():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny.random_model("phi3", rope_parameters=rope, original_max_position_embeddings=20)
     theirs = tiny.stock_loss(model, tiny.sequences())
-    path = TunedPath(model, Compute(CPU, "fp32"))
+    path = PackedForward(model, Compute(CPU, "fp32"))
     packer = Packer(1000, paths.rope_thresholds(model.config))
     torch.testing.assert_close(packed_loss(path, tiny.sequences(), packer), theirs)
     assert abs(packed_loss(path, tiny.sequences()) - theirs) > 1e-3
@@ -128,7 +128,7 @@ def test_the_probe_accepts_each_family_on_an_accelerator(family, accelerator):
 )
 def test_the_probe_refuses_what_packing_would_change(family, changes, told):
     config = tiny.config_of(family, **changes)
-    assert probe.choose_path(config, Compute(CPU, "fp32"), "auto") is PlainPath
+    assert probe.choose_forward(config, Compute(CPU, "fp32"), "auto") is PlainForward
     assert "takes the plain path" in told.text
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import tunesmith
 from tests import tiny
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
 from tunesmith.hardware.devices import DTYPES, Compute
 from tunesmith.models.targets import find_target
@@ -18,7 +18,7 @@ from tunesmith.models.weights.placement import Placement
 
 def loaded(folder, precision="fp32", **levers):
     placement = Placement(find_target(str(folder)).base, Compute(torch.device("cpu"), precision))
-    placement.apply(Levers(**levers), 1)
+    placement.apply(MemoryOptions(**levers), 1)
     return placement.model
 
 

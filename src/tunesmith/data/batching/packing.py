@@ -12,7 +12,7 @@ import numpy as np
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, places_in_step
 from tunesmith.data.tokenize.examples import Example
-from tunesmith.hardware.world import ALONE, Team
+from tunesmith.hardware.world import SINGLE, World
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -31,7 +31,7 @@ class Packer:
     thresholds: tuple[int, ...] = ()  # RoPE changes past these lengths, so no pack spans one
     enough: int | None = None  # past this, a pack grows only to share a prefix
     longest: float = math.inf  # and past this, a sequence's last token is only a label
-    team: Team = ALONE  # the examples are divided among its workers
+    world: World = SINGLE  # the examples are divided among its workers
     in_step: bool = False  # they fetch weights from each other, so each runs as many passes
     lanes: int = 0  # if it is set, a pack has the work of so many chips
 
@@ -40,8 +40,8 @@ class Packer:
         if self.lanes:
             lanes = [self.group(share) for share in divide(list(examples), self.lanes)]
             return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*lanes)]
-        shares = divide(list(examples), self.team.size)
-        packs = [Pack.of(group, self.longest) for group in self.group(shares[self.team.rank])]
+        shares = divide(list(examples), self.world.size)
+        packs = [Pack.of(group, self.longest) for group in self.group(shares[self.world.rank])]
         if not self.in_step:
             return packs
         empty, most = Pack.of([_NOTHING]), max(len(self.group(share)) for share in shares)

@@ -23,7 +23,7 @@ from tunesmith.data.sources.streams import Place, Stream, Window
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.data.tokenize.preparing import tokenise_into
-from tunesmith.data.tokenize.preprocessor import Encoding
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import DataError, StorageError, TunesmithError, gist
 from tunesmith.remote import Remote, is_url
 
@@ -52,7 +52,7 @@ def _patiently(work: Callable[[], T]) -> T:
 
 
 class Feeder:
-    def __init__(self, shelf: Remote, stream: Stream, encoding: Encoding) -> None:
+    def __init__(self, shelf: Remote, stream: Stream, encoding: Preprocessor) -> None:
         self._shelf, self._stream, self._encoding = shelf, stream, encoding
         self._shelved: set[int] = set()
         self._coming: Iterator[Window] = iter(())
@@ -121,7 +121,7 @@ class Windows:
     arrange: Callable[[TokenStore], Subset | Blocks]
     batch_size: int
     seed: int | None
-    leads: bool
+    is_main: bool
     between: Callable[[], None]  # called while it waits, and may raise
     place: Place  # of the window in which the next step begins
     taken: int  # of that window's examples
@@ -154,7 +154,7 @@ class Windows:
 
     def _wait_for(self, first: Place, wanted: Place) -> _Open:
         """The other workers are within this step too, so none needs a window before `first`."""
-        if self.leads:
+        if self.is_main:
             note = {"first": asdict(first), "last": wanted.number}
             self.shelf.write(_NOTE, json.dumps(note).encode())
         while not (label := self.shelf.read_json(f"{wanted.number}-{_LABEL}")):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tunesmith.config import DataOptions
 from tunesmith.data.formats.content import Conversation, SkippedRowError
 from tunesmith.data.formats.fields import fields_of, text_of
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
 from tunesmith.data.sources.find import Source
@@ -53,7 +53,7 @@ def holds(text: str, answer: str) -> bool:
 
 def read_questions(sources: list[Source], options: DataOptions) -> list[Question]:
     """A row that cannot be used is an error, for leaving it out would change the score."""
-    shapes, questions = Shapes(options), list[Question]()
+    shapes, questions = RowFormats(options), list[Question]()
     for source in sources:
         if source.prepared:
             raise DataError(f"{source.name} holds tokens, not questions.", REMEDY)
@@ -67,7 +67,7 @@ def read_questions(sources: list[Source], options: DataOptions) -> list[Question
     return questions
 
 
-def questions_in(record: Record, name: str, shapes: Shapes) -> Iterator[Question]:
+def questions_in(record: Record, name: str, shapes: RowFormats) -> Iterator[Question]:
     where = f"{name}, row {record.row}"
     try:
         if isinstance(record.value, Passage):

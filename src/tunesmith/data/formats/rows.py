@@ -37,7 +37,7 @@ _MOST_LISTED, _MOST_JOINED = 30, 3
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class RowFormat:
     keys: tuple[str, ...]
     optional: tuple[str, ...]
     build: Callable[[Fields], list[list[Message]] | Document]
@@ -52,11 +52,11 @@ class Shape:
         return key in self.keys or (key in self.optional and (not reader or bool(reader(value))))
 
 
-class UnknownShapeError(BrokenRowError):
+class UnknownFormatError(BrokenRowError):
     """Nothing says which of a row's fields to train on."""
 
 
-class Shapes:
+class RowFormats:
     """The known shapes, after the one that the user's options name."""
 
     def __init__(self, options: DataOptions) -> None:
@@ -67,9 +67,9 @@ class Shapes:
 
     def is_header(self, names: Iterable[str]) -> bool:
         keys = set(map(key_of, names))
-        return any(keys.issuperset(shape.keys) for shape in (*self.asked, *SHAPES))
+        return any(keys.issuperset(shape.keys) for shape in (*self.asked, *ROW_FORMATS))
 
-    def read(self, value: object) -> tuple[Shape, list[Content], list[str]]:
+    def read(self, value: object) -> tuple[RowFormat, list[Content], list[str]]:
         """The record's shape, its content, and the fields that go unused."""
         if isinstance(value, str):
             value = {"text": value}
@@ -86,17 +86,17 @@ class Shapes:
             return shape, [built], unused
         return shape, [self._conversation(fields, turns) for turns in built], unused
 
-    def _recognise(self, fields: Fields, record: Mapping[str, object]) -> Shape:
+    def _recognise(self, fields: Fields, record: Mapping[str, object]) -> RowFormat:
         """The first shape whose fields are filled in, or failing that, present."""
         for shape in self.asked:
             if all(key in fields for key in shape.keys):
                 return shape
-        present = [s for s in SHAPES if s.keys[0] in fields and s.keys[-1] in fields]
+        present = [s for s in ROW_FORMATS if s.keys[0] in fields and s.keys[-1] in fields]
         if len(present) == 1:
             return present[0]
         if not present:
             problem = f"no prompt and answer found among its columns: {_listed(record)}"
-            raise UnknownShapeError(problem, _name_them(record))
+            raise UnknownFormatError(problem, _name_them(record))
         filled = [s for s in present if not any(is_blank(fields[key]) for key in s.keys)]
         if filled == [_TEXT] and any(not is_blank(fields[s.keys[0]]) for s in present[:-1]):
             filled = []  # a rendered copy does not make up for a missing answer
@@ -104,7 +104,7 @@ class Shapes:
         for other in others:
             if first.is_pair and other.is_pair and _disagree(first, other, fields):
                 problem = f"both {first.name} and {other.name} are among its columns"
-                raise UnknownShapeError(f"{problem}: {_listed(record)}", _name_them(record))
+                raise UnknownFormatError(f"{problem}: {_listed(record)}", _name_them(record))
         return first
 
     def _conversation(self, fields: Fields, turns: list[Message]) -> Conversation:
@@ -208,19 +208,21 @@ def _document(key: str, fields: Fields) -> Document:
     return Document(text)
 
 
-def _pair(prompt: str, answer: str) -> Shape:
+def _pair(prompt: str, answer: str) -> RowFormat:
     parts = ("context", prompt, *["input"] * (prompt == "instruction"))
-    return Shape((prompt, answer), (*parts, *_PAIR_KEYS), partial(_exchange, parts, answer), True)
+    return RowFormat(
+        (prompt, answer), (*parts, *_PAIR_KEYS), partial(_exchange, parts, answer), True
+    )
 
 
-_TEXT = Shape(("text",), (), partial(_document, "text"))
+_TEXT = RowFormat(("text",), (), partial(_document, "text"))
 # `text` is last: many datasets keep a rendered copy under that name beside the real fields.
-SHAPES = (
+ROW_FORMATS = (
     *(
-        Shape((key,), _CHAT_KEYS, partial(_chat, key))
+        RowFormat((key,), _CHAT_KEYS, partial(_chat, key))
         for key in ("messages", "conversations", "conversation")
     ),
-    Shape(("instruction", "instances"), _PAIR_KEYS, _instances),
+    RowFormat(("instruction", "instances"), _PAIR_KEYS, _instances),
     _pair("instruction", "output"),
     _pair("instruction", "response"),
     _pair("prompt", "completion"),
@@ -233,11 +235,11 @@ SHAPES = (
     _pair("user", "assistant"),
     _TEXT,
 )
-_PROMPTS = list(dict.fromkeys(shape.keys[0] for shape in SHAPES if shape.is_pair))
-_ANSWERS = list(dict.fromkeys(shape.keys[1] for shape in SHAPES if shape.is_pair))
+_PROMPTS = list(dict.fromkeys(shape.keys[0] for shape in ROW_FORMATS if shape.is_pair))
+_ANSWERS = list(dict.fromkeys(shape.keys[1] for shape in ROW_FORMATS if shape.is_pair))
 
 
-def _asked_shapes(options: DataOptions) -> list[Shape]:
+def _asked_shapes(options: DataOptions) -> list[RowFormat]:
     """One column of a pair may be left to its usual name."""
     asked = []
     answers = [key_of(options.answer_column)] if options.answer_column else _ANSWERS
@@ -245,15 +247,15 @@ def _asked_shapes(options: DataOptions) -> list[Shape]:
         for prompt in dict.fromkeys([(key_of(names),), tuple(map(key_of, names.split(",")))]):
             for answer in answers:
                 build = partial(_exchange, prompt, answer)
-                asked.append(Shape((*prompt, answer), _PAIR_KEYS, build, is_pair=True))
+                asked.append(RowFormat((*prompt, answer), _PAIR_KEYS, build, is_pair=True))
     elif options.answer_column:
         asked += [_pair(prompt, answers[0]) for prompt in _PROMPTS if prompt != answers[0]]
     if key := options.text_column and key_of(options.text_column):
-        asked.append(Shape((key,), (), partial(_document, key)))
+        asked.append(RowFormat((key,), (), partial(_document, key)))
     return asked
 
 
-def _disagree(first: Shape, other: Shape, fields: Fields) -> bool:
+def _disagree(first: RowFormat, other: RowFormat, fields: Fields) -> bool:
     own = [fields.get(key) for key in (*first.keys, *first.optional)]
     return any(fields[key] not in own for key in other.keys)
 

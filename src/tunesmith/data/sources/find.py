@@ -16,7 +16,7 @@ from tunesmith.data import store
 from tunesmith.data.code import languages, trees
 from tunesmith.data.formats.content import Code
 from tunesmith.data.formats.messages import holds_turns
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import ROW_SUFFIXES, read_file
 from tunesmith.data.readers.files import File, suffix_of
 from tunesmith.data.readers.json_files import parsed
@@ -103,7 +103,7 @@ def find_sources(
                 found = _named(os.fspath(item), options)
         else:
             name = RECORDS if len(parts) == 1 else f"<records {part + 1}>"
-            found = [Source(name, rows=objects.rows_of(item, name, Shapes(options).hints))]
+            found = [Source(name, rows=objects.rows_of(item, name, RowFormats(options).hints))]
         sources += [replace(source, part=part) for source in found]
     return [_mapped(source, map_record, options) for source in sources] if map_record else sources
 
@@ -120,7 +120,7 @@ def find_training_sources(
             "A stream is trained on alone.",
             "Mix them first, as with `datasets.interleave_datasets`.",
         )
-    stream = streams.open_stream(parts[0], Shapes(asked).hints, map_record)
+    stream = streams.open_stream(parts[0], RowFormats(asked).hints, map_record)
     rows = next(stream.windows(streams.Place())).rows
     return [
         Source(stream.name, rows=rows, given=None if map_record else stream.given, stream=stream)
@@ -180,7 +180,7 @@ def _labelled(data: Data | None) -> list[tuple[str, Any]]:
 
 
 def _are_sets(data: Mapping[Any, Any]) -> bool:
-    return not Shapes(DataOptions.parse({})).is_header(data)
+    return not RowFormats(DataOptions.parse({})).is_header(data)
 
 
 def _label(name: str, given: str) -> str:
@@ -230,7 +230,7 @@ def _named(name: str, options: DataOptions) -> list[Source]:
     is_local = os.path.isdir(path.parent) or suffix_of(name) in _FILE_SUFFIXES  # noqa: PTH112
     if name.startswith("hf://") or (_HUB_ID.fullmatch(name) and not is_local):
         url = name if name.startswith("hf://") else f"hf://datasets/{name}"
-        rows = objects.load_dataset(url, Shapes(options).hints)
+        rows = objects.load_dataset(url, RowFormats(options).hints)
         return [Source(name, rows=rows, given=url)]
     remedy = f"Check the path; the working folder is {Path.cwd()}."
     if os.path.isdir(path.parent):  # noqa: PTH112
@@ -257,7 +257,7 @@ def _folder(path: Path, options: DataOptions) -> list[Source]:
         return [Source(str(path), prepared=TokenStore(path))]
     names = storage.contents(path)
     if "dataset_dict.json" in names or names >= {"state.json", "dataset_info.json"}:
-        return [Source(str(path), rows=objects.load_dataset(str(path), Shapes(options).hints))]
+        return [Source(str(path), rows=objects.load_dataset(str(path), RowFormats(options).hints))]
     if options.code or (options.code is None and trees.is_a_tree(path)):
         if entries := trees.entries_of(path):
             return list(map(_code, entries))
@@ -306,5 +306,5 @@ def _mapped(source: Source, function: MapRecord, options: DataOptions) -> Source
         raise DataError(
             f"{source.name} is source code.", "Leave map_record out, or add code=False."
         )
-    found = source.read(Shapes(options).hints)
+    found = source.read(RowFormats(options).hints)
     return replace(source, path=None, given=None, rows=objects.mapped(found, function, source.name))

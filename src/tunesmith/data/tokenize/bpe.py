@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from tunesmith import progress
 from tunesmith.config import DataOptions
 from tunesmith.data.formats.content import Code, Document, SkippedRowError
-from tunesmith.data.formats.rows import Shapes
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage
 from tunesmith.data.sources.find import Source
@@ -53,7 +53,7 @@ def _sample(sources: list[Source], options: DataOptions) -> Iterator[str]:
 
 
 def _texts(source: Source, options: DataOptions) -> Iterator[str]:
-    shapes = Shapes(options)
+    shapes = RowFormats(options)
     for record in source.read(shapes.hints):
         if isinstance(record, Notice):
             continue

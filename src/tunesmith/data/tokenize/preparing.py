@@ -19,7 +19,7 @@ from tunesmith.data.store import Row, StoreWriter, TokenStore
 from tunesmith.data.tally import FileReport
 from tunesmith.data.tokenize import workers
 from tunesmith.data.tokenize.examples import Splitter
-from tunesmith.data.tokenize.preprocessor import Chunk, Encoding, Stretch, count_examples
+from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch, count_examples
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
 
@@ -30,7 +30,7 @@ _ROW_COST = 200  # characters that take as long as any row does
 _MEGABYTE = 10**6
 
 
-def prepare(sources: list[Source], encoding: Encoding) -> TokenStore:
+def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
     """Every row is either in the store, or in its report with a reason."""
     if len(sources) == 1 and sources[0].prepared:
         tokens = copy.copy(sources[0].prepared)
@@ -60,7 +60,7 @@ def prepare(sources: list[Source], encoding: Encoding) -> TokenStore:
     return tokens
 
 
-def tokenise_into(folder: Path, source: Source, encoding: Encoding) -> TokenStore:
+def tokenise_into(folder: Path, source: Source, encoding: Preprocessor) -> TokenStore:
     """Past the cache, which would grow with a stream."""
     return _build(folder, [source], [_reports(source)], encoding)
 
@@ -106,7 +106,7 @@ def _cached(folder: Path) -> TokenStore | None:
 
 
 def _build(
-    folder: Path, sources: list[Source], reports: list[list[FileReport]], encoding: Encoding
+    folder: Path, sources: list[Source], reports: list[list[FileReport]], encoding: Preprocessor
 ) -> TokenStore:
     done: list[FileReport] = []
     unread: dict[int, Source] = {}  # by the number of its report
@@ -128,7 +128,10 @@ def _build(
 
 
 def _tokenise(
-    sources: dict[int, Source], reports: list[FileReport], encoding: Encoding, writer: StoreWriter
+    sources: dict[int, Source],
+    reports: list[FileReport],
+    encoding: Preprocessor,
+    writer: StoreWriter,
 ) -> None:
     chunks = _chunks(sources, reports, encoding.shapes.hints)
     total = sum(source.size for source in sources.values()) // _MEGABYTE

@@ -23,7 +23,7 @@ from tunesmith.data.formats.content import (
     SkippedRowError,
 )
 from tunesmith.data.formats.fields import fields_of
-from tunesmith.data.formats.rows import Shapes, UnknownShapeError
+from tunesmith.data.formats.rows import RowFormats, UnknownFormatError
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Passage, Record
 from tunesmith.data.store import CODE, Block, Recipe, Row
@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoding:
+class Preprocessor:
     """All that decides which tokens a row gives."""
 
     chat: ChatFormat
@@ -66,15 +66,15 @@ class Encoding:
     options: DataOptions = field(default_factory=lambda: DataOptions.parse({}))
 
     @cached_property
-    def shapes(self) -> Shapes:
-        return Shapes(self.options)
+    def shapes(self) -> RowFormats:
+        return RowFormats(self.options)
 
     @property
     def recipe(self) -> Recipe:
         tokenizer = self.chat.tokenizer
         return Recipe(tokenizer.identity, tokenizer.chat_template, self.chat.source, self._decisive)
 
-    def on(self, day: str | None) -> "Encoding":
+    def on(self, day: str | None) -> "Preprocessor":
         if day is None:
             return self
         options = self.options.model_copy(update={"template_date": day})
@@ -217,7 +217,7 @@ def count_examples(found: list[Example], tally: Tally) -> None:
 def _count_skipped(record: Record, error: SkippedRowError, tally: Tally) -> None:
     tally.skipped.append((record.row, f"{record.where}: {error}" if record.where else str(error)))
     tally.broken += isinstance(error, BrokenRowError)
-    tally.unknown += isinstance(error, UnknownShapeError)
+    tally.unknown += isinstance(error, UnknownFormatError)
     if error.remedy:
         tally.remedies[error.remedy] = tally.remedies.get(error.remedy, 0) + 1
     if isinstance(error, PromptTooLongError):

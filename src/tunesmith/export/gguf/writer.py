@@ -21,7 +21,7 @@ from tunesmith.export.agreement import Agreement
 from tunesmith.export.gguf import families, files, llama_cpp, ollama, tensors, vocabulary
 from tunesmith.export.gguf.families import Family
 from tunesmith.export.gguf.vocabulary import Vocabulary
-from tunesmith.export.job import Order
+from tunesmith.export.job import ExportJob
 from tunesmith.export.readback import fail
 from tunesmith.models.build import build_skeleton
 
@@ -37,24 +37,24 @@ _COSTLY, _RUINED = 0.1, 3.0  # nats
 _CONTEXT = 256
 
 
-def write_gguf(order: Order) -> None:
-    target, options = order.target, order.options
-    family, words = families.family_of(target.base), vocabulary.vocabulary_of(order.metadata)
+def write_gguf(job: ExportJob) -> None:
+    target, options = job.target, job.options
+    family, words = families.family_of(target.base), vocabulary.vocabulary_of(job.metadata)
     later = None if options.quantize in (None, "q8_0") else options.quantize
     first: str = "fp16" if options.dtype == "auto" else options.dtype
     first = "q8_0" if options.quantize == "q8_0" else first
     if later:
         llama_cpp.require_quantizer(later)
-    with _placing(order) as (file, modelfile, card):
+    with _placing(job) as (file, modelfile, card):
         skeleton = build_skeleton(target.base.config)
         merges = merging.plan_merge(target, skeleton)
         entries = tensors.entries_of(merges, skeleton, family, tensors.KINDS[first])
         size = sum(entry.size for entry in entries) * (3 if later else 2) // 2
         storage.require_space(file, size, "The export", destination.FREE_SPACE)
-        values = _values(order, family, words, first)
+        values = _values(job, family, words, first)
         files.write(file, family.architecture, values, family.tensors, entries)
 
-        check = _Check(order, family, words)
+        check = _Check(job, family, words)
         checks = check.of(file, first, files.Written(file, values, entries))
         checks = [one.required() for one in checks]
         if later:
@@ -62,18 +62,18 @@ def write_gguf(order: Order) -> None:
             llama_cpp.quantize(source, file, later)
             source.unlink()
             checks += check.of_quantized(file, later)
-        modelfile.write_bytes(ollama.modelfile(file.name, order.metadata, order.system).encode())
-        card.write_bytes(order.card([file.name, modelfile.name], checks).encode())
+        modelfile.write_bytes(ollama.modelfile(file.name, job.metadata, job.system).encode())
+        card.write_bytes(job.card([file.name, modelfile.name], checks).encode())
     log.info("\n".join([*map(str, checks), f"For Ollama, {modelfile.name} is beside it."]))
 
 
 @contextmanager
-def _placing(order: Order) -> Iterator[tuple[Path, Path, Path]]:
+def _placing(job: ExportJob) -> Iterator[tuple[Path, Path, Path]]:
     """Where to write the three files. They take their places only if the block ends well."""
-    to, overwrite = order.to, order.options.overwrite
-    plain = destination.plain_name(order.name)
+    to, overwrite = job.to, job.options.overwrite
+    plain = destination.plain_name(job.name)
     if to.suffix.lower() != ".gguf":
-        with destination.writing(order) as folder:
+        with destination.writing(job) as folder:
             yield folder / f"{plain}.gguf", folder / "Modelfile", folder / "README.md"
         return
     if to.exists() and not (to.is_file() and files.is_ours(to)):
@@ -101,9 +101,9 @@ def _free_name(file: Path, names: list[str], mark: str) -> str:
     )
 
 
-def _values(order: Order, family: Family, words: Vocabulary, kind: str) -> dict[str, Any]:
+def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dict[str, Any]:
     # llama.cpp drops the white space after control tokens if, and only if, the name says Phi-3.
-    name = re.sub(r"(?i)(phi)-?3", r"\1 3", order.name) + " (phi3)" * words.strips_after_marks
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", job.name) + " (phi3)" * words.strips_after_marks
     values: dict[str, Any] = {
         "general.type": "model",
         "general.name": name,
@@ -112,23 +112,23 @@ def _values(order: Order, family: Family, words: Vocabulary, kind: str) -> dict[
         **{f"{family.architecture}.{key}": value for key, value in family.values.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in words.values.items()},
     }
-    if order.origin and order.origin.licence:
-        values["general.license"] = order.origin.licence
-    if order.metadata.chats:
-        values["tokenizer.chat_template"] = order.metadata.chat.template
+    if job.origin and job.origin.licence:
+        values["general.license"] = job.origin.licence
+    if job.metadata.chats:
+        values["tokenizer.chat_template"] = job.metadata.chat.template
     return values
 
 
 class _Check:
     """The trained model's predictions, made once, against those of each file."""
 
-    def __init__(self, order: Order, family: Family, words: Vocabulary) -> None:
-        self._order, self._words = order, words
+    def __init__(self, job: ExportJob, family: Family, words: Vocabulary) -> None:
+        self._order, self._words = job, words
         self._context = min(_CONTEXT, int(family.values["context_length"]))
-        self._contexts = agreement.contexts_of(order.prompts, max(1, self._context - 2))
+        self._contexts = agreement.contexts_of(job.prompts, max(1, self._context - 2))
         self._has_server = bool(shutil.which(llama_cpp.SERVER))
-        if order.options.check:
-            self._expected = agreement.predictions(order.target, self._contexts)
+        if job.options.check:
+            self._expected = agreement.predictions(job.target, self._contexts)
 
     def of(self, file: Path, kind: str, written: files.Written) -> list[Agreement]:
         if not self._order.options.check:

@@ -42,7 +42,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Branch:
+class LoraWeights:
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     scale: float
@@ -52,7 +52,7 @@ class Branch:
 class Adapter:
     name: str
     config: dict[str, Any]  # PEFT's adapter_config.json
-    branches: dict[str, Branch]  # by the name of the layer
+    branches: dict[str, LoraWeights]  # by the name of the layer
     base_revision: str | None = None  # these two are ours, and PEFT has no place for them
     quantize: str | None = None
 
@@ -83,13 +83,13 @@ class Adapter:
             )
             assert layer.lora_a is not None
             assert layer.lora_b is not None
-            live[name] = Branch(layer.lora_a, layer.lora_b, branch.scale)
+            live[name] = LoraWeights(layer.lora_a, layer.lora_b, branch.scale)
         return replace(self, branches=live)
 
     def on_host(self) -> "Adapter":
         """On a TPU pod, every host must call this."""
         branches = self.branches.items()
-        moved = {n: Branch(xla.to_host(b.a), xla.to_host(b.b), b.scale) for n, b in branches}
+        moved = {n: LoraWeights(xla.to_host(b.a), xla.to_host(b.b), b.scale) for n, b in branches}
         return replace(self, branches=moved)
 
     def save(self, folder: Path) -> None:
@@ -114,7 +114,7 @@ def new_adapter(model: nn.Module, base: ModelSource, options: TrainOptions) -> A
     for name, layer in layers.items():
         outputs, inputs = shape_of(layer)
         a = torch.empty(rank, inputs).uniform_(-1, 1, generator=generator) / math.sqrt(inputs)
-        branches[name] = Branch(a, torch.zeros(outputs, rank), alpha / rank)
+        branches[name] = LoraWeights(a, torch.zeros(outputs, rank), alpha / rank)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -171,7 +171,7 @@ def read_adapter(repository: Repository) -> Adapter:
                 "Save the adapter again.",
             )
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        branches[layer] = Branch(pair["A"], pair["B"], scale)
+        branches[layer] = LoraWeights(pair["A"], pair["B"], scale)
     notes = repository.read_json(_NOTES)
     if notes.get("format", 1) != 1:
         raise ModelError(f"{name}: a newer tunesmith wrote this.", "Upgrade tunesmith.")

@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
-from tunesmith.models.layers import as_the_base, fuse_norms, linear_layers, swap_linear
+from tunesmith.models.layers import adapter_disabled, fuse_norms, linear_layers, swap_linear
 from tunesmith.models.weights.sharding import inside
-from tunesmith.ops.attention import Scoring, attend
-from tunesmith.ops.kv_cache import Cache
+from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.loss import (
     Head,
     logits_of,
@@ -37,7 +37,7 @@ class Losses(NamedTuple):
     balance: Tensor | float = 0.0  # each sequence's expert-balancing loss, once for each target
 
 
-class Path(ABC):
+class Forward(ABC):
     name: ClassVar[str]
 
     def __init__(self, model: Any, compute: Compute) -> None:
@@ -72,7 +72,7 @@ class Path(ABC):
         return getattr(self.config, "router_aux_loss_coef", None) or 0.0
 
 
-class PlainPath(Path):
+class PlainForward(Forward):
     """The model's own forward pass. It cannot keep sequences apart, so a pack holds one."""
 
     name = "plain"
@@ -82,7 +82,7 @@ class PlainPath(Path):
         output = self.model(input_ids=pack.ids[None], use_cache=False)
         logits = output.logits[0, pack.target_rows].float()
         if pack.anchors:
-            with as_the_base(self.model):
+            with adapter_disabled(self.model):
                 base = self.model(input_ids=pack.ids[None], use_cache=False).logits
         if pack.anchors and segment.is_anchor:
             p, q = (x.float().log_softmax(-1) for x in (logits, base[0, pack.target_rows]))
@@ -99,7 +99,7 @@ class PlainPath(Path):
         return picked(logits, torch.arange(len(logits), device=logits.device), pack.labels)
 
 
-class TunedPath(Path):
+class PackedForward(Forward):
     """No padding, shared prefixes computed once, and logits only where there is a target."""
 
     name = "tuned"
@@ -125,7 +125,7 @@ class TunedPath(Path):
         self.model.set_attn_implementation(self._stock_attention)
 
     @torch.no_grad()
-    def read_prompts(self, pack: Pack, cache: Cache) -> Tensor:
+    def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:
         """The logits that follow each sequence."""
         last = pack.lineage[torch.tensor(pack.lengths).cumsum(0) - 1]
         logits = inside(self.model, lambda: self._read(pack.ids, pack.positions, pack, cache, last))
@@ -133,7 +133,7 @@ class TunedPath(Path):
         return logits
 
     @torch.no_grad()
-    def read_next(self, ids: Tensor, cache: Cache) -> Tensor:
+    def read_next(self, ids: Tensor, cache: KVCache) -> Tensor:
         """The logits that follow one more token in each of the cache's rows."""
         ids, positions = ids.to(self.compute.device), cache.lengths.to(self.compute.device)
         logits = inside(self.model, lambda: self._read(ids, positions, None, cache, slice(None)))
@@ -141,7 +141,12 @@ class TunedPath(Path):
         return logits
 
     def _read(
-        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache, rows: Tensor | slice
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        pack: Pack | None,
+        cache: KVCache,
+        rows: Tensor | slice,
     ) -> Tensor:
         with quietly(), self.compute.autocast():
             hidden = self._forward(ids, positions, pack, cache).last_hidden_state[0]
@@ -156,7 +161,7 @@ class TunedPath(Path):
     def _packed_losses(self, pack: Pack) -> Losses:
         head, how = head_of(self.model), (self._matmul, self.compute.dtype)
         if anchors := pack.anchors:  # first, while no activations are held
-            with as_the_base(self.model):
+            with adapter_disabled(self.model):
                 base = self._forward(anchors.ids, anchors.positions, anchors).last_hidden_state[0]
         output = self._forward(pack.ids, pack.positions, pack)
         hidden = output.last_hidden_state[0]
@@ -176,7 +181,7 @@ class TunedPath(Path):
         return target_scores(hidden, head_of(self.model), pack, self._matmul, self.compute.dtype)
 
     def _forward(
-        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: Cache | None = None
+        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: KVCache | None = None
     ) -> Any:
         return self.model.base_model(
             input_ids=ids[None],
@@ -205,10 +210,10 @@ def head_of(model: Any) -> Head:
     return Head(layer.weight, layer.bias, multiplier / divisor, softcap)
 
 
-def scoring_of(query: Tensor, options: dict[str, Any]) -> Scoring:
+def attention_spec(query: Tensor, options: dict[str, Any]) -> AttentionSpec:
     """transformers makes no mask for a function that it does not know, so the window is ours."""
     scaling = options.get("scaling")
-    return Scoring(
+    return AttentionSpec(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         window=options.get("sliding_window"),
         softcap=options.get("softcap"),
@@ -232,14 +237,14 @@ def _packed_attention(
     attention_mask: Tensor | None,
     *,
     pack: Pack | None,
-    rows: Cache | None,
+    rows: KVCache | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    scoring = scoring_of(query, options)
+    spec = attention_spec(query, options)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if pack is None:
         assert rows
-        return rows.attend(module, q, k, v, scoring)[None], None
+        return rows.attend(module, q, k, v, spec)[None], None
     if rows:
         rows.fill(module, k, v, pack)
-    return attend(q, k, v, pack, scoring)[None], None
+    return attend(q, k, v, pack, spec)[None], None

@@ -17,8 +17,8 @@ from tunesmith.hardware.matmul import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory
 from tunesmith.models.build import build_model, build_skeleton
 from tunesmith.models.forward import tiny_config
-from tunesmith.models.forward.paths import Path, PlainPath, TunedPath
-from tunesmith.models.forward.xla import GridPath
+from tunesmith.models.forward.paths import Forward, PackedForward, PlainForward
+from tunesmith.models.forward.xla import XlaForward
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.version import __version__
@@ -31,9 +31,11 @@ _MOST_PARAMETERS = 30_000_000
 _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
-def choose_path(config: transformers.PreTrainedConfig, compute: Compute, asked: str) -> type[Path]:
+def choose_forward(
+    config: transformers.PreTrainedConfig, compute: Compute, asked: str
+) -> type[Forward]:
     if asked == "plain":
-        return PlainPath
+        return PlainForward
     is_compiled = compute.device.type == "xla"
     versions = (__version__, transformers.__version__, identify(compute.device))
     key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""})
@@ -47,8 +49,8 @@ def choose_path(config: transformers.PreTrainedConfig, compute: Compute, asked: 
             f"This {config.model_type} model takes the plain path, one example at a time, "
             f"which is exact but slower: {objection}."
         )
-        return PlainPath
-    return GridPath if is_compiled else TunedPath
+        return PlainForward
+    return XlaForward if is_compiled else PackedForward
 
 
 def find_objection(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
@@ -96,11 +98,11 @@ def _without_tf32() -> Iterator[None]:
 def _compare(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
     sequences = _sequences()
     reference = Compute(CPU, "fp32")
-    expected = _gradient(PlainPath, config, reference, ([s] for s in sequences))
+    expected = _gradient(PlainForward, config, reference, ([s] for s in sequences))
     # fp32 shows any fault in the logic; half precision also runs the kernels that only it uses.
     for trial in {Compute(compute.device, "fp32", compute.matmul): 0, compute: 0}:
         found = _gradient(
-            GridPath if trial.device.type == "xla" else TunedPath, config, trial, [sequences]
+            XlaForward if trial.device.type == "xla" else PackedForward, config, trial, [sequences]
         )
         error = max(float((f - e).norm() / e.norm()) for f, e in zip(found, expected, strict=True))
         if not error <= _TOLERANCE[trial.precision]:
@@ -109,7 +111,7 @@ def _compare(config: transformers.PreTrainedConfig, compute: Compute) -> str | N
 
 
 def _gradient(
-    make_path: Callable[[nn.Module, Compute], Path],
+    make_forward: Callable[[nn.Module, Compute], Forward],
     config: transformers.PreTrainedConfig,
     compute: Compute,
     packs: Iterable[list[TokenSequence]],
@@ -117,7 +119,7 @@ def _gradient(
     """The loss, and the gradients of all weights as one vector."""
     model: Any = _lively_model(config).to(compute.device)
     model.tie_weights()  # XLA's move makes two of a tied pair
-    path = make_path(model, compute)
+    path = make_forward(model, compute)
     losses = [path.losses(Pack.of(sequences).to(compute.device)) for sequences in packs]
     loss = torch.stack([part.tokens + part.balance for part in losses]).sum()
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)

@@ -9,15 +9,15 @@ from torch import Tensor
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.build import quietly
-from tunesmith.models.forward.paths import Losses, Path, head_of, scoring_of
-from tunesmith.models.layers import as_the_base
+from tunesmith.models.forward.paths import Forward, Losses, attention_spec, head_of
+from tunesmith.models.layers import adapter_disabled
 from tunesmith.ops.grid import Grid
 from tunesmith.ops.pack import Pack
 
 _ATTENTION = "tunesmith-grid"
 
 
-class GridPath(Path):
+class XlaForward(Forward):
     name = "grid"
 
     def __init__(self, model: Any, compute: Compute) -> None:
@@ -31,7 +31,7 @@ class GridPath(Path):
         log_probs = self._log_probs(grid)
         losses = -log_probs.gather(-1, grid.labels[..., None])[..., 0]
         if pack.anchors:
-            with as_the_base(self.model):
+            with adapter_disabled(self.model):
                 base = self._log_probs(grid)
             divergence = ((log_probs.exp() - base.exp()) * (log_probs - base)).sum(-1)
             losses = torch.where(grid.is_anchored, divergence, losses)
@@ -79,4 +79,4 @@ def _grid_attention(
     grid: Grid,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return grid.attend(query, key, value, scoring_of(query, options)).transpose(1, 2), None
+    return grid.attend(query, key, value, attention_spec(query, options)).transpose(1, 2), None

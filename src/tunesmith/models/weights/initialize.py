@@ -15,7 +15,7 @@ from tunesmith.models.weights.files import WeightSource
 _INTO_THE_STREAM = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h_to_h.weight")
 
 
-class FreshWeights(WeightSource):
+class RandomWeights(WeightSource):
     """As the family initialises them, on the CPU, so that the device does not matter."""
 
     def __init__(self, source: ModelSource) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tunesmith import progress
-from tunesmith.config import Levers
+from tunesmith.config import MemoryOptions
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
@@ -25,8 +25,8 @@ from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
-from tunesmith.models.weights.initialize import FreshWeights
-from tunesmith.models.weights.streaming import Streamer
+from tunesmith.models.weights.initialize import RandomWeights
+from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.offloading import offloaded
@@ -58,7 +58,7 @@ class Placement:
         dtype = torch.float32 if learns else compute.dtype
         self.model: Any = build_skeleton(source.config, dtype)
         self._files = weights or (
-            WeightFiles(source, self.model) if source.seed is None else FreshWeights(source)
+            WeightFiles(source, self.model) if source.seed is None else RandomWeights(source)
         )
         self._compute, self._learns = compute, learns
         self._linears = {f"{name}.weight" for name in layers.linear_layers(self.model)}
@@ -66,8 +66,8 @@ class Placement:
         self._widenable = layers.widenable_weights(self.model)
         self._layers = layers.decoder_layers(self.model)
         self._slots = list(self._find_slots(dtype))
-        self._streamer = Streamer(self._files, compute.device)
-        self._levers, self._full_pack = Levers(), 1
+        self._streamer = LayerStreamer(self._files, compute.device)
+        self._levers, self._full_pack = MemoryOptions(), 1
 
         fill_buffers(self.model, compute.device)
         for name, buffer in self.model.named_buffers():
@@ -76,7 +76,7 @@ class Placement:
         for index, layer in enumerate(self._layers):
             layer.forward = partial(self._run_layer, index, layer.forward)
 
-    def apply(self, levers: Levers, full_pack: int) -> None:
+    def apply(self, levers: MemoryOptions, full_pack: int) -> None:
         """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
         self._levers, self._full_pack = levers, full_pack
         self._streamer.reset(keep_on_host=levers.stream_from == "host")

@@ -11,7 +11,7 @@ from tunesmith.models.weights.files import WeightSource
 Weights = dict[str, Tensor]
 
 
-class Streamer:
+class LayerStreamer:
     """Holds nothing that it has handed out, so a layer's weights go when the layer is done."""
 
     def __init__(self, files: WeightSource, device: torch.device) -> None:
