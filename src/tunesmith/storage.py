@@ -7,8 +7,10 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -42,6 +44,22 @@ def digest(*parts: object) -> str:
     """A short name for some JSON-like values."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@cache
+def code_digest() -> str:
+    """A hash of tunesmith's own source, for the key of anything cached that the code decides."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return digest([checksum(path) for path in files])
+
+
+def checksum(path: Path) -> int:
+    """A file's CRC-32. It finds accidental damage, at about the speed of a disk."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def remembered(kind: str, key: str, measure: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """Every option, once. The flag, the YAML key and the keyword all come from the fields here."""
 
+import codecs
 import datetime
 import os
 from typing import Literal
@@ -68,6 +69,14 @@ class DataOptions(Options):
         description="The share of code that is rearranged for fill-in-the-middle, if the "
         "tokenizer has the tokens for it.",
     )
+    encoding: str | None = Field(
+        None,
+        description="The character encoding of text files, as `cp1251` or `shift_jis`. Default: "
+        "UTF-8, UTF-16, UTF-32 or Windows-1252, whichever the file is.",
+    )
+    remove_secrets: bool = Field(
+        False, description="Take keys and passwords out of documents, as is always done for code."
+    )
     fix_text: bool = Field(False, description="Mend text that was decoded wrongly, as `cafÃ©`.")
     max_broken: float = Field(
         0.05, ge=0, le=1, description="Stop if more than this share of a file's rows is broken."
@@ -77,6 +86,15 @@ class DataOptions(Options):
     @classmethod
     def _is_a_date(cls, value: object) -> str:
         return datetime.date.fromisoformat(str(value)).isoformat()
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, value: str) -> str:
+        try:
+            "".encode(value)
+        except LookupError:
+            raise ValueError("Python knows no text encoding of that name") from None
+        return codecs.lookup(value).name
 
     @field_validator("system")
     @classmethod

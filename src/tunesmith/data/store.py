@@ -17,7 +17,7 @@ from tunesmith import storage
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
-from tunesmith.ops.sequence import TokenSequence
+from tunesmith.ops.sequence import Role, TokenSequence
 
 FORMAT = 1
 INDEX, TOKENIZER = "store.json", "tokenizer"
@@ -32,7 +32,7 @@ _EXAMPLE = np.dtype(
         ("group", "<u8"),
         ("file", "<i8"),
         ("row", "<i8"),
-        ("is_anchor", "?"),
+        ("role", "u1"),
     ]
 )
 _ARRAYS: dict[str, np.dtype[Any]] = {
@@ -93,8 +93,8 @@ class TokenStore:
 
     def __getitem__(self, number: int) -> Example:
         first = self.examples["end"][number - 1] if number else 0
-        end, is_anchor = self.examples["end"][number], bool(self.examples["is_anchor"][number])
-        example = tuple(self._sequence(place, is_anchor) for place in range(first, end))
+        end, role = self.examples["end"][number], Role(self.examples["role"][number])
+        example = tuple(self._sequence(place, role) for place in range(first, end))
         self._release()
         return example
 
@@ -147,9 +147,9 @@ class TokenStore:
             storage.link(self.folder / f"{name}.bin", folder / f"{name}.bin")
         write_index(folder, self.files, self.recipe)
 
-    def _sequence(self, number: int, is_anchor: bool) -> TokenSequence:
+    def _sequence(self, number: int, role: Role) -> TokenSequence:
         span = slice(self._ends[number - 1] if number else 0, self._ends[number])
-        return TokenSequence(np.array(self._ids[span]), np.array(self._trained[span]), is_anchor)
+        return TokenSequence(np.array(self._ids[span]), np.array(self._trained[span]), role)
 
     def _release(self) -> None:
         """A page that has been read counts as this process's memory until it is given back."""
@@ -182,7 +182,7 @@ def block_of(rows: Iterable[Row]) -> Block:
         for example, content in zip(examples, contents, strict=True):
             sequences += example
             sizes = (len(sequences), sum(map(len, example)))
-            entries.append((*sizes, content, group, file, row, example[0].is_anchor))
+            entries.append((*sizes, content, group, file, row, example[0].role))
     return Block(
         np.concatenate([np.empty(0, "<i4"), *(sequence.ids for sequence in sequences)]),
         np.concatenate([np.empty(0, bool), *(sequence.trained for sequence in sequences)]),

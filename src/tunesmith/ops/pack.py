@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunesmith.ops.sequence import TokenSequence
+from tunesmith.ops.sequence import Role, TokenSequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +69,13 @@ class Pack:
             trained = np.flatnonzero(sequence.trained[1:])
             ids.append(sequence.ids[inherited:length])
             positions.append(np.arange(inherited, length))
-            segments.append(Segment(inherited, own, len(trained), sequence.is_anchor))
+            segments.append(Segment(inherited, own, len(trained), bool(sequence.role)))
             lineages.append(lineage)
             rows.append(lineage[trained])
             labels.append(sequence.ids[trained + 1])
             size += own
         target_rows, order = _joined(rows).sort(stable=True)
-        anchors = [replace(s, is_anchor=False) for s in sequences if s.is_anchor]
+        anchors = [replace(s, role=Role.TARGET) for s in sequences if s.role]
         return cls(
             anchors=cls.of(anchors, longest) if anchors else None,
             ids=_joined(ids),

@@ -1,9 +1,17 @@
 """The TokenSequence. It needs no torch, so neither do the processes that tokenise."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Role(IntEnum):
+    """What a sequence is to the objective. The token store holds these numbers."""
+
+    TARGET = 0  # text to learn
+    ANCHOR = 1  # text on which to go on predicting as the base model does
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +20,7 @@ class TokenSequence:
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
-    is_anchor: bool = False  # there it learns to predict as the base model does, whatever the ids
+    role: Role = Role.TARGET
 
     def __len__(self) -> int:
         return len(self.ids)

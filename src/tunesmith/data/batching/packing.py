@@ -46,7 +46,7 @@ class Packer:
             return packs
         empty, most = Pack.of([_NOTHING]), max(len(self.group(share)) for share in shares)
         packs += [empty] * (most - len(packs))
-        if any(sequence.is_anchor for share in shares for sequence in share):
+        if any(sequence.role for share in shares for sequence in share):
             return [replace(pack, anchors=pack.anchors or empty) for pack in packs]
         return packs
 

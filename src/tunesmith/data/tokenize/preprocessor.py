@@ -30,8 +30,7 @@ from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
 from tunesmith.data.tokenize import examples
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
-from tunesmith.ops.sequence import TokenSequence
-from tunesmith.version import __version__
+from tunesmith.ops.sequence import Role, TokenSequence
 
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
 
@@ -83,7 +82,7 @@ class Preprocessor:
     def fingerprint(self) -> str:
         chat = self.chat
         written = [chat.template, chat.stop_ids, chat.tokenizer.rows, chat.tokenizer.chat_template]
-        versions = [__version__, store.FORMAT]
+        versions = [storage.code_digest(), store.FORMAT]
         return storage.digest(versions, chat.tokenizer.fingerprint(), written, self._decisive)
 
     def encode_chunk(self, chunk: Chunk) -> Result:
@@ -202,7 +201,7 @@ class Preprocessor:
 
 
 def _as_anchors(encoded: Encoded) -> Encoded:
-    marked = [tuple(replace(s, is_anchor=True) for s in example) for example in encoded.examples]
+    marked = [tuple(replace(s, role=Role.ANCHOR) for s in example) for example in encoded.examples]
     return replace(encoded, examples=marked)
 
 
