@@ -65,6 +65,7 @@ class Hints:
     is_header: Callable[[Iterable[str]], bool]  # whether these fields make a row that can train
     subset: str | None = None
     split: str | None = None
+    encoding: str | None = None
 
 
 Records = Iterator[Record | Notice]
