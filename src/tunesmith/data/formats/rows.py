@@ -62,7 +62,7 @@ class RowFormats:
     def __init__(self, options: DataOptions) -> None:
         self.asked = _asked_shapes(options)
         self.names_a_pair = any(shape.is_pair for shape in self.asked)
-        self.hints = Hints(self.is_header, options.subset, options.split)
+        self.hints = Hints(self.is_header, options.subset, options.split, options.encoding)
         self._system = options.system or ""
 
     def is_header(self, names: Iterable[str]) -> bool:
