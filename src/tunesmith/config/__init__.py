@@ -29,6 +29,8 @@ from tunesmith.config.training import (
     TrainOptions,
 )
 
+Levers = MemoryOptions  # its released name, as the type of `Plan.levers`
+
 __all__ = [
     "FORMAT",
     "MEMORY_OPTIONS",
@@ -38,6 +40,7 @@ __all__ = [
     "EvaluateOptions",
     "ExportOptions",
     "GenerateOptions",
+    "Levers",
     "MeasureOptions",
     "MemoryOptions",
     "Options",

@@ -26,6 +26,17 @@ Quantization = Literal[
 Device = Literal["auto", "cpu", "cuda", "mps", "xla"]
 
 
+def as_text(value: object) -> object:
+    """A path as its string. Any other value is left for pydantic to judge."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: object) -> object:
+    """One name or path, or several, as a list of strings."""
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    return [as_text(item) for item in items] if isinstance(items, list | tuple) else value
+
+
 class DataOptions(Options):
     """How rows become tokens."""
 
@@ -81,6 +92,8 @@ class DataOptions(Options):
     max_broken: float = Field(
         0.05, ge=0, le=1, description="Stop if more than this share of a file's rows is broken."
     )
+
+    _template_may_be_a_path = field_validator("chat_template", mode="before")(as_text)
 
     @field_validator("template_date", mode="before")
     @classmethod
@@ -149,6 +162,8 @@ class TaskOptions(Options):
         False, description="Allow tasks that run the model's code on this machine, unconfined."
     )
 
+    _folder_may_be_a_path = field_validator("task_folder", mode="before")(as_text)
+
     @field_validator("tasks", mode="before")
     @classmethod
     def _split_tasks(cls, value: object) -> object:
@@ -172,6 +187,8 @@ class TokenizerOptions(Options):
         description="From scratch: train a byte-level BPE tokenizer of this size on the data.",
     )
 
+    _tokenizer_may_be_a_path = field_validator("tokenizer", mode="before")(as_text)
+
 
 class PrepareOptions(TokenizerOptions, DataOptions):
     """The options of `prepare` and `inspect`."""
@@ -184,10 +201,7 @@ class RecallOptions(Options):
         None, description="Rows of a `question` and a short `answer`, to measure recall on."
     )
 
-    @field_validator("questions", mode="before")
-    @classmethod
-    def _list_questions(cls, value: object) -> object:
-        return as_list(value)
+    _list_questions = field_validator("questions", mode="before")(as_list)
 
 
 class WriteOptions(Options):
@@ -212,10 +226,7 @@ class WriteOptions(Options):
     )
     write_only: bool = Field(False, description="Stop before training, to read or edit them.")
 
-    @field_validator("teacher", mode="before")
-    @classmethod
-    def _may_be_a_path(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
 
 
 class MeasureOptions(RecallOptions, TaskOptions, DataOptions):
@@ -276,10 +287,3 @@ def _bytes(size: str) -> int:
         return int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:
         return 0
-
-
-def as_list(value: object) -> object:
-    items = [value] if isinstance(value, str | os.PathLike) else value
-    if not isinstance(items, list | tuple):
-        return value
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]

@@ -27,7 +27,7 @@ class Options(BaseModel):
         chosen = {
             name: value.lower() if isinstance(value, str) and _is_a_choice(known[name]) else value
             for name, value in values.items()
-            if not (value is None or (value == "auto" and _is_left_open(name, known[name])))
+            if not (value is None or (value == "auto" and takes_auto(name, known[name])))
         }
         try:
             return cls.model_validate(chosen)
@@ -56,8 +56,8 @@ def brief(value: object) -> str:
     return reprlib.repr(value)
 
 
-def _is_left_open(name: str, field: FieldInfo) -> bool:
-    """To Ray and to `resume --device`, `auto` is a value."""
+def takes_auto(name: str, field: FieldInfo) -> bool:
+    """Whether `auto` stands for this option's default. To `ray` and `device` it is a value."""
     return field.default is None and name not in ("ray", "device")
 
 

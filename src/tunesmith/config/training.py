@@ -15,6 +15,7 @@ from tunesmith.config.options import (
     TaskOptions,
     WriteOptions,
     as_list,
+    as_text,
 )
 from tunesmith.config.parsing import Options
 
@@ -242,10 +243,7 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
                 return [f"{name}={file}" for name, files in lists.items() for file in files]  # type: ignore[attr-defined]
         return as_list(value)
 
-    @field_validator("other_questions", mode="before")
-    @classmethod
-    def _list_others(cls, value: object) -> object:
-        return as_list(value)
+    _list_others = field_validator("other_questions", mode="before")(as_list)
 
     @field_validator("weights")
     @classmethod
@@ -293,10 +291,8 @@ class Settings(TrainOptions):
     data: list[str] | None = Field(None, description="What to train on.")
     output: str | None = Field(None, description="The run folder.")
 
-    @field_validator("data", mode="before")
-    @classmethod
-    def _list_data(cls, value: object) -> object:
-        return as_list(value)
+    _list_data = field_validator("data", mode="before")(as_list)
+    _may_be_paths = field_validator("model", "output", mode="before")(as_text)
 
     def to_yaml(self) -> str:
         import yaml  # late, like every import that `--help` can do without

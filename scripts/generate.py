@@ -1,0 +1,21 @@
+"""Rewrites the files that are generated from the source: `python -m scripts.generate`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from scripts import keywords
+
+ROOT = Path(__file__).parents[1]
+
+
+def _keywords() -> str:
+    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", "keywords.py"]
+    return subprocess.check_output(command, input=keywords.source(), encoding="utf-8", cwd=ROOT)
+
+
+GENERATED = {"src/tunesmith/config/keywords.py": _keywords}
+
+if __name__ == "__main__":
+    for name, make in GENERATED.items():
+        (ROOT / name).write_text(make(), encoding="utf-8")

@@ -1,0 +1,97 @@
+"""Writes `config/keywords.py`: the options models as TypedDicts, for `**options: Unpack[...]`."""
+
+import textwrap
+from types import NoneType, UnionType
+from typing import Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from tunesmith import config
+from tunesmith.config.parsing import takes_auto
+
+HEADER = '''"""The keywords of the public functions, for editors and type checkers.
+
+Generated from the options models by `python -m scripts.generate`. Do not edit.
+"""
+
+import datetime
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Auto = Literal["auto"]
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+'''
+
+# Each TypedDict: who takes it, its model, and the fields that are parameters in their own right.
+KEYWORDS = {
+    "DeviceKeywords": ("`load`", config.DeviceOptions, ()),
+    "DataKeywords": ("every function that reads data", config.DataOptions, ()),
+    "TaskKeywords": ("every function that runs benchmarks", config.TaskOptions, ()),
+    "PrepareKeywords": ("`inspect` and `prepare`", config.PrepareOptions, ()),
+    "TrainKeywords": ("`train`", config.Settings, ("model", "data", "eval_data", "output")),
+    "PlanKeywords": ("`plan`", config.Settings, ("model", "data", "eval_data")),
+    "TeachKeywords": ("`teach`", config.TeachSettings, ("model", "data", "output")),
+    "ResumeKeywords": ("`resume`", config.ResumeOptions, ()),
+    "MeasureKeywords": ("`Model.evaluate`", config.MeasureOptions, ()),
+    "EvaluateKeywords": ("`evaluate`", config.EvaluateOptions, ()),
+    "ReplyKeywords": ("`Model.generate` and `Model.chat`", config.ReplyOptions, ()),
+    "GenerateKeywords": ("`generate` and `chat`", config.GenerateOptions, ()),
+    "ExportKeywords": ("`export` and `Model.export`", config.ExportOptions, ()),
+}
+
+# Where a field's validator accepts more than its annotation says.
+WIDER = {
+    **dict.fromkeys(("chat_template", "task_folder", "teacher", "tokenizer", "output"), "PathLike"),
+    **dict.fromkeys(("questions", "other_questions"), "Paths"),
+    **dict.fromkeys(("prompt_column", "answer_column", "text_column", "subset"), "str | int"),
+    **dict.fromkeys(("tasks", "target_modules"), "str | Sequence[str]"),
+    "eval_data": "Paths | Mapping[str, Paths]",
+    "template_date": "str | datetime.date",
+    "max_tokens": "float",
+    "phases": "Sequence[Mapping[str, Any]]",
+    "architecture": "Mapping[str, Any]",
+}
+
+
+def source() -> str:
+    """The module's text, before it is formatted."""
+    written: dict[str, set[str]] = {}
+    blocks = [HEADER]
+    for name, (taker, model, parameters) in KEYWORDS.items():
+        entries = [
+            _entry(option, field)
+            for option, field in model.model_fields.items()
+            if option not in parameters
+        ]
+        left, bases = set(entries), []
+        for base, held in sorted(written.items(), key=lambda item: -len(item[1])):
+            if held <= left:
+                bases.append(base)
+                left -= held
+        written[name] = set(entries)
+        blocks.append(f"class {name}({', '.join(bases) or 'TypedDict'}, total=False):")
+        blocks.append(f'    """The keywords of {taker}."""\n')
+        blocks += [entry for entry in entries if entry in left]
+    return "\n".join(blocks)
+
+
+def _entry(name: str, field: FieldInfo) -> str:
+    kind = WIDER.get(name) or _spelled(field.annotation)
+    auto = " | Auto" if takes_auto(name, field) and "str" not in kind.split() else ""
+    text = textwrap.fill(
+        f'"""{field.description}"""', 100, initial_indent="    ", subsequent_indent="    "
+    )
+    return f"    {name}: {kind}{auto} | None\n{text}"
+
+
+def _spelled(annotation: object) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        return " | ".join(_spelled(one) for one in arguments if one is not NoneType)
+    if origin is Literal:
+        return f"Literal[{', '.join(map(repr, arguments))}]"
+    if origin is list:
+        return f"Sequence[{_spelled(arguments[0])}]"
+    return annotation.__name__
