@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import tunesmith
 from tests import tiny
+from tests.data.rows import read
 from tunesmith.errors import DataError
 
 
@@ -61,3 +62,21 @@ def test_bad_shards_are_named(llama, tmp_path):
     save(path, data[:, :2])
     with pytest.raises(DataError, match=r"but one of \[6, 2, 16\]"):
         tunesmith.inspect(llama, path)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "problem"), [((2**20, 3, 64), "chunks are over 512 MiB"), (True, "never written")]
+)
+def test_a_shard_that_declares_more_than_it_holds_is_refused(tmp_path, chunks, problem):
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        file.create_dataset("data", (2**30, 3, 64), np.int32, chunks=chunks)
+    with pytest.raises(DataError, match=problem):
+        read(tmp_path, None, "0.h5")
+    with h5py.File(tmp_path / "0.h5", "w") as file:
+        file.create_dataset("data", data=np.ones((2, 3, 64), np.int32), chunks=(1, 3, 64))
+    assert len(read(tmp_path, None, "0.h5")) == 2
+
+
+def test_an_id_past_32_bits_does_not_wrap_around(tmp_path):
+    save(tmp_path / "0.h5", np.array([[[2**32 + 5], [1], [6]]]))
+    assert "ids outside" in read(tmp_path, None, "0.h5")[0].value.reason
