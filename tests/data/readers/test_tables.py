@@ -1,13 +1,15 @@
 import csv
-import datetime
 import io
+import re
 
-import openpyxl
+import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.rows import meaning, read
+from tunesmith.data.formats.content import BrokenRowError
+from tunesmith.data.readers import records
 from tunesmith.data.readers.records import Unreadable
 from tunesmith.errors import DataError
 
@@ -94,52 +96,259 @@ def test_tsv_with_no_quoting_keeps_its_quotes(tmp_path):
     assert [list(record.value.values()) for record in found] == rows
 
 
-def workbook(tmp_path, formats=(), **sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-        for number, shown in enumerate(formats, 2):
-            sheet.cell(number, 2).number_format = shown
-    book.save(tmp_path / "x.xlsx")
-    return lambda **options: read(tmp_path, None, "x.xlsx", **options)
+def outcome(tmp_path, text, name="x.csv"):
+    """The rows that are read, the reason for each row that is not, and the notices."""
+    notices = []
+    found = read(tmp_path, text, name, notices)
+    rows = [list(r.value.values()) for r in found if isinstance(r.value, dict)]
+    reasons = {r.row: r.value.reason for r in found if isinstance(r.value, Unreadable)}
+    return rows, reasons, notices
 
 
-def test_a_workbook_s_table_is_found_past_notes_and_margins(tmp_path):
-    table = [["FAQ"], [], *([None, *row] for row in [HEADER, *CELLS]), [None, None, None]]
-    table[3].append("a note beside it")
-    found = workbook(tmp_path, Notes=[["Read me"]] * 9, Data=table)()
-    assert [meaning(record.value) for record in found] == MEANT
-    assert [record.row for record in found] == [4, 5, 6, 7]
+QUOTINGS = [
+    {"quoting": csv.QUOTE_MINIMAL},
+    {"quoting": csv.QUOTE_ALL},
+    {"quoting": csv.QUOTE_NONNUMERIC},
+    {"quoting": csv.QUOTE_NONE, "escapechar": "\\"},
+    {"doublequote": False, "escapechar": "\\"},
+]
+WORDS = ["ferry", "six", "Où", "12", "null", "Well, yes", "a; b", '"so"', '5"', "two\nlines"]
+sentence = st.lists(st.sampled_from(WORDS), min_size=1, max_size=4).map(" ".join)
+pairs = st.lists(st.tuples(sentence, sentence).map(list), min_size=1, max_size=6)
 
 
-def test_a_cell_is_the_text_that_excel_shows(tmp_path):
-    shown = [
-        (4.0, "General", "4"),
-        (0.1 + 0.2, "General", "0.3"),
-        (7, "000", "007"),
-        (4.5, "0.00", "4.50"),
-        (1234567, "#,##0", "1,234,567"),
-        (0.25, "0%", "25%"),
-        (2.5, "0", "3"),
-        (4.5, '"$"#,##0.00', "$4.50"),
-        (datetime.time(9, 30), "h:mm", "9:30"),
-        (True, "General", "TRUE"),
-        (datetime.date(2026, 1, 31), "yyyy-mm-dd", "2026-01-31"),
-        ("a_x000D_\nb", "General", "a\nb"),
-        ("#N/A", "General", ""),
+@given(pairs, st.sampled_from(csv.list_dialects()), st.sampled_from(QUOTINGS))
+def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, dialect, quoting):
+    csv.writer(text := io.StringIO(), dialect, **quoting).writerows([HEADER, *rows])
+    found, reasons, notices = outcome(tmp_path_factory.mktemp("table"), text.getvalue())
+    assert (found, reasons) == (rows, {})
+    assert ["backslash" in notice for notice in notices] == [True] * ("\\" in text.getvalue())
+
+
+@given(pairs, st.sampled_from(",;\t"), st.booleans())
+def test_what_pandas_writes_comes_back(tmp_path_factory, rows, separator, index):
+    text = pd.DataFrame(rows, columns=HEADER).to_csv(sep=separator, index=index)
+    meant = [[str(number)] * index + row for number, row in enumerate(rows)]
+    assert outcome(tmp_path_factory.mktemp("table"), text) == (meant, {}, [])
+
+
+NOTES = "question,answer,notes\n"
+SOUND = {
+    "prose in front": ('"Hello, you\nthere",A\n', [["Hello, you\nthere", "A"]]),
+    "quoted words": ('Q,She said "no"\n"R, S",B\n', [["Q", 'She said "no"'], ["R, S", "B"]]),
+    "prose": ('Q,"Hello\nWell, yes\nOr, no"\n', [["Q", "Hello\nWell, yes\nOr, no"]]),
+    "code": ('Q,"def f():\n    return a,b"\n', [["Q", "def f():\n    return a,b"]]),
+    "sums": ('Q,"Costs\n1,000\n2,500"\n', [["Q", "Costs\n1,000\n2,500"]]),
+    "a table in a cell": ('Q,"a,b\n1,2\n3,4"\n', [["Q", "a,b\n1,2\n3,4"]]),
+    "inches": ('Q,It is 12"\nR,B\n', [["Q", 'It is 12"'], ["R", "B"]]),
+    "every row ends with a comma": ("Q,A,\nR,B,\n", [["Q", "A"], ["R", "B"]]),
+    "one row ends with a comma": ("Q,A\nR,B,\n", [["Q", "A"], ["R", "B"]]),
+    "answers start with a space": ("Q, A\nR, B,\n", [["Q", " A"], ["R", " B"]]),
+    "a known name as a cell": ("Type?,text\nR,answer\n", [["Type?", "text"], ["R", "answer"]]),
+    "a path": ("Q,C:\\\nR,B\n", [["Q", "C:\\"], ["R", "B"]]),
+    "no last line break": ("Q,A", [["Q", "A"]]),
+}
+
+
+@pytest.mark.parametrize("form", SOUND)
+def test_a_sound_table_is_read_in_silence(tmp_path, form):
+    text, rows = SOUND[form]
+    assert outcome(tmp_path, "question,answer\n" + text) == (rows, {}, [])
+
+
+def test_roles_in_other_columns_and_tabs_in_code_are_data(tmp_path):
+    rows = [["Hi", "Hello", "user", "assistant"], ["Q", "A", "user", "assistant"]]
+    assert outcome(tmp_path, written([[*HEADER, "from", "to"], *rows])) == (rows, {}, [])
+    rows = [["Q", "def f():\n\tx = 1\n\treturn x"]]
+    assert outcome(tmp_path, written([HEADER, *rows], delimiter="\t")) == (rows, {}, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "mended", "other"),
+    [
+        ("Hello, when?,At six,", '"Hello, when?",At six,', "b?,B,"),
+        ("Is 1,000 much?,Yes,", '"Is 1,000 much?",Yes,', "b?,B,"),
+        ("When?,At six, or so,", 'When?,"At six, or so",', "b?,B,a note"),
+        ("Hello, when?,At six", '"Hello, when?",At six', "b?,B"),
+    ],
+)
+def test_an_empty_last_column_does_not_hide_a_stray_separator(tmp_path, row, mended, other):
+    rows, reasons, _ = outcome(tmp_path, f"{NOTES}{row}\n{other}\n")
+    assert ([row[0] for row in rows], list(reasons)) == (["b?"], [2])
+    assert "needs quotes around it" in reasons[2]
+    rows, reasons, _ = outcome(tmp_path, f"{NOTES}{mended}\n{other}\n")
+    assert (rows[0][:2], reasons) == (next(csv.reader([mended]))[:2], {})
+
+
+def test_a_short_row_is_judged_by_its_neighbours(tmp_path):
+    _, reasons, _ = outcome(tmp_path, NOTES + "Q,A,n\n" * 3 + "Q A,n\nQ\n")
+    assert [reason[:30] for reason in reasons.values()] == [
+        "it has 2 cells and the header ",
+        "it has 1 cell and the header 3",
     ]
-    rows = [HEADER, *(["Q", value] for value, _, _ in shown)]
-    found = workbook(tmp_path, [style for _, style, _ in shown], Data=rows)()
-    assert [record.value["answer"] for record in found] == [text for _, _, text in shown]
+    assert outcome(tmp_path, NOTES + "Q,A\nR,B,\n") == ([["Q", "A", ""], ["R", "B", ""]], {}, [])
+    rows, reasons, (notice,) = outcome(tmp_path, NOTES + "Q,A\nR,B,n\n")
+    assert (len(rows), reasons, notice[:18]) == (2, {}, "row 2: fewer cells")
+    assert outcome(tmp_path, NOTES + "Q,A,\nR,B,n\n") == (rows, {}, [])
 
 
-def test_several_sheets_of_rows_need_a_choice(tmp_path):
-    rows = workbook(tmp_path, train=[HEADER, *CELLS], test=[HEADER, CELLS[0]])
-    with pytest.raises(DataError, match=r"train, test.\nName one with --subset 'train'"):
-        rows()
-    assert [len(rows(subset=name)) for name in ("train", "test", "all")] == [4, 1, 5]
-    with pytest.raises(DataError, match="Did you mean 'train'"):
-        rows(subset="trian")
+SWALLOWED = [["Start it.", '"To be or not'], ["Who?", "Shakespeare"], ["How wide?", 'It is 12"']]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("rows", [SWALLOWED, SWALLOWED[::2]])
+def test_a_quote_that_swallows_rows_is_reported_and_both_remedies_work(tmp_path, separator, rows):
+    text = "".join(separator.join(row) + "\n" for row in [HEADER, *rows, ["d?", "D"]])
+    found, reasons, _ = outcome(tmp_path, text)
+    assert found == [["d?", "D"]]
+    assert f"takes in lines 2 to {len(rows) + 1}" in reasons[2]
+    assert outcome(tmp_path, written([HEADER, *rows], delimiter=separator)) == (rows, {}, [])
+    one_row = text.replace("Start it.", '"Start it."')
+    _, *meant = csv.reader(io.StringIO(one_row), delimiter=separator)
+    assert outcome(tmp_path, one_row) == (meant, {}, [])
+
+
+def test_a_file_that_quotes_elsewhere_keeps_a_cell_of_rows_with_a_warning(tmp_path):
+    rows = [["Hi, you", "A"], ["List", "Points\nx,y\nz,w"]]
+    found, reasons, (notice,) = outcome(tmp_path, written([HEADER, *rows]))
+    assert (found, reasons) == (rows, {})
+    assert notice.startswith("row 3: a quoted cell holds lines that look like rows")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [*SWALLOWED, ["Say it.", 'She said "no" to him'], ["And?", '"Quoted"']],
+        [SWALLOWED[0], ["Who?", "Shakespeare"]],
+    ],
+)
+def test_a_tsv_that_shows_it_has_no_quoting_is_read_line_by_line(tmp_path, rows):
+    text = written([HEADER, *rows], delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None)
+    assert outcome(tmp_path, text, "x.tsv") == (rows, {}, [])
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "answer,question\nB,b?\n",
+        "\ufeffAnswer, Question\nB,b?\n",
+        "id,question,answer\n7,b?,B\n",
+        "completion,prompt\nB,b?\n",
+        "response,id,instruction\nB,7,b?\n",
+    ],
+)
+def test_a_joined_file_s_rows_follow_their_own_header(tmp_path, second):
+    found = read(tmp_path, "question,answer\na?,A\n" + second, "x.csv", notices := [])
+    assert [meaning(record.value) for record in found] == [
+        [("u", "a?"), ("a*", "A")],
+        [("u", "b?"), ("a*", "B")],
+    ]
+    assert notices == ["row 3: read as a new header, for the rows below it"]
+
+
+def test_files_joined_with_no_line_break_lose_only_the_row_at_the_joint(tmp_path):
+    joint, last = read(tmp_path, "question,answer\na?,Aanswer,question\nB,b?\n", "x.csv")
+    assert "put a line break between them" in joint.value.reason
+    assert last.value == {"question": "b?", "answer": "B"}
+
+
+def test_a_joined_file_with_another_separator_is_refused_until_it_is_apart(tmp_path):
+    first, second = "question,answer\na?,A\n", "question;answer\nb?;Well, B\n"
+    with pytest.raises(DataError, match="row 3: a second header, with another separator"):
+        read(tmp_path, first + second, "x.csv")
+    assert [outcome(tmp_path, text)[0] for text in (first, second)] == [
+        [["a?", "A"]],
+        [["b?", "Well, B"]],
+    ]
+
+
+def test_two_columns_of_one_name_are_reported_if_they_are_used_and_differ(tmp_path):
+    same, other = read(tmp_path, "question,answer,answer,x,x\nQ,A,A,1,2\nQ,A,B,1,2\n", "x.csv")
+    assert meaning(same.value) == [("u", "Q"), ("a*", "A")]
+    with pytest.raises(BrokenRowError, match="two fields are named `answer`"):
+        meaning(other.value)
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_file_that_ends_inside_a_quoted_cell_says_so(tmp_path, separator):
+    rows, reasons, _ = outcome(tmp_path, 'question,answer\nQ,A\nR,"At si'.replace(",", separator))
+    assert rows == [["Q", "A"]]
+    assert "cut short" in reasons[3]
+
+
+def test_a_last_row_that_is_short_and_has_no_line_break_may_be_cut(tmp_path):
+    rows, reasons, _ = outcome(tmp_path, NOTES + "Q,A,\nR,At si")
+    assert (len(rows), "ends in the middle of this row" in reasons[3]) == (1, True)
+    assert outcome(tmp_path, NOTES + "Q,A,\nR,At si\n") == ([*rows, ["R", "At si", ""]], {}, [])
+
+
+def test_a_lost_opening_quote_takes_out_both_halves_of_its_row(tmp_path):
+    rows, reasons, _ = outcome(tmp_path, 'question,answer\nQ,two\nlines"\nR,B\n')
+    assert rows == [["R", "B"]]
+    assert ("go on" in reasons[2], "nothing opened" in reasons[3]) == (True, True)
+
+
+@st.composite
+def damaged_tables(draw):
+    """Rows, and their text with one accident. Each row's last cell is empty or a number."""
+    separator = draw(st.sampled_from(",;\t"))
+    rows = draw(st.lists(st.tuples(sentence, sentence).map(list), min_size=4, max_size=6))
+    note = draw(st.sampled_from(["", "7"]))
+    rows = [[*row, note] for row in rows]
+    quoting = draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+    head = written([[*HEADER, "notes"]], delimiter=separator, quoting=quoting)
+    text = written(rows, delimiter=separator, quoting=quoting)
+    # The places that are outside quoted cells, and the quotes that open and close those.
+    outside = [i for i in range(len(text)) if text.count('"', 0, i) % 2 == 0]
+    outside = [i for i in outside if text[i - 1 : i + 1] != '""']
+    quotes = [i for i in outside if text[i] == '"'] + [i - 1 for i in outside if text[i - 1] == '"']
+    starts = [i for i in outside if text[i - 1] in (separator, "\n")]
+    accidents = {
+        "stray separator": (outside, separator, 0),
+        "lost separator": ([i for i in outside if text[i] == separator], "", 1),
+        "stray quote": (starts, '"', 0),
+        "lost quote": (quotes or starts, "" if quotes else '"', bool(quotes)),
+        "cut": ([i for i in range(len(text)) if not note or text[i] != note], "", len(text)),
+    }
+    places, put, taken = accidents[draw(st.sampled_from(list(accidents)))]
+    place = draw(st.sampled_from(places))
+    return rows, head + text[:place] + put + text[place + taken :]
+
+
+@settings(max_examples=200)
+@given(damaged_tables())
+def test_a_damaged_table_gives_the_right_rows_or_a_report(tmp_path_factory, table):
+    rows, text = table
+    try:
+        found, reasons, notices = outcome(tmp_path_factory.mktemp("table"), text)
+    except DataError as error:
+        assert re.search(r"line \d+: a cell opens with a quote", str(error))  # noqa: PT017
+        return
+    meant = [row[:2] for row in rows]
+    for question, answer, _ in found:
+        if question and answer and [question, answer] not in meant:
+            # A quote that is left in a cell may be meant: as inches, or in a TSV with no quoting.
+            assert '"' in question + answer
+            assert reasons or notices or "\t" in text or re.search(r'\d"', question + answer)
+
+
+@given(pairs, pairs, st.permutations(range(3)), st.booleans())
+def test_joined_tables_keep_their_columns(tmp_path_factory, first, second, order, has_id):
+    table = [[*HEADER, "id"], *([*row, "7"] for row in second)]
+    table = [[row[i] for i in order if has_id or i < 2] for row in table]
+    found = read(tmp_path_factory.mktemp("table"), written([HEADER, *first, *table]), "x.csv")
+    assert [[record.value[name] for name in HEADER] for record in found] == first + second
+
+
+@pytest.mark.parametrize("cell", ["x", '"x"'])
+def test_a_row_of_too_many_cells_is_refused(tmp_path, cell):
+    assert len(read(tmp_path, f"question,answer\nQ,A{f',{cell}' * 16_382}\n", "x.csv")) == 1
+    with pytest.raises(DataError, match="line 2: a row of more than 16,384 cells"):
+        read(tmp_path, f"question,answer\nQ,A{f',{cell}' * 16_383}\n", "x.csv")
+
+
+def test_a_row_s_limit_counts_all_of_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_CHARACTERS", 100)
+    with pytest.raises(DataError, match="line 2: a row that is longer than 100 characters"):
+        read(tmp_path, written([["text"], ["line\n" * 30]]), "x.csv")
+    assert len(read(tmp_path, written([["text"], *[["line\n" * 15]] * 2]), "x.csv")) == 2

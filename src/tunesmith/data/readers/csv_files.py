@@ -1,37 +1,28 @@
-"""CSV and TSV. Cells are text, and arrive exactly as they were written."""
+"""Reads CSV and TSV files, in the dialect that their start shows. Cells stay text, as written."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import IO
+from dataclasses import replace
+from itertools import dropwhile, islice
 
 from tunesmith.data.readers import records, tables
+from tunesmith.data.readers.csv_rows import SEPARATOR_LINE, Dialect, RowReader
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.lines import FENCE, numbered_lines
-from tunesmith.data.readers.records import Hints, Records, Unreadable
+from tunesmith.data.readers.records import Hints, Notice, Records, Unreadable
 from tunesmith.data.readers.tables import TOP_ROWS, Row
 from tunesmith.errors import DataError
 
 _SEPARATORS = ",\t;|"
-_EXCEL_S_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class _Dialect:
-    separator: str
-    padded: bool = False  # a space follows each separator
-
-    def parse(self, lines: Iterator[str]) -> list[str] | None:
-        options = {"delimiter": self.separator, "skipinitialspace": self.padded, "strict": True}
-        return next(csv.reader(lines, **options), None)  # type: ignore[arg-type]
+_SAMPLE = 2**20  # characters that decide the dialect
+_INNER_QUOTE = re.compile(r'[^"\t\n]" *[^"\t\n ]')  # in TSV, no writer that quotes leaves this
 
 
 def looks_like_a_table(start: str, hints: Hints) -> bool:
-    """As Excel's "Unicode Text", which it saves as .txt."""
+    """Whether a text starts with a known header, as Excel's "Unicode Text" (.txt) does."""
     first, *others = start.lstrip("\n").split("\n")
     for line, mark in [(first, mark) for mark in ",;\t"] + [(line, "\t") for line in others[:4]]:
         names = [cell.strip('"') for cell in line.split(mark)]
@@ -43,71 +34,103 @@ def looks_like_a_table(start: str, hints: Hints) -> bool:
 
 
 def read_csv(file: File, hints: Hints) -> Records:
+    """Yields a record for each row of a CSV or TSV file, and notices of what is in doubt."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_CHARACTERS))
-    dialect = _find_dialect(file, hints)
     with file.text() as text:
-        rows = _rows(text, file.name, dialect)
-        yield from tables.read_table(list(islice(rows, TOP_ROWS)), rows, hints)
-
-
-def _find_dialect(file: File, hints: Hints) -> _Dialect:
-    """The separator that gives known names, or failing that, the most rows of one width."""
-    with file.text() as text:
-        named = _EXCEL_S_LINE.fullmatch(text.readline(64))
+        sample = text.read(_SAMPLE)
     usual = "\t" if file.suffix == ".tsv" else ","
+    dialect = _with_quoting(_find_separator(sample, usual, hints), sample)
+    if dialect.escaped:
+        yield Notice("a backslash is read as an escape for the character after it")
+    with file.text() as text:
+        reader = RowReader(text, file.name, dialect)
+        yield from tables.read_table(_one_separator(iter(reader), file.name, hints), hints)
+        yield from reader.doubts.notices()
+
+
+def _find_separator(sample: str, usual: str, hints: Hints) -> Dialect:
+    """The separator that gives known names or, failing that, the most rows of one width."""
+    named = SEPARATOR_LINE.fullmatch(sample[:64].partition("\n")[0])
     scores = {}
     for separator in named[1] if named else dict.fromkeys(usual + _SEPARATORS):
-        top: list[Row] = []
-        with file.text() as text, suppress(DataError):
-            top += islice(_rows(text, file.name, _Dialect(separator)), TOP_ROWS)
-        tidy = [cells for _, cells in top if not isinstance(cells, Unreadable)]
-        unquoted = [(0, [cell.strip(' "') for cell in cells]) for cells in tidy]
+        top = _top_rows(sample, Dialect(separator))
+        sound = [cells for _, cells in top if not isinstance(cells, Unreadable)]
+        unquoted = [(0, [cell.strip(' "') for cell in cells]) for cells in sound]
         known = tables.known_header(unquoted, hints)
-        wide = [cells for cells in tidy if len(cells) > 1]
-        header = tidy[known] if known is not None else next(iter(wide), [])
+        wide = [cells for cells in sound if len(cells) > 1]
+        header = sound[known] if known is not None else next(iter(wide), [])
         padded = len(header) > 1 and all(cell[:1] in ("", " ") for cell in header[1:])
         even = max(Counter(map(len, wide)).values(), default=0)
-        score = (known is not None, len(header) > 1, even if known is None else 0)
-        scores[_Dialect(separator, padded and any(header[1:]))] = score
+        # Of two known headers the first counts: the other is that of a file joined to this one.
+        score = (known is not None, len(header) > 1, even if known is None else -known)
+        scores[Dialect(separator, padded and any(header[1:]))] = score
     return max(scores, key=scores.__getitem__)
 
 
-def _rows(text: IO[str], name: str, dialect: _Dialect) -> Iterator[Row]:
-    """Numbered as a spreadsheet shows them."""
-    lines = numbered_lines(text, name)
-    number, is_fenced = 0, False
-    for place, first in lines:
-        if place == 1 and (_EXCEL_S_LINE.fullmatch(first) or first.startswith(FENCE)):
-            is_fenced = first.startswith(FENCE)
-            continue
-        if is_fenced and first.strip() == FENCE:
-            continue
-        number += 1
-        if '"' not in first and not dialect.padded:
-            yield number, first.lstrip("\ufeff").removesuffix("\n").split(dialect.separator)
-            continue
-        taken: list[str] = []
-        try:
-            following = chain([first.lstrip("\ufeff")], (line for _, line in lines))
-            yield number, dialect.parse(_kept_in(taken, following)) or []
-        except csv.Error:
-            yield number, _mended(taken, dialect, f"{name}, line {place}")
+def _with_quoting(dialect: Dialect, sample: str) -> Dialect:
+    """The dialect, with the way that the sample's writer treats quotes."""
+    is_whole = len(sample) < _SAMPLE
+    sample = sample if is_whole else sample[: sample.rfind("\n") + 1]
+    if _has_escapes(dialect, sample):
+        return replace(dialect, escaped=True)
+    mark = re.escape(dialect.separator)
+    quoted_cell = re.compile(rf'(?<![^{mark}\n])"((?:[^"\n]|"")++)"(?![^{mark}\n])')
+    if (first := quoted_cell.match(sample)) and first[1].isidentifier():
+        return replace(dialect, shows_quoting=True, quotes_all=True)
+    if any('""' in cell or dialect.separator in cell for cell in quoted_cell.findall(sample)):
+        return replace(dialect, shows_quoting=True)
+    if dialect.separator == "\t" and not dialect.padded and _has_bare_quotes(sample, is_whole):
+        return replace(dialect, quoted=False)
+    return dialect
 
 
-def _kept_in(taken: list[str], lines: Iterator[str]) -> Iterator[str]:
-    for line in lines:
-        taken.append(line)
-        yield line
+def _has_bare_quotes(sample: str, is_whole: bool) -> bool:
+    """Whether a TSV has quotes that no quoting explains, and each line is a row without them."""
+    lines = [line for line in sample.split("\n") if line.strip()]
+    table = dropwhile(lambda line: "\t" not in line, lines)
+    if len({line.count("\t") for line in table}) != 1 or '""' in sample:
+        return False
+    # An odd quote near the end of what was read may be closed in what was not.
+    is_settled = sample.endswith("\n") if is_whole else '"' not in sample[-4096:]
+    return bool(_INNER_QUOTE.search(sample)) or (is_settled and sample.count('"') % 2 == 1)
 
 
-def _mended(lines: list[str], dialect: _Dialect, where: str) -> list[str] | Unreadable:
-    """A row whose quotes are not as Excel writes them."""
-    for spaced in (dialect, replace(dialect, padded=True)):
-        with suppress(csv.Error):  # spaces after the last quote
-            return spaced.parse(iter([*lines[:-1], lines[-1].rstrip()])) or []
-    remedy = 'Put quotes around the cell, and write each quote inside it as "".'
-    if len(lines) > 1:  # other rows may be in there
-        raise DataError(f"{where}: a cell opens with a quote that does not close it.", remedy)
-    if dialect.separator == "\t":  # most programs write TSV with no quoting at all
-        return lines[0].removesuffix("\n").split("\t")
-    return Unreadable('a quoted cell holds a lone quote; write that as ""')
+def _has_escapes(dialect: Dialect, sample: str) -> bool:
+    """Whether backslashes escape the sample's quotes and separators, as some databases write."""
+    escape = re.compile(rf'\\[\\"\n{re.escape(dialect.separator)}]')
+    without = escape.sub("_", sample)
+    if "\\" not in sample or "\\" in without:
+        return False
+
+    def is_regular(text: str) -> bool:
+        lines = [line for line in dialect.without_quoted_cells(text).split("\n") if line.strip()]
+        widths = {line.count(dialect.separator) for line in lines}
+        return len(widths) == 1 and not any('"' in line for line in lines)
+
+    return is_regular(without) and not is_regular(sample)
+
+
+def _top_rows(sample: str, dialect: Dialect) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(DataError):  # it may be the wrong dialect, or the sample's end
+        rows += islice(RowReader(io.StringIO(sample), "", dialect).split_rows(), TOP_ROWS)
+    return rows
+
+
+def _one_separator(rows: Iterator[Row], name: str, hints: Hints) -> Iterator[Row]:
+    """Passes rows on, and stops at the header of a joined file that has another separator."""
+    is_table = False
+    for number, cells in rows:
+        if not isinstance(cells, Unreadable):
+            if is_table and len(cells) == 1 and _is_whole_header(cells[0], hints):
+                raise DataError(
+                    f"{name}, row {number}: a second header, with another separator.",
+                    "Put the rows from there on in a file of their own, and name both files.",
+                )
+            is_table = is_table or (len(cells) > 1 and all(cells[:2]))
+        yield number, cells
+
+
+def _is_whole_header(cell: str, hints: Hints) -> bool:
+    """Whether one cell holds a known header, with separators of its own."""
+    return "\n" not in cell and looks_like_a_table(cell[:4096].replace("|", "\t"), hints)

@@ -1,77 +1,176 @@
-"""From rows of cells to records: finding the header, and naming each cell by it."""
+"""Turns a table's rows of cells into records: finds the header, and names each cell by it."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
 
+from tunesmith.data.readers import records
+from tunesmith.data.readers.doubts import Doubts
 from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
+from tunesmith.data.readers.row_widths import WidthCheck
 
-Row = tuple[int, Sequence[str] | Unreadable]
+Cells = Sequence[str]
+Row = tuple[int, Cells | Unreadable]  # with its number, from 1
 
-TOP_ROWS = 30  # among which the header is
+MAX_COLUMNS = 2**14  # as in Excel
+TOP_ROWS = 30  # the header is among these
+
+_NAME = re.compile(r"\s*[^\W\d][\w -]{0,40}\s*")
+
+
+def top_rows(rows: Iterator[Row]) -> list[Row]:
+    """Takes the first `TOP_ROWS` rows from the iterator, or fewer if they are very long."""
+    top, size = [], 0
+    for number, cells in islice(rows, TOP_ROWS):
+        top.append((number, cells))
+        size += 0 if isinstance(cells, Unreadable) else sum(map(len, cells))
+        if size > records.MAX_CHARACTERS:
+            break
+    return top
 
 
 def known_header(top: Sequence[Row], hints: Hints) -> int | None:
-    """The place of the first row whose names make a shape. A title may be a known name too."""
+    """The index of the first row whose cells name the columns of a dataset format."""
     widths = [_filled(cells) for _, cells in top]
-    for place, (_, cells) in enumerate(top):
+    for index, (_, cells) in enumerate(top):
         if isinstance(cells, Unreadable) or not hints.is_header(cells):
             continue
         # One known name may as well be a title, or a label in the data.
         is_sure = hints.is_header(cell for cell in cells if cell.strip().lower() != "text")
-        is_first = widths[place] > max(widths[:place], default=0)
-        if (is_sure or is_first) and (widths[place] > 1 or _usual_width(top) <= 1):
-            return place
+        is_first = widths[index] > max(widths[:index], default=0)
+        if (is_sure or is_first) and (widths[index] > 1 or _usual_width(top) <= 1):
+            return index
     return None
 
 
 def read_table(
-    top: Sequence[Row],
-    rest: Iterable[Row],
-    hints: Hints,
-    *,
-    where: str = "",
-    may_overflow: bool = False,
+    rows: Iterator[Row], hints: Hints, *, where: str = "", is_grid: bool = False
 ) -> Records:
-    """A cell past the header's last is a stray separator, unless rows `may_overflow`."""
-    start = known_header(top, hints)
-    if start is None:  # the first row that is as wide as most
-        width = max(_usual_width(top), 1)
-        start = next((i for i, (_, cells) in enumerate(top) if _filled(cells) >= width), None)
-    if start is None:
+    """Yields a record for each row under the header, and follows the headers of joined tables.
+
+    In a grid, such as a worksheet, cells cannot slip into other columns, so widths go unchecked.
+    """
+    top = top_rows(rows)
+    if (start := _header_index(top, hints)) is None:
+        yield from (Record(n, row, 0, where) for n, row in top if isinstance(row, Unreadable))
         return
     number, header = top[start]
     assert not isinstance(header, Unreadable)
-    if any(_filled(cells) for _, cells in top[:start]):
+    doubts = Doubts(where)
+    if any(isinstance(cells, Unreadable) or _filled(cells) for _, cells in top[:start]):
         yield Notice(f"the header is row {number}, and what is above it is not used")
-    width = max(place for place, cell in enumerate(header, 1) if cell.strip())
-    names = distinct_names(header[:width])
-    for rows in (top[start + 1 :], rest):
-        for number, cells in rows:
-            if isinstance(cells, Unreadable):
-                yield Record(number, cells, 0, where)
-            elif _filled(cells) and cells != header:  # joined files repeat theirs
-                fields = _fields(names, cells[: len(names)] if may_overflow else cells)
-                yield Record(number, fields, sum(map(len, cells)), where)
+    rest: Iterator[Row] = (
+        row
+        for row in chain(top[start + 1 :], rows)
+        if isinstance(row[1], Unreadable) or any(map(str.strip, row[1]))
+    )
+    ahead = top_rows(rest)
+    table = _Table(header, hints, doubts, is_grid, [cells for _, cells in ahead])
+    for (number, cells), (_, following) in pairwise(chain(ahead, rest, [(0, ())])):
+        if isinstance(cells, Unreadable):
+            yield Record(number, cells, 0, where)
+        elif not (header := table.header_in(cells, following)):
+            yield Record(number, table.fields(number, cells), sum(map(len, cells)), where)
+        else:
+            if len(header) < len(cells):
+                reason = "a header follows it on the same line; put a line break between them"
+                yield Record(number, Unreadable(reason), 0, where)
+            if _keys(header) != table.keys:
+                doubts.add("row", number, "read as a new header, for the rows below it")
+                table = _Table(header, hints, doubts, is_grid, [following])
+    yield from doubts.notices()
 
 
-def distinct_names(header: Sequence[str]) -> list[str]:
-    """A name that stands twice gets a space, so that neither column hides the other."""
-    names: list[str] = []
-    for place, cell in enumerate(header, 1):
-        name = cell.strip() or f"column {place}"
-        while name in names:
-            name += " "
-        names.append(name)
+def distinct_names(header: Cells) -> list[str]:
+    """The header's names, with spaces after a repeated one so that no column hides another."""
+    seen: Counter[str] = Counter()
+    names = []
+    for column, cell in enumerate(header, 1):
+        name = cell.strip() or f"column {column}"
+        names.append(name + " " * seen[name])
+        seen[name] += 1
     return names
 
 
-def _fields(names: Sequence[str], cells: Sequence[str]) -> dict[str, str] | Unreadable:
-    if _filled(cells[len(names) :]):
-        return Unreadable(
-            f"it has {len(cells)} cells and the header {len(names)}; a cell that holds the "
-            "separator needs quotes around it"
-        )
-    return dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+class _Table:
+    """One header, and what it makes of the rows below it."""
+
+    def __init__(
+        self,
+        header: Cells,
+        hints: Hints,
+        doubts: Doubts,
+        is_grid: bool,
+        first_rows: Iterable[Cells | Unreadable],
+    ) -> None:
+        self.keys = _keys(header)
+        self._names = distinct_names(header[: len(self.keys)])
+        self._known = set(self.keys) - {""}
+        self._hints, self._width, self._is_grid = hints, len(header), is_grid
+        neighbours = [
+            cells
+            for cells in first_rows
+            if not isinstance(cells, Unreadable) and not self.header_in(cells, ())
+        ]
+        self._check = WidthCheck(self._names, len(header), neighbours, hints, doubts)
+
+    def fields(self, number: int, cells: Cells) -> dict[str, str] | Unreadable:
+        if not self._is_grid and (problem := self._check.problem(number, cells)):
+            return problem
+        return dict.fromkeys(self._names, "") | dict(zip(self._names, cells, strict=False))
+
+    def header_in(self, cells: Cells, following: Cells | Unreadable) -> Cells:
+        """The header that this row is or ends with, where files were joined. Empty for data."""
+        if len(cells) == 2 * self._width - 1 > 1 and (glued := self._glued_header(cells)):
+            return glued
+        names = [c for c in cells if _NAME.fullmatch(c) or c.strip().lower() in self._known]
+        if not names:
+            return ()
+        keys = {name.strip().lower() for name in names}
+        shared = len(keys & self._known)
+        if (keys == self._known and len(names) == _filled(cells)) or (
+            shared >= 2 and 2 * shared >= _filled(cells)
+        ):
+            return cells
+        if len(names) < _filled(cells) or not self._hints.is_header(names):
+            return ()
+        if not self._is_grid and len(cells) != self._width:
+            return cells if isinstance(following, Sequence) and len(following) == len(cells) else ()
+        # Known names are common words. One alone, or a pair in columns that are not trained on
+        # (`user` and `assistant` as roles), is data.
+        if any(self._hints.is_header([name]) for name in names):
+            return ()
+        trained = [
+            cell
+            for column, cell in enumerate(cells[: len(self._names)])
+            if not self._hints.is_header(self._names[:column] + self._names[column + 1 :])
+        ]
+        return () if self._hints.is_header(set(names) - set(trained)) else cells
+
+    def _glued_header(self, cells: Cells) -> Cells:
+        """The header at the end of a row, if the file before it had no final line break."""
+        joint, *tail = cells[self._width - 1 :]
+        missing = self._known - set(_keys(tail))
+        if len(missing) == 1 and joint[1:].lower().rstrip('"').endswith(first := missing.pop()):
+            return [next(name for name in self._names if name.lower() == first), *tail]
+        return ()
+
+
+def _keys(header: Cells) -> list[str]:
+    """The header's names in lower case, up to the last one."""
+    keys = [cell.strip().lower() for cell in header]
+    while keys and not keys[-1]:
+        keys.pop()
+    return keys
+
+
+def _header_index(top: Sequence[Row], hints: Hints) -> int | None:
+    """The row with known names or, failing that, the first that is as wide as most."""
+    if (known := known_header(top, hints)) is not None:
+        return known
+    width = max(_usual_width(top), 1)
+    return next((index for index, (_, cells) in enumerate(top) if _filled(cells) >= width), None)
 
 
 def _usual_width(top: Sequence[Row]) -> int:
@@ -79,5 +178,5 @@ def _usual_width(top: Sequence[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _filled(cells: Sequence[str] | Unreadable) -> int:
+def _filled(cells: Cells | Unreadable) -> int:
     return 0 if isinstance(cells, Unreadable) else sum(1 for cell in cells if cell.strip())

@@ -1,0 +1,269 @@
+import csv
+import datetime
+import re
+import zipfile
+
+import openpyxl
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openpyxl.utils.datetime import CALENDAR_MAC_1904
+
+from tests.data.rows import meaning, read
+from tunesmith.data.formats.content import BrokenRowError
+from tunesmith.data.readers import records, worksheets, xlsx
+from tunesmith.errors import DataError
+
+HEADER = ["question", "answer"]
+CELLS = [["Où; ou, pas?", 'Là "bas"'], ["null", "007"], ["NA", "two\nlines"], ["None", "4.50"]]
+MEANT = [[("u", question), ("a*", answer)] for question, answer in CELLS]
+
+
+def workbook(tmp_path, formats=(), change=None, **sheets):
+    """Saves a workbook, and returns a function that reads it. `change` edits the last sheet."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        for number, shown in enumerate(formats, 2):
+            sheet.cell(number, 2).number_format = shown
+    if change:
+        change(sheet)
+    book.save(tmp_path / "x.xlsx")
+    return lambda **options: read(tmp_path, None, "x.xlsx", **options)
+
+
+def test_a_workbook_s_table_is_found_past_notes_and_margins(tmp_path):
+    table = [["FAQ"], [], *([None, *row] for row in [HEADER, *CELLS]), [None, None, None]]
+    table[3].append("a note beside it")
+    found = workbook(tmp_path, Notes=[["Read me"]] * 9, Data=table)()
+    assert [meaning(record.value) for record in found] == MEANT
+    assert [record.row for record in found] == [4, 5, 6, 7]
+
+
+def test_a_cell_is_the_text_that_excel_shows(tmp_path):
+    shown = [
+        (4.0, "General", "4"),
+        (0.1 + 0.2, "General", "0.3"),
+        (7, "000", "007"),
+        (4.5, "0.00", "4.50"),
+        (1234567, "#,##0", "1,234,567"),
+        (0.25, "0%", "25%"),
+        (2.5, "0", "3"),
+        (4.5, '"$"#,##0.00', "$4.50"),
+        (datetime.time(9, 30), "h:mm", "9:30"),
+        (0.25, r"0\ %", "25 %"),
+        (-4.5, '"$"#,##0.00', "-$4.50"),
+        (-1234.5, r"#,##0.00_);[Red]\(#,##0.00\)", "(1,234.50)"),
+        (4.5, r"[$€-407]\ #,##0.00", "€ 4.50"),
+        (1234567, '0.0,,"M"', "1.2M"),
+        (5551234567, "[<=9999999]###-####;(###) ###-####", "(555) 123-4567"),
+        (2.75, "# ?/?", "2 3/4"),
+        (12345, "0.00E+00", "1.23E+04"),
+        (0.00001234, "General", "0.00001234"),
+        (0, '"Yes";"Yes";"No"', "No"),
+        ("Who", '"Dr. "@', "Dr. Who"),
+        ("n/a", '_(* #,##0_);_(* (#,##0);_(* "-"_);_(@_)', "n/a"),
+        (datetime.time(18, 30), "h:mm AM/PM", "6:30 PM"),
+        (datetime.timedelta(hours=36, minutes=5), "[h]:mm", "36:05"),
+        (datetime.timedelta(seconds=205.5), "mm:ss.0", "03:25.5"),
+        (datetime.date(2026, 3, 4), "DD.MM.YYYY", "04.03.2026"),
+        (datetime.date(2026, 3, 4), "[$-409]dddd, mmmm d", "Wednesday, March 4"),
+        (True, "General", "TRUE"),
+        (datetime.date(2026, 1, 31), "yyyy-mm-dd", "2026-01-31"),
+        ("a_x000D_\nb", "General", "a\nb"),
+        ("_xD83D__xDE00_ _x005F_x0041_", "General", "😀 _x0041_"),
+    ]
+    rows = [HEADER, *(["Q", value] for value, _, _ in shown)]
+    found = workbook(tmp_path, [style for _, style, _ in shown], Data=rows)(notices=(notices := []))
+    assert notices == []
+    assert [record.value["answer"] for record in found] == [text for _, _, text in shown]
+
+
+def test_several_sheets_of_rows_need_a_choice(tmp_path):
+    rows = workbook(tmp_path, train=[HEADER, *CELLS], test=[HEADER, CELLS[0]])
+    with pytest.raises(DataError, match=r"train, test.\nName one with --subset train,"):
+        rows()
+    assert [len(rows(subset=name)) for name in ("train", "test", "all")] == [4, 1, 5]
+    with pytest.raises(DataError, match="Did you mean 'train'"):
+        rows(subset="trian")
+
+
+def outcome(reader, **options):
+    notices = []
+    return [list(record.value.values()) for record in reader(notices=notices, **options)], notices
+
+
+def rewrite(tmp_path, part, change):
+    """Edits the XML of one part of the workbook, or adds the part."""
+    with zipfile.ZipFile(tmp_path / "x.xlsx") as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    parts[part] = change(parts.get(part))
+    with zipfile.ZipFile(tmp_path / "x.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in parts.items():
+            archive.writestr(name, text)
+
+
+def add_rows(tmp_path, rows):
+    end = "</sheetData>"
+    rewrite(tmp_path, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(end, rows + end))
+
+
+def add_strings(tmp_path, strings):
+    link = '<Relationship Id="s" Type="x/sharedStrings" Target="strings.xml"/></Relationships>'
+    rewrite(tmp_path, "xl/_rels/workbook.xml.rels", lambda x: x.replace("</Relationships>", link))
+    rewrite(tmp_path, "xl/strings.xml", lambda _: f"<sst>{strings}</sst>")
+
+
+def test_number_formats_read_as_libreoffice_shows_them(shared):
+    with (shared.parent / "cases/formats_as_shown.csv").open(encoding="utf-8") as file:
+        shown = list(csv.DictReader(file))
+    assert [record.value for record in read(shared.parent / "cases", None, "formats.xlsx")] == shown
+
+
+@pytest.mark.parametrize(
+    ("value", "style", "text", "warning"),
+    [
+        (46085, "mm-dd-yy", "2026-03-04", "regional format"),
+        (46085, "[$-F800]dddd, mmmm dd, yyyy", "2026-03-04", "regional format"),
+        (46085, "[$-407]d. mmmm yyyy", "4. March 2026", "English names"),
+        (-3, "yyyy-mm-dd", "-3", "cannot be applied"),
+        (-3, "[<1]0.00;0", "-3", "cannot be applied"),
+    ],
+)
+def test_a_cell_that_may_show_something_else_is_named(tmp_path, value, style, text, warning):
+    rows, (notice,) = outcome(workbook(tmp_path, [style], Data=[HEADER, ["Q", value]]))
+    assert rows == [["Q", text]]
+    assert re.match(f"cell B2: .*{warning}", notice)
+
+
+def test_a_custom_format_settles_a_regional_date_in_either_epoch(tmp_path):
+    rows = [HEADER, ["Q", datetime.date(2026, 3, 4)]]
+    for change in (None, lambda sheet: setattr(sheet.parent, "epoch", CALENDAR_MAC_1904)):
+        found = workbook(tmp_path, ["d/m/yyyy"], change, Data=rows)
+        assert outcome(found) == ([["Q", "4/3/2026"]], [])
+
+
+def test_a_merged_cell_serves_all_of_its_rows(tmp_path):
+    def merge(sheet):
+        for cells in ("A1:C1", "A3:A5", "C4:C5"):
+            sheet.merge_cells(cells)
+
+    rows = [["Title"], ["context", *HEADER], ["Ferry", "Q", "A"], [None, "R", "B"], [None, "S"]]
+    found, _ = outcome(workbook(tmp_path, change=merge, Data=[*rows, [None, "T", "D"]]))
+    assert found == [["Ferry", "Q", "A"], ["Ferry", "R", "B"], ["Ferry", "S", "B"], ["", "T", "D"]]
+
+
+def test_a_merged_range_adds_no_rows_however_large(tmp_path):
+    found = workbook(tmp_path, Data=[[*HEADER, "context"], ["Q", "A", "Ferry"], ["R", "B"]])
+    merged = '</sheetData><mergeCells><mergeCell ref="C2:XFD1048576"/></mergeCells>'
+    rewrite(tmp_path, "xl/worksheets/sheet1.xml", lambda xml: xml.replace("</sheetData>", merged))
+    assert outcome(found) == ([["Q", "A", "Ferry"], ["R", "B", "Ferry"]], [])
+
+
+def test_a_formula_with_no_saved_value_is_named_until_it_has_one(tmp_path):
+    found = workbook(tmp_path, Data=[[*HEADER, "notes"], ["Q", "=1+1"], ["R", "B", "=2+2"]])
+    needed, unused = found(notices=(notices := []))
+    assert notices[0].startswith("cells B2, C3: a formula with no saved value")
+    with pytest.raises(BrokenRowError, match="cell B2 is a formula with no saved value"):
+        meaning(needed.value)
+    assert meaning(unused.value) == [("u", "R"), ("a*", "B")]
+    rewrite(tmp_path, "xl/worksheets/sheet1.xml", lambda x: re.sub("<v ?/>|<v></v>", "<v>2</v>", x))
+    assert outcome(found) == ([["Q", "2", ""], ["R", "B", "2"]], [])
+
+
+def test_an_error_is_empty_and_named_and_an_empty_result_is_only_empty(tmp_path):
+    found = workbook(tmp_path, Data=[HEADER, *[["Q", "#N/A"]] * 7])
+    add_rows(tmp_path, '<row><c><v>1</v></c><c t="str"><f>""</f><v></v></c></row>')
+    rows, (notice,) = outcome(found)
+    assert rows == [["Q", ""]] * 7 + [["1", ""]]
+    assert notice.startswith("cells B2, B3, B4, B5, B6 and 2 more: an error")
+
+
+def test_hidden_rows_and_columns_are_read_and_named(tmp_path):
+    def hide(sheet):
+        sheet.row_dimensions[3].hidden = sheet.column_dimensions["B"].hidden = True
+        sheet.column_dimensions["F"].hidden = True  # which is empty
+
+    rows, notices = outcome(workbook(tmp_path, change=hide, Data=[HEADER, *CELLS]))
+    assert rows == CELLS
+    assert [notice.split(",")[0] for notice in notices] == ["column B: hidden", "row 3: hidden"]
+
+
+def test_a_hidden_sheet_gives_way_to_a_visible_one(tmp_path):
+    def hide(sheet):
+        sheet.sheet_state = "hidden"
+
+    found = workbook(tmp_path, change=hide, New=[HEADER, CELLS[0]], Old=[HEADER, CELLS[1]])
+    assert outcome(found) == (CELLS[:1], ["sheets that are not used: Old"])
+    assert outcome(found, subset="Old")[0] == CELLS[1:2]
+    assert outcome(found, subset="all") == (CELLS[:2], ["sheet Old is hidden, but is read"])
+
+
+def test_a_second_table_on_a_sheet_follows_its_own_header(tmp_path):
+    found = workbook(tmp_path, Data=[HEADER, CELLS[0], [], HEADER[::-1], CELLS[1][::-1]])
+    assert [meaning(record.value) for record in found()] == MEANT[:2]
+
+
+def test_shared_strings_join_their_runs_without_phonetic_guides(tmp_path):
+    found = workbook(tmp_path, Data=[HEADER])
+    runs = "<r><rPr><b/></rPr><t>At </t></r><r><t>six</t></r>"
+    add_strings(tmp_path, f"<si><t>東京</t><rPh><t>トウキョウ</t></rPh></si><si>{runs}</si>")
+    add_rows(tmp_path, '<row><c t="s"><v>0</v></c><c t="s"><v>1</v></c></row>')
+    assert outcome(found) == ([["東京", "At six"]], [])
+
+
+cell = st.text(st.sampled_from('ab1 ,\t"<&\n\u2028é😀'), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(cell, cell | st.integers(-(10**15), 10**15)), min_size=1, max_size=5))
+def test_what_openpyxl_and_pandas_write_comes_back(tmp_path_factory, rows):
+    folder = tmp_path_factory.mktemp("workbook")
+    meant = [[question, str(answer)] for question, answer in rows]
+    found = workbook(folder, Data=[HEADER, *rows])
+    assert outcome(found) == (meant, [])
+    pd.DataFrame(rows, columns=HEADER).to_excel(folder / "x.xlsx", index=False)
+    assert outcome(found) == (meant, [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        (f"<row r='9'><c t='str'><v>{'x' * 1001}</v></c></row>", "row 9: over 1,000 characters"),
+        ("<row r='9'>" + "<c t='s'><v>0</v></c>" * 3 + "</row>", "row 9: over 1,000 characters"),
+        ("<row r='9'>" + "<c/>" * 16_385 + "</row>", "row 9: over 16,384 columns"),
+        ("<row r='9'>" + "<c/>" * 2**19 + "</row>", "row 9: over 262,144 XML elements"),
+        ("<row r='99999999999'/>", "over 1,048,576 rows"),
+        ("<a>" * 101, "over 100 levels"),
+        (f"<row a='{'x' * 2**24}'/>", "tag of over 8 MiB"),
+        ("<mergeCell ref='D1:D2'/>" * 11, "over 10 merged ranges"),
+        ("<row><c t='s'><v>1</v></c></row>", "damaged"),
+        ("<row>", "damaged"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_sheet_past_a_limit_is_refused(tmp_path, monkeypatch, rows, problem):
+    monkeypatch.setattr(records, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(worksheets, "MAX_MERGED_RANGES", 10)
+    found = workbook(tmp_path, Data=[HEADER, *CELLS])
+    add_strings(tmp_path, f"<si><t>{'x' * 400}</t></si>")
+    assert len(found()) == 4
+    add_rows(tmp_path, rows)
+    with pytest.raises(DataError, match=problem):
+        found()
+
+
+def test_too_many_strings_and_xml_entities_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(xlsx, "MAX_STRINGS_BYTES", 100)
+    found = workbook(tmp_path, Data=[HEADER])
+    add_strings(tmp_path, "<si/>" * 100)
+    add_rows(tmp_path, "<row><c t='s'><v>0</v></c></row>")
+    with pytest.raises(DataError, match="MiB of text"):
+        found()
+    rewrite(tmp_path, "xl/workbook.xml", lambda xml: '<!DOCTYPE a [<!ENTITY b "c">]>' + xml)
+    with pytest.raises(DataError, match="XML entities"):
+        found()
