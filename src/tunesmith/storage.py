@@ -34,14 +34,14 @@ def cache_folder() -> Path:
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
-    """`Path` would turn a URL into a folder called `s3:`."""
+    """A path on this machine. A URL is refused, as `Path` would make a folder called `s3:`."""
     if re.match(r"\w{2,}://", os.fspath(name)):
         raise StorageError(f"{name} is a URL.", "Name a folder on this machine.")
     return Path(name).expanduser()
 
 
 def digest(*parts: object) -> str:
-    """A short name for some JSON-like values."""
+    """A short hash of some JSON-like values."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -75,6 +75,7 @@ def remembered(kind: str, key: str, measure: Callable[[], T]) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace a file with JSON, atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
@@ -142,17 +143,18 @@ def contents(folder: Path) -> set[str]:
 
 
 def without_litter(names: Iterable[str]) -> set[str]:
+    """The names other than those that systems and killed writers leave about."""
     return {name for name in names if name not in _LITTER and not name.startswith(PARTIAL)}
 
 
 def files_under(folder: Path) -> list[str]:
-    """As paths from it."""
+    """The relative paths of all files under a folder, sorted."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(path.as_posix() for path in paths if PARTIAL not in str(path))
 
 
 def link(source: Path, copy: Path) -> None:
-    """For a file that never changes in place. It is copied where it cannot be linked."""
+    """Hard-link a file that never changes in place, or copy it where that cannot be done."""
     try:
         os.link(source, copy)
     except OSError:
@@ -160,12 +162,13 @@ def link(source: Path, copy: Path) -> None:
 
 
 def free_space(folder: Path) -> int:
-    """On the disk under `folder`, which need not exist yet."""
+    """The free bytes on the disk under `folder`, which need not exist yet."""
     folder = folder.absolute()
     return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
 
 
 def require_space(folder: Path, size: int, purpose: str, remedy: str) -> None:
+    """Raise unless the disk under `folder` has `size` bytes free."""
     if (free := free_space(folder)) < size:
         raise StorageError(
             f"{folder}: the disk is too full. {purpose} needs {format_bytes(size)}, "
@@ -194,6 +197,7 @@ def explained(where: Path | str, then: str) -> Iterator[None]:
 
 
 def format_bytes(size: float) -> str:
+    """A size in GiB or MiB, for people."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 

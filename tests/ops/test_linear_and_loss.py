@@ -25,7 +25,7 @@ def leaves(*shapes):
 def assert_same_with_gradients(ours, theirs, inputs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
     grad = torch.randn_like(ours)
-    gradients = (torch.autograd.grad(x, inputs, grad) for x in (ours, theirs))
+    gradients = (torch.autograd.grad(x, inputs, grad, retain_graph=True) for x in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
@@ -45,12 +45,17 @@ def test_chunked_loss_equals_cross_entropy(backend, monkeypatch, rows_in_chunk, 
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 300 * rows_in_chunk)
     pack = Pack.of(tiny.sequences())
     hidden, weight, bias = inputs = leaves((len(pack.ids), 8), (300, 8), 300)
-    head = loss.Head(weight, bias, scale, softcap)
+    head = loss.Head(weight, bias, scale, softcap, backend)
     logits = F.linear(hidden, weight, bias)[pack.target_rows] * scale
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
-    theirs = F.cross_entropy(logits, pack.labels, reduction="sum")
-    ours = loss.summed_loss(hidden, head, pack, backend, torch.float32)
-    assert_same_with_gradients(ours, theirs, inputs)
+    losses = F.cross_entropy(logits, pack.labels, reduction="none")
+    targets, weights = loss.Targets(pack.target_rows, pack.labels), torch.randn_like(losses).round()
+    for ours, theirs in [
+        (loss.cross_entropy(hidden, head, targets), losses.sum()),
+        (loss.cross_entropy(hidden, head, targets, weights), (losses * weights).sum()),
+        (loss.logprobs(hidden, head, targets), -losses),
+    ]:
+        assert_same_with_gradients(ours, theirs, inputs)
 
 
 def test_dropout_depends_on_the_key_and_the_position_alone():

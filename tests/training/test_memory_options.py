@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.hardware import matmul
+from tunesmith.hardware import matmul, memory
 from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops import widening
 from tunesmith.ops.nf4 import bitsandbytes
@@ -149,8 +149,8 @@ def train_under_a_cap(model, rows, options):
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 
     trainer.Trainer._after_step = capped
-    trainer.memory.keep_freed_pages(False)
-    trainer.memory.keep_freed_pages = lambda keep: None
+    memory.keep_freed_pages(False)
+    memory.keep_freed_pages = lambda keep: None
     tunesmith.train(model, rows, **options)
 
 

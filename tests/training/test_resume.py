@@ -74,6 +74,20 @@ def test_full_training_resumes_where_files_name_weights_otherwise(train, stopped
     )
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no SIGHUP")
+def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(train, stopped):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        folder = stopped(7, signal.SIGHUP)
+        assert (folder / "checkpoints" / "step-7").is_dir()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        with pytest.raises(pytest.fail.Exception, match="DID NOT RAISE"):
+            stopped(7, signal.SIGHUP, overwrite=True)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert len(tiny.metrics_of(folder)) == 20
+
+
 def test_kill_9_at_any_moment_changes_nothing(train, llama, data, tmp_path):
     options = {"max_steps": 60, "checkpoint_every": 2, "dropout": 0.1, "device": "cpu"}
     whole = tunesmith.train(llama, data, output=tmp_path / "whole", **options)
@@ -178,7 +192,7 @@ def test_a_run_killed_before_it_began_resumes_too(train, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tunesmith.training.starting.resolve_run", copy_as_a_kill_would_leave_it)
+        patch.setattr("tunesmith.setup.run_spec.resolve_run", copy_as_a_kill_would_leave_it)
         with pytest.raises(KeyboardInterrupt):
             train(seed=3)
     assert not (tmp_path / "run").exists()

@@ -92,7 +92,9 @@ def poison(monkeypatch, steps):
     def poisoned(self, pack, batch):
         loss = accumulate(self, pack, batch)
         if batch.step in steps:
-            next(p for p in self.path.model.parameters() if p.requires_grad).grad[0, 0] = math.nan
+            next(p for p in self.forward.model.parameters() if p.requires_grad).grad[0, 0] = (
+                math.nan
+            )
         return loss
 
     monkeypatch.setattr(TrainStep, "accumulate", poisoned)

@@ -36,7 +36,7 @@ def test_a_grid_gives_stock_transformers_loss_and_scores(family):
     expected = tiny.stock_loss(model, rows)
     path = XlaForward(model, Compute(CPU, "fp32"))
     packs = Packer(40, lanes=3).pack([(row,) for row in rows])
-    total = sum(path.losses(pack).tokens for pack in packs)
+    total = sum(path(pack).cross_entropy() for pack in packs)
     torch.testing.assert_close(total / sum(len(pack.labels) for pack in packs), expected)
 
     (spread,) = Packer(1000, lanes=3).pack([(row,) for row in rows])

@@ -1,4 +1,4 @@
-"""What `load` and `train` hand back."""
+"""Model and Run, which `load` and `train` return."""
 
 import gc
 import logging
@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tunesmith import storage
+from tunesmith.api.arguments import model_name
 from tunesmith.config import (
     DataOptions,
     DeviceOptions,
@@ -17,6 +18,7 @@ from tunesmith.config import (
     MeasureOptions,
     ReplyOptions,
 )
+from tunesmith.config.keywords import DeviceKeywords, ExportKeywords, MeasureKeywords, ReplyKeywords
 from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -59,15 +61,19 @@ class Model:
     """A run, a checkpoint, an adapter or a model. Its weights load when they are first needed."""
 
     @terminal.showing()
-    def __init__(self, target: PathLike, **options: Any) -> None:
+    def __init__(self, target: PathLike, **options: Unpack[DeviceKeywords]) -> None:
         self._options = DeviceOptions.parse(options)
-        self._name = fetch_target(os.fspath(target))
+        self._name = fetch_target(model_name(target))
         self._target: Target = find_target(find_weights(self._name))
         self._run = run.read_settings() if (run := run_around(self._name)) else None
         self._as_trained = {"system": self._run.system if self._run else None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
+
+    def __fspath__(self) -> str:
+        """Lets it stand as MODEL or TARGET in any of the functions."""
+        return self._name
 
     @terminal.showing()
     def generate(
@@ -76,13 +82,13 @@ class Model:
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         on_text: OnText | None = None,
-        **options: Any,
+        **options: Unpack[ReplyKeywords],
     ) -> Reply:
-        """A reply to a question or to a list of messages; greedy unless `temperature` is set.
+        """Reply to a question or to a list of messages, greedily unless `temperature` is set.
 
         A model with no chat template continues a text prompt instead.
         """
-        chosen, chat = ReplyOptions.parse(self._as_trained | options), self._chat
+        chosen, chat = ReplyOptions.parse({**self._as_trained, **options}), self._chat
         continuing = isinstance(prompt, str) and (
             chosen.raw or (chat.is_plain and not chosen.system)
         )
@@ -101,7 +107,7 @@ class Model:
             )
 
     @terminal.showing()
-    def chat(self, **options: Any) -> chatting.Turns:
+    def chat(self, **options: Unpack[ReplyKeywords]) -> chatting.Turns:
         """Talk on standard input and output, with `generate`'s options. Returns the turns."""
         continuing = ReplyOptions.parse(options).raw or self._chat.is_plain
         if continuing:
@@ -116,13 +122,17 @@ class Model:
 
     @terminal.showing()
     def evaluate(
-        self, data: Data | None = None, *, map_record: MapRecord | None = None, **options: Any
+        self,
+        data: Data | None = None,
+        *,
+        map_record: MapRecord | None = None,
+        **options: Unpack[MeasureKeywords],
     ) -> Evaluation:
-        """The loss on the tokens of `data` that training would learn, recall, and tasks' scores.
+        """Measure the loss on the tokens of `data` that training would learn, recall, and tasks.
 
         The model that this one was tuned from is scored on the tasks too.
         """
-        chosen = MeasureOptions.parse(self._as_trained | options)
+        chosen = MeasureOptions.parse({**self._as_trained, **options})
         if data is None and not (chosen.tasks or chosen.questions):
             raise ConfigError(
                 "There is nothing to evaluate on.", "Give --data, --questions or --tasks."
@@ -149,7 +159,7 @@ class Model:
         return result
 
     @terminal.showing()
-    def export(self, output: PathLike, **options: Any) -> Path | str:
+    def export(self, output: PathLike, **options: Unpack[ExportKeywords]) -> Path | str:
         """Write a model for transformers, an adapter for PEFT, or a GGUF file for llama.cpp.
 
         Returns the path, or the URL if `output` is one.
@@ -190,15 +200,17 @@ class Model:
         self, data: Data, options: DataOptions, map_record: MapRecord | None
     ) -> Evaluation:
         sources = require_sources(data, options, map_record)
-        rules = encoding(self._target, self._chat, options, sources)
-        store = validation.checked(prepare(sources, rules), options)
+        preprocessor = encoding(self._target, self._chat, options, sources)
+        store = validation.checked(prepare(sources, preprocessor), options)
         if not all(source.prepared for source in sources):
             validation.require_columns(store, options)
         examples = Subset.whole(store)
         log.info(f"Evaluating on {self._loaded.compute}.")
-        with self._loaded.for_evaluation(examples.longest, examples.tokens) as (path, packer):
-            packer = replace(packer, longest=rules.max_length)
-            return Evaluation(**asdict(measure_loss(path, packer, examples, self._chat.tokenizer)))
+        with self._loaded.for_evaluation(examples.longest, examples.tokens) as (forward, packer):
+            packer = replace(packer, longest=preprocessor.max_length)
+            return Evaluation(
+                **asdict(measure_loss(forward, packer, examples, self._chat.tokenizer))
+            )
 
     def _tuned_from(self) -> tuple[str, str | None] | None:
         base, run = self._target.base, self._run
@@ -210,7 +222,7 @@ class Model:
         return (origin.name, origin.revision) if origin else None
 
     def _origin(self) -> Origin | None:
-        """A model that we did not tune stands for itself, unless it began from scratch here."""
+        """The base model that an export credits: this one itself, if tunesmith did not train it."""
         own = self._target.base.repository
         if not (start := self._tuned_from()):
             is_new = self._run or (own.folder / destination.RECORD).exists()
@@ -221,7 +233,7 @@ class Model:
             return Origin(*start, licence_of(own))
 
     def _base(self) -> Target | None:
-        """As it was when this one was tuned from it."""
+        """The base model, at the revision that this one was tuned from."""
         try:
             return find_target(*start) if (start := self._tuned_from()) else None
         except ModelError as error:
@@ -243,7 +255,9 @@ class Run(Model):
     `output` is the folder as it was named. If that is a URL, `path` is its copy on this machine.
     """
 
-    def __init__(self, folder: RunFolder, summary: Summary, **options: Any) -> None:
+    def __init__(
+        self, folder: RunFolder, summary: Summary, **options: Unpack[DeviceKeywords]
+    ) -> None:
         super().__init__(folder.path, **options)
         self.path: Path = folder.path if folder.is_remote else Path(folder.name)
         self.output: str = folder.name

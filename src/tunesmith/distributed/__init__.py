@@ -1,4 +1,4 @@
-"""Starting copies of the one loop: on this machine, under torchrun, or on a Ray cluster."""
+"""Launching the one training loop: in this process, in local workers, under torchrun or on Ray."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 from tunesmith import extras
 from tunesmith.config import Settings
 from tunesmith.distributed import torchrun
+from tunesmith.distributed.launcher import InProcessLauncher, Launcher
 from tunesmith.distributed.local import LocalLauncher
-from tunesmith.training.starting import Launcher
 
 
-def open_launcher(asked: Settings) -> AbstractContextManager[Launcher | None]:
-    """None if this process trains alone."""
+def open_launcher(asked: Settings) -> AbstractContextManager[Launcher]:
+    """The launcher for these settings. A Ray cluster stays connected for the whole block."""
     if torchrun.workers():
         return nullcontext(torchrun.TorchrunLauncher())
     if asked.ray not in (None, "none"):
@@ -21,4 +21,4 @@ def open_launcher(asked: Settings) -> AbstractContextManager[Launcher | None]:
         from tunesmith.distributed import ray_train
 
         return ray_train.open_launcher(asked)
-    return nullcontext(LocalLauncher() if (asked.devices or 1) > 1 else None)
+    return nullcontext(LocalLauncher() if (asked.devices or 1) > 1 else InProcessLauncher())

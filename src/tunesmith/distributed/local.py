@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from tunesmith.config import RunSettings
+from tunesmith.distributed.launcher import WorkersLauncher
 from tunesmith.distributed.relay import Listener
 from tunesmith.errors import Interrupted, TrainingError
 from tunesmith.runs.folder import RunFolder
@@ -24,10 +25,10 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 Worker = subprocess.Popen[bytes]
 
 
-class LocalLauncher:
-    remote_machine = None
+class LocalLauncher(WorkersLauncher):
+    """Trains in one new process for each device."""
 
-    def run(self, folder: RunFolder, settings: RunSettings) -> None:
+    def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
         stop, size = threading.Event(), settings.devices
         with ExitStack() as stack:
             # They meet in a file, so nothing but gloo's own sockets listens, and on loopback.
@@ -45,7 +46,7 @@ class LocalLauncher:
             return
         if listener.verdict:
             raise listener.verdict
-        resume = f"tunesmith resume {folder.name}"
+        resume = folder.resume_command
         if stop.is_set():
             raise Interrupted(f"Stopped.\nGo on with: {resume}")
         if killed := [worker.returncode for worker in failed if worker.returncode < 0]:
@@ -74,7 +75,7 @@ def _start(arguments: Sequence[str], size: int) -> Worker:
 
 
 def _watch(workers: list[Worker], listener: Listener, stop: threading.Event) -> list[Worker] | None:
-    """Until all have ended, or one has failed. Then it returns those that have."""
+    """Relay the workers' messages until all end well (None), or one fails (those that ended)."""
     lines: queue.SimpleQueue[bytes | Worker] = queue.SimpleQueue()
 
     def read(worker: Worker) -> None:

@@ -29,7 +29,7 @@ class WorkerResources:
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the program has made already is used, and left open."""
+    """Connect to Ray for the block. A connection that the program has made is left open."""
     if ray.is_initialized():
         yield
         return
@@ -53,7 +53,7 @@ def connected(address: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
-    """For as long as a cluster of our own runs. Start it inside the context that this yields.
+    """Keep a cluster of our own from calling out. Start it inside the context that this yields.
 
     Even with its usage figures off, Ray asks three clouds' metadata addresses where it is, unless
     its home has a cluster's config, and then posts that the figures are off. So it gets a home of
@@ -73,8 +73,8 @@ def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
         yield _environment({"HOME": home})
 
 
-def seats(device: str, workers: int) -> WorkerResources:
-    """A worker has one GPU, or a host's TPU chips, or an equal share of the cores."""
+def worker_resources(device: str, workers: int) -> WorkerResources:
+    """What each worker reserves: one GPU, or a host's TPU chips, or an equal share of the cores."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if device == "auto":
         present = (d for d, name in _RESOURCES.items() if any(name in node for node in nodes))
@@ -93,7 +93,7 @@ def seats(device: str, workers: int) -> WorkerResources:
 
 @contextmanager
 def _environment(changes: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yields the values that it has replaced."""
+    """Set environment variables for the block, and yield the values that they replace."""
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

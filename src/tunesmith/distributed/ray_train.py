@@ -18,13 +18,14 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from tunesmith.config import RunSettings, Settings
 from tunesmith.distributed import ray_cluster, relay
+from tunesmith.distributed.launcher import WorkersLauncher
 from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
 from tunesmith.hardware import machines
 from tunesmith.hardware.devices import choose_compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.run_spec import from_data_sheet
+from tunesmith.setup.machine import NamedHardware
 from tunesmith.training import signals
 
 log = logging.getLogger(__name__)
@@ -36,42 +37,45 @@ _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 
 @contextmanager
 def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
+    """Connect to the cluster, and check that it has room for the workers."""
     with ray_cluster.connected(str(asked.ray)):
-        seats = ray_cluster.seats(asked.device, workers := asked.devices or 1)
-        if seats.free < workers:
-            problem = (
-                f"The cluster has room for {seats.free} of {workers} workers on {seats.device}."
-            )
+        each = ray_cluster.worker_resources(asked.device, workers := asked.devices or 1)
+        if each.free < workers:
+            problem = f"The cluster has room for {each.free} of {workers} workers on {each.device}."
             if asked.ray == "local":
                 raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
             log.warning(f"{problem} Unless it grows, the run may wait for ever.")
-        yield RayLauncher(seats)
+        yield RayLauncher(each)
 
 
-class RayLauncher:
-    def __init__(self, seats: ray_cluster.WorkerResources) -> None:
-        self._seats = seats
+class RayLauncher(WorkersLauncher):
+    """Trains in Ray Train's workers. It is also the RemoteMachine that the run is planned for."""
+
+    def __init__(self, each: ray_cluster.WorkerResources) -> None:
+        self._each = each
         self._machine: Machine | None = None
+        self.remote_machine = self
 
-    def remote_machine(self, asked: Settings, stored: torch.dtype | None) -> Machine:
-        """The head need not have a GPU, so the plan is for what a task finds in a worker's seat."""
-        if self._seats.device == "xla":  # one host of a pod cannot start its chips alone
-            chips = int(self._seats.resources["TPU"]) * (asked.devices or 1)
-            return from_data_sheet("tpu-v5e")(asked.model_copy(update={"devices": chips}), stored)
+    def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+        """What a task with a worker's resources finds, since the head need not have a GPU."""
+        if self._each.device == "xla":  # one host of a pod cannot start its chips alone
+            chips = int(self._each.resources["TPU"]) * (asked.devices or 1)
+            pod = asked.model_copy(update={"devices": chips})
+            return NamedHardware("tpu-v5e").describe(pod, stored)
         if self._machine is None:
-            seats = self._seats
-            wanted = (seats.device, asked.precision, stored, asked.matmul)
-            survey = ray.remote(**_reserving(seats.resources))(_survey)
-            pending = survey.remote(wanted, asked.memory_bytes, seats.on_a_node)
+            each = self._each
+            wanted = (each.device, asked.precision, stored, asked.matmul)
+            survey = ray.remote(**_reserving(each.resources))(_survey)
+            pending = survey.remote(wanted, asked.memory_bytes, each.on_a_node)
             if not ray.wait([pending], timeout=_SLOW_SECONDS)[0]:
-                log.info(f"Waiting for the cluster to have {seats.resources} free.")
+                log.info(f"Waiting for the cluster to have {each.resources} free.")
             found = ray.get(pending)
             if "failure" in found:
                 raise relay.revive(*found["failure"])
             self._machine = Machine(**found)
         return self._machine
 
-    def run(self, folder: RunFolder, settings: RunSettings) -> None:
+    def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         mailbox = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         stop, listener = threading.Event(), relay.Listener()
@@ -90,7 +94,7 @@ class RayLauncher:
             finally:
                 listener.end_tasks()
                 ray.kill(mailbox)
-        resume = f"tunesmith resume {folder.name}"
+        resume = folder.resume_command
         if listener.verdict:
             raise listener.verdict
         if stop.is_set() and not folder.fetch().read_summary():
@@ -114,7 +118,7 @@ class RayLauncher:
             scaling_config=ScalingConfig(
                 num_workers=(1, settings.devices) if is_elastic else settings.devices,
                 use_gpu=settings.device == "cuda",
-                resources_per_worker=self._seats.resources,
+                resources_per_worker=self._each.resources,
             ),
             # Checkpoints are ours. Ray keeps only its own notes here.
             run_config=RunConfig("tunesmith", scratch, failure_config=FailureConfig(MOST_FAILURES)),
@@ -122,7 +126,7 @@ class RayLauncher:
 
 
 class _Mailbox:
-    """An actor beside the driver, which outlives the workers."""
+    """An actor beside the driver that carries the workers' messages, and outlives them."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -188,7 +192,7 @@ def _reserving(resources: dict[str, float]) -> dict[str, Any]:
 
 
 def _in_background(trainer: Any) -> "Future[object]":
-    """In the main thread, Ray would take Ctrl-C for itself, and stop without saving."""
+    """Fit in a thread. In the main one, Ray would take Ctrl-C and stop without saving."""
     outcome: Future[object] = Future()
 
     def fit() -> None:

@@ -1,4 +1,4 @@
-"""What workers tell the process that started them, as JSON: the leader's log, and any failure."""
+"""What workers tell the process that started them, as JSON: rank 0's log, and any failure."""
 
 import json
 import logging
@@ -11,10 +11,10 @@ from typing import Any
 
 from tunesmith import errors, progress
 from tunesmith.config import RunSettings
+from tunesmith.distributed.launcher import run_worker
 from tunesmith.errors import Interrupted, TunesmithError
 from tunesmith.hardware.world import World
 from tunesmith.runs.folder import RunFolder
-from tunesmith.training import starting
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ Send = Callable[[str], object]
 def work(
     run: str, settings: RunSettings, world: World, stop: threading.Event, send: Send
 ) -> BaseException | None:
-    """A worker's whole life. Returns what has cut it short, if anything."""
+    """Run one worker, with its log and errors sent on. Returns what cut it short, if anything."""
     try:
         with forwarding(send if world.is_main else lambda _: None):
-            starting.run_worker(RunFolder(run), settings, world, stop)
-        world.wait()  # or one that leaves would take from the leader what it is still sending
+            run_worker(RunFolder(run), settings, world, stop)
+        world.wait()  # or one that leaves would take from rank 0 what it is still sending
     except BaseException as error:
         if world.is_main or not isinstance(error, Interrupted):
             send(json.dumps({"failure": describe(error)}))
@@ -39,12 +39,14 @@ def work(
 
 
 def describe(error: BaseException) -> list[str]:
+    """An error as JSON: the name and arguments of one of ours, or else its traceback."""
     if isinstance(error, TunesmithError | Interrupted):
         return [type(error).__name__, *error.args]
     return ["", "".join(traceback.format_exception(error))]
 
 
 def revive(kind: str, *texts: str) -> BaseException:
+    """The error that `describe` stood for."""
     if not kind:
         return RuntimeError(f"A worker has failed:\n{texts[0]}")
     error: BaseException = getattr(errors, kind)(*texts)
@@ -53,6 +55,8 @@ def revive(kind: str, *texts: str) -> BaseException:
 
 @dataclass(slots=True)
 class Listener:
+    """Repeats the workers' log and progress in this process, and collects their failures."""
+
     failures: list[BaseException] = field(default_factory=list)
     _tasks: dict[int, progress.Task] = field(default_factory=dict)
 
@@ -99,7 +103,7 @@ class _Forwarder(logging.Handler):
 
 @contextmanager
 def forwarding(send: Send) -> Iterator[None]:
-    """In place of whoever would otherwise hear tunesmith's log."""
+    """Send tunesmith's log to `send`, in place of its usual handlers."""
     logger = logging.getLogger("tunesmith")
     handlers, level, propagate = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [_Forwarder(send)], False

@@ -1,10 +1,10 @@
-"""Under torchrun every process runs the command. The first gets the run ready while others wait."""
+"""Under torchrun every process runs the command. Rank 0 readies the run while the others wait."""
 
 import atexit
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 import torch
@@ -12,26 +12,25 @@ from torch import distributed as dist
 
 from tunesmith.config import RunSettings
 from tunesmith.distributed import relay
+from tunesmith.distributed.launcher import WorkersLauncher, run_worker
 from tunesmith.errors import ConfigError, Interrupted
 from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder, Summary
-from tunesmith.training import starting
-
-Outcome = tuple[RunFolder, Summary]
 
 
 def workers() -> int | None:
-    """How many there are, if this is one of several."""
+    """The world size, if this process is one of several that torchrun has started."""
     size = int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
     return size if size > 1 else None
 
 
 def follows() -> bool:
+    """Whether this process is one of torchrun's, other than rank 0."""
     return workers() is not None and os.environ["RANK"] != "0"
 
 
 def count(asked: int | None) -> int | None:
-    """The `devices` of this call."""
+    """The `devices` of this call, which under torchrun is its world size."""
     if (size := workers()) and asked not in (None, size):
         raise ConfigError(
             f"torchrun has started {size} workers, and devices is {asked}.", "Leave --devices out."
@@ -39,38 +38,51 @@ def count(asked: int | None) -> int | None:
     return size or asked
 
 
-def together(lead: Callable[[], Outcome]) -> Outcome:
-    """Only the first process calls `lead`. All of them return what it does."""
+@contextmanager
+def leading(folder: RunFolder) -> Iterator[None]:
+    """Rank 0's side: tell the others how the block has ended. Without torchrun it does nothing."""
     if not workers():
-        return lead()
-    world = _join()
-    if not world.is_main:
-        return _follow(world)
-    TorchrunLauncher.are_waiting = True
+        yield
+        return
+    world, TorchrunLauncher.others_listen = _join(), True
     try:
-        folder, summary = lead()
+        yield
     except BaseException as error:
-        if TorchrunLauncher.are_waiting:
+        if TorchrunLauncher.others_listen:
             world.broadcast({"failure": relay.describe(error)})
         raise
-    world.broadcast({"done": folder.name, "summary": asdict(summary)})
-    return folder, summary
+    summary = folder.read_summary()
+    world.broadcast({"done": folder.name, "summary": summary and asdict(summary)})
 
 
-class TorchrunLauncher:
-    remote_machine = None
-    are_waiting = False  # for the leader's word; in mid-run they could not hear it
+def follow() -> tuple[RunFolder, Summary]:
+    """The other ranks' side: train when rank 0 says so, and end as it does."""
+    world = _join()
+    while "run" in (word := world.broadcast(None)):
+        # torchrun ends all once one has ended, so none may leave before rank 0 has saved.
+        with relay.forwarding(lambda _: None), suppress(Interrupted):
+            settings = RunSettings.parse(word["settings"])
+            run_worker(RunFolder(word["run"]), settings, world, threading.Event())
+    if "failure" in word:
+        raise relay.revive(*word["failure"])
+    return RunFolder(word["done"]).fetch(), Summary(**word["summary"])
 
-    def run(self, folder: RunFolder, settings: RunSettings) -> None:
+
+class TorchrunLauncher(WorkersLauncher):
+    """Trains in the processes that torchrun has started, of which this is rank 0."""
+
+    others_listen = False  # for a broadcast; in mid-run they could not hear one
+
+    def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
         world = World.joined()
         world.broadcast({"run": folder.name, "settings": settings.model_dump()})
-        TorchrunLauncher.are_waiting = False
+        TorchrunLauncher.others_listen = False
         try:
-            starting.run_worker(folder, settings, world, threading.Event())
+            run_worker(folder, settings, world, threading.Event())
         except Interrupted:  # all have stopped after the same step
-            TorchrunLauncher.are_waiting = True
+            TorchrunLauncher.others_listen = True
             raise
-        TorchrunLauncher.are_waiting = True
+        TorchrunLauncher.others_listen = True
 
 
 def _join() -> World:
@@ -81,18 +93,3 @@ def _join() -> World:
         dist.init_process_group(backend, timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)
     return World.joined()
-
-
-def _follow(world: World) -> Outcome:
-    while "run" in (word := world.broadcast(None)):
-        # torchrun ends all once one has ended, so none may leave before the leader has saved.
-        with relay.forwarding(lambda _: None), suppress(Interrupted):
-            starting.run_worker(
-                RunFolder(word["run"]),
-                RunSettings.parse(word["settings"]),
-                world,
-                threading.Event(),
-            )
-    if "failure" in word:
-        raise relay.revive(*word["failure"])
-    return RunFolder(word["done"]).fetch(), Summary(**word["summary"])

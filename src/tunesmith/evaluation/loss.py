@@ -11,11 +11,13 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.evaluation.next_line import Lines
-from tunesmith.models.forward.paths import Forward
+from tunesmith.models.forward.base import Forward
 
 
 @dataclass(frozen=True, slots=True)
 class Loss:
+    """A model's cross-entropy on a set of examples."""
+
     loss: float  # the mean over trained tokens, however the examples were packed
     perplexity: float
     examples: int
@@ -26,24 +28,24 @@ class Loss:
 
 @torch.no_grad()
 def measure_loss(
-    path: Forward,
+    forward: Forward,
     packer: Packer,
     examples: Subset,
     tokenizer: Tokenizer,
     between: Callable[[], None] = lambda: None,
 ) -> Loss:
-    """`between` is called before each pack, and may raise to stop."""
+    """The mean loss over trained tokens. `between` is called before each pack, and may raise."""
     total, targets, lines = 0.0, 0, Lines(tokenizer)
     is_code = examples.store.is_code
     with progress.task("Evaluating", examples.tokens // packer.world.size) as task:
         for pack in packer.pack_all(examples):
             between()
             if is_code:
-                log_probs, likeliest = path.scores(pack.to(path.compute.device))
+                log_probs, likeliest = forward.scores(pack.to(forward.compute.device))
                 total -= log_probs.sum().item()
                 lines.add(pack, likeliest.cpu())
             else:
-                total += path.losses(pack.to(path.compute.device)).tokens.item()
+                total += forward(pack.to(forward.compute.device)).cross_entropy().item()
             targets += len(pack.labels)
             task.advance(len(pack.lineage))
     total, *counts = packer.world.total(total, targets, lines.right, lines.counted)
@@ -53,4 +55,5 @@ def measure_loss(
 
 
 def perplexity(loss: float) -> float:
+    """The perplexity of a mean loss, capped where it would overflow."""
     return math.exp(min(loss, 700))

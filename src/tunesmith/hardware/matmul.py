@@ -5,19 +5,24 @@ import platform
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith import storage
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import xla
+from tunesmith.hardware.memory import is_out_of_memory
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
 # caches read these on first use; by default they would grow to 1,024 entries each.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
+T = TypeVar("T")
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """`x @ weight.T + bias`, outside autograd."""
@@ -41,6 +46,7 @@ _ROUNDS, _SECONDS = 15, 1.0
 
 
 def choose(asked: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The name of the back end to use: the one that was asked for, or else the fastest."""
     if asked == "torch" or (asked == "auto" and device.type != "cpu"):
         return "torch"
     measured = rates(device, dtype)
@@ -55,7 +61,7 @@ def choose(asked: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def give_up_onednn(error: BaseException) -> bool:
-    """Once oneDNN has found no memory to generate a kernel in, it never generates another."""
+    """Turn oneDNN off if this error is its own OOM, after which it makes no more kernels."""
     if str(error) != "could not create a primitive":
         return False
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
@@ -63,22 +69,27 @@ def give_up_onednn(error: BaseException) -> bool:
 
 
 def rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """FLOP/s of each back end that works here. Timed once for a machine, then cached."""
-    key = storage.digest(identify(device), dtype, torch.get_num_threads())
-    return storage.remembered("timings", key, lambda: _measure(device, dtype))
+    """The FLOP/s of each back end that works here.
+
+    The timings are cached. Whether a back end works is tried each time, since a failure may pass.
+    """
+    names = ["torch", *(["onednn"] if device.type == "cpu" and _has_onednn(dtype) else [])]
+    return _timed(device, [dtype, names], partial(_measure, device, dtype, names))
 
 
 def int8_rate(device: torch.device) -> float:
-    """Of `torch._int_mm`, or 0 where the hardware has nothing for it, and it is very slow."""
+    """The operations a second of `torch._int_mm`, or 0 where the hardware has nothing for it."""
     has_it = any("vnni" in name or "amx" in name for name, has in cpu_features().items() if has)
     if not (device.type == "cuda" or (device.type == "cpu" and has_it)):
         return 0
-    key = storage.digest(identify(device), torch.int8, torch.get_num_threads())
-    return storage.remembered("timings", key, lambda: _measure_int8(device))
+    try:
+        return _timed(device, [torch.int8], partial(_measure_int8, device))
+    except RuntimeError:  # a GPU that is too old
+        return 0
 
 
 def identify(device: torch.device) -> str:
-    """Changes when the hardware or torch does, so that nothing measured outlives them."""
+    """A hash of the hardware and of torch, so that no cached measurement outlives either."""
     if device.type == "cuda":
         hardware: object = torch.cuda.get_device_name(device)
     elif device.type == "xla":
@@ -89,12 +100,25 @@ def identify(device: torch.device) -> str:
 
 
 def cpu_features() -> dict[str, object]:
-    """Empty where torch is too old to tell."""
+    """The CPU's instruction sets, or nothing where torch is too old to tell."""
     return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
 
 
+def _timed(device: torch.device, what: list[object], measure: Callable[[], T]) -> T:
+    key = storage.digest(storage.code_digest(), identify(device), torch.get_num_threads(), what)
+    try:
+        return storage.remembered("timings", key, measure)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FitError(
+            f"There is too little free memory on {device.type} to time even one matmul.",
+            "Close other programs, and run the command again.",
+        ) from error
+
+
 @torch.no_grad()
-def _measure(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+def _measure(device: torch.device, dtype: torch.dtype, names: list[str]) -> dict[str, float]:
     rows, inputs, outputs = _SHAPES[device.type]
     generator = torch.Generator().manual_seed(0)
     x, weight, grad = (
@@ -108,8 +132,7 @@ def _measure(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
         matmul(grad, weight.T, None)[0, 0].item()  # reading a value waits for the device
         return time.perf_counter() - start
 
-    names = BACKENDS if device.type == "cpu" else ["torch"]
-    best = {name: float("inf") for name in names if _works(BACKENDS[name], x[:8], weight)}
+    best = dict.fromkeys(names, float("inf"))
     deadline = time.perf_counter() + _SECONDS
     for done in range(_ROUNDS):
         best = {name: min(so_far, seconds(BACKENDS[name])) for name, so_far in best.items()}
@@ -121,15 +144,15 @@ def _measure(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
 def _measure_int8(device: torch.device) -> float:
     rows, inputs, outputs = _SHAPES[device.type]
     x, weight = (torch.ones(n, inputs, dtype=torch.int8, device=device) for n in (rows, outputs))
-    try:
-        taken = timeit.repeat(lambda: torch._int_mm(x, weight.T)[0, 0].item(), number=1, repeat=8)
-    except RuntimeError:  # a GPU that is too old
-        return 0
+    taken = timeit.repeat(lambda: torch._int_mm(x, weight.T)[0, 0].item(), number=1, repeat=8)
     return 2 * rows * inputs * outputs / min(taken)
 
 
-def _works(matmul: Matmul, x: Tensor, weight: Tensor) -> bool:
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.enabled:
+        return False
+    x, weight = (torch.linspace(-1, 1, rows * 64).view(rows, 64).to(dtype) for rows in (8, 32))
     try:
-        return torch.allclose(matmul(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.1)
+        return torch.allclose(_onednn(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.1)
     except (AttributeError, RuntimeError):  # oneDNN's operator is private, and not in every build
         return False

@@ -1,4 +1,4 @@
-"""The leaf modules that take the place of a model's own."""
+"""The layers that are swapped into a model: linear with LoRA, fused norms, and dropout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +32,7 @@ class Dropout:
     positions: Tensor | None = None
 
     def keep(self, module: str, x: Tensor) -> Tensor | None:
+        """The mask [tokens, width] of the inputs that dropout spares, or None if it is off."""
         if not self.rate or self.positions is None:
             return None
         positions, width = self.positions, x.shape[-1]
@@ -55,16 +56,16 @@ class Linear(nn.Module):
         self.out_features, self.in_features = shape_of(stock)
         self.quantized: Nf4 | Int8 | None = None  # if it is set, `weight` has only a shape
         self.lora_a = self.lora_b = None
-        self.is_bypassed = False  # its branch, that is
+        self.is_bypassed = False  # whether its LoRA branch is switched off
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
 
     def matrix(self) -> Tensor:
-        """[outputs, inputs]"""
+        """The base weight as [outputs, inputs], dequantised if it is NF4."""
         weight = self.quantized.dense() if isinstance(self.quantized, Nf4) else self.weight
         return weight.T if self.transposed else weight
 
     def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: Dropout) -> None:
-        """The branch is kept in fp32, so that no update is too small to count."""
+        """Add a LoRA branch. It is kept in fp32, so that no update is too small to count."""
         self.lora_a, self.lora_b = (nn.Parameter(x.float().contiguous()) for x in (a, b))
         self.scale, self.dropout = scale, dropout
 
@@ -84,7 +85,7 @@ class Linear(nn.Module):
 
 @contextmanager
 def adapter_disabled(model: nn.Module) -> Iterator[None]:
-    """Without its adapter, and without gradients."""
+    """Within the block the model is its base: it has no adapter, and makes no gradients."""
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
     try:
         for layer in layers:
@@ -107,6 +108,7 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
 
 
 def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
+    """Replace the named layer with a `Linear` that has its parameters, unless it is one."""
     layer = model.get_submodule(name)
     if not isinstance(layer, Linear):
         layer = Linear(name, layer, matmul)
@@ -115,7 +117,7 @@ def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Those in fp32 that turn out to have Llama's formula. Gemma's adds 1 to its weight."""
+    """Fuse each fp32 RMSNorm that proves to have Llama's formula. Gemma's adds 1 to its weight."""
     for norm in model.modules():
         epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
         is_like_it = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)
@@ -132,19 +134,20 @@ def _fused_norm(norm: Any, epsilon: float, x: Tensor) -> Tensor:
 
 
 def shape_of(layer: nn.Module) -> tuple[int, int]:
-    """A linear layer's outputs and inputs."""
+    """A linear layer's numbers of outputs and inputs."""
     rows, columns = layer.get_parameter("weight").shape
     transposed = isinstance(layer, Conv1D) or getattr(layer, "transposed", False)
     return (columns, rows) if transposed else (rows, columns)
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
+    """The decoder's transformer layers: its largest list of modules."""
     stacks = [m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters())))
 
 
 def widenable_weights(model: Any) -> set[str]:
-    """Those that can be held narrow: the linear layers', the head's and the token embeddings'."""
+    """The weights that can stay in their stored type: linear layers', the head's, embeddings'."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = set(linear_layers(model).values())
     modules |= {table} if isinstance(table, nn.Embedding) else set()
@@ -153,7 +156,7 @@ def widenable_weights(model: Any) -> set[str]:
 
 
 def widen_rows(embedding: nn.Embedding, dtype: torch.dtype) -> None:
-    """Run its own forward on the rows that it needs, widened: Gemma scales them in their type."""
+    """Make an embedding upcast the rows that it looks up, before Gemma's would scale them."""
     stock, embedding.padding_idx = type(embedding).forward, None  # that only steers gradients
 
     def forward(ids: Tensor) -> Tensor:

@@ -1,190 +1,236 @@
-"""Cross-entropy from hidden states, without ever holding the logits of a whole pack."""
+"""Fused losses: from hidden states to a loss, without ever holding the logits of a whole pack.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+The logits are made a chunk of rows at a time, and each chunk's gradient while they are at hand.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tunesmith.hardware.matmul import Matmul
-from tunesmith.ops.pack import Pack
 from tunesmith.ops.widening import multiply
 
 # Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
+# From a chunk's rows and logits to their loss and, if the flag asks for it, the logits' gradient.
+_ChunkLoss = Callable[[slice, Tensor, bool], tuple[Tensor, Tensor | None]]
+
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """Logits are `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)`."""
+    """A language-model head: `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)`."""
 
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
+    matmul: Matmul = F.linear
+    dtype: torch.dtype = torch.float32  # of the matmul
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The fp32 logits [rows, vocabulary] of a few rows, outside autograd."""
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = multiply(self.matmul, hidden.to(self.dtype), self.weight, bias).float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
+
+    @property
+    def chunk_rows(self) -> int:
+        """The number of rows whose logits are made at once."""
+        return max(1, CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
 
 
-def summed_loss(
-    hidden: Tensor, head: Head, pack: Pack, matmul: Matmul, dtype: torch.dtype
+class Targets(NamedTuple):
+    """What the rows of a hidden state should predict. A shared prefix gives one row several."""
+
+    rows: Tensor  # [targets] ascending
+    labels: Tensor  # [targets]
+
+    def compacted(self, hidden: Tensor) -> tuple[Tensor, Self]:
+        """Only those rows of `hidden` that have a target, and the targets renumbered to match."""
+        kept, rows = self.rows.unique(return_inverse=True)
+        return hidden.index_select(0, kept), self._replace(rows=rows)
+
+    def by_chunk(self, rows: int, size: int) -> dict[int, slice]:
+        """The stretch of targets in each chunk of `size` rows, by the chunk's first row."""
+        starts = range(0, rows + size, size)
+        bounds = torch.searchsorted(self.rows, torch.tensor(starts, device=self.rows.device))
+        return dict(zip(starts, (slice(*pair) for pair in pairwise(bounds.tolist())), strict=False))
+
+
+def cross_entropy(
+    hidden: Tensor, head: Head, targets: Targets, weights: Tensor | None = None
 ) -> Tensor:
-    """The sum of the losses of the pack's targets, in fp32. `hidden` is [tokens, width]."""
-    rows, slots = pack.target_rows.unique(return_inverse=True)
-    hidden = hidden.index_select(0, rows)
-    bias = head.bias
-    with torch.autocast(hidden.device.type, enabled=False):
-        if not torch.is_grad_enabled():  # a Function is told what requires grad, even here
-            hidden, weight = hidden.detach(), head.weight.detach()
-            bias = None if bias is None else bias.detach()
-        else:
-            weight = head.weight
-        loss: Tensor = _ChunkedLoss.apply(
-            hidden, weight, bias, slots, pack.labels, head, matmul, dtype
-        )
-    return loss
+    """The sum of the targets' cross-entropies in fp32, each times its weight if those are given.
 
-
-def summed_divergence(
-    hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
-) -> Tensor:
-    """Kullback-Leibler's between each row's prediction and `reference`'s, in both directions.
-
-    From the reference alone it would hardly mind a new favourite token. The head is frozen.
+    `hidden` is [tokens, width], and `weights` [targets]. No gradient flows into the weights.
     """
-    with torch.autocast(hidden.device.type, enabled=False):
-        divergence: Tensor = _Divergence.apply(hidden, reference, head, matmul, dtype)
-    return divergence
+    if weights is not None:
+        counts = weights != 0  # the others need no logits
+        targets = Targets(targets.rows[counts], targets.labels[counts])
+        weights = weights.detach()[counts].float()
+    hidden, targets = targets.compacted(hidden)
+    return _fused(hidden, head, head.chunk_rows, _cross_entropy(hidden, head, targets, weights))
+
+
+def logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
+    """Each target's log-probability. The backward pass makes the logits a second time."""
+    hidden, targets = targets.compacted(hidden)
+    found: Tensor = _LogProbs.apply(hidden, head.weight, head.bias, head, targets)
+    return found
 
 
 @torch.no_grad()
-def target_scores(
-    hidden: Tensor, head: Head, pack: Pack, matmul: Matmul, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def target_scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the likeliest token in its place."""
-    rows, slots = pack.target_rows.unique(return_inverse=True)
-    hidden, bias = hidden.index_select(0, rows).to(dtype), head.bias
-    found = [(hidden.new_empty(0, dtype=torch.float32), rows[:0])]
-    with torch.autocast(hidden.device.type, enabled=False):
-        for chunk, picks in _chunks(hidden, head.weight, slots, pack.labels):
-            logits = _logits(hidden[chunk], head.weight, bias, head, matmul)
-            found.append(picked(logits, *picks))
-    log_probs, likeliest = zip(*found, strict=True)
-    return torch.cat(log_probs), torch.cat(likeliest)
+    hidden, targets = targets.compacted(hidden)
+    found = [(hidden.new_empty(0, dtype=torch.float32), targets.labels[:0])]
+    for start, span in targets.by_chunk(len(hidden), head.chunk_rows).items():
+        logits = head.logits(hidden[start : start + head.chunk_rows])
+        rows, labels = targets.rows[span] - start, targets.labels[span]
+        found.append((logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows]))
+    chances, likeliest = zip(*found, strict=True)
+    return torch.cat(chances), torch.cat(likeliest)
 
 
-def logits_of(hidden: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype) -> Tensor:
-    """In fp32, for a few rows."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        return _logits(hidden.to(dtype), head.weight, head.bias, head, matmul)
-
-
-def picked(logits: Tensor, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows]
-
-
-def _chunks(
-    hidden: Tensor, weight: Tensor, slots: Tensor, labels: Tensor
-) -> Iterator[tuple[slice, tuple[Tensor, Tensor]]]:
-    """Some rows, and the row among them and the label of each of their targets."""
-    size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    starts = range(0, len(hidden) + size, size)
-    bounds = torch.searchsorted(slots, torch.tensor(starts, device=slots.device)).tolist()
-    for start, (first, end) in zip(starts, pairwise(bounds), strict=False):
-        yield slice(start, start + size), (slots[first:end] - start, labels[first:end])
-
-
-def _logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, matmul: Matmul
+def kl_divergence(
+    hidden: Tensor, head: Head, reference: Tensor, reference_head: Head, symmetric: bool
 ) -> Tensor:
-    logits = multiply(
-        matmul, hidden, weight, bias if bias is None else bias.to(hidden.dtype)
-    ).float()
-    if head.scale != 1:
-        logits.mul_(head.scale)
-    if head.softcap is not None:
-        logits.div_(head.softcap).tanh_().mul_(head.softcap)
-    return logits
+    """KL(reference || model), summed over the rows. `symmetric` adds KL(model || reference)."""
+
+    def chunk_loss(rows: slice, logits: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+        log_q = reference_head.logits(reference[rows]).log_softmax(-1)
+        log_p = logits.log_softmax(-1)
+        ratio = log_p - log_q
+        p, q = log_p.exp_(), log_q.exp_()
+        forward = -torch.linalg.vecdot(q, ratio)
+        if not symmetric:
+            return forward.sum(), p.sub_(q)
+        reverse = torch.linalg.vecdot(p, ratio)
+        return (reverse + forward).sum(), ratio.sub_(reverse[:, None] - 1).mul_(p).sub_(q)
+
+    return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)  # it holds more tensors
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Makes each chunk's gradient while its logits are at hand; `backward` only scales them."""
+def _cross_entropy(
+    hidden: Tensor, head: Head, targets: Targets, weights: Tensor | None
+) -> _ChunkLoss:
+    if weights is None:
+        weights = torch.ones_like(targets.labels, dtype=torch.float32)
+    row_weights = weights.new_zeros(len(hidden)).index_add_(0, targets.rows, weights)
+    spans = targets.by_chunk(len(hidden), head.chunk_rows)
+
+    def chunk_loss(rows: slice, logits: Tensor, wants_grad: bool) -> tuple[Tensor, Tensor | None]:
+        span, log_probs = spans[rows.start], logits.log_softmax(-1)
+        picks = (targets.rows[span] - rows.start, targets.labels[span])
+        loss = -(log_probs[picks] * weights[span]).sum()
+        if not wants_grad:
+            return loss, None
+        grad = log_probs.exp_().mul_(row_weights[rows, None])
+        return loss, grad.index_put_(picks, -weights[span], accumulate=True)
+
+    return chunk_loss
+
+
+def _fused(hidden: Tensor, head: Head, size: int, chunk_loss: _ChunkLoss) -> Tensor:
+    if not torch.is_grad_enabled():  # a Function is told what requires grad, even here
+        return _in_chunks(hidden, head, size, chunk_loss, (False, False, False))[0]
+    loss: Tensor = _FusedLoss.apply(hidden, head.weight, head.bias, head, size, chunk_loss)
+    return loss
+
+
+def _in_chunks(
+    hidden: Tensor, head: Head, size: int, chunk_loss: _ChunkLoss, wanted: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The summed loss, and the `wanted` gradients of `hidden`, the weight and the bias.
+
+    The gradients still lack the factor `head.scale`.
+    """
+    grad_hidden, grad_weight, grad_bias = grads = [
+        torch.zeros_like(x, dtype=torch.float32) if x is not None and is_wanted else None
+        for x, is_wanted in zip((hidden, head.weight, head.bias), wanted, strict=False)
+    ]
+    hidden, total = hidden.to(head.dtype), hidden.new_zeros((), dtype=torch.float32)
+
+    def add(rows: slice) -> None:  # a function, so that one chunk's logits go before the next come
+        logits = head.logits(hidden[rows])
+        loss, grad = chunk_loss(rows, logits, any(wanted))
+        total.add_(loss)
+        if grad is None:
+            return
+        if head.softcap is not None:
+            grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
+        if grad_bias is not None:
+            grad_bias.add_(grad.sum(0))
+        grad = grad.to(head.dtype)
+        if grad_hidden is not None:
+            grad_hidden[rows] = multiply(head.matmul, grad, head.weight.T)
+        if grad_weight is not None:
+            grad_weight.add_(head.matmul(grad.T, hidden[rows].T, None))
+
+    with torch.autocast(hidden.device.type, enabled=False):
+        for rows in _slices(len(hidden), size):
+            add(rows)
+    return total, grads
+
+
+def _slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+class _FusedLoss(torch.autograd.Function):
+    """A summed loss whose gradients are made in the forward pass; `backward` only scales them."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,  # [rows, width]
+        hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        slots: Tensor,  # [targets] the row of each label, ascending
-        labels: Tensor,
         head: Head,
-        matmul: Matmul,
-        dtype: torch.dtype,
+        size: int,
+        chunk_loss: _ChunkLoss,
     ) -> Tensor:
-        grad_hidden, grad_weight, grad_bias = grads = [
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and wanted else None
-            for x, wanted in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        hidden = hidden.to(dtype)
-        counts = torch.bincount(slots, minlength=len(hidden))
-        total = hidden.new_zeros((), dtype=torch.float32)
-
-        for chunk, picks in _chunks(hidden, weight, slots, labels):
-            logits = log_probs = grad = total  # let go of the last chunk's before making more
-            logits = _logits(hidden[chunk], weight, bias, head, matmul)
-            log_probs = logits.log_softmax(-1)
-            total -= log_probs[picks].sum()
-            if not any(ctx.needs_input_grad):
-                continue
-
-            grad = log_probs.exp_().mul_(counts[chunk, None])
-            grad.index_put_(picks, grad.new_full((), -1.0), accumulate=True)
-            if head.softcap is not None:
-                grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad = grad.to(dtype)
-            if grad_hidden is not None:
-                grad_hidden[chunk] = multiply(matmul, grad, weight.T)
-            if grad_weight is not None:
-                grad_weight += matmul(grad.T, hidden[chunk].T, None)
-
-        ctx.grads, ctx.scale = grads, head.scale
+        total, ctx.grads = _in_chunks(hidden, head, size, chunk_loss, ctx.needs_input_grad[:3])
+        ctx.scale = head.scale
         return total
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        factor = grad_loss * ctx.scale
-        grads = [None if grad is None else grad.mul_(factor) for grad in ctx.grads]
+        grads = _scaled(ctx.grads, grad_loss * ctx.scale)
         del ctx.grads  # scaled in place, so they serve once
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None
 
 
-class _Divergence(torch.autograd.Function):
-    """As `_ChunkedLoss`, in smaller chunks, since it has two sets of logits."""
+class _LogProbs(torch.autograd.Function):
+    """Log-probabilities. The gradient of any function of them is a weighted cross-entropy's."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, reference: Tensor, head: Head, matmul: Matmul, dtype: torch.dtype
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Targets
     ) -> Tensor:
-        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight) // 3)
-        total, grads = hidden.new_zeros((), dtype=torch.float32), []
-        for ours, theirs in zip(hidden.split(size), reference.split(size), strict=True):
-            wanted = logits_of(theirs, head, matmul, dtype).log_softmax(-1)
-            logits = logits_of(ours, head, matmul, dtype)
-            log_probs = logits.log_softmax(-1)
-            ratio = log_probs - wanted
-            p, q = log_probs.exp_(), wanted.exp_()
-            reverse = torch.linalg.vecdot(p, ratio)
-            total += (reverse - torch.linalg.vecdot(q, ratio)).sum()
-            grad = ratio.sub_(reverse[:, None] - 1).mul_(p).sub_(q)
-            if head.softcap is not None:
-                grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
-            grads.append(multiply(matmul, grad.to(dtype), head.weight.T))
-        ctx.grad = torch.cat(grads).float().mul_(head.scale)
-        return total
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.head, ctx.targets = head, targets
+        return target_scores(hidden, head, targets)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.grad * grad_total, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        head = replace(ctx.head, weight=weight, bias=bias)
+        chunk_loss = _cross_entropy(hidden, head, ctx.targets, -grad)
+        _, grads = _in_chunks(hidden, head, head.chunk_rows, chunk_loss, ctx.needs_input_grad[:3])
+        return *_scaled(grads, head.scale), None, None
+
+
+def _scaled(grads: list[Tensor | None], factor: Tensor | float) -> list[Tensor | None]:
+    return [None if grad is None else grad.mul_(factor) for grad in grads]

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.sequence import Role, TokenSequence
 
 
@@ -19,8 +20,8 @@ class Segment:
 
     inherited: int
     own: int
-    trained: int
-    is_anchor: bool = False
+    trained: int  # its number of targets
+    role: Role = Role.TARGET
 
     @property
     def length(self) -> int:
@@ -46,15 +47,15 @@ class Pack:
     lineage: Tensor  # [sum of lengths] where in `ids` each sequence's tokens are
     target_rows: Tensor  # [targets] the output at this index of `ids`, ascending, ...
     labels: Tensor  # [targets] ... should predict this id
-    owners: Tensor  # [targets] the number of each one's segment
-    anchors: "Pack | None" = None  # those of its sequences, packed alone for the base model
-    lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among chips
+    owners: Tensor  # [targets] the number of each one's segment; it stays on the host
+    lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among XLA's chips
+    reference: Outputs | None = None  # another model's, if the objective has prepared them
     # What attention derives from the tree: made by the first layer, and used by all.
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], longest: float = math.inf) -> Self:
-        """Each sequence inherits what it shares with the one before it, so sort them first.
+        """Pack sequences. Each inherits what it shares with the one before, so sort them first.
 
         In one that is longer than `longest`, the last token is only a label and is not computed.
         """
@@ -69,15 +70,13 @@ class Pack:
             trained = np.flatnonzero(sequence.trained[1:])
             ids.append(sequence.ids[inherited:length])
             positions.append(np.arange(inherited, length))
-            segments.append(Segment(inherited, own, len(trained), bool(sequence.role)))
+            segments.append(Segment(inherited, own, len(trained), sequence.role))
             lineages.append(lineage)
             rows.append(lineage[trained])
             labels.append(sequence.ids[trained + 1])
             size += own
         target_rows, order = _joined(rows).sort(stable=True)
-        anchors = [replace(s, role=Role.TARGET) for s in sequences if s.role]
         return cls(
-            anchors=cls.of(anchors, longest) if anchors else None,
             ids=_joined(ids),
             positions=_joined(positions),
             segments=tuple(segments),
@@ -87,11 +86,18 @@ class Pack:
             owners=_joined([np.full(len(part), i) for i, part in enumerate(labels)])[order],
         )
 
+    @classmethod
+    def empty(cls) -> Self:
+        """A pack with no targets, for a worker that must run a pass only because the others do."""
+        return cls.of([TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))])
+
     @property
     def lengths(self) -> list[int]:
+        """The length of each sequence, inherited tokens included."""
         return [segment.length for segment in self.segments]
 
     def to(self, device: torch.device) -> Self:
+        """A copy whose tensors are on `device`."""
         if device.type == "xla":  # it goes there as a Grid, which is laid out on the host
             return self
         return replace(
@@ -101,24 +107,37 @@ class Pack:
             lineage=self.lineage.to(device),
             target_rows=self.target_rows.to(device),
             labels=self.labels.to(device),
-            anchors=self.anchors and self.anchors.to(device),
             masks={},
         )
 
-    def rows_by_sequence(self, anchored: bool) -> Tensor:
-        """The target rows of the anchors or of the others, one sequence after another."""
-        order = self.owners.argsort(stable=True)
-        return self.target_rows[order[self.are_anchored[order] == anchored]]
+    def targets_with(self, role: Role) -> Tensor:
+        """Which targets belong to a sequence of that role, as [targets] of bool."""
+        chosen = torch.tensor([segment.role is role for segment in self.segments])
+        return chosen[self.owners].to(self.labels.device)
 
-    def without_anchors(self) -> Self:
-        """The same tokens, with only the other sequences' targets."""
-        own = ~self.are_anchored
-        targets = {name: getattr(self, name)[own] for name in ("target_rows", "labels", "owners")}
-        return replace(self, anchors=None, **targets)
-
-    @property
-    def are_anchored(self) -> Tensor:
-        return torch.tensor([segment.is_anchor for segment in self.segments])[self.owners]
+    def only(self, role: Role) -> "Pack":
+        """The pack of just the sequences of that role. Their targets keep their order."""
+        numbers = [n for n, segment in enumerate(self.segments) if segment.role is role]
+        if not numbers:
+            return Pack.empty().to(self.ids.device)
+        lineages = self.lineage.split(self.lengths)
+        rows, lineage = torch.cat([lineages[n] for n in numbers]).unique(return_inverse=True)
+        segments, size = [], 0
+        kept = [self.segments[n] for n in numbers]
+        for segment, own_rows in zip(kept, lineage.split([s.length for s in kept]), strict=True):
+            own = int((own_rows >= size).sum())  # with what it inherited from one that has gone
+            segments.append(replace(segment, inherited=segment.length - own, own=own))
+            size += own
+        targets = self.targets_with(role)
+        return Pack(
+            ids=self.ids[rows],
+            positions=self.positions[rows],
+            segments=tuple(segments),
+            lineage=lineage,
+            target_rows=torch.searchsorted(rows, self.target_rows[targets]),
+            labels=self.labels[targets],
+            owners=torch.searchsorted(torch.tensor(numbers), self.owners[targets.cpu()]),
+        )
 
 
 def _joined(arrays: Sequence[NDArray[np.integer]]) -> Tensor:

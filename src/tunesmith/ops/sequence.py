@@ -16,7 +16,10 @@ class Role(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
-    """`trained[i]` says whether the model learns to predict `ids[i]`. The first never is."""
+    """Token ids and their loss mask.
+
+    `trained[i]` says whether the model learns to predict `ids[i]`. The first never is.
+    """
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
@@ -26,7 +29,7 @@ class TokenSequence:
         return len(self.ids)
 
     def shared_with(self, other: "TokenSequence") -> int:
-        """How many tokens the two start with in common."""
+        """The length of the prefix that the two sequences share."""
         length = min(len(self), len(other))
         differences = np.flatnonzero(self.ids[:length] != other.ids[:length])
         return int(differences[0]) if len(differences) else length

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import perplexity
 from tunesmith.runs.folder import Summary
-from tunesmith.training.evaluator import named_losses, task_scores
+from tunesmith.runs.metrics import named_losses, task_scores
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One measure, before and after training."""
+
     name: str
     before: str
     after: str
@@ -21,6 +23,7 @@ class Change:
 
 
 def changes(summary: Summary) -> Iterator[Change]:
+    """Each measure that the run took both before and after training."""
     s = summary
     if s.recall_after is not None:
         yield Change("Recall", f"{s.recall_before:.0%}", f"{s.recall_after:.0%}")

@@ -15,6 +15,8 @@ Kind = Literal["sample", "question", "other"]
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A prompt, its right answers, and the model's replies before and after training."""
+
     kind: Kind
     prompt: str
     expected: list[str]
@@ -25,10 +27,12 @@ class Answer:
 
 
 def write(path: Path, answers: Sequence[Answer]) -> None:
+    """Replace the file with these answers."""
     storage.write_text(path, json.dumps({"format": FORMAT, "answers": list(map(asdict, answers))}))
 
 
 def read(path: Path) -> list[Answer]:
+    """The answers in the file, or none if there is no file."""
     try:
         return [Answer(**values) for values in json.loads(path.read_bytes())["answers"]]
     except FileNotFoundError:

@@ -3,27 +3,39 @@
 import json
 import logging
 import os
+import shlex
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from tunesmith import remote, storage
-from tunesmith.config import FORMAT, RunSettings, Settings, read_config
+from tunesmith.config import FORMAT, MEMORY_OPTIONS, RunSettings, Settings, read_config
 from tunesmith.errors import RunError
 from tunesmith.runs import checkpoints
-from tunesmith.runs.layout import CONFIG, LOCK, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
+from tunesmith.runs.layout import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    MARKER,
+    OURS,
+    PINNED,
+    RESULTS,
+    SUMMARY,
+    WINDOWS,
+)
 from tunesmith.runs.mirror import Mirror
+from tunesmith.runs.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """`summary.json`. It is written last, so a run that has one is finished."""
+    """A finished run's figures, as in `summary.json`. That is written last, and marks the end."""
 
     steps: int
     tokens: int
@@ -47,21 +59,52 @@ class Summary:
     memory_plan: dict[str, int]
 
 
+class _Inside:
+    """An attribute that is a path inside the folder, wherever that is now."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.path / self._name
+
+
 class RunFolder:
+    """A run's folder on this machine, which for a run at a URL is its local copy."""
+
+    config = _Inside(CONFIG)
+    request = _Inside("request.yaml")
+    checkpoints = _Inside(CHECKPOINTS)
+    train_tokens = _Inside("tokens/train")
+    eval_tokens = _Inside("tokens/eval")
+    architecture = _Inside("architecture")  # of a model that starts from scratch
+    answers = _Inside("answers.json")
+    report = _Inside("report.html")
+    lessons = _Inside("lessons")  # the user may edit them, so no new run clears them
+    log = _Inside("run.log")
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(path)
-        self._mirror = Mirror(self.name) if remote.is_url(self.name) else None
-        self.path = self._mirror.path if self._mirror else storage.local_path(path).absolute()
-        self.config = self.path / CONFIG
-        self.request = self.path / "request.yaml"
-        self.checkpoints = self.path / "checkpoints"
-        self.train_tokens = self.path / "tokens" / "train"
-        self.eval_tokens = self.path / "tokens" / "eval"
-        self.architecture = self.path / "architecture"  # of a model that starts from scratch
-        self.answers = self.path / "answers.json"
-        self.report = self.path / "report.html"
-        self.lessons = self.path / "lessons"  # the user may edit them, so no new run clears them
-        self.log = self.path / "run.log"
+        self._name = os.fspath(path)
+        self._mirror = Mirror(self._name) if remote.is_url(self._name) else None
+        self._path = self._mirror.path if self._mirror else storage.local_path(path).absolute()
+        self._tracker: Tracker | None = None
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is. While it is `tracked`, this follows it if it is moved."""
+        self._follow()
+        return self._path
+
+    @property
+    def name(self) -> str:
+        """The folder as the user named it, or where it has moved to."""
+        self._follow()
+        return self._name
+
+    @property
+    def resume_command(self) -> str:
+        """The command that goes on with this run, ready for a shell."""
+        return shlex.join(["tunesmith", "resume", self.name])
 
     @property
     def is_remote(self) -> bool:
@@ -73,7 +116,7 @@ class RunFolder:
 
     @property
     def is_ours(self) -> bool:
-        """A copy made without hidden files is still known by its contents."""
+        """Whether it is a tunesmith run. A copy without hidden files is known by its contents."""
         has_both = self.config.is_file() and (self.train_tokens / "store.json").is_file()
         return has_both or (self.path / MARKER).exists()
 
@@ -99,34 +142,36 @@ class RunFolder:
         if not overwrite and (checkpoints.listed(self.checkpoints) or "checkpoints" in names):
             raise RunError(
                 f"{self.name} holds a run that has not finished.",
-                f"Go on with `tunesmith resume {self.name}`, or start again with --overwrite.",
+                f"Go on with `{self.resume_command}`, or start again with --overwrite.",
             )
         if self._mirror:
             self._mirror.remote.check_writable()
 
     def fetch(self, exactly: bool = False) -> "RunFolder":
-        """If it is at a URL, bring the local copy up to date. The same goes for `send`."""
+        """Bring the local copy of a run at a URL up to date."""
         if self._mirror:
             with storage.explained(self.path, "or point TUNESMITH_CACHE at another folder"):
                 self._mirror.fetch(exactly)
         return self
 
     def send(self, keep: int) -> None:
-        """Begin an upload, after which `keep` checkpoints stay."""
+        """Begin to upload a run at a URL, after which `keep` checkpoints stay there."""
         if self._mirror:
             self._mirror.send(keep)
 
     def send_and_wait(self) -> None:
+        """Upload a run at a URL, and wait until it is there."""
         if self._mirror and self.config.exists():
             self._mirror.send(self.read_settings().keep_checkpoints)
             self._mirror.wait()
 
     def windows(self, for_other_hosts: bool) -> str:
-        """Where a stream's tokens wait."""
+        """The folder or URL in which a stream's tokens wait for the workers."""
         root = self.name.rstrip("/") if self.is_remote and for_other_hosts else self.path
         return f"{root}/{WINDOWS}"
 
     def would_replace(self, path: Path) -> bool:
+        """Whether a new run here would delete `path`."""
         return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in OURS)
 
     @contextmanager
@@ -145,7 +190,8 @@ class RunFolder:
                 yield
             finally:
                 self.request.unlink(missing_ok=True)
-                if not (was_ours or self.config.exists() or self.lessons.exists()):
+                has_weights = self._result() or checkpoints.listed(self.checkpoints)
+                if not (was_ours or has_weights or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
                         for name in (*OURS, MARKER, LOCK):
                             storage.remove(self.path / name)
@@ -154,14 +200,14 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, overwrite: bool) -> Iterator[None]:
-        """For work that comes before a run. If it leaves nothing, neither does this."""
+        """Lock the folder for work that precedes a run. If that leaves nothing, nor does this."""
         self.check_free(overwrite)
         with self.requested(None):
             yield
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so none is ever stale."""
+        """Keep other processes out. The system frees the lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK, blocking=False)
         try:
@@ -172,18 +218,37 @@ class RunFolder:
                 "Wait for it to end, or name another folder with -o.",
             ) from None
         try:
-            yield
+            with self.tracked():
+                yield
         finally:
             lock.release()
 
+    @contextmanager
+    def tracked(self) -> Iterator[None]:
+        """Follow the folder if it is moved during the block, so that nothing trained is lost."""
+        if self._tracker or self._mirror:
+            yield
+            return
+        self._tracker = Tracker(self._path)
+        try:
+            yield
+        finally:
+            self._tracker.close()
+            self._tracker = None
+
+    def resumable(self) -> AbstractContextManager[None]:
+        """Within the block, a full disk is reported with the command that goes on afterwards."""
+        return storage.explained(self.name, f"then go on with `{self.resume_command}`")
+
     def clear(self) -> None:
         """Make room for a new run. Files that the user has put here stay."""
-        marker = uuid.uuid4().hex
+        marker, path = uuid.uuid4().hex, self.path
         if self._mirror:
             self._mirror.clear(marker)
         for name in OURS:
-            storage.remove(self.path / name)
-        storage.write_text(self.path / MARKER, marker)
+            storage.remove(path / name)
+        storage.write_text(path / MARKER, marker)
+        self._remember()
         self.sweep()
 
     def sweep(self) -> None:
@@ -194,14 +259,32 @@ class RunFolder:
             self._mirror.sweep()
 
     def write_settings(self, settings: RunSettings) -> None:
+        """Write `config.yaml`, with which the run has begun."""
         storage.write_text(self.config, settings.to_yaml())
+        self._remember()
         self.request.unlink(missing_ok=True)
 
+    def write_pinned(self, names: list[str]) -> None:
+        """Note which of the memory options in `config.yaml` are the user's, and not the plan's."""
+        if names:
+            storage.write_json(self.path / PINNED, {"format": FORMAT, "pinned": names})
+        else:
+            storage.remove(self.path / PINNED)
+
+    def read_pinned(self) -> list[str]:
+        """The memory options that the user has set, and that no later plan may change."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            names = json.loads((self.path / PINNED).read_bytes())["pinned"]
+            return sorted(MEMORY_OPTIONS.intersection(names))
+        return []
+
     def read_settings(self) -> RunSettings:
+        """The frozen settings in `config.yaml`."""
         self.check_started()
         return RunSettings.parse(read_config(self.config), where=str(self.config))
 
     def check_started(self) -> None:
+        """Raise unless a run has begun here."""
         if not (self.is_ours and self.config.exists()):
             raise RunError(
                 f"{self.name}: no run has started there.",
@@ -209,9 +292,11 @@ class RunFolder:
             )
 
     def write_summary(self, summary: Summary) -> None:
+        """Write `summary.json`, with which the run has finished."""
         storage.write_json(self.path / SUMMARY, {"format": FORMAT, **asdict(summary)})
 
     def read_summary(self) -> Summary | None:
+        """The summary, if the run has finished and still has its result."""
         try:
             values = json.loads((self.path / SUMMARY).read_bytes())
             summary = Summary(**{field.name: values[field.name] for field in fields(Summary)})
@@ -228,11 +313,20 @@ class RunFolder:
             return Path(find_weights(str(newest)))
         raise RunError(
             f"{self.name} has no result and no checkpoint yet.",
-            f"Finish it with `tunesmith resume {self.name}`.",
+            f"Finish it with `{self.resume_command}`.",
         )
 
     def is_its_result(self, weights: str) -> bool:
+        """Whether `weights` is the run's result, and not one of its checkpoints."""
         return Path(weights).expanduser().resolve().parent == self.path.resolve()
+
+    def _remember(self) -> None:
+        if self._tracker:
+            self._tracker.remember()
+
+    def _follow(self) -> None:
+        if self._tracker and (found := self._tracker.path()) != self._path:
+            self._path, self._name = found, str(found)
 
     def _result(self) -> Path | None:
         return next((p for name in RESULTS.values() if (p := self.path / name).is_dir()), None)
@@ -262,7 +356,7 @@ def find_weights(target: str) -> str:
 
 
 def run_around(target: str) -> RunFolder | None:
-    """The run that it is, or whose checkpoint or result it is."""
+    """The run that `target` is, or whose checkpoint or result it is."""
     if not os.path.isdir(path := Path(target).expanduser()):  # noqa: PTH112
         return None
     runs = map(RunFolder, (path.absolute(), *path.absolute().parents[:3]))

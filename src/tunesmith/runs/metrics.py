@@ -16,23 +16,26 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tunesmith import storage
 
 Row = Mapping[str, float | None]
+Figures = dict[str, float]
+"""Values by name in `metrics.jsonl`, as `eval_loss`, `eval_loss/SET`, `tasks/TASK/METRIC`."""
 
 
 class Metrics:
-    """Each write is flushed at once, and in this thread, so that a full disk is noticed."""
+    """Writes a run's metrics. Each write is flushed in this thread, so a full disk is noticed."""
 
     def __init__(self, lines: BinaryIO, events: BinaryIO) -> None:
         self._lines, self._events = lines, RecordWriter(events)
         self._emit(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def add(self, row: Row) -> None:
+        """Append a step's row. A value that is not finite is written as null."""
         finite = {k: v if v is not None and math.isfinite(v) else None for k, v in row.items()}
         self._lines.write(json.dumps(finite).encode() + b"\n")
         self._lines.flush()
         self.plot(finite)
 
     def plot(self, row: Row) -> None:
-        """For TensorBoard alone."""
+        """Write a row for TensorBoard alone."""
         values = [
             Summary.Value(tag=_tag(name), simple_value=value)
             for name, value in row.items()
@@ -41,7 +44,7 @@ class Metrics:
         self._emit(Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values)))
 
     def sync(self) -> None:
-        """Before a checkpoint, which must never be ahead of the metrics."""
+        """Put the rows on the disk before a checkpoint, which must never be ahead of them."""
         os.fsync(self._lines.fileno())
 
     def _emit(self, event: Event) -> None:
@@ -51,7 +54,7 @@ class Metrics:
 
 @contextmanager
 def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
-    """Rewound to `step`. The events are made anew from `first` and the rows that stay."""
+    """Open the metrics, rewound to `step`. TensorBoard's events are made anew, from `first` on."""
     path, board = run / "metrics.jsonl", run / "tensorboard"
     rows = list(rows_through(run, step))
     storage.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
@@ -66,11 +69,27 @@ def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
 
 
 def rows_through(run: Path, step: int) -> Iterator[Row]:
+    """The rows of a run's `metrics.jsonl`, up to and including `step`."""
     path = run / "metrics.jsonl"
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):  # a line that was being written when the process died
             if (row := json.loads(line))["step"] <= step:
                 yield row
+
+
+def named_losses(figures: Figures) -> dict[str, float]:
+    """The loss of each named held-out set."""
+    return {key.partition("/")[2]: v for key, v in figures.items() if key.startswith("eval_loss/")}
+
+
+def task_scores(figures: Figures) -> dict[str, dict[str, float]]:
+    """The metrics of each benchmark task."""
+    scores: dict[str, dict[str, float]] = {}
+    for key, value in figures.items():
+        if key.startswith("tasks/"):
+            _, task, metric = key.split("/", 2)
+            scores.setdefault(task, {})[metric] = value
+    return scores
 
 
 def _tag(name: str) -> str:

@@ -15,15 +15,17 @@ from tunesmith.setup import defaults, from_scratch
 from tunesmith.setup.run_data import RunData
 
 
-def resolve(asked: Settings, base: ModelSource, rules: Preprocessor, data: RunData) -> RunSettings:
-    """`asked` already says where it runs, and in which arithmetic."""
+def resolve(
+    asked: Settings, base: ModelSource, preprocessor: Preprocessor, data: RunData
+) -> RunSettings:
+    """The settings with every default filled in. `asked` has its device and precision already."""
     fraction = 0.0 if data.eval else defaults.eval_fraction(asked.eval_fraction, data.train)
-    resolved = rules.options.model_dump() | {
-        "max_length": rules.max_length,
+    resolved = preprocessor.options.model_dump() | {
+        "max_length": preprocessor.max_length,
         "eval_fraction": fraction,
     }
     asked = portable(asked.model_copy(update=resolved))
-    train, held_out = data.divide(asked, rules.chat.tokenizer)
+    train, held_out = data.divide(asked, preprocessor.chat.tokenizer)
     sized = _from_scratch if asked.from_scratch else _for_tuning
     batch, epochs, rate = sized(asked, base, train)
     steps = defaults.total_steps(asked.max_steps, epochs, len(train), batch)
@@ -49,7 +51,7 @@ def resolve(asked: Settings, base: ModelSource, rules: Preprocessor, data: RunDa
 
 
 def portable(asked: Settings) -> Settings:
-    """With paths that work from any folder."""
+    """The settings with paths that work from any folder."""
     paths = {"tokenizer": asked.tokenizer, "task_folder": asked.task_folder}
     paths["model"] = None if from_scratch.named_size(asked) else asked.model
     changes: dict[str, object] = {name: _absolute(path) for name, path in paths.items() if path}
@@ -75,7 +77,7 @@ def _epochs(asked: Settings, train: Subset | Blocks) -> float | None:
 def _for_tuning(
     asked: Settings, base: ModelSource, train: Subset | Blocks
 ) -> tuple[int, float, float]:
-    """The batch, the epochs and the rate."""
+    """The batch size, the epochs and the learning rate for fine-tuning."""
     batch = asked.batch_size or defaults.batch_size(len(train))
     epochs = defaults.epochs(len(train), batch)
     if isinstance(train, Subset) and train.store.is_code:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class RunData:
+    """A run's tokenised training data, and its evaluation data if that was named."""
+
     train: TokenStore
     eval: TokenStore | None
 
@@ -29,7 +31,7 @@ class RunData:
         return [store for store in (self.train, self.eval) if store is not None]
 
     def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
-        """What is trained on, and what is held out."""
+        """The examples to train on, and those to hold out."""
         seed = settings.seed
         if self.eval is None:
             train, held_out = split(self.train, settings.eval_fraction or 0, seed)
@@ -43,7 +45,7 @@ class RunData:
 
 
 def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subset | Blocks:
-    """As a step counts them."""
+    """The examples as a batch counts them: in pre-training, full blocks of documents."""
     if not (settings.from_scratch and settings.max_length):
         return examples
     order = settings.seed if settings.shuffle else None
@@ -53,29 +55,34 @@ def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subs
 def tokens_to_train(
     target: Target, sources: list[Source], options: DataOptions, learns_rows: bool = True
 ) -> tuple[TokenStore, Preprocessor]:
-    """As `train` makes them, and not yet checked."""
-    rules = encoding(target, chat_format(target), options, sources)
-    tokens = prepare(sources, rules)
+    """Tokenise the training data, with a template that the model can learn. It is not validated."""
+    preprocessor = encoding(target, chat_format(target), options, sources)
+    tokens = prepare(sources, preprocessor)
     if tokens.has_chats and not target.adapter:
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
-        if (other := learnable(target.base, rules, is_fixed, learns_rows)) is not rules:
-            tokens, rules = prepare(sources, other), other
+        if (
+            other := learnable(target.base, preprocessor, is_fixed, learns_rows)
+        ) is not preprocessor:
+            tokens, preprocessor = prepare(sources, other), other
     if len(tokens) and not all(source.prepared for source in sources):
         validation.require_columns(tokens, options)
-    if day := tokens.recipe.options["template_date"] if rules.chat.writes_date else None:
+    if day := tokens.recipe.options["template_date"] if preprocessor.chat.writes_date else None:
         log.info(f"The chat template writes a date, which is fixed at {day} (--template-date).")
-    return tokens, rules.on(day)
+    return tokens, preprocessor.on(day)
 
 
-def tokens_to_evaluate(sources: list[Source], rules: Preprocessor) -> TokenStore:
-    """By the rules of the training data, for which prepared data must also have been made."""
+def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> TokenStore:
+    """Tokenise evaluation data as the training data was. Prepared data must match that too."""
     for source in sources:
         if source.prepared:
-            check_prepared(source.name, source.prepared, rules.chat.tokenizer, rules.chat.source)
-    return validation.checked(prepare(sources, rules), rules.options)
+            check_prepared(
+                source.name, source.prepared, preprocessor.chat.tokenizer, preprocessor.chat.source
+            )
+    return validation.checked(prepare(sources, preprocessor), preprocessor.options)
 
 
 def check_weights(weights: list[float] | None, sources: list[Source]) -> None:
+    """Raise unless there is one mixing weight for each DATA."""
     if weights and len(weights) != (parts := sources[-1].part + 1):
         raise ConfigError(
             f"There are {len(weights)} weights for {parts} DATA.",

@@ -1,10 +1,10 @@
-"""From what the user asked for to a run's settings and plan. No weights are read."""
+"""From what the user asked for to a RunSpec: frozen settings, tokens and a memory plan.
 
-import os
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+No weights are loaded here.
+"""
 
-import torch
+import shlex
+from dataclasses import asdict, dataclass, field, replace
 
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.data import validation
@@ -12,31 +12,30 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source, as_given
-from tunesmith.errors import ConfigError, ModelError
-from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, check_count, choose_compute
+from tunesmith.errors import ModelError
+from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import Plan, make_plan
-from tunesmith.models.forward.paths import Forward, PackedForward, PlainForward, rope_thresholds
+from tunesmith.models.forward.base import Forward, rope_thresholds
+from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
-from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.runs.folder import find_weights
-from tunesmith.setup import defaults, from_scratch
+from tunesmith.setup import conflicts, defaults, from_scratch
+from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
+from tunesmith.setup.preprocessing import unlearned_markers
 from tunesmith.setup.resolve import resolve
 from tunesmith.setup.run_data import RunData, check_weights, tokens_to_evaluate, tokens_to_train
-
-RemoteMachine = Callable[[Settings, torch.dtype | None], Machine]
-"""The machine of a job that runs on another than this one, for weights stored in that type."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunSpec:
-    """All that a run needs, but for the weights."""
+    """Everything that a run needs except the weights."""
 
     settings: RunSettings
     base: ModelSource
@@ -45,14 +44,20 @@ class RunSpec:
     batches: Batches
     held_out: Subset
     compute: Compute
-    path: type[Forward]
+    forward: type[Forward]
     job: Job
-    plan: Plan
+    plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
+    pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
+
+    @property
+    def is_a_chat_model(self) -> bool:
+        """Whether the result is saved with a chat template."""
+        return self.data.train.has_chats or not (self.chat.is_plain or self.settings.from_scratch)
 
 
 def open_start(asked: Settings, sources: list[Source]) -> Target:
     """The model that training starts from."""
-    asked = _with_method(asked)
+    asked = conflicts.reconciled(asked)
     if asked.from_scratch:
         return from_scratch.new_target(asked, sources)
     return find_target(find_weights(str(asked.model)), asked.revision)
@@ -62,40 +67,67 @@ def resolve_run(
     sources: list[Source],
     eval_sources: list[Source],
     asked: Settings,
-    remote_machine: RemoteMachine | None = None,
+    remote: RemoteMachine | None = None,
 ) -> RunSpec:
+    """Tokenise the data, settle every setting that was left open, and plan the memory."""
     check_weights(asked.weights, sources)
-    target, asked = _whole(open_start(asked, sources)), _with_method(asked)
-    train, rules = tokens_to_train(target, sources, asked, learns_rows=asked.method == "full")
+    asked = conflicts.reconciled(asked)
+    target = _whole(open_start(asked, sources))
+    train, preprocessor = tokens_to_train(
+        target, sources, asked, learns_rows=asked.method == "full"
+    )
     base, data = target.base, RunData(validation.checked(train, asked), None)
     if eval_sources:
-        data = RunData(train, tokens_to_evaluate(eval_sources, rules))
+        data = RunData(train, tokens_to_evaluate(eval_sources, preprocessor))
         validation.compare(*data.stores)
-    compute = _compute(asked, base, remote_machine)
+    compute = compute_for(asked, base, remote)
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
-    place = _place(compute, remote_machine and remote_machine(asked, _stored(asked, base)))
-    settings = resolve(asked.model_copy(update=given | place), base, rules, data)
-    return complete(settings, base, rules.chat, data, compute, remote_machine)
+    given_here = given | frozen_place(asked, base, compute, remote)
+    asked = asked.model_copy(update=given_here | {"stream": sources[0].stream is not None})
+    settings = resolve(asked, base, preprocessor, data)
+    spec = plan_run(settings, base, preprocessor.chat, data, compute, remote)
+    conflicts.warn_of_idle_options(asked, spec.settings, spec.batches.steps, len(spec.held_out))
+    return replace(spec, pinned=sorted(_pins(asked)))
 
 
-def complete(
+def has_unlearned_markers(spec: RunSpec) -> bool:
+    """Download the weights if resolving could not look at them, and check the template's tokens.
+
+    If this is true, the run must be resolved again, and then takes a template that it can learn.
+    """
+    if spec.settings.from_scratch or spec.base.is_downloaded or not spec.data.train.has_chats:
+        return False
+    spec.base.weight_files()
+    return bool(unlearned_markers(spec.base, spec.chat))
+
+
+def with_revision(spec: RunSpec) -> RunSpec:
+    """The spec with the base model's exact revision, by which resuming notices a change."""
+    if spec.settings.from_scratch:
+        return spec
+    return replace(
+        spec, settings=spec.settings.model_copy(update={"revision": spec.base.revision()})
+    )
+
+
+def plan_run(
     settings: RunSettings,
     base: ModelSource,
     chat: ChatFormat,
     data: RunData,
     compute: Compute,
-    remote_machine: RemoteMachine | None = None,
+    remote: RemoteMachine | None = None,
 ) -> RunSpec:
-    """Choose the levers that `settings` leave open."""
+    """Lay out the batches, and choose the memory options that `settings` leave open."""
     train, held_out = data.divide(settings, chat.tokenizer)
     steps = defaults.total_steps(
         settings.max_steps, settings.epochs, len(train), settings.batch_size
     )
-    path = choose_forward(base.config, compute, settings.path)
-    sizes = model_shape.measure(base, settings.target_modules)
-    machine = _machine(settings, base, compute, remote_machine)
+    forward = choose_forward(base.config, compute, settings.path)
+    shape = model_shape.measure(base, settings.target_modules)
+    machine = machine_for(settings, base, compute, remote)
     packer = replace(
-        _packer(base, machine, path, settings.pack_tokens),
+        _packer(base, machine, forward, settings.pack_tokens),
         longest=settings.max_length,
         world=World(0, machine.chips or settings.devices),
     )
@@ -106,144 +138,65 @@ def complete(
     work = workload.of_run(batches, held_out, evaluations)
     if settings.stream:  # what comes later may be longer than its start
         work = replace(work, longest=settings.max_length, trained_share=1)
-    job, plan = _plan(settings, sizes, work, machine, path)
+    job, plan = _plan(settings, shape, work, machine, forward)
     settings = settings.model_copy(update=asdict(plan.levers))
-    batches = batches.limited_to(plan.levers.pack_tokens)
-    return RunSpec(settings, base, chat, data, batches, held_out, compute, path, job, plan)
+    return RunSpec(settings, base, chat, data, batches, held_out, compute, forward, job, plan)
 
 
-def plan_without_data(asked: Settings, remote_machine: RemoteMachine | None) -> Plan:
-    """As if every example were `max_length` tokens long."""
-    asked = _with_method(asked)
+def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
+    """The memory plan of a run in which every example is `max_length` tokens long."""
+    asked = conflicts.reconciled(asked)
     is_new = asked.from_scratch
     base = from_scratch.without_tokenizer(asked) if is_new else _whole(open_start(asked, [])).base
-    compute = _compute(asked, base, remote_machine)
-    path = choose_forward(base.config, compute, asked.path)
-    sizes = model_shape.measure(base, asked.target_modules)
-    machine = _machine(asked, base, compute, remote_machine)
+    compute = compute_for(asked, base, remote)
+    forward = choose_forward(base.config, compute, asked.path)
+    shape = model_shape.measure(base, asked.target_modules)
+    machine = machine_for(asked, base, compute, remote)
     work = workload.of_length(
         defaults.max_length(asked.max_length, base),
         -(-(asked.batch_size or defaults.batch_size(0)) // (asked.devices or 1)),
         asked.max_steps,
-        _packer(base, machine, path, asked.pack_tokens),
+        _packer(base, machine, forward, asked.pack_tokens),
     )
-    return _plan(asked, sizes, work, machine, path)[1]
-
-
-def _with_method(asked: Settings) -> Settings:
-    """Refuses options that do not go together."""
-    if each := asked.per_device_batch_size:
-        if asked.batch_size not in (None, batch := each * (asked.devices or 1)):
-            raise ConfigError(
-                f"per_device_batch_size makes a batch of {batch}, and batch_size is "
-                f"{asked.batch_size}.",
-                "Leave one of them out.",
-            )
-        asked = asked.model_copy(update={"batch_size": batch, "per_device_batch_size": None})
-    if from_scratch.is_asked(asked):
-        if asked.method == "lora" and "method" in asked.model_fields_set:
-            raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
-        asked = asked.model_copy(update={"from_scratch": True, "method": "full"})
-    elif asked.tokenizer or asked.vocab_size:
-        raise ConfigError(
-            "A model that has been trained needs its own tokenizer.",
-            "Add --from-scratch, or leave --tokenizer and --vocab-size out.",
-        )
-    if asked.method == "full" and (asked.target_modules or asked.dropout):
-        raise ConfigError(
-            "target_modules and dropout belong to LoRA, and --method full trains every weight.",
-            "Leave them out, or use --method lora.",
-        )
-    return asked
+    return _plan(asked, shape, work, machine, forward)[1]
 
 
 def _whole(target: Target) -> Target:
     if target.adapter:
+        name = target.adapter.name
         raise ModelError(
-            f"{target.adapter.name} is an adapter, and training starts from a whole model.",
-            f"Merge it with `tunesmith export {target.adapter.name} -o DIR`, and train DIR.",
+            f"{name} is an adapter, and training starts from a whole model.",
+            f"Merge it with `tunesmith export {shlex.quote(name)} -o DIR`, and train DIR.",
         )
     return target
 
 
-def _compute(asked: Settings, base: ModelSource, remote_machine: RemoteMachine | None) -> Compute:
-    if remote_machine:  # the probe still has to run somewhere
-        return Compute(memory.CPU, "fp32")
-    return choose_compute(asked.device, asked.precision, _stored(asked, base), asked.matmul)
-
-
-def _stored(asked: Settings, base: ModelSource) -> torch.dtype | None:
-    return torch.bfloat16 if asked.from_scratch else base.stored_dtype  # nothing to round yet
-
-
-def _place(compute: Compute, other: Machine | None) -> dict[str, object]:
-    chosen = other or compute
-    kind = other.kind if other else compute.device.type
-    return {"device": kind, "precision": chosen.precision, "matmul": chosen.matmul}
-
-
-def _machine(
-    asked: Settings, base: ModelSource, compute: Compute, remote_machine: RemoteMachine | None
-) -> Machine:
-    if remote_machine:
-        return remote_machine(asked, _stored(asked, base))
-    if asked.quantize == "int8" and compute.device.type == "mps":
-        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
-    if asked.quantize == "nf4" or asked.optimizer != "adamw":
-        bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
-    check_count(compute.device, workers := neighbours(asked))
-    return machines.this_machine(compute, asked.memory_bytes, workers)
-
-
-def neighbours(asked: Settings) -> int:
-    """How many of the workers are on this machine. torchrun and Ray tell them."""
-    return min(asked.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
-
-
-def from_data_sheet(name: str) -> RemoteMachine:
-    """`devices` counts its GPUs or its chips."""
-
-    def machine(asked: Settings, _: object) -> Machine:
-        precision = None if asked.precision == "auto" else asked.precision
-        one = machines.other_machine(name, precision, asked.memory_bytes)
-        return replace(one, chips=one.chips * (asked.devices or 1))
-
-    return machine
-
-
-def _packer(base: ModelSource, machine: Machine, path: type[Forward], budget: int | None) -> Packer:
+def _packer(
+    base: ModelSource, machine: Machine, forward: type[Forward], budget: int | None
+) -> Packer:
     thresholds = rope_thresholds(base.text_config)
-    return workload.packer(machine.kind, thresholds, path is not PlainForward, budget)
+    return workload.packer(machine.kind, thresholds, forward is not PlainForward, budget)
 
 
-def _check_for_xla(asked: Settings) -> None:
-    """Each of these needs shapes that change, or a kernel that is not XLA's."""
-    unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
-    unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
-    others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
-    given = [name for name in unsuited if getattr(asked, name)]
-    if given := given + [f"{n} {v}" for n, v in others.items() if getattr(asked, n) == v]:
-        raise ConfigError(
-            f"--{given[0].replace('_', '-')} does not work with --device xla.",
-            "Leave it out. Ask and score the result afterwards, with `tunesmith evaluate`.",
-        )
+def _pins(asked: Settings) -> dict[str, object]:
+    return asked.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
 
 
 def _plan(
     asked: Settings,
-    sizes: model_shape.ModelShape,
+    shape: model_shape.ModelShape,
     work: workload.Workload,
     machine: Machine,
-    path: type[Forward],
+    forward: type[Forward],
 ) -> tuple[Job, Plan]:
     if machine.chips:
-        _check_for_xla(asked)
+        conflicts.check_for_xla(asked)
     job = Job(
-        sizes,
+        shape,
         work,
         machine,
         asked.method,
-        tuned=path is PackedForward,
+        tuned=forward is PackedForward,
         rank=asked.rank,
         dropout=asked.dropout > 0,
         quantize=asked.quantize,
@@ -255,4 +208,4 @@ def _plan(
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1
     if every is not None:
         at_once = every and min(at_once, (work.steps or every * at_once) // every)
-    return job, make_plan(job, asked.model_dump(include=MEMORY_OPTIONS, exclude_none=True), at_once)
+    return job, make_plan(job, _pins(asked), at_once)

@@ -1,1 +1,1 @@
-"""The one loop, its optimizer and schedule, and the run around it."""
+"""The training loop, and around it the optimizer, evaluation, checkpoints and OOM recovery."""

@@ -12,16 +12,21 @@ from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
+_METHODS = {"lora": "LoRA", "full": "full fine-tuning"}
+_PATHS = {"tuned": "fast", "plain": "plain", "grid": "XLA"}
+
 
 def announce(spec: RunSpec) -> None:
+    """Log what will be trained, on how much data, and in how much memory and time."""
     settings, plan, batches = spec.settings, spec.plan, spec.batches
     examples = batches.examples
-    method: str = "from scratch" if settings.from_scratch else settings.method
+    method = "from scratch" if settings.from_scratch else _METHODS[settings.method]
     method += f" on {settings.quantize} weights" if settings.quantize else ""
     amount = validation.count(len(examples), "block" if settings.from_scratch else "example")
     lines = [
-        f"Training {plan.trainable_parameters:,} weights ({method}) on the {spec.path.name} "
-        f"path: {settings.device}, {settings.precision}, {settings.matmul} matmul.",
+        f"Training {plan.trainable_parameters:,} weights ({method}) on the "
+        f"{_PATHS[spec.forward.name]} path: {settings.device}, {settings.precision}, "
+        f"{settings.matmul} matmul.",
         f"{validation.count(batches.steps, 'step')} of {batches.batch_size} from "
         f"{'a stream' if settings.stream else amount}, with "
         f"{len(spec.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
@@ -29,6 +34,8 @@ def announce(spec: RunSpec) -> None:
         f"{storage.format_bytes(plan.budget_bytes)}, about {progress.rough(plan.seconds or 0)}, "
         f"with {plan.describe_levers()}.",
     ]
+    if spec.is_a_chat_model and spec.chat.is_plain:
+        lines.append("The model has no chat template. It gets a plain one, saved with the result.")
     if settings.weights:
         lines += _describe_mix(examples.source if isinstance(examples, Blocks) else examples)
     log.info("\n".join(lines + plan.suggestions))

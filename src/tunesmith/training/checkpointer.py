@@ -1,6 +1,8 @@
 """Saving a run: when a checkpoint is due, and what goes into it and into the result."""
 
+import logging
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,15 +10,16 @@ from pathlib import Path
 import torch
 
 from tunesmith import storage
-from tunesmith.config import RunSettings
 from tunesmith.hardware import memory, xla
 from tunesmith.hardware.world import World
-from tunesmith.models.weights import sharding
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
-from tunesmith.runs.layout import RESULTS
-from tunesmith.training.step import TrainState, TrainStep
+from tunesmith.runs.layout import CHECKPOINTS, RESULTS
+from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.step import TrainState
 from tunesmith.training.trainable import TrainableModel
+
+log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 120
 _SAVE_SHARE = 0.05  # of the run's time, at most, when `checkpoint_every` is left open
@@ -24,61 +27,84 @@ _SAVE_SHARE = 0.05  # of the run's time, at most, when `checkpoint_every` is lef
 
 @dataclass(slots=True)
 class Checkpointer:
-    """All workers call it alike. The leader writes, and the others hand in their shares."""
+    """Writes and restores checkpoints. All workers call it alike, and rank 0 does the writing."""
 
     folder: RunFolder
-    settings: RunSettings
+    spec: RunSpec
     trainable: TrainableModel
-    train_step: TrainStep
+    state: TrainState
     world: World
     _saved_step: int = 0
     _save_at: float | None = None
 
-    def restore(self, checkpoint: Path) -> None:
-        self.trainable.restore(checkpoint / RESULTS[self.settings.method])
-        self.train_step.optimizer.restore(checkpoint)
-        self.train_step.state = TrainState(**checkpoints.read_state(checkpoint))
-        self._saved_step = self.train_step.state.step
-        xla.settle(self.train_step.path.compute.device)
+    def restore(self) -> None:
+        """Go on from the newest checkpoint that is whole, if there is one."""
+        if not (checkpoint := checkpoints.newest(self.folder.checkpoints)):
+            return
+        self.trainable.restore(checkpoint / self._weights)
+        self.trainable.optimizer.restore(checkpoint)
+        for name, value in checkpoints.read_state(checkpoint).items():
+            setattr(self.state, name, value)
+        self._saved_step = self.state.step
+        xla.settle(self.spec.compute.device)
+        log.info(f"Resuming after step {self.state.step}.")
 
     def is_due(self) -> bool:
-        step, every = self.train_step.state.step, self.settings.checkpoint_every
+        """Whether to save after this step: by `checkpoint_every`, or else by the clock."""
+        step, every = self.state.step, self.spec.settings.checkpoint_every
         if every is not None:
             return every > 0 and step % every == 0
         self._save_at = self._save_at or time.monotonic() + _SAVE_SECONDS
-        is_time = self.world.any(time.monotonic() >= self._save_at)
-        return is_time or step == self.train_step.schedule.steps
+        return self.world.any(time.monotonic() >= self._save_at) or step == self.spec.batches.steps
 
     def save_checkpoint(self) -> None:
-        state, began = self.train_step.state, time.monotonic()
+        """Save the weights, the optimizer and the state, unless they are saved or not finite."""
+        state, began = self.state, time.monotonic()
         if state.step == self._saved_step or not self.weights_are_finite():
             return
         state.peak_memory_bytes = self.peak_memory()
-        root, keep = self.folder.checkpoints, self.settings.keep_checkpoints
-        saving = checkpoints.saving(root, state.step, asdict(state), keep)
-        with saving if self.world.is_main else nullcontext() as checkpoint:
-            self.trainable.save(checkpoint and checkpoint / RESULTS[self.settings.method])
-            self.train_step.optimizer.save(checkpoint)
+        self._write(self._write_checkpoint)
         if self.world.is_main:
-            self.folder.send(keep)
+            self.folder.send(self.spec.settings.keep_checkpoints)
         self._saved_step, now = state.step, time.monotonic()
         self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
 
     def save_result(self) -> None:
-        saving = storage.staged(self.folder.path / RESULTS[self.settings.method])
-        with saving if self.world.is_main else nullcontext() as result:
-            self.trainable.save(result)
+        """Save the weights as the run's `adapter` or `model`."""
+        self._write(self._write_result)
 
     def weights_are_finite(self) -> bool:
-        sums = (p.detach().sum() for p in self.train_step.optimizer.parameters.values())
+        """Whether no trainable weight on any worker is NaN or infinite."""
+        sums = (p.detach().sum() for p in self.trainable.optimizer.parameters.values())
         return not self.world.any(not torch.stack(list(sums)).isfinite().all())
 
     def peak_memory(self) -> int:
-        """Of the worker that has held the most."""
-        (now,) = self.world.most(memory.peak_bytes(self.train_step.path.compute.device))
-        return max(int(now), self.train_step.state.peak_memory_bytes)
+        """The most bytes that any worker has held, before a resume too."""
+        (now,) = self.world.most(memory.peak_bytes(self.spec.compute.device))
+        return max(int(now), self.state.peak_memory_bytes)
 
-    def state_bytes(self) -> int:
-        weights = map(sharding.local, self.trainable.all_parameters().values())
-        held = sum(weight.nbytes for weight in weights if not weight.is_meta)
-        return int(self.world.most(held + self.train_step.optimizer.state_bytes())[0])
+    @property
+    def _weights(self) -> str:
+        return RESULTS[self.spec.settings.method]
+
+    def _write(self, write: Callable[[Path | None], None]) -> None:
+        """Write into the run folder, and again if that was moved or deleted in mid-write."""
+        where = self.folder.path if self.world.is_main else None
+        try:
+            write(where)
+        except Exception:
+            # Shards would have to be gathered again, and the other workers have gone on.
+            if where is None or where == self.folder.path or self.spec.plan.levers.shard:
+                raise
+            write(self.folder.path)
+
+    def _write_checkpoint(self, run: Path | None) -> None:
+        step, keep = self.state.step, self.spec.settings.keep_checkpoints
+        saving = run and checkpoints.saving(run / CHECKPOINTS, step, asdict(self.state), keep)
+        with saving or nullcontext() as checkpoint:
+            self.trainable.save(checkpoint and checkpoint / self._weights)
+            self.trainable.optimizer.save(checkpoint)
+
+    def _write_result(self, run: Path | None) -> None:
+        with storage.staged(run / self._weights) if run else nullcontext() as result:
+            self.trainable.save(result)

@@ -16,12 +16,14 @@ _LEFT: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True, slots=True)
 class LRSchedule:
+    """A learning rate schedule, as phases that follow one another."""
+
     phases: Sequence[Phase]
     steps: int
 
     @classmethod
     def of(cls, settings: RunSettings, steps: int) -> "LRSchedule":
-        """Unless it is spelled out, the rate is never 0, which would waste a batch."""
+        """Warm-up and decay as phases. No step has a rate of 0, which would waste its batch."""
         if settings.phases:
             return cls(settings.phases, steps)
         peak, final = settings.learning_rate, settings.final_learning_rate
@@ -37,7 +39,7 @@ class LRSchedule:
         return cls([Phase.parse(one) for one in values], steps)
 
     def rate(self, step: int) -> float:
-        """Steps count from 1. After the last phase, the rate stays where that left it."""
+        """The rate of a step, counted from 1. After the last phase, it stays where that left it."""
         done = step - 1
         for phase in self.phases:
             if done < phase.steps:

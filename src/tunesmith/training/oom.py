@@ -1,65 +1,150 @@
-"""Running out of memory all the same: take the next levers, and do the work again."""
+"""The memory plan that is in force, and how it tightens when training runs out of memory (OOM)."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 
-import torch
-
+from tunesmith.config import MemoryOptions, RunSettings
+from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
-from tunesmith.hardware import matmul, memory
-from tunesmith.memory import search
+from tunesmith.hardware import matmul, memory, xla
+from tunesmith.memory import estimate, search
 from tunesmith.memory.estimate import Job
-from tunesmith.memory.plan import Plan
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.trainable import TrainableModel
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_DRIFT = 1.15  # past the planned peak; emptying the allocator after each step costs a third
 
 
-@dataclass(slots=True)
-class OomRecovery:
-    job: Job
-    plan: Plan
-    device: torch.device
+class LivePlan:
+    """The one owner of a running job's memory plan.
 
-    def attempt(self, work: Callable[[], T], before_retry: Callable[[], None] | None = None) -> T:
-        """Do `work`, which must be able to start again. `before_retry` follows the new plan."""
-        prepare = None
+    The weights' placement, the pack size and the saved settings all follow from it, so ask it
+    each time and keep no copy. Work that can start again is written as:
+
         while True:
-            try:
-                if prepare:
-                    prepare()
-                return work()
-            except Exception as error:
-                if not memory.is_out_of_memory(error):
-                    raise
-                if self.job.workers > 1:  # the others are halfway through a step
-                    raise FitError(
-                        "A worker ran out of memory.",
-                        "Go on with `tunesmith resume` and a lower --memory, or more --devices.",
-                    ) from None
-                if matmul.give_up_onednn(error):
-                    log.warning("oneDNN is now off, which is slower. Resuming turns it on again.")
-            # Only out here has the traceback let go of the failed attempt's tensors.
-            memory.release_after_failure(self.device)
-            self._tighten()
-            prepare = before_retry
+            with plan.attempt():
+                return work(plan.packer)
+    """
+
+    def __init__(self, spec: RunSpec, trainable: TrainableModel, packer: Packer) -> None:
+        """Load the weights and make the optimizer's state."""
+        self.current = spec.plan
+        self._spec, self._trainable, self._packer = spec, trainable, packer
+        self._folder: RunFolder | None = None
+        self._has_failed = False
+        self._put_in_force()
+
+    @property
+    def packer(self) -> Packer:
+        """The packer for the pack size in force."""
+        return self._packer.limited_to(self.current.levers.pack_tokens)
+
+    @property
+    def settings(self) -> RunSettings:
+        """The run's settings, with the memory options in force."""
+        return self._spec.settings.model_copy(update=asdict(self.current.levers))
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        """The number of tokens whose keys and values fit where a step has its activations."""
+        return estimate.cache_room(self._spec.job, self.current.levers)
+
+    def breakdown(self) -> dict[str, int]:
+        """The bytes planned for weights, gradients, activations and the rest in a step."""
+        plan = self.current
+        return asdict(estimate.training(self._spec.job, plan.levers, plan.keep_pages))
+
+    def record_in(self, folder: RunFolder) -> None:
+        """Write the settings into the run folder, now and whenever the plan changes."""
+        self._folder = folder
+        folder.write_settings(self.settings)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Swallow an OOM error in the block, and tighten the plan before the next attempt."""
+        if self._has_failed:  # only now has the traceback let go of the failed attempt's tensors
+            self._put_in_force()
+        with self._catching():
+            yield
+
+    def trim_allocator(self) -> None:
+        """Hand cached memory back, if the process has drifted well past the plan."""
+        limit = min(self.current.budget_bytes, int(_DRIFT * self.current.peak_memory_bytes))
+        memory.keep_below(self._spec.compute.device, limit)
+
+    def _put_in_force(self) -> None:
+        device = self._spec.compute.device
+        while True:
+            if self._has_failed:
+                memory.release_after_failure(device)
+                self._tighten()
+                self._has_failed = False
+            with self._catching():
+                options = self.current.levers
+                memory.keep_freed_pages(False)
+                self._trainable.place(options, self._spec.job.full_pack(options))
+                memory.keep_freed_pages(self.current.keep_pages)
+                xla.settle(device)
+                break
+        if self._folder:
+            self._folder.write_settings(self.settings)
+
+    @contextmanager
+    def _catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            if self._spec.job.workers > 1:  # the others are halfway through a step
+                raise FitError(
+                    "A worker ran out of memory.",
+                    "Go on with `tunesmith resume` and a lower --memory, or more --devices.",
+                ) from None
+            if matmul.give_up_onednn(error):
+                log.warning("oneDNN is now off, which is slower. Resuming turns it on again.")
+            self._has_failed = True
 
     def _tighten(self) -> None:
-        tighter = search.tighten(self.job, self.plan.levers)
-        if tighter is None:
-            raise FitError(
-                "Training ran out of memory, with every exact lever in use.",
-                "Close other programs and resume, or train with a smaller --max-length.",
-            )
-        self.plan = replace(
-            self.plan,
-            levers=tighter,
-            keep_pages=False,
-            peak_memory_bytes=search.peak(self.job, tighter),
+        job, options = self._spec.job, self.current.levers
+        pinned = {name: getattr(options, name) for name in self._spec.pinned}
+        if (tighter := _tighter(job, options, pinned)) is None:
+            raise self._cannot_fit(is_pinned=_tighter(job, options, {}) is not None)
+        peak = search.peak(job, tighter)
+        self.current = replace(
+            self.current, levers=tighter, keep_pages=False, peak_memory_bytes=peak
         )
         log.warning(
-            f"Out of memory. Going on, to the same result, with {self.plan.describe_levers()}."
+            f"Out of memory. Going on, to the same result, with {self.current.describe_levers()}."
         )
+
+    def _cannot_fit(self, is_pinned: bool) -> FitError:
+        if is_pinned:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in self._spec.pinned)
+            return FitError(
+                f"Training ran out of memory, and what would help is fixed by {flags}.",
+                "Train again without that, or go on with `tunesmith resume` and a lower --memory, "
+                "which plans every memory option anew.",
+            )
+        return FitError(
+            "Training ran out of memory, with every exact way of saving it in use.",
+            "Close other programs and resume, or train with a smaller --max-length.",
+        )
+
+
+def _tighter(job: Job, options: MemoryOptions, pinned: dict[str, object]) -> MemoryOptions | None:
+    """The options a third of the way from these to the least memory, if any need less."""
+
+    def within(budget: int) -> MemoryOptions:
+        return search.choose(replace(job, machine=replace(job.machine, budget=budget)), pinned)
+
+    held, least = search.peak(job, options), search.peak(job, within(0))
+    if least >= held:
+        return None
+    tighter = within(search.needed(least + (held - least) * 2 // 3))
+    return tighter if search.peak(job, tighter) < held else within(0)

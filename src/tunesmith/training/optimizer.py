@@ -21,6 +21,8 @@ _STAYS = ("step", "qmap1", "qmap2")  # tiny, and the maps are shared by all para
 
 
 class Optimizer:
+    """AdamW over named parameters, with offloading, and with gradients summed over workers."""
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
@@ -30,8 +32,8 @@ class Optimizer:
         epsilon: float = 1e-8,
         world: World = SINGLE,
     ) -> None:
-        """Of sharded `parameters` it updates this worker's rows, as plain tensors."""
-        self._held, self._team = parameters, world
+        """Under FSDP, it updates this worker's shard of each parameter as a plain tensor."""
+        self._held, self._world = parameters, world
         self._is_sharded = any(map(sharding.is_a_share, parameters.values()))
         if self._is_sharded:
             parameters = {name: nn.Parameter(sharding.local(p)) for name, p in parameters.items()}
@@ -56,7 +58,7 @@ class Optimizer:
             self._adamw = torch.optim.AdamW(groups, fused=True, **options)
 
     def place(self, offloaded: bool) -> None:
-        """Makes the state now: an update that ran out of memory halfway could not be retried."""
+        """Make or move the state now, since an update that runs out of memory cannot be retried."""
         self._offloaded = offloaded
         for group_index, group in enumerate(self._adamw.param_groups):
             for index, parameter in enumerate(group["params"]):
@@ -65,26 +67,29 @@ class Optimizer:
                 self._move_state(parameter, _HOST if offloaded else parameter.device)
 
     def collect_gradients(self) -> None:
-        """Sum them over the workers, after a step's last pack. FSDP has done so for its own."""
+        """All-reduce the gradients after a step's last pack. FSDP has done so for its own."""
         if self._is_sharded:
             for name, held in self._held.items():
                 grad = held.grad
                 self.parameters[name].grad = None if grad is None else sharding.local(grad)
-        elif self._team.size > 1:
+        elif self._world.size > 1:
             parameters = self.parameters.values()
-            used = self._team.most(*(p.grad is not None for p in parameters))
+            used = self._world.most(*(p.grad is not None for p in parameters))
             for parameter, is_used in zip(parameters, used, strict=True):
                 if is_used and parameter.grad is None:  # this worker had no example
                     parameter.grad = torch.zeros_like(parameter)
-            self._team.all_reduce(self._gradients())
+            self._world.all_reduce(self._gradients())
 
     def gradient_norm(self) -> float:
+        """The L2 norm of all gradients, over all shards."""
         return self._norm(self._gradients())
 
     def parameter_norm(self) -> float:
+        """The L2 norm of all trainable weights, over all shards."""
         return self._norm(list(self.parameters.values()))
 
     def step(self, rate: float, gradient_factor: float) -> None:
+        """Update the weights, after scaling the gradients to clip them and undo the loss scale."""
         if self._xla:
             factor = torch.tensor(gradient_factor).to(self._xla)
             for tensor in self._gradients():
@@ -109,19 +114,20 @@ class Optimizer:
             parameter.grad = gradient
 
     def clear_gradients(self) -> None:
-        """Their memory is kept, so that every step has the same peak."""
+        """Zero the gradients. Their memory is kept, so that every step has the same peak."""
         self._adamw.zero_grad(set_to_none=False)
 
     def state_bytes(self) -> int:
+        """The bytes of optimizer state that this worker holds."""
         values = (value for state in self._adamw.state.values() for value in state.values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     def save(self, folder: Path | None) -> None:
-        """Whole, so that any number of workers can go on from it."""
+        """Write the state unsharded, so that any number of workers can go on from it."""
         write_tensors(folder, _STEM, self._whole_state())
 
     def restore(self, folder: Path) -> None:
-        """Into the state that `place` has made."""
+        """Read a checkpoint into the state that `place` has made."""
         for path in folder.glob(f"{_STEM}*.safetensors"):
             for key, saved in mapped_tensors(path):
                 name, _, kind = key.rpartition("/")
@@ -142,7 +148,7 @@ class Optimizer:
     @torch.no_grad()
     def _norm(self, tensors: Sequence[Tensor]) -> float:
         norm = float(torch.nn.utils.get_total_norm(tensors))
-        return math.sqrt(self._team.total(norm * norm)[0]) if self._is_sharded else norm
+        return math.sqrt(self._world.total(norm * norm)[0]) if self._is_sharded else norm
 
     def _start_state(self, parameter: nn.Parameter, group_index: int, index: int) -> None:
         state, group = self._adamw.state, self._adamw.param_groups[group_index]

@@ -1,7 +1,8 @@
-"""What one step does to a model: gradients from packs, then one update."""
+"""One optimizer step: gradient accumulation over a batch's packs, then one update."""
 
 import logging
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,15 @@ from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import TrainingError
 from tunesmith.hardware import xla
 from tunesmith.hardware.memory import is_out_of_memory
-from tunesmith.hardware.world import SINGLE, World
-from tunesmith.models.forward.paths import Forward
+from tunesmith.hardware.world import World
+from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
+from tunesmith.objectives import Objective
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule
 from tunesmith.training.optimizer import Optimizer
+from tunesmith.training.reduce import sum_by_name
+from tunesmith.training.signals import StopSignal
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,7 @@ _MOST_SKIPPED_IN_A_ROW = 5
 
 @dataclass(slots=True)
 class TrainState:
-    """What a checkpoint holds beside the weights and the optimizer."""
+    """How far training has come. A checkpoint holds it beside the weights and the optimizer."""
 
     step: int = 0
     tokens: int = 0
@@ -38,78 +42,120 @@ class TrainState:
     skipped_in_a_row: int = 0
     scores_before: dict[str, float] = field(default_factory=dict)
     peak_memory_bytes: int = 0
-    stream: dict[str, Any] | None = None  # where in it the next step begins
+    stream: dict[str, Any] | None = None  # where in a stream the next step begins
 
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:
+    """What one optimizer step did, over all workers."""
+
     step: int
     loss: float
     learning_rate: float
     grad_norm: float
-    param_norm: float  # of the weights that train, after the step
+    param_norm: float  # of the trainable weights, after the step
     loss_scale: float
     tokens: int
     trained_tokens: int
     computed_tokens: int  # a shared prefix only once
     skipped: bool
+    metrics: dict[str, float]  # the objective's own
 
 
 @dataclass(slots=True)
 class TrainStep:
-    path: Forward
+    """Takes optimizer steps on an objective, with loss scaling for fp16."""
+
+    forward: Forward
+    objective: Objective
     dropout: Dropout
     optimizer: Optimizer
     schedule: LRSchedule
     max_grad_norm: float
     state: TrainState
-    has_adapter: bool = False
-    world: World = SINGLE
-    _first_scale: float | None = None  # of a step that is being taken again
+    world: World
+    stop: StopSignal
 
-    def accumulate(self, pack: Pack, batch: Batch) -> Tensor:
-        """Add the pack's share of the step's gradient, and return its share of the loss."""
-        pack = pack.to(self.path.compute.device)
+    def run(self, batch: Batch) -> StepRecord:
+        """Train on one batch. If it raises before the update, the weights are as they were."""
+        state, first_scale = self.state, self.state.loss_scale
+        while True:
+            sums = self._gradients(batch)
+            norm = self.optimizer.gradient_norm() / state.loss_scale
+            overflowed = math.isfinite(sums["loss"]) and not math.isfinite(norm)
+            if not (overflowed and state.loss_scale > 1):
+                break
+            # fp16: the same batch again at half the loss scale, so that no data is lost.
+            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
+            self._clear_gradients()
+
+        rate = self.schedule.rate(batch.step)
+        if is_finite := math.isfinite(sums["loss"]) and math.isfinite(norm):
+            self._update(rate, norm)
+        else:
+            state.loss_scale = first_scale  # no scale helped, so the scale was not at fault
+        self._clear_gradients()
+        self._count(batch, is_finite)
+        return StepRecord(
+            step=batch.step,
+            loss=sums.pop("loss"),
+            learning_rate=rate,
+            grad_norm=norm,
+            param_norm=self.optimizer.parameter_norm(),
+            loss_scale=state.loss_scale,
+            tokens=batch.tokens,
+            trained_tokens=batch.trained_tokens,
+            computed_tokens=int(sums.pop("computed_tokens")),
+            skipped=not is_finite,
+            metrics=sums,
+        )
+
+    def accumulate(self, pack: Pack, batch: Batch) -> dict[str, Tensor]:
+        """Add one pack's share of the gradient, and return its share of the loss and metrics."""
+        pack, normalizer = pack.to(self.forward.compute.device), self.objective.normalizer(batch)
         self.dropout.step, self.dropout.positions = batch.step, pack.positions
         try:
-            losses = self.path.losses(pack, self.has_adapter)
-            # Divide by the whole step's tokens, so that how it was packed cannot matter.
-            loss = (losses.tokens + losses.balance) / batch.trained_tokens
-            (loss * self.state.loss_scale).backward()
+            outputs = self.forward(pack)
+            loss = self.objective.loss(outputs, pack)
+            # Divide by the whole step's count, so that how it was split into packs cannot matter.
+            total = loss.total / normalizer + outputs.router_loss() / batch.trained_tokens
+            del outputs  # on the plain path it holds logits that the backward pass does not need
+            (total * self.state.loss_scale).backward()
         finally:
             self.dropout.positions = None
-        loss = loss.detach()
-        xla.settle(self.path.compute.device)
-        return loss
+        shares = {name: value.detach() / normalizer for name, value in loss.metrics.items()}
+        shares["loss"] = total.detach()
+        xla.settle(self.forward.compute.device)
+        return shares
 
-    def update(self, batch: Batch, loss: float) -> StepRecord | None:
-        """None if the gradient overflowed fp16, and the step should be taken again."""
-        state, rate = self.state, self.schedule.rate(batch.step)
+    def diverged(self, sign: str) -> TrainingError:
+        """The error that ends a run which has diverged, with the remedy for its precision."""
+        remedy = "Train again with a lower --learning-rate."
+        if self.forward.compute.precision == "fp16":
+            remedy = "This model overflows fp16. Train again with --precision bf16 or fp32."
+        return TrainingError(
+            f"Training stopped at step {self.state.step}: {sign}. Earlier checkpoints are kept.",
+            remedy,
+        )
+
+    def _gradients(self, batch: Batch) -> dict[str, float]:
+        """Make the step's gradients, and return its loss and metrics, all summed over workers."""
+        batch = self.objective.prepare(batch, self.forward)
+        shares: dict[str, list[Tensor]] = defaultdict(list, loss=[])
+        computed = 0
+        for pack in batch.packs:
+            self.stop.check()
+            for name, share in self.accumulate(pack, batch).items():
+                shares[name].append(share)
+            computed += len(pack.ids)
         self.optimizer.collect_gradients()
-        loss, computed = self.world.total(loss, sum(len(pack.ids) for pack in batch.packs))
-        norm = self.optimizer.gradient_norm() / state.loss_scale
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
-            self._step(rate, clip / state.loss_scale)
-        self.optimizer.clear_gradients()
-        xla.settle(self.path.compute.device)
+        sums = {name: float(sum(values)) for name, values in shares.items()}
+        return sum_by_name(self.world, sums | {"computed_tokens": computed})
 
-        if math.isfinite(loss) and not finite and state.loss_scale > 1:
-            self._first_scale = self._first_scale or state.loss_scale
-            state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
-            return None
-        if not finite and self._first_scale:  # no scale helped, so the scale was not at fault
-            state.loss_scale = self._first_scale
-        self._first_scale = None
-        self._count(batch, finite)
-        norms = (norm, self.optimizer.parameter_norm())
-        tokens = (batch.tokens, batch.trained_tokens, int(computed))
-        return StepRecord(batch.step, loss, rate, *norms, state.loss_scale, *tokens, not finite)
-
-    def _step(self, rate: float, gradient_factor: float) -> None:
+    def _update(self, rate: float, norm: float) -> None:
+        clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
         try:
-            self.optimizer.step(rate, gradient_factor)
+            self.optimizer.step(rate, clip / self.state.loss_scale)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -118,6 +164,10 @@ class TrainStep:
                 "Go on from the last checkpoint with `tunesmith resume` and a lower --memory.",
             ) from error
 
+    def _clear_gradients(self) -> None:
+        self.optimizer.clear_gradients()
+        xla.settle(self.forward.compute.device)
+
     def _count(self, batch: Batch, applied: bool) -> None:
         state = self.state
         state.step, state.tokens = batch.step, state.tokens + batch.tokens
@@ -125,18 +175,9 @@ class TrainStep:
         state.skipped_in_a_row = 0 if applied else state.skipped_in_a_row + 1
         if not applied:
             log.warning(f"Step {batch.step} was skipped: its loss or gradient is not finite.")
-        elif self.path.compute.precision == "fp16":
+        elif self.forward.compute.precision == "fp16":
             state.steps_at_scale += 1
             if state.steps_at_scale == _SCALE_GROWS_EVERY:
                 state.loss_scale, state.steps_at_scale = state.loss_scale * 2, 0
         if state.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.schedule.steps):
             raise self.diverged(f"{state.skipped_in_a_row} steps in a row were not finite")
-
-    def diverged(self, sign: str) -> TrainingError:
-        remedy = "Train again with a lower --learning-rate."
-        if self.path.compute.precision == "fp16":
-            remedy = "This model overflows fp16. Train again with --precision bf16 or fp32."
-        return TrainingError(
-            f"Training stopped at step {self.state.step}: {sign}. Earlier checkpoints are kept.",
-            remedy,
-        )

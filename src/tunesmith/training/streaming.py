@@ -1,7 +1,7 @@
 """Both ends of a stream in a run: the thread that tokenises ahead, and a worker's windows."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -14,11 +14,11 @@ from tunesmith.data.sources.streams import Place, Stream
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import StorageError
-from tunesmith.hardware.world import World
 from tunesmith.remote import Remote
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_data import arranged
 from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.signals import StopSignal
 from tunesmith.training.step import TrainState
 
 _LAST_SECONDS = 30  # for a source that has stopped answering
@@ -26,14 +26,17 @@ _LAST_SECONDS = 30  # for a source that has stopped answering
 
 @contextmanager
 def feeding(folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Iterator[None]:
+    """Tokenise the stream ahead of the workers, in a thread, for as long as the block lasts."""
     if stream is None:
         yield
         return
     shelf, settings, done = _shelf(folder, spec), spec.settings, threading.Event()
     shelf.delete(shelf.sizes())
     options = DataOptions.parse(settings.model_dump(include=set(DataOptions.model_fields)))
-    rules = Preprocessor(spec.chat, settings.max_length, options).on(settings.template_date)
-    thread = threading.Thread(target=Feeder(shelf, stream, rules).run, args=(done,), daemon=True)
+    preprocessor = Preprocessor(spec.chat, settings.max_length, options).on(settings.template_date)
+    thread = threading.Thread(
+        target=Feeder(shelf, stream, preprocessor).run, args=(done,), daemon=True
+    )
     thread.start()
     try:
         yield
@@ -44,9 +47,8 @@ def feeding(folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Iterator
             shelf.delete(shelf.sizes())
 
 
-def windows_for(
-    folder: RunFolder, spec: RunSpec, state: TrainState, world: World, check: Callable[[], None]
-) -> Windows:
+def windows_for(folder: RunFolder, spec: RunSpec, state: TrainState, stop: StopSignal) -> Windows:
+    """One worker's view of the stream, from where `state` says that the next step begins."""
     settings, held_out = spec.settings, spec.held_out
     drawn = held_out.numbers[: 0 if spec.data.eval else None]  # from the stream itself
     unseen = held_out.store.column("content")[drawn]
@@ -61,8 +63,8 @@ def windows_for(
         arrange,
         settings.batch_size,
         spec.batches.shuffle_seed,
-        world.is_main,
-        check,
+        stop.world.is_main,
+        stop.check,
         Place(**state.stream["place"]) if state.stream else start,
         state.stream["taken"] if state.stream else 0,
     )

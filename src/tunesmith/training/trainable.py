@@ -1,16 +1,16 @@
-"""The model in training: which of its weights learn, and how those are saved and restored."""
+"""The model in training: its trainable weights, their optimizer, and how both are saved."""
 
 import json
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from tunesmith.config import RunSettings
+from tunesmith.config import MemoryOptions
 from tunesmith.export.metadata import Metadata
-from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.world import World
 from tunesmith.models.adapters import lora
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import Repository, open_model
@@ -18,27 +18,60 @@ from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
 from tunesmith.models.weights.writing import as_stored, write_tensors
+from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.optimizer import Optimizer
 
 
-@dataclass(frozen=True, slots=True)
 class TrainableModel:
-    placement: Placement
-    adapter: lora.Adapter | None
-    dropout: Dropout
-    metadata: Metadata
+    """A model with a LoRA adapter, or with all weights trainable. `place` loads the weights."""
 
-    @property
-    def model(self) -> Any:
-        return self.placement.model
+    def __init__(self, spec: RunSpec, world: World) -> None:
+        settings, is_full = spec.settings, spec.settings.method == "full"
+        self._settings, self._world = settings, world
+        self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model)
+        self._placement = Placement(
+            spec.base, spec.compute, learns=is_full, quantize=settings.quantize
+        )
+        self.model: Any = self._placement.model
+        self.dropout = Dropout(settings.dropout, settings.seed)
+        self.adapter: lora.Adapter | None = None
+        if not is_full:
+            adapter = lora.new_adapter(self.model, spec.base, settings)
+            self.adapter = adapter.attach(self.model, spec.compute, self.dropout)
 
-    @property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.all_parameters().items() if p.requires_grad}
+    def place(self, options: MemoryOptions, full_pack: int) -> None:
+        """Hold the weights and the optimizer's state where `options` want them."""
+        self._placement.apply(options, full_pack)
+        self.optimizer.place(options.offload_optimizer)
+        self.optimizer.clear_gradients()
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        """The optimizer of the trainable weights, which exist once they have been placed."""
+        settings = self._settings
+        return Optimizer(
+            {name: p for name, p in self._parameters().items() if p.requires_grad},
+            settings.weight_decay,
+            settings.optimizer,
+            settings.betas,
+            settings.epsilon,
+            self._world,
+        )
+
+    def state_bytes(self) -> int:
+        """The bytes of weights and optimizer state that this worker holds."""
+        weights = map(sharding.local, self._parameters().values())
+        return sum(w.nbytes for w in weights if not w.is_meta) + self.optimizer.state_bytes()
+
+    def layers_without_gradient(self) -> list[str]:
+        """The adapted layers that no backward pass has reached."""
+        branches = self.adapter.branches.items() if self.adapter else ()
+        return [name for name, branch in branches if branch.b.grad is None]
 
     def save(self, folder: Path | None) -> None:
-        """In PEFT's format or in transformers', with the tokenizer.
+        """Write the weights in PEFT's format or in transformers', with the tokenizer.
 
-        A worker that does not lead has no `folder`, and only hands in its rows.
+        A worker other than rank 0 has no `folder`, and only hands in its shard.
         """
         if folder:
             folder.mkdir(exist_ok=True)
@@ -46,16 +79,17 @@ class TrainableModel:
             adapter = self.adapter.on_host()
             if folder:
                 adapter.save(folder)
-                self.metadata.write_for_adapter(folder)
+                self._metadata.write_for_adapter(folder)
             return
-        write_tensors(folder, "model", as_stored(self.model, self.all_parameters()))
+        write_tensors(folder, "model", as_stored(self.model, self._parameters()))
         if folder:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
-            self.metadata.write_for_model(folder, config, torch.float32)
+            self._metadata.write_for_model(folder, config, torch.float32)
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
+        """Read back what `save` wrote."""
         saved = Repository(str(folder), folder)
         if self.adapter:
             branches = lora.read_adapter(saved).branches
@@ -64,22 +98,9 @@ class TrainableModel:
                 live.b.copy_(branches[name].b)
         else:
             files = WeightFiles(open_model(saved), self.model)
-            for name, parameter in self.all_parameters().items():
+            for name, parameter in self._parameters().items():
                 sharding.local(parameter).copy_(sharding.own_rows(files.read(name), parameter))
 
-    def all_parameters(self) -> dict[str, nn.Parameter]:
+    def _parameters(self) -> dict[str, nn.Parameter]:
         sharding.put_away(self.model)
         return dict(self.model.named_parameters())
-
-
-def new_trainable(settings: RunSettings, metadata: Metadata, compute: Compute) -> TrainableModel:
-    """Its base weights come when its placement is applied."""
-    base, dropout = metadata.base, Dropout(settings.dropout, settings.seed)
-    full = settings.method == "full"
-    placement = Placement(base, compute, learns=full, quantize=settings.quantize)
-    if full:
-        return TrainableModel(placement, None, dropout, metadata)
-    adapter = lora.new_adapter(placement.model, base, settings)
-    return TrainableModel(
-        placement, adapter.attach(placement.model, compute, dropout), dropout, metadata
-    )

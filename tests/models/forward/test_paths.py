@@ -1,4 +1,4 @@
-"""The tuned path against stock transformers and PEFT, run on one example at a time."""
+"""The fast path against stock transformers and PEFT, run on one example at a time."""
 
 import peft
 import pytest
@@ -9,8 +9,10 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters.lora import read_adapter
-from tunesmith.models.forward import paths, probe
-from tunesmith.models.forward.paths import PackedForward, PlainForward
+from tunesmith.models.forward import probe
+from tunesmith.models.forward.base import rope_thresholds
+from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.layers import Dropout, linear_layers
 from tunesmith.models.sources import Repository
 from tunesmith.ops.pack import Pack
@@ -27,8 +29,8 @@ def compute(request):
 
 def packed_loss(path, rows, packer=None):
     packs = (packer or Packer(1000)).pack([(row,) for row in rows])
-    losses = [path.losses(pack) for pack in packs]
-    return sum(x.tokens + x.balance for x in losses) / sum(len(pack.labels) for pack in packs)
+    losses = [outputs.cross_entropy() + outputs.router_loss() for outputs in map(path, packs)]
+    return sum(losses) / sum(len(pack.labels) for pack in packs)
 
 
 def assert_same(ours, theirs, our_weights, their_weights):
@@ -86,7 +88,7 @@ def test_the_plain_path_has_the_stock_loss(family):
 def test_changing_a_neighbour_changes_nothing(family, compute):
     path, kept = PackedForward(tiny.random_model(family), compute), tiny.sequence(range(50, 70))
     losses = [
-        path.losses(Pack.of([tiny.sequence(neighbour, context=99), kept])).tokens
+        path(Pack.of([tiny.sequence(neighbour, context=99), kept])).cross_entropy()
         for neighbour in (range(10, 30), range(100, 120))
     ]
     assert losses[0] == losses[1]
@@ -97,7 +99,7 @@ def test_longrope_lengths_are_packed_apart():
     model = tiny.random_model("phi3", rope_parameters=rope, original_max_position_embeddings=20)
     theirs = tiny.stock_loss(model, tiny.sequences())
     path = PackedForward(model, Compute(CPU, "fp32"))
-    packer = Packer(1000, paths.rope_thresholds(model.config))
+    packer = Packer(1000, rope_thresholds(model.config))
     torch.testing.assert_close(packed_loss(path, tiny.sequences(), packer), theirs)
     assert abs(packed_loss(path, tiny.sequences()) - theirs) > 1e-3
 

@@ -1,9 +1,9 @@
-"""From examples to packs, and from a step's number to its packs."""
+"""Sample packing: from examples to packs, and from a step's number to its batch."""
 
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -22,21 +22,22 @@ _INHERITED_SHARE = 1 / 16
 _WORTH_SHARING = 1 / 16  # of a pack: what computing the prefix again would add to the next one
 _EVALUATION_WINDOW = 256  # examples that are sorted and packed together
 _TARGET_COST = 0.25  # of a token's: the head, which only a trained one goes through
-_NOTHING = TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))
 
 
 @dataclass(frozen=True, slots=True)
 class Packer:
+    """Packs examples without padding, so that those with a common prefix compute it once."""
+
     budget: int  # tokens in a pack; a longer sequence has one to itself, as all do at 0
     thresholds: tuple[int, ...] = ()  # RoPE changes past these lengths, so no pack spans one
     enough: int | None = None  # past this, a pack grows only to share a prefix
     longest: float = math.inf  # and past this, a sequence's last token is only a label
     world: World = SINGLE  # the examples are divided among its workers
-    in_step: bool = False  # they fetch weights from each other, so each runs as many passes
+    in_step: bool = False  # under FSDP, every worker must run the same number of passes
     lanes: int = 0  # if it is set, a pack has the work of so many chips
 
     def pack(self, examples: Iterable[Example]) -> list[Pack]:
-        """This worker's."""
+        """This worker's packs of its share of the examples."""
         if self.lanes:
             lanes = [self.group(share) for share in divide(list(examples), self.lanes)]
             return [self._side_by_side(list(filter(None, row))) for row in zip_longest(*lanes)]
@@ -44,13 +45,11 @@ class Packer:
         packs = [Pack.of(group, self.longest) for group in self.group(shares[self.world.rank])]
         if not self.in_step:
             return packs
-        empty, most = Pack.of([_NOTHING]), max(len(self.group(share)) for share in shares)
-        packs += [empty] * (most - len(packs))
-        if any(sequence.role for share in shares for sequence in share):
-            return [replace(pack, anchors=pack.anchors or empty) for pack in packs]
-        return packs
+        most = max(len(self.group(share)) for share in shares)
+        return packs + [Pack.empty()] * (most - len(packs))
 
     def group(self, sequences: Iterable[TokenSequence]) -> list[list[TokenSequence]]:
+        """The sequences of each pack."""
         # In sorted order, each sequence follows the one that it shares the longest prefix with.
         sequences = sorted(sequences, key=lambda s: (self._regime(s), s.ids.tobytes()))
         groups: list[list[TokenSequence]] = []
@@ -68,9 +67,11 @@ class Packer:
         return groups
 
     def limited_to(self, budget: int) -> "Packer":
+        """A packer with another budget, unless this one gives each sequence its own pack."""
         return replace(self, budget=budget) if self.budget else self
 
     def pack_all(self, subset: Subset) -> Iterator[Pack]:
+        """This worker's packs of a whole evaluation set."""
         for start in range(0, len(subset), _EVALUATION_WINDOW):
             yield from self.pack(subset.take(slice(start, start + _EVALUATION_WINDOW)))
 
@@ -88,7 +89,7 @@ class Packer:
 
 
 def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence]]:
-    """Into shares of nearly equal cost: the largest example first, to whoever has the least."""
+    """Shares of nearly equal cost, one a worker: the largest example goes to the least loaded."""
     if workers == 1:
         return [[sequence for example in examples for sequence in example]]
     shares: list[list[TokenSequence]] = [[] for _ in range(workers)]
@@ -110,39 +111,39 @@ def weight_of(pack: Pack) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One optimizer step's work."""
+    """One optimizer step's examples over all workers, and this worker's micro-batches of them."""
 
     step: int
-    packs: list[Pack]  # this worker's; the counts are of all workers
+    examples: Sequence[Example]
+    packs: Iterable[Pack]  # once an objective has prepared them, they may serve only once
     tokens: int  # as the user counts them: a shared prefix once for each example that has it
     trained_tokens: int
 
     @classmethod
     def of(cls, step: int, examples: Sequence[Example], packer: Packer) -> "Batch":
+        """Count and pack the examples of a step."""
         sequences = [sequence for example in examples for sequence in example]
         tokens = sum(len(s) - (len(s) > packer.longest) for s in sequences)
         trained = sum(int(np.count_nonzero(s.trained[1:])) for s in sequences)
-        return cls(step, packer.pack(examples), tokens, trained)
+        return cls(step, examples, packer.pack(examples), tokens, trained)
 
 
 @dataclass(frozen=True, slots=True)
 class Batches:
-    """A run's steps. Any of them can be made from its number alone."""
+    """A run's batches. Any of them can be made from its step's number alone."""
 
     examples: Subset | Blocks
     packer: Packer
     batch_size: int
     steps: int
     shuffle_seed: int | None
-    feed: Callable[[int], list[Example]] | None = None  # a stream's; `examples` are then its start
-
-    def limited_to(self, budget: int) -> "Batches":
-        return replace(self, packer=self.packer.limited_to(budget))
 
     def after(self, done: int) -> Iterator[Batch]:
+        """The batches that follow step `done`."""
         for step in range(done + 1, self.steps + 1):
-            yield Batch.of(step, (self.feed or self._examples)(step), self.packer)
+            yield Batch.of(step, self.of_step(step), self.packer)
 
-    def _examples(self, step: int) -> list[Example]:
+    def of_step(self, step: int) -> list[Example]:
+        """The examples of a step, counted from 1."""
         places = places_in_step(step, len(self.examples), self.batch_size, self.shuffle_seed)
         return self.examples.take(places)

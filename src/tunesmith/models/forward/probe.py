@@ -1,8 +1,9 @@
-"""Proof that the tuned path computes what stock transformers does, for this model and device."""
+"""Proof that the fast path computes what stock transformers does, for this model and device."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ import transformers
 from torch import Tensor, nn
 
 from tunesmith import storage
-from tunesmith.errors import ModelError, gist
+from tunesmith.errors import FitError, ModelError, gist
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory
 from tunesmith.models.build import build_model, build_skeleton
 from tunesmith.models.forward import tiny_config
-from tunesmith.models.forward.paths import Forward, PackedForward, PlainForward
+from tunesmith.models.forward.base import Forward
+from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.xla import XlaForward
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +36,11 @@ _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "
 def choose_forward(
     config: transformers.PreTrainedConfig, compute: Compute, asked: str
 ) -> type[Forward]:
+    """The fastest forward pass that is proved for this model on this device."""
     if asked == "plain":
         return PlainForward
     is_compiled = compute.device.type == "xla"
-    versions = (__version__, transformers.__version__, identify(compute.device))
-    key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""})
-    if objection := storage.remembered("probes", key, lambda: find_objection(config, compute)):
+    if objection := find_objection(config, compute, cached=True):
         if is_compiled:
             raise ModelError(
                 f"This {config.model_type} model cannot be trained through XLA: {objection}.",
@@ -53,23 +54,39 @@ def choose_forward(
     return XlaForward if is_compiled else PackedForward
 
 
-def find_objection(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
-    """Why the tuned path cannot be trusted here, or None if it can."""
+def find_objection(
+    config: transformers.PreTrainedConfig, compute: Compute, cached: bool = False
+) -> str | None:
+    """Why the fast path cannot be trusted here, or None if it can.
+
+    Only a comparison that ran to its end is `cached`. An error may pass, so it is tried again.
+    """
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     if others := sorted(set(kinds) - _ATTENTION_ONLY):
         return f"it is a hybrid, and its {others[0]} layers would carry state between examples"
     if compute.device.type == "xla" and getattr(config, "num_experts_per_tok", None):
         return "its experts get another number of tokens in each pass"
+    versions = (storage.code_digest(), transformers.__version__, identify(compute.device))
+    key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""})
+    probe = partial(_probe, config, compute)
     try:
-        tiny = tiny_config.shrink(config)
-        if sum(p.numel() for p in build_skeleton(tiny).parameters()) > _MOST_PARAMETERS:
-            return "its config cannot be made small enough to test"
-        with torch.random.fork_rng(devices=[]), torch.enable_grad(), _without_tf32():
-            return _compare(tiny, compute)
+        return storage.remembered("probes", key, probe) if cached else probe()
     except Exception as error:  # whatever a model's own code raises
         if is_out_of_memory(error):
-            raise
-        return f"a small copy of it failed on the tuned path ({gist(error)})"
+            raise FitError(
+                f"There is too little free memory on {compute.device.type} to test even a tiny "
+                "copy of the model.",
+                "Close other programs, and run the command again.",
+            ) from error
+        return f"a small copy of it failed on the fast path ({gist(error)})"
+
+
+def _probe(config: transformers.PreTrainedConfig, compute: Compute) -> str | None:
+    tiny = tiny_config.shrink(config)
+    if sum(p.numel() for p in build_skeleton(tiny).parameters()) > _MOST_PARAMETERS:
+        return "its config cannot be made small enough to test"
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _without_tf32():
+        return _compare(tiny, compute)
 
 
 def check_update(device: torch.device) -> str | None:
@@ -119,16 +136,16 @@ def _gradient(
     """The loss, and the gradients of all weights as one vector."""
     model: Any = _lively_model(config).to(compute.device)
     model.tie_weights()  # XLA's move makes two of a tied pair
-    path = make_forward(model, compute)
-    losses = [path.losses(Pack.of(sequences).to(compute.device)) for sequences in packs]
-    loss = torch.stack([part.tokens + part.balance for part in losses]).sum()
+    forward = make_forward(model, compute)
+    outputs = [forward(Pack.of(sequences).to(compute.device)) for sequences in packs]
+    loss = torch.stack([one.cross_entropy() + one.router_loss() for one in outputs]).sum()
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     both = torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)]).cpu()
     return both[0], both[1:]
 
 
 def _lively_model(config: transformers.PreTrainedConfig) -> nn.Module:
-    """Usual initial weights are so small that attention is uniform, and a fault would not show."""
+    """A model with large random weights. With the usual small ones, a fault would not show."""
     torch.default_generator.manual_seed(0)
     model = build_model(config, attention="eager")
     for weight in model.parameters():
@@ -140,7 +157,7 @@ def _lively_model(config: transformers.PreTrainedConfig) -> nn.Module:
 
 
 def _sequences() -> list[TokenSequence]:
-    """Longer than the window; with long and short shared prefixes, a copy and a stranger."""
+    """Sequences longer than the window, with long and short shared prefixes, a copy and a loner."""
     first, second, third = np.random.default_rng(0).integers(2, tiny_config.VOCABULARY, (3, 24))
     rows = [first, first, [*first[:16], *second[:4]], [*first[:3], *third], second[:13]]
     return [TokenSequence(np.array(r, np.int32), np.arange(len(r)) % 5 > 0) for r in rows]

@@ -31,6 +31,7 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 
 
 def shrink(config: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
+    """A config of the same family with tiny sizes, and one layer of each kind."""
     return type(config).from_dict(_shrink(copy.deepcopy(config.to_dict())))
 
 
@@ -62,7 +63,7 @@ def _shrink(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keep_each_kind_of_layer(values: dict[str, Any]) -> None:
-    """Lists with an entry for each layer say which are sliding, recurrent, dense and so on."""
+    """Cut the depth, going by the lists that say which layers are sliding, dense and so on."""
     depth_name = next((name for name in _DEPTHS if _is_size(values.get(name))), None)
     if depth_name is None:
         return

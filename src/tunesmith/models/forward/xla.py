@@ -1,6 +1,7 @@
 """The path for XLA: every shape is fixed, and the compiler does its own fusing."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import transformers
@@ -9,15 +10,18 @@ from torch import Tensor
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.build import quietly
-from tunesmith.models.forward.paths import Forward, Losses, attention_spec, head_of
-from tunesmith.models.layers import adapter_disabled
+from tunesmith.models.forward.base import Forward, attention_spec
+from tunesmith.models.forward.plain import kl_of
 from tunesmith.ops.grid import Grid
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import Role
 
 _ATTENTION = "tunesmith-grid"
 
 
 class XlaForward(Forward):
+    """Runs a pack as a padded Grid, with one lane on each chip."""
+
     name = "grid"
 
     def __init__(self, model: Any, compute: Compute) -> None:
@@ -26,47 +30,60 @@ class XlaForward(Forward):
         with quietly():
             model.set_attn_implementation(_ATTENTION)
 
-    def _losses(self, pack: Pack) -> Losses:
-        grid = self._grid(pack)
-        log_probs = self._log_probs(grid)
-        losses = -log_probs.gather(-1, grid.labels[..., None])[..., 0]
-        if pack.anchors:
-            with adapter_disabled(self.model):
-                base = self._log_probs(grid)
-            divergence = ((log_probs.exp() - base.exp()) * (log_probs - base)).sum(-1)
-            losses = torch.where(grid.is_anchored, divergence, losses)
-        return Losses((losses * grid.is_target).sum())
-
-    def _scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        grid = self._grid(pack)
-        log_probs = self._log_probs(grid)
-        found = (log_probs.gather(-1, grid.labels[..., None])[..., 0], log_probs.argmax(-1))
-        xla.settle(self.compute.device)
-        # The lanes and the pack have their targets in one order when it is by sequence.
-        own_order = pack.owners.argsort(stable=True).argsort()
-        orders = [lane.owners.argsort(stable=True) for lane in pack.lanes or [pack]]
-        chances, likeliest = (
-            torch.cat([row[order] for row, order in zip(xla.to_host(x), orders, strict=False)])
-            for x in found
-        )
-        return chances[own_order], likeliest[own_order]
-
-    def _grid(self, pack: Pack) -> Grid:
+    def _outputs(self, pack: Pack, only: Role | None) -> "XlaOutputs":
         device = self.compute.device
-        lanes = xla.chips() if device.type == "xla" else max(1, len(pack.lanes))
-        return Grid.of(pack.lanes or [pack], lanes).placed(lambda x: xla.divide(x.to(device)))
-
-    def _log_probs(self, grid: Grid) -> Tensor:
+        layout = Grid.of(pack, xla.chips() if device.type == "xla" else max(1, len(pack.lanes)))
+        grid, head = layout.placed(lambda x: xla.divide(x.to(device))), self.head
         hidden = self.model.base_model(
             input_ids=grid.ids, position_ids=grid.positions, use_cache=False, grid=grid
         ).last_hidden_state
         rows = hidden.gather(1, grid.target_rows[..., None].expand_as(hidden))
-        head = head_of(self.model)
         logits = self.model.get_output_embeddings()(rows).float() * head.scale
         if head.softcap is not None:
             logits = torch.tanh(logits / head.softcap) * head.softcap
-        log_probs: Tensor = logits.log_softmax(-1)
-        return log_probs
+        asked = torch.ones(len(pack.labels)) if only is None else pack.targets_with(only).float()
+        return XlaOutputs(logits.log_softmax(-1), grid.labels, layout.targets, asked)
+
+
+@dataclass(frozen=True, slots=True)
+class XlaOutputs:
+    """Outputs on a Grid. Targets are chosen by weights of 0 and 1, which changes no shape."""
+
+    log_probs: Tensor  # [lanes, size, vocabulary]
+    labels: Tensor  # [lanes, size]
+    targets: Tensor  # [lanes, size] on the host: as in the Grid
+    asked: Tensor  # [targets] on the host
+
+    def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
+        return -(self._picked() * self._on_grid(self.asked if weights is None else weights)).sum()
+
+    def logprobs(self) -> Tensor:
+        """On the host, where a shape that differs from pack to pack compiles nothing."""
+        return self._in_pack_order(self._picked().cpu())
+
+    def kl(self, other: Self, symmetric: bool = False) -> Tensor:
+        divergences = kl_of(self.log_probs, other.log_probs, symmetric)
+        return (divergences * self._on_grid(other.asked)).sum()
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        found = (self._picked(), self.log_probs.argmax(-1))
+        xla.settle(self.labels.device)
+        chances, likeliest = (self._in_pack_order(xla.to_host(x)) for x in found)
+        return chances, likeliest
+
+    def router_loss(self) -> float:
+        return 0.0  # the probe keeps experts off this path
+
+    def _picked(self) -> Tensor:
+        return self.log_probs.gather(-1, self.labels[..., None])[..., 0]
+
+    def _on_grid(self, weights: Tensor) -> Tensor:
+        padded = torch.cat([weights.detach().cpu().float(), torch.zeros(1)])  # padding is at -1
+        return xla.divide(padded[self.targets].to(self.labels.device))
+
+    def _in_pack_order(self, values: Tensor) -> Tensor:
+        is_target = self.targets >= 0
+        return values[is_target][self.targets[is_target].argsort()]
 
 
 def _grid_attention(

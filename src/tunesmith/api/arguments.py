@@ -1,0 +1,50 @@
+"""From the arguments of a public function to settings and sources."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tunesmith.config import Settings, combine
+from tunesmith.data.sources.find import (
+    Data,
+    PathLike,
+    Source,
+    find_eval_sources,
+    find_training_sources,
+)
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.errors import ConfigError, ModelError
+
+
+def settings_of(
+    model: PathLike | None, config: PathLike | None, options: Mapping[str, Any]
+) -> Settings:
+    """The keywords over the config file. A YAML file that names an architecture is a MODEL too."""
+    name = None if model is None else model_name(model)
+    if config is None and name and name.lower().endswith((".yaml", ".yml")):
+        name, config = None, name
+    settings = combine(config, {**options, "model": name})
+    if settings.model is None and settings.architecture is None:
+        raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
+    return settings
+
+
+def sources_of(
+    data: Data | None, eval_data: Data | None, settings: Settings, map_record: MapRecord | None
+) -> tuple[list[Source], list[Source]]:
+    """The sources to train on and to evaluate on: the arguments, or else the config file's."""
+    data = settings.data if data is None else data
+    eval_data = settings.eval_data if eval_data is None else eval_data
+    sources = find_training_sources(data, settings, map_record)
+    return sources, find_eval_sources(data, eval_data, settings, map_record)
+
+
+def model_name(model: PathLike) -> str:
+    """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    raise ModelError(
+        f"The model is an object of the type {type(model).__name__}, and tunesmith loads the "
+        "weights itself, so that they fit in memory.",
+        "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
+    )

@@ -1,0 +1,78 @@
+"""The functions that use a model: each opens it with `load`, and calls one method."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from tunesmith.api.results import Model, Prompt
+from tunesmith.config import (
+    DeviceOptions,
+    EvaluateOptions,
+    GenerateOptions,
+    Options,
+)
+from tunesmith.config.keywords import (
+    DeviceKeywords,
+    EvaluateKeywords,
+    ExportKeywords,
+    GenerateKeywords,
+)
+from tunesmith.data.sources.find import (
+    Data,
+    PathLike,
+)
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.inference.generate import OnText, Reply
+from tunesmith.reports import chatting, terminal
+from tunesmith.reports.evaluating import Evaluation
+
+
+def load(target: PathLike, **options: Unpack[DeviceKeywords]) -> Model:
+    """Open a run, a checkpoint, a PEFT adapter or a model. `options` say where it runs."""
+    return Model(target, **options)
+
+
+def evaluate(
+    target: PathLike,
+    data: Data | None = None,
+    *,
+    map_record: MapRecord | None = None,
+    **options: Unpack[EvaluateKeywords],
+) -> Evaluation:
+    """Measure the loss on `data`, recall of `questions`, and scores on lm-eval's `tasks`."""
+    placement, rest = _divide(options, EvaluateOptions)
+    return load(target, **placement).evaluate(data, map_record=map_record, **rest)
+
+
+def generate(
+    target: PathLike,
+    prompt: Prompt,
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    on_text: OnText | None = None,
+    **options: Unpack[GenerateKeywords],
+) -> Reply:
+    """Reply to a question or a list of messages. `on_text` gets each piece as it is written."""
+    placement, rest = _divide(options, GenerateOptions)
+    return load(target, **placement).generate(prompt, tools=tools, on_text=on_text, **rest)
+
+
+@terminal.showing()
+def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> chatting.Turns:
+    """Talk to `target` on standard input and output. Returns the conversation."""
+    placement, rest = _divide(options, GenerateOptions)
+    return load(target, **placement).chat(**rest)
+
+
+def export(target: PathLike, output: PathLike, **options: Unpack[ExportKeywords]) -> Path | str:
+    """Write `target` for transformers, PEFT or llama.cpp: to a folder, a URL or `hf://user/repo`."""
+    return load(target).export(output, **options)
+
+
+def _divide(
+    options: Mapping[str, Any], kind: type[Options]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Check the options, and divide them into those of `load` and those of the method."""
+    given = kind.parse(options).model_dump(exclude_unset=True)
+    placement = {k: v for k, v in given.items() if k in DeviceOptions.model_fields}
+    return placement, {k: v for k, v in given.items() if k not in placement}

@@ -1,0 +1,229 @@
+"""The functions that train: `train`, `teach` and `resume`, and `plan`, which says what it takes."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from tunesmith import storage
+from tunesmith.api.arguments import model_name, settings_of, sources_of
+from tunesmith.api.results import Run
+from tunesmith.config import (
+    DeviceOptions,
+    Options,
+    ResumeOptions,
+    Settings,
+    TeachSettings,
+    WriteOptions,
+    combine,
+)
+from tunesmith.config.keywords import PlanKeywords, ResumeKeywords, TeachKeywords, TrainKeywords
+from tunesmith.data.sources.find import Data, PathLike
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.distributed import open_launcher, torchrun
+from tunesmith.errors import ConfigError, DataError
+from tunesmith.evaluation.harness import load_tasks
+from tunesmith.memory.plan import Plan
+from tunesmith.reports import run_page, terminal
+from tunesmith.runs import run_log
+from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup import run_spec
+from tunesmith.setup.machine import NamedHardware
+from tunesmith.training import resume as resuming
+from tunesmith.training import start
+from tunesmith.training.announce import announce
+from tunesmith.training.evaluator import questions_for
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    model: PathLike | None = None,
+    data: Data | None = None,
+    *,
+    output: PathLike | None = None,
+    eval_data: Data | None = None,
+    config: PathLike | None = None,
+    overwrite: bool = False,
+    map_record: MapRecord | None = None,
+    **options: Unpack[TrainKeywords],
+) -> Run:
+    """Fine-tune `model` on `data`: files, folders, a dataset, a data frame or records.
+
+    `options` are those of `tunesmith train --help`, and beat the `config` file's. `map_record`
+    turns each record into one or more of a known format, or into None to leave it out.
+    """
+    asked = settings_of(model, config, {**options, "output": output and os.fspath(output)})
+    asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
+    placement, folder = _placement(asked), _folder(asked)
+    if torchrun.follows():
+        return Run(*torchrun.follow(), **placement)
+
+    with terminal.showing(), torchrun.leading(folder), _with_gradients():
+        sources, eval_sources = sources_of(data, eval_data, asked, map_record)
+        with (
+            start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
+            open_launcher(asked) as launcher,
+        ):
+            # Resolve the run, and refuse it now if it cannot work.
+            tasks, remote = load_tasks(asked), launcher.remote_machine
+            spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
+            start.check_room(folder, spec)
+            if run_spec.has_unlearned_markers(spec):
+                spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
+                start.check_room(folder, spec)
+            questions = questions_for(spec)
+            announce(spec)
+            spec = run_spec.with_revision(spec)
+            launcher.load(folder, spec, tasks)
+
+            # An earlier run goes only now, when nothing is left that could refuse this one.
+            folder.clear()
+            messages.write_to(folder.log)
+            start.fill_folder(folder, spec, questions)
+            summary = launcher.launch(folder, spec, sources[0].stream)
+        _write_report(folder, summary)
+    return Run(folder, summary, **placement)
+
+
+def resume(
+    run: PathLike,
+    *,
+    data: Data | None = None,
+    map_record: MapRecord | None = None,
+    **options: Unpack[ResumeKeywords],
+) -> Run:
+    """Finish a run that was stopped or killed, with the result that it would have had.
+
+    `options` are those of `tunesmith resume --help`. A run on a stream that came from Python needs
+    that stream again as `data`, with its `map_record`.
+    """
+    chosen = ResumeOptions.parse(options)
+    chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
+    placement, folder = _placement(chosen), RunFolder(model_name(run))
+    if torchrun.follows():
+        return Run(*torchrun.follow(), **placement)
+    if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
+        return train(config=folder.request, output=folder.name, overwrite=True, **chosen.changes)
+
+    with terminal.showing(), torchrun.leading(folder), _with_gradients():
+        settings = folder.read_settings()
+        if summary := folder.read_summary():
+            log.info(f"{folder.name} has already finished.")
+        else:
+            changes = {k: v for k, v in chosen.changes.items() if v != getattr(settings, k)}
+            settings = settings.model_copy(update=changes)
+            with (
+                run_log.keeping() as messages,
+                folder.resumable(),
+                folder.locked(),
+                open_launcher(settings) as launcher,
+            ):
+                messages.write_to(folder.log)
+                folder.sweep()
+                stream = resuming.reopen_stream(folder, settings, data, map_record)
+                if not chosen.keep_data:
+                    resuming.check_data_unchanged(folder)
+                spec = resuming.replan(folder, settings, launcher.remote_machine, bool(changes))
+                announce(spec)
+                launcher.load(folder, spec, load_tasks(settings))
+                summary = launcher.launch(folder, spec, stream)
+        _write_report(folder, summary)
+    return Run(folder, summary, **placement)
+
+
+@terminal.showing()
+def teach(
+    model: PathLike,
+    docs: Data,
+    *,
+    output: PathLike | None = None,
+    config: PathLike | None = None,
+    overwrite: bool = False,
+    **options: Unpack[TeachKeywords],
+) -> Run | Path:
+    """Write lessons from `docs`, train on them, and measure recall on wordings that were kept out.
+
+    `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
+    returned and nothing is trained.
+    """
+    from tunesmith.teach import course  # no other command should wait for its libraries
+
+    given = {**options, "model": model_name(model), "output": output and os.fspath(output)}
+    values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
+    writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
+    settings = Settings.parse(values)
+    if torchrun.workers():
+        raise ConfigError(
+            "teach writes its lessons in one process.", "Use --devices, not torchrun."
+        )
+    folder = _folder(settings)
+    if not (lessons := course.named_lessons(docs)):
+        sources = course.find_documents(docs, settings)
+        lessons = folder.lessons if folder.is_remote else Path(folder.name, "lessons")
+        with storage.explained(folder.name, "then teach again"), folder.claimed(overwrite):
+            course.write_lessons(sources, settings, writing, lessons.expanduser())
+    if writing.write_only:
+        return lessons
+    values = course.settings_for(lessons.expanduser(), settings).model_dump(exclude_unset=True)
+    values["output"] = folder.name
+    return train(overwrite=overwrite, **values)
+
+
+@terminal.showing()
+def plan(
+    model: PathLike | None = None,
+    data: Data | None = None,
+    *,
+    hardware: str | None = None,
+    eval_data: Data | None = None,
+    config: PathLike | None = None,
+    map_record: MapRecord | None = None,
+    **options: Unpack[PlanKeywords],
+) -> Plan:
+    """Work out the memory and time of `train` with these arguments, without downloading weights.
+
+    `hardware` names another machine. With no data, every example is `max_length` tokens.
+    """
+    asked = settings_of(model, config, options)
+    remote = NamedHardware(hardware) if hardware else None
+    if data is None and not asked.data:
+        return run_spec.plan_without_data(asked, remote)
+    try:
+        sources, eval_sources = sources_of(data, eval_data, asked, map_record)
+    except DataError as error:
+        if data is not None:
+            raise
+        # A config file may be for another machine, which has the data.
+        log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
+        return run_spec.plan_without_data(asked, remote)
+    return run_spec.resolve_run(sources, eval_sources, asked, remote).plan
+
+
+def _write_report(folder: RunFolder, summary: Summary) -> None:
+    is_new = not folder.report.exists()
+    if is_new and folder.train_tokens.exists():
+        run_page.write(folder, summary)
+    elif is_new:
+        log.warning(f"{folder.name} has lost its tokens, and so gets no report.")
+    if is_new or folder.has_unsent:
+        folder.send_and_wait()
+
+
+def _with_gradients() -> torch.inference_mode:
+    """Turn autograd on, also if the caller is inside `no_grad` or `inference_mode`."""
+    return torch.inference_mode(False)
+
+
+def _placement(options: Options) -> dict[str, Any]:
+    """Where the result will be used, which is on this machine wherever it was trained."""
+    values = options.model_dump(include=set(DeviceOptions.model_fields))
+    DeviceOptions.parse(values)
+    return {} if getattr(options, "ray", None) or values["device"] == "xla" else values
+
+
+def _folder(settings: Settings) -> RunFolder:
+    return RunFolder(settings.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))

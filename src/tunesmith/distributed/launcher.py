@@ -1,0 +1,111 @@
+"""Launchers: who runs the training loop on a run that is ready. This process is one of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from threading import Event
+from typing import TYPE_CHECKING
+
+from tunesmith.config import RunSettings
+from tunesmith.data.sources.streams import Stream
+from tunesmith.errors import Interrupted, RunError, StorageError
+from tunesmith.evaluation.harness import load_tasks
+from tunesmith.hardware.world import World
+from tunesmith.models.build import build_skeleton
+from tunesmith.models.weights.files import WeightFiles
+from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup.machine import RemoteMachine
+from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training import resume
+from tunesmith.training.streaming import feeding
+from tunesmith.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from tunesmith.evaluation.harness.tasks import Tasks
+
+
+class Launcher(ABC):
+    """Runs the Trainer somewhere. `load` may still refuse the run; `launch` then does it."""
+
+    remote_machine: RemoteMachine | None = None  # where the workers are, if not here
+
+    @abstractmethod
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+        """Load or check the weights, without writing to the folder."""
+
+    @abstractmethod
+    def launch(self, folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Summary:
+        """Train to the end, from the folder's newest checkpoint if it has one."""
+
+
+class InProcessLauncher(Launcher):
+    """Trains in this process, alone."""
+
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+        self._trainer = Trainer(folder, spec, tasks)
+
+    def launch(self, folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Summary:
+        trainer = self._trainer
+        del self._trainer  # so that the model is freed with the run
+        with folder.resumable():
+            trainer.plan.record_in(folder)
+            folder.send(spec.settings.keep_checkpoints)
+            with _uploading(folder), feeding(folder, spec, stream):
+                return trainer.run()
+
+
+class WorkersLauncher(Launcher):
+    """Trains in worker processes, each of which calls `run_worker` on the run folder."""
+
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+        if not (self.remote_machine or spec.settings.from_scratch):
+            WeightFiles(spec.base, build_skeleton(spec.base.config))  # downloads and checks them
+
+    def launch(self, folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Summary:
+        with folder.resumable():
+            folder.write_settings(spec.settings)
+            folder.send_and_wait()
+            with feeding(folder, spec, stream):
+                self.run_workers(folder, spec.settings)
+            summary = folder.fetch().read_summary()
+        assert summary
+        return summary
+
+    @abstractmethod
+    def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
+        """Start the workers, and wait until they have finished the run."""
+
+
+def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Event) -> Summary:
+    """One worker's part of a run. It always resumes the folder, also at the first step."""
+    if world.is_main and folder.fetch().config.exists():
+        folder.write_settings(settings)
+        folder.send_and_wait()  # after a failure, it may have more than was uploaded
+    world.wait()
+    if not folder.fetch(exactly=True).config.exists():
+        raise RunError(
+            f"Worker {world.rank} does not see {folder.name}.",
+            "Name a folder that all hosts share with -o, or a URL such as s3://bucket/run.",
+        )
+    if summary := folder.read_summary():
+        return summary
+    settings = settings.model_copy(update={"devices": world.size})
+    with folder.resumable(), folder.tracked():
+        spec = resume.reopen(folder, settings, None)
+        trainer = Trainer(folder, spec, load_tasks(settings), world, stop)
+        if world.size == 1:  # only a lone worker can change its plan
+            trainer.plan.record_in(folder)
+        with _uploading(folder) if world.is_main else nullcontext():
+            return trainer.run()
+
+
+@contextmanager
+def _uploading(folder: RunFolder) -> Iterator[None]:
+    """However the block ends, what has been saved is at the run's URL by then."""
+    try:
+        yield
+    except (Exception, Interrupted):
+        with suppress(StorageError):  # it has been warned of, and is not why the run stopped
+            folder.send_and_wait()
+        raise
+    folder.send_and_wait()

@@ -1,0 +1,93 @@
+"""Forward: a way to run a model on a pack, and what the ways read from a model's config."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.models.build import quietly
+from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.loss import Head
+from tunesmith.ops.outputs import Outputs
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import Role
+
+
+class Forward(ABC):
+    """A model's forward pass on packs. It knows nothing of the loss that will be taken."""
+
+    name: ClassVar[str]  # as a run's summary gives it
+
+    def __init__(self, model: Any, compute: Compute) -> None:
+        self.model, self.compute = model, compute
+        self.config = model.config.get_text_config(decoder=True)
+
+    def __call__(self, pack: Pack, only: Role | None = None) -> Outputs:
+        """Run the model on a pack, which is on its device.
+
+        With `only`, the outputs are needed for just the sequences of that role, as the reference
+        in `Outputs.kl`, and the others may be left out of the pass.
+        """
+        with quietly(), self.compute.autocast():
+            return self._outputs(pack, only)
+
+    @torch.no_grad()
+    def scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and what greedy decoding would write in its place."""
+        return self(pack).scores()
+
+    def engage(self) -> None:  # noqa: B027
+        """Make the model ready for packs again, after `release`."""
+
+    def release(self) -> None:  # noqa: B027
+        """Leave the model fit for transformers' own `generate`."""
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP holds the weights, so that all workers must run the same passes."""
+        return isinstance(self.model, FSDPModule)
+
+    @property
+    def head(self) -> Head:
+        """The model's head, with whatever its family does to the logits."""
+        layer, config = self.model.get_output_embeddings(), self.config
+        multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
+        divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
+        softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
+        how = (BACKENDS[self.compute.matmul], self.compute.dtype)
+        return Head(layer.weight, layer.bias, multiplier / divisor, softcap, *how)
+
+    @property
+    def router_weight(self) -> float:
+        """The coefficient of a mixture of experts' load-balancing loss."""
+        return getattr(self.config, "router_aux_loss_coef", None) or 0.0
+
+    @abstractmethod
+    def _outputs(self, pack: Pack, only: Role | None) -> Outputs: ...
+
+
+def attention_spec(query: Tensor, options: dict[str, Any]) -> AttentionSpec:
+    """How a layer attends, from the options that transformers hands an attention function.
+
+    transformers makes no mask for a function that it does not know, so the window is ours to apply.
+    """
+    scaling = options.get("scaling")
+    return AttentionSpec(
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=options.get("sliding_window"),
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+    )
+
+
+def rope_thresholds(config: transformers.PreTrainedConfig) -> tuple[int, ...]:
+    """The lengths past which LongRoPE changes for every token in a forward pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    long = (kind for kind in kinds if kind.get("rope_type") == "longrope")
+    return tuple(sorted({kind["original_max_position_embeddings"] for kind in long}))

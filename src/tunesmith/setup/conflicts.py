@@ -1,0 +1,100 @@
+"""Options that contradict each other, which are refused, and those that would do nothing."""
+
+import logging
+from collections.abc import Iterator
+
+from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
+from tunesmith.errors import ConfigError
+from tunesmith.setup import from_scratch
+
+log = logging.getLogger(__name__)
+
+
+def reconciled(asked: Settings) -> Settings:
+    """The settings with the batch size and the method that they imply. Raises on a conflict."""
+    if each := asked.per_device_batch_size:
+        if asked.batch_size not in (None, batch := each * (asked.devices or 1)):
+            raise ConfigError(
+                f"per_device_batch_size makes a batch of {batch}, and batch_size is "
+                f"{asked.batch_size}.",
+                "Leave one of them out.",
+            )
+        asked = asked.model_copy(update={"batch_size": batch, "per_device_batch_size": None})
+    if from_scratch.is_asked(asked):
+        if asked.method == "lora" and "method" in asked.model_fields_set:
+            raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
+        asked = asked.model_copy(update={"from_scratch": True, "method": "full"})
+    elif asked.tokenizer or asked.vocab_size:
+        raise ConfigError(
+            "A model that has been trained needs its own tokenizer.",
+            "Add --from-scratch, or leave --tokenizer and --vocab-size out.",
+        )
+    if asked.method == "full" and (asked.target_modules or asked.dropout):
+        raise ConfigError(
+            "target_modules and dropout belong to LoRA, and --method full trains every weight.",
+            "Leave them out, or use --method lora.",
+        )
+    return asked
+
+
+def check_for_xla(asked: Settings) -> None:
+    """Refuse the options that need shapes which change, or a kernel that is not XLA's."""
+    unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
+    unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
+    others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
+    given = [name for name in unsuited if getattr(asked, name)]
+    if given := given + [f"{n} {v}" for n, v in others.items() if getattr(asked, n) == v]:
+        raise ConfigError(
+            f"{_flag(given[0])} does not work with --device xla.",
+            "Leave it out. Ask and score the result afterwards, with `tunesmith evaluate`.",
+        )
+
+
+def warn_of_idle_options(asked: Settings, run: RunSettings, steps: int, held_out: int) -> None:
+    """Warn of each option that was set, and that the others leave without its effect."""
+    for names, reason in _idle(asked, run, steps, held_out):
+        for name in names:
+            # A run's own config.yaml names every option, most at a value that asks for nothing.
+            if getattr(asked, name) not in (Settings.model_fields[name].default, 0):
+                log.warning(f"{_flag(name)} has no effect: {reason}.")
+    if not run.phases and run.warmup > steps:
+        log.warning(
+            f"--warmup is {run.warmup:,.0f} steps and the run has only {steps:,}, so the learning "
+            f"rate reaches just {steps / run.warmup:.2g} of its peak. Give the warm-up as a share "
+            "of the run, as --warmup 0.05."
+        )
+
+
+def _idle(
+    asked: Settings, run: RunSettings, steps: int, held_out: int
+) -> Iterator[tuple[list[str], str]]:
+    if run.method == "full":
+        yield ["rank", "alpha"], "it belongs to LoRA, and this run trains every weight"
+    if asked.max_steps:
+        yield ["epochs", "max_tokens"], "--max-steps says how long to train"
+    elif asked.max_tokens and asked.epochs != run.epochs:
+        yield ["epochs"], "--max-tokens says how long to train"
+    if run.phases:
+        yield ["warmup", "decay", "final_learning_rate"], "`phases` spell out the schedule"
+    elif run.schedule != "wsd":
+        yield ["decay"], "it belongs to --schedule wsd"
+    if run.schedule == "constant" and not run.phases:
+        yield ["final_learning_rate"], "a constant schedule does not fall"
+    if asked.eval_data or asked.eval_split:
+        yield ["eval_fraction"], "the held-out data is named"
+    if not held_out:
+        yield ["eval_batches", *([] if run.tasks else ["eval_every"])], "nothing is held out"
+    if not run.tasks:
+        yield ["few_shot", "task_limit", "task_folder", "run_code"], "there are no --tasks"
+    if run.checkpoint_every == 0:
+        yield ["keep_checkpoints"], "--checkpoint-every is 0"
+    elif (run.checkpoint_every or 0) > steps:
+        yield ["checkpoint_every"], f"the run has only {steps:,} steps, so none is saved"
+    if asked.stream_from == "host" and not run.stream_layers:
+        yield ["stream_from"], "no layer is streamed"
+    if not (run.recompute_layers or run.stream_layers):
+        yield ["offload_activations"], "no layer uses gradient checkpointing (--recompute-layers)"
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

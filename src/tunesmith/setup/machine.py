@@ -1,0 +1,70 @@
+"""The machine that a run is planned for: this one, a cluster's worker, or a data sheet's."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from tunesmith.config import Settings
+from tunesmith.errors import ConfigError
+from tunesmith.hardware import machines, memory
+from tunesmith.hardware.devices import Compute, check_count, choose_compute
+from tunesmith.hardware.machines import Machine
+from tunesmith.models.sources import ModelSource
+from tunesmith.ops.nf4 import bitsandbytes
+
+
+class RemoteMachine(Protocol):
+    """A machine other than the one on which the plan is made."""
+
+    def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+        """One worker's share of it, for a model whose weights are `stored` in that type."""
+
+
+@dataclass(frozen=True, slots=True)
+class NamedHardware:
+    """Hardware that is known from its data sheet. `devices` counts its GPUs or its chips."""
+
+    name: str
+
+    def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+        precision = None if asked.precision == "auto" else asked.precision
+        one = machines.other_machine(self.name, precision, asked.memory_bytes)
+        return replace(one, chips=one.chips * (asked.devices or 1))
+
+
+def compute_for(asked: Settings, base: ModelSource, remote: RemoteMachine | None) -> Compute:
+    """The device and precision in this process, which for a remote run only runs the probe."""
+    if remote:
+        return Compute(memory.CPU, "fp32")
+    return choose_compute(asked.device, asked.precision, _stored(asked, base), asked.matmul)
+
+
+def frozen_place(
+    asked: Settings, base: ModelSource, compute: Compute, remote: RemoteMachine | None
+) -> dict[str, object]:
+    """The settings `device`, `precision` and `matmul`, with each `auto` resolved."""
+    other = remote.describe(asked, _stored(asked, base)) if remote else None
+    kind, chosen = (other.kind, other) if other else (compute.device.type, compute)
+    return {"device": kind, "precision": chosen.precision, "matmul": chosen.matmul}
+
+
+def machine_for(
+    asked: Settings, base: ModelSource, compute: Compute, remote: RemoteMachine | None
+) -> Machine:
+    """The memory and speed that one worker of the run will have."""
+    if remote:
+        return remote.describe(asked, _stored(asked, base))
+    if asked.quantize == "int8" and compute.device.type == "mps":
+        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
+    if asked.quantize == "nf4" or asked.optimizer != "adamw":
+        bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
+    # torchrun and Ray tell each worker how many share its host.
+    workers = min(asked.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
+    check_count(compute.device, workers)
+    return machines.this_machine(compute, asked.memory_bytes, workers)
+
+
+def _stored(asked: Settings, base: ModelSource) -> torch.dtype | None:
+    return torch.bfloat16 if asked.from_scratch else base.stored_dtype  # nothing to round yet

@@ -1,0 +1,104 @@
+"""Resuming: rebuilding a run's RunSpec from its folder, for this machine or for another."""
+
+from dataclasses import replace
+
+from tunesmith.config import MEMORY_OPTIONS, RunSettings
+from tunesmith.data import validation
+from tunesmith.data.sources.find import Data, find_training_sources
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.streams import Stream
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ConfigError, DataError, RunError
+from tunesmith.hardware import matmul
+from tunesmith.hardware.devices import DTYPES, Compute, choose_device
+from tunesmith.hardware.memory import CPU
+from tunesmith.models.targets import Target, find_target
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup import from_scratch
+from tunesmith.setup.machine import RemoteMachine
+from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.run_data import RunData
+from tunesmith.setup.run_spec import RunSpec, plan_run
+
+
+def replan(
+    folder: RunFolder, settings: RunSettings, remote: RemoteMachine | None, is_moved: bool
+) -> RunSpec:
+    """The spec to resume with. Its memory options stay unless the run `is_moved` or cannot fit.
+
+    Other options would change the rounding, so the frozen ones may use up the plan's margin.
+    """
+    pinned = [] if is_moved else folder.read_pinned()  # a move sets the user's own aside too
+    spec = None if is_moved else reopen(folder, settings, remote)
+    if spec is None or spec.plan.peak_memory_bytes > spec.plan.budget_bytes:
+        left_open = dict.fromkeys(MEMORY_OPTIONS.difference(pinned))
+        spec = reopen(folder, settings.model_copy(update=left_open), remote)
+        spec.plan.require_fit()
+    folder.write_pinned(pinned)
+    return replace(spec, pinned=pinned)
+
+
+def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | None) -> RunSpec:
+    """The spec of a run that has started, from its own tokens."""
+    data, target = _data_of(folder), _starting_model(folder, settings)
+    if remote:
+        compute, machine = Compute(CPU, "fp32"), remote.describe(settings, None)
+        place = {"device": machine.kind, "matmul": machine.matmul}
+    else:
+        compute = _compute(settings)
+        place = {"device": compute.device.type, "matmul": compute.matmul}
+    chat = chat_format(target, data.train.recipe.template)
+    spec = plan_run(settings.model_copy(update=place), target.base, chat, data, compute, remote)
+    return replace(spec, pinned=folder.read_pinned())
+
+
+def reopen_stream(
+    folder: RunFolder, settings: RunSettings, data: Data | None, map_record: MapRecord | None
+) -> Stream | None:
+    """The stream that the run trains on, if any. `data` gives one that came from Python again."""
+    if not settings.stream:
+        if data is not None:
+            raise ConfigError(f"{folder.name} has its own copy of the data.", "Leave `data` out.")
+        return None
+    if data is None and not settings.data:
+        raise DataError(
+            f"{folder.name} trains on a stream that came from Python.",
+            f"Give the same one again: tunesmith.resume({folder.name!r}, data=stream)",
+        )
+    given = settings.data if data is None else data
+    return find_training_sources(given, settings, map_record)[0].stream
+
+
+def check_data_unchanged(folder: RunFolder) -> None:
+    """Raise if a data file no longer holds what the run tokenised."""
+    stores = _data_of(folder).stores
+    if changed := [name for store in stores for name in validation.changed_files(store)]:
+        raise DataError(
+            f"{', '.join(changed)} has changed since {folder.name} started.",
+            "To finish on the data as it was, add --keep-data. To train on it as it is now, "
+            "start a new run.",
+        )
+
+
+def _data_of(folder: RunFolder) -> RunData:
+    held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
+    return RunData(TokenStore(folder.train_tokens), held_out)
+
+
+def _starting_model(folder: RunFolder, settings: RunSettings) -> Target:
+    if settings.from_scratch:
+        return from_scratch.open_target(folder.architecture, settings)
+    target = find_target(str(settings.model), settings.revision)
+    if target.base.revision() != settings.revision:
+        raise RunError(
+            f"{settings.model} has changed since {folder.name} started.",
+            "Restore that model, or start a new run.",
+        )
+    return target
+
+
+def _compute(settings: RunSettings) -> Compute:
+    """The run's frozen device and precision, with the default matmul if its own fails here."""
+    place = choose_device(settings.device)
+    works = settings.matmul in matmul.rates(place, DTYPES[settings.precision])
+    return Compute(place, settings.precision, settings.matmul if works else "torch")

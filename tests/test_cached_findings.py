@@ -1,0 +1,69 @@
+"""The cache holds only true findings, and none outlives a change to the code."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tunesmith import storage
+from tunesmith.errors import FitError
+from tunesmith.hardware import matmul
+from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.memory import CPU
+from tunesmith.models.forward import probe
+from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.forward.plain import PlainForward
+
+FP32 = Compute(CPU, "fp32")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(matmul._SHAPES, "cpu", (16, 16, 16))
+
+
+def out_of_memory(*_):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def failing(*_):
+    raise RuntimeError("the driver is busy")
+
+
+def test_running_out_of_memory_while_timing_is_not_remembered(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(matmul.BACKENDS, "torch", out_of_memory)
+        with pytest.raises(FitError, match="run the command again"):
+            matmul.rates(CPU, torch.float32)
+    assert matmul.rates(CPU, torch.float32)["torch"] > 0
+
+
+def test_a_back_end_that_failed_once_is_tried_again(monkeypatch):
+    if not matmul._has_onednn(torch.float32):
+        pytest.skip("oneDNN does not work here")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.ops.mkldnn, "_linear_pointwise", failing)
+        assert list(matmul.rates(CPU, torch.float32)) == ["torch"]
+    assert list(matmul.rates(CPU, torch.float32)) == ["torch", "onednn"]
+
+
+def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatch):
+    config = tiny.config_of("llama")
+    with monkeypatch.context() as patch:
+        patch.setattr(PackedForward, "_outputs", failing)
+        assert probe.choose_forward(config, FP32, "auto") is PlainForward
+        patch.setattr(PackedForward, "_outputs", out_of_memory)
+        with pytest.raises(FitError, match="run the command again"):
+            probe.choose_forward(config, FP32, "auto")
+    assert probe.choose_forward(config, FP32, "auto") is PackedForward
+
+
+def test_findings_are_kept_until_the_code_changes(monkeypatch):
+    config = tiny.config_of("llama")
+    found = matmul.rates(CPU, torch.float32), probe.choose_forward(config, FP32, "auto")
+    monkeypatch.setattr(matmul, "_measure", lambda *_: {"torch": 1.0})
+    monkeypatch.setattr(probe, "_compare", lambda *_: "its gradients differ")
+    assert (matmul.rates(CPU, torch.float32), probe.choose_forward(config, FP32, "auto")) == found
+    monkeypatch.setattr(storage, "code_digest", lambda: "other")
+    assert matmul.rates(CPU, torch.float32) == {"torch": 1.0}
+    assert probe.choose_forward(config, FP32, "auto") is PlainForward
