@@ -51,6 +51,7 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
     assert main(["plan", str(seven_b), "--hardware", "h100-80gb", "--method", "full"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert all(words in out for words in ("It fits", "16 bytes a parameter", "estimates"))
+    assert "Memory options: sample packing up to 2,048 tokens, gradient checkpointing on" in out
 
 
 @pytest.mark.parametrize("hardware", sorted(machines.DATA_SHEETS.keys() - {"tpu-v5e"}))
@@ -61,7 +62,7 @@ def test_lora_on_7b_fits_each_known_machine(seven_b, hardware):
     assert bool(plan.levers.stream_layers) == (hardware in ("t4", "m1-16gb"))
 
 
-def test_with_room_to_spare_no_lever_is_pulled(llama, data, capsys):
+def test_with_room_to_spare_no_memory_option_is_used(llama, data, capsys):
     assert main(["plan", str(llama), str(data), "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["fits"]
@@ -93,7 +94,7 @@ def test_a_suggested_change_does_fit(seven_b, options, flag):
     assert tunesmith.plan(seven_b, **options | {flag[2:].replace("-", "_"): value}).fits
 
 
-def test_an_inexact_lever_is_suggested_and_never_taken(seven_b):
+def test_quantisation_is_suggested_and_never_turned_on(seven_b):
     plan = tunesmith.plan(seven_b, hardware="h100-80gb", method="full", batch_size=2)
     assert "--optimizer adamw8bit" in plan.suggestions[0]
     assert plan.host_memory["training"].optimizer == 8 * plan.parameters

@@ -1,1 +1,1 @@
-"""Planning memory: the estimate, and the search for the fastest options that fit."""
+"""Memory planning: the estimate, and the search for the fastest memory options that fit."""

@@ -1,4 +1,4 @@
-"""The memory and the time that a job needs under some levers.
+"""Estimates of the memory and time that a job needs under a given set of memory options.
 
 The terms follow the tensors that the code in `ops/` and `models/` really holds.
 `benchmarks/memory_plans.py` checks the sums against measured peaks.
@@ -23,352 +23,401 @@ from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
 _QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": INT8_BYTES}
-_INT8_EXTRA = 0.25  # of the exact matmul's time, for turning and rounding its factors
+_INT8_OVERHEAD = 0.25  # of the exact matmul's time, to rotate and round its operands
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
-# What an allocator loses in gaps, as a share of the tensors that come and go.
-_GAPS = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
-_GAPS_WITH_KEPT_PAGES = {"even": 0.25, "uneven": 0.38}  # by whether packs differ in size
+# What the allocator loses to fragmentation, as a share of the short-lived tensors.
+_FRAGMENTATION = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
+_FRAGMENTATION_WITH_KEPT_PAGES = {"even": 0.25, "uneven": 0.38}  # by pack sizes
 _KERNEL_CACHE = 0.12 * 2**30  # oneDNN's, once packs of many sizes have filled it
 _LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
-_SHARE_OF_PEAK = {
-    "cpu": 0.65,
-    "mps": 0.5,
-    "cuda": 0.4,
-    "xla": 0.4,
-}  # that a step reaches of the matmul's rate
+# The share of the device's matmul rate that a whole step is assumed to reach.
+_MFU = {"cpu": 0.65, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Bytes in one place, at the peak of one phase."""
+    """Bytes in use on one device or on the host, at the peak of one phase."""
 
     weights: int = 0
     gradients: int = 0
     optimizer: int = 0
     activations: int = 0
     logits: int = 0
-    other: int = 0  # Python and its libraries, working buffers, and the allocator's gaps
+    other: int = 0  # Python and its libraries, working buffers, and fragmentation
 
     @property
     def total(self) -> int:
+        """The sum of all parts, in bytes."""
         return sum(astuple(self))
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """All that an estimate depends on besides the memory options: model, data, machine, method."""
+
     shape: ModelShape
     workload: Workload
     machine: Machine
     method: Literal["lora", "full", "inference"]
-    tuned: bool
-    rank: int = 0
+    tuned: bool  # whether the model takes the fast path
+    rank: int = 0  # of LoRA
     dropout: bool = False
     quantize: str | None = None
     optimizer: str = "adamw"
-    is_new: bool = False  # its weights are made on the host, all at once
-    workers: int = 1  # all figures are for one of them
+    is_new: bool = False  # trained from scratch, so the whole model is initialised on the host
+    workers: int = 1  # the world size; every estimate is for one worker
 
     @property
     def learning(self) -> int:
-        """The count of weights that train, or in inference that an adapter has."""
+        """The number of trainable parameters, or in inference the number in the adapter."""
         return self.shape.parameters if self.method == "full" else self.rank * self.shape.adapter
 
     @property
     def size(self) -> int:
-        """Bytes of one value in the arithmetic."""
+        """Bytes per value in the compute precision."""
         return DTYPES[self.machine.precision].itemsize
 
     @property
     def stream_size(self) -> int:
-        """Bytes of one value between layers, and of a weight that is held wide."""
+        """Bytes per value of the residual stream, and of a weight that is not kept narrow."""
         return FP32 if self.method == "full" else self.size
 
-    def parts(self, levers: MemoryOptions) -> int:
-        """That the model's own weights are divided into."""
-        return self.workers if levers.shard else 1
+    def parts(self, options: MemoryOptions) -> int:
+        """The number of FSDP shards that the base weights are split into."""
+        return self.workers if options.shard else 1
 
-    def own_learning(self, levers: MemoryOptions) -> int:
-        """An adapter is never divided."""
-        return self.learning // (self.parts(levers) if self.method == "full" else 1)
+    def own_learning(self, options: MemoryOptions) -> int:
+        """The number of trainable parameters on one worker. A LoRA adapter is never sharded."""
+        return self.learning // (self.parts(options) if self.method == "full" else 1)
 
-    def full_pack(self, levers: MemoryOptions) -> int:
-        return max(self.workload.longest, min(levers.pack_tokens, self.workload.fullest))
+    def full_pack(self, options: MemoryOptions) -> int:
+        """The number of tokens in the largest pack, which is at least the longest sequence."""
+        return max(self.workload.longest, min(options.pack_tokens, self.workload.fullest))
 
 
-def training(job: Job, levers: MemoryOptions, keep_pages: bool = False) -> Memory:
-    a, tokens, own = job.shape, job.full_pack(levers), job.own_learning(levers)
+def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memory:
+    """Peak device memory of a training step. `keep_pages` means that glibc keeps freed memory."""
+    shape, tokens, trainable = job.shape, job.full_pack(options), job.own_learning(options)
     layer = _saved_by_layer(job, tokens)
-    backward = tokens * (2 * a.inner + 2 * a.width) * job.size + _scores(job, tokens)
-    recomputed = max(levers.recompute_layers, levers.stream_layers)
-    inputs = 0 if levers.offload_activations else recomputed * tokens * a.width * job.stream_size
-    kept = (a.depth - recomputed) * layer + 3 * tokens * a.width * FP32
-    logits = _logits(job, tokens, learning=True)
+    scores = _attention_scores(job, tokens)
+    backward = tokens * (2 * shape.inner + 2 * shape.width) * job.size + scores
+    recomputed = max(options.recompute_layers, options.stream_layers)
+    layer_input = tokens * shape.width * job.stream_size  # all that a checkpointed layer keeps
+    inputs = 0 if options.offload_activations else recomputed * layer_input
+    kept = (shape.depth - recomputed) * layer + 3 * tokens * shape.width * FP32
+    logits = _logits(job, tokens, with_backward=True)
 
     # The peak comes at the loss, or in a backward pass once the logits are gone.
-    streamed, (root, gathered, reduced) = _layer_in_flight(job, levers), _gathered(job, levers)
-    moments = [
+    streamed = _streamed_in_flight(job, options)
+    root, gathered, reduced = _distributed_buffers(job, options)
+    candidates = [
         (kept, logits, root),
         (kept + backward, 0, gathered),
         (kept, 0, streamed),
         (0, 0, reduced),
     ]
     if recomputed:
-        moments.append((layer + backward, 0, streamed + gathered))
-    activations, logits, streamed = max(moments, key=sum)
-    passing = inputs + activations + logits
-    gaps = _GAPS[job.machine.kind]
+        candidates.append((layer + backward, 0, streamed + gathered))
+    activations, logits, streamed = max(candidates, key=sum)
+    transient = inputs + activations + logits
+    overhead = job.machine.baseline + _buffers(job, options) + _attention_mask(job)
+    fragmentation = _FRAGMENTATION[job.machine.kind]
     if keep_pages:
-        gaps = _GAPS_WITH_KEPT_PAGES["uneven" if job.workload.uneven else "even"]
+        fragmentation = _FRAGMENTATION_WITH_KEPT_PAGES["uneven" if job.workload.uneven else "even"]
     return Memory(
-        weights=int(_resident_weights(job, levers) + streamed),
-        gradients=own * FP32,
-        optimizer=moment_bytes(job, a.largest if levers.offload_optimizer else own),
+        weights=int(_resident_weights(job, options) + streamed),
+        gradients=trainable * FP32,
+        optimizer=moment_bytes(job, shape.largest if options.offload_optimizer else trainable),
         activations=int(inputs + activations),
         logits=int(logits),
-        other=int(job.machine.baseline + _buffers(job, levers) + _masks(job) + gaps * passing),
+        other=int(overhead + fragmentation * transient),
     )
 
 
-def evaluation(job: Job, levers: MemoryOptions) -> Memory:
-    """Within a run, the gradients and the optimizer stay where they are."""
-    a, work = job.shape, job.workload
+def evaluation(job: Job, options: MemoryOptions) -> Memory:
+    """Peak device memory of evaluation or generation.
+
+    During a run, the gradients and the optimizer state stay allocated.
+    """
+    shape, workload = job.shape, job.workload
     trains = job.method != "inference"
-    longest = work.longest_held_out if trains else work.longest
-    tokens = max(longest, min(levers.pack_tokens, work.fullest))
-    layer = tokens * (3 * a.inner + 4 * a.width) * job.size + 2 * _scores(job, tokens, longest)
-    cache = work.cached_tokens * 2 * a.key_width * a.depth * job.size
-    own, (root, _, _) = job.own_learning(levers), _gathered(job, levers)
-    moments = [
-        (layer, 0, _layer_in_flight(job, levers) + root),
-        (2 * tokens * a.width * FP32, _logits(job, tokens, learning=False), root),
+    longest = workload.longest_held_out if trains else workload.longest
+    tokens = max(longest, min(options.pack_tokens, workload.fullest))
+    scores = _attention_scores(job, tokens, longest)
+    layer = tokens * (3 * shape.inner + 4 * shape.width) * job.size + 2 * scores
+    cache = workload.cached_tokens * 2 * shape.key_width * shape.depth * job.size
+    trainable = job.own_learning(options)
+    root, _, _ = _distributed_buffers(job, options)
+    candidates = [
+        (layer, 0, _streamed_in_flight(job, options) + root),
+        (2 * tokens * shape.width * FP32, _logits(job, tokens, with_backward=False), root),
     ]
-    activations, logits, streamed = max(moments, key=sum)
-    gaps = _GAPS[job.machine.kind] * (activations + logits + cache)
+    activations, logits, streamed = max(candidates, key=sum)
+    fragmentation = _FRAGMENTATION[job.machine.kind] * (activations + logits + cache)
+    on_device = trainable if trains and not options.offload_optimizer else 0
     return Memory(
-        weights=int(_resident_weights(job, levers) + streamed),
-        gradients=trains * own * FP32,
-        optimizer=trains * moment_bytes(job, 0 if levers.offload_optimizer else own),
+        weights=int(_resident_weights(job, options) + streamed),
+        gradients=trainable * FP32 if trains else 0,
+        optimizer=moment_bytes(job, on_device),
         activations=int(activations + cache),
         logits=int(logits),
-        other=int(job.machine.baseline + _buffers(job, levers) + gaps),
+        other=int(job.machine.baseline + _buffers(job, options) + fragmentation),
     )
 
 
-def cache_room(job: Job, levers: MemoryOptions) -> int:
-    """How many tokens' keys and values fit between steps, within what a step takes."""
-    spare = training(job, levers).total - evaluation(job, levers).total
+def cache_room(job: Job, options: MemoryOptions) -> int:
+    """The number of tokens of KV cache that fit between steps, within a training step's peak."""
+    spare = training(job, options).total - evaluation(job, options).total
     return max(0, spare) // (2 * job.shape.key_width * job.shape.depth * job.size)
 
 
-def loading(job: Job, levers: MemoryOptions) -> Memory:
-    """One parameter is in its stored form and its held form at once."""
-    a = job.shape
-    passing = a.largest * a.stored_bytes + (job.quantize is not None) * a.largest_linear * 5 * FP32
-    passing += (job.is_new and levers.shard and job.machine.kind == "cpu") * a.parameters * FP32
-    return Memory(int(_resident_weights(job, levers)), other=job.machine.baseline + passing)
+def loading(job: Job, options: MemoryOptions) -> Memory:
+    """Peak device memory while loading, when one parameter is in both its stored and final form."""
+    shape = job.shape
+    transient = shape.largest * shape.stored_bytes
+    if job.quantize is not None:
+        transient += shape.largest_linear * 5 * FP32  # the quantiser's temporaries
+    if job.is_new and options.shard and job.machine.kind == "cpu":
+        transient += shape.parameters * FP32  # each worker initialises the whole model
+    return Memory(int(_resident_weights(job, options)), other=job.machine.baseline + transient)
 
 
-def on_host(job: Job, levers: MemoryOptions) -> Memory:
-    """Beside a device that has memory of its own."""
-    a = job.shape
+def on_host(job: Job, options: MemoryOptions) -> Memory:
+    """Peak host memory while training on a device that has memory of its own."""
+    shape = job.shape
     streamed = (
-        levers.stream_layers if levers.stream_from == "host" else min(2, levers.stream_layers)
+        options.stream_layers if options.stream_from == "host" else min(2, options.stream_layers)
     )
-    recomputed = max(levers.recompute_layers, levers.stream_layers) * levers.offload_activations
-    moments = moment_bytes(job, job.own_learning(levers)) if levers.offload_optimizer else 0
-    fresh = job.is_new * max(0, a.parameters * FP32 - moments)
+    recomputed = max(options.recompute_layers, options.stream_layers)
+    offloaded = recomputed if options.offload_activations else 0
+    moments = moment_bytes(job, job.own_learning(options)) if options.offload_optimizer else 0
+    initialised = max(0, shape.parameters * FP32 - moments) if job.is_new else 0
     return Memory(
-        weights=int(streamed * (a.linears + a.experts) * a.stored_bytes + fresh),
+        weights=int(streamed * (shape.linears + shape.experts) * shape.stored_bytes + initialised),
         optimizer=moments,
-        activations=recomputed * job.full_pack(levers) * a.width * job.stream_size,
-        other=job.machine.host_baseline + SHARD_BYTES + a.largest * FP32,  # while it saves
+        activations=offloaded * job.full_pack(options) * shape.width * job.stream_size,
+        other=job.machine.host_baseline + SHARD_BYTES + shape.largest * FP32,  # while it saves
     )
 
 
 def export(job: Job) -> Memory:
-    """Always on the host: one shard, one tensor that is being merged, and the adapter."""
-    a = job.shape
-    size = FP32 if job.method == "full" else a.stored_bytes
-    shard = min(a.parameters * size, max(SHARD_BYTES, a.largest * size))
+    """Peak host memory of an export: one shard, the tensor being merged, and the adapter."""
+    shape = job.shape
+    size = FP32 if job.method == "full" else shape.stored_bytes
+    shard = min(shape.parameters * size, max(SHARD_BYTES, shape.largest * size))
     adapter = 0 if job.method == "full" else job.learning * FP32
-    return Memory(shard + adapter, other=job.machine.host_baseline + a.largest_linear * FP32)
+    return Memory(shard + adapter, other=job.machine.host_baseline + shape.largest_linear * FP32)
 
 
 def naive(job: Job) -> Memory:
-    """The usual way: one example at a time in mixed precision, all of it kept on the device."""
-    a, tokens = job.shape, job.workload.longest
-    weights = a.parameters * job.stream_size + (job.method == "lora") * job.learning * FP32
+    """Peak memory of a plain mixed-precision loop at batch size 1, with no memory options."""
+    shape, tokens = job.shape, job.workload.longest
+    adapter = job.learning * FP32 if job.method == "lora" else 0
     return Memory(
-        weights=weights,
+        weights=shape.parameters * job.stream_size + adapter,
         gradients=job.learning * FP32,
         optimizer=job.learning * 2 * FP32,
-        activations=int(a.depth * _saved_by_layer(job, tokens)),
-        logits=3 * tokens * a.vocabulary * FP32,
+        activations=int(shape.depth * _saved_by_layer(job, tokens)),
+        logits=3 * tokens * shape.vocabulary * FP32,
         other=job.machine.baseline,
     )
 
 
-def step_seconds(job: Job, levers: MemoryOptions) -> float:
-    a, work, machine = job.shape, job.workload, job.machine
-    packs = math.ceil(work.step_tokens / max(levers.pack_tokens, work.mean_length))
-    fullness = work.step_tokens / packs / job.full_pack(levers)
-    again = levers.recomputed(a.depth, fullness) / a.depth
-    passes = {"inference": 1, "lora": 2, "full": 3}[job.method]
+def step_seconds(job: Job, options: MemoryOptions) -> float:
+    """The estimated time of one optimizer step: compute, memory traffic and dispatch."""
+    shape, workload, machine = job.shape, job.workload, job.machine
+    packs = math.ceil(workload.step_tokens / max(options.pack_tokens, workload.mean_length))
+    fullness = workload.step_tokens / packs / job.full_pack(options)
+    recomputed_share = options.recomputed(shape.depth, fullness) / shape.depth
+    passes = {"inference": 1, "lora": 2, "full": 3}[job.method]  # in forward passes' FLOPs
+    layer_passes = passes + recomputed_share
     forward = _forward_flops(job)
     if job.quantize == "int8":
-        share = _INT8_EXTRA + 1 / (machine.int8_gain or 1)
-        forward -= 2 * a.depth * a.linears * (1 - share) * _SHARE_OF_PEAK[machine.kind]
-    flops = work.step_tokens * ((passes + again) * forward + passes * _head_flops(job))
+        share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
+        forward -= 2 * shape.depth * shape.linears * (1 - share) * _MFU[machine.kind]
+    flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
 
-    matrices = a.linears + a.experts
-    converted = levers.narrow_weights or job.quantize == "nf4"
-    through_memory = packs * (passes + again) * a.depth * matrices * job.size * (1 + converted)
-    over_link = packs * min(passes, 2) * levers.stream_layers * matrices * a.stored_bytes
-    over_link *= 1 if levers.stream_from == "host" else 1.5
-    if levers.offload_activations:
-        over_link += 2 * work.step_tokens * again * a.depth * a.width * job.stream_size
-    over_link += 2 * moment_bytes(job, job.own_learning(levers)) * levers.offload_optimizer
+    matrices = shape.linears + shape.experts
+    # A weight that is upcast or dequantised before its matmul crosses memory twice.
+    crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
+    through_memory = packs * layer_passes * shape.depth * matrices * job.size * crossings
+    over_link = packs * min(passes, 2) * options.stream_layers * matrices * shape.stored_bytes
+    over_link *= 1 if options.stream_from == "host" else 1.5
+    if options.offload_activations:
+        offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
+        over_link += 2 * offloaded * job.stream_size
+    if options.offload_optimizer:
+        over_link += 2 * moment_bytes(job, job.own_learning(options))
     moving = through_memory / machine.memory_speed + over_link / machine.link_speed
-    moving += _between_workers(job, levers, packs) / machine.peer_speed
-    return flops / _rate(job) + moving + packs * (passes + again) * a.depth * _LAYER_SECONDS
+    moving += _communication_bytes(job, options, packs) / machine.peer_speed
+    dispatch = packs * layer_passes * shape.depth * _LAYER_SECONDS
+    return flops / _achieved_flops(job) + moving + dispatch
 
 
 def needed_flops(job: Job, computed: int, trained: int) -> float:
-    """Of a step's matmuls, without any that a lever repeats."""
+    """The FLOPs of a step for MFU, which leave out what gradient checkpointing recomputes.
+
+    `computed` counts the tokens that go through the layers, and `trained` those that get logits.
+    """
     passes = 3 if job.method == "full" else 2
     return passes * (computed * _forward_flops(job) + trained * 2 * job.shape.head)
 
 
 def evaluation_seconds(job: Job) -> float:
-    return job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job)) / _rate(job)
+    """The estimated time of all of a run's held-out evaluations."""
+    flops = job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job))
+    return flops / _achieved_flops(job)
 
 
-def _between_workers(job: Job, levers: MemoryOptions, packs: int) -> float:
-    """Bytes that one sends in a step. Sharded, each pack gathers the weights in each direction."""
-    a, others = job.shape, 1 - 1 / job.workers
-    if not levers.shard:
+def _communication_bytes(job: Job, options: MemoryOptions, packs: int) -> float:
+    """The bytes that one worker sends in a step. FSDP all-gathers the weights twice a pack."""
+    shape, others = job.shape, 1 - 1 / job.workers
+    if not options.shard:
         return 2 * others * job.learning * FP32
     gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
-    return others * (2 * packs * a.parameters * _held_size(job, levers) + gradients)
+    return others * (2 * packs * shape.parameters * _frozen_itemsize(job, options) + gradients)
 
 
-def _rate(job: Job) -> float:
-    return job.machine.flops * _SHARE_OF_PEAK[job.machine.kind]
+def _achieved_flops(job: Job) -> float:
+    return job.machine.flops * _MFU[job.machine.kind]
 
 
 def _forward_flops(job: Job) -> float:
-    a = job.shape
-    adapter = 1.5 * job.learning * (job.method != "full")
-    return 2 * (a.depth * (a.active + 2 * a.query_width * job.workload.mean_length) + adapter)
+    """The FLOPs per token of a forward pass through the layers, without the LM head."""
+    shape = job.shape
+    adapter = 0 if job.method == "full" else 1.5 * job.learning
+    attention = 2 * shape.query_width * job.workload.mean_length
+    return 2 * (shape.depth * (shape.active + attention) + adapter)
 
 
 def _head_flops(job: Job) -> float:
+    """The LM head's FLOPs per token. The fast path computes logits only for trained tokens."""
     return 2 * job.shape.head * (job.workload.mean_trained_share if job.tuned else 1)
 
 
 def moment_bytes(job: Job, weights: int) -> int:
+    """The size of the optimizer state for `weights` trainable parameters."""
     return int(weights * _MOMENT_BYTES[job.optimizer])
 
 
-def _held_size(job: Job, levers: MemoryOptions) -> float:
-    """Bytes of a weight that can be held narrow."""
-    return min(job.shape.stored_bytes, job.size) if levers.narrow_weights else job.stream_size
+def _frozen_itemsize(job: Job, options: MemoryOptions) -> float:
+    """Bytes per weight for the matrices that `narrow_weights` can keep in their stored dtype."""
+    return min(job.shape.stored_bytes, job.size) if options.narrow_weights else job.stream_size
 
 
-def _layer_weights(job: Job, levers: MemoryOptions) -> float:
-    a = job.shape
-    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else _held_size(job, levers)
-    return a.linears * size + a.experts * job.stream_size
+def _layer_weights(job: Job, options: MemoryOptions) -> float:
+    shape = job.shape
+    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else _frozen_itemsize(job, options)
+    return shape.linears * size + shape.experts * job.stream_size
 
 
-def _resident_weights(job: Job, levers: MemoryOptions) -> float:
-    a = job.shape
-    rest = a.parameters - a.tables - a.depth * (a.linears + a.experts)
+def _resident_weights(job: Job, options: MemoryOptions) -> float:
+    shape = job.shape
+    rest = shape.parameters - shape.tables - shape.depth * (shape.linears + shape.experts)
     base = (
-        (a.depth - levers.stream_layers) * _layer_weights(job, levers)
-        + a.tables * _held_size(job, levers)
+        (shape.depth - options.stream_layers) * _layer_weights(job, options)
+        + shape.tables * _frozen_itemsize(job, options)
         + rest * job.stream_size
     )
-    return base / job.parts(levers) + (job.method != "full") * job.learning * FP32
+    adapter = 0 if job.method == "full" else job.learning * FP32
+    return base / job.parts(options) + adapter
 
 
-def _gathered(job: Job, levers: MemoryOptions) -> tuple[float, float, float]:
-    """Beyond a worker's share: at the loss, in a layer's backward pass, and once that is over.
+def _distributed_buffers(job: Job, options: MemoryOptions) -> tuple[float, float, float]:
+    """The bytes of communication buffers: at the loss, in a layer's backward pass, and after it.
 
-    FSDP keeps the tables whole throughout. It holds a layer and the next, each beside the buffer
-    that it came in, and a gradient beside the buffer that it leaves in.
+    FSDP keeps the embeddings and the head gathered throughout. It holds the current layer and the
+    next, each beside its all-gather buffer, and a gradient beside its reduce-scatter buffer.
     """
-    if not levers.shard:
-        return 0, 0, (job.workers > 1) * min(job.learning, BUCKET_VALUES) * FP32
-    a, learns = job.shape, job.method == "full"
-    root, layer = a.tables * _held_size(job, levers), _layer_weights(job, levers)
-    in_backward = root + learns * a.head * FP32 + (3 + 2 * learns) * layer
-    return root + layer, in_backward, (2 + learns) * root
+    if not options.shard:
+        bucket = min(job.learning, BUCKET_VALUES) * FP32 if job.workers > 1 else 0
+        return 0, 0, bucket
+    shape = job.shape
+    root, layer = shape.tables * _frozen_itemsize(job, options), _layer_weights(job, options)
+    head_gradient, layer_copies, root_copies = 0, 3, 2
+    if job.method == "full":
+        head_gradient = shape.head * FP32
+        layer_copies += 2  # the layer's gradient, and its reduce-scatter buffer
+        root_copies += 1
+    return root + layer, root + head_gradient + layer_copies * layer, root_copies * root
 
 
-def _layer_in_flight(job: Job, levers: MemoryOptions) -> float:
-    """A GPU holds the next layer too. Elsewhere that waits in the file cache."""
-    layers = min(levers.stream_layers, 2 if job.machine.has_own_memory else 1)
-    return layers * _layer_weights(job, levers)
+def _streamed_in_flight(job: Job, options: MemoryOptions) -> float:
+    """The bytes of streamed weights on the device at one time.
+
+    A GPU also holds the prefetched next layer. Elsewhere that one waits in the file cache.
+    """
+    layers = min(options.stream_layers, 2 if job.machine.has_own_memory else 1)
+    return layers * _layer_weights(job, options)
 
 
-def _buffers(job: Job, levers: MemoryOptions) -> float:
-    a, kind = job.shape, job.machine.kind
-    blocks = levers.narrow_weights + (kind == "cpu")  # the widened one, and oneDNN's copy
-    dense = (job.quantize is not None) * a.largest_linear * a.stored_bytes
-    kernels = _KERNEL_CACHE * (kind == "cpu" and job.workload.uneven)
-    return blocks * min(BLOCK_VALUES[kind], a.largest) * job.size + dense + kernels
+def _buffers(job: Job, options: MemoryOptions) -> float:
+    """The bytes of scratch space for upcasting, dequantising and oneDNN."""
+    shape, kind = job.shape, job.machine.kind
+    block = min(BLOCK_VALUES[kind], shape.largest) * job.size
+    upcast = block if options.narrow_weights else 0
+    onednn_copy = block if kind == "cpu" else 0
+    dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
+    kernels = _KERNEL_CACHE if kind == "cpu" and job.workload.uneven else 0
+    return upcast + onednn_copy + dequantized + kernels
 
 
 def _saved_by_layer(job: Job, tokens: int) -> float:
-    """What one layer keeps from the forward pass for the backward pass."""
-    a, size, full = job.shape, job.size, job.method == "full"
-    is_fused = a.fuses_norms and job.tuned and size == FP32
-    norms = a.normed * (FP32 * (1 + (full and not is_fused)) if a.has_rms_norm else job.stream_size)
-    attention = ((1 if _is_tiled(job) else 2) * a.query_width + 2 * a.key_width) * size
-    mlp_size = job.stream_size if a.routed else size  # autocast leaves experts in their own type
-    mlp = (a.inner_copies * a.inner + 3 * a.routed * a.width) * mlp_size
+    """The bytes of activations that one layer saves for the backward pass."""
+    shape, size, full = job.shape, job.size, job.method == "full"
+    is_fused = shape.fuses_norms and job.tuned and size == FP32
+    rms_copies = 2 if full and not is_fused else 1  # the weight's gradient needs the second
+    norms = shape.normed * (FP32 * rms_copies if shape.has_rms_norm else job.stream_size)
+    attention = ((1 if _is_tiled(job) else 2) * shape.query_width + 2 * shape.key_width) * size
+    mlp_size = job.stream_size if shape.routed else size  # autocast does not cast experts
+    mlp = (shape.inner_copies * shape.inner + 3 * shape.routed * shape.width) * mlp_size
     # Layers that read the same tensor keep it once, unless each casts its own copy.
-    shared = 2 * a.width + a.query_width + a.inner
+    shared = 2 * shape.width + shape.query_width + shape.inner
     if full:
-        inputs = (shared if size == FP32 else max(shared, a.linear_inputs)) * size
+        inputs = (shared if size == FP32 else max(shared, shape.linear_inputs)) * size
     else:
-        inputs = min(shared, a.adapted_inputs) * size + job.dropout * a.adapted_inputs
-    cast_weights = (size < FP32) * (a.linears if full else job.learning / a.depth) * size
+        dropout_masks = shape.adapted_inputs if job.dropout else 0
+        inputs = min(shared, shape.adapted_inputs) * size + dropout_masks
+    trainable = shape.linears if full else job.learning / shape.depth
+    cast_weights = trainable * size if size < FP32 else 0  # autocast's half-precision copies
+    score_copies = max(shape.score_copies, 1) if job.machine.chips else shape.score_copies
     return (
         tokens * (norms + attention + mlp + inputs)
-        + max(a.score_copies, bool(job.machine.chips)) * _scores(job, tokens)
+        + score_copies * _attention_scores(job, tokens)
         + cast_weights
     )
 
 
 def _is_tiled(job: Job) -> bool:
-    a = job.shape
-    suits = job.tuned and job.machine.kind == "cpu" and job.size == FP32 and not a.score_copies
-    return suits and job.workload.longest <= min(LONGEST_TILED, a.window or LONGEST_TILED)
+    shape = job.shape
+    suits = job.tuned and job.machine.kind == "cpu" and job.size == FP32 and not shape.score_copies
+    return suits and job.workload.longest <= min(LONGEST_TILED, shape.window or LONGEST_TILED)
 
 
-def _scores(job: Job, tokens: int, longest: int | None = None) -> float:
-    """One tensor of attention scores, where they have to be held."""
+def _attention_scores(job: Job, tokens: int, longest: int | None = None) -> float:
+    """The bytes of one tensor of attention scores, or 0 if a fused kernel never materialises it."""
     length = job.workload.longest if longest is None else longest
-    if job.machine.chips:  # a Grid's are of every token with every other, and may be half padding
+    if job.machine.chips:  # attention on XLA is dense, over a grid that may be half padding
         return job.shape.heads * (2 * tokens) ** 2 * FP32
-    return bool(job.shape.score_copies) * job.shape.heads * tokens * length * FP32
+    return job.shape.heads * tokens * length * FP32 if job.shape.score_copies else 0
 
 
-def _masks(job: Job) -> float:
+def _attention_mask(job: Job) -> float:
+    """The bytes of a sliding-window mask. Flash attention on CUDA needs none."""
     length, window = job.workload.longest, job.shape.window
     is_masked = window is not None and window < length and job.machine.kind != "cuda"
-    return is_masked * length * length * job.size
+    return length * length * job.size if is_masked else 0
 
 
-def _logits(job: Job, tokens: int, learning: bool) -> float:
-    a, work = job.shape, job.workload
-    rows = min(tokens, work.trained_share * max(tokens, work.fullest))
+def _logits(job: Job, tokens: int, with_backward: bool) -> float:
+    """The bytes of logits, and of their gradients, that are alive at one time."""
+    shape, workload = job.shape, job.workload
+    rows = min(tokens, workload.trained_share * max(tokens, workload.fullest))
+    fp32_copies = 3 if with_backward else 2  # logits, log-probabilities, and their gradient
     if job.machine.chips:
-        return 2 * tokens * a.vocabulary * FP32 * (2 + learning)
-    if not job.tuned and not work.cached_tokens:
-        return a.vocabulary * (tokens * job.size + rows * FP32 * (2 + learning))
-    chunk = min(rows * a.vocabulary, CHUNK_LOGITS[job.machine.kind])
-    head_gradient = 2 * a.head * FP32 * (learning and job.method == "full")
+        return 2 * tokens * shape.vocabulary * FP32 * fp32_copies
+    if not job.tuned and not workload.cached_tokens:
+        return shape.vocabulary * (tokens * job.size + rows * FP32 * fp32_copies)
+    chunk = min(rows * shape.vocabulary, CHUNK_LOGITS[job.machine.kind])
+    head_gradient = 2 * shape.head * FP32 if with_backward and job.method == "full" else 0
     return 2 * chunk * FP32 + head_gradient

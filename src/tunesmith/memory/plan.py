@@ -1,4 +1,4 @@
-"""The Plan: what a job will need, whether that fits, and what would help."""
+"""The memory plan: what a job will need, whether it fits, and what to change if it does not."""
 
 import math
 from bisect import bisect_left
@@ -11,19 +11,21 @@ from tunesmith.memory import estimate, search
 from tunesmith.memory.estimate import FP32, Job, Memory
 from tunesmith.storage import format_bytes
 
-_ROOM_FOR_KEPT_PAGES = 1.25  # their gaps are harder to foresee than tensors
-_WORTH_SUGGESTING = 0.85  # of the time
-_SHORTEST = 64
+_KEPT_PAGES_HEADROOM = 1.25  # fragmentation is harder to predict than tensors
+_WORTH_SUGGESTING = 0.85  # suggest a change only if a step would take less than this share
+_LENGTH_STEP = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The estimated memory, disk and time of a job, with the memory options chosen for it."""
+
     fits: bool
     peak_memory_bytes: int  # on one device; on a CPU or a Mac, of a worker's whole process
     budget_bytes: int
     parameters: int
     trainable_parameters: int
-    levers: MemoryOptions
+    levers: MemoryOptions  # the memory options
     keep_pages: bool  # glibc holds freed memory for reuse: faster, and it needs more
     device_memory: dict[str, Memory]  # by phase
     host_memory: dict[str, Memory]
@@ -33,7 +35,7 @@ class Plan:
     step_seconds: float
     steps: int | None
     seconds: float | None
-    longest: int
+    longest: int  # tokens in the longest sequence
     layers: int
     hardware: str
     devices: int
@@ -42,6 +44,7 @@ class Plan:
     suggestions: list[str]
 
     def require_fit(self) -> None:
+        """Raise `FitError`, with the changes that would help, if the job does not fit."""
         if not self.fits:
             raise FitError(
                 f"This does not fit in {format_bytes(self.budget_bytes)} on {self.hardware}: "
@@ -51,68 +54,76 @@ class Plan:
             )
 
     def describe_levers(self) -> str:
-        chosen, layers = self.levers, f"of {self.layers} layers"
-        source = "host memory" if chosen.stream_from == "host" else "their files"
+        """The memory options in use, as a comma-separated phrase."""
+        options, layers = self.levers, f"of {self.layers} layers"
+        checkpointed = options.recompute_layers
+        replicated = self.devices > 1 and not options.shard
+        source = "host memory" if options.stream_from == "host" else "disk"
         phrases = {
-            f"the weights sharded over {self.devices} workers": chosen.shard,
-            f"all weights on each of {self.devices} workers": self.devices > 1 and not chosen.shard,
-            f"packs of up to {chosen.pack_tokens:,} tokens": True,
-            "frozen weights kept in their stored type": chosen.narrow_weights,
-            f"{chosen.recompute_layers} {layers} recomputed": chosen.recompute_layers,
-            "activations offloaded": chosen.offload_activations,
-            "optimizer state on the host": chosen.offload_optimizer,
-            f"{chosen.stream_layers} {layers} streamed from {source}": chosen.stream_layers,
+            f"weights sharded over {self.devices} workers": options.shard,
+            f"all weights on each of {self.devices} workers": replicated,
+            f"sample packing up to {options.pack_tokens:,} tokens": True,
+            "frozen weights kept in their stored dtype": options.narrow_weights,
+            f"gradient checkpointing on {checkpointed} {layers}": checkpointed,
+            "activation offloading": options.offload_activations,
+            "optimizer state offloaded to the host": options.offload_optimizer,
+            f"{options.stream_layers} {layers} streamed from {source}": options.stream_layers,
         }
         return ", ".join(phrase for phrase, used in phrases.items() if used)
 
 
 def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Plan:
-    """`checkpoints` is how many can be on the disk at once."""
-    chosen, a, machine = search.choose(job, pins), job.shape, job.machine
-    fits, trains = search.fits(job, chosen), job.method != "inference"
-    roomy = search.peak(job, chosen, keep_pages=True) * _ROOM_FOR_KEPT_PAGES <= machine.budget
-    # FSDP's passing buffers lie between lasting gradients, and kept pages then grew by a quarter.
-    keep_pages = machine.kind == "cpu" and roomy and not chosen.shard
+    """Choose the fastest memory options that fit, and estimate the job under them.
 
-    device = {"training": estimate.training(job, chosen, keep_pages)} if trains else {}
-    device["evaluation"] = estimate.evaluation(job, chosen)
-    host = {"training": estimate.on_host(job, chosen)} if machine.has_own_memory else {}
+    `pins` are the options that the user set, and `checkpoints` is how many can be on disk at once.
+    """
+    options, shape, machine = search.choose(job, pins), job.shape, job.machine
+    fits, trains = search.fits(job, options), job.method != "inference"
+    roomy = search.peak(job, options, keep_pages=True) * _KEPT_PAGES_HEADROOM <= machine.budget
+    # FSDP's short-lived buffers fragment the heap: with kept pages it measured a quarter larger.
+    keep_pages = machine.kind == "cpu" and roomy and not options.shard
+
+    device = {"training": estimate.training(job, options, keep_pages)} if trains else {}
+    device["evaluation"] = estimate.evaluation(job, options)
+    host = {"training": estimate.on_host(job, options)} if machine.has_own_memory else {}
     host["export"] = estimate.export(job)
     result = job.learning * FP32
-    step, steps = estimate.step_seconds(job, chosen), job.workload.steps
+    step, steps = estimate.step_seconds(job, options), job.workload.steps
+    suggestions = _speed_suggestions(job, options) if fits else _fit_suggestions(job, options, pins)
     return Plan(
         fits=fits,
-        peak_memory_bytes=search.peak(job, chosen, keep_pages),
+        peak_memory_bytes=search.peak(job, options, keep_pages),
         budget_bytes=machine.budget,
-        parameters=a.parameters,
+        parameters=shape.parameters,
         trainable_parameters=job.learning,
-        levers=chosen,
+        levers=options,
         keep_pages=keep_pages,
         device_memory=device,
         host_memory=host,
         host_budget_bytes=machine.host_budget,
         naive_memory=estimate.naive(job),
         disk_bytes={
-            "model": a.parameters * a.stored_bytes,
+            "model": shape.parameters * shape.stored_bytes,
             "run": result + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
-            "export": result if job.method == "full" else a.parameters * a.stored_bytes,
+            "export": result if job.method == "full" else shape.parameters * shape.stored_bytes,
         },
         step_seconds=step,
         steps=steps,
         seconds=steps and steps * step + estimate.evaluation_seconds(job),
         longest=job.workload.longest,
-        layers=a.depth,
+        layers=shape.depth,
         hardware=machine.name,
         devices=job.workers,
         precision=machine.precision,
         measured=machine.measured,
-        suggestions=_to_go_faster(job, chosen) if fits else _to_fit(job, chosen, pins),
+        suggestions=suggestions,
     )
 
 
-def _inexact(job: Job) -> dict[str, Job]:
+def _lossy_variants(job: Job) -> dict[str, Job]:
+    """Variants of the job that save memory or time but change the result, by their flag."""
     if job.method == "lora" and not job.quantize:
-        kinds = {"nf4": "4-bit frozen weights"}
+        kinds = {"nf4": "QLoRA: 4-bit frozen weights"}
         kinds |= {"int8": "8-bit arithmetic"} if job.machine.int8_gain > 1 else {}
         return {f"--quantize {k} ({what})": replace(job, quantize=k) for k, what in kinds.items()}
     if job.method == "full" and job.optimizer == "adamw":
@@ -122,26 +133,28 @@ def _inexact(job: Job) -> dict[str, Job]:
     return {}
 
 
-def _to_go_faster(job: Job, chosen: MemoryOptions) -> list[str]:
-    now, suggestions = estimate.step_seconds(job, chosen), []
+def _speed_suggestions(job: Job, options: MemoryOptions) -> list[str]:
+    now, suggestions = estimate.step_seconds(job, options), []
     if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
         return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
-    for change, other in _inexact(job).items():
-        theirs = search.choose(other, {})
-        share = estimate.step_seconds(other, theirs) / now
-        if search.fits(other, theirs) and share < _WORTH_SUGGESTING:
+    for change, variant in _lossy_variants(job).items():
+        its_options = search.choose(variant, {})
+        share = estimate.step_seconds(variant, its_options) / now
+        if search.fits(variant, its_options) and share < _WORTH_SUGGESTING:
             suggestions.append(
                 f"{change} would take about {share:.0%} of the time, but changes the result."
             )
     return suggestions
 
 
-def _to_fit(job: Job, nearest: MemoryOptions, pins: search.PinnedOptions) -> list[str]:
-    """Each is enough alone. The one that changes the result least comes first."""
+def _fit_suggestions(job: Job, nearest: MemoryOptions, pins: search.PinnedOptions) -> list[str]:
+    """Changes that each make the job fit on their own, the least intrusive first."""
     changes = []
     if pins and _can_fit(job):
         changes.append(f"leave {' and '.join(pins)} for the plan to choose")
-    changes += [f"use {change}" for change, other in _inexact(job).items() if _can_fit(other)]
+    changes += [
+        f"use {change}" for change, variant in _lossy_variants(job).items() if _can_fit(variant)
+    ]
     half = replace(job, machine=replace(job.machine, precision="bf16"))
     if job.size == FP32 and _can_fit(half):
         changes.append("use --precision bf16")
@@ -167,7 +180,7 @@ def _longest_that_fits(job: Job) -> int | None:
         shorter = replace(work, longest=length, longest_held_out=held_out, trained_share=1)
         return not _can_fit(replace(job, workload=shorter))
 
-    lengths = range(_SHORTEST, job.workload.longest, _SHORTEST)
+    lengths = range(_LENGTH_STEP, job.workload.longest, _LENGTH_STEP)
     fitting = 0 if job.workload.cached_tokens else bisect_left(lengths, True, key=is_too_long)
     return lengths[fitting - 1] if fitting else None
 

@@ -1,4 +1,4 @@
-"""Choosing the fastest exact levers that fit."""
+"""The search for the fastest memory options that fit. None of them changes the result."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -13,62 +13,71 @@ from tunesmith.memory.estimate import Job
 
 # The estimate may be this much too low, and the budget is a promise.
 MARGIN = 0.05
-_FEWEST_TOKENS = 128
+_MIN_PACK_TOKENS = 128
 
 PinnedOptions = Mapping[str, Any]
-"""The levers that the user has set."""
+"""The memory options that the user has set, by name. The search leaves them as they are."""
 
 
-def peak(job: Job, levers: MemoryOptions, keep_pages: bool = False) -> int:
-    phases = [estimate.loading(job, levers), estimate.evaluation(job, levers)]
+def peak(job: Job, options: MemoryOptions, keep_pages: bool = False) -> int:
+    """The peak device memory, in bytes, over loading, evaluation and training."""
+    phases = [estimate.loading(job, options), estimate.evaluation(job, options)]
     if job.method != "inference":
-        phases.append(estimate.training(job, levers, keep_pages))
+        phases.append(estimate.training(job, options, keep_pages))
     return max(memory.total for memory in phases)
 
 
 def needed(peak_bytes: int) -> int:
-    """The smallest budget that a peak fits in."""
+    """The smallest budget that holds `peak_bytes` with the safety margin to spare."""
     return int(peak_bytes * (1 + MARGIN)) + 1
 
 
-def fits(job: Job, levers: MemoryOptions) -> bool:
-    return needed(peak(job, levers)) <= job.machine.budget and _fits_host(job, levers)
+def fits(job: Job, options: MemoryOptions) -> bool:
+    """Whether the job stays within both the device's and the host's budget."""
+    return needed(peak(job, options)) <= job.machine.budget and _fits_host(job, options)
 
 
 def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
-    """The fastest that fit, or if none do, those that come nearest."""
+    """The fastest memory options that fit or, if none do, those that come nearest."""
     _check(job, pins)
     fitting, smallest = [], []
     for ladder in _ladders(job, pins):
         # Each rung needs less of the device than the one before, and more time.
         rung = bisect_left(ladder, True, key=lambda x: needed(peak(job, x)) <= job.machine.budget)
-        fitting += [levers for levers in ladder[rung : rung + 1] if _fits_host(job, levers)]
+        fitting += [options for options in ladder[rung : rung + 1] if _fits_host(job, options)]
         smallest.append(ladder[-1])
     if fitting:
-        return min(fitting, key=lambda levers: estimate.step_seconds(job, levers))
-    return min(smallest, key=lambda levers: (not _fits_host(job, levers), peak(job, levers)))
+        return min(fitting, key=lambda options: estimate.step_seconds(job, options))
+    return min(smallest, key=lambda options: (not _fits_host(job, options), peak(job, options)))
 
 
-def tighten(job: Job, levers: MemoryOptions) -> MemoryOptions | None:
-    """After `levers` ran out of memory: those a third of the way to the least, if there are any."""
+def tighten(job: Job, options: MemoryOptions) -> MemoryOptions | None:
+    """The memory options to retry with after an OOM, or None if nothing more can be saved.
+
+    They aim a third of the way from the current peak to the lowest possible one.
+    """
 
     def within(budget: int) -> MemoryOptions:
         return choose(replace(job, machine=replace(job.machine, budget=budget)), {})
 
-    held, least = peak(job, levers), peak(job, within(0))
-    if least >= held:
+    current, least = peak(job, options), peak(job, within(0))
+    if least >= current:
         return None
-    tighter = within(needed(least + (held - least) * 2 // 3))
-    return tighter if peak(job, tighter) < held else within(0)
+    tighter = within(needed(least + (current - least) * 2 // 3))
+    return tighter if peak(job, tighter) < current else within(0)
 
 
-def _fits_host(job: Job, levers: MemoryOptions) -> bool:
+def _fits_host(job: Job, options: MemoryOptions) -> bool:
     machine = job.machine
-    return not machine.has_own_memory or estimate.on_host(job, levers).total <= machine.host_budget
+    return not machine.has_own_memory or estimate.on_host(job, options).total <= machine.host_budget
 
 
 def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
-    """For each way of setting the other levers, more and more layers recomputed, then streamed."""
+    """Lists of candidate options, each ordered from most device memory to least.
+
+    There is one list for each combination of the other options. Along it, ever more layers use
+    gradient checkpointing, and then ever more are streamed.
+    """
     depth, own_memory = job.shape.depth, job.machine.has_own_memory
     trains, frozen = job.method != "inference", job.method != "full"
     choices: dict[str, list[Any]] = {
@@ -84,49 +93,55 @@ def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}
     counts = [(count, 0) for count in range(depth + 1 if trains else 1)]
     if frozen and not job.quantize:
-        counts += [(depth * trains, count) for count in range(1, depth + 1)]
+        counts += [(depth if trains else 0, count) for count in range(1, depth + 1)]
     counts = [
         (
-            min(depth, pins.get("recompute_layers", again)),
-            min(depth, pins.get("stream_layers", out)),
+            min(depth, pins.get("recompute_layers", recomputed)),
+            min(depth, pins.get("stream_layers", streamed)),
         )
-        for again, out in counts
+        for recomputed, streamed in counts
     ]
     for values in product(*choices.values()):
         others = dict(zip(choices, values, strict=True))
         if ladder := [
-            MemoryOptions(**others, recompute_layers=max(again, out * trains), stream_layers=out)
-            for again, out in counts
-            if not (out and others["shard"])
+            MemoryOptions(
+                **others,
+                recompute_layers=max(recomputed, streamed) if trains else recomputed,
+                stream_layers=streamed,
+            )
+            for recomputed, streamed in counts
+            if not (streamed and others["shard"])
         ]:
             yield ladder
 
 
 def _pack_sizes(job: Job) -> list[int]:
-    """A pack smaller than the longest sequence saves nothing at the peak."""
-    sizes, least = [job.workload.fullest], max(job.workload.longest, _FEWEST_TOKENS)
+    """The pack sizes to try, largest first. Going below the longest sequence saves nothing."""
+    sizes, least = [job.workload.fullest], max(job.workload.longest, _MIN_PACK_TOKENS)
     while sizes[-1] > least:
         sizes.append(max(least, sizes[-1] * 2 // 3))
     return sizes
 
 
 def _can_narrow(job: Job) -> bool:
-    """A model on the plain path may read a layer's weight, or its type, for itself."""
+    """Whether frozen weights can stay in a stored dtype that is narrower than the compute dtype.
+
+    Not on the plain path, where a model's own code may read a layer's weight or its dtype.
+    """
     return job.method != "full" and job.tuned and job.shape.stored_bytes < job.size
 
 
 def _can_shard(job: Job) -> bool:
-    """Both kinds of quantising work in blocks, which would fall elsewhere in a share."""
+    """Whether FSDP can be used. Sharding would move the blocks of quantised weights or state."""
     return not job.quantize and not (job.method == "full" and job.optimizer != "adamw")
 
 
 def _check(job: Job, pins: PinnedOptions) -> None:
     if pins.get("shard") and job.workers == 1 and not job.machine.chips:
-        raise ConfigError("One worker has none to shard with.", "Add --devices, or drop --shard.")
+        raise ConfigError("--shard needs more than one worker.", "Add --devices, or drop --shard.")
     if pins.get("shard") and (pins.get("stream_layers") or not _can_shard(job)):
         raise ConfigError(
-            "Weights that are quantised or streamed, or whose optimizer has 8 bits, cannot be "
-            "sharded.",
+            "FSDP cannot shard quantised weights, streamed layers or an 8-bit optimizer.",
             "Leave --shard out.",
         )
     if job.method == "full" and (
@@ -140,4 +155,4 @@ def _check(job: Job, pins: PinnedOptions) -> None:
     if job.quantize and pins.get("stream_layers"):
         raise ConfigError("Quantised weights cannot be streamed.", "Leave out one of the two.")
     if pins.get("narrow_weights") and not job.tuned:
-        raise ConfigError("narrow_weights needs the tuned path.", "Use --stream-layers instead.")
+        raise ConfigError("narrow_weights needs the fast path.", "Use --stream-layers instead.")

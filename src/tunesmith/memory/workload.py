@@ -1,4 +1,4 @@
-"""What the data asks of the model: how long its sequences and how full its packs will be."""
+"""The data's side of a memory estimate: sequence lengths, pack sizes and tokens per step."""
 
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -7,18 +7,21 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer, weight_of
 from tunesmith.hardware.world import World
 
-# Past the first a matmul is no faster, and a pack grows to the second only to share a prefix.
+# Tokens per pack, as (preferred, maximum). Matmuls get no faster past the first, and a pack grows
+# to the second only to share a prefix.
 _PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
-MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # replies that are written at once
+MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the largest batch for generation
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    longest: int  # sequence
-    fullest: int  # tokens in a pack that no limit on memory has cut
-    trained_share: float = 1.0  # in that pack
+    """Token counts that describe a job's data, measured on its batches or assumed from a length."""
+
+    longest: int  # tokens in the longest sequence
+    fullest: int  # tokens in the largest pack, before any memory limit
+    trained_share: float = 1.0  # the share of that pack's tokens that are trained
     step_tokens: float = 0.0  # computed by one worker in a step, on average
     mean_length: float = 0.0
     mean_trained_share: float = 1.0
@@ -26,22 +29,29 @@ class Workload:
     longest_held_out: int = 0
     held_out_tokens: int = 0  # over all of the run's evaluations
     uneven: bool = False  # packs come in many sizes
-    cached_tokens: int = 0  # keys and values that generation keeps
+    cached_tokens: int = 0  # tokens in the KV cache during generation
 
 
 def packer(
     kind: str, thresholds: tuple[int, ...], tuned: bool, budget: int | None = None
 ) -> Packer:
+    """The sample packer for a device type. The plain path gets one sequence per pack.
+
+    `thresholds` are the lengths at which RoPE scaling changes, and `budget` limits a pack's tokens.
+    """
     enough, most = _PACK_TOKENS[kind]
     return Packer(budget or most, thresholds, enough) if tuned else Packer(0)
 
 
 def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
-    """From the first steps. No later pack is fuller, for their fullest becomes the limit."""
+    """The workload of a training run, measured on its first steps.
+
+    No later pack is larger, because the largest of these becomes the run's packing limit.
+    """
     workers = batches.packer.world.size
     worlds = [World(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
-    shares = [replace(batches, packer=replace(batches.packer, world=world)) for world in worlds]
-    packs = [p for one in shares for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
+    per_rank = [replace(batches, packer=replace(batches.packer, world=world)) for world in worlds]
+    packs = [p for one in per_rank for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
     tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
     sampled = min(batches.steps, _SAMPLED_STEPS)
     longest = max(lengths) if sampled == batches.steps else batches.examples.longest
@@ -64,7 +74,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
 
 
 def of_length(length: int, batch_size: int, steps: int | None, unlimited: Packer) -> Workload:
-    """With no data to go by: every example is `length` tokens, and all of them are trained."""
+    """The workload assumed without data: every example has `length` tokens, all of them trained."""
     in_pack = max(1, min(batch_size, (unlimited.enough or 0) // length))
     return Workload(
         longest=length,
@@ -77,15 +87,18 @@ def of_length(length: int, batch_size: int, steps: int | None, unlimited: Packer
 
 
 def of_evaluation(longest: int, tokens: int, unlimited: Packer) -> Workload:
+    """The workload of scoring `tokens` tokens, in sequences of at most `longest`."""
     fullest = max(longest, min(tokens, unlimited.budget))
     return Workload(longest, fullest, step_tokens=tokens, uneven=True)
 
 
 def of_generation(prompt: int, new: int) -> Workload:
+    """The workload of generating `new` tokens after one prompt of `prompt` tokens."""
     return Workload(prompt, prompt, 1 / prompt, step_tokens=prompt, cached_tokens=prompt + new)
 
 
 def of_batches(prompt: int, new: int, rows: int, unlimited: Packer) -> Workload:
+    """The workload of generating `new` tokens for each of `rows` prompts at once."""
     work = of_evaluation(prompt, rows * prompt, unlimited)
     share = min(1, rows / work.fullest)
     return replace(work, trained_share=share, cached_tokens=rows * (prompt + new))

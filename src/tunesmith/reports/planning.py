@@ -1,4 +1,4 @@
-"""A plan as a page for the terminal."""
+"""The terminal output of `tunesmith plan`."""
 
 from dataclasses import fields
 
@@ -13,12 +13,14 @@ from tunesmith.memory.search import MARGIN
 from tunesmith.progress import rough
 from tunesmith.storage import format_bytes
 
-_CAPTION = "Each phase at its peak, when its logits may already be gone.\n"
+_CAPTION = "Each phase at its peak, when the logits may already have been freed.\n"
 
 
 def show_plan(plan: Plan) -> Group:
+    """A plan as a table of memory by phase, followed by the verdict, options, disk and time."""
     peak, budget = format_bytes(plan.peak_memory_bytes), format_bytes(plan.budget_bytes)
-    budget += " for each worker" * (plan.devices > 1)
+    if plan.devices > 1:
+        budget += " for each worker"
     verdict = f"It fits: {peak} of {budget}."
     if not plan.fits:
         verdict = f"It does not fit with {MARGIN:.0%} to spare: {peak} of {budget}."
@@ -28,7 +30,7 @@ def show_plan(plan: Plan) -> Group:
     disk = ", ".join(
         f"{format_bytes(size)} for the {part}" for part, size in plan.disk_bytes.items()
     )
-    lines = [f"Levers: {plan.describe_levers()}.", f"Disk: {disk}.", f"Time: {time}."]
+    lines = [f"Memory options: {plan.describe_levers()}.", f"Disk: {disk}.", f"Time: {time}."]
     if plan.naive_memory.total > plan.budget_bytes:
         lines.append(_explain_naive(plan))
     if not plan.measured:
@@ -64,6 +66,7 @@ def _table(plan: Plan) -> Table:
 
 
 def _explain_naive(plan: Plan) -> str:
+    """A sentence on where the memory of a plain training loop would go."""
     naive = plan.naive_memory
     state = naive.weights + naive.gradients + naive.optimizer
     if plan.trainable_parameters == plan.parameters:
@@ -71,7 +74,7 @@ def _explain_naive(plan: Plan) -> str:
     else:
         why = f"the whole model in {plan.precision}, with the adapter and its optimizer,"
     return (
-        f"The naive way needs {format_bytes(naive.total)} ({naive.total / 1e9:.0f} GB): {why} "
-        f"comes to {format_bytes(state)}, every layer's activations to "
+        f"A plain training loop needs {format_bytes(naive.total)} ({naive.total / 1e9:.0f} GB): "
+        f"{why} comes to {format_bytes(state)}, every layer's activations to "
         f"{format_bytes(naive.activations)}, and all the logits to {format_bytes(naive.logits)}."
     )
