@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Each says where, what, and what to do."""
+"""Errors that the user can fix. Each says where, what went wrong, and what to do."""
 
 
 class TunesmithError(Exception):
@@ -30,19 +30,19 @@ class RunError(TunesmithError):
 
 
 class FitError(TunesmithError):
-    """The job needs more memory than there is."""
+    """The job needs more memory than its budget, by the plan or after an OOM."""
 
 
 class TrainingError(TunesmithError):
-    """Training cannot go on with these settings."""
+    """Training cannot continue with these settings."""
 
 
 class TeacherError(TunesmithError):
-    """The writer of lessons cannot be reached, or writes nothing that can be used."""
+    """The model that writes `teach`'s lessons cannot be reached, or writes nothing usable."""
 
 
 class ExportError(TunesmithError):
-    """An export cannot be written, or did not read back whole."""
+    """An export cannot be written, or failed its check when read back."""
 
 
 class StorageError(TunesmithError):
@@ -54,6 +54,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 def gist(error: BaseException) -> str:
-    """A library's error as one line, to quote inside one of ours."""
+    """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:") if lines else type(error).__name__

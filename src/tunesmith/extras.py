@@ -1,4 +1,4 @@
-"""Libraries that only some features need."""
+"""Importing optional dependencies, which only some features need."""
 
 from importlib import import_module
 from typing import Any
@@ -7,6 +7,7 @@ from tunesmith.errors import ConfigError
 
 
 def require(module: str, package: str, feature: str) -> Any:
+    """Import `module`, or raise `ConfigError` saying that `feature` needs `package` installed."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Progress of long tasks. It travels as log records, so no layer needs to know who is watching."""
+"""Progress of long tasks, sent as log records so that no layer needs to know what displays it."""
 
 import logging
 import time
@@ -14,32 +14,36 @@ _is_hidden = ContextVar("is_hidden", default=False)
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """The state of one progress bar. `total` is None if it is not known."""
+
     name: str
     total: int | None
     done: int = 0
     detail: str = ""
     finished: bool = False
-    _head_start: int = field(init=False)
-    _began: float = field(init=False, default_factory=time.monotonic)
+    _initial_done: int = field(init=False)
+    _start_time: float = field(init=False, default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        self._head_start = self.done
+        self._initial_done = self.done
 
     def advance(self, amount: int = 1, detail: str = "") -> None:
+        """Count `amount` more units as done, and show `detail` beside the bar."""
         self.done += amount
         self.detail = detail
         _show(self)
 
     @property
     def seconds_left(self) -> float | None:
-        if self.total is None or self.done == self._head_start:
+        """The estimated time to completion, or None until there is a pace to go by."""
+        if self.total is None or self.done == self._initial_done:
             return None
-        pace = (time.monotonic() - self._began) / (self.done - self._head_start)
+        pace = (time.monotonic() - self._start_time) / (self.done - self._initial_done)
         return pace * (self.total - self.done)
 
 
 def rough(seconds: float) -> str:
-    """A duration with no more digits than an estimate deserves."""
+    """A duration as text, with no more digits than an estimate deserves."""
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -48,6 +52,7 @@ def rough(seconds: float) -> str:
 
 @contextmanager
 def task(name: str, total: int | None = None, done: int = 0) -> Iterator[Task]:
+    """A context that reports a task's progress, starting from `done`, and marks it finished."""
     running = Task(name, total, done)
     _show(running)
     try:
@@ -59,7 +64,7 @@ def task(name: str, total: int | None = None, done: int = 0) -> Iterator[Task]:
 
 @contextmanager
 def hidden() -> Iterator[None]:
-    """For a thread that works in the background."""
+    """A context in which this thread's tasks report no progress, for work in the background."""
     token = _is_hidden.set(True)
     try:
         yield

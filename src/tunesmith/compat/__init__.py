@@ -1,1 +1,1 @@
-"""Other tools' configs, as ours."""
+"""Importing other tools' configs as tunesmith configs."""

@@ -1,4 +1,4 @@
-"""A foreign config whose keys are taken one by one, so that what is left can be listed."""
+"""A reader for another tool's config that tracks which keys were used, to report the rest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,17 +7,18 @@ from typing import Any
 from tunesmith.config.parsing import brief
 from tunesmith.errors import ConfigError
 
-_MOST_KEYS, _MOST_DEPTH = 10_000, 30
+_MAX_KEYS, _MAX_DEPTH = 10_000, 30
 
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """A mapping in a file. Names are matched whatever their letter case."""
+    """One mapping in a config file, with case-insensitive keys and a record of their use."""
 
     file: str
-    path: str
+    path: str  # the dotted keys that lead here
     values: dict[Any, Any]
-    fates: dict[str, str | None] = field(default_factory=dict)  # a reason, or None if it was used
+    # By path, for the whole file: why a key was dropped, or None if it was used.
+    outcomes: dict[str, str | None] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.values)
@@ -26,10 +27,12 @@ class Section:
         return self.peek(name) is not None
 
     def peek(self, name: str) -> Any:
+        """The value of a key, or None, without marking the key as used."""
         return self.values.get(self._key(name))
 
     def take(self, name: str, kind: type = object, default: Any = None) -> Any:
-        self.fates[self._path(name)] = None
+        """The value of a key, or `default`, checked against the type `kind` and marked as used."""
+        self.outcomes[self._path(name)] = None
         if (value := self.peek(name)) is None:
             return default
         try:
@@ -39,55 +42,57 @@ class Section:
                 return value
         except (TypeError, ValueError, OverflowError):
             pass
-        raise self.refusal(name, f"it should be of the type {kind.__name__}", "Mend that value.")
+        raise self.refusal(name, f"it should be of the type {kind.__name__}", "Correct that value.")
 
     def need(self, name: str, kind: type) -> Any:
+        """The value of a required key, checked against the type `kind` and marked as used."""
         if (value := self.take(name, kind)) is None:
             raise ConfigError(f"{self.file}: {self._path(name)} is missing.", "Add it.")
         return value
 
     def drop(self, name: str, reason: str) -> None:
-        self.fates[self._path(name)] = reason
+        """Mark a key as ignored, with the reason to show the user."""
+        self.outcomes[self._path(name)] = reason
 
     def section(self, name: str) -> "Section":
+        """The mapping under a key, which is empty if there is none."""
         value = self.peek(name)
         return Section(
-            self.file, self._path(name), value if isinstance(value, dict) else {}, self.fates
+            self.file, self._path(name), value if isinstance(value, dict) else {}, self.outcomes
         )
 
     def sections(self, name: str) -> list["Section"]:
-        """The items of a list, or a lone mapping."""
+        """The mappings in the list under a key. A single mapping counts as a list of one."""
         if not isinstance(items := self.peek(name), list):
             return [section] if (section := self.section(name)) else []
         places = ((f"{self._path(name)}[{n}]", item) for n, item in enumerate(items))
-        return [Section(self.file, at, x, self.fates) for at, x in places if isinstance(x, dict)]
+        return [Section(self.file, at, x, self.outcomes) for at, x in places if isinstance(x, dict)]
 
     def refusal(self, name: str, why: str, remedy: str) -> ConfigError:
+        """The error to raise for a key whose value cannot be imported."""
         value = brief(self.peek(name))
         return ConfigError(f"{self.file}: {self._path(name)} cannot be {value}: {why}.", remedy)
 
     def left(self) -> Iterator[tuple[str, str | None]]:
-        """Each key that was not used, with the reason if one was given."""
-        waiting: list[tuple[str, Any, int]] = [(self.path, self.values, 0)]
-        for _ in range(_MOST_KEYS):
-            if not waiting:
+        """Yield the path of each unused key, with the reason if it was dropped explicitly."""
+        stack: list[tuple[str, Any, int]] = [(self.path, self.values, 0)]
+        for _ in range(_MAX_KEYS):
+            if not stack:
                 return
-            path, value, depth = waiting.pop()
-            if path in self.fates:
-                if reason := self.fates[path]:
+            path, value, depth = stack.pop()
+            if path in self.outcomes:
+                if reason := self.outcomes[path]:
                     yield path, reason
-            elif depth > _MOST_DEPTH:
+            elif depth > _MAX_DEPTH:
                 break
             elif isinstance(value, dict) and value:
-                waiting += [(_joined(path, k), v, depth + 1) for k, v in reversed(value.items())]
+                stack += [(_joined(path, k), v, depth + 1) for k, v in reversed(value.items())]
             elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-                waiting += [
-                    (f"{path}[{n}]", v, depth + 1) for n, v in reversed([*enumerate(value)])
-                ]
+                stack += [(f"{path}[{n}]", v, depth + 1) for n, v in reversed([*enumerate(value)])]
             else:
                 yield path, None
         raise ConfigError(
-            f"{self.file}: over {_MOST_KEYS:,} keys or {_MOST_DEPTH} levels.", "Check its aliases."
+            f"{self.file}: over {_MAX_KEYS:,} keys or {_MAX_DEPTH} levels.", "Check its aliases."
         )
 
     def _key(self, name: str) -> Any:

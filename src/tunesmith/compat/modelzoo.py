@@ -1,4 +1,4 @@
-"""Cerebras Model Zoo's data, trainer and harness files, as one config.
+"""Converting Cerebras Model Zoo's data, trainer and harness files into one config.
 
 A hook or a callback that a file names is only ever compared as text, and never imported.
 """
@@ -29,19 +29,19 @@ _HOOKS = {
     },
 }
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
-# For a key that nothing took, by a pattern in its path.
+# Why an unused key was dropped: the first pattern that matches its path gives the reason.
 _REASONS = {
     r"backend|csx": "it is for Cerebras hardware; see --device",
     r"ComputeNorm": "norms are always logged",
     r"logging|log_loss_scale": "every step is logged",
     r"loss_scaling_factor": "fp16 always scales the loss dynamically",
-    r"fp16_type|mixed_precision": "`precision` picks the best arithmetic that the device has",
+    r"fp16_type|mixed_precision": "`precision` picks the best one that the device supports",
     r"EleutherEvalHarness": "scoring takes its batches and tokens from the run",
     r"processes|num_workers|persistent_workers|prefetch_factor|write_in_batch|data_processor": (
         "data is prepared on all cores, and read from one memory-mapped store"
     ),
     r"shuffle_seed": "`seed` decides the order too",
-    r"val_dataloader.*batch_size": "held-out batches have the size of training's",
+    r"val_dataloader.*batch_size": "evaluation uses the training batch size",
     r"val_dataloader.*shuffle": "the order does not change a held-out loss",
     r"output_dir": "tokens are cached; `tunesmith prepare` writes them to a folder",
     r"callbacks": "callbacks are not run",
@@ -51,6 +51,8 @@ _REASONS = {
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
+    """A key of a Model Zoo file that was not imported, and why."""
+
     file: str
     key: str
     reason: str
@@ -58,6 +60,8 @@ class Dropped:
 
 @dataclass(frozen=True, slots=True)
 class Imported:
+    """The result of `import_config`: the config written, and what was dropped or is missing."""
+
     output: str
     config: Values
     dropped: list[Dropped]
@@ -65,16 +69,17 @@ class Imported:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for file in dict.fromkeys(one.file for one in self.dropped):
-            yield Text(f"Dropped from {_shown(file)}:", "bold")
+            yield Text(f"Dropped from {_escaped(file)}:", "bold")
             own = (one for one in self.dropped if one.file == file)
-            yield from (Text(f"  {_shown(one.key)}: {_shown(one.reason)}") for one in own)
+            yield from (Text(f"  {_escaped(one.key)}: {_escaped(one.reason)}") for one in own)
         yield from (Text(f"Still needed: {what}", "yellow") for what in self.missing)
         yield Text(f"Wrote {self.output}. Check it with: tunesmith plan {self.output}")
 
 
 def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
+    """Convert the Model Zoo files of one run into a config, and write it to `output`."""
     if output.exists() and (not overwrite or any(map(output.samefile, filter(Path.exists, paths)))):
-        raise ConfigError(f"{output} is there already.", "Name another, or add --overwrite.")
+        raise ConfigError(f"{output} already exists.", "Name another, or add --overwrite.")
     files = [Section(str(path), "", read_yaml(path)) for path in paths]
     if not files:
         raise ConfigError("No file was given.", "Name Model Zoo's data, trainer or harness YAML.")
@@ -84,14 +89,14 @@ def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
                 f"{file.file}: it has neither one `trainer` nor a `setup`.",
                 "Give Model Zoo's data, trainer or harness YAML, not its older `runconfig` format.",
             )
-    # The one that trains comes first, and decides where they disagree.
+    # The trainer with a `fit` section comes first, since its dataloaders decide the data.
     trainers = [trainer for file in files if (trainer := file.section("trainer"))]
     trainers.sort(key=lambda trainer: "fit" not in trainer)
     values: Values = {}
     for trainer in trainers:
-        _merge(values, _of_trainer(trainer.section("init")), trainer)
+        _merge(values, _trainer_options(trainer.section("init")), trainer)
     fit = trainers[0] if trainers else Section("", "", {})
-    values |= _of_data([file for file in files if file.section("setup")], fit)
+    values |= _data_options([file for file in files if file.section("setup")], fit)
     values = {key: value for key, value in values.items() if value is not None}
     Settings.parse(values, where=", ".join(file.file for file in files))
 
@@ -121,14 +126,16 @@ def _merge(values: Values, more: Values, trainer: Section) -> None:
             )
 
 
-def _of_trainer(init: Section) -> Values:
+def _trainer_options(init: Section) -> Values:
     loop, model = init.section("loop"), init.section("model")
     steps = loop.take("max_steps", int) or loop.take("num_steps", int)
     values: Values = {"from_scratch": True, "architecture": architecture_of(model)} if model else {}
     values |= {"output": init.take("model_dir", str), "seed": init.take("seed", int)}
     values |= {"max_steps": steps, "epochs": loop.take("num_epochs", int)}
     values |= (
-        _of_optimizer(init) | schedule_of(init, steps) | _of_precision(init.section("precision"))
+        _optimizer_options(init)
+        | schedule_of(init, steps)
+        | _precision_options(init.section("precision"))
     )
     if isinstance(loop.peek("eval_frequency"), int):
         values["eval_every"] = loop.take("eval_frequency", int)
@@ -136,16 +143,19 @@ def _of_trainer(init: Section) -> Values:
     values["checkpoint_every"] = init.section("checkpoint").take("steps", int)
     for callback in init.sections("callbacks"):
         if harness := callback.section("EleutherEvalHarness"):
-            asked = harness.section("eeh_args")
-            values |= {"tasks": asked.take("tasks"), "few_shot": asked.take("num_fewshot", int)}
-            values["task_folder"] = asked.take("include_path", str)
-            if isinstance(asked.peek("limit"), int):
-                values["task_limit"] = asked.take("limit", int)
+            harness_args = harness.section("eeh_args")
+            values |= {
+                "tasks": harness_args.take("tasks"),
+                "few_shot": harness_args.take("num_fewshot", int),
+            }
+            values["task_folder"] = harness_args.take("include_path", str)
+            if isinstance(harness_args.peek("limit"), int):
+                values["task_limit"] = harness_args.take("limit", int)
             values["tokenizer"] = harness.take("pretrained_model_name_or_path", str)
     return values
 
 
-def _of_optimizer(init: Section) -> Values:
+def _optimizer_options(init: Section) -> Values:
     if not (optimizer := init.section("optimizer")):
         return {}
     if [str(name).strip().lower() for name in optimizer.values] != ["adamw"]:
@@ -163,7 +173,7 @@ def _of_optimizer(init: Section) -> Values:
     }
 
 
-def _of_precision(precision: Section) -> Values:
+def _precision_options(precision: Section) -> Values:
     if not precision.take("enabled", bool, True):
         return {"precision": "fp32"}
     if str(precision.peek("fp16_type")) in _PRECISIONS:
@@ -171,8 +181,11 @@ def _of_precision(precision: Section) -> Values:
     return {}
 
 
-def _of_data(files: list[Section], trainer: Section) -> Values:
-    """A loader's folder stands for the data file that would fill it, or else holds shards."""
+def _data_options(files: list[Section], trainer: Section) -> Values:
+    """The data options, from the trainer's dataloaders and the data-preprocessing files.
+
+    A dataloader's folder stands for the data file that writes to it, or else holds HDF5 shards.
+    """
     fit = trainer.section("fit")
     train, held_out = (
         fit.section("train_dataloader"),
@@ -190,27 +203,27 @@ def _of_data(files: list[Section], trainer: Section) -> Values:
     for name in ("validate", "validate_all"):
         trainer.drop(name, "`tunesmith evaluate` does this on its own")
 
-    def fills(file: Section, loader: Section | None) -> bool:
+    def writes_to(file: Section, loader: Section | None) -> bool:
         written, read = file.section("setup").peek("output_dir"), loader and loader.peek("data_dir")
         return bool(written and read) and Path(str(written)).name == Path(str(read)).name
 
-    for_eval = [file for file in files if fills(file, held_out) and not fills(file, train)]
+    for_eval = [file for file in files if writes_to(file, held_out) and not writes_to(file, train)]
     for_training = [file for file in files if not any(file is other for other in for_eval)]
     values["data"] = train.take("data_dir")
     if for_training:
         train.drop("data_dir", "the data file's own source is read instead")
-        values |= _of_sources(for_training)
+        values |= _source_options(for_training)
     if for_eval:
-        found = _of_sources(for_eval)
+        found = _source_options(for_eval)
         values |= {"eval_data": found["data"], "eval_split": found.get("split")}
     elif held_out and for_training and not Path(str(held_out.peek("data_dir"))).is_dir():
-        held_out.drop("data_dir", "no data file fills it, so a share of the data is held out")
+        held_out.drop("data_dir", "no data file writes to it, so a share of the data is held out")
     elif held_out:
         values["eval_data"] = held_out.take("data_dir")
     return values
 
 
-def _of_sources(files: list[Section]) -> Values:
+def _source_options(files: list[Section]) -> Values:
     values: Values = {}
     names = []
     for file in files:
@@ -250,5 +263,5 @@ def _reason(key: str) -> str:
     return next(why for pattern, why in _REASONS.items() if re.search(pattern, key, re.IGNORECASE))
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     return text if text.isprintable() else repr(text)

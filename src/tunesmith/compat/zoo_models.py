@@ -27,60 +27,74 @@ _FIXED: dict[str, object] = {
     **dict.fromkeys(("attention_logit_softcapping", "final_logit_softcapping", "moe")),
     "attention_qk_norm_layer": None,
 }
-_USUAL = {"loss_scaling": "num_tokens", "loss_weight": 1}
+_LOSS_DEFAULTS = {"loss_scaling": "num_tokens", "loss_weight": 1}
 _DROPOUTS = ("dropout_rate", "attention_dropout_rate", "embedding_dropout_rate")
 _REMEDY = "Remove that key, and spell the model out under `architecture` in the result."
 
 
 def architecture_of(model: Section) -> dict[str, Any]:
+    """The transformers config of the Llama, Mistral or GPT-2 that a `model` section describes."""
     parts = {"position_embedding_type": "learned", "norm_type": "layernorm", "nonlinearity": "gelu"}
-    kind = tuple(model.take(key, str, usual) for key, usual in parts.items())
+    kind = tuple(model.take(key, str, default) for key, default in parts.items())
     if kind not in _FAMILIES:
         raise ConfigError(
             f"{model.file}: a model with {', '.join(kind)} is neither a Llama nor a GPT-2.",
             "Remove `model`, and spell it out under `architecture` in the result.",
         )
-    for key, only in _FIXED.items():
-        if model.take(key, default=only) != only:
+    for key, required in _FIXED.items():
+        if model.take(key, default=required) != required:
             raise model.refusal(key, "transformers' Llama and GPT-2 have no such part", _REMEDY)
     for key in ("name", "model_name"):
         model.take(key)
-    for key, usual in _USUAL.items():
-        if model.take(key, default=usual) != usual:
+    for key, default in _LOSS_DEFAULTS.items():
+        if model.take(key, default=default) != default:
             model.drop(key, "a step's loss is always the mean over its trained tokens")
     for key in _DROPOUTS:
         if model.take(key, float):
             model.drop(key, "a model's own dropout is always off")
 
     config = {"model_type": _FAMILIES[kind]}
-    config |= {ours: model.take(key, int, usual) for key, (ours, usual) in _SIZES.items()}
+    config |= {ours: model.take(key, int, default) for key, (ours, default) in _SIZES.items()}
     config["tie_word_embeddings"] = model.take("share_embedding_weights", bool, True)
     config["initializer_range"] = model.take("initializer_range", float, 0.02)
-    inner, epsilon = (
+    intermediate_size, epsilon = (
         model.take("filter_size", int, 3072),
         model.take("layer_norm_epsilon", float, 1e-5),
     )
     if config["model_type"] == "llama":
         return (
-            config | {"intermediate_size": inner, "rms_norm_eps": epsilon} | _llama(model, config)
+            config
+            | {"intermediate_size": intermediate_size, "rms_norm_eps": epsilon}
+            | _llama(model, config)
         )
     if (
         not all(_biases(model))
         or model.take("attention_module", str, "aiayn_attention") != "aiayn_attention"
     ):
-        raise ConfigError(f"{model.file}: GPT-2 has all of its biases and heads.", _REMEDY)
-    return config | {"n_inner": inner, "layer_norm_epsilon": epsilon, "activation_function": "gelu"}
+        raise ConfigError(
+            f"{model.file}: GPT-2 needs all biases, and multi-head attention.", _REMEDY
+        )
+    return config | {
+        "n_inner": intermediate_size,
+        "layer_norm_epsilon": epsilon,
+        "activation_function": "gelu",
+    }
 
 
 def _llama(model: Section, config: dict[str, Any]) -> dict[str, Any]:
+    """The config keys particular to Llama, or to Mistral if there is a sliding window."""
     heads, groups = config["num_attention_heads"], model.section("extra_attention_params")
     is_grouped = model.take("attention_module", str) == "multiquery_attention"
-    width = config["hidden_size"] // max(heads, 1)
-    if model.take("rotary_dim", int, width) != width:
-        raise model.refusal("rotary_dim", f"Llama rotates all {width} values of a head", _REMEDY)
+    head_dim = config["hidden_size"] // max(heads, 1)
+    if model.take("rotary_dim", int, head_dim) != head_dim:
+        raise model.refusal("rotary_dim", f"Llama rotates all {head_dim} values of a head", _REMEDY)
     projections, output, mlp = _biases(model)
     if projections != output:
-        raise model.refusal("use_ffn_bias_in_attention", "Llama has all four or none", _REMEDY)
+        raise model.refusal(
+            "use_ffn_bias_in_attention",
+            "Llama has biases on all four attention projections or on none",
+            _REMEDY,
+        )
     rope = {"rope_type": "default", "rope_theta": model.take("rope_theta", float, 10000.0)}
     if (factor := model.take("pos_scaling_factor", float, 1.0)) != 1:
         rope |= {"rope_type": "linear", "factor": factor}
@@ -91,12 +105,15 @@ def _llama(model: Section, config: dict[str, Any]) -> dict[str, Any]:
     if window := model.take("attention_sliding_window_length", int):
         if projections or mlp or model.take("sliding_window_every_other_decoder_layer"):
             raise model.refusal(
-                "attention_sliding_window_length", "only Mistral's is known", _REMEDY
+                "attention_sliding_window_length",
+                "only Mistral's kind of sliding window is supported",
+                _REMEDY,
             )
         return values | {"model_type": "mistral", "sliding_window": window}
     return values | {"attention_bias": projections, "mlp_bias": mlp}
 
 
 def _biases(model: Section) -> list[bool]:
+    """Whether the q, k and v projections, the output projection and the MLP have biases."""
     keys = ("use_projection_bias_in_attention", "use_ffn_bias_in_attention", "use_ffn_bias")
     return [model.take(key, bool, True) for key in keys]

@@ -1,4 +1,4 @@
-"""Model Zoo's schedulers as options that give the same rate at every step."""
+"""Converting Model Zoo's schedulers into options with the same learning rate at every step."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,7 @@ _REMEDY = (
 
 
 def schedule_of(init: Section, steps: int | None) -> dict[str, Any]:
+    """The learning-rate options for a trainer's `schedulers`: a named schedule, or `phases`."""
     rates = [one for one in init.sections("schedulers") if not _name(one).endswith("wd")]
     if not rates:
         return {}
@@ -35,16 +36,20 @@ def _name(entry: Section) -> str:
 def _phases(
     entry: Section, length: int | None = None, is_last: bool = True
 ) -> list[dict[str, Any]]:
-    """`length` is the steps until the next scheduler takes over, if a milestone says so."""
+    """One scheduler as a list of phases. `length` is its steps up to the next milestone, if any."""
     name = _name(entry)
     kind, values = name.removesuffix("lr"), entry.section(name)
     if kind == "sequential" and length is None and is_last:
         inner, milestones = values.sections("schedulers"), values.take("milestones", list)
         bounds = [0, *(milestones or ())]
-        is_sound = all(isinstance(bound, int) for bound in bounds) and bounds == sorted({*bounds})
-        if not inner or (milestones and not (is_sound and len(bounds) == len(inner))):
+        is_increasing = all(isinstance(bound, int) for bound in bounds) and bounds == sorted(
+            {*bounds}
+        )
+        if not inner or (milestones and not (is_increasing and len(bounds) == len(inner))):
             raise values.refusal(
-                "milestones", "one must stand between each two schedulers", _REMEDY
+                "milestones",
+                "there must be one between each pair of schedulers, in increasing order",
+                _REMEDY,
             )
         lengths = [*(high - low for low, high in pairwise(bounds)), *[None] * len(inner)]
         found = (_phases(one, lengths[n], one is inner[-1]) for n, one in enumerate(inner))

@@ -1,1 +1,1 @@
-"""Measuring a model: held-out loss, recall and benchmarks."""
+"""Evaluating a model: held-out loss, recall and benchmarks."""

@@ -1,1 +1,1 @@
-"""What each device has and does best."""
+"""Devices, precision, matmul back ends, memory accounting and communication between workers."""

@@ -1,4 +1,4 @@
-"""Choosing the device and the arithmetic."""
+"""Choosing the device and the precision."""
 
 import platform
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ DTYPES: dict[str, torch.dtype] = {
     "fp16": torch.float16,
 }
 
-# Casts, norms and attention do not speed up with the matmul, so a smaller gain is eaten.
+# Casts, norms and attention do not speed up with the matmul, and would cancel a smaller gain.
 _BF16_MIN_GAIN = 1.4
 
 
 @dataclass(frozen=True, slots=True)
 class Compute:
-    """Where a model runs, in which arithmetic, and on which matmul back end."""
+    """The device, precision and matmul back end that a model runs with."""
 
     device: torch.device
     precision: Precision
@@ -29,9 +29,11 @@ class Compute:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The torch dtype of the compute precision."""
         return DTYPES[self.precision]
 
     def autocast(self) -> torch.autocast:
+        """A mixed-precision context for the forward pass, which does nothing in fp32."""
         half = self.precision != "fp32"
         dtype = self.dtype if half else None
         # The cache would hold a cast copy of every weight for the whole forward pass.
@@ -44,19 +46,20 @@ class Compute:
 def choose_compute(
     device: str, precision: str, stored: torch.dtype | None, backend: str = "auto"
 ) -> Compute:
-    """Resolve each `auto`, for a model whose weights are `stored` in that type."""
-    place = choose_device(device)
-    arithmetic = _choose_precision(precision, place, stored)
-    return Compute(place, arithmetic, matmul.choose(backend, place, DTYPES[arithmetic]))
+    """Resolve `auto` for device, precision and back end. `stored` is the checkpoint's dtype."""
+    torch_device = choose_device(device)
+    chosen = _choose_precision(precision, torch_device, stored)
+    return Compute(torch_device, chosen, matmul.choose(backend, torch_device, DTYPES[chosen]))
 
 
 def present_devices() -> list[str]:
-    """The best first."""
+    """The device types that torch can use here, the fastest first."""
     found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     return [*(name for name in found if found[name]), "cpu"]
 
 
 def choose_device(name: str) -> torch.device:
+    """The device that `--device` names. Raises `ConfigError` if this machine has none."""
     if name == "auto":
         return torch.device(present_devices()[0])
     if name == "xla":
@@ -70,7 +73,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def check_count(device: torch.device, workers: int) -> None:
-    """Of workers on this machine."""
+    """Raise `ConfigError` if this machine has fewer devices than local workers."""
     present = {"cpu": workers, "cuda": torch.cuda.device_count()}.get(device.type, 1)
     if workers > present:
         raise ConfigError(
@@ -89,9 +92,9 @@ def has_native_bf16(device: torch.device) -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def _choose_precision(asked: str, device: torch.device, stored: torch.dtype | None) -> Precision:
-    if asked in DTYPES:
-        return asked  # type: ignore[return-value]
+def _choose_precision(name: str, device: torch.device, stored: torch.dtype | None) -> Precision:
+    if name in DTYPES:
+        return name  # type: ignore[return-value]
     if device.type == "xla":
         return "bf16" if xla.chip_bytes() else "fp32"
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""What a plan needs to know of a machine: this one as measured, or another from its data sheet."""
+"""Machine descriptions for planning: this machine as measured, or another from its data sheet."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ GIB = 2**30
 _RUNTIME = {"cpu": 0.09 * GIB, "mps": 0.5 * GIB, "cuda": 0.5 * GIB, "xla": 0.5 * GIB}
 _IMPORTED = 0.6 * GIB
 _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
-_LEFT_FREE = 0.05  # of the free memory, for the rest of the system
+_RESERVED_SHARE = 0.05  # of the free memory, for the rest of the system
 # Bytes a second: through the device's own memory, and to it from the host or from a file.
 _SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9), "xla": (800e9, 12e9)}
 _PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9, "xla": 45e9}  # from another worker
@@ -23,10 +23,12 @@ _PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9, "xla": 45e9}  # from a
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """The memory budgets (in bytes) and speeds of one worker's device and host."""
+
     name: str
     kind: str  # cpu, cuda, mps or xla
     precision: Precision
-    flops: float  # of a matmul in that precision
+    flops: float  # FLOP/s of a large matmul in that precision
     budget: int  # on the device; on a CPU or a Mac, for the whole process
     host_budget: int  # where the device has memory of its own
     baseline: int  # held on the device before any weights
@@ -34,29 +36,35 @@ class Machine:
     measured: bool
     matmul: str = "torch"
     int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
-    chips: int = 0  # that XLA drives as one, on all hosts
+    chips: int = 0  # XLA devices over all hosts, or 0 without XLA
 
     @property
     def has_own_memory(self) -> bool:
+        """Whether the device's memory is separate from the host's."""
         return self.kind in ("cuda", "xla")
 
     @property
     def memory_speed(self) -> float:
+        """The assumed bandwidth of the device's memory, in bytes per second."""
         return _SPEEDS[self.kind][0]
 
     @property
     def link_speed(self) -> float:
+        """The assumed bandwidth to the device from the host or from disk, in bytes per second."""
         return _SPEEDS[self.kind][1]
 
     @property
     def peer_speed(self) -> float:
+        """The assumed bandwidth between workers, in bytes per second."""
         return _PEER_SPEEDS[self.kind]
 
 
 @dataclass(frozen=True, slots=True)
 class DataSheet:
+    """The published figures of a device, for planning without access to it."""
+
     kind: str
-    gib: float  # that a process can use
+    gib: float  # device memory that a process can use
     host_gib: float  # assumed: what such a machine is usually rented or built with
     precision: Precision  # what `auto` takes there
     half_tflops: float  # dense
@@ -75,25 +83,26 @@ DATA_SHEETS = {
 
 
 def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Machine:
-    """As it is for each of so many workers, which share its cores and the host's memory."""
+    """Measure this machine for one of `workers` workers, which share its cores and host memory."""
     device, kind = compute.device, compute.device.type
     flops = matmul.rates(device, compute.dtype)[compute.matmul]
     memory.release(device)
 
-    def room(place: torch.device) -> int:
-        free = int((1 - _LEFT_FREE) * memory.free_bytes(place))
-        if workers > 1 and place.type != "cuda":
-            return free // workers  # this process stays, beside them
-        return memory.held_bytes(place) + free
+    def available(where: torch.device) -> int:
+        free = int((1 - _RESERVED_SHARE) * memory.free_bytes(where))
+        if workers > 1 and where.type != "cuda":
+            return free // workers  # the launching process keeps what it holds
+        return memory.held_bytes(where) + free
 
+    held = 0 if kind == "xla" else memory.held_bytes(device)
     return Machine(
         name=torch.cuda.get_device_name(device) if kind == "cuda" else f"this machine's {kind}",
         kind=kind,
         precision=compute.precision,
         flops=flops / (workers if kind == "cpu" else 1),
-        budget=budget or (kind == "xla" and xla.chip_bytes()) or room(device),
-        host_budget=room(memory.CPU),
-        baseline=int((kind != "xla") * memory.held_bytes(device) + _RUNTIME[kind]),
+        budget=budget or (kind == "xla" and xla.chip_bytes()) or available(device),
+        host_budget=available(memory.CPU),
+        baseline=int(held + _RUNTIME[kind]),
         host_baseline=int(memory.held_bytes(memory.CPU) + _RUNTIME["cpu"]),
         measured=True,
         matmul=compute.matmul,
@@ -103,8 +112,9 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
 
 
 def other_machine(name: str, precision: Precision | None, budget: int | None) -> Machine:
+    """The machine that `--hardware` names, from its data sheet."""
     if (sheet := DATA_SHEETS.get(name.lower())) is None:
-        raise ConfigError(f"No hardware is known as {name!r}.", suggest(name.lower(), DATA_SHEETS))
+        raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
     precision = precision or sheet.precision
     return Machine(
         name=name.lower(),
@@ -112,7 +122,7 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         precision=precision,
         flops=1e12 * (sheet.fp32_tflops if precision == "fp32" else sheet.half_tflops),
         budget=budget or int(sheet.gib * GIB),
-        host_budget=int((1 - _LEFT_FREE) * sheet.host_gib * GIB),
+        host_budget=int((1 - _RESERVED_SHARE) * sheet.host_gib * GIB),
         baseline=int(_RUNTIME[sheet.kind] + (_IMPORTED if sheet.kind == "mps" else 0)),
         host_baseline=int(_IMPORTED + _CUDA_HOST),
         measured=False,

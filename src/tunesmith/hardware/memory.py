@@ -1,4 +1,4 @@
-"""How much memory there is, how much this process holds, and how the allocator gives it back."""
+"""Free, used and peak memory, OOM detection, and control of the allocators' caches."""
 
 import ctypes
 import gc
@@ -15,8 +15,8 @@ import torch
 CPU = torch.device("cpu")
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# The files with the limit and the use, and the lines of memory.stat with the cache that is freed
-# on demand: for control groups of version 2, then 1.
+# For cgroup v2, then v1: the limit file, the usage file, and the keys of memory.stat that count
+# reclaimable page cache.
 _CGROUP_FILES = [
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
     (
@@ -36,7 +36,7 @@ _OUT_OF_MEMORY += [
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still take. A Mac's GPU shares its memory with all else."""
+    """The bytes that this process could still allocate. MPS shares the system's memory."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -47,6 +47,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def held_bytes(device: torch.device) -> int:
+    """The bytes that this process holds now: allocated on CUDA, and otherwise resident."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     resident = psutil.Process().memory_info().rss
@@ -54,7 +55,7 @@ def held_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that this process has held: on CUDA of the GPU's memory, else of the host's."""
+    """This process's peak memory: reserved on CUDA, resident on a CPU, and current on MPS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if device.type == "mps":
@@ -71,6 +72,7 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an exception is an OOM, on any device."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     text = str(error)
@@ -79,9 +81,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def keep_freed_pages(keep: bool = True) -> None:
-    """Whether glibc holds a freed tensor's pages for the next one, or hands them back at once.
+    """Tell glibc to keep freed pages for reuse, or to return them to the system at once.
 
-    Holding them saves a page fault for every page of every tensor, and leaves gaps in the heap.
+    Keeping them saves a page fault for every page of every tensor, but fragments the heap.
     """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30 if keep else 2**18)
@@ -89,20 +91,26 @@ def keep_freed_pages(keep: bool = True) -> None:
 
 
 def release(device: torch.device) -> None:
-    """Hand back all that the allocators hold for later."""
+    """Collect garbage, and return the allocators' cached memory to the system."""
     gc.collect()
     _empty_cache(device)
 
 
 def release_after_failure(device: torch.device) -> None:
-    """A failed backward pass stays in autograd's queue, with its tensors, until the next one."""
+    """Free memory after an OOM, including the tensors of a backward pass that failed.
+
+    Those stay in autograd's queue until the next backward pass, so a trivial one is run.
+    """
     with torch.enable_grad():
         torch.zeros((), device=device, requires_grad=True).exp().backward()
     release(device)
 
 
 def keep_below(device: torch.device, limit: int) -> None:
-    """Packs of many sizes leave a cache that grows for ever on MPS, and slowly in glibc."""
+    """Empty the allocators' caches if this process holds more than `limit` bytes.
+
+    Packs of many sizes make the cache grow without bound on MPS, and slowly in glibc.
+    """
     if device.type != "cuda" and held_bytes(device) > limit:
         _empty_cache(device)
 
@@ -120,7 +128,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def _container_room() -> Iterator[int]:
-    """The room under each limit on this process's control group and those above it."""
+    """The free bytes under each memory limit of this process's cgroup and its ancestors."""
     groups = {Path()}
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():

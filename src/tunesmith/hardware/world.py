@@ -1,4 +1,4 @@
-"""The workers of one run, and the few things that they say to each other."""
+"""The process group of a run, and the collectives that its workers use."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -10,41 +10,50 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-# The others wait while the leader tokenises or saves. A worker that dies is noticed at once.
+# Long, since the others wait while rank 0 tokenises or saves. A dead worker is noticed at once.
 TIMEOUT = timedelta(hours=12)
 BUCKET_VALUES = 2**23
 
 
 @dataclass(frozen=True, slots=True)
 class World:
-    """Every worker must call the same methods in the same order. A team of one calls nobody."""
+    """This worker's rank and the world size, with collectives over all workers.
+
+    Every worker must call the same methods in the same order. At world size 1, `broadcast` and the
+    reductions of numbers need no process group.
+    """
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def joined(cls) -> "World":
+        """The world of the default process group, which must be initialised already."""
         return cls(dist.get_rank(), dist.get_world_size())
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes, and talks to the user."""
+        """Whether this is rank 0, which alone writes files and talks to the user."""
         return self.rank == 0
 
     def total(self, *values: float) -> list[float]:
+        """The sum of each value over all workers."""
         return self._reduce(values, "SUM")
 
     def most(self, *values: float) -> list[float]:
+        """The maximum of each value over all workers."""
         return self._reduce(values, "MAX")
 
     def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any worker."""
         return bool(self.most(flag)[0])
 
     def wait(self) -> None:
+        """Block until every worker has reached this barrier."""
         self.any(False)
 
     def broadcast(self, value: Any) -> Any:
-        """As JSON. torch's own way with objects is to pickle them."""
+        """Rank 0's `value`, on every worker. It is sent as JSON, where torch would pickle it."""
         if self.size == 1:
             return value
         text = bytearray(json.dumps(value).encode() if self.is_main else b"")
@@ -53,7 +62,7 @@ class World:
         return json.loads(text)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """In place. Small ones travel together, since each message has a cost of its own."""
+        """Sum each tensor over all workers, in place. Small ones are bucketed, as in DDP."""
         for bucket in _buckets(tensors):
             if len(bucket) == 1 and bucket[0].is_contiguous():
                 dist.all_reduce(bucket[0])
@@ -63,11 +72,11 @@ class World:
             for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
-    def _reduce(self, values: Sequence[float], how: str) -> list[float]:
+    def _reduce(self, values: Sequence[float], op: str) -> list[float]:
         if self.size == 1 or not values:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, how))
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
         return tensor.tolist()
 
 
@@ -75,7 +84,7 @@ SINGLE = World()
 
 
 def backend_for(device: str) -> str:
-    """Counts and flags go through the host, so that they never wait for a GPU."""
+    """The process group's back end. Counts and flags use gloo, so they never wait for a GPU."""
     return "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
 
 

@@ -1,4 +1,4 @@
-"""torch_xla in SPMD mode: one program, whose tensors are divided among the chips."""
+"""TPU support through torch_xla in SPMD mode: one program, with tensors sharded over the chips."""
 
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ _CHIP_BYTES = 16 * 2**30  # the least that a TPU since v3 has; SPMD mode cannot 
 
 
 @cache
-def _library() -> Any:
+def _torch_xla() -> Any:
     library = extras.require("torch_xla", "torch_xla (it needs the same torch)", "--device xla")
     library.runtime.use_spmd()  # before any tensor is made there
     return library
@@ -21,7 +21,7 @@ def _library() -> Any:
 
 @cache
 def _spmd() -> Any:
-    _library()
+    _torch_xla()
     return extras.require("torch_xla.distributed.spmd", "torch_xla", "--device xla")
 
 
@@ -31,32 +31,36 @@ def _mesh() -> Any:
 
 
 def device() -> torch.device:
-    place: torch.device = _library().device()
-    return place
+    """The XLA device, which stands for all chips."""
+    xla_device: torch.device = _torch_xla().device()
+    return xla_device
 
 
 def chips() -> int:
-    """On all hosts."""
-    return int(_library().runtime.global_runtime_device_count())
+    """The number of XLA devices over all hosts."""
+    return int(_torch_xla().runtime.global_runtime_device_count())
 
 
 def chip_bytes() -> int | None:
-    """None if the chips are simulated in the host's memory."""
-    return None if _library().runtime.device_type() == "CPU" else _CHIP_BYTES
+    """The memory assumed for one chip, or None if the chips are simulated on the CPU."""
+    return None if _torch_xla().runtime.device_type() == "CPU" else _CHIP_BYTES
 
 
 def divide(tensor: Tensor) -> Tensor:
-    """By rows, in place. One that is small or has no rows stays whole on each chip."""
+    """Shard an XLA tensor along its first dimension, in place. Vectors stay replicated."""
     if tensor.device.type == "xla" and tensor.ndim > 1:
         _spmd().mark_sharding(tensor, _mesh(), ("chips", *[None] * (tensor.ndim - 1)))
     return tensor
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """`cpu()` compiles a program each time that it gathers, and serves only across hosts."""
-    if tensor.device.type != "xla" or tensor.ndim < 2 or _library().runtime.process_count() > 1:
+    """Gather a tensor, sharded or not, into host memory.
+
+    On one host the shards are copied directly, because `cpu()` compiles a program for every gather.
+    """
+    if tensor.device.type != "xla" or tensor.ndim < 2 or _torch_xla().runtime.process_count() > 1:
         return tensor.detach().cpu()
-    if not _library()._XLAC._get_xla_sharding_spec(tensor):
+    if not _torch_xla()._XLAC._get_xla_sharding_spec(tensor):
         return tensor.detach().cpu()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
     for shard in _spmd().XLAShardedTensor(tensor).local_shards:
@@ -64,14 +68,17 @@ def to_host(tensor: Tensor) -> Tensor:
     return whole
 
 
-def settle(place: torch.device) -> None:
-    """Run what has been traced. A program is compiled once for each sequence of shapes."""
-    if place.type == "xla":
-        _library().sync()
+def settle(xla_device: torch.device) -> None:
+    """Run the operations traced so far. XLA compiles once for each sequence of shapes."""
+    if xla_device.type == "xla":
+        _torch_xla().sync()
 
 
 def recomputed(function: Any, hidden: Tensor, *others: Any) -> Any:
-    """XLA would see through torch's own checkpoint, and keep the activations after all."""
+    """Call `function` with gradient checkpointing on XLA.
+
+    With torch's own checkpoint, the compiler would merge the two passes and keep the activations.
+    """
     checkpoint = extras.require("torch_xla.utils.checkpoint", "torch_xla", "--device xla")
     return checkpoint.checkpoint(
         function, hidden.requires_grad_(), *others, preserve_rng_state=False

@@ -1,4 +1,4 @@
-"""What evaluation asks of a model, whether that is in use or in mid-training."""
+"""The interface through which evaluation runs a model, whether loaded alone or in mid-training."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -11,18 +11,24 @@ from tunesmith.models.forward.paths import Forward
 
 
 class Engine(Protocol):
-    """It can be made ready for each kind of work."""
+    """A model that can be set up, within its memory budget, for each kind of inference."""
 
     @property
-    def compute(self) -> Compute: ...
+    def compute(self) -> Compute:
+        """The device and precision that the model runs with."""
 
     def for_evaluation(
         self, longest: int, tokens: int
-    ) -> AbstractContextManager[tuple[Forward, Packer]]: ...
+    ) -> AbstractContextManager[tuple[Forward, Packer]]:
+        """A context for scoring `tokens` tokens, in sequences of at most `longest`."""
 
-    def for_generation(self, prompt: int, new: int) -> AbstractContextManager[nn.Module]: ...
+    def for_generation(self, prompt: int, new: int) -> AbstractContextManager[nn.Module]:
+        """A context for generating `new` tokens after one prompt of `prompt` tokens."""
 
     def for_batches(
         self, prompt: int, new: int, count: int
     ) -> AbstractContextManager[tuple[Forward, Packer, int]]:
-        """Also gives the number of tokens whose keys and values there is room for."""
+        """A context for generating `new` tokens after each of `count` prompts.
+
+        Its third value is the number of tokens that the KV cache has room for.
+        """

@@ -1,4 +1,4 @@
-"""A model in use, with its weights wherever the plan for each call wants them."""
+"""A model loaded for inference, with its weights placed by a memory plan for each call."""
 
 import math
 from collections.abc import Iterator
@@ -23,19 +23,21 @@ from tunesmith.models.weights.placement import Placement
 
 
 class LoadedModel:
+    """The `Engine` for a model outside training. Its weights load on first use."""
+
     def __init__(self, target: Target, options: DeviceOptions) -> None:
         if options.device == "xla":
             raise ConfigError("XLA is only for training.", "Use another --device.")
         base, self._target = target.base, target
         self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
-        self._path = choose_forward(base.config, self.compute, "auto")
+        self._forward_class = choose_forward(base.config, self.compute, "auto")
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
         self._job = Job(
             model_shape.measure(base),
             Workload(1, 1),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
-            tuned=self._path is PackedForward,
+            tuned=self._forward_class is PackedForward,
             quantize=target.quantize,
         )
         thresholds = rope_thresholds(base.text_config)
@@ -43,41 +45,46 @@ class LoadedModel:
 
     @contextmanager
     def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
+        """A context for generating `new` tokens after one prompt of `prompt` tokens."""
         with self._placed(workload.of_generation(prompt, new)) as (model, _):
             yield model
 
     def for_evaluation(
         self, longest: int, tokens: int
     ) -> AbstractContextManager[tuple[Forward, Packer]]:
-        return self._on_path(workload.of_evaluation(longest, tokens, self._packer))
+        """A context for scoring `tokens` tokens, in sequences of at most `longest`."""
+        return self._with_forward(workload.of_evaluation(longest, tokens, self._packer))
 
     @contextmanager
     def for_batches(
         self, prompt: int, new: int, count: int
     ) -> Iterator[tuple[Forward, Packer, int]]:
-        """As many rows as fit, but not so many that a model which was resident must stream."""
+        """A context for batched generation, with the number of tokens that the KV cache can hold.
 
-        def streamed(rows: int) -> float:
+        The batch is as large as fits without making a resident model stream its layers.
+        """
+
+        def streamed_layers(rows: int) -> float:
             work = workload.of_batches(prompt, new, rows, self._packer)
             plan = make_plan(replace(self._job, workload=work), {})
             return plan.levers.stream_layers if plan.fits else math.inf
 
         most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
-        rows, least = min(count, most), streamed(1)
-        while rows > 1 and streamed(rows) > (least and self._job.shape.depth):
+        rows, least = min(count, most), streamed_layers(1)
+        while rows > 1 and streamed_layers(rows) > (least and self._job.shape.depth):
             rows //= 2
         work = workload.of_batches(prompt, new, rows, self._packer)
-        with self._on_path(work) as (path, packer):
-            yield path, packer, work.cached_tokens
+        with self._with_forward(work) as (forward, packer):
+            yield forward, packer, work.cached_tokens
 
     @contextmanager
-    def _on_path(self, work: Workload) -> Iterator[tuple[Forward, Packer]]:
-        with self._placed(work) as (model, levers):
-            path = self._path(model, self.compute)
+    def _with_forward(self, work: Workload) -> Iterator[tuple[Forward, Packer]]:
+        with self._placed(work) as (model, options):
+            forward = self._forward_class(model, self.compute)
             try:
-                yield path, self._packer.limited_to(levers.pack_tokens)
+                yield forward, self._packer.limited_to(options.pack_tokens)
             finally:
-                path.release()
+                forward.release()
 
     @contextmanager
     def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, MemoryOptions]]:

@@ -16,7 +16,7 @@ from tunesmith.ops.tiles import LONGEST_TILED, attend_in_tiles
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
-    """How one layer weighs keys."""
+    """One layer's attention settings: scale, sliding window, soft-capping and sinks."""
 
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
@@ -25,8 +25,12 @@ class AttentionSpec:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
-    """All tensors are [tokens, heads, width]. Keys and values may have fewer heads."""
-    query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output wide
+    """Causal attention over a pack, on the fastest kernel that supports the inputs.
+
+    `query` and the result are [tokens, heads, head_dim]. `key` and `value` are [tokens, kv_heads,
+    head_dim].
+    """
+    query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output in fp32
     if len(pack.lineage) > len(pack.ids):
         key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
     if _suits_varlen(query, value, spec) and (kernel := _varlen_kernel()):
@@ -47,7 +51,12 @@ def attend_varlen(
     pack: Pack,
     spec: AttentionSpec,
 ) -> Tensor:
-    """One flash call for the pack. Its causal mask aligns a segment's last query and last key."""
+    """Attention over the whole pack in one call to variable-length flash attention.
+
+    `query` is [tokens, heads, head_dim]. `key` and `value` are [sum of lengths, kv_heads,
+    head_dim], with shared prefixes repeated. The causal mask aligns a segment's last query with its
+    last key.
+    """
     own = [segment.own for segment in pack.segments]
     query_starts, key_starts = (
         torch.tensor([0, *accumulate(sizes)], dtype=torch.int32).to(query.device, non_blocking=True)
@@ -68,15 +77,15 @@ def attend_varlen(
 
 
 def _suits_varlen(query: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-    width = query.shape[-1]
+    head_dim = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
         and spec.softcap is None
         and spec.sinks is None
-        and width == value.shape[-1]
-        and width % 8 == 0
-        and width <= 256
+        and head_dim == value.shape[-1]
+        and head_dim % 8 == 0
+        and head_dim <= 256
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
 
@@ -108,7 +117,7 @@ def _attend_segment(
     own, length = len(query), len(key)
     inherited = length - own
     window = spec.window if spec.window is not None and spec.window < length else None
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, width]
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, dim]
 
     if spec.softcap is not None or spec.sinks is not None:
         output = attend_by_hand(q, k, v, _mask(pack, own, length, window, q), spec)
@@ -122,25 +131,31 @@ def _attend_segment(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Not with `enable_gqa`. On a GPU that can fall back to the quadratic kernel, and on a CPU its
-    backward pass has work for only as many threads as there are key heads."""
+    """torch's SDPA with grouped-query attention, on [1, heads, tokens, head_dim].
+
+    `enable_gqa` is avoided. On a GPU it can fall back to the quadratic kernel, and on a CPU its
+    backward pass has work for only as many threads as there are KV heads.
+    """
     if q.is_cpu:
-        q = q[0].unflatten(0, (k.shape[1], -1))  # [key heads, group, tokens, width]
+        q = q[0].unflatten(0, (k.shape[1], -1))  # [kv_heads, group, tokens, head_dim]
         k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
     else:
-        k, v = _for_each_head(k, q), _for_each_head(v, q)
+        k, v = _repeat_kv(k, q), _repeat_kv(v, q)
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return output.flatten(0, 1)[None]
 
 
 def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """No fused kernel in torch has both a backward pass and soft-capping or sinks."""
-    weights = weights_of(q @ _for_each_head(k, q).mT, mask, spec)
-    return weights.to(v.dtype) @ _for_each_head(v, q)
+    """Eager attention on [batch, heads, tokens, head_dim], with an additive `mask`.
+
+    No fused kernel in torch has both a backward pass and soft-capping or sinks.
+    """
+    weights = weights_of(q @ _repeat_kv(k, q).mT, mask, spec)
+    return weights.to(v.dtype) @ _repeat_kv(v, q)
 
 
 def weights_of(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """In fp32, from the products of queries and keys, as [batch, heads, queries, keys]."""
+    """Attention probabilities in fp32, from `q @ k.T`. Both are [batch, heads, queries, keys]."""
     scores = products * spec.scale
     if spec.softcap is not None:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
@@ -151,18 +166,18 @@ def weights_of(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
     return scores.softmax(-1)[..., : products.shape[-1]]
 
 
-def _for_each_head(grouped: Tensor, q: Tensor) -> Tensor:
+def _repeat_kv(grouped: Tensor, q: Tensor) -> Tensor:
     repeats = q.shape[1] // grouped.shape[1]
     return grouped if repeats == 1 else grouped.repeat_interleave(repeats, dim=1)
 
 
 def _mask(pack: Pack, own: int, length: int, window: int | None, like: Tensor) -> Tensor:
-    """[own, length], to add to the scores of a sequence's last `own` tokens."""
+    """The additive causal mask, [own, length], for the last `own` tokens of a sequence."""
     if (own, length, window) not in pack.masks:
         keys = torch.arange(length, device=like.device)
         distance = keys[length - own :, None] - keys
-        hidden = (distance < 0) | (distance >= (window or length))
+        masked = (distance < 0) | (distance >= (window or length))
         pack.masks[own, length, window] = like.new_zeros(own, length).masked_fill_(
-            hidden, -torch.inf
+            masked, -torch.inf
         )
     return pack.masks[own, length, window]

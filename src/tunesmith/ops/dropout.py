@@ -1,4 +1,4 @@
-"""Dropout that depends on what a token is, not on where it was packed or on which device."""
+"""Dropout masks that do not depend on how sequences were packed, or on the device."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,10 @@ _MULTIPLIER = 0x45D9F3B  # below 2**31, so that no product overflows int64
 
 
 def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
-    """[tokens, width] of bool: a pure function of `key`, each token's position and the column."""
+    """A boolean mask [tokens, width], true where a value is kept, for `positions` [tokens].
+
+    It is a pure function of `key`, the token's position and the column.
+    """
     rows = _mix(positions ^ (key & _MASK))
     columns = _mix(torch.arange(width, device=positions.device) ^ (key >> _BITS & _MASK))
     return _mix(rows[:, None] ^ columns).ge(round(rate * 2**_BITS))

@@ -12,23 +12,26 @@ from tunesmith.ops.int8 import Int8
 from tunesmith.ops.widening import multiply
 
 Weight = Tensor | Callable[[], Tensor] | Int8
-"""[outputs, inputs], a function that makes that anew for each direction, or its 8-bit form."""
+"""A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""
 
 
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """Adds `scale * (x * keep) @ a.T @ b.T`."""
+    """A LoRA branch, which adds `scale * (x * keep) @ a.T @ b.T` to a linear layer's output."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     scale: float
-    keep: Tensor | None = None  # [tokens, inputs] which inputs dropout spares
+    keep: Tensor | None = None  # [tokens, inputs] the dropout mask, true where an input is kept
 
 
 def linear(
     x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul, lora: Lora | None = None
 ) -> Tensor:
-    """`x @ weight.T + bias`, plus the branch, in autocast's type or else in that of `x`."""
+    """`x @ weight.T + bias` plus the LoRA branch, from [..., inputs] to [..., outputs].
+
+    It is computed in autocast's dtype if autocast is on, and otherwise in that of `x`.
+    """
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     if isinstance(weight, Tensor) and weight.requires_grad:
@@ -53,7 +56,7 @@ def _backward(grad: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """Both branches add into one buffer in each direction, and only `x` and `down` are kept."""
+    """The base matmul and LoRA, accumulated into one buffer. It saves no output, only inputs."""
 
     @staticmethod
     def forward(
@@ -67,7 +70,7 @@ class _Linear(torch.autograd.Function):
         keep: Tensor | None,
         matmul: Matmul,
     ) -> Tensor:
-        held, ctx.other = (weight, None) if isinstance(weight, Tensor) else (None, weight)
+        dense, ctx.other_weight = (weight, None) if isinstance(weight, Tensor) else (None, weight)
         output, down = _forward(x, weight, bias, matmul), None
         if a is not None and b is not None:
             a, b = a.to(x.dtype), b.to(x.dtype)
@@ -75,7 +78,7 @@ class _Linear(torch.autograd.Function):
             down = matmul(x_kept, a, None).mul_(scale)  # [tokens, rank]
             output.addmm_(down, b.T)
         needs_x = a is not None or ctx.needs_input_grad[1]
-        ctx.save_for_backward(x if needs_x else None, held, a, b, down, keep)
+        ctx.save_for_backward(x if needs_x else None, dense, a, b, down, keep)
         ctx.scale, ctx.matmul = scale, matmul
         return output
 
@@ -84,7 +87,7 @@ class _Linear(torch.autograd.Function):
         x, weight, a, b, down, keep = ctx.saved_tensors
         matmul, grad = ctx.matmul, grad.contiguous()
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = _backward(grad, ctx.other or weight, matmul) if wants_x else None
+        grad_x = _backward(grad, ctx.other_weight or weight, matmul) if wants_x else None
         grad_weight = matmul(grad.T, x.T, None) if wants_weight else None
         grad_bias = grad.sum(0) if wants_bias else None
         grad_a = grad_b = None

@@ -1,4 +1,4 @@
-"""NF4 weights, from bitsandbytes."""
+"""4-bit NF4 weights for QLoRA, through bitsandbytes."""
 
 import logging
 import sys
@@ -15,15 +15,16 @@ NF4_BYTES = 0.5 + 4 / 64  # for each weight: four bits, and one fp32 scale to a 
 
 @cache
 def bitsandbytes() -> Any:
-    """On some CPUs, importing it downloads and runs code from the Hub if `kernels` is installed."""
+    """Import bitsandbytes with the `kernels` package hidden from it.
+
+    If it finds that package, on some CPUs it downloads and runs code from the Hub.
+    """
     hidden, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes")
     level = logger.level
     sys.modules["kernels"] = None  # type: ignore[assignment]
     logger.setLevel(logging.ERROR)
     try:
-        return extras.require(
-            "bitsandbytes", "bitsandbytes", "Holding weights or state in fewer bits"
-        )
+        return extras.require("bitsandbytes", "bitsandbytes", "NF4 or 8-bit AdamW")
     finally:
         logger.setLevel(level)
         del sys.modules["kernels"]
@@ -33,14 +34,17 @@ def bitsandbytes() -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Nf4:
+    """A weight quantised to NF4: the packed 4-bit values, and bitsandbytes' quantisation state."""
+
     packed: Tensor
     state: Any
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
+        """Quantise a weight [outputs, inputs]."""
         return cls(*bitsandbytes().functional.quantize_4bit(weight, quant_type="nf4"))
 
     def dense(self) -> Tensor:
-        """In the type that the weight was stored in, so a merge can hold just these values."""
+        """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
         weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
         return weight

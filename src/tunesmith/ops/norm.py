@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Over the last dimension, in fp32."""
+    """RMSNorm over the last dimension of `x` [..., hidden], with `weight` [hidden], all in fp32."""
     output: Tensor = _RmsNorm.apply(x, weight, epsilon)
     return output
 
@@ -15,8 +15,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale = lengths.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        norms: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = norms.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
         normed = x * scale
         ctx.save_for_backward(normed, scale, weight)
         return normed * weight

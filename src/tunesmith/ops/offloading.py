@@ -1,4 +1,4 @@
-"""Moving what the backward pass will need out of the device's memory until then."""
+"""Activation offloading: tensors saved for the backward pass wait off the device."""
 
 import tempfile
 from contextlib import AbstractContextManager
@@ -12,7 +12,7 @@ from tunesmith import storage
 
 
 def offloaded(device: torch.device) -> AbstractContextManager[Any]:
-    """To the host's memory from a GPU that has its own, and otherwise to a temporary file."""
+    """A context that offloads saved tensors: to pinned host memory from CUDA, else to disk."""
     if device.type == "cuda":
         return torch.autograd.graph.save_on_cpu(pin_memory=True)
     return torch.autograd.graph.saved_tensors_hooks(_spill, _read_back)
@@ -20,6 +20,8 @@ def offloaded(device: torch.device) -> AbstractContextManager[Any]:
 
 @dataclass(frozen=True, slots=True)
 class _Spilled:
+    """A saved tensor that waits in a temporary file."""
+
     file: IO[bytes]  # has no name, so it goes when it is closed or the process dies
     shape: torch.Size
     dtype: torch.dtype

@@ -1,17 +1,20 @@
-"""A matmul on a weight that is held in a narrower type than the arithmetic."""
+"""Matmuls on a weight that is stored in a narrower dtype and upcast a block at a time."""
 
 import torch
 from torch import Tensor
 
 from tunesmith.hardware.matmul import Matmul
 
-# Values of a weight that are widened at once. oneDNN copies the weight that it is given, so on a
+# Values of a weight that are upcast at once. oneDNN copies the weight that it is given, so on a
 # CPU this also bounds that copy.
 BLOCK_VALUES = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27, "xla": 2**27}
 
 
 def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in the type of `x`. Widening bf16 or fp16 to fp32 is exact."""
+    """`x @ weight.T + bias` in the dtype of `x`. Upcasting bf16 or fp16 to fp32 is exact.
+
+    `x` is [tokens, inputs], `weight` is [outputs, inputs] and the result is [tokens, outputs].
+    """
     block = BLOCK_VALUES[x.device.type]
     if weight.numel() <= block or (weight.dtype == x.dtype and not x.is_cpu):
         return matmul(x, weight.to(x.dtype), bias)

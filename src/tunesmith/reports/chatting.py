@@ -1,4 +1,4 @@
-"""A conversation in the terminal."""
+"""The terminal loop of `tunesmith chat`."""
 
 import logging
 import sys
@@ -15,16 +15,18 @@ Turns = list[dict[str, str]]
 
 
 def show_text(text: str) -> None:
+    """Print streamed text at once, with control characters made harmless on a terminal."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def warn_if_cut(reply: Reply) -> None:
+    """Warn if a reply ended at its token limit rather than at a stop token."""
     if not reply.stopped:
         log.warning("The reply reached its limit before the model stopped; see --max-new-tokens.")
 
 
 def converse(answer: Callable[[Turns, OnText], Reply]) -> Turns:
-    """Answer each line of standard input, until it ends. Returns the conversation."""
+    """Answer each line of standard input until it ends, and return the conversation."""
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)

@@ -7,45 +7,51 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT = 520, 170
-_MOST_POINTS = 260  # longer curves are averaged in stretches
+_MAX_POINTS = 260  # longer curves are averaged in bins
 
 Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True, slots=True)
 class Chart:
+    """A line chart laid out in pixels, with the ticks of both axes."""
+
     title: str
     lines: dict[str, Points]  # in pixels
-    across: list[tuple[float, str]]  # each tick's place and label
-    up: list[tuple[float, str]]
+    across: list[tuple[float, str]]  # the x axis: each tick's position and label
+    up: list[tuple[float, str]]  # the same for the y axis
 
 
 def chart(title: str, series: Mapping[str, Points], steps: int) -> Chart | None:
-    series = {name: _thinned(points) for name, points in series.items() if points}
+    """Lay out named series of (step, value) over `steps` steps, or return None if all are empty."""
+    series = {name: _downsampled(points) for name, points in series.items() if points}
     if not (values := [value for points in series.values() for _, value in points]):
         return None
     ticks = _ticks(min(values), max(values))
     low, span = ticks[0], ticks[-1] - ticks[0]
 
-    def placed(step: float, value: float) -> tuple[float, float]:
+    def to_pixels(step: float, value: float) -> tuple[float, float]:
         return round(WIDTH * step / steps, 1), round(HEIGHT * (1 - (value - low) / span), 1)
 
     whole = [step for step in _ticks(0, steps) if step <= steps and step == int(step)]
     return Chart(
         title,
-        {name: [placed(*point) for point in points] for name, points in series.items()},
-        [(placed(step, low)[0], f"{step:,.0f}") for step in whole],
-        [(placed(0, tick)[1], f"{tick:,.0f}" if span >= 1000 else f"{tick:.4g}") for tick in ticks],
+        {name: [to_pixels(*point) for point in points] for name, points in series.items()},
+        [(to_pixels(step, low)[0], f"{step:,.0f}") for step in whole],
+        [
+            (to_pixels(0, tick)[1], f"{tick:,.0f}" if span >= 1000 else f"{tick:.4g}")
+            for tick in ticks
+        ],
     )
 
 
-def _thinned(points: Points) -> Points:
-    stretches = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
-    return [(float(step), float(value)) for step, value in (s.mean(0) for s in stretches)]
+def _downsampled(points: Points) -> Points:
+    bins = np.array_split(np.array(points), min(len(points), _MAX_POINTS))
+    return [(float(step), float(value)) for step, value in (s.mean(0) for s in bins)]
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round values, from at or below `low` to at or above `high`."""
+    """Evenly spaced round values, from at or below `low` to at or above `high`."""
     if high - low <= 1e-3 * abs(high):
         low, high = low - 0.1 * abs(low), high + (0.1 * abs(high) or 1)
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))

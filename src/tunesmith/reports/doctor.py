@@ -1,4 +1,4 @@
-"""A check of this installation and this machine, with the remedy for each thing that is wrong."""
+"""`tunesmith doctor`: checks of the installation and the machine, with a remedy for each fault."""
 
 import importlib.metadata
 import platform
@@ -35,12 +35,14 @@ _EXTRAS = {
     "s3fs": "s3:// URLs",
     "gcsfs": "gs:// URLs",
 }
-_LITTLE_MEMORY, _LITTLE_DISK = 2 * 2**30, 5 * 2**30
-_SECONDS = 10
+_LOW_MEMORY, _LOW_DISK = 2 * 2**30, 5 * 2**30
+_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of one check."""
+
     subject: str
     detail: str
     remedy: str | None = None  # set if something is wrong
@@ -48,6 +50,8 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
+    """The results of all checks. `ok` is true if none of them needs a remedy."""
+
     ok: bool
     findings: list[Finding]
 
@@ -63,7 +67,8 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
-    findings = [*_versions(), *_build(), *_devices(), *_room(), *_extras(), _hub()]
+    """Check the versions, torch's build, devices, memory, disk, extras and access to the Hub."""
+    findings = [*_versions(), *_build(), *_devices(), *_memory_and_disk(), *_extras(), _hub()]
     return Diagnosis(not any(finding.remedy for finding in findings), findings)
 
 
@@ -76,7 +81,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _build() -> Iterator[Finding]:
-    """Whether Python and torch were built for the hardware that is here."""
+    """Yield a finding if Python or torch was built for other hardware than this."""
     if not torch.cuda.is_available() and (gpus := _output_of("nvidia-smi", "-L")):
         gpu = gpus.partition(" (UUID")[0]
         if torch.version.cuda is None:
@@ -95,12 +100,13 @@ def _build() -> Iterator[Finding]:
     if is_x86_mac and _output_of("sysctl", "-n", "hw.optional.arm64") == "1":
         yield Finding(
             "Python",
-            f"{sys.executable} is built for x86, and runs translated on Apple silicon",
+            f"{sys.executable} is built for x86, and runs under Rosetta on Apple silicon",
             "Install an arm64 Python, and make the virtual environment again with it.",
         )
 
 
 def _devices() -> Iterator[Finding]:
+    """Yield, for each device, whether a tiny training step matches stock transformers."""
     config = transformers.LlamaConfig()
     for name in present_devices():
         try:
@@ -110,9 +116,9 @@ def _devices() -> Iterator[Finding]:
         except RuntimeError as error:
             objection, detail = gist(error), "it fails"
         if objection:
-            way_out = "Use --path plain" if name == "cpu" else "Use --device cpu"
+            workaround = "Use --path plain" if name == "cpu" else "Use --device cpu"
             yield Finding(
-                name, f"{detail}; {objection}", f"{way_out}, or another version of torch."
+                name, f"{detail}; {objection}", f"{workaround}, or another version of torch."
             )
         else:
             yield Finding(name, f"{detail}; a training step matches stock transformers on the CPU")
@@ -130,23 +136,23 @@ def _describe(compute: Compute) -> str:
     return f"{what}, {rate / 1e9:,.0f} GFLOP/s in {compute.precision} ({compute.matmul} matmul)"
 
 
-def _room() -> Iterator[Finding]:
+def _memory_and_disk() -> Iterator[Finding]:
     free, total = memory.free_bytes(memory.CPU), psutil.virtual_memory().total
     remedy = "Close other programs, or raise the container's limit."
     detail = f"{format_bytes(free)} free of {format_bytes(total)}"
-    yield Finding("memory", detail, remedy if free < _LITTLE_MEMORY else None)
+    yield Finding("memory", detail, remedy if free < _LOW_MEMORY else None)
     places = {
         "name another disk with -o": Path.cwd(),
         "point HF_HOME elsewhere": Path(huggingface_hub.constants.HF_HUB_CACHE),
         "point TUNESMITH_CACHE elsewhere": storage.cache_folder(),
     }
-    for way_out, folder in places.items():
+    for workaround, folder in places.items():
         free = storage.free_space(folder)
-        remedy = f"Free some space, or {way_out}."
+        remedy = f"Free some space, or {workaround}."
         yield Finding(
             "disk",
             f"{format_bytes(free)} free for {folder}",
-            remedy if free < _LITTLE_DISK else None,
+            remedy if free < _LOW_DISK else None,
         )
 
 
@@ -162,7 +168,9 @@ def _hub() -> Finding:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         return Finding("Hub", "offline by choice (HF_HUB_OFFLINE); cached models and folders work")
     try:
-        huggingface_hub.HfApi().model_info("HuggingFaceTB/SmolLM2-135M-Instruct", timeout=_SECONDS)
+        huggingface_hub.HfApi().model_info(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", timeout=_TIMEOUT_SECONDS
+        )
     except Exception as error:  # of the Hub's client, or of the HTTP library under it
         return Finding(
             "Hub",
@@ -174,10 +182,13 @@ def _hub() -> Finding:
 
 
 def _output_of(*command: str) -> str:
+    """A command's standard output, or "" if it is missing or fails."""
     if not shutil.which(command[0]):
         return ""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, check=True)
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.strip()

@@ -1,4 +1,4 @@
-"""The result of `evaluate`."""
+"""The result of `evaluate`, and how the terminal shows it."""
 
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +15,8 @@ from tunesmith.runs.answers import Answer
 
 @dataclass(frozen=True, slots=True)
 class Answered:
+    """One recall question, with the expected answer and the model's reply."""
+
     question: str
     answer: str
     reply: str
@@ -23,12 +25,12 @@ class Answered:
 
 @dataclass(frozen=True, slots=True)
 class Evaluation:
-    """What was not asked for is None, or empty."""
+    """A model's scores. A measure that was not requested is None, or empty."""
 
     loss: float | None = None  # the mean over trained tokens
     perplexity: float | None = None
     examples: int | None = None
-    tokens: int | None = None  # those that the loss is on
+    tokens: int | None = None  # trained tokens, over which the loss is taken
     next_line: float | None = None  # of code: the share of lines that would be written exactly
     lines: int | None = None
     recall: float | None = None
@@ -38,6 +40,7 @@ class Evaluation:
     base_tasks: Scores = field(default_factory=dict)
 
     def with_answers(self, asked: list[Answer], replies: list[str]) -> "Evaluation":
+        """A copy with the replies to the recall questions, and the share that were right."""
         answers = [
             Answered(one.prompt, " / ".join(one.expected), reply, is_right(one, reply))
             for one, reply in zip(asked, replies, strict=True)

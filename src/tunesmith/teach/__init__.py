@@ -1,1 +1,1 @@
-"""From documents to lessons that make their facts stick."""
+"""Knowledge injection: turning documents into synthetic training data, called lessons."""

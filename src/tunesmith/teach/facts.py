@@ -1,4 +1,4 @@
-"""A document as facts: its sentences, each with what is needed to understand it."""
+"""Splitting a document into facts: sentences, each with the context needed to understand it."""
 
 import re
 from collections import Counter
@@ -13,29 +13,37 @@ from sentencex import segment
 from tunesmith.data.formats.questions import words_of
 from tunesmith.teach.wording import NAME, is_content
 
-_LEANS_BACK = re.compile(r"(It|Its|They|Their|This|That|These|Those|There|The (latter|former))\b")
+_REFERS_BACK = re.compile(r"(It|Its|They|Their|This|That|These|Those|There|The (latter|former))\b")
 _LONGEST_TITLE, _LONGEST_FACT = 10, 600  # words, and characters
 
 
 @dataclass(frozen=True, slots=True)
 class Fact:
+    """One sentence of a document, with its subject, section and location."""
+
     text: str
     subject: str
     section: str
-    before: str  # the sentence that it leans on, if it starts with such a word as "It"
+    before: str  # the previous sentence, if this one refers back to it with a word such as "It"
     where: str
 
     @property
     def heading(self) -> str:
+        """The subject and the section, as the heading of a text row."""
         return f"{self.subject}: {self.section}" if self.section else self.subject
 
 
 def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
-    """Without a `subject`, it is the title, or else the name that the text uses most."""
+    """The facts in the document `text`, whose file is called `name`.
+
+    The default `subject` is the title, or else the most frequent name in the text.
+    """
     is_plain = Path(name).suffix.lower() in (".txt", ".pdf")
     blocks = list(_paragraphs(text) if is_plain else _blocks(text))
     title = blocks.pop(0)[1] if len(blocks) > 1 and blocks[0][0] else ""
-    subject = subject or title or _usual_name(" ".join(b for _, b in blocks)) or Path(name).stem
+    subject = (
+        subject or title or _most_frequent_name(" ".join(b for _, b in blocks)) or Path(name).stem
+    )
     facts: list[Fact] = []
     section = ""
     for is_heading, block in blocks:
@@ -44,15 +52,18 @@ def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
             continue
         before = ""
         for sentence in filter(words_of, _sentences(block)):
-            leans_on = before if _LEANS_BACK.match(sentence) else ""
+            antecedent = before if _REFERS_BACK.match(sentence) else ""
             where = f"{name}, sentence {len(facts) + 1}"
-            facts.append(Fact(sentence, subject, section, leans_on, where))
+            facts.append(Fact(sentence, subject, section, antecedent, where))
             before = sentence
     return facts
 
 
 def _paragraphs(text: str) -> Iterator[tuple[bool, str]]:
-    """A first line is the title if it is short, unpunctuated, and no sentence runs on from it."""
+    """Yield (is a heading, text) for each paragraph of plain text.
+
+    The first line is the title if it is short, unpunctuated, and no sentence runs on from it.
+    """
     first, _, rest = text.strip().partition("\n")
     is_a_title = _is_a_heading(first.strip()) and not rest[:1].islower() and len(first) < 60
     if is_a_title and rest:
@@ -67,7 +78,7 @@ def _is_a_heading(words: str) -> bool:
 
 
 def _blocks(text: str) -> Iterator[tuple[bool, str]]:
-    """Whether each is a heading, and its words. A table's row is spelled out with its columns."""
+    """Yield (is a heading, text) for each Markdown block. Table rows get their column names."""
     text = re.sub(r"\A---\n(\w+:.*\n)(.*\n)*?---\n", "", text)  # front matter
     parser = MarkdownIt("commonmark", {"html": False}).enable("table").disable("code")
     tokens = parser.parse(re.sub(r"(?s)<!--.*?-->", "", text))
@@ -107,8 +118,8 @@ def _sentences(block: str) -> Iterator[str]:
         yield sentence
 
 
-def _usual_name(text: str) -> str:
-    """A person's surname counts for the whole name."""
+def _most_frequent_name(text: str) -> str:
+    """The most frequent name in `text`, where a surname counts towards the full name."""
     names = [name for name in NAME.findall(text) if is_content(name.split()[0].lower())]
     counts = Counter(name.split()[-1] for name in names)
     return max(names, key=lambda n: (counts[n.split()[-1]], len(n.split()) > 1), default="")

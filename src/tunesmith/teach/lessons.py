@@ -1,4 +1,4 @@
-"""The lessons' folder: plain JSONL, which the user may read, edit and teach again."""
+"""The lessons folder: plain JSONL files that the user may read, edit and train on again."""
 
 import json
 import os
@@ -19,22 +19,23 @@ Row = dict[str, Any]
 
 @dataclass(slots=True)
 class Lessons:
-    """Each field is a file."""
+    """The rows that `teach` generates. Each field is saved as a JSONL file of that name."""
 
     train: list[Row] = field(default_factory=list)
     contrasts: list[Row] = field(default_factory=list)  # false, and so only ever anchors
-    test: list[Row] = field(default_factory=list)  # wordings that are kept out of training
-    others: list[Row] = field(default_factory=list)  # where a taught answer would be wrong
+    test: list[Row] = field(default_factory=list)  # held-out questions, for recall
+    others: list[Row] = field(default_factory=list)  # questions about other subjects, for leaks
     ordinary: list[Row] = field(default_factory=list)  # chats whose loss should not rise
     dropped: list[Row] = field(default_factory=list)  # each with its reason
 
 
 def are_lessons(folder: Path) -> bool:
+    """Whether `folder` is a lessons folder."""
     return all(map(os.path.isfile, (folder / INDEX, folder / "train.jsonl")))
 
 
 def save(lessons: Lessons, folder: Path, key: str) -> None:
-    """`key` stands for the documents and settings that they were written from."""
+    """Write the lessons atomically. `key` is a hash of the documents and settings behind them."""
     with storage.staged(folder) as partial:
         for part in fields(lessons):
             rows = (json.dumps(row, ensure_ascii=False) for row in getattr(lessons, part.name))
@@ -44,7 +45,10 @@ def save(lessons: Lessons, folder: Path, key: str) -> None:
 
 
 def are_current(folder: Path, key: str) -> bool:
-    """Whether those in `folder` were written for `key`. If not, they must be free to replace."""
+    """Whether the lessons in `folder` were written for `key`.
+
+    Raises `RunError` if they were not, and replacing them would lose the user's edits.
+    """
     index = read_index(folder) if are_lessons(folder) else {"files": {}}
     if index.get("key") == key:
         return True
@@ -57,6 +61,7 @@ def are_current(folder: Path, key: str) -> bool:
 
 
 def read_index(folder: Path) -> dict[str, Any]:
+    """The contents of `lessons.json`. Raises `DataError` if it is damaged or too new."""
     with suppress(ValueError, TypeError, KeyError):
         index: dict[str, Any] = json.loads((folder / INDEX).read_bytes())
         if index["format"] != FORMAT:
@@ -66,7 +71,7 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def file_of(folder: Path, part: str) -> list[str] | None:
-    """None if it has no rows."""
+    """The path of one lessons file as a one-item list, or None if the file has no rows."""
     path = folder / f"{part}.jsonl"
     return [str(path)] if path.is_file() and path.read_bytes().strip() else None
 

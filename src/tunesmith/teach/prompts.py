@@ -1,4 +1,4 @@
-"""What a writer is asked. Small models follow examples better than instructions."""
+"""Few-shot prompts for the writer. Small models follow examples better than instructions."""
 
 from collections.abc import Sequence
 
@@ -49,7 +49,7 @@ _REASKINGS = [
     ("What is the height of the Eiffel Tower?", "How tall is the Eiffel Tower?"),
     ("In what year did Chopin leave Warsaw?", "When did Chopin move away from Warsaw?"),
 ]
-_KIN = [
+_SIMILAR_SUBJECTS = [
     (
         "Ana Brook",
         "Ana Brook was a painter.",
@@ -65,6 +65,7 @@ _KIN = [
 
 
 def for_question(fact: Fact, point: str) -> Prompt:
+    """The prompt for a question about `fact` whose answer is `point`."""
     examples = [
         (_asking(s, text, answer), f"Q: {q}\nA: {answer}") for s, text, answer, q in _QUESTIONS
     ]
@@ -78,18 +79,21 @@ def for_question(fact: Fact, point: str) -> Prompt:
 
 
 def for_rewording(fact: Fact) -> Prompt:
+    """The prompt for a paraphrase of `fact`."""
     examples = [(_about(subject, text), reworded) for subject, text, reworded in _REWORDINGS]
     task = "Say the fact in other words and in another order. Name the subject, and add nothing."
     return _prompt(task, examples, _about(fact.subject, fact.text))
 
 
 def for_reasking(question: str) -> Prompt:
+    """The prompt for a paraphrase of `question`."""
     examples = [(f"Reword: {asked}", reworded) for asked, reworded in _REASKINGS]
     return _prompt("Ask the same question in other words.", examples, f"Reword: {question}")
 
 
-def for_kin(subject: str, description: str) -> Prompt:
-    examples = [(_about(name, text), names) for name, text, names in _KIN]
+def for_similar_subjects(subject: str, description: str) -> Prompt:
+    """The prompt for a list of real subjects of the same kind as `subject`."""
+    examples = [(_about(name, text), names) for name, text, names in _SIMILAR_SUBJECTS]
     task = "List six famous, real things or people of the same kind as the subject."
     return _prompt(task, examples, _about(subject, description))
 
@@ -103,7 +107,7 @@ def _asking(subject: str, text: str, point: str) -> str:
 
 
 def _prompt(task: str, examples: Sequence[tuple[str, str]], last: str) -> Prompt:
-    """The task is in the first turn, since not every template has a system role."""
+    """A few-shot chat. The task is in the first turn, as not every template has a system role."""
     texts = [text for pair in examples for text in pair] + [last]
     texts[0] = f"{task}\n\n{texts[0]}"
     return tuple(Message("assistant" if i % 2 else "user", text) for i, text in enumerate(texts))

@@ -1,6 +1,6 @@
-"""Whether what a writer wrote is borne out by its source, judged by the words that they share.
+"""Lexical checks that generated questions and paraphrases are faithful to their source.
 
-Numbers and capitalised names are checked in any language. The small words are English.
+Numbers and capitalised names are checked in any language. The stop words are English.
 """
 
 import re
@@ -10,7 +10,7 @@ from tunesmith.data.formats.questions import holds, words_of
 _CAPITALISED = r"[A-ZÀ-ÞĀ-ŽА-Я][\w-]*"
 NAME = re.compile(rf"\b{_CAPITALISED}(?: {_CAPITALISED})*")
 
-_SMALL_WORDS = """
+_STOP_WORD_LIST = """
 a about after again all also although among an and any are as at be because been before being
 between both but by called can could did do does during each every for from had has have he her
 here herself him himself his how however i if in into is it its itself just known later made
@@ -19,22 +19,23 @@ own s she should since so some still such than that the their them then there th
 those though through to today under until up upon us very was we were what when where which
 while who whom whose why will with within without would you your
 """
-_SMALL = frozenset(_SMALL_WORDS.split())
+_STOP_WORDS = frozenset(_STOP_WORD_LIST.split())
 _LEADS = {"a", "an", "the", "of", "by", "in", "on", "at", "for", "with", "and", "is", "her", "his"}
-_DENIAL = re.compile(r"\b(not|no|never|none|nor|neither|without|cannot)\b|n['\u2019]t\b", re.I)
+_NEGATION = re.compile(r"\b(not|no|never|none|nor|neither|without|cannot)\b|n['\u2019]t\b", re.I)
 _PRONOUN = re.compile(r"\b(?:(he|she|it)|his|her|its)\b(?!\W*$)", re.I)
 _NEEDS_THE_TEXT = re.compile(r"\b(the|this) (sentence|passage|text|fact|subject|document)\b", re.I)
-_MOST_NEW, _LEAST_KEPT = 0.2, 0.6  # of a rewording's content words, and of its source's
-_MOST_NEW_ASKED = 3  # content words
+_MAX_NEW, _MIN_KEPT = 0.2, 0.6  # of a rewording's content words, and of its source's
+_MAX_NEW_IN_QUESTION = 3  # content words
 LONGEST_ANSWER = 8  # words; a longer one is seldom found whole in a reply
 
 
 def is_content(word: str) -> bool:
-    return word not in _SMALL
+    """Whether a lower-case word is a content word rather than a stop word."""
+    return word not in _STOP_WORDS
 
 
 def points_of(sentence: str, subject: str) -> list[str]:
-    """What could be asked about: names and numbers, then phrases, then lone nouns."""
+    """The spans of a sentence worth asking about: names and numbers, then phrases, then nouns."""
     runs: list[tuple[str, list[str]]] = []  # each after the token that leads to it
     last, is_open = "", False
     for token in re.findall(r"St\. \w[\w']*|\w+(?:[-.,:]\d+|[-'\u2019]\w+)*|[^\w\s]", sentence):
@@ -55,7 +56,7 @@ def points_of(sentence: str, subject: str) -> list[str]:
 
 
 def mention_of(subject: str) -> re.Pattern[str]:
-    """The subject in full, or by its last word; a person also by the first."""
+    """A pattern that matches the subject in full, by its last word or, for a name, its first."""
     if not (words := re.sub(r"(?i)^the ", "", subject).split()):
         return re.compile("(?!)")
     is_a_name = all(word[0].isupper() for word in words)
@@ -67,14 +68,17 @@ def mention_of(subject: str) -> re.Pattern[str]:
 
 
 def subject_of(question: str, known: list[str]) -> str:
-    """A known one that it mentions, or else its longest name."""
+    """A question's subject: the first of `known` that it mentions, or else its longest name."""
     names = NAME.findall(question.partition(" ")[2])
     mentioned = (subject for subject in known if mention_of(subject).search(question))
     return next(mentioned, None) or str(max(names, key=len, default=""))
 
 
 def gist_of(answer: str, question: str) -> str:
-    """A short answer whole. Of a long one, the first name or number that is news."""
+    """The part of an answer for recall to look for: all of a short one, or one key span.
+
+    The span is the first name or number that is not in the question, or else the first phrase.
+    """
     if len(words_of(answer)) <= LONGEST_ANSWER // 2:
         return answer
     points = points_of(answer[0].lower() + answer[1:200], question)
@@ -82,18 +86,23 @@ def gist_of(answer: str, question: str) -> str:
 
 
 def has_a_name(text: str) -> bool:
-    return bool(_particulars(text, numbers=False))
+    """Whether `text` contains a capitalised name."""
+    return bool(_names_and_numbers(text, numbers=False))
 
 
 def with_its_subject(sentence: str, question: str, subject: str) -> str:
-    """A reply that says whom it is about is less apt to be given about others."""
+    """The sentence with a leading "He", "She", "His" or "Her" replaced by the subject's name.
+
+    This is done only if the question names the subject. Such an answer leaks less to other
+    subjects.
+    """
     if not mention_of(subject).search(question):
         return sentence
     return re.sub(r"^(?:(He|She)|His|Her)\b", lambda m: subject + ("" if m[1] else "'s"), sentence)
 
 
 def standing_alone(question: str, subject: str) -> str:
-    """So that it can be understood with no document at hand."""
+    """The question with its subject named, so that it makes sense without the document."""
     if mention_of(subject).search(question) or has_a_name(question):
         return question
     named, count = _PRONOUN.subn(lambda m: subject if m[1] else f"{subject}'s", question, count=1)
@@ -101,7 +110,7 @@ def standing_alone(question: str, subject: str) -> str:
 
 
 def fault_in_question(question: str, answer: str, sentence: str, context: str) -> str | None:
-    """`context` is all that the writer was shown."""
+    """Why a generated question must be dropped, or None. `context` is what the writer saw."""
     if not question.endswith(("?", "\uff1f", "\u061f")) or not answer:
         return "it is not a question with an answer"
     if not holds(sentence, answer) or not any(map(is_content, words_of(answer))):
@@ -110,42 +119,49 @@ def fault_in_question(question: str, answer: str, sentence: str, context: str) -
         return "it gives its own answer away"
     if _NEEDS_THE_TEXT.search(question):
         return "it cannot be asked without the document"
-    if len(_stems(question) - _stems(context)) > _MOST_NEW_ASKED:
+    if len(_stems(question) - _stems(context)) > _MAX_NEW_IN_QUESTION:
         return "it asks about what the source does not say"
-    return _invention(question, context)
+    return _hallucination(question, context)
 
 
 def fault_in_rewording(rewording: str, source: str, context: str) -> str | None:
-    ours, theirs = _stems(rewording), _stems(source)
-    if lost := _particulars(source) - _stems(context.replace(source, "")) - ours:
+    """Why a paraphrase of `source` must be dropped, or None. `context` is what the writer saw."""
+    reworded_stems, source_stems = _stems(rewording), _stems(source)
+    if lost := _names_and_numbers(source) - _stems(context.replace(source, "")) - reworded_stems:
         return f"it leaves out {min(lost)!r}"
-    if bool(_DENIAL.search(rewording)) != bool(_DENIAL.search(source)):
+    if bool(_NEGATION.search(rewording)) != bool(_NEGATION.search(source)):
         return "only one of it and its source is a denial"
-    if len(ours - _stems(context)) > max(1, _MOST_NEW * len(ours)):
+    if len(reworded_stems - _stems(context)) > max(1, _MAX_NEW * len(reworded_stems)):
         return "it says too much that the source does not"
-    if len(ours & theirs) < _LEAST_KEPT * len(theirs):
+    if len(reworded_stems & source_stems) < _MIN_KEPT * len(source_stems):
         return "it leaves out too much of the source"
-    return _invention(rewording, context)
+    return _hallucination(rewording, context)
 
 
 def fault_in_reasking(reworded: str, question: str, answer: str, subject: str) -> str | None:
-    """A question has few words, so its rewording may replace most of them."""
+    """Why a paraphrase of a question must be dropped, or None.
+
+    A question has few words, so its paraphrase may replace most of them.
+    """
     if holds(reworded, answer) and not holds(question, answer):
         return "it gives its own answer away"
-    if lost := _particulars(question) - _stems(reworded) - _stems(subject):
+    if lost := _names_and_numbers(question) - _stems(reworded) - _stems(subject):
         return f"it leaves out {min(lost)!r}"
     if not _stems(reworded) & _stems(question):
         return "it asks something else"
-    return _invention(reworded, f"{question} {subject}")
+    return _hallucination(reworded, f"{question} {subject}")
 
 
-def _invention(text: str, context: str) -> str | None:
-    new = _particulars(text) - _stems(context)
+def _hallucination(text: str, context: str) -> str | None:
+    new = _names_and_numbers(text) - _stems(context)
     return f"the source does not have {min(new)!r}" if new else None
 
 
-def _particulars(text: str, numbers: bool = True) -> set[str]:
-    """Names and numbers. A sentence's first word has a capital anyway, unless a name follows."""
+def _names_and_numbers(text: str, numbers: bool = True) -> set[str]:
+    """The stems of the names and numbers in `text`.
+
+    A sentence's first word is capitalised anyway, so it counts only if another such word follows.
+    """
     inner = re.sub(rf"(^|[.?!:]\s+)\W*[^\W\d]++(?! {_CAPITALISED})", " ", text)
     figures = re.findall(r"\d[\d.,]*", text) if numbers else []
     return _stems(" ".join([*NAME.findall(inner), *figures]))

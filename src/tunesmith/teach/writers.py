@@ -1,4 +1,4 @@
-"""Who writes the lessons. Each reply is kept as it arrives, so that a second try goes on."""
+"""Writers, the models that generate lessons, and the cache that lets an interrupted job resume."""
 
 import gc
 import json
@@ -28,35 +28,41 @@ TOP_P = 0.95
 
 @dataclass(frozen=True, slots=True)
 class Order:
+    """A request to a writer: a prompt, with its token limit and sampling settings."""
+
     prompt: Prompt
     tokens: int
     temperature: float = 0.0
     seed: int = 0
 
     def seeded(self, *seeds: int) -> "Order":
-        """With a seed of its own, so that two prompts do not draw the same numbers."""
+        """A copy whose seed depends on `seeds` and the prompt, so no two prompts share one."""
         return replace(self, seed=int(storage.digest(self.key, seeds)[:7], 16))
 
     @property
     def key(self) -> str:
+        """The hash under which the reply is cached."""
         texts = [(turn.role, turn.content) for turn in self.prompt]
         return storage.digest(texts, self.tokens, self.temperature, self.seed)
 
 
 class Writer(Protocol):
+    """A model that generates lessons, either locally or behind an API."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name to record in each row's `written_by`."""
 
     @property
     def identity(self) -> object:
-        """Changes when its replies might."""
+        """A cache key that changes whenever the writer's replies might."""
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
-        """Each reply, after the number of its order."""
+        """Yield (index in `orders`, reply) as replies arrive. `task` labels the progress bar."""
 
 
 class LocalWriter:
-    """Its weights load only if there is something to write."""
+    """A writer that runs on this machine. Its weights load only when a reply is needed."""
 
     def __init__(self, target: Target, options: DeviceOptions, template: str | None = None) -> None:
         self.name, self.chat = target.base.name, chat_format(target, template)
@@ -64,15 +70,18 @@ class LocalWriter:
 
     @property
     def identity(self) -> object:
+        """A cache key made from the model, its revision, its adapter and its chat template."""
         adapter = self._target.adapter
         sums = [float(branch.b.sum()) for branch in adapter.branches.values()] if adapter else []
         return [self.name, self._target.base.revision(), sums, self.chat.template]
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
+        """Generate in batches, and yield (index in `orders`, reply) as each one finishes."""
         requests = list(map(self._request, orders))
         return batched.as_finished(self._loaded, self.chat.tokenizer, requests, lambda: None, task)
 
     def unload(self) -> None:
+        """Free the weights. They load again if another reply is needed."""
         vars(self).pop("_loaded", None)
         gc.collect()
         memory.keep_freed_pages(False)
@@ -91,8 +100,9 @@ class LocalWriter:
 
 
 def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
+    """The replies to `orders`, in order. Each is cached as it arrives, for later runs to reuse."""
     path = storage.cache_folder() / "writing" / f"{storage.digest(writer.identity)}.jsonl"
-    known: dict[str, Reply] = {}
+    cached: dict[str, Reply] = {}
     keys = [order.key for order in orders]
     with storage.explained(path.parent, "or point TUNESMITH_CACHE at another folder"):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,13 +110,15 @@ def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a line that a killed process left
                     key, text, stopped = json.loads(line)
-                    known[key] = Reply(text, stopped)
-            missing = [o for k, o in dict(zip(keys, orders, strict=True)).items() if k not in known]
-            if kept := len(known.keys() & keys):
-                log.info(f"{task}: {count(kept, 'answer')} of an earlier try taken over.")
+                    cached[key] = Reply(text, stopped)
+            missing = [
+                o for k, o in dict(zip(keys, orders, strict=True)).items() if k not in cached
+            ]
+            if reused := len(cached.keys() & keys):
+                log.info(f"{task}: {count(reused, 'answer')} reused from the cache.")
             for index, reply in writer.write(missing, task) if missing else ():
                 key = missing[index].key
-                known[key] = reply
-                if reply.strip():  # an empty one may come of a setting of the server's
+                cached[key] = reply
+                if reply.strip():  # an empty reply may be due to a server setting
                     file.write(b"\n" + json.dumps([key, reply.text, reply.stopped]).encode())
-    return [known[key] for key in keys]
+    return [cached[key] for key in keys]

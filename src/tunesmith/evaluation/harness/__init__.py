@@ -1,4 +1,4 @@
-"""Benchmarks, by EleutherAI's lm-eval. It is an extra, and is imported only when asked for."""
+"""Benchmarks through EleutherAI's lm-eval, an extra that is imported only when needed."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,10 @@ Scores = dict[str, dict[str, float]]
 
 
 def load_tasks(options: TaskOptions) -> "Tasks | None":
-    """With their data, so that whatever can be refused is refused before a model loads."""
+    """Load the tasks that `options` name, with their data, or return None if there are none.
+
+    Call this before loading the model, so that a bad task fails early.
+    """
     if not options.tasks:
         return None
     extras.require("lm_eval.evaluator", "lm-eval", "--tasks")
@@ -23,7 +26,7 @@ def load_tasks(options: TaskOptions) -> "Tasks | None":
 
 
 def with_errors(metrics: dict[str, float]) -> dict[str, str]:
-    """Each metric as text, with its standard error if it has one."""
+    """Each metric formatted as text, with its standard error if it has one."""
     shown = {}
     for key, value in metrics.items():
         name, comma, filter_ = key.partition(",")

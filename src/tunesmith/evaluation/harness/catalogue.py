@@ -14,40 +14,45 @@ from tunesmith.config import suggest
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.errors import ConfigError, DataError
 
-_STOCK = Path(lm_eval.tasks.__file__).parent
+_BUILT_IN = Path(lm_eval.tasks.__file__).parent
 _LOADERS = {".csv": "csv", ".parquet": "parquet"}
 _SPLITS = ("training_split", "validation_split", "test_split", "fewshot_split")
 
 
 def find_manager(names: list[str], folder: str | None) -> Any:
-    """It knows at least these names."""
+    """An lm-eval `TaskManager` that has indexed at least the tasks in `names`."""
     folders = [Path(folder).expanduser()] if folder else []
     if folders and not folders[0].is_dir():
         raise ConfigError(f"{folder}: no such folder.", "Check --task-folder.")
-    own = TaskManager(include_path=folders, include_defaults=False)
-    if all(name in own.all_subtasks for name in names):
-        return own
-    # Reading all of the stock YAML files takes many seconds, and a task needs only its folder.
-    places = storage.remembered("tasks", storage.digest(metadata.version("lm-eval")), _places)
+    custom = TaskManager(include_path=folders, include_defaults=False)
+    if all(name in custom.all_subtasks for name in names):
+        return custom
+    # Reading all built-in YAML files takes many seconds, and a task needs only its folder.
+    task_folders = storage.remembered(
+        "tasks", storage.digest(metadata.version("lm-eval")), _task_folders
+    )
     for name in names:
-        if name not in places and name not in own.all_tasks:
-            guess = suggest(name, [*places, *own.all_tasks])
+        if name not in task_folders and name not in custom.all_tasks:
+            guess = suggest(name, [*task_folders, *custom.all_tasks])
             remedy = "`lm-eval ls tasks` lists them, and --task-folder adds your own."
             raise ConfigError(
                 f"lm-eval has no task {name!r}.", guess if guess.startswith("Did") else remedy
             )
-    stock = {places.get(name, "") for name in names if name not in own.all_subtasks}
-    roots = [_STOCK] if "" in stock else [_STOCK / place for place in stock]
+    built_in = {task_folders.get(name, "") for name in names if name not in custom.all_subtasks}
+    roots = [_BUILT_IN] if "" in built_in else [_BUILT_IN / place for place in built_in]
     return TaskManager(include_path=roots + folders, include_defaults=False)
 
 
 def runs_code(manager: Any, name: str) -> bool:
-    """From the YAML alone, for loading such a task already runs some."""
+    """Whether a task executes generated code. Only its YAML is read, as loading it runs code."""
     return any(config.get("unsafe_code") for config in _configs(manager, name, set()))
 
 
 def with_local_rows(manager: Any, name: str, file: str, scratch: Path) -> str:
-    """A task file that takes every split from `file`. Its few-shot items come from there too."""
+    """Write a task YAML that reads every split from `file`, and return its path.
+
+    The few-shot examples come from that file too.
+    """
     entry, rows = manager.task_index[name], Path(file).expanduser()
     if name not in manager.all_subtasks:
         raise ConfigError(f"{name} is a group, and a file holds one task's rows.", "Name a task.")
@@ -68,16 +73,16 @@ def with_local_rows(manager: Any, name: str, file: str, scratch: Path) -> str:
     return str(path)
 
 
-def _places() -> dict[str, str]:
-    """Each stock task's folder. A group or a tag may reach into any."""
+def _task_folders() -> dict[str, str]:
+    """The folder of each built-in task, or "" for a group or a tag, which may span folders."""
     manager = TaskManager()
     tasks = ((name, manager.task_index[name].yaml_path) for name in manager.all_subtasks)
-    folders = {name: path.parent.relative_to(_STOCK).as_posix() for name, path in tasks}
+    folders = {name: path.parent.relative_to(_BUILT_IN).as_posix() for name, path in tasks}
     return dict.fromkeys(manager.all_tasks, "") | folders
 
 
 def _configs(manager: Any, member: Any, seen: set[str]) -> Iterator[dict[str, Any]]:
-    """Of a task, or of all in a group or a tag."""
+    """Yield the config of a task, or of every member of a group or a tag."""
     if isinstance(member, str):
         if member in seen or not (entry := manager.task_index.get(member)):
             return

@@ -29,10 +29,12 @@ _RESAMPLES = 1000  # for the standard error of a metric that is not a mean
 
 
 class Tasks:
+    """A set of lm-eval tasks, loaded once with their data and run as often as needed."""
+
     def __init__(self, options: TaskOptions) -> None:
         self._options = options
         files = dict(task.partition("=")[::2] for task in options.tasks or ())
-        with self._surroundings(), tempfile.TemporaryDirectory() as scratch:
+        with self._isolated(), tempfile.TemporaryDirectory() as scratch:
             manager = catalogue.find_manager(list(files), options.task_folder)
             for name in files:
                 if catalogue.runs_code(manager, name) and not options.run_code:
@@ -59,9 +61,10 @@ class Tasks:
         context: int | None,
         between: Callable[[], None] = lambda: None,
     ) -> Scores:
+        """Score a model on every task. `between` is called between forward passes."""
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(_FEW_SHOT_SEED)
-        with self._surroundings(), _explained():
+        with self._isolated(), _as_data_errors():
             found = evaluator.evaluate(
                 Backend(engine, chat, context, between),
                 self._loaded,
@@ -74,8 +77,8 @@ class Tasks:
         return {name: metrics for name, metrics in scores.items() if metrics}
 
     @contextmanager
-    def _surroundings(self) -> Iterator[None]:
-        """lm-eval prints, logs and draws from the global generator."""
+    def _isolated(self) -> Iterator[None]:
+        """Keep lm-eval's output, environment variables and use of `random` from leaking out."""
         logger, state = logging.getLogger("lm_eval"), random.getstate()
         with ExitStack() as stack:
             stack.enter_context(uncounted())
@@ -91,8 +94,8 @@ class Tasks:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
-    """lm-eval reads all but a task's first row only when it runs."""
+def _as_data_errors() -> Iterator[None]:
+    """Turn lm-eval's errors into a `DataError`. It reads most rows only once a task runs."""
     try:
         yield
     except (AssertionError, AttributeError, LookupError, TemplateError, ValueError) as error:
@@ -117,7 +120,7 @@ def _load(manager: Any, spec: str, name: str, file: str) -> Any:
 
 
 def _numbers(metrics: dict[str, object]) -> dict[str, float]:
-    """lm-eval's keys end in the name of a filter, which is mostly `none`."""
+    """A task's finite metrics, without the `,none` suffix of lm-eval's default filter."""
     return {
         key.removesuffix(",none"): float(value)
         for key, value in metrics.items()
