@@ -1,0 +1,45 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    # `.ci/run` installs Debian's chromium as root. On Ubuntu that package is only a snap.
+    container:
+      image: python:3.11-bookworm
+      options: --shm-size=2g # for Ray, Chromium and torch's workers
+    env:
+      HF_HUB_DISABLE_TELEMETRY: "1"
+      RAY_USAGE_STATS_ENABLED: "0"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+
+      - name: Install micromamba, which fetches llama.cpp and Ollama
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+          generate-run-shell: false
+
+      - name: Install the CPU build of torch
+        run: |
+          python3 -m venv .venv
+          .venv/bin/pip install --quiet --no-deps --constraint constraints.txt \
+            --index-url https://download.pytorch.org/whl/cpu torch
+
+      - name: Lint and test
+        run: .ci/run
