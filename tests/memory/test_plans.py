@@ -18,7 +18,7 @@ from tunesmith.memory import estimate, model_shape, search
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
-from tunesmith.models.forward.paths import PackedForward
+from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout, decoder_layers
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.ops.pack import Pack
@@ -152,7 +152,7 @@ def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precisio
 
     layer = decoder_layers(model)[1]
     layer.forward = hooked(layer.forward, note)
-    PackedForward(model, compute).losses(Pack.of([tiny.sequence(range(200))]))
+    PackedForward(model, compute)(Pack.of([tiny.sequence(range(200))])).cross_entropy()
     machine = machines.other_machine("t4", precision, None)
     job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
     measured = sum(size for address, size in kept.items() if address not in weights)

@@ -102,15 +102,15 @@ def test_a_changed_document_costs_only_its_new_sentences(teach, server, tmp_path
 
 def test_a_stopped_run_that_was_moved_still_ends_with_its_recall(teach, tmp_path, monkeypatch):
     whole = teach(name="whole", max_steps=4)
-    update = TrainStep.update
+    run = TrainStep.run
 
-    def stop(self, batch, loss):
+    def stop(self, batch):
         if batch.step == 3:
             raise Interrupted
-        return update(self, batch, loss)
+        return run(self, batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(TrainStep, "update", stop)
+        patch.setattr(TrainStep, "run", stop)
         with pytest.raises(Interrupted):
             teach(max_steps=4)
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")

@@ -44,6 +44,20 @@ class World:
         """The maximum of each value over all workers."""
         return self._reduce(values, "MAX")
 
+    def total_by_name(self, values: dict[str, float]) -> dict[str, float]:
+        """Each name's sum over the workers, which need not all have the same names."""
+        if self.size == 1:
+            return values
+        text = bytearray(json.dumps(values).encode())
+        own = torch.frombuffer(text.ljust(int(self.most(len(text))[0])), dtype=torch.uint8)
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(gathered, own)
+        sums: dict[str, float] = {}
+        for theirs in gathered:
+            for name, value in json.loads(theirs.numpy().tobytes()).items():
+                sums[name] = sums.get(name, 0) + value
+        return sums
+
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any worker."""
         return bool(self.most(flag)[0])

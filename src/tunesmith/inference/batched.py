@@ -15,7 +15,7 @@ from tunesmith.inference import generate
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Reply, Text
 from tunesmith.memory.workload import MOST_ROWS
-from tunesmith.models.forward.paths import PackedForward
+from tunesmith.models.forward.packed import PackedForward
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence

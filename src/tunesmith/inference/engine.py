@@ -7,7 +7,7 @@ from torch import nn
 
 from tunesmith.data.batching.packing import Packer
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.forward.paths import Forward
+from tunesmith.models.forward.base import Forward
 
 
 class Engine(Protocol):

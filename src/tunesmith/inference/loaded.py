@@ -16,7 +16,8 @@ from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import make_plan
 from tunesmith.memory.workload import Workload
-from tunesmith.models.forward.paths import Forward, PackedForward, rope_thresholds
+from tunesmith.models.forward.base import Forward, rope_thresholds
+from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.placement import Placement

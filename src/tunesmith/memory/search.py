@@ -51,14 +51,14 @@ def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
     return min(smallest, key=lambda options: (not _fits_host(job, options), peak(job, options)))
 
 
-def tighten(job: Job, options: MemoryOptions) -> MemoryOptions | None:
+def tighten(job: Job, options: MemoryOptions, pins: PinnedOptions) -> MemoryOptions | None:
     """The memory options to retry with after an OOM, or None if nothing more can be saved.
 
     They aim a third of the way from the current peak to the lowest possible one.
     """
 
     def within(budget: int) -> MemoryOptions:
-        return choose(replace(job, machine=replace(job.machine, budget=budget)), {})
+        return choose(replace(job, machine=replace(job.machine, budget=budget)), pins)
 
     current, least = peak(job, options), peak(job, within(0))
     if least >= current:

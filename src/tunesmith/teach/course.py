@@ -108,6 +108,8 @@ def settings_for(folder: Path, settings: Settings) -> Settings:
     # These named the columns of DOCS, which the lessons do not have.
     docs_options = {"prompt_column", "answer_column", "text_column", "subset", "split"}
     given = settings.model_dump(exclude_unset=True, exclude_none=True, exclude=docs_options)
+    if settings.max_steps or settings.max_tokens:
+        del teach_defaults["epochs"]
     return Settings.parse(teach_defaults | given | files)
 
 

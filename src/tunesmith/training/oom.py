@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
-from tunesmith.config import MemoryOptions, RunSettings
+from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.hardware import matmul, memory, xla
 from tunesmith.memory import estimate, search
-from tunesmith.memory.estimate import Job
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.trainable import TrainableModel
@@ -113,8 +112,8 @@ class LivePlan:
     def _tighten(self) -> None:
         job, options = self._spec.job, self.current.levers
         pinned = {name: getattr(options, name) for name in self._spec.pinned}
-        if (tighter := _tighter(job, options, pinned)) is None:
-            raise self._cannot_fit(is_pinned=_tighter(job, options, {}) is not None)
+        if (tighter := search.tighten(job, options, pinned)) is None:
+            raise self._cannot_fit(is_pinned=search.tighten(job, options, {}) is not None)
         peak = search.peak(job, tighter)
         self.current = replace(
             self.current, levers=tighter, keep_pages=False, peak_memory_bytes=peak
@@ -135,16 +134,3 @@ class LivePlan:
             "Training ran out of memory, with every exact way of saving it in use.",
             "Close other programs and resume, or train with a smaller --max-length.",
         )
-
-
-def _tighter(job: Job, options: MemoryOptions, pinned: dict[str, object]) -> MemoryOptions | None:
-    """The options a third of the way from these to the least memory, if any need less."""
-
-    def within(budget: int) -> MemoryOptions:
-        return search.choose(replace(job, machine=replace(job.machine, budget=budget)), pinned)
-
-    held, least = search.peak(job, options), search.peak(job, within(0))
-    if least >= held:
-        return None
-    tighter = within(search.needed(least + (held - least) * 2 // 3))
-    return tighter if search.peak(job, tighter) < held else within(0)

@@ -19,7 +19,6 @@ from tunesmith.objectives import Objective
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule
 from tunesmith.training.optimizer import Optimizer
-from tunesmith.training.reduce import sum_by_name
 from tunesmith.training.signals import StopSignal
 
 log = logging.getLogger(__name__)
@@ -150,7 +149,7 @@ class TrainStep:
             computed += len(pack.ids)
         self.optimizer.collect_gradients()
         sums = {name: float(sum(values)) for name, values in shares.items()}
-        return sum_by_name(self.world, sums | {"computed_tokens": computed})
+        return self.world.total_by_name(sums | {"computed_tokens": computed})
 
     def _update(self, rate: float, norm: float) -> None:
         clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 import transformers
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
+from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.loss import Head
 from tunesmith.ops.outputs import Outputs
@@ -50,7 +50,7 @@ class Forward(ABC):
     @property
     def is_sharded(self) -> bool:
         """Whether FSDP holds the weights, so that all workers must run the same passes."""
-        return isinstance(self.model, FSDPModule)
+        return sharding.is_sharded(self.model)
 
     @property
     def head(self) -> Head:

@@ -31,13 +31,13 @@ def shard(model: Any, layers: Sequence[nn.Module], device: torch.device) -> None
 
 def inside(model: Any, work: Callable[[], T]) -> T:
     """The embeddings and the head are whole only within the root's forward pass."""
-    result: T = model(work=work) if _is_sharded(model) else work()
+    result: T = model(work=work) if is_sharded(model) else work()
     return result
 
 
 def put_away(model: Any) -> None:
     """After a forward pass with no backward pass, the root is still whole."""
-    if _is_sharded(model):
+    if is_sharded(model):
         model.reshard()
 
 
@@ -75,7 +75,8 @@ def gathered(rows: Tensor, like: Tensor) -> Tensor:
     return share.full_tensor().cpu()
 
 
-def _is_sharded(model: object) -> bool:
+def is_sharded(model: object) -> bool:
+    """Whether FSDP holds the model's weights."""
     return isinstance(model, FSDPModule)
 
 
