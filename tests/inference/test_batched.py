@@ -40,9 +40,8 @@ def assert_as_stock(folder, asked, device="cpu"):
             eos_token_id=STOPS,
             do_sample=False,
         )[0].tolist()
-        stopped, tail = ids[-1] in STOPS, len(request.ids[:-4])
-        before = tokenizer.decode(request.ids[tail:])
-        assert reply == tokenizer.decode(ids[tail : len(ids) - stopped])[len(before) :]
+        stopped = ids[-1] in STOPS
+        assert reply == tokenizer.decode(ids[len(request.ids) : len(ids) - stopped])
         assert reply.stopped == stopped
     return replies
 
@@ -92,3 +91,13 @@ def test_samples_follow_the_stock_models_probabilities(llama, top_p):
     assert set(found) <= {*expected, ""}
     for text, chance in expected.most_common(3):
         assert found[text] / count == pytest.approx(chance, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 1e-45}, {"temperature": 1e-6}, {"temperature": 1, "top_p": 1e-300}],
+)
+def test_sampling_at_its_narrowest_is_greedy(llama, options):
+    engine, tokenizer = engine_of(llama)
+    greedy = write_all(engine, tokenizer, requests())
+    assert write_all(engine, tokenizer, requests(**options)) == greedy

@@ -95,3 +95,11 @@ def test_evaluation_leaves_out_and_counts_rows_whose_answer_is_cut_away(llama, t
     assert (found.examples, found.loss) == (3, pytest.approx(loss.item(), rel=1e-5))
     with pytest.raises(DataError, match=r"Use --max-length \d+ or more"):
         model.evaluate([long], max_length=64)
+
+
+def test_sampling_takes_the_extremes_of_its_options(llama):
+    model = tunesmith.load(llama)
+    greedy = model.generate("Who?", max_new_tokens=6)
+    for options in ({"temperature": 1e-45}, {"temperature": 1, "top_p": 1e-300}):
+        assert model.generate("Who?", max_new_tokens=6, **options) == greedy
+    assert model.generate("Who?", max_new_tokens=6, temperature=1e308, seed=0) != greedy

@@ -13,7 +13,7 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.inference import generate
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Reply, Text
+from tunesmith.inference.generate import Reply, ReplyStream
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.ops.kv_cache import KVCache
@@ -80,7 +80,7 @@ class _Row:
         self.prompt = TokenSequence(
             np.array(request.ids, np.int32), np.zeros(len(request.ids), bool)
         )
-        self.text = Text(tokenizer, request.ids, request.stops)
+        self.text = ReplyStream(tokenizer, request.stops)
         self.left = request.options.max_new_tokens
         self.last = 0
         self._random = np.random.default_rng(request.options.seed)
@@ -88,11 +88,11 @@ class _Row:
     def write(self, logits: Tensor, likeliest: int) -> bool:
         """One more token. Returns whether it goes on."""
         options = self.request.options
-        is_greedy = not options.temperature
+        is_greedy = generate.is_greedy(options)
         self.last = likeliest if is_greedy else _draw(logits, options, self._random.random())
         self.text.add(self.last)
         self.left -= 1
-        is_done = self.text.stopped or not self.left or self.text.holds(self.request.until)
+        is_done = self.text.stopped or not self.left or self.text.contains_any(self.request.until)
         if is_done:
             self.text.end()
         return not is_done
@@ -138,11 +138,13 @@ def _write_wave(
 
 
 def _draw(logits: Tensor, options: ReplyOptions, uniform: float) -> int:
-    chances = (logits / options.temperature).softmax(-1)
+    chances = (logits.float() / options.temperature).softmax(-1)
     ids = torch.arange(len(chances), device=chances.device)
     if options.top_p < 1:
         top = chances.topk(min(_USUAL_NUCLEUS, len(chances)))
         chances, ids = top if top.values.sum() >= options.top_p else chances.sort(descending=True)
-        chances = chances[chances.cumsum(0) - chances < options.top_p]
+        in_nucleus = chances.cumsum(0) - chances < options.top_p
+        in_nucleus[0] = True  # even if top_p rounds to zero
+        chances = chances[in_nucleus]
     sums = chances.cumsum(0)
     return int(ids[torch.searchsorted(sums, uniform * sums[-1])])

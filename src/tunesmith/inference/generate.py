@@ -16,6 +16,8 @@ from tunesmith.models.build import quietly
 
 OnText = Callable[[str], object]
 
+_LOWEST_TEMPERATURE = 1e-6  # below it sampling is greedy in all but name, and logits overflow
+
 
 class Reply(str):
     """The text, which also knows whether the model ended its own turn."""
@@ -50,6 +52,10 @@ def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None
     return ids or [tokenizer.end_id]
 
 
+def is_greedy(options: ReplyOptions) -> bool:
+    return options.temperature < _LOWEST_TEMPERATURE
+
+
 @torch.no_grad()
 def write(
     model: Any,
@@ -69,9 +75,9 @@ def write(
         eos_token_id=stops,
         pad_token_id=stops[0],
         use_cache=True,
-        **({"top_k": 0, **sampling} if options.temperature else {}),
+        **({} if is_greedy(options) else {"top_k": 0, **sampling}),
     )
-    text = Text(tokenizer, ids, stops, on_text)
+    text = ReplyStream(tokenizer, stops, on_text)
     inputs = torch.tensor([ids], device=compute.device)
     seeded = options.seed is not None
     accelerators = [] if compute.device.type == "cpu" else [compute.device]
@@ -85,49 +91,40 @@ def write(
             inputs,
             attention_mask=torch.ones_like(inputs),
             streamer=text,
-            stopping_criteria=[lambda *_, **__: text.holds(until)],
+            stopping_criteria=[lambda *_, **__: text.contains_any(until)],
         )
     return Reply(text.written, text.stopped)
 
 
-class Text:
-    """A streamer for `generate`, which hands on whole characters only."""
+class ReplyStream:
+    """Collects a reply's text up to its stop token. It is also a streamer for `model.generate`."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        stops: list[int],
-        on_text: OnText | None = None,
+        self, tokenizer: Tokenizer, stops: list[int], on_text: OnText | None = None
     ) -> None:
         self.written, self.stopped = "", False
-        self._decode, self._stops, self._on_text = tokenizer.decode, stops, on_text
-        # Decoded alone, a reply can lose its leading space, so keep some of the prompt in front.
-        self._ids = prompt[-4:]
-        self._skip = len(self._decode(self._ids))
+        self._detokenizer, self._stops, self._on_text = tokenizer.detokenizer(), stops, on_text
         self._seen_prompt = False
 
     def put(self, ids: torch.Tensor) -> None:
-        if not self._seen_prompt:
-            self._seen_prompt = True
-            return
-        for id_ in ids.flatten().tolist():
-            self.add(id_)
+        """Take ids from transformers, whose first call gives the prompt."""
+        if self._seen_prompt:
+            for id_ in ids.flatten().tolist():
+                self.add(id_)
+        self._seen_prompt = True
 
     def add(self, id_: int) -> None:
         self.stopped = self.stopped or id_ in self._stops
         if not self.stopped:
-            self._ids.append(id_)
-            self._show(self._decode(self._ids).rstrip("\N{REPLACEMENT CHARACTER}"))
+            self._append(self._detokenizer.step(id_))
 
-    def holds(self, texts: Sequence[str]) -> bool:
+    def contains_any(self, texts: Sequence[str]) -> bool:
         return any(text in self.written for text in texts)
 
     def end(self) -> None:
-        self._show(self._decode(self._ids))
+        self._append(self._detokenizer.flush())
 
-    def _show(self, decoded: str) -> None:
-        if new := decoded[self._skip + len(self.written) :]:
-            self.written += new
-            if self._on_text:
-                self._on_text(new)
+    def _append(self, text: str) -> None:
+        self.written += text
+        if text and self._on_text:
+            self._on_text(text)

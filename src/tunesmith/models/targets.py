@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from tunesmith.data.tokenize.loading import has_tokenizer
 from tunesmith.errors import ModelError
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters import lora
@@ -52,5 +53,6 @@ def find_target(name: str, revision: str | None = None) -> Target:
         ) from None
     if adapter.base_revision not in (None, base.revision()):
         log.warning(f"{base.name} has changed since {name} was trained on it.")
-    has_tokenizer = (repository.folder / "tokenizer.json").exists()
-    return Target(base, adapter, repository if has_tokenizer else base.repository)
+    return Target(
+        base, adapter, repository if has_tokenizer(repository.folder) else base.repository
+    )

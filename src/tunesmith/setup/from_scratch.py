@@ -13,6 +13,7 @@ from tunesmith.config import Settings
 from tunesmith.data import store
 from tunesmith.data.sources.find import Source
 from tunesmith.data.tokenize import bpe
+from tunesmith.data.tokenize.loading import SENTENCEPIECE
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
 from tunesmith.models import architectures
@@ -94,7 +95,7 @@ def _tokenizer(
     asked: Settings, sources: list[Source], values: dict[str, Any], own: Path | None
 ) -> Path:
     if asked.tokenizer:
-        is_its_file = asked.tokenizer.endswith("tokenizer.json")
+        is_its_file = asked.tokenizer.endswith(("tokenizer.json", SENTENCEPIECE))
         name = str(Path(asked.tokenizer).absolute().parent) if is_its_file else asked.tokenizer
         return find_repository(find_weights(name)).folder
     if own and _keeps_tokenizer(asked, own):
@@ -122,11 +123,19 @@ def _rows(asked: Settings, values: dict[str, Any], tokenizer: Tokenizer, is_its_
 
 
 def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
+    """Return a folder in the cache, which `write` fills unless it is there and undamaged."""
     folder = storage.cache_folder() / kind / key
+    record = folder.with_suffix(".checksum")
     with storage.explained(folder.parent, "or point TUNESMITH_CACHE at another folder"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not (folder / "tokenizer.json").exists():
+            if not record.exists() or record.read_bytes() != _checksum(folder).encode():
                 with storage.staged(folder) as partial:
                     write(partial)
+                storage.write_text(record, _checksum(folder))
     return folder
+
+
+def _checksum(folder: Path) -> str:
+    names = storage.files_under(folder)
+    return storage.digest({name: storage.checksum(folder / name) for name in names})

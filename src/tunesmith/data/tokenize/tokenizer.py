@@ -18,12 +18,13 @@ import tokenizers
 
 from tunesmith import storage
 from tunesmith.data.readers.cutting import passages
+from tunesmith.data.tokenize.decoding import Detokenizer
+from tunesmith.data.tokenize.loading import PROBE as PROBE
+from tunesmith.data.tokenize.loading import load_stock
 from tunesmith.data.tokenize.words import Words
-from tunesmith.errors import ModelError, gist
+from tunesmith.errors import ModelError
 
 log = logging.getLogger(__name__)
-
-PROBE = "def f(x):\n\tif x:\n\n\n        return  12345 + 3.14\n\n1. 你好，世界 🙂\r\n"  # noqa: RUF001
 
 ESCAPE = "\ufdd0"  # a Unicode noncharacter; it makes the character after it plain text
 _TEMPLATE_NAMES = ("default", "tool_use")
@@ -48,7 +49,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, rows: int) -> None:
         """`rows` is the size of the model's embedding table."""
-        stock, self.rows = _load_stock(folder), rows
+        stock, self.rows = load_stock(folder), rows
         self.chat_template = _one_template(stock.chat_template)
         self.variables: dict[str, object] = dict(stock.special_tokens_map)  # for the template
         self._model_max_length = stock.model_max_length
@@ -158,8 +159,11 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each id's text. A character that spans several tokens stands at the last of them."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
-        return [stream.step(self._backend, id_) or "" for id_ in ids]
+        return list(map(Detokenizer(self._backend).step, ids))
+
+    def detokenizer(self) -> Detokenizer:
+        """Return a decoder for tokens that continue other text, and so keep a leading space."""
+        return Detokenizer(self._backend, self._backend.encode("a", add_special_tokens=False).ids)
 
     def to_json(self) -> str:
         """As `tokenizer.json` has it."""
@@ -272,23 +276,6 @@ def _one_template(templates: str | dict[str, str] | None) -> str | None:
     if usual and for_tools:
         return f"{{% if tools %}}\n{for_tools}{{% else %}}\n{usual}{{% endif %}}"
     return usual or for_tools or None
-
-
-def _load_stock(folder: Path) -> Any:
-    import transformers
-
-    try:
-        stock = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # With no files at all, transformers makes a tokenizer that has only special tokens.
-        if stock.backend_tokenizer.get_vocab_size() > len(stock.added_tokens_decoder) + 1:
-            return stock
-        reason = "it has no vocabulary"
-    except Exception as error:  # `tokenizers` raises the bare class
-        reason = gist(error)
-    raise ModelError(
-        f"{folder}: the tokenizer cannot be loaded: {reason}.",
-        "A model's folder needs the tokenizer.json and tokenizer_config.json that go with it.",
-    )
 
 
 def _without(backend: tokenizers.Tokenizer, tokens: set[str]) -> tokenizers.Tokenizer:

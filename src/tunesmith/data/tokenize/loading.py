@@ -1,0 +1,81 @@
+"""Loading a model's tokenizer files with transformers, which converts the older formats."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from tunesmith import extras
+from tunesmith.errors import ModelError, gist
+
+log = logging.getLogger(__name__)
+
+SENTENCEPIECE = "tokenizer.model"
+PROBE = "def f(x):\n\tif x:\n\n\n        return  12345 + 3.14\n\n1. 你好，世界 🙂\r\n"  # noqa: RUF001
+
+_PROSE = "The \N{LATIN SMALL LIGATURE FI}rst of these sentences is in ordinary English."
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")  # Llama 3's file has the same name
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Whether a folder defines a tokenizer with no help from a model's config."""
+    has_older = any((folder / name).exists() for name in (SENTENCEPIECE, "merges.txt"))
+    is_configured = (folder / "tokenizer_config.json").exists()
+    return (folder / "tokenizer.json").exists() or (has_older and is_configured)
+
+
+def load_stock(folder: Path) -> Any:
+    """Return transformers' tokenizer for a folder. It always has a `backend_tokenizer`."""
+    file = folder / SENTENCEPIECE
+    if (folder / "tokenizer.json").exists() or not file.is_file():
+        return _load(folder, "AutoTokenizer")
+    with file.open("rb") as opened:
+        if _TIKTOKEN_LINE.fullmatch(opened.readline(100)):
+            extras.require("tiktoken", "tiktoken", f"Reading {file}")
+            return _load(folder, "AutoTokenizer")
+    return _load_sentencepiece(file)
+
+
+def _load_sentencepiece(file: Path) -> Any:
+    """Return the first of transformers' conversions that gives SentencePiece's own ids.
+
+    A model's tokenizer class assumes its family's settings: Llama's takes any file for BPE with no
+    normalizer. The generic class reads the settings from the file.
+    """
+    import sentencepiece
+
+    try:
+        processor = sentencepiece.SentencePieceProcessor(model_file=str(file))
+    except (RuntimeError, OSError):
+        raise ModelError(
+            f"{file} is damaged, or is not a SentencePiece model.",
+            "Copy or download it again. In a clone, fetch it with `git lfs pull`.",
+        ) from None
+    probes = [PROBE, _PROSE]
+    for class_name in ("AutoTokenizer", "TokenizersBackend"):
+        stock = _load(file.parent, class_name)
+        if stock(probes, add_special_tokens=False).input_ids == processor.encode(probes):
+            return stock
+    log.warning(
+        f"{file}: transformers splits some text otherwise than SentencePiece does. If the model "
+        "has a tokenizer.json, put it in that folder."
+    )
+    return stock
+
+
+def _load(folder: Path, class_name: str) -> Any:
+    import transformers  # worker processes import this module, and must not pay for that
+
+    try:
+        stock = getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
+        # With no files at all, transformers makes a tokenizer that has only special tokens.
+        if stock.backend_tokenizer.get_vocab_size() > len(stock.added_tokens_decoder) + 1:
+            return stock
+        reason = "it has no vocabulary"
+    except Exception as error:  # `tokenizers` raises the bare class
+        reason = gist(error)
+    raise ModelError(
+        f"{folder}: the tokenizer cannot be loaded: {reason}.",
+        "A model's folder needs its tokenizer_config.json, and its tokenizer.json, "
+        "its tokenizer.model, or its vocab.json and merges.txt.",
+    )
