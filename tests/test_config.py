@@ -22,6 +22,11 @@ def test_flags_beat_the_file_and_the_file_beats_defaults(tmp_path):
 ALIAS_BOMB = "rank:\n- &a0 [x, x, x, x]\n" + "".join(
     f"- &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30)
 )
+MERGE_BOMB = "architecture:\n  a0: &a0 {x: 1}\n" + "".join(
+    f"  a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(30)
+)
+LONG_TEXT_BOMB = f"system: &a {'x' * 10_000}\ndata: [{'*a,' * 1000}]"
+ALIAS_CHAIN = "data:\n- &a0 [x]\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(200))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,11 @@ ALIAS_BOMB = "rank:\n- &a0 [x, x, x, x]\n" + "".join(
         ("rank: !!python/object/apply:os.getpid []", "not valid YAML"),
         pytest.param("#" * 2**21, "too large", id="huge"),
         pytest.param("rank: " + "[" * 5000, "not valid YAML", id="deep"),
-        pytest.param(ALIAS_BOMB, "rank cannot be", id="aliases"),
+        pytest.param(ALIAS_BOMB, r"line \d+: too large", id="aliases"),
+        pytest.param(MERGE_BOMB, "too large", id="merge keys"),
+        pytest.param(LONG_TEXT_BOMB, "too large", id="repeated text"),
+        pytest.param(ALIAS_CHAIN, "nested too deeply", id="deep through aliases"),
+        pytest.param("architecture: &a {x: *a}", "too large", id="endless"),
     ],
 )
 def test_a_bad_config_names_the_file_and_the_fault(tmp_path, text, message):
@@ -52,3 +61,22 @@ def test_a_bad_config_names_the_file_and_the_fault(tmp_path, text, message):
 @pytest.mark.parametrize("value", ["q_proj,v_proj", "q_proj v_proj", ("q_proj", "v_proj")])
 def test_target_modules_may_be_a_list_or_a_string(value):
     assert TrainOptions.parse({"target_modules": value}).target_modules == ["q_proj", "v_proj"]
+
+
+def test_the_shared_alias_bomb_is_refused(shared):
+    with pytest.raises(ConfigError, match="aliases"):
+        combine(shared / "cases" / "config_aliases.yaml", {})
+
+
+def test_a_config_may_use_yaml_aliases_and_merge_keys(tmp_path):
+    text = "data: &files [a.csv, b.csv]\neval_data: *files\nphases:\n"
+    text += "- &first {curve: linear, steps: 2, start: 0, end: 1}\n- {<<: *first, steps: 3}\n"
+    (tmp_path / "c.yaml").write_text(text)
+    settings = combine(tmp_path / "c.yaml", {})
+    assert settings.eval_data == ["a.csv", "b.csv"]
+    assert [(phase.steps, phase.end) for phase in settings.phases] == [(2, 1), (3, 1)]
+
+
+def test_a_config_that_never_ends_is_refused():
+    with pytest.raises(ConfigError, match="too large"):
+        combine("/dev/zero", {})

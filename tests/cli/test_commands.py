@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -6,27 +5,7 @@ import pytest
 import yaml
 
 from tests import tiny
-from tunesmith.cli import main
 from tunesmith.config import TrainOptions
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def as_json(command):
-    def run(*arguments):
-        status, out, err = command(*arguments, "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -78,7 +57,7 @@ def test_only_flags_that_were_typed_beat_the_file(as_json, llama, data, tmp_path
         ("{model} {data} --lerning-rate 1", "--learning-rate"),
         ("{model} {data} --rank many", "--rank"),
         ("{model} {data} --rank 0", "rank cannot be 0"),
-        ("{model} {data} --method qlora", "--method"),
+        ("{model} {data} --method dora", "--method"),
         ("{model} {data} --config nowhere.yaml", "nowhere.yaml"),
     ],
 )

@@ -3,39 +3,47 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from cyclopts import CycloptsError
 
+from tunesmith.cli.aliases import take_aliases
 from tunesmith.cli.commands import app
 from tunesmith.errors import TunesmithError
+from tunesmith.reports import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 when done, 2 when the user can mend it, and 1 for anything else."""
+    """Runs a command. Returns 0 when done, 2 when the user can mend it, and otherwise 1."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    words = list(sys.argv[1:] if arguments is None else arguments)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
-    try:
-        app(arguments, exit_on_error=False, print_error=False)
-    except CycloptsError as error:
-        return _fail(f"Error: {error}\nSee `tunesmith {_command(error)}--help`.", 2)
-    except TunesmithError as error:
-        return _fail(f"Error: {error}", 2)
-    except KeyboardInterrupt as stop:
-        return _fail(str(stop) or "Stopped.", 1)
-    except BrokenPipeError:  # as from `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    # A chat that nobody reads should end. Any other command finishes its work.
+    is_chat = words[:1] == ["chat"]
+    with terminal.outliving("stderr"), nullcontext() if is_chat else terminal.outliving("stdout"):
+        try:
+            _run(words)
+        except CycloptsError as error:
+            command = "".join(f"{name} " for name in error.command_chain or ())
+            return _fail(f"Error: {error}\nSee `tunesmith {command}--help`.", 2)
+        except TunesmithError as error:
+            return _fail(f"Error: {error}", 2)
+        except KeyboardInterrupt as stop:
+            return _fail(str(stop) or "Stopped.", 1)
+        except BrokenPipeError:
+            terminal.discard(sys.stdout)
+            return 1
     return 0
 
 
-def _command(error: CycloptsError) -> str:
-    return "".join(f"{name} " for name in error.command_chain or ())
+def _run(words: list[str]) -> None:
+    words, aliases = take_aliases(app, words)
+    command, bound, unparsed = app.parse_args(words, exit_on_error=False, print_error=False)
+    command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, aliases))
 
 
 def _fail(message: str, status: int) -> int:
-    from tunesmith.reports.terminal import printable
-
-    print(printable(message), file=sys.stderr)
+    print(terminal.printable(message), file=sys.stderr)
     return status

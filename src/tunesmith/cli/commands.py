@@ -7,91 +7,131 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import App, Parameter
+from cyclopts import App, Group, Parameter
 
 import tunesmith
-from tunesmith import config
-from tunesmith.cli.flags import flags, given
+from tunesmith.cli import groups
+from tunesmith.cli.flags import GROUPS, OPTIONS, flags, given
+from tunesmith.config.aliases import aliases_for
+from tunesmith.config.translating import translate
+from tunesmith.errors import ConfigError
+from tunesmith.reports import terminal
 from tunesmith.storage import format_bytes
 
 app = App(
     name="tunesmith",
-    help="Fine-tune a language model with one command.",
+    help="""Fine-tune a language model with one command.
+
+    ```
+    tunesmith train Qwen/Qwen3-0.6B chats.jsonl -o runs/first
+    tunesmith chat runs/first
+    tunesmith export runs/first -o my-model
+    ```
+    """,
     version=tunesmith.__version__,
     default_parameter=Parameter(negative=(), show_default=False),
-    result_action="return_value",
-    suppress_keyboard_interrupt=False,
+    group_arguments=Group("Arguments", sort_key=0),
+    group_parameters=GROUPS[groups.COMMON],
 )
 
 if TYPE_CHECKING:
     TrainFlags = Any
     TeachFlags = Any
     ResumeFlags = Any
+    PlanFlags = Any
     DataFlags = Any
     EvaluateFlags = Any
     GenerateFlags = Any
     ExportFlags = Any
 else:
-    TrainFlags = flags(config.TrainOptions)
-    TeachFlags = flags(config.TeachOptions)
-    ResumeFlags = flags(config.ResumeOptions)
-    DataFlags = flags(config.PrepareOptions)
-    EvaluateFlags = flags(config.EvaluateOptions)
-    GenerateFlags = flags(config.GenerateOptions)
-    ExportFlags = flags(config.ExportOptions)
+    TrainFlags = flags("train")
+    TeachFlags = flags("teach")
+    ResumeFlags = flags("resume")
+    PlanFlags = flags("plan")
+    DataFlags = flags("inspect")
+    EvaluateFlags = flags("evaluate")
+    GenerateFlags = flags("generate")
+    ExportFlags = flags("export")
 
-Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object on stdout.")]
 _MODEL = Parameter(help="A Hub id, a folder, a YAML config, or a size such as `llama-10m`.")
+_OTHER = GROUPS[groups.OTHER]
+_ALIASES_NOTE = (
+    "Flags of transformers, TRL, Axolotl and Unsloth work too, or say what takes their place: "
+    "`--load-in-4bit`, `--bf16`, `--gradient-accumulation-steps`, `--packing` and the like."
+)
+
+Aliases = Annotated[dict[str, Any], Parameter(parse=False)]
+Json = Annotated[
+    bool, Parameter(name="--json", help="Print one JSON object on stdout.", group=_OTHER)
+]
 ModelName = Annotated[str, _MODEL]
 Target = Annotated[str, Parameter(help="A run, a checkpoint, a PEFT adapter or a model.")]
+Files = Annotated[str, Parameter(help="Files, folders, patterns, URLs or a Hub dataset's id.")]
+RunFolder = Annotated[
+    str | None, Parameter(alias="-o", help="The run folder. Default: a new one in `runs`.")
+]
 ConfigFile = Annotated[
     str | None,
-    Parameter(name="--config", help="YAML with options, `model` and `data`. Flags beat it."),
+    Parameter(name="--config", help="YAML with options, `model` and `data`. Flags override it."),
 ]
-Files = Annotated[str, Parameter(help="Files, folders, patterns, URLs or a Hub dataset's id.")]
+OverwriteRun = Annotated[
+    bool, Parameter(help="Replace an earlier run in the run folder.", group=_OTHER)
+]
 
 
-@app.command(sort_key=0)
+def _usage(arguments: str) -> str:
+    return f"Usage: tunesmith {arguments} [OPTIONS]"
+
+
+@app.command(sort_key=0, usage=_usage("train MODEL DATA..."), help_epilogue=_ALIASES_NOTE)
 def train(
     model: Annotated[str | None, _MODEL] = None,
     /,
     *data: Files,
-    output: Annotated[str | None, Parameter(alias="-o", help="The run folder.")] = None,
+    output: RunFolder = None,
     config_file: ConfigFile = None,
-    overwrite: Annotated[bool, Parameter(help="Replace an earlier run in that folder.")] = False,
+    overwrite: OverwriteRun = False,
     options: TrainFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a model on data."""
-    run = _api().train(
-        model,
-        data or None,
-        output=output,
-        config=config_file,
-        overwrite=overwrite,
-        **given(options),
-    )
+    """Fine-tune a model (SFT with LoRA, QLoRA or all weights), or pre-train one.
+
+    ```
+    tunesmith train Qwen/Qwen3-0.6B chats.jsonl -o runs/first
+    tunesmith train Qwen/Qwen3-8B faq.csv --method qlora --lr 1e-4
+    ```
+    """
+    keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
+    run = _api().train(output=output, config=config_file, overwrite=overwrite, **keywords)
     _report_run(run, as_json)
 
 
-@app.command(sort_key=0.5)
+@app.command(sort_key=1, usage=_usage("teach MODEL DOCS..."), help_epilogue=_ALIASES_NOTE)
 def teach(
     model: Annotated[str, Parameter(help="A Hub id or a folder.")],
     /,
     *docs: Annotated[
         str, Parameter(help="Markdown, text, PDF, qna.yaml or questions; or a `lessons` folder.")
     ],
-    output: Annotated[str | None, Parameter(alias="-o", help="The run folder.")] = None,
+    output: RunFolder = None,
     config_file: Annotated[
-        str | None, Parameter(name="--config", help="YAML with options. Flags beat it.")
+        str | None, Parameter(name="--config", help="YAML with options. Flags override it.")
     ] = None,
-    overwrite: Annotated[bool, Parameter(help="Replace an earlier run in that folder.")] = False,
+    overwrite: OverwriteRun = False,
     options: TeachFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Teach a model the facts in documents, and measure its recall."""
+    """Teach a model the facts in documents, and measure its recall.
+
+    ```
+    tunesmith teach Qwen/Qwen3-0.6B handbook.md -o runs/handbook
+    ```
+    """
+    keywords = given(options) | aliases
     result = _api().teach(
-        model, docs, output=output, config=config_file, overwrite=overwrite, **given(options)
+        model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
     )
     if isinstance(result, Path):
         _report_folder(result, as_json, ". To train, run the command again without --write-only")
@@ -99,47 +139,59 @@ def teach(
         _report_run(result, as_json)
 
 
-@app.command(sort_key=1)
+@app.command(sort_key=2, usage=_usage("resume RUN"))
 def resume(
     run: Annotated[str, Parameter(help="The run folder.")],
     /,
     *,
     options: ResumeFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Finish a run that was stopped or killed."""
-    _report_run(_api().resume(run, **given(options)), as_json)
+    """Finish a run that was stopped or killed, from its last checkpoint.
+
+    ```
+    tunesmith resume runs/first
+    ```
+    """
+    _report_run(_api().resume(run, **_translated("resume", options, aliases)), as_json)
 
 
-@app.command(sort_key=1.5)
+@app.command(sort_key=3, usage=_usage("plan MODEL [DATA...]"), help_epilogue=_ALIASES_NOTE)
 def plan(
     model: Annotated[str | None, _MODEL] = None,
     /,
     *data: Files,
     hardware: Annotated[
         str | None,
-        Parameter(help="h100-80gb, a100-80gb, a100-40gb, rtx4090, t4, tpu-v5e or m1-16gb."),
+        Parameter(
+            help="Plan for another machine: h100-80gb, a100-80gb, a100-40gb, rtx4090, t4, "
+            "tpu-v5e or m1-16gb."
+        ),
     ] = None,
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,
     config_file: ConfigFile = None,
-    options: TrainFlags = None,
+    options: PlanFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Work out memory, time and levers, with no weights."""
-    from rich.console import Console
+    """Estimate a run's memory and time, without downloading the weights.
 
-    from tunesmith.reports.planning import show_plan
-
-    result = _api().plan(
-        model, data or None, hardware=hardware, config=config_file, **given(options)
-    )
+    ```
+    tunesmith plan Qwen/Qwen3-8B --hardware t4 --method qlora
+    ```
+    """
+    keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
+    result = _api().plan(hardware=hardware, config=config_file, **keywords)
     if as_json:
         _print_json(dataclasses.asdict(result))
     else:
-        Console(highlight=False).print(show_plan(result))
+        from tunesmith.reports.planning import show_plan
+
+        terminal.show(show_plan(result))
 
 
-@app.command(sort_key=2)
+@app.command(sort_key=4, usage=_usage("inspect MODEL DATA..."))
 def inspect(
     model: ModelName,
     /,
@@ -147,14 +199,21 @@ def inspect(
     limit: Annotated[int, Parameter(help="Examples to show; 0 shows all.", show_default=True)] = 3,
     html: Annotated[str | None, Parameter(help="Write a page with a sample of them.")] = None,
     options: DataFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Show the tokens as training will see them."""
-    inspection = _api().inspect(model, data, limit=limit, html=html, **given(options))
+    """Show the tokens as training will see them, and which ones carry loss.
+
+    ```
+    tunesmith inspect Qwen/Qwen3-0.6B faq.csv --limit 5
+    ```
+    """
+    keywords = _translated("inspect", options, aliases)
+    inspection = _api().inspect(model, data, limit=limit, html=html, **keywords)
     _show(inspection, as_json, soft_wrap=True)
 
 
-@app.command(sort_key=2.5)
+@app.command(sort_key=5, usage=_usage("prepare MODEL DATA... -o FOLDER"))
 def prepare(
     model: ModelName,
     /,
@@ -162,14 +221,21 @@ def prepare(
     output: Annotated[str, Parameter(alias="-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, Parameter(help="Replace data that was prepared there.")] = False,
     options: DataFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Tokenise data once, into a folder that is then DATA."""
-    folder = _api().prepare(model, data, output, overwrite=overwrite, **given(options))
+    """Tokenise data once, into a folder that can then be given as DATA.
+
+    ```
+    tunesmith prepare Qwen/Qwen3-0.6B corpus/ -o tokens
+    ```
+    """
+    keywords = _translated("prepare", options, aliases)
+    folder = _api().prepare(model, data, output, overwrite=overwrite, **keywords)
     _report_folder(folder, as_json, ". Name it as DATA")
 
 
-@app.command(sort_key=3)
+@app.command(sort_key=6, usage=_usage("evaluate TARGET"))
 def evaluate(
     target: Target,
     /,
@@ -178,27 +244,41 @@ def evaluate(
         list[str] | None, Parameter(consume_multiple=True, help="The data to measure loss on.")
     ] = None,
     options: EvaluateFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Measure loss, recall, or scores on benchmarks."""
-    _show(_api().evaluate(target, data, **given(options)), as_json)
+    """Measure loss and perplexity, recall of facts, or scores on benchmarks.
+
+    ```
+    tunesmith evaluate runs/first --data test.jsonl --tasks winogrande
+    ```
+    """
+    keywords = _with_arguments(_translated("evaluate", options, aliases), data=data)
+    _show(_api().evaluate(target, **keywords), as_json)
 
 
-@app.command(sort_key=4)
+@app.command(sort_key=7, usage=_usage("generate TARGET PROMPT"))
 def generate(
     target: Target,
     prompt: Annotated[str, Parameter(help="A question, or text to continue.")],
     /,
     *,
     options: GenerateFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Write one reply."""
-    from tunesmith.reports import chatting, terminal
+    """Write one reply.
 
-    on_text = None if as_json else chatting.show_text
+    ```
+    tunesmith generate runs/first "Who sails the ferry?"
+    ```
+    """
+    keywords, api = _translated("generate", options, aliases), _api()
+    from tunesmith.reports import chatting
+
     with terminal.showing():
-        reply = _api().generate(target, prompt, on_text=on_text, **given(options))
+        on_text = None if as_json else chatting.show_text
+        reply = api.generate(target, prompt, on_text=on_text, **keywords)
         if as_json:
             _print_json({"text": reply.text, "stopped": reply.stopped})
         else:
@@ -206,13 +286,18 @@ def generate(
             chatting.warn_if_cut(reply)
 
 
-@app.command(sort_key=5)
-def chat(target: Target, /, *, options: GenerateFlags = None) -> None:
-    """Talk to a model in the terminal."""
-    _api().chat(target, **given(options))
+@app.command(sort_key=8, usage=_usage("chat TARGET"))
+def chat(target: Target, /, *, options: GenerateFlags = None, aliases: Aliases) -> None:
+    """Talk to a model in the terminal.
+
+    ```
+    tunesmith chat runs/first --temperature 0.7
+    ```
+    """
+    _api().chat(target, **_translated("chat", options, aliases))
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=9, usage=_usage("export TARGET -o OUTPUT"))
 def export(
     target: Target,
     /,
@@ -221,33 +306,66 @@ def export(
         str, Parameter(alias="-o", help="A folder, a .gguf file, a URL or hf://user/repo.")
     ],
     options: ExportFlags = None,
+    aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Write a model for transformers, llama.cpp or Ollama, or an adapter."""
-    folder = _api().export(target, output, **given(options))
+    """Write a merged model for transformers, GGUF for llama.cpp and Ollama, or a PEFT adapter.
+
+    ```
+    tunesmith export runs/first -o my-model
+    tunesmith export runs/first -o my-model.gguf --quantize q8_0
+    ```
+    """
+    folder = _api().export(target, output, **_translated("export", options, aliases))
     _report_folder(folder, as_json, ", and read it back")
 
 
-@app.command(sort_key=6.5)
+@app.command(sort_key=10, usage=_usage("import-config FILES... -o CONFIG"))
 def import_config(
     *files: Annotated[str, Parameter(help="Its data, trainer and harness YAML files.")],
     output: Annotated[str, Parameter(alias="-o", help="The config file to write.")],
     overwrite: Annotated[bool, Parameter(help="Replace that file.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Turn Cerebras Model Zoo's configs into one of ours."""
+    """Convert Cerebras Model Zoo's configs into a tunesmith config.
+
+    ```
+    tunesmith import-config params.yaml -o config.yaml
+    ```
+    """
     _show(_api().import_config(files, output, overwrite=overwrite), as_json, soft_wrap=True)
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=11, usage=_usage("doctor"))
 def doctor(*, as_json: Json = False) -> None:
-    """Check the installation and the machine."""
+    """Check the installation and the machine.
+
+    ```
+    tunesmith doctor --json
+    ```
+    """
     _show(_api().doctor(), as_json)
+
+
+def _translated(command: str, options: Any, aliases: dict[str, Any]) -> dict[str, Any]:
+    """The flags under their own names. With a config file, the API has to do this."""
+    with terminal.showing():
+        return translate(given(options) | aliases, OPTIONS[command].model_fields)
+
+
+def _with_arguments(keywords: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+    """Adds MODEL and DATA, which may also have come as `--model`, `--dataset` and the like."""
+    typed = {name for name in keywords if name in arguments or name in aliases_for(arguments)}
+    named = translate({name: keywords[name] for name in typed}, arguments)
+    for name, value in arguments.items():
+        if value is not None and named.setdefault(name, value) != value:
+            raise ConfigError(f"{name.upper()} is given twice.", "Leave one out.")
+    return {name: value for name, value in keywords.items() if name not in typed} | named
 
 
 @cache
 def _api() -> Any:
-    """Importing torch makes a million lasting objects, which the collector need never look at."""
+    """The API, imported with the garbage collector off: torch makes a million lasting objects."""
     gc.disable()
     try:
         import tunesmith.api
@@ -259,32 +377,27 @@ def _api() -> Any:
 
 
 def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:
-    from rich.console import Console
-
     if as_json:
         _print_json(dataclasses.asdict(result))
     else:
-        Console(highlight=False).print(result, soft_wrap=soft_wrap)
+        terminal.show(result, soft_wrap)
 
 
 def _report_folder(folder: Path | str, as_json: bool, ending: str) -> None:
     if isinstance(folder, str):  # a URL
-        print(json.dumps({"output": folder}) if as_json else f"Wrote {folder}.")
+        print(json.dumps({"output": folder}) if as_json else f"Wrote {terminal.one_line(folder)}.")
         return
     paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
     files = {path.name: path.stat().st_size for path in paths}
     if as_json:
         _print_json({"output": str(folder), "files": list(files), "bytes": sum(files.values())})
     else:
-        print(f"Wrote {folder} ({format_bytes(sum(files.values()))}){ending}.")
+        print(f"Wrote {terminal.one_line(folder)} ({format_bytes(sum(files.values()))}){ending}.")
 
 
 def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
-    from shlex import quote
-
     from tunesmith.distributed import torchrun
     from tunesmith.reports.outcome import changes
-    from tunesmith.reports.terminal import clock, printable
 
     if torchrun.follows():
         return
@@ -294,12 +407,12 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
         return
     print(
         f"Trained {summary.steps:,} steps on {summary.tokens:,} tokens in "
-        f"{clock(summary.train_seconds)}, in {format_bytes(summary.peak_memory_bytes)}."
+        f"{terminal.clock(summary.train_seconds)}, in {format_bytes(summary.peak_memory_bytes)}."
     )
     for change in changes(summary):
-        print(printable(str(change)))
-    print(f"Report:    {run.path / 'report.html'}")
-    folder = quote(run.output)
+        print(terminal.printable(str(change)))
+    print(f"Report:    {terminal.one_line(run.path / 'report.html')}")
+    folder = terminal.shell_word(run.output)
     print(f"Try it:    tunesmith chat {folder}\nExport it: tunesmith export {folder} -o my-model")
 
 

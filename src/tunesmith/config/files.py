@@ -1,24 +1,31 @@
-"""Config files, and how flags combine with them."""
+"""Reading config files, and overriding them with flags."""
 
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
-from tunesmith.config.parsing import brief
+from tunesmith.config.aliases import ACCUMULATION
+from tunesmith.config.parsing import in_file
 from tunesmith.config.training import FORMAT, MEMORY_OPTIONS, Settings
+from tunesmith.config.translating import brief, translate
 from tunesmith.errors import ConfigError, gist
 
 MAX_CONFIG_BYTES = 2**20
+_MAX_EXPANDED = 8 * MAX_CONFIG_BYTES  # characters, with YAML's aliases written out
+_VALUE_COST = 80  # characters that each value counts for, so that about 100,000 values fit
+_MAX_DEPTH = 100
 
-_SAYS_THE_SAME: dict[str, Iterable[str]] = {
+# A flag also overrides the options in the file that say the same thing in another way.
+_OVERRIDES: dict[str, Iterable[str]] = {
     "epochs": {"max_steps", "max_tokens"},
     "max_tokens": {"max_steps"},
     "eval_fraction": {"eval_data", "eval_split"},
     "tokenizer": {"vocab_size"},
     "vocab_size": {"tokenizer"},
     **dict.fromkeys(("memory", "device", "devices"), MEMORY_OPTIONS),
-    "batch_size": {"per_device_batch_size"},
+    "batch_size": {"per_device_batch_size", ACCUMULATION},
     "per_device_batch_size": {"batch_size"},
     **dict.fromkeys(("learning_rate", "final_learning_rate", "schedule", "warmup"), ("phases",)),
 }
@@ -28,33 +35,15 @@ _EXAMPLE = "Write one option to a line, as `rank: 16`."
 def combine(
     file: str | os.PathLike[str] | None, flags: Mapping[str, Any], kind: type[Settings] = Settings
 ) -> Settings:
-    """Flags beat the file, also where the file says the same thing by another option."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    """The settings of a config file, overridden by the flags that are not None."""
     saved = read_config(Path(file).expanduser(), kind) if file else {}
-    outdone = {other for name in given for other in _SAYS_THE_SAME.get(name, ())}
-    saved = {name: value for name, value in saved.items() if name not in outdone}
+    typed = {name: value for name, value in flags.items() if value is not None}
+    given = translate(typed, kind.model_fields, beneath=saved)
+    overridden = {other for name in given for other in _OVERRIDES.get(name, ())}
+    saved = {name: value for name, value in saved.items() if name not in overridden}
     if given.get("model", saved.get("model")) != saved.get("model", given.get("model")):
         saved.pop("revision", None)
     return kind.parse(saved | given)
-
-
-def read_yaml(path: Path) -> dict[Any, Any]:
-    import yaml
-
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"{path}: too large for a config file (over 1 MiB).", _EXAMPLE)
-        loaded = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}.", "Check the config file's path.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}.", _EXAMPLE) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid YAML: {gist(error)}.", _EXAMPLE) from None
-    if not isinstance(loaded, dict | None):
-        raise ConfigError(f"{path}: this is not a mapping of options.", _EXAMPLE)
-    return loaded or {}
 
 
 def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
@@ -63,11 +52,76 @@ def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     if values.keys() & {"trainer", "setup", "runconfig"}:
         raise ConfigError(
             f"{path}: this is a config of Cerebras Model Zoo.",
-            f"Convert it with `tunesmith import-config {path} -o config.yaml`.",
+            f"Convert it with `tunesmith import-config {quote(str(path))} -o config.yaml`.",
         )
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise ConfigError(
             f"{path}: its format is {brief(version)}, and this tunesmith reads format {FORMAT}.",
             "Upgrade tunesmith.",
         )
-    return kind.parse(values, where=str(path)).model_dump(exclude_unset=True)
+    with in_file(str(path)):
+        values = translate(values, kind.model_fields)
+        # A flag may yet give the batch size that this multiplies.
+        factor = {ACCUMULATION: values.pop(ACCUMULATION)} if ACCUMULATION in values else {}
+        return kind.parse(values).model_dump(exclude_unset=True) | factor
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """The mapping in a YAML file, which is refused if it is or expands to more than a config."""
+    import yaml
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path}: too large for a config file (over 1 MiB).", _EXAMPLE)
+        _check_expanded_size(content, path)
+        loaded = yaml.safe_load(content)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.", "Check the config file's path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}.", _EXAMPLE) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path}: not valid YAML: {gist(error)}.", _EXAMPLE) from None
+    if not isinstance(loaded, dict | None):
+        raise ConfigError(f"{path}: this is not a mapping of options.", _EXAMPLE)
+    return loaded or {}
+
+
+def _check_expanded_size(content: bytes, path: Path) -> None:
+    """Adds up the size and depth that the file has with its aliases written out.
+
+    It works on the parser's events, since loading already expands merge keys.
+    """
+    import yaml
+
+    anchors: dict[str | None, tuple[int, int]] = {}  # each one's size and depth
+    unclosed: list[tuple[str | None, int]] = []  # each collection's anchor, and the total before it
+    deepest = [0]  # of the values so far in each of those
+    total = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchors[event.anchor] = (_MAX_EXPANDED, 0)  # an alias inside its own anchor is endless
+            unclosed.append((event.anchor, total))
+            deepest.append(0)
+            total += _VALUE_COST
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), depth = unclosed.pop(), deepest.pop() + 1
+            anchors[anchor] = (total - before, depth)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (size := _VALUE_COST + len(event.value), 0)
+            total += size
+        elif isinstance(event, yaml.AliasEvent):
+            size, depth = anchors.get(event.anchor, (0, 0))
+            total += size
+        deepest[-1] = max(deepest[-1], depth)
+        if len(unclosed) + depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=event.start_mark)
+        if total > _MAX_EXPANDED:
+            raise ConfigError(
+                f"{path}, line {event.start_mark.line + 1}: too large for a config file, with its "
+                "aliases written out (over 100,000 values or 8 MiB).",
+                "Remove the aliases (`*name`) that repeat other aliases, or shorten its lists.",
+            )

@@ -1,13 +1,19 @@
-"""Messages and progress bars on stderr."""
+"""Messages and progress bars on stderr, and text made safe for a terminal."""
 
+import errno
 import logging
+import os
 import re
+import shlex
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Literal, TextIO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.segment import Segment, Segments
 from rich.table import Column
 from rich.text import Text
 
@@ -18,13 +24,43 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Data and replies are shown, never obeyed: no escape sequence reaches the terminal."""
+    """Text with its control characters spelled out, so that a terminal cannot obey them."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def one_line(text: object) -> str:
+    """A name or path as printable text, with its line breaks spelled out too."""
+    return printable(str(text)).replace("\n", "\\n")
+
+
+def shell_word(path: str) -> str:
+    """A path as one printable word of a command, which a shell reads back as that path."""
+    path = f"./{path}" if path.startswith("-") else path
+    if path.isprintable():
+        return shlex.quote(path)
+    plain = set(range(32, 127)) - set(b"\\'")
+    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + "'"
+
+
+def show(result: RenderableType, soft_wrap: bool = False) -> None:
+    """Prints a result on stdout, with any control characters in its text spelled out."""
+    console = Console(highlight=False)
+    options = console.options
+    if soft_wrap:
+        options = options.update(no_wrap=True, overflow="ignore")
+    pieces = [Segment(printable(text), style) for text, style, _ in console.render(result, options)]
+    console.print(Segments(pieces), crop=not soft_wrap)
+
+
+def clock(seconds: float) -> str:
+    """A duration as `MM:SS` or `H:MM:SS`."""
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
 
 
 @contextmanager
 def showing() -> Iterator[None]:
-    """Show tunesmith's log, unless the program has given that logger a handler of its own."""
+    """Shows tunesmith's log, unless the program has given that logger a handler of its own."""
     logger = logging.getLogger("tunesmith")
     if logger.handlers:
         yield
@@ -34,19 +70,69 @@ def showing() -> Iterator[None]:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     try:
-        yield
+        with outliving("stderr"):
+            yield
     finally:
         logger.removeHandler(display)
         logger.setLevel(level)
         logger.propagate = propagate
 
 
-def clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
+@contextmanager
+def outliving(name: Literal["stdout", "stderr"]) -> Iterator[None]:
+    """Lets the program go on if this stream's pipe is closed, or its terminal goes away.
+
+    The stream itself is wrapped, so that other libraries' output is covered too.
+    """
+    stream = getattr(sys, name)
+    if stream is None:  # closed before Python started
+        yield
+        return
+    setattr(sys, name, wrapped := _Expendable(stream))
+    try:
+        yield
+    finally:
+        setattr(sys, name, stream)
+        wrapped.flush()  # or Python's own last flush would fail, and change the exit status
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream's output, from now on, to the null device."""
+    with open(os.devnull, "wb") as null:  # noqa: PTH123
+        os.dup2(null.fileno(), stream.fileno())
+
+
+class _Expendable:
+    """A text stream that discards its output once nothing reads it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._unless_gone():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._unless_gone():
+            self._stream.flush()
+
+    @contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):
+                raise
+            discard(self._stream)
 
 
 class _Display(logging.Handler):
+    """Prints log records, and draws those that carry a task as progress bars."""
+
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(stderr=True, highlight=False)
