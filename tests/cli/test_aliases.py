@@ -169,7 +169,7 @@ def test_a_flag_that_cannot_be_followed_says_what_to_do(command, line, message):
     assert message in err
 
 
-UNRELATED = "min_length max_prompt_length tf32 mode bias port num_beams save_only_model eval_delay"
+UNRELATED = "min_length max_prompt_length tf32 bias port num_beams save_only_model eval_delay"
 
 
 @pytest.mark.parametrize("name", UNRELATED.split())

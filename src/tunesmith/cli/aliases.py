@@ -31,9 +31,10 @@ def take_aliases(app: App, words: list[str]) -> tuple[list[str], dict[str, Any]]
     if not words or words[0] not in OPTIONS or {"--help", "-h"} & set(words):
         return words, {}
     command, *queue = words
+    arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
     own = {
         name.removeprefix("--").replace("-", "_"): argument
-        for argument in app[command].assemble_argument_collection()
+        for argument in arguments
         for name in argument.names
         if argument.parse and name.startswith("--")
     }
@@ -51,7 +52,7 @@ def take_aliases(app: App, words: list[str]) -> tuple[list[str], dict[str, Any]]
             first = following[0] if following else ""
             if first.lower() in VALUE_ALIASES.get(name, ()):
                 taken[name], used = first, 1
-            elif own[name].is_flag() and _is_truth_value(first) and _is_spare(first, command):
+            elif _is_switch(own[name]) and _is_truth_value(first) and _is_spare(first, command):
                 left, used = [*left, f"{flag}={first}"], 1
             else:
                 left.append(word)
@@ -77,7 +78,7 @@ def _value(
     is_switch = (
         isinstance(alias, Switch)
         or (isinstance(alias, Needless) and alias.is_switch)
-        or (option is not None and option.is_flag())
+        or (option is not None and _is_switch(option))
     )
     if is_switch and not (is_attached or (following and _is_truth_value(following[0]))):
         return True, 0
@@ -98,6 +99,10 @@ def _unknown(flag: str, name: str, command: str, own: Mapping[str, Argument]) ->
     elif not alias and (meant := misspelt(name, own)):
         remedy = f"Did you mean {as_flag(meant)}?"
     return ConfigError(f"Unknown option: {flag}.", remedy)
+
+
+def _is_switch(argument: Argument) -> bool:
+    return argument.resolved_hint is bool  # `is_flag` is false of `bool | None`
 
 
 def _is_value(word: str) -> bool:

@@ -18,7 +18,9 @@ from tunesmith.config.options import (
 from tunesmith.config.parsing import Options, suggest
 from tunesmith.config.training import (
     FORMAT,
+    LEVERS,
     MEMORY_OPTIONS,
+    Levers,
     MemoryOptions,
     Phase,
     ResumeOptions,
@@ -29,10 +31,9 @@ from tunesmith.config.training import (
     TrainOptions,
 )
 
-Levers = MemoryOptions  # its released name, as the type of `Plan.levers`
-
 __all__ = [
     "FORMAT",
+    "LEVERS",
     "MEMORY_OPTIONS",
     "DataOptions",
     "Device",

@@ -17,11 +17,12 @@ class DeviceKeywords(TypedDict, total=False):
     """The keywords of `load`."""
 
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
-    """Where to compute."""
+    """The kind of device to compute on. `auto` takes CUDA, then MPS, then the CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
-    """The arithmetic. Weights that train are always kept in fp32."""
+    """The dtype to compute in. bf16 and fp16 are mixed precision: trainable weights stay in
+    fp32."""
     memory: str | None
-    """The most memory to use, as `3GiB`: of a CUDA device, or else of the whole process. Default:
+    """The memory budget, as `3GiB`: of each CUDA device, or else of the whole process. Default:
     what is free."""
 
 
@@ -29,185 +30,204 @@ class DataKeywords(TypedDict, total=False):
     """The keywords of every function that reads data."""
 
     max_length: int | Auto | None
-    """Most tokens in one sequence. Longer chats are cut and longer documents are split. Default:
-    2048, or the model's context if that is shorter."""
+    """The maximum sequence length, in tokens. Longer chats are truncated and longer documents are
+    split. Default: 2048, or the model's context length if that is shorter."""
     train_on_prompt: bool | None
-    """Put loss on prompts as well as on answers."""
+    """Compute the loss on prompts too. Without it, they are masked and only answers are trained."""
     keep_special_tokens: bool | None
-    """Read control tokens that are spelled out in `text` rows as real ones."""
+    """Tokenise special tokens that are spelled out in `text` rows as special tokens, and not as
+    plain text."""
     prompt_column: str | int | None
-    """The column that holds the prompt, or several, as `title,body`."""
+    """The column that holds the prompt, or several, as `title,body`. Default: found by its name."""
     answer_column: str | int | None
-    """The column that holds the answer."""
+    """The column that holds the answer. Default: found by its name."""
     text_column: str | int | None
-    """The column that holds a document."""
+    """The column that holds plain text, all of which is trained."""
     system: str | None
     """A system prompt for each chat that has none."""
     subset: str | int | None
-    """A Hub dataset's subset, or a workbook's sheet."""
+    """The subset (config) of a Hub dataset, or the sheet of a workbook."""
     split: str | None
-    """A dataset's split. Default: train."""
+    """The split of a dataset to read. Default: train."""
     chat_template: PathLike | Auto | None
-    """A Jinja file, or `builtin`, which carries tools, system turns and reasoning. Also `plain`,
-    `chatml`, `thinking` and `own`. Default: the model's own."""
+    """The chat template: a Jinja file, or `builtin`, which supports tools, system turns and
+    reasoning, or `plain`, `chatml`, `thinking` or `own`. Default: the model's own."""
     template_date: str | datetime.date | None
-    """The date for a template that writes one, as 2026-01-31. Default: the day on which this data
-    was first read."""
+    """The date for a chat template that writes one, as 2026-01-31. Default: the day on which this
+    data was first read."""
     code: bool | Auto | None
-    """Read DATA as source code: paths as headings, and no secrets. Default: if a file is code, or a
-    folder is mostly code or has a project's manifest."""
+    """Read DATA as source code, with paths as headings and secrets removed. Default: on if a file
+    is code, or a folder is mostly code or has a project's manifest."""
     fill_in_middle: float | None
-    """The share of code that is rearranged for fill-in-the-middle, if the tokenizer has the tokens
-    for it."""
+    """The fraction of code that is rearranged for fill-in-the-middle (FIM), if the tokenizer has
+    FIM tokens."""
     encoding: str | None
     """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, UTF-16,
     UTF-32 or Windows-1252, whichever the file is."""
     remove_secrets: bool | None
-    """Take keys and passwords out of documents, as is always done for code."""
+    """Remove keys and passwords from documents, as is always done for code."""
     fix_text: bool | None
-    """Mend text that was decoded wrongly, as `cafÃ©`."""
+    """Repair mojibake, such as `cafÃ©`."""
     max_broken: float | None
-    """Stop if more than this share of a file's rows is broken."""
+    """Stop if more than this fraction of a file's rows is broken."""
 
 
 class TaskKeywords(TypedDict, total=False):
     """The keywords of every function that runs benchmarks."""
 
     tasks: str | Sequence[str] | None
-    """lm-eval's tasks or groups, as `winogrande`. `NAME=FILE` takes a task's rows from a file, and
-    `none` sets aside a config file's."""
+    """The lm-eval tasks or groups to score, as `winogrande`. `NAME=FILE` takes a task's rows from a
+    file, and `none` overrides a config file's tasks."""
     few_shot: int | Auto | None
-    """Solved items in front of each. Default: the task's own."""
+    """The number of few-shot examples before each item of a task. Default: the task's own."""
     task_limit: int | Auto | None
-    """Score only a task's first items."""
+    """Score only this many items of each task."""
     task_folder: PathLike | Auto | None
-    """A folder of your own tasks' YAML files."""
+    """A folder with the YAML files of your own lm-eval tasks."""
     run_code: bool | None
-    """Allow tasks that run the model's code on this machine, unconfined."""
+    """Allow tasks that run code written by the model on this machine, with no sandbox."""
 
 
 class PrepareKeywords(DataKeywords, total=False):
     """The keywords of `inspect` and `prepare`."""
 
     tokenizer: PathLike | Auto | None
-    """From scratch: take this model's tokenizer. Default: MODEL's own."""
+    """For pre-training from scratch: use this other model's tokenizer. Default: MODEL's own."""
     vocab_size: int | Auto | None
-    """From scratch: train a byte-level BPE tokenizer of this size on the data."""
+    """For pre-training from scratch: train a byte-level BPE tokenizer of this size on the data."""
 
 
 class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The keywords of `train`."""
 
     questions: Paths | Auto | None
-    """Rows of a `question` and a short `answer`, to measure recall on."""
+    """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     method: Literal["lora", "full"] | None
-    """Train an adapter, or all weights."""
+    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is LoRA with
+    `--quantize nf4`."""
     from_scratch: bool | None
-    """Take only MODEL's architecture and tokenizer. It implies full."""
+    """Pre-train from random weights, taking only MODEL's architecture and tokenizer. It implies
+    `--method full`."""
     rank: int | None
-    """LoRA's rank."""
+    """The LoRA rank, r."""
     alpha: float | None
-    """LoRA's update is scaled by alpha / rank."""
+    """The LoRA alpha: the update is scaled by alpha / rank."""
     dropout: float | None
-    """Dropout on LoRA's input."""
+    """The dropout probability on LoRA's input."""
     target_modules: str | Sequence[str] | None
     """The layers that LoRA adapts, as `q_proj,v_proj`. Default: all linear layers."""
     quantize: Literal["nf4", "int8"] | Auto | None
-    """nf4 holds the frozen weights in 4 bits, for memory. int8 multiplies by them in 8 bits, for
-    speed. Both change the result."""
+    """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
+    memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
     optimizer: Literal["adamw", "adamw8bit"] | None
-    """adamw8bit holds AdamW's state in 8 bits. This changes the result."""
+    """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
     epochs: float | Auto | None
-    """Passes over the data. Default: 1 to 5, more for less data."""
+    """The number of passes over the data, which may be a fraction. Default: 1 to 5, more for less
+    data."""
     max_steps: int | Auto | None
-    """Take this many optimizer steps, whatever `epochs` says."""
+    """Train for this many optimizer steps. It overrides `epochs` and `max_tokens`."""
     max_tokens: float | Auto | None
-    """Train on this many tokens, whatever `epochs` says. Default from scratch: 20 for each
+    """Train on this many tokens. It overrides `epochs`. Default from scratch: 20 for each
     parameter, in at most 4 epochs."""
     batch_size: int | Auto | None
-    """Examples in one optimizer step, over all devices; from scratch, blocks of `max_length`
-    tokens. Default: by the amount of data."""
+    """The global batch size: examples in one optimizer step over all devices, or from scratch,
+    blocks of `max_length` tokens. Gradient accumulation is automatic. Default: by the amount of
+    data."""
     per_device_batch_size: int | Auto | None
-    """The other way to say it: `batch_size` is this times `devices`."""
+    """The examples in one optimizer step on each device, so that `batch_size` is this times
+    `devices`."""
     learning_rate: float | Auto | None
-    """The peak rate. Default: by method and the model's width."""
+    """The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning at hidden size
+    4096, and higher for narrower models."""
     final_learning_rate: float | None
-    """What the rate falls towards."""
+    """The learning rate that the schedule decays towards."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] | Auto | None
-    """How the rate falls after warm-up. wsd holds it, and then falls linearly. Default: cosine, or
-    from scratch wsd."""
+    """The learning rate schedule after warm-up. `wsd` (warmup-stable-decay) holds the peak and then
+    decays linearly. Default: cosine, or from scratch wsd."""
     warmup: float | None
-    """Steps of warm-up, or below 1 their share of the run."""
+    """The number of warm-up steps, or if below 1, their fraction of the run."""
     decay: float | None
-    """Steps of wsd's fall, or below 1 their share of the run."""
+    """The number of decay steps of the `wsd` schedule, or if below 1, their fraction of the run."""
     weight_decay: float | Auto | None
-    """AdamW's, on matrices only. Default: 0, or from scratch 0.1."""
+    """AdamW's weight decay, which applies to matrices only. Default: 0, or from scratch 0.1."""
     betas: Sequence[float] | Auto | None
-    """AdamW's two. Default: 0.9 and 0.999, or from scratch 0.9 and 0.95."""
+    """AdamW's beta1 and beta2. Default: 0.9 and 0.999, or from scratch 0.9 and 0.95."""
     epsilon: float | None
-    """AdamW's."""
+    """AdamW's epsilon."""
     max_grad_norm: float | None
-    """Clip gradients to this; 0 does not clip."""
+    """Clip the gradient's global norm to this; 0 turns clipping off."""
     seed: int | None
-    """Decides the split, the order and new weights."""
+    """The random seed for the held-out split, the order of the examples and new weights."""
     shuffle: bool | None
-    """Take the examples in a new order each epoch."""
+    """Shuffle the examples anew in each epoch."""
     stream: bool | None
-    """Read DATA while training, and keep little of it. It needs `max_steps`."""
+    """Stream DATA while training, rather than tokenising all of it first. It needs `max_steps`."""
     weights: Sequence[float] | Auto | None
-    """One for each DATA, as `3 1`: its share of an epoch's examples. Smaller sources repeat to fill
-    theirs. Default: each example once."""
+    """Mixing weights, one for each DATA, as `3 1`: each source's share of an epoch's examples.
+    Smaller sources repeat to fill theirs. Default: each example once."""
     eval_split: str | None
-    """The split of `eval_data`, or without that of DATA, to measure it on."""
+    """The dataset split to measure held-out loss on: of `eval_data` if that is given, or else of
+    DATA."""
     eval_fraction: float | Auto | None
-    """The share of the data to hold out when there is no `eval_data`; 0 holds nothing out. Default:
-    5%, up to 200 examples."""
+    """The fraction of the data to hold out for validation when there is no `eval_data`; 0 holds
+    nothing out. Default: 5%, up to 200 examples."""
     eval_every: int | Auto | None
-    """Steps between evaluations; 0 evaluates only before and after. Default: up to 10 times in a
-    run."""
+    """Evaluate every this many steps; 0 evaluates only before and after training. Default: up to 10
+    times in a run."""
     eval_batches: int | Auto | None
-    """Measure each held-out set on at most this many batches."""
+    """Evaluate on at most this many batches of each held-out set."""
     other_questions: Paths | Auto | None
-    """As `questions`, but about other subjects: an answer that turns up has leaked."""
+    """Files of questions and answers about other subjects. An answer that turns up in a reply is
+    counted as a leak."""
     samples: int | Auto | None
-    """Examples to answer before and after, for the report. Default: 4, or 0 if layers are streamed
-    or sharded."""
+    """The number of examples to answer before and after training, for the report. Default: 4, or 0
+    if layers are streamed or sharded."""
     checkpoint_every: int | Auto | None
-    """Steps between checkpoints; 0 saves one only on Ctrl-C or SIGTERM. Default: every two minutes,
-    or less often if saving is slow."""
+    """Save a checkpoint every this many steps; 0 saves one only when the run is stopped. Default:
+    every two minutes, or less often if saving is slow."""
     keep_checkpoints: int | None
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints to keep."""
     revision: str | None
-    """The model's branch, tag or commit on the Hub."""
+    """The base model's branch, tag or commit on the Hub."""
     devices: int | Auto | None
-    """Workers, each with a GPU or a share of the cores. Default: 1, or torchrun's."""
+    """The number of data-parallel workers (DDP or FSDP), each with a GPU or a share of the cores.
+    Default: 1, or torchrun's world size."""
     ray: str | None
-    """Run the workers on Ray: its address, `auto`, or `local` to start one."""
+    """Run the workers on a Ray cluster: its address, `auto`, or `local` to start one."""
     path: Literal["auto", "plain"] | None
-    """auto takes the tuned path wherever a probe proves it; plain runs stock transformers on one
-    example at a time."""
+    """The forward pass. `auto` uses sample packing and fused kernels once they have been checked
+    against transformers; `plain` runs stock transformers on one example at a time."""
     matmul: Literal["auto", "torch", "onednn"] | None
-    """The matmul back end. auto takes the one that was timed fastest."""
+    """The matmul backend. `auto` takes the one that was timed fastest."""
     pack_tokens: int | Auto | None
-    """Most tokens in one forward pass. Default: by the memory plan."""
+    """Sample packing: the maximum number of tokens in one micro-batch. Default: by the memory
+    plan."""
     narrow_weights: bool | Auto | None
-    """Keep frozen weights in their stored type until used. Default: by the memory plan."""
+    """Keep frozen weights in their stored 16-bit dtype, and upcast them at each use. Default: by
+    the memory plan."""
     recompute_layers: int | Auto | None
-    """Layers of a full pack to run again going backward. Default: by the memory plan."""
+    """Gradient checkpointing: how many layers recompute their activations in the backward pass.
+    Default: as few as fit."""
     offload_activations: bool | Auto | None
-    """Move recomputed layers' inputs to the host, or to disk. Default: by the memory plan."""
+    """Activation offloading: move the inputs of checkpointed layers to host memory or disk.
+    Default: by the memory plan."""
     offload_optimizer: bool | Auto | None
-    """Keep the optimizer's state on the host. Default: by the memory plan."""
+    """Optimizer offloading: keep the optimizer's state in host memory. Default: by the memory
+    plan."""
     stream_layers: int | Auto | None
-    """Layers whose frozen weights are fetched for each use. Default: by the memory plan."""
+    """Weight offloading: how many layers fetch their frozen weights for each use. Default: by the
+    memory plan."""
     stream_from: Literal["files", "host"] | Auto | None
-    """Where streamed weights wait. Default: by the memory plan."""
+    """Where streamed layers' weights are kept: in the model's files, or in host memory. Default: by
+    the memory plan."""
     shard: bool | Auto | None
-    """Divide the weights among the workers, or give each all. Default: by the memory plan."""
+    """Shard the weights, gradients and optimizer state over the workers (FSDP), rather than
+    replicating them (DDP). Default: by the memory plan."""
     architecture: Mapping[str, Any] | Auto | None
-    """Values of a transformers config, to start from scratch with."""
+    """The values of a transformers config, for a model to pre-train from scratch."""
     phases: Sequence[Mapping[str, Any]] | Auto | None
-    """In place of a schedule: a list of `curve`, `steps`, `start` and `end`."""
+    """A learning rate schedule spelled out, as a list of phases that each have `curve`, `steps`,
+    `start` and `end`."""
 
 
 class PlanKeywords(TrainKeywords, total=False):
@@ -221,43 +241,44 @@ class TeachKeywords(TrainKeywords, total=False):
     """The keywords of `teach`."""
 
     teacher: PathLike | Auto | None
-    """Who writes them: another model, or the URL of an OpenAI-compatible server, which is then sent
-    the documents. Default: MODEL itself."""
+    """The model that writes the lessons, or the URL of an OpenAI-compatible server, which is then
+    sent the documents. Default: MODEL itself."""
     teacher_model: str | None
-    """That server's model, if it has several."""
+    """The model to ask the teacher's server for, if it has several."""
     teacher_timeout: float | None
-    """Seconds to wait for a reply."""
+    """Seconds to wait for each reply from the teacher's server."""
     subject: str | None
     """What the documents are about. Default: each one's title."""
     wordings: int | Auto | None
     """About how many questions to write for a sentence. Default: 8, and down to 4 for long
     documents."""
     write_only: bool | None
-    """Stop before training, to read or edit them."""
+    """Write the lessons and stop before training, so that you can read or edit them."""
     eval_data: Paths | Mapping[str, Paths] | Auto | None
-    """Data to measure held-out loss on. `NAME=DATA` also gives its own loss."""
+    """Validation data, to measure held-out loss on. `NAME=DATA` also reports that set's own
+    loss."""
 
 
 class ResumeKeywords(TypedDict, total=False):
     """The keywords of `resume`."""
 
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
-    """Go on elsewhere than where the run began."""
+    """Resume on this kind of device. Default: the run's own."""
     devices: int | Auto | None
-    """Go on with this many workers."""
+    """Resume with this many workers. Default: as many as before."""
     ray: str | None
-    """Go on on this Ray cluster, or with `none` on none."""
+    """Resume on the Ray cluster at this address, or with `none` on this machine."""
     memory: str | None
-    """Plan again, for this much memory."""
+    """Plan the memory options again, for this budget, as `3GiB`."""
     keep_data: bool | None
-    """If the data has changed, go on with it as it was."""
+    """If the data has changed, resume with the tokens that the run stored."""
 
 
 class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
     """The keywords of `Model.evaluate`."""
 
     questions: Paths | Auto | None
-    """Rows of a `question` and a short `answer`, to measure recall on."""
+    """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
 
 
 class EvaluateKeywords(MeasureKeywords, DeviceKeywords, total=False):
@@ -268,17 +289,17 @@ class ReplyKeywords(TypedDict, total=False):
     """The keywords of `Model.generate` and `Model.chat`."""
 
     system: str | None
-    """A system prompt."""
+    """The system prompt. Default: the one that a run was trained with."""
     max_new_tokens: int | None
-    """Most tokens in a reply."""
+    """The maximum number of tokens in a reply."""
     temperature: float | None
-    """0 is greedy; above 0 samples."""
+    """The sampling temperature. 0, or anything below 0.00001, is greedy decoding."""
     top_p: float | None
-    """Sample from the likeliest tokens that add up to this share."""
+    """Nucleus sampling: sample from the likeliest tokens whose probabilities add up to this."""
     seed: int | Auto | None
-    """Makes sampling repeatable."""
+    """The random seed, which makes sampling repeatable."""
     raw: bool | None
-    """Continue the prompt as text, without the chat template."""
+    """Continue the prompt as plain text, without the chat template."""
 
 
 class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):
@@ -289,11 +310,12 @@ class ExportKeywords(TypedDict, total=False):
     """The keywords of `export` and `Model.export`."""
 
     to: Literal["hf", "adapter", "gguf"] | Auto | None
-    """A whole model for transformers, the adapter alone for PEFT, or a file for llama.cpp and
-    Ollama. Default: gguf if the destination ends in `.gguf`, or else hf."""
+    """The format: `hf` is a merged model for transformers, `adapter` the LoRA adapter alone for
+    PEFT, and `gguf` a file for llama.cpp and Ollama. Default: gguf if the destination ends in
+    `.gguf`, or else hf."""
     dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] | None
-    """The type of a whole model's weights. auto keeps the stored type, unless rounding to it would
-    lose part of the tune. For GGUF it is fp16."""
+    """The dtype of the exported weights. `auto` keeps the stored dtype, unless rounding to it would
+    lose part of the fine-tune; for GGUF it is fp16."""
     quantize: (
         Literal[
             "q8_0",
@@ -311,10 +333,10 @@ class ExportKeywords(TypedDict, total=False):
         | Auto
         | None
     )
-    """GGUF's weights in fewer bits. All but q8_0 need `llama-quantize`."""
+    """Quantise a GGUF file's weights. All types but q8_0 need `llama-quantize`."""
     check: bool | None
-    """Run the export and the trained model on a few prompts, and compare."""
+    """Compare the export's outputs with the trained model's on a few prompts."""
     overwrite: bool | None
     """Replace an earlier export."""
     public: bool | None
-    """Let everyone see a repository on the Hub."""
+    """Allow a public repository on the Hub. Without it, a new one is private."""

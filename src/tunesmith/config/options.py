@@ -38,47 +38,61 @@ def as_list(value: object) -> object:
 
 
 class DataOptions(Options):
-    """How rows become tokens."""
+    """The options for reading data and tokenising it."""
 
     max_length: int | None = Field(
         None,
         ge=4,
-        description="Most tokens in one sequence. Longer chats are cut and longer documents are "
-        "split. Default: 2048, or the model's context if that is shorter.",
+        description="The maximum sequence length, in tokens. Longer chats are truncated and longer "
+        "documents are split. Default: 2048, or the model's context length if that is shorter.",
     )
-    train_on_prompt: bool = Field(False, description="Put loss on prompts as well as on answers.")
+    train_on_prompt: bool = Field(
+        False,
+        description="Compute the loss on prompts too. Without it, they are masked and only answers "
+        "are trained.",
+    )
     keep_special_tokens: bool = Field(
-        False, description="Read control tokens that are spelled out in `text` rows as real ones."
+        False,
+        description="Tokenise special tokens that are spelled out in `text` rows as special "
+        "tokens, and not as plain text.",
     )
     prompt_column: str | None = Field(
-        None, description="The column that holds the prompt, or several, as `title,body`."
+        None,
+        description="The column that holds the prompt, or several, as `title,body`. Default: found "
+        "by its name.",
     )
-    answer_column: str | None = Field(None, description="The column that holds the answer.")
-    text_column: str | None = Field(None, description="The column that holds a document.")
+    answer_column: str | None = Field(
+        None, description="The column that holds the answer. Default: found by its name."
+    )
+    text_column: str | None = Field(
+        None, description="The column that holds plain text, all of which is trained."
+    )
     system: str | None = Field(None, description="A system prompt for each chat that has none.")
-    subset: str | None = Field(None, description="A Hub dataset's subset, or a workbook's sheet.")
-    split: str | None = Field(None, description="A dataset's split. Default: train.")
+    subset: str | None = Field(
+        None, description="The subset (config) of a Hub dataset, or the sheet of a workbook."
+    )
+    split: str | None = Field(None, description="The split of a dataset to read. Default: train.")
     chat_template: str | None = Field(
         None,
-        description="A Jinja file, or `builtin`, which carries tools, system turns and reasoning. "
-        "Also `plain`, `chatml`, `thinking` and `own`. Default: the model's own.",
+        description="The chat template: a Jinja file, or `builtin`, which supports tools, system "
+        "turns and reasoning, or `plain`, `chatml`, `thinking` or `own`. Default: the model's own.",
     )
     template_date: str | None = Field(
         None,
-        description="The date for a template that writes one, as 2026-01-31. Default: the day "
+        description="The date for a chat template that writes one, as 2026-01-31. Default: the day "
         "on which this data was first read.",
     )
     code: bool | None = Field(
         None,
-        description="Read DATA as source code: paths as headings, and no secrets. Default: if a "
-        "file is code, or a folder is mostly code or has a project's manifest.",
+        description="Read DATA as source code, with paths as headings and secrets removed. "
+        "Default: on if a file is code, or a folder is mostly code or has a project's manifest.",
     )
     fill_in_middle: float = Field(
         0.5,
         ge=0,
         le=1,
-        description="The share of code that is rearranged for fill-in-the-middle, if the "
-        "tokenizer has the tokens for it.",
+        description="The fraction of code that is rearranged for fill-in-the-middle (FIM), if the "
+        "tokenizer has FIM tokens.",
     )
     encoding: str | None = Field(
         None,
@@ -86,11 +100,11 @@ class DataOptions(Options):
         "UTF-8, UTF-16, UTF-32 or Windows-1252, whichever the file is.",
     )
     remove_secrets: bool = Field(
-        False, description="Take keys and passwords out of documents, as is always done for code."
+        False, description="Remove keys and passwords from documents, as is always done for code."
     )
-    fix_text: bool = Field(False, description="Mend text that was decoded wrongly, as `cafÃ©`.")
+    fix_text: bool = Field(False, description="Repair mojibake, such as `cafÃ©`.")
     max_broken: float = Field(
-        0.05, ge=0, le=1, description="Stop if more than this share of a file's rows is broken."
+        0.05, ge=0, le=1, description="Stop if more than this fraction of a file's rows is broken."
     )
 
     _template_may_be_a_path = field_validator("chat_template", mode="before")(as_text)
@@ -121,15 +135,20 @@ class DataOptions(Options):
 
 
 class DeviceOptions(Options):
-    """Where and how a model computes."""
+    """The options for the device, the precision and the memory budget."""
 
-    device: Device = Field("auto", description="Where to compute.")
+    device: Device = Field(
+        "auto",
+        description="The kind of device to compute on. `auto` takes CUDA, then MPS, then the CPU.",
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="The arithmetic. Weights that train are always kept in fp32."
+        "auto",
+        description="The dtype to compute in. bf16 and fp16 are mixed precision: trainable weights "
+        "stay in fp32.",
     )
     memory: str | None = Field(
         None,
-        description="The most memory to use, as `3GiB`: of a CUDA device, or else of the whole "
+        description="The memory budget, as `3GiB`: of each CUDA device, or else of the whole "
         "process. Default: what is free.",
     )
 
@@ -142,24 +161,34 @@ class DeviceOptions(Options):
 
     @property
     def memory_bytes(self) -> int | None:
+        """The memory budget in bytes, if one was given."""
         return _bytes(self.memory) if self.memory else None
 
 
 class TaskOptions(Options):
-    """Which benchmarks lm-eval runs, and how."""
+    """The options for benchmarks with lm-eval."""
 
     tasks: list[str] | None = Field(
         None,
-        description="lm-eval's tasks or groups, as `winogrande`. `NAME=FILE` takes a task's rows "
-        "from a file, and `none` sets aside a config file's.",
+        description="The lm-eval tasks or groups to score, as `winogrande`. `NAME=FILE` takes a "
+        "task's rows from a file, and `none` overrides a config file's tasks.",
     )
     few_shot: int | None = Field(
-        None, ge=0, description="Solved items in front of each. Default: the task's own."
+        None,
+        ge=0,
+        description="The number of few-shot examples before each item of a task. Default: the "
+        "task's own.",
     )
-    task_limit: int | None = Field(None, ge=1, description="Score only a task's first items.")
-    task_folder: str | None = Field(None, description="A folder of your own tasks' YAML files.")
+    task_limit: int | None = Field(
+        None, ge=1, description="Score only this many items of each task."
+    )
+    task_folder: str | None = Field(
+        None, description="A folder with the YAML files of your own lm-eval tasks."
+    )
     run_code: bool = Field(
-        False, description="Allow tasks that run the model's code on this machine, unconfined."
+        False,
+        description="Allow tasks that run code written by the model on this machine, with no "
+        "sandbox.",
     )
 
     _folder_may_be_a_path = field_validator("task_folder", mode="before")(as_text)
@@ -175,16 +204,19 @@ class TaskOptions(Options):
 
 
 class TokenizerOptions(Options):
-    """The tokenizer of a model that starts from scratch."""
+    """The options for the tokenizer of a model that is pre-trained from scratch."""
 
     tokenizer: str | None = Field(
-        None, description="From scratch: take this model's tokenizer. Default: MODEL's own."
+        None,
+        description="For pre-training from scratch: use this other model's tokenizer. Default: "
+        "MODEL's own.",
     )
     vocab_size: int | None = Field(
         None,
         gt=256,
         le=2**20,
-        description="From scratch: train a byte-level BPE tokenizer of this size on the data.",
+        description="For pre-training from scratch: train a byte-level BPE tokenizer of this size "
+        "on the data.",
     )
 
     _tokenizer_may_be_a_path = field_validator("tokenizer", mode="before")(as_text)
@@ -195,25 +227,31 @@ class PrepareOptions(TokenizerOptions, DataOptions):
 
 
 class RecallOptions(Options):
-    """Which facts a model is asked for."""
+    """The options for measuring recall of facts."""
 
     questions: list[str] | None = Field(
-        None, description="Rows of a `question` and a short `answer`, to measure recall on."
+        None,
+        description="Files whose rows have a `question` and a short `answer`, to measure recall of "
+        "facts on.",
     )
 
     _list_questions = field_validator("questions", mode="before")(as_list)
 
 
 class WriteOptions(Options):
-    """How `teach` writes its lessons."""
+    """The options for the lessons that `teach` writes."""
 
     teacher: str | None = Field(
         None,
-        description="Who writes them: another model, or the URL of an OpenAI-compatible server, "
+        description="The model that writes the lessons, or the URL of an OpenAI-compatible server, "
         "which is then sent the documents. Default: MODEL itself.",
     )
-    teacher_model: str | None = Field(None, description="That server's model, if it has several.")
-    teacher_timeout: float = Field(120, gt=0, le=86400, description="Seconds to wait for a reply.")
+    teacher_model: str | None = Field(
+        None, description="The model to ask the teacher's server for, if it has several."
+    )
+    teacher_timeout: float = Field(
+        120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
+    )
     subject: str | None = Field(
         None, description="What the documents are about. Default: each one's title."
     )
@@ -224,13 +262,17 @@ class WriteOptions(Options):
         description="About how many questions to write for a sentence. Default: 8, and down to 4 "
         "for long documents.",
     )
-    write_only: bool = Field(False, description="Stop before training, to read or edit them.")
+    write_only: bool = Field(
+        False,
+        description="Write the lessons and stop before training, so that you can read or edit "
+        "them.",
+    )
 
     _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
 
 
 class MeasureOptions(RecallOptions, TaskOptions, DataOptions):
-    """What a model is measured on."""
+    """The options of `Model.evaluate`."""
 
 
 class EvaluateOptions(DeviceOptions, MeasureOptions):
@@ -238,16 +280,30 @@ class EvaluateOptions(DeviceOptions, MeasureOptions):
 
 
 class ReplyOptions(Options):
-    """How a reply is written."""
+    """The options for generating a reply."""
 
-    system: str | None = Field(None, description="A system prompt.")
-    max_new_tokens: int = Field(512, ge=1, description="Most tokens in a reply.")
-    temperature: float = Field(0.0, ge=0, description="0 is greedy; above 0 samples.")
-    top_p: float = Field(
-        1.0, gt=0, le=1, description="Sample from the likeliest tokens that add up to this share."
+    system: str | None = Field(
+        None, description="The system prompt. Default: the one that a run was trained with."
     )
-    seed: int | None = Field(None, ge=0, lt=2**63, description="Makes sampling repeatable.")
-    raw: bool = Field(False, description="Continue the prompt as text, without the chat template.")
+    max_new_tokens: int = Field(512, ge=1, description="The maximum number of tokens in a reply.")
+    temperature: float = Field(
+        0.0,
+        ge=0,
+        description="The sampling temperature. 0, or anything below 0.00001, is greedy decoding.",
+    )
+    top_p: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="Nucleus sampling: sample from the likeliest tokens whose probabilities add up "
+        "to this.",
+    )
+    seed: int | None = Field(
+        None, ge=0, lt=2**63, description="The random seed, which makes sampling repeatable."
+    )
+    raw: bool = Field(
+        False, description="Continue the prompt as plain text, without the chat template."
+    )
 
 
 class GenerateOptions(DeviceOptions, ReplyOptions):
@@ -259,22 +315,26 @@ class ExportOptions(Options):
 
     to: Literal["hf", "adapter", "gguf"] | None = Field(
         None,
-        description="A whole model for transformers, the adapter alone for PEFT, or a file for "
-        "llama.cpp and Ollama. Default: gguf if the destination ends in `.gguf`, or else hf.",
+        description="The format: `hf` is a merged model for transformers, `adapter` the LoRA "
+        "adapter alone for PEFT, and `gguf` a file for llama.cpp and Ollama. Default: gguf if the "
+        "destination ends in `.gguf`, or else hf.",
     )
     dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] = Field(
         "auto",
-        description="The type of a whole model's weights. auto keeps the stored type, unless "
-        "rounding to it would lose part of the tune. For GGUF it is fp16.",
+        description="The dtype of the exported weights. `auto` keeps the stored dtype, unless "
+        "rounding to it would lose part of the fine-tune; for GGUF it is fp16.",
     )
     quantize: Quantization | None = Field(
-        None, description="GGUF's weights in fewer bits. All but q8_0 need `llama-quantize`."
+        None,
+        description="Quantise a GGUF file's weights. All types but q8_0 need `llama-quantize`.",
     )
     check: bool = Field(
-        True, description="Run the export and the trained model on a few prompts, and compare."
+        True, description="Compare the export's outputs with the trained model's on a few prompts."
     )
     overwrite: bool = Field(False, description="Replace an earlier export.")
-    public: bool = Field(False, description="Let everyone see a repository on the Hub.")
+    public: bool = Field(
+        False, description="Allow a public repository on the Hub. Without it, a new one is private."
+    )
 
     @field_validator("dtype")
     @classmethod

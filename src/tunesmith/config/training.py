@@ -39,33 +39,44 @@ class MemoryOptions:
     shard: bool = False
 
     def recomputed(self, depth: int, fullness: float) -> int:
-        """For a pack that is only so full: the same memory keeps more of its layers."""
+        """How many of `depth` layers to checkpoint for a pack that is `fullness` (0 to 1) full."""
         kept = int((depth - self.recompute_layers) / min(1, fullness))
         return max(self.stream_layers, depth - kept)
 
 
 MEMORY_OPTIONS = {field.name for field in fields(MemoryOptions)}
+Levers, LEVERS = MemoryOptions, MEMORY_OPTIONS  # their names in the first release
 
 
 class Phase(Options):
-    """A stretch of a learning rate that is spelled out."""
+    """One phase of a learning rate schedule."""
 
-    curve: Curve = Field(description="How the rate goes from `start` to `end`.")
-    steps: int = Field(ge=1, description="How long that takes.")
-    start: float = Field(ge=0, description="The rate of its first step.")
-    end: float = Field(ge=0, description="The rate that would follow its last.")
+    curve: Curve = Field(description="The shape of the learning rate from `start` to `end`.")
+    steps: int = Field(ge=1, description="The length of the phase, in optimizer steps.")
+    start: float = Field(ge=0, description="The learning rate of the phase's first step.")
+    end: float = Field(
+        ge=0, description="The learning rate that would follow the phase's last step."
+    )
 
 
 class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     """The options of `train`."""
 
-    method: Literal["lora", "full"] = Field("lora", description="Train an adapter, or all weights.")
-    from_scratch: bool = Field(
-        False, description="Take only MODEL's architecture and tokenizer. It implies full."
+    method: Literal["lora", "full"] = Field(
+        "lora",
+        description="Which weights train: a LoRA adapter, or all of them (full fine-tuning). "
+        "`qlora` is LoRA with `--quantize nf4`.",
     )
-    rank: int = Field(16, ge=1, le=4096, description="LoRA's rank.")
-    alpha: float = Field(32, gt=0, description="LoRA's update is scaled by alpha / rank.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on LoRA's input.")
+    from_scratch: bool = Field(
+        False,
+        description="Pre-train from random weights, taking only MODEL's architecture and "
+        "tokenizer. It implies `--method full`.",
+    )
+    rank: int = Field(16, ge=1, le=4096, description="The LoRA rank, r.")
+    alpha: float = Field(
+        32, gt=0, description="The LoRA alpha: the update is scaled by alpha / rank."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout probability on LoRA's input.")
     target_modules: list[str] | None = Field(
         None,
         min_length=1,
@@ -74,155 +85,218 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
 
     quantize: Literal["nf4", "int8"] | None = Field(
         None,
-        description="nf4 holds the frozen weights in 4 bits, for memory. int8 multiplies by them "
-        "in 8 bits, for speed. Both change the result.",
+        description="Quantise the frozen weights, which changes the result. `nf4` holds them in 4 "
+        "bits to save memory (QLoRA), and `int8` multiplies in 8 bits for speed.",
     )
     optimizer: Literal["adamw", "adamw8bit"] = Field(
-        "adamw", description="adamw8bit holds AdamW's state in 8 bits. This changes the result."
+        "adamw",
+        description="The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the "
+        "result.",
     )
 
     epochs: float | None = Field(
-        None, gt=0, description="Passes over the data. Default: 1 to 5, more for less data."
+        None,
+        gt=0,
+        description="The number of passes over the data, which may be a fraction. Default: 1 to 5, "
+        "more for less data.",
     )
     max_steps: int | None = Field(
-        None, ge=1, description="Take this many optimizer steps, whatever `epochs` says."
+        None,
+        ge=1,
+        description="Train for this many optimizer steps. It overrides `epochs` and `max_tokens`.",
     )
     max_tokens: int | None = Field(
         None,
         ge=1,
-        description="Train on this many tokens, whatever `epochs` says. Default from scratch: 20 "
+        description="Train on this many tokens. It overrides `epochs`. Default from scratch: 20 "
         "for each parameter, in at most 4 epochs.",
     )
     batch_size: int | None = Field(
         None,
         ge=1,
-        description="Examples in one optimizer step, over all devices; from scratch, blocks of "
-        "`max_length` tokens. Default: by the amount of data.",
+        description="The global batch size: examples in one optimizer step over all devices, or "
+        "from scratch, blocks of `max_length` tokens. Gradient accumulation is automatic. Default: "
+        "by the amount of data.",
     )
     per_device_batch_size: int | None = Field(
-        None, ge=1, description="The other way to say it: `batch_size` is this times `devices`."
+        None,
+        ge=1,
+        description="The examples in one optimizer step on each device, so that `batch_size` is "
+        "this times `devices`.",
     )
     learning_rate: float | None = Field(
-        None, gt=0, description="The peak rate. Default: by method and the model's width."
+        None,
+        gt=0,
+        description="The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning "
+        "at hidden size 4096, and higher for narrower models.",
     )
-    final_learning_rate: float = Field(0.0, ge=0, description="What the rate falls towards.")
+    final_learning_rate: float = Field(
+        0.0, ge=0, description="The learning rate that the schedule decays towards."
+    )
     schedule: Literal["constant", "linear", "cosine", "wsd"] | None = Field(
         None,
-        description="How the rate falls after warm-up. wsd holds it, and then falls linearly. "
-        "Default: cosine, or from scratch wsd.",
+        description="The learning rate schedule after warm-up. `wsd` (warmup-stable-decay) holds "
+        "the peak and then decays linearly. Default: cosine, or from scratch wsd.",
     )
     warmup: float = Field(
-        0.05, ge=0, description="Steps of warm-up, or below 1 their share of the run."
+        0.05,
+        ge=0,
+        description="The number of warm-up steps, or if below 1, their fraction of the run.",
     )
     decay: float = Field(
-        0.3, gt=0, description="Steps of wsd's fall, or below 1 their share of the run."
+        0.3,
+        gt=0,
+        description="The number of decay steps of the `wsd` schedule, or if below 1, their "
+        "fraction of the run.",
     )
     weight_decay: float | None = Field(
-        None, ge=0, description="AdamW's, on matrices only. Default: 0, or from scratch 0.1."
+        None,
+        ge=0,
+        description="AdamW's weight decay, which applies to matrices only. Default: 0, or from "
+        "scratch 0.1.",
     )
     betas: list[float] | None = Field(
         None,
         min_length=2,
         max_length=2,
-        description="AdamW's two. Default: 0.9 and 0.999, or from scratch 0.9 and 0.95.",
+        description="AdamW's beta1 and beta2. Default: 0.9 and 0.999, or from scratch 0.9 and "
+        "0.95.",
     )
-    epsilon: float = Field(1e-8, gt=0, description="AdamW's.")
-    max_grad_norm: float = Field(1.0, ge=0, description="Clip gradients to this; 0 does not clip.")
+    epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
+    max_grad_norm: float = Field(
+        1.0, ge=0, description="Clip the gradient's global norm to this; 0 turns clipping off."
+    )
     seed: int = Field(
-        0, ge=0, lt=2**63, description="Decides the split, the order and new weights."
+        0,
+        ge=0,
+        lt=2**63,
+        description="The random seed for the held-out split, the order of the examples and new "
+        "weights.",
     )
-    shuffle: bool = Field(True, description="Take the examples in a new order each epoch.")
+    shuffle: bool = Field(True, description="Shuffle the examples anew in each epoch.")
     stream: bool = Field(
-        False, description="Read DATA while training, and keep little of it. It needs `max_steps`."
+        False,
+        description="Stream DATA while training, rather than tokenising all of it first. It needs "
+        "`max_steps`.",
     )
     weights: list[float] | None = Field(
         None,
-        description="One for each DATA, as `3 1`: its share of an epoch's examples. Smaller "
-        "sources repeat to fill theirs. Default: each example once.",
+        description="Mixing weights, one for each DATA, as `3 1`: each source's share of an "
+        "epoch's examples. Smaller sources repeat to fill theirs. Default: each example once.",
     )
 
     eval_data: list[str] | None = Field(
-        None, description="Data to measure held-out loss on. `NAME=DATA` also gives its own loss."
+        None,
+        description="Validation data, to measure held-out loss on. `NAME=DATA` also reports that "
+        "set's own loss.",
     )
     eval_split: str | None = Field(
-        None, description="The split of `eval_data`, or without that of DATA, to measure it on."
+        None,
+        description="The dataset split to measure held-out loss on: of `eval_data` if that is "
+        "given, or else of DATA.",
     )
     eval_fraction: float | None = Field(
         None,
         ge=0,
         lt=1,
-        description="The share of the data to hold out when there is no `eval_data`; 0 holds "
-        "nothing out. Default: 5%, up to 200 examples.",
+        description="The fraction of the data to hold out for validation when there is no "
+        "`eval_data`; 0 holds nothing out. Default: 5%, up to 200 examples.",
     )
     eval_every: int | None = Field(
         None,
         ge=0,
-        description="Steps between evaluations; 0 evaluates only before and after. Default: up "
-        "to 10 times in a run.",
+        description="Evaluate every this many steps; 0 evaluates only before and after training. "
+        "Default: up to 10 times in a run.",
     )
     eval_batches: int | None = Field(
-        None, ge=1, description="Measure each held-out set on at most this many batches."
+        None, ge=1, description="Evaluate on at most this many batches of each held-out set."
     )
     other_questions: list[str] | None = Field(
         None,
-        description="As `questions`, but about other subjects: an answer that turns up has leaked.",
+        description="Files of questions and answers about other subjects. An answer that turns up "
+        "in a reply is counted as a leak.",
     )
     samples: int | None = Field(
         None,
         ge=0,
         le=100,
-        description="Examples to answer before and after, for the report. Default: 4, or 0 if "
-        "layers are streamed or sharded.",
+        description="The number of examples to answer before and after training, for the report. "
+        "Default: 4, or 0 if layers are streamed or sharded.",
     )
     checkpoint_every: int | None = Field(
         None,
         ge=0,
-        description="Steps between checkpoints; 0 saves one only on Ctrl-C or SIGTERM. Default: "
-        "every two minutes, or less often if saving is slow.",
+        description="Save a checkpoint every this many steps; 0 saves one only when the run is "
+        "stopped. Default: every two minutes, or less often if saving is slow.",
     )
-    keep_checkpoints: int = Field(2, ge=1, description="How many of the newest checkpoints stay.")
-    revision: str | None = Field(None, description="The model's branch, tag or commit on the Hub.")
+    keep_checkpoints: int = Field(
+        2, ge=1, description="How many of the newest checkpoints to keep."
+    )
+    revision: str | None = Field(
+        None, description="The base model's branch, tag or commit on the Hub."
+    )
 
     devices: int | None = Field(
         None,
         ge=1,
         le=2**16,
-        description="Workers, each with a GPU or a share of the cores. Default: 1, or torchrun's.",
+        description="The number of data-parallel workers (DDP or FSDP), each with a GPU or a share "
+        "of the cores. Default: 1, or torchrun's world size.",
     )
     ray: str | None = Field(
-        None, description="Run the workers on Ray: its address, `auto`, or `local` to start one."
+        None,
+        description="Run the workers on a Ray cluster: its address, `auto`, or `local` to start "
+        "one.",
     )
     path: Literal["auto", "plain"] = Field(
         "auto",
-        description="auto takes the tuned path wherever a probe proves it; plain runs stock "
-        "transformers on one example at a time.",
+        description="The forward pass. `auto` uses sample packing and fused kernels once they have "
+        "been checked against transformers; `plain` runs stock transformers on one example at a "
+        "time.",
     )
     matmul: Literal["auto", "torch", "onednn"] = Field(
-        "auto", description="The matmul back end. auto takes the one that was timed fastest."
+        "auto", description="The matmul backend. `auto` takes the one that was timed fastest."
     )
     pack_tokens: int | None = Field(
-        None, ge=1, description=f"Most tokens in one forward pass. {_PLANNED}"
+        None,
+        ge=1,
+        description=f"Sample packing: the maximum number of tokens in one micro-batch. {_PLANNED}",
     )
     narrow_weights: bool | None = Field(
-        None, description=f"Keep frozen weights in their stored type until used. {_PLANNED}"
+        None,
+        description="Keep frozen weights in their stored 16-bit dtype, and upcast them at each "
+        f"use. {_PLANNED}",
     )
     recompute_layers: int | None = Field(
-        None, ge=0, description=f"Layers of a full pack to run again going backward. {_PLANNED}"
+        None,
+        ge=0,
+        description="Gradient checkpointing: how many layers recompute their activations in the "
+        "backward pass. Default: as few as fit.",
     )
     offload_activations: bool | None = Field(
-        None, description=f"Move recomputed layers' inputs to the host, or to disk. {_PLANNED}"
+        None,
+        description="Activation offloading: move the inputs of checkpointed layers to host memory "
+        f"or disk. {_PLANNED}",
     )
     offload_optimizer: bool | None = Field(
-        None, description=f"Keep the optimizer's state on the host. {_PLANNED}"
+        None,
+        description=f"Optimizer offloading: keep the optimizer's state in host memory. {_PLANNED}",
     )
     stream_layers: int | None = Field(
-        None, ge=0, description=f"Layers whose frozen weights are fetched for each use. {_PLANNED}"
+        None,
+        ge=0,
+        description="Weight offloading: how many layers fetch their frozen weights for each use. "
+        f"{_PLANNED}",
     )
     stream_from: Literal["files", "host"] | None = Field(
-        None, description=f"Where streamed weights wait. {_PLANNED}"
+        None,
+        description="Where streamed layers' weights are kept: in the model's files, or in host "
+        f"memory. {_PLANNED}",
     )
     shard: bool | None = Field(
-        None, description=f"Divide the weights among the workers, or give each all. {_PLANNED}"
+        None,
+        description="Shard the weights, gradients and optimizer state over the workers (FSDP), "
+        f"rather than replicating them (DDP). {_PLANNED}",
     )
 
     @field_validator("target_modules", mode="before")
@@ -279,22 +353,30 @@ class TeachOptions(TrainOptions, WriteOptions):
 class Settings(TrainOptions):
     """All that defines a run: what a config file holds, and a run's `config.yaml`."""
 
-    model: str | None = Field(None, description="A Hub id, `hf://id`, a folder or a size's name.")
+    model: str | None = Field(
+        None,
+        description="The base model: a Hub id, `hf://id`, a folder, or a size such as `llama-10m`.",
+    )
     architecture: dict[str, Any] | None = Field(
-        None, description="Values of a transformers config, to start from scratch with."
+        None,
+        description="The values of a transformers config, for a model to pre-train from scratch.",
     )
     phases: list[Phase] | None = Field(
         None,
         min_length=1,
-        description="In place of a schedule: a list of `curve`, `steps`, `start` and `end`.",
+        description="A learning rate schedule spelled out, as a list of phases that each have "
+        "`curve`, `steps`, `start` and `end`.",
     )
-    data: list[str] | None = Field(None, description="What to train on.")
+    data: list[str] | None = Field(
+        None, description="The training data: files, folders, patterns, URLs or Hub datasets."
+    )
     output: str | None = Field(None, description="The run folder.")
 
     _list_data = field_validator("data", mode="before")(as_list)
     _may_be_paths = field_validator("model", "output", mode="before")(as_text)
 
     def to_yaml(self) -> str:
+        """These settings as the text of a config file."""
         import yaml  # late, like every import that `--help` can do without
 
         first = {"format": FORMAT, "model": self.model, "revision": None, "data": self.data}
@@ -309,16 +391,31 @@ class TeachSettings(Settings, WriteOptions):
 
 
 class ResumeOptions(Options):
-    """The options of `resume`. Each that says where it runs has the levers planned anew."""
+    """The options of `resume`. Changing where it runs plans the memory options again."""
 
-    device: Device | None = Field(None, description="Go on elsewhere than where the run began.")
-    devices: int | None = Field(None, ge=1, le=2**16, description="Go on with this many workers.")
-    ray: str | None = Field(None, description="Go on on this Ray cluster, or with `none` on none.")
-    memory: str | None = Field(None, description="Plan again, for this much memory.")
-    keep_data: bool = Field(False, description="If the data has changed, go on with it as it was.")
+    device: Device | None = Field(
+        None, description="Resume on this kind of device. Default: the run's own."
+    )
+    devices: int | None = Field(
+        None,
+        ge=1,
+        le=2**16,
+        description="Resume with this many workers. Default: as many as before.",
+    )
+    ray: str | None = Field(
+        None,
+        description="Resume on the Ray cluster at this address, or with `none` on this machine.",
+    )
+    memory: str | None = Field(
+        None, description="Plan the memory options again, for this budget, as `3GiB`."
+    )
+    keep_data: bool = Field(
+        False, description="If the data has changed, resume with the tokens that the run stored."
+    )
 
     @property
     def changes(self) -> dict[str, Any]:
+        """The options that were given and that override the run's settings."""
         return self.model_dump(exclude={"keep_data"}, exclude_none=True)
 
 
