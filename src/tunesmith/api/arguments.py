@@ -14,8 +14,10 @@ from tunesmith.data.sources.find import (
 )
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.errors import ConfigError, ModelError
+from tunesmith.reports import terminal
 
 
+@terminal.showing()  # for the notices about other trainers' options
 def settings_of(
     model: PathLike | None, config: PathLike | None, options: Mapping[str, Any]
 ) -> Settings:

@@ -69,6 +69,7 @@ def export(target: PathLike, output: PathLike, **options: Unpack[ExportKeywords]
     return load(target).export(output, **options)
 
 
+@terminal.showing()
 def _divide(
     options: Mapping[str, Any], kind: type[Options]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
