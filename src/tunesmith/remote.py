@@ -3,13 +3,13 @@
 import json
 import os
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+import tenacity
 from filelock import FileLock
 
 from tunesmith import progress, storage
@@ -142,17 +142,20 @@ class Remote:
         waits: Iterable[float] | None = None,
     ) -> T:
         pauses = list(RETRY_SECONDS if waits is None else waits) if done == "written" else [1.0]
-        while True:
-            try:
-                return work()
-            except Exception as error:  # each store's client has its own
-                if isinstance(error, FileNotFoundError) and missing is not ...:
-                    return missing  # type: ignore[no-any-return]
-                if not pauses or isinstance(error, FileNotFoundError | PermissionError):
-                    said = gist(error).replace(self._root, shown(self._root))
-                    problem = f"{self.url} cannot be {done}: {said}."
-                    raise StorageError(problem, _REMEDY) from None
-            time.sleep(pauses.pop(0))
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Exception)
+            & tenacity.retry_if_not_exception_type((FileNotFoundError, PermissionError)),
+            stop=tenacity.stop_after_attempt(len(pauses) + 1),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, pauses or [0])),
+            reraise=True,
+        )
+        try:
+            return retrying(work)
+        except Exception as error:  # each store's client has its own
+            if isinstance(error, FileNotFoundError) and missing is not ...:
+                return missing  # type: ignore[no-any-return]
+            said = gist(error).replace(self._root, shown(self._root))
+            raise StorageError(f"{self.url} cannot be {done}: {said}.", _REMEDY) from None
 
 
 def download(url: str) -> Path | None:

@@ -43,6 +43,16 @@ def test_a_mishap_is_tried_again_and_named_if_it_lasts(server, problem):
         written(writer, ORDERS[1:2], "")
 
 
+def test_a_longer_wait_that_the_server_asks_for_is_kept(server, monkeypatch):
+    writer, waits = Endpoint(server.url, None, 10), []
+    monkeypatch.setattr(writer, "_sleep", waits.append)
+    server.mishap = lambda handler, number: (
+        number < 3 and handler.send(429, {}, **{"Retry-After": 7} if number == 1 else {})
+    )
+    written(writer, ORDERS[:1], "")
+    assert waits == [7, 0.01]
+
+
 def test_a_second_try_asks_only_for_what_is_missing(server):
     writer = Endpoint(server.url, None, 10)
     server.mishap = lambda handler, number: (

@@ -6,11 +6,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 import urllib3
 
 from tunesmith import progress
@@ -38,6 +39,13 @@ class _PassingError(Exception):
     def __init__(self, problem: str, wait: float = 0) -> None:
         super().__init__(problem)
         self.wait = wait
+
+
+def _backoff(state: tenacity.RetryCallState) -> float:
+    """The seconds before the next try: those in `WAITS`, or the server's Retry-After if longer."""
+    error = state.outcome and state.outcome.exception()
+    usual = tenacity.wait_chain(*map(tenacity.wait_fixed, WAITS))(state)
+    return max(usual, error.wait if isinstance(error, _PassingError) else 0)
 
 
 def is_a_url(teacher: str) -> bool:
@@ -103,19 +111,31 @@ class Endpoint:
         return self._ask("chat/completions", body, read)
 
     def _ask(self, path: str, body: object, read: Callable[[Any], T]) -> T:
-        for wait in (*WAITS, None):
+        def attempt() -> T:
             try:
                 return read(json.loads(self._fetch(path, body)))
-            except _PassingError as error:
-                problem, asked_for = str(error), error.wait
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                problem, asked_for = "its reply is not in OpenAI's format", 0
-            if wait is None or self._given_up.wait(max(wait, asked_for)):
-                break
-        raise TeacherError(
-            f"{self._url} failed {len(WAITS) + 1} times in a row: {problem}.",
-            f"Check the server, or raise --teacher-timeout. {_AGAIN}.",
+                raise _PassingError("its reply is not in OpenAI's format") from None
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_PassingError),
+            stop=tenacity.stop_after_attempt(len(WAITS) + 1),
+            wait=_backoff,
+            sleep=self._sleep,
+            reraise=True,
         )
+        try:
+            return retrying(attempt)
+        except _PassingError as error:
+            raise TeacherError(
+                f"{self._url} failed {len(WAITS) + 1} times in a row: {error}.",
+                f"Check the server, or raise --teacher-timeout. {_AGAIN}.",
+            ) from None
+
+    def _sleep(self, seconds: float) -> None:
+        """Wait before a retry, unless the caller no longer wants the reply."""
+        if self._given_up.wait(seconds):
+            raise CancelledError
 
     def _fetch(self, path: str, body: Any) -> bytes:
         """Redirects are not followed, and a server on this machine is never reached by proxy."""

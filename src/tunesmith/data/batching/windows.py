@@ -14,6 +14,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tenacity
+
 from tunesmith import progress, storage
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
@@ -41,14 +43,13 @@ def _pause(shelf: Remote) -> float:
 
 def _patiently(work: Callable[[], T]) -> T:
     """A long run outlives a short outage of its store."""
-    deadline = time.monotonic() + _OUTAGE_SECONDS
-    while True:
-        try:
-            return work()
-        except StorageError:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(1)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(StorageError),
+        stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
+        wait=tenacity.wait_fixed(1),
+        reraise=True,
+    )
+    return retrying(work)
 
 
 class Feeder:
