@@ -1,4 +1,4 @@
-"""The small files beside the weights: how to tokenise, when to stop, and how positions work."""
+"""The files beside an export's weights: the tokenizer, the generation config and the config."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from tunesmith.models.sources import ModelSource
 
 @dataclass(frozen=True, slots=True)
 class Metadata:
+    """The tokenizer, chat template and stop tokens that an export carries."""
+
     base: ModelSource
     chat: ChatFormat
     chats: bool  # a base model that only ever saw documents gets no template
@@ -22,21 +24,29 @@ class Metadata:
         return self.chat.stop_ids if self.chats else self.chat.declared_stops
 
     def write_for_adapter(self, folder: Path) -> None:
+        """Write the tokenizer, with its chat template, and generation_config.json."""
         self.chat.tokenizer.save(folder, self.chat.template if self.chats else None)
         generation = self.base.repository.read_json("generation_config.json")
         generation.pop("_from_model_config", None)  # or transformers may rebuild it from there
         generation["eos_token_id"] = self.stop_ids
-        if generation.get("pad_token_id") is None:
+        pad = generation.get("pad_token_id")
+        if pad is None or (isinstance(pad, int) and pad >= self.chat.tokenizer.rows):
             generation["pad_token_id"] = self.stop_ids[0]
         storage.write_json(folder / "generation_config.json", generation)
 
     def write_for_model(self, folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+        """Write an adapter's files, and config.json for weights of `dtype`."""
         self.write_for_adapter(folder)
-        storage.write_json(folder / "config.json", _portable(config, dtype))
+        config = _portable(config, dtype)
+        config.pop("transformers_weights", None)  # it names a file of the base model
+        text = config.get("text_config") or config
+        if text.get("pad_token_id") is not None:  # unset if it was past the embeddings
+            text["pad_token_id"] = getattr(self.base.text_config, "pad_token_id", None)
+        storage.write_json(folder / "config.json", config)
 
 
 def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """With the keys that transformers 4 reads. Without them it takes defaults, and says nothing."""
+    """A config with transformers 4's dtype and RoPE keys, which it would silently default."""
     name = str(dtype).removeprefix("torch.")
     config = config | {"dtype": name, "torch_dtype": name}
     if isinstance(text := config.get("text_config"), dict):

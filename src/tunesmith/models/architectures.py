@@ -40,7 +40,7 @@ _MOST_LAYERS = 1024
 
 
 def changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A misspelt key is an error, where transformers would keep it and use the default."""
+    """A config with `changes` applied. Raises on an unknown key, which transformers ignores."""
     kind = changes.get("model_type", base.get("model_type"))
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         guess = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
@@ -64,6 +64,7 @@ def changed(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 
 def config_of(values: Mapping[str, Any]) -> transformers.PreTrainedConfig:
+    """The config that these values give. Raises unless a model can be built from it."""
     try:
         with quietly():
             config = transformers.AutoConfig.for_model(**values)
@@ -76,12 +77,12 @@ def config_of(values: Mapping[str, Any]) -> transformers.PreTrainedConfig:
         build_skeleton(config)
     except Exception as error:  # each config class validates in its own way
         reason = " ".join(str(error).split())[:300].rstrip(".") or gist(error)
-        raise ConfigError(f"architecture: {reason}.", "Mend that value.") from None
+        raise ConfigError(f"architecture: {reason}.", "Correct that value.") from None
     return config
 
 
 def _number(value: object) -> object:
-    """YAML reads 1e-5 as text."""
+    """A string of a number as a float, since YAML reads 1e-5 as a string."""
     try:
         return float(value) if isinstance(value, str) and value[:1].isdigit() else value
     except ValueError:

@@ -15,7 +15,7 @@ def build_model(
     dtype: torch.dtype = torch.float32,
     attention: str | None = None,
 ) -> nn.Module:
-    """With random weights. Frozen, and in evaluation mode for good: its own dropout is never on."""
+    """A frozen model with random weights. It stays in eval mode, so its own dropout is off."""
     with quietly():
         model: nn.Module = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
@@ -28,7 +28,7 @@ def build_model(
 def build_skeleton(
     config: transformers.PreTrainedConfig, dtype: torch.dtype = torch.float32
 ) -> nn.Module:
-    """The modules and shapes, with no memory behind them."""
+    """A model on the meta device: its modules and shapes, with no memory behind them."""
     with torch.device("meta"):
         return build_model(config, dtype)
 
@@ -42,14 +42,14 @@ def fill_buffers(skeleton: Any, device: torch.device) -> None:
 
 
 def stock_attention(config: transformers.PreTrainedConfig) -> str | None:
-    """transformers' default, except that its SDPA cannot soft-cap."""
+    """The attention implementation: transformers' default, or eager for soft-capped logits."""
     capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     return "eager" if capped else None
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' own progress bars and advice, which would break into ours."""
+    """Silence transformers' progress bars and warnings during the block."""
     logging = transformers.utils.logging
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
     logging.set_verbosity_error()

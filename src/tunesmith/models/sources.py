@@ -1,29 +1,32 @@
-"""What the user called MODEL: a folder of files, from the Hub or from disk, and its config."""
+"""A model as the user names it: a Hub id or a folder, with its config and its weight files."""
 
 import hashlib
 import json
+import logging
+import re
+import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import huggingface_hub
 import torch
 import transformers
-from huggingface_hub import errors as hub
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from tunesmith import storage
 from tunesmith.errors import ModelError, gist
+from tunesmith.models import hub
+from tunesmith.models.build import quietly
+from tunesmith.models.weights import selection
 from tunesmith.models.weights.convert import as_safetensors
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+log = logging.getLogger(__name__)
 
-_OLD_WEIGHTS = "pytorch_model.bin"
 _DEFINING_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_CONFIGS = ("config.json", "adapter_config.json")
+_HUB_PAGE = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)")
+_LFS_POINTER = b"version https://git-lfs"
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 
 
@@ -35,35 +38,65 @@ class Repository:
     folder: Path
     commit: str | None = None  # on the Hub
 
-    def download(self, names: Sequence[str]) -> list[str]:
-        """Returns the names that are not to be had."""
-        missing = [name for name in names if not (self.folder / name).exists()]
-        if missing and self.commit:
-            _download(self.name, self.commit, missing)
-        return [name for name in missing if not (self.folder / name).exists()]
+    def names(self) -> set[str]:
+        """The names of its files, whether or not they have been downloaded."""
+        listed = hub.listing(self.name, self.commit) if self.commit else None
+        return {*(listed or ()), *(path.name for path in self.folder.iterdir())}
 
     def fetch(self, *names: str) -> list[Path]:
-        if absent := self.download(names):
-            raise ModelError(
-                f"{self.name}: {absent[0]} is missing.",
-                "Copy or download it again, or write it with `save_pretrained`.",
-            )
-        return [self.folder / name for name in names]
+        """The paths of these files, downloaded if need be. Raises if one is not to be had."""
+        paths = [self.folder / name for name in names]
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if missing and self.commit:
+            hub.download(self.name, self.commit, missing)
+        for name, path in zip(names, paths, strict=True):
+            if path.is_symlink() and not path.exists():
+                raise ModelError(
+                    f"{path} is a link to {path.readlink()}, which is not there.",
+                    "If it was copied out of the Hub's cache, copy it again with `cp -rL`.",
+                )
+            if not path.is_file():
+                raise ModelError(f"{self.name}: {name} is missing.", self._restore(path))
+            _refuse_lfs_pointer(path)
+        return paths
+
+    def fetch_tensors(self, *names: str) -> list[Path]:
+        """These weight files as safetensors, converted if need be, with their headers checked."""
+        paths = self.fetch(*names)
+        if paths[0].suffix != ".safetensors":
+            return as_safetensors(paths, self._restore)
+        for path in paths:
+            with open_tensors(path, self._restore(path)):
+                pass
+        return paths
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """An empty dict if there is no such file."""
+        """The object in a JSON file, or an empty dict if there is no such file."""
         path = self.folder / name
+        if not (path.exists() or path.is_symlink()):
+            return {}
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+            return dict(json.loads(self.fetch(name)[0].read_bytes()))
         except (ValueError, TypeError) as error:
-            raise ModelError(f"{path}: not valid JSON: {error}.", "Restore that file.") from None
+            raise ModelError(f"{path}: not valid JSON: {error}.", self._restore(path)) from None
+
+    def _restore(self, path: Path) -> str:
+        """The remedy for a missing or damaged file. The Hub's cache never checks what it holds."""
+        if not self.commit:
+            return "Copy or download that file again."
+        if path.exists():
+            return f"To have it downloaded again, run: rm {shlex.quote(str(path.resolve()))}"
+        return "If you are offline, connect. Otherwise the repository lacks it: name another."
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
+    """A model's config, and the way to its weights."""
+
     repository: Repository
     config: transformers.PreTrainedConfig
     seed: int | None = None  # if it is set, the weights are new, and there are no files of them
+    _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -93,18 +126,31 @@ class ModelSource:
 
     @property
     def is_downloaded(self) -> bool:
-        """Whether its weights can be read at no cost."""
-        shards = self.repository.read_json(WEIGHTS_INDEX).get("weight_map", {}).values()
-        return all((self.repository.folder / name).exists() for name in set(shards) or [WEIGHTS])
+        """Whether its weight files are all on this machine."""
+        try:
+            return all((self.repository.folder / name).exists() for name in self._select().files)
+        except ModelError:  # it has none, which matters only once they are asked for
+            return False
 
     def weight_files(self) -> list[Path]:
-        """As safetensors: downloaded and converted if need be, and each checked to be whole."""
-        files = self._original_weights()
-        files = files if files[0].suffix == ".safetensors" else as_safetensors(files)
-        for file in files:
-            with open_tensors(file):
-                pass
+        """The weights that transformers would load, as safetensors, with a notice of any others."""
+        chosen = self._select()
+        files, read = self.repository.fetch_tensors(*chosen.files), summarize(chosen.files)
+        if not chosen.transformers_loads:
+            self.warn(f"it has no model.safetensors and no index, so the weights are {read}.")
+        # Publishers on the Hub often give the same weights in several formats.
+        elif chosen.ignored and not self.repository.commit:
+            self.warn(
+                f"as in transformers, the weights are {read}, and not {summarize(chosen.ignored)}. "
+                "To use those instead, move the former and any index of them out of the folder."
+            )
         return files
+
+    def warn(self, message: str) -> None:
+        """Warn about this model once, however often its files are opened."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(f"{self.name}: {message}")
 
     def revision(self) -> str:
         """The Hub's commit, or a hash of a folder's small files and of samples of its weights."""
@@ -113,7 +159,7 @@ class ModelSource:
         hashed, folder = hashlib.sha256(), self.repository.folder
         for name in _DEFINING_FILES:
             hashed.update((folder / name).read_bytes() if (folder / name).exists() else b"")
-        for path in self._original_weights():
+        for path in self.repository.fetch(*self._select().files):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
@@ -121,54 +167,63 @@ class ModelSource:
                     hashed.update(file.read(_SAMPLE_BYTES))
         return f"local-{hashed.hexdigest()[:16]}"
 
-    def _original_weights(self) -> list[Path]:
-        for name in (WEIGHTS, _OLD_WEIGHTS):
-            shards = self.repository.read_json(f"{name}.index.json").get("weight_map", {})
-            names = sorted(set(shards.values())) or [name]
-            if not self.repository.download(names):
-                return self.repository.fetch(*names)
-            if shards:
-                break
-        return self.repository.fetch(*names if shards else [WEIGHTS])
+    def _select(self) -> selection.Selection:
+        repository, names = self.repository, self.repository.names()
+        is_offline = repository.commit and hub.listing(self.name, repository.commit) is None
+        if is_offline and not selection.has_weights(names):
+            raise ModelError(
+                f"{self.name}: its weights are not in the cache, and the Hub was not reached.",
+                "Check the connection, and unset HF_HUB_OFFLINE if it is set.",
+            )
+        return selection.select(self.name, names, repository.read_json)
 
 
 def find_repository(name: str, revision: str | None = None) -> Repository:
+    """A folder of that name, or else the Hub's repository, with its small files downloaded."""
     path = Path(name).expanduser()
+    if page := _HUB_PAGE.match(name):
+        raise ModelError(f"{name} is a web page.", f"Name the model by its id: {page[1]}")
     if not name.startswith("hf://"):
         if path.is_dir():
             return Repository(str(path.resolve()), path.resolve())
         if path.exists():
-            raise ModelError(
-                f"{name} is a file, not a model.",
-                "The model comes first, as a Hub id or a folder, and then the data.",
-            )
+            _refuse_file(path)
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise ModelError(f"{name}: no such folder.", "Check the model's path.")
     hub_id = name.removeprefix("hf://")
-    folder = _download(hub_id, revision, _SMALL_FILES)
+    folder = hub.download(hub_id, revision, hub.SMALL_FILES)
     return Repository(hub_id, folder, commit=folder.name)
 
 
 def open_model(repository: Repository) -> ModelSource:
-    """Reads the config, and no weights."""
+    """Read and check a model's config, without touching its weights."""
     name, raw = repository.name, repository.read_json("config.json")
     if not raw:
+        _refuse_folder(repository)
+    if not isinstance(raw.get("model_type"), str):
         raise ModelError(
-            f"{name}: no config.json, so this is not a transformers model.",
-            "Name a model's Hub id, or the folder that `save_pretrained` wrote.",
+            f"{name}: config.json has no model_type, so this is not a transformers model.",
+            "Name a copy in transformers' format, or add the model_type of its family.",
         )
     if raw.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ModelError(
             f"{name}: transformers {transformers.__version__} has no model of the type "
             f"{raw.get('model_type')!r}.",
-            "Upgrade transformers. tunesmith never runs code that comes with a model.",
+            "It needs its own code, and tunesmith never runs code that comes with a model. Choose "
+            "another, unless a newer transformers has this type."
+            if "auto_map" in raw
+            else "Upgrade transformers. tunesmith never runs code that comes with a model.",
         )
-    if raw.get("quantization_config"):
+    if raw.get("quantization_config") or raw.get("quantization"):  # the second is mlx-lm's
         raise ModelError(f"{name}: its weights are quantised.", "Use the model's 16-bit original.")
     try:
-        config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+        with quietly():
+            config = transformers.AutoConfig.from_pretrained(
+                repository.folder, trust_remote_code=False
+            )
     except Exception as error:  # each config class validates in its own way
-        raise ModelError(f"{name}: config.json: {gist(error)}.", "Restore that file.") from None
+        reason = " ".join(str(error).split())[:300].rstrip(".") or gist(error)
+        raise ModelError(f"{name}: config.json: {reason}.", "Correct that value.") from None
     is_encoder = getattr(config, "is_decoder", None) is False and "Masked" in str(
         config.architectures
     )
@@ -181,61 +236,71 @@ def open_model(repository: Repository) -> ModelSource:
             f"{name}: a {config.model_type} model is not a decoder.",
             "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
         )
-    return ModelSource(repository, config)
+    source = ModelSource(repository, config)
+    text = source.text_config
+    pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
+    if isinstance(pad, int) and rows and not -rows <= pad < rows:  # nn.Embedding would assert
+        source.warn(f"pad_token_id {pad} is past its {rows:,} embeddings, so it is left unset.")
+        text.pad_token_id = None
+    return source
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    """Reads with `pread`: a mapped file would keep every page that was read resident."""
+def open_tensors(path: Path, remedy: str = "Copy or download it again.") -> Iterator[Any]:
+    """Open a safetensors file with `pread`, since mmap keeps every page read resident."""
     try:
         file = safe_open(path, framework="pt", backend="pread")
     except (SafetensorError, OSError) as error:
-        raise ModelError(
-            f"{path}: damaged or cut short ({gist(error)}).", "Copy or download it again."
-        ) from None
+        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
     with file:
         yield file
 
 
-def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
-    cache = huggingface_hub.constants.HF_HUB_CACHE
-    is_large = any(name.endswith((".safetensors", ".bin")) for name in names)
-    bars = nullcontext() if is_large else disable_progress_bars()
-    try:
-        with bars, storage.explained(cache, "or point HF_HOME at another folder"):
-            return Path(
-                huggingface_hub.snapshot_download(
-                    hub_id, revision=revision, allow_patterns=names, ignore_patterns=["*/*"]
-                )
+def summarize(names: Sequence[str]) -> str:
+    """The first few names, and a count of the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(
+                f"{path} is a Git LFS pointer, not the file itself.",
+                f"Install Git LFS, then run: cd {shlex.quote(str(path.parent))} && "
+                "git lfs install --local && git lfs pull",
             )
-    except (hub.HFValidationError, hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
-        if isinstance(error, hub.IncompleteSnapshotError) and names is _SMALL_FILES:
-            return Path(error.snapshot_path)  # offline, with just the files that transformers took
-        raise _hub_error(hub_id, revision, error) from None
 
 
-def _hub_error(hub_id: str, revision: str | None, error: BaseException) -> ModelError:
-    if isinstance(error, hub.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, hub.GatedRepoError):
-        return ModelError(
-            f"{hub_id} is gated, and you have not been given access.",
-            f"Accept its terms at https://huggingface.co/{hub_id}, then run `hf auth login`.",
+def _refuse_file(path: Path) -> NoReturn:
+    """Raise the error for a file that was named in place of a model's folder."""
+    selection.require_known_format(str(path), [path.name])
+    remedy = "The model comes first, as a Hub id or a folder, and then the data."
+    if path.name in _CONFIGS or path.suffix in (".safetensors", ".bin", ".pt", ".pth"):
+        remedy = "Put it in a folder with the model's config.json and tokenizer, and name that."
+        if any(path.with_name(config).exists() for config in _CONFIGS):
+            remedy = f"Name its folder: {shlex.quote(str(path.parent))}"
+    raise ModelError(f"{path} is a file, not a model.", remedy)
+
+
+def _refuse_folder(repository: Repository) -> NoReturn:
+    """Raise the error for a repository with no config.json, naming a model further down if any."""
+    folder, problem = repository.folder, f"{repository.name}: no config.json"
+    patterns = [f"{depth}/{config}" for depth in ("*", "snapshots/*") for config in _CONFIGS]
+    inner = {path.parent for pattern in patterns for path in folder.glob(pattern)}
+    if (main := folder / "refs" / "main").is_file():  # a model's folder in the Hub's cache
+        inner = inner & {folder / "snapshots" / main.read_text().strip()} or inner
+    if inner:
+        # The last by number, which among a Trainer's checkpoint-N folders is the newest.
+        last = max(inner, key=lambda path: (len(path.name), path.name))
+        which = "that folder" if len(inner) == 1 else f"one of those {len(inner)} folders, such as"
+        raise ModelError(
+            f"{problem}, but there is one further down.", f"Name {which}: {shlex.quote(str(last))}"
         )
-    if isinstance(error, hub.RevisionNotFoundError):
-        return ModelError(f"{hub_id} has no revision {revision!r}.", "Check --revision.")
-    refused = isinstance(error, hub.HfHubHTTPError) and error.response.status_code in (
-        401,
-        403,
-        404,
-    )
-    if refused or isinstance(error, hub.HFValidationError):
-        return ModelError(
-            f"{hub_id}: no such folder here, and no such model on the Hugging Face Hub.",
-            "Check the spelling. For a private model, run `hf auth login` first.",
-        )
-    return ModelError(
-        f"{hub_id}: no such folder here, and the Hugging Face Hub cannot be reached "
-        f"({gist(error)}).",
-        "Check the spelling and the connection, or download the model and name its folder.",
-    )
+    names = repository.names()
+    selection.require_known_format(repository.name, names)
+    remedy = "Name a model's Hub id, or the folder that `save_pretrained` wrote."
+    if selection.has_weights(names):
+        remedy = "Copy the config.json of the model that these weights came from into the folder."
+    elif any(name.startswith("adapter") for name in names):
+        remedy = "Put the adapter_config.json that was saved with this adapter beside it."
+    raise ModelError(f"{problem}, so this is not a transformers model.", remedy)

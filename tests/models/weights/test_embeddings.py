@@ -3,8 +3,10 @@ import torch
 
 import tunesmith
 from tests import tiny
+from tunesmith import storage
 from tunesmith.errors import ModelError
 from tunesmith.models.targets import find_target
+from tunesmith.models.weights import embeddings
 from tunesmith.models.weights.embeddings import unlearned
 
 START, END = 2, 3
@@ -44,6 +46,24 @@ def base_model(folder, spoil, **changes):
 def test_rows_that_were_never_learned_are_found(tmp_path, spoil, changes, expected):
     model = find_target(str(base_model(tmp_path, spoil, **changes))).base
     assert unlearned(model, [START, END], END) == expected
+
+
+def test_only_a_finished_measurement_is_cached_and_only_for_this_code(tmp_path, monkeypatch):
+    def out_of_memory(table):
+        raise MemoryError
+
+    model = find_target(str(base_model(tmp_path, zeros))).base
+    with monkeypatch.context() as patch:
+        patch.setattr(embeddings, "_blocks", out_of_memory)
+        with pytest.raises(MemoryError):
+            unlearned(model, [START], END)
+    assert unlearned(model, [START], END) == [START, END]
+
+    monkeypatch.setattr(embeddings, "_blocks", out_of_memory)
+    assert unlearned(model, [START], END) == [START, END]
+    monkeypatch.setattr(storage, "code_digest", lambda: "another release")
+    with pytest.raises(MemoryError):
+        unlearned(model, [START], END)
 
 
 def test_such_a_model_gets_markers_that_it_knows_and_ends_its_turn(train, tmp_path, told):

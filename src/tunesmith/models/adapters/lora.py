@@ -1,8 +1,10 @@
-"""LoRA adapters: making one, putting it on a model, and reading and writing PEFT's format."""
+"""LoRA adapters: creating one, attaching it to a model, and loading and saving PEFT's format."""
 
 import json
+import logging
 import math
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +20,21 @@ from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.models.adapters import mlx
 from tunesmith.models.layers import Dropout, linear_layers, shape_of, swap_linear
 from tunesmith.models.sources import ModelSource, Repository, open_tensors
+from tunesmith.models.weights import keys, selection
+
+log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _NOTES = "tunesmith-adapter.json"
-_KEY = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_(?P<half>[AB])\.weight")
+_PICKLE = "adapter_model.bin"
+_WEIGHT_FILES = (WEIGHTS, _PICKLE, mlx.WEIGHTS)  # the first two in PEFT's order
+_KEY = re.compile(
+    r"base_model\.model\.(module\.)?(?P<layer>.+)\.lora_(?P<half>[AB])(\.default)?\.weight"
+)
 # Options that are honoured here, or that cannot change what a finished adapter computes.
 # Any other that is switched on is refused, so one that PEFT adds later is never ignored.
 _UNDERSTOOD = {
@@ -43,6 +53,8 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class LoraWeights:
+    """One layer's LoRA matrices. They add `scale * b @ a` to its weight."""
+
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     scale: float
@@ -50,6 +62,8 @@ class LoraWeights:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
+    """A LoRA adapter: its PEFT config, and the matrices of each layer that it adapts."""
+
     name: str
     config: dict[str, Any]  # PEFT's adapter_config.json
     branches: dict[str, LoraWeights]  # by the name of the layer
@@ -57,11 +71,13 @@ class Adapter:
     quantize: str | None = None
 
     def check_fits(self, model: nn.Module) -> None:
-        """A missing or unused tensor would lose part of the tune without a word."""
-        layers = linear_layers(model)
+        """Raise unless the tensors match the targeted layers one for one, in name and shape."""
+        layers, modules = linear_layers(model), dict(model.named_modules())
         expected = {name for name in layers if _is_targeted(name, self.config)}
         problems = [f"the tensors for {name} are missing" for name in expected - {*self.branches}]
         for name, branch in self.branches.items():
+            if name not in layers and name in modules:
+                raise _unsupported(self.name, f"it adapts {name}, which is not in a decoder layer")
             if name not in expected:
                 problems.append(f"{name} is not a targeted linear layer of the decoder")
             elif (len(branch.b), branch.a.shape[1]) != shape_of(layers[name]):
@@ -69,11 +85,11 @@ class Adapter:
         if problems or not expected:
             raise ModelError(
                 f"{self.name} does not fit its base model: {min(problems, default='it is empty')}.",
-                f"Check `base_model_name_or_path` in its {CONFIG}.",
+                f"Check `base_model_name_or_path` and `target_modules` in its {CONFIG}.",
             )
 
     def attach(self, model: nn.Module, compute: Compute, dropout: Dropout) -> "Adapter":
-        """Returns the adapter as it lives in the model, so that it follows training."""
+        """Add the LoRA branches to `model`, and return an adapter that shares its parameters."""
         self.check_fits(model)
         live = {}
         for name, branch in self.branches.items():
@@ -87,12 +103,19 @@ class Adapter:
         return replace(self, branches=live)
 
     def on_host(self) -> "Adapter":
-        """On a TPU pod, every host must call this."""
+        """The adapter with its tensors on the CPU. On a TPU pod, every host must call this."""
         branches = self.branches.items()
         moved = {n: LoraWeights(xla.to_host(b.a), xla.to_host(b.b), b.scale) for n, b in branches}
         return replace(self, branches=moved)
 
+    def cast(self, dtype: torch.dtype) -> "Adapter":
+        """The adapter with its matrices rounded to `dtype`."""
+        branches = self.branches.items()
+        cast = {n: LoraWeights(b.a.to(dtype), b.b.to(dtype), b.scale) for n, b in branches}
+        return replace(self, branches=cast)
+
     def save(self, folder: Path) -> None:
+        """Write PEFT's two files, and a third with the base model's revision and quantisation."""
         tensors = {
             f"base_model.model.{name}.lora_{half}.weight": tensor.detach().cpu()
             for name, branch in self.branches.items()
@@ -105,7 +128,7 @@ class Adapter:
 
 
 def new_adapter(model: nn.Module, base: ModelSource, options: TrainOptions) -> Adapter:
-    """Starts as PEFT's does: `a` uniform and `b` zero, so the model is unchanged."""
+    """An adapter initialised as in PEFT: `a` uniform and `b` zero, so the model is unchanged."""
     if not linear_layers(model):
         raise ModelError(f"{base.name} has no linear layer to adapt.", "Use --method full.")
     layers, rank, alpha = choose_layers(model, options.target_modules), options.rank, options.alpha
@@ -134,6 +157,7 @@ def new_adapter(model: nn.Module, base: ModelSource, options: TrainOptions) -> A
 
 
 def choose_layers(model: nn.Module, targets: Sequence[str] | None) -> dict[str, nn.Module]:
+    """The decoder's linear layers whose names end in one of `targets`, or all of them."""
     layers = linear_layers(model)
     for target in targets or ():
         if not any(_ends_with(name, [target]) for name in layers):
@@ -145,37 +169,106 @@ def choose_layers(model: nn.Module, targets: Sequence[str] | None) -> dict[str, 
 
 
 def is_adapter(repository: Repository) -> bool:
-    return (repository.folder / CONFIG).exists()
+    """Whether it holds an adapter, and not just an adapter's config left beside a whole model."""
+    if not (repository.folder / CONFIG).exists():
+        return False
+    if repository.names().isdisjoint(_WEIGHT_FILES) and _holds_a_model(repository):
+        log.warning(
+            f"{repository.name}: {CONFIG} is ignored, since no adapter's weights are there."
+        )
+        return False
+    return True
 
 
 def read_adapter(repository: Repository) -> Adapter:
-    name, config = repository.name, repository.read_json(CONFIG)
-    for option, value in config.items():
-        if value and option not in _UNDERSTOOD and value not in _ALLOWED.get(option, ()):
-            raise _unsupported(name, f"it sets {option} to {value!r}")
-
+    """The adapter that PEFT, mlx-lm or tunesmith saved there."""
+    name, (config, tensors) = repository.name, _read_files(repository)
     halves: dict[str, dict[str, Tensor]] = {}
-    with open_tensors(*repository.fetch(WEIGHTS)) as file:
-        for key in file.keys():  # noqa: SIM118
-            if not (match := _KEY.fullmatch(key)):
-                raise _unsupported(name, f"the tensor {key} would go unused")
-            halves.setdefault(match["layer"], {})[match["half"]] = file.get_tensor(key)
+    for key, tensor in tensors.items():
+        if not (match := _KEY.fullmatch(keys.unwrapped(key))):
+            raise _unsupported(name, f"the tensor {key} would go unused")
+        halves.setdefault(match["layer"], {})[match["half"]] = tensor
 
     branches = {}
     for layer, pair in halves.items():
         rank = _for_layer(layer, config.get("rank_pattern"), config.get("r", 8))
         alpha = _for_layer(layer, config.get("alpha_pattern"), config.get("lora_alpha", 8))
-        if len(pair) < 2 or not len(pair["A"]) == pair["B"].shape[1] == rank:
+        if len(pair) < 2 or not pair["A"].shape[:-1] == pair["B"].shape[1:] == (rank,):
             raise ModelError(
                 f"{name}: a tensor for {layer} is missing, or is not of rank {rank}.",
-                "Save the adapter again.",
+                f"Use the {CONFIG} that was saved with these tensors. If it is that one, gather "
+                "any sharded weights and save the adapter again.",
             )
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         branches[layer] = LoraWeights(pair["A"], pair["B"], scale)
     notes = repository.read_json(_NOTES)
     if notes.get("format", 1) != 1:
         raise ModelError(f"{name}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
+    if _holds_a_model(repository):
+        if not (notes or repository.commit):  # as transformers does
+            config["base_model_name_or_path"], config["revision"] = str(repository.folder), None
+        log.warning(
+            f"{name} holds both a model and an adapter. The adapter is applied to "
+            f"{config.get('base_model_name_or_path')}. If the model has it merged in already, "
+            "keep the two in separate folders."
+        )
     return Adapter(name, config, branches, notes.get("base_revision"), notes.get("quantize"))
+
+
+def _holds_a_model(repository: Repository) -> bool:
+    names = repository.names()
+    return "config.json" in names and selection.has_weights(names)
+
+
+def _read_files(repository: Repository) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """An adapter's config and tensors, in PEFT's terms."""
+    name, config, names = repository.name, repository.read_json(CONFIG), repository.names()
+    expected = mlx.WEIGHTS if "lora_parameters" in config else WEIGHTS
+    weights, *ignored = [file for file in _WEIGHT_FILES if file in names] or [expected]
+    if ignored and not repository.commit:
+        log.warning(f"{name}: as in PEFT, the adapter is {weights}, and not {ignored[0]}.")
+    if weights != mlx.WEIGHTS:
+        _require_plain_lora(name, config)
+    if weights == _PICKLE:
+        raise _pickled(repository)
+    with open_tensors(*repository.fetch_tensors(weights)) as file:
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    return mlx.as_peft(name, config, tensors) if weights == mlx.WEIGHTS else (config, tensors)
+
+
+def _pickled(repository: Repository) -> ModelError:
+    """The error for an adapter in PEFT's older format, with the command that converts it."""
+    script = (
+        "import torch; from safetensors.torch import save_file; "
+        f"w = torch.load('{_PICKLE}', 'cpu', weights_only=True); "
+        f"save_file({{k: w[k].contiguous().clone() for k in w}}, '{WEIGHTS}')"
+    )
+    first, go = "Convert it", f"cd {shlex.quote(str(repository.folder))}"
+    if repository.commit:
+        first = "Convert a copy, and name its folder"
+        go = f"hf download {shlex.quote(repository.name)} --local-dir adapter && cd adapter"
+    return ModelError(
+        f"{repository.name}: its weights are a pickle ({_PICKLE}), and adapters are read only "
+        "from safetensors.",
+        f'{first}: {go} && python -c "{script}"',
+    )
+
+
+def _require_plain_lora(name: str, config: dict[str, Any]) -> None:
+    # Merging helps neither of the first two: one has nothing to merge, and one no head for text.
+    if "num_virtual_tokens" in config or "adapter_len" in config:
+        raise ModelError(
+            f"{name} is a learned prompt ({config.get('peft_type')}), not LoRA.",
+            "Run it with PEFT, or train a LoRA adapter on its base model.",
+        )
+    if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        raise ModelError(
+            f"{name} is an adapter for {config['task_type']}, not for generating text.",
+            "Run it with PEFT, or train a LoRA adapter on its base model.",
+        )
+    for option, value in config.items():
+        if value and option not in _UNDERSTOOD and value not in _ALLOWED.get(option, ()):
+            raise _unsupported(name, f"it sets {option} to {value!r}")
 
 
 def _unsupported(name: str, reason: str) -> ModelError:
@@ -186,7 +279,7 @@ def _unsupported(name: str, reason: str) -> ModelError:
 
 
 def _is_targeted(name: str, config: dict[str, Any]) -> bool:
-    """PEFT's rules: a string is a pattern for the whole name, and a list holds its endings."""
+    """Whether PEFT adapts this layer: a string is a regex for its name, and a list has suffixes."""
 
     def matches(chosen: str | list[str] | None) -> bool:
         if isinstance(chosen, str):
@@ -208,7 +301,7 @@ def _for_layer(name: str, patterns: dict[str, float] | None, default: float) -> 
 
 
 def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:
-    """`q_proj` for all of them, where PEFT would take that to mean just these layers."""
+    """`target_modules` for these layers: suffixes such as `q_proj`, if they match no others."""
     endings = sorted({name.rpartition(".")[2] for name in names})
     meant = [name for name, _ in model.named_modules() if _ends_with(name, endings)]
     return endings if meant == names else names

@@ -1,4 +1,4 @@
-"""Finding tokens that a model has a row for, but never learned."""
+"""Finding untrained tokens: those whose embeddings a model never learned."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,9 +21,14 @@ _BLOCK_VALUES = 2**21
 
 
 def unlearned(model: ModelSource, markers: Sequence[int], stop: int) -> list[int]:
-    """The `markers` that have no input row to speak of, and `stop` if it cannot be told apart."""
+    """The ids of untrained tokens among a chat template's `markers` and its `stop` token.
+
+    A marker is untrained if its input embedding is near zero, and the stop token if its output
+    embedding cannot be told from another. Only a finished measurement is cached.
+    """
     is_declared = stop in model.stop_ids
-    key = storage.digest(model.name, model.revision(), list(markers), stop, is_declared, _UNMOVED)
+    asked = (model.name, model.revision(), list(markers), stop, is_declared)
+    key = storage.digest(storage.code_digest(), *asked)
     return storage.remembered("rows", key, lambda: _measure(model, markers, stop, is_declared))
 
 

@@ -1,4 +1,4 @@
-"""A model's files, read one parameter at a time."""
+"""Reading a model's safetensors files one parameter at a time."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ from transformers.core_model_loading import (
 )
 
 from tunesmith.errors import ModelError
-from tunesmith.models.sources import ModelSource, open_tensors
+from tunesmith.models.sources import ModelSource, open_tensors, summarize
+from tunesmith.models.weights import keys
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
@@ -34,6 +35,8 @@ _READ_BYTES = 2**23
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """Where a tensor is in a safetensors file, and which parameter it loads into."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -43,14 +46,14 @@ class StoredTensor:
     pattern: str | None  # set if transformers joins or splits it on loading, as it does experts
 
     def cast(self, dtype: torch.dtype | None) -> torch.dtype:
-        """Its type among weights that are cast to `dtype`."""
+        """Its dtype once the model's floating-point weights are cast to `dtype`."""
         return dtype if dtype and self.dtype.is_floating_point else self.dtype
 
     def size(self, dtype: torch.dtype | None = None) -> int:
         return math.prod(self.shape) * self.cast(dtype).itemsize
 
     def mapped(self) -> Tensor:
-        """No copy is made, and its pages leave the process when the last reference does."""
+        """The tensor, memory-mapped. Its pages leave the process with the last reference to it."""
         if not self.size():
             return torch.empty(self.shape, dtype=self.dtype)
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
@@ -64,7 +67,7 @@ class StoredTensor:
         return torch.frombuffer(pages, dtype=self.dtype, offset=lead).view(self.shape)
 
     def warm(self) -> None:
-        """Bring it into the system's file cache, which is not this process's memory."""
+        """Prefetch it into the page cache, which does not count as this process's memory."""
         end = self.offset + self.size()
         with self.file.open("rb", buffering=0) as file, Path(os.devnull).open("wb") as nowhere:
             file.seek(self.offset)
@@ -89,11 +92,11 @@ class WeightSource(ABC):
     def read(self, name: str) -> Tensor: ...
 
     def warm(self, name: str) -> None:  # noqa: B027
-        """It will be read soon."""
+        """Prefetch a parameter that will be read soon."""
 
 
 class WeightFiles(WeightSource):
-    """Names follow transformers' own rules for loading. Raises unless the files fit `skeleton`."""
+    """A model's stored weights, renamed as transformers does. Raises unless they fit `skeleton`."""
 
     def __init__(self, source: ModelSource, skeleton: Any) -> None:
         self._skeleton = skeleton
@@ -104,29 +107,34 @@ class WeightFiles(WeightSource):
         state = skeleton.state_dict()
 
         def rename(key: str) -> tuple[str, str | None]:
-            prefix = skeleton.base_model_prefix
+            key, prefix = keys.unwrapped(key), skeleton.base_model_prefix
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             return (key, None) if name not in state and key in state else (name, pattern)
 
-        self.tensors = [t for path in source.weight_files() for t in _list(path, rename)]
+        stored = (tensor for path in source.weight_files() for tensor in _list(path, rename))
+        plain = (replace(tensor, key=keys.unwrapped(tensor.key)) for tensor in stored)
+        # Of a tensor that is in two shards, transformers takes the later.
+        self.tensors = list({tensor.key: tensor for tensor in plain}.values())
         groups = defaultdict(list)
         for tensor in sorted(self.tensors, key=lambda tensor: dot_natural_key(tensor.key)):
             if tensor.parameter in state:
                 groups[tensor.parameter].append(tensor)
         self.parts: dict[str, list[StoredTensor]] = {}
-        problems = []
+        misshapen = {}
         for group in groups.values():
             for name, shaped in self._assemble(group, _shape_only).items():
                 self.parts[name] = group
                 if name in state and shaped.shape != state[name].shape:
-                    problems.append(f"{name} has the shape {tuple(shaped.shape)}")
-        problems += [
-            f"{n[0]} is missing" for n in tied_names(skeleton) if not self.parts.keys() & n
-        ]
-        if problems:
-            raise ModelError(
-                f"{source.name}: the weights do not fit config.json: {problems[0]}.",
-                "Copy or download the model again.",
+                    misshapen[name] = tuple(shaped.shape)
+        missing = [names[0] for names in tied_names(skeleton) if not self.parts.keys() & names]
+        others = (tensor.parameter for tensor in self.tensors if tensor.parameter not in state)
+        unused = keys.worth_a_notice(others, skeleton)
+        if misshapen or missing:
+            raise keys.mismatch(source.name, skeleton, misshapen, missing, unused)
+        if unused:
+            source.warn(
+                f"the model that config.json describes does not use {summarize(unused)}, which "
+                "its files hold. If it should, correct config.json."
             )
 
     def __contains__(self, name: str) -> bool:
@@ -140,7 +148,7 @@ class WeightFiles(WeightSource):
             part.warm()
 
     def read(self, name: str) -> Tensor:
-        """In its stored type. It may be a view of the file."""
+        """A parameter in its stored dtype. It may be a view of the file."""
         return self._assemble(self.parts[name], StoredTensor.mapped)[name]
 
     def _assemble(
@@ -167,13 +175,14 @@ def tied_names(model: Any) -> list[list[str]]:
 
 
 def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of a safetensors file, memory-mapped, with its key."""
     with open_tensors(path):  # raises if it is damaged
         stored = _list(path, lambda key: (key, None))
     return ((tensor.key, tensor.mapped()) for tensor in stored)
 
 
 def _list(path: Path, rename: Callable[[str], tuple[str, str | None]]) -> list[StoredTensor]:
-    """safetensors has checked this header, but does not tell where in the file a tensor is."""
+    """The tensors in a header that safetensors has checked, with the offsets that it hides."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))

@@ -12,11 +12,11 @@ from tunesmith.models.sources import ModelSource
 from tunesmith.models.weights.files import WeightSource
 
 # These add to the residual stream. GPT-2's `c_proj` is scaled by its own class.
-_INTO_THE_STREAM = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h_to_h.weight")
+_RESIDUAL_OUTPUTS = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h_to_h.weight")
 
 
 class RandomWeights(WeightSource):
-    """As the family initialises them, on the CPU, so that the device does not matter."""
+    """The family's own initialisation, drawn on the CPU so that it is the same on any device."""
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
@@ -28,7 +28,7 @@ class RandomWeights(WeightSource):
         return torch.float32
 
     def read(self, name: str) -> Tensor:
-        """Only once, so that the model is never held twice."""
+        """Hand over a parameter. Each can be read once, so that the model is never held twice."""
         return self._tensors.pop(name)
 
     @cached_property
@@ -38,9 +38,7 @@ class RandomWeights(WeightSource):
             model = build_model(self._source.config)
         tensors: dict[str, Tensor] = dict(model.named_parameters())
         for name, tensor in tensors.items():
-            if name.endswith(
-                _INTO_THE_STREAM
-            ):  # so that the stream's size is the same at any depth
+            if name.endswith(_RESIDUAL_OUTPUTS):  # keeps the residual's variance at any depth
                 tensor /= math.sqrt(2 * len(decoder_layers(model)))
         stored = model.state_dict().keys()
         return tensors | {name: b for name, b in model.named_buffers() if name in stored}

@@ -1,4 +1,4 @@
-"""Writing tensors as they come, in files that are small enough to hold."""
+"""Writing tensors as they come, in safetensors shards that are small enough to hold."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,9 +17,9 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def write_tensors(folder: Path | None, stem: str, tensors: Named) -> None:
-    """One file, or several and an index, named as transformers names them.
+    """Write one file, or shards and an index, named as transformers names them.
 
-    With no `folder` they are only gone through, for the worker that gathers and writes them.
+    With no `folder` the tensors are only consumed, as every rank must for rank 0 to gather them.
     """
     if folder is None:
         deque(tensors, maxlen=0)
@@ -52,7 +52,7 @@ def write_tensors(folder: Path | None, stem: str, tensors: Named) -> None:
 
 
 def as_stored(model: Any, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names and in the shapes of the family's files, gathered a module at a time."""
+    """A model's tensors as its family's files name and shape them, gathered module by module."""
     lasting = model.state_dict().keys()
     tensors = {**parameters, **{n: b for n, b in model.named_buffers() if n in lasting}}
     for _, names in groupby(tensors, key=lambda name: name.rpartition(".")[0]):

@@ -1,0 +1,100 @@
+"""Downloading a model's files from the Hugging Face Hub, and explaining why that failed."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from tunesmith import storage
+from tunesmith.errors import ModelError, gist
+
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
+    """Fetch those of `names` that the repository has, and return its folder in the Hub's cache."""
+    cache = huggingface_hub.constants.HF_HUB_CACHE
+    is_large = any(name.endswith((".safetensors", ".bin")) for name in names)
+    bars = nullcontext() if is_large else disable_progress_bars()
+    nested = ["*/*"] if names is SMALL_FILES else None  # a pattern's * also matches a slash
+    try:
+        with bars, storage.explained(cache, "or point HF_HOME at another folder"):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    hub_id, revision=revision, allow_patterns=names, ignore_patterns=nested
+                )
+            )
+    except (hub.HFValidationError, hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
+        if isinstance(error, hub.IncompleteSnapshotError) and names is SMALL_FILES:
+            return Path(error.snapshot_path)  # offline, with just the files that transformers took
+        raise _explained(hub_id, revision, error) from None
+
+
+def listing(hub_id: str, commit: str) -> list[str] | None:
+    """The files that `download` saw in the repository, or None if it has only run offline."""
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(hub_id, revision=commit)]
+    except hub.CachedRepoTreeNotFoundError:
+        return None
+
+
+def login_step() -> str:
+    """How to change the token in use. One in the environment overrides `hf auth login`."""
+    return "set HF_TOKEN to" if os.environ.get("HF_TOKEN") else "run `hf auth login --force` with"
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status with which the Hub answered, if it did."""
+    return error.response.status_code if isinstance(error, hub.HfHubHTTPError) else None
+
+
+def _explained(hub_id: str, revision: str | None, error: BaseException) -> ModelError:
+    if isinstance(error, hub.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status, has_token = status_of(error), bool(huggingface_hub.get_token())
+    if status == 401 and has_token:  # a valid token gets 403 or 404 instead
+        return ModelError(
+            f"{hub_id}: the Hugging Face Hub does not accept your token (401).",
+            f"It is mistyped, expired or revoked: {login_step()} a new one from "
+            "https://huggingface.co/settings/tokens.",
+        )
+    if isinstance(error, hub.GatedRepoError):
+        return ModelError(
+            f"{hub_id} is gated, and you have not been given access.",
+            f"Accept its terms at https://huggingface.co/{hub_id}, then {login_step()} a token "
+            "of that account.",
+        )
+    if isinstance(error, hub.RevisionNotFoundError):
+        return ModelError(f"{hub_id} has no revision {revision!r}.", "Check --revision.")
+    if status == 403:
+        said = getattr(error, "server_message", None) or "no reason given"
+        return ModelError(
+            f"{hub_id}: the Hugging Face Hub forbids reading it (403: {said.rstrip('.')}).",
+            f"Check any proxy's rules, and {login_step()} a token that may read this repository. "
+            "A fine-grained token needs its own permission for gated ones.",
+        )
+    if status == 429:
+        return ModelError(
+            f"{hub_id}: the Hugging Face Hub is limiting your requests (429).",
+            "Wait a few minutes and try again; what has been downloaded is kept."
+            + ("" if has_token else " The limit is higher after `hf auth login`."),
+        )
+    if status in (401, 404) or isinstance(error, hub.HFValidationError):
+        return ModelError(
+            f"{hub_id}: no such folder here, and no such model on the Hugging Face Hub.",
+            "Check the spelling: a Hub id has the form owner/name. For a private model, "
+            f"{login_step()} a token that may read it.",
+        )
+    if isinstance(error, hub.OfflineModeIsEnabled):
+        return ModelError(
+            f"{hub_id}: no such folder here, and it is not all in the Hub's cache.",
+            "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it, or name its folder.",
+        )
+    return ModelError(
+        f"{hub_id}: no such folder here, and the Hugging Face Hub cannot be reached "
+        f"({gist(error)}).",
+        "Check the connection and try again, or download the model and name its folder.",
+    )

@@ -1,0 +1,64 @@
+"""The names of stored tensors, and what it means when they do not match a model's."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tunesmith.errors import ModelError
+
+# What torch.compile, DDP, FSDP and gradient checkpointing add to the names in a state dict.
+_WRAPPERS = re.compile(
+    r"^((_orig_mod|module)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+# Constants that older releases of transformers saved, and that the model now computes.
+_OLD_BUFFERS = r"\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
+
+Shape = tuple[int, ...]
+
+
+def unwrapped(key: str) -> str:
+    """A tensor's name as it would be had the model been unwrapped before it was saved."""
+    return _WRAPPERS.sub("", key)
+
+
+def worth_a_notice(unused: Iterable[str], skeleton: Any) -> list[str]:
+    """Those of the `unused` tensors that are neither buffers nor dropped by the model's class."""
+    buffers = {name for name, _ in skeleton.named_buffers()}
+    harmless = re.compile("|".join([_OLD_BUFFERS, *skeleton._keys_to_ignore_on_load_unexpected]))
+    return [name for name in unused if name not in buffers and not harmless.search(name)]
+
+
+def mismatch(
+    model: str,
+    skeleton: Any,
+    misshapen: Mapping[str, Shape],
+    missing: Sequence[str],
+    unused: Sequence[str],
+) -> ModelError:
+    """The error for weights that do not fit their config, with the remedy for its likely cause."""
+    remedy = "Use the config.json that was saved with these weights, or save the model again."
+    if misshapen:
+        name, shape = next(iter(misshapen.items()))
+        parameter = skeleton.state_dict(keep_vars=True)[name]
+        problem = f"{name} has the shape {shape}, not {tuple(parameter.shape)}"
+        tables = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+        if 0 in shape:
+            remedy = "It was saved while sharded. Gather the weights, and save the model again."
+        elif shape[1:] == parameter.shape[1:] and any(parameter is t.weight for t in tables):
+            remedy = (
+                f"If tokens were added or removed, set vocab_size to {shape[0]} in config.json."
+            )
+    else:
+        problem = f"{missing[0]} is missing"
+        if any(".lora_A." in name for name in unused):
+            problem += ", and they hold LoRA weights that were never merged"
+            remedy = "Save it again with PEFT's `save_pretrained`, or after `merge_and_unload`."
+        elif skeleton.get_parameter(missing[0]) is skeleton.get_output_embeddings().weight:
+            remedy = (
+                "It was saved without a language-model head, as classifiers and embedding models "
+                "are: name the causal language model that it came from. If its head is tied to "
+                "its embeddings, set tie_word_embeddings to true in config.json."
+            )
+        elif unused:
+            problem += f", and {unused[0]} is not a part of the model"
+    return ModelError(f"{model}: the weights do not fit config.json: {problem}.", remedy)
