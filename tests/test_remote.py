@@ -180,6 +180,46 @@ def test_hosts_agree_on_a_checkpoint_and_two_runs_never_mix(s3, train, another_m
         first.send_and_wait()
 
 
+def zero_the_tail(files, name):
+    files.pipe(name, files.cat(name)[:-64] + bytes(64))
+
+
+def test_a_damaged_checkpoint_at_a_url_gives_way_and_is_replaced(
+    s3, train, told, tmp_path, another_machine
+):
+    (files, url), whole = s3, train(checkpoint_every=2).path
+    files.put(str(whole), url, recursive=True)
+    files.rm([f"{url}/summary.json", f"{url}/adapter"], recursive=True)
+    zero_the_tail(files, weights := f"{url}/checkpoints/step-4/adapter/adapter_model.safetensors")
+    another_machine()
+    tunesmith.resume(url)
+    assert "step-4 is damaged" in told.text
+    assert "Resuming after step 2" in told.text
+    files.get(url, str(tmp_path / "fetched"), recursive=True)
+    tiny.assert_same_run(whole, tmp_path / "fetched")
+    assert files.cat(weights) == (whole / "adapter/adapter_model.safetensors").read_bytes()
+
+
+def test_a_damaged_local_copy_of_a_checkpoint_is_fetched_again(s3, train):
+    files, url = s3
+    files.put(str(train(checkpoint_every=2).path), url, recursive=True)
+    files.rm(f"{url}/summary.json")
+    (only,) = checkpoints.listed(RunFolder(url).fetch().checkpoints)
+    zero_the_tail(fsspec.filesystem("file"), str(only / "optimizer.safetensors"))
+    assert checkpoints.damage(only)
+    assert checkpoints.newest(RunFolder(url).fetch().checkpoints) == only
+
+
+@pytest.mark.parametrize("damaged", ["rows.jsonl", ".versions.json"])
+def test_a_download_is_repeated_only_if_its_copy_is_damaged(data, damaged):
+    url = data.rename(data.with_name("rows.jsonl")).as_uri()
+    copy = remote.download(url)
+    content, inode = copy.read_bytes(), copy.stat().st_ino
+    assert remote.download(url).stat().st_ino == inode
+    zero_the_tail(fsspec.filesystem("file"), str(copy.with_name(damaged)))
+    assert remote.download(url).read_bytes() == content
+
+
 def test_a_password_in_a_url_is_refused_and_not_repeated(llama):
     with pytest.raises(StorageError, match="holds a password") as refusal:
         tunesmith.inspect(llama, "ftp://me:secret@127.0.0.1/rows.jsonl")
@@ -210,7 +250,7 @@ def hub(monkeypatch, tmp_path):
         yield server.repos
 
 
-def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, monkeypatch):
+def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, monkeypatch, told):
     run = train()
     run.export("hf://someone/tuned")
     repository = hub["someone/tuned"]
@@ -221,7 +261,9 @@ def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, mo
 
     with pytest.raises(ExportError, match="--overwrite"):
         run.export("hf://someone/tuned")
-    run.export("hf://someone/tuned", to="adapter", overwrite=True)
+    run.export("hf://someone/tuned", to="adapter", overwrite=True, public=True)
+    assert repository["private"]
+    assert "stays private" in told.text
     assert "model.safetensors" not in repository["files"]
     run.export("hf://someone/open", public=True)
     assert not hub["someone/open"]["private"]

@@ -25,17 +25,17 @@ _REMEDY = "Check the URL, the connection and your credentials."
 
 
 def is_url(name: object) -> bool:
-    """`hf://` names a repository, which has its own ways."""
+    """Whether a name is an fsspec URL. `hf://` names a Hub repository, and does not count."""
     return isinstance(name, str) and bool(re.match(r"(?!hf://)\w{2,}://", name))
 
 
 def shown(url: str) -> str:
-    """Without the query of a link, which may be all that it takes to read the file."""
+    """A URL as it may be shown or stored: without a web link's query, which may be a secret."""
     return url.partition("?")[0] if url.startswith(_WEB) else url
 
 
 class Remote:
-    """A folder or a file. Names are relative to it, and the empty one is itself."""
+    """A folder or a file at a URL. Names are relative to it, and the empty name is itself."""
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -61,7 +61,7 @@ class Remote:
         return PurePosixPath(self._root).name or "root"
 
     def listing(self) -> dict[str, dict[str, Any]]:
-        """Each file under it, or that it matches. Nothing if it is not there."""
+        """fsspec's details of each file under the URL or matching it, by name."""
 
         def find() -> dict[str, dict[str, Any]]:
             self._files.invalidate_cache()
@@ -89,7 +89,7 @@ class Remote:
         return data
 
     def read_json(self, name: str) -> Any:
-        """None if it is not there, or is not whole yet."""
+        """A file's JSON value, or None if it is missing or only partly written."""
         try:
             return json.loads(self.read(name) or b"")
         except ValueError:
@@ -107,7 +107,7 @@ class Remote:
         self._try("written", lambda: self._files.put_file(str(path), self._made(name)))
 
     def delete(self, names: Iterable[str]) -> None:
-        """In that order."""
+        """Delete these files in order, passing over any that is missing."""
         for name in names:
             self._try("written", partial(self._files.rm_file, self._at(name)), missing=None)
 
@@ -129,7 +129,7 @@ class Remote:
         return f"{base}/{name}" if name else str(base)
 
     def _made(self, name: str) -> str:
-        """Object stores have no folders, and would take this for an order to make the bucket."""
+        """A file's path, with its folder made. On an object store that would create the bucket."""
         if not self._files.async_impl:
             self._files.makedirs(self._files._parent(self._at(name)), exist_ok=True)
         return self._at(name)
@@ -141,6 +141,7 @@ class Remote:
         missing: Any = ...,
         waits: Iterable[float] | None = None,
     ) -> T:
+        """Call `work` with retries. `done` words the error; `missing` stands for a missing file."""
         pauses = list(RETRY_SECONDS if waits is None else waits) if done == "written" else [1.0]
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Exception)
@@ -159,7 +160,7 @@ class Remote:
 
 
 def download(url: str) -> Path | None:
-    """The file or the folder, in the cache. What has not changed is not fetched again."""
+    """Download a file or a folder into the cache, skipping files that have not changed."""
     remote = Remote(url)
     if not (listing := remote.listing()):
         return None
@@ -169,14 +170,29 @@ def download(url: str) -> Path | None:
     with storage.explained(home, "or point TUNESMITH_CACHE at another folder"):
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / ".lock"):
-            had = json.loads(record.read_bytes()) if record.exists() else {}
-            versions = {name: storage.digest(about) for name, about in listing.items()}
-            for name in had.keys() - versions.keys():
+            had = _read_record(record)
+            for name in {*had, *storage.files_under(root)} - listing.keys():
                 storage.remove(root / name)
-            with progress.task(f"Fetching {remote.url}", len(versions)) as task:
-                for name, version in versions.items():
-                    if had.get(name) != version or not (root / name).exists():
-                        remote.get(name, root / name)
+            versions = {}
+            with progress.task(f"Fetching {remote.url}", len(listing)) as task:
+                for name, about in listing.items():
+                    path = root / name
+                    versions[name] = name in had and path.exists() and _version(path, about)
+                    if not versions[name] or versions[name] != had[name]:
+                        remote.get(name, path)
+                        versions[name] = _version(path, about)
                     task.advance()
             storage.write_json(record, versions)
     return root
+
+
+def _version(copy: Path, about: dict[str, Any]) -> str:
+    """A hash that changes when the remote file does, or when its local copy is damaged."""
+    return storage.digest(about, storage.checksum(copy))
+
+
+def _read_record(record: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}

@@ -1,30 +1,42 @@
-"""Checkpoints that count only when they are whole."""
+"""A run's checkpoints. One counts only if its files match the sizes and checksums it lists."""
 
 import json
 import logging
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from tunesmith import storage
 from tunesmith.errors import RunError
+from tunesmith.runs.layout import RESULTS
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
+
 
 @contextmanager
 def saving(root: Path, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:
-    """A folder to fill. Older checkpoints are pruned only once it is whole and on the disk."""
+    """Yield a new checkpoint's folder. Older ones are pruned only once it is safely on disk."""
     with storage.staged(root / f"step-{step}") as folder:
         yield folder
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-        storage.write_json(folder / MANIFEST, {"format": FORMAT, "state": state, "files": sizes})
+        names = storage.files_under(folder)
+        manifest = {
+            "format": FORMAT,
+            "state": json.loads(json.dumps(state)),  # as it will be read back
+            "files": {name: (folder / name).stat().st_size for name in names},
+            "checksums": {name: storage.checksum(folder / name) for name in names},
+        }
+        storage.write_json(folder / MANIFEST, manifest | {"digest": storage.digest(manifest)})
     # Those past this step were found damaged on resume, or the run would have started there.
     kept = [old for old in listed(root) if _step(old) <= step][-keep:]
     for old in listed(root):
@@ -33,40 +45,105 @@ def saving(root: Path, step: int, state: Mapping[str, Any], keep: int) -> Iterat
 
 
 def listed(root: Path) -> list[Path]:
+    """The checkpoint folders in `root`, oldest first, whether or not they are whole."""
     """Oldest first, whole or not."""
     return sorted((p for p in root.glob("step-*") if re.fullmatch(r"step-\d+", p.name)), key=_step)
 
 
 def newest(root: Path) -> Path | None:
-    """The newest that is whole."""
+    """The newest checkpoint that is whole, with a warning for each damaged one after it."""
+    damaged, whole = {}, None
     for folder in reversed(listed(root)):
-        if not (damage := _damage(folder)):
-            return folder
-        log.warning(f"{folder} is damaged ({damage}); going back to the one before it.")
-    return None
+        if not (reason := damage(folder)):
+            whole = folder
+            break
+        damaged[folder] = reason
+    instead = f"going back to {whole.name}" if whole else "the run has no whole checkpoint"
+    for folder, reason in damaged.items():
+        log.warning(f"{folder} is damaged ({reason}); {instead}.")
+    return whole
+
+
+def require_whole(path: Path) -> None:
+    """Raise if `path` is a checkpoint, or the adapter or model in one, with damaged weights.
+
+    Only the weights are checked: the user may have deleted the optimizer or edited a config.
+    """
+    folder = path.parent if path.name in RESULTS.values() else path
+    try:
+        manifest = _manifest(folder)
+    except _UNREADABLE:
+        return  # not a checkpoint, or one that has no checksums left to go by
+    for name in manifest["files"]:
+        is_weights = name.partition("/")[0] in RESULTS.values() and name.endswith(".safetensors")
+        if is_weights and (reason := _file_damage(folder, name, manifest)):
+            other = next((one for one in reversed(listed(folder.parent)) if not damage(one)), None)
+            raise RunError(
+                f"{folder} is damaged ({reason}).",
+                f"Use the run's newest whole checkpoint: {shlex.quote(str(other))}"
+                if other
+                else "Use the run's result if it has one, or restore this folder from a copy.",
+            )
 
 
 def read_state(folder: Path) -> dict[str, Any]:
+    """The trainer's state that was saved with a checkpoint."""
     return dict(_manifest(folder)["state"])
 
 
-def _damage(folder: Path) -> str | None:
+def damage(folder: Path, *, read_files: bool = True) -> str | None:
+    """What is wrong with a checkpoint, or None. Without `read_files`, only sizes are compared."""
     try:
-        sizes = _manifest(folder)["files"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return f"{MANIFEST} is missing or unreadable"
-    for name, size in sizes.items():
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        if (folder / name).stat().st_size != size:
-            return f"{name} is cut short"
+        manifest = _manifest(folder)
+    except _UNREADABLE:
+        return f"{MANIFEST} is missing, unreadable or altered"
+    reasons = (_file_damage(folder, name, manifest, read_files) for name in manifest["files"])
+    return next(filter(None, reasons), None)
+
+
+def _file_damage(
+    folder: Path, name: str, manifest: dict[str, Any], read: bool = True
+) -> str | None:
+    path, checksum = folder / name, manifest.get("checksums", {}).get(name)
+    try:
+        stat = path.stat()
+        if stat.st_size != manifest["files"][name]:
+            return f"{name} has changed in size"
+        if not read:
+            return None
+        if checksum is None:
+            _parse(path)
+        elif _checksum(path, stat.st_ino, stat.st_ctime_ns) != checksum:
+            return f"{name} does not match its checksum"
+    except FileNotFoundError:
+        return f"{name} is missing"
+    except (OSError, ValueError, SafetensorError):
+        return f"{name} is unreadable"
     return None
+
+
+@lru_cache
+def _checksum(path: Path, *_version: int) -> int:
+    """A file's checksum, computed once for each version of it: a resume asks several times."""
+    return storage.checksum(path)
+
+
+def _parse(path: Path) -> None:
+    """Raise if a file that was saved without a checksum no longer has its format."""
+    if path.suffix == ".json":
+        json.loads(path.read_bytes())
+    elif path.suffix == ".safetensors":
+        safe_open(path, framework="numpy")
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] != FORMAT:
         raise RunError(f"{folder}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
+    if manifest.keys() != {"format", "state", "files"}:  # as first released, it had only these
+        digest = manifest.pop("digest")
+        if digest != storage.digest(manifest):
+            raise ValueError("the manifest does not match its digest")
     return manifest
 
 

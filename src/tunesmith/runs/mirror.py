@@ -2,9 +2,11 @@
 
 import logging
 import re
+import shlex
 import shutil
 import threading
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock
@@ -25,6 +27,8 @@ _APPENDED = ("metrics.jsonl", "run.log", "tensorboard/")  # so a link to them wo
 
 
 class Mirror:
+    """Keeps a run's local copy, in the cache, in step with the run at a URL."""
+
     def __init__(self, url: str) -> None:
         self.remote = Remote(url)
         self._home = storage.cache_folder() / "runs" / storage.digest(self.remote.url)
@@ -40,9 +44,9 @@ class Mirror:
         return self._unsent.exists()
 
     def fetch(self, exactly: bool) -> None:
-        """All that a run needs to go on, or its result.
+        """Download what the run needs to resume, or its result if it has finished.
 
-        A local copy that is further on stays, unless it is to be `exactly` as the leader's.
+        A local copy that is further on is kept, unless it must match rank 0's `exactly`.
         """
         self._home.mkdir(parents=True, exist_ok=True)
         with FileLock(self._home / "fetching"):
@@ -50,34 +54,54 @@ class Mirror:
             self.forget_if_gone(sizes)
             if CONFIG not in sizes:
                 return
-            whole = self._whole_checkpoints(sizes)
-            newest = None if SUMMARY in sizes or not whole else whole[-1]
+            finished = SUMMARY in sizes
+            uploaded = [] if finished else _uploaded_checkpoints(sizes)
             is_the_same = self._is_the_same_run()
-            if is_the_same and self._is_as_far(SUMMARY in sizes, newest, exactly):
+            if is_the_same and self._is_as_far(finished, uploaded, exactly):
                 if not self.has_unsent:
                     self.remote.get(CONFIG, self.path / CONFIG)
+            else:
+                with storage.staged(self.path) as folder:
+                    for name in sizes:
+                        if _is_needed(name, None, finished):
+                            self.remote.get(name, folder / name)
+                    self._fetch_checkpoint(folder, uploaded, sizes)
+                    if is_the_same:
+                        self._carry_over(folder)
+                self._unsent.unlink(missing_ok=True)
                 return
-            wanted = [n for n in sizes if _is_needed(n, newest, SUMMARY in sizes)]
-            with storage.staged(self.path) as folder:
-                for name in wanted:
-                    self.remote.get(name, folder / name)
-                if is_the_same:
-                    self._carry_over(folder)
-            self._unsent.unlink(missing_ok=True)
+            if not (self.path / SUMMARY).exists():
+                self._fetch_checkpoint(self.path, uploaded, sizes)
+
+    def _fetch_checkpoint(self, run: Path, uploaded: list[str], sizes: dict[str, int]) -> None:
+        """Download checkpoints into `run`, newest first, until it has one that is whole.
+
+        Damaged ones stay there, for `checkpoints.newest` to report.
+        """
+        local = [f"{_CHECKPOINTS}/{one.name}" for one in checkpoints.listed(run / _CHECKPOINTS)]
+        for checkpoint in sorted({*uploaded, *local}, key=_step, reverse=True):
+            if checkpoint in uploaded and checkpoints.damage(run / checkpoint):
+                with storage.staged(run / checkpoint) as folder:
+                    for name in sizes:
+                        if name.startswith(f"{checkpoint}/"):
+                            self.remote.get(name, folder / name.removeprefix(f"{checkpoint}/"))
+            if not checkpoints.damage(run / checkpoint):
+                return
 
     def forget_if_gone(self, sizes: dict[str, int]) -> None:
-        """The user has deleted the run, and the local copy is only what was left of it."""
+        """Delete the local copy of a run that the user has deleted at its URL."""
         if CONFIG not in sizes and (self.path / CONFIG).exists() and not self._unsent.exists():
             storage.remove(self.path)
 
     def clear(self, marker: str) -> None:
+        """Delete an earlier run at the URL, and claim it with the new run's `marker`."""
         names = self.remote.sizes()
         self.remote.delete(n for own in OURS for n in names if n.partition("/")[0] == own)
         self.remote.write(MARKER, marker.encode())
         self._unsent.touch()
 
     def send(self, keep: int) -> None:
-        """The folder as it is now. It takes the place of one that is still waiting."""
+        """Queue an upload of the folder as it is now, in place of any that has not started."""
         self._unsent.touch()
         snapshot = self._snapshot()
         with self._lock:
@@ -89,17 +113,18 @@ class Mirror:
                 self._uploader.start()
 
     def wait(self) -> None:
-        """Raises if the last upload has failed."""
+        """Wait for the queued uploads, and raise if the last one failed."""
         while uploader := self._uploader:
             uploader.join()
         if self._failure:
             raise StorageError(
                 f"{self._failure.problem} Nothing is lost: the run is in {self.path}.",
-                f"{self._failure.remedy} Then `tunesmith resume {self.remote.url}` on this "
-                "machine uploads it.",
+                f"{self._failure.remedy} Then `tunesmith resume {shlex.quote(self.remote.url)}` "
+                "on this machine uploads it.",
             )
 
     def sweep(self) -> None:
+        """Delete the snapshots that a killed process left behind."""
         storage.remove_partial(self._home)
 
     def _upload_all(self) -> None:
@@ -116,16 +141,18 @@ class Mirror:
                 self._failure = None
             except Exception as error:  # or whoever waits for this thread would wait for ever
                 if not isinstance(error, StorageError):
-                    error = StorageError(f"An upload has failed: {gist(error)}.", "Mend that.")
+                    error = StorageError(f"An upload has failed: {gist(error)}.", "Fix that cause.")
                 self._failure = error
                 log.warning(f"{error.problem} The local copy is kept, and will be sent again.")
             finally:
                 shutil.rmtree(job[0], ignore_errors=True)
 
     def _snapshot(self) -> Path:
-        """Training goes on, and may prune a checkpoint while it is still on its way."""
+        """Link the files to upload, since training may prune a checkpoint during its upload."""
         snapshot = self._home / f"{storage.PARTIAL}{uuid.uuid4().hex[:12]}"
-        newest = checkpoints.newest(self.path / _CHECKPOINTS)
+        # By sizes alone, not to read it all at every save. Whoever fetches it checks its contents.
+        saved = reversed(checkpoints.listed(self.path / _CHECKPOINTS))
+        newest = next((one for one in saved if not checkpoints.damage(one, read_files=False)), None)
         wanted = f"{_CHECKPOINTS}/{newest.name}" if newest else None
         for name in storage.files_under(self.path):
             if _is_needed(name, wanted, finished=(self.path / SUMMARY).exists()):
@@ -140,50 +167,66 @@ class Mirror:
             raise StorageError(
                 f"{self.remote.url}: another run has taken it.", "Move that one away."
             )
-        whole = self._whole_checkpoints(sizes)
+        whole, sent = self._whole_checkpoints(sizes), _uploaded_checkpoints(names)
+        for checkpoint in {*sent} & {*whole}:
+            manifest = f"{checkpoint}/{checkpoints.MANIFEST}"
+            if self.remote.read(manifest) != (snapshot / manifest).read_bytes():
+                self.remote.delete([manifest])  # it was damaged, and this step has been redone
+                whole.remove(checkpoint)
         fixed = [*_FIXED, *whole, *(RESULTS.values() if SUMMARY in sizes else ())]
-        for name in sorted(names, key=_turn):
+        for name in sorted(names, key=_upload_order):
             is_fixed = name.startswith(tuple(f"{folder}/" for folder in fixed))
             if not (is_fixed and sizes.get(name) == (snapshot / name).stat().st_size):
                 self.remote.put(snapshot / name, name)
-        sent = [name.rpartition("/")[0] for name in names if name.endswith(checkpoints.MANIFEST)]
-        kept = tuple(f"{one}/" for one in sorted({*whole, *sent}, key=_step)[-keep:])
+        # One that is past this step was found damaged, and must not push out those that are whole.
+        ahead = [one for one in whole if sent and _step(one) > _step(sent[0])]
+        recent = sorted({*whole, *sent}.difference(ahead), key=_step)[-keep:]
+        kept = tuple(f"{one}/" for one in (*recent, *ahead))
         old = {n for n in sizes if _PRUNED.match(n)} - {*names}
         # A manifest goes first, so that half of a checkpoint never counts.
-        self.remote.delete(sorted((n for n in old if not n.startswith(kept)), key=_turn)[::-1])
+        self.remote.delete(
+            sorted((n for n in old if not n.startswith(kept)), key=_upload_order)[::-1]
+        )
 
     def _whole_checkpoints(self, sizes: dict[str, int]) -> list[str]:
-        """Oldest first."""
+        """The uploaded checkpoints whose files all have their listed sizes, oldest first."""
         whole = []
-        for name in sizes:
-            folder, _, file = name.rpartition("/")
-            if file == checkpoints.MANIFEST and _CHECKPOINT.fullmatch(folder):
-                files = (self.remote.read_json(name) or {}).get("files", {})
-                if files and all(sizes.get(f"{folder}/{n}") == size for n, size in files.items()):
-                    whole.append(folder)
-        return sorted(whole, key=_step)
+        for folder in _uploaded_checkpoints(sizes):
+            manifest = self.remote.read_json(f"{folder}/{checkpoints.MANIFEST}")
+            files = (manifest or {}).get("files", {})
+            if files and all(sizes.get(f"{folder}/{n}") == size for n, size in files.items()):
+                whole.append(folder)
+        return whole
 
     def _is_the_same_run(self) -> bool:
         marker = self.path / MARKER
         has_begun = marker.exists() and (self.path / CONFIG).exists()
         return has_begun and marker.read_bytes() == self.remote.read(MARKER)
 
-    def _is_as_far(self, finished: bool, newest: str | None, exactly: bool) -> bool:
+    def _is_as_far(self, finished: bool, uploaded: list[str], exactly: bool) -> bool:
         if finished or (self.path / SUMMARY).exists():
             return (self.path / SUMMARY).exists()
-        own = checkpoints.newest(self.path / _CHECKPOINTS)
-        ours, theirs = (_step(str(folder)) if folder else 0 for folder in (own, newest))
+        own = checkpoints.listed(self.path / _CHECKPOINTS)
+        ours, theirs = (_step(str(folders[-1])) if folders else 0 for folders in (own, uploaded))
         return ours == theirs if exactly else ours >= theirs
 
     def _carry_over(self, folder: Path) -> None:
-        """This may be the process that holds the lock, and that has kept the log for the leader."""
+        """Link the lock and the log into the new copy, since this process may hold them open."""
         for name in (LOCK, "run.log"):
             own, fetched = self.path / name, folder / name
-            if own.exists() and not (
-                fetched.exists() and fetched.stat().st_size > own.stat().st_size
-            ):
-                fetched.unlink(missing_ok=True)
-                storage.link(own, fetched)
+            if not own.exists():
+                continue
+            if fetched.exists() and fetched.stat().st_size > own.stat().st_size:
+                shutil.copyfile(fetched, own)
+            fetched.unlink(missing_ok=True)
+            storage.link(own, fetched)
+
+
+def _uploaded_checkpoints(names: Iterable[str]) -> list[str]:
+    """The checkpoint folders among `names` that have their manifest, oldest first."""
+    parts = (name.rpartition("/") for name in names)
+    folders = (folder for folder, _, file in parts if file == checkpoints.MANIFEST)
+    return sorted(filter(_CHECKPOINT.fullmatch, folders), key=_step)
 
 
 def _is_needed(name: str, checkpoint: str | None, finished: bool) -> bool:
@@ -195,8 +238,8 @@ def _is_needed(name: str, checkpoint: str | None, finished: bool) -> bool:
     return first in (*OURS, MARKER, "lessons") and not name.startswith(WINDOWS)
 
 
-def _turn(name: str) -> int:
-    """Each marker follows all that it vouches for."""
+def _upload_order(name: str) -> int:
+    """A file's place in the upload order: a manifest or marker follows the files that it covers."""
     if name.startswith(_CHECKPOINTS):
         return 3 + name.endswith(checkpoints.MANIFEST)
     return {MARKER: 0, CONFIG: 2, SUMMARY: 5}.get(name, 1)

@@ -1,4 +1,4 @@
-"""A writer behind an OpenAI-compatible URL. It is the only host that a document is sent to."""
+"""A teacher model behind an OpenAI-compatible URL, the only host that a document is sent to."""
 
 import json
 import os
@@ -26,7 +26,7 @@ WAITS = (1, 2, 4, 8)  # seconds before each further try
 
 _AT_ONCE = 4
 _MOST_BYTES, _LONGEST_WAIT = 2**20, 60
-_PASSING = {408, 409, 425, 429}
+_TRANSIENT = {408, 409, 425, 429}
 _AGAIN = "What it has written so far is kept, so run the command again"
 _REMEDIES = {
     401: f"Put its key in the environment variable {KEY}.",
@@ -35,7 +35,9 @@ _REMEDIES = {
 }
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
+    """A failure that is worth a retry, after at least `wait` seconds."""
+
     def __init__(self, problem: str, wait: float = 0) -> None:
         super().__init__(problem)
         self.wait = wait
@@ -45,7 +47,7 @@ def _backoff(state: tenacity.RetryCallState) -> float:
     """The seconds before the next try: those in `WAITS`, or the server's Retry-After if longer."""
     error = state.outcome and state.outcome.exception()
     usual = tenacity.wait_chain(*map(tenacity.wait_fixed, WAITS))(state)
-    return max(usual, error.wait if isinstance(error, _PassingError) else 0)
+    return max(usual, error.wait if isinstance(error, _TransientError) else 0)
 
 
 def is_a_url(teacher: str) -> bool:
@@ -53,6 +55,8 @@ def is_a_url(teacher: str) -> bool:
 
 
 class Endpoint:
+    """A chat-completions client that sends a few requests at once, and retries them."""
+
     def __init__(self, url: str, model: str | None, timeout: float) -> None:
         try:
             parts = urlsplit(url)
@@ -72,6 +76,7 @@ class Endpoint:
         self.identity = [self._url, self.name]
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
+        """Yield each reply as it arrives, with the index of its request."""
         self._given_up.clear()
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
@@ -115,10 +120,10 @@ class Endpoint:
             try:
                 return read(json.loads(self._fetch(path, body)))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise _PassingError("its reply is not in OpenAI's format") from None
+                raise _TransientError("its reply is not in OpenAI's format") from None
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_PassingError),
+            retry=tenacity.retry_if_exception_type(_TransientError),
             stop=tenacity.stop_after_attempt(len(WAITS) + 1),
             wait=_backoff,
             sleep=self._sleep,
@@ -126,7 +131,7 @@ class Endpoint:
         )
         try:
             return retrying(attempt)
-        except _PassingError as error:
+        except _TransientError as error:
             raise TeacherError(
                 f"{self._url} failed {len(WAITS) + 1} times in a row: {error}.",
                 f"Check the server, or raise --teacher-timeout. {_AGAIN}.",
@@ -138,7 +143,7 @@ class Endpoint:
             raise CancelledError
 
     def _fetch(self, path: str, body: Any) -> bytes:
-        """Redirects are not followed, and a server on this machine is never reached by proxy."""
+        """Make one request. It follows no redirect, and uses no proxy for a local server."""
         key, deadline = os.environ.get(KEY, "").strip(), time.monotonic() + self._timeout
         content = b""
         try:
@@ -155,21 +160,21 @@ class Endpoint:
                 )
                 while block := response.raw.read1(2**16, decode_content=True):
                     if len(content := content + block) > _MOST_BYTES:
-                        raise _PassingError("its reply is over 1 MiB")
+                        raise _TransientError("its reply is over 1 MiB")
                     if time.monotonic() > deadline:
                         raise requests.Timeout
         except (requests.Timeout, urllib3.exceptions.TimeoutError):
-            raise _PassingError(f"no reply in {self._timeout:g} seconds") from None
+            raise _TransientError(f"no reply in {self._timeout:g} seconds") from None
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise _PassingError(f"the connection failed ({type(error).__name__})") from None
+            raise _TransientError(f"the connection failed ({type(error).__name__})") from None
         if (status := response.status_code) == 200:
             return content
         said = content.decode(errors="replace")
         said = " ".join((said.replace(key, "...") if key else said).split())[:200]
-        if status in _PASSING or status >= 500:
+        if status in _TRANSIENT or status >= 500:
             wait = response.headers.get("Retry-After", "")
             seconds = min(int(wait), _LONGEST_WAIT) if wait.isdecimal() else 0
-            raise _PassingError(f"it answered {status} {said}".strip(), seconds)
+            raise _TransientError(f"it answered {status} {said}".strip(), seconds)
         raise TeacherError(
             f"{self._url} answered {status}. {said}".strip(),
             _REMEDIES.get(status, "Check --teacher and --teacher-model. No redirect is followed."),

@@ -1,8 +1,8 @@
-"""A stream's tokens on their way to the workers, through a shelf that all of them can reach.
+"""Passing a stream's tokenised windows to the workers, through a shelf: a folder that all can read.
 
-The leader puts up a note that says which windows it is in. The process that has the stream keeps
-those and the next on the shelf, and takes the others away. It knows nothing of checkpoints: after
-a resume, the note simply asks for an earlier window.
+Rank 0 writes a note that names the windows that it is in. The process that holds the stream keeps
+those and the next on the shelf, and deletes the others. It knows nothing of checkpoints: after a
+resume, the note simply asks for an earlier window.
 """
 
 import json
@@ -42,7 +42,7 @@ def _pause(shelf: Remote) -> float:
 
 
 def _patiently(work: Callable[[], T]) -> T:
-    """A long run outlives a short outage of its store."""
+    """Call `work`, retrying through an outage of the store of up to five minutes."""
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(StorageError),
         stop=tenacity.stop_after_delay(_OUTAGE_SECONDS),
@@ -53,6 +53,8 @@ def _patiently(work: Callable[[], T]) -> T:
 
 
 class Feeder:
+    """Tokenises the stream's windows onto the shelf, one ahead of the workers."""
+
     def __init__(self, shelf: Remote, stream: Stream, encoding: Preprocessor) -> None:
         self._shelf, self._stream, self._encoding = shelf, stream, encoding
         self._shelved: set[int] = set()
@@ -60,6 +62,7 @@ class Feeder:
         self._next: int | None = None  # the number that `_coming` gives next
 
     def run(self, done: threading.Event) -> None:
+        """Feed until `done` is set. A failure is left on the shelf for the workers to raise."""
         try:
             with progress.hidden():
                 while not done.is_set():
@@ -67,12 +70,12 @@ class Feeder:
                         done.wait(_pause(self._shelf))
         except Exception as error:  # or the workers would wait for ever
             if not isinstance(error, TunesmithError):
-                error = DataError(f"{self._stream.name}: {gist(error)}.", "Mend that, and resume.")
+                error = DataError(f"{self._stream.name}: {gist(error)}.", "Fix that, and resume.")
             text = json.dumps([error.problem, error.remedy]).encode()
             _patiently(lambda: self._shelf.write(_FAILURE, text))
 
     def _work(self) -> bool:
-        """Returns whether there was any."""
+        """Delete spent windows and advance by one. Returns whether a window was wanted."""
         if not (note := self._shelf.read_json(_NOTE)):
             return False
         first = Place(**note["first"])
@@ -116,7 +119,7 @@ class _Open:
 
 @dataclass(slots=True)
 class Windows:
-    """One worker's view. It takes `batch_size` examples a step, and shuffles within a window."""
+    """One worker's reader of the shelf: `batch_size` examples a step, shuffled within a window."""
 
     shelf: Remote
     arrange: Callable[[TokenStore], Subset | Blocks]
@@ -130,12 +133,13 @@ class Windows:
     _last: tuple[int, list[Example]] | None = None
 
     def examples(self, step: int) -> list[Example]:
-        """Steps come in order, but one that ran out of memory comes again."""
+        """A step's examples. Steps come in order, but the last may be repeated after an OOM."""
         if self._last is None or self._last[0] != step:
             self._last = (step, self._take())
         return self._last[1]
 
     def bookmark(self) -> dict[str, Any]:
+        """The position in the stream, for a checkpoint."""
         return {"place": asdict(self.place), "taken": self.taken}
 
     def _take(self) -> list[Example]:
@@ -154,7 +158,7 @@ class Windows:
         return _patiently(lambda: self._wait_for(first, wanted))
 
     def _wait_for(self, first: Place, wanted: Place) -> _Open:
-        """The other workers are within this step too, so none needs a window before `first`."""
+        """Wait for a window and open it. All workers are in this step, so none precedes `first`."""
         if self.is_main:
             note = {"first": asdict(first), "last": wanted.number}
             self.shelf.write(_NOTE, json.dumps(note).encode())
