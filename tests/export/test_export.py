@@ -96,8 +96,8 @@ def test_an_adapter_option_that_is_not_understood_is_refused(llama, tmp_path, op
     [
         (lambda key: None if "layers.1" in key else key, "are missing"),
         (lambda key: None if "layers.1" in key and "lora_B" in key else key, "is missing"),
-        (lambda key: key.replace("model.layers", "_orig_mod.model.layers"), "not a targeted"),
-        (lambda key: "module." + key, "would go unused"),
+        (lambda key: key.replace("model.layers", "model.blocks"), "not a targeted"),
+        (lambda key: "student." + key, "would go unused"),
     ],
 )
 def test_a_missing_or_unused_adapter_tensor_is_an_error(llama, tmp_path, edit, message):
@@ -155,6 +155,22 @@ def test_the_export_answers_and_stops_in_plain_transformers(train, tmp_path, tem
         0, inputs.input_ids.shape[1] :
     ]
     assert tokenizer.decode(ids) == ("4<|im_end|>" if template else "4</s>")
+
+
+def test_an_adapter_is_exported_in_the_dtype_that_is_asked_for(llama, tmp_path, told):
+    peft_adapter(llama, source := tmp_path / "adapter")
+    trained = load_file(source / "adapter_model.safetensors")
+    folder = tunesmith.export(source, tmp_path / "out", to="adapter", dtype="bf16")
+    assert "--no-check" not in told.text
+    written = load_file(folder / "adapter_model.safetensors")
+    torch.testing.assert_close(written, {key: x.bfloat16() for key, x in trained.items()})
+    peft.PeftModel.from_pretrained(tiny.load_stock(llama), folder)
+
+    save_file({key: x * 1e8 for key, x in trained.items()}, source / "adapter_model.safetensors")
+    with pytest.raises(ExportError, match=r"(?s)not finite in torch\.float16.*--dtype fp32"):
+        tunesmith.export(source, tmp_path / "large", to="adapter", dtype="fp16")
+    tunesmith.export(source, tmp_path / "large", to="adapter", dtype="fp32", check=False)
+    assert "--no-check do not apply" in told.text
 
 
 def test_a_base_model_that_saw_only_text_stays_one(train, tmp_path):

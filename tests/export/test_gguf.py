@@ -11,6 +11,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tunesmith
@@ -154,6 +155,9 @@ def test_llama_cpp_splits_text_as_the_tokenizer_does(tmp_path, kind):
         splits_alike()
 
 
+ODD_TEXT = 'It\'s\r# 1\n\n\x1b[2J7 \\n $HOME """ {{ caf\xe9\xa0!\u200d\u2028\U000e0067.'
+
+
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     """A base model with no template, which has learned ChatML and three answers."""
@@ -198,7 +202,7 @@ def test_it_answers_and_stops_in_llama_cpp(tuned, tmp_path, told, quantize):
             )
 
 
-def test_it_answers_and_stops_in_ollama_with_the_prompt_of_training(tuned, tmp_path):
+def test_it_answers_and_stops_in_ollama_with_the_prompt_of_training(tuned, train, tmp_path):
     (run, rows), ollama = tuned, servers.program("ollama")
     run.export(tmp_path / "m.gguf", check=False)
     host = f"127.0.0.1:{servers.free_port()}"
@@ -231,6 +235,11 @@ def test_it_answers_and_stops_in_ollama_with_the_prompt_of_training(tuned, tmp_p
         assert chat(*turns)["prompt_eval_count"] == len(
             stock.encode(text, add_special_tokens=False)
         )
+
+        train(system=ODD_TEXT).export(tmp_path / "m.gguf", check=False, overwrite=True)
+        subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
+        debug = chat(("user", "A"), _debug_render_only=True)["_debug_info"]
+        assert ODD_TEXT in debug["rendered_template"]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -289,6 +298,28 @@ def test_only_an_earlier_export_is_replaced(llama, tmp_path, without_llama_cpp, 
     assert "FROM ./a.gguf" in (tmp_path / "Modelfile").read_text()
     assert "FROM ./b.gguf" in (tmp_path / "b.Modelfile").read_text()
     assert [(tmp_path / name).read_text() for name in ("theirs.gguf", "a.md")] == ["GGUF", "notes"]
+
+
+def test_a_dtype_that_q8_0_overrides_gets_a_message(llama, tmp_path, told):
+    tunesmith.export(llama, tmp_path / "m.gguf", quantize="q8_0", dtype="bf16", check=False)
+    assert "--dtype bf16 is ignored" in told.text
+
+
+def test_a_file_name_that_would_add_a_line_to_the_modelfile_is_refused(llama, tmp_path):
+    with pytest.raises(ExportError, match="control character"):
+        tunesmith.export(llama, tmp_path / "m\nSYSTEM x.gguf", check=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_system_prompt_and_a_name_stay_text_in_the_card(train, tmp_path):
+    folder = train(system=ODD_TEXT).export(tmp_path / "a\x1b[2J&lt;", to="gguf", check=False)
+    card = (folder / "README.md").read_bytes().decode()
+    assert all(line.isprintable() for line in card.split("\n"))
+    (block,) = (t for t in MarkdownIt().parse(card) if t.type == "code_block")
+    command = block.content.splitlines()[0].replace("llama-cli -sys", "printf '%s\\0'")
+    words = subprocess.run(["bash", "-c", command], check=True, capture_output=True).stdout
+    assert words.decode().split("\0")[:2] == [ODD_TEXT, "-m"]
+    assert r"<h1>a\x1b[2J&amp;lt;</h1>" in MarkdownIt().render(card)
 
 
 def test_another_architecture_is_refused_by_name(tmp_path):

@@ -33,10 +33,12 @@ _LENGTH, _POSITIONS = 48, 8  # tokens of each prompt, and the last of them that 
 
 @dataclass(frozen=True, slots=True)
 class Agreement:
+    """How closely an export's next-token distributions match the trained model's."""
+
     runtime: str
     format: str
-    divergence: float  # Kullback-Leibler's, in nats: the mean over the positions
-    same_choice: int  # positions at which both find the same token likeliest
+    divergence: float  # the mean KL divergence over the positions, in nats
+    same_choice: int  # positions at which the top tokens agree
     positions: int
 
     def __str__(self) -> str:
@@ -47,13 +49,14 @@ class Agreement:
         )
 
     def required(self) -> "Agreement":
+        """Return itself, or raise if the divergence is past its format's limit."""
         if not self.divergence <= LIMITS[self.format]:
             fail(f"it is not the trained model. {str(self).rstrip('.')}")
         return self
 
 
 def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> list[list[int]]:
-    """The shortest of a run's first examples, or else one of our own."""
+    """The prompts to check on: the shortest of a run's first examples, or a built-in one."""
     if trained is None:
         own = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
         return [chat.prompt_ids(CHAT) if chats else own]
@@ -62,7 +65,7 @@ def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> li
 
 
 def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[list[list[int]]]:
-    """For each prompt, the stretches whose next token is compared. A prompt's end is its answer."""
+    """For each prompt, the prefixes whose next token is compared: the last few, in its answer."""
     tails = [ids[:-1][-min(_LENGTH, limit or _LENGTH) :] for ids in prompts]
     return [[ids[:end] for end in range(1, len(ids) + 1)][-_POSITIONS:] for ids in tails]
 
@@ -71,7 +74,7 @@ def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[
 def predictions(
     target: Target, contexts: list[list[list[int]]], weights: WeightSource | None = None
 ) -> Tensor:
-    """Log-probabilities, by the model's own forward pass in fp32, one layer in memory at a time."""
+    """Next-token log-probabilities [contexts, vocabulary], in fp32, streaming layer by layer."""
     memory.keep_freed_pages(False)
     placement = target.place(Compute(memory.CPU, "fp32"), weights)
     depth = len(decoder_layers(placement.model))
@@ -90,7 +93,7 @@ def predictions(
 def compare(
     expected: Tensor, found: Tensor | Sequence[Mapping[int, float]], runtime: str, format_: str
 ) -> Agreement:
-    """Where only the likeliest tokens are `found`, all the others count as one."""
+    """Measure KL(expected || found). If `found` has only the top tokens, the rest count as one."""
     divergence, same = 0.0, 0
     for ours, theirs in zip(expected.double(), found, strict=True):
         if isinstance(theirs, Tensor):

@@ -1,4 +1,4 @@
-"""An export's folder. It appears whole or not at all, and never in place of another's files."""
+"""An export's folder. It is written atomically, and never replaces files that are not ours."""
 
 import json
 import re
@@ -19,6 +19,7 @@ FREE_SPACE = "Free some space, or name another disk with -o."
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
+    """Raise unless `folder` is new or empty, or holds an earlier export that may be replaced."""
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -30,6 +31,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 
 def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: bool) -> None:
+    """Raise if `present` has a name that is not `ours`, or an export that may not be replaced."""
     if foreign := present.difference(ours):
         raise ExportError(
             f"{folder} holds {min(foreign)}, which no tunesmith export wrote.",
@@ -44,6 +46,7 @@ def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: 
 
 @contextmanager
 def writing(job: ExportJob) -> Iterator[Path]:
+    """Yield a staging folder, which gets its record and becomes the export on success."""
     target = job.target
     check_free(job.to, job.options.overwrite)
     if target.adapter and job.to.resolve() == target.base.repository.folder:
@@ -66,14 +69,14 @@ def writing(job: ExportJob) -> Iterator[Path]:
 
 
 def origin_of(folder: Path) -> Origin | None:
-    """If it is an export of a tuned model."""
+    """The base model that an export's record names, or None if it has none."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return Origin(**json.loads((folder / RECORD).read_bytes())["tuned_from"])
     return None
 
 
 def hide_paths(folder: Path) -> None:
-    """For an export that leaves this machine. A base that is a folder keeps only its name."""
+    """Cut local paths in an export's record down to their last part, before it is uploaded."""
     record = json.loads((folder / RECORD).read_bytes())
     for holder, key in [(record, "base"), (record["tuned_from"] or {}, "name")]:
         if key in holder and Path(holder[key]).is_absolute():
@@ -82,4 +85,5 @@ def hide_paths(folder: Path) -> None:
 
 
 def plain_name(name: str) -> str:
+    """A name that is safe as a file's, with a hyphen for each run of other characters."""
     return re.sub(r"[^\w.-]+", "-", name)

@@ -1,4 +1,4 @@
-"""All that a writer is told about one export."""
+"""The description of one export that every writer takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from tunesmith.models.targets import Target
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """The model that tuning started from."""
+    """The base model that fine-tuning started from."""
 
     name: str
     revision: str | None
@@ -21,16 +21,16 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class ExportJob:
+    """What to export, where to, and how to check it."""
+
     target: Target
     metadata: Metadata
     to: Path
     options: ExportOptions
     origin: Origin | None
-    system: str | None  # as it was trained with
-    prompts: list[list[int]]  # to check it on
-    card: Callable[
-        [Sequence[str], Sequence[Agreement]], str
-    ]  # from the files' names and the checks
+    system: str | None  # the system prompt that it was trained with
+    prompts: list[list[int]]  # token ids, to check the export on
+    card: Callable[[Sequence[str], Sequence[Agreement]], str]  # given file names and checks
 
     @property
     def name(self) -> str:

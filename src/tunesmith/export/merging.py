@@ -27,7 +27,7 @@ _BLOCK_ROWS = 1024
 
 @dataclass(frozen=True, slots=True)
 class Merge:
-    """One tensor of the output."""
+    """One tensor of a merged model: a stored tensor, and any LoRA matrices to add to it."""
 
     stored: StoredTensor
     branch: LoraWeights | None
@@ -35,7 +35,7 @@ class Merge:
     quantized: bool = False  # the adapter was trained against this weight's NF4 values
 
     def result(self, dtype: torch.dtype | None) -> Tensor:
-        """In `dtype`, or as stored. The sum is made in fp32 and rounded once."""
+        """The merged tensor, in `dtype` or as stored. It is summed in fp32 and rounded once."""
         tensor = self.stored.mapped()
         if self.quantized:
             tensor = Nf4.of(tensor).dense()
@@ -51,7 +51,7 @@ class Merge:
         return output
 
     def blocks(self, rows: int) -> Iterator[Tensor]:
-        """In fp32 if it is tuned. Each is mapped anew, so that a large table is never resident."""
+        """The merged tensor in blocks of `rows`, each mapped anew to keep memory low."""
         assert not self.transposed
         rounded = Nf4.of(self.stored.mapped()).dense() if self.quantized else None
         for start in range(0, self.stored.shape[0], rows):
@@ -64,6 +64,7 @@ class Merge:
 
 
 def plan_merge(target: Target, skeleton: nn.Module) -> list[Merge]:
+    """Pair each of the base model's stored tensors with the adapter's matrices for it."""
     if adapter := target.adapter:
         adapter.check_fits(skeleton)
     stored = WeightFiles(target.base, skeleton).tensors
@@ -85,7 +86,7 @@ def plan_merge(target: Target, skeleton: nn.Module) -> list[Merge]:
 
 
 def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
-    """None if the stored type will do. A weight drops any change below half of its last bit."""
+    """fp32 if rounding to the stored dtype would lose over 5% of the update, or else None."""
     tuned = [merge for merge in merges if merge.branch and merge.stored.dtype != torch.float32]
     kept = whole = 0.0
     for merge in tuned[:: len(tuned) // _SAMPLED_LAYERS + 1]:
@@ -103,6 +104,8 @@ def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
 
 
 def write_merged(merges: list[Merge], folder: Path, dtype: torch.dtype | None) -> None:
+    """Write the merged tensors as safetensors, holding one shard at a time."""
+
     def merged() -> Iterator[tuple[str, Tensor]]:
         with progress.task("Writing", len(merges)) as task:
             for merge in merges:

@@ -1,4 +1,4 @@
-"""Reading an export as its user will, before it is called finished."""
+"""Reading an export back, as its user will, before it is kept."""
 
 import logging
 from pathlib import Path
@@ -26,6 +26,7 @@ def check_model(
     metadata: Metadata,
     prompts: list[list[int]],
 ) -> None:
+    """Raise unless the model has the planned tensors, all finite, and the right tokenizer."""
     try:
         written = open_model(Repository("the export", folder))
         found = WeightFiles(written, build_skeleton(written.config)).tensors
@@ -35,31 +36,35 @@ def check_model(
     if wrong := meant ^ {(tensor.key, tensor.shape, tensor.dtype) for tensor in found}:
         fail(f"{min(key for key, *_ in wrong)} is missing, or has the wrong shape or type")
     for tensor in found:
-        values = tensor.mapped()
-        if (
-            values.is_floating_point()
-            and values.numel()
-            and not torch.stack(values.aminmax()).isfinite().all()
-        ):
-            raise ExportError(
-                f"{tensor.key} is not finite in {tensor.dtype}, so nothing was exported.",
-                "Use --dtype fp32. If that fails too, the training diverged.",
-            )
+        _require_finite(tensor.key, tensor.mapped())
     _check_text(folder, metadata, prompts)
 
 
 def check_adapter(
     folder: Path, adapter: Adapter, metadata: Metadata, prompts: list[list[int]]
 ) -> None:
+    """Raise unless the adapter's tensors are finite and read back bit for bit."""
     try:
         written = read_adapter(Repository("the export", folder)).branches
     except ModelError as error:
         fail(error.problem.rstrip("."))
     for name, branch in adapter.branches.items():
+        _require_finite(f"{name}.lora_A", branch.a)
+        _require_finite(f"{name}.lora_B", branch.b)
         twin = written.get(name)
         if not (twin and twin.a.equal(branch.a) and twin.b.equal(branch.b)):
-            fail(f"the tensors for {name} differ from the trained ones, or are not finite")
+            fail(f"the tensors for {name} differ from the trained ones")
     _check_text(folder, metadata, prompts)
+
+
+def _require_finite(name: str, values: torch.Tensor) -> None:
+    if not (values.is_floating_point() and values.numel()):
+        return
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise ExportError(
+            f"{name} is not finite in {values.dtype}, so nothing was exported.",
+            "Use --dtype fp32. If that fails too, the training diverged.",
+        )
 
 
 def _check_text(folder: Path, metadata: Metadata, prompts: list[list[int]]) -> None:
@@ -81,6 +86,7 @@ def _check_text(folder: Path, metadata: Metadata, prompts: list[list[int]]) -> N
 
 
 def fail(reason: str) -> NoReturn:
+    """Raise the error for an export that did not pass a check."""
     raise ExportError(
         f"The export did not read back whole, so it was not kept: {reason}.",
         "Check the disk, and export again. For GGUF, also upgrade llama.cpp.",

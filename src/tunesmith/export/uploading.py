@@ -1,6 +1,7 @@
 """An export to a URL or to the Hub: written and checked on this machine, and then uploaded."""
 
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterator
@@ -16,13 +17,18 @@ from tunesmith.config import ExportOptions
 from tunesmith.errors import ExportError, gist
 from tunesmith.export.destination import CARD_MARK, RECORD, check_names, hide_paths, plain_name
 
+log = logging.getLogger(__name__)
+
 _UNFINISHED = "tunesmith-upload.json"  # names what a killed upload may have left
 _HUBS_OWN = {".gitattributes"}
 
 
 @contextmanager
 def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
-    """Where to write. A destination that cannot be written is refused first."""
+    """Yield the local path to write to, and upload it afterwards if `output` is a URL.
+
+    A remote destination that cannot be written is refused before any work is done.
+    """
     to_the_hub = output.startswith("hf://")
     if options.public and not to_the_hub:
         raise ExportError(f"{output} is not on the Hub.", "Leave --public out.")
@@ -53,6 +59,8 @@ def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
 
 
 class _Bucket:
+    """A destination at an fsspec URL."""
+
     def __init__(self, url: str) -> None:
         self._remote = remote.Remote(url)
         self.url, self.read = self._remote.url, self._remote.read
@@ -64,7 +72,7 @@ class _Bucket:
         self._remote.check_writable()
 
     def replace_with(self, folder: Path) -> None:
-        """The record goes first and comes last, so that half of an export never looks whole."""
+        """Upload `folder`. The record is deleted first and written last, to mark a whole export."""
         old, new = self.names(), storage.files_under(folder)
         self._remote.write(_UNFINISHED, json.dumps({"files": sorted(old.union(new))}).encode())
         self._remote.delete(sorted(old - {_UNFINISHED}, key=lambda name: name != RECORD))
@@ -91,7 +99,7 @@ class _Bucket:
 
 
 class _Repository:
-    """It changes in one commit, so it needs no marker."""
+    """A destination on the Hub. It changes in one commit, so an upload is never half done."""
 
     def __init__(self, url: str, options: ExportOptions) -> None:
         self.url, self._id, self._is_public = url, url.removeprefix("hf://"), options.public
@@ -119,6 +127,11 @@ class _Repository:
             raise ExportError(
                 f"{self.url} is there already, and is public.",
                 "Add --public to publish this model, or name another repository.",
+            )
+        if is_private and self._is_public:  # its history would be published with it
+            log.warning(
+                f"{self.url} is there already and stays private: --public applies only to a new "
+                "repository. Change its visibility in its settings on the Hub."
             )
 
     def replace_with(self, folder: Path) -> None:
@@ -149,7 +162,7 @@ def _listed(store: _Bucket | _Repository, record: str) -> list[str]:
 
 
 def _check_file(store: _Bucket | _Repository, name: str, overwrite: bool) -> None:
-    """The card vouches for the three files."""
+    """Raise unless a GGUF export's three names are free, or its card shows an earlier export."""
     stem = plain_name(name[: -len(".gguf")])
     if not (taken := store.names() & {name, f"{stem}.Modelfile", f"{stem}.md"}):
         return

@@ -1,4 +1,4 @@
-"""From a target to what PEFT, transformers or llama.cpp loads."""
+"""One writer for each export format: a PEFT adapter, a transformers model, and GGUF."""
 
 import logging
 from collections import Counter
@@ -15,11 +15,15 @@ log = logging.getLogger(__name__)
 
 
 def write_adapter(job: ExportJob) -> None:
-    """Its tensors are compared bit for bit, so there is no need to run it."""
+    """Write the adapter in PEFT's format. It is compared bit for bit, and so need not be run."""
     base, adapter = job.target.base, job.target.adapter
     if adapter is None:
         raise ExportError(f"{base.name} is a whole model, with no adapter.", "Export it --to hf.")
     adapter.check_fits(build_skeleton(base.config))
+    if dtype := DTYPES.get(job.options.dtype):
+        adapter = adapter.cast(dtype)
+    if "check" in job.options.model_fields_set:
+        log.warning("--check and --no-check do not apply: an adapter is compared bit for bit.")
     with destination.writing(job) as folder:
         adapter.save(folder)
         job.metadata.write_for_adapter(folder)
@@ -28,6 +32,7 @@ def write_adapter(job: ExportJob) -> None:
 
 
 def write_model(job: ExportJob) -> None:
+    """Write a transformers model, with any adapter merged in."""
     target, metadata, checks = job.target, job.metadata, []
     with destination.writing(job) as folder:
         merges = merging.plan_merge(target, build_skeleton(target.base.config))
@@ -50,6 +55,7 @@ def write_model(job: ExportJob) -> None:
 
 
 def write_gguf(job: ExportJob) -> None:
+    """Write a GGUF file. Its writer is imported only now, since `gguf` is an extra."""
     extras.require("gguf", "gguf", "--to gguf")
     from tunesmith.export.gguf import writer
 

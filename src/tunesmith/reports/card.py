@@ -17,15 +17,17 @@ from tunesmith.export.destination import CARD_MARK
 from tunesmith.export.job import Origin
 from tunesmith.models.sources import Repository
 from tunesmith.reports.outcome import changes
+from tunesmith.reports.terminal import printable
 from tunesmith.runs.folder import RunFolder
 
 _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
 _LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
+_SHELL_ESCAPES = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 
 
 def licence_of(repository: Repository) -> str | None:
-    """As its own card names it."""
+    """The licence that a model's card names, if any."""
     with suppress(ModelError, OSError):
         text = repository.fetch("README.md")[0].read_text("utf-8-sig", "replace")
         if (front := _FRONT_MATTER.match(text)) and (found := _LICENCE.search(front[1])):
@@ -35,6 +37,8 @@ def licence_of(repository: Repository) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Card:
+    """A model card, rendered as Markdown once the export's files and checks are known."""
+
     name: str
     kind: str  # of export
     origin: Origin | None
@@ -97,10 +101,10 @@ class Card:
 
     def _usage(self, files: Sequence[str]) -> str:
         if self.kind == "gguf":
-            file, modelfile = map(shlex.quote, files)
+            file, modelfile = map(_shell_word, files)
             program = "llama-cli" if self.chats else "llama-completion -p Once"
             if self.chats and (system := self.run and self.run.read_settings().system):
-                program += f" -sys {shlex.quote(system)}".replace("\n", "\n    ")
+                program += f" -sys {_shell_word(system)}"
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
             return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
         prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
@@ -112,5 +116,19 @@ class Card:
 
 
 def _plain(text: str) -> str:
-    """Markdown shows it as it is."""
-    return re.sub(r"([\\`*<>\[\]]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
+    """Text on one line, escaped so that neither Markdown nor a terminal interprets it."""
+    line = printable(" ".join(text.split())).encode(errors="backslashreplace").decode()
+    return re.sub(r"([\\`*<>\[\]&~]|(?<!\w)_)", r"\\\1", line)
+
+
+def _shell_word(text: str) -> str:
+    """Text quoted for a shell, on one printable line, so that it cannot leave a code block."""
+    if text.isprintable():
+        return shlex.quote(text)
+    return "$'" + "".join(map(_shell_escaped, text)) + "'"
+
+
+def _shell_escaped(character: str) -> str:
+    if character in _SHELL_ESCAPES or character.isprintable():
+        return _SHELL_ESCAPES.get(character, character)
+    return "".join(f"\\{byte:03o}" for byte in character.encode(errors="surrogateescape"))

@@ -33,6 +33,8 @@ Value = int | float | str | bool
 
 @dataclass(slots=True)
 class Family:
+    """A model's architecture and hyperparameters as GGUF records them."""
+
     architecture: str
     head_width: int
     values: dict[str, Value] = field(default_factory=dict)  # by their keys under the architecture
@@ -45,6 +47,7 @@ class Family:
 
 
 def family_of(model: ModelSource) -> Family:
+    """Translate a model's config, or raise if llama.cpp cannot compute it."""
     config = model.text_config
     if (architecture := ARCHITECTURES.get(config.model_type)) is None:
         raise ExportError(
@@ -77,7 +80,7 @@ def family_of(model: ModelSource) -> Family:
 
 
 def _add_window(family: Family, config: Any) -> None:
-    """llama.cpp has no window for these families, so it agrees with them only within theirs."""
+    """Limit the context to the sliding window, which llama.cpp ignores in these families."""
     window = getattr(config, "sliding_window", None)
     is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if window and is_used and window < config.max_position_embeddings:

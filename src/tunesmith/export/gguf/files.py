@@ -20,6 +20,7 @@ _MARK = "tunesmith.format"
 
 
 def is_ours(path: Path) -> bool:
+    """Whether tunesmith wrote this GGUF file."""
     with path.open("rb") as file:
         start = file.read(4096)
     return start.startswith(b"GGUF") and _MARK.encode() in start
@@ -32,6 +33,7 @@ def write(
     extra: Mapping[str, Tensor],
     entries: list[Entry],
 ) -> None:
+    """Write the metadata `values`, the `extra` tensors and the model's, a block at a time."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in {_MARK: FORMAT, **values}.items():
         kind = gguf.GGUFValueType.get_type(value)
@@ -59,7 +61,7 @@ def write(
 
 
 class Written(WeightSource):
-    """A file's weights as transformers would hold them. Raises unless it is what was meant."""
+    """A GGUF file's weights in transformers' layout. Raises if the file is not as planned."""
 
     def __init__(self, path: Path, values: Mapping[str, Any], entries: list[Entry]) -> None:
         try:
@@ -85,7 +87,7 @@ class Written(WeightSource):
         return name in self._places
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        """16 bits hold a quantised value far more exactly than quantising did."""
+        """The dtype that `read` gives: fp16 for a quantised tensor, which is ample for it."""
         return FLOATS.get(self._places[name][0].kind, torch.float16)
 
     def read(self, name: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""llama.cpp's own programs, where they are on the PATH."""
+"""Running `llama-quantize` and `llama-server` from the PATH."""
 
 import os
 import secrets
@@ -26,6 +26,7 @@ _LIKELIEST = 64
 
 
 def require_quantizer(kind: str) -> None:
+    """Raise, saying how to install it, if `llama-quantize` is missing."""
     if not shutil.which(QUANTIZE):
         raise ExportError(
             f"{kind} is made by {QUANTIZE}, which is not on the PATH.",
@@ -35,6 +36,7 @@ def require_quantizer(kind: str) -> None:
 
 
 def quantize(source: Path, to: Path, kind: str) -> None:
+    """Quantise a GGUF file to `kind`, such as q4_k_m."""
     done = subprocess.run([QUANTIZE, source, to, kind.upper()], capture_output=True, check=False)
     if done.returncode:
         raise ExportError(
@@ -45,6 +47,8 @@ def quantize(source: Path, to: Path, kind: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """A client of a running `llama-server`."""
+
     url: str
     session: requests.Session
 
@@ -53,12 +57,12 @@ class Server:
         return list(self._post("tokenize", body)["tokens"])
 
     def prompt(self, turns: Sequence[Message]) -> str:
-        """By the template in the file."""
+        """The prompt that the file's chat template renders for these turns."""
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         return str(self._post("apply-template", {"messages": messages})["prompt"])
 
     def next_tokens(self, ids: Sequence[int]) -> dict[int, float]:
-        """The likeliest, with their log-probabilities."""
+        """The likeliest next tokens, with their log-probabilities."""
         # It reports nothing for a token that ends inside a character, so it must write a whole one.
         body = {"prompt": list(ids), "n_predict": 1, "n_probs": _LIKELIEST, "temperature": 0}
         found = self._post("completion", body | {"logit_bias": [[self.encode("a")[-1], 1e4]]})
@@ -76,7 +80,7 @@ class Server:
 
 @contextmanager
 def serving(file: Path, context: int) -> Iterator[Server]:
-    """On loopback, behind a key that only this process knows, and with none of the user's flags."""
+    """Serve a file on loopback, behind a random key, ignoring the user's LLAMA_ARG_ settings."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port, key = probe.getsockname()[1], secrets.token_hex(16)

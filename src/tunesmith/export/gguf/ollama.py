@@ -1,6 +1,5 @@
-"""A Modelfile. Ollama's templates are in Go's language, so ours is derived from what it writes."""
+"""Ollama's Modelfile. Its Go template is derived from what the Jinja chat template renders."""
 
-import json
 import logging
 from dataclasses import dataclass
 
@@ -29,16 +28,20 @@ class _Frames:
 
 
 def modelfile(file: str, metadata: Metadata, system: str | None) -> str:
+    """The Modelfile for a GGUF `file`: its template, stop tokens and sampling parameters."""
     chat = metadata.chat
     template = _template(_frames(chat), system) if metadata.chats else "{{ .Prompt }}"
     lines = [f"FROM ./{file}", f'TEMPLATE """{template}"""']
     stops = [chat.tokenizer.decode([id_]) for id_ in metadata.stop_ids]
-    lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.strip() and '"' not in stop]
+    quotable = (stop for stop in stops if stop.strip() and stop.isprintable() and '"' not in stop)
+    lines += [f'PARAMETER stop "{stop}"' for stop in quotable]
     # Ollama's own defaults sample, and punish a token for having been in the prompt.
     own = metadata.base.repository.read_json("generation_config.json")
     sampling = {key: own.get(key, usual) for key, usual in _SAMPLING.items()}
     sampling = (sampling if own.get("do_sample") else {"temperature": 0}) | {"repeat_penalty": 1}
-    lines += [f"PARAMETER {key} {value}" for key, value in sampling.items() if value is not None]
+    lines += [
+        f"PARAMETER {key} {value}" for key, value in sampling.items() if type(value) in (int, float)
+    ]
     return HEADER + "\n".join(lines) + "\n"
 
 
@@ -89,6 +92,12 @@ def _template(frames: _Frames, system: str | None) -> str:
 
 
 def _text(text: str) -> str:
-    """As a quoted string, so that nothing in it is read as a part of either language."""
-    quoted = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\u0022")
-    return '{{ "' + quoted + '" }}' if text else ""
+    """Text as a Go string literal, so that neither the Modelfile nor the template interprets it."""
+    return '{{ "' + "".join(map(_escaped, text)) + '" }}' if text else ""
+
+
+def _escaped(character: str) -> str:
+    # Ollama's parser drops what is not printable, such as a no-break space or a zero-width joiner.
+    if character.isprintable() and character not in '"\\':
+        return character
+    return "\\n" if character == "\n" else f"\\U{ord(character):08x}"

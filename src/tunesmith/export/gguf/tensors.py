@@ -28,6 +28,8 @@ _HAS_BIAS = {"llama": r"attn_(q|k|v|output)|ffn_(up|gate|down)", "qwen2": r"attn
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One tensor of a GGUF file, and how it is derived from the model's."""
+
     name: str
     merge: Merge
     kind: Kind
@@ -56,7 +58,7 @@ class Entry:
             yield self._encoded(block)
 
     def restored(self, stored: Tensor) -> Tensor:
-        """As transformers holds it."""
+        """The tensor back in transformers' layout and scale."""
         if self.paired:
             stored = stored.unflatten(0, (-1, self.paired // 2, 2)).transpose(1, 2).flatten(0, 2)
         return stored / self.scale - self.offset if self.offset or self.scale != 1 else stored
@@ -74,7 +76,7 @@ class Entry:
 
 
 def entries_of(merges: list[Merge], skeleton: Any, family: Family, kind: Kind) -> list[Entry]:
-    """Of the text model alone. A head that is tied to the embeddings is not written twice."""
+    """The text model's tensors for a GGUF file. A tied LM head is not written twice."""
     architecture = next(a for a, n in gguf.MODEL_ARCH_NAMES.items() if n == family.architecture)
     table = gguf.get_tensor_name_map(architecture, int(family.values["block_count"]))
     names = {id(p): f"model.{name}" for name, p in skeleton.get_decoder().named_parameters()}

@@ -48,12 +48,15 @@ SPLITTERS = {
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
+    """A tokenizer as GGUF records it, and the ways in which llama.cpp will differ from it."""
+
     values: dict[str, Value | list[Any]]  # by their keys under `tokenizer.ggml`
     strips_after_marks: bool
     lacks_first_space: bool = False  # in text that does not start with a control token
 
 
 def vocabulary_of(metadata: Metadata) -> Vocabulary:
+    """Translate a BPE tokenizer, or raise if llama.cpp would split text differently."""
     tokenizer = metadata.chat.tokenizer
     spec = json.loads(tokenizer.to_json())
     model, steps = spec["model"], [*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])]
@@ -108,7 +111,7 @@ def _splitting(steps: list[dict[str, Any]]) -> Iterator[str]:
 def _tokens(
     vocabulary: dict[str, int], tokenizer: Tokenizer, is_of_bytes: bool
 ) -> tuple[list[str], list[int]]:
-    """One for each row of the embeddings, or llama.cpp would not load the file."""
+    """The tokens and their types, padded to the size of the embeddings as llama.cpp requires."""
     tokens = [f"[PAD{id_}]" for id_ in range(tokenizer.rows)]
     types = [TokenType.UNUSED] * tokenizer.rows
     for token, id_ in vocabulary.items():

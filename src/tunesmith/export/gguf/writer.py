@@ -1,4 +1,4 @@
-"""From a target to a GGUF file that has been run, with its Modelfile and its card."""
+"""The GGUF export: writing the file, checking it, and adding a Modelfile and a model card."""
 
 import logging
 import re
@@ -38,30 +38,34 @@ _CONTEXT = 256
 
 
 def write_gguf(job: ExportJob) -> None:
+    """Write and check the file. A K-quant is made by llama.cpp from a checked float file."""
     target, options = job.target, job.options
     family, words = families.family_of(target.base), vocabulary.vocabulary_of(job.metadata)
-    later = None if options.quantize in (None, "q8_0") else options.quantize
-    first: str = "fp16" if options.dtype == "auto" else options.dtype
-    first = "q8_0" if options.quantize == "q8_0" else first
-    if later:
-        llama_cpp.require_quantizer(later)
+    k_quant = None if options.quantize in (None, "q8_0") else options.quantize
+    kind: str = "fp16" if options.dtype == "auto" else options.dtype
+    if options.quantize == "q8_0":
+        kind = "q8_0"
+        if options.dtype != "auto":
+            log.warning(f"--dtype {options.dtype} is ignored: --quantize q8_0 sets the type.")
+    if k_quant:
+        llama_cpp.require_quantizer(k_quant)
     with _placing(job) as (file, modelfile, card):
         skeleton = build_skeleton(target.base.config)
         merges = merging.plan_merge(target, skeleton)
-        entries = tensors.entries_of(merges, skeleton, family, tensors.KINDS[first])
-        size = sum(entry.size for entry in entries) * (3 if later else 2) // 2
+        entries = tensors.entries_of(merges, skeleton, family, tensors.KINDS[kind])
+        size = sum(entry.size for entry in entries) * (3 if k_quant else 2) // 2
         storage.require_space(file, size, "The export", destination.FREE_SPACE)
-        values = _values(job, family, words, first)
+        values = _values(job, family, words, kind)
         files.write(file, family.architecture, values, family.tensors, entries)
 
         check = _Check(job, family, words)
-        checks = check.of(file, first, files.Written(file, values, entries))
+        checks = check.of(file, kind, files.Written(file, values, entries))
         checks = [one.required() for one in checks]
-        if later:
+        if k_quant:
             source = file.rename(file.with_suffix(".wide"))
-            llama_cpp.quantize(source, file, later)
+            llama_cpp.quantize(source, file, k_quant)
             source.unlink()
-            checks += check.of_quantized(file, later)
+            checks += check.of_quantized(file, k_quant)
         modelfile.write_bytes(ollama.modelfile(file.name, job.metadata, job.system).encode())
         card.write_bytes(job.card([file.name, modelfile.name], checks).encode())
     log.info("\n".join([*map(str, checks), f"For Ollama, {modelfile.name} is beside it."]))
@@ -69,13 +73,18 @@ def write_gguf(job: ExportJob) -> None:
 
 @contextmanager
 def _placing(job: ExportJob) -> Iterator[tuple[Path, Path, Path]]:
-    """Where to write the three files. They take their places only if the block ends well."""
+    """Yield paths for the GGUF file, the Modelfile and the card, which are kept only on success."""
     to, overwrite = job.to, job.options.overwrite
     plain = destination.plain_name(job.name)
     if to.suffix.lower() != ".gguf":
         with destination.writing(job) as folder:
             yield folder / f"{plain}.gguf", folder / "Modelfile", folder / "README.md"
         return
+    if not to.name.isprintable():
+        raise ExportError(
+            f"{to.name!r} has a control character, which a Modelfile cannot name.",
+            "Name another file with -o.",
+        )
     if to.exists() and not (to.is_file() and files.is_ours(to)):
         raise ExportError(
             f"{to} is there already, and no export wrote it.", "Name another with -o."
@@ -92,7 +101,7 @@ def _placing(job: ExportJob) -> Iterator[tuple[Path, Path, Path]]:
 
 
 def _free_name(file: Path, names: list[str], mark: str) -> str:
-    """The first that is unused, or that an earlier export to this file wrote."""
+    """The first of `names` that is unused, or that an earlier export to this file wrote."""
     for path in map(file.with_name, names):
         if not path.exists() or (path.is_file() and mark.encode() in path.read_bytes()):
             return path.name
@@ -103,7 +112,8 @@ def _free_name(file: Path, names: list[str], mark: str) -> str:
 
 def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dict[str, Any]:
     # llama.cpp drops the white space after control tokens if, and only if, the name says Phi-3.
-    name = re.sub(r"(?i)(phi)-?3", r"\1 3", job.name) + " (phi3)" * words.strips_after_marks
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", "".join(filter(str.isprintable, job.name)))
+    name += " (phi3)" * words.strips_after_marks
     values: dict[str, Any] = {
         "general.type": "model",
         "general.name": name,
@@ -120,10 +130,10 @@ def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dic
 
 
 class _Check:
-    """The trained model's predictions, made once, against those of each file."""
+    """Compares each file's predictions with the trained model's, which are computed once."""
 
     def __init__(self, job: ExportJob, family: Family, words: Vocabulary) -> None:
-        self._order, self._words = job, words
+        self._job, self._words = job, words
         self._context = min(_CONTEXT, int(family.values["context_length"]))
         self._contexts = agreement.contexts_of(job.prompts, max(1, self._context - 2))
         self._has_server = bool(shutil.which(llama_cpp.SERVER))
@@ -131,17 +141,17 @@ class _Check:
             self._expected = agreement.predictions(job.target, self._contexts)
 
     def of(self, file: Path, kind: str, written: files.Written) -> list[Agreement]:
-        if not self._order.options.check:
+        if not self._job.options.check:
             return []
         if self._has_server:
             return [self._in_llama_cpp(file, kind)]
         log.info(f"With {llama_cpp.SERVER} on the PATH, the file would be run in llama.cpp itself.")
-        merged = replace(self._order.target, adapter=None)
+        merged = replace(self._job.target, adapter=None)
         found = agreement.predictions(merged, self._contexts, written)
         return [agreement.compare(self._expected, found, "transformers", kind)]
 
     def of_quantized(self, file: Path, kind: str) -> list[Agreement]:
-        if not (self._order.options.check and self._has_server):
+        if not (self._job.options.check and self._has_server):
             log.warning(f"The {kind} file has not been run, so what quantising cost is not known.")
             return []
         found = self._in_llama_cpp(file, kind, checks_text=False)
@@ -159,17 +169,17 @@ class _Check:
         return agreement.compare(self._expected, found, "llama.cpp", kind)
 
     def _check_text(self, server: llama_cpp.Server) -> None:
-        chat, chats = self._order.metadata.chat, self._order.metadata.chats
+        chat, chats = self._job.metadata.chat, self._job.metadata.chats
         tokenizer = chat.tokenizer
         lead = tokenizer.decode([chat.stop_id]) * self._words.lacks_first_space
         if lead:
             log.info("In llama.cpp, text outside a chat lacks the space that this tokenizer adds.")
         if server.encode(lead + PROBE) != tokenizer.encode(lead + PROBE):
             fail("llama.cpp splits text otherwise than the tokenizer does")
-        texts = [lead + tokenizer.decode(ids) for ids in self._order.prompts]
+        texts = [lead + tokenizer.decode(ids) for ids in self._job.prompts]
         if any(server.encode(text) != tokenizer.encode(text) for text in texts):
             fail("llama.cpp splits a training example otherwise than training did")
-        system = [Message("system", self._order.system)] if self._order.system else []
+        system = [Message("system", self._job.system)] if self._job.system else []
         if chat.writes_date:  # as today's, on both sides
             chat = chat.on(date.today())
         for turns in ([*system, *agreement.CHAT[:1]], [*system, *agreement.CHAT]) if chats else ():
