@@ -91,13 +91,12 @@ def test_a_checkpoint_without_checksums_is_whole_until_it_is_zeroed(tmp_path):
 def test_damaged_weights_are_refused_as_a_target_for_an_older_checkpoint(unfinished, inside):
     folder = unfinished / "checkpoints/step-4"
     (folder / "optimizer.safetensors").unlink()
-    checkpoints.require_whole(folder / inside)
+    tunesmith.load(folder / inside)
     corrupt(folder / WEIGHTS, zero_tail)
     with pytest.raises(RunError, match="does not match its checksum") as refusal:
-        checkpoints.require_whole(folder / inside)
+        tunesmith.load(folder / inside)
     older = Path(shlex.split(refusal.value.remedy.partition(": ")[2])[0])
     assert older.name == "step-2"
-    checkpoints.require_whole(older)
     tunesmith.load(older)
 
 

@@ -350,6 +350,7 @@ def find_weights(target: str) -> str:
     run = RunFolder(target)
     if run.is_ours:
         return str(run.weights())
+    checkpoints.require_whole(run.path)
     if (run.path / checkpoints.MANIFEST).exists():
         return str(run._result() or target)
     return target
