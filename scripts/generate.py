@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import keywords
+from scripts import aliases_page, keywords, options_page, python_page
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,7 +14,12 @@ def _keywords() -> str:
     return subprocess.check_output(command, input=keywords.source(), encoding="utf-8", cwd=ROOT)
 
 
-GENERATED = {"src/tunesmith/config/keywords.py": _keywords}
+GENERATED = {
+    "src/tunesmith/config/keywords.py": _keywords,
+    "docs/options.md": options_page.source,
+    "docs/python.md": python_page.source,
+    "docs/migrating.md": aliases_page.source,
+}
 
 if __name__ == "__main__":
     for name, make in GENERATED.items():

@@ -50,6 +50,7 @@ WIDER = {
     "eval_data": "Paths | Mapping[str, Paths]",
     "template_date": "str | datetime.date",
     "max_tokens": "float",
+    "method": 'Literal["lora", "qlora", "full"]',
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from tunesmith.config import TrainOptions, combine
+from tunesmith.config import GenerateOptions, TeachOptions, TrainOptions, combine
 from tunesmith.errors import ConfigError
 
 
@@ -80,3 +80,31 @@ def test_a_config_may_use_yaml_aliases_and_merge_keys(tmp_path):
 def test_a_config_that_never_ends_is_refused():
     with pytest.raises(ConfigError, match="too large"):
         combine("/dev/zero", {})
+
+
+NUMBERS = [
+    (kind, name)
+    for kind in (TeachOptions, GenerateOptions)
+    for name, field in kind.model_fields.items()
+    if field.annotation in (int, float, int | None, float | None)
+]
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), "-inf", -2, True])
+def test_no_option_takes_what_is_not_a_usable_number(value):
+    for kind, name in NUMBERS:
+        with pytest.raises(ConfigError, match=f"{name} cannot be"):
+            kind.parse({name: value})
+
+
+@pytest.mark.parametrize("value", [1e308, 10**400, 1e-320], ids=["huge", "huge integer", "tiny"])
+def test_training_refuses_numbers_beyond_fp32(value):
+    names = {name for _, name in NUMBERS if name in TrainOptions.model_fields} - {"max_grad_norm"}
+    for values in [*({name: value} for name in names), {"weights": [1, value]}]:
+        with pytest.raises(ConfigError, match=f"{next(iter(values))} cannot be"):
+            TrainOptions.parse(values)
+
+
+def test_the_usual_ways_to_say_no_limit_are_accepted():
+    values = {"max_length": int(1e30), "max_steps": 2**63 - 1, "max_grad_norm": 1e308}
+    assert TrainOptions.parse(values).model_dump(exclude_defaults=True) == values

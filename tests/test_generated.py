@@ -1,9 +1,22 @@
 import pytest
 
+import tunesmith
 from scripts.generate import GENERATED, ROOT
+from tunesmith.cli.flags import OPTIONS, as_flag
 
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_file_is_up_to_date(name):
     stored = (ROOT / name).read_text(encoding="utf-8")
     assert stored == GENERATED[name](), "Run `python -m scripts.generate`."
+
+
+def test_the_python_reference_has_every_public_name():
+    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    assert [name for name in tunesmith.__all__ if f"`{name}`" not in page] == ["__version__"]
+
+
+def test_the_options_reference_has_every_option():
+    page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
+    flags = {as_flag(name) for model in OPTIONS.values() for name in model.model_fields}
+    assert [flag for flag in flags if f"| `{flag}`" not in page] == []

@@ -1,5 +1,8 @@
 """Errors that the user can fix. Each says where, what went wrong, and what to do."""
 
+import os
+import shlex
+
 
 class TunesmithError(Exception):
     """A problem and its remedy. The command line prints both and exits with status 2."""
@@ -57,3 +60,12 @@ def gist(error: BaseException) -> str:
     """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:") if lines else type(error).__name__
+
+
+def shell_word(path: str) -> str:
+    """A path as one printable word of a command, which a shell reads back as that path."""
+    path = f"./{path}" if path.startswith("-") else path
+    if path.isprintable():
+        return shlex.quote(path)
+    plain = set(range(32, 127)) - set(b"\\'")
+    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + "'"

@@ -1,11 +1,16 @@
 """Other trainers' names mean the same as flags, as keys of a config file and as keywords."""
 
+import ast
+import dataclasses
 import re
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
+import transformers
 import yaml
 
 import tunesmith
@@ -169,7 +174,7 @@ def test_a_flag_that_cannot_be_followed_says_what_to_do(command, line, message):
     assert message in err
 
 
-UNRELATED = "min_length max_prompt_length tf32 bias port num_beams save_only_model eval_delay"
+UNRELATED = "min_length max_prompt_length tf32 port num_beams save_only_model eval_delay"
 
 
 @pytest.mark.parametrize("name", UNRELATED.split())
@@ -215,3 +220,41 @@ def test_a_command_of_trl_trains_the_same_weights_as_ours(command, as_json, llam
     assert as_json(*line, "--max-tokens", 3, "--dtype", "float32") == as_json(
         *line, "--max-new-tokens", 3, "--precision", "fp32"
     )
+
+
+def test_every_unknown_key_is_named_at_once():
+    with pytest.raises(ConfigError, match=r"options 'tf32', 'lora_alhpa', 'x0'.* 82 more") as error:
+        Settings.parse({"tf32": True, "lora_alhpa": 1} | {f"x{n}": 1 for n in range(100)})
+    assert error.value.remedy == "Did you mean 'lora_alpha'?"
+
+
+def examples(language):
+    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_the_guides_two_commands_are_the_same_run(typed):
+    theirs, ours = (typed(text.replace("\\\n", "").split(maxsplit=2)[2]) for text in examples("sh"))
+    assert theirs.pop("per_device_batch_size") == ours.pop("batch_size") == 16
+    assert theirs == ours
+
+
+def test_the_guides_config_and_keywords_are_accepted(tmp_path):
+    (tmp_path / "c.yaml").write_text(*examples("yaml"))
+    call = ast.parse(*examples("python")).body[0].value
+    keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    for settings in (combine(tmp_path / "c.yaml", {}), combine(None, keywords)):
+        assert (settings.quantize, settings.max_length) == ("nf4", 2048)
+        assert settings.per_device_batch_size == 8
+
+
+def test_the_aliases_of_transformers_and_peft_are_their_real_names():
+    fields = dataclasses.fields(transformers.TrainingArguments)
+    real = {field.name: field.default for field in fields} | vars(peft.LoraConfig())
+    known = {name: real[name] for name in real.keys() & ALIASES.keys()}
+    assert {"r", "lora_alpha", "save_steps", "optim", "adam_beta2"} <= known.keys()
+    # Their own defaults are accepted, so a script that spells them out still runs.
+    del known["eval_strategy"]  # whose default, `no`, is refused with its remedy
+    settings = Settings.parse(known)
+    assert (settings.rank, settings.epochs, settings.betas) == (8, 3, [0.9, 0.999])
+    assert (settings.schedule, settings.per_device_batch_size) == ("linear", 8)

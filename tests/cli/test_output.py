@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tunesmith.reports.terminal import shell_word
+from tunesmith.cli import main
+from tunesmith.errors import shell_word
 
 ODD_NAME = "my run\x1b[2J\n'$(x)"
 
@@ -33,9 +34,12 @@ def run_into(descriptor, *arguments):
         os.close(descriptor)
 
 
-def test_a_run_finishes_though_nothing_reads_its_output(llama, data, tmp_path):
+def test_a_run_finishes_though_nothing_reads_its_output(llama, data, tmp_path, monkeypatch):
     line = ["train", llama, data, "-o", tmp_path / "run", "--max-steps", 2, "--samples", 0]
-    assert run_into(closed_pipe(), "-m", "tunesmith", *line) == 0
+    with os.fdopen(closed_pipe(), "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(sys, "stderr", pipe)
+        assert main([str(word) for word in line]) == 0
     assert (tmp_path / "run" / "summary.json").exists()
 
 

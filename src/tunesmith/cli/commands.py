@@ -14,7 +14,7 @@ from tunesmith.cli import groups
 from tunesmith.cli.flags import GROUPS, OPTIONS, flags, given
 from tunesmith.config.aliases import aliases_for
 from tunesmith.config.translating import translate
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, shell_word
 from tunesmith.reports import terminal
 from tunesmith.storage import format_bytes
 
@@ -412,7 +412,7 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     for change in changes(summary):
         print(terminal.printable(str(change)))
     print(f"Report:    {terminal.one_line(run.path / 'report.html')}")
-    folder = terminal.shell_word(run.output)
+    folder = shell_word(run.output)
     print(f"Try it:    tunesmith chat {folder}\nExport it: tunesmith export {folder} -o my-model")
 
 

@@ -17,7 +17,7 @@ from tunesmith.compat.keys import Section
 from tunesmith.compat.zoo_models import architecture_of
 from tunesmith.compat.zoo_schedules import schedule_of
 from tunesmith.config import FORMAT, Settings, read_yaml
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, shell_word
 
 Values = dict[str, Any]
 
@@ -73,7 +73,8 @@ class Imported:
             own = (one for one in self.dropped if one.file == file)
             yield from (Text(f"  {_escaped(one.key)}: {_escaped(one.reason)}") for one in own)
         yield from (Text(f"Still needed: {what}", "yellow") for what in self.missing)
-        yield Text(f"Wrote {self.output}. Check it with: tunesmith plan {self.output}")
+        check = f"tunesmith plan {shell_word(self.output)}"
+        yield Text(f"Wrote {_escaped(self.output)}. Check it with: {check}")
 
 
 def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:

@@ -48,7 +48,7 @@ class Refused:
 
     option: str | None
     remedy: str
-    harmless: tuple[str, ...] = ("false", "none", "no", "0")
+    harmless: tuple[str, ...] = ("false", "none", "no", "0", "0.0")
     """Values, in lower case, that ask for what tunesmith does anyway."""
 
 
@@ -150,26 +150,30 @@ ALIASES: dict[str, Alias] = {
         "logging_steps steps_per_report",
         Needless(_TRAINING, "Every step is logged, to RUN/metrics.jsonl and RUN/tensorboard."),
     ),
-    "per_device_eval_batch_size": Needless(
-        _TRAINING, "Evaluation packs as many examples as fit in memory."
+    **_each(
+        "per_device_eval_batch_size eval_batch_size",
+        Needless(_TRAINING, "Evaluation packs as many examples as fit in memory."),
     ),
     **_each(
-        "dataloader_num_workers dataset_num_proc preprocessing_num_workers",
+        "dataloader_num_workers dataset_num_proc preprocessing_num_workers dataset_prepared_path",
         Needless("max_length", "Data is tokenised in parallel, and cached."),
     ),
     **_each("do_train train", Needless(_TRAINING, "This command always trains.", True)),
     **_each(
-        "eval_strategy evaluation_strategy",
+        "eval_strategy evaluation_strategy evals_per_epoch",
         Refused(
             _TRAINING,
             "Use --eval-every N for every N steps, or --eval-fraction 0 for no evaluation.",
             ("steps",),
         ),
     ),
-    "save_strategy": Refused(
-        _TRAINING,
-        "Use --checkpoint-every N for every N steps, or 0 for no periodic checkpoints.",
-        ("steps",),
+    **_each(
+        "save_strategy saves_per_epoch",
+        Refused(
+            _TRAINING,
+            "Use --checkpoint-every N for every N steps, or 0 for no periodic checkpoints.",
+            ("steps",),
+        ),
     ),
     "trust_remote_code": Refused(
         None,
@@ -184,11 +188,14 @@ ALIASES: dict[str, Alias] = {
             "(as ZeRO-3), and --offload-optimizer keeps the optimizer's state on the CPU.",
         ),
     ),
-    "report_to": Refused(
-        _TRAINING,
-        "Leave it out. Every run writes RUN/tensorboard and RUN/metrics.jsonl, and sends nothing "
-        "to a tracker.",
-        ("none", "no", "tensorboard"),
+    **_each(
+        "report_to wandb_project wandb_entity wandb_name wandb_watch wandb_log_model",
+        Refused(
+            _TRAINING,
+            "Leave it out. Every run writes RUN/tensorboard and RUN/metrics.jsonl, and sends "
+            "nothing to a tracker.",
+            ("none", "no", "tensorboard"),
+        ),
     ),
     "load_in_8bit": Refused(
         _TRAINING,
@@ -213,7 +220,7 @@ ALIASES: dict[str, Alias] = {
     ),
     **_each(
         "use_dora use_rslora modules_to_save lora_modules_to_save neftune_noise_alpha "
-        "label_smoothing_factor load_best_model_at_end",
+        "label_smoothing_factor load_best_model_at_end early_stopping_patience loftq_config bias",
         Refused(_TRAINING, "Leave it out: tunesmith does not have this yet."),
     ),
     **_each(
@@ -224,6 +231,9 @@ ALIASES: dict[str, Alias] = {
             "not have DPO or other preference training yet.",
             ("sft", "pt"),
         ),
+    ),
+    "task_type": Refused(
+        _TRAINING, "Leave it out: tunesmith trains only causal language models.", ("causal_lm",)
     ),
     "do_sample": Refused(_REPLYING, "Sample with --temperature above 0."),
     **_each(

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 from tunesmith.config.aliases import ACCUMULATION
 from tunesmith.config.parsing import in_file
 from tunesmith.config.training import FORMAT, MEMORY_OPTIONS, Settings
 from tunesmith.config.translating import brief, translate
-from tunesmith.errors import ConfigError, gist
+from tunesmith.errors import ConfigError, gist, shell_word
 
 MAX_CONFIG_BYTES = 2**20
 _MAX_EXPANDED = 8 * MAX_CONFIG_BYTES  # characters, with YAML's aliases written out
@@ -52,7 +51,7 @@ def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     if values.keys() & {"trainer", "setup", "runconfig"}:
         raise ConfigError(
             f"{path}: this is a config of Cerebras Model Zoo.",
-            f"Convert it with `tunesmith import-config {quote(str(path))} -o config.yaml`.",
+            f"Convert it with `tunesmith import-config {shell_word(str(path))} -o config.yaml`.",
         )
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise ConfigError(

@@ -102,7 +102,7 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
 
     questions: Paths | Auto | None
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
-    method: Literal["lora", "full"] | None
+    method: Literal["lora", "qlora", "full"] | None
     """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is LoRA with
     `--quantize nf4`."""
     from_scratch: bool | None
@@ -293,7 +293,7 @@ class ReplyKeywords(TypedDict, total=False):
     max_new_tokens: int | None
     """The maximum number of tokens in a reply."""
     temperature: float | None
-    """The sampling temperature. 0, or anything below 0.00001, is greedy decoding."""
+    """The sampling temperature. 0, or anything below 1e-6, is greedy decoding."""
     top_p: float | None
     """Nucleus sampling: sample from the likeliest tokens whose probabilities add up to this."""
     seed: int | Auto | None

@@ -289,7 +289,7 @@ class ReplyOptions(Options):
     temperature: float = Field(
         0.0,
         ge=0,
-        description="The sampling temperature. 0, or anything below 0.00001, is greedy decoding.",
+        description="The sampling temperature. 0, or anything below 1e-6, is greedy decoding.",
     )
     top_p: float = Field(
         1.0,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from tunesmith.config.aliases import ACCUMULATION, Needless, Refused, aliases_for
@@ -14,11 +14,21 @@ from tunesmith.errors import ConfigError
 
 __all__ = ["Options", "brief", "in_file", "misspelt", "suggest", "takes_auto"]
 
+_MOST_UNKNOWN = 20
+
 
 class Options(BaseModel):
     """A set of options. `None` leaves one to tunesmith; a config file may spell that `auto`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if value is True and kind in (int, float, int | None, float | None):
+            raise ValueError("it should be a number")  # pydantic would take it for 1
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str = "") -> Self:
@@ -32,13 +42,8 @@ class Options(BaseModel):
     @classmethod
     def _validated(cls, values: Mapping[str, Any]) -> Self:
         known = cls.model_fields
-        for name in values:
-            if name not in known:
-                meant = misspelt(name, known)
-                raise ConfigError(
-                    f"unknown option {name!r}.",
-                    f"Did you mean {meant!r}?" if meant else "The command's --help lists them all.",
-                )
+        if unknown := [name for name in values if name not in known]:
+            raise _unknown(unknown, known)
         chosen = {
             name: value.lower() if isinstance(value, str) and _is_a_choice(known[name]) else value
             for name, value in values.items()
@@ -95,6 +100,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def takes_auto(name: str, field: FieldInfo) -> bool:
     """Whether `auto` stands for this option's default. To `ray` and `device` it is a value."""
     return field.default is None and name not in ("ray", "device")
+
+
+def _unknown(names: list[str], known: Collection[str]) -> ConfigError:
+    """One error for all of the unknown names, since another trainer's config may have many."""
+    shown = names[:_MOST_UNKNOWN]
+    more = f" and {len(names) - len(shown):,} more" if shown != names else ""
+    problem = f"unknown option{'s' * (len(names) > 1)} {', '.join(map(brief, shown))}{more}."
+    if meant := [repr(near) for name in shown if (near := misspelt(name, known))]:
+        return ConfigError(problem, f"Did you mean {', '.join(meant)}?")
+    return ConfigError(problem, "Leave out what the command's --help does not list.")
 
 
 def _is_slip(typed: str, name: str) -> bool:

@@ -1,10 +1,11 @@
 """The options of `train`, and the settings that define a run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from tunesmith.config.options import (
     Device,
@@ -20,6 +21,7 @@ from tunesmith.config.options import (
 from tunesmith.config.parsing import Options
 
 FORMAT = 1
+_SMALLEST, _LARGEST = 1e-37, 1e37  # just inside what fp32 can hold
 _PLANNED = "Default: by the memory plan."
 
 Curve = Literal["constant", "linear", "cosine"]
@@ -298,6 +300,17 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         description="Shard the weights, gradients and optimizer state over the workers (FSDP), "
         f"rather than replicating them (DDP). {_PLANNED}",
     )
+
+    @field_validator("*")
+    @classmethod
+    def _fits_fp32(cls, value: object, info: ValidationInfo) -> object:
+        largest = math.inf if info.field_name == "max_grad_norm" else _LARGEST  # as good as off
+        for one in value if isinstance(value, list) else [value]:
+            if isinstance(one, int | float) and one and not _SMALLEST <= abs(one) <= largest:
+                raise ValueError(
+                    f"it is too {'large' if abs(one) > 1 else 'small'} to compute with"
+                )
+        return value
 
     @field_validator("target_modules", mode="before")
     @classmethod

@@ -85,7 +85,9 @@ def accumulate(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def brief(value: object) -> str:
     """A `repr` of bounded length, for a message."""
-    return reprlib.repr(value)
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    return shortener.repr(value)
 
 
 class _Choices:
@@ -127,7 +129,7 @@ def _meant(option: str, value: object) -> Mapping[str, Any]:
 
 def _word(value: object) -> str:
     """A value as the tables spell it: `torch.bfloat16` is `bfloat16`, and `["none"]` is `none`."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | Mapping):
         return ",".join(map(_word, value)) or "none"
     return str(value).lower().removeprefix("torch.")
 

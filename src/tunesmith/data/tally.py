@@ -8,6 +8,8 @@ _COUNTS = ("used", "chats", "broken", "unknown", "examples", "tokens", "trained_
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
+    """A row that is not trained on, and why."""
+
     file: str
     row: int
     reason: str

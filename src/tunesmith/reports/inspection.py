@@ -19,6 +19,8 @@ _MOST_SKIPPED = 20
 
 @dataclass(frozen=True, slots=True)
 class InspectedSequence:
+    """One tokenised sequence, with its loss mask and the row that it came from."""
+
     file: str
     row: int
     ids: list[int]

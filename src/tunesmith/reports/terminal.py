@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -31,15 +30,6 @@ def printable(text: str) -> str:
 def one_line(text: object) -> str:
     """A name or path as printable text, with its line breaks spelled out too."""
     return printable(str(text)).replace("\n", "\\n")
-
-
-def shell_word(path: str) -> str:
-    """A path as one printable word of a command, which a shell reads back as that path."""
-    path = f"./{path}" if path.startswith("-") else path
-    if path.isprintable():
-        return shlex.quote(path)
-    plain = set(range(32, 127)) - set(b"\\'")
-    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + "'"
 
 
 def show(result: RenderableType, soft_wrap: bool = False) -> None:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shlex
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from tunesmith import remote, storage
 from tunesmith.config import FORMAT, MEMORY_OPTIONS, RunSettings, Settings, read_config
-from tunesmith.errors import RunError
+from tunesmith.errors import RunError, shell_word
 from tunesmith.runs import checkpoints
 from tunesmith.runs.layout import (
     CHECKPOINTS,
@@ -104,7 +103,7 @@ class RunFolder:
     @property
     def resume_command(self) -> str:
         """The command that goes on with this run, ready for a shell."""
-        return shlex.join(["tunesmith", "resume", self.name])
+        return f"tunesmith resume {shell_word(self.name)}"
 
     @property
     def is_remote(self) -> bool:

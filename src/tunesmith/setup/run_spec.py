@@ -3,7 +3,6 @@
 No weights are loaded here.
 """
 
-import shlex
 from dataclasses import asdict, dataclass, field, replace
 
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
@@ -12,7 +11,7 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source, as_given
-from tunesmith.errors import ModelError
+from tunesmith.errors import ModelError, shell_word
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import World
@@ -166,7 +165,7 @@ def _whole(target: Target) -> Target:
         name = target.adapter.name
         raise ModelError(
             f"{name} is an adapter, and training starts from a whole model.",
-            f"Merge it with `tunesmith export {shlex.quote(name)} -o DIR`, and train DIR.",
+            f"Merge it with `tunesmith export {shell_word(name)} -o DIR`, and train DIR.",
         )
     return target
 
