@@ -34,6 +34,14 @@ def test_a_column_does_not_hide_another_of_its_name(tmp_path, write):
         meaning(read(tmp_path, None, "x")[0].value)
 
 
+def test_a_parquet_page_that_fails_its_checksum_is_refused(tmp_path):
+    path, table = tmp_path / "x.parquet", pa.table({"text": ["The ferry leaves at six"]})
+    pa.parquet.write_table(table, path, compression="none", write_page_checksum=True)
+    assert [record.value for record in read(tmp_path, None, path.name)] == table.to_pylist()
+    with pytest.raises(DataError, match="damaged"):
+        read(tmp_path, path.read_bytes().replace(b"six", b"ten"), path.name)
+
+
 LONG = "x" * 500
 COLUMNS = {
     "text": pa.array(["a", LONG, None]),

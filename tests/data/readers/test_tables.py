@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.data.rows import meaning, read
 from tunesmith.data.formats.content import BrokenRowError
 from tunesmith.data.readers import records
-from tunesmith.data.readers.records import Unreadable
+from tunesmith.data.readers.records import Hints, Unreadable
+from tunesmith.data.readers.tables import read_table
 from tunesmith.errors import DataError
 
 HEADER = ["question", "answer"]
@@ -345,6 +346,23 @@ def test_a_row_of_too_many_cells_is_refused(tmp_path, cell):
     assert len(read(tmp_path, f"question,answer\nQ,A{f',{cell}' * 16_382}\n", "x.csv")) == 1
     with pytest.raises(DataError, match="line 2: a row of more than 16,384 cells"):
         read(tmp_path, f"question,answer\nQ,A{f',{cell}' * 16_383}\n", "x.csv")
+
+
+def test_ten_times_the_columns_cost_about_ten_times_as_much():
+    def names_compared(columns):
+        sizes = []
+
+        def is_header(names):
+            sizes.append(len(names := set(names)))
+            return names >= set(HEADER) or names >= {"prompt", "completion"}
+
+        more = [f"c{column}" for column in range(columns)]
+        rows = [[*HEADER, *more], ["prompt", "completion", *["x"] * columns]]
+        (notice,) = read_table(enumerate(rows, 1), Hints(is_header))
+        assert "new header" in notice
+        return sum(sizes)
+
+    assert names_compared(2000) < 20 * names_compared(200)
 
 
 def test_a_row_s_limit_counts_all_of_its_lines(tmp_path, monkeypatch):

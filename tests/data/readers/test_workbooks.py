@@ -2,6 +2,7 @@ import csv
 import datetime
 import re
 import zipfile
+from contextlib import suppress
 
 import openpyxl
 import pandas as pd
@@ -237,6 +238,28 @@ def test_what_openpyxl_and_pandas_write_comes_back(tmp_path_factory, rows):
     assert outcome(found) == (meant, [])
 
 
+def test_a_damaged_workbook_gives_the_right_rows_or_is_refused(tmp_path):
+    found = workbook(tmp_path, Data=[HEADER, *CELLS])
+    whole = (tmp_path / "x.xlsx").read_bytes()
+
+    @settings(max_examples=200)
+    @given(st.integers(4, len(whole) - 1), st.integers(0, 7), st.booleans())
+    def check(place, bit, is_cut):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << bit
+        (tmp_path / "x.xlsx").write_bytes(whole[:place] if is_cut else damaged)
+        with suppress(DataError):
+            assert outcome(found) == (CELLS, [])
+
+    check()
+
+
+def test_a_far_row_number_adds_no_rows(tmp_path):
+    found = workbook(tmp_path, Data=[HEADER])
+    add_rows(tmp_path, "<row r='99999999999'><c><v>1</v></c><c><v>2</v></c></row>")
+    assert outcome(found) == ([["1", "2"]], [])
+
+
 @pytest.mark.parametrize(
     ("rows", "problem"),
     [
@@ -244,7 +267,6 @@ def test_what_openpyxl_and_pandas_write_comes_back(tmp_path_factory, rows):
         ("<row r='9'>" + "<c t='s'><v>0</v></c>" * 3 + "</row>", "row 9: over 1,000 characters"),
         ("<row r='9'>" + "<c/>" * 16_385 + "</row>", "row 9: over 16,384 columns"),
         ("<row r='9'>" + "<c/>" * 2**19 + "</row>", "row 9: over 262,144 XML elements"),
-        ("<row r='99999999999'/>", "over 1,048,576 rows"),
         ("<a>" * 101, "over 100 levels"),
         (f"<row a='{'x' * 2**24}'/>", "tag of over 8 MiB"),
         ("<mergeCell ref='D1:D2'/>" * 11, "over 10 merged ranges"),

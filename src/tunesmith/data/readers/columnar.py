@@ -27,7 +27,9 @@ def read_parquet(file: File, hints: Hints) -> Records:
     """Yields a record for each row of a Parquet file."""
 
     def batches(stream: IO[bytes]) -> Iterator[Any]:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(
+            stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
         first_row = 1
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)

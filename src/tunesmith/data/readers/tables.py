@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice, pairwise
 
 from tunesmith.data.readers import records
@@ -141,12 +142,21 @@ class _Table:
         # (`user` and `assistant` as roles), is data.
         if any(self._hints.is_header([name]) for name in names):
             return ()
-        trained = [
-            cell
-            for column, cell in enumerate(cells[: len(self._names)])
-            if not self._hints.is_header(self._names[:column] + self._names[column + 1 :])
-        ]
-        return () if self._hints.is_header(set(names) - set(trained)) else cells
+        trained = {cells[column] for column in self._needed if column < len(cells)}
+        return () if self._hints.is_header(set(names) - trained) else cells
+
+    @cached_property
+    def _needed(self) -> Sequence[int]:
+        """The columns without which the header would name no dataset format."""
+        names = self._names
+
+        def search(start: int, stop: int) -> list[int]:  # by halves, for very wide tables
+            if self._hints.is_header(names[:start] + names[stop:]):
+                return []
+            middle = (start + stop) // 2
+            return [start] if middle == start else search(start, middle) + search(middle, stop)
+
+        return search(0, len(names)) if self._hints.is_header(names) else range(len(names))
 
     def _glued_header(self, cells: Cells) -> Cells:
         """The header at the end of a row, if the file before it had no final line break."""

@@ -19,7 +19,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
-    NotImplementedError,  # an unknown way of packing
+    OSError,  # an offset before the file's start
+    RuntimeError,  # a part that is marked as encrypted, or packed in an unknown way
     ExpatError,
     LookupError,
     OverflowError,

@@ -12,8 +12,7 @@ from tunesmith.data.readers.doubts import Doubts
 from tunesmith.data.readers.number_formats import shown_number, shown_text
 from tunesmith.data.readers.tables import MAX_COLUMNS, Row
 
-MAX_ROWS = 2**20  # as in Excel
-MAX_MERGED_RANGES = 2**19
+MAX_MERGED_RANGES = 2**18  # they are held in memory
 
 UNSAVED = "a formula with no saved value. Open the workbook in a spreadsheet, and save it again"
 _HIDDEN = "hidden, but read like the others. Delete what should not be trained on, or unhide it"
@@ -74,12 +73,10 @@ class Worksheet:
 
     def _elements(self, *tags: str) -> Iterator[tuple[int, Element]]:
         """Yields the sheet's rows and its elements with these tags, each with a row's number."""
-        number = count = 0
+        number = 0
         for element in self._book.elements(self._sheet.part, "row", *tags, where=self._where):
             if element.tag == "row":
-                number, count = int(float(element.get("r", number + 1))), count + 1
-                if max(number, count) > MAX_ROWS:
-                    raise self._book.past_limit(f"over {MAX_ROWS:,} rows", self._where)
+                number = int(float(element.get("r", number + 1)))
             yield number, element
 
     def _filled_rows(self) -> Iterator[tuple[int, dict[int, str]]]:

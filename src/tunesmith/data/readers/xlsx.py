@@ -190,3 +190,4 @@ class _Collector:
             self._text.clear()
             if not self._open:
                 self._done.append(element)
+                self.row = None
