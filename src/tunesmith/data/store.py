@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
@@ -71,25 +72,37 @@ class Block(NamedTuple):
 
 
 class TokenStore:
+    """A folder of tokenized examples. Its arrays are verified once, when they are first used."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            index = json.loads((folder / INDEX).read_bytes())
-            if index["format"] != FORMAT:
-                raise DataError(f"{folder}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
+            index = _read_index(folder)
             self.files = [FileReport(**report) for report in index["files"]]
             self.recipe = Recipe(**index["recipe"])
+            self._checksums: dict[str, int] = index.get("checksums", {})  # none in early stores
             self._maps = {name: _map(folder, name, index["sizes"][name]) for name in _ARRAYS}
             arrays = (np.frombuffer(self._maps[name] or b"", _ARRAYS[name]) for name in _ARRAYS)
-            self._ids, self._trained, self._ends, self.examples = arrays
+            self._unverified = Block(*arrays)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DataError(
-                f"{folder}: the stored tokens are damaged ({error}).",
-                "Prepare the data again, or start a new run.",
-            ) from None
+            raise _damaged(folder, error) from None
+        self._is_verified = False
+
+    def verify(self) -> None:
+        """Raise DataError unless each array has the checksum that it was written with."""
+        if not self._is_verified:
+            for name, checksum in self._checksums.items():
+                if storage.checksum(self.folder / f"{name}.bin") != checksum:
+                    raise _damaged(self.folder, f"{name}.bin has changed since it was written")
+            self._is_verified = True
+
+    @property
+    def examples(self) -> NDArray[np.void]:
+        """One record for each example, with the fields of `_EXAMPLE`."""
+        return self._arrays.examples
 
     def __len__(self) -> int:
-        return len(self.examples)
+        return len(self._unverified.examples)
 
     def __getitem__(self, number: int) -> Example:
         first = self.examples["end"][number - 1] if number else 0
@@ -109,8 +122,8 @@ class TokenStore:
     @property
     def lengths(self) -> NDArray[np.int64]:
         """Of every sequence."""
-        lengths = self._ends.copy()
-        lengths[1:] -= self._ends[:-1]
+        lengths = self._arrays.sequences.copy()
+        lengths[1:] -= self._arrays.sequences[:-1]
         self._release()
         return lengths
 
@@ -134,22 +147,29 @@ class TokenStore:
         sequences = tokens = 0
         for start in range(0, len(self), 2**10):
             examples = self.examples[start : start + 2**10].copy()
-            ends = self._ends[sequences : examples["end"][-1]]
+            ends = self._arrays.sequences[sequences : examples["end"][-1]]
             examples["end"] -= sequences
             span = slice(tokens, ends[-1])
-            yield Block(self._ids[span], self._trained[span], ends - tokens, examples)
+            yield Block(self._arrays.ids[span], self._arrays.trained[span], ends - tokens, examples)
             sequences, tokens = sequences + len(ends), span.stop
             self._release()
 
     def copy_to(self, folder: Path) -> None:
-        """Fill an empty folder."""
+        """Fill an empty folder, with hard links where it can. The checksums stay as they are."""
+        self.verify()
         for name in _ARRAYS:
             storage.link(self.folder / f"{name}.bin", folder / f"{name}.bin")
-        write_index(folder, self.files, self.recipe)
+        _write_index(folder, self.files, self.recipe, self._checksums)
+
+    @property
+    def _arrays(self) -> Block:
+        self.verify()
+        return self._unverified
 
     def _sequence(self, number: int, role: Role) -> TokenSequence:
-        span = slice(self._ends[number - 1] if number else 0, self._ends[number])
-        return TokenSequence(np.array(self._ids[span]), np.array(self._trained[span]), role)
+        ids, trained, ends, _ = self._arrays
+        span = slice(ends[number - 1] if number else 0, ends[number])
+        return TokenSequence(np.array(ids[span]), np.array(trained[span]), role)
 
     def _release(self) -> None:
         """A page that has been read counts as this process's memory until it is given back."""
@@ -199,9 +219,9 @@ def writing(folder: Path) -> Iterator[StoreWriter]:
 
 
 def write_index(folder: Path, files: list[FileReport], recipe: Recipe) -> None:
-    sizes = {name: (folder / f"{name}.bin").stat().st_size for name in _ARRAYS}
-    index = {"format": FORMAT, "sizes": sizes, "recipe": asdict(recipe)}
-    (folder / INDEX).write_text(json.dumps(index | {"files": list(map(asdict, files))}))
+    """Complete a store whose arrays have just been written."""
+    checksums = {name: storage.checksum(folder / f"{name}.bin") for name in _ARRAYS}
+    _write_index(folder, files, recipe, checksums)
 
 
 def is_a_store(folder: Path) -> bool:
@@ -210,6 +230,40 @@ def is_a_store(folder: Path) -> bool:
 
 def files_of_a_store() -> set[str]:
     return {INDEX, TOKENIZER, *(f"{name}.bin" for name in _ARRAYS)}
+
+
+def _write_index(
+    folder: Path, files: list[FileReport], recipe: Recipe, checksums: dict[str, int]
+) -> None:
+    index = {
+        "format": FORMAT,
+        "sizes": {name: (folder / f"{name}.bin").stat().st_size for name in _ARRAYS},
+        "checksums": checksums,
+        "recipe": asdict(recipe),
+        "files": list(map(asdict, files)),
+    }
+    digest = storage.digest(json.loads(json.dumps(index)))  # of what a reader will see
+    (folder / INDEX).write_text(json.dumps(index | {"digest": digest}))
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    index = dict(json.loads((folder / INDEX).read_bytes()))
+    if index["format"] > FORMAT:
+        raise DataError(f"{folder}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
+    if index.keys() & {"checksums", "digest"} and index.pop("digest") != storage.digest(index):
+        raise ValueError(f"{INDEX} has changed since it was written")
+    return index
+
+
+def _damaged(folder: Path, reason: object) -> DataError:
+    if (folder / TOKENIZER).is_dir():  # only prepared data has one
+        remedy = f"run `tunesmith prepare` again with -o {shlex.quote(str(folder))} --overwrite"
+    else:
+        remedy = "start the run afresh, by running `tunesmith train` again with --overwrite"
+    return DataError(
+        f"{folder}: the stored tokens are damaged ({reason}).",
+        f"Restore that folder from a copy, or {remedy}.",
+    )
 
 
 def _map(folder: Path, name: str, size: int) -> mmap.mmap | None:

@@ -33,6 +33,7 @@ _MEGABYTE = 10**6
 def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
     """Every row is either in the store, or in its report with a reason."""
     if len(sources) == 1 and sources[0].prepared:
+        sources[0].prepared.verify()
         tokens = copy.copy(sources[0].prepared)
         tokens.files = _reports(sources[0])
         return tokens
@@ -99,6 +100,7 @@ def _reports(source: Source) -> list[FileReport]:
 def _cached(folder: Path) -> TokenStore | None:
     try:
         tokens = TokenStore(folder)
+        tokens.verify()
     except DataError:
         return None
     folder.touch()
