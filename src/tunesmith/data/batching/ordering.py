@@ -1,9 +1,11 @@
 """The split, the mix and each step's examples: pure functions of the seed."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +15,12 @@ from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 Numbers = NDArray[np.int64]
 
 _MOST_REPEATS = 10_000
+_warned: WeakKeyDictionary[TokenStore, set[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +82,12 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
             ends_in_a_stub = len(largest) > 2 and tokens[-1] < tokens[0] / 4
             held[largest[-max(wanted - held.sum(), 1 + ends_in_a_stub) :]] = True
         held = np.isin(content, content[held])
-    if held.all():
-        held[:] = False
+    if wanted and held.all():
+        held = content != content[0]
+        outcome = f"{held.sum():,} of {len(held):,} are" if held.any() else "none is"
+        _warn_once(
+            store, f"eval_fraction would leave no example to train on, so {outcome} held out."
+        )
     return Subset(store, np.flatnonzero(~held)), Subset(store, np.flatnonzero(held))
 
 
@@ -89,16 +98,18 @@ def mix(examples: Subset, weights: Sequence[float], seed: int) -> Subset:
     groups = [examples.numbers[of_part == part] for part in range(len(weights))]
     scale = max(len(group) / weight for group, weight in zip(groups, weights, strict=True))
     mixed, places = [], []
-    for group, weight in zip(groups, weights, strict=True):
+    for part, (group, weight) in enumerate(zip(groups, weights, strict=True), 1):
         if not len(group):
+            problem = f"DATA {part} has no example left to train on, so its weight does nothing."
+            _warn_once(examples.store, problem)
             continue
-        wanted = max(len(group), round(weight * scale))
-        if wanted > _MOST_REPEATS * len(group):
+        if not weight * scale <= _MOST_REPEATS * len(group) + 0.5:  # it may be infinite, or NaN
             raise ConfigError(
-                f"These weights would repeat {len(group):,} examples {wanted // len(group):,} "
-                "times in each epoch.",
-                "Give that DATA a smaller weight.",
+                f"These weights would repeat {len(group):,} examples more than "
+                f"{_MOST_REPEATS:,} times in each epoch.",
+                f"Give DATA {part} a smaller weight, or the others larger ones.",
             )
+        wanted = max(len(group), round(weight * scale))
         whole, rest = divmod(wanted, len(group))
         lucky = _scramble(group.astype(np.uint64), seed).argsort(kind="stable")[:rest]
         mixed += [*[group] * whole, group[np.sort(lucky)]]
@@ -127,6 +138,13 @@ def _order(examples: int, seed: int | None, epoch: int) -> Numbers:
     if seed is None:
         return np.arange(examples)
     return _scramble(np.arange(examples, dtype=np.uint64), seed, epoch).argsort(kind="stable")
+
+
+def _warn_once(store: TokenStore, message: str) -> None:
+    """Log a warning about a store once, though a command divides it several times."""
+    if message not in (messages := _warned.setdefault(store, set())):
+        messages.add(message)
+        log.warning(message)
 
 
 def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
