@@ -5,7 +5,7 @@ answer, exactly as in use; the answer is what it adds to that.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
@@ -31,10 +31,18 @@ _OPENS_REASONING = re.compile(r"<think>(\s*)\Z")
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
-    prompt: list[int]  # the ids that the model is given in use
-    answer: list[int]  # and those that it should then write
-    lost_reasoning: bool = False  # of an earlier turn that is only context
+class History:
+    """Messages that are ready to render. A slice keeps the call ids that the whole chat gave it."""
+
+    messages: tuple[Message, ...]  # escaped
+    turns: list[Json]  # the same, in the template's dialect
+    tools: tuple[Json, ...] = ()
+
+    def __getitem__(self, span: slice) -> "History":
+        return History(self.messages[span], self.turns[span], self.tools)
+
+    def __add__(self, later: "History") -> "History":
+        return History(self.messages + later.messages, self.turns + later.turns, self.tools)
 
 
 class ChatFormat:
@@ -121,33 +129,44 @@ class ChatFormat:
         return self.tokenizer.encode_chat(self.prompt_text(history, tools))
 
     def prompt_text(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> str:
-        chat = self._escaped(Conversation(tuple(history), tuple(tools)))
-        prompt = self._render(chat.messages, chat.tools, prompt=True)
-        verify.check_prompt(chat.messages, chat.tools, prompt)
-        return prompt
+        return self._checked_prompt(self.history(Conversation(tuple(history), tuple(tools))))
 
-    def turns(self, conversation: Conversation) -> Iterator[Turn]:
-        """One for each answer."""
-        chat = self._escaped(conversation)
-        for index, answer in enumerate(chat.messages):
-            if answer.is_answer:
-                yield self._turn(chat.messages[:index], answer, chat.tools)
+    def history(self, conversation: Conversation) -> History:
+        """Return a chat ready to render, with any control token that it spells made plain text."""
+        self.template  # noqa: B018 (it decides which tokens are escaped)
+        chat = conversation.rewritten(self.tokenizer.escape)
+        return History(chat.messages, self._dialect.turns(chat.messages), chat.tools)
+
+    @cached_property
+    def filler(self) -> History:
+        """A made-up question and answer, to stand for the earlier part of a long chat."""
+        return self.history(Conversation((QUESTION, ANSWER)))
 
     def looks_rendered(self, text: str) -> bool:
         """Whether a document is really a chat that has been through this template."""
         return len(self._signs) > 1 and all(sign in text for sign in self._signs)
 
-    def _turn(self, history: Sequence[Message], answer: Message, tools: Sequence[Json]) -> Turn:
+    def loses_reasoning(self, history: History) -> bool:
+        """Whether the prompt leaves out the reasoning of a message that is only context."""
+        context = [m.reasoning for m in history.messages if m.reasoning and not m.is_answer]
+        if not context:
+            return False
+        return not all(map(verify.Rendered(self._checked_prompt(history)).has_text, context))
+
+    def encode_answer(self, chat: History) -> tuple[list[int], list[int]]:
+        """Return the ids of the prompt for the last message, and its own with their stop token."""
+        answer, tools = chat.messages[-1], chat.tools
         if answer.calls and not self._dialect.carries_tools:
             raise UncarriedError("cannot carry tool calls")
         if answer.reasoning and self._dialect.reasoning == "off":
             remedy = "Switch it on with --chat-template thinking, or use --chat-template builtin."
             raise UncarriedError("has reasoning switched off", remedy)
-        prompt = self._render(history, tools, prompt=True)
-        verify.check_prompt(history, tools, prompt)
-        whole = self._render([*history, answer], tools)
+        prompt = self._checked_prompt(chat[:-1])
+        whole = self._run(self.template, chat.turns, list(tools) or None, False)
         text = whole[len(prompt) :]
-        if not (whole.startswith(prompt) and verify.has_text(answer.reasoning or "", text)):
+        if not (
+            whole.startswith(prompt) and verify.Rendered(text).has_text(answer.reasoning or "")
+        ):
             text = self._pieced_together(prompt, answer, tools)
         verify.check_answer(answer, text)
 
@@ -161,9 +180,12 @@ class ChatFormat:
         stop = self.call_stop_id if answer.calls else self.stop_id
         if stop in ids:
             ids = ids[: len(ids) - 1 - ids[::-1].index(stop)]
-        context = (m.reasoning for m in history if m.reasoning and not m.is_answer)
-        lost = not all(verify.has_text(reasoning, prompt) for reasoning in context)
-        return Turn(prompt_ids, [*ids, stop], lost)
+        return prompt_ids, [*ids, stop]
+
+    def _checked_prompt(self, history: History) -> str:
+        prompt = self._run(self.template, history.turns, list(history.tools) or None, True)
+        verify.check_prompt(history.messages, history.tools, prompt)
+        return prompt
 
     def _pieced_together(self, prompt: str, answer: Message, tools: Sequence[Json]) -> str:
         """For a template whose finished chat does not go on from its own prompt.
@@ -199,10 +221,6 @@ class ChatFormat:
             return set()
         header = self._after(QUESTION, ANSWER).partition(ANSWER.content)[0]
         return {header.strip(), self.tokenizer.decode([self.stop_id])}
-
-    def _escaped(self, conversation: Conversation) -> Conversation:
-        self.template  # noqa: B018 (it decides which tokens are escaped)
-        return conversation.rewritten(self.tokenizer.escape)
 
     def _takes_spaces(self, id_: int) -> bool:
         return id_ in self.tokenizer.added and bool(self.tokenizer.added[id_].rstrip)

@@ -11,12 +11,15 @@ from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser
 
+from tunesmith.data.chat.limits import BUDGET, Budget, LimitedSandbox, RunawayError
 from tunesmith.data.formats.content import BrokenRowError, Json
-from tunesmith.errors import gist
+from tunesmith.errors import ModelError, gist
 
 REMEDY = "Use --chat-template builtin, which carries it, or name another with --chat-template FILE."
+
+_LONG_CHAT = 100  # messages. A template that runs away on fewer would do so on every row.
 
 
 class UncarriedError(BrokenRowError):
@@ -36,13 +39,18 @@ def render(
 ) -> str:
     try:
         return compiled(template).render(
-            variables,
+            {**variables, BUDGET: Budget(messages, tools)},
             messages=messages,
             tools=tools,
             documents=None,
             add_generation_prompt=prompt,
             strftime_now=day.strftime,
         )
+    except RunawayError as error:
+        remedy = "Use --chat-template builtin, or name another with --chat-template FILE."
+        if len(messages) > _LONG_CHAT:
+            raise UncarriedError(f"{error} on it", f"Split the chat. {remedy}") from None
+        raise ModelError(f"The chat template {error} on a short chat.", remedy) from None
     except Exception as error:  # a template is a program, and may fail in any way
         raise UncarriedError(f"refuses it: {gist(error)}") from None
 
@@ -54,12 +62,12 @@ def compiled(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
-    program = environment.from_string(template)
+    program = environment.limited(template)
     program.globals = dict(program.globals)  # a ChainMap, which is slow to copy for each call
     return program
 
 
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+class _Sandbox(LimitedSandbox):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja would first try `message.role` as an attribute, and fail, at a third of the time.
         if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):

@@ -1,7 +1,8 @@
-"""Checking that what a row supplied is in what the template wrote."""
+"""Verifying that everything in a chat is in the text that the template rendered from it."""
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import Json, Message
@@ -9,54 +10,94 @@ from tunesmith.data.formats.tools import properties_of
 from tunesmith.data.tokenize.tokenizer import ESCAPE
 
 _WORD = re.compile(r"[^\W_]+")
+_NEAR = 2**11  # characters
+
+
+class Rendered:
+    """A template's output, to search in.
+
+    Messages mostly come in order, so each search starts near the last find. Starting from the top
+    would make a long chat quadratic.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text, self._cursor = text, 0
+        self._counts: dict[str, int] = {}
+
+    def has_text(self, text: str) -> bool:
+        """Whether `text` is there, apart from white space, which templates may change."""
+        return self._has(text.strip()) or "".join(text.split()) in self._without_spaces
+
+    def has_words(self, text: str) -> bool:
+        """Whether each word of `text` is there. Templates quote and escape JSON in many ways."""
+        if ESCAPE in text and self.count(ascii(ESCAPE).strip("'")):
+            return False  # the mark that keeps a control token's spelling text has been spelled out
+        return self._has_near(text) or all(map(self._has, _WORD.findall(text)))
+
+    def count(self, text: str) -> int:
+        if text not in self._counts:
+            self._counts[text] = self._text.count(text)
+        return self._counts[text]
+
+    @cached_property
+    def _without_spaces(self) -> str:
+        return "".join(self._text.split())
+
+    def _has(self, text: str) -> bool:
+        if self._has_near(text):
+            return True
+        for start in (self._cursor, 0):
+            if (found := self._text.find(text, start)) >= 0:
+                self._cursor = found + len(text)
+                return True
+        return False
+
+    def _has_near(self, text: str) -> bool:
+        found = self._text.find(
+            text, max(self._cursor - _NEAR, 0), self._cursor + len(text) + _NEAR
+        )
+        if found >= 0:
+            self._cursor = max(self._cursor, found + len(text))
+        return found >= 0
 
 
 def check_prompt(history: Sequence[Message], tools: Sequence[Json], prompt: str) -> None:
-    """Earlier answers are the template's to rewrite, as long as something of each is left."""
+    """Raise if a tool or a message is missing from `prompt`. Earlier reasoning may be left out."""
+    rendered = Rendered(prompt)
     for tool in tools:
         function = tool["function"]
         if function["name"] not in prompt:
             raise UncarriedError("cannot carry a list of tools")
         described = _texts([function.get("description"), *properties_of(function)])
-        if not all(_has_words(text, prompt) for text in described):
+        if not all(map(rendered.has_words, described)):
             raise UncarriedError("drops part of a tool's description")
     for message in history:
         if message.role == "tool":
-            if not _has_words(message.content, prompt):
+            if not rendered.has_words(message.content):
                 raise UncarriedError("drops a tool's reply")
         elif message.calls:
-            _check_calls(message, prompt)
-        elif not has_text(message.content, prompt):
+            _check_calls(message, rendered)
+        elif not rendered.has_text(message.content):
             raise UncarriedError(f"drops or rewrites its {message.role} turn")
 
 
 def check_answer(answer: Message, text: str) -> None:
-    if not has_text(answer.content, text):
+    """Raise if an answer's content, reasoning or tool calls are missing from `text`."""
+    rendered = Rendered(text)
+    if not rendered.has_text(answer.content):
         part = "the text beside a tool call" if answer.calls else "part of its answer"
         raise UncarriedError(f"drops {part}")
-    if answer.reasoning and not has_text(answer.reasoning, text):
+    if answer.reasoning and not rendered.has_text(answer.reasoning):
         raise UncarriedError("drops its reasoning")
-    _check_calls(answer, text)
+    _check_calls(answer, rendered)
 
 
-def has_text(text: str, rendered: str) -> bool:
-    """Templates may change white space."""
-    return text in rendered or "".join(text.split()) in "".join(rendered.split())
-
-
-def _check_calls(message: Message, rendered: str) -> None:
+def _check_calls(message: Message, rendered: Rendered) -> None:
     names = [call.name for call in message.calls]
     for call in message.calls:
-        is_whole = all(_has_words(text, rendered) for text in _texts(call.arguments))
+        is_whole = all(map(rendered.has_words, _texts(call.arguments)))
         if not is_whole or rendered.count(call.name) < names.count(call.name):
             raise UncarriedError("drops a tool call, or part of one")
-
-
-def _has_words(text: str, rendered: str) -> bool:
-    """Templates quote and escape these in many ways."""
-    if ESCAPE in text and ascii(ESCAPE).strip("'") in rendered:
-        return False  # the mark that keeps a control token's spelling text has been spelled out
-    return text in rendered or all(word in rendered for word in _WORD.findall(text))
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,12 +1,18 @@
 """From a Conversation or a Document to the token sequences that teach it."""
 
+import bisect
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tunesmith.data.chat import multi_turn
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.multi_turn import Turn
+from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, SkippedRowError
 from tunesmith.data.readers.records import Passage
 from tunesmith.data.tokenize.tokenizer import Tokenizer
@@ -17,8 +23,7 @@ Example = tuple[TokenSequence, ...]
 
 Ids = NDArray[np.int32]
 
-# Of `max_length`. A prompt may shrink as earlier reasoning is stripped, but not from this.
-_HOPELESS = 8
+MAX_BRANCH_TOKENS = 2**25  # in all the branches of one chat, which are in memory together
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,22 +65,13 @@ class Splitter:
 def encode_conversation(
     conversation: Conversation, chat: ChatFormat, max_length: int, train_on_prompt: bool
 ) -> Encoded:
-    branches, lost = _branches(conversation, chat, max_length)
-    kept = [
-        sequence
-        for branch in branches
-        if (sequence := _cut(branch, max_length, train_on_prompt)) is not None
-    ]
-    if not kept:
-        prompt = int(branches[0].trained.argmax())
-        raise PromptTooLongError(prompt, max(map(len, branches)), max_length)
-    if train_on_prompt:
-        for index, sequence in enumerate(kept):
-            # History that an earlier branch has trained is not trained again.
-            seen = max((sequence.shared_with(other) for other in kept[:index]), default=1)
-            sequence.trained[max(seen, 1) :] = True
-        kept = [sequence for sequence in kept if sequence.trained.any()]
-    return Encoded([tuple(kept)], any(len(branch) > max_length for branch in branches), lost)
+    """Return a chat as one example, with the loss on its answers or on all of it."""
+    try:
+        turns = multi_turn.windowed_turns(chat, conversation, max_length)
+        return _encode_turns(turns, max_length, train_on_prompt)
+    except multi_turn.NeedsWholeHistoryError:
+        turns = multi_turn.whole_turns(chat, conversation, max_length)
+        return _encode_turns(turns, max_length, train_on_prompt)
 
 
 def encode_document(
@@ -117,35 +113,74 @@ def encode_passage(passage: Passage, tokenizer: Tokenizer, keep_special_tokens: 
     return np.array(ids, np.int32)
 
 
-def _branches(
-    conversation: Conversation, chat: ChatFormat, max_length: int
-) -> tuple[list[TokenSequence], bool]:
-    """One sequence, unless the template writes an earlier turn otherwise once another follows."""
-    branches: list[TokenSequence] = []
-    before: list[int] = []
-    lost = False
-    for turn in chat.turns(conversation):
-        ids = turn.prompt + turn.answer
-        sequence = TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool))
-        sequence.trained[len(turn.prompt) :] = True
-        if branches and turn.prompt[: len(before)] == before:
-            sequence.trained[: len(before)] = branches.pop().trained
-        branches.append(sequence)
-        before, lost = ids, turn.lost_reasoning
-        if len(turn.prompt) > _HOPELESS * max_length:
-            break
-    return branches, lost
+class _Branch(NamedTuple):
+    """Consecutive answers whose prompts each continue the answer before."""
+
+    ids: "array[int]"  # valid only until the next branch is asked for
+    answers: list[slice]
+    lost_reasoning: bool
 
 
-def _cut(sequence: TokenSequence, max_length: int, train_on_prompt: bool) -> TokenSequence | None:
-    """What fits, up to its last trained token. A cut answer gets no false end token."""
-    if len(sequence) <= max_length:
-        return sequence
-    trained = np.flatnonzero(sequence.trained[:max_length])
-    if not len(trained) and not train_on_prompt:
+def _encode_turns(turns: Iterator[Turn], max_length: int, train_on_prompt: bool) -> Encoded:
+    sequences: list[TokenSequence] = []
+    earlier: list[bytes] = []
+    first_prompt = longest = tokens = 0
+    for branch in _branches(turns):
+        first_prompt = first_prompt or branch.answers[0].start
+        longest = max(longest, len(branch.ids))
+        if (sequence := _truncated(branch, max_length, train_on_prompt)) is None:
+            continue
+        if train_on_prompt:  # history that an earlier branch has trained is not trained again
+            sequence.trained[max(_longest_shared(sequence.ids, earlier), 1) :] = True
+            if not sequence.trained.any():
+                continue
+            bisect.insort(earlier, sequence.ids.tobytes())
+        sequences.append(sequence)
+        if (tokens := tokens + len(sequence)) > MAX_BRANCH_TOKENS:
+            raise UncarriedError(
+                "rewrites earlier turns, so each answer needs its own copy of the history, "
+                f"and these come to over {MAX_BRANCH_TOKENS:,} tokens",
+                "Split the chat, lower --max-length, or use --chat-template builtin.",
+            )
+    if not sequences:
+        raise PromptTooLongError(first_prompt, longest, max_length)
+    return Encoded([tuple(sequences)], longest > max_length, branch.lost_reasoning)
+
+
+def _branches(turns: Iterator[Turn]) -> Iterator[_Branch]:
+    """Yield one branch, and another wherever the template rewrites an earlier turn."""
+    ids = array("i")
+    answers: list[slice] = []
+    for turn in turns:
+        if turn.kept < len(ids):
+            yield _Branch(ids, answers, False)
+            del ids[turn.kept :]
+            answers = []
+        ids.extend(turn.prompt + turn.answer)
+        answers.append(slice(len(ids) - len(turn.answer), len(ids)))
+    yield _Branch(ids, answers, turn.lost_reasoning)
+
+
+def _truncated(branch: _Branch, max_length: int, train_on_prompt: bool) -> TokenSequence | None:
+    """Return what fits, up to its last trained token. A cut answer gets no false end token."""
+    answers = [span for span in branch.answers if span.start < max_length]
+    if not answers and not train_on_prompt:
         return None
-    end = max_length if train_on_prompt else trained[-1] + 1
-    return TokenSequence(sequence.ids[:end], sequence.trained[:end])
+    end = min(max_length, len(branch.ids) if train_on_prompt else answers[-1].stop)
+    trained = np.zeros(end, bool)
+    for span in answers:
+        trained[span] = True
+    return TokenSequence(np.array(branch.ids[:end], np.int32), trained)
+
+
+def _longest_shared(ids: Ids, others: list[bytes]) -> int:
+    """Return the longest prefix that `ids` shares with any of `others`, which are sorted."""
+    place, longest = bisect.bisect(others, ids.tobytes()), 0
+    for neighbour in others[max(place - 1, 0) : place + 1]:
+        other = np.frombuffer(neighbour, np.int32)[: len(ids)]
+        differences = np.flatnonzero(other != ids[: len(other)])
+        longest = max(longest, int(differences[0]) if len(differences) else len(other))
+    return longest
 
 
 def _own_end(ids: list[int], tokenizer: Tokenizer) -> int:
