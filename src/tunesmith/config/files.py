@@ -76,12 +76,13 @@ def read_yaml(path: Path) -> dict[Any, Any]:
             raise ConfigError(f"{path}: too large for a config file (over 1 MiB).", _EXAMPLE)
         _check_expanded_size(content, path)
         loaded = yaml.safe_load(content)
+        repr(loaded)  # raises for an integer too long to be shown in a message
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.", "Check the config file's path.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}.", _EXAMPLE) from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!int ''`
         raise ConfigError(f"{path}: not valid YAML: {gist(error)}.", _EXAMPLE) from None
     if not isinstance(loaded, dict | None):
         raise ConfigError(f"{path}: this is not a mapping of options.", _EXAMPLE)
