@@ -5,7 +5,6 @@ from contextlib import suppress
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
-import torch
 import transformers
 from hypothesis import settings
 
@@ -57,13 +56,6 @@ def train(llama, data, tmp_path):
         return tunesmith.train(model, rows, output=tmp_path / name, **usual | length | options)
 
     return run
-
-
-@pytest.fixture(params=["cuda", "mps"])
-def accelerator(request):
-    if not getattr(torch, request.param).is_available():
-        pytest.skip(f"no {request.param} device")
-    return request.param
 
 
 @pytest.fixture

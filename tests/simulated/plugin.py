@@ -1,0 +1,81 @@
+"""pytest's `--simulate CARD`, and the fixtures of tests that need a device.
+
+It imports torch late, since Triton reads `TRITON_INTERPRET` when it is first imported.
+"""
+
+import os
+
+import pytest
+
+from tests.simulated.cards import CARDS
+
+FIXTURES = ("accelerator", "cuda", "card")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate", choices=list(CARDS), help="run only the device tests, on this simulated card"
+    )
+
+
+def pytest_load_initial_conftests(early_config):
+    if early_config.known_args_namespace.simulate:
+        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"  # bitsandbytes compiles its CPU fallbacks
+
+
+def pytest_collection_finish(session):
+    """Install the card only now, so that what the tests import has seen no GPU as it loaded."""
+    if card := _card(session.config):
+        from tests.simulated import runtime
+        from tunesmith.hardware import matmul
+
+        runtime.install(card)
+        matmul._SHAPES[card.kind] = (64, 64, 64)  # a GPU's would take this CPU minutes to time
+
+
+def pytest_generate_tests(metafunc):
+    if "accelerator" in metafunc.fixturenames:
+        card = _card(metafunc.config)
+        metafunc.parametrize("accelerator", [card.kind] if card else ["cuda", "mps"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if card := _card(config):
+
+        def suits(item):
+            asked = set(FIXTURES).intersection(item.fixturenames)
+            return asked and (card.kind == "cuda" or "cuda" not in asked)
+
+        config.hook.pytest_deselected(items=[item for item in items if not suits(item)])
+        items[:] = filter(suits, items)
+
+
+@pytest.fixture
+def accelerator(request):
+    """The name of each kind of device that is here, real or simulated."""
+    return _present(request.param)
+
+
+@pytest.fixture
+def cuda():
+    """The name "cuda", where there is such a device, real or simulated."""
+    return _present("cuda")
+
+
+@pytest.fixture
+def card(request):
+    """The simulated `Card`, for a test that counts the device's work or changes its memory."""
+    return _card(request.config) or pytest.skip("runs under --simulate")
+
+
+def _card(config):
+    return CARDS.get(config.getoption("simulate"))
+
+
+def _present(kind):
+    import torch
+
+    if not getattr(torch, kind).is_available():
+        pytest.skip(f"no {kind} device; runs under --simulate")
+    return kind
