@@ -8,7 +8,8 @@ import torch
 
 import tunesmith
 from tunesmith.cli import main
-from tunesmith.hardware import matmul
+from tunesmith.errors import ConfigError
+from tunesmith.hardware import installation, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -38,13 +39,53 @@ def test_a_sound_machine_is_described(capsys):
     assert "matches stock transformers" in found["cpu"]["detail"]
 
 
-def test_a_cpu_only_torch_beside_a_gpu(program, monkeypatch):
-    program("nvidia-smi", "GPU 0: Tesla T4 (UUID: GPU-1)")
+@pytest.fixture
+def idle(program, monkeypatch):
+    """Puts a GPU, as nvidia-smi describes it, beside a torch that cannot use it."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0+cpu"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return lambda line: program("nvidia-smi", line)
+
+
+def test_a_cpu_only_torch_beside_a_gpu(idle):
+    idle("Tesla T4, 7.5, 580.82.07")
     ok, found = finding("torch")
-    assert (ok, found.detail) == (False, "this build is CPU-only, beside GPU 0: Tesla T4")
-    assert "CUDA build" in found.remedy
+    assert (ok, found.detail) == (False, "this build of torch is CPU-only, so the Tesla T4 is idle")
+    assert found.remedy.endswith(
+        "pip install torch==2.13.0+cu130 --index-url https://download.pytorch.org/whl/cu130"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "build", "needs_a_driver"),
+    [
+        ("Tesla T4, 7.5, 550.54.15", "cu126", False),
+        ("NVIDIA GeForce GTX 1080, 6.1, 581.29", "cu126", False),
+        ("NVIDIA GeForce RTX 5090, 12.0, 572.16", "cu130", True),
+        ("NVIDIA GB10, [N/A], 580.95.05\nNVIDIA GB10, [N/A], 580.95.05", "cu130", False),
+    ],
+)
+def test_the_build_to_install_suits_the_gpu_and_its_driver(idle, line, build, needs_a_driver):
+    idle(line)
+    remedy = installation.idle_gpu().remedy
+    assert f"torch==2.13.0+{build} " in remedy
+    assert ("Update the NVIDIA driver" in remedy) == needs_a_driver
+
+
+def test_a_run_warns_of_an_idle_gpu_unless_the_cpu_was_meant(idle, train, monkeypatch):
+    def log_of(name, device):
+        return (train(name, device=device, max_steps=1).path / "run.log").read_text()
+
+    idle("Tesla T4, 7.5, 580.82.07")
+    assert log_of("auto", "auto").count("pip install torch==") == 1
+    assert "Tesla T4" not in log_of("asked", "cpu")
+    with pytest.raises(ConfigError, match=r"Tesla T4 is idle.\n.*pip install torch=="):
+        train(device="cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "Tesla T4" not in log_of("hidden", "auto")
 
 
 def test_an_x86_python_on_apple_silicon(program, monkeypatch):

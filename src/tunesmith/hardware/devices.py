@@ -1,5 +1,6 @@
 """Choosing the device and the precision."""
 
+import logging
 import platform
 from dataclasses import dataclass
 
@@ -7,7 +8,9 @@ import torch
 
 from tunesmith.config import Precision
 from tunesmith.errors import ConfigError
-from tunesmith.hardware import matmul, xla
+from tunesmith.hardware import installation, matmul, xla
+
+log = logging.getLogger(__name__)
 
 DTYPES: dict[str, torch.dtype] = {
     "fp32": torch.float32,
@@ -61,9 +64,13 @@ def present_devices() -> list[str]:
 def choose_device(name: str) -> torch.device:
     """The device that `--device` names. Raises `ConfigError` if this machine has none."""
     if name == "auto":
+        if idle := installation.idle_gpu():
+            log.warning(f"Running on the CPU, which is far slower: {idle.problem}.\n{idle.remedy}")
         return torch.device(present_devices()[0])
     if name == "xla":
         return xla.device()
+    if name == "cuda" and (idle := installation.idle_gpu()):
+        raise ConfigError(f"There is no cuda device: {idle.problem}.", idle.remedy)
     if name not in present_devices():
         raise ConfigError(
             f"torch {torch.__version__} finds no {name} device on this machine.",

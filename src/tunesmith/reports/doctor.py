@@ -2,9 +2,6 @@
 
 import importlib.metadata
 import platform
-import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +16,7 @@ from rich.text import Text
 
 from tunesmith import storage
 from tunesmith.errors import gist
-from tunesmith.hardware import matmul, memory
+from tunesmith.hardware import installation, matmul, memory
 from tunesmith.hardware.devices import Compute, choose_compute, present_devices
 from tunesmith.models.forward import probe
 from tunesmith.storage import format_bytes
@@ -82,27 +79,10 @@ def _versions() -> Iterator[Finding]:
 
 def _build() -> Iterator[Finding]:
     """Yield a finding if Python or torch was built for other hardware than this."""
-    if not torch.cuda.is_available() and (gpus := _output_of("nvidia-smi", "-L")):
-        gpu = gpus.partition(" (UUID")[0]
-        if torch.version.cuda is None:
-            yield Finding(
-                "torch",
-                f"this build is CPU-only, beside {gpu}",
-                "Install a CUDA build; https://pytorch.org/get-started gives the command.",
-            )
-        else:
-            yield Finding(
-                "torch",
-                f"built for CUDA {torch.version.cuda}, but it cannot use {gpu}",
-                "Check CUDA_VISIBLE_DEVICES, then update the NVIDIA driver or take an older build.",
-            )
-    is_x86_mac = platform.system() == "Darwin" and platform.machine() == "x86_64"
-    if is_x86_mac and _output_of("sysctl", "-n", "hw.optional.arm64") == "1":
-        yield Finding(
-            "Python",
-            f"{sys.executable} is built for x86, and runs under Rosetta on Apple silicon",
-            "Install an arm64 Python, and make the virtual environment again with it.",
-        )
+    if idle := installation.idle_gpu():
+        yield Finding("torch", *idle)
+    if emulated := installation.emulated_python():
+        yield Finding("Python", *emulated)
 
 
 def _devices() -> Iterator[Finding]:
@@ -179,16 +159,3 @@ def _hub() -> Finding:
         )
     token = "logged in" if huggingface_hub.get_token() else "gated models need `hf auth login`"
     return Finding("Hub", f"reachable; {token}")
-
-
-def _output_of(*command: str) -> str:
-    """A command's standard output, or "" if it is missing or fails."""
-    if not shutil.which(command[0]):
-        return ""
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.strip()
