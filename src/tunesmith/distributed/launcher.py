@@ -93,6 +93,7 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
     with folder.resumable(), folder.tracked():
         spec = resume.reopen(folder, settings, None)
         trainer = Trainer(folder, spec, load_tasks(settings), world, stop)
+        world.begin_work(spec.compute.device)
         if world.size == 1:  # only a lone worker can change its plan
             trainer.plan.record_in(folder)
         with _uploading(folder) if world.is_main else nullcontext():

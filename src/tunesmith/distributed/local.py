@@ -50,6 +50,11 @@ class LocalLauncher(WorkersLauncher):
         if stop.is_set():
             raise Interrupted(f"Stopped.\nGo on with: {resume}")
         if killed := [worker.returncode for worker in failed if worker.returncode < 0]:
+            if settings.device == "cuda" and killed[0] == -signal.SIGABRT:
+                raise TrainingError(
+                    "A worker was ended by SIGABRT, as when NCCL gives up waiting for another GPU.",
+                    f"Go on from the last checkpoint with `{resume}`. NCCL_DEBUG=INFO says more.",
+                )
             raise TrainingError(
                 f"A worker was ended by {signal.Signals(-killed[0]).name}, as when the system runs "
                 "out of memory.",

@@ -12,6 +12,8 @@ from torch import distributed as dist
 
 # Long, since the others wait while rank 0 tokenises or saves. A dead worker is noticed at once.
 TIMEOUT = timedelta(hours=12)
+# NCCL carries only the tensors of a pass that all workers have begun, and it can hang silently.
+DEVICE_TIMEOUTS = {"cuda": timedelta(minutes=10)}
 BUCKET_VALUES = 2**23
 
 
@@ -65,6 +67,15 @@ class World:
     def wait(self) -> None:
         """Block until every worker has reached this barrier."""
         self.any(False)
+
+    def begin_work(self, device: torch.device) -> None:
+        """Wait until every worker has its weights, and then limit how long `device` may wait."""
+        self.wait()
+        if self.size > 1 and (timeout := DEVICE_TIMEOUTS.get(device.type)):
+            # torch's public ways set one timeout for both back ends of a group.
+            dist.distributed_c10d._get_default_group()._get_backend(device)._set_default_timeout(
+                timeout
+            )
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's `value`, on every worker. It is sent as JSON, where torch would pickle it."""
