@@ -153,6 +153,7 @@ def _has_onednn(dtype: torch.dtype) -> bool:
         return False
     x, weight = (torch.linspace(-1, 1, rows * 64).view(rows, 64).to(dtype) for rows in (8, 32))
     try:
-        return torch.allclose(_onednn(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.1)
+        product = BACKENDS["onednn"](x, weight, None)
+        return torch.allclose(product, F.linear(x, weight), rtol=0.02, atol=0.1)
     except (AttributeError, RuntimeError):  # oneDNN's operator is private, and not in every build
         return False
