@@ -51,7 +51,7 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
     assert main(["plan", str(seven_b), "--hardware", "h100-80gb", "--method", "full"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert all(words in out for words in ("It fits", "16 bytes a parameter", "estimates"))
-    assert "Memory options: sample packing up to 2,048 tokens, gradient checkpointing on" in out
+    assert "Memory options: sample packing up to 16,384 tokens, gradient checkpointing on" in out
 
 
 @pytest.mark.parametrize("hardware", sorted(machines.DATA_SHEETS.keys() - {"tpu-v5e"}))
@@ -98,6 +98,14 @@ def test_quantisation_is_suggested_and_never_turned_on(seven_b):
     plan = tunesmith.plan(seven_b, hardware="h100-80gb", method="full", batch_size=2)
     assert "--optimizer adamw8bit" in plan.suggestions[0]
     assert plan.host_memory["training"].optimizer == 8 * plan.parameters
+
+
+@pytest.mark.parametrize("gib", [8, 70, 90])
+def test_a_mac_is_never_offered_the_8_bit_optimizer_and_refuses_it(seven_b, gib):
+    asked = {"hardware": "m1-16gb", "method": "full", "memory": f"{gib}GiB", "max_length": 256}
+    assert "adamw8bit" not in " ".join(tunesmith.plan(seven_b, **asked).suggestions)
+    with pytest.raises(ConfigError, match="no 8-bit AdamW for MPS"):
+        tunesmith.plan(seven_b, optimizer="adamw8bit", **asked)
 
 
 @pytest.mark.parametrize("options", [{"hardware": "h100"}, {"memory": "3"}, {"memory": "lots"}])

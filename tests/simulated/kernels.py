@@ -17,6 +17,9 @@ def kernel_for(func, card: Card) -> Callable:
     """What computes the operator `func` on this card, given CPU tensors."""
     name = func._opname
     if card.kind == "mps":
+        mps = torch._C.DispatchKey.MPS
+        if func.namespace == "bitsandbytes" and func.has_kernel_for_dispatch_key(mps):
+            return partial(func._op_dk, mps)  # its back end for a Mac is written in Python
         return partial(_missing, name) if name in _NOT_ON_MPS else func
     if name in attention.KERNELS:
         return partial(attention.KERNELS[name], card)

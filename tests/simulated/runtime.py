@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import sys
 import threading
 from contextlib import nullcontext
 from functools import partial
@@ -131,7 +132,9 @@ def _install_mps(card: Card) -> None:
         synchronize=streams.synchronize,
     )
     torch.backends.mps.is_available = _constant(True)
-    platform.mac_ver = _constant(("15.0", ("", "", ""), "arm64"))
+    platform.mac_ver = _constant(("26.0", ("", "", ""), "arm64"))
+    if "bitsandbytes" in sys.modules:
+        importlib.import_module("bitsandbytes.backends.mps.ops")
     # MPS has no fused attention to train with. This switch is also the one for the CPU's.
     torch.backends.cuda.enable_flash_sdp(False)
 

@@ -122,11 +122,13 @@ def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Pla
 
 def _lossy_variants(job: Job) -> dict[str, Job]:
     """Variants of the job that save memory or time but change the result, by their flag."""
+    if job.machine.chips:  # XLA runs none of them
+        return {}
     if job.method == "lora" and not job.quantize:
         kinds = {"nf4": "QLoRA: 4-bit frozen weights"}
         kinds |= {"int8": "8-bit arithmetic"} if job.machine.int8_gain > 1 else {}
         return {f"--quantize {k} ({what})": replace(job, quantize=k) for k, what in kinds.items()}
-    if job.method == "full" and job.optimizer == "adamw":
+    if job.method == "full" and job.optimizer == "adamw" and job.machine.kind != "mps":
         return {
             "--optimizer adamw8bit (8-bit optimizer state)": replace(job, optimizer="adamw8bit")
         }

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -15,19 +17,29 @@ NF4_BYTES = 0.5 + 4 / 64  # for each weight: four bits, and one fp32 scale to a 
 
 @cache
 def bitsandbytes() -> Any:
-    """Import bitsandbytes with the `kernels` package hidden from it.
-
-    If it finds that package, on some CPUs it downloads and runs code from the Hub.
-    """
-    hidden, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes")
+    """Import bitsandbytes, without letting it download code."""
+    logger = logging.getLogger("bitsandbytes")
     level = logger.level
-    sys.modules["kernels"] = None  # type: ignore[assignment]
     logger.setLevel(logging.ERROR)
     try:
-        return extras.require("bitsandbytes", "bitsandbytes", "NF4 or 8-bit AdamW")
+        with _without_hub_kernels():
+            return extras.require("bitsandbytes", "bitsandbytes", "NF4 or 8-bit AdamW")
     finally:
         logger.setLevel(level)
-        del sys.modules["kernels"]
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Hide the `kernels` package, with which bitsandbytes would fetch and run code from the Hub.
+
+    It looks for it on import on some CPUs, and from macOS 26 on when it first handles NF4 on MPS.
+    """
+    hidden = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sys.modules.pop("kernels", None)
         if hidden:
             sys.modules["kernels"] = hidden
 
@@ -42,9 +54,11 @@ class Nf4:
     @classmethod
     def of(cls, weight: Tensor) -> Self:
         """Quantise a weight [outputs, inputs]."""
-        return cls(*bitsandbytes().functional.quantize_4bit(weight, quant_type="nf4"))
+        with _without_hub_kernels():
+            return cls(*bitsandbytes().functional.quantize_4bit(weight, quant_type="nf4"))
 
     def dense(self) -> Tensor:
         """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
-        weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        with _without_hub_kernels():
+            weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
         return weight

@@ -50,6 +50,17 @@ def check_for_xla(asked: Settings) -> None:
         )
 
 
+def check_for_mps(asked: Settings) -> None:
+    """Refuse the options that have no kernel on a Mac's GPU."""
+    if asked.quantize == "int8":
+        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
+    if asked.optimizer == "adamw8bit":
+        raise ConfigError(
+            "bitsandbytes has no 8-bit AdamW for MPS.",
+            "Leave --optimizer out, or use --device cpu.",
+        )
+
+
 def warn_of_idle_options(asked: Settings, run: RunSettings, steps: int, held_out: int) -> None:
     """Warn of each option that was set, and that the others leave without its effect."""
     for names, reason in _idle(asked, run, steps, held_out):

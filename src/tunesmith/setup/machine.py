@@ -7,7 +7,6 @@ from typing import Protocol
 import torch
 
 from tunesmith.config import Settings
-from tunesmith.errors import ConfigError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, check_count, choose_compute
 from tunesmith.hardware.machines import Machine
@@ -56,8 +55,6 @@ def machine_for(
     """The memory and speed that one worker of the run will have."""
     if remote:
         return remote.describe(asked, _stored(asked, base))
-    if asked.quantize == "int8" and compute.device.type == "mps":
-        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
     if asked.quantize == "nf4" or asked.optimizer != "adamw":
         bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
     # torchrun and Ray tell each worker how many share its host.

@@ -190,6 +190,8 @@ def _plan(
 ) -> tuple[Job, Plan]:
     if machine.chips:
         conflicts.check_for_xla(asked)
+    if machine.kind == "mps":
+        conflicts.check_for_mps(asked)
     job = Job(
         shape,
         work,
