@@ -51,7 +51,7 @@ def inspect(
     validation.shown(tokens, chosen)
     if page:
         data_page.write(page, tokens, preprocessor, target.base)
-    return inspect_store(tokens, preprocessor.chat.tokenizer, limit)
+    return inspect_store(tokens, preprocessor.chat.tokenizer, limit, chosen)
 
 
 @terminal.showing()

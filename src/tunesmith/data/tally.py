@@ -1,6 +1,9 @@
-"""The account of a source's rows. Rows read = used + skipped."""
+"""Counts of what became of a source's rows. Rows read = used + skipped."""
 
 from dataclasses import dataclass, field
+
+from tunesmith.data.formats import columns
+from tunesmith.data.formats.columns import Columns
 
 _MOST_NAMES = 20
 _COUNTS = ("used", "chats", "broken", "unknown", "examples", "tokens", "trained_tokens")
@@ -20,20 +23,27 @@ class Skipped:
 
 @dataclass(slots=True)
 class Tally:
+    """The counts for some rows. Token stores keep them as JSON, so a new field needs a default."""
+
     used: int = 0
     chats: int = 0  # among the used; the others are documents
     broken: int = 0  # among the skipped
-    unknown: int = 0  # among the broken: of no known shape
+    unknown: int = 0  # among the broken: in no known format
     examples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
     needed_length: int = 0  # the least `max_length` that holds one of the too-long rows whole
-    shapes: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, int] = field(default_factory=dict)  # rows in each format
     remedies: dict[str, int] = field(default_factory=dict)  # and the broken rows that each mends
     flaws: dict[str, list[int]] = field(default_factory=dict)  # of used rows: count, first row
     unused_fields: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     skipped: list[tuple[int, str]] = field(default_factory=list)  # row and reason
+    details: dict[str, str] = field(default_factory=dict)  # of each flaw, in its first row
+    dropped_fields: list[str] = field(default_factory=list)  # the unused that could carry meaning
+    tasks: dict[str, list[int]] = field(default_factory=dict)  # untrainable: count, first row
+    unknown_columns: Columns = field(default_factory=dict)  # of rows in which no answer was found
+    named_columns: Columns = field(default_factory=dict)  # the prompts and answers that flags named
 
     @property
     def read(self) -> int:
@@ -43,11 +53,17 @@ class Tally:
     def cut(self) -> int:
         return self.flaws.get("cut", [0])[0]
 
-    def flag(self, flaw: str, row: int, count: int = 1) -> None:
+    def flag(self, flaw: str, row: int, count: int = 1, detail: str = "") -> None:
         self.flaws.setdefault(flaw, [0, row])[0] += count
+        if detail:
+            self.details.setdefault(flaw, detail)
 
-    def leave_unused(self, names: list[str]) -> None:
+    def refuse(self, task: str, row: int, count: int = 1) -> None:
+        self.tasks.setdefault(task, [0, row])[0] += count
+
+    def leave_unused(self, names: list[str], dropped: list[str]) -> None:
         self.unused_fields = list(dict.fromkeys(self.unused_fields + names))[:_MOST_NAMES]
+        self.dropped_fields = list(dict.fromkeys(self.dropped_fields + dropped))[:_MOST_NAMES]
 
     def need_length(self, length: int) -> None:
         self.needed_length = min(filter(None, (length, self.needed_length)), default=0)
@@ -58,15 +74,21 @@ class Tally:
         for ours, theirs in ((self.shapes, later.shapes), (self.remedies, later.remedies)):
             ours |= {key: ours.get(key, 0) + count for key, count in theirs.items()}
         for flaw, (count, row) in later.flaws.items():
-            self.flag(flaw, row, count)
+            self.flag(flaw, row, count, later.details.get(flaw, ""))
+        for task, (count, row) in later.tasks.items():
+            self.refuse(task, row, count)
+        columns.merge(self.unknown_columns, later.unknown_columns)
+        columns.merge(self.named_columns, later.named_columns)
         self.need_length(later.needed_length)
-        self.leave_unused(later.unused_fields)
+        self.leave_unused(later.unused_fields, later.dropped_fields)
         self.notices += later.notices
         self.skipped += later.skipped
 
 
 @dataclass(slots=True, kw_only=True)
 class FileReport(Tally):
+    """The counts for one source, and where it came from."""
+
     name: str
     path: str | None  # if it is a file, which may change while a run is stopped
     fingerprint: str

@@ -1,4 +1,4 @@
-"""A page that shows what the model will learn. It samples, so any dataset gives a quick one."""
+"""The page that `inspect --html` writes. It shows a sample, so it is small for any dataset."""
 
 import logging
 from dataclasses import asdict
@@ -21,32 +21,30 @@ log = logging.getLogger(__name__)
 
 MOST_EXAMPLES, MOST_TOKENS, MOST_SKIPPED = 1000, 300_000, 1000
 
-_FIRST = 10  # are always there, for the user knows those rows
+_FIRST = 10  # examples that are always shown, since the user knows those rows
 _PACK_EXAMPLES, _PACK_TOKENS = 8, 4096
 _BINS = 40
 _MOST_FILES = 200
 
 
-def write(path: Path, tokens: TokenStore, rules: Preprocessor, model: ModelSource) -> None:
+def write(path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource) -> None:
     numbers, total = _sample(tokens), validation.total_of(tokens)
     sequences = [
         asdict(sequence) | {"example": number + 1}
         for number in sorted(numbers)
-        for sequence in inspect_example(tokens, rules.chat.tokenizer, number)
+        for sequence in inspect_example(tokens, preprocessor.chat.tokenizer, number)
     ]
     pages.write(
         path,
         "data",
-        data={"sequences": sequences, "pack": _pack(tokens, numbers, rules)},
+        data={"sequences": sequences, "pack": _pack(tokens, numbers, preprocessor)},
         model=model.name,
         window=getattr(model.text_config, "sliding_window", None),
-        max_length=rules.max_length,
+        max_length=preprocessor.max_length,
         total=total,
         files=tokens.files[:_MOST_FILES],
         file_count=len(tokens.files),
-        warnings=[line for report in tokens.files for line in validation.flaws_of(report)][
-            :_MOST_FILES
-        ],
+        warnings=validation.warnings_of(tokens, preprocessor.options)[:_MOST_FILES],
         duplicates=validation.duplicates(tokens),
         sampled=len(numbers),
         bins=_histogram(tokens),
@@ -56,7 +54,7 @@ def write(path: Path, tokens: TokenStore, rules: Preprocessor, model: ModelSourc
 
 
 def _sample(tokens: TokenStore) -> list[int]:
-    """The first examples, the longest, and then a random draw."""
+    """The numbers of the examples to show: the first, the longest, and then a random draw."""
     sizes = tokens.column("tokens")
     drawn = places_in_step(1, len(tokens), MOST_EXAMPLES, seed=0).tolist()
     wanted = dict.fromkeys([*range(min(_FIRST, len(tokens))), int(sizes.argmax()), *drawn])
@@ -73,15 +71,16 @@ def _histogram(tokens: TokenStore) -> list[dict[str, int]]:
     ]
 
 
-def _pack(tokens: TokenStore, numbers: list[int], rules: Preprocessor) -> dict[str, Any]:
-    """The fullest of those that training would make of the first few examples."""
+def _pack(tokens: TokenStore, numbers: list[int], preprocessor: Preprocessor) -> dict[str, Any]:
+    """The fullest pack that training would make of the first few examples, for drawing its mask."""
     packs = Packer(_PACK_TOKENS).pack(tokens[number] for number in numbers[:_PACK_EXAMPLES])
     pack = max(packs, key=lambda pack: len(pack.segments))
     pieces: list[str] = []
     segments = []
     for segment, lineage in zip(pack.segments, pack.lineage.split(pack.lengths), strict=True):
         start = len(pieces)
-        pieces += rules.chat.tokenizer.pieces(pack.ids[lineage].tolist())[segment.inherited :]
+        with_prefix = preprocessor.chat.tokenizer.pieces(pack.ids[lineage].tolist())
+        pieces += with_prefix[segment.inherited :]
         inherited = lineage[: segment.inherited].numpy()
         runs = np.split(inherited, np.flatnonzero(np.diff(inherited) != 1) + 1)
         spans = [[int(run[0]), len(run)] for run in runs if len(run)]

@@ -1,11 +1,12 @@
-"""The data as training will see it."""
+"""The result of `inspect`: counts, warnings, and examples with their trained tokens marked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from tunesmith.config import DataOptions
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import Skipped
@@ -26,6 +27,7 @@ class InspectedSequence:
     ids: list[int]
     trained: list[int]  # 1 where the model learns to predict the id
     pieces: list[str]  # each id's text; a character that spans tokens stands at the last
+    role: str = "target"  # `target` is text to learn; on an `anchor` the model is to stay as it was
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class Inspection:
     trained_tokens: int
     longest: int
     examples: list[InspectedSequence]
+    warnings: list[str] = field(default_factory=list)  # each was also logged
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         coloured = console.color_system is not None and not console.no_color
@@ -62,8 +65,10 @@ class Inspection:
         )
 
 
-def inspect_store(store: TokenStore, tokenizer: Tokenizer, limit: int) -> Inspection:
-    """With the first `limit` examples, or at 0 with all."""
+def inspect_store(
+    store: TokenStore, tokenizer: Tokenizer, limit: int, options: DataOptions | None = None
+) -> Inspection:
+    """A summary of a token store, with its first `limit` examples, or with all of them at 0."""
     total, shown = validation.total_of(store), range(min(limit or len(store), len(store)))
     return Inspection(
         read=total.read,
@@ -75,16 +80,22 @@ def inspect_store(store: TokenStore, tokenizer: Tokenizer, limit: int) -> Inspec
         trained_tokens=total.trained_tokens,
         longest=int(store.lengths.max()),
         examples=[one for number in shown for one in inspect_example(store, tokenizer, number)],
+        warnings=validation.warnings_of(store, options),
     )
 
 
 def inspect_example(
     store: TokenStore, tokenizer: Tokenizer, number: int
 ) -> list[InspectedSequence]:
+    """The sequences of one example, with the file and the row that it came from."""
     origin = store.examples[number]
     file, row = store.files[origin["file"]].name, int(origin["row"])
-    pairs = ((s.ids.tolist(), s.trained.astype(int).tolist()) for s in store[number])
-    return [InspectedSequence(file, row, ids, mask, tokenizer.pieces(ids)) for ids, mask in pairs]
+    inspected = []
+    for sequence in store[number]:
+        ids, trained = sequence.ids.tolist(), sequence.trained.astype(int).tolist()
+        role = sequence.role.name.lower()
+        inspected.append(InspectedSequence(file, row, ids, trained, tokenizer.pieces(ids), role))
+    return inspected
 
 
 def _in_colour(sequence: InspectedSequence) -> Text:

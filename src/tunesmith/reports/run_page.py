@@ -1,4 +1,4 @@
-"""`report.html`: what a run did and what came of it, from its folder alone."""
+"""Writing a run's `report.html`, with its results, curves, data and memory, from its folder."""
 
 import shlex
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def write(folder: RunFolder, summary: Summary) -> None:
         is_right=is_right,
         total=validation.total_of(tokens),
         files=tokens.files,
-        warnings=[line for report in tokens.files for line in validation.flaws_of(report)],
+        warnings=validation.warnings_of(tokens),
         duplicates=validation.duplicates(tokens),
         skipped=tokens.skipped,
         most=_MOST_ROWS,
@@ -66,7 +66,7 @@ def _charts(folder: RunFolder, summary: Summary) -> Iterator[curves.Chart | None
 
 
 def _command(folder: RunFolder, settings: RunSettings) -> str:
-    """Records from Python have no name in the config, so the user must give them one."""
+    """The command that repeats the run. It has a placeholder for data that came from Python."""
     data = [] if settings.data else [settings.model or "MODEL", "DATA"]
     config, again = str(folder.config), f"{folder.path}-again"
     return shlex.join(["tunesmith", "train", *data, "--config", config, "-o", again])

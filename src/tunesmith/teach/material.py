@@ -1,4 +1,4 @@
-"""What the user called DOCS: the facts in their documents, and their own questions."""
+"""Reading the DOCS of `teach`: the facts in the user's documents, and their own questions."""
 
 import logging
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunesmith.config import DataOptions
 from tunesmith.data.code.secrets import scrub
-from tunesmith.data.formats.content import Code, Document, SkippedRowError
+from tunesmith.data.formats.content import Code, Document, SkippedRowError, Task
 from tunesmith.data.formats.questions import Question, questions_in
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import qna, yaml_files
@@ -32,12 +32,12 @@ class Material:
 
 
 def read_material(sources: list[Source], options: DataOptions, subject: str | None) -> Material:
-    shapes, material, size = RowFormats(options), Material(), 0
+    formats, material, size = RowFormats(options), Material(), 0
     texts: dict[str, str] = {}
     for source in _with_their_documents(sources, texts):
         if source.prepared:
             raise DataError(f"{source.name} holds tokens.", "Name the documents themselves.")
-        for record in source.read(shapes.hints):
+        for record in source.read(formats.hints):
             if isinstance(record, Notice):
                 if record != qna.DOCUMENT_IS_NOT_READ:
                     log.warning(f"{source.name}: {record}.")
@@ -45,9 +45,9 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
             if (size := size + record.size) > MOST_CHARACTERS:
                 problem = f"there are over {MOST_CHARACTERS:,} characters to teach"
                 raise DataError(f"{source.name}: {problem}.", _RETRIEVAL)
-            if (text := _text_of(record, shapes)) is None:
+            if (text := _text_of(record, formats)) is None:
                 try:
-                    material.questions += questions_in(record, source.name, shapes)
+                    material.questions += questions_in(record, source.name, formats)
                 except DataError as error:
                     if not source.is_optional:
                         raise
@@ -74,19 +74,24 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
     return material
 
 
-def _text_of(record: Record, shapes: RowFormats) -> str | None:
+def _text_of(record: Record, formats: RowFormats) -> str | None:
+    """A record's text if it is a document, or None if it should be read as a question."""
     if isinstance(record.value, Passage):
         return record.value.text
     try:
-        first = shapes.read(parsed(record.value))[1][0]
+        reading = formats.read(parsed(record.value))
     except SkippedRowError:
         value = record.value
         return "" if isinstance(value, dict) and value.keys() == {"text"} else None
-    return first.text if isinstance(first, Document) else None
+    if isinstance(first := reading.contents[0], Document):
+        return first.text
+    # Here the text holds the facts, and its label is only how it is filed.
+    is_filed = reading.format.task is Task.CLASSIFICATION and reading.format.keys[0] == "text"
+    return first.messages[-2].content if is_filed else None
 
 
 def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[Source]:
-    """A `qna.yaml` names its documents. If they are not at hand, it quotes parts of them."""
+    """The sources, and the documents that each `qna.yaml` names. Quotes replace missing ones."""
     found = {source.path or source.name: source for source in sources}
     for source in sources:
         if not (source.path and Path(source.path).suffix.lower() in (".yaml", ".yml")):

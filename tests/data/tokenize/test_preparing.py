@@ -75,7 +75,7 @@ def test_rendered_chats_as_text_name_the_flag(llama, told):
 
 def test_evaluation_data_is_checked_against_the_training_data(train, told):
     train(eval_data=[*tiny.questions(2), {"text": "the sea"}], max_steps=1)
-    assert "another shape" in told.text
+    assert "another format" in told.text
     assert "2 of 3 evaluation examples are also in the training data" in told.text
 
 

@@ -1,6 +1,7 @@
-"""Keys and passwords, found by Yelp's detect-secrets. A model would repeat them."""
+"""Removing keys and passwords from source code with detect-secrets, lest a model repeat them."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ from detect_secrets.settings import transient_settings
 from tunesmith.data.formats.content import Code
 
 _PRIVATE_KEY, _NOT_A_SECRET = "Private Key", "Public IP (ipv4)"
-_GUESSES = {"Secret Keyword", "Base64 High Entropy String", "Hex High Entropy String"}
+GUESSES = {"Secret Keyword", "Base64 High Entropy String", "Hex High Entropy String"}
 _ALLOWED = re.compile(r"pragma: ?allowlist[ -]secret")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _UNQUOTED = re.compile(r".*(\.(sh|bash|zsh|env|conf|cfg|ini|properties|ya?ml)|Dockerfile)")
@@ -34,17 +35,17 @@ class Scrubbed:
 
 
 def scrub(code: Code) -> Scrubbed:
-    """Whole lines go, since the scanner often names only a part of what it has found."""
+    """A source file without the lines that hold secrets. The scanner may name only part of one."""
     lines = _LINE.findall(code.text)
     found: dict[int, str] = {}
     values = set()
-    with transient_settings({}):  # its defaults, under which it tries no key against any service
+    with offline():
         for number, line in enumerate(lines, 1):
-            for kind, value in _secrets_in(line, code.path):
+            for kind, value in secrets_in(line, code.path):
                 if kind == _PRIVATE_KEY:
                     finding = f"the file is left out: line {number} opens a private key"
                     return Scrubbed(None, [finding])
-                if number not in found or kind not in _GUESSES:
+                if number not in found or kind not in GUESSES:
                     found[number] = kind
                 values.add(value)
     telling = [value for value in values if len(value) >= _SHORTEST_COPY and not value.isalpha()]
@@ -58,7 +59,14 @@ def scrub(code: Code) -> Scrubbed:
     )
 
 
-def _secrets_in(line: str, path: str) -> list[tuple[str, str]]:
+def offline() -> AbstractContextManager[object]:
+    """The scanner's default settings, under which it tries no key against any service."""
+    settings: AbstractContextManager[object] = transient_settings({})
+    return settings
+
+
+def secrets_in(line: str, path: str) -> list[tuple[str, str]]:
+    """The kind and the value of each secret in a line of the file `path`. Call it `offline`."""
     if len(line := line.strip()) < _SHORTEST_COPY or _ALLOWED.search(line):
         return []
     starts = range(0, max(1, len(line) - _WINDOW // 2), _WINDOW // 2)
@@ -71,7 +79,7 @@ def _secrets_in(line: str, path: str) -> list[tuple[str, str]]:
         for name, text in texts
         for plugin in _plugins()
         for secret in plugin.analyze_line(filename=name, line=text)
-        if secret.type not in _GUESSES or not _is_harmless(secret.secret_value)
+        if secret.type not in GUESSES or not _is_harmless(secret.secret_value)
     )
 
 

@@ -1,11 +1,26 @@
-"""What a row means: a Conversation or a Document, or a reason why it means neither."""
+"""The content of a row: a Conversation or a Document, or the reason why it is skipped."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 Json = dict[str, Any]
 Rewrite = Callable[[str], str]
+
+
+class Task(StrEnum):
+    """What a row is meant to teach. `tasks.decide` works it out, and token stores keep the name."""
+
+    SFT = "sft"
+    CLASSIFICATION = "classification"
+    DOCUMENTS = "documents"
+    PREFERENCE = "preference"
+    LABELLED = "labelled"
+    PROMPTS = "prompts"
+    IMAGES = "images"
+    AUDIO = "audio"
+    VIDEO = "video"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +54,7 @@ class Conversation:
     tools: tuple[Json, ...] = ()  # each as {"type": "function", "function": {"name": ...}}
 
     def rewritten(self, rewrite: Rewrite) -> "Conversation":
-        """With `rewrite` applied to every text that its author supplied."""
+        """A copy with `rewrite` applied to every text that its author supplied."""
         messages = tuple(message.rewritten(rewrite) for message in self.messages)
         return Conversation(messages, tuple(_rewrite_json(tool, rewrite) for tool in self.tools))
 
@@ -47,6 +62,8 @@ class Conversation:
 @dataclass(frozen=True, slots=True)
 class Document:
     text: str
+    # For text that is trained only in part: each piece of it, and whether that piece is trained.
+    segments: tuple[tuple[str, bool], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,16 +75,29 @@ class Code:
 Content = Conversation | Document
 
 
-class SkippedRowError(Exception):
-    """A row gives nothing to train on. The message says why."""
+@dataclass(slots=True)
+class Notes:
+    """What the user should be told about a row that is trained."""
 
-    def __init__(self, reason: str, remedy: str = "") -> None:
+    unused: dict[str, bool] = field(default_factory=dict)  # field: whether it could carry meaning
+    flaws: dict[str, str] = field(default_factory=dict)  # name in `validation`: a detail, or ""
+
+
+class SkippedRowError(Exception):
+    """A row gives nothing to train on. It has a `task` if that task cannot be trained yet."""
+
+    def __init__(self, reason: str, remedy: str = "", task: Task | None = None) -> None:
         super().__init__(reason)
         self.remedy = remedy
+        self.task = task
 
 
 class BrokenRowError(SkippedRowError):
-    """A row is not what its author meant to write, or holds what cannot be carried."""
+    """A row is not what its author meant to write, or holds what the template cannot render."""
+
+
+class UnknownFormatError(BrokenRowError):
+    """Nothing says which of a row's fields to train on."""
 
 
 def _rewrite_call(call: Call, rewrite: Rewrite) -> Call:

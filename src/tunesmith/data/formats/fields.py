@@ -1,6 +1,5 @@
-"""A record's fields, and their values as text, however they were typed and stored."""
+"""Reading a record's fields as text, flags or structure, however they were typed and stored."""
 
-import ast
 import math
 import re
 import unicodedata
@@ -9,23 +8,29 @@ from functools import lru_cache
 from typing import Any
 
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
-from tunesmith.data.readers import json_files, records
+from tunesmith.data.formats.reprs import parse_repr
+from tunesmith.data.readers import json_files
 from tunesmith.data.readers.records import Unreadable
 
 Fields = dict[str, Any]
 
-_LONGEST_REPR = 2**20
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_OPENS_STRUCTURE = re.compile(r"""\s*(\[\s*([\[({'"\]]|array\(|list\()|\{\s*['"]|array\(\[)""")
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
 
 
 @lru_cache(maxsize=4096)
 def key_of(name: object) -> str:
-    """Whatever its letter case, and the spaces in and around it."""
+    """A field's name in lower case, trimmed, with underscores for spaces and hyphens."""
     plain = unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "")
     return re.sub(r"[\s-]+", "_", plain.strip().lower())
 
 
 def fields_of(value: object, where: str = "it") -> Fields:
+    """An object's values by `key_of` their names."""
     if isinstance(value, Unreadable):
         raise (BrokenRowError if value.is_broken else SkippedRowError)(value.reason)
     if not isinstance(value, Mapping):
@@ -40,6 +45,7 @@ def fields_of(value: object, where: str = "it") -> Fields:
 
 
 def first_of(fields: Fields, *keys: str) -> Any:
+    """The first value under these keys that is not blank, or None."""
     return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
 
 
@@ -50,6 +56,7 @@ def is_blank(value: object) -> bool:
 
 
 def text_of(value: object, where: str) -> str:
+    """A string or a number as text. Any other value breaks the row."""
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise BrokenRowError(f"`{where}` holds half of a UTF-16 surrogate pair")
@@ -64,34 +71,48 @@ def text_of(value: object, where: str) -> str:
 
 
 def structure_of(value: object, where: str) -> Any:
-    """A list or an object, which may have been stored as a string, as a spreadsheet must."""
+    """The list or object that a field must hold, parsed if it was stored as a string."""
     if isinstance(value, str):
         text, value = value, json_files.parse(value)
         if isinstance(value, str):  # encoded twice
             value = json_files.parse(value)
         if isinstance(value, Unreadable):
-            value = _as_pandas_writes(text) or Unreadable(f"`{where}` is {value.reason}")
+            problem = Unreadable(f"`{where}` is {value.reason}")
+            value = problem if (parsed := parse_repr(text)) is None else parsed
     if isinstance(value, Unreadable):
         raise BrokenRowError(value.reason.replace(" is it ", " "))
     return value
 
 
+def unpacked(value: object) -> Any:
+    """The list or object that a string spells as JSON or as a Python repr, or else the value."""
+    if not (isinstance(value, str) and _OPENS_STRUCTURE.match(value)):
+        return value
+    parsed = json_files.parse(value)
+    parsed = parse_repr(value) if isinstance(parsed, Unreadable) else parsed
+    return value if parsed is None else parsed
+
+
+def flag_of(value: object) -> bool | None:
+    """True or false, as JSON or a spreadsheet spells it. Any other value gives None."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def at_path(fields: Fields, path: str) -> Any:
+    """The value at a dotted path such as `answers.text.0`. Raises LookupError if there is none."""
+    value: Any = fields
+    for step in path.split("."):
+        value = unpacked(value)
+        if isinstance(value, Mapping):
+            value = fields_of(value)[step]
+        elif isinstance(value, list) and step.isdecimal() and len(step) < 10:
+            value = value[int(step)]
+        else:
+            raise LookupError(path)
+    return value
+
+
 def kind_of(value: object) -> str:
+    """A value's type, in the words of an error message."""
     names = {dict: "an object", list: "a list", bool: "true or false", type(None): "null"}
     return names.get(type(value), "a plain value")
-
-
-def _as_pandas_writes(text: str) -> object:
-    if text.startswith("[{'") and len(text) < _LONGEST_REPR:
-        try:
-            return records.as_json(ast.literal_eval(text))
-        except (
-            SyntaxError,
-            ValueError,
-            TypeError,
-            MemoryError,
-            RecursionError,
-            records.LimitError,
-        ):
-            pass
-    return None

@@ -1,87 +1,132 @@
-"""Turns of a chat: their roles, parts, reasoning, calls and replies, in one form."""
+"""Reading a chat's turns as Messages, from each of the layouts that datasets use."""
 
-import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from tunesmith.data.formats.content import BrokenRowError, Call, Message
+from tunesmith.data.formats import marks, metadata, tasks
+from tunesmith.data.formats.content import BrokenRowError, Call, Message, Notes, Task
 from tunesmith.data.formats.fields import (
     Fields,
     fields_of,
     first_of,
     is_blank,
     key_of,
-    kind_of,
     text_of,
+    unpacked,
 )
+from tunesmith.data.formats.parts import read_parts, read_reply, separate_reasoning
 from tunesmith.data.formats.tools import read_calls
-from tunesmith.data.readers.records import as_json
 
+CHAT_KEYS = ("messages", "conversations", "conversation", "contents")
+PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "input", "user")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
     **dict.fromkeys(("function_response", "tool_response"), "tool"),
 }
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_INLINE = re.compile(r"(\s*<think>)?(?P<reasoning>.*?)</think>[ \t]*\n*(?P<rest>.*)", re.DOTALL)
-
-
-@dataclass(slots=True)
-class _Parts:
-    texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    replies: list[Message] = field(default_factory=list)
+_ROLE_KEYS = ("role", "from", "author", "speaker")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
+_CALL_KEYS = ("tool_calls", "function_call")
+_READ_KEYS = {
+    "assistant": (*REASONING_KEYS, *_CALL_KEYS),
+    "tool": ("name", "tool_call_id", "tool_use_id"),
+}
+# The two halves of an exchange that is given as one object, as Firefly and XTuner give it.
+_ASKING = ("human", "user", "input", "question", "prompt", "query", "instruction")
+_ANSWERING = ("assistant", "bot", "gpt", "output", "answer", "response", "completion")
+_NO_PREFIX = ("prefix", False)  # Mistral's client writes this on every answer
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def holds_turns(value: object) -> bool:
+    """Whether a value is a message with a role, or a list that has one."""
     items = value if isinstance(value, list) else [value]
-    return any(isinstance(i, Mapping) and {*map(key_of, i)} & {"role", "from"} for i in items)
+    return any(isinstance(item, Mapping) and _has_role(item) for item in items)
 
 
-def read_turns(value: object, where: str) -> list[Message]:
+def holds_chat(value: object) -> bool:
+    """Whether a value is a list of messages with known roles, or of questions with answers."""
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, Mapping):
+        fields = fields_of(first)
+        is_turn = key_of(str(first_of(fields, *_ROLE_KEYS))) in _ROLES or "parts" in fields
+        return is_turn or bool(_halves(fields))
+    return isinstance(first, list) and len(first) == 2 and all(isinstance(t, str) for t in first)
+
+
+def read_turns(value: object, where: str, notes: Notes | None = None) -> list[Message]:
+    """A list of turns as Messages. The fields of a turn that are left out go into `notes`."""
     turns: list[Message] = []
-    for index, item in enumerate(value if isinstance(value, list) else [value]):
-        place = f"{where}[{index}]"
-        fields = fields_of(item, f"`{place}`")
+    notes = notes or Notes()
+    for place, fields in _turn_fields(value if isinstance(value, list) else [value], where, notes):
         role = _role(fields, place)
-        found = _read_turn(fields, role, place)
+        found = _read_turn(fields, role, place, notes)
+        _note_unread(fields, role, where, notes)
         if role == "call" and turns and turns[-1].role == "assistant":  # ShareGPT sets it apart
             last, (call,) = turns[-1], found
-            reasoning = "\n\n".join(filter(None, (last.reasoning, call.reasoning))) or None
-            turns[-1] = replace(last, reasoning=reasoning, calls=last.calls + call.calls)
+            turns[-1] = replace(
+                last,
+                is_answer=last.is_answer and call.is_answer,
+                reasoning="\n\n".join(filter(None, (last.reasoning, call.reasoning))) or None,
+                calls=last.calls + call.calls,
+            )
         else:
             turns += found
     return turns
 
 
-def read_content(role: str, content: object, where: str, beside: Fields) -> list[Message]:
-    """One turn, after any replies of tools that are among its parts."""
+def read_content(
+    role: str, content: object, where: str, beside: Fields, notes: Notes | None = None
+) -> list[Message]:
+    """One turn, after any tool replies among its parts. `beside` holds the turn's other fields."""
     if role != "assistant" and isinstance(content, str):
         return [Message(role, text_of(content, where))]
-    parts = _read_parts(content, where)
-    text = "".join(parts.texts)
+    parts = read_parts(content, where)
     if role != "assistant":
         if parts.calls or parts.thoughts:
             raise BrokenRowError(f"`{where}` holds a call or reasoning, but is not the assistant's")
-        return parts.replies + [Message(role, text)] * bool(text or not parts.replies)
+        return parts.replies + [Message(role, parts.text)] * bool(parts.text or not parts.replies)
+    if parts.replies and not (parts.text or parts.calls):
+        return parts.replies  # Gemini's tuning files give a tool's reply the role `model`
+    if parts.replies:
+        raise BrokenRowError(f"`{where}` holds a tool's reply beside the assistant's own words")
     if (thought := first_of(beside, *REASONING_KEYS)) is not None:
-        parts.thoughts.insert(0, "".join(_read_parts(thought, "reasoning").texts))
-    for key in ("tool_calls", "function_call"):
+        parts.thoughts.insert(0, read_parts(thought, "reasoning").text)
+    for key in _CALL_KEYS:
         parts.calls += read_calls(beside[key], key) if key in beside else ()
-    text, reasoning = _separate_reasoning(text, parts.thoughts, where)
-    is_context = "weight" in beside and as_json(beside["weight"]) in (0, "0")
-    return [Message(role, text, not is_context, reasoning, tuple(parts.calls))]
+    text, reasoning = separate_reasoning(parts.text, parts.thoughts, where)
+    spans = beside.get("train_detail")  # Axolotl's marks on ranges of characters
+    spans = [fields_of(span, "`train_detail`") for span in spans] if isinstance(spans, list) else []
+    is_whole = parts.is_learned and all(map(marks.is_learned, spans))
+    if notes and not is_whole:
+        notes.flaws.setdefault("partly_masked", where)
+    is_answer = is_whole and marks.is_learned(beside)
+    return [Message(role, text, is_answer, reasoning, tuple(parts.calls))]
+
+
+def read_transcript(text: object) -> list[Fields] | None:
+    """The turns of a `Human:` and `Assistant:` transcript, as Anthropic's older files have them.
+
+    Text before the first turn is a system prompt. A last `Assistant:` with no words is left out.
+    """
+    if not isinstance(text, str) or "\n\nAssistant:" not in text:
+        return None
+    system, *rest = _SPEAKER.split(text)
+    if rest[0] != "Human":
+        return None
+    turns = [("system", system), *zip(rest[::2], rest[1::2], strict=True)]
+    turns = turns if turns[-1][1].strip() else turns[:-1]
+    return [{"role": role, "content": words.strip()} for role, words in turns]
 
 
 def link_replies(turns: list[Message]) -> list[Message]:
-    """Give each tool's reply its call: by id, else by name, else in order."""
+    """The turns, with each tool reply linked to its call: by id, else by name, else in order."""
     linked: list[Message] = []
     calls: list[Call] = []
     for number, turn in enumerate(turns, 1):
@@ -99,79 +144,88 @@ def link_replies(turns: list[Message]) -> list[Message]:
     return linked
 
 
+def _has_role(item: Mapping[str, object]) -> bool:
+    return any(
+        key_of(name) in ("role", "from")
+        or (key_of(name) in _ROLE_KEYS and isinstance(value, str) and value.lower() in _ROLES)
+        for name, value in item.items()
+    )
+
+
+def _halves(fields: Fields) -> list[str]:
+    """The keys of the question and the answer, if an object is a whole exchange."""
+    if "role" in fields or "from" in fields:
+        return []
+    keys = [next((key for key in half if key in fields), "") for half in (_ASKING, _ANSWERING)]
+    return keys if all(keys) else []
+
+
+def _turn_fields(items: list[object], where: str, notes: Notes) -> Iterator[tuple[str, Fields]]:
+    """Each turn's place and fields. An exchange gives two turns, and bare texts take turns."""
+    if all(isinstance(item, str) for item in items):
+        items = list(map(unpacked, items))
+    are_bare = len(items) > 1 and all(isinstance(item, str) for item in items)
+    for index, item in enumerate(items):
+        place = f"{where}[{index}]"
+        if are_bare:
+            notes.flaws["no_roles"] = where
+            item = {"role": "assistant" if index % 2 else "user", "content": item}
+        elif isinstance(item, list) and len(item) == 2 and isinstance(item[0], str):
+            names = ("role", "content") if item[0] in _ROLES else ("user", "assistant")
+            item = dict(zip(names, item, strict=True))
+        fields = fields_of(item, f"`{place}`")
+        if halves := _halves(fields):
+            question, answer = map(fields.pop, halves)
+            if not is_blank(system := fields.pop("system", None)):
+                yield place, {"role": "system", "content": system}
+            yield place, {"role": "user", "content": question}
+            yield place, fields | {"role": "assistant", "content": answer}
+        elif "parts" in fields and len(items) == 1:  # Gemini lets a lone turn go without a role
+            yield place, {"role": "user"} | fields
+        else:
+            yield place, fields
+
+
 def _role(fields: Fields, where: str) -> str:
-    if (name := fields.get("role") or fields.get("from")) is None:
+    if (name := first_of(fields, *_ROLE_KEYS)) is None:
         raise BrokenRowError(f"`{where}` has no `role`")
     if role := _ROLES.get(key_of(text_of(name, f"{where}.role"))):
         return role
     raise BrokenRowError(f"`{where}` has the role {name!r}, not system, user, assistant or tool")
 
 
-def _read_turn(fields: Fields, role: str, where: str) -> list[Message]:
+def _read_turn(fields: Fields, role: str, where: str, notes: Notes) -> list[Message]:
     content = first_of(fields, *_CONTENT_KEYS)
-    if content is None and fields.keys().isdisjoint(
-        (*_CONTENT_KEYS, "tool_calls", "function_call")
-    ):
+    if content is None and fields.keys().isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS)):
         raise BrokenRowError(f"`{where}` has no `content`")
     if role == "call":
         reasoning = None
         if isinstance(content, str):
-            content, reasoning = _separate_reasoning(content, [], where)
-        return [Message("assistant", "", True, reasoning, read_calls(content, where))]
+            content, reasoning = separate_reasoning(content, [], where)
+        calls = read_calls(content, where)
+        return [Message("assistant", "", marks.is_learned(fields), reasoning, calls)]
+    if role == "tool" and "parts" in fields:
+        return read_content(role, content, f"{where}.parts", fields)
     if role == "tool":
-        return [_reply(content, fields, where)]
-    return read_content(role, content, f"{where}.content", fields)
+        return [read_reply(content, fields, where)]
+    return read_content(role, content, f"{where}.content", fields, notes)
 
 
-def _reply(content: object, fields: Fields, where: str) -> Message:
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(_read_parts(content, where).texts)
-    elif isinstance(content, list | dict | bool):
-        content = json.dumps(as_json(content), ensure_ascii=False)
-    name = text_of(fields.get("name"), f"{where}.name")
-    id_ = text_of(first_of(fields, "tool_call_id", "tool_use_id"), f"{where}.tool_call_id")
-    return Message("tool", text_of(content, where), replies_to=Call(name, {}, id_ or None))
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text"
-
-
-def _read_parts(content: object, where: str) -> _Parts:
-    if not isinstance(content, list):
-        return _Parts([text_of(content, where)])
-    parts = _Parts()
-    for index, part in enumerate(content):
-        place = f"{where}[{index}]"
-        if not isinstance(part, Mapping):
-            if len(content) > 1:  # these may be rival answers
-                raise BrokenRowError(f"`{where}` is {kind_of(content)} of plain values, not text")
-            return _Parts([text_of(part, place)])
-        fields = fields_of(part)
-        kind = key_of(text_of(fields.get("type"), place) or ("text" if "text" in fields else ""))
-        body = first_of(fields, "text", "value", "content", kind)
-        if kind in ("text", "input_text", "output_text"):
-            parts.texts.append(text_of(fields.get("text") if is_blank(body) else body, place))
-        elif kind in ("reasoning", "thinking"):
-            parts.thoughts.append("".join(_read_parts(body, place).texts))
-        elif kind in ("tool_call", "tool_use", "function_call"):
-            parts.calls += read_calls(part if body is None else body, place)
-        elif kind == "tool_result":
-            parts.replies.append(_reply(body, fields, place))
-        else:
-            raise BrokenRowError(f"`{place}` is a part of the type {kind or 'none'}, not text")
-    return parts
-
-
-def _separate_reasoning(text: str, thoughts: list[str], where: str) -> tuple[str, str | None]:
-    """Tags around it, a closing tag alone and a field of its own all give the same."""
-    thoughts = [t.strip().removeprefix("<think>").removesuffix("</think>") for t in thoughts]
-    if thoughts and "<think>" not in text and text.rstrip().endswith("</think>"):
-        text = text.rstrip().removesuffix("</think>").rstrip()  # a stray, after the answer
-    elif "</think>" in text:
-        inline = _INLINE.fullmatch(text)
-        if inline and "<think>" not in inline["reasoning"]:  # or the text only speaks of the tags
-            text, thoughts = inline["rest"], [*thoughts, inline["reasoning"]]
-    elif text.lstrip().startswith("<think>"):
-        raise BrokenRowError(f"`{where}` opens <think> and never closes it")
-    return text, "\n\n".join(dict.fromkeys(filter(None, map(str.strip, thoughts)))) or None
+def _note_unread(fields: Fields, role: str, where: str, notes: Notes) -> None:
+    """Note the fields of a turn that were not read. One that holds media refuses the row."""
+    if len(fields) <= 2:
+        return
+    is_trained = role in ("assistant", "call")
+    read = [key for key, learn in marks.marks_of(fields).items() if is_trained or not learn]
+    read += [*_READ_KEYS.get(role, ()), "train_detail"]
+    for keys in (_ROLE_KEYS, _CONTENT_KEYS):
+        read += [key for key in keys if not is_blank(fields.get(key))][:1]
+    unread = {key: v for key, v in fields.items() if key not in read and not is_blank(v)}
+    for decision in tasks.decide({}, unread, Task.SFT if is_trained else None):
+        raise decision._replace(key=f"{where}[].{decision.key}").refusal()
+    for key, value in unread.items():
+        is_plain = key != "name" and (
+            metadata.is_metadata(key, value) or (key, value) == _NO_PREFIX
+        )
+        name = f"{where}[].{key}"
+        notes.unused[name] = notes.unused.get(name, False) or not is_plain

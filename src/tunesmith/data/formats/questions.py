@@ -1,4 +1,4 @@
-"""Questions with a short answer, and whether a reply holds that answer."""
+"""Reading questions that have a short answer, and checking whether a reply holds it."""
 
 import logging
 import re
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats.content import Conversation, SkippedRowError
+from tunesmith.data.formats import columns
+from tunesmith.data.formats.content import Conversation, SkippedRowError, UnknownFormatError
 from tunesmith.data.formats.fields import fields_of, text_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
@@ -38,42 +39,42 @@ class Question:
 
 
 def words_of(text: str, articles: bool = False) -> list[str]:
-    """Without case, punctuation or separators of thousands. C# and -40 keep their signs."""
+    """A text's words, without case, punctuation or thousands separators. C# and -40 stay whole."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
     words = _WORD.findall(_THOUSANDS.sub("", text))
     return [word for word in words if articles or word not in _ARTICLES] or words
 
 
 def holds(text: str, answer: str) -> bool:
-    """As whole words, so that 1871 is not found in 18710."""
+    """Whether a text contains the answer as whole words, so that 1871 is not found in 18710."""
     is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
     wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
     return bool(wanted) and f" {wanted} " in f" {found} "
 
 
 def read_questions(sources: list[Source], options: DataOptions) -> list[Question]:
-    """A row that cannot be used is an error, for leaving it out would change the score."""
-    shapes, questions = RowFormats(options), list[Question]()
+    """Every question in the sources. An unusable row is an error: skipping it changes the score."""
+    formats, questions = RowFormats(options), list[Question]()
     for source in sources:
         if source.prepared:
             raise DataError(f"{source.name} holds tokens, not questions.", REMEDY)
-        for record in source.read(shapes.hints):
+        for record in source.read(formats.hints):
             if isinstance(record, Notice):
                 log.warning(f"{source.name}: {record}.")
             else:
-                questions += questions_in(record, source.name, shapes)
+                questions += questions_in(record, source.name, formats)
     if not questions:
         raise DataError(f"{sources[0].name}: it has no questions.", REMEDY)
     return questions
 
 
-def questions_in(record: Record, name: str, shapes: RowFormats) -> Iterator[Question]:
+def questions_in(record: Record, name: str, formats: RowFormats) -> Iterator[Question]:
     where = f"{name}, row {record.row}"
     try:
         if isinstance(record.value, Passage):
             raise SkippedRowError("it is a document")
         value, others = _first_answer(parsed(record.value))
-        for content in shapes.read(value)[1]:
+        for content in formats.read(value).contents:
             if not isinstance(content, Conversation):
                 raise SkippedRowError("it is a document")
             last = max(i for i, turn in enumerate(content.messages) if turn.is_answer)
@@ -81,12 +82,15 @@ def questions_in(record: Record, name: str, shapes: RowFormats) -> Iterator[Ques
             if not words_of(answers[0]):
                 raise SkippedRowError("its answer has no word in it")
             yield Question(replace(content, messages=content.messages[:last]), answers, where)
+    except UnknownFormatError as error:
+        remedy = error.remedy or columns.suggestion(columns.profile(parsed(record.value)))
+        raise DataError(f"{where}: {error}.", remedy) from None
     except SkippedRowError as error:
         raise DataError(f"{where}: {error}.", error.remedy or REMEDY) from None
 
 
 def _first_answer(value: object) -> tuple[object, list[str]]:
-    """An `answer` may list several spellings."""
+    """The row with only the first of the answers that `answer` lists, and the other answers."""
     fields = fields_of(value) if isinstance(value, dict) else {}
     listed = fields.get("answer")
     if not (listed and isinstance(listed, list)) or any(isinstance(a, dict) for a in listed):

@@ -1,258 +1,181 @@
-"""From a record to what it means, by the names of its fields."""
+"""Reading a record: its format, its task, its content, and the fields that are left out."""
 
-import re
-import shlex
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats import messages, tools
+from tunesmith.data.formats import catalog, layouts, marks, messages, metadata, tasks, vendors
+from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
-    BrokenRowError,
     Content,
-    Conversation,
     Document,
     Message,
+    Notes,
     SkippedRowError,
+    Task,
+    UnknownFormatError,
 )
-from tunesmith.data.formats.fields import (
-    Fields,
-    fields_of,
-    first_of,
-    is_blank,
-    key_of,
-    kind_of,
-    structure_of,
-    text_of,
-)
-from tunesmith.data.readers.json_files import parse
+from tunesmith.data.formats.conversations import conversation_of
+from tunesmith.data.formats.fields import Fields, at_path, fields_of, is_blank, key_of, unpacked
 from tunesmith.data.readers.records import Hints
 
-_SYSTEM_KEYS, _TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
-_CHAT_KEYS = (*_SYSTEM_KEYS, *_TOOL_KEYS)
-_PAIR_KEYS = (*_CHAT_KEYS, *messages.REASONING_KEYS, "tool_calls", "history")
-_ID = re.compile(r"(.*[\W_])?(id|ID|Id)|.*[a-z](ID|Id)|#|[Nn][or]\.?")
-_MOST_LISTED, _MOST_JOINED = 30, 3
+_MOST_LISTED = 30
+_ROW_MARKS = ("weight", "train", "trainable", "do_not_train")
+_ONE_TURN = 'Each row is one turn. Put the turns of a chat in one row, as {"messages": [...]}.'
 
 
-@dataclass(frozen=True, slots=True)
-class RowFormat:
-    keys: tuple[str, ...]
-    optional: tuple[str, ...]
-    build: Callable[[Fields], list[list[Message]] | Document]
-    is_pair: bool = False  # of a prompt and an answer; a row with two of these is ambiguous
-
-    @property
-    def name(self) -> str:
-        return "/".join(self.keys)
-
-    def uses(self, key: str, value: object) -> bool:
-        reader = {"context": _context, "history": _listed_in}.get(key)
-        return key in self.keys or (key in self.optional and (not reader or bool(reader(value))))
-
-
-class UnknownFormatError(BrokenRowError):
-    """Nothing says which of a row's fields to train on."""
+class Reading(NamedTuple):
+    format: RowFormat
+    contents: list[Content]
+    notes: Notes
+    is_asked: bool  # the user's options named the format
 
 
 class RowFormats:
-    """The known shapes, after the one that the user's options name."""
+    """Reads records in the format that the user's options name, or else in a known one."""
 
     def __init__(self, options: DataOptions) -> None:
-        self.asked = _asked_shapes(options)
-        self.names_a_pair = any(shape.is_pair for shape in self.asked)
+        self.asked = _asked_formats(options)
+        self.names_a_pair = any(format_.is_pair for format_ in self.asked)
         self.hints = Hints(self.is_header, options.subset, options.split, options.encoding)
         self._system = options.system or ""
+        self._answer = key_of(options.answer_column or "")
+        self._paths = {key for format_ in self.asked for key in format_.keys if "." in key}
+        roots = [tuple(key.partition(".")[0] for key in format_.keys) for format_ in self.asked]
+        self._headers = [*(format_.keys for format_ in self.asked), *roots, *catalog.HEADERS]
 
     def is_header(self, names: Iterable[str]) -> bool:
-        keys = set(map(key_of, names))
-        return any(keys.issuperset(shape.keys) for shape in (*self.asked, *ROW_FORMATS))
+        """Whether a row with these fields is in a format that is known."""
+        return any(map(set(map(key_of, names)).issuperset, self._headers))
 
-    def read(self, value: object) -> tuple[RowFormat, list[Content], list[str]]:
-        """The record's shape, its content, and the fields that go unused."""
-        if isinstance(value, str):
-            value = {"text": value}
-        elif isinstance(value, list) and messages.holds_turns(value):
-            value = {"messages": value}
-        fields = fields_of(value)
-        assert isinstance(value, Mapping)
-        shape = self._recognise(fields, value)
-        built = shape.build(fields)
-        unused = [
-            key for key, item in fields.items() if not is_blank(item) and not shape.uses(key, item)
-        ]
+    def read(self, value: object) -> Reading:
+        """What a record holds. Raises SkippedRowError if it gives nothing to train on."""
+        record = self._as_record(value)
+        fields = self._fields(record)
+        format_ = next((f for f in self.asked if f.matches(fields)), None)
+        is_asked, rivals = format_ is not None, list[RowFormat]()
+        if format_ is None:
+            format_, *rivals = _known_formats(fields) or [None]
+        unread = {
+            key: item
+            for key, item in fields.items()
+            if not is_blank(item) and not (format_ and format_.uses(key, item))
+        }
+        is_pair = self._check_task(fields, unread, format_, is_asked)
+        if format_ is None or rivals:
+            raise _unknown(record, fields, [format_, *rivals] if format_ else [])
+
+        notes = Notes()
+        built = format_.build(fields, notes)
+        contents: list[Content]
         if isinstance(built, Document):
-            return shape, [built], unused
-        return shape, [self._conversation(fields, turns) for turns in built], unused
-
-    def _recognise(self, fields: Fields, record: Mapping[str, object]) -> RowFormat:
-        """The first shape whose fields are filled in, or failing that, present."""
-        for shape in self.asked:
-            if all(key in fields for key in shape.keys):
-                return shape
-        present = [s for s in ROW_FORMATS if s.keys[0] in fields and s.keys[-1] in fields]
-        if len(present) == 1:
-            return present[0]
-        if not present:
-            problem = f"no prompt and answer found among its columns: {_listed(record)}"
-            raise UnknownFormatError(problem, _name_them(record))
-        filled = [s for s in present if not any(is_blank(fields[key]) for key in s.keys)]
-        if filled == [_TEXT] and any(not is_blank(fields[s.keys[0]]) for s in present[:-1]):
-            filled = []  # a rendered copy does not make up for a missing answer
-        first, *others = filled or present[:1]
-        for other in others:
-            if first.is_pair and other.is_pair and _disagree(first, other, fields):
-                problem = f"both {first.name} and {other.name} are among its columns"
-                raise UnknownFormatError(f"{problem}: {_listed(record)}", _name_them(record))
-        return first
-
-    def _conversation(self, fields: Fields, turns: list[Message]) -> Conversation:
-        turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
-        system = text_of(first_of(fields, *_SYSTEM_KEYS), "system")
-        if turns and turns[0].role == "system":
-            system = "" if system == turns[0].content else system
+            contents = [built]
         else:
-            system = system or self._system
-        if system:
-            turns.insert(0, Message("system", system))
-        listed = tools.read_tools(first_of(fields, *_TOOL_KEYS), "tools")
-        asked = False
-        for index, turn in enumerate(turns):
-            if turn.calls:
-                calls = tuple(tools.without_strays(call, listed) for call in turn.calls)
-                turns[index] = turn = replace(turn, calls=calls)
-            elif turn.role != "tool" and is_blank(turn.content):
-                part = "prompt" if turn.role == "user" else "answer"
-                beside = ", or is all reasoning up to a last </think>" if turn.reasoning else ""
-                raise SkippedRowError(f"the {part} is empty{beside}")
-            asked = asked or turn.role == "user"
-            if turn.is_answer and not asked:
-                turns[index] = replace(turn, is_answer=False)
-        if not any(turn.is_answer for turn in turns):
-            raise SkippedRowError("no answer follows a user turn")
-        return Conversation(tuple(messages.link_replies(turns)), listed)
+            chats = map(_last_answer_only, built) if is_pair else built
+            contents = [conversation_of(turns, fields, self._system, notes) for turns in chats]
+        for key, item in unread.items():
+            if not any(path.startswith(f"{key}.") for path in format_.keys):
+                notes.unused[key] = _could_matter(key, item, format_, fields, contents[0])
+        return Reading(format_, contents, notes, is_asked)
+
+    def _as_record(self, value: object) -> Mapping[str, object]:
+        if isinstance(value, str):
+            inner = unpacked(value)  # JSON that was encoded twice
+            is_row = isinstance(inner, Mapping) and self.is_header(inner)
+            value = inner if is_row or messages.holds_chat(inner) else {"text": value}
+        if isinstance(value, list) and (messages.holds_turns(value) or messages.holds_chat(value)):
+            return {"messages": value}
+        if not isinstance(value, Mapping):
+            fields_of(value)  # raises, with the reason
+        assert isinstance(value, Mapping)
+        return value
+
+    def _fields(self, record: Mapping[str, object]) -> Fields:
+        """A record's fields under their usual names, and the dotted paths that the user named."""
+        fields = fields_of(record)
+        for path in self._paths - fields.keys():
+            try:
+                fields[path] = at_path(fields, path)
+            except LookupError:
+                continue
+        named = {key: fields[key] for f in self.asked for key in f.keys if key in fields}
+        fields = vendors.standardised(fields)
+        if self._answer == "chosen" and tasks.rejected_key(fields):
+            return vendors.with_chosen(fields)
+        return fields if tasks.rejected_key(fields) else named | fields
+
+    def _check_task(
+        self, fields: Fields, unread: Fields, format_: RowFormat | None, is_asked: bool
+    ) -> bool:
+        """Refuse a row whose task cannot be trained. Return whether it is a preference pair."""
+        if not unread or (is_asked and format_ and format_.task is Task.DOCUMENTS):
+            return False
+        is_pair = False
+        for decision in tasks.decide(fields, unread, format_.task if format_ else None):
+            if decision.task is Task.PREFERENCE and is_asked and self._answer:
+                is_pair = True  # the user has said which of its answers to train
+            elif (
+                decision.task is Task.LABELLED
+                and format_
+                and _restates(decision.key, format_, fields)
+            ):
+                continue
+            elif decision.task in tasks.UNTRAINABLE:
+                raise decision.refusal()
+        for key, is_learned in marks.marks_of(unread).items():
+            if format_ and key in _ROW_MARKS and not is_learned:
+                raise SkippedRowError(f"`{key}` marks it as not to be trained")
+        return is_pair
 
 
-def _chat(key: str, fields: Fields) -> list[list[Message]]:
-    if is_blank(fields[key]):
-        raise SkippedRowError(f"`{key}` is empty")
-    if not isinstance(turns := structure_of(fields[key], key), list):
-        raise BrokenRowError(f"`{key}` is {kind_of(turns)}, not a list")
-    return [messages.read_turns(turns, key)]
-
-
-def _exchange(prompt: tuple[str, ...], answer: str, fields: Fields) -> list[list[Message]]:
-    """`prompt` names the fields that make up the user's turn."""
-    turns, reply = _history(fields.get("history")), fields[answer]
-    keys = [key for key in prompt if not is_blank(fields.get(key))]
-    if keys and messages.holds_turns(given := _listed_in(fields[keys[-1]]) or fields[keys[-1]]):
-        turns += [replace(turn, is_answer=False) for turn in messages.read_turns(given, keys[-1])]
-        reply = _listed_in(reply) if messages.holds_turns(_listed_in(reply)) else reply
-    else:
-        texts = (_context(fields[key]) if key == "context" else _text(fields, key) for key in keys)
-        turns.append(Message("user", "\n\n".join(text for text in texts if text.strip())))
-    beside = {key: fields[key] for key in _PAIR_KEYS if key in fields and key != answer}
-    if not messages.holds_turns(reply):
-        return [turns + messages.read_content("assistant", reply, answer, beside)]
-    first, *others = messages.read_turns(reply, answer)
-    (extra,) = messages.read_content("assistant", "", answer, beside)
-    first = replace(
-        first, reasoning=first.reasoning or extra.reasoning, calls=first.calls or extra.calls
-    )
-    return [[*turns, first, *others]]
-
-
-def _text(fields: Fields, key: str) -> str:
-    return "".join(turn.content for turn in messages.read_content("user", fields[key], key, {}))
-
-
-def _context(value: object) -> str:
-    """One passage or several. Anything else under that name is not a context."""
-    passages = value if isinstance(value, list) else [value]
-    are_texts = all(isinstance(passage, str) for passage in passages)
-    return "\n\n".join(text_of(passage, "context") for passage in passages) if are_texts else ""
-
-
-def _listed_in(value: object) -> list[object]:
-    """A list, also if a spreadsheet's cell holds it as JSON."""
-    if isinstance(value, str) and value.startswith(("[{", "[[")):
-        value = parse(value)
-    return value if isinstance(value, list) else []
-
-
-def _history(value: object) -> list[Message]:
-    """Alpaca's earlier questions and answers."""
-    if messages.holds_turns(pairs := _listed_in(value)):
-        return messages.read_turns(pairs, "history")
-    turns = []
-    for pair in pairs:
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise BrokenRowError("`history` is not a list of pairs of a question and an answer")
-        for role, content in zip(("user", "assistant"), pair, strict=True):
-            turns += messages.read_content(role, content, "history", {})
-    return turns
-
-
-def _instances(fields: Fields) -> list[list[Message]]:
-    instances = structure_of(fields["instances"] or [], "instances")
-    if not isinstance(instances, list) or not instances:
-        raise SkippedRowError("`instances` is empty")
-    rows = ({"output": None} | fields | fields_of(item, "an instance") for item in instances)
-    return [turns for row in rows for turns in _exchange(("instruction", "input"), "output", row)]
-
-
-def _document(key: str, fields: Fields) -> Document:
-    if is_blank(text := _text(fields, key)):
-        raise SkippedRowError("the text is empty")
-    return Document(text)
-
-
-def _pair(prompt: str, answer: str) -> RowFormat:
-    parts = ("context", prompt, *["input"] * (prompt == "instruction"))
-    return RowFormat(
-        (prompt, answer), (*parts, *_PAIR_KEYS), partial(_exchange, parts, answer), True
-    )
-
-
-_TEXT = RowFormat(("text",), (), partial(_document, "text"))
-# `text` is last: many datasets keep a rendered copy under that name beside the real fields.
-ROW_FORMATS = (
-    *(
-        RowFormat((key,), _CHAT_KEYS, partial(_chat, key))
-        for key in ("messages", "conversations", "conversation")
-    ),
-    RowFormat(("instruction", "instances"), _PAIR_KEYS, _instances),
-    _pair("instruction", "output"),
-    _pair("instruction", "response"),
-    _pair("prompt", "completion"),
-    _pair("prompt", "response"),
-    _pair("question", "answer"),
-    _pair("question", "response"),
-    _pair("query", "response"),
-    _pair("problem", "solution"),
-    _pair("input", "output"),
-    _pair("user", "assistant"),
-    _TEXT,
-)
-_PROMPTS = list(dict.fromkeys(shape.keys[0] for shape in ROW_FORMATS if shape.is_pair))
-_ANSWERS = list(dict.fromkeys(shape.keys[1] for shape in ROW_FORMATS if shape.is_pair))
-
-
-def _asked_shapes(options: DataOptions) -> list[RowFormat]:
-    """One column of a pair may be left to its usual name."""
+def _asked_formats(options: DataOptions) -> list[RowFormat]:
+    """The formats that the column options name. One column of a pair may keep its usual name."""
     asked = []
-    answers = [key_of(options.answer_column)] if options.answer_column else _ANSWERS
+    answer = key_of(options.answer_column or "")
     if names := options.prompt_column:
         for prompt in dict.fromkeys([(key_of(names),), tuple(map(key_of, names.split(",")))]):
-            for answer in answers:
-                build = partial(_exchange, prompt, answer)
-                asked.append(RowFormat((*prompt, answer), _PAIR_KEYS, build, is_pair=True))
-    elif options.answer_column:
-        asked += [_pair(prompt, answers[0]) for prompt in _PROMPTS if prompt != answers[0]]
+            for key in [answer] if answer else (*catalog.ANSWERS, *catalog.LABELS):
+                layout = layouts.classification if key in catalog.LABELS else layouts.exchange
+                build = partial(layout, prompt, key)
+                asked.append(RowFormat((*prompt, key), layouts.BESIDE_PAIR, build, is_pair=True))
+    elif answer:
+        prompts = dict.fromkeys((*messages.PROMPT_KEYS, *messages.CHAT_KEYS, *catalog.CLASSIFIED))
+        # A chat is the fuller prompt where a row has both, unless it has its answer already.
+        asked += [catalog.continued(key, answer) for key in messages.CHAT_KEYS if key != answer]
+        known = (*catalog.COMMON, *catalog.OTHERS)
+        asked += [replace(f, is_pair=True) for f in known if f.keys[-1] == answer and not f.is_pair]
+        asked += [catalog.pair(prompt, answer) for prompt in prompts if prompt != answer]
+        asked += [f for f in catalog.OTHERS if f.keys[-1] == answer and f.is_pair]
+        asked.append(catalog.whole_chat(answer))
     if key := options.text_column and key_of(options.text_column):
-        asked.append(RowFormat((key,), (), partial(_document, key)))
+        asked.append(catalog.document(key))
     return asked
+
+
+@lru_cache(maxsize=256)
+def _named_by(keys: tuple[str, ...]) -> tuple[list[RowFormat], ...]:
+    """The continued, the common and the other formats whose fields are all among `keys`."""
+    groups = (catalog.CONTINUED, catalog.COMMON, catalog.OTHERS)
+    return tuple([f for f in group if set(keys).issuperset(f.keys)] for group in groups)
+
+
+def _known_formats(fields: Fields) -> list[RowFormat]:
+    """The first format whose fields are filled in or else present, then any that contradicts it."""
+    continued, present, others = _named_by(tuple(fields))
+    if present in ([], [catalog.TEXT]):
+        return [f for f in (*continued, *others) if f.matches(fields)][:1] or present
+    if found := [f for f in continued if f.matches(fields) and not is_blank(fields[f.keys[1]])]:
+        return found[:1]
+    filled = [f for f in present if not any(is_blank(fields[key]) for key in f.keys)]
+    if filled == [catalog.TEXT] and any(not is_blank(fields[f.keys[0]]) for f in present[:-1]):
+        filled = []  # a rendered copy does not make up for a missing answer
+    first, *rest = filled or present[:1]
+    return [
+        first,
+        *(f for f in rest if first.is_pair and f.is_pair and _disagree(first, f, fields)),
+    ]
 
 
 def _disagree(first: RowFormat, other: RowFormat, fields: Fields) -> bool:
@@ -260,25 +183,53 @@ def _disagree(first: RowFormat, other: RowFormat, fields: Fields) -> bool:
     return any(fields[key] not in own for key in other.keys)
 
 
-def _listed(record: Mapping[str, object]) -> str:
-    names = [str(name).strip() for name in record]
-    return ", ".join(names[:_MOST_LISTED] + ["..."] * (len(names) > _MOST_LISTED)) or "none"
-
-
-def _name_them(record: Mapping[str, object]) -> str:
-    """The flags, with a guess at the columns."""
-    if messages.holds_turns(record):
-        return 'Each row is one turn. Put the turns of a chat in one row, as {"messages": [...]}.'
-    names = [name.strip() for name, value in record.items() if isinstance(value, str | int | float)]
-    if not (names := [name for name in names if not _ID.fullmatch(name)]):
-        return "Its text is nested. From Python, `map_record` can lift it out."
-    known = [name for name in names if key_of(name) in (*_ANSWERS, "target", "label", "reply")]
-    answer = (known or names[1:] or ["NAME"])[0]
-    before = names[: names.index(answer)] if answer in names else names
-    prompt = ",".join(before[:_MOST_JOINED] or [name for name in names if name != answer][:1])
-    text, prompt = shlex.quote(names[0]), prompt or "NAME"
-    prompt, answer = shlex.quote(prompt), shlex.quote(answer)
+def _restates(key: str, format_: RowFormat, fields: Fields) -> bool:
+    """Whether a label only repeats the answer, as `false` does beside "No"."""
+    answer = fields[format_.keys[-1]]
     return (
-        f"Name them, as --prompt-column {prompt} --answer-column {answer}, or for documents "
-        f"--text-column {text}."
+        isinstance(answer, str) and answer.strip(" .").lower() in ("no", "false") and key == "label"
+    )
+
+
+def _last_answer_only(turns: list[Message]) -> list[Message]:
+    """A preference pair's turns. The history that both of its answers share is only context."""
+    last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return [replace(turn, is_answer=False) for turn in turns[:last]] + turns[last:]
+
+
+def _could_matter(
+    key: str, value: object, format_: RowFormat, fields: Fields, content: Content
+) -> bool:
+    """Whether a field that is left out says anything that the row's content does not."""
+    if isinstance(content, Document):
+        return key in catalog.LABELS or not metadata.is_metadata(key, value)
+    if (
+        key in tasks.REJECTED_KEYS
+        or tasks.verdict(key, value)
+        or marks.marks_of({key: value}).get(key)
+    ):
+        return False
+    if key in catalog.LABELS and format_.keys[-1] in ("label_text", "label_name"):
+        return False
+    if metadata.is_metadata(key, value) or key in (f"{used}_html" for used in format_.keys):
+        return False
+    if any(value == fields[used] for used in format_.keys) or unpacked(value) in ([], {}):
+        return False
+    texts = [turn.content.strip() for turn in content.messages]
+    if not isinstance(value, str):
+        return True
+    is_rendered = key == "text" and all(text[:40] in value for text in texts[-2:])
+    return not is_rendered and value.strip() not in texts
+
+
+def _unknown(record: Mapping[str, object], fields: Fields, rivals: list[RowFormat]) -> Exception:
+    names = [str(name).strip() for name in record]
+    listed = ", ".join(names[:_MOST_LISTED] + ["..."] * (len(names) > _MOST_LISTED)) or "none"
+    if rivals:
+        both = f"both {rivals[0].name} and {rivals[1].name}"
+        return UnknownFormatError(f"{both} are among its columns: {listed}")
+    return UnknownFormatError(
+        f"no prompt and answer found among its columns: {listed}",
+        _ONE_TURN if messages.holds_turns(record) else "",
+        Task.PROMPTS if tasks.is_prompt_only(fields) else None,
     )

@@ -1,4 +1,4 @@
-"""Tool lists and calls, from the forms that datasets use to the one that templates take."""
+"""Converting tool definitions and tool calls from each vendor's form to OpenAI's."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,12 @@ from tunesmith.data.readers.records import as_json
 
 
 def read_tools(value: object, where: str) -> tuple[Json, ...]:
-    return tuple(_tool(item, place) for item, place in _items(value, where))
+    """Tool definitions, in the form that chat templates take."""
+    return tuple(
+        _tool(tool, place)
+        for item, place in _items(value, where)
+        for tool in _unwrapped(item, place)
+    )
 
 
 def read_calls(value: object, where: str) -> tuple[Call, ...]:
@@ -25,7 +30,7 @@ def read_calls(value: object, where: str) -> tuple[Call, ...]:
 
 
 def without_strays(call: Call, tools: Sequence[Json]) -> Call:
-    """Data that has been in column storage has other tools' arguments too, as nulls."""
+    """A call without other tools' arguments, which columnar storage adds to it as nulls."""
     for tool in tools:
         if tool["function"]["name"] == call.name and None in call.arguments.values():
             known = properties_of(tool["function"])
@@ -39,6 +44,33 @@ def _items(value: object, where: str) -> list[tuple[object, str]]:
     items = value if isinstance(value, list) else [value]
     places = (f"{where}[{index}]" for index in range(len(items)))
     return [(structure_of(item, at), at) for item, at in zip(items, places, strict=True)]
+
+
+def _unwrapped(item: object, where: str) -> list[object]:
+    """The tools in one entry of a list. Gemini groups several there, and Bedrock wraps each."""
+    fields = fields_of(item) if isinstance(item, Mapping) else {}
+    if declared := first_of(fields, "functiondeclarations", "function_declarations"):
+        return [_with_lower_case_types(as_json(tool)) for tool, _ in _items(declared, where)]
+    if isinstance(spec := fields.get("toolspec"), Mapping):
+        tool = dict(spec)
+        if isinstance(schema := tool.pop("inputSchema", None), Mapping):
+            tool["parameters"] = schema.get("json", schema)
+        return [tool]
+    return [item]
+
+
+def _with_lower_case_types(schema: object) -> object:
+    """Gemini's schema as JSON Schema, which writes `object` where Gemini writes `OBJECT`."""
+    if isinstance(schema, list):
+        return list(map(_with_lower_case_types, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: item.lower()
+        if key == "type" and isinstance(item, str)
+        else _with_lower_case_types(item)
+        for key, item in schema.items()
+    }
 
 
 def _tool(item: object, where: str) -> Json:
@@ -59,6 +91,7 @@ def _tool(item: object, where: str) -> Json:
 
 
 def properties_of(function: Json) -> Json:
+    """The schema of each of a tool's parameters, by name."""
     parameters = function.get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     return properties if isinstance(properties, dict) else {}
@@ -69,12 +102,10 @@ def _call(item: object, where: str) -> Call:
     fields = fields_of(outer["function"]) if isinstance(outer.get("function"), Mapping) else outer
     if not (name := text_of(fields.get("name"), f"{where}.name")):
         raise BrokenRowError(f"`{where}` has no `name`")
-    given, where = (
-        first_of(fields, "arguments", "parameters", "input", "args"),
-        f"{where}.arguments",
-    )
+    given = first_of(fields, "arguments", "parameters", "input", "args")
+    where = f"{where}.arguments"
     arguments = {} if given is None else _checked(as_json(structure_of(given, where)), where)
-    return Call(name, arguments, text_of(outer.get("id"), "id") or None)
+    return Call(name, arguments, text_of(first_of(outer, "id", "tooluseid"), "id") or None)
 
 
 def _checked(value: object, where: str) -> Json:

@@ -40,7 +40,8 @@ def known_header(top: Sequence[Row], hints: Hints) -> int | None:
         # One known name may as well be a title, or a label in the data.
         is_sure = hints.is_header(cell for cell in cells if cell.strip().lower() != "text")
         is_first = widths[index] > max(widths[:index], default=0)
-        if (is_sure or is_first) and (widths[index] > 1 or _usual_width(top) <= 1):
+        has_index = not index and len(cells) == 2 and not cells[0]  # pandas gives it no name
+        if (is_sure or is_first) and (widths[index] > 1 or has_index or _usual_width(top) <= 1):
             return index
     return None
 

@@ -1,6 +1,5 @@
-"""From a chunk of records to a block of tokens. This is what each process that tokenises runs."""
+"""Turning a chunk of records into a block of tokens. Each tokenising process runs this."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -14,35 +13,37 @@ from tunesmith.config import DataOptions
 from tunesmith.data import store
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.code import chunks
+from tunesmith.data.formats import columns
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Code,
     Content,
     Conversation,
     Document,
+    Notes,
     SkippedRowError,
+    Task,
+    UnknownFormatError,
 )
-from tunesmith.data.formats.fields import fields_of
-from tunesmith.data.formats.rows import RowFormats, UnknownFormatError
+from tunesmith.data.formats.fields import fields_of, flag_of
+from tunesmith.data.formats.rows import Reading, RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Passage, Record
 from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
 from tunesmith.data.tokenize import examples
+from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
+from tunesmith.data.tokenize.segments import encode_segments
 from tunesmith.ops.sequence import Role, TokenSequence
 
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
 
 _ANCHOR = "anchor"
-# How UTF-8 looks once it has been read as Latin-1 or Windows-1252. ftfy has the last word.
-_MAYBE_GARBLED = re.compile(
-    "[\xc2-\xf4][\x80-\xbf\u0152-\u0192\u02c6\u02dc\u2013-\u2122]|Ã |\ufffd"
-)
 
 
 class Stretch(NamedTuple):
-    """A passage's ids. Only whoever has the whole document can cut it into pieces."""
+    """The ids of one passage of a long document. The main process splits it into examples."""
 
     source: int
     ids: Ids
@@ -58,7 +59,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """All that decides which tokens a row gives."""
+    """The chat format and the options that decide which tokens a row gives."""
 
     chat: ChatFormat
     max_length: int
@@ -67,6 +68,10 @@ class Preprocessor:
     @cached_property
     def shapes(self) -> RowFormats:
         return RowFormats(self.options)
+
+    @cached_property
+    def _cleaner(self) -> Cleaner:
+        return Cleaner(self.chat, self.options)
 
     @property
     def recipe(self) -> Recipe:
@@ -101,65 +106,81 @@ class Preprocessor:
 
     @property
     def _decisive(self) -> dict[str, object]:
-        """The options that can change a token. The template stands for the one that names it."""
+        """The options that can change a token. The template's text covers `chat_template`."""
         names = DataOptions.model_fields.keys() - {"chat_template", "max_broken"}
         return self.options.model_dump(include=names) | {"max_length": self.max_length}
 
     def _encode_row(self, record: Record, tally: Tally) -> list[Example]:
-        flaws: set[str] = set()
+        value = parsed(record.value)
         try:
-            shape, encoded, unused = self._encode_value(record.value, flaws, tally)
+            name, found, notes = self._encode_value(value, tally)
         except SkippedRowError as error:
-            _count_skipped(record, error, tally)
+            self._count_skipped(record._replace(value=value), error, tally)
             return []
-        found = [example for one in encoded for example in one.examples]
         tally.used += 1
-        tally.shapes[shape] = tally.shapes.get(shape, 0) + 1
+        tally.shapes[name] = tally.shapes.get(name, 0) + 1
         count_examples(found, tally)
-        for flaw in sorted(flaws):
-            tally.flag(flaw, record.row)
-        if unused and unused != tally.unused_fields:
-            tally.leave_unused(unused)
+        _count_notes(notes, record.row, tally)
         return found
 
-    def _encode_value(
-        self, value: object, flaws: set[str], tally: Tally
-    ) -> tuple[str, list[Encoded], list[str]]:
-        """The name of its shape, its examples, and its unused fields."""
+    def _encode_value(self, value: object, tally: Tally) -> tuple[str, list[Example], Notes]:
+        """The name of a row's format, its examples, and what to tell the user about it."""
+        notes = Notes()
         if isinstance(value, TokenSequence):
-            flaws.update(["split"] * (len(value) > self.max_length + 1))
-            return (
-                "tokens",
-                [examples.encode_tokens(value, self.chat.tokenizer, self.max_length)],
-                [],
-            )
+            if len(value) > self.max_length + 1:
+                notes.flaws["split"] = ""
+            encoded = examples.encode_tokens(value, self.chat.tokenizer, self.max_length)
+            return "tokens", encoded.examples, notes
         if isinstance(value, Code):
-            return CODE, [self._encode_code(value, flaws, tally)], []
-        shape, contents, unused = self.shapes.read(value := parsed(value))
-        encoded = [self._encode(content, flaws) for content in contents]
-        if _ANCHOR in unused and str(fields_of(value)[_ANCHOR]).lower() == "true":
-            unused.remove(_ANCHOR)
-            encoded = list(map(_as_anchors, encoded))
-        if shape.is_pair and self.shapes.names_a_pair and shape not in self.shapes.asked:
-            flaws.add("other_columns")
-        tally.chats += isinstance(contents[0], Conversation)
-        return shape.name, encoded, unused
+            return CODE, self._encode_code(value, notes, tally).examples, notes
+        reading = self.shapes.read(value)
+        found, notes = self._encode_contents(reading), reading.notes
+        if _ANCHOR in notes.unused and (flag := flag_of(fields_of(value)[_ANCHOR])) is not None:
+            del notes.unused[_ANCHOR]
+            found = list(map(_as_anchor, found)) if flag else found
+        if isinstance(first := reading.contents[0], Conversation):
+            tally.chats += 1
+            if reading.is_asked:
+                columns.merge(tally.named_columns, _profile(first))
+            elif reading.format.is_pair and self.shapes.names_a_pair:
+                notes.flaws["other_columns"] = ""
+        return reading.format.name, found, notes
 
-    def _encode(self, content: Content, flaws: set[str]) -> Encoded:
+    def _encode_contents(self, reading: Reading) -> list[Example]:
+        """A row's examples. Where it has several, one that is too long does not lose the rest."""
+        found, errors = [], []
+        for content in reading.contents:
+            try:
+                found += self._encode(content, reading.notes).examples
+            except PromptTooLongError as error:
+                errors.append(error)
+                reading.notes.flaws.setdefault("too_long", str(error.needed))
+        if not found and errors:
+            raise errors[0]
+        return found
+
+    def _encode(self, content: Content, notes: Notes) -> Encoded:
         options = self.options
         if isinstance(content, Conversation):
-            content = content.rewritten(lambda text: self._mended(text, flaws))
+            chat = self._cleaner.conversation(content, notes)
             encoded = examples.encode_conversation(
-                content, self.chat, self.max_length, options.train_on_prompt
+                chat, self.chat, self.max_length, options.train_on_prompt
             )
-            flaws.update(["cut"] * encoded.cut + ["lost_reasoning"] * encoded.lost_reasoning)
-            return encoded
-        document = Document(self._examined(content.text, flaws))
-        return examples.encode_document(
-            document, self.chat.tokenizer, self.max_length, options.keep_special_tokens
-        )
+        elif content.segments:
+            segments = self._cleaner.segments(content.segments, notes)
+            encoded = encode_segments(segments, self.chat, self.max_length)
+        else:
+            document = Document(self._cleaner.passage(Passage(content.text, True, True), notes))
+            encoded = examples.encode_document(
+                document, self.chat.tokenizer, self.max_length, options.keep_special_tokens
+            )
+        if encoded.cut:
+            notes.flaws["cut"] = ""
+        if encoded.lost_reasoning:
+            notes.flaws["lost_reasoning"] = ""
+        return encoded
 
-    def _encode_code(self, source: Code, flaws: set[str], tally: Tally) -> Encoded:
+    def _encode_code(self, source: Code, notes: Notes, tally: Tally) -> Encoded:
         from tunesmith.data.code.secrets import scrub  # its scanner takes a while to import
 
         scrubbed, tokenizer = scrub(source), self.chat.tokenizer
@@ -167,42 +188,43 @@ class Preprocessor:
         if not (scrubbed.text and scrubbed.text.strip()):
             raise SkippedRowError("it holds a secret" if scrubbed.findings else "it is empty")
         if not chunks.keeps_white_space(scrubbed.text, tokenizer):
-            flaws.add("folded")
+            notes.flaws["folded"] = ""
         source = replace(source, text=scrubbed.text)
         return chunks.encode_code(source, tokenizer, self.max_length, self.options.fill_in_middle)
 
     def _encode_passage(self, passage: Passage, tally: Tally) -> Ids:
-        flaws: set[str] = set()
-        passage = replace(passage, text=self._examined(passage.text, flaws))
-        for flaw in sorted(flaws):
-            tally.flag(flaw, 1)
+        notes = Notes()
+        passage = replace(passage, text=self._cleaner.passage(passage, notes))
+        _count_notes(notes, 1, tally)
         if passage.is_first:
             tally.used, tally.shapes = 1, {"text": 1}
         keep = self.options.keep_special_tokens
         return examples.encode_passage(passage, self.chat.tokenizer, keep)
 
-    def _examined(self, text: str, flaws: set[str]) -> str:
-        if not self.options.keep_special_tokens and self.chat.looks_rendered(text):
-            flaws.add("rendered")
-        return self._mended(text, flaws)
-
-    def _mended(self, text: str, flaws: set[str]) -> str:
-        if text.isascii() or not (self.options.fix_text or _MAYBE_GARBLED.search(text)):
-            return text
-        import ftfy
-
-        if "\ufffd" in text:
-            flaws.add("replaced")
-        lines = text.split("\n")  # a file is often garbled only in part
-        mended = "\n".join(line if line.isascii() else ftfy.fix_encoding(line) for line in lines)
-        if mended != text:
-            flaws.add("mended" if self.options.fix_text else "garbled")
-        return mended if self.options.fix_text else text
+    def _count_skipped(self, record: Record, error: SkippedRowError, tally: Tally) -> None:
+        reason = f"{record.where}: {error}" if record.where else str(error)
+        tally.skipped.append((record.row, reason))
+        is_unknown = isinstance(error, UnknownFormatError)
+        tally.unknown += is_unknown
+        tally.broken += is_unknown or (isinstance(error, BrokenRowError) and not error.task)
+        if error.task:
+            tally.refuse(error.task.value, record.row)
+        if error.remedy:
+            tally.remedies[error.remedy] = tally.remedies.get(error.remedy, 0) + 1
+        elif is_unknown or error.task is Task.PROMPTS:
+            columns.merge(tally.unknown_columns, columns.profile(record.value))
+        if isinstance(error, PromptTooLongError):
+            tally.need_length(error.needed)
 
 
-def _as_anchors(encoded: Encoded) -> Encoded:
-    marked = [tuple(replace(s, role=Role.ANCHOR) for s in example) for example in encoded.examples]
-    return replace(encoded, examples=marked)
+def _as_anchor(example: Example) -> Example:
+    return tuple(replace(sequence, role=Role.ANCHOR) for sequence in example)
+
+
+def _profile(chat: Conversation) -> columns.Columns:
+    """The profile of a chat's prompt and of its last answer, as if they were two columns."""
+    *prompt, answer = (f"{turn.content}{turn.calls or ''}" for turn in chat.messages)
+    return {"prompt": columns.column_of("".join(prompt)), "answer": columns.column_of(answer)}
 
 
 def count_examples(found: list[Example], tally: Tally) -> None:
@@ -213,11 +235,10 @@ def count_examples(found: list[Example], tally: Tally) -> None:
             tally.trained_tokens += int(np.count_nonzero(sequence.trained))
 
 
-def _count_skipped(record: Record, error: SkippedRowError, tally: Tally) -> None:
-    tally.skipped.append((record.row, f"{record.where}: {error}" if record.where else str(error)))
-    tally.broken += isinstance(error, BrokenRowError)
-    tally.unknown += isinstance(error, UnknownFormatError)
-    if error.remedy:
-        tally.remedies[error.remedy] = tally.remedies.get(error.remedy, 0) + 1
-    if isinstance(error, PromptTooLongError):
-        tally.need_length(error.needed)
+def _count_notes(notes: Notes, row: int, tally: Tally) -> None:
+    for flaw, detail in sorted(notes.flaws.items()):
+        tally.flag(flaw, row, detail=detail)
+    if notes.unused:
+        tally.leave_unused(
+            [*notes.unused], [key for key, matters in notes.unused.items() if matters]
+        )

@@ -14,7 +14,7 @@ _SIGNATURE = b'<meta name="generator" content="tunesmith">'
 
 
 def check_free(path: Path) -> Path:
-    """Only a page of ours is ever replaced."""
+    """Return the path if it is free or holds a page that tunesmith wrote, and raise otherwise."""
     with storage.explained(path, "or name another file"):
         if path.is_dir():
             raise StorageError(f"{path} is a folder.", f"Name a file, as {path / 'data.html'}.")
@@ -27,7 +27,7 @@ def check_free(path: Path) -> Path:
 
 
 def write(path: Path, name: str, /, **values: object) -> None:
-    """Every value is escaped, and the browser is told to run no script but the page's own."""
+    """Render the template `name` to a file, escaping every value. No other script may run."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,

@@ -1,0 +1,116 @@
+"""Profiling the columns of rows in no known format, and suggesting which of them to train on."""
+
+import re
+import shlex
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import TypedDict
+
+from tunesmith.data.formats import catalog, messages, metadata
+from tunesmith.data.formats.fields import key_of, unpacked
+
+_MOST_COLUMNS, _MOST_VALUES, _MOST_DEPTH, _MOST_JOINED = 64, 32, 4, 3
+_SENTENCE = 15  # characters, on average, that make a `source` or a `title` text and not a tag
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
+_ANSWERS = (
+    *(*catalog.ANSWERS, "target", "reply", "ground_truth", "reference_answer", "ideal", "answers"),
+    *("label_text", "label", "intent"),
+)
+_PROMPTS = (*messages.CHAT_KEYS, *messages.PROMPT_KEYS)
+_MAP_RECORD = "From Python, `map_record` can turn each row into one example or several."
+
+
+class Column(TypedDict):
+    """What is known of one column's text. It is stored as JSON, and holds none of that text."""
+
+    rows: int
+    characters: int
+    values: list[int]  # checksums of its first distinct values
+
+
+Columns = dict[str, Column]
+
+
+def profile(record: object) -> Columns:
+    """The columns of one record that hold text, with nested ones under their dotted paths."""
+    texts = _texts(record, "", 0) if isinstance(record, Mapping) else ()
+    return {path: column_of(text) for path, text in islice(texts, _MOST_COLUMNS)}
+
+
+def column_of(text: str) -> Column:
+    return Column(rows=1, characters=len(text), values=[zlib.crc32(text.encode(errors="replace"))])
+
+
+def merge(columns: Columns, later: Columns) -> None:
+    """Add the profile of later rows to `columns`."""
+    for path, column in later.items():
+        if path in columns or len(columns) < _MOST_COLUMNS:
+            ours = columns.setdefault(path, Column(rows=0, characters=0, values=[]))
+            ours["rows"] += column["rows"]
+            ours["characters"] += column["characters"]
+            if len(ours["values"]) < _MOST_VALUES:
+                ours["values"] = [*dict.fromkeys(ours["values"] + column["values"])][:_MOST_VALUES]
+
+
+def suggestion(columns: Columns) -> str:
+    """A remedy that names the flags to use, with only columns whose text varies between rows."""
+    rows = max((column["rows"] for column in columns.values()), default=0)
+    common = {path: column for path, column in columns.items() if 2 * column["rows"] >= rows}
+    varied = [path for path, column in common.items() if _is_varied_text(path, column)]
+    # A column that is named as an answer may well have few values, as a choice or a class does.
+    named = [
+        p for p, c in common.items() if _is_named(p, _ANSWERS) and len(c["values"]) >= min(2, rows)
+    ]
+    others = [path for path in varied if path not in named]
+    if not others:
+        problem = "No other column" if named else "No column"
+        beside = f" than {named[0]}" if named else ""
+        return f"{problem}{beside} holds text that varies from row to row. {_MAP_RECORD}"
+    prompts = [path for path in others if _is_named(path, _PROMPTS)]
+    after = others[others.index(prompts[0]) + 1 :] if prompts else others[1:]
+    text = shlex.quote(max(others, key=lambda path: common[path]["characters"]))
+    earlier = [path for path in others if path not in prompts] if prompts else []
+    if not (answers := named or after or earlier):
+        use = "Add a column of answers" if prompts else f"For documents, use --text-column {text}"
+        return f"Only {text} holds text that varies from row to row. {use}. {_MAP_RECORD}"
+    order = list(common)
+    before = [path for path in others if order.index(path) < order.index(answers[0])]
+    chats = [path for path in prompts if key_of(path) in (*messages.CHAT_KEYS, "prompt")]
+    parts = chats[:1] or before[:_MOST_JOINED] or [p for p in others if p != answers[0]][:1]
+    documents = "" if prompts else f", or for documents --text-column {text}"
+    return (
+        f"Name them, as --prompt-column {shlex.quote(','.join(parts))} --answer-column "
+        f"{shlex.quote(answers[0])}{documents}. {_MAP_RECORD}"
+    )
+
+
+def _texts(value: object, path: str, depth: int) -> Iterator[tuple[str, str]]:
+    value = unpacked(value)
+    if isinstance(value, list) and messages.holds_chat(value) and messages.holds_turns(value):
+        yield path, str(value)
+    elif isinstance(value, Mapping | list):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value[:2])
+        for name, item in items if depth < _MOST_DEPTH else ():
+            yield from _texts(item, f"{path}.{name}" if path else str(name).strip(), depth + 1)
+    elif isinstance(value, str | int | float) and (text := str(value).strip()):
+        is_text = not (
+            isinstance(value, bool) or _NUMBER.fullmatch(text) or metadata.is_reference(text)
+        )
+        if is_text or _is_named(path, _ANSWERS):
+            yield path, text
+
+
+def _is_named(path: str, names: tuple[str, ...]) -> bool:
+    """Whether a path ends in one of `names`, leaving aside its list positions and a last `text`."""
+    steps = [step for step in key_of(path).split(".") if not step.isdecimal() and step != "text"]
+    return bool(steps) and steps[-1] in names
+
+
+def _is_varied_text(path: str, column: Column) -> bool:
+    key, rows, distinct = key_of(path), column["rows"], len(column["values"])
+    if metadata.is_id(key) or (path[-2:] in ("ID", "Id")):
+        return False
+    if metadata.has_metadata_name(key) and column["characters"] < _SENTENCE * rows:
+        return False
+    return 2 * distinct > min(rows, _MOST_VALUES)

@@ -1,0 +1,70 @@
+"""Completing a row's turns into a Conversation: its system prompt, tools and trained answers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tunesmith.data.formats import messages, tasks, tools
+from tunesmith.data.formats.content import Conversation, Message, Notes, SkippedRowError, Task
+from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, text_of
+from tunesmith.data.formats.layouts import SYSTEM_KEYS, TOOL_KEYS
+from tunesmith.data.formats.parts import read_parts
+
+
+def conversation_of(
+    turns: list[Message], fields: Fields, system: str, notes: Notes
+) -> Conversation:
+    """The chat that a row's turns make. `system` is for a row that has no system prompt."""
+    turns = _with_answers_checked(turns, notes)
+    turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
+    own = _system_prompt(first_of(fields, *SYSTEM_KEYS))
+    if turns[0].role == "system":
+        system = "" if own == turns[0].content else own
+    else:
+        system = own or system
+    if system:
+        turns.insert(0, Message("system", system))
+    listed = tools.read_tools(first_of(fields, *TOOL_KEYS), "tools")
+    for index, turn in enumerate(turns):
+        if turn.calls:
+            calls = tuple(tools.without_strays(call, listed) for call in turn.calls)
+            turns[index] = replace(turn, calls=calls)
+    return Conversation(tuple(messages.link_replies(turns)), listed)
+
+
+def _system_prompt(value: object) -> str:
+    """The text of a system prompt: a string, Bedrock's list of parts, or Gemini's message."""
+    if isinstance(value, Mapping):
+        value = first_of(fields_of(value), "parts", "content", "text") or value
+    if isinstance(value, list):
+        return "\n\n".join(read_parts([part], "system").text for part in value)
+    return text_of(value, "system")
+
+
+def _with_answers_checked(turns: list[Message], notes: Notes) -> list[Message]:
+    """The turns, with an answer kept as context if it is empty or has no question before it."""
+    checked, problems, is_asked = [], [], False
+    for number, turn in enumerate(turns, 1):
+        is_empty = turn.role in ("user", "assistant") and not turn.calls and is_blank(turn.content)
+        if is_empty:
+            problems.append(_emptiness(turn, number, len(turns)))
+            notes.flaws.setdefault("empty_turn", f"turn {number}")
+        if turn.role == "user":
+            is_asked = not is_empty
+            if decision := tasks.placeholder_in(turn.content):
+                raise decision.refusal()
+        is_context = turn.is_answer and (is_empty or not is_asked)
+        checked.append(replace(turn, is_answer=False) if is_context else turn)
+    if any(turn.is_answer for turn in checked):
+        return checked
+    if problems:
+        raise SkippedRowError(problems[0])
+    if is_asked and turns[-1].role == "assistant":
+        raise SkippedRowError("no answer in it is marked to be trained")
+    is_prompt = is_asked and turns[-1].role == "user"
+    raise SkippedRowError("no answer follows a user turn", task=Task.PROMPTS if is_prompt else None)
+
+
+def _emptiness(turn: Message, number: int, turns: int) -> str:
+    part = "prompt" if turn.role == "user" else "answer"
+    beside = ", or is all reasoning up to a last </think>" if turn.reasoning else ""
+    return f"the {part} is empty{beside}" + (f" (turn {number})" if turns > 2 else "")

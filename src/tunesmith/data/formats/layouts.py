@@ -1,0 +1,231 @@
+"""Building turns or a document from a row's fields: one function for each layout of a row."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tunesmith.data.formats import messages
+from tunesmith.data.formats.content import (
+    BrokenRowError,
+    Document,
+    Message,
+    Notes,
+    SkippedRowError,
+)
+from tunesmith.data.formats.fields import (
+    Fields,
+    fields_of,
+    first_of,
+    flag_of,
+    is_blank,
+    kind_of,
+    structure_of,
+    text_of,
+    unpacked,
+)
+
+Chats = list[list[Message]]
+
+SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
+BESIDE_CHAT = (*SYSTEM_KEYS, *TOOL_KEYS)
+BESIDE_PAIR = (*BESIDE_CHAT, *messages.REASONING_KEYS, "tool_calls", "history")
+
+_SPELLS_TURNS = re.compile(
+    r"""\s*(array\()?\[\s*\{\s*['"](role|from|content|value|type)['"]:.{0,4000}?"""
+    r"""['"](role|from|content|value|text)['"]:""",
+    re.DOTALL,
+)
+# OpenAI's guide for its completion models told users to end each prompt and completion so.
+_LEGACY_SEPARATORS, _LEGACY_STOPS = ("###\n\n", "->"), (" END", "###")
+
+
+def chat(key: str, fields: Fields, notes: Notes) -> Chats:
+    """The turns that one field lists."""
+    if is_blank(value := fields[key]):
+        raise SkippedRowError(f"`{key}` is empty")
+    turns = unpacked(value)
+    turns = messages.read_transcript(turns) or structure_of(turns, key)
+    if not isinstance(turns, list):
+        raise BrokenRowError(f"`{key}` is {kind_of(turns)}, not a list")
+    return [messages.read_turns(turns, key, notes)]
+
+
+def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes) -> Chats:
+    """A prompt, which is made of the fields named in `prompt`, and its answer."""
+    turns, reply = _history(fields.get("history"), notes), fields[answer]
+    keys = [key for key in prompt if not is_blank(fields.get(key))]
+    if given := keys and _prompt_turns(keys[-1], fields[keys[-1]]):
+        asked = messages.read_turns(given, keys[-1], notes)
+        turns += [replace(turn, is_answer=False) for turn in asked]
+        notes.unused |= dict.fromkeys(keys[:-1], True)
+        if isinstance(reply, str) and isinstance(unpacked(fields[keys[-1]]), str):
+            reply = reply.removeprefix(" ")  # the space after a transcript's `Assistant:`
+    else:
+        texts = (context(fields[k]) if k == "context" else _text(fields, k, notes) for k in keys)
+        turns.append(Message("user", "\n\n".join(text for text in texts if text.strip())))
+    if isinstance(reply, str):
+        reply = _answer_turns(reply, turns, bool(given) or answer == "chosen") or reply
+    beside = {key: fields[key] for key in BESIDE_PAIR if key in fields and key != answer}
+    if not messages.holds_turns(reply):
+        _note_text(reply, answer, turns[-1].content if turns else "", notes)
+        return [turns + messages.read_content("assistant", reply, answer, beside, notes)]
+    replies = messages.read_turns(reply, answer, notes)
+    if replies[0].role in ("system", "user") and _repeats(replies, turns):
+        return [replies]
+    first, *others = replies
+    (extra,) = messages.read_content("assistant", "", answer, beside)
+    first = replace(
+        first, reasoning=first.reasoning or extra.reasoning, calls=first.calls or extra.calls
+    )
+    return [[*turns, first, *others]]
+
+
+def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: Notes) -> Chats:
+    """A text as the prompt, and its label as the answer. Several labels are joined by commas."""
+    value = unpacked(fields[label])
+    labels = value if isinstance(value, list) else [value]
+    if any(isinstance(one, list | dict) for one in labels):
+        remedy = f"To train on the text alone, add --text-column {prompt[-1]}."
+        raise BrokenRowError(f"`{label}` holds nested values, not the name of a class", remedy)
+    names = (str(one).lower() if isinstance(one, bool) else text_of(one, label) for one in labels)
+    return exchange(prompt, label, fields | {label: ", ".join(names)}, notes)
+
+
+def instances(fields: Fields, notes: Notes) -> Chats:
+    """Self-Instruct's instruction, with each of its inputs and outputs."""
+    items = structure_of(fields["instances"] or [], "instances")
+    if not isinstance(items, list) or not items:
+        raise SkippedRowError("`instances` is empty")
+    rows = ({"output": None} | fields | fields_of(item, "an instance") for item in items)
+    parts = ("instruction", "input")
+    return [turns for row in rows for turns in exchange(parts, "output", row, notes)]
+
+
+def squad(fields: Fields, notes: Notes) -> Chats:
+    """SQuAD's questions, each after its context: of an article, of a paragraph, or just one."""
+    chats: Chats = []
+    for paragraph in _listed(fields, "paragraphs"):
+        for question in _listed(paragraph, "qas"):
+            answer = None if flag_of(question.get("is_impossible")) else _first_span(question)
+            if is_blank(answer):
+                notes.flaws["unanswerable"] = ""
+            else:
+                row = paragraph | question | {"answers": answer}
+                chats += exchange(("context", "question"), "answers", row, notes)
+    if not chats:
+        raise SkippedRowError("the question is unanswerable, so there is no answer to train")
+    return chats
+
+
+def segments(fields: Fields, notes: Notes) -> Document:
+    """Axolotl's template-free text, in which each segment's `label` says whether it is trained."""
+    pieces = tuple(
+        (text_of(segment.get("text"), "segments"), bool(flag_of(segment.get("label"))))
+        for segment in _listed(fields, "segments")
+    )
+    if not any(is_trained and text for text, is_trained in pieces):
+        raise SkippedRowError("no segment is labelled to be trained")
+    return Document("".join(text for text, _ in pieces), pieces)
+
+
+def document(key: str, fields: Fields, notes: Notes) -> Document:
+    """The text of one field."""
+    if is_blank(text := _text(fields, key, notes)):
+        raise SkippedRowError("the text is empty")
+    return Document(text)
+
+
+def context(value: object) -> str:
+    """The text of one passage or of several. Any other value under that name gives ""."""
+    passages = listed if isinstance(listed := unpacked(value), list) else [value]
+    if not all(isinstance(passage, str) for passage in passages):
+        return text_of(value, "context") if isinstance(value, str) else ""
+    return "\n\n".join(text_of(passage, "context") for passage in passages)
+
+
+def has_history(value: object) -> bool:
+    """Whether a `history` field lists earlier turns."""
+    return isinstance(unpacked(value), list)
+
+
+def _prompt_turns(key: str, value: object) -> object:
+    """The turns that a prompt field holds, or None if it is ordinary text."""
+    listed = unpacked(value)
+    if isinstance(listed, str):
+        is_transcript = listed.rstrip().endswith("\n\nAssistant:")
+        return messages.read_transcript(listed) if is_transcript else None
+    if isinstance(value, str) and not isinstance(listed, list):
+        return None  # a question may well be about a JSON object with a `role` or a `from`
+    is_chat = key in messages.CHAT_KEYS and messages.holds_chat(listed)
+    return listed if is_chat or messages.holds_turns(listed) else None
+
+
+def _answer_turns(text: str, prompt: list[Message], expects_turns: bool) -> object:
+    """The turns that a cell spells, or None if it is an answer that is itself written in JSON."""
+    listed = unpacked(text)
+    if not messages.holds_turns(listed):
+        return None
+    items = listed if isinstance(listed, list) else [listed]
+    if not messages.holds_chat(items):
+        return None
+    if expects_turns:
+        return items
+    first = fields_of(items[0])
+    is_reply = len(items) == 1 and first_of(first, "role", "from") in ("assistant", "gpt")
+    is_repeat = first_of(first, "content", "value") == prompt[-1].content
+    return items if isinstance(listed, list) and (is_reply or is_repeat) else None
+
+
+def _repeats(replies: list[Message], prompt: list[Message]) -> bool:
+    """Whether an answer field holds the whole chat, prompt included, as UltraFeedback's does."""
+    asked = {turn.content.strip() for turn in replies if turn.role == "user"}
+    return all(t.content.strip() in asked for t in prompt if t.role == "user" and t.content)
+
+
+def _text(fields: Fields, key: str, notes: Notes) -> str:
+    text = "".join(turn.content for turn in messages.read_content("user", fields[key], key, {}))
+    _note_text(text, key, "", notes)
+    return text
+
+
+def _note_text(text: object, key: str, prompt: str, notes: Notes) -> None:
+    """Note what will be trained as text, though it was probably not meant as text."""
+    if not isinstance(text, str):
+        return
+    if _SPELLS_TURNS.match(text):
+        notes.flaws.setdefault("structure", key)
+    if prompt.endswith(_LEGACY_SEPARATORS) and text.rstrip().endswith(_LEGACY_STOPS):
+        notes.flaws.setdefault("stop_sequence", text.split()[-1][-3:])
+
+
+def _history(value: object, notes: Notes) -> list[Message]:
+    """The turns of Alpaca's `history`, which lists earlier questions and answers."""
+    if not isinstance(items := unpacked(value), list):
+        return []
+    if messages.holds_turns(items) or all(isinstance(item, Mapping) for item in items):
+        return messages.read_turns(items, "history", notes)
+    turns = []
+    for pair in items:
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise BrokenRowError("`history` is not a list of pairs of a question and an answer")
+        for role, content in zip(("user", "assistant"), pair, strict=True):
+            turns += messages.read_content(role, content, "history", {})
+    return turns
+
+
+def _listed(fields: Fields, key: str) -> list[Fields]:
+    """The objects that a field lists, or the row itself if it has no such field."""
+    if key not in fields:
+        return [fields]
+    if not isinstance(items := structure_of(fields[key], key), list):
+        raise BrokenRowError(f"`{key}` is {kind_of(items)}, not a list")
+    return [fields_of(item, f"`{key}[{index}]`") for index, item in enumerate(items)]
+
+
+def _first_span(question: Fields) -> object:
+    """The first of SQuAD's answers, which are a list of objects or an object of lists."""
+    answers = unpacked(question.get("answers"))
+    if isinstance(answers, Mapping):
+        answers = answers.get("text", answers)
+    first = next(iter(answers), None) if isinstance(answers, list) else answers
+    return first.get("text", first) if isinstance(first, Mapping) else first

@@ -1,0 +1,71 @@
+"""Renaming the fields of vendors' and other trainers' rows to the ones that the formats read."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+
+from tunesmith.data.formats import messages, tasks
+from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, unpacked
+
+_ALIASES = {"systeminstruction": "system", "system_instruction": "system"}
+
+
+def standardised(fields: Fields) -> Fields:
+    """A row's fields, with its system prompt, tools and preference pair under their usual names."""
+    for alias, name in _ALIASES.items():
+        if alias in fields and is_blank(fields.get(name)):
+            fields[name] = fields.pop(alias)
+    if isinstance(config := unpacked(fields.get("toolconfig")), Mapping) and "tools" in config:
+        fields["tools"] = config["tools"]  # Bedrock's
+        del fields["toolconfig"]
+    if "preferred_output" in fields and isinstance(given := unpacked(fields.get("input")), Mapping):
+        del fields["input"]  # OpenAI's holds the messages and the tools
+        fields |= fields_of(given)
+    if "contents" in fields and len(rivals := _objects(fields.get("completions"))) == 2:
+        worse, better = sorted(rivals, key=lambda rival: str(rival.get("score")))
+        del fields["completions"]  # Gemini's, with scores of 0 and 1
+        fields |= {"chosen": better.get("completion"), "rejected": worse.get("completion")}
+    if "schemaversion" in fields and (turns := _objects(fields.get("messages"))):
+        fields |= _nova_pair(turns)
+    if str(fields.get("mask")).lower() == "user":  # NeMo's way to say what is done anyway
+        del fields["mask"]
+    return fields
+
+
+def with_chosen(fields: Fields) -> Fields:
+    """A preference pair's fields, with the better answer as `chosen`, whatever it was called."""
+    rejected = fields[tasks.rejected_key(fields)]
+    # ms-swift has no field for it: the row's ordinary answer is the better one.
+    names = (*tasks.CHOSEN_KEYS, "response", "output", "answer", "completion", "messages")
+    name = next((name for name in names if name in fields), "chosen")
+    chosen = fields.pop(name, None)
+    if isinstance(chosen, str) and chosen.lstrip().startswith("Human:"):  # as in HH-RLHF
+        chosen = messages.read_transcript(chosen) or chosen
+    is_text = isinstance(unpacked(chosen), str) and isinstance(rejected, str)
+    if is_text and first_of(fields, *messages.PROMPT_KEYS, *messages.CHAT_KEYS) is None:
+        # TRL's implicit prompt: the words with which both texts begin.
+        words = zip(chosen.split(" ")[:-1], rejected.split(" "), strict=False)
+        shared = takewhile(lambda pair: pair[0] == pair[1], words)
+        prompt = " ".join(word for word, _ in shared)
+        fields["prompt"], chosen = prompt, chosen[len(prompt) :].lstrip()
+    return fields | {"chosen": chosen}
+
+
+def _nova_pair(turns: list[Fields]) -> Fields:
+    """The fields of a preference pair, if the last turn holds Amazon Nova's rival `candidates`."""
+    rivals = {
+        str(rival.get("preferencelabel")): {"role": "assistant", "content": rival.get("content")}
+        for rival in _objects(turns[-1].get("candidates"))
+    }
+    if rivals.keys() != {"preferred", "non-preferred"}:
+        return {}
+    return {
+        "messages": turns[:-1],
+        "chosen": rivals["preferred"],
+        "rejected": rivals["non-preferred"],
+    }
+
+
+def _objects(value: object) -> list[Fields]:
+    items = unpacked(value)
+    are_objects = isinstance(items, list) and all(isinstance(item, Mapping) for item in items)
+    return list(map(fields_of, items)) if are_objects else []

@@ -1,0 +1,213 @@
+"""A row is used for the task that it was written for, or refused by that task's name."""
+
+import json
+
+import pytest
+
+import tunesmith
+from tests import tiny
+from tests.data.remedies import flags_in, refusal, trained
+from tests.data.rows import meaning, turn
+from tunesmith.cli import main
+
+ASK, GOOD, BAD = turn("user", "Q"), turn("assistant", "good"), turn("assistant", "bad")
+HISTORY = [turn("user", "Hi"), turn("assistant", "context"), ASK]
+QA = {"question": "Q", "answer": "good"}
+
+
+def gemini(role, text):
+    return {"role": role, "parts": [{"text": text}]}
+
+
+PAIRS = {
+    "trl": {"prompt": "Q", "chosen": "good", "rejected": "bad"},
+    "trl_turns": {"prompt": HISTORY, "chosen": [GOOD], "rejected": [BAD]},
+    "trl_implicit": {"chosen": "Q is good", "rejected": "Q is bad"},
+    "whole_chats": {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]},
+    "ultrafeedback": {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+    "llama_factory": {"conversations": HISTORY, "chosen": GOOD, "rejected": BAD},
+    "alpaca": {"instruction": "Q", "output": "old", "chosen": "good", "rejected": "bad"},
+    "swift": {"messages": [*HISTORY, GOOD], "rejected_response": "bad"},
+    "stack_exchange": {"question": "Q", "response_j": "good", "response_k": "bad"},
+    "hh_rlhf": {
+        "chosen": "\n\nHuman: Q\n\nAssistant: good",
+        "rejected": "\n\nHuman: Q\n\nAssistant: bad",
+    },
+    "openai": {
+        "input": {"messages": HISTORY},
+        "preferred_output": [GOOD],
+        "non_preferred_output": [BAD],
+    },
+    "gemini": {
+        "contents": [gemini("user", "Q")],
+        "completions": [
+            {"score": 0, "completion": gemini("model", "bad")},
+            {"score": 1, "completion": gemini("model", "good")},
+        ],
+    },
+    "nova": {
+        "schemaVersion": "bedrock-conversation-2024",
+        "messages": [
+            ASK,
+            {
+                "role": "assistant",
+                "candidates": [
+                    {"content": [{"text": "bad"}], "preferenceLabel": "non-preferred"},
+                    {"content": [{"text": "good"}], "preferenceLabel": "preferred"},
+                ],
+            },
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("row", PAIRS.values(), ids=PAIRS)
+def test_preference_pairs_are_refused_and_the_remedy_trains_only_the_chosen_answer(llama, row):
+    error = refusal(tunesmith.inspect, llama, [row])
+    assert "preference pairs" in error.problem
+    found = tunesmith.inspect(llama, [row], **flags_in(error.remedy, "answer_column"))
+    assert trained(found) == ["good$"]
+
+
+@pytest.mark.parametrize(
+    ("field", "good", "bad"),
+    [
+        ("label", True, False),
+        ("label", "TRUE", "FALSE"),
+        ("kto_tag", 1, 0),
+        ("Thumbs Up", "yes", "no"),
+        ("feedback", "thumbs_up", "thumbs_down"),
+        ("rating", "👍", "👎"),
+        ("is_bad", False, True),
+    ],
+)
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_labelled_answers_are_refused_and_the_remedy_leaves_out_the_bad(
+    llama, is_chat, field, good, bad
+):
+    rows = [
+        ({"messages": [ASK, answer]} if is_chat else QA | {"answer": answer["content"]})
+        | {field: label}
+        for answer, label in ((GOOD, good), (BAD, bad))
+    ]
+    error = refusal(tunesmith.inspect, llama, rows)
+    assert "labelled as good or bad" in error.problem
+    assert "row 2" in error.problem
+    found = tunesmith.inspect(llama, rows, **flags_in(error.remedy, "answer_column"))
+    assert (trained(found), [one.row for one in found.skipped]) == (["good$"], [2])
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        (QA | {"image": "boat.png"}, "images"),
+        (QA | {"images": [{"bytes": None, "path": "1"}]}, "images"),
+        (QA | {"figure": "plots/boat.JPG"}, "images"),
+        (QA | {"question": "<image>\nWhat is this?"}, "images"),
+        ({"messages": [ASK | {"images": ["a.png"]}, GOOD]}, "images"),
+        ({"messages": [turn("user", [{"type": "image_url", "image_url": "a"}]), GOOD]}, "images"),
+        ({"contents": [{"parts": [{"fileData": {"mimeType": "video/mp4"}}]}]}, "video"),
+        (QA | {"audios": ["1.wav"]}, "audio"),
+    ],
+)
+def test_media_is_refused_by_name_and_the_remedy_trains_the_other_rows(llama, row, kind):
+    assert f"examples with {kind}" in refusal(tunesmith.inspect, llama, [row]).problem
+    error = refusal(tunesmith.inspect, llama, [row, QA])
+    found = tunesmith.inspect(llama, [row, QA], **flags_in(error.remedy, "answer_column"))
+    assert [example.row for example in found.examples] == [2]
+
+
+def test_prompts_for_a_reward_are_refused_and_the_remedy_finds_their_answers(llama):
+    rows = [
+        {"prompt": [turn("user", f"{n}+1?")], "reward_model": {"ground_truth": str(n + 1)}}
+        for n in range(3)
+    ]
+    error = refusal(tunesmith.inspect, llama, rows)
+    assert "prompts without answers" in error.problem
+    flags = flags_in(error.remedy, "prompt_column", "answer_column")
+    assert trained(tunesmith.inspect(llama, rows, **flags)) == ["1$", "2$", "3$"]
+
+
+def test_a_stray_row_of_another_task_is_skipped_with_a_warning(llama):
+    found = tunesmith.inspect(llama, [*tiny.questions(30), PAIRS["trl"]])
+    (warning,) = found.warnings
+    assert "row 31: it is a preference pair" in warning
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"text": "T", "label": "billing"}, "billing"),
+        ({"text": "T", "label": 0}, "0"),
+        ({"text": "T", "label": False}, "false"),
+        ({"text": "T", "label": 3, "label_text": "billing"}, "billing"),
+        ({"Text": "T", "Category": "billing", "id": 7}, "billing"),
+        ({"sentence": "T", "labels": ["a", "b"]}, "a, b"),
+    ],
+)
+def test_a_text_with_a_label_is_classification(row, answer):
+    assert meaning(row) == [("u", "T"), ("a*", answer)]
+
+
+def test_classification_says_so_and_names_the_flag_for_documents(llama, told):
+    rows = [{"text": "sea", "label": "wet"}]
+    assert trained(tunesmith.inspect(llama, rows)) == ["wet$"]
+    found = tunesmith.inspect(llama, rows, **flags_in(told.text, "text_column"))
+    assert found.examples == tunesmith.inspect(llama, [{"text": "sea"}]).examples
+
+
+def test_a_corpus_that_files_its_articles_by_category_is_documents():
+    assert meaning({"text": "T", "title": "Boats", "url": "a://b", "category": "sea"}) == "T"
+
+
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"loss": False}, {"train": "false"}, {"loss_mask": 0}, {"mask": True}]
+)
+def test_a_turn_that_is_marked_as_not_to_be_learned_is_context(llama, mark):
+    found = tunesmith.inspect(llama, [{"messages": [ASK, BAD | mark, ASK, GOOD]}])
+    assert (trained(found), found.warnings) == (["good$"], [])
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"id": 7, "source": "wiki", "created_at": "2024-01-01", "lang": "en", "category": "sea"},
+        {"url": "https://example.com/a.png", "Unnamed: 0": 3, "metadata": {"a": 1}},
+        {"image": None, "images": [], "rejected": "", "notes": " "},
+        {"text": "### Question: Q ### Answer: good"},
+        {"label": True},
+    ],
+)
+def test_metadata_and_empty_fields_raise_no_alarm(llama, beside):
+    assert tunesmith.inspect(llama, [QA | beside]).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        (QA | {"choices": ["good", "bad"]}, "choices"),
+        (QA | {"passage": "Boats float."}, "passage"),
+        (QA | {"rating": 2}, "rating"),
+        ({"messages": [ASK, GOOD | {"weight": 0.5}]}, "messages[].weight"),
+        ({"messages": [ASK, GOOD | {"mood": "ironic"}]}, "messages[].mood"),
+        ({"text": "Boats float.", "summary": "Floating."}, "summary"),
+    ],
+)
+def test_a_dropped_field_that_could_carry_meaning_is_a_warning(llama, row, name):
+    (warning,) = tunesmith.inspect(llama, [row | {"id": 1}]).warnings
+    assert f"fields not used: {name}." in warning
+
+
+def test_a_warning_reaches_the_terminal_the_json_the_page_and_the_report(
+    llama, train, tmp_path, capsys
+):
+    path = tiny.write_rows(tmp_path / "d.jsonl", [row | {"hint": "H"} for row in tiny.questions(4)])
+    page = tmp_path / "data.html"
+    assert main(["inspect", str(llama), str(path), "--json", "--html", str(page)]) == 0
+    out, terminal = capsys.readouterr()
+    found = json.loads(out)
+    assert {example["role"] for example in found["examples"]} == {"target"}
+    report = train(rows=path, max_steps=1).path / "report.html"
+    for text in (terminal, *found["warnings"], page.read_text(), report.read_text()):
+        assert "fields not used: hint" in " ".join(text.split())
+    assert len(found["warnings"]) == 1
