@@ -57,7 +57,7 @@ def checksum(path: Path) -> int:
     """A file's CRC-32. It finds accidental damage, at about the speed of a disk."""
     value = 0
     with path.open("rb") as file:
-        while block := file.read(2**20):
+        while block := file.read(2**16):
             value = zlib.crc32(block, value)
     return value
 
