@@ -12,6 +12,7 @@ from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
+from tunesmith.models.forward.rehearsal import Recipe
 
 FP32 = Compute(CPU, "fp32")
 
@@ -20,6 +21,10 @@ FP32 = Compute(CPU, "fp32")
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(matmul._SHAPES, "cpu", (16, 16, 16))
+
+
+def chosen(config):
+    return probe.choose_forward(config, FP32, "auto", Recipe()).kind
 
 
 def out_of_memory(*_):
@@ -51,19 +56,19 @@ def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatc
     config = tiny.config_of("llama")
     with monkeypatch.context() as patch:
         patch.setattr(PackedForward, "_outputs", failing)
-        assert probe.choose_forward(config, FP32, "auto") is PlainForward
+        assert chosen(config) is PlainForward
         patch.setattr(PackedForward, "_outputs", out_of_memory)
         with pytest.raises(FitError, match="run the command again"):
-            probe.choose_forward(config, FP32, "auto")
-    assert probe.choose_forward(config, FP32, "auto") is PackedForward
+            chosen(config)
+    assert chosen(config) is PackedForward
 
 
 def test_findings_are_kept_until_the_code_changes(monkeypatch):
     config = tiny.config_of("llama")
-    found = matmul.rates(CPU, torch.float32), probe.choose_forward(config, FP32, "auto")
+    found = matmul.rates(CPU, torch.float32), chosen(config)
     monkeypatch.setattr(matmul, "_measure", lambda *_: {"torch": 1.0})
-    monkeypatch.setattr(probe, "_compare", lambda *_: "its gradients differ")
-    assert (matmul.rates(CPU, torch.float32), probe.choose_forward(config, FP32, "auto")) == found
+    monkeypatch.setattr(probe, "_compare", lambda *_: {"gradients": "they differ"})
+    assert (matmul.rates(CPU, torch.float32), chosen(config)) == found
     monkeypatch.setattr(storage, "code_digest", lambda: "other")
     assert matmul.rates(CPU, torch.float32) == {"torch": 1.0}
-    assert probe.choose_forward(config, FP32, "auto") is PlainForward
+    assert chosen(config) is PlainForward

@@ -1,5 +1,3 @@
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +6,8 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tunesmith.ops import attention
-from tunesmith.ops.attention import AttentionSpec, attend, attend_varlen
+from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -71,43 +70,23 @@ def test_tiles_cover_any_tree_of_sequences(parts, key_heads):
 
 
 @pytest.mark.parametrize("window", [None, 6])
-def test_varlen_is_called_as_its_documentation_says(window):
-    def documented(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
-        assert cu_q.dtype == cu_k.dtype == torch.int32
-        assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-        assert enable_gqa
-        left, right = window_size
-        assert right == 0
-        spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
-        return torch.cat(
-            [by_definition(q[a:b], k[c:d], v[c:d], scale, left + 1) for (a, b), (c, d) in spans]
-        )
-
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_flash", [True, False])
+def test_one_call_on_cuda_follows_the_definition(cuda, is_flash, dtype, window):
+    kernel, device = Varlen(is_flash), torch.device(cuda)
+    if not kernel.suits(device, dtype, 8, 8):
+        pytest.skip("this GPU has no such kernel")
     pack, spec = Pack.of(tiny.sequences()), AttentionSpec(0.4, window)
-    q, k, v = inputs(pack)
-    ours = attend_varlen(documented, q, k[pack.lineage], v[pack.lineage], pack, spec)
-    torch.testing.assert_close(ours, expected(q, k, v, pack, spec))
-
-
-def test_torch_s_own_varlen_accepts_our_call():
-    from torch.nn.attention.varlen import varlen_attn
-
-    pack = Pack.of(tiny.sequences())
-    q = torch.empty(len(pack.ids), 4, 8, dtype=torch.bfloat16, device="meta")
-    k = torch.empty(len(pack.lineage), 2, 8, dtype=torch.bfloat16, device="meta")
-    assert attend_varlen(varlen_attn, q, k, k, pack, AttentionSpec(0.4, 6)).shape == q.shape
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
-@pytest.mark.parametrize("window", [None, 6])
-def test_varlen_on_cuda_follows_the_definition(window):
-    pack, spec = Pack.of(tiny.sequences()), AttentionSpec(0.4, window)
-    qkv = inputs(pack)
-    q, k, v = (x.to("cuda", torch.bfloat16) for x in qkv)
-    if not attention._suits_varlen(q, v, spec):
-        pytest.skip("this GPU has no flash attention")
-    ours = attend(q, k, v, pack.to(q.device), spec).float().cpu()
+    qkv, tolerance = inputs(pack), max(1e-4, 8 * torch.finfo(dtype).eps)
+    ours = kernel(*(x.to(device, dtype) for x in qkv), pack.to(device), spec).float().cpu()
     theirs, grad = expected(*qkv, pack, spec), torch.randn_like(ours)
-    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(x, qkv, grad) for x in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=0.15, rtol=0.05)
+    torch.testing.assert_close(*gradients, atol=3 * tolerance, rtol=tolerance)
+
+
+def test_every_gpu_since_the_t4_has_a_kernel_for_its_half_precision(cuda):
+    device = torch.device(cuda)
+    assert Varlen(is_flash=False).suits(device, torch.float16, 128, 128)
+    assert Varlen(is_flash=False).suits(device, torch.float16, 512, 512)
+    assert not Varlen(is_flash=True).suits(device, torch.float16, 512, 512)

@@ -1,6 +1,7 @@
 import sys
 from unittest.mock import Mock
 
+import pytest
 import torch
 
 from tunesmith.ops.nf4 import Nf4
@@ -15,3 +16,10 @@ def test_nf4_rounds_as_on_the_cpu_and_fetches_no_code(accelerator, monkeypatch):
     torch.testing.assert_close(there.cpu(), Nf4.of(weight).dense())
     assert not hub.get_kernel.called
     assert sys.modules["kernels"] is hub
+
+
+@pytest.mark.parametrize("shape", [(64, 128), (64, 96), (48, 32), (7, 10), (3, 5)])
+def test_rounding_is_that_of_nf4_whatever_the_width(shape):
+    torch.manual_seed(0)
+    weight = torch.randn(shape)
+    assert (Nf4.of(weight).dense() - weight).norm() < 0.12 * weight.norm()

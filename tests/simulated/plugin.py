@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 def pytest_load_initial_conftests(early_config):
     if early_config.known_args_namespace.simulate:
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TUNESMITH_KERNELS"] = "fused"  # to time an interpreter would tell nothing
         os.environ["TORCH_COMPILE_DISABLE"] = "1"  # bitsandbytes compiles its CPU fallbacks
 
 

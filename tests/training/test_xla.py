@@ -48,7 +48,8 @@ def test_a_grid_gives_stock_transformers_loss_and_scores(family):
     "options", [{}, {"method": "full"}, {"recompute_layers": 1, "pack_tokens": 40}], ids=str
 )
 def test_xla_matches_the_cpu_and_compiles_a_few_times(train, llama, compiles, options):
-    probe.choose_forward(tiny.load_stock(llama).config, choose_compute("xla", "fp32", None), "auto")
+    compute = choose_compute("xla", "fp32", None)
+    probe.choose_forward(tiny.load_stock(llama).config, compute, "auto", probe.Recipe(lora=True))
     before = compiles()
     short = train("xla", **OPTIONS | options | {"device": "xla"})
     after = compiles()

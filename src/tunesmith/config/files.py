@@ -101,6 +101,7 @@ def _check_expanded_size(content: bytes, path: Path) -> None:
     deepest = [0]  # of the values so far in each of those
     total = 0
     for event in yaml.parse(content, yaml.SafeLoader):
+        mark: Any = event.start_mark
         depth = 0
         if isinstance(event, yaml.CollectionStartEvent):
             anchors[event.anchor] = (_MAX_EXPANDED, 0)  # an alias inside its own anchor is endless
@@ -118,10 +119,10 @@ def _check_expanded_size(content: bytes, path: Path) -> None:
             total += size
         deepest[-1] = max(deepest[-1], depth)
         if len(unclosed) + depth > _MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=mark)
         if total > _MAX_EXPANDED:
             raise ConfigError(
-                f"{path}, line {event.start_mark.line + 1}: too large for a config file, with its "
+                f"{path}, line {mark.line + 1}: too large for a config file, with its "
                 "aliases written out (over 100,000 values or 8 MiB).",
                 "Remove the aliases (`*name`) that repeat other aliases, or shorten its lists.",
             )

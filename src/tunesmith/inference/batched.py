@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tunesmith import progress
 from tunesmith.config import ReplyOptions
@@ -14,13 +13,12 @@ from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.inference import generate
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Reply, ReplyStream
+from tunesmith.inference.sampling import Draw, next_tokens
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-
-_USUAL_NUCLEUS = 256  # tokens; sorting the whole vocabulary can take longer than the model does
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +55,8 @@ def as_finished(
     with progress.task(name, len(requests)) as task:
         with engine.for_batches(prompt, new, len(requests)) as (path, packer, room):
             # Past a threshold RoPE changes for a whole pass, so the rows could not be kept apart.
-            if isinstance(path, PackedForward) and all(
-                prompt + new <= t for t in packer.thresholds
-            ):
+            is_short = all(prompt + new <= threshold for threshold in packer.thresholds)
+            if isinstance(path, PackedForward) and path.fusion.has_kv_cache and is_short:
                 rows = [_Row(index, request, tokenizer) for index, request in enumerate(requests)]
                 for wave in _waves(rows, room, MOST_ROWS[path.compute.device.type]):
                     for row in _write_wave(path, packer, wave, between):
@@ -85,11 +82,16 @@ class _Row:
         self.last = 0
         self._random = np.random.default_rng(request.options.seed)
 
-    def write(self, logits: Tensor, likeliest: int) -> bool:
-        """One more token. Returns whether it goes on."""
+    def draw(self) -> Draw | None:
+        """How its next token is sampled, or None if it takes the likeliest."""
         options = self.request.options
-        is_greedy = generate.is_greedy(options)
-        self.last = likeliest if is_greedy else _draw(logits, options, self._random.random())
+        if generate.is_greedy(options):
+            return None
+        return Draw(options.temperature, options.top_p, self._random.random())
+
+    def write(self, token: int) -> bool:
+        """Add one more token, and return whether the reply goes on."""
+        self.last = token
         self.text.add(self.last)
         self.left -= 1
         is_done = self.text.stopped or not self.left or self.text.contains_any(self.request.until)
@@ -119,32 +121,19 @@ def _write_wave(
 ) -> Iterator[_Row]:
     """A row leaves as soon as it is done."""
     prompts = [row.prompt for row in rows]
-    common = prompts[0].shared_with(prompts[-1])
-    cache = KVCache(list(map(len, prompts)), common, max(row.left for row in rows))
+    common, device = prompts[0].shared_with(prompts[-1]), path.compute.device
+    cache = KVCache(list(map(len, prompts)), common, max(row.left for row in rows), device)
     firsts = []
     for group in packer.group(prompts):
         between()
-        firsts.append(path.read_prompts(Pack.of(group).to(path.compute.device), cache))
+        firsts.append(path.read_prompts(Pack.of(group).to(device), cache))
     logits = torch.cat(firsts)
     while True:
-        choices = zip(rows, logits, logits.argmax(-1).tolist(), strict=True)
-        going = [row.write(own, likeliest) for row, own, likeliest in choices]
+        tokens = next_tokens(logits, [row.draw() for row in rows])
+        going = [row.write(token) for row, token in zip(rows, tokens, strict=True)]
         yield from (row for row, goes in zip(rows, going, strict=True) if not goes)
         if not any(going):
             return
         between()
         rows = [rows[index] for index in cache.keep(going)]
-        logits = path.read_next(torch.tensor([row.last for row in rows]), cache)
-
-
-def _draw(logits: Tensor, options: ReplyOptions, uniform: float) -> int:
-    chances = (logits.float() / options.temperature).softmax(-1)
-    ids = torch.arange(len(chances), device=chances.device)
-    if options.top_p < 1:
-        top = chances.topk(min(_USUAL_NUCLEUS, len(chances)))
-        chances, ids = top if top.values.sum() >= options.top_p else chances.sort(descending=True)
-        in_nucleus = chances.cumsum(0) - chances < options.top_p
-        in_nucleus[0] = True  # even if top_p rounds to zero
-        chances = chances[in_nucleus]
-    sums = chances.cumsum(0)
-    return int(ids[torch.searchsorted(sums, uniform * sums[-1])])
+        logits = path.read_next([row.last for row in rows], cache)

@@ -19,6 +19,7 @@ from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward
+from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.placement import Placement
 
@@ -31,14 +32,15 @@ class LoadedModel:
             raise ConfigError("XLA is only for training.", "Use another --device.")
         base, self._target = target.base, target
         self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
-        self._forward_class = choose_forward(base.config, self.compute, "auto")
+        recipe = Recipe(lora=True, quantize=target.quantize)
+        self._forward = choose_forward(base.config, self.compute, "auto", recipe)
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
         self._job = Job(
             model_shape.measure(base),
             Workload(1, 1),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
-            tuned=self._forward_class is PackedForward,
+            tuned=self._forward.kind is PackedForward,
             quantize=target.quantize,
         )
         thresholds = rope_thresholds(base.text_config)
@@ -81,7 +83,7 @@ class LoadedModel:
     @contextmanager
     def _with_forward(self, work: Workload) -> Iterator[tuple[Forward, Packer]]:
         with self._placed(work) as (model, options):
-            forward = self._forward_class(model, self.compute)
+            forward = self._forward(model, self.compute)
             try:
                 yield forward, self._packer.limited_to(options.pack_tokens)
             finally:

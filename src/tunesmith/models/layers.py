@@ -1,9 +1,8 @@
-"""The layers that are swapped into a model: linear with LoRA, fused norms, and dropout."""
+"""The layers that are swapped into a model: linear layers with LoRA, and its dropout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import storage
 from tunesmith.hardware.matmul import Matmul
-from tunesmith.ops.dropout import keep_mask
+from tunesmith.ops.dropout import MaskKernel, keep_mask
 from tunesmith.ops.int8 import Int8
-from tunesmith.ops.linear import Lora, Weight, linear
+from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
 from tunesmith.ops.nf4 import Nf4
-from tunesmith.ops.norm import rms_norm
 
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}
@@ -30,16 +28,22 @@ class Dropout:
     seed: int = 0
     step: int = 0
     positions: Tensor | None = None
+    kernel: MaskKernel = keep_mask
 
-    def keep(self, module: str, x: Tensor) -> Tensor | None:
-        """The mask [tokens, width] of the inputs that dropout spares, or None if it is off."""
-        if not self.rate or self.positions is None:
-            return None
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rate) and self.positions is not None
+
+    def key(self, module: str) -> int:
+        """The seed of a module's masks in this step."""
+        return int(storage.digest(self.seed, self.step, module), 16)
+
+    def keep(self, module: str, x: Tensor) -> Tensor:
+        """The mask [tokens, width] of the inputs that dropout spares."""
         positions, width = self.positions, x.shape[-1]
-        if len(positions) != x.numel() // width:  # an expert, say, sees only some of the tokens
+        if positions is None or len(positions) != x.numel() // width:  # as for an expert
             positions = torch.arange(x.numel() // width, device=x.device)
-        key = int(storage.digest(self.seed, self.step, module), 16)
-        return keep_mask(key, positions, width, self.rate)
+        return self.kernel(self.key(module), positions, width, self.rate)
 
 
 class Linear(nn.Module):
@@ -69,13 +73,16 @@ class Linear(nn.Module):
         self.lora_a, self.lora_b = (nn.Parameter(x.float().contiguous()) for x in (a, b))
         self.scale, self.dropout = scale, dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        lora = None
-        if self.lora_a is not None and self.lora_b is not None and not self.is_bypassed:
-            keep = self.dropout.keep(self.name, x)
-            scale = self.scale if keep is None else self.scale / (1 - self.dropout.rate)
-            lora = Lora(self.lora_a, self.lora_b, scale, keep)
-        return linear(x, self._factor(), self.bias, self.matmul, lora)
+    def projection(self) -> Projection:
+        """Its weights as they are now, for `ops.linear`."""
+        branch = () if self.is_bypassed else (self.lora_a, self.lora_b)
+        return Projection(self._factor(), self.bias, *branch)
+
+    def forward(self, x: Tensor, gate: Gate | None = None) -> Tensor:
+        projection, lora = self.projection(), Lora(self.scale)
+        if projection.a is not None and self.dropout.is_on:
+            lora = Lora(self.scale / (1 - self.dropout.rate), self.dropout.keep(self.name, x))
+        return linear(x, [projection], self.matmul, lora, gate)[0]
 
     def _factor(self) -> Weight:
         if isinstance(self.quantized, Nf4):
@@ -114,23 +121,6 @@ def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
         layer = Linear(name, layer, matmul)
         model.set_submodule(name, layer)
     return layer
-
-
-def fuse_norms(model: nn.Module) -> None:
-    """Fuse each fp32 RMSNorm that proves to have Llama's formula. Gemma's adds 1 to its weight."""
-    for norm in model.modules():
-        epsilon, weight = getattr(norm, "variance_epsilon", None), getattr(norm, "weight", None)
-        is_like_it = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)
-        if is_like_it and epsilon and weight is not None and weight.dtype == torch.float32:
-            x = torch.linspace(-1, 3, weight.numel()).view(1, *weight.shape)
-            trial = x[0].flip(-1)  # its own weight may not be loaded yet
-            stock = torch.func.functional_call(norm, {"weight": trial}, x)
-            if weight.ndim == 1 and torch.allclose(rms_norm(x, trial, epsilon), stock, atol=1e-5):
-                norm.forward = partial(_fused_norm, norm, epsilon)
-
-
-def _fused_norm(norm: Any, epsilon: float, x: Tensor) -> Tensor:
-    return rms_norm(x, norm.weight, epsilon)
 
 
 def shape_of(layer: nn.Module) -> tuple[int, int]:

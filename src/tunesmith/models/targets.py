@@ -2,8 +2,8 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
-from tunesmith.data.tokenize.loading import has_tokenizer
 from tunesmith.errors import ModelError
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters import lora
@@ -54,5 +54,12 @@ def find_target(name: str, revision: str | None = None) -> Target:
     if adapter.base_revision not in (None, base.revision()):
         log.warning(f"{base.name} has changed since {name} was trained on it.")
     return Target(
-        base, adapter, repository if has_tokenizer(repository.folder) else base.repository
+        base, adapter, repository if _has_tokenizer(repository.folder) else base.repository
     )
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    """Whether a folder defines a tokenizer with no help from a model's config."""
+    has_older = any((folder / name).exists() for name in ("tokenizer.model", "merges.txt"))
+    is_configured = (folder / "tokenizer_config.json").exists()
+    return (folder / "tokenizer.json").exists() or (has_older and is_configured)

@@ -1,10 +1,7 @@
 """Causal attention over a Pack, in which each sequence sees its own tokens and no others."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -24,8 +21,12 @@ class AttentionSpec:
     sinks: Tensor | None = None  # [heads] one more logit in each softmax, with no value
 
 
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, Pack, AttentionSpec], Tensor]
+"""An implementation of `attend`."""
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
-    """Causal attention over a pack, on the fastest kernel that supports the inputs.
+    """Causal attention over a pack on any device: in tiles on a CPU, or a sequence at a time.
 
     `query` and the result are [tokens, heads, head_dim]. `key` and `value` are [tokens, kv_heads,
     head_dim].
@@ -33,61 +34,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: Attentio
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output in fp32
     if len(pack.lineage) > len(pack.ids):
         key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
-    if _suits_varlen(query, value, spec) and (kernel := _varlen_kernel()):
-        return attend_varlen(kernel, query, key, value, pack, spec)
     if _suits_tiles(query, pack, spec):
         return attend_in_tiles(query, key, value, pack.segments, spec.scale)
 
     queries = query.split([segment.own for segment in pack.segments])
     segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
     return torch.cat([_attend_segment(q, k, v, pack, spec) for q, k, v in segments if len(q)])
-
-
-def attend_varlen(
-    kernel: Callable[..., Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pack: Pack,
-    spec: AttentionSpec,
-) -> Tensor:
-    """Attention over the whole pack in one call to variable-length flash attention.
-
-    `query` is [tokens, heads, head_dim]. `key` and `value` are [sum of lengths, kv_heads,
-    head_dim], with shared prefixes repeated. The causal mask aligns a segment's last query with its
-    last key.
-    """
-    own = [segment.own for segment in pack.segments]
-    query_starts, key_starts = (
-        torch.tensor([0, *accumulate(sizes)], dtype=torch.int32).to(query.device, non_blocking=True)
-        for sizes in (own, pack.lengths)
-    )
-    return kernel(
-        query,
-        key,
-        value,
-        query_starts,
-        key_starts,
-        max(own),
-        max(pack.lengths),
-        scale=spec.scale,
-        window_size=(-1 if spec.window is None else spec.window - 1, 0),
-        enable_gqa=query.shape[1] != key.shape[1],
-    )
-
-
-def _suits_varlen(query: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-    head_dim = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and spec.softcap is None
-        and spec.sinks is None
-        and head_dim == value.shape[-1]
-        and head_dim % 8 == 0
-        and head_dim <= 256
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
 
 
 def _suits_tiles(query: Tensor, pack: Pack, spec: AttentionSpec) -> bool:
@@ -98,17 +50,6 @@ def _suits_tiles(query: Tensor, pack: Pack, spec: AttentionSpec) -> bool:
         and spec.sinks is None
         and max(pack.lengths) <= min(LONGEST_TILED, spec.window or LONGEST_TILED)
     )
-
-
-@cache
-def _varlen_kernel() -> Callable[..., Tensor] | None:
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    recent = {"window_size", "enable_gqa"} <= inspect.signature(varlen_attn).parameters.keys()
-    usable = recent and torch.backends.cuda.is_flash_attention_available()
-    return varlen_attn if usable else None  # type: ignore[return-value]
 
 
 def _attend_segment(
@@ -150,16 +91,20 @@ def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: Attentio
 
     No fused kernel in torch has both a backward pass and soft-capping or sinks.
     """
-    weights = weights_of(q @ _repeat_kv(k, q).mT, mask, spec)
+    with torch.autocast(q.device.type, enabled=False):
+        weights = weights_of(q.float() @ _repeat_kv(k.float(), q).mT, mask, spec)
     return weights.to(v.dtype) @ _repeat_kv(v, q)
 
 
 def weights_of(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """Attention probabilities in fp32, from `q @ k.T`. Both are [batch, heads, queries, keys]."""
+    """Attention probabilities from `q @ k.T`. Both are [batch, heads, queries, keys] in fp32.
+
+    Qwen2's products overflow fp16, and bf16 rounds them by more than they differ.
+    """
     scores = products * spec.scale
     if spec.softcap is not None:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    scores = (scores + mask).float()
+    scores = scores + mask
     if spec.sinks is not None:
         sinks = spec.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
         scores = torch.cat([scores, sinks], dim=-1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunesmith.ops.attention import AttentionSpec, weights_of
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.transfer import send
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,64 +24,78 @@ class KVCache:
 
     `lengths` are the prompts' lengths, `common` is the length of the prefix that all of them share,
     and `new` is the most tokens to generate. The prefix is stored once, and read once for all rows.
+    Each pass's indices are made on the host and sent in one copy, so nothing here waits for a GPU.
     """
 
-    def __init__(self, lengths: Sequence[int], common: int, new: int) -> None:
-        self._common, self._capacity = common, max(lengths) - common + new
+    def __init__(self, lengths: Sequence[int], common: int, new: int, device: torch.device) -> None:
+        self._common, self._capacity, self._device = common, max(lengths) - common + new, device
+        self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
         self._layers: dict[Hashable, list[_LayerCache]] = {}
         self._masks: dict[int | None, Tensor] = {}
         self._filled = 0
-        self.lengths = torch.tensor(lengths)  # [rows] also each active row's next position
 
-    def fill(self, layer: Hashable, key: Tensor, value: Tensor, pack: Pack) -> None:
-        """Prefill one layer from a pack of the next rows' prompts.
+    def begin_prefill(self, pack: Pack) -> Tensor:
+        """Take a pack of the next rows' prompts. Returns where in it each one's last token is."""
+        lineages = pack.on_host.lineage.split(pack.lengths)
+        own = [lineage[self._common :] for lineage in lineages]
+        counts = torch.tensor([len(tokens) for tokens in own])
+        indices = [
+            torch.stack([lineage[-1] for lineage in lineages]),
+            lineages[0][: self._common],
+            torch.cat(own),
+            torch.arange(self._filled, self._filled + len(own)).repeat_interleave(counts),
+            torch.cat([torch.arange(len(tokens)) for tokens in own]),
+        ]
+        last, self._prefix, self._sources, self._rows, self._slots = send(indices, self._device)
+        self._filled += len(own)
+        return last
 
-        `key` and `value` are [tokens, kv_heads, head_dim].
-        """
-        lineages, tensors = pack.lineage.split(pack.lengths), (key.to(value.dtype), value)
+    def fill(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
+        """Prefill one layer with the pack's `key` and `value`, [tokens, kv_heads, head_dim]."""
+        tensors = (key.to(value.dtype), value)
         if layer not in self._layers:
             self._layers[layer] = [
                 _LayerCache(
-                    x[lineages[0][: self._common]].transpose(0, 1).contiguous(),
-                    x.new_zeros(len(self.lengths), x.shape[1], self._capacity, x.shape[2]),
+                    x[self._prefix].transpose(0, 1).contiguous(),
+                    x.new_zeros(len(self._lengths), x.shape[1], self._capacity, x.shape[2]),
                 )
                 for x in tensors
             ]
-        for row, lineage in enumerate(lineages, self._filled):
-            own = lineage[self._common :]
-            for cached, x in zip(self._layers[layer], tensors, strict=True):
-                cached.own[row, :, : len(own)] = x[own].transpose(0, 1)
+        for cached, x in zip(self._layers[layer], tensors, strict=True):
+            cached.own[self._rows, :, self._slots] = x[self._sources]
 
-    def filled(self, pack: Pack) -> None:
-        """Move on to the next rows, once every layer has been prefilled from `pack`."""
-        self._filled += len(pack.segments)
+    def begin_step(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Take one more token for each row. Returns those and their positions, on the device."""
+        lengths, self._lengths = self._lengths, self._lengths + 1
+        indices = [torch.tensor(ids), lengths, torch.arange(len(ids)), lengths - self._common]
+        tokens, self._positions, self._rows, self._slots = send(indices, self._device)
+        self._masks = {}
+        return tokens, self._positions
 
     def attend(
         self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        """Append one token to each row, and return its attention output.
+        """Append the step's token to each row, and return its attention output.
 
         `query` and the result are [rows, heads, head_dim]. `key` and `value` are [rows, kv_heads,
         head_dim].
         """
         (keys, values), (rows, heads, _) = self._layers[layer], key.shape
-        mask = self._mask(spec.window, query.device)
+        mask = self._mask(spec.window)
         used = mask.shape[-1] - self._common
-        place = (torch.arange(rows), slice(None), self.lengths - self._common)
+        place = (self._rows, slice(None), self._slots)
         keys.own[place], values.own[place] = key.to(value.dtype), value
 
-        q = query.to(value.dtype).reshape(rows, heads, -1, query.shape[-1])  # grouped by key head
-        scores = [torch.einsum("rhgw,hcw->rhgc", q, keys.common), q @ keys.own[:rows, :, :used].mT]
-        weights = weights_of(torch.cat(scores, -1).flatten(1, 2)[:, :, None], mask, spec)
+        q = query.float().reshape(rows, heads, -1, query.shape[-1])  # grouped by key head
+        with torch.autocast(q.device.type, enabled=False):
+            on_common = torch.einsum("rhgw,hcw->rhgc", q, keys.common.float())
+            products = torch.cat([on_common, q @ keys.own[:rows, :, :used].float().mT], -1)
+        weights = weights_of(products.flatten(1, 2)[:, :, None], mask, spec)
         weights = weights.to(value.dtype).reshape(*q.shape[:3], -1)
         on_common, on_own = weights.split([self._common, used], -1)
         output: Tensor = torch.einsum("rhgc,hcw->rhgw", on_common, values.common)
         output += on_own @ values.own[:rows, :, :used]
         return output.flatten(1, 2)
-
-    def stepped(self) -> None:
-        """Advance every row by one position, once every layer has attended."""
-        self.lengths, self._masks = self.lengths + 1, {}
 
     def keep(self, going: Sequence[bool]) -> list[int]:
         """Drop the rows for which `going` is false, and return each remaining row's old index.
@@ -90,18 +105,21 @@ class KVCache:
         count = sum(going)
         gaps = [row for row in range(count) if not going[row]]
         movers = [row for row in range(count, len(going)) if going[row]]
-        for cached in (cached for pair in self._layers.values() for cached in pair) if gaps else ():
-            cached.own[gaps] = cached.own[movers]
+        if gaps:
+            into, out_of = send([torch.tensor(gaps), torch.tensor(movers)], self._device)
+            for cached in (cached for pair in self._layers.values() for cached in pair):
+                cached.own[into] = cached.own[out_of]
         moved = dict(zip(gaps, movers, strict=True))
         order = [moved.get(row, row) for row in range(count)]
-        self.lengths = self.lengths[order]
+        self._lengths = self._lengths[order]
         return order
 
-    def _mask(self, window: int | None, device: torch.device) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
         """The additive mask for the current decoding step, [rows, 1, 1, keys]."""
         if window not in self._masks:
-            keys = torch.arange(int(self.lengths.max()) + 1)
-            distance = self.lengths[:, None, None, None] - keys
+            keys = torch.arange(int(self._lengths.max()), device=self._device)
+            distance = self._positions[:, None, None, None] - keys
             masked = (distance < 0) | (distance >= (window or len(keys)))
-            self._masks[window] = torch.where(masked, -torch.inf, 0.0).to(device)
+            zeros = torch.zeros_like(masked, dtype=torch.float32)
+            self._masks[window] = zeros.masked_fill_(masked, -torch.inf)
         return self._masks[window]

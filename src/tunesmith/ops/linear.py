@@ -1,13 +1,18 @@
-"""A linear layer with an optional LoRA branch, as one autograd node on a chosen back end."""
+"""Linear layers with optional LoRA branches, as one autograd node on a chosen back end.
 
-from collections.abc import Callable
+Layers that read the same input, as q, k and v do, can share a node. Their LoRA branches then share
+the matmuls with `a`, and the input's gradient is accumulated in one buffer.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.widening import multiply
 
@@ -15,31 +20,137 @@ Weight = Tensor | Callable[[], Tensor] | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""
 
 
+class Projection(NamedTuple):
+    """One linear layer, which has a LoRA branch if it has `a` and `b`."""
+
+    weight: Weight
+    bias: Tensor | None = None
+    a: Tensor | None = None  # [rank, inputs]
+    b: Tensor | None = None  # [outputs, rank]
+
+
+class CastLora(NamedTuple):
+    """The LoRA matrices of a node's layers in the compute dtype, outside autograd."""
+
+    a: Tensor  # [sum of ranks, inputs]
+    b: list[Tensor]  # each [outputs, rank]
+
+    @classmethod
+    def of(cls, layers: Sequence[Projection], dtype: torch.dtype) -> "CastLora | None":
+        """Join and cast the layers' matrices, if any layer has a branch."""
+        a = [layer.a.detach().to(dtype) for layer in layers if layer.a is not None]
+        b = [layer.b.detach().to(dtype) for layer in layers if layer.b is not None]
+        return cls(_joined(a, 0), b) if a else None
+
+    @property
+    def ranks(self) -> list[int]:
+        return [b.shape[1] for b in self.b]
+
+
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """A LoRA branch, which adds `scale * (x * keep) @ a.T @ b.T` to a linear layer's output."""
+    """How a node's branches work. Each adds `scale * (x * keep) @ a.T @ b.T` to its layer."""
 
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank]
-    scale: float
+    scale: float = 0.0
     keep: Tensor | None = None  # [tokens, inputs] the dropout mask, true where an input is kept
+    cast: CastLora | None = None  # if the caller has it ready
+
+
+class Gate(NamedTuple):
+    """What makes a node's input `activation(values) * x`. That product is never saved."""
+
+    values: Tensor
+    activation: str
+    kernel: GateKernel
 
 
 def linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul, lora: Lora | None = None
-) -> Tensor:
-    """`x @ weight.T + bias` plus the LoRA branch, from [..., inputs] to [..., outputs].
+    x: Tensor, layers: Sequence[Projection], matmul: Matmul, lora: Lora, gate: Gate | None = None
+) -> list[Tensor]:
+    """Each layer's `x @ weight.T + bias` plus its branch, from [..., inputs] to [..., outputs].
 
     It is computed in autocast's dtype if autocast is on, and otherwise in that of `x`.
     """
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    if isinstance(weight, Tensor) and weight.requires_grad:
-        weight = weight.to(x.dtype)
-    bias = None if bias is None else bias.to(x.dtype)
-    branch = (lora.a, lora.b, lora.scale, lora.keep) if lora else (None, None, 0.0, None)
-    output: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, *branch, matmul)
-    return output.view(*x.shape[:-1], output.shape[-1])
+    fields: list[Weight | None] = []
+    for weight, bias, a, b in layers:
+        if isinstance(weight, Tensor) and weight.requires_grad:
+            weight = weight.to(x.dtype)
+        fields += [weight, None if bias is None else bias.to(x.dtype), a, b]
+    rows = x.reshape(-1, x.shape[-1])
+    values, gating = (None, None) if gate is None else (gate.values.reshape(rows.shape), gate[1:])
+    outputs = _Linear.apply(rows, values, gating, matmul, lora, *fields)
+    return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
+
+
+class _Linear(torch.autograd.Function):
+    """The base matmuls and LoRA, accumulated into one buffer a layer. It saves only inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate: Tensor | None,
+        gating: tuple[str, GateKernel],
+        matmul: Matmul,
+        lora: Lora,
+        *fields: Any,
+    ) -> tuple[Tensor, ...]:
+        layers = [Projection(*fields[start : start + 4]) for start in range(0, len(fields), 4)]
+        inputs = x if gate is None else gating[1].forward(gate, x, gating[0])
+        outputs = [_forward(inputs, layer.weight, layer.bias, matmul) for layer in layers]
+        ctx.adapted = [index for index, layer in enumerate(layers) if layer.a is not None]
+        cast, down = lora.cast or CastLora.of(layers, x.dtype), None
+        if cast:
+            down = matmul(_dropped(inputs, lora.keep), cast.a, None)  # [tokens, sum of ranks]
+            for index, part, b in zip(ctx.adapted, down.split(cast.ranks, 1), cast.b, strict=True):
+                outputs[index].addmm_(part, b.T, alpha=lora.scale)
+
+        needs_x = cast or gate is not None or any(ctx.needs_input_grad[5::4])
+        dense = [layer.weight if isinstance(layer.weight, Tensor) else None for layer in layers]
+        ctx.save_for_backward(x if needs_x else None, gate, down, lora.keep, *dense)
+        ctx.others = [
+            None if isinstance(layer.weight, Tensor) else layer.weight for layer in layers
+        ]
+        ctx.gating, ctx.matmul, ctx.scale, ctx.cast = gating, matmul, lora.scale, cast
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, down, keep, *dense = ctx.saved_tensors
+        matmul, cast, wanted = ctx.matmul, ctx.cast, ctx.needs_input_grad
+        grads = [grad.contiguous() for grad in given]
+        if cast:
+            pairs = zip(ctx.adapted, cast.b, strict=True)
+            grad_down = _joined([matmul(grads[index], b.T, None) for index, b in pairs], 1)
+
+        grad_x = grad_gate = None
+        if wanted[0] or wanted[1]:
+            for grad, weight, other in zip(grads, dense, ctx.others, strict=True):
+                grad_x = _add_backward(grad_x, grad, other or weight, matmul)
+            assert grad_x is not None
+            if cast and keep is None:
+                grad_x.addmm_(grad_down, cast.a, alpha=ctx.scale)
+            elif cast:
+                grad_x.addcmul_(grad_down @ cast.a, keep, value=ctx.scale)
+        if gate is not None and grad_x is not None:
+            x, grad_gate, grad_x = ctx.gating[1].backward(grad_x, gate, x, ctx.gating[0])
+        elif gate is not None:
+            x = ctx.gating[1].forward(gate, x, ctx.gating[0])
+
+        of_fields: list[Tensor | None] = []
+        for grad, wants_weight, wants_bias in zip(grads, wanted[5::4], wanted[6::4], strict=True):
+            of_fields += [matmul(grad.T, x.T, None) if wants_weight else None]
+            of_fields += [grad.sum(0) if wants_bias else None, None, None]
+        if cast:
+            parts = zip(ctx.adapted, down.split(cast.ranks, 1), strict=True)
+            of_a = matmul(grad_down.T, _dropped(x, keep).T, None)
+            of_b = [matmul(part.T, grads[index].T, None) for index, part in parts]
+            of_a, *of_b = _scaled_in_fp32([of_a, *of_b], ctx.scale)
+            for index, a, b in zip(ctx.adapted, of_a.split(cast.ranks), of_b, strict=True):
+                of_fields[4 * index + 2 : 4 * index + 4] = a, b.T
+        return grad_x, grad_gate, None, None, None, *of_fields
 
 
 def _forward(x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul) -> Tensor:
@@ -49,54 +160,31 @@ def _forward(x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul) -> 
     return multiply(matmul, x, weight if isinstance(weight, Tensor) else weight(), bias)
 
 
-def _backward(grad: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
+def _add_backward(total: Tensor | None, grad: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
+    """`total + grad @ weight`, in place."""
     if isinstance(weight, Int8):
-        return weight.backward(grad, matmul)
-    return multiply(matmul, grad, (weight if isinstance(weight, Tensor) else weight()).T)
+        product = weight.backward(grad, matmul)
+    else:
+        weight = weight if isinstance(weight, Tensor) else weight()
+        if total is not None and weight.dtype == grad.dtype:
+            return total.addmm_(grad, weight)
+        product = multiply(matmul, grad, weight.T)
+    return product if total is None else total.add_(product)
 
 
-class _Linear(torch.autograd.Function):
-    """The base matmul and LoRA, accumulated into one buffer. It saves no output, only inputs."""
+def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:
+    """The tensors times `scale` in fp32. To cast any number of them takes two launches."""
+    if tensors[0].dtype == torch.float32:
+        return [tensor.mul_(scale) for tensor in tensors]
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    wide = torch.mul(flat, scale, out=torch.empty_like(flat, dtype=torch.float32))
+    parts = wide.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Weight,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        scale: float,
-        keep: Tensor | None,
-        matmul: Matmul,
-    ) -> Tensor:
-        dense, ctx.other_weight = (weight, None) if isinstance(weight, Tensor) else (None, weight)
-        output, down = _forward(x, weight, bias, matmul), None
-        if a is not None and b is not None:
-            a, b = a.to(x.dtype), b.to(x.dtype)
-            x_kept = x if keep is None else x * keep
-            down = matmul(x_kept, a, None).mul_(scale)  # [tokens, rank]
-            output.addmm_(down, b.T)
-        needs_x = a is not None or ctx.needs_input_grad[1]
-        ctx.save_for_backward(x if needs_x else None, dense, a, b, down, keep)
-        ctx.scale, ctx.matmul = scale, matmul
-        return output
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, down, keep = ctx.saved_tensors
-        matmul, grad = ctx.matmul, grad.contiguous()
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = _backward(grad, ctx.other_weight or weight, matmul) if wants_x else None
-        grad_weight = matmul(grad.T, x.T, None) if wants_weight else None
-        grad_bias = grad.sum(0) if wants_bias else None
-        grad_a = grad_b = None
-        if a is not None:
-            grad_down = matmul(grad, b.T, None).mul_(ctx.scale)
-            grad_a = matmul(grad_down.T, (x if keep is None else x * keep).T, None)
-            grad_b = matmul(down.T, grad.T, None).T
-            if grad_x is not None and keep is None:
-                grad_x.addmm_(grad_down, a)
-            elif grad_x is not None:
-                grad_x.addcmul_(grad_down @ a, keep)
-        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None
+def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _dropped(x: Tensor, keep: Tensor | None) -> Tensor:
+    return x if keep is None else x * keep

@@ -5,67 +5,50 @@ The logits are made a chunk of rows at a time, and each chunk's gradient while t
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
+from tunesmith.ops.indices import Targets
 from tunesmith.ops.widening import multiply
 
 # Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
-# From a chunk's rows and logits to their loss and, if the flag asks for it, the logits' gradient.
+# From a chunk's rows and the head's products, which it may overwrite, to their loss and, if the
+# flag asks for it, the products' gradient.
 _ChunkLoss = Callable[[slice, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """A language-model head: `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)`."""
+    """A language-model head: the products `hidden @ weight.T + bias`, shaped into logits."""
 
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None = None
-    scale: float = 1.0
-    softcap: float | None = None
+    shaping: Shaping = Shaping()  # noqa: RUF009
     matmul: Matmul = F.linear
     dtype: torch.dtype = torch.float32  # of the matmul
+    kernel: CrossEntropyKernel = chunk_cross_entropy
+
+    def products(self, hidden: Tensor) -> Tensor:
+        """`hidden @ weight.T + bias` [rows, vocabulary] in the matmul's dtype, outside autograd."""
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return multiply(self.matmul, hidden.to(self.dtype), self.weight, bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The fp32 logits [rows, vocabulary] of a few rows, outside autograd."""
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        with torch.autocast(hidden.device.type, enabled=False):
-            logits = multiply(self.matmul, hidden.to(self.dtype), self.weight, bias).float()
-        if self.scale != 1:
-            logits.mul_(self.scale)
-        if self.softcap is not None:
-            logits.div_(self.softcap).tanh_().mul_(self.softcap)
-        return logits
+        return self.shaping.logits(self.products(hidden))
 
     @property
     def chunk_rows(self) -> int:
         """The number of rows whose logits are made at once."""
         return max(1, CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
-
-
-class Targets(NamedTuple):
-    """What the rows of a hidden state should predict. A shared prefix gives one row several."""
-
-    rows: Tensor  # [targets] ascending
-    labels: Tensor  # [targets]
-
-    def compacted(self, hidden: Tensor) -> tuple[Tensor, Self]:
-        """Only those rows of `hidden` that have a target, and the targets renumbered to match."""
-        kept, rows = self.rows.unique(return_inverse=True)
-        return hidden.index_select(0, kept), self._replace(rows=rows)
-
-    def by_chunk(self, rows: int, size: int) -> dict[int, slice]:
-        """The stretch of targets in each chunk of `size` rows, by the chunk's first row."""
-        starts = range(0, rows + size, size)
-        bounds = torch.searchsorted(self.rows, torch.tensor(starts, device=self.rows.device))
-        return dict(zip(starts, (slice(*pair) for pair in pairwise(bounds.tolist())), strict=False))
 
 
 def cross_entropy(
@@ -75,17 +58,18 @@ def cross_entropy(
 
     `hidden` is [tokens, width], and `weights` [targets]. No gradient flows into the weights.
     """
-    if weights is not None:
+    weights = None if weights is None else weights.detach().float()
+    if weights is not None and weights.is_cpu:  # elsewhere, to look would wait for the device
         counts = weights != 0  # the others need no logits
-        targets = Targets(targets.rows[counts], targets.labels[counts])
-        weights = weights.detach()[counts].float()
-    hidden, targets = targets.compacted(hidden)
-    return _fused(hidden, head, head.chunk_rows, _cross_entropy(hidden, head, targets, weights))
+        targets = Targets.of(targets.sources[targets.rows[counts]], targets.labels[counts])
+        weights = weights[counts]
+    hidden = hidden.index_select(0, targets.sources)
+    return _fused(hidden, head, head.chunk_rows, _cross_entropy(head, targets, weights))
 
 
 def logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
     """Each target's log-probability. The backward pass makes the logits a second time."""
-    hidden, targets = targets.compacted(hidden)
+    hidden = hidden.index_select(0, targets.sources)
     found: Tensor = _LogProbs.apply(hidden, head.weight, head.bias, head, targets)
     return found
 
@@ -93,11 +77,15 @@ def logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
 @torch.no_grad()
 def target_scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the likeliest token in its place."""
-    hidden, targets = targets.compacted(hidden)
+    return _scores(hidden.index_select(0, targets.sources), head, targets)
+
+
+def _scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor, Tensor]:
     found = [(hidden.new_empty(0, dtype=torch.float32), targets.labels[:0])]
-    for start, span in targets.by_chunk(len(hidden), head.chunk_rows).items():
-        logits = head.logits(hidden[start : start + head.chunk_rows])
-        rows, labels = targets.rows[span] - start, targets.labels[span]
+    for chunk in _slices(len(hidden), head.chunk_rows):
+        logits = head.logits(hidden[chunk])
+        span = targets.of_rows(chunk.start, len(logits))
+        rows, labels = targets.rows[span] - chunk.start, targets.labels[span]
         found.append((logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows]))
     chances, likeliest = zip(*found, strict=True)
     return torch.cat(chances), torch.cat(likeliest)
@@ -108,36 +96,28 @@ def kl_divergence(
 ) -> Tensor:
     """KL(reference || model), summed over the rows. `symmetric` adds KL(model || reference)."""
 
-    def chunk_loss(rows: slice, logits: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+    def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor]:
         log_q = reference_head.logits(reference[rows]).log_softmax(-1)
+        logits = head.shaping.logits(products)
         log_p = logits.log_softmax(-1)
         ratio = log_p - log_q
         p, q = log_p.exp_(), log_q.exp_()
-        forward = -torch.linalg.vecdot(q, ratio)
-        if not symmetric:
-            return forward.sum(), p.sub_(q)
-        reverse = torch.linalg.vecdot(p, ratio)
-        return (reverse + forward).sum(), ratio.sub_(reverse[:, None] - 1).mul_(p).sub_(q)
+        divergence = -torch.linalg.vecdot(q, ratio)
+        if symmetric:
+            reverse = torch.linalg.vecdot(p, ratio)
+            divergence, p = divergence + reverse, ratio.sub_(reverse[:, None] - 1).mul_(p)
+        return divergence.sum(), head.shaping.backward(p.sub_(q), logits)
 
     return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)  # it holds more tensors
 
 
-def _cross_entropy(
-    hidden: Tensor, head: Head, targets: Targets, weights: Tensor | None
-) -> _ChunkLoss:
+def _cross_entropy(head: Head, targets: Targets, weights: Tensor | None) -> _ChunkLoss:
     if weights is None:
         weights = torch.ones_like(targets.labels, dtype=torch.float32)
-    row_weights = weights.new_zeros(len(hidden)).index_add_(0, targets.rows, weights)
-    spans = targets.by_chunk(len(hidden), head.chunk_rows)
+    weights = weights.contiguous()
 
-    def chunk_loss(rows: slice, logits: Tensor, wants_grad: bool) -> tuple[Tensor, Tensor | None]:
-        span, log_probs = spans[rows.start], logits.log_softmax(-1)
-        picks = (targets.rows[span] - rows.start, targets.labels[span])
-        loss = -(log_probs[picks] * weights[span]).sum()
-        if not wants_grad:
-            return loss, None
-        grad = log_probs.exp_().mul_(row_weights[rows, None])
-        return loss, grad.index_put_(picks, -weights[span], accumulate=True)
+    def chunk_loss(rows: slice, products: Tensor, wants_grad: bool) -> tuple[Tensor, Tensor | None]:
+        return head.kernel(products, head.shaping, targets, rows.start, weights, wants_grad)
 
     return chunk_loss
 
@@ -154,7 +134,7 @@ def _in_chunks(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The summed loss, and the `wanted` gradients of `hidden`, the weight and the bias.
 
-    The gradients still lack the factor `head.scale`.
+    The gradients still lack the factor `head.shaping.scale`.
     """
     grad_hidden, grad_weight, grad_bias = grads = [
         torch.zeros_like(x, dtype=torch.float32) if x is not None and is_wanted else None
@@ -163,15 +143,12 @@ def _in_chunks(
     hidden, total = hidden.to(head.dtype), hidden.new_zeros((), dtype=torch.float32)
 
     def add(rows: slice) -> None:  # a function, so that one chunk's logits go before the next come
-        logits = head.logits(hidden[rows])
-        loss, grad = chunk_loss(rows, logits, any(wanted))
+        loss, grad = chunk_loss(rows, head.products(hidden[rows]), any(wanted))
         total.add_(loss)
         if grad is None:
             return
-        if head.softcap is not None:
-            grad.mul_(logits.div_(head.softcap).square_().neg_().add_(1))
         if grad_bias is not None:
-            grad_bias.add_(grad.sum(0))
+            grad_bias.add_(grad.sum(0, dtype=torch.float32))
         grad = grad.to(head.dtype)
         if grad_hidden is not None:
             grad_hidden[rows] = multiply(head.matmul, grad, head.weight.T)
@@ -202,7 +179,7 @@ class _FusedLoss(torch.autograd.Function):
         chunk_loss: _ChunkLoss,
     ) -> Tensor:
         total, ctx.grads = _in_chunks(hidden, head, size, chunk_loss, ctx.needs_input_grad[:3])
-        ctx.scale = head.scale
+        ctx.scale = head.shaping.scale
         return total
 
     @staticmethod
@@ -221,15 +198,15 @@ class _LogProbs(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.head, ctx.targets = head, targets
-        return target_scores(hidden, head, targets)[0]
+        return _scores(hidden, head, targets)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
         head = replace(ctx.head, weight=weight, bias=bias)
-        chunk_loss = _cross_entropy(hidden, head, ctx.targets, -grad)
+        chunk_loss = _cross_entropy(head, ctx.targets, -grad)
         _, grads = _in_chunks(hidden, head, head.chunk_rows, chunk_loss, ctx.needs_input_grad[:3])
-        return *_scaled(grads, head.scale), None, None
+        return *_scaled(grads, head.shaping.scale), None, None
 
 
 def _scaled(grads: list[Tensor | None], factor: Tensor | float) -> list[Tensor | None]:

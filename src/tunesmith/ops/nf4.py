@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from tunesmith import extras
 
-NF4_BYTES = 0.5 + 4 / 64  # for each weight: four bits, and one fp32 scale to a block of 64
+_BLOCK = 64
+NF4_BYTES = 0.5 + 4 / _BLOCK  # for each weight: four bits, and its share of a block's fp32 scale
 
 
 @cache
@@ -50,15 +51,20 @@ class Nf4:
 
     packed: Tensor
     state: Any
+    shape: Size
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
         """Quantise a weight [outputs, inputs]."""
+        # bitsandbytes' AVX-512 kernel takes the wrong scales if a block runs on into the next row.
+        rows = weight.reshape(1, -1) if weight.shape[-1] % _BLOCK else weight
         with _without_hub_kernels():
-            return cls(*bitsandbytes().functional.quantize_4bit(weight, quant_type="nf4"))
+            quantize = bitsandbytes().functional.quantize_4bit
+            packed, state = quantize(rows, blocksize=_BLOCK, quant_type="nf4")
+        return cls(packed, state, weight.shape)
 
     def dense(self) -> Tensor:
         """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
         with _without_hub_kernels():
             weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
-        return weight
+        return weight.view(self.shape)

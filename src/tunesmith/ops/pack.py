@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.ops.transfer import send
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,9 @@ class Pack:
     target_rows: Tensor  # [targets] the output at this index of `ids`, ascending, ...
     labels: Tensor  # [targets] ... should predict this id
     owners: Tensor  # [targets] the number of each one's segment; it stays on the host
+    spans: Spans  # `lineage` again, as attention kernels take it
+    targets: Targets  # `target_rows` and `labels` again, as the fused losses take them
+    origin: "Pack | None" = None  # if this is a copy on a device, the pack on the host
     lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among XLA's chips
     reference: Outputs | None = None  # another model's, if the objective has prepared them
     # What attention derives from the tree: made by the first layer, and used by all.
@@ -76,7 +81,7 @@ class Pack:
             labels.append(sequence.ids[trained + 1])
             size += own
         target_rows, order = _joined(rows).sort(stable=True)
-        return cls(
+        return cls._indexed(
             ids=_joined(ids),
             positions=_joined(positions),
             segments=tuple(segments),
@@ -85,6 +90,13 @@ class Pack:
             labels=_joined(labels)[order],
             owners=_joined([np.full(len(part), i) for i, part in enumerate(labels)])[order],
         )
+
+    @classmethod
+    def _indexed(cls, segments: tuple[Segment, ...], **tensors: Any) -> Self:
+        lineages = tensors["lineage"].split([segment.length for segment in segments])
+        spans = Spans.of([segment.own for segment in segments], lineages)
+        targets = Targets.of(tensors["target_rows"], tensors["labels"])
+        return cls(segments=segments, spans=spans, targets=targets, **tensors)
 
     @classmethod
     def empty(cls) -> Self:
@@ -96,30 +108,38 @@ class Pack:
         """The length of each sequence, inherited tokens included."""
         return [segment.length for segment in self.segments]
 
+    @property
+    def on_host(self) -> "Pack":
+        """This pack with its tensors on the host, where reading them waits for no device."""
+        return self.origin or self
+
     def to(self, device: torch.device) -> Self:
-        """A copy whose tensors are on `device`."""
+        """A copy of a pack on the host, whose tensors go to `device` together."""
         if device.type == "xla":  # it goes there as a Grid, which is laid out on the host
             return self
-        return replace(
-            self,
-            ids=self.ids.to(device),
-            positions=self.positions.to(device),
-            lineage=self.lineage.to(device),
-            target_rows=self.target_rows.to(device),
-            labels=self.labels.to(device),
-            masks={},
-        )
+        groups = [_tensors_of(x) for x in (self, self.spans, self.targets)]
+        del groups[0]["owners"]
+        sent = iter(send([tensor for group in groups for tensor in group.values()], device))
+        moved: list[dict[str, Any]] = [dict(zip(group, sent, strict=False)) for group in groups]
+        own, spans, targets = moved
+        derived: dict[str, Any] = {
+            "spans": replace(self.spans, **spans),
+            "targets": replace(self.targets, **targets),
+        }
+        return replace(self, **own, **derived, origin=self, masks={})
 
     def targets_with(self, role: Role) -> Tensor:
         """Which targets belong to a sequence of that role, as [targets] of bool."""
         chosen = torch.tensor([segment.role is role for segment in self.segments])
-        return chosen[self.owners].to(self.labels.device)
+        return send([chosen[self.owners]], self.labels.device)[0]
 
     def only(self, role: Role) -> "Pack":
         """The pack of just the sequences of that role. Their targets keep their order."""
+        if self.origin:
+            return self.origin.only(role).to(self.ids.device)
         numbers = [n for n, segment in enumerate(self.segments) if segment.role is role]
         if not numbers:
-            return Pack.empty().to(self.ids.device)
+            return Pack.empty()
         lineages = self.lineage.split(self.lengths)
         rows, lineage = torch.cat([lineages[n] for n in numbers]).unique(return_inverse=True)
         segments, size = [], 0
@@ -129,16 +149,21 @@ class Pack:
             segments.append(replace(segment, inherited=segment.length - own, own=own))
             size += own
         targets = self.targets_with(role)
-        return Pack(
+        return Pack._indexed(
             ids=self.ids[rows],
             positions=self.positions[rows],
             segments=tuple(segments),
             lineage=lineage,
             target_rows=torch.searchsorted(rows, self.target_rows[targets]),
             labels=self.labels[targets],
-            owners=torch.searchsorted(torch.tensor(numbers), self.owners[targets.cpu()]),
+            owners=torch.searchsorted(torch.tensor(numbers), self.owners[targets]),
         )
 
 
 def _joined(arrays: Sequence[NDArray[np.integer]]) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
+
+
+def _tensors_of(record: Any) -> dict[str, Tensor]:
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}

@@ -19,6 +19,7 @@ from tunesmith.errors import gist
 from tunesmith.hardware import installation, matmul, memory
 from tunesmith.hardware.devices import Compute, choose_compute, present_devices
 from tunesmith.models.forward import probe
+from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.storage import format_bytes
 from tunesmith.version import __version__
 
@@ -91,8 +92,9 @@ def _devices() -> Iterator[Finding]:
     for name in present_devices():
         try:
             compute = choose_compute(name, "auto", torch.bfloat16)
-            objection = probe.find_objection(config, compute) or probe.check_update(compute.device)
-            detail = _describe(compute)
+            choice = probe.prove(config, compute, Recipe(lora=True))
+            objection = choice.objection or probe.check_update(compute.device)
+            detail = _describe(compute) + (f"; {choice.fusion}" if name == "cuda" else "")
         except RuntimeError as error:
             objection, detail = gist(error), "it fails"
         if objection:

@@ -18,10 +18,11 @@ from tunesmith.hardware.world import World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import Plan, make_plan
-from tunesmith.models.forward.base import Forward, rope_thresholds
+from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
-from tunesmith.models.forward.probe import choose_forward
+from tunesmith.models.forward.probe import ForwardChoice, choose_forward
+from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import find_weights
@@ -43,7 +44,7 @@ class RunSpec:
     batches: Batches
     held_out: Subset
     compute: Compute
-    forward: type[Forward]
+    forward: ForwardChoice
     job: Job
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
@@ -122,7 +123,10 @@ def plan_run(
     steps = defaults.total_steps(
         settings.max_steps, settings.epochs, len(train), settings.batch_size
     )
-    forward = choose_forward(base.config, compute, settings.path)
+    recipe = Recipe()
+    if settings.method == "lora":
+        recipe = Recipe(lora=True, dropout=settings.dropout > 0, quantize=settings.quantize)
+    forward = choose_forward(base.config, compute, settings.path, recipe)
     shape = model_shape.measure(base, settings.target_modules)
     machine = machine_for(settings, base, compute, remote)
     packer = replace(
@@ -148,7 +152,7 @@ def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
     is_new = asked.from_scratch
     base = from_scratch.without_tokenizer(asked) if is_new else _whole(open_start(asked, [])).base
     compute = compute_for(asked, base, remote)
-    forward = choose_forward(base.config, compute, asked.path)
+    forward = choose_forward(base.config, compute, asked.path, Recipe(asked.method == "lora"))
     shape = model_shape.measure(base, asked.target_modules)
     machine = machine_for(asked, base, compute, remote)
     work = workload.of_length(
@@ -171,10 +175,10 @@ def _whole(target: Target) -> Target:
 
 
 def _packer(
-    base: ModelSource, machine: Machine, forward: type[Forward], budget: int | None
+    base: ModelSource, machine: Machine, forward: ForwardChoice, budget: int | None
 ) -> Packer:
     thresholds = rope_thresholds(base.text_config)
-    return workload.packer(machine.kind, thresholds, forward is not PlainForward, budget)
+    return workload.packer(machine.kind, thresholds, forward.kind is not PlainForward, budget)
 
 
 def _pins(asked: Settings) -> dict[str, object]:
@@ -186,7 +190,7 @@ def _plan(
     shape: model_shape.ModelShape,
     work: workload.Workload,
     machine: Machine,
-    forward: type[Forward],
+    forward: ForwardChoice,
 ) -> tuple[Job, Plan]:
     if machine.chips:
         conflicts.check_for_xla(asked)
@@ -197,7 +201,7 @@ def _plan(
         work,
         machine,
         asked.method,
-        tuned=forward is PackedForward,
+        tuned=forward.kind is PackedForward,
         rank=asked.rank,
         dropout=asked.dropout > 0,
         quantize=asked.quantize,

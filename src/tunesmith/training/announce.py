@@ -8,6 +8,7 @@ from tunesmith import progress, storage
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
+from tunesmith.models.forward.packed import PackedForward
 from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def announce(spec: RunSpec) -> None:
     amount = validation.count(len(examples), "block" if settings.from_scratch else "example")
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({method}) on the "
-        f"{_PATHS[spec.forward.name]} path: {settings.device}, {settings.precision}, "
+        f"{_PATHS[spec.forward.kind.name]} path: {settings.device}, {settings.precision}, "
         f"{settings.matmul} matmul.",
         f"{validation.count(batches.steps, 'step')} of {batches.batch_size} from "
         f"{'a stream' if settings.stream else amount}, with "
@@ -34,6 +35,8 @@ def announce(spec: RunSpec) -> None:
         f"{storage.format_bytes(plan.budget_bytes)}, about {progress.rough(plan.seconds or 0)}, "
         f"with {plan.describe_levers()}.",
     ]
+    if spec.compute.device.type == "cuda" and spec.forward.kind is PackedForward:
+        lines.insert(1, f"Kernels: {spec.forward.fusion}.")
     if spec.is_a_chat_model and spec.chat.is_plain:
         lines.append("The model has no chat template. It gets a plain one, saved with the result.")
     if settings.weights:

@@ -86,7 +86,7 @@ class Optimizer:
 
     def parameter_norm(self) -> float:
         """The L2 norm of all trainable weights, over all shards."""
-        return self._norm(list(self.parameters.values()))
+        return self._norm([p.detach() for p in self.parameters.values()])  # or no foreach kernel
 
     def step(self, rate: float, gradient_factor: float) -> None:
         """Update the weights, after scaling the gradients to clip them and undo the loss scale."""

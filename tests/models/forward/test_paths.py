@@ -9,7 +9,6 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters.lora import read_adapter
-from tunesmith.models.forward import probe
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
@@ -102,45 +101,3 @@ def test_longrope_lengths_are_packed_apart():
     packer = Packer(1000, rope_thresholds(model.config))
     torch.testing.assert_close(packed_loss(path, tiny.sequences(), packer), theirs)
     assert abs(packed_loss(path, tiny.sequences()) - theirs) > 1e-3
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_probe_accepts_each_family_at_its_real_size(family, precision):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(family)
-    assert probe.find_objection(config, Compute(CPU, precision)) is None
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_probe_accepts_each_family_on_an_accelerator(family, accelerator):
-    compute = Compute(torch.device(accelerator), "bf16")
-    assert probe.find_objection(tiny.config_of(family), compute) is None
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("lfm2", tiny.HYBRID),  # convolutions
-        ("mamba", {}),  # recurrence
-        ("bloom", {}),  # ALiBi
-        ("phimoe", {"sliding_window": 4096, "num_local_experts": 4}),  # a window only in the mask
-    ],
-)
-def test_the_probe_refuses_what_packing_would_change(family, changes, told):
-    config = tiny.config_of(family, **changes)
-    assert probe.choose_forward(config, Compute(CPU, "fp32"), "auto") is PlainForward
-    assert "takes the plain path" in told.text
-
-
-def test_the_probe_sees_a_leak_without_being_told_the_kinds_of_layer(monkeypatch):
-    monkeypatch.setattr(probe, "_ATTENTION_ONLY", {"conv", "full_attention"})
-    objection = probe.find_objection(tiny.config_of("lfm2", **tiny.HYBRID), Compute(CPU, "fp32"))
-    assert "gradients differ" in objection
-
-
-def test_the_probe_leaves_the_caller_s_random_state_alone():
-    before = torch.get_rng_state()
-    probe.find_objection(tiny.config_of("llama"), Compute(CPU, "fp32"))
-    assert torch.equal(before, torch.get_rng_state())

@@ -75,7 +75,8 @@ class LimitedSandbox(sandbox.ImmutableSandboxedEnvironment):
                 node.node = _filtered(node.node, "_assigned")
             elif isinstance(node, nodes.Output):
                 node.nodes = [_filtered(nodes.Concat(node.nodes), "_written")]
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def call(self, context: runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget: Budget = context.parent[BUDGET]

@@ -17,13 +17,6 @@ _PROSE = "The \N{LATIN SMALL LIGATURE FI}rst of these sentences is in ordinary E
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")  # Llama 3's file has the same name
 
 
-def has_tokenizer(folder: Path) -> bool:
-    """Whether a folder defines a tokenizer with no help from a model's config."""
-    has_older = any((folder / name).exists() for name in (SENTENCEPIECE, "merges.txt"))
-    is_configured = (folder / "tokenizer_config.json").exists()
-    return (folder / "tokenizer.json").exists() or (has_older and is_configured)
-
-
 def load_stock(folder: Path) -> Any:
     """Return transformers' tokenizer for a folder. It always has a `backend_tokenizer`."""
     file = folder / SENTENCEPIECE

@@ -231,7 +231,7 @@ def _read_files(repository: Repository) -> tuple[dict[str, Any], dict[str, Tenso
         _require_plain_lora(name, config)
     if weights == _PICKLE:
         raise _pickled(repository)
-    with open_tensors(*repository.fetch_tensors(weights)) as file:
+    with open_tensors(repository.fetch_tensors(weights)[0]) as file:
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     return mlx.as_peft(name, config, tensors) if weights == mlx.WEIGHTS else (config, tensors)
 

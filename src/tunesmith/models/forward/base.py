@@ -12,6 +12,9 @@ from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
 from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.kernels.table import REFERENCE, Kernels
+from tunesmith.ops.kernels.trials import Sizes
 from tunesmith.ops.loss import Head
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
@@ -22,6 +25,7 @@ class Forward(ABC):
     """A model's forward pass on packs. It knows nothing of the loss that will be taken."""
 
     name: ClassVar[str]  # as a run's summary gives it
+    kernels: Kernels = REFERENCE
 
     def __init__(self, model: Any, compute: Compute) -> None:
         self.model, self.compute = model, compute
@@ -59,8 +63,8 @@ class Forward(ABC):
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
         divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
         softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
-        how = (BACKENDS[self.compute.matmul], self.compute.dtype)
-        return Head(layer.weight, layer.bias, multiplier / divisor, softcap, *how)
+        how = (BACKENDS[self.compute.matmul], self.compute.dtype, self.kernels.cross_entropy)
+        return Head(layer.weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
 
     @property
     def router_weight(self) -> float:
@@ -82,6 +86,27 @@ def attention_spec(query: Tensor, options: dict[str, Any]) -> AttentionSpec:
         window=options.get("sliding_window"),
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),
+    )
+
+
+def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
+    """The dimensions that a model's kernels are compiled for."""
+    config = config.get_text_config(decoder=True)
+
+    def size(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), default)
+
+    width, heads = config.hidden_size, size("num_attention_heads", default=1)
+    key_dim = size("qk_head_dim", "head_dim", default=width // heads)
+    return Sizes(
+        width=width,
+        inner=size("intermediate_size", default=4 * width),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", default=heads),
+        key_dim=key_dim,
+        value_dim=size("v_head_dim", default=key_dim),
+        vocabulary=config.vocab_size,
     )
 
 

@@ -1,7 +1,7 @@
 """The fast path: sample packing without padding, shared prefixes, and fused losses."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -13,17 +13,33 @@ from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
-from tunesmith.models.layers import fuse_norms, linear_layers, swap_linear
+from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks
+from tunesmith.models.layers import Linear, linear_layers, swap_linear
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
-from tunesmith.ops.attention import attend
+from tunesmith.ops.attention import AttentionKernel, AttentionSpec
+from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role
+from tunesmith.ops.transfer import send
 
 T = TypeVar("T")
 
 _ATTENTION = "tunesmith"
+
+
+@dataclass(frozen=True, slots=True)
+class Fusion:
+    """What the fast path may use for one model on one device, as the probe has found."""
+
+    blocks: frozenset[str] = frozenset()  # of `blocks.BLOCKS`
+    kernels: Kernels = REFERENCE
+    has_kv_cache: bool = True  # whether it can write many replies at once
+
+    def __str__(self) -> str:
+        fused = ", ".join(block for block in BLOCKS if block in self.blocks) or "none"
+        return f"{self.kernels}; fused blocks: {fused}"
 
 
 class PackedForward(Forward):
@@ -31,43 +47,47 @@ class PackedForward(Forward):
 
     name = "tuned"
 
-    def __init__(self, model: Any, compute: Compute) -> None:
+    def __init__(self, model: Any, compute: Compute, fusion: Fusion | None = None) -> None:
         super().__init__(model, compute)
-        if compute.matmul != "torch":
-            for name in linear_layers(model):
+        self.fusion = fusion or Fusion()
+        self.kernels = self.fusion.kernels
+        for name, layer in linear_layers(model).items():
+            if isinstance(layer, Linear):
+                layer.dropout.kernel = self.kernels.keep_mask
+            elif compute.matmul != "torch" or self.fusion.blocks:
                 swap_linear(model, name, BACKENDS[compute.matmul])
-        if compute.precision == "fp32":
-            fuse_norms(model)
+        self._blocks = FusedBlocks(model, compute, self.kernels, self.fusion.blocks, _attend)
         self.family = sys.modules[type(model).__module__]  # before FSDP gives it another class
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = model.config._attn_implementation
         self.engage()
 
     def engage(self) -> None:
+        self._blocks.engage()
         with quietly():
             self.model.set_attn_implementation(_ATTENTION)
 
     def release(self) -> None:
+        self._blocks.release()
         self.model.set_attn_implementation(self._stock_attention)
 
     @torch.no_grad()
     def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:
         """Prefill: put a pack of prompts in the KV cache, and return the logits after each."""
-        last = pack.lineage[torch.tensor(pack.lengths).cumsum(0) - 1]
-        logits = self._next_logits(pack.ids, pack.positions, pack, cache, last)
-        cache.filled(pack)
-        return logits
+        self._blocks.cast_adapter()
+        return self._next_logits(pack.ids, pack.positions, pack, cache, cache.begin_prefill(pack))
 
     @torch.no_grad()
-    def read_next(self, ids: Tensor, cache: KVCache) -> Tensor:
+    def read_next(self, ids: Sequence[int], cache: KVCache) -> Tensor:
         """Decode: add one token to each row of the KV cache, and return the logits after it."""
-        ids, positions = ids.to(self.compute.device), cache.lengths.to(self.compute.device)
-        logits = self._next_logits(ids, positions, None, cache, slice(None))
-        cache.stepped()
-        return logits
+        return self._next_logits(*cache.begin_step(ids), None, cache, slice(None))
 
     def _outputs(self, pack: Pack, only: Role | None) -> "PackedOutputs":
-        asked, pack = (None, pack) if only is None else (pack.targets_with(only), pack.only(only))
+        asked = None
+        if only is not None:
+            (asked,) = send([pack.on_host.targets_with(only).nonzero()[:, 0]], pack.ids.device)
+            pack = pack.only(only)
+        self._blocks.cast_adapter()
         hidden, routers = self._decoder(pack.ids, pack.positions, pack, None)
         return PackedOutputs(self, pack, hidden, routers, asked)
 
@@ -95,11 +115,12 @@ class PackedForward(Forward):
                 use_cache=False,
                 pack=pack,
                 kv_cache=cache,
+                attention_kernel=self.kernels.attention,
             )
             return output.last_hidden_state, getattr(output, "router_logits", None) or ()
 
         hidden, routers = inside(self.model, run)
-        return hidden[0], routers
+        return hidden.squeeze(0), routers
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,15 +131,15 @@ class PackedOutputs:
     pack: Pack
     hidden: Tensor  # [tokens, width]
     routers: tuple[Tensor, ...]  # each [tokens, experts]
-    asked: Tensor | None  # if `pack` is a part of another, which of that one's targets it has
+    asked: Tensor | None  # if `pack` is a part of another, the numbers of its targets in that one
 
     def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
         return self._with_head(
-            lambda head: loss.cross_entropy(self.hidden, head, self._targets, weights)
+            lambda head: loss.cross_entropy(self.hidden, head, self.pack.targets, weights)
         )
 
     def logprobs(self) -> Tensor:
-        return self._with_head(lambda head: loss.logprobs(self.hidden, head, self._targets))
+        return self._with_head(lambda head: loss.logprobs(self.hidden, head, self.pack.targets))
 
     def kl(self, other: Self, symmetric: bool = False) -> Tensor:
         rows = self.pack.target_rows if other.asked is None else self.pack.target_rows[other.asked]
@@ -128,7 +149,9 @@ class PackedOutputs:
         )
 
     def scores(self) -> tuple[Tensor, Tensor]:
-        return self._with_head(lambda head: loss.target_scores(self.hidden, head, self._targets))
+        return self._with_head(
+            lambda head: loss.target_scores(self.hidden, head, self.pack.targets)
+        )
 
     def router_loss(self) -> Tensor | float:
         """By the family's own formula on each sequence alone, so that packing cannot matter."""
@@ -142,10 +165,6 @@ class PackedOutputs:
         ]
         return self.forward.router_weight * torch.stack(losses).sum()
 
-    @property
-    def _targets(self) -> loss.Targets:
-        return loss.Targets(self.pack.target_rows, self.pack.labels)
-
     def _with_head(self, work: Callable[[loss.Head], T]) -> T:
         """Under FSDP, the head's weight is whole only inside the model's forward pass."""
         return inside(self.forward.model, lambda: work(self.forward.head))
@@ -157,16 +176,27 @@ def _packed_attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return _attend(module, q, k, v, attention_spec(query, options), **options)[None], None
+
+
+def _attend(
+    module: Any,
+    query: Tensor,  # [tokens, heads, head_dim]
+    key: Tensor,
+    value: Tensor,
+    spec: AttentionSpec,
     *,
     pack: Pack | None,
     kv_cache: KVCache | None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    spec = attention_spec(query, options)
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    attention_kernel: AttentionKernel,
+    **_: Any,
+) -> Tensor:
     if pack is None:
         assert kv_cache
-        return kv_cache.attend(module, q, k, v, spec)[None], None
+        return kv_cache.attend(module, query, key, value, spec)
     if kv_cache:
-        kv_cache.fill(module, k, v, pack)
-    return attend(q, k, v, pack, spec)[None], None
+        kv_cache.fill(module, key, value)
+    return attention_kernel(query, key, value, pack, spec)

@@ -1,10 +1,16 @@
-"""A config made tiny, with all that makes its family different left in."""
+"""A tiny copy of a model, with all that makes its family different left in, and data for it."""
 
 import copy
 import re
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
+from torch import nn
+
+from tunesmith.models.build import build_model
+from tunesmith.ops.sequence import TokenSequence
 
 WINDOW = 5
 VOCABULARY = 128
@@ -22,20 +28,46 @@ _NAMES_BY_SIZE: dict[int, tuple[str, ...]] = {
     VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
     WINDOW: ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"),
 }
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ROUTES = ("num_experts_per_tok", "moe_topk", "moe_k")
 _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
-    8: ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
-    2: ("num_experts_per_tok", "n_group", "moe_topk", "moe_k"),
+    8: _EXPERTS,
+    2: (*_ROUTES, "n_group"),
     1: ("topk_group", "first_k_dense_replace", "pad_token_id", "bos_token_id", "eos_token_id"),
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 
 
-def shrink(config: transformers.PreTrainedConfig) -> transformers.PreTrainedConfig:
-    """A config of the same family with tiny sizes, and one layer of each kind."""
-    return type(config).from_dict(_shrink(copy.deepcopy(config.to_dict())))
+def shrink(
+    config: transformers.PreTrainedConfig, all_experts: bool = False
+) -> transformers.PreTrainedConfig:
+    """A config of the same family with tiny sizes, and one layer of each kind.
+
+    With `all_experts` each token goes to every expert, so that rounding cannot change its route.
+    """
+    return type(config).from_dict(_shrink(copy.deepcopy(config.to_dict()), all_experts))
 
 
-def _shrink(values: dict[str, Any]) -> dict[str, Any]:
+def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
+    """A model with large random weights. With the usual small ones, a fault would not show."""
+    torch.default_generator.manual_seed(0)
+    model = build_model(tiny, attention="eager")
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        else:
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    return model
+
+
+def sequences() -> list[TokenSequence]:
+    """Sequences longer than the window, with long and short shared prefixes, a copy and a loner."""
+    first, second, third = np.random.default_rng(0).integers(2, VOCABULARY, (3, 24))
+    rows = [first, first, [*first[:16], *second[:4]], [*first[:3], *third], second[:13]]
+    return [TokenSequence(np.array(r, np.int32), np.arange(len(r)) % 5 > 0) for r in rows]
+
+
+def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]:
     grouped = values.get("num_key_value_heads") != values.get("num_attention_heads")
     head_width = values.get("head_dim") or (
         (values.get("hidden_size") or 1) // (values.get("num_attention_heads") or 1)
@@ -46,6 +78,9 @@ def _shrink(values: dict[str, Any]) -> dict[str, Any]:
         values["intermediate_size"] = _WIDTH
     for most, names in _NAMES_BY_CEILING.items():
         values.update({n: min(most, values[n]) for n in names if _is_size(values.get(n))})
+    if all_experts and (experts := [values[n] for n in _EXPERTS if _is_size(values.get(n))]):
+        values.update({name: experts[0] for name in _ROUTES if _is_size(values.get(name))})
+        values.update({"topk_group": values["n_group"]} if values.get("topk_group") else {})
     if _is_size(values.get("num_key_value_heads")):
         values["num_key_value_heads"] = _HEADS // 2 if grouped else _HEADS
     if "qk_rope_head_dim" in values and "head_dim" in values:  # latent attention
@@ -55,7 +90,7 @@ def _shrink(values: dict[str, Any]) -> dict[str, Any]:
     _keep_each_kind_of_layer(values)
     for name, value in values.items():
         if name.endswith("_config") and name != "per_layer_config" and isinstance(value, dict):
-            _shrink(value)
+            _shrink(value, all_experts)
     rope = values.get("rope_parameters") or {}
     for name in {"short_factor", "long_factor"} & rope.keys():
         rope[name] = rope[name][: len(rope[name]) * _HEAD_WIDTH // head_width]

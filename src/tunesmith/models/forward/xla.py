@@ -33,14 +33,17 @@ class XlaForward(Forward):
     def _outputs(self, pack: Pack, only: Role | None) -> "XlaOutputs":
         device = self.compute.device
         layout = Grid.of(pack, xla.chips() if device.type == "xla" else max(1, len(pack.lanes)))
-        grid, head = layout.placed(lambda x: xla.divide(x.to(device))), self.head
+        grid, (scale, softcap) = (
+            layout.placed(lambda x: xla.divide(x.to(device))),
+            self.head.shaping,
+        )
         hidden = self.model.base_model(
             input_ids=grid.ids, position_ids=grid.positions, use_cache=False, grid=grid
         ).last_hidden_state
         rows = hidden.gather(1, grid.target_rows[..., None].expand_as(hidden))
-        logits = self.model.get_output_embeddings()(rows).float() * head.scale
-        if head.softcap is not None:
-            logits = torch.tanh(logits / head.softcap) * head.softcap
+        logits = self.model.get_output_embeddings()(rows).float() * scale
+        if softcap is not None:
+            logits = torch.tanh(logits / softcap) * softcap
         asked = torch.ones(len(pack.labels)) if only is None else pack.targets_with(only).float()
         return XlaOutputs(logits.log_softmax(-1), grid.labels, layout.targets, asked)
 

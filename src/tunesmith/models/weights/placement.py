@@ -5,7 +5,7 @@ again with other levers in mid-run, which is how a run recovers from running out
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +64,7 @@ class Placement:
         self._linears = {f"{name}.weight" for name in layers.linear_layers(self.model)}
         self._quantized = dict.fromkeys(self._linears, quantize) if quantize else {}
         self._widenable = layers.widenable_weights(self.model)
-        self._layers = layers.decoder_layers(self.model)
+        self._layers: list[Any] = layers.decoder_layers(self.model)
         self._slots = list(self._find_slots(dtype))
         self._streamer = LayerStreamer(self._files, compute.device)
         self._levers, self._full_pack = MemoryOptions(), 1
@@ -74,7 +74,8 @@ class Placement:
             if name in self._files:
                 buffer.copy_(self._files.read(name))
         for index, layer in enumerate(self._layers):
-            layer.forward = partial(self._run_layer, index, layer.forward)
+            vars(layer)["body"] = layer.forward  # the fast path may fuse it
+            layer.forward = partial(self._run_layer, index)
 
     def apply(self, levers: MemoryOptions, full_pack: int) -> None:
         """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
@@ -169,12 +170,12 @@ class Placement:
         module, _, attribute = name.rpartition(".")
         self.model.get_submodule(module).register_parameter(attribute, parameter)
 
-    def _run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, index: int, *args: Any, **kwargs: Any) -> Any:
         ahead = iter([index + 1])  # a second call is the backward pass, which goes the other way
 
         def run(*args: Any) -> Any:
             with self._streamed_in(index, next(ahead, index - 1)):
-                return forward(*args, **kwargs)
+                return self._layers[index].body(*args, **kwargs)
 
         hidden = args[0] if args else kwargs["hidden_states"]
         if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[-2]):

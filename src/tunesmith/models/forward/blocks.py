@@ -1,0 +1,205 @@
+"""Fused forward passes for the parts of a Llama-like decoder layer, set on the instance.
+
+The modules, their parameters and their names stay transformers' own. `formulas` finds which of
+these a family can take.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunesmith.hardware.devices import Compute
+from tunesmith.models.layers import Linear, decoder_layers
+from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.gating import ACTIVATIONS
+from tunesmith.ops.kernels.table import Kernels
+from tunesmith.ops.linear import CastLora, Gate, Lora, linear
+from tunesmith.ops.norm import NormKernel, NormSpec, rms_norm
+from tunesmith.ops.rope import rope
+
+BLOCKS = ("attention", "mlp", "residual")
+
+Attend = Callable[..., Tensor]
+"""Attention, from a module, q, k, v [tokens, heads, head_dim], a spec and the model's keywords."""
+
+_PARTS = {
+    "attention": {"q_proj", "k_proj", "v_proj", "o_proj"},
+    "mlp": {"gate_proj", "up_proj", "down_proj"},
+    "residual": {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"},
+}
+
+
+class FusedBlocks:
+    """The fused forward passes of one model. They are in use from `engage` until `release`."""
+
+    def __init__(
+        self,
+        model: Any,
+        compute: Compute,
+        kernels: Kernels,
+        blocks: Collection[str],
+        attend: Attend,
+    ) -> None:
+        """The linear layers of the named `blocks` must have been swapped for `Linear` already."""
+        self._dtype, self._kernels, self._attend = compute.dtype, kernels, attend
+        self._nodes: list[_Node] = []
+        self._stock: dict[nn.Module, Any] = {}
+        self._norms = {}
+        if compute.precision == "fp32" or compute.device.type == "cuda":  # else torch's is faster
+            self._norms = {norm: spec for norm in model.modules() if (spec := norm_spec(norm))}
+        self._fused: dict[nn.Module, Callable[..., Any]] = {
+            norm: partial(self._norm, norm) for norm in self._norms
+        }
+        for block, module in candidates(model):
+            if block in blocks and (forward := getattr(self, f"_{block}")(module)):
+                self._fused[module] = forward
+
+    def engage(self) -> None:
+        for module, forward in self._fused.items():
+            self._stock.setdefault(module, vars(module).get(_slot(module)))
+            setattr(module, _slot(module), forward)
+
+    def release(self) -> None:
+        while self._stock:
+            module, stock = self._stock.popitem()
+            if stock is None:
+                delattr(module, _slot(module))
+            else:
+                setattr(module, _slot(module), stock)
+
+    @torch.no_grad()
+    def cast_adapter(self) -> None:
+        """Copy all LoRA matrices into the compute dtype at once, for the passes that follow."""
+        pairs = [pair for node in self._nodes for pair in node.copies()]
+        if pairs:
+            places, matrices = zip(*pairs, strict=True)
+            torch._foreach_copy_(places, matrices)
+
+    def _node(self, *layers: Linear) -> "_Node":
+        self._nodes.append(_Node(layers, self._dtype))
+        return self._nodes[-1]
+
+    def _add_norm(self, norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return rms_norm(self._kernels.rms_norm, x, residual, norm.weight, self._norms[norm])
+
+    def _norm(self, norm: nn.Module, x: Tensor) -> Tensor:
+        return self._add_norm(norm, x, None)[0]
+
+    def _attention(self, module: Any) -> Callable[..., Any]:
+        qkv = self._node(module.q_proj, module.k_proj, module.v_proj)
+        project = self._node(module.o_proj)
+        window = getattr(module, "sliding_window", getattr(module.config, "sliding_window", None))
+        spec = AttentionSpec(module.scaling, window)
+
+        def forward(
+            hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **keywords: Any
+        ) -> tuple[Tensor, None]:
+            tokens = hidden_states.shape[1]
+            q, k, v = (x.view(tokens, -1, module.head_dim) for x in qkv(hidden_states))
+            if hasattr(module, "q_norm"):
+                q, k = module.q_norm(q), module.k_norm(k)
+            q, k = rope(self._kernels.rope, q, k, *(x.squeeze(0) for x in position_embeddings))
+            attended = self._attend(module, q, k, v, spec, **keywords)
+            return project(attended.reshape(1, tokens, -1))[0], None
+
+        return forward
+
+    def _mlp(self, module: Any) -> Callable[..., Any] | None:
+        if not (activation := _activation(module)):
+            return None
+        gate_and_up = self._node(module.gate_proj, module.up_proj)
+        down = self._node(module.down_proj)
+
+        def forward(x: Tensor) -> Tensor:
+            gate, up = gate_and_up(x)
+            return down(up, Gate(gate, activation, self._kernels.gate))[0]
+
+        return forward
+
+    def _residual(self, layer: Any) -> Callable[..., Any] | None:
+        if not {layer.input_layernorm, layer.post_attention_layernorm} <= self._norms.keys():
+            return None
+
+        def forward(hidden_states: Tensor, **keywords: Any) -> Tensor:
+            normed, stream = self._add_norm(layer.input_layernorm, hidden_states, None)
+            attended, _ = layer.self_attn(hidden_states=normed, **keywords)
+            normed, stream = self._add_norm(layer.post_attention_layernorm, attended, stream)
+            return stream + layer.mlp(normed)  # type: ignore[no-any-return]
+
+        return forward
+
+
+class _Node:
+    """Linear layers that read the same input, run as one autograd node."""
+
+    def __init__(self, layers: tuple[Linear, ...], dtype: torch.dtype) -> None:
+        self._layers, self._dtype = layers, dtype
+        self._adapted = [layer for layer in layers if layer.lora_a is not None]
+        self._cast: CastLora | None = None
+
+    def copies(self) -> list[tuple[Tensor, Tensor]]:
+        """The place of each LoRA matrix in the node's cast copy, with the matrix."""
+        adapted = [layer.projection() for layer in self._adapted if not layer.is_bypassed]
+        if not adapted:
+            return []
+        if self._cast is None:
+            with torch.inference_mode(False):  # it may go on to serve in training
+                cast = CastLora.of(adapted, self._dtype)
+                assert cast
+                self._cast = CastLora(cast.a.clone(), [b.clone() for b in cast.b])
+        places = [*self._cast.a.split(self._cast.ranks), *self._cast.b]
+        matrices = [*(layer.a for layer in adapted), *(layer.b for layer in adapted)]
+        return list(zip(places, matrices, strict=True))  # type: ignore[arg-type]
+
+    def __call__(self, x: Tensor, gate: Gate | None = None) -> list[Tensor]:
+        adapted = [layer for layer in self._adapted if not layer.is_bypassed]
+        scales = {layer.scale for layer in adapted}
+        if len(scales) > 1 or any(layer.dropout.is_on for layer in adapted):  # each its own mask
+            return [layer(x, gate) for layer in self._layers]
+        lora = Lora(scales.pop(), cast=self._cast) if adapted else Lora()
+        projections = [layer.projection() for layer in self._layers]
+        return linear(x, projections, self._layers[0].matmul, lora, gate)
+
+
+def candidates(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Each module that has the parts of one of `BLOCKS` and no others, after that block's name."""
+    for module in (module for layer in decoder_layers(model) for module in layer.modules()):
+        parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
+        if {"q_norm", "k_norm"} <= parts:
+            parts -= {"q_norm", "k_norm"}
+        if not getattr(module, "attn_logit_softcapping", None):
+            yield from ((block, module) for block in BLOCKS if parts == _PARTS[block])
+
+
+def norm_spec(norm: nn.Module) -> NormSpec | None:
+    """The formula of a module that proves to be an RMSNorm like Llama's or Gemma's."""
+    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    weights = dict(norm.named_parameters())
+    if not (type(norm).__name__.endswith("RMSNorm") and epsilon and list(weights) == ["weight"]):
+        return None
+    if weights["weight"].ndim != 1 or "gate" in type(norm).__name__.lower():
+        return None
+    row = torch.linspace(-1, 3, len(weights["weight"]))
+    x, trial = torch.stack([row, row * epsilon**0.5]), row.flip(0)  # its own may not be loaded yet
+    stock = torch.func.functional_call(norm, {"weight": trial}, x)
+    for spec in (NormSpec(epsilon), NormSpec(epsilon, offset=1.0)):
+        if torch.allclose(rms_norm(NormKernel(), x, None, trial, spec)[0], stock, atol=1e-5):
+            return spec
+    return None
+
+
+def _activation(mlp: nn.Module) -> str | None:
+    """The name in `ACTIVATIONS` of the function that an MLP has."""
+    function, x = getattr(mlp, "act_fn", None), torch.linspace(-30, 30, 601)
+    for name, ours in ACTIVATIONS.items():
+        if function and torch.allclose(function(x.clone()), ours(x), atol=1e-5):
+            return name
+    return None
+
+
+def _slot(module: nn.Module) -> str:
+    """Where a module's own forward pass is. A `Placement` wraps a layer's, and calls it `body`."""
+    return "body" if "body" in vars(module) else "forward"

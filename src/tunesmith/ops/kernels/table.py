@@ -1,0 +1,33 @@
+"""The kernel table: for each operation, the implementation that is in use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tunesmith.ops.attention import AttentionKernel, attend
+from tunesmith.ops.cross_entropy import CrossEntropyKernel, chunk_cross_entropy
+from tunesmith.ops.dropout import MaskKernel, keep_mask
+from tunesmith.ops.gating import GateKernel
+from tunesmith.ops.norm import NormKernel
+from tunesmith.ops.rope import RopeKernel, rotate
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """An implementation of each operation. The defaults are the references, in plain torch."""
+
+    attention: AttentionKernel = attend
+    rms_norm: NormKernel = field(default_factory=NormKernel)
+    rope: RopeKernel = rotate
+    gate: GateKernel = field(default_factory=GateKernel)
+    cross_entropy: CrossEntropyKernel = chunk_cross_entropy
+    keep_mask: MaskKernel = keep_mask
+    names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
+
+    def __str__(self) -> str:
+        attention = self.names.get("attention", "per-sequence")
+        by_triton = [operation for operation, name in self.names.items() if name == "Triton"]
+        rest = f"Triton kernels for {', '.join(by_triton)}" if by_triton else "no Triton kernels"
+        return f"{attention} attention, and {rest}"
+
+
+REFERENCE = Kernels()

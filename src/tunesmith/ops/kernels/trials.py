@@ -1,0 +1,146 @@
+"""For each operation, a trial run that a kernel is checked and timed on, at a model's own sizes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.gating import ACTIVATIONS
+from tunesmith.ops.norm import NormSpec, rms_norm
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.rope import rope
+from tunesmith.ops.sequence import TokenSequence
+
+_WINDOW = 7
+_LONGEST = 384  # tokens in a sequence, about as in a set of chats
+_MOST_LOGITS, _MOST_DRAWN = 2**25, 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    """A model's dimensions. A kernel is compiled for them, so it must be checked at them."""
+
+    width: int
+    inner: int  # of the MLP
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    vocabulary: int
+
+
+class Inputs:
+    """Random inputs, with the same values on any device and in any dtype that holds `rounding`."""
+
+    def __init__(
+        self, tokens: int, rounding: torch.dtype, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """Its pack has about so many `tokens`, and every way of sharing a prefix."""
+        self._rounding, self._device, self._dtype = rounding, device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+        length, rows = min(_LONGEST, tokens // 3), []
+        shape = (tokens // (3 * length), 3, length)
+        for a, b, c in np.random.default_rng(0).integers(0, 64, shape, np.int32):
+            rows += [a, a[: length // 2], np.r_[a[: length // 2], b[3:]], np.r_[a[:2], c], b[::2]]
+        trained = [np.arange(len(row)) % 3 == 2 for row in rows]
+        self.pack = Pack.of(list(map(TokenSequence, rows, trained))).to(device)
+        self.tokens = len(self.pack.ids)
+
+    def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        """Normal values. Past a few million they repeat, since drawing more would take seconds."""
+        size = math.prod(shape)
+        values = torch.randn(min(size, _MOST_DRAWN), generator=self._generator).mul_(std)
+        values = values.to(self._rounding).to(self._device, self._dtype)
+        return values.repeat(math.ceil(size / len(values)))[:size].view(shape)
+
+    def leaves(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        return [self.random(*shape).requires_grad_() for shape in shapes]
+
+
+Trial = Callable[[Any], list[Tensor]]
+"""Runs a kernel forwards and backwards, and returns all results and gradients."""
+
+
+def _attention(sizes: Sizes, inputs: Inputs) -> Trial:
+    heads = [(sizes.heads, sizes.key_dim), (sizes.kv_heads, sizes.key_dim)]
+    heads += [(sizes.kv_heads, sizes.value_dim)]
+    qkv = inputs.leaves(*((inputs.tokens, *shape) for shape in heads))
+    grad = inputs.random(inputs.tokens, sizes.heads, sizes.value_dim)
+    specs = [AttentionSpec(0.9 * sizes.key_dim**-0.5, window) for window in (None, _WINDOW)]
+    return lambda kernel: [
+        result
+        for spec in specs
+        for result in _with_gradients([kernel(*qkv, inputs.pack, spec)], qkv, [grad])
+    ]
+
+
+def _rms_norm(sizes: Sizes, inputs: Inputs) -> Trial:
+    shape = (inputs.tokens, sizes.width)
+    x, residual, weight, head_weight = inputs.leaves(shape, shape, shape[1:], (sizes.key_dim,))
+    (heads,) = inputs.leaves((inputs.tokens, sizes.kv_heads, sizes.key_dim))
+    grads = [inputs.random(*like.shape) for like in (x, x, heads)]
+
+    def run(kernel: Any) -> list[Tensor]:
+        normed, total = rms_norm(kernel, x, residual, weight.detach(), NormSpec(0.1))
+        by_head, _ = rms_norm(kernel, heads, None, head_weight, NormSpec(0.1, offset=1.0))
+        return _with_gradients([normed, total, by_head], [x, heads, head_weight], grads)
+
+    return run
+
+
+def _rope(sizes: Sizes, inputs: Inputs) -> Trial:
+    shapes = [(inputs.tokens, heads, sizes.key_dim) for heads in (sizes.heads, sizes.kv_heads)]
+    query, key = inputs.leaves(*shapes)
+    cos, sin = inputs.random(2, inputs.tokens, sizes.key_dim // 2).repeat(1, 1, 2)
+    grads = [inputs.random(*shape) for shape in shapes]
+    return lambda kernel: _with_gradients(rope(kernel, query, key, cos, sin), [query, key], grads)
+
+
+def _gate(sizes: Sizes, inputs: Inputs) -> Trial:
+    gate, up, grad = (inputs.random(inputs.tokens, sizes.inner, std=2) for _ in range(3))
+    return lambda kernel: [
+        result
+        for name in ACTIVATIONS
+        for result in (
+            kernel.forward(gate, up, name),
+            *kernel.backward(grad.clone(), gate, up, name),
+        )
+    ]
+
+
+def _cross_entropy(sizes: Sizes, inputs: Inputs) -> Trial:
+    targets, first = inputs.pack.targets, 1
+    rows = min(len(targets.sources) - first, _MOST_LOGITS // sizes.vocabulary)
+    products = inputs.random(rows, sizes.vocabulary, std=4)
+    weights = inputs.random(len(targets.labels)).float().abs()
+    return lambda kernel: [
+        result
+        for shaping in (Shaping(), Shaping(0.5, softcap=3.0))
+        for result in kernel(products.clone(), shaping, targets, first, weights, True)
+    ]
+
+
+def _keep_mask(sizes: Sizes, inputs: Inputs) -> Trial:
+    return lambda kernel: [kernel(0xFEDCBA9876543210, inputs.pack.positions, sizes.width, 0.3)]
+
+
+def _with_gradients(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]
+) -> list[Tensor]:
+    return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+
+
+TRIALS: dict[str, Callable[[Sizes, Inputs], Trial]] = {
+    "attention": _attention,
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "gate": _gate,
+    "cross_entropy": _cross_entropy,
+    "keep_mask": _keep_mask,
+}

@@ -1,0 +1,142 @@
+"""The operations of `ops` on Triton kernels, with the signatures of their references."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from tunesmith.ops import dropout
+from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.gating import GateKernel
+from tunesmith.ops.indices import Targets
+from tunesmith.ops.kernels import triton_kernels as kernels
+from tunesmith.ops.norm import NormKernel, NormSpec
+
+_TILE_VALUES = 4096  # that one program works on at a time, unless a row is longer
+_VALUES_PER_WARP = 512  # sixteen a thread
+_TILES_PER_WEIGHT_SUM = 16  # so that the partial sums are far smaller than the activations
+
+
+def _rms_norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, spec: NormSpec
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, (rows, width) = x.contiguous(), x.shape
+    total = x if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+    normed, scale = torch.empty_like(total), x.new_empty(rows, 1, dtype=torch.float32)
+    tiling = _tiling(width)
+    kernels.rms_norm_forward[(cdiv(rows, tiling["tile_rows"]),)](
+        x, _contiguous(residual), weight, normed, total, scale, rows, *spec, **tiling
+    )
+    return normed, total, scale
+
+
+def _rms_norm_backward(
+    grad: Tensor,
+    grad_total: Tensor | None,
+    total: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    spec: NormSpec,
+    wants_weight: bool,
+) -> tuple[Tensor, Tensor | None]:
+    (rows, width), grad_x = total.shape, torch.empty_like(total)
+    tiling, tiles = _tiling(width), _TILES_PER_WEIGHT_SUM if wants_weight else 1
+    programs = cdiv(rows, tiling["tile_rows"] * tiles)
+    sums = scale.new_empty(programs, width) if wants_weight else None
+    inputs = (grad.contiguous(), _contiguous(grad_total), total, scale, weight)
+    kernels.rms_norm_backward[(programs,)](
+        *inputs, grad_x, sums, rows, spec.offset, tiles, **tiling
+    )
+    return grad_x, None if sums is None else sums.sum(0)
+
+
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float
+) -> tuple[Tensor, Tensor]:
+    """`ops.rope.rotate`, on queries and keys in one launch."""
+    inputs = [x.contiguous() for x in (query, key, cos, sin)]
+    turned = torch.empty_like(inputs[0]), torch.empty_like(inputs[1])
+    tokens, sizes = len(query), (query.shape[2] // 2, query.shape[1], key.shape[1])
+    pairs, query_heads, key_heads = map(next_power_of_2, sizes)
+    tile_tokens = max(1, _TILE_VALUES // (2 * pairs * query_heads))
+    tiling = (tile_tokens, query_heads, key_heads, pairs)
+    warps = _warps(tile_tokens * query_heads * 2 * pairs)
+    kernels.rope[(cdiv(tokens, tile_tokens),)](
+        *inputs, *turned, tokens, direction, *sizes, *tiling, num_warps=warps
+    )
+    return turned
+
+
+def _gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    product = up.new_empty(up.shape)
+    _elementwise(kernels.gate_forward, activation, gate, up, product)
+    return product
+
+
+def _gate_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, product, grad_gate = grad.contiguous(), up.new_empty(up.shape), up.new_empty(up.shape)
+    _elementwise(kernels.gate_backward, activation, grad, gate, up, product, grad_gate)
+    return product, grad_gate, grad
+
+
+def cross_entropy(
+    products: Tensor,
+    shaping: Shaping,
+    targets: Targets,
+    first: int,
+    weights: Tensor,
+    wants_grad: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """`ops.cross_entropy.chunk_cross_entropy`, with no fp32 copy of the logits."""
+    products, (rows, vocabulary) = products.contiguous(), products.shape
+    losses, block = weights.new_empty(rows), min(2 * _TILE_VALUES, next_power_of_2(vocabulary))
+    tensors = (products, targets.starts, targets.labels, weights, losses)
+    kernels.cross_entropy[(rows,)](
+        *tensors, first, *shaping, wants_grad, vocabulary, block, num_warps=_warps(block)
+    )
+    return losses.sum(), products if wants_grad else None
+
+
+def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
+    """`ops.dropout.keep_mask`, with no temporaries."""
+    rows, tiling = len(positions), _tiling(width)
+    mask = positions.new_empty(rows, width, dtype=torch.bool)
+    kernels.keep_mask[(cdiv(rows, tiling["tile_rows"]),)](
+        positions.contiguous(),
+        mask,
+        rows,
+        *dropout.words_of(key, rate),
+        dropout.MULTIPLIER,
+        **tiling,
+    )
+    return mask
+
+
+rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)
+gate = GateKernel(_gate_forward, _gate_backward)
+
+
+def _elementwise(kernel: Any, activation: str, *tensors: Tensor) -> None:
+    size, is_gelu = tensors[0].numel(), activation == "gelu_tanh"
+    kernel[(cdiv(size, _TILE_VALUES),)](
+        *map(_contiguous, tensors), size, is_gelu, _TILE_VALUES, num_warps=_warps(_TILE_VALUES)
+    )
+
+
+def _tiling(width: int) -> dict[str, int]:
+    """The arguments of a kernel whose programs each take a tile of whole rows."""
+    columns = next_power_of_2(width)
+    rows = max(1, _TILE_VALUES // columns)
+    warps = _warps(rows * columns)
+    return {"width": width, "tile_rows": rows, "tile_columns": columns, "num_warps": warps}
+
+
+def _warps(values: int) -> int:
+    return min(16, max(1, values // _VALUES_PER_WARP))
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -1,0 +1,44 @@
+"""Compiles and names each kernel, as it is launched for Llama-3-8B, with no GPU."""
+
+import re
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tunesmith.ops.kernels import triton_ops
+from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
+
+LLAMA = Sizes(4096, 14336, 32, 8, 128, 128, 128256)
+DTYPES = {75: torch.float16, 80: torch.bfloat16, 90: torch.bfloat16}
+MOST_SHARED_BYTES = 48 * 1024
+
+
+class Driver:
+    """What Triton asks of a GPU before it compiles. Each architecture is a device of its own."""
+
+    arch = 0
+
+    def get_current_device(self):
+        return self.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def compile_only(kernel, *arguments, warmup, **options):
+    compiled = launch(kernel, *arguments, warmup=True, **options)
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= MOST_SHARED_BYTES
+    print(compiled.name, re.search(r"\.target (sm_\d+)", compiled.asm["ptx"])[1])
+
+
+launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
+triton.runtime.driver.set_active(driver := Driver())
+for driver.arch, dtype in DTYPES.items():
+    for operation in TRIALS.keys() - {"attention"}:
+        inputs = Inputs(24, dtype, torch.device("cpu"), dtype)
+        TRIALS[operation](LLAMA, inputs)(getattr(triton_ops, operation))

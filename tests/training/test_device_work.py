@@ -1,0 +1,59 @@
+"""What a real step asks of a GPU, counted on the simulated one.
+
+The model is Llama-3-8B at a sixteenth of its width. A layer's share is the difference between two
+depths, and a token's between two batches, so what a step pays only once is left out.
+"""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.simulated.counts import counted
+from tunesmith.models.forward import probe
+from tunesmith.training.step import TrainStep
+
+NARROWER = 16
+SHAPE = {"hidden_size": 4096 // NARROWER, "intermediate_size": 14336 // NARROWER}
+SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "initializer_range": 0.02}
+
+
+@pytest.fixture
+def second_step(card, cuda, train, tmp_path, monkeypatch):
+    """Trains with LoRA in half precision, and returns the second step's counts and its tokens."""
+    steps, run = [], TrainStep.run
+
+    def counted_run(self, batch):
+        with counted() as counts:
+            record = run(self, batch)
+        assert len(batch.packs) == 1
+        steps.append((counts, record.computed_tokens))
+        return record
+
+    def measure(depth, rows):
+        model = tiny.save_model(
+            tmp_path / f"{depth}", dtype=torch.bfloat16, num_hidden_layers=depth, **SHAPE
+        )
+        data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(rows))
+        options = {"batch_size": rows, "max_steps": 2, "rank": 16, "eval_fraction": 0}
+        train(f"run-{depth}-{rows}", model, data, device=cuda, checkpoint_every=0, **options)
+        return steps[-1]
+
+    monkeypatch.setattr(probe, "_compare", lambda *_: {})  # it has tests of its own, and is slow
+    monkeypatch.setattr(TrainStep, "run", counted_run)
+    return measure
+
+
+def test_a_layer_takes_few_launches_and_little_traffic_whatever_the_batch(second_step, card):
+    launches, traffic, tokens = [], [], []
+    for rows in (2, 8):
+        (shallow, _), (deep, count) = second_step(1, rows), second_step(2, rows)
+        launches.append(deep.launches - shallow.launches)
+        traffic.append(deep.elementwise_bytes - shallow.elementwise_bytes)
+        tokens.append(count)
+    by_site = traffic[1] - traffic[0]
+    per_token = by_site.total() / (tokens[1] - tokens[0]) * NARROWER
+
+    # Without flash attention, k and v are repeated for each head, and their gradients summed.
+    most = 90 if card.is_ampere_or_newer else 94
+    assert launches[0].total() == launches[1].total() <= most, launches[1].most_common()
+    assert per_token <= 650e3, by_site.most_common()
