@@ -289,6 +289,17 @@ def test_a_lost_opening_quote_takes_out_both_halves_of_its_row(tmp_path):
     assert ("go on" in reasons[2], "nothing opened" in reasons[3]) == (True, True)
 
 
+def test_no_line_of_a_cell_that_lost_its_quotes_is_a_row(tmp_path):
+    sound = [["Q", "two\nlines"], ["R", "B"]]
+    row = ["Sum?", "Add them.\nThat is 3.\nSo, it is odd.\nThus, no.\n#### 3"]
+    text = written([HEADER, *sound]) + ",".join(row) + "\n" + written(sound)
+    found, reasons, _ = outcome(tmp_path, text)
+    assert (found, list(reasons)) == (sound * 2, [4, 5, 6, 7, 8])
+    assert all("line break needs quotes" in reason for reason in reasons.values())
+    mended = [*sound, row, *sound]
+    assert outcome(tmp_path, written([HEADER, *mended])) == (mended, {}, [])
+
+
 @st.composite
 def damaged_tables(draw):
     """Rows, and their text with one accident. Each row's last cell is empty or a number."""

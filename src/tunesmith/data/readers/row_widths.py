@@ -10,8 +10,15 @@ from collections.abc import Sequence
 from tunesmith.data.readers.doubts import Doubts
 from tunesmith.data.readers.records import Hints, Unreadable
 
+Cells = Sequence[str]
+
 _HABIT = 3  # this many rows that are written the same way are no accident
 _NEEDS_QUOTES = "a cell that holds the separator needs quotes around it"
+_FRAGMENT = Unreadable(
+    "it seems to share a cell with the broken row next to it; a cell that holds a line break "
+    "needs quotes around it",
+    is_broken=False,  # the accident counts once
+)
 
 
 class WidthCheck:
@@ -21,7 +28,7 @@ class WidthCheck:
         self,
         names: Sequence[str],
         width: int,
-        neighbours: Sequence[Sequence[str]],
+        neighbours: Sequence[Cells],
         hints: Hints,
         doubts: Doubts,
     ) -> None:
@@ -40,9 +47,32 @@ class WidthCheck:
         # The fewest and the most cells that a sound row fills, up to its last filled one.
         reaches = [_reach(cells) for cells in neighbours if len(cells) == self._width]
         self._least, self._most = min(reaches, default=len(names)), max(reaches, default=0)
+        self._always_spaced = {column for column, n in spaces.items() if 2 * n > len(exact)}
+        self._has_line_breaks = any("\n" in cell for cells in exact for cell in cells)
 
-    def problem(self, number: int, cells: Sequence[str]) -> Unreadable | None:
+    def problem(
+        self, number: int, cells: Cells, follows_damage: bool, following: Cells | Unreadable
+    ) -> Unreadable | None:
         """Why the row's cells cannot be trusted to be in their columns, if they cannot."""
+        if problem := self._wrong_width(number, cells):
+            return problem
+        return _FRAGMENT if self._is_fragment(cells, follows_damage, following) else None
+
+    def _is_fragment(
+        self, cells: Cells, follows_damage: bool, following: Cells | Unreadable
+    ) -> bool:
+        """Whether a row of the right width is one line of a cell that has lost its quotes."""
+        if "\n" in cells[-1]:
+            return False
+        width = 0 if isinstance(following, Unreadable) else len(following)
+        precedes_damage = bool(following) and width not in (len(cells), len(self._names))
+        if (follows_damage or precedes_damage) and _spaced_columns(cells) - self._always_spaced:
+            return True  # a sentence, split at its comma
+        # Where cells hold line breaks, a short row is likely the rest of the row above.
+        is_continued = self._has_line_breaks and 0 < width < min(len(cells), len(self._names))
+        return is_continued and (width == 1 or not self._may_omit_cells)
+
+    def _wrong_width(self, number: int, cells: Cells) -> Unreadable | None:
         reach = _reach(cells)
         if len(cells) < len(self._names):
             return self._too_few(number, cells)
@@ -59,7 +89,7 @@ class WidthCheck:
     def _too_many(self, count: int) -> Unreadable:
         return Unreadable(f"{self._counted(count)}; {_NEEDS_QUOTES}")
 
-    def _too_few(self, number: int, cells: Sequence[str]) -> Unreadable | None:
+    def _too_few(self, number: int, cells: Cells) -> Unreadable | None:
         """Why a short row is left out, or None if it only omits columns that may be empty."""
         count, is_known = len(cells), self._hints.is_header(self._names)
         if not is_known or self._hints.is_header(self._names[:count]):
@@ -83,7 +113,7 @@ class WidthCheck:
         return f"it has {count} cell{'s' * (count > 1)} and the header {len(self._names)}"
 
 
-def _reach(cells: Sequence[str]) -> int:
+def _reach(cells: Cells) -> int:
     """The number of cells up to the last one that is filled."""
     reach = len(cells)
     while reach and not cells[reach - 1].strip():
@@ -91,6 +121,6 @@ def _reach(cells: Sequence[str]) -> int:
     return reach
 
 
-def _spaced_columns(cells: Sequence[str]) -> set[int]:
+def _spaced_columns(cells: Cells) -> set[int]:
     """The columns whose text starts with a space, as the rest of a sentence does after a comma."""
     return {i for i, cell in enumerate(cells) if i and cell.startswith(" ") and cell.strip()}

@@ -9,9 +9,8 @@ from itertools import chain, islice, pairwise
 from tunesmith.data.readers import records
 from tunesmith.data.readers.doubts import Doubts
 from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
-from tunesmith.data.readers.row_widths import WidthCheck
+from tunesmith.data.readers.row_widths import Cells, WidthCheck
 
-Cells = Sequence[str]
 Row = tuple[int, Cells | Unreadable]  # with its number, from 1
 
 MAX_COLUMNS = 2**14  # as in Excel
@@ -69,11 +68,15 @@ def read_table(
     )
     ahead = top_rows(rest)
     table = _Table(header, hints, doubts, is_grid, [cells for _, cells in ahead])
+    is_damaged = False  # whether the last row was
     for (number, cells), (_, following) in pairwise(chain(ahead, rest, [(0, ())])):
         if isinstance(cells, Unreadable):
+            is_damaged = True
             yield Record(number, cells, 0, where)
         elif not (header := table.header_in(cells, following)):
-            yield Record(number, table.fields(number, cells), sum(map(len, cells)), where)
+            fields = table.fields(number, cells, is_damaged, following)
+            is_damaged = isinstance(fields, Unreadable)
+            yield Record(number, fields, sum(map(len, cells)), where)
         else:
             if len(header) < len(cells):
                 reason = "a header follows it on the same line; put a line break between them"
@@ -117,9 +120,15 @@ class _Table:
         ]
         self._check = WidthCheck(self._names, len(header), neighbours, hints, doubts)
 
-    def fields(self, number: int, cells: Cells) -> dict[str, str] | Unreadable:
-        if not self._is_grid and (problem := self._check.problem(number, cells)):
-            return problem
+    def fields(
+        self, number: int, cells: Cells, follows_damage: bool, following: Cells | Unreadable
+    ) -> dict[str, str] | Unreadable:
+        """The row's cells by their names, or the reason why they may be in the wrong columns."""
+        if not self._is_grid:
+            if isinstance(following, Sequence) and len(following) != len(cells):  # a new table?
+                following = () if self.header_in(following, following) else following
+            if problem := self._check.problem(number, cells, follows_damage, following):
+                return problem
         return dict.fromkeys(self._names, "") | dict(zip(self._names, cells, strict=False))
 
     def header_in(self, cells: Cells, following: Cells | Unreadable) -> Cells:
