@@ -54,20 +54,41 @@ def test_damaged_prepared_data_is_refused_until_it_is_prepared_again(llama, data
     assert tokens_of(llama, folder) == expected
 
 
-def test_a_run_with_damaged_tokens_is_refused_and_both_remedies_work(train, tmp_path):
-    whole = shutil.copytree(train(checkpoint_every=2).path, tmp_path / "whole")
-    run = tmp_path / "run"
+def interrupt(run):
+    (run / "summary.json").unlink()
+    shutil.rmtree(run / "checkpoints/step-4")
+
+
+def test_a_run_s_damaged_tokens_are_rebuilt_from_its_data(train, tmp_path, told):
+    held_out = tiny.write_rows(tmp_path / "eval.jsonl", tiny.questions(3))
+    run = train(checkpoint_every=2, eval_data=held_out, system="Be brief").path
+    whole = shutil.copytree(run, tmp_path / "whole")
+    interrupt(run)
+    damage(run / "tokens/train/ids.bin")
+    (run / "tokens/eval/trained.bin").write_bytes(b"")
+    tiny.assert_same_run(whole, tunesmith.resume(run).path)
+    assert told.text.count("has been rebuilt") == 2
+
+
+def test_damaged_tokens_whose_data_changed_are_refused_and_both_remedies_work(train, tmp_path):
+    rows, run = tmp_path / "rows.jsonl", tmp_path / "run"
+
+    def start():
+        tiny.write_rows(rows, tiny.questions(22))
+        return train(rows=rows, checkpoint_every=2, overwrite=True)
+
+    whole = shutil.copytree(start().path, tmp_path / "whole")
     for remedy in (
-        lambda: train(checkpoint_every=2, overwrite=True),
+        start,
         lambda: shutil.copytree(whole / "tokens", run / "tokens", dirs_exist_ok=True),
     ):
-        (run / "summary.json").unlink()
-        shutil.rmtree(run / "checkpoints/step-4")
+        interrupt(run)
         damage(run / "tokens/train/ids.bin")
+        tiny.write_rows(rows, tiny.questions(22)[::-1])
         with pytest.raises(DataError, match=r"from a copy, or .*train` again with --overwrite"):
-            tunesmith.resume(run)
+            tunesmith.resume(run, keep_data=True)
         remedy()
-        tiny.assert_same_run(whole, tunesmith.resume(run).path)
+        tiny.assert_same_run(whole, tunesmith.resume(run, keep_data=True).path)
 
 
 def test_a_copy_never_vouches_for_bytes_that_changed(llama, data, tmp_path):

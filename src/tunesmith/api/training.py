@@ -125,6 +125,7 @@ def resume(
                 messages.write_to(folder.log)
                 folder.sweep()
                 stream = resuming.reopen_stream(folder, settings, data, map_record)
+                resuming.repair_tokens(folder, settings)
                 if not chosen.keep_data:
                     resuming.check_data_unchanged(folder)
                 spec = resuming.replan(folder, settings, launcher.remote_machine, bool(changes))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import mmap
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from itertools import accumulate
@@ -47,7 +47,7 @@ _SCANNED = 2**16  # entries that are resident at once while an array is gone thr
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """How the tokens were made."""
+    """The tokenizer, chat template and options that a store was made with."""
 
     tokenizer: str  # its identity
     own_template: str | None  # the model's, which need not be the one that was used
@@ -56,6 +56,8 @@ class Recipe:
 
 
 class Row(NamedTuple):
+    """The examples from one row of one file."""
+
     examples: list[Example]
     file: int
     row: int
@@ -63,7 +65,7 @@ class Row(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A stretch of each array, counted from its own start."""
+    """Consecutive examples as a slice of each array, with offsets relative to the slice."""
 
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
@@ -112,7 +114,7 @@ class TokenStore:
         return example
 
     def column(self, name: str) -> NDArray[Any]:
-        """One field of every example."""
+        """Return one field of every example's record."""
         values = np.empty(len(self), _EXAMPLE[name])
         for start in range(0, len(self), _SCANNED):
             values[start : start + _SCANNED] = self.examples[name][start : start + _SCANNED]
@@ -121,7 +123,7 @@ class TokenStore:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """Of every sequence."""
+        """The length of every sequence, in tokens."""
         lengths = self._arrays.sequences.copy()
         lengths[1:] -= self._arrays.sequences[:-1]
         self._release()
@@ -144,6 +146,7 @@ class TokenStore:
         return any(report.chats for report in self.files)
 
     def blocks(self) -> Iterator[Block]:
+        """Yield the whole store, a block at a time, to be appended to another."""
         sequences = tokens = 0
         for start in range(0, len(self), 2**10):
             examples = self.examples[start : start + 2**10].copy()
@@ -172,13 +175,15 @@ class TokenStore:
         return TokenSequence(np.array(ids[span]), np.array(trained[span]), role)
 
     def _release(self) -> None:
-        """A page that has been read counts as this process's memory until it is given back."""
+        """Drop the mapped pages, which count as this process's memory once they are read."""
         for pages in self._maps.values():
             if pages and hasattr(mmap, "MADV_DONTNEED"):
                 pages.madvise(mmap.MADV_DONTNEED)
 
 
 class StoreWriter:
+    """Appends blocks to a store's arrays."""
+
     def __init__(self, files: Sequence[BinaryIO]) -> None:
         self._files = files
         self._tokens = self._sequences = 0
@@ -194,6 +199,7 @@ class StoreWriter:
 
 
 def block_of(rows: Iterable[Row]) -> Block:
+    """Lay rows out as arrays, hashing each example so that duplicates can be found."""
     sequences: list[TokenSequence] = []
     entries = []
     for examples, file, row, group in rows:
@@ -213,7 +219,7 @@ def block_of(rows: Iterable[Row]) -> Block:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[StoreWriter]:
-    """Writes the arrays. `write_index` then completes the store."""
+    """Open a new store's arrays for writing. `write_index` then completes the store."""
     with ExitStack() as stack:
         yield StoreWriter([stack.enter_context((folder / f"{n}.bin").open("wb")) for n in _ARRAYS])
 
@@ -222,6 +228,32 @@ def write_index(folder: Path, files: list[FileReport], recipe: Recipe) -> None:
     """Complete a store whose arrays have just been written."""
     checksums = {name: storage.checksum(folder / f"{name}.bin") for name in _ARRAYS}
     _write_index(folder, files, recipe, checksums)
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether a store opens and matches its checksums."""
+    try:
+        TokenStore(folder).verify()
+    except DataError:
+        return False
+    return True
+
+
+def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
+    """Replace a damaged store's arrays, if `rebuild` gives exactly those that it first had."""
+    try:
+        index = _read_index(folder)
+        recipe, checksums = Recipe(**index["recipe"]), index["checksums"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # nothing says what the arrays held
+    rebuilt = rebuild(recipe)
+    if _read_index(rebuilt.folder).get("checksums") != checksums:
+        return False
+    with storage.explained(folder, "then resume again"):
+        for file in (f"{name}.bin" for name in _ARRAYS):
+            (folder / file).unlink(missing_ok=True)
+            storage.link(rebuilt.folder / file, folder / file)
+    return True
 
 
 def is_a_store(folder: Path) -> bool:

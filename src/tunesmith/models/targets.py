@@ -1,4 +1,4 @@
-"""What the user called TARGET: a model, with or without an adapter on top."""
+"""Resolving a command's TARGET: a model, with or without an adapter on top."""
 
 import logging
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """A base model, its adapter if any, and where its tokenizer is."""
+
     base: ModelSource
     adapter: Adapter | None
     tokenizer: Repository  # an adapter's own, if it has one, for it may hold another template
@@ -27,7 +29,7 @@ class Target:
         return self.adapter.quantize if self.adapter else None
 
     def place(self, compute: Compute, weights: WeightSource | None = None) -> Placement:
-        """For use, not for training. The base's weights come when the placement is applied."""
+        """Build the model for inference. Its base weights load when the placement is applied."""
         placement = Placement(self.base, compute, quantize=self.quantize, weights=weights)
         if self.adapter:
             self.adapter.attach(placement.model, compute, Dropout())
@@ -36,6 +38,7 @@ class Target:
 
 
 def find_target(name: str, revision: str | None = None) -> Target:
+    """Open a model or an adapter, by its folder or its name on the Hub."""
     repository = find_repository(name, revision)
     if not lora.is_adapter(repository):
         return Target(open_model(repository), None, repository)

@@ -1,4 +1,4 @@
-"""From the settings to a model with no weights yet: a folder with a config and a tokenizer."""
+"""Setting up a model to train from scratch: a folder with a config and a tokenizer."""
 
 import logging
 from collections.abc import Callable
@@ -29,10 +29,12 @@ _ROWS_IN_STEPS_OF = 64  # a GPU multiplies such tables much faster
 
 
 def is_asked(asked: Settings) -> bool:
+    """Whether the settings call for a new model instead of pretrained weights."""
     return asked.from_scratch or bool(named_size(asked)) or asked.architecture is not None
 
 
 def new_target(asked: Settings, sources: list[Source]) -> Target:
+    """Return a new model, after training its tokenizer on `sources` if it needs one."""
     values, own = _architecture(asked, sources)
     tokenizer = Tokenizer(_tokenizer(asked, sources, values, own), _ANY_SIZE)
     rows = _rows(asked, values, tokenizer, is_its_own=_keeps_tokenizer(asked, own))
@@ -49,12 +51,13 @@ def new_target(asked: Settings, sources: list[Source]) -> Target:
 
 
 def open_target(folder: Path, asked: Settings) -> Target:
+    """Open a new model's folder. Its weights will be initialised from the seed."""
     repository = Repository(asked.model or "the new model", folder)
     return Target(replace(open_model(repository), seed=asked.seed), None, repository)
 
 
 def without_tokenizer(asked: Settings) -> ModelSource:
-    """Enough for a plan, with nothing fetched or trained if the vocabulary's size is given."""
+    """Return enough of a new model to plan memory for, with no tokenizer trained."""
     values, _ = _architecture(asked, [])
     if asked.tokenizer and "vocab_size" not in (asked.architecture or {}):
         return new_target(asked, []).base
@@ -65,13 +68,13 @@ def without_tokenizer(asked: Settings) -> ModelSource:
 
 
 def named_size(asked: Settings) -> dict[str, Any]:
-    """A folder of that name comes first, for it may hold the model that was trained."""
+    """Return the preset architecture that MODEL names, unless a model's folder has that name."""
     is_a_model = asked.model in SIZES and Path(asked.model, "config.json").exists()
     return {} if is_a_model else SIZES.get(asked.model or "", {})
 
 
 def _architecture(asked: Settings, sources: list[Source]) -> tuple[dict[str, Any], Path | None]:
-    """Its values, and the folder of the model that they come from."""
+    """Return the config's values, and the folder of the model that they come from, if any."""
     if asked.tokenizer and asked.vocab_size:
         raise ConfigError(
             "tokenizer names one that exists, and vocab_size trains a new one.", "Leave one out."

@@ -1,4 +1,4 @@
-"""Joining a model to its tokenizer, to a template that it can learn, and to the data's options."""
+"""Building a model's Preprocessor: its tokenizer, a chat template it can learn, and the options."""
 
 import logging
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ _FIXED_BY_PREPARING |= {"system", "fix_text"}
 
 
 def chat_format(target: Target, template: str | None = None) -> ChatFormat:
+    """Load a model's tokenizer and stop tokens, with `template` in place of its own if given."""
     rows = target.base.text_config.vocab_size
     stops = [id_ for id_ in target.base.stop_ids if 0 <= id_ < rows]
     return ChatFormat(Tokenizer(target.tokenizer.folder, rows), stops, template)
@@ -32,7 +33,7 @@ def chat_format(target: Target, template: str | None = None) -> ChatFormat:
 def encoding(
     target: Target, chat: ChatFormat, options: DataOptions, sources: Sequence[Source] = ()
 ) -> Preprocessor:
-    """Prepared data among the `sources` decides what the options leave open."""
+    """Return the Preprocessor for `options`. Prepared `sources` fill in those that are unset."""
     template = templates.choose_template(options.chat_template, chat.tokenizer)
     values = options.model_dump(include=set(DataOptions.model_fields), exclude_unset=True)
     is_chosen = options.chat_template is not None
@@ -57,7 +58,7 @@ def encoding(
 
 
 def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
-    """Those of the template's control tokens that the model never learned, if it can be told."""
+    """Name the template's special tokens whose embeddings are untrained, once weights are here."""
     if not model.is_downloaded:
         return ""
     ids = embeddings.unlearned(model, chat.marker_ids, chat.stop_id)
@@ -67,7 +68,11 @@ def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
 def learnable(
     model: ModelSource, rules: Preprocessor, is_fixed: bool, learns_rows: bool
 ) -> Preprocessor:
-    """With markers that the model knows. It could not learn to stop on one that it does not."""
+    """Return `rules`, or the plain template if their special tokens have untrained embeddings.
+
+    With frozen embeddings, a model cannot learn to stop on such a token. `is_fixed` means that the
+    template was chosen by the user, and `learns_rows` that the embeddings will train.
+    """
     if rules.options.chat_template == "own" or not (names := unlearned_markers(model, rules.chat)):
         return rules
     problem = f"The chat template writes {names}, which {model.name} has never learned"
@@ -92,7 +97,7 @@ def learnable(
 def check_prepared(
     name: str, tokens: TokenStore, tokenizer: Tokenizer, template: str | None
 ) -> None:
-    """With no `template` asked for, the one that the data was made with is taken."""
+    """Raise unless prepared data matches the tokenizer, and `template` or else the model's."""
     own, recipe = tokenizer.chat_template, tokens.recipe
     # A run that was trained on it has the template that was used as its own.
     suits_the_model = own in (

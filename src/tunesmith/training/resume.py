@@ -1,13 +1,24 @@
 """Resuming: rebuilding a run's RunSpec from its folder, for this machine or for another."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from tunesmith.config import MEMORY_OPTIONS, RunSettings
-from tunesmith.data import validation
-from tunesmith.data.sources.find import Data, find_training_sources
+from tunesmith.config import MEMORY_OPTIONS, DataOptions, RunSettings
+from tunesmith.data import store, validation
+from tunesmith.data.sources.find import (
+    Data,
+    Source,
+    find_eval_sources,
+    find_sources,
+    find_training_sources,
+)
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.sources.streams import Stream
-from tunesmith.data.store import TokenStore
+from tunesmith.data.store import Recipe, TokenStore
+from tunesmith.data.tokenize.preparing import prepare
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError, RunError
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import DTYPES, Compute, choose_device
@@ -19,6 +30,8 @@ from tunesmith.setup.machine import RemoteMachine
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_data import RunData
 from tunesmith.setup.run_spec import RunSpec, plan_run
+
+log = logging.getLogger(__name__)
 
 
 def replan(
@@ -69,10 +82,30 @@ def reopen_stream(
     return find_training_sources(given, settings, map_record)[0].stream
 
 
+def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
+    """Rebuild the run's damaged tokens from its data. Any that stay damaged are refused on use."""
+
+    def rebuild(sources: list[Source], recipe: Recipe) -> TokenStore:
+        options = DataOptions.parse(recipe.options)
+        chat = chat_format(_starting_model(folder, settings), recipe.template)
+        preprocessor = Preprocessor(chat, recipe.options["max_length"], options)
+        return prepare(sources, preprocessor.on(options.template_date))
+
+    finders = {
+        folder.train_tokens: partial(find_sources, settings.data, settings),
+        folder.eval_tokens: partial(find_eval_sources, settings.data, settings.eval_data, settings),
+    }
+    for tokens, find in finders.items():
+        if tokens.exists() and not settings.stream and not store.is_intact(tokens):
+            with suppress(DataError):  # the data is gone too
+                if (sources := find()) and store.repair(tokens, partial(rebuild, sources)):
+                    log.warning(f"{tokens} was damaged, and has been rebuilt from the data.")
+
+
 def check_data_unchanged(folder: RunFolder) -> None:
     """Raise if a data file no longer holds what the run tokenised."""
     stores = _data_of(folder).stores
-    if changed := [name for store in stores for name in validation.changed_files(store)]:
+    if changed := [name for tokens in stores for name in validation.changed_files(tokens)]:
         raise DataError(
             f"{', '.join(changed)} has changed since {folder.name} started.",
             "To finish on the data as it was, add --keep-data. To train on it as it is now, "

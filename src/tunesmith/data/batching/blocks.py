@@ -1,4 +1,4 @@
-"""Pre-training's examples: full blocks of documents, each of which attends only to itself."""
+"""Packing documents into fixed-length blocks for pre-training, with no attention between them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,14 +14,15 @@ _WHOLE = {CODE, "tokens"}  # these would lose their path, or their prompt
 
 
 class Blocks:
-    """A piece that has the full length is a block already, and only plain text is ever cut.
+    """A dataset whose examples are blocks of concatenated documents.
 
-    Shorter documents are laid end to end and cut wherever a block is full. The rest of a cut one
-    begins with the token before it, so that every token is still trained once.
+    Short documents are laid end to end and cut wherever a block is full. The rest of a cut one
+    begins with the token before it, so that every token is still trained once. A chat, a source
+    file and a piece of full length are each a block already, and are never cut.
     """
 
     def __init__(self, source: Subset, length: int, start: Sequence[int], seed: int | None) -> None:
-        """`start` is the start token, if the model has one."""
+        """`start` holds the BOS token, if the model has one."""
         self.source, self._start = source, np.array(start, np.int32)
         self._stride = length - len(start) - 1
         store, numbers = source.store, source.numbers
@@ -37,7 +38,7 @@ class Blocks:
 
     @cached_property
     def tokens(self) -> int:
-        """To within a token or two for each cut."""
+        """The number of tokens in all blocks, to within one or two for each cut."""
         return self.source.tokens + (len(self) - len(self._whole)) * (len(self._start) + 1)
 
     @property

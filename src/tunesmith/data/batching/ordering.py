@@ -1,4 +1,4 @@
-"""The split, the mix and each step's examples: pure functions of the seed."""
+"""The train/eval split, dataset mixing and shuffling, as pure functions of the seed."""
 
 import logging
 import math
@@ -50,14 +50,14 @@ class Subset:
         return int(np.maximum.reduceat(self.store.lengths, firsts)[self.numbers].max())
 
     def by_label(self) -> dict[str, "Subset"]:
-        """The examples of each named set, and under "" the others."""
+        """Return the examples of each named evaluation set, and the others under ""."""
         labels = np.array([report.label for report in self.store.files])
         of_each = labels[self.store.column("file")[self.numbers]]
         names = dict.fromkeys(of_each.tolist())
         return {name: Subset(self.store, self.numbers[of_each == name]) for name in names}
 
     def capped(self, most: int, seed: int) -> "Subset":
-        """A draw of at most so many from each set."""
+        """Return a random sample of at most `most` examples from each named set."""
         sets = self.by_label().values()
         drawn = [one.numbers[shuffled(len(one), seed)[:most]] for one in sets]
         return Subset(self.store, np.sort(np.concatenate([self.numbers[:0], *drawn])))
@@ -67,7 +67,7 @@ class Subset:
 
 
 def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset]:
-    """The examples to train on and those to hold out. Copies stay on one side."""
+    """Return the examples to train on and those to hold out. Duplicates stay on one side."""
     wanted = max(1, round(fraction * len(store))) if fraction else 0
     content, group = store.column("content"), store.column("group")
     held = np.zeros(len(store), bool)
@@ -92,7 +92,7 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
 
 
 def mix(examples: Subset, weights: Sequence[float], seed: int) -> Subset:
-    """Each DATA gets its share, and each example stands at least once: the scarcer ones repeat."""
+    """Mix datasets in the ratio of `weights` by upsampling, so that no example is left out."""
     parts = np.array([report.part for report in examples.store.files])
     of_part = parts[examples.store.column("file")[examples.numbers]]
     groups = [examples.numbers[of_part == part] for part in range(len(weights))]
@@ -123,13 +123,13 @@ def steps_per_epoch(examples: int, batch_size: int) -> int:
 
 
 def places_in_step(step: int, examples: int, batch_size: int, seed: int | None) -> Numbers:
-    """Steps count from 1. An epoch takes each example once; with no seed, in file order."""
+    """Return the indices of a step's batch. Steps count from 1, and no seed means file order."""
     epoch, index = divmod(step - 1, steps_per_epoch(examples, batch_size))
     return _order(examples, seed, epoch)[index * batch_size : (index + 1) * batch_size]
 
 
 def shuffled(count: int, seed: int | None, draw: int = 0) -> Numbers:
-    """An order that no epoch has."""
+    """Return a permutation that is independent of every epoch's."""
     return _order.__wrapped__(count, seed, 2**32 + draw)
 
 
@@ -160,7 +160,7 @@ def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np
 
 
 def _whole_files(store: TokenStore, wanted: int, seed: int) -> NDArray[np.bool_]:
-    """Of code proper, and not the README or the settings. If none is small enough, the smallest."""
+    """Hold out whole source files, never a README or a config; the smallest if none fits."""
     group, files = store.column("group"), store.column("file")
     is_proper = np.array([is_code(report.name) for report in store.files])[files]
     eligible = group[is_proper] if is_proper.any() else group
@@ -170,7 +170,7 @@ def _whole_files(store: TokenStore, wanted: int, seed: int) -> NDArray[np.bool_]
 
 
 def _scramble(values: NDArray[np.uint64], *keys: int) -> NDArray[np.uint64]:
-    """SplitMix64. numpy does not promise that its generators repeat across versions."""
+    """Hash with SplitMix64, since numpy does not keep its generators stable across versions."""
     for key in keys:
         values = (values ^ np.uint64(key)) + np.uint64(0x9E3779B97F4A7C15)
         values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

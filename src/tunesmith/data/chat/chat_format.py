@@ -1,4 +1,4 @@
-"""How a model's chats are written: the ids before an answer, the answer's ids, and its stop.
+"""Applying a chat template: the token ids of a prompt, of its answer, and of the stop token.
 
 Templates need no generation tags. A prompt is what the template writes for the turns before an
 answer, exactly as in use; the answer is what it adds to that.
@@ -46,6 +46,8 @@ class History:
 
 
 class ChatFormat:
+    """A tokenizer and a chat template. What the template supports is found by rendering probes."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -62,6 +64,7 @@ class ChatFormat:
         self.is_plain = tokenizer.chat_template is None and self.source == templates.PLAIN
 
     def on(self, day: date) -> "ChatFormat":
+        """Return a copy whose template sees `day` as today's date."""
         return ChatFormat(self.tokenizer, self.declared_stops, self.source, day)
 
     @property
@@ -70,7 +73,7 @@ class ChatFormat:
 
     @cached_property
     def template(self) -> str:
-        """With the start token in front if it is needed and not written."""
+        """The template's source, with the BOS token in front if the model needs one added."""
         try:
             turns = self._dialect.turns([QUESTION, ANSWER])
             sample = self._run(self.source, turns, None, False)
@@ -188,10 +191,10 @@ class ChatFormat:
         return prompt
 
     def _pieced_together(self, prompt: str, answer: Message, tools: Sequence[Json]) -> str:
-        """For a template whose finished chat does not go on from its own prompt.
+        """Return an answer's text where the finished chat does not start with its own prompt.
 
-        It may write the history otherwise once an answer follows, strip all reasoning, or open
-        or close a block of reasoning only in the prompt.
+        Such a template may rewrite the history once an answer follows, strip all reasoning, or
+        open or close a block of reasoning only in the prompt.
         """
         opener, opened = self._after(QUESTION), _OPENS_REASONING.search(prompt[-64:])
         alone = self._after(QUESTION, answer, tools=tools, strict=True)
@@ -234,7 +237,7 @@ class ChatFormat:
         return [id_ for id_ in self.tokenizer.encode(text, continuing=True) if id_ in marks]
 
     def _after(self, *messages: Message, tools: Sequence[Json] = (), strict: bool = False) -> str:
-        """What is written after the first message. Unless `strict`, a refusal is nothing."""
+        """Return the text after the first message. Unless `strict`, a template error gives ""."""
         try:
             text = self._render(messages, tools, prompt=messages[-1].role != "assistant")
         except UncarriedError:

@@ -1,4 +1,4 @@
-"""How one template wants its messages, and what it can carry. All of it is found by trying."""
+"""The message schema that a chat template expects, found by rendering probe messages."""
 
 import json
 import re
@@ -31,6 +31,8 @@ _CLOSES_REASONING = re.compile(r"(</think>|<channel\|>)\s*\Z")
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
+    """How a template takes content, reasoning and tool calls."""
+
     parts: bool = False  # content is a list of parts, as some templates for images need
     reasoning: str = "inline"  # or a `field`, or `off` where the prompt closes it
     quoted_arguments: bool = False  # a JSON string, and not an object
@@ -39,6 +41,7 @@ class Dialect:
     carries_tools: bool = False
 
     def turns(self, messages: Sequence[Message]) -> list[Json]:
+        """Return the `messages` variable to render the template with."""
         ids: dict[int, str] = {}
         return [self._turn(message, ids) for message in messages]
 
@@ -71,6 +74,8 @@ class Dialect:
 
 
 def find_dialect(render: Render) -> Dialect:
+    """Return the first dialect in which the probes' text reaches the template's output."""
+
     def written(dialect: Dialect, *messages: Message, tools: bool = False) -> str:
         prompt = messages[-1].role != "assistant"
         try:

@@ -23,7 +23,7 @@ _LONG_CHAT = 100  # messages. A template that runs away on fewer would do so on 
 
 
 class UncarriedError(BrokenRowError):
-    """The row is sound, and the template cannot write it."""
+    """A valid row that the chat template cannot render in full."""
 
     def __init__(self, problem: str, remedy: str = REMEDY) -> None:
         super().__init__(f"the chat template {problem}", remedy)
@@ -37,6 +37,7 @@ def render(
     tools: list[Json] | None,
     prompt: bool,
 ) -> str:
+    """Render a chat. `prompt` is transformers' `add_generation_prompt`."""
     try:
         return compiled(template).render(
             {**variables, BUDGET: Budget(messages, tools)},
@@ -57,6 +58,7 @@ def render(
 
 @lru_cache(maxsize=8)
 def compiled(template: str) -> jinja2.Template:
+    """Compile a template with the filters, globals and whitespace rules of transformers."""
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, ext.loopcontrols]
     )
@@ -76,7 +78,7 @@ class _Sandbox(LimitedSandbox):
 
 
 class _GenerationTags(ext.Extension):
-    """They mark answers, which we find without them."""
+    """Accepts and ignores `{% generation %}` tags: the loss mask is found without them."""
 
     tags: ClassVar = {"generation"}  # type: ignore[misc]
 

@@ -1,4 +1,4 @@
-"""Which chat template: the model's own, a built-in one, or a file's."""
+"""Choosing a chat template: the model's own, a built-in one, or one from a file."""
 
 from collections.abc import Callable
 from importlib import resources
@@ -24,13 +24,14 @@ CHATML = "{%- set chatml = true -%}\n" + _BODY
 
 
 def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
+    """Return the Jinja source for a value of `--chat-template`."""
     if asked is None:
         return tokenizer.chat_template or PLAIN
     return _BY_NAME[asked](tokenizer) if asked in _BY_NAME else _read(asked)
 
 
 def portable(asked: str | None) -> str | None:
-    """In a form that works from any folder."""
+    """Return a value of `--chat-template` that works from any working directory."""
     return asked if asked is None or asked in _BY_NAME else str(Path(asked).expanduser().absolute())
 
 
@@ -56,7 +57,7 @@ def _chatml(tokenizer: Tokenizer) -> str:
 
 
 def _thinking(tokenizer: Tokenizer) -> str:
-    """The switches are in the template, so that they are on in use too."""
+    """Return the model's template with reasoning switched on, for inference as for training."""
     return "{%- set enable_thinking = true %}{% set thinking = true %}" + _own(tokenizer)
 
 

@@ -23,7 +23,7 @@ MOST_CHARACTERS = 2**28  # more hardly changes the merges, and counting their wo
 
 
 def train_tokenizer(sources: list[Source], options: DataOptions, size: int, folder: Path) -> None:
-    """It splits text as GPT-2's does, which every runtime knows."""
+    """Train a tokenizer into `folder`, with GPT-2's pre-tokenizer, which every runtime knows."""
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -40,7 +40,7 @@ def train_tokenizer(sources: list[Source], options: DataOptions, size: int, fold
 
 
 def _sample(sources: list[Source], options: DataOptions) -> Iterator[str]:
-    """The start of each source, in proportion to its size."""
+    """Yield the first texts of each source, in proportion to its size."""
     total = sum(source.size for source in sources)
     with progress.task("Training a tokenizer", len(sources)) as task:
         for source in sources:

@@ -1,4 +1,4 @@
-"""From a Conversation or a Document to the token sequences that teach it."""
+"""Turning chats and documents into token sequences with loss masks."""
 
 import bisect
 from array import array
@@ -28,12 +28,16 @@ MAX_BRANCH_TOKENS = 2**25  # in all the branches of one chat, which are in memor
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """The examples from one row, and whether it was truncated or lost any reasoning."""
+
     examples: list[Example]
     cut: bool = False
     lost_reasoning: bool = False
 
 
 class PromptTooLongError(SkippedRowError):
+    """A chat whose first answer starts past `max_length`."""
+
     def __init__(self, prompt: int, needed: int, max_length: int) -> None:
         super().__init__(
             f"its prompt of {prompt} tokens leaves no room for an answer in {max_length}; "
@@ -84,7 +88,7 @@ def encode_document(
 
 
 def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int) -> Encoded:
-    """Each piece may have one token more than `max_length`: a label that is never an input."""
+    """Split a pre-tokenized sequence into pieces of `max_length` inputs and one last label."""
     if not 0 <= sequence.ids.min() <= sequence.ids.max() < tokenizer.rows:
         raise BrokenRowError(
             f"it has ids outside the model's vocabulary of {tokenizer.rows:,}",
@@ -100,7 +104,7 @@ def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int
 
 
 def encode_passage(passage: Passage, tokenizer: Tokenizer, keep_special_tokens: bool) -> Ids:
-    """With the document's start and end tokens, if it starts or ends here."""
+    """Return a passage's ids, with BOS and EOS where its document starts or ends."""
     text = passage.text if keep_special_tokens else tokenizer.escape(passage.text)
     ids = tokenizer.encode(text, continuing=not passage.is_first)
     # Text that spells out its own start and end tokens must not get them twice.

@@ -1,4 +1,4 @@
-"""From sources to a token store, through a cache that is keyed by all that decides the tokens."""
+"""Tokenizing sources into a store, through a cache keyed by everything that affects the ids."""
 
 import copy
 import datetime
@@ -31,7 +31,7 @@ _MEGABYTE = 10**6
 
 
 def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
-    """Every row is either in the store, or in its report with a reason."""
+    """Return the sources' tokens. A row that is left out is in its file's report, with a reason."""
     if len(sources) == 1 and sources[0].prepared:
         sources[0].prepared.verify()
         tokens = copy.copy(sources[0].prepared)
@@ -62,12 +62,12 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
 
 
 def tokenise_into(folder: Path, source: Source, encoding: Preprocessor) -> TokenStore:
-    """Past the cache, which would grow with a stream."""
+    """Tokenize one source without the cache, which a stream would fill without end."""
     return _build(folder, [source], [_reports(source)], encoding)
 
 
 def save(tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool) -> None:
-    """With the tokenizer, which a model from scratch may have nowhere else."""
+    """Save prepared data with its tokenizer, which a new model may have nowhere else."""
     check_free(folder, overwrite)
     with storage.staged(folder) as partial:
         tokens.copy_to(partial)
@@ -76,6 +76,7 @@ def save(tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
+    """Raise unless `folder` is empty, or holds only prepared data that may be overwritten."""
     if folder.is_file() or storage.contents(folder) - store.files_of_a_store():
         raise DataError(
             f"{folder} is not empty, and holds more than prepared data.",
@@ -164,7 +165,7 @@ def _tokenise(
 
 
 def _chunks(sources: dict[int, Source], reports: list[FileReport], hints: Hints) -> Iterator[Chunk]:
-    """A passage has a chunk to itself."""
+    """Group records into jobs for the workers. A passage of a long document is a job alone."""
     chunk: Chunk = []
     size = 0
     for number, source in sources.items():
@@ -183,7 +184,7 @@ def _chunks(sources: dict[int, Source], reports: list[FileReport], hints: Hints)
 
 
 def _evict(cache: Path) -> None:
-    """Runs hold their own tokens, so nothing depends on an entry."""
+    """Remove cache entries that are long unused. Runs hold their own tokens, so none is needed."""
     for entry in list(cache.iterdir()):
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > _CACHE_DAYS * 86400:

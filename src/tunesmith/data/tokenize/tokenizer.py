@@ -68,7 +68,7 @@ class Tokenizer:
         self._backend = _without(backend, self.rowless)
         if self.size > rows:
             raise ModelError(
-                f"{folder}: the tokenizer has {self.size:,} tokens, and the model {rows:,} rows.",
+                f"{folder}: the tokenizer has {self.size:,} tokens, and the model embeds {rows:,}.",
                 "Put the tokenizer that the model was trained with in its folder.",
             )
         self.named = {
@@ -99,10 +99,12 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
+        """The vocabulary size: one more than the highest id."""
         return int(max(self._backend.get_vocab().values())) + 1
 
     @cached_property
     def fill_marks(self) -> list[int] | None:
+        """The fill-in-the-middle ids for prefix, suffix, middle and end, if the model has them."""
         ids = {token.content: id_ for id_, token in self.added.items()}
         for *marks, end in _FILL_MARKS:
             if all(mark in ids for mark in marks):
@@ -110,7 +112,7 @@ class Tokenizer:
         return None
 
     def treat_as_markers(self, ids: Iterable[int]) -> None:
-        """These added tokens frame a chat's turns, so content that spells them is plain text."""
+        """Make added tokens control tokens, so that a message which spells one is plain text."""
         markers = set(ids)
         self._treat_as_control(markers)
         spellings = [token.content for token in self.added.values()]
@@ -129,14 +131,14 @@ class Tokenizer:
         return re.sub(f"(?={self._needs_escape.pattern})", ESCAPE, content)
 
     def encode(self, text: str, *, continuing: bool = False) -> list[int]:
-        """Adds no token. Text that is `continuing` other text gets no leading space either."""
+        """Return the ids, with no BOS or EOS. Text `continuing` other text gets no prefix space."""
         ids = []
         for index, passage in enumerate(passages([text])):
             ids += self._words.encode(passage, continuing or index > 0)
         return ids
 
     def encode_chat(self, text: str) -> list[int]:
-        """As `encode`, but a turn that was seen before, such as a tool list, is not encoded again.
+        """Encode a rendered chat, reusing the ids of any turn seen before, such as a tool list.
 
         A tokenizer splits its input at added tokens first, so what lies between them stands alone.
         """
@@ -166,20 +168,21 @@ class Tokenizer:
         return Detokenizer(self._backend, self._backend.encode("a", add_special_tokens=False).ids)
 
     def to_json(self) -> str:
-        """As `tokenizer.json` has it."""
+        """Return the content of a `tokenizer.json` for this tokenizer."""
         return str(self._backend.to_str())
 
     def fingerprint(self) -> str:
+        """Return a cache key that changes with any detail of the tokenizer."""
         return storage.digest(self._backend.to_str(), self.named, self.start_ids)
 
     @cached_property
     def identity(self) -> str:
-        """Tells one tokenizer from another, whichever library saved or loaded it."""
+        """A hash of the tokenizer's behaviour, the same whichever library saved or loaded it."""
         vocabulary = sorted(self._backend.get_vocab().items())
         return storage.digest(vocabulary, self.encode(PROBE), self.start_ids, self.end_id)
 
     def save(self, folder: Path, chat_template: str | None) -> None:
-        """Under the generic class, which transformers 4 and 5 both load without rebuilding."""
+        """Save under the generic class, which transformers 4 and 5 both load unchanged."""
         (folder / "tokenizer.json").write_bytes(self._backend.to_str().encode())
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -269,7 +272,7 @@ def _can_overlap(other: str, marker: str) -> bool:
 
 
 def _one_template(templates: str | dict[str, str] | None) -> str | None:
-    """transformers picks one of several by whether there are tools."""
+    """Join named templates into one that chooses by `tools`, as transformers does."""
     if not isinstance(templates, dict):
         return templates or None
     usual, for_tools = (templates.get(name, "").removesuffix("\n") for name in _TEMPLATE_NAMES)

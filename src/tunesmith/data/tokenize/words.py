@@ -1,4 +1,4 @@
-"""Encoding text a word at a time, so that a word which was seen before costs one look-up.
+"""A word cache in front of the tokenizer: a word that was seen before costs one look-up.
 
 `tokenizers` spends most of its time on splitting and on offsets, which no cache of its own saves.
 A word begins at a space, or at a stop or a bracket after a letter. Words stand alone if no token
@@ -24,6 +24,8 @@ _PROBE += "i.j(k),l:m[n=o\n\n p\nq.\n"
 
 
 class Words:
+    """Encodes text word by word, or whole if the tokenizer would then give other ids."""
+
     def __init__(self, backend: tokenizers.Tokenizer, encode_all: EncodeAll) -> None:
         self._encode_all = encode_all
         self._known: dict[str, tuple[int, ...]] = {}  # tuples, which the collector skips
@@ -49,7 +51,7 @@ class Words:
 
 
 def _find_words(backend: tokenizers.Tokenizer) -> re.Pattern[str]:
-    """It never parts what some token joins, as Gemma's `> </` does."""
+    """Return a pattern for words that never splits inside a token, such as Gemma's `> </`."""
     spanning = [[id_] for token, id_ in backend.get_vocab().items() if _MAY_SPAN.search(token)]
     texts = backend.decode_batch(spanning, skip_special_tokens=False)
     joined = "".join({char for text in texts for char in re.findall(r"(\S) ", text)})

@@ -25,6 +25,7 @@ _function: Callable[[Any], Any]  # in a worker
 
 
 def in_order(function: Callable[[Job], Done], jobs: Iterator[Job]) -> Generator[Done]:
+    """Map `function` over `jobs` in worker processes, or in this one if the jobs are few."""
     import loky
 
     first = deque(islice(jobs, JOBS_FOR_A_WORKER * loky.cpu_count()))
@@ -68,7 +69,7 @@ def _outlive_no_parent(parent: int) -> None:
 
 
 def in_order_on_ray(function: Callable[[Job], Done], jobs: Iterator[Job]) -> Generator[Done]:
-    """As tasks that reserve no core, for training may hold them all."""
+    """Map `function` over `jobs` as Ray tasks. They reserve no CPU, for training may hold all."""
     import ray
 
     task, shared = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_call), ray.put(function)
