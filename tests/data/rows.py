@@ -15,11 +15,7 @@ def read(tmp_path, content, name="data.jsonl", notices=None, **options):
     if notices is not None:
         notices += [item for item in found if isinstance(item, Notice)]
     return [
-        r._replace(value=json_files.parse(r.value))
-        if isinstance(r.value, json_files.JsonText)
-        else r
-        for r in found
-        if not isinstance(r, Notice)
+        r._replace(value=json_files.parsed(r.value)) for r in found if not isinstance(r, Notice)
     ]
 
 

@@ -38,7 +38,7 @@ def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
 
     The default `subject` is the title, or else the most frequent name in the text.
     """
-    is_plain = Path(name).suffix.lower() in (".txt", ".pdf")
+    is_plain = Path(name).suffix.lower() in (".txt", ".pdf", ".docx", ".html", ".htm")
     blocks = list(_paragraphs(text) if is_plain else _blocks(text))
     title = blocks.pop(0)[1] if len(blocks) > 1 and blocks[0][0] else ""
     subject = (

@@ -59,6 +59,7 @@ def test_each_file_is_trained_under_its_path_or_listed_with_its_reason(llama, tm
         "src/__init__.py": ("", "empty"),
         "rows.csv": ("question,answer\na,b\n", "data"),
         "LICENSE": ("Free", "a licence"),
+        "src/m.py.orig": ("x = 5\n", "a backup"),
     }
     files = {name: content for name, (content, _) in left_out.items()}
     files |= {
@@ -128,6 +129,18 @@ PATTERNS = [
     "!*.py",
     "!d/a.py",
     "a.py ",
+    "!d",
+    "!e/",
+    "**/",
+    "d/**/",
+    "d/**/a.py",
+    "*/a.py",
+    "/*",
+    "!**/d",
+    "[!a].py",
+    "[a.py",
+    "\\a.py",
+    "?.py",
 ]
 
 

@@ -117,7 +117,6 @@ def test_a_broken_line_costs_only_itself(tmp_path, place):
     [
         ('[\n{"a": 1},\n{"a" 2}\n]', "x.json", r"x.json, line 3: not valid JSON"),
         (LINES.encode() + b'{"text": "\xff"}', "x.jsonl", r"x.jsonl, line 3: .* not valid UTF-8"),
-        ('{"text": "Привет"}'.encode("cp1251"), "x.jsonl", "line 1: .* not valid UTF-8"),
         (b"\x89PNG\0\0", "x.txt", "not a text file"),
         ("[" * 100_000, "x.json", "nested too deeply"),
         ("a,b\n1,2\n", "x.docx", "not a text file"),
@@ -202,7 +201,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("- !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("[" * 100_000, "line 1: not valid YAML: .*nest"),
         ("- &a {text: *a}", "row 1: .* nested too deeply"),
-        ("text: x\n" + BOMB, "row 1: it holds over"),
+        ("text: x\n" + BOMB, r"line \d+: its aliases make the file over 100 times"),
     ],
     ids=lambda value: value[:20],
 )

@@ -6,46 +6,52 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wcmatch import glob
-
-_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX | glob.CASE
-_LINE = re.compile(r"(?!#)(!?)(.+?)(/?)(?<!\\) *")
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 
 @dataclass(frozen=True, slots=True)
 class _Rule:
     folder: Path
-    pattern: re.Pattern[str]
-    ignores: bool
+    pattern: GitIgnoreSpecPattern
     is_for_folders: bool
+
+    def names(self, path: Path, is_folder: bool) -> bool:
+        """Return whether the pattern matches the path itself, and not just a folder above it."""
+        if self.is_for_folders and not is_folder:
+            return False
+        name = path.relative_to(self.folder).as_posix()
+        if not (found := self.pattern.match_file(name)):
+            return False
+        # pathspec also matches all that is below a match, by which `!docs` would bring back a file
+        # that git leaves ignored. Only then does its expression capture anything.
+        return not found.match.lastgroup or bool(found.match.re.fullmatch(name))
 
 
 @dataclass(frozen=True, slots=True)
 class Rules:
+    """The patterns that apply in one folder, from the outermost file to the innermost."""
+
     rules: tuple[_Rule, ...] = ()
 
     def with_lines(self, folder: Path, lines: Iterable[str]) -> "Rules":
+        """Return these rules, followed by those of a `.gitignore` in `folder`."""
         added = []
-        for found in filter(None, map(_LINE.fullmatch, lines)):
-            denial, text, slash = found.groups()
-            text = text.removeprefix("/") if "/" in text else f"**/{text}"
-            text = re.sub(r"/\*\*$", "/**/*", text)  # what is inside it, and not the folder
+        for line in lines:
+            is_for_folders = line.rstrip().endswith("/")
             with suppress(ValueError, re.error):  # git passes over a line that it cannot parse
-                (pattern,), _ = glob.translate(text, flags=_FLAGS)
-                added.append(_Rule(folder, re.compile(pattern), not denial, bool(slash)))
+                pattern = GitIgnoreSpecPattern(line.rstrip()[:-1] if is_for_folders else line)
+                if pattern.include is not None:
+                    added.append(_Rule(folder, pattern, is_for_folders))
         return Rules((*self.rules, *added))
 
     def match(self, path: Path, is_folder: bool) -> bool:
-        """The last rule that names it decides. Whoever walks does not enter an ignored folder."""
-        for rule in reversed(self.rules):
-            applies = is_folder or not rule.is_for_folders
-            if applies and rule.pattern.match(path.relative_to(rule.folder).as_posix()):
-                return rule.ignores
-        return False
+        """Return whether a path is ignored. The caller must not enter an ignored folder."""
+        naming = (rule for rule in reversed(self.rules) if rule.names(path, is_folder))
+        return next((bool(rule.pattern.include) for rule in naming), False)
 
 
 def rules_above(root: Path) -> Rules:
-    """Those of the repository around it, unless they ignore the very folder that was named."""
+    """Return the rules of the repository around a folder, unless they ignore that very folder."""
     chain = [root, *root.parents]
     if not (top := next((folder for folder in chain if (folder / ".git").exists()), None)):
         return Rules()
@@ -58,4 +64,5 @@ def rules_above(root: Path) -> Rules:
 
 
 def lines_of(path: Path) -> list[str]:
+    """Return the lines of one of git's files, or none if it is absent."""
     return path.read_bytes().decode("utf-8-sig", "replace").splitlines() if path.is_file() else []

@@ -23,7 +23,7 @@ def is_code(name: str) -> bool:
 
 
 def heading(path: str) -> str:
-    """The path, as a comment on a line of its own."""
+    """Return a file's path as a comment in its language, on a line of its own."""
     suffix = PurePath(path).suffix.lower()
     form = _OF_SUFFIX.get(suffix, "<!-- {} -->" if suffix in _MARKUP else "# {}")
     return form.format(" ".join(path.encode(errors="replace").decode().splitlines())) + "\n"

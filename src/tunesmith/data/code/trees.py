@@ -12,7 +12,8 @@ from pathlib import Path
 from tunesmith import storage
 from tunesmith.data.code import gitignore, languages
 from tunesmith.data.readers import ROW_SUFFIXES
-from tunesmith.data.readers.files import File
+from tunesmith.data.readers.files import is_binary, is_compressed, is_our_page
+from tunesmith.data.sources import litter
 from tunesmith.data.sources.folders import is_surely_data
 
 log = logging.getLogger(__name__)
@@ -38,19 +39,20 @@ _PROSE = {".md", ".rst", ".txt", ".adoc", ".tex"}
 _LARGEST_SETTINGS, _WIDEST_LINES = 2**15, 200
 _ATTRIBUTE = re.compile(r"(\S+)\s(?:.*\s)?linguist-(?:generated|vendored)(?:=true)?(?:\s.*)?")
 _FEW_SCRIPTS = 3  # beside rows, that many are how the rows were made
-_SHOWN = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A file in a source tree, or a folder that is left out whole."""
+
     path: Path
     heading: str  # its path within the tree
     left_out: str | None = None  # why
 
 
 def is_a_tree(folder: Path) -> bool:
-    """It has code, and a project's manifest, a git repository or little else."""
-    names = [entry.path.name for entry in _walk(folder, [0]) if not entry.left_out]
+    """Return whether a folder has code, and a project's manifest, a `.git` or little else."""
+    names = [entry.path.name for entry in _walk(folder, []) if not entry.left_out]
     code, top = sum(map(languages.is_code, names)), set(map(Path, storage.contents(folder)))
     if code and top & set(map(Path, _MANIFESTS)):
         return True
@@ -61,29 +63,26 @@ def is_a_tree(folder: Path) -> bool:
 
 
 def entries_of(folder: Path) -> list[Entry]:
-    """In one order on every system. What is hidden or ignored is only counted."""
-    passed_over = [0]
+    """Return a tree's files in a fixed order, and log what is left out and why."""
+    passed_over: list[str] = []
     entries = judged(_walk(folder, passed_over))
-    left = defaultdict(list)
+    left: dict[str | None, list[str]] = defaultdict(list)
     for entry in entries:
         left[entry.left_out].append(entry.heading)
-    log.info(
-        f"{folder} is read as source code: {len(left.pop(None, ())):,} files. "
-        f"Hidden, or ignored by git: {passed_over[0]:,}."
-    )
-    for reason, names in left.items():
-        more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-        log.info(f"Left out, as {reason}: {', '.join(names[:_SHOWN])}{more}")
+    log.info(f"{folder} is read as source code: {len(left.pop(None, ())):,} files.")
+    for reason, names in {"hidden, or ignored by git": passed_over, **left}.items():
+        if names:
+            log.info(f"Left out, as {reason}: {litter.listed(names)}")
     return entries
 
 
 def judged(entries: Iterable[Entry]) -> list[Entry]:
-    """Of several copies, the first stays."""
+    """Give each file that is not worth learning its reason. Of several copies, the first stays."""
     seen: set[bytes] = set()
     return [Entry(e.path, e.heading, e.left_out or _fault(e.path, seen)) for e in entries]
 
 
-def _walk(root: Path, passed_over: list[int]) -> Iterator[Entry]:
+def _walk(root: Path, passed_over: list[str]) -> Iterator[Entry]:
     real = root.resolve()
     waiting = [(real, gitignore.rules_above(real), gitignore.Rules())]
     while waiting:
@@ -95,7 +94,7 @@ def _walk(root: Path, passed_over: list[int]) -> Iterator[Entry]:
         for path in sorted(folder.iterdir()):
             is_folder, name = path.is_dir() and not path.is_symlink(), path.relative_to(real)
             if path.name.startswith(".") or ignored.match(path, is_folder):
-                passed_over[0] += path.name != ".git"
+                passed_over.append(name.as_posix() + "/" * is_folder)
                 continue
             reason = "generated or vendored" if foreign.match(path, is_folder) else None
             reason = reason or (_folder_fault(path) if is_folder else _kind_fault(path))
@@ -111,13 +110,11 @@ def _folder_fault(folder: Path) -> str | None:
         return "unreadable"
     if _VENDORED.fullmatch(folder.name) or (folder / "pyvenv.cfg").exists():
         return "vendored"
-    marks = (".tunesmith-run", "tunesmith-export.json")
-    is_built = _BUILT.fullmatch(folder.name) or any((folder / mark).exists() for mark in marks)
-    return "generated" if is_built else None
+    return "generated" if _BUILT.fullmatch(folder.name) or litter.is_our_output(folder) else None
 
 
 def _kind_fault(path: Path) -> str | None:
-    """A link could lead out of the tree."""
+    """Return why a file is not opened. A link could lead out of the tree."""
     if path.is_symlink() or not path.is_file():
         return "a link or a device"
     return None if os.access(path, os.R_OK) else "unreadable"
@@ -127,18 +124,19 @@ def _fault(path: Path, seen: set[bytes]) -> str | None:
     suffix, size = path.suffix.lower(), path.stat().st_size
     with path.open("rb") as file:
         content = file.read(MOST_BYTES if size <= MOST_BYTES else 4096)
-    has_mark = content.startswith((b"\xff\xfe", b"\xfe\xff"))
     lines, digest = content.splitlines(), hashlib.sha256(b" ".join(content.split())).digest()
     is_wide = len(content) > _WIDEST_LINES * len(lines) and suffix not in _PROSE
     faults = {
-        "binary": (b"\0" in content and not has_mark) or File.is_compressed(content),
+        "binary": is_binary(content) or is_compressed(content),
         "empty": not content.strip(),
         "generated": _GENERATED.fullmatch(path.name)
+        or is_our_page(content)
         or _SAYS_GENERATED.search(b"\n".join(lines[:5])[:2048]),
         "minified": ".min." in path.name or is_wide,
         "data": suffix in _DATA or (suffix in _SETTINGS and size > _LARGEST_SETTINGS),
         "over 1 MiB": size > MOST_BYTES,
         "a licence": _LICENCE.fullmatch(path.name),
+        "a backup": litter.is_a_backup(path.name),
         "a duplicate": digest in seen,
     }
     fault = next((name for name, applies in faults.items() if applies), None)

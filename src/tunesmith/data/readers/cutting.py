@@ -11,7 +11,7 @@ _CUTS = (re.compile(r"(?<=\S\n)(?=[^\W\d_])"), re.compile(r"(?<=[^\W_])(?=[ \n\u
 
 
 def passages(blocks: Iterable[str]) -> Iterator[str]:
-    """The same text, in stretches of one to two times `PASSAGE`, and then what is left."""
+    """Yield a text in stretches of one to two times `PASSAGE` characters, and then the rest."""
     text = ""
     for block in blocks:
         text, start = text + block, 0

@@ -1,28 +1,72 @@
-"""Text, Markdown and PDF. A file is one document, however long."""
+"""Reading text, Markdown, notebooks and PDF. A file is one document, however long."""
 
+import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
 
+from tunesmith.data.readers import json_values, records
 from tunesmith.data.readers.cutting import passages
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import Hints, Notice, Passage, Record, Records
-from tunesmith.errors import DataError
+from tunesmith.data.readers.records import Hints, LimitError, Notice, Passage, Record, Records
+from tunesmith.errors import DataError, gist
 
+MAX_PAGE_BYTES = 2**24  # of a PDF page's drawing instructions, unpacked
+
+_MOST_GROWTH = 100  # of all pages' instructions, over the PDF's size
 _BLOCK = 2**16
+_CLOSING_TAG = re.compile(r"</[\w:.-]+>")
+_FEW_TAGS = 2
+_MAY_HOLD_TAGS = {".md", ".markdown", ".mdx"}
 
 
 def read_text(file: File, hints: Hints) -> Records:
+    """Yield a text file as it is."""
     with file.text() as text:
-        yield from _document(iter(lambda: text.read(_BLOCK), ""))
+        start = text.read(_BLOCK)
+        if _is_markup(start) and file.suffix not in _MAY_HOLD_TAGS:
+            yield Notice(
+                "it holds XML or HTML, and its tags are trained as text. If it is HTML, name it "
+                ".html to train only its text; otherwise save its text as .txt or its rows as JSONL"
+            )
+        yield from as_document(chain([start], iter(lambda: text.read(_BLOCK), "")))
+
+
+def read_notebook(file: File, hints: Hints) -> Records:
+    """Yield a Jupyter notebook as one Markdown document, with its code in fences."""
+    source = whole_text(file, "a notebook")
+    try:
+        json_values.check_size(source, records.MAX_VALUES)
+        cells = json.loads(source)["cells"]
+        texts = [(cell["cell_type"], "".join(cell["source"]).strip("\n")) for cell in cells]
+    except LimitError as error:
+        raise DataError(f"{file.name}: {error}.", "Clear its outputs, and save it.") from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise file.damaged(error) from None
+    if any(cell.get("outputs") for cell in cells):
+        yield Notice("the notebook's text and code are read, and its outputs are left out")
+    parts = (f"```\n{text}\n```" if kind == "code" else text for kind, text in texts if text)
+    yield from as_document(["\n\n".join(parts)])
 
 
 def read_pdf(file: File, hints: Hints) -> Records:
+    """Yield the text of a PDF's pages, with a blank line between them."""
     import pypdf
 
     logging.getLogger("pypdf").setLevel(logging.ERROR)  # it remarks on each flaw that it mends
     with file.seekable() as stream:
         try:
-            pages = [page.extract_text().strip() for page in pypdf.PdfReader(stream).pages]
+            reader = pypdf.PdfReader(stream)
+            _check_page_sizes(reader.pages, file)
+            pages = [page.extract_text().strip() for page in reader.pages]
+        except (LimitError, pypdf.errors.LimitReachedError) as error:
+            raise DataError(
+                f"{file.name}: too large to read as PDF ({gist(error)}).",
+                "Save its text as .txt, as `pdftotext` does.",
+            ) from None
         except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
             raise DataError(
                 f"{file.name} is encrypted.", "Save a copy with no password, or print it to PDF."
@@ -37,13 +81,44 @@ def read_pdf(file: File, hints: Hints) -> Records:
     if blank := [str(number) for number, page in enumerate(pages, 1) if not page]:
         yield Notice(f"pages with no text, which may be scans: {', '.join(blank)}")
     text = "\n\n".join(filter(None, pages))
-    yield from _document([text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")])
+    yield from as_document([text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")])
 
 
-def _document(blocks: Iterable[str]) -> Iterator[Record]:
+def whole_text(file: File, kind: str) -> str:
+    """Return all the text of a file whose format cannot be read as a stream."""
+    with file.text() as stream:
+        text = stream.read(records.MAX_CHARACTERS + 1)
+    if len(text) > records.MAX_CHARACTERS:
+        raise DataError(
+            f"{file.name}: over {records.MAX_CHARACTERS:,} characters, the limit for {kind}.",
+            "Split it, or save its text as .txt, which has no limit.",
+        )
+    return text
+
+
+def as_document(blocks: Iterable[str]) -> Iterator[Record]:
+    """Yield a text as one record, or as its passages if it is long."""
     stretches = passages(blocks)
     text, is_first = next(stretches, ""), True
     for following in stretches:
         yield Record(1, Passage(text, is_first, is_last=False), len(text))
         text, is_first = following, False
     yield Record(1, {"text": text} if is_first else Passage(text, False, is_last=True), len(text))
+
+
+def _is_markup(start: str) -> bool:
+    start = start.lstrip()
+    has_tags = start.startswith("<") and len(_CLOSING_TAG.findall(start)) > _FEW_TAGS
+    return has_tags or start.startswith("<?xml")
+
+
+def _check_page_sizes(pages: Iterable[Any], file: File) -> None:
+    """Raise LimitError before any page is parsed, which takes far longer than unpacking it."""
+    room = MAX_PAGE_BYTES + _MOST_GROWTH * Path(file.name).stat().st_size
+    for number, page in enumerate(pages, 1):
+        contents = page.get_contents()
+        size = 0 if contents is None else len(contents.get_data())
+        if size > MAX_PAGE_BYTES:
+            raise LimitError(f"page {number} unpacks to over {MAX_PAGE_BYTES:,} bytes")
+        if (room := room - size) < 0:
+            raise LimitError(f"its pages unpack to over {_MOST_GROWTH} times its size")

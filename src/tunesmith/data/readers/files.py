@@ -1,38 +1,40 @@
-"""A file's bytes and its text, however it was compressed and encoded.
+"""A data file's bytes and text, whatever its compression and encoding.
 
-Nothing is ever replaced silently.
+Bytes that are not valid in the encoding are reported with their line, and never replaced.
 """
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
-import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
+from tunesmith.data.readers import records
 from tunesmith.errors import DataError, gist
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# What Windows-1252 text hardly holds: UTF-8's usual letters and marks, or a word in another script.
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xce-\xd1\xd7-\xd9][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f")
-_HIGH_RUN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}")
+# What a compressed file may unpack to, if its format cannot be read as a stream.
+MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 2**28, 100
+
 _BLOCK = 2**20
 _COMPRESSED = {".bz2", ".gz", ".gzip", ".xz", ".zst", ".zstd"}
+_NON_ASCII = bytes(range(128, 256))
+# ftfy's signs of mojibake for each non-ASCII character. In samples of 200 lines of Debian's
+# translations, Western ones nearly always score 0, Russian in cp1251 0.01, and UTF-8 over 0.3.
+_MOST_MOJIBAKE = 0.005
+
+# Decoding with `errors=_MARK_INVALID` puts _INVALID, which no valid text holds, for each bad byte.
+_MARK_INVALID, _INVALID = "tunesmith.mark_invalid", "\udcff"
+codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, error.end))
 
 
 def _open_zstd(name: str) -> Any:
@@ -50,60 +52,101 @@ _OPENERS: dict[bytes, Callable[[str], Any]] = {
 
 
 def suffix_of(name: str) -> str:
-    """Under that of its compression, if it has one."""
+    """Return a file's extension in lower case, ignoring that of its compression."""
     path = Path(name.lower())
     return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
 
 
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_OPENERS))
+
+
+def is_our_page(start: bytes) -> bool:
+    """Return whether a file that begins with these bytes is a report that tunesmith wrote."""
+    return start.startswith(b"<!doctype html>") and b'name="generator" content="tunesmith"' in start
+
+
+def is_binary(start: bytes, encoding: str | None = None) -> bool:
+    """Return whether a file that begins with these bytes holds something other than text."""
+    return not _marked_encoding(start) and "\0" in start.decode(encoding or "utf-8", "ignore")
+
+
+def _marked_encoding(start: bytes) -> str | None:
+    """Return the encoding that a byte-order mark names, if the bytes begin with one."""
+    found = json.detect_encoding(start)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
+
+
+def _encoding_of(sample: bytes) -> str:
+    """Return UTF-8 or Windows-1252. Nearly any bytes decode as the latter, so it must read well."""
+    if not sample:
+        return "utf-8"
+    import ftfy.badness
+
+    text, name = ftfy.guess_bytes(sample)
+    allowed = _MOST_MOJIBAKE * (len(sample) - len(sample.translate(None, _NON_ASCII)))
+    return "cp1252" if "1252" in name and ftfy.badness.badness(text) <= allowed else "utf-8"
+
+
 class File:
-    def __init__(self, name: str) -> None:
+    """A file on disk, which can be opened any number of times as text or as bytes."""
+
+    def __init__(self, name: str, encoding: str | None = None) -> None:
         self.name, self.suffix = name, suffix_of(name)
         with Path(name).open("rb") as file:
             magic = file.read(8)
         self._opener = next((o for m, o in _OPENERS.items() if magic.startswith(m)), None)
         with self._open() as file:
             self.start: bytes = file.read(4096)
-        self._marked = next((e for mark, e in _MARKS.items() if self.start.startswith(mark)), None)
-
-    @staticmethod
-    def is_compressed(start: bytes) -> bool:
-        return start.startswith(tuple(_OPENERS))
-
-    @property
-    def is_binary(self) -> bool:
-        return not self._marked and b"\0" in self.start
+        self.is_binary = is_binary(self.start, encoding)
+        self.declared_encoding = _marked_encoding(self.start) or encoding
 
     @cached_property
     def encoding(self) -> str:
-        line = self._first_bad_line(self._marked or "utf-8")
-        if line is None:
-            return self._marked or "utf-8"
-        if not self._marked and self._is_windows_1252():
-            return "cp1252"
-        name = (self._marked or "utf-8").removesuffix("-sig").upper()
-        raise DataError(
-            f"{self.name}, line {line}: bytes that are not valid {name}.",
-            "Mend that line, or save the file as UTF-8.",
-        )
+        """The declared encoding, or else ftfy's choice, checked against the whole file."""
+        encoding = self.declared_encoding or _encoding_of(self._sample)
+        if (line := self._first_invalid_line(encoding)) is not None:
+            raise self._invalid(encoding, f", line {line}")
+        return encoding
+
+    def first_non_ascii_word(self) -> str:
+        """Return a word by which a person can tell whether the encoding is right."""
+        found = re.search(r"\w{0,15}[^\0-\x7f]\w{0,15}", self._sample.decode(self.encoding))
+        return found[0] if found else ""
 
     @contextmanager
     def text(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
-        """Line ends become LF. Unicode's other line separators stay inside their line."""
-        encoding = self.encoding
-        newline = "" if keep_line_ends else None
-        with self._open() as file, io.TextIOWrapper(file, encoding, newline=newline) as text:
-            yield text
+        """Open the file as text. CRLF and CR become LF, and no other character ends a line."""
+        encoding, newline = self.encoding, "" if keep_line_ends else None
+        try:
+            with self._open() as file, io.TextIOWrapper(file, encoding, newline=newline) as text:
+                yield text
+        except UnicodeDecodeError:
+            raise self._invalid(encoding) from None
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
+        """Open the file's bytes for random access, through a temporary copy if it is compressed."""
+        limit = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * Path(self.name).stat().st_size)
         with self._open() as file:
             if not self._opener:
                 yield file
                 return
             with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(file, copy)
+                while copy.write(file.read(_BLOCK)):
+                    if copy.tell() > limit:
+                        raise DataError(
+                            f"{self.name}: it unpacks to over {MAX_UNPACKED_RATIO} times its size.",
+                            "Decompress it yourself, and name the result.",
+                        )
                 copy.seek(0)
                 yield copy
+
+    def damaged(self, error: BaseException) -> DataError:
+        """Return the error to raise when a parser fails on this file."""
+        return DataError(
+            f"{self.name}: damaged or cut short ({gist(error)}).", "Copy or save it again."
+        )
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -115,28 +158,45 @@ class File:
                 raise
             raise self.damaged(error) from None
 
-    def damaged(self, error: BaseException) -> DataError:
+    def _invalid(self, encoding: str, place: str = "") -> DataError:
+        name = encoding.removesuffix("-sig").upper()
+        remedy = (
+            "If the whole file is in another encoding, name it, as with --encoding cp1252 for "
+            "Western Europe's or --encoding cp1251 for Cyrillic."
+        )
+        if _marked_encoding(self.start):
+            remedy = f"Its byte-order mark says that it is {name}, so it is damaged."
         return DataError(
-            f"{self.name}: damaged or cut short ({gist(error)}).", "Copy or save it again."
+            f"{self.name}{place}: bytes that are not valid {name}.", f"Mend that line. {remedy}"
         )
 
-    def _is_windows_1252(self) -> bool:
-        """Nearly any bytes decode as it, so rule out damaged UTF-8 and other scripts' pages."""
-        if any(_UTF8_LETTER.search(block) or _HIGH_RUN.search(block) for block in self._blocks()):
-            return False
-        return self._first_bad_line("cp1252") is None
+    @cached_property
+    def _sample(self) -> bytes:
+        """A stretch of the file from where it stops being ASCII, not cut within a character."""
+        blocks = dropwhile(str.isascii, chain(self._blocks("latin-1"), [" "]))
+        return "".join(islice(blocks, 2)).encode("latin-1").rstrip(_NON_ASCII)
 
-    def _first_bad_line(self, encoding: str) -> int | None:
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-        try:
-            for block in self._blocks():
-                line += decoder.decode(block).count("\n")
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            return line + error.object[: error.start].count(b"\n")
+    def _first_invalid_line(self, encoding: str) -> int | None:
+        line = 1
+        for block in self._blocks(encoding):
+            valid, invalid, _ = block.partition(_INVALID)
+            line += valid.count("\n")
+            if invalid:
+                return line
         return None
 
-    def _blocks(self) -> Iterator[bytes]:
-        with self._open() as file:
-            while block := file.read(_BLOCK):
-                yield block
+    def _blocks(self, encoding: str) -> Iterator[str]:
+        """Yield the text with its invalid bytes marked, up to any endless compressed line."""
+        line_length = 0
+        with self._open() as file, io.TextIOWrapper(file, encoding, _MARK_INVALID) as text:
+            try:
+                for block in iter(partial(text.read, _BLOCK), ""):
+                    yield block
+                    line_length = 0 if "\n" in block else line_length + len(block)
+                    if self._opener and line_length > records.MAX_CHARACTERS:
+                        return
+            except UnicodeError:  # UTF-16 was asked for, and no mark gives the byte order
+                raise DataError(
+                    f"{self.name}: it has no byte-order mark, which {encoding} needs.",
+                    f"Give the byte order too, as with --encoding {encoding}-le.",
+                ) from None

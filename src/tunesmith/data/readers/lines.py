@@ -10,6 +10,7 @@ FENCE = "```"  # around rows that were copied from a chat or a README
 
 
 def numbered_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number from 1, and refuse one that is past the limit on a row."""
     limit = records.MAX_CHARACTERS
     for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
         if len(line) > limit:

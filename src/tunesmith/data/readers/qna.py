@@ -28,7 +28,7 @@ def remarks(document: object) -> Iterator[str]:
 
 
 def knowledge(document: object) -> tuple[list[str], list[str]]:
-    """The patterns of a knowledge file's document names, and the passages that it quotes."""
+    """Return the patterns that name a knowledge file's documents, and the passages it quotes."""
     top = _fields(document)
     patterns, seeds = _fields(top.get("document")).get("patterns"), top.get(_SEEDS)
     names = [str(p).rpartition("/")[2] for p in patterns] if isinstance(patterns, list) else []
@@ -38,7 +38,7 @@ def knowledge(document: object) -> tuple[list[str], list[str]]:
 
 
 def entries(document: Mapping[Any, object]) -> Iterator[tuple[object, str]]:
-    """Each row, and where it stands.
+    """Yield each row of a `qna.yaml`, and where in the file it stands.
 
     A skill's context is part of its question. A knowledge file's is left out, since the model is
     to give those answers without it.

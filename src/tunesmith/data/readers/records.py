@@ -15,6 +15,7 @@ MAX_VALUES = 10**6
 MAX_DEPTH = 100
 
 _DEEP = f"it is nested too deeply (over {MAX_DEPTH} levels)"
+_FOR_EACH_ROW = {"context", "instruction", "instructions", "system", "system_prompt", "tools"}
 _SPELLABLE = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 
 
@@ -32,6 +33,7 @@ class Notice(str):
 class Spelled(str):
     """A number, flag or date as it was written: an answer of 4.50 is not 4.5."""
 
+    __slots__ = ("value",)
     value: object
 
     @classmethod
@@ -75,19 +77,23 @@ class LimitError(Exception):
     """A row is past one of the limits."""
 
 
+def too_many_values(limit: int) -> str:
+    return f"it holds over {limit:,} values"
+
+
 def record_of(row: int, value: object, where: str = "") -> Record:
-    """From any Python value. Raises LimitError, so that a value which holds itself ends too."""
+    """Return a record that holds a copy of any value. Raises LimitError if it is past a limit."""
     copier = _Copier(lambda spelled: spelled)
     return Record(row, copier.copy(value, 0), copier.characters, where)
 
 
 def as_json(value: object) -> Any:
-    """A copy made of JSON's types alone."""
+    """Return a copy that is made of JSON's types alone."""
     return _Copier(lambda spelled: spelled.value).copy(value, 0)
 
 
 def for_a_function(value: object) -> Any:
-    """A copy whose numbers can be compared, and keep their spelling if they are handed back."""
+    """Return a copy whose numbers can be compared, and keep their spelling if handed back."""
     return _Copier(_typed).copy(value, 0)
 
 
@@ -110,6 +116,7 @@ class _Decimal(float):
 
 
 def numbered(values: Iterable[object], first: int = 1) -> Iterator[Record]:
+    """Yield a record for each value. One that is past a limit is unreadable."""
     for row, value in enumerate(values, first):
         try:
             yield record_of(row, value)
@@ -118,7 +125,7 @@ def numbered(values: Iterable[object], first: int = 1) -> Iterator[Record]:
 
 
 def without_nulls(value: object) -> object:
-    """Column storage gives each nested object the keys of all the others, as nulls."""
+    """Drop the null keys that column storage adds to give all nested objects the same fields."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | np.ndarray):
@@ -127,33 +134,78 @@ def without_nulls(value: object) -> object:
 
 
 def rows_of(value: object, hints: Hints) -> list[Any]:
-    """The rows in a list, in an object that wraps one, or in an object of columns or of rows."""
+    """Return the rows of a list, of an object that wraps one, or of an object of columns."""
     if not isinstance(value, Mapping):
         return value if isinstance(value, list) else [value]
-    if not hints.is_header(value):
-        lists: dict[str, list[Any]] = {key: item for key, item in value.items() if _are_rows(item)}
+    if lists := splits_of(value, hints):
         if len(lists) == 1 or (hints.split or "train") in lists:
             return lists.get(hints.split or "train") or next(iter(lists.values()))
-        if lists:
-            names = ", ".join(map(str, lists))
-            return [Unreadable(f"it holds several lists of rows ({names}); name one with --split")]
-        if _are_rows(rows := list(value.values())) and all(map(hints.is_header, rows)):
+        names = ", ".join(map(str, lists))
+        return [Unreadable(f"it holds several lists of rows ({names}); name one with --split")]
+    if not hints.is_header(value):
+        if are_rows(rows := list(value.values())) and all(map(hints.is_header, rows)):
             return rows
-    columns = [list(c.values()) if _is_numbered(c) else c for c in value.values()]
+        if _is_pandas_split(value):
+            return [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+    columns = list(value.values())
+    if _are_labelled(columns):
+        # By label and not by position, so that a missing cell cannot shift the others.
+        labels = dict.fromkeys(label for column in columns for label in column)
+        if len(labels) * len(columns) <= 2 * sum(map(len, columns)):
+            return [{name: cells.get(label) for name, cells in value.items()} for label in labels]
     if all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [value]
 
 
-def _are_rows(items: object) -> bool:
+def splits_of(value: object, hints: Hints) -> dict[str, list[Any]]:
+    """Return the lists of rows that an object wraps, by name. A row's own lists do not count."""
+    if not isinstance(value, Mapping) or hints.is_header(value):
+        return {}
+    lists = {key: item for key, item in value.items() if are_rows(item)}
+    return {} if any(_is_part_of_a_row(*entry) for entry in lists.items()) else lists
+
+
+def wrapper_notices(names: Iterable[object]) -> Iterator[Notice]:
+    """Warn of the fields beside a wrapped list that seem meant for each of its rows."""
+    for name in names:
+        if str(name).lower() in _FOR_EACH_ROW:
+            yield Notice(f"`{name}` stands beside the rows, and is not used. Put it in each row")
+
+
+def _is_part_of_a_row(name: object, items: list[Any]) -> bool:
+    """Return whether a list holds the turns of one chat, or the segments of one document."""
+    first = items[0].keys()
+    is_a_turn = first & {"role", "from"} and first & {"content", "value", "parts"}
+    return bool(is_a_turn) or (name == "segments" and first == {"label", "text"})
+
+
+def _is_pandas_split(value: Mapping[Any, Any]) -> bool:
+    """Return whether this is a table as `to_json(orient="split")` writes it."""
+    names, rows = value.get("columns"), value.get("data")
+    return (
+        isinstance(names, list)
+        and isinstance(rows, list)
+        and all(isinstance(name, str) for name in names)
+        and len(set(names)) == len(names)
+        and all(isinstance(cells, list) and len(cells) == len(names) for cells in rows)
+    )
+
+
+def are_rows(items: object) -> bool:
+    """Return whether this is a list of one or more objects."""
     return (
         isinstance(items, list) and bool(items) and all(isinstance(row, Mapping) for row in items)
     )
 
 
-def _is_numbered(column: object) -> bool:
-    """As pandas writes a column by default."""
-    return isinstance(column, Mapping) and all(str(key).isdigit() for key in column)
+def _are_labelled(columns: list[Any]) -> bool:
+    """Return whether these are columns as pandas writes them: each maps the index to its cells."""
+    if not are_rows(columns):
+        return False
+    index = columns[0].keys()
+    is_shared = min(len(columns), len(index) - 1) > 1 and all(c.keys() == index for c in columns)
+    return is_shared or all(str(label).isdigit() for column in columns for label in column)
 
 
 def _is_column(cells: object) -> bool:
@@ -168,6 +220,8 @@ class _Copier:
 
     def copy(self, value: object, depth: int) -> Any:
         self.values += 1
+        if self.values > MAX_VALUES:
+            raise LimitError(too_many_values(MAX_VALUES))
         if isinstance(value, str):
             self.characters += len(value)
             if self.characters > MAX_CHARACTERS:
@@ -179,8 +233,6 @@ class _Copier:
             return value
         if depth >= MAX_DEPTH:
             raise LimitError(_DEEP)
-        if self.values > MAX_VALUES:
-            raise LimitError(f"it holds over {MAX_VALUES:,} values")
         if isinstance(value, Mapping):
             return {str(key): self.copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +17,13 @@ from tunesmith.data.code import languages, trees
 from tunesmith.data.formats.content import Code
 from tunesmith.data.formats.messages import holds_turns
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.readers import ROW_SUFFIXES, read_file
+from tunesmith.data.readers import (
+    DOCUMENT_SUFFIXES,
+    ROW_SUFFIXES,
+    has_subsets,
+    read_file,
+    splits_in,
+)
 from tunesmith.data.readers.files import File, suffix_of
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
@@ -35,7 +41,9 @@ RECORDS = "<records>"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NAMED = re.compile(r"([^=/\\]+)=(.+)")
-_FILE_SUFFIXES = {*ROW_SUFFIXES, ".txt", ".md", ".pdf"}
+_NO_SPLIT = "it has no split {!r}, so --split has no effect"
+_NO_SUBSET = "it has no subset or sheet {!r}, so --subset has no effect"
+_FILE_SUFFIXES = ROW_SUFFIXES | DOCUMENT_SUFFIXES
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +60,7 @@ class Source:
     is_optional: bool = False
     heading: str | None = None  # if it is source code, its path within its tree
     stream: Stream | None = None  # of which `rows` are only the start
+    notices: tuple[str, ...] = ()  # warnings about its DATA as a whole
 
     @property
     def size(self) -> int:
@@ -61,6 +70,8 @@ class Source:
         return self.rows.fingerprint if self.rows else fingerprint_of(str(self.path))
 
     def read(self, hints: Hints) -> Records:
+        """Yield the records. An optional file that fails before any sound row gives a notice."""
+        yield from map(Notice, self.notices)
         may_fail = self.is_optional
         try:
             for record in self._records(hints):
@@ -85,7 +96,7 @@ class Source:
         elif self.heading is None:
             yield from read_file(self._file, hints)
         else:
-            with File(self._file).text(keep_line_ends=True) as stream:
+            with File(self._file, hints.encoding).text(keep_line_ends=True) as stream:
                 text = stream.read()
             yield Record(1, Code(self.heading, text), len(text))
 
@@ -93,7 +104,7 @@ class Source:
 def find_sources(
     data: Data | None, options: DataOptions | None = None, map_record: MapRecord | None = None
 ) -> list[Source]:
-    """Fails at once on a file that is not there."""
+    """Return the sources that DATA names. A file that is not there raises DataError at once."""
     options = options or DataOptions.parse({})
     parts = [] if data is None else _parts(data)
     sources = []
@@ -103,7 +114,9 @@ def find_sources(
                 found = _named(os.fspath(item), options)
         else:
             name = RECORDS if len(parts) == 1 else f"<records {part + 1}>"
-            found = [Source(name, rows=objects.rows_of(item, name, RowFormats(options).hints))]
+            hints = RowFormats(options).hints
+            found = [Source(name, rows=objects.rows_of(item, name, hints))]
+            found = _noting_unused(found, options, objects.splits_in(item, hints))
         sources += [replace(source, part=part) for source in found]
     return [_mapped(source, map_record, options) for source in sources] if map_record else sources
 
@@ -111,7 +124,7 @@ def find_sources(
 def find_training_sources(
     data: Data | None, asked: Settings, map_record: MapRecord | None = None
 ) -> list[Source]:
-    """A stream is represented by its first window."""
+    """Return the sources to train on. A stream is represented by its first window."""
     parts = [] if data is None else _parts(data)
     if not (parts and (asked.stream or any(map(streams.is_one, parts)))):
         return require_sources(parts, asked, map_record)
@@ -122,21 +135,21 @@ def find_training_sources(
         )
     stream = streams.open_stream(parts[0], RowFormats(asked).hints, map_record)
     rows = next(stream.windows(streams.Place())).rows
-    return [
-        Source(stream.name, rows=rows, given=None if map_record else stream.given, stream=stream)
-    ]
+    given = None if map_record else stream.given
+    sources = [Source(stream.name, rows=rows, given=given, stream=stream)]
+    return sources if stream.has_splits else _noting_unused(sources, asked)
 
 
 def find_eval_sources(
     data: Data | None, eval_data: Data | None, asked: Settings, map_record: MapRecord | None = None
 ) -> list[Source]:
-    """`eval_split` alone names another split of the training data."""
+    """Return the held-out sources. `eval_split` alone names another split of the training data."""
     options = asked.model_copy(update={"split": asked.eval_split or asked.split})
     if eval_data is None and asked.eval_split:
         eval_data = data
     if asked.eval_split and eval_data is data and (asked.stream or streams.is_one(data)):
         (start,) = find_training_sources(data, options, map_record)  # its first window will do
-        return [replace(start, stream=None, given=None)]
+        return _really_split([replace(start, stream=None, given=None)], asked.eval_split)
     sources: list[Source] = []
     for label, item in _labelled(eval_data):
         part = sources[-1].part + 1 if sources else 0
@@ -144,31 +157,36 @@ def find_eval_sources(
             replace(s, part=part + s.part, label=label, given=s.given and _label(label, s.given))
             for s in find_sources([item] if _is_data(item) else item, options, map_record)
         ]
-    return sources
+    if eval_data is data:
+        return _really_split(sources, asked.eval_split)
+    # `split` and `subset` were given for the training data, and need not apply here.
+    inherited = (_NO_SPLIT.format(asked.split), _NO_SUBSET.format(asked.subset))
+    return [replace(s, notices=tuple(n for n in s.notices if n not in inherited)) for s in sources]
 
 
 def require_sources(
     data: Data | None, options: DataOptions | None = None, map_record: MapRecord | None = None
 ) -> list[Source]:
+    """Return the sources that DATA names, of which there must be one."""
     if sources := find_sources(data, options, map_record):
         return sources
     raise DataError("No data was given.", "Name a file, a folder or a dataset after the model.")
 
 
 def as_given(sources: list[Source]) -> list[str] | None:
-    """Each DATA, if all of them can be named in a config file."""
+    """Return each DATA by name, if all of them can be named in a config file."""
     parts = {source.part: source.given for source in sources}.values()
     return [given for given in parts if given] if parts and all(parts) else None
 
 
 def fingerprint_of(path: str) -> str:
-    """A hash of the content, so an edit that keeps the size and the date still shows."""
+    """Return a hash of a file's content, which shows an edit that keeps its size and date."""
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _labelled(data: Data | None) -> list[tuple[str, Any]]:
-    """Sets are named by the keys of a dict, or as `NAME=DATA`."""
+    """Return each evaluation set with its name: the key of a dict, or NAME in `NAME=DATA`."""
     if isinstance(data, Mapping) and not objects.holds_rows(data) and _are_sets(data):
         return [(str(name), part) for name, value in data.items() for part in _parts(value)]
     found = []
@@ -188,7 +206,7 @@ def _label(name: str, given: str) -> str:
 
 
 def _parts(data: Data) -> list[Any]:
-    """A list is several DATA only if each item is one: a name, or something that holds rows."""
+    """Return each DATA. A list is several only if each item is a name, or holds rows."""
     if isinstance(data, Iterator):  # of records, or of paths as `Path.glob` gives
         first = list(islice(data, 1))
         data = chain(first, data)
@@ -215,7 +233,7 @@ def _named(name: str, options: DataOptions) -> list[Source]:
     given = str(path.absolute())
     if os.path.isfile(path):  # noqa: PTH113 (Path's own test fails on text too long for a name)
         found = _loose_code([path]) if _are_code([path], options) else [Source(str(path), given)]
-        return [replace(source, given=given) for source in found]
+        return [replace(source, given=given) for source in _noting_unused(found, options)]
     if os.path.isdir(path):  # noqa: PTH112
         return [replace(source, given=given) for source in _folder(path, options)]
     if os.path.exists(path):  # noqa: PTH110
@@ -223,10 +241,15 @@ def _named(name: str, options: DataOptions) -> list[Source]:
     if glob.has_magic(name) and len(name) < 4096:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         pattern = str(Path(glob.escape(str(Path.cwd())), path))
-        files = folders.readable(matches)
-        if found := _loose_code(files) if _are_code(files, options) else _all_found(files, options):
-            return [replace(source, given=pattern) for source in found]
-        raise DataError(f"{name[:200]}: no file matches.", f"The working folder is {Path.cwd()}.")
+        listing = folders.list_matches(path, matches, options.encoding)
+        if not (files := listing.files):
+            raise DataError(
+                f"{name[:200]}: no file matches.{_left_out(listing)}",
+                f"The working folder is {Path.cwd()}.",
+            )
+        found = _loose_code(files) if _are_code(files, options) else _all_found(files, options)
+        found = _noting(_noting_unused(found, options), listing.report())
+        return [replace(source, given=pattern) for source in found]
     is_local = os.path.isdir(path.parent) or suffix_of(name) in _FILE_SUFFIXES  # noqa: PTH112
     if name.startswith("hf://") or (_HUB_ID.fullmatch(name) and not is_local):
         url = name if name.startswith("hf://") else f"hf://datasets/{name}"
@@ -254,17 +277,59 @@ def _fetched(url: str, options: DataOptions) -> list[Source]:
 
 def _folder(path: Path, options: DataOptions) -> list[Source]:
     if store.is_a_store(path):
-        return [Source(str(path), prepared=TokenStore(path))]
+        return _noting_unused([Source(str(path), prepared=TokenStore(path))], options)
     names = storage.contents(path)
     if "dataset_dict.json" in names or names >= {"state.json", "dataset_info.json"}:
-        return [Source(str(path), rows=objects.load_dataset(str(path), RowFormats(options).hints))]
+        found = [Source(str(path), rows=objects.load_dataset(str(path), RowFormats(options).hints))]
+        return _noting_unused(found, options, [options.split] * ("dataset_dict.json" in names))
     if options.code or (options.code is None and trees.is_a_tree(path)):
         if entries := trees.entries_of(path):
-            return list(map(_code, entries))
-    elif files := folders.files_in(path, options.split):
-        return _all_found(files, options)
-    which = f" of the split {options.split!r}" if options.split else ""
-    raise DataError(f"{path}: no file{which} in it can be read as data.", "Name another folder.")
+            return _noting_unused(list(map(_code, entries)), options)
+        raise DataError(f"{path}: no file in it can be read as data.", "Name another folder.")
+    listing = folders.list_folder(path, options.split, options.encoding)
+    if not listing.files:
+        which = f" of the split {options.split!r}" if options.split else ""
+        raise DataError(
+            f"{path}: no file{which} in it can be read as data.{_left_out(listing)}",
+            "Name another folder, or the files themselves.",
+        )
+    found = _noting_unused(_all_found(listing.files, options), options, [options.split])
+    return _noting(found, listing.report())
+
+
+def _left_out(listing: folders.Listing) -> str:
+    return "".join(f"\n  Left out, as {why}: {names}" for why, names in listing.left_out().items())
+
+
+def _noting(sources: list[Source], notices: list[str]) -> list[Source]:
+    """Attach warnings about a whole DATA to the first of its sources."""
+    first, *others = sources
+    return [replace(first, notices=(*first.notices, *notices)), *others]
+
+
+def _noting_unused(
+    sources: list[Source], options: DataOptions, splits: Container[str | None] = ()
+) -> list[Source]:
+    """Warn if `split` or `subset` chooses nothing in one DATA, which is known to have `splits`."""
+    files = [s.path for s in sources if s.path and s.heading is None]
+    hints, notices = RowFormats(options).hints, []
+    is_known = options.split in (None, "train") or options.split in splits
+    if not (is_known or any(options.split in splits_in(file, hints) for file in files)):
+        notices.append(_NO_SPLIT.format(options.split))
+    if options.subset and not any(map(has_subsets, files)):
+        notices.append(_NO_SUBSET.format(options.subset))
+    return _noting(sources, notices)
+
+
+def _really_split(sources: list[Source], split: str | None) -> list[Source]:
+    """Refuse to take the training rows themselves for the held-out split."""
+    for source in sources:
+        if _NO_SPLIT.format(split) in source.notices:
+            raise DataError(
+                f"{source.name} has no split {split!r} to hold out.",
+                "Name the held-out rows with --eval-data instead, or leave --eval-split out.",
+            )
+    return sources
 
 
 def _are_code(files: list[Path], options: DataOptions) -> bool:
@@ -273,14 +338,14 @@ def _are_code(files: list[Path], options: DataOptions) -> bool:
 
 
 def _loose_code(files: list[Path]) -> list[Source]:
-    """Headed by its path from the working folder, if it is under that."""
+    """Return source files that are in no tree, each headed by its path from the working folder."""
     paths, here = [Path(os.path.normpath(file.absolute())) for file in files], Path.cwd()
     names = [p.relative_to(here).as_posix() if p.is_relative_to(here) else p.name for p in paths]
     return list(map(_code, trees.judged(map(trees.Entry, files, names))))
 
 
 def _code(entry: trees.Entry) -> Source:
-    """One that is left out still has a row, so that it is counted and listed."""
+    """Return a source file. One that is left out still has a row, to be counted and listed."""
     if entry.left_out is None:
         path = str(entry.path.absolute())
         return Source(str(entry.path), path, is_optional=True, heading=entry.heading)
@@ -290,7 +355,7 @@ def _code(entry: trees.Entry) -> Source:
 
 
 def _all_found(files: list[Path], options: DataOptions) -> list[Source]:
-    """Code among documents is still code, with its path and without its secrets."""
+    """Return the sources in a listing. Code among documents is still read as code."""
     code = [file for file in files if _are_code([file], options)]
     return [*map(_found, sorted({*files} - {*code}, key=lambda f: f.parts)), *_loose_code(code)]
 
@@ -300,11 +365,12 @@ def _found(file: Path) -> Source:
 
 
 def _mapped(source: Source, function: MapRecord, options: DataOptions) -> Source:
+    """Return a source whose records have been through the user's `map_record`."""
     if source.prepared:
         raise DataError(f"{source.name} is tokenised already.", "Give map_record to `prepare`.")
     if source.heading is not None:
         raise DataError(
             f"{source.name} is source code.", "Leave map_record out, or add code=False."
         )
-    found = source.read(RowFormats(options).hints)
+    found = replace(source, notices=()).read(RowFormats(options).hints)
     return replace(source, path=None, given=None, rows=objects.mapped(found, function, source.name))

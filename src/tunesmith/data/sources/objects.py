@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
+from itertools import islice
 from typing import Any
 
 from tunesmith import storage
 from tunesmith.config import suggest
-from tunesmith.data.readers import records
+from tunesmith.data.formats.messages import holds_turns
+from tunesmith.data.readers import json_values, records
 from tunesmith.data.readers.json_files import JsonText, parsed
 from tunesmith.data.readers.records import Hints, Notice, Passage, Record, Records, Unreadable
 from tunesmith.data.readers.tables import distinct_names
@@ -22,6 +24,8 @@ MapRecord = Callable[[Any], Any]
 
 @dataclass(frozen=True, slots=True)
 class Rows:
+    """Records that can be read any number of times, and a hash of their content."""
+
     fingerprint: str
     size: int
     read: Callable[[], Records]
@@ -29,7 +33,7 @@ class Rows:
 
 
 def holds_rows(value: object) -> bool:
-    """Rather than being one."""
+    """Return whether a value is a collection of rows, rather than one row."""
     if isinstance(value, Mapping):
         return _has_splits(value)
     is_a_table = _is(value, "Dataset") or _is(value, "Table", "pyarrow")
@@ -44,12 +48,18 @@ def is_streaming(value: object) -> bool:
     return _is(value, "IterableDataset") or _is(value, "IterableDatasetDict")
 
 
+def splits_in(value: Any, hints: Hints) -> list[str]:
+    """Return the names that `split` can choose between in a dataset or a dict."""
+    return list(value if _has_splits(value) else records.splits_of(value, hints))
+
+
 def of_split(value: Any, name: str, hints: Hints) -> Any:
+    """Return the chosen split of a dataset that has several, or else the value itself."""
     return value[_choose_split(list(value), hints.split, name)] if _has_splits(value) else value
 
 
 def rows_on_ray(dataset: Any) -> Iterator[Any]:
-    """In an order that repeats. By default its blocks come as they are done."""
+    """Yield a Ray dataset's rows in an order that repeats, which by default they do not."""
     from tunesmith.data.readers.columnar import rows_in
 
     dataset = dataset.copy(dataset, _deep_copy=True)
@@ -60,6 +70,7 @@ def rows_on_ray(dataset: Any) -> Iterator[Any]:
 
 
 def rows_of(value: Any, name: str, hints: Hints) -> Rows:
+    """Return the rows of a dataset, a data frame, a table, a dict or any iterable."""
     value = of_split(value, name, hints)
     if is_on_ray(value):
         return replace(spooled(records.numbered(rows_on_ray(value))), on_ray=True)
@@ -85,7 +96,7 @@ def rows_of(value: Any, name: str, hints: Hints) -> Rows:
 
 
 def load_dataset(name: str, hints: Hints) -> Rows:
-    """From the Hub, or from a folder that `datasets` wrote."""
+    """Return the rows of a dataset on the Hub, or of a folder that `datasets` wrote."""
     import datasets
 
     subset, split = hints.subset, hints.split
@@ -101,11 +112,12 @@ def load_dataset(name: str, hints: Hints) -> Rows:
 
 
 def mapped(found: Records, function: MapRecord, name: str) -> Rows:
+    """Return the rows that the user's `map_record` makes of these records."""
     return spooled(_mapped(found, function, name))
 
 
 def spooled(found: Records) -> Rows:
-    """Through a temporary file: an iterator can be read only once, and may not fit in memory."""
+    """Keep records in a temporary file, since they come only once and may not fit in memory."""
     file, hashed = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115 (goes with the Rows)
     with storage.explained(tempfile.gettempdir(), "or point TMPDIR at another folder"):
         for record in found:
@@ -149,24 +161,39 @@ def _mapped(found: Records, function: MapRecord, name: str) -> Records:
             if not value.is_last:
                 continue
             value = {"text": "".join(passages)}
-        if not isinstance(value, Unreadable):
-            value = _apply(function, value, f"{name}, row {record.row}")
-        yield record._replace(value=value)
+        value = json_values.repeated_key_in(value) or value
+        if isinstance(value, Unreadable):
+            yield record._replace(value=value)
+            continue
+        rows = _apply(function, value, f"{name}, row {record.row}")
+        for number, row in enumerate(rows, 1):
+            place = f"result {number} of map_record" if len(rows) > 1 else ""
+            yield record._replace(value=row, where=", ".join(filter(None, (record.where, place))))
 
 
-def _apply(function: MapRecord, value: object, where: str) -> object:
+def _apply(function: MapRecord, value: object, where: str) -> list[object]:
+    """Return the rows that the function makes of one record, or one that says why it made none."""
     try:
         made = function(records.for_a_function(value))
-        return (
-            Unreadable("map_record left it out", False) if made is None else records.as_json(made)
-        )
+        if isinstance(made, Iterator):
+            made = list(islice(made, records.MAX_VALUES))
+        made = records.as_json(made)
+        rows = made if isinstance(made, list) and not _is_one_chat(made) else [made]
+        rows = [row for row in rows if row is not None]
+        return rows or [Unreadable("map_record left it out", is_broken=False)]
     except records.LimitError as error:
-        return Unreadable(str(error))
+        return [Unreadable(str(error))]
     except Exception as error:
         raise DataError(
             f"{where}: map_record raised {type(error).__name__}: {gist(error)}.",
             "Mend the function. It may return None for a row that is to be left out.",
         ) from error
+
+
+def _is_one_chat(items: list[object]) -> bool:
+    """Return whether a list holds messages or [prompt, answer] pairs, and so is a single row."""
+    is_pairs = all(isinstance(item, list) and list(map(type, item)) == [str, str] for item in items)
+    return bool(items) and (is_pairs or holds_turns(items))
 
 
 def _of_dataset(dataset: Any) -> Rows:
@@ -190,7 +217,7 @@ def _choose_split(known: list[str], asked: str | None, name: str) -> str:
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """Or `datasets` reports each load, even of a local file, to a server that counts them."""
+    """Keep `datasets` from reporting each load, even of a local file, to a counting server."""
     import datasets
 
     counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
@@ -203,6 +230,7 @@ def uncounted() -> Iterator[None]:
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
+    """Turn what `datasets` raises while loading into a DataError with a remedy."""
     import datasets
 
     cache = datasets.config.HF_DATASETS_CACHE
@@ -225,5 +253,5 @@ def _has_splits(value: object) -> bool:
 
 
 def _is(value: object, kind: str, library: str = "datasets") -> bool:
-    """Without importing the library: if nothing has, the value cannot be one of its own."""
+    """Test for a library's class without importing it. If nothing has, the answer is no."""
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], kind))

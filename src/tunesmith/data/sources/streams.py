@@ -51,14 +51,17 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Stream:
+    """Rows that are read while training, from any place that an earlier window has reached."""
+
     name: str
     open: Callable[[State], Reading]
     map_record: MapRecord | None = None
     given: str | None = None  # its DATA, if it has a name
     on_ray: bool = False
+    has_splits: bool = False  # so the options `split` and `subset` chose these rows
 
     def windows(self, place: Place) -> Iterator[Window]:
-        """Without end: at its last row it begins again. The first must be as it was."""
+        """Yield windows from `place` on, without end. The first must match its fingerprint."""
         # A shuffled dataset's state leaves out its buffer, and only the rows can show that.
         for state in [place.state, None] if place.state else [None]:
             found = self._windows(place, state)
@@ -109,15 +112,18 @@ class Stream:
 
 
 def is_one(data: object) -> bool:
+    """Return whether DATA is an object that can only be streamed."""
     return objects.is_streaming(data) or objects.is_on_ray(data)
 
 
 def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream:
+    """Return a stream of a Ray or streaming dataset, a Hub id, or JSONL or Parquet files."""
     if objects.is_on_ray(data):
         return Stream(_UNNAMED, lambda _: (objects.rows_on_ray(data), dict), map_record, None, True)
     if objects.is_streaming(data):
         dataset = objects.of_split(data, _UNNAMED, hints)
-        return Stream(_UNNAMED, partial(_open_dataset, dataset), map_record)
+        opener = partial(_open_dataset, dataset)
+        return Stream(_UNNAMED, opener, map_record, has_splits=dataset is not data)
     if not isinstance(data, str | os.PathLike):
         raise DataError(
             "This data is in memory, and no stream.",
@@ -128,10 +134,12 @@ def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream
         raise DataError("A link with a query cannot be streamed.", "Leave --stream out.")
     where = name if "://" in name else str(Path(name).expanduser().absolute())
     if suffix_of(name) in (".jsonl", ".ndjson"):
-        return Stream(name, partial(_open_lines, where), map_record, where)
+        return Stream(
+            name, partial(_open_lines, where, hints.encoding or "utf-8"), map_record, where
+        )
     dataset, given = _load(name, where, hints)
-    dataset = objects.of_split(dataset, name, hints)
-    return Stream(name, partial(_open_dataset, dataset), map_record, given)
+    opener = partial(_open_dataset, objects.of_split(dataset, name, hints))
+    return Stream(name, opener, map_record, given, has_splits=True)
 
 
 def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
@@ -151,8 +159,8 @@ def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
         ), f"hf://datasets/{hub_id}"
 
 
-def _open_lines(pattern: str, state: State) -> Reading:
-    """Not through `datasets`, which would turn text into dates, and stop at a broken row."""
+def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
+    """Read JSONL files. `datasets` would turn text into dates, and stop at a broken row."""
     import fsspec
 
     place = dict(state or {"file": 0, "byte": 0})
@@ -163,19 +171,24 @@ def _open_lines(pattern: str, state: State) -> Reading:
                 if place["byte"]:
                     file.seek(place["byte"])
                 lines = io.BufferedReader(file, 2**20)
-                while line := lines.readline(records.MAX_CHARACTERS):
+                while line := lines.readline(records.MAX_CHARACTERS + 1):
+                    if len(line) > records.MAX_CHARACTERS:
+                        raise DataError(
+                            f"{closed.path}: a row of over {records.MAX_CHARACTERS:,} bytes.",
+                            "Split it into several.",
+                        )
                     place["byte"] += len(line)
-                    yield _parsed(line)
+                    yield _parsed(line, encoding)
             place.update(file=place["file"] + 1, byte=0)
 
     return rows(), place.copy
 
 
-def _parsed(line: bytes) -> object:
+def _parsed(line: bytes, encoding: str) -> object:
     try:
-        return parse(line.decode()) if line.strip() else _BLANK
+        return parse(line.decode(encoding)) if line.strip() else _BLANK
     except UnicodeDecodeError:
-        return Unreadable("it is not UTF-8")
+        return Unreadable(f"it is not {encoding.upper()}")
 
 
 def _open_dataset(dataset: Any, state: State) -> Reading:
@@ -188,7 +201,7 @@ def _open_dataset(dataset: Any, state: State) -> Reading:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """That the buffer is lost is seen to here."""
+    """Drop the warning about a lost shuffle buffer, which `Stream.windows` makes up for."""
     return "shuffle buffer" not in record.getMessage()
 
 

@@ -43,7 +43,7 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         flat = [report for group in reports for report in group]
         contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
         contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
-        contents += [source.heading for source in sources]
+        contents += [(source.heading, source.notices) for source in sources]
         if encoding.chat.writes_date and not encoding.options.template_date:
             key, today = storage.digest(contents), datetime.date.today().isoformat
             encoding = encoding.on(storage.remembered("dates", key, today))
@@ -92,6 +92,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
 def _reports(source: Source) -> list[FileReport]:
     if source.prepared:  # it stands on its own, whatever has become of its files
         reports = [replace(report, path=None) for report in source.prepared.files]
+        reports[0].notices = [*source.notices, *reports[0].notices]
     else:
         report = FileReport(name=source.name, path=source.path, fingerprint=source.fingerprint())
         reports = [replace(report, is_optional=source.is_optional)]
