@@ -299,7 +299,8 @@ def _nothing_left(report: FileReport, some: str = "") -> DataError:
         return error
     if report.unknown == report.read:
         return DataError(f"{report.name}: {report.skipped[0][1]}.", _remedy(report))
-    remedy = f"{_MEND} {_FORMATS}" if (remedy := _remedy(report)) == _MEND else remedy
+    if (remedy := _remedy(report)) == _MEND:
+        remedy = f"{_MEND} {_FORMATS} {columns.MAP_RECORD}"
     return DataError(
         f"{report.name}: no row is left to train on, of {some}{report.read:,}.{_listed(report)}",
         f"Use --max-length {report.needed_length} or more." if report.needed_length else remedy,

@@ -1,6 +1,7 @@
 """Naming columns, and the columns that are suggested for a file in no known format."""
 
 import pytest
+from transformers import AutoTokenizer
 
 import tunesmith
 from tests.data.remedies import flags_in, refusal, trained
@@ -15,6 +16,8 @@ WORDS = ["sea", "moon", "river"]
         lambda w: {"source": "a", "topic": "b", "prompt": [turn("user", w)], "x": {"answer": w}},
         lambda w: {"Ticket ID": f"T-{w}", "queue": "same", "Body": f"About {w}", "Fix": w},
         lambda w: {"data": {"ask": f"About {w}", "said": [{"text": w}]}},
+        lambda w: {"prompt": f"About {w}", "entry_point": f"f_{w}", "canonical_solution": w},
+        lambda w: {"Post": f"About {w}", "Label": len(w), "its_label": w},
         lambda w: {"what's $ASKED; now": f"About {w}", "the `said` (one)": w},
     ],
 )
@@ -31,6 +34,57 @@ def test_no_column_is_suggested_if_none_holds_varied_text(llama):
     remedy = refusal(tunesmith.inspect, llama, rows).remedy
     assert remedy.startswith("No column holds text that varies")
     assert "--" not in remedy
+
+
+def suggested(llama, rows):
+    """What the first row means, once the flags that its refusal suggests are given."""
+    remedy = refusal(tunesmith.inspect, llama, rows).remedy
+    return meaning(rows[0], **flags_in(remedy, "prompt_column", "answer_column"))
+
+
+def test_the_working_is_never_suggested_as_part_of_the_prompt(llama):
+    rows = [{"context": f"{w}?", "chain_of_thought": f"So {w}", "answer": w} for w in WORDS]
+    assert suggested(llama, rows) == [("u", "sea?"), ("a*", "sea")]
+
+
+def test_choices_are_suggested_for_the_prompt_and_never_as_the_answer(llama):
+    rows = [{"stem": f"{w}?", "choices": [f"no {w}", w], "gold": 1} for w in WORDS]
+    remedy = refusal(tunesmith.inspect, llama, rows).remedy
+    assert ("--answer-column" in remedy, "map_record" in remedy) == (False, True)
+    rows = [row | {"target": row["choices"][1]} for row in rows]
+    assert suggested(llama, rows) == [("u", "sea?\n\nno sea\nsea"), ("a*", "sea")]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(["a", 2], "a\n2"), ([{"title": "é"}], '[{"title": "é"}]')]
+)
+def test_a_dropped_list_can_be_named_as_part_of_the_prompt(value, text):
+    row = {"question": "Q", "sources": value, "answer": "A"}
+    assert meaning(row, prompt_column="question,sources")[0] == ("u", f"Q\n\n{text}")
+
+
+def test_a_table_with_no_header_is_told_to_add_one(llama, tmp_path):
+    lines = "".join(f"Which way does the ferry go when it sees the {w}?,{w}\n" for w in WORDS)
+    (path := tmp_path / "faq.csv").write_text(lines)
+    header = refusal(tunesmith.inspect, llama, path).remedy.split("`")[1]
+    path.write_text(f"{header}\n{lines}")
+    assert trained(tunesmith.inspect(llama, path)) == [f"{word}$" for word in WORDS]
+
+
+def test_a_lone_column_is_suggested_as_documents_whatever_its_name(llama):
+    rows = [{"response": f"the {word}"} for word in WORDS]
+    flags = flags_in(refusal(tunesmith.inspect, llama, rows).remedy, "text_column")
+    assert tunesmith.inspect(llama, rows, **flags).used == 3
+
+
+def test_token_ids_are_refused_as_such_and_can_be_decoded(llama):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    rows = [dict(tokenizer("the sea", add_special_tokens=False))]
+    assert "token ids" in refusal(tunesmith.inspect, llama, rows).remedy
+    found = tunesmith.inspect(
+        llama, rows, map_record=lambda row: {"text": tokenizer.decode(row["input_ids"])}
+    )
+    assert found.examples == tunesmith.inspect(llama, [{"text": "the sea"}]).examples
 
 
 def test_a_column_whose_name_has_a_dot_beats_the_path():

@@ -28,6 +28,8 @@ PAIRS = {
     "llama_factory": {"conversations": HISTORY, "chosen": GOOD, "rejected": BAD},
     "alpaca": {"instruction": "Q", "output": "old", "chosen": "good", "rejected": "bad"},
     "swift": {"messages": [*HISTORY, GOOD], "rejected_response": "bad"},
+    "llama_factory_v1": {"chosen_messages": [ASK, GOOD], "rejected_messages": [ASK, BAD]},
+    "suffixes": {"question": "Q", "answer_chosen": "good", "answer_rejected": "bad"},
     "stack_exchange": {"question": "Q", "response_j": "good", "response_k": "bad"},
     "hh_rlhf": {
         "chosen": "\n\nHuman: Q\n\nAssistant: good",
@@ -107,6 +109,10 @@ def test_labelled_answers_are_refused_and_the_remedy_leaves_out_the_bad(
         ({"messages": [ASK | {"images": ["a.png"]}, GOOD]}, "images"),
         ({"messages": [turn("user", [{"type": "image_url", "image_url": "a"}]), GOOD]}, "images"),
         ({"contents": [{"parts": [{"fileData": {"mimeType": "video/mp4"}}]}]}, "video"),
+        (QA | {"question": "<img>https://example.com/boat.jpeg</img>What is it?"}, "images"),
+        ({"text": "Describe it.", "image": [[[114, 36, 81]]]}, "images"),
+        (QA | {"image": b"\x89PNG\xff"}, "images"),
+        (QA | {"audio": [0.25, -0.5]}, "audio"),
         (QA | {"audios": ["1.wav"]}, "audio"),
     ],
 )
@@ -115,6 +121,18 @@ def test_media_is_refused_by_name_and_the_remedy_trains_the_other_rows(llama, ro
     error = refusal(tunesmith.inspect, llama, [row, QA])
     found = tunesmith.inspect(llama, [row, QA], **flags_in(error.remedy, "answer_column"))
     assert [example.row for example in found.examples] == [2]
+
+
+def test_text_that_makes_sense_alone_is_trained_once_its_image_is_removed(llama):
+    rows = [QA | {"image": "boat.png"}]
+    assert "remove what refers to the images" in refusal(tunesmith.inspect, llama, rows).remedy
+    found = tunesmith.inspect(llama, rows, map_record=lambda row: row | {"image": None})
+    assert trained(found) == ["good$"]
+
+
+@pytest.mark.parametrize("question", ['Fix <img src="a.png">', "Is <video>hello</video> valid?"])
+def test_a_question_about_html_needs_no_media(question):
+    assert meaning(QA | {"question": question})[0] == ("u", question)
 
 
 def test_prompts_for_a_reward_are_refused_and_the_remedy_finds_their_answers(llama):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tunesmith
-from tests.data.remedies import trained
+from tests.data.remedies import flags_in, refusal, trained
 from tests.data.rows import contents, meaning, read, turn
 from tunesmith.data.formats.content import SkippedRowError
 from tunesmith.data.formats.reprs import parse_repr
@@ -29,6 +29,7 @@ WITH_SYSTEM = {
     "xtuner": {"conversation": [{"system": "S", "input": "Q", "output": "A"}]},
     "firefly": {"system": "S", "conversation": [{"human": "Q", "assistant": "A"}]},
     "nemo": {"system": "S", "mask": "User", "conversations": TURNS},
+    "azure": {"conversation": {"messages": [turn("system", "S"), *TURNS]}},
     "pairs": {"system": "S", "conversations": [["Q", "A"]]},
     "roles_in_pairs": {"system": "S", "messages": [["user", "Q"], ["assistant", "A"]]},
 }
@@ -91,6 +92,14 @@ def test_squad_gives_the_same_examples_nested_and_flat(llama, tmp_path):
 def test_segments_are_trained_as_they_are_labelled(llama):
     segments = [{"label": False, "text": "sea "}, {"label": True, "text": "moon"}]
     assert trained(tunesmith.inspect(llama, [{"segments": segments}])) == ["moon$"]
+
+
+def test_documents_that_are_given_as_a_lone_turn_are_trained_as_documents(llama):
+    expected = tunesmith.inspect(llama, [{"text": "the sea"}]).examples
+    xtuner, swift = ([{"messages": [turn(role, "the sea")]}] for role in ("pretrain", "assistant"))
+    assert tunesmith.inspect(llama, xtuner).examples == expected
+    flags = flags_in(refusal(tunesmith.inspect, llama, swift).remedy, "text_column")
+    assert tunesmith.inspect(llama, swift, **flags).examples == expected
 
 
 def test_an_empty_turn_is_named_and_the_other_answers_are_trained(llama):

@@ -99,8 +99,9 @@ def _is_class(label: str, fields: Fields) -> bool:
 
 _ASKERS = ("user", "human")
 _FILING_LABELS = ("category", "class")  # a corpus has these too, beside titles, URLs and dates
+LABEL_NAMES = ("label_text", "label_name", "text_label")  # these spell out a numbered `label`
 LABELS = (
-    *("label_text", "label_name", "label", "labels", "intent", "sentiment", "emotion"),
+    *(*LABEL_NAMES, "label", "labels", "intent", "sentiment", "emotion"),
     *("class_label", "class_name", "classification", *_FILING_LABELS),
 )
 CLASSIFIED = ("text", "sentence", "utterance", "review", "tweet", *messages.PROMPT_KEYS)

@@ -12,13 +12,21 @@ from tunesmith.data.formats.fields import key_of, unpacked
 
 _MOST_COLUMNS, _MOST_VALUES, _MOST_DEPTH, _MOST_JOINED = 64, 32, 4, 3
 _SENTENCE = 15  # characters, on average, that make a `source` or a `title` text and not a tag
+_CODE = 2  # characters, on average, up to which an answer is a class's number and not its name
+_LONGEST_NAME = 40  # characters; a longer name that is no path is probably a cell of data
+_PATH = re.compile(r"[\w.-]+", re.ASCII)
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 _ANSWERS = (
     *(*catalog.ANSWERS, "target", "reply", "ground_truth", "reference_answer", "ideal", "answers"),
     *("label_text", "label", "intent"),
 )
 _PROMPTS = (*messages.CHAT_KEYS, *messages.PROMPT_KEYS)
-_MAP_RECORD = "From Python, `map_record` can turn each row into one example or several."
+_REASONING = (*messages.REASONING_KEYS, "chain_of_thought", "cot", "rationale", "explanation")
+_CHOICES = ("choices", "options", "endings", "candidates")
+_ADD_HEADER = (
+    "If its first row is data, put a header above it, such as `question,answer` or `text,label`. "
+)
+MAP_RECORD = "From Python, `map_record` can turn each row into one example or several."
 
 
 class Column(TypedDict):
@@ -55,39 +63,46 @@ def merge(columns: Columns, later: Columns) -> None:
 
 def suggestion(columns: Columns) -> str:
     """A remedy that names the flags to use, with only columns whose text varies between rows."""
+    is_headless = any(len(path) > _LONGEST_NAME and not _PATH.fullmatch(path) for path in columns)
+    return f"{_ADD_HEADER * is_headless}{_flags(columns)} {MAP_RECORD}"
+
+
+def _flags(columns: Columns) -> str:
     rows = max((column["rows"] for column in columns.values()), default=0)
     common = {path: column for path, column in columns.items() if 2 * column["rows"] >= rows}
-    varied = [path for path, column in common.items() if _is_varied_text(path, column)]
     # A column that is named as an answer may well have few values, as a choice or a class does.
-    named = [
-        p for p, c in common.items() if _is_named(p, _ANSWERS) and len(c["values"]) >= min(2, rows)
-    ]
-    others = [path for path in varied if path not in named]
-    if not others:
-        problem = "No other column" if named else "No column"
-        beside = f" than {named[0]}" if named else ""
-        return f"{problem}{beside} holds text that varies from row to row. {_MAP_RECORD}"
+    named = [p for p, c in common.items() if _is_answer(p) and len(c["values"]) >= min(2, rows)]
+    named.sort(key=lambda path: common[path]["characters"] <= _CODE * rows)
+    varied = [path for path, column in common.items() if _is_varied_text(path, column)]
+    if not varied:
+        return "No column holds text that varies from row to row."
+    text = shlex.quote(max(varied, key=lambda path: common[path]["characters"]))
+    others = [path for path in varied if path not in named and not _is_named(path, _REASONING)]
+    choices = [path for path in others if _is_named(path, _CHOICES)]
+    if choices and not named:
+        return f"{choices[0]} lists choices, and no column spells out the right one."
     prompts = [path for path in others if _is_named(path, _PROMPTS)]
     after = others[others.index(prompts[0]) + 1 :] if prompts else others[1:]
-    text = shlex.quote(max(others, key=lambda path: common[path]["characters"]))
     earlier = [path for path in others if path not in prompts] if prompts else []
-    if not (answers := named or after or earlier):
+    if not (others and (answers := named or after or earlier)):
         use = "Add a column of answers" if prompts else f"For documents, use --text-column {text}"
-        return f"Only {text} holds text that varies from row to row. {use}. {_MAP_RECORD}"
+        return f"Only {text} holds text that varies from row to row. {use}."
     order = list(common)
     before = [path for path in others if order.index(path) < order.index(answers[0])]
     chats = [path for path in prompts if key_of(path) in (*messages.CHAT_KEYS, "prompt")]
     parts = chats[:1] or before[:_MOST_JOINED] or [p for p in others if p != answers[0]][:1]
+    parts += [path for path in choices if path not in parts and not chats]
+    answer = shlex.quote(answers[0])
+    doubt = "" if named else f" That is right only if {answer} holds the answers."
     documents = "" if prompts else f", or for documents --text-column {text}"
-    return (
-        f"Name them, as --prompt-column {shlex.quote(','.join(parts))} --answer-column "
-        f"{shlex.quote(answers[0])}{documents}. {_MAP_RECORD}"
-    )
+    prompt = shlex.quote(",".join(parts))
+    return f"Name them, as --prompt-column {prompt} --answer-column {answer}{documents}.{doubt}"
 
 
 def _texts(value: object, path: str, depth: int) -> Iterator[tuple[str, str]]:
     value = unpacked(value)
-    if isinstance(value, list) and messages.holds_chat(value) and messages.holds_turns(value):
+    is_chat = isinstance(value, list) and messages.holds_chat(value) and messages.holds_turns(value)
+    if is_chat or (value and isinstance(value, Mapping | list) and _is_named(path, _CHOICES)):
         yield path, str(value)
     elif isinstance(value, Mapping | list):
         items = value.items() if isinstance(value, Mapping) else enumerate(value[:2])
@@ -97,14 +112,24 @@ def _texts(value: object, path: str, depth: int) -> Iterator[tuple[str, str]]:
         is_text = not (
             isinstance(value, bool) or _NUMBER.fullmatch(text) or metadata.is_reference(text)
         )
-        if is_text or _is_named(path, _ANSWERS):
+        if is_text or _is_answer(path):
             yield path, text
 
 
-def _is_named(path: str, names: tuple[str, ...]) -> bool:
-    """Whether a path ends in one of `names`, leaving aside its list positions and a last `text`."""
+def _last_name(path: str) -> str:
+    """The name that a path ends in, leaving aside its list positions and a last `text`."""
     steps = [step for step in key_of(path).split(".") if not step.isdecimal() and step != "text"]
-    return bool(steps) and steps[-1] in names
+    return steps[-1] if steps else ""
+
+
+def _is_named(path: str, names: tuple[str, ...]) -> bool:
+    return _last_name(path) in names
+
+
+def _is_answer(path: str) -> bool:
+    """Whether a column is named as an answer, as `target` and `canonical_solution` are."""
+    name = _last_name(path)
+    return name in _ANSWERS or name.rpartition("_")[2] in (*catalog.ANSWERS, "label")
 
 
 def _is_varied_text(path: str, column: Column) -> bool:

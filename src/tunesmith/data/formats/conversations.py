@@ -9,12 +9,14 @@ from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank,
 from tunesmith.data.formats.layouts import SYSTEM_KEYS, TOOL_KEYS
 from tunesmith.data.formats.parts import read_parts
 
+_AS_DOCUMENTS = "To train lone answers as documents, add --text-column messages.0.content."
+
 
 def conversation_of(
     turns: list[Message], fields: Fields, system: str, notes: Notes
 ) -> Conversation:
     """The chat that a row's turns make. `system` is for a row that has no system prompt."""
-    turns = _with_answers_checked(turns, notes)
+    turns = _with_answers_checked(turns, fields, notes)
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
     own = _system_prompt(first_of(fields, *SYSTEM_KEYS))
     if turns[0].role == "system":
@@ -40,7 +42,7 @@ def _system_prompt(value: object) -> str:
     return text_of(value, "system")
 
 
-def _with_answers_checked(turns: list[Message], notes: Notes) -> list[Message]:
+def _with_answers_checked(turns: list[Message], fields: Fields, notes: Notes) -> list[Message]:
     """The turns, with an answer kept as context if it is empty or has no question before it."""
     checked, problems, is_asked = [], [], False
     for number, turn in enumerate(turns, 1):
@@ -60,6 +62,8 @@ def _with_answers_checked(turns: list[Message], notes: Notes) -> list[Message]:
         raise SkippedRowError(problems[0])
     if is_asked and turns[-1].role == "assistant":
         raise SkippedRowError("no answer in it is marked to be trained")
+    if len(turns) == 1 and turns[0].role == "assistant" and "messages" in fields:  # as in ms-swift
+        raise SkippedRowError("no answer follows a user turn", _AS_DOCUMENTS)
     is_prompt = is_asked and turns[-1].role == "user"
     raise SkippedRowError("no answer follows a user turn", task=Task.PROMPTS if is_prompt else None)
 

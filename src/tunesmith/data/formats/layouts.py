@@ -1,7 +1,8 @@
 """Building turns or a document from a row's fields: one function for each layout of a row."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tunesmith.data.formats import messages
@@ -23,6 +24,7 @@ from tunesmith.data.formats.fields import (
     text_of,
     unpacked,
 )
+from tunesmith.data.readers.records import as_json
 
 Chats = list[list[Message]]
 
@@ -91,6 +93,19 @@ def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: N
     return exchange(prompt, label, fields | {label: ", ".join(names)}, notes)
 
 
+def joined(
+    layout: Callable[[tuple[str, ...], str, Fields, Notes], Chats],
+    prompt: tuple[str, ...],
+    answer: str,
+    fields: Fields,
+    notes: Notes,
+) -> Chats:
+    """`layout`, for columns that the user named. Among several, a list or an object is text too."""
+    if len(prompt) > 1:
+        fields = fields | {key: _written_out(fields[key]) for key in prompt}
+    return layout(prompt, answer, fields, notes)
+
+
 def instances(fields: Fields, notes: Notes) -> Chats:
     """Self-Instruct's instruction, with each of its inputs and outputs."""
     items = structure_of(fields["instances"] or [], "instances")
@@ -146,6 +161,17 @@ def context(value: object) -> str:
 def has_history(value: object) -> bool:
     """Whether a `history` field lists earlier turns."""
     return isinstance(unpacked(value), list)
+
+
+def _written_out(value: object) -> object:
+    """A list of plain values as a line for each, and other structure as JSON. Turns stay turns."""
+    if not (value and isinstance(value, list | Mapping)) or messages.holds_turns(value):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        return "\n".join(map(str, value))
+    first = value[0] if isinstance(value, list) else None
+    are_parts = isinstance(first, Mapping) and (first.keys() == {"text"} or "type" in first)
+    return value if are_parts else json.dumps(as_json(value), ensure_ascii=False)
 
 
 def _prompt_turns(key: str, value: object) -> object:

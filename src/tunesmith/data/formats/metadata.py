@@ -8,7 +8,10 @@ _ID = re.compile(rf"(.*[_.])?({_IDS})\.?|unnamed:_\d+|column_1|__index_level_\d+
 _ORIGIN = "source|src|origin|dataset|subset|split|dump|url|uri|link|file|filename|path|repo|license"
 _TIME = "date|time|timestamp|datetime|year|created|updated?|modified|at|(schema)?version"
 _AUTHOR = "author|by|name|title|model|generator|annotator|lang|language|locale|country|region|city"
-_GROUP = "category|categories|topic|subject|domain|tags?|type|kind|task|difficulty|level|section"
+_GROUP = (
+    "category|categories|topic|subject|domain|tags?|type|kind|task|difficulty|level|section|group"
+    "|ability"
+)
 _SIZE = "count|length|len|size|tokens|words|page|line|row|turns?|start|end|offset"
 _OTHER = "meta|metadata|is_classification|parallel_tool_calls|cache_control|signature|eot|ipython"
 _METADATA = re.compile(

@@ -24,6 +24,11 @@ from tunesmith.data.readers.records import Hints
 _MOST_LISTED = 30
 _ROW_MARKS = ("weight", "train", "trainable", "do_not_train")
 _ONE_TURN = 'Each row is one turn. Put the turns of a chat in one row, as {"messages": [...]}.'
+_TOKENIZED = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "length"}
+_TOKEN_IDS = (
+    "These are token ids, and nothing says which tokenizer made them. Give the text that they were "
+    "made from, or from Python decode them to `text` in `map_record`."
+)
 
 
 class Reading(NamedTuple):
@@ -138,7 +143,7 @@ def _asked_formats(options: DataOptions) -> list[RowFormat]:
         for prompt in dict.fromkeys([(key_of(names),), tuple(map(key_of, names.split(",")))]):
             for key in [answer] if answer else (*catalog.ANSWERS, *catalog.LABELS):
                 layout = layouts.classification if key in catalog.LABELS else layouts.exchange
-                build = partial(layout, prompt, key)
+                build = partial(layouts.joined, layout, prompt, key)
                 asked.append(RowFormat((*prompt, key), layouts.BESIDE_PAIR, build, is_pair=True))
     elif answer:
         prompts = dict.fromkeys((*messages.PROMPT_KEYS, *messages.CHAT_KEYS, *catalog.CLASSIFIED))
@@ -209,7 +214,7 @@ def _could_matter(
         or marks.marks_of({key: value}).get(key)
     ):
         return False
-    if key in catalog.LABELS and format_.keys[-1] in ("label_text", "label_name"):
+    if key in catalog.LABELS and format_.keys[-1] in catalog.LABEL_NAMES:
         return False
     if metadata.is_metadata(key, value) or key in (f"{used}_html" for used in format_.keys):
         return False
@@ -228,8 +233,9 @@ def _unknown(record: Mapping[str, object], fields: Fields, rivals: list[RowForma
     if rivals:
         both = f"both {rivals[0].name} and {rivals[1].name}"
         return UnknownFormatError(f"{both} are among its columns: {listed}")
+    remedy = _TOKEN_IDS if "input_ids" in fields and fields.keys() <= _TOKENIZED else ""
     return UnknownFormatError(
         f"no prompt and answer found among its columns: {listed}",
-        _ONE_TURN if messages.holds_turns(record) else "",
+        _ONE_TURN if messages.holds_turns(record) else remedy,
         Task.PROMPTS if tasks.is_prompt_only(fields) else None,
     )

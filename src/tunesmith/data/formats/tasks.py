@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tunesmith.data.formats import metadata
 from tunesmith.data.formats.content import BrokenRowError, Task
 from tunesmith.data.formats.fields import Fields, flag_of, is_blank, key_of, unpacked
+from tunesmith.data.readers.records import Unreadable
 
 
 class Refusal(NamedTuple):
@@ -31,11 +32,15 @@ UNTRAINABLE = {
     Task.VIDEO: Refusal("it needs a video", "examples with video"),
 }
 
-CHOSEN_KEYS = ("chosen", "chosen_response", "response_chosen", "preferred_output", "response_j")
-REJECTED_KEYS = (
-    *("rejected", "rejected_response", "response_rejected", "non_preferred_output", "response_k"),
-    *("rejected_messages", "rejected_answer", "rejected_output", "rejected_completion"),
-)
+_ANSWER_WORDS = ("response", "messages", "answer", "output", "completion", "text", "conversation")
+_PAIRS = {  # the better answer's field, and the worse one's
+    "chosen": "rejected",
+    **{f"chosen_{word}": f"rejected_{word}" for word in _ANSWER_WORDS},
+    **{f"{word}_chosen": f"{word}_rejected" for word in _ANSWER_WORDS},
+    "preferred_output": "non_preferred_output",
+    "response_j": "response_k",
+}
+CHOSEN_KEYS, REJECTED_KEYS = tuple(_PAIRS), tuple(_PAIRS.values())
 # Beside a prompt, these hold what a reward function checks a sampled answer against.
 _REWARD_KEYS = {"reward_model", "reward", "ground_truth", "reference_answer", "verification_info"}
 
@@ -54,6 +59,7 @@ _MEDIA_FILES = {
 _PLACEHOLDER = re.compile(
     r"\A<(image|audio|video)>(?! [a-z])|\n<(image|audio|video)>\s*\Z|\APicture 1: <img>"
 )
+_TAGGED_FILE = re.compile(r"<(img|audio|video)>[^<>\s]{0,2000}[./][^<>\s./]{1,200}</\1>")  # Qwen's
 
 _GOOD = {"good", "up", "thumbs_up", "like", "liked", "desirable", "accepted", "chosen", "👍"}
 _BAD = {"bad", "down", "thumbs_down", "dislike", "disliked", "undesirable", "rejected", "👎", "_1"}
@@ -127,7 +133,11 @@ def media_of(kind: str) -> Task | None:
 
 def placeholder_in(prompt: str) -> Decision | None:
     """The medium that a prompt marks a place for, as LLaVA's `<image>` does."""
-    if "<" not in prompt or not (found := _PLACEHOLDER.search(prompt)):
+    if "<" not in prompt:
+        return None
+    if (found := _TAGGED_FILE.search(prompt)) and (task := _media_named(found[1])):
+        return Decision(task, f"<{found[1]}>")
+    if not (found := _PLACEHOLDER.search(prompt)):
         return None
     name = found[1] or found[2] or "image"
     task = media_of(name)
@@ -152,7 +162,8 @@ def _media_in(key: str, value: object) -> Task | None:
     named = _media_named(key)
     value = unpacked(value) if named else value
     first = next((item for item in value if item), None) if isinstance(value, list) else value
-    if isinstance(first, Mapping):
+    are_samples = isinstance(value, list) and isinstance(first, list | float)  # or pixels
+    if are_samples or isinstance(first, Mapping | bytes | Unreadable):
         return named
     if not isinstance(first, str) or flag_of(first) is not None or first in ("None", "null", "nan"):
         return None

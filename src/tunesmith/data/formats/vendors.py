@@ -26,6 +26,12 @@ def standardised(fields: Fields) -> Fields:
         fields |= {"chosen": better.get("completion"), "rejected": worse.get("completion")}
     if "schemaversion" in fields and (turns := _objects(fields.get("messages"))):
         fields |= _nova_pair(turns)
+    if isinstance(chat := unpacked(fields.get("conversation")), Mapping) and "messages" in chat:
+        del fields["conversation"]  # Azure's
+        fields = fields_of(chat) | fields
+    if (text := _pretraining_text(fields.get("messages"))) is not None:
+        del fields["messages"]
+        fields["text"] = text
     if str(fields.get("mask")).lower() == "user":  # NeMo's way to say what is done anyway
         del fields["mask"]
     return fields
@@ -63,6 +69,12 @@ def _nova_pair(turns: list[Fields]) -> Fields:
         "chosen": rivals["preferred"],
         "rejected": rivals["non-preferred"],
     }
+
+
+def _pretraining_text(messages: object) -> object:
+    """The text of XTuner's document, which is a lone turn with the role `pretrain`, or None."""
+    turns = _objects(messages) if isinstance(messages, list) and len(messages) == 1 else []
+    return turns[0].get("content") if turns and turns[0].get("role") == "pretrain" else None
 
 
 def _objects(value: object) -> list[Fields]:
