@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +14,18 @@ from tests import tiny
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.devices import DTYPES, Compute, choose_compute
 from tunesmith.memory import estimate, model_shape, search
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
-from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.forward import tiny_config
+from tunesmith.models.forward.formulas import matching_blocks
+from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.layers import Dropout, decoder_layers
 from tunesmith.models.sources import ModelSource, Repository
+from tunesmith.ops.kernels.table import Kernels
+from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.pack import Pack
 
 GIB = 2**30
@@ -146,26 +151,44 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "cohere"])
 def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precision):
+    estimated, measured = saved_by_a_layer(family, method, Compute(memory.CPU, precision))
+    has_mask = family in ("mistral", "phi3", "mixtral")
+    mask = 200 * 200 * DTYPES[precision].itemsize * has_mask
+    assert estimated == pytest.approx(measured - mask, rel=0.15)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+def test_and_so_with_the_fused_blocks_of_a_gpu(family, method, cuda):
+    estimated, measured = saved_by_a_layer(family, method, choose_compute(cuda, "auto", None))
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+def saved_by_a_layer(family, method, compute):
+    """The bytes by the estimate, and as autograd saves them."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "n_inner": 256, "head_dim": 16}
-    model = tiny.random_model(family, **sizes).requires_grad_(method == "full")
-    compute, source = Compute(memory.CPU, precision), source_of(model.config)
+    model = tiny.random_model(family, **sizes).requires_grad_(method == "full").to(compute.device)
+    source, fusion = source_of(model.config), Fusion()
     if method == "lora":
         options = tunesmith.config.TrainOptions(rank=1)
         lora.new_adapter(model.to(compute.dtype), source, options).attach(model, compute, Dropout())
+    if compute.device.type == "cuda":
+        attention = Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32")
+        fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), Kernels(attention))
     weights, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    layer = decoder_layers(model)[1]
+    forward, layer = PackedForward(model, compute, fusion), decoder_layers(model)[1]
     layer.forward = hooked(layer.forward, note)
-    PackedForward(model, compute)(Pack.of([tiny.sequence(range(200))])).cross_entropy()
-    machine = machines.other_machine("t4", precision, None)
+    forward(Pack.of([tiny.sequence(range(200))]).to(compute.device)).cross_entropy()
+    machine = machines.other_machine("t4", compute.precision, None)
+    machine = replace(machine, kind=compute.device.type)
     job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
     measured = sum(size for address, size in kept.items() if address not in weights)
-    mask = 200 * 200 * compute.dtype.itemsize * (family in ("mistral", "phi3", "mixtral"))
-    assert estimate._saved_by_layer(job, 200) == pytest.approx(measured - mask, rel=0.15)
+    return estimate._saved_by_layer(job, 200), measured
 
 
 def hooked(forward, note):

@@ -5,6 +5,7 @@ The terms follow the tensors that the code in `ops/` and `models/` really holds.
 """
 
 import math
+import sys
 from dataclasses import astuple, dataclass
 from typing import Literal
 
@@ -365,16 +366,21 @@ def _buffers(job: Job, options: MemoryOptions) -> float:
 def _saved_by_layer(job: Job, tokens: int) -> float:
     """The bytes of activations that one layer saves for the backward pass."""
     shape, size, full = job.shape, job.size, job.method == "full"
-    is_fused = shape.fuses_norms and job.tuned and size == FP32
-    rms_copies = 2 if full and not is_fused else 1  # the weight's gradient needs the second
-    norms = shape.normed * (FP32 * rms_copies if shape.has_rms_norm else job.stream_size)
-    attention = ((1 if _is_tiled(job) else 2) * shape.query_width + 2 * shape.key_width) * size
+    has_kernels = job.tuned and job.machine.kind == "cuda"
+    is_fused = shape.fuses_norms and job.tuned and (size == FP32 or has_kernels)
+    rms_copies = 2 if full else 1  # the weight's gradient needs the second
+    is_stock_rms = shape.has_rms_norm and not is_fused
+    norms = shape.normed * (FP32 * rms_copies if is_stock_rms else job.stream_size)
+    attention = _saved_by_attention(job) * size
     mlp_size = job.stream_size if shape.routed else size  # autocast does not cast experts
-    mlp = (shape.inner_copies * shape.inner + 3 * shape.routed * shape.width) * mlp_size
+    recomputes_gating = has_kernels and shape.fuses_mlp
+    inner_copies = 2 if recomputes_gating else shape.inner_copies
+    mlp = (inner_copies * shape.inner + 3 * shape.routed * shape.width) * mlp_size
     # Layers that read the same tensor keep it once, unless each casts its own copy.
-    shared = 2 * shape.width + shape.query_width + shape.inner
+    shared = 2 * shape.width + shape.query_width + (0 if recomputes_gating else shape.inner)
     if full:
-        inputs = (shared if size == FP32 else max(shared, shape.linear_inputs)) * size
+        is_shared = size == FP32 or recomputes_gating
+        inputs = (shared if is_shared else max(shared, shape.linear_inputs)) * size
     else:
         dropout_masks = shape.adapted_inputs if job.dropout else 0
         inputs = min(shared, shape.adapted_inputs) * size + dropout_masks
@@ -386,6 +392,15 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
         + score_copies * _attention_scores(job, tokens)
         + cast_weights
     )
+
+
+def _saved_by_attention(job: Job) -> int:
+    """The values of one token that attention saves, beside the output projection's input."""
+    query, key = job.shape.query_width, job.shape.key_width
+    if job.tuned and job.machine.kind == "cuda" and not job.shape.score_copies:
+        has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
+        return query + 2 * (key if has_flash else query)  # the other kernel repeats k and v
+    return (1 if _is_tiled(job) else 2) * query + 2 * key
 
 
 def _is_tiled(job: Job) -> bool:

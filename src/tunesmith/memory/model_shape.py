@@ -8,6 +8,7 @@ from torch import nn
 from tunesmith.models import layers
 from tunesmith.models.adapters.lora import choose_layers
 from tunesmith.models.build import build_skeleton
+from tunesmith.models.forward import blocks
 from tunesmith.models.sources import ModelSource
 
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
@@ -39,7 +40,8 @@ class ModelShape:
     inner_copies: int  # tensors of that width that the activation keeps for the backward pass
     normed: float  # values of a token that a layer's norms take
     has_rms_norm: bool
-    fuses_norms: bool  # whether the fast path can fuse its norms, in fp32
+    fuses_norms: bool  # whether the fast path can fuse its norms, in fp32 or on CUDA
+    fuses_mlp: bool  # whether, on CUDA, it can make the gated product again in place of keeping it
     linear_inputs: float  # the sum of the input widths of a layer's linear layers
     adapted_inputs: float  # the same for those that LoRA adapts
     adapter: int  # LoRA's parameters, at rank 1
@@ -79,6 +81,7 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape
     norms = [
         (n, m) for layer in decoder for n, m in layer.named_modules() if "Norm" in type(m).__name__
     ]
+    mlps = [module for block, module in blocks.candidates(model) if block == "mlp"]
     softcaps = getattr(config, "attn_logit_softcapping", None)
     qk_norm_widths = {"q_norm": query, "k_norm": key}
     widenable = {model.get_parameter(name) for name in layers.widenable_weights(model)}
@@ -103,7 +106,8 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape
         routed=routed,
         inner_copies=activation_copies + (2 if gated else 0),
         normed=sum(qk_norm_widths.get(name.rpartition(".")[2], width) for name, _ in norms) / depth,
-        fuses_norms=all(hasattr(module, "variance_epsilon") for _, module in norms),
+        fuses_norms=all(map(blocks.norm_spec, {type(m): m for _, m in norms}.values())),
+        fuses_mlp=len(mlps) == depth and not is_unfused and bool(blocks.activation_of(mlps[0])),
         has_rms_norm=not any(isinstance(module, nn.LayerNorm) for _, module in norms),
         linear_inputs=sum(inputs for _, inputs in shapes.values()) / depth,
         adapted_inputs=sum(inputs for _, inputs in adapted) / depth,

@@ -108,7 +108,7 @@ class FusedBlocks:
         return forward
 
     def _mlp(self, module: Any) -> Callable[..., Any] | None:
-        if not (activation := _activation(module)):
+        if not (activation := activation_of(module)):
             return None
         gate_and_up = self._node(module.gate_proj, module.up_proj)
         down = self._node(module.down_proj)
@@ -191,7 +191,7 @@ def norm_spec(norm: nn.Module) -> NormSpec | None:
     return None
 
 
-def _activation(mlp: nn.Module) -> str | None:
+def activation_of(mlp: nn.Module) -> str | None:
     """The name in `ACTIVATIONS` of the function that an MLP has."""
     function, x = getattr(mlp, "act_fn", None), torch.linspace(-30, 30, 601)
     for name, ours in ACTIVATIONS.items():
