@@ -75,6 +75,10 @@ def train(
             if run_spec.has_unlearned_markers(spec):
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
+            if run_spec.overflows_fp16(spec, asked):
+                asked = asked.model_copy(update={"precision": "fp32"})
+                spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
+                start.check_room(folder, spec)
             questions = questions_for(spec)
             announce(spec)
             spec = run_spec.with_revision(spec)

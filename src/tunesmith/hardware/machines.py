@@ -16,8 +16,9 @@ _RUNTIME = {"cpu": 0.09 * GIB, "mps": 0.5 * GIB, "cuda": 0.5 * GIB, "xla": 0.5 *
 _IMPORTED = 0.6 * GIB
 _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
 _RESERVED_SHARE = 0.05  # of the free memory, for the rest of the system
-# Bytes a second: through the device's own memory, and to it from the host or from a file.
+# Bytes a second: through the device's own memory, and to it from the host or the file cache.
 _SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9), "xla": (800e9, 12e9)}
+_DISK_SPEED = 1.5e9  # of an SSD, for what the file cache has no room for
 _PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9, "xla": 45e9}  # from another worker
 
 
@@ -37,6 +38,7 @@ class Machine:
     matmul: str = "torch"
     int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
     chips: int = 0  # XLA devices over all hosts, or 0 without XLA
+    disk_speed: float = _DISK_SPEED  # assumed, in bytes per second
 
     @property
     def has_own_memory(self) -> bool:
@@ -50,7 +52,7 @@ class Machine:
 
     @property
     def link_speed(self) -> float:
-        """The assumed bandwidth to the device from the host or from disk, in bytes per second."""
+        """The assumed bandwidth to the device from the host's memory, in bytes per second."""
         return _SPEEDS[self.kind][1]
 
     @property
@@ -69,6 +71,7 @@ class DataSheet:
     precision: Precision  # what `auto` takes there
     half_tflops: float  # dense
     fp32_tflops: float
+    disk_speed: float = _DISK_SPEED
 
 
 DATA_SHEETS = {
@@ -76,7 +79,7 @@ DATA_SHEETS = {
     "a100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 312, 19.5),
     "a100-40gb": DataSheet("cuda", 39, 80, "bf16", 312, 19.5),
     "rtx4090": DataSheet("cuda", 23, 64, "bf16", 165, 82.6),
-    "t4": DataSheet("cuda", 14.5, 12, "fp16", 65, 8.1),
+    "t4": DataSheet("cuda", 14.5, 12, "fp16", 65, 8.1, 0.2e9),  # as on Colab
     "tpu-v5e": DataSheet("xla", 15, 45, "bf16", 197, 33),
     "m1-16gb": DataSheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
 }
@@ -127,4 +130,5 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         host_baseline=int(_IMPORTED + _CUDA_HOST),
         measured=False,
         chips=int(sheet.kind == "xla"),
+        disk_speed=sheet.disk_speed,
     )

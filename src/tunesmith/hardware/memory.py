@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _CGROUP_FILES = [
         ("total_active_file", "total_inactive_file"),
     ),
 ]
+_GRAPH_BYTES = 2**28  # what MPS may always add to a pass's own needs before its caches are emptied
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # torch raises a plain RuntimeError on CPU and MPS, and oneDNN does not say why it failed.
 _OUT_OF_MEMORY = ["allocate memory", "not enough memory", "out of memory", "bad_alloc"]
@@ -107,12 +109,37 @@ def release_after_failure(device: torch.device) -> None:
 
 
 def keep_below(device: torch.device, limit: int) -> None:
-    """Empty the allocators' caches if this process holds more than `limit` bytes.
+    """On a CPU, hand freed pages back if this process holds more than `limit` bytes.
 
-    Packs of many sizes make the cache grow without bound on MPS, and slowly in glibc.
+    Packs of many sizes make glibc's heap grow slowly.
     """
-    if device.type != "cuda" and held_bytes(device) > limit:
+    if device.type == "cpu" and held_bytes(device) > limit:
         _empty_cache(device)
+
+
+@dataclass(slots=True)
+class MpsCacheLimit:
+    """Empties the caches of MPS before a forward pass, once the process holds over `limit` bytes.
+
+    MPS keeps a compiled graph for every shape that an operation has seen, and buffers of every
+    size. Emptying the cache drops the graphs too from torch 2.13 on.
+    """
+
+    limit: int = sys.maxsize
+    _needed: int | None = 0  # held after the first pass with empty caches; None during that pass
+
+    def watch(self, embedding: torch.nn.Module) -> None:
+        """Check before each pass of the model that has this input embedding."""
+        embedding.register_forward_pre_hook(lambda *_: self.check())
+
+    def check(self) -> None:
+        """Empty the caches if that is due. Graphs that every pass needs are not made over again."""
+        held = held_bytes(mps := torch.device("mps"))
+        if self._needed is None:
+            self._needed = held
+        elif held > max(self.limit, self._needed + _GRAPH_BYTES):
+            _empty_cache(mps)
+            self._needed = None
 
 
 def _empty_cache(device: torch.device) -> None:

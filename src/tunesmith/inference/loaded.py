@@ -5,23 +5,29 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+import numpy as np
 from torch import nn
 
 from tunesmith.config import DeviceOptions, MemoryOptions
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import choose_compute
+from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
+from tunesmith.models.forward.overflow import needs_fp32
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.placement import Placement
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+
+_TRIAL_TOKENS = 64
 
 
 class LoadedModel:
@@ -30,11 +36,20 @@ class LoadedModel:
     def __init__(self, target: Target, options: DeviceOptions) -> None:
         if options.device == "xla":
             raise ConfigError("XLA is only for training.", "Use another --device.")
-        base, self._target = target.base, target
-        self.compute = choose_compute(options.device, options.precision, base.stored_dtype)
+        self._target = target
+        self.placement: Placement | None = None  # made once a plan fits, since it downloads
+        self._use(
+            choose_compute(options.device, options.precision, target.base.stored_dtype), options
+        )
+        if options.precision == "auto" and self.compute.precision == "fp16":
+            make_plan(self._job, {}).require_fit()
+            if needs_fp32(target.base, self.compute, self._forward, self._trial_pack()):
+                self._use(replace(self.compute, precision="fp32"), options)
+
+    def _use(self, compute: Compute, options: DeviceOptions) -> None:
+        self.compute, target, base = compute, self._target, self._target.base
         recipe = Recipe(lora=True, quantize=target.quantize)
         self._forward = choose_forward(base.config, self.compute, "auto", recipe)
-        self.placement: Placement | None = None  # made once a plan fits, since it downloads
         self._job = Job(
             model_shape.measure(base),
             Workload(1, 1),
@@ -45,6 +60,14 @@ class LoadedModel:
         )
         thresholds = rope_thresholds(base.text_config)
         self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
+
+    def _trial_pack(self) -> Pack:
+        """The start token, on which activations are largest, and then common ones."""
+        config = self._target.base.text_config
+        ids = np.linspace(0, config.vocab_size // 8, _TRIAL_TOKENS, dtype=np.int32)
+        ids[0] = getattr(config, "bos_token_id", None) or 0
+        ids = ids[: self._target.base.context]
+        return Pack.of([TokenSequence(ids, np.ones(len(ids), bool))])
 
     @contextmanager
     def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
@@ -97,6 +120,7 @@ class LoadedModel:
             memory.keep_freed_pages(False)
             self.placement = self.placement or self._target.place(self.compute)
             self.placement.apply(plan.levers, work.fullest)
+            self.placement.mps_cache.limit = plan.cache_limit_bytes
             memory.keep_freed_pages(plan.keep_pages)
             yield self.placement.model, plan.levers
         except Exception as error:

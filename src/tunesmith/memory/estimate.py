@@ -15,9 +15,12 @@ from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import BUCKET_VALUES
 from tunesmith.memory.model_shape import ModelShape
 from tunesmith.memory.workload import Workload
+from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.nf4 import NF4_BYTES
+from tunesmith.ops.pinned import PIECE_BYTES
+from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
 from tunesmith.ops.widening import BLOCK_VALUES
 from tunesmith.storage import SHARD_BYTES
@@ -91,6 +94,10 @@ class Job:
         """The number of trainable parameters on one worker. A LoRA adapter is never sharded."""
         return self.learning // (self.parts(options) if self.method == "full" else 1)
 
+    def offloads_optimizer(self, options: MemoryOptions) -> bool:
+        """Whether the optimizer's state leaves the device, which needs memory of its own."""
+        return options.offload_optimizer and self.machine.has_own_memory
+
     def full_pack(self, options: MemoryOptions) -> int:
         """The number of tokens in the largest pack, which is at least the longest sequence."""
         return max(self.workload.longest, min(options.pack_tokens, self.workload.fullest))
@@ -102,9 +109,15 @@ def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memo
     layer = _saved_by_layer(job, tokens)
     scores = _attention_scores(job, tokens)
     backward = tokens * (2 * shape.inner + 2 * shape.width) * job.size + scores
+    backward += _dropout_temporaries(job, tokens)
     recomputed = max(options.recompute_layers, options.stream_layers)
     layer_input = tokens * shape.width * job.stream_size  # all that a checkpointed layer keeps
-    inputs = 0 if options.offload_activations else recomputed * layer_input
+    in_transit = min(recomputed, 1) if job.machine.kind == "cuda" else 0
+    inputs = (in_transit if options.offload_activations else recomputed) * layer_input
+    largest = shape.largest // job.parts(options) if job.method == "full" else 0
+    moments = (
+        min(trainable, most_visiting(largest)) if job.offloads_optimizer(options) else trainable
+    )
     kept = (shape.depth - recomputed) * layer + 3 * tokens * shape.width * FP32
     logits = _logits(job, tokens, with_backward=True)
 
@@ -128,7 +141,7 @@ def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memo
     return Memory(
         weights=int(_resident_weights(job, options) + streamed),
         gradients=trainable * FP32,
-        optimizer=moment_bytes(job, shape.largest if options.offload_optimizer else trainable),
+        optimizer=moment_bytes(job, moments),
         activations=int(inputs + activations),
         logits=int(logits),
         other=int(overhead + fragmentation * transient),
@@ -155,7 +168,7 @@ def evaluation(job: Job, options: MemoryOptions) -> Memory:
     ]
     activations, logits, streamed = max(candidates, key=sum)
     fragmentation = _FRAGMENTATION[job.machine.kind] * (activations + logits + cache)
-    on_device = trainable if trains and not options.offload_optimizer else 0
+    on_device = trainable if trains and not job.offloads_optimizer(options) else 0
     return Memory(
         weights=int(_resident_weights(job, options) + streamed),
         gradients=trainable * FP32 if trains else 0,
@@ -186,17 +199,20 @@ def loading(job: Job, options: MemoryOptions) -> Memory:
 def on_host(job: Job, options: MemoryOptions) -> Memory:
     """Peak host memory while training on a device that has memory of its own."""
     shape = job.shape
-    streamed = (
-        options.stream_layers if options.stream_from == "host" else min(2, options.stream_layers)
-    )
+    matrices = shape.linears + shape.experts
+    if options.stream_from == "host":
+        streamed = options.stream_layers * matrices * min(shape.stored_bytes, job.size)
+    else:
+        streamed = min(2, options.stream_layers) * matrices * shape.stored_bytes
     recomputed = max(options.recompute_layers, options.stream_layers)
     offloaded = recomputed if options.offload_activations else 0
+    layer_input = job.full_pack(options) * shape.width * job.stream_size
     moments = moment_bytes(job, job.own_learning(options)) if options.offload_optimizer else 0
     initialised = max(0, shape.parameters * FP32 - moments) if job.is_new else 0
     return Memory(
-        weights=int(streamed * (shape.linears + shape.experts) * shape.stored_bytes + initialised),
+        weights=int(streamed + initialised),
         optimizer=moments,
-        activations=offloaded * job.full_pack(options) * shape.width * job.stream_size,
+        activations=offloaded * (layer_input + min(layer_input, PIECE_BYTES)),  # packs vary in size
         other=job.machine.host_baseline + SHARD_BYTES + shape.largest * FP32,  # while it saves
     )
 
@@ -242,14 +258,16 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
     # A weight that is upcast or dequantised before its matmul crosses memory twice.
     crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
     through_memory = packs * layer_passes * shape.depth * matrices * job.size * crossings
-    over_link = packs * min(passes, 2) * options.stream_layers * matrices * shape.stored_bytes
+    sweeps = packs * min(passes, 2)
+    over_link = sweeps * options.stream_layers * matrices * shape.stored_bytes
     over_link *= 1 if options.stream_from == "host" else 1.5
     if options.offload_activations:
         offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
         over_link += 2 * offloaded * job.stream_size
-    if options.offload_optimizer:
+    if job.offloads_optimizer(options):
         over_link += 2 * moment_bytes(job, job.own_learning(options))
     moving = through_memory / machine.memory_speed + over_link / machine.link_speed
+    moving += sweeps * _uncached_bytes(job, options) / machine.disk_speed
     moving += _communication_bytes(job, options, packs) / machine.peer_speed
     dispatch = packs * layer_passes * shape.depth * _LAYER_SECONDS
     return flops / _achieved_flops(job) + moving + dispatch
@@ -276,7 +294,22 @@ def _communication_bytes(job: Job, options: MemoryOptions, packs: int) -> float:
     if not options.shard:
         return 2 * others * job.learning * FP32
     gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
-    return others * (2 * packs * shape.parameters * _frozen_itemsize(job, options) + gradients)
+    gathered = shape.tables * _frozen_itemsize(job, options)
+    gathered += shape.depth * _gathered_layer(job, options)
+    return others * (2 * packs * gathered + gradients)
+
+
+def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
+    """The bytes of streamed files for which the host's file cache has no room."""
+    if not options.stream_layers or options.stream_from == "host":
+        return 0
+    shape, machine = job.shape, job.machine
+    if machine.has_own_memory:
+        held = on_host(job, options)
+    else:
+        held = (evaluation if job.method == "inference" else training)(job, options)
+    streamed = options.stream_layers * (shape.linears + shape.experts) * shape.stored_bytes
+    return max(0, streamed - max(0, machine.host_budget - held.total))
 
 
 def _achieved_flops(job: Job) -> float:
@@ -312,6 +345,12 @@ def _layer_weights(job: Job, options: MemoryOptions) -> float:
     return shape.linears * size + shape.experts * job.stream_size
 
 
+def _gathered_layer(job: Job, options: MemoryOptions) -> float:
+    """The bytes of a layer as FSDP all-gathers it: if it trains, in the compute precision."""
+    matrices = job.shape.linears + job.shape.experts
+    return matrices * job.size if job.method == "full" else _layer_weights(job, options)
+
+
 def _resident_weights(job: Job, options: MemoryOptions) -> float:
     shape = job.shape
     rest = shape.parameters - shape.tables - shape.depth * (shape.linears + shape.experts)
@@ -334,13 +373,24 @@ def _distributed_buffers(job: Job, options: MemoryOptions) -> tuple[float, float
         bucket = min(job.learning, BUCKET_VALUES) * FP32 if job.workers > 1 else 0
         return 0, 0, bucket
     shape = job.shape
-    root, layer = shape.tables * _frozen_itemsize(job, options), _layer_weights(job, options)
-    head_gradient, layer_copies, root_copies = 0, 3, 2
+    root, layer = shape.tables * _frozen_itemsize(job, options), _gathered_layer(job, options)
+    gradients, root_copies = 0.0, 2
     if job.method == "full":
-        head_gradient = shape.head * FP32
-        layer_copies += 2  # the layer's gradient, and its reduce-scatter buffer
+        reduce_scatter = (shape.linears + shape.experts) * FP32
+        gradients = shape.head * FP32 + layer + reduce_scatter
         root_copies += 1
-    return root + layer, root + head_gradient + layer_copies * layer, root_copies * root
+    return root + layer, root + 3 * layer + gradients, root_copies * root
+
+
+def _dropout_temporaries(job: Job, tokens: int) -> float:
+    """The bytes that LoRA dropout adds to a backward pass, beside the masks that a layer saves.
+
+    They are a masked copy of the widest input or of its gradient, and two int32 blocks of hashes.
+    """
+    if not job.dropout:
+        return 0
+    values = tokens * job.shape.widest_adapted
+    return values * job.size + 2 * 4 * min(values, HASHED_VALUES.get(job.machine.kind, 0))
 
 
 def _streamed_in_flight(job: Job, options: MemoryOptions) -> float:
@@ -386,10 +436,9 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
         inputs = min(shared, shape.adapted_inputs) * size + dropout_masks
     trainable = shape.linears if full else job.learning / shape.depth
     cast_weights = trainable * size if size < FP32 else 0  # autocast's half-precision copies
-    score_copies = max(shape.score_copies, 1) if job.machine.chips else shape.score_copies
     return (
         tokens * (norms + attention + mlp + inputs)
-        + score_copies * _attention_scores(job, tokens)
+        + _score_copies(job) * _attention_scores(job, tokens)
         + cast_weights
     )
 
@@ -403,6 +452,11 @@ def _saved_by_attention(job: Job) -> int:
     return (1 if _is_tiled(job) else 2) * query + 2 * key
 
 
+def _score_copies(job: Job) -> int:
+    """The tensors of attention scores that a layer saves. MPS and XLA have no fused backward."""
+    return max(job.shape.score_copies, job.machine.kind in ("mps", "xla"))
+
+
 def _is_tiled(job: Job) -> bool:
     shape = job.shape
     suits = job.tuned and job.machine.kind == "cpu" and job.size == FP32 and not shape.score_copies
@@ -414,7 +468,7 @@ def _attention_scores(job: Job, tokens: int, longest: int | None = None) -> floa
     length = job.workload.longest if longest is None else longest
     if job.machine.chips:  # attention on XLA is dense, over a grid that may be half padding
         return job.shape.heads * (2 * tokens) ** 2 * FP32
-    return job.shape.heads * tokens * length * FP32 if job.shape.score_copies else 0
+    return job.shape.heads * tokens * length * FP32 if _score_copies(job) else 0
 
 
 def _attention_mask(job: Job) -> float:

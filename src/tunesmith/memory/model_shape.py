@@ -44,6 +44,7 @@ class ModelShape:
     fuses_mlp: bool  # whether, on CUDA, it can make the gated product again in place of keeping it
     linear_inputs: float  # the sum of the input widths of a layer's linear layers
     adapted_inputs: float  # the same for those that LoRA adapts
+    widest_adapted: int  # the largest of those input widths
     adapter: int  # LoRA's parameters, at rank 1
     window: int | None  # of sliding-window attention
     score_copies: int  # where attention cannot be fused, tensors of scores that it keeps
@@ -111,6 +112,7 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape
         has_rms_norm=not any(isinstance(module, nn.LayerNorm) for _, module in norms),
         linear_inputs=sum(inputs for _, inputs in shapes.values()) / depth,
         adapted_inputs=sum(inputs for _, inputs in adapted) / depth,
+        widest_adapted=max((inputs for _, inputs in adapted), default=0),
         adapter=sum(outputs + inputs for outputs, inputs in adapted),
         window=size("sliding_window", 0) or None,
         score_copies=2 if softcaps else int(any(hasattr(module, "sinks") for module in in_decoder)),

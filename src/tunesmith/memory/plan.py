@@ -14,6 +14,7 @@ from tunesmith.storage import format_bytes
 _KEPT_PAGES_HEADROOM = 1.25  # fragmentation is harder to predict than tensors
 _WORTH_SUGGESTING = 0.85  # suggest a change only if a step would take less than this share
 _LENGTH_STEP = 64
+_DRIFT = 1.15  # past the planned peak; emptying the allocator after each step costs a third
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,11 @@ class Plan:
     precision: str
     measured: bool  # false for hardware that is known only from its data sheet
     suggestions: list[str]
+
+    @property
+    def cache_limit_bytes(self) -> int:
+        """The size of the process past which the allocators' caches are emptied."""
+        return min(self.budget_bytes, int(_DRIFT * self.peak_memory_bytes))
 
     def require_fit(self) -> None:
         """Raise `FitError`, with the changes that would help, if the job does not fit."""

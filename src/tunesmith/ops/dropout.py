@@ -10,7 +10,7 @@ MaskKernel = Callable[[int, Tensor, int, float], Tensor]
 
 MULTIPLIER = 0x45D9F3B
 # Values that are hashed at once. On a CPU they then stay in its cache through all eight passes.
-_BLOCK_VALUES = {"cpu": 2**17, "mps": 2**22, "cuda": 2**22}
+BLOCK_VALUES = {"cpu": 2**17, "mps": 2**22, "cuda": 2**22}
 
 
 def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
@@ -23,7 +23,7 @@ def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
     rows = _mix(positions.int() ^ row_key)
     columns = _mix(torch.arange(width, dtype=torch.int32, device=positions.device) ^ column_key)
     mask = positions.new_empty(len(rows), width, dtype=torch.bool)
-    size = max(1, _BLOCK_VALUES[positions.device.type] // width)
+    size = max(1, BLOCK_VALUES[positions.device.type] // width)
     for block, part in zip(rows.split(size), mask.split(size), strict=True):
         torch.ge(_mix(block[:, None] ^ columns).bitwise_xor_(-(2**31)), threshold, out=part)
     return mask

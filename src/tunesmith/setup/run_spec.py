@@ -14,11 +14,12 @@ from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ModelError, shell_word
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
-from tunesmith.hardware.world import World
+from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.forward.base import rope_thresholds
+from tunesmith.models.forward.overflow import needs_fp32
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.probe import ForwardChoice, choose_forward
@@ -99,6 +100,18 @@ def has_unlearned_markers(spec: RunSpec) -> bool:
         return False
     spec.base.weight_files()
     return bool(unlearned_markers(spec.base, spec.chat))
+
+
+def overflows_fp16(spec: RunSpec, asked: Settings) -> bool:
+    """If `auto` has taken fp16 on this machine, download the weights and try the first pack.
+
+    If this is true, the run must be resolved again in fp32.
+    """
+    if asked.precision != "auto" or spec.compute.precision != "fp16" or spec.settings.from_scratch:
+        return False
+    packer = replace(spec.batches.packer, world=SINGLE).limited_to(spec.plan.levers.pack_tokens)
+    pack = packer.pack(spec.batches.of_step(1))[0]
+    return needs_fp32(spec.base, spec.compute, spec.forward, pack, spec.settings.method == "full")
 
 
 def with_revision(spec: RunSpec) -> RunSpec:

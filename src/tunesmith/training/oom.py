@@ -16,8 +16,6 @@ from tunesmith.training.trainable import TrainableModel
 
 log = logging.getLogger(__name__)
 
-_DRIFT = 1.15  # past the planned peak; emptying the allocator after each step costs a third
-
 
 class LivePlan:
     """The one owner of a running job's memory plan.
@@ -73,8 +71,7 @@ class LivePlan:
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
-        limit = min(self.current.budget_bytes, int(_DRIFT * self.current.peak_memory_bytes))
-        memory.keep_below(self._spec.compute.device, limit)
+        memory.keep_below(self._spec.compute.device, self.current.cache_limit_bytes)
 
     def _put_in_force(self) -> None:
         device = self._spec.compute.device
@@ -87,6 +84,7 @@ class LivePlan:
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
+                self._trainable.placement.mps_cache.limit = self.current.cache_limit_bytes
                 memory.keep_freed_pages(self.current.keep_pages)
                 xla.settle(device)
                 break

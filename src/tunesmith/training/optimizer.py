@@ -1,7 +1,6 @@
 """AdamW on fp32 weights. Its state lives on the device or on the host, in 32 bits or in 8."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import mapped_tensors
 from tunesmith.models.weights.writing import write_tensors
 from tunesmith.ops.nf4 import bitsandbytes
+from tunesmith.ops.pinned import Pinned
+from tunesmith.ops.state_offloading import OffloadedState, State
 
 _HOST = torch.device("cpu")
 _STEM = "optimizer"
@@ -21,7 +22,10 @@ _STAYS = ("step", "qmap1", "qmap2")  # tiny, and the maps are shared by all para
 
 
 class Optimizer:
-    """AdamW over named parameters, with offloading, and with gradients summed over workers."""
+    """AdamW over named parameters, with offloading, and with gradients summed over workers.
+
+    Nothing that a step calls makes the host wait for the device.
+    """
 
     def __init__(
         self,
@@ -34,12 +38,16 @@ class Optimizer:
     ) -> None:
         """Under FSDP, it updates this worker's shard of each parameter as a plain tensor."""
         self._held, self._world = parameters, world
-        self._is_sharded = any(map(sharding.is_a_share, parameters.values()))
-        if self._is_sharded:
-            parameters = {name: nn.Parameter(sharding.local(p)) for name, p in parameters.items()}
+        self._shards = [name for name, p in parameters.items() if sharding.is_a_share(p)]
+        parameters = {
+            name: nn.Parameter(sharding.local(p)) if sharding.is_a_share(p) else p
+            for name, p in parameters.items()
+        }
         self.parameters = parameters
-        self._offloaded = False
-        self._xla = next((p.device for p in parameters.values() if p.device.type == "xla"), None)
+        self._whole = [name for name in parameters if name not in self._shards]
+        self._device = next(iter(parameters.values())).device
+        self._offloaded: OffloadedState | None = None
+        self._xla = self._device if self._device.type == "xla" else None
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters.values() if p.ndim > 1]},
             {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
@@ -58,35 +66,48 @@ class Optimizer:
             self._adamw = torch.optim.AdamW(groups, fused=True, **options)
 
     def place(self, offloaded: bool) -> None:
-        """Make or move the state now, since an update that runs out of memory cannot be retried."""
-        self._offloaded = offloaded
-        for group_index, group in enumerate(self._adamw.param_groups):
-            for index, parameter in enumerate(group["params"]):
-                if not self._adamw.state[parameter]:
-                    self._start_state(parameter, group_index, index)
-                self._move_state(parameter, _HOST if offloaded else parameter.device)
+        """Make or move the state now, since an update that runs out of memory cannot be retried.
+
+        Only a GPU with memory of its own offloads it.
+        """
+        offloads = offloaded and self._device.type == "cuda"
+        if offloads and not self._offloaded:
+            self._offloaded = OffloadedState(self._device)
+        away = self._offloaded
+        for group, parameter, *numbers in self._numbered():
+            state = self._adamw.state[parameter]
+            if not state:
+                self._start_state(group, parameter, *numbers)
+            if away and offloads and parameter not in away.of:
+                away.of[parameter] = {k: Pinned.of(v) for k, v in state.items() if k not in _STAYS}
+                self._forget(parameter)
+            elif away and not offloads and parameter in away.of:
+                places = away.settled(parameter)
+                state |= {k: v.read(v.empty_on(self._device)) for k, v in places.items()}
+                del away.of[parameter]
+        if not offloads:
+            self._offloaded = None
 
     def collect_gradients(self) -> None:
         """All-reduce the gradients after a step's last pack. FSDP has done so for its own."""
-        if self._is_sharded:
-            for name, held in self._held.items():
-                grad = held.grad
-                self.parameters[name].grad = None if grad is None else sharding.local(grad)
-        elif self._world.size > 1:
-            parameters = self.parameters.values()
+        for name in self._shards:
+            grad = self._held[name].grad
+            self.parameters[name].grad = None if grad is None else sharding.local(grad)
+        if self._world.size > 1:
+            parameters = [self.parameters[name] for name in self._whole]
             used = self._world.most(*(p.grad is not None for p in parameters))
             for parameter, is_used in zip(parameters, used, strict=True):
                 if is_used and parameter.grad is None:  # this worker had no example
                     parameter.grad = torch.zeros_like(parameter)
-            self._world.all_reduce(self._gradients())
+            self._world.all_reduce([p.grad for p in parameters if p.grad is not None])
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> Tensor:
         """The L2 norm of all gradients, over all shards."""
-        return self._norm(self._gradients())
+        return self._norm({name: p.grad for name, p in self.parameters.items()})
 
-    def parameter_norm(self) -> float:
+    def parameter_norm(self) -> Tensor:
         """The L2 norm of all trainable weights, over all shards."""
-        return self._norm([p.detach() for p in self.parameters.values()])  # or no foreach kernel
+        return self._norm(self.parameters)
 
     def step(self, rate: float, gradient_factor: float) -> None:
         """Update the weights, after scaling the gradients to clip them and undo the loss scale."""
@@ -98,20 +119,10 @@ class Optimizer:
             torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._adamw.param_groups:
             group["lr"] = torch.tensor(rate).to(self._xla) if self._xla else rate
-        if not self._offloaded:
-            self._adamw.step()
-            return
-        # An optimizer steps the parameters that have a gradient, so show it one at a time.
-        gradients = {parameter: parameter.grad for parameter in self.parameters.values()}
-        self._adamw.zero_grad()
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-            self._move_state(parameter, parameter.device)
-            self._adamw.step()
-            self._move_state(parameter, _HOST)
-            parameter.grad = None
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
+        if self._offloaded:
+            self._offloaded.visit(self._update_visitors)
+        else:
+            self._update(set(self.parameters.values()))
 
     def clear_gradients(self) -> None:
         """Zero the gradients. Their memory is kept, so that every step has the same peak."""
@@ -120,7 +131,9 @@ class Optimizer:
     def state_bytes(self) -> int:
         """The bytes of optimizer state that this worker holds."""
         values = (value for state in self._adamw.state.values() for value in state.values())
-        return sum(value.nbytes for value in values if isinstance(value, Tensor))
+        away = self._offloaded.of.values() if self._offloaded else ()
+        offloaded = sum(place.nbytes for places in away for place in places.values())
+        return offloaded + sum(value.nbytes for value in values if isinstance(value, Tensor))
 
     def save(self, folder: Path | None) -> None:
         """Write the state unsharded, so that any number of workers can go on from it."""
@@ -134,41 +147,86 @@ class Optimizer:
                 state = self._adamw.state[self.parameters[name]]
                 if kind not in _STAYS:
                     saved = sharding.own_rows(saved, self._held[name])
-                is_a_tensor = isinstance(state[kind], Tensor)
-                state[kind] = state[kind].copy_(saved) if is_a_tensor else saved.item()
+                if self._offloaded and kind not in _STAYS:
+                    self._offloaded.settled(self.parameters[name])[kind].write(saved)
+                elif isinstance(state[kind], Tensor):
+                    state[kind].copy_(saved)
+                else:
+                    state[kind] = saved.item()
 
     def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
-            for kind, value in self._adamw.state[parameter].items():
+            places = self._offloaded.settled(parameter) if self._offloaded else {}
+            away = {kind: place.read(place.empty_on(_HOST)) for kind, place in places.items()}
+            for kind, value in (self._adamw.state[parameter] | away).items():
                 if kind in _STAYS:
                     yield f"{name}/{kind}", torch.as_tensor(value).to(_HOST, copy=True)
                 else:
                     yield f"{name}/{kind}", sharding.gathered(value, self._held[name])
 
-    @torch.no_grad()
-    def _norm(self, tensors: Sequence[Tensor]) -> float:
-        norm = float(torch.nn.utils.get_total_norm(tensors))
-        return math.sqrt(self._world.total(norm * norm)[0]) if self._is_sharded else norm
+    def _update_visitors(self, visiting: dict[Tensor, State]) -> None:
+        for parameter, state in visiting.items():
+            self._adamw.state[parameter].update(state)
+        self._update(visiting)
+        for parameter in visiting:
+            self._forget(parameter)
 
-    def _start_state(self, parameter: nn.Parameter, group_index: int, index: int) -> None:
-        state, group = self._adamw.state, self._adamw.param_groups[group_index]
+    def _update(self, chosen: Container[Tensor]) -> None:
+        if self._eight_bit:
+            # Its own `step` moves all state to the device, and waits for it after each parameter.
+            for group, parameter, *numbers in self._numbered():
+                if parameter in chosen and parameter.grad is not None:
+                    self._adamw.update_step(group, parameter, *numbers)
+            return
+        groups = self._adamw.param_groups
+        self._adamw.param_groups = [
+            group | {"params": [p for p in group["params"] if p in chosen]} for group in groups
+        ]
+        try:
+            self._adamw.step()
+        finally:
+            self._adamw.param_groups = groups
+
+    @torch.no_grad()
+    def _norm(self, tensors: Mapping[str, Tensor | None]) -> Tensor:
+        def of(names: list[str]) -> Tensor:
+            present = [tensor for name in names if (tensor := tensors[name]) is not None]
+            if not present:
+                return torch.zeros((), device=self._device)
+            return torch.nn.utils.get_total_norm(present)
+
+        if not self._shards:
+            return of(self._whole)
+        squares = of(self._shards).square()
+        self._world.all_reduce([squares])
+        return (squares + of(self._whole).square()).sqrt()
+
+    def _numbered(self) -> Iterator[tuple[dict[str, Any], nn.Parameter, int, int]]:
+        """Each parameter with its group, that group's number, and its own number there."""
+        for group_index, group in enumerate(self._adamw.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                yield group, parameter, group_index, index
+
+    def _start_state(self, group: dict[str, Any], parameter: nn.Parameter, *numbers: int) -> None:
+        state = self._adamw.state[parameter]
         try:
             if self._eight_bit:
-                self._adamw.init_state(group, parameter, group_index, index)
+                self._adamw.init_state(group, parameter, *numbers)
             else:
                 names = ("exp_avg", "exp_avg_sq")
                 moments = {name: xla.divide(torch.zeros_like(parameter)) for name in names}
                 if self._xla:  # or the first pass would be a program of its own
                     parameter.grad = xla.divide(torch.zeros_like(parameter))
-                state[parameter] = {"step": parameter.new_zeros(()), **moments}
+                state |= {"step": parameter.new_zeros(()), **moments}
         except BaseException:
-            state[parameter] = {}  # half of it would pass for all
+            state.clear()  # half of it would pass for all
             raise
 
-    def _move_state(self, parameter: nn.Parameter, device: torch.device) -> None:
+    def _forget(self, parameter: Tensor) -> None:
+        """Let go of the device's copy of a parameter's state."""
         state = self._adamw.state[parameter]
         for kind in state.keys() - _STAYS:
-            state[kind] = state[kind].to(device)
+            del state[kind]
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self.parameters.values() if p.grad is not None]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tunesmith.data.batching.packing import Batch
@@ -63,7 +64,11 @@ class StepRecord:
 
 @dataclass(slots=True)
 class TrainStep:
-    """Takes optimizer steps on an objective, with loss scaling for fp16."""
+    """Takes optimizer steps on an objective, with loss scaling for fp16.
+
+    The host waits for the device twice in a step, however many packs it has: for the loss and the
+    gradients' norm, which decide on the update, and for the weights' norm after it.
+    """
 
     forward: Forward
     objective: Objective
@@ -79,8 +84,7 @@ class TrainStep:
         """Train on one batch. If it raises before the update, the weights are as they were."""
         state, first_scale = self.state, self.state.loss_scale
         while True:
-            sums = self._gradients(batch)
-            norm = self.optimizer.gradient_norm() / state.loss_scale
+            sums, norm = self._gradients(batch)
             overflowed = math.isfinite(sums["loss"]) and not math.isfinite(norm)
             if not (overflowed and state.loss_scale > 1):
                 break
@@ -100,7 +104,7 @@ class TrainStep:
             loss=sums.pop("loss"),
             learning_rate=rate,
             grad_norm=norm,
-            param_norm=self.optimizer.parameter_norm(),
+            param_norm=float(self.optimizer.parameter_norm()),
             loss_scale=state.loss_scale,
             tokens=batch.tokens,
             trained_tokens=batch.trained_tokens,
@@ -137,10 +141,10 @@ class TrainStep:
             remedy,
         )
 
-    def _gradients(self, batch: Batch) -> dict[str, float]:
-        """Make the step's gradients, and return its loss and metrics, all summed over workers."""
+    def _gradients(self, batch: Batch) -> tuple[dict[str, float], float]:
+        """Make the step's gradients. Returns its loss and metrics, and the gradients' norm."""
         batch = self.objective.prepare(batch, self.forward)
-        shares: dict[str, list[Tensor]] = defaultdict(list, loss=[])
+        shares: dict[str, list[Tensor]] = defaultdict(list)
         computed = 0
         for pack in batch.packs:
             self.stop.check()
@@ -148,8 +152,10 @@ class TrainStep:
                 shares[name].append(share)
             computed += len(pack.ids)
         self.optimizer.collect_gradients()
-        sums = {name: float(sum(values)) for name, values in shares.items()}
-        return self.world.total_by_name(sums | {"computed_tokens": computed})
+        totals = [sum(values[1:], values[0]) for values in shares.values()]
+        norm, *read = torch.stack([self.optimizer.gradient_norm(), *totals]).tolist()
+        sums = {"loss": 0.0, "computed_tokens": computed} | dict(zip(shares, read, strict=True))
+        return self.world.total_by_name(sums), norm / self.state.loss_scale
 
     def _update(self, rate: float, norm: float) -> None:
         clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0

@@ -29,10 +29,10 @@ class TrainableModel:
         settings, is_full = spec.settings, spec.settings.method == "full"
         self._settings, self._world = settings, world
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model)
-        self._placement = Placement(
+        self.placement = Placement(
             spec.base, spec.compute, learns=is_full, quantize=settings.quantize
         )
-        self.model: Any = self._placement.model
+        self.model: Any = self.placement.model
         self.dropout = Dropout(settings.dropout, settings.seed)
         self.adapter: lora.Adapter | None = None
         if not is_full:
@@ -41,7 +41,7 @@ class TrainableModel:
 
     def place(self, options: MemoryOptions, full_pack: int) -> None:
         """Hold the weights and the optimizer's state where `options` want them."""
-        self._placement.apply(options, full_pack)
+        self.placement.apply(options, full_pack)
         self.optimizer.place(options.offload_optimizer)
         self.optimizer.clear_gradients()
 

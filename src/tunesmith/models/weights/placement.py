@@ -6,7 +6,7 @@ again with other levers in mid-run, which is how a run recovers from running out
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from tunesmith.config import MemoryOptions
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import BACKENDS
+from tunesmith.hardware.memory import MpsCacheLimit
 from tunesmith.models import layers
 from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
@@ -29,7 +30,7 @@ from tunesmith.models.weights.initialize import RandomWeights
 from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.nf4 import Nf4
-from tunesmith.ops.offloading import offloaded
+from tunesmith.ops.offloading import offloading
 
 _TIE_SAMPLE = 2**16
 
@@ -68,6 +69,10 @@ class Placement:
         self._slots = list(self._find_slots(dtype))
         self._streamer = LayerStreamer(self._files, compute.device)
         self._levers, self._full_pack = MemoryOptions(), 1
+        self._offloading: AbstractContextManager[None] | None = None
+        self.mps_cache = MpsCacheLimit()  # whoever has the plan sets its limit
+        if compute.device.type == "mps":
+            self.mps_cache.watch(self.model.get_input_embeddings())
 
         fill_buffers(self.model, compute.device)
         for name, buffer in self.model.named_buffers():
@@ -80,6 +85,7 @@ class Placement:
     def apply(self, levers: MemoryOptions, full_pack: int) -> None:
         """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
         self._levers, self._full_pack = levers, full_pack
+        self._offloading = offloading(self._compute.device) if levers.offload_activations else None
         self._streamer.reset(keep_on_host=levers.stream_from == "host")
         changing = [slot for slot in self._slots if slot.form != self._form(slot)]
         for slot in changing:  # free all before taking any
@@ -112,7 +118,8 @@ class Placement:
             self._put(slot, self.model.get_parameter(slot.names[0]).to(dtype))
             if narrow:
                 self._let_widen(slot)
-        sharding.shard(self.model, self._layers, self._compute.device)
+        gathered = self._compute.dtype if self._learns else None
+        sharding.shard(self.model, self._layers, self._compute.device, gathered)
 
     def _form(self, slot: _Slot) -> str:
         if slot.names[0] in self._quantized:
@@ -182,7 +189,7 @@ class Placement:
             return run(*args)
         if hidden.device.type == "xla":
             return xla.recomputed(run, *args)
-        with offloaded(hidden.device) if self._levers.offload_activations else nullcontext():
+        with self._offloading or nullcontext():
             # Not reentrant: that kind cuts the gradient when, as under LoRA, the input needs none.
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 

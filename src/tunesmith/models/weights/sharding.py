@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from tunesmith.hardware import xla
@@ -16,12 +16,26 @@ from tunesmith.hardware import xla
 T = TypeVar("T")
 
 
-def shard(model: Any, layers: Sequence[nn.Module], device: torch.device) -> None:
-    """The parameters that are still to be loaded. An adapter is small, and each keeps it whole."""
+def shard(
+    model: Any, layers: Sequence[nn.Module], device: torch.device, gathered: torch.dtype | None
+) -> None:
+    """Shard the parameters that are still to be loaded. An adapter is small, and stays whole.
+
+    The layers' matrices are all-gathered as `gathered`, to which autocast would round them anyway,
+    and their gradients are summed in fp32. What autocast leaves in fp32 stays so: the embeddings,
+    and the layers' vectors, which each worker holds whole.
+    """
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     whole = {parameter for parameter in model.parameters() if not parameter.is_meta}
+    whole |= {p for layer in layers for p in layer.parameters() if p.ndim <= 1}
+    policy = MixedPrecisionPolicy(gathered, gathered and torch.float32, cast_forward_inputs=False)
     for module in (*layers, model):
-        sharded = fully_shard(module, mesh=mesh, ignored_params=whole)
+        sharded = fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=MixedPrecisionPolicy() if module is model else policy,
+            ignored_params=whole,
+        )
         # The loss is already divided by the whole step's tokens, and gloo can only sum.
         sharded.set_gradient_divide_factor(1)
         sharded.set_force_sum_reduction_for_comms(True)
