@@ -1,7 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# How many test processes run at once. With 0, pytest runs the tests itself.
+JOBS ?= 2
 
-.PHONY: install demo test test-xla lint format
+# The tests that other environments run. They need neither Ray, lm-eval, a browser nor a cloud.
+WINDOWS_TESTS := tests/data tests/export tests/formats tests/runs tests/training/test_resume.py \
+	tests/test_shell.py tests/test_storage.py
+CORE_TESTS := tests/cli tests/data tests/export tests/formats tests/inference tests/memory \
+	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
+	tests/distributed/test_local.py
+
+.PHONY: install demo docs test test-lowest test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -20,9 +29,33 @@ install: .venv/installed
 demo: install
 	$(BIN)/python examples/demo.py
 
+docs: install
+	$(BIN)/python -m scripts.generate
+
 # Tiny models gain nothing from a second thread, so each core takes tests of its own.
 test: lint .venv/transformers4
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+
+# The oldest release of each dependency that pyproject.toml allows. Its torch is of about 7 GB.
+.venv-lowest/installed: pyproject.toml | .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --only-binary :all: pyproject.toml \
+		--extra gguf --extra hdf5 --extra quantize --output-file .venv-lowest/lowest.txt
+	$(BIN)/uv pip install --quiet --python .venv-lowest --requirements .venv-lowest/lowest.txt \
+		--editable '.[test]'
+	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint constraints.txt --no-deps trl
+	touch $@
+
+test-lowest: .venv-lowest/installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses $(JOBS) --dist loadfile $(CORE_TESTS)
+
+# Windows' Python 3.11 under Wine.
+.venv-windows/installed: pyproject.toml constraints.txt scripts/wine-python | .venv/installed
+	scripts/wine-python --install
+	touch $@
+
+test-windows: .venv-windows/installed
+	OMP_NUM_THREADS=1 scripts/wine-python -m pytest $(WINDOWS_TESTS)
 
 # torch_xla needs its own version of torch, so it has an environment of its own, of about 7 GB.
 .venv-xla/installed: pyproject.toml

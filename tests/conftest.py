@@ -1,6 +1,8 @@
 import logging
 import os
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -18,6 +20,17 @@ with suppress(ConfigError):  # XLA's environment has neither
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 transformers.utils.logging.disable_progress_bar()
+
+
+def refuse_to_move_open_files(event, arguments):
+    """Windows will not rename a folder while a file in it is open. Wine lacks that one rule."""
+    if event == "os.rename" and (folder := Path(os.fsdecode(arguments[0]))).is_dir():
+        for file in filter(Path.is_file, list(folder.rglob("*"))):
+            file.rename(file.with_name(f"{file.name}~")).rename(file)
+
+
+if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+    sys.addaudithook(refuse_to_move_open_files)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,6 @@
 """Errors that the user can fix. Each says where, what went wrong, and what to do."""
 
-import os
-import shlex
+from tunesmith import shell
 
 
 class TunesmithError(Exception):
@@ -64,8 +63,4 @@ def gist(error: BaseException) -> str:
 
 def shell_word(path: str) -> str:
     """A path as one printable word of a command, which a shell reads back as that path."""
-    path = f"./{path}" if path.startswith("-") else path
-    if path.isprintable():
-        return shlex.quote(path)
-    plain = set(range(32, 127)) - set(b"\\'")
-    return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(path)) + "'"
+    return shell.quote(f"./{path}" if path.startswith("-") else path)

@@ -1,11 +1,13 @@
 """Writes that happen whole or not at all, and the cache folder."""
 
 import errno
+import gc
 import hashlib
 import json
 import os
 import re
 import shutil
+import sys
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import tenacity
+
 from tunesmith.errors import StorageError
 
 T = TypeVar("T")
@@ -21,7 +25,10 @@ T = TypeVar("T")
 SHARD_BYTES = 2**29  # of weights in one file, which are in memory until it is written
 PARTIAL = ".partial-"
 
-_LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
+_IS_WINDOWS = sys.platform == "win32"
+_BUSY_SECONDS = 5
+
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
 
@@ -84,10 +91,15 @@ def write_text(path: Path, text: str) -> None:
     partial = _partial(path)
     try:
         partial.write_bytes(text.encode())
-        _sync(partial)
-        partial.replace(path)
+        commit(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def commit(partial: Path, path: Path) -> None:
+    """Give a file that has been written its real name, once its bytes are on the disk."""
+    _sync(partial)
+    _rename(partial, path)
 
 
 @contextmanager
@@ -95,7 +107,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """A new folder to fill. It takes the place of `folder` only when the block ends well."""
     folder = folder.resolve()
     # A mounted volume cannot be renamed, and the folder that a shell stands in should not be.
-    in_place = folder.is_mount() or folder == Path.cwd()
+    in_place = os.path.ismount(folder) or folder == Path.cwd()
     partial = _partial(folder / "inside" if in_place else folder)
     partial.mkdir(parents=True)
     try:
@@ -117,7 +129,7 @@ def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
         for name in names:
             _sync(partial / name)
         for name in names:
-            (partial / name).replace(folder / name)
+            _rename(partial / name, folder / name)
         _sync(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -126,9 +138,10 @@ def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """Delete a file or a folder, so that a crash cannot leave half of it under its name."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(_partial(path)))
+        # What Windows will not delete, while it is mapped, is litter for `remove_partial`.
+        shutil.rmtree(_rename(path, _partial(path)), ignore_errors=_IS_WINDOWS)
     else:
-        path.unlink(missing_ok=True)
+        _once_closed(path.unlink, missing_ok=True)
 
 
 def remove_partial(folder: Path) -> None:
@@ -155,10 +168,11 @@ def files_under(folder: Path) -> list[str]:
 
 def link(source: Path, copy: Path) -> None:
     """Hard-link a file that never changes in place, or copy it where that cannot be done."""
-    try:
-        os.link(source, copy)
-    except OSError:
-        shutil.copyfile(source, copy)
+    if not _IS_WINDOWS:  # there, to open a file by one name is to lock all its names
+        with suppress(OSError):
+            os.link(source, copy)
+            return
+    shutil.copyfile(source, copy)
 
 
 def free_space(folder: Path) -> int:
@@ -189,9 +203,10 @@ def explained(where: Path | str, then: str) -> Iterator[None]:
                 f"{where}: the disk is full ({os.strerror(code)}).", f"Free some space, {then}."
             ) from error
         if code in _REFUSED:
+            or_close = ", or close the program that has it open" if _IS_WINDOWS else ""
             raise StorageError(
                 f"{getattr(error, 'filename', None) or where}: {os.strerror(code)}.",
-                f"Check the path and its permissions, {then}.",
+                f"Check the path and its permissions{or_close}, {then}.",
             ) from error
         raise
 
@@ -206,14 +221,35 @@ def _errno(error: Exception) -> int:
         return error.errno
     # safetensors and tokenizers pass on Rust's text of the error, without its number.
     found = re.search(r"\(os error (\d+)\)", str(error))
-    return int(found[1]) if found else 0
+    code = int(found[1]) if found else 0
+    return OSError(code, "", None, code).errno or 0  # on Windows, this translates its own codes
+
+
+def _once_closed(change: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Rename or delete, with some patience on Windows, which refuses while a file is open.
+
+    A virus scanner opens each new file for a moment, and one of our own memory maps may be waiting
+    for the garbage collector.
+    """
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PermissionError),
+        stop=tenacity.stop_after_delay(_BUSY_SECONDS if _IS_WINDOWS else 0),
+        wait=tenacity.wait_exponential(0.05, max=1),
+        before_sleep=lambda _: gc.collect(),
+        reraise=True,
+    )
+    return retrying(change, *arguments, **options)
+
+
+def _rename(source: Path, target: Path) -> Path:
+    return _once_closed(source.replace, target)
 
 
 def _swap(partial: Path, folder: Path) -> None:
     replaced = _partial(folder)
     if folder.exists():
-        folder.rename(replaced)
-    partial.rename(folder)
+        _rename(folder, replaced)
+    _rename(partial, folder)
     _sync(folder.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
@@ -222,7 +258,7 @@ def _move_into(partial: Path, folder: Path) -> None:
     for name in contents(folder):
         remove(folder / name)
     for path in list(partial.iterdir()):
-        path.rename(folder / path.name)
+        _rename(path, folder / path.name)
     _sync(folder)
 
 
@@ -231,9 +267,9 @@ def _partial(path: Path) -> Path:
 
 
 def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
+    if _IS_WINDOWS and path.is_dir():
         return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if _IS_WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

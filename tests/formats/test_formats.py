@@ -15,7 +15,7 @@ VERSIONS = sorted(path for path in Path(__file__).parent.iterdir() if path.name.
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def stored(request, tmp_path):
     root = shutil.copytree(request.param, tmp_path / "stored")
-    move(root, ROOT, str(root))
+    move(root, ROOT, root.as_posix())
     return root, json.loads((root / "expected.json").read_text())
 
 

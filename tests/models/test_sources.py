@@ -245,7 +245,8 @@ def drop_a_tensor(folder):
     [
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "not valid JSON"),
-        (lambda f: edit_config(f, model_type="novel"), "never runs code"),
+        (lambda f: edit_config(f, model_type="novel"), "upgrade transformers"),
+        (lambda f: edit_config(f, model_type="novel", auto_map={}), "never runs code"),
         (lambda f: edit_config(f, model_type="t5"), "not a decoder"),
         (lambda f: edit_config(f, intermediate_size=64), "fit config.json"),
         (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer cannot be loaded"),
@@ -256,7 +257,7 @@ def drop_a_tensor(folder):
         (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "LFS pointer"),
         (lambda f: (f / "model.safetensors").rename(f / "consolidated.pth"), "Mistral's own"),
         (lambda f: edit_config(f, tie_word_embeddings=False), "set tie_word_embeddings to true"),
-        (lambda f: edit_config(f, transformers_weights="../a.safetensors"), "not a safetensors"),
+        (lambda f: edit_config(f, transformers_weights="../a.safetensors"), "no safetensors file"),
     ],
 )
 def test_a_damaged_model_folder_says_what_is_wrong(train, llama, tmp_path, damage, message):
@@ -273,3 +274,32 @@ def test_a_hub_model_has_one_name_and_a_commit():
     plain, prefixed = find_repository(tiny.SMOL), find_repository(f"hf://{tiny.SMOL}")
     assert plain == prefixed
     assert len(plain.commit) == 40
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "llama9"},
+        {"hidden_size": {"text": 32}},
+        {"hidden_act": "silu9"},
+        {"rope_parameters": {"rope_type": "yarn9", "rope_theta": 1e4}},
+        {"attention_bias": True},
+    ],
+    ids=str,
+)
+def test_a_model_that_needs_a_newer_transformers_says_so(train, llama, tmp_path, change):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, transformers_version="9.1.0.dev0", **change)
+    for use in (lambda: tunesmith.load(folder), lambda: train(model=folder)):
+        with pytest.raises(ModelError, match=r"saved by transformers 9\.1\.0.*install --upgrade"):
+            use()
+
+
+def test_the_version_that_saved_a_model_is_blamed_only_if_it_is_newer_and_matters(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, transformers_version="9.1.0")
+    tunesmith.load(folder)
+    edit_config(folder, transformers_version="4.40.0", attention_bias=True)
+    with pytest.raises(ModelError, match="do not fit") as refusal:
+        tunesmith.load(folder)
+    assert "upgrade" not in refusal.value.remedy

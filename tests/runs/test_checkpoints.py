@@ -38,7 +38,8 @@ def corrupt(path, change):
     before = path.stat()
     path.write_bytes(change(path.read_bytes()))
     assert path.stat().st_size == before.st_size
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if os.name != "nt":  # Python gets no other time of change from Windows
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def zero_tail(content):

@@ -1,4 +1,3 @@
-import resource
 import signal
 from contextlib import contextmanager
 
@@ -15,6 +14,7 @@ from tunesmith.runs.folder import RunFolder
 @contextmanager
 def files_limited_to(size):
     """The system refuses longer writes, as a full disk does."""
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     before, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN),

@@ -1,4 +1,7 @@
 import logging
+import sys
+
+import pytest
 
 from tunesmith.runs import run_log
 
@@ -12,6 +15,7 @@ def test_control_characters_reach_the_log_as_text(tmp_path):
     assert second == "  2030-01-01 INFO Done"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses such a move")
 def test_the_log_follows_a_renamed_folder_and_does_not_bring_the_old_one_back(tmp_path):
     (old := tmp_path / "old").mkdir()
     with run_log.keeping() as handler:

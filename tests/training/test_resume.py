@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -92,7 +93,8 @@ def test_kill_9_at_any_moment_changes_nothing(train, llama, data, tmp_path):
     options = {"max_steps": 60, "checkpoint_every": 2, "dropout": 0.1, "device": "cpu"}
     whole = tunesmith.train(llama, data, output=tmp_path / "whole", **options)
     folder, rng = tmp_path / "killed", random.Random(0)
-    context = multiprocessing.get_context("forkserver")
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     context.set_forkserver_preload(["tunesmith.api", "transformers.models.llama.modeling_llama"])
 
     def steps_done():
@@ -104,7 +106,7 @@ def test_kill_9_at_any_moment_changes_nothing(train, llama, data, tmp_path):
         "args": (llama, data),
         "kwargs": options | {"output": folder},
     }
-    for step in range(0, 50, 7):
+    for step in range(0, 50, 7 if can_fork else 21):
         (process := context.Process(**work)).start()
         while process.is_alive() and not (
             (folder / "config.yaml").exists() and steps_done() >= step
@@ -112,7 +114,7 @@ def test_kill_9_at_any_moment_changes_nothing(train, llama, data, tmp_path):
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.02))
         process.kill(), process.join()
-        assert process.exitcode in (-signal.SIGKILL, 0)
+        assert process.exitcode in (-signal.SIGKILL if can_fork else -signal.SIGTERM, 0)
         work = {"target": tunesmith.resume, "args": (folder,)}
     tunesmith.resume(folder)
     tiny.assert_same_run(whole.path, folder)
@@ -141,7 +143,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, stopped, told, 
 def test_changed_data_is_named(train, stopped, data):
     whole, folder = train(**OPTIONS), stopped(7)
     data.write_text(data.read_text().replace("river", "rover"))
-    with pytest.raises(DataError, match=f"{data} has changed"):
+    with pytest.raises(DataError, match=re.escape(f"{data} has changed")):
         tunesmith.resume(folder)
     tiny.assert_same_run(whole.path, tunesmith.resume(folder, keep_data=True).path)
 
@@ -150,7 +152,7 @@ def test_a_changed_model_is_named(stopped, tmp_path):
     model = tiny.save_model(tmp_path / "model")
     folder = stopped(3, model=model)
     tiny.save_model(model, initializer_range=0.1)
-    with pytest.raises(RunError, match=f"{model} has changed"):
+    with pytest.raises(RunError, match=re.escape(f"{model} has changed")):
         tunesmith.resume(folder)
 
 

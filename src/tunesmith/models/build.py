@@ -9,6 +9,9 @@ import torch
 import transformers
 from torch import nn
 
+from tunesmith.errors import ModelError, gist
+from tunesmith.models.versions import upgrade_for
+
 
 def build_model(
     config: transformers.PreTrainedConfig,
@@ -29,8 +32,14 @@ def build_skeleton(
     config: transformers.PreTrainedConfig, dtype: torch.dtype = torch.float32
 ) -> nn.Module:
     """A model on the meta device: its modules and shapes, with no memory behind them."""
-    with torch.device("meta"):
-        return build_model(config, dtype)
+    try:
+        with torch.device("meta"):
+            return build_model(config, dtype)
+    except Exception as error:  # such as a KeyError for a new activation or kind of RoPE
+        if upgrade := upgrade_for(config.transformers_version):
+            problem = f"{config.name_or_path}: transformers cannot build it ({gist(error)})."
+            raise ModelError(problem, upgrade) from None
+        raise
 
 
 def fill_buffers(skeleton: Any, device: torch.device) -> None:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,9 +14,11 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from tunesmith import shell
 from tunesmith.errors import ModelError, gist
 from tunesmith.models import hub
 from tunesmith.models.build import quietly
+from tunesmith.models.versions import UPGRADE, upgrade_for
 from tunesmith.models.weights import selection
 from tunesmith.models.weights.convert import as_safetensors
 
@@ -85,7 +86,7 @@ class Repository:
         if not self.commit:
             return "Copy or download that file again."
         if path.exists():
-            return f"To have it downloaded again, run: rm {shlex.quote(str(path.resolve()))}"
+            return f"To have it downloaded again, run: rm {shell.quote(str(path.resolve()))}"
         return "If you are offline, connect. Otherwise the repository lacks it: name another."
 
 
@@ -205,6 +206,7 @@ def open_model(repository: Repository) -> ModelSource:
             f"{name}: config.json has no model_type, so this is not a transformers model.",
             "Name a copy in transformers' format, or add the model_type of its family.",
         )
+    upgrade = upgrade_for(raw.get("transformers_version"))
     if raw.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ModelError(
             f"{name}: transformers {transformers.__version__} has no model of the type "
@@ -212,7 +214,7 @@ def open_model(repository: Repository) -> ModelSource:
             "It needs its own code, and tunesmith never runs code that comes with a model. Choose "
             "another, unless a newer transformers has this type."
             if "auto_map" in raw
-            else "Upgrade transformers. tunesmith never runs code that comes with a model.",
+            else upgrade or f"Check that name. If it is a new family, run: {UPGRADE}",
         )
     if raw.get("quantization_config") or raw.get("quantization"):  # the second is mlx-lm's
         raise ModelError(f"{name}: its weights are quantised.", "Use the model's 16-bit original.")
@@ -223,7 +225,8 @@ def open_model(repository: Repository) -> ModelSource:
             )
     except Exception as error:  # each config class validates in its own way
         reason = " ".join(str(error).split())[:300].rstrip(".") or gist(error)
-        raise ModelError(f"{name}: config.json: {reason}.", "Correct that value.") from None
+        remedy = upgrade or "Correct that value."
+        raise ModelError(f"{name}: config.json: {reason}.", remedy) from None
     is_encoder = getattr(config, "is_decoder", None) is False and "Masked" in str(
         config.architectures
     )
@@ -266,7 +269,7 @@ def _refuse_lfs_pointer(path: Path) -> None:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelError(
                 f"{path} is a Git LFS pointer, not the file itself.",
-                f"Install Git LFS, then run: cd {shlex.quote(str(path.parent))} && "
+                f"Install Git LFS, then run: cd {shell.quote(str(path.parent))} && "
                 "git lfs install --local && git lfs pull",
             )
 
@@ -278,7 +281,7 @@ def _refuse_file(path: Path) -> NoReturn:
     if path.name in _CONFIGS or path.suffix in (".safetensors", ".bin", ".pt", ".pth"):
         remedy = "Put it in a folder with the model's config.json and tokenizer, and name that."
         if any(path.with_name(config).exists() for config in _CONFIGS):
-            remedy = f"Name its folder: {shlex.quote(str(path.parent))}"
+            remedy = f"Name its folder: {shell.quote(str(path.parent))}"
     raise ModelError(f"{path} is a file, not a model.", remedy)
 
 
@@ -294,7 +297,7 @@ def _refuse_folder(repository: Repository) -> NoReturn:
         last = max(inner, key=lambda path: (len(path.name), path.name))
         which = "that folder" if len(inner) == 1 else f"one of those {len(inner)} folders, such as"
         raise ModelError(
-            f"{problem}, but there is one further down.", f"Name {which}: {shlex.quote(str(last))}"
+            f"{problem}, but there is one further down.", f"Name {which}: {shell.quote(str(last))}"
         )
     names = repository.names()
     selection.require_known_format(repository.name, names)

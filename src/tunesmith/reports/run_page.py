@@ -1,9 +1,8 @@
 """Writing a run's `report.html`, with its results, curves, data and memory, from its folder."""
 
-import shlex
 from collections.abc import Iterator
 
-from tunesmith import storage
+from tunesmith import shell, storage
 from tunesmith.config import RunSettings
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
@@ -69,4 +68,4 @@ def _command(folder: RunFolder, settings: RunSettings) -> str:
     """The command that repeats the run. It has a placeholder for data that came from Python."""
     data = [] if settings.data else [settings.model or "MODEL", "DATA"]
     config, again = str(folder.config), f"{folder.path}-again"
-    return shlex.join(["tunesmith", "train", *data, "--config", config, "-o", again])
+    return shell.join(["tunesmith", "train", *data, "--config", config, "-o", again])

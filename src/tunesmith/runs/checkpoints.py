@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tunesmith import storage
+from tunesmith import shell, storage
 from tunesmith.errors import RunError
 from tunesmith.runs.layout import RESULTS
 
@@ -46,7 +45,6 @@ def saving(root: Path, step: int, state: Mapping[str, Any], keep: int) -> Iterat
 
 def listed(root: Path) -> list[Path]:
     """The checkpoint folders in `root`, oldest first, whether or not they are whole."""
-    """Oldest first, whole or not."""
     return sorted((p for p in root.glob("step-*") if re.fullmatch(r"step-\d+", p.name)), key=_step)
 
 
@@ -80,7 +78,7 @@ def require_whole(path: Path) -> None:
             other = next((one for one in reversed(listed(folder.parent)) if not damage(one)), None)
             raise RunError(
                 f"{folder} is damaged ({reason}).",
-                f"Use the run's newest whole checkpoint: {shlex.quote(str(other))}"
+                f"Use the run's newest whole checkpoint: {shell.quote(str(other))}"
                 if other
                 else "Use the run's result if it has one, or restore this folder from a copy.",
             )
@@ -113,7 +111,7 @@ def _file_damage(
             return None
         if checksum is None:
             _parse(path)
-        elif _checksum(path, stat.st_ino, stat.st_ctime_ns) != checksum:
+        elif _checksum(path, stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns) != checksum:
             return f"{name} does not match its checksum"
     except FileNotFoundError:
         return f"{name} is missing"

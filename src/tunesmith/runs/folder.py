@@ -5,7 +5,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -181,7 +181,7 @@ class RunFolder:
         """
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         was_ours = self.is_ours
-        with self.locked():
+        with ExitStack() as unlocked, self.locked():
             try:
                 (self.path / MARKER).touch()
                 if settings:
@@ -192,10 +192,18 @@ class RunFolder:
                 has_weights = self._result() or checkpoints.listed(self.checkpoints)
                 if not (was_ours or has_weights or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
-                        for name in (*OURS, MARKER, LOCK):
+                        for name in (*OURS, MARKER):
                             storage.remove(self.path / name)
-                        for path in made:
-                            path.rmdir()
+                        if os.name == "nt":  # which deletes no lock while anyone holds it
+                            unlocked.callback(self._remove_lock_and, made)
+                        else:
+                            self._remove_lock_and(made)
+
+    def _remove_lock_and(self, empty_folders: list[Path]) -> None:
+        with suppress(OSError):
+            (self.path / LOCK).unlink(missing_ok=True)
+            for path in empty_folders:
+                path.rmdir()
 
     @contextmanager
     def claimed(self, overwrite: bool) -> Iterator[None]:

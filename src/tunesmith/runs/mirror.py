@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shlex
 import shutil
 import threading
 import uuid
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunesmith import storage
+from tunesmith import shell, storage
 from tunesmith.errors import StorageError, gist
 from tunesmith.remote import Remote
 from tunesmith.runs import checkpoints
@@ -119,7 +118,7 @@ class Mirror:
         if self._failure:
             raise StorageError(
                 f"{self._failure.problem} Nothing is lost: the run is in {self.path}.",
-                f"{self._failure.remedy} Then `tunesmith resume {shlex.quote(self.remote.url)}` "
+                f"{self._failure.remedy} Then `tunesmith resume {shell.quote(self.remote.url)}` "
                 "on this machine uploads it.",
             )
 

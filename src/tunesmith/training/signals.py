@@ -52,4 +52,5 @@ def _signals() -> list[signal.Signals]:
         return []
     hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and `nohup` ignores it
     is_heard = hangup and signal.getsignal(hangup) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([hangup] if hangup and is_heard else [])]
+    ctrl_break = getattr(signal, "SIGBREAK", None)  # how one Windows program stops another
+    return [signal.SIGINT, signal.SIGTERM, *filter(None, (is_heard and hangup, ctrl_break))]

@@ -98,11 +98,13 @@ class Feeder:
         number, source = window.place.number, Source(self._stream.name, rows=window.rows)
         with tempfile.TemporaryDirectory() as scratch:
             tokens = tokenise_into(Path(scratch, "tokens"), source, self._encoding)
-            names = storage.files_under(tokens.folder)
+            folder, report = tokens.folder, tokens.files[0]
+            del tokens  # Windows cannot delete a file that is mapped
+            names = storage.files_under(folder)
             for name in names:
-                self._shelf.put(tokens.folder / name, f"{number}-{name}")
+                self._shelf.put(folder / name, f"{number}-{name}")
         if number and not window.place.epoch:  # the first was described when the run began
-            validation.warn(tokens.files[0])
+            validation.warn(report)
         label = {"place": asdict(window.place), "after": asdict(window.after), "files": names}
         self._shelf.write(f"{number}-{_LABEL}", json.dumps(label).encode())
         self._shelved.add(number)

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tunesmith import shell
 from tunesmith.config import TrainOptions, suggest
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import xla
@@ -243,10 +243,10 @@ def _pickled(repository: Repository) -> ModelError:
         f"w = torch.load('{_PICKLE}', 'cpu', weights_only=True); "
         f"save_file({{k: w[k].contiguous().clone() for k in w}}, '{WEIGHTS}')"
     )
-    first, go = "Convert it", f"cd {shlex.quote(str(repository.folder))}"
+    first, go = "Convert it", f"cd {shell.quote(str(repository.folder))}"
     if repository.commit:
         first = "Convert a copy, and name its folder"
-        go = f"hf download {shlex.quote(repository.name)} --local-dir adapter && cd adapter"
+        go = f"hf download {shell.quote(repository.name)} --local-dir adapter && cd adapter"
     return ModelError(
         f"{repository.name}: its weights are a pickle ({_PICKLE}), and adapters are read only "
         "from safetensors.",

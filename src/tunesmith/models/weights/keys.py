@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunesmith.errors import ModelError
+from tunesmith.models.versions import upgrade_for
 
 # What torch.compile, DDP, FSDP and gradient checkpointing add to the names in a state dict.
 _WRAPPERS = re.compile(
@@ -61,4 +62,6 @@ def mismatch(
             )
         elif unused:
             problem += f", and {unused[0]} is not a part of the model"
+    if upgrade := upgrade_for(skeleton.config.transformers_version):
+        remedy = f"{remedy}\nOr its layout is new. {upgrade}"
     return ModelError(f"{model}: the weights do not fit config.json: {problem}.", remedy)
