@@ -10,7 +10,7 @@ CORE_TESTS := tests/cli tests/data tests/export tests/formats tests/inference te
 	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 
-.PHONY: install demo docs test test-lowest test-windows test-xla lint format
+.PHONY: install demo docs gpu-report test test-hosts test-lowest test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -35,6 +35,10 @@ docs: install
 # Tiny models gain nothing from a second thread, so each core takes tests of its own.
 test: lint .venv/transformers4
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+
+# Two hosts in network and mount namespaces, under torchrun and on Ray. It needs root and iproute2.
+test-hosts: install
+	$(BIN)/pytest -m hosts tests/distributed
 
 # The oldest release of each dependency that pyproject.toml allows. Its torch is of about 7 GB.
 .venv-lowest/installed: pyproject.toml | .venv/installed

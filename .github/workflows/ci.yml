@@ -52,12 +52,15 @@ jobs:
       fail-fast: false
       matrix:
         include:
+          - target: test-hosts
+            packages: iproute2
+            options: --privileged # to make network and mount namespaces
           - target: test-lowest
           - target: test-windows
             packages: wine wine64 binutils-mingw-w64-x86-64
     container:
       image: python:3.11-bookworm
-      options: --shm-size=2g
+      options: --shm-size=2g ${{ matrix.options }}
     env:
       HF_HUB_DISABLE_TELEMETRY: "1"
       RAY_USAGE_STATS_ENABLED: "0"

@@ -1,5 +1,6 @@
 """Launchers: who runs the training loop on a run that is ready. This process is one of them."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tunesmith.config import RunSettings
 from tunesmith.data.sources.streams import Stream
-from tunesmith.errors import Interrupted, RunError, StorageError
+from tunesmith.errors import Interrupted, ModelError, RunError, StorageError, TunesmithError
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.hardware.world import World
 from tunesmith.models.build import build_skeleton
@@ -82,22 +83,36 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
         folder.write_settings(settings)
         folder.send_and_wait()  # after a failure, it may have more than was uploaded
     world.wait()
-    if not folder.fetch(exactly=True).config.exists():
-        raise RunError(
-            f"Worker {world.rank} does not see {folder.name}.",
-            "Name a folder that all hosts share with -o, or a URL such as s3://bucket/run.",
-        )
+    with _on_every_worker(world):
+        folder.fetch(exactly=True).check_started()
     if summary := folder.read_summary():
         return summary
     settings = settings.model_copy(update={"devices": world.size})
     with folder.resumable(), folder.tracked():
-        spec = resume.reopen(folder, settings, None)
-        trainer = Trainer(folder, spec, load_tasks(settings), world, stop)
+        with _on_every_worker(world):
+            spec, tasks = resume.reopen(folder, settings, None), load_tasks(settings)
+        trainer = Trainer(folder, spec, tasks, world, stop)
         world.begin_work(spec.compute.device)
         if world.size == 1:  # only a lone worker can change its plan
             trainer.plan.record_in(folder)
         with _uploading(folder) if world.is_main else nullcontext():
             return trainer.run()
+
+
+@contextmanager
+def _on_every_worker(world: World) -> Iterator[None]:
+    """If one worker refuses the block, all raise its error, and none is left waiting."""
+    try:
+        yield
+    except TunesmithError as error:
+        problem = f"Worker {world.rank} on {socket.gethostname()}: {error.problem}"
+        remedy = error.remedy
+        if isinstance(error, ModelError):
+            remedy += " A local model must be at the same path on every host."
+        world.gather([problem, remedy])
+        raise type(error)(problem, remedy) from None
+    if refusal := next(filter(None, world.gather(None)), None):
+        raise RunError(*refusal)
 
 
 @contextmanager

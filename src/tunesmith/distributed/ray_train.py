@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import ray
@@ -17,7 +17,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from tunesmith.config import RunSettings, Settings
-from tunesmith.distributed import ray_cluster, relay
+from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
 from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
 from tunesmith.hardware import machines
@@ -76,11 +76,13 @@ class RayLauncher(WorkersLauncher):
         return self._machine
 
     def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        mailbox = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+        mailbox = ray_files.beside_the_driver(_Mailbox).remote()
         stop, listener = threading.Event(), relay.Listener()
-        with tempfile.TemporaryDirectory() as scratch, signals.deferred(stop):
-            run = folder.name if folder.is_remote else str(folder.path)
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            _offering(folder) as run,
+            signals.deferred(stop),
+        ):
             fitting = _in_background(self._trainer(run, settings, mailbox, scratch))
             try:
                 while True:
@@ -106,13 +108,13 @@ class RayLauncher(WorkersLauncher):
                 f"Ray's logs say more. Go on from the last checkpoint with `{resume}`.",
             )
 
-    def _trainer(self, run: str, settings: RunSettings, mailbox: Any, scratch: str) -> Any:
+    def _trainer(self, run: "_Run", settings: RunSettings, mailbox: Any, scratch: str) -> Any:
         # Unless the weights are divided, those workers that are left can go on alone.
         is_elastic = not settings.shard and settings.devices > 1 and settings.device != "xla"
         return TorchTrainer(
             _work,
             train_loop_config={"run": run, "settings": settings.model_dump(), "mailbox": mailbox},
-            torch_config=TorchConfig(
+            torch_config=_TorchConfig(
                 backend_for(settings.device), timeout_s=int(TIMEOUT.total_seconds())
             ),
             scaling_config=ScalingConfig(
@@ -123,6 +125,41 @@ class RayLauncher(WorkersLauncher):
             # Checkpoints are ours. Ray keeps only its own notes here.
             run_config=RunConfig("tunesmith", scratch, failure_config=FailureConfig(MOST_FAILURES)),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """The ways for a worker to reach the run folder: by its name, or else through the driver."""
+
+    name: str
+    beacon: str = ""
+    served_at: str = ""
+
+    def open(self) -> RunFolder:
+        if hosts.sees(folder := RunFolder(self.name), self.beacon):
+            return folder
+        return ray_files.open_served(self.name, self.served_at)
+
+
+@contextmanager
+def _offering(folder: RunFolder) -> Iterator[_Run]:
+    if folder.is_remote:
+        yield _Run(folder.name)
+        return
+    with ray_files.serving(folder) as url, hosts.beacon(folder) as beacon:
+        yield _Run(str(folder.path), beacon, url)
+
+
+class _TorchBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+    """Ray's own, with gloo on the interface at which the cluster knows each node."""
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(lambda: hosts.bind_gloo_towards(ray.util.get_node_ip_address()))
+        super().on_start(worker_group, backend_config)
+
+
+class _TorchConfig(TorchConfig):  # type: ignore[misc]
+    backend_cls = _TorchBackend
 
 
 class _Mailbox:
@@ -166,9 +203,8 @@ def _work(config: dict[str, Any]) -> None:
 
     if world.is_main:
         threading.Thread(target=watch, daemon=True).start()
-    error = relay.work(
-        config["run"], RunSettings.parse(config["settings"]), world, stop, mailbox.put.remote
-    )
+    folder, settings = config["run"].open(), RunSettings.parse(config["settings"])
+    error = relay.work(folder, settings, world, stop, mailbox.put.remote)
     ray.get(mailbox.is_over.remote())  # it has all that was sent before
     if error and not isinstance(error, Interrupted):
         raise RuntimeError(gist(error))  # or the others would wait for this one

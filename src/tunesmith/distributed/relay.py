@@ -22,12 +22,12 @@ Send = Callable[[str], object]
 
 
 def work(
-    run: str, settings: RunSettings, world: World, stop: threading.Event, send: Send
+    folder: RunFolder, settings: RunSettings, world: World, stop: threading.Event, send: Send
 ) -> BaseException | None:
     """Run one worker, with its log and errors sent on. Returns what cut it short, if anything."""
     try:
         with forwarding(send if world.is_main else lambda _: None):
-            run_worker(RunFolder(run), settings, world, stop)
+            run_worker(folder, settings, world, stop)
         world.wait()  # or one that leaves would take from rank 0 what it is still sending
     except BaseException as error:
         if world.is_main or not isinstance(error, Interrupted):

@@ -6,16 +6,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import torch
 from torch import distributed as dist
 
 from tunesmith.config import RunSettings
-from tunesmith.distributed import relay
+from tunesmith.distributed import hosts, relay, replica
 from tunesmith.distributed.launcher import WorkersLauncher, run_worker
-from tunesmith.errors import ConfigError, Interrupted
+from tunesmith.errors import ConfigError, Interrupted, RunError
 from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup.run_spec import RunSpec
+
+if TYPE_CHECKING:
+    from tunesmith.evaluation.harness.tasks import Tasks
 
 
 def workers() -> int | None:
@@ -53,19 +58,24 @@ def leading(folder: RunFolder) -> Iterator[None]:
         raise
     summary = folder.read_summary()
     world.broadcast({"done": folder.name, "summary": summary and asdict(summary)})
+    replica.shared_or_copied(folder, world)
 
 
 def follow() -> tuple[RunFolder, Summary]:
     """The other ranks' side: train when rank 0 says so, and end as it does."""
     world = _join()
-    while "run" in (word := world.broadcast(None)):
+    while "done" not in (word := world.broadcast(None)):
+        if "failure" in word:
+            raise relay.revive(*word["failure"])
+        if "look" in word:
+            replica.who_sees(RunFolder(word["look"]), world)
+            continue
+        folder = replica.shared_or_copied(RunFolder(word["run"]), world)
         # torchrun ends all once one has ended, so none may leave before rank 0 has saved.
         with relay.forwarding(lambda _: None), suppress(Interrupted):
-            settings = RunSettings.parse(word["settings"])
-            run_worker(RunFolder(word["run"]), settings, world, threading.Event())
-    if "failure" in word:
-        raise relay.revive(*word["failure"])
-    return RunFolder(word["done"]).fetch(), Summary(**word["summary"])
+            run_worker(folder, RunSettings.parse(word["settings"]), world, threading.Event())
+    folder = replica.shared_or_copied(RunFolder(word["done"]), world)
+    return folder.fetch(), Summary(**word["summary"])
 
 
 class TorchrunLauncher(WorkersLauncher):
@@ -73,10 +83,23 @@ class TorchrunLauncher(WorkersLauncher):
 
     others_listen = False  # for a broadcast; in mid-run they could not hear one
 
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+        if spec.settings.stream:
+            (world := World.joined()).broadcast({"look": folder.name})
+            if not all(sees := replica.who_sees(folder, world)):
+                raise RunError(
+                    f"Worker {sees.index(False)} does not see {folder.name}, through which a "
+                    "stream's tokens reach the workers.",
+                    "With -o, name a folder that all hosts share, or a URL such as "
+                    "s3://bucket/run.",
+                )
+        super().load(folder, spec, tasks)
+
     def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
         world = World.joined()
         world.broadcast({"run": folder.name, "settings": settings.model_dump()})
         TorchrunLauncher.others_listen = False
+        replica.shared_or_copied(folder, world)
         try:
             run_worker(folder, settings, world, threading.Event())
         except Interrupted:  # all have stopped after the same step
@@ -89,6 +112,7 @@ def _join() -> World:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     if not dist.is_initialized():
+        hosts.bind_gloo_towards(os.environ["MASTER_ADDR"])
         backend = backend_for("cuda" if torch.cuda.is_available() else "cpu")
         dist.init_process_group(backend, timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)

@@ -22,9 +22,10 @@ def main(run: str, meeting: str, device: str, rank: int, size: int) -> None:
     dist.init_process_group(
         world.backend_for(device), Path(meeting).as_uri(), world.TIMEOUT, size, rank
     )
+    folder = RunFolder(run)
     error = relay.work(
-        run,
-        RunFolder(run).read_settings(),
+        folder,
+        folder.read_settings(),
         world.World(rank, size),
         threading.Event(),
         lambda line: print(line, file=channel),

@@ -48,17 +48,21 @@ class World:
 
     def total_by_name(self, values: dict[str, float]) -> dict[str, float]:
         """Each name's sum over the workers, which need not all have the same names."""
+        sums: dict[str, float] = {}
+        for theirs in self.gather(values):
+            for name, value in theirs.items():
+                sums[name] = sums.get(name, 0) + value
+        return sums
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's `value`, by rank, on every worker. It is sent as JSON."""
         if self.size == 1:
-            return values
-        text = bytearray(json.dumps(values).encode())
+            return [value]
+        text = bytearray(json.dumps(value).encode())
         own = torch.frombuffer(text.ljust(int(self.most(len(text))[0])), dtype=torch.uint8)
         gathered = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(gathered, own)
-        sums: dict[str, float] = {}
-        for theirs in gathered:
-            for name, value in json.loads(theirs.numpy().tobytes()).items():
-                sums[name] = sums.get(name, 0) + value
-        return sums
+        return [json.loads(theirs.numpy().tobytes()) for theirs in gathered]
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any worker."""

@@ -82,9 +82,11 @@ class RunFolder:
     lessons = _Inside("lessons")  # the user may edit them, so no new run clears them
     log = _Inside("run.log")
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
+        """`path` is a folder or a URL. With `url`, it is another host's folder, reached there."""
         self._name = os.fspath(path)
-        self._mirror = Mirror(self._name) if remote.is_url(self._name) else None
+        self._url = self._name if remote.is_url(self._name) else url
+        self._mirror = Mirror(self._url) if self._url else None
         self._path = self._mirror.path if self._mirror else storage.local_path(path).absolute()
         self._tracker: Tracker | None = None
 
@@ -166,7 +168,7 @@ class RunFolder:
 
     def windows(self, for_other_hosts: bool) -> str:
         """The folder or URL in which a stream's tokens wait for the workers."""
-        root = self.name.rstrip("/") if self.is_remote and for_other_hosts else self.path
+        root = self._url.rstrip("/") if self._url and for_other_hosts else self.path
         return f"{root}/{WINDOWS}"
 
     def would_replace(self, path: Path) -> bool:

@@ -149,15 +149,10 @@ class Mirror:
     def _snapshot(self) -> Path:
         """Link the files to upload, since training may prune a checkpoint during its upload."""
         snapshot = self._home / f"{storage.PARTIAL}{uuid.uuid4().hex[:12]}"
-        # By sizes alone, not to read it all at every save. Whoever fetches it checks its contents.
-        saved = reversed(checkpoints.listed(self.path / _CHECKPOINTS))
-        newest = next((one for one in saved if not checkpoints.damage(one, read_files=False)), None)
-        wanted = f"{_CHECKPOINTS}/{newest.name}" if newest else None
-        for name in storage.files_under(self.path):
-            if _is_needed(name, wanted, finished=(self.path / SUMMARY).exists()):
-                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                copy = shutil.copyfile if name.startswith(_APPENDED) else storage.link
-                copy(self.path / name, snapshot / name)
+        for name in needed_files(self.path):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            copy = shutil.copyfile if name.startswith(_APPENDED) else storage.link
+            copy(self.path / name, snapshot / name)
         return snapshot
 
     def _upload(self, snapshot: Path, keep: int) -> None:
@@ -219,6 +214,18 @@ class Mirror:
                 shutil.copyfile(fetched, own)
             fetched.unlink(missing_ok=True)
             storage.link(own, fetched)
+
+
+def needed_files(run: Path, *, verified: bool = False) -> list[str]:
+    """The files with which another machine can resume the run, or use its result.
+
+    Unless it is to be `verified`, the checkpoint is chosen by its sizes alone, so that it is not
+    read again at every save. Whoever fetches it checks its contents.
+    """
+    saved = reversed(checkpoints.listed(run / _CHECKPOINTS))
+    newest = next((one for one in saved if not checkpoints.damage(one, read_files=verified)), None)
+    wanted, finished = newest and f"{_CHECKPOINTS}/{newest.name}", (run / SUMMARY).exists()
+    return [name for name in storage.files_under(run) if _is_needed(name, wanted, finished)]
 
 
 def _uploaded_checkpoints(names: Iterable[str]) -> list[str]:

@@ -1,0 +1,142 @@
+"""Runs across two hosts that share no folder, against one worker that trains alone."""
+
+import shutil
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+import tunesmith
+from tests import tiny
+from tests.hosts import finish, two_hosts
+
+pytestmark = pytest.mark.hosts
+
+USUAL = {"batch_size": 4, "learning_rate": 0.003, "device": "cpu", "samples": 0, "eval_every": 0}
+LONG = {"max_steps": 100, "checkpoint_every": 5, "method": "full"}
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+
+
+@pytest.fixture
+def hosts(llama, data):
+    """Each has its own copy of the model, and only the first has the data."""
+    with two_hosts() as both:
+        for host in both:
+            shutil.copytree(llama, host.files / "model")
+        shutil.copy(data, both[0].files / "data.jsonl")
+        yield both
+
+
+@pytest.fixture
+def alone(llama, data, tmp_path):
+    def train(**options):
+        return tunesmith.train(llama, data, output=tmp_path / "alone", **USUAL | options).path
+
+    return train
+
+
+def training(output="run", **options):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (USUAL | options).items()]
+    return ["-m", "tunesmith", "train", "model", "data.jsonl", "-o", output, *flags]
+
+
+def torchrun(hosts, command, **variables):
+    start = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    start.append(f"--master-addr={hosts[0].address}")
+    return [h.start(*start, f"--node-rank={n}", *command, **variables) for n, h in enumerate(hosts)]
+
+
+def succeed(*processes):
+    outcomes = [finish(process) for process in processes]
+    assert not any(status for status, _ in outcomes), "\n".join(text for _, text in outcomes)
+    return outcomes[0][1]
+
+
+def interrupt_after_a_checkpoint(process, run):
+    """Press Ctrl-C, for tunesmith alone."""
+    while not list(run.glob("checkpoints/step-*/checkpoint.json")):
+        assert process.poll() is None, process.log.read_text()
+        time.sleep(0.01)
+    family = psutil.Process(process.pid).children(recursive=True)
+    [one for one in family if "tunesmith" in one.cmdline()][-1].send_signal(signal.SIGINT)
+    assert "Stopped and saved after step" in (told := finish(process)[1]), told
+
+
+def start_ray(hosts, head_cores):
+    head, other = hosts
+    small = ["--object-store-memory=100000000", "--disable-usage-stats"]
+    first = ["--head", "--port=6379", "--include-dashboard=false", f"--num-cpus={head_cores}"]
+    second = [f"--address={head.address}:6379", f"--num-cpus={2 - head_cores}"]
+    for host, role in ((head, first), (other, second)):
+        succeed(host.start(*RAY, "start", *role, *small, f"--node-ip-address={host.address}"))
+    return {"ray": f"{head.address}:6379", "devices": 2}
+
+
+def test_torchrun_shards_stops_and_resumes_with_no_shared_folder(hosts, alone, train):
+    first, second = hosts
+    shutil.copytree(unrelated := train().path, second.files / "run")  # at the same path
+    leader, follower = torchrun(hosts, training(shard=True, **LONG))
+    interrupt_after_a_checkpoint(leader, first.files / "run")
+    finish(follower)
+
+    program = "import shutil, tunesmith; shutil.copytree(tunesmith.resume('run').path, 'result')"
+    told = succeed(*torchrun(hosts, ["--no-python", sys.executable, "-c", program]))
+    assert "Resuming after step" in told
+    tiny.assert_close_runs(alone(**LONG), first.files / "run")
+    tiny.assert_same_run(first.files / "run", second.files / "result")
+    tiny.assert_same_run(unrelated, second.files / "run")
+
+
+def test_torchrun_names_the_host_that_lacks_the_model(hosts, alone):
+    first, second = hosts
+    (second.files / "model").rename(second.files / "elsewhere")
+    for status, told in map(finish, torchrun(hosts, training(max_steps=4))):
+        assert status
+        assert "Error: Worker 1 on tunesmith-" in told, told
+        assert "model: no such folder" in told
+    (second.files / "elsewhere").rename(second.files / "model")
+    succeed(*torchrun(hosts, training(max_steps=4)))
+    tiny.assert_close_runs(alone(max_steps=4), first.files / "run", 1e-4)
+
+
+def test_under_torchrun_a_stream_needs_a_url_and_then_trains(hosts, alone):
+    first, options = hosts[0], {"max_steps": 8, "stream": True}
+    s3 = {"AWS_ENDPOINT_URL": f"http://{first.address}:9000"}
+    first.start(sys.executable, "-m", "moto.server", "-H", first.address, "-p", 9000)
+    for status, told in map(finish, torchrun(hosts, training(**options))):
+        assert status
+        assert "or a URL such as s3://bucket/run" in told, told
+    assert not (first.files / "run").exists()
+
+    def with_s3(call):
+        succeed(first.start(sys.executable, "-c", f"import s3fs; s3fs.S3FileSystem().{call}", **s3))
+
+    with_s3("mkdir('bucket')")
+    succeed(*torchrun(hosts, training("s3://bucket/run", **options), **s3))
+    with_s3("get('bucket/run', 'fetched', recursive=True)")
+    tiny.assert_close_runs(alone(**options), first.files / "fetched", 1e-4)
+
+
+def test_ray_trains_a_stream_with_a_worker_on_each_host(hosts, alone):
+    first, options = hosts[0], {"max_steps": 8, "stream": True}
+    succeed(first.start(sys.executable, *training(**options, **start_ray(hosts, head_cores=1))))
+    tiny.assert_close_runs(alone(**options), first.files / "run", 1e-4)
+    assert not (hosts[1].files / "run").exists()
+
+
+def test_ray_brings_checkpoints_and_the_result_to_a_head_that_trains_nothing(hosts, alone):
+    head, other = hosts
+    run = head.files / "run"
+    driver = head.start(sys.executable, *training(**LONG, **start_ray(hosts, head_cores=0)))
+    interrupt_after_a_checkpoint(driver, run)
+    assert f"tunesmith resume {head.home}/run" in driver.log.read_text()
+
+    shutil.rmtree(other.files / "cache")  # as if the node had been replaced
+    succeed(head.start(sys.executable, "-m", "tunesmith", "resume", "run"))
+    tiny.assert_close_runs(whole := alone(**LONG), run)
+    assert {p.name for p in run.glob("checkpoints/*")} == {"step-95", "step-100"}
+    assert {p.name for p in run.iterdir()} == {p.name for p in whole.iterdir()}
+    told = (run / "run.log").read_text()
+    assert told.index("Stopped and saved") < told.index("Resuming after step")
