@@ -34,7 +34,11 @@ docs: install
 
 # Tiny models gain nothing from a second thread, so each core takes tests of its own.
 test: lint .venv/transformers4
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# Every GPU test and a speed table, as one page. Once installed, it needs no network.
+gpu-report: install
+	@$(BIN)/python benchmarks/gpu.py
 
 # Two hosts in network and mount namespaces, under torchrun and on Ray. It needs root and iproute2.
 test-hosts: install

@@ -15,6 +15,9 @@ from tunesmith.models.targets import find_target
 
 SMALL = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "vocab_size": 65536}
 SMALL |= {"intermediate_size": 2048, "num_key_value_heads": 2, "head_dim": 64}
+QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
+TIED_QWEN3 = QWEN3 | {"num_hidden_layers": 28, "num_attention_heads": 16}
+TIED_QWEN3 |= {"tie_word_embeddings": True}
 SHAPES = {
     "llama-2-7b": transformers.LlamaConfig(max_position_embeddings=4096),
     "llama-3-8b": transformers.LlamaConfig(
@@ -23,6 +26,9 @@ SHAPES = {
     "tinyllama-1b": transformers.LlamaConfig(
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4
     ),
+    "qwen3-0.6b": transformers.Qwen3Config(hidden_size=1024, intermediate_size=3072, **TIED_QWEN3),
+    "qwen3-1.7b": transformers.Qwen3Config(hidden_size=2048, intermediate_size=6144, **TIED_QWEN3),
+    "qwen3-8b": transformers.Qwen3Config(intermediate_size=12288, num_hidden_layers=36, **QWEN3),
     "qwen3-small": transformers.Qwen3Config(**SMALL),
     "gemma2-small": transformers.Gemma2Config(**SMALL),
     "gemma3-small": transformers.Gemma3TextConfig(sliding_window=256, **SMALL),

@@ -68,6 +68,7 @@ FAMILIES = {
     "cohere": {"logit_scale": 0.25},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 8, **EXPERTS, **ALTERNATING},
 }
+STOPPABLE = {"max_steps": 20, "eval_every": 4, "eval_fraction": 0.1, "pack_tokens": 70}
 HYBRID = {"layer_types": ["conv", "full_attention"]}  # for lfm2
 
 

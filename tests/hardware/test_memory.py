@@ -40,9 +40,11 @@ def test_a_mac_s_gpu_has_no_more_room_than_the_system_has_left(monkeypatch, avai
     assert memory.free_bytes(torch.device("mps")) == expected
 
 
-@pytest.mark.parametrize(("held", "emptied"), [(0, False), (2**41, True)])
-def test_a_mac_s_cache_is_emptied_once_the_driver_holds_too_much(monkeypatch, held, emptied):
-    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held)
-    monkeypatch.setattr(torch.mps, "empty_cache", empty_cache := Mock())
-    memory.keep_below(torch.device("mps"), 2**40)
-    assert empty_cache.called == emptied
+def test_a_mac_s_cache_is_emptied_when_it_has_grown_but_not_at_every_pass(monkeypatch):
+    limit, emptied = memory.MpsCacheLimit(2**40), []
+    for held in (0, 2**41, 2**41, 2**41, 2**42):
+        monkeypatch.setattr(torch.mps, "driver_allocated_memory", Mock(return_value=held))
+        monkeypatch.setattr(torch.mps, "empty_cache", empty_cache := Mock())
+        limit.check()
+        emptied.append(empty_cache.called)
+    assert emptied == [False, True, False, False, True]

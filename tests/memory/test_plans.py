@@ -67,6 +67,19 @@ def test_lora_on_7b_fits_each_known_machine(seven_b, hardware):
     assert bool(plan.levers.stream_layers) == (hardware in ("t4", "m1-16gb"))
 
 
+def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(dtype="bfloat16", **sizes)
+    machine = machines.other_machine("t4", None, None)
+    work = Workload(2048, 2048, step_tokens=2048, mean_length=2048)
+    job = Job(model_shape.measure(source_of(config)), work, machine, "lora", True, rank=16)
+    options = tunesmith.config.MemoryOptions(2048, stream_layers=32)
+    roomy = replace(job, machine=replace(machine, host_budget=64 * GIB))
+    uncached = 13.9e9 - machine.host_budget  # at the least, and read in both passes
+    slower = estimate.step_seconds(job, options) - estimate.step_seconds(roomy, options)
+    assert slower > 2 * uncached / machine.disk_speed > 0
+
+
 def test_with_room_to_spare_no_memory_option_is_used(llama, data, capsys):
     assert main(["plan", str(llama), str(data), "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
@@ -159,8 +172,9 @@ def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precisio
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
-def test_and_so_with_the_fused_blocks_of_a_gpu(family, method, cuda):
-    estimated, measured = saved_by_a_layer(family, method, choose_compute(cuda, "auto", None))
+def test_and_so_on_an_accelerator(family, method, accelerator):
+    compute = choose_compute(accelerator, "auto", None)
+    estimated, measured = saved_by_a_layer(family, method, compute)
     assert estimated == pytest.approx(measured, rel=0.15)
 
 

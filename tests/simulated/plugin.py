@@ -1,20 +1,25 @@
-"""pytest's `--simulate CARD`, and the fixtures of tests that need a device.
+"""pytest's `--simulate CARD` and `--on-device`, and the fixtures of tests that need a device.
 
 It imports torch late, since Triton reads `TRITON_INTERPRET` when it is first imported.
 """
 
 import os
+import re
 
 import pytest
 
 from tests.simulated.cards import CARDS
 
 FIXTURES = ("accelerator", "cuda", "card")
+_ASKS_FOR_A_DEVICE = re.compile(rf"(def \w+|usefixtures)\([^)]*\b({'|'.join(FIXTURES)})\b")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--simulate", choices=list(CARDS), help="run only the device tests, on this simulated card"
+    )
+    parser.addoption(
+        "--on-device", action="store_true", help="run only the device tests, on this machine's GPU"
     )
 
 
@@ -23,6 +28,13 @@ def pytest_load_initial_conftests(early_config):
         os.environ["TRITON_INTERPRET"] = "1"
         os.environ["TUNESMITH_KERNELS"] = "fused"  # to time an interpreter would tell nothing
         os.environ["TORCH_COMPILE_DISABLE"] = "1"  # bitsandbytes compiles its CPU fallbacks
+
+
+def pytest_ignore_collect(collection_path, config):
+    """To import every test file would take longer than the device tests do."""
+    if (config.option.on_device or _card(config)) and collection_path.match("test_*.py"):
+        return not _ASKS_FOR_A_DEVICE.search(collection_path.read_text("utf-8")) or None
+    return None
 
 
 def pytest_collection_finish(session):
@@ -42,10 +54,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if card := _card(config):
+    items.sort(key=lambda item: item.path.name != "test_cards.py")  # the longest starts first
+    if (card := _card(config)) or config.option.on_device:
 
         def suits(item):
             asked = set(FIXTURES).intersection(item.fixturenames)
+            if not card:
+                return asked and "card" not in asked
             return asked and (card.kind == "cuda" or "cuda" not in asked)
 
         config.hook.pytest_deselected(items=[item for item in items if not suits(item)])

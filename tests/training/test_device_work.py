@@ -9,7 +9,6 @@ import torch
 
 from tests import tiny
 from tests.simulated.counts import counted
-from tunesmith.models.forward import probe
 from tunesmith.training.step import TrainStep
 
 NARROWER = 16
@@ -18,7 +17,7 @@ SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "initializer_range
 
 
 @pytest.fixture
-def second_step(card, cuda, train, tmp_path, monkeypatch):
+def second_step(card, cuda, unproved, train, tmp_path, monkeypatch):
     """Trains with LoRA in half precision, and returns the second step's counts and its tokens."""
     steps, run = [], TrainStep.run
 
@@ -29,16 +28,15 @@ def second_step(card, cuda, train, tmp_path, monkeypatch):
         steps.append((counts, record.computed_tokens))
         return record
 
-    def measure(depth, rows):
+    def measure(depth, rows, **changes):
         model = tiny.save_model(
             tmp_path / f"{depth}", dtype=torch.bfloat16, num_hidden_layers=depth, **SHAPE
         )
         data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(rows))
-        options = {"batch_size": rows, "max_steps": 2, "rank": 16, "eval_fraction": 0}
+        options = {"batch_size": rows, "max_steps": 2, "rank": 16, "eval_fraction": 0} | changes
         train(f"run-{depth}-{rows}", model, data, device=cuda, checkpoint_every=0, **options)
         return steps[-1]
 
-    monkeypatch.setattr(probe, "_compare", lambda *_: {})  # it has tests of its own, and is slow
     monkeypatch.setattr(TrainStep, "run", counted_run)
     return measure
 
@@ -57,3 +55,17 @@ def test_a_layer_takes_few_launches_and_little_traffic_whatever_the_batch(second
     most = 90 if card.is_ampere_or_newer else 94
     assert launches[0].total() == launches[1].total() <= most, launches[1].most_common()
     assert per_token <= 650e3, by_site.most_common()
+
+
+def test_the_host_waits_twice_in_a_step(second_step):
+    waits = second_step(1, 2)[0].host_waits
+    assert waits.total() <= 2, waits.most_common()
+
+
+def test_offloading_neither_waits_nor_copies_on_the_compute_stream(second_step):
+    usual, _ = second_step(3, 2)
+    offloading = {"offload_activations": True, "offload_optimizer": True, "stream_layers": 3}
+    counts, _ = second_step(3, 2, stream_from="host", overwrite=True, **offloading)
+    assert counts.transferred_bytes.total() > 100 * usual.transferred_bytes.total()
+    assert counts.compute_stream_transfers.total() == usual.compute_stream_transfers.total()
+    assert counts.host_waits.total() <= 2, counts.host_waits.most_common()

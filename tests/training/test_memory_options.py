@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import resource
 import weakref
 
 import peft
@@ -138,6 +137,8 @@ def test_running_out_of_levers_names_the_setting_to_change(train, monkeypatch):
 
 def train_under_a_cap(model, rows, options):
     """The system refuses memory from step 2 on, beyond a part of what step 1 took."""
+    import resource  # Windows has none
+
     after_step, before = trainer.Trainer._after_step, {}
     torch.set_num_threads(1)
 
@@ -231,9 +232,9 @@ def test_levers_that_cannot_go_together_are_refused(train, options):
         train(**options)
 
 
-def test_memory_on_mps_levels_off(train, monkeypatch):
-    if not torch.mps.is_available():
-        pytest.skip("no mps device")
+def test_memory_on_mps_levels_off(train, accelerator, monkeypatch, pytestconfig):
+    if accelerator != "mps" or pytestconfig.option.simulate:
+        pytest.skip("only a real Mac keeps graphs")
     held, after_step = [], trainer.Trainer._after_step
 
     def watched(self, record):

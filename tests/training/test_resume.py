@@ -11,34 +11,11 @@ import pytest
 
 import tunesmith
 from tests import tiny
+from tests.tiny import STOPPABLE
 from tunesmith.config import MemoryOptions
-from tunesmith.errors import DataError, Interrupted, RunError, StorageError
+from tunesmith.errors import DataError, RunError, StorageError
 from tunesmith.memory import workload
-from tunesmith.runs.metrics import Metrics
 from tunesmith.training.optimizer import Optimizer
-
-OPTIONS = {"max_steps": 20, "eval_every": 4, "eval_fraction": 0.1, "pack_tokens": 70}
-
-
-@pytest.fixture
-def stopped(train, monkeypatch, tmp_path):
-    """A run that got a signal just after `step`."""
-
-    def run(step, number=signal.SIGINT, **options):
-        add = Metrics.add
-
-        def add_then_signal(self, row):
-            add(self, row)
-            if row["step"] == step:
-                signal.raise_signal(number)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Metrics, "add", add_then_signal)
-            with pytest.raises(Interrupted, match=f"after step {step} of 20.\n.*tunesmith resume"):
-                train("stopped", **OPTIONS | options)
-        return tmp_path / "stopped"
-
-    return run
 
 
 @pytest.mark.parametrize(("step", "number"), [(7, signal.SIGINT), (10, signal.SIGTERM)])
@@ -58,7 +35,7 @@ def stopped(train, monkeypatch, tmp_path):
 def test_a_stopped_run_resumes_bit_for_bit(train, stopped, options, step, number):
     """An epoch has five steps, so one stop is in mid-epoch and one at an epoch's end."""
     handler = signal.getsignal(signal.SIGINT)
-    whole, folder = train(**OPTIONS | options), stopped(step, number, **options)
+    whole, folder = train(**STOPPABLE | options), stopped(step, number, **options)
     assert (folder / "checkpoints" / f"step-{step}").is_dir()
     resumed = tunesmith.resume(folder)
     tiny.assert_same_run(whole.path, folder)
@@ -71,7 +48,7 @@ def test_a_stopped_run_resumes_bit_for_bit(train, stopped, options, step, number
 def test_full_training_resumes_where_files_name_weights_otherwise(train, stopped, tmp_path, family):
     options = {"method": "full", "model": tiny.save_model(tmp_path / family, family)}
     tiny.assert_same_run(
-        train(**OPTIONS | options).path, tunesmith.resume(stopped(3, **options)).path
+        train(**STOPPABLE | options).path, tunesmith.resume(stopped(3, **options)).path
     )
 
 
@@ -137,11 +114,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, stopped, told, 
     tunesmith.resume(folder)
     assert "step-7 is damaged" in told.text
     assert "Resuming after step 6" in told.text
-    tiny.assert_same_run(train(**OPTIONS).path, folder)
+    tiny.assert_same_run(train(**STOPPABLE).path, folder)
 
 
 def test_changed_data_is_named(train, stopped, data):
-    whole, folder = train(**OPTIONS), stopped(7)
+    whole, folder = train(**STOPPABLE), stopped(7)
     data.write_text(data.read_text().replace("river", "rover"))
     with pytest.raises(DataError, match=re.escape(f"{data} has changed")):
         tunesmith.resume(folder)
@@ -158,7 +135,7 @@ def test_a_changed_model_is_named(stopped, tmp_path):
 
 def test_a_moved_run_of_records_resumes_without_the_cache(train, stopped, tmp_path, monkeypatch):
     rows = tiny.questions(22)
-    whole = train(rows=rows, **OPTIONS)
+    whole = train(rows=rows, **STOPPABLE)
     moved = shutil.move(stopped(7, rows=rows), tmp_path / "elsewhere")
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "empty"))
     tiny.assert_same_run(whole.path, tunesmith.resume(moved).path)
@@ -182,7 +159,7 @@ def test_an_unfinished_run_is_protected_and_usable(train, stopped, told, data):
 
 def test_resume_with_less_memory_plans_again(train, stopped, monkeypatch):
     folder, tight = stopped(7), MemoryOptions(40, recompute_layers=2, stream_layers=2)
-    whole = train(**OPTIONS)
+    whole = train(**STOPPABLE)
     monkeypatch.setattr("tunesmith.memory.search.choose", lambda job, pins: pins or tight)
     tiny.assert_close_runs(whole.path, tunesmith.resume(folder, memory="20GiB").path)
     assert "stream_layers: 2" in (folder / "config.yaml").read_text()
@@ -206,7 +183,7 @@ def test_resume_packs_as_before_when_a_sequence_outgrows_the_usual_pack(
 ):
     monkeypatch.setitem(workload._PACK_TOKENS, "cpu", (50, 50))
     options = {"rows": [*tiny.questions(21), {"text": "sea " * 120}], "pack_tokens": None}
-    whole = train(**OPTIONS | options)
+    whole = train(**STOPPABLE | options)
     tiny.assert_same_run(whole.path, tunesmith.resume(stopped(3, **options)).path)
 
 

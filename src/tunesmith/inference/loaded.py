@@ -52,7 +52,7 @@ class LoadedModel:
         self._forward = choose_forward(base.config, self.compute, "auto", recipe)
         self._job = Job(
             model_shape.measure(base),
-            Workload(1, 1),
+            workload.of_generation(1, 1),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
             tuned=self._forward.kind is PackedForward,

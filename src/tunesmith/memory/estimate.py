@@ -421,7 +421,7 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
     rms_copies = 2 if full else 1  # the weight's gradient needs the second
     is_stock_rms = shape.has_rms_norm and not is_fused
     norms = shape.normed * (FP32 * rms_copies if is_stock_rms else job.stream_size)
-    attention = _saved_by_attention(job) * size
+    attention = _saved_by_attention(job)
     mlp_size = job.stream_size if shape.routed else size  # autocast does not cast experts
     recomputes_gating = has_kernels and shape.fuses_mlp
     inner_copies = 2 if recomputes_gating else shape.inner_copies
@@ -444,9 +444,11 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
 
 
 def _saved_by_attention(job: Job) -> int:
-    """The values of one token that attention saves, beside the output projection's input."""
-    query, key = job.shape.query_width, job.shape.key_width
-    if job.tuned and job.machine.kind == "cuda" and not job.shape.score_copies:
+    """The bytes of one token that attention saves, beside its scores and its projected output."""
+    query, key = job.shape.query_width * job.size, job.shape.key_width * job.size
+    if _score_copies(job):  # unfused: q and k in fp32, with k and v repeated for each head
+        return 2 * job.shape.query_width * FP32 + query
+    if job.tuned and job.machine.kind == "cuda":
         has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
         return query + 2 * (key if has_flash else query)  # the other kernel repeats k and v
     return (1 if _is_tiled(job) else 2) * query + 2 * key

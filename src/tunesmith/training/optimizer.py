@@ -190,7 +190,8 @@ class Optimizer:
     @torch.no_grad()
     def _norm(self, tensors: Mapping[str, Tensor | None]) -> Tensor:
         def of(names: list[str]) -> Tensor:
-            present = [tensor for name in names if (tensor := tensors[name]) is not None]
+            # Detached, since torch has its foreach kernel only for plain tensors.
+            present = [x.detach() for name in names if (x := tensors[name]) is not None]
             if not present:
                 return torch.zeros((), device=self._device)
             return torch.nn.utils.get_total_norm(present)
