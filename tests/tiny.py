@@ -1,6 +1,7 @@
 """Tiny tokenizers and random models, and the stock computations that tests compare with."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,14 @@ def chat_of(folder, rows=100_000):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def link(path, target):
+    """Make a symbolic link, or skip the test where that is not possible, as often on Windows."""
+    with suppress(OSError):
+        path.symlink_to(target, target_is_directory=Path(target).is_dir())
+    if not path.is_symlink():
+        pytest.skip("this system makes no symbolic links")
 
 
 def questions(count):

@@ -235,10 +235,14 @@ def _once_closed(change: Callable[..., T], *arguments: Any, **options: Any) -> T
         retry=tenacity.retry_if_exception_type(PermissionError),
         stop=tenacity.stop_after_delay(_BUSY_SECONDS if _IS_WINDOWS else 0),
         wait=tenacity.wait_exponential(0.05, max=1),
-        before_sleep=lambda _: gc.collect(),
+        before_sleep=_collect_garbage,
         reraise=True,
     )
     return retrying(change, *arguments, **options)
+
+
+def _collect_garbage(_: object) -> None:
+    gc.collect()
 
 
 def _rename(source: Path, target: Path) -> Path:

@@ -47,15 +47,18 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(403, {"error": "This token lacks a permission."})
         elif token != "Bearer hf_reads":
             self.reply(401, {})
+        elif "/tree/" in self.path and "a" * 40 not in self.path:
+            self.reply(404, {})
         elif "/tree/" in self.path:
             sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
             self.reply(
                 200, [{"type": "file", "path": n, "size": s, "oid": "b"} for n, s in sizes.items()]
             )
         elif "/resolve/" in self.path:
-            self.reply(200, (folder / self.path.rpartition("/")[2]).read_bytes())
+            file = folder / self.path.rpartition("/")[2]
+            self.reply(*(200, file.read_bytes()) if file.exists() else (404, {}, "EntryNotFound"))
         else:
-            self.reply(200, {"id": "org/mine", "sha": "a" * 40})
+            self.reply(200, {"id": "org/mine", "sha": self.server.described_commit})
 
     def reply(self, status, body, code=""):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -83,7 +86,7 @@ def hub(monkeypatch, tmp_path, llama):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.delenv("HF_TOKEN", raising=False)
-        server.folder, server.is_limiting = llama, False
+        server.folder, server.is_limiting, server.described_commit = llama, False, "a" * 40
         yield server
         server.shutdown()
 
@@ -130,6 +133,12 @@ def test_a_rate_limit_and_offline_mode_are_named_and_pass(hub, monkeypatch):
         find_repository("org/mine")
     hub.is_limiting = False
     assert find_repository("org/mine").commit == "a" * 40
+
+
+def test_a_mirror_that_describes_another_commit_than_it_serves_still_works(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_reads")
+    hub.described_commit = "c" * 40
+    assert open_model(find_repository("org/mine")).weight_files()
 
 
 def test_only_the_chosen_weights_are_downloaded_and_a_damaged_copy_can_be_replaced(
@@ -290,7 +299,10 @@ def test_a_hub_model_has_one_name_and_a_commit():
 def test_a_model_that_needs_a_newer_transformers_says_so(train, llama, tmp_path, change):
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_config(folder, transformers_version="9.1.0.dev0", **change)
-    for use in (lambda: tunesmith.load(folder), lambda: train(model=folder)):
+    for use in (
+        lambda: tunesmith.generate(folder, "a", max_new_tokens=1),
+        lambda: train(model=folder),
+    ):
         with pytest.raises(ModelError, match=r"saved by transformers 9\.1\.0.*install --upgrade"):
             use()
 
@@ -298,8 +310,8 @@ def test_a_model_that_needs_a_newer_transformers_says_so(train, llama, tmp_path,
 def test_the_version_that_saved_a_model_is_blamed_only_if_it_is_newer_and_matters(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_config(folder, transformers_version="9.1.0")
-    tunesmith.load(folder)
+    tunesmith.generate(folder, "a", max_new_tokens=1)
     edit_config(folder, transformers_version="4.40.0", attention_bias=True)
     with pytest.raises(ModelError, match="do not fit") as refusal:
-        tunesmith.load(folder)
+        tunesmith.generate(folder, "a", max_new_tokens=1)
     assert "upgrade" not in refusal.value.remedy

@@ -1,7 +1,7 @@
 """Downloading a model's files from the Hugging Face Hub, and explaining why that failed."""
 
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -12,6 +12,7 @@ from tunesmith import storage
 from tunesmith.errors import ModelError, gist
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_FAILURES = (hub.HFValidationError, hub.HTTPError, OSError)  # type: ignore[attr-defined]
 
 
 def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
@@ -22,12 +23,13 @@ def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
     nested = ["*/*"] if names is SMALL_FILES else None  # a pattern's * also matches a slash
     try:
         with bars, storage.explained(cache, "or point HF_HOME at another folder"):
+            commit = _commit_of(hub_id, revision) if names is SMALL_FILES else revision
             return Path(
                 huggingface_hub.snapshot_download(
-                    hub_id, revision=revision, allow_patterns=names, ignore_patterns=nested
+                    hub_id, revision=commit, allow_patterns=names, ignore_patterns=nested
                 )
             )
-    except (hub.HFValidationError, hub.HTTPError, OSError) as error:  # type: ignore[attr-defined]
+    except _FAILURES as error:
         if isinstance(error, hub.IncompleteSnapshotError) and names is SMALL_FILES:
             return Path(error.snapshot_path)  # offline, with just the files that transformers took
         raise _explained(hub_id, revision, error) from None
@@ -49,6 +51,17 @@ def login_step() -> str:
 def status_of(error: BaseException) -> int | None:
     """The HTTP status with which the Hub answered, if it did."""
     return error.response.status_code if isinstance(error, hub.HfHubHTTPError) else None
+
+
+def _commit_of(hub_id: str, revision: str | None) -> str | None:
+    """The commit from which config.json is served, or `revision` if there is no such file.
+
+    A caching mirror may describe a repository at another commit than the one whose files it holds.
+    """
+    with suppress(*_FAILURES):  # the download that follows fails too, and is explained
+        config = huggingface_hub.hf_hub_download(hub_id, "config.json", revision=revision)
+        return Path(config).parent.name
+    return revision
 
 
 def _explained(hub_id: str, revision: str | None, error: BaseException) -> ModelError:

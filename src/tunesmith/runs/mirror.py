@@ -224,7 +224,8 @@ def needed_files(run: Path, *, verified: bool = False) -> list[str]:
     """
     saved = reversed(checkpoints.listed(run / _CHECKPOINTS))
     newest = next((one for one in saved if not checkpoints.damage(one, read_files=verified)), None)
-    wanted, finished = newest and f"{_CHECKPOINTS}/{newest.name}", (run / SUMMARY).exists()
+    wanted = f"{_CHECKPOINTS}/{newest.name}" if newest else None
+    finished = (run / SUMMARY).exists()
     return [name for name in storage.files_under(run) if _is_needed(name, wanted, finished)]
 
 

@@ -51,6 +51,7 @@ def _signals() -> list[signal.Signals]:
     if threading.current_thread() is not threading.main_thread():  # only that may set handlers
         return []
     hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and `nohup` ignores it
-    is_heard = hangup and signal.getsignal(hangup) != signal.SIG_IGN
+    if hangup and signal.getsignal(hangup) == signal.SIG_IGN:
+        hangup = None
     ctrl_break = getattr(signal, "SIGBREAK", None)  # how one Windows program stops another
-    return [signal.SIGINT, signal.SIGTERM, *filter(None, (is_heard and hangup, ctrl_break))]
+    return [signal.SIGINT, signal.SIGTERM, *(number for number in (hangup, ctrl_break) if number)]

@@ -61,8 +61,8 @@ class RowFormats:
         fields = self._fields(record)
         format_ = next((f for f in self.asked if f.matches(fields)), None)
         is_asked, rivals = format_ is not None, list[RowFormat]()
-        if format_ is None:
-            format_, *rivals = _known_formats(fields) or [None]
+        if format_ is None and (known := _known_formats(fields)):
+            format_, *rivals = known
         unread = {
             key: item
             for key, item in fields.items()
@@ -154,8 +154,8 @@ def _asked_formats(options: DataOptions) -> list[RowFormat]:
         asked += [catalog.pair(prompt, answer) for prompt in prompts if prompt != answer]
         asked += [f for f in catalog.OTHERS if f.keys[-1] == answer and f.is_pair]
         asked.append(catalog.whole_chat(answer))
-    if key := options.text_column and key_of(options.text_column):
-        asked.append(catalog.document(key))
+    if options.text_column:
+        asked.append(catalog.document(key_of(options.text_column)))
     return asked
 
 

@@ -97,7 +97,9 @@ def _load(text: str, name: str) -> tuple[list[object], list[int]]:
         cut_lines = [
             event.end_mark.line + 1
             for event in _checked_events(text, name)
-            if isinstance(event, yaml.ScalarEvent) and _is_cut_by_a_comment(event, text)
+            if event.end_mark
+            and isinstance(event, yaml.ScalarEvent)
+            and _is_cut_by_a_comment(event, text)
         ]
         return [value for value in yaml.load_all(text, _Loader) if value is not None], cut_lines
     except yaml.YAMLError as error:

@@ -57,7 +57,8 @@ class Placement:
     ) -> None:
         """Weights that `learn` are held in fp32. Nothing large is read until `apply`."""
         dtype = torch.float32 if learns else compute.dtype
-        self.model: Any = build_skeleton(source.config, dtype)
+        model: Any = build_skeleton(source.config, dtype)
+        self.model = model
         self._files = weights or (
             WeightFiles(source, self.model) if source.seed is None else RandomWeights(source)
         )

@@ -1,0 +1,48 @@
+"""Small files that are easy to misread: what each one trains, or how it is refused."""
+
+import pytest
+
+import tunesmith
+from tests.data.remedies import trained
+from tunesmith.errors import DataError
+
+TRAINS = {
+    "bedrock_system_list.jsonl": ("Gate 2.$", None),
+    "double.jsonl": ("A$", None),
+    "dupkey.jsonl": ("C$", "stands twice"),
+    "end_token_by_hand.jsonl": ("Gate 2.$", "typed by hand"),
+    "formula_context.xlsx": ("Yes$", "cell A2"),
+    "gemini_one_row.jsonl": ("Gate 2.$", None),
+    "hash.yaml": ("Use pier$", "line 2"),
+    "joined.csv": ("A$", "row 3: read as a new header"),
+    "loss_false.jsonl": ("Gate 2.$", None),
+    "one_empty_turn.jsonl": ("Gate 2.$", "turn 2 is empty"),
+    "pandas_prompt_completion.csv": ("Hello$", None),
+    "quote_swallows_rows.tsv": ("D$", "lines 2 to 4"),
+    "squad_flat.jsonl": ("gate 2$", None),
+    "squad_nested.json": ("gate 2$", None),
+    "stray_comma.csv": ("B$", "row 2: it has 4 cells"),
+    "text_label.csv": ("billing$", None),
+}
+REFUSED = {
+    "image_beside_text.jsonl": "examples with images",
+    "kto_label_false.jsonl": "labelled as good or bad",
+    "nested_answer_bad_hint.jsonl": "--answer-column extra.answer",
+    "preference_after_history.jsonl": "preference pairs",
+}
+
+
+@pytest.mark.parametrize("name", TRAINS)
+def test_the_first_answer_and_the_warning(llama, shared, name):
+    found, (answer, warning) = (
+        tunesmith.inspect(llama, shared.parent / "cases" / name),
+        TRAINS[name],
+    )
+    assert trained(found)[0] == answer
+    assert warning in str(found.warnings) if warning else not found.warnings
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_refusal(llama, shared, name):
+    with pytest.raises(DataError, match=REFUSED[name]):
+        tunesmith.inspect(llama, shared.parent / "cases" / name)
