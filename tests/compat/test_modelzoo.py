@@ -140,7 +140,7 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ),
         ({"model": {}, "runconfig": {}}, "neither one `trainer` nor a `setup`"),
         ("trainer: !!python/name:os.system", "not valid YAML"),
-        ("trainer: {init: {seed: 1}}\n" + BOMB, "Check its aliases"),
+        ("trainer: {init: {seed: 1}}\n" + BOMB, "Remove the aliases"),
     ],
     ids=range(9),
 )

@@ -129,7 +129,7 @@ def test_a_workers_error_is_raised_here_as_itself(train):
     ("options", "message"),
     [
         ({"shard": True}, "Add --devices"),
-        ({"devices": 2, "shard": True, "quantize": "nf4"}, "cannot be sharded"),
+        ({"devices": 2, "shard": True, "quantize": "nf4"}, "FSDP cannot shard"),
         ({"devices": 2, "per_device_batch_size": 3}, "batch of 6, and batch_size is 4"),
     ],
 )

@@ -20,7 +20,7 @@ def play(scene, model, data, run, options):
         isolated([*command, json.dumps(options)]),
         capture_output=True,
         text=True,
-        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"},
         timeout=300,
     )
     assert done.returncode == 0, done.stderr[-5000:]

@@ -70,8 +70,8 @@ def test_on_an_accelerator(llama, accelerator):
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1.0, "top_p": 0.9}], ids=["greedy", "top-p"]
 )
-def test_the_host_waits_once_for_each_token_of_all_rows(llama, card, options):
-    engine, tokenizer = engine_of(llama, card.kind)
+def test_the_host_waits_once_for_each_token_of_all_rows(llama, card, cuda, options):
+    engine, tokenizer = engine_of(llama, cuda)
 
     def waits(tokens):
         asked = [replace(r, stops=[]) for r in requests(max_new_tokens=tokens, **options)]

@@ -22,4 +22,5 @@ def test_nf4_rounds_as_on_the_cpu_and_fetches_no_code(accelerator, monkeypatch):
 def test_rounding_is_that_of_nf4_whatever_the_width(shape):
     torch.manual_seed(0)
     weight = torch.randn(shape)
-    assert (Nf4.of(weight).dense() - weight).norm() < 0.12 * weight.norm()
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes compiles its fallback, slowly
+        assert (Nf4.of(weight).dense() - weight).norm() < 0.12 * weight.norm()

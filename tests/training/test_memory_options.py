@@ -1,4 +1,4 @@
-"""Exact levers, and recovery by them, change only rounding. Inexact ones stay close."""
+"""Memory options, and recovery by them, change only rounding. Quantisation stays close."""
 
 import json
 import multiprocessing
@@ -62,19 +62,19 @@ def levers_of(run):
     + [({"method": "full"}, lever) for lever in FOR_ALL],
     ids=str,
 )
-def test_each_lever_changes_only_rounding(train, lever, options):
+def test_each_memory_option_changes_only_rounding(train, lever, options):
     levered = train("levered", **EXACT, **options, **lever).path
     tiny.assert_close_runs(train("usual", **EXACT, **options).path, levered)
     assert levers_of(levered).items() >= lever.items()
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "mixtral", "gpt_oss", "cohere"])
-def test_all_levers_together_in_other_families(train, tmp_path, family):
+def test_all_memory_options_together_in_other_families(train, tmp_path, family):
     options = EXACT | {"model": tiny.save_model(tmp_path / family, family, dtype=torch.bfloat16)}
     tiny.assert_close_runs(train("usual", **options).path, train(**options, **EVERYTHING).path)
 
 
-def test_all_levers_together_on_an_accelerator(train, accelerator):
+def test_all_memory_options_together_on_an_accelerator(train, accelerator):
     run = train(**EXACT, **EVERYTHING, device=accelerator, stream_from="host")
     tiny.assert_close_runs(train("usual", **EXACT).path, run.path, tolerance=1e-2)
 
@@ -86,7 +86,8 @@ def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatc
         assert not any(reference() for reference in alive)
         weights = fetch(self, layer, ahead)
         alive.extend(weakref.ref(weight.untyped_storage()) for weight in weights.values())
-        order.append((layer, ahead, len(weights)))
+        if weights:  # the rehearsal streams none
+            order.append((layer, ahead, len(weights)))
         return weights
 
     monkeypatch.setattr(LayerStreamer, "fetch", watched)
@@ -124,12 +125,16 @@ def test_a_run_goes_on_without_onednn_once_that_has_run_out_of_memory(train, mon
     def broken(*_):
         raise RuntimeError("could not create a primitive")
 
+    def break_it(*_):
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken)
+
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)  # so that it is put back
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken)
+    monkeypatch.setattr(trainer.Trainer, "_after_step", break_it)
     tiny.assert_close_runs(usual.path, train(matmul="onednn", **EXACT).path)
+    assert not torch.backends.mkldnn.enabled
 
 
-def test_running_out_of_levers_names_the_setting_to_change(train, monkeypatch):
+def test_running_out_of_memory_options_names_the_setting_to_change(train, monkeypatch):
     monkeypatch.setattr(TrainStep, "accumulate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(FitError, match="--max-length"):
         train()
@@ -147,7 +152,7 @@ def train_under_a_cap(model, rows, options):
         if not before:
             before["data"] = psutil.Process().memory_info().data
             limit = before["data"] + 120 * 2**20
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
     trainer.Trainer._after_step = capped
     memory.keep_freed_pages(False)
@@ -171,7 +176,7 @@ def test_a_run_goes_on_under_a_real_cap(tmp_path, monkeypatch):
     tiny.assert_close_runs(usual.path, tmp_path / "capped")
 
 
-def test_generation_and_evaluation_take_levers_and_give_the_same(train, data, monkeypatch):
+def test_generation_and_evaluation_take_memory_options_and_give_the_same(train, data, monkeypatch):
     from tunesmith.config import MemoryOptions
 
     run = train(**EXACT)
@@ -187,8 +192,9 @@ def rounded_to_nf4(model):
     functional = bitsandbytes().functional
     for name, weight in model.named_parameters():
         if name.endswith(("_proj.weight", "c_attn.weight", "c_fc.weight")):
-            packed = functional.quantize_4bit(weight.data.bfloat16(), quant_type="nf4")
-            weight.data = functional.dequantize_4bit(*packed).float()
+            # As one row, since its AVX-512 kernel is wrong for rows that are not whole blocks.
+            packed = functional.quantize_4bit(weight.data.bfloat16().view(1, -1), quant_type="nf4")
+            weight.data = functional.dequantize_4bit(*packed).float().view_as(weight)
     return model
 
 
@@ -227,7 +233,7 @@ def test_the_8_bit_optimizer_follows_adamw_in_less_space(train):
 @pytest.mark.parametrize(
     "options", [{"method": "full", "quantize": "nf4"}, {"quantize": "nf4", "stream_layers": 1}]
 )
-def test_levers_that_cannot_go_together_are_refused(train, options):
+def test_options_that_cannot_go_together_are_refused(train, options):
     with pytest.raises(ConfigError):
         train(**options)
 

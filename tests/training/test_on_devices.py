@@ -40,7 +40,9 @@ def test_a_run_is_stopped_resumed_sampled_and_exported(
 
     replies = [run.generate("Who?", max_new_tokens=3, temperature=1, seed=1) for _ in range(2)]
     assert replies[0] == replies[1]
-    tuned = peft.PeftModel.from_pretrained(tiny.load_stock(llama), run.path / "adapter")
+    tuned = peft.PeftModel.from_pretrained(
+        tiny.load_stock(llama), run.path / "adapter", torch_device="cpu"
+    )
     exported = tiny.load_stock(run.export(tmp_path / "exported", dtype="fp32"))
     torch.testing.assert_close(tiny.logits_of(exported), tiny.logits_of(tuned), atol=1e-4, rtol=0)
 

@@ -15,7 +15,7 @@ from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
-from tunesmith.memory.plan import make_plan
+from tunesmith.memory.plan import cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
 from tunesmith.models.forward.overflow import needs_fp32
@@ -120,7 +120,7 @@ class LoadedModel:
             memory.keep_freed_pages(False)
             self.placement = self.placement or self._target.place(self.compute)
             self.placement.apply(plan.levers, work.fullest)
-            self.placement.mps_cache.limit = plan.cache_limit_bytes
+            self.placement.mps_cache.limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
             yield self.placement.model, plan.levers
         except Exception as error:

@@ -44,11 +44,6 @@ class Plan:
     measured: bool  # false for hardware that is known only from its data sheet
     suggestions: list[str]
 
-    @property
-    def cache_limit_bytes(self) -> int:
-        """The size of the process past which the allocators' caches are emptied."""
-        return min(self.budget_bytes, int(_DRIFT * self.peak_memory_bytes))
-
     def require_fit(self) -> None:
         """Raise `FitError`, with the changes that would help, if the job does not fit."""
         if not self.fits:
@@ -76,6 +71,11 @@ class Plan:
             f"{options.stream_layers} {layers} streamed from {source}": options.stream_layers,
         }
         return ", ".join(phrase for phrase, used in phrases.items() if used)
+
+
+def cache_limit(plan: Plan) -> int:
+    """The size of the process, in bytes, past which the allocators' caches are emptied."""
+    return min(plan.budget_bytes, int(_DRIFT * plan.peak_memory_bytes))
 
 
 def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Plan:

@@ -10,6 +10,7 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.hardware import matmul, memory, xla
 from tunesmith.memory import estimate, search
+from tunesmith.memory.plan import cache_limit
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.trainable import TrainableModel
@@ -71,7 +72,7 @@ class LivePlan:
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
-        memory.keep_below(self._spec.compute.device, self.current.cache_limit_bytes)
+        memory.keep_below(self._spec.compute.device, cache_limit(self.current))
 
     def _put_in_force(self) -> None:
         device = self._spec.compute.device
@@ -84,7 +85,7 @@ class LivePlan:
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
-                self._trainable.placement.mps_cache.limit = self.current.cache_limit_bytes
+                self._trainable.placement.mps_cache.limit = cache_limit(self.current)
                 memory.keep_freed_pages(self.current.keep_pages)
                 xla.settle(device)
                 break

@@ -1,7 +1,7 @@
 """Where a model's weights are held, in what form, and which layers keep their activations.
 
 A model starts as a skeleton. `Placement.apply` fills it one parameter at a time, and may be called
-again with other levers in mid-run, which is how a run recovers from running out of memory.
+again with other memory options in mid-run, which is how a run recovers from running out of memory.
 """
 
 import re
@@ -69,7 +69,7 @@ class Placement:
         self._layers: list[Any] = layers.decoder_layers(self.model)
         self._slots = list(self._find_slots(dtype))
         self._streamer = LayerStreamer(self._files, compute.device)
-        self._levers, self._full_pack = MemoryOptions(), 1
+        self._options, self._full_pack = MemoryOptions(), 1
         self._offloading: AbstractContextManager[None] | None = None
         self.mps_cache = MpsCacheLimit()  # whoever has the plan sets its limit
         if compute.device.type == "mps":
@@ -83,18 +83,18 @@ class Placement:
             vars(layer)["body"] = layer.forward  # the fast path may fuse it
             layer.forward = partial(self._run_layer, index)
 
-    def apply(self, levers: MemoryOptions, full_pack: int) -> None:
+    def apply(self, options: MemoryOptions, full_pack: int) -> None:
         """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
-        self._levers, self._full_pack = levers, full_pack
-        self._offloading = offloading(self._compute.device) if levers.offload_activations else None
-        self._streamer.reset(keep_on_host=levers.stream_from == "host")
+        self._options, self._full_pack = options, full_pack
+        self._offloading = offloading(self._compute.device) if options.offload_activations else None
+        self._streamer.reset(keep_on_host=options.stream_from == "host")
         changing = [slot for slot in self._slots if slot.form != self._form(slot)]
         for slot in changing:  # free all before taking any
             self._put(
                 slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
             )
             slot.form = "absent"
-        by_fsdp = levers.shard and self._compute.device.type != "xla"
+        by_fsdp = options.shard and self._compute.device.type != "xla"
         if by_fsdp and changing:
             self._shard()
         if changing:
@@ -130,12 +130,12 @@ class Placement:
         )
 
     def _is_streamed(self, slot: _Slot) -> bool:
-        return slot.layer is not None and slot.layer < self._levers.stream_layers
+        return slot.layer is not None and slot.layer < self._options.stream_layers
 
     def _is_narrow(self, slot: _Slot) -> bool:
         stored = self._files.stored_dtype(slot.names[0])
         is_narrower = stored.itemsize < slot.dtype.itemsize
-        return self._levers.narrow_weights and is_narrower and self._widenable >= set(slot.names)
+        return self._options.narrow_weights and is_narrower and self._widenable >= set(slot.names)
 
     def _load(self, slot: _Slot, form: str) -> None:
         if form == "absent":
@@ -195,7 +195,7 @@ class Placement:
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
     def _recomputed(self, tokens: int) -> int:
-        return self._levers.recomputed(len(self._layers), tokens / self._full_pack)
+        return self._options.recomputed(len(self._layers), tokens / self._full_pack)
 
     @contextmanager
     def _streamed_in(self, index: int, ahead: int) -> Iterator[None]:
