@@ -2,12 +2,14 @@
 
 import json
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from tokenizers import (
     Tokenizer,
@@ -135,6 +137,12 @@ def chat_of(folder, rows=100_000):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def require(package, version, reason):
+    """Skip a test that `make test-lowest` cannot pass through no fault of ours."""
+    if Version(metadata.version(package)) < Version(version):
+        pytest.skip(f"an older {package} {reason}")
 
 
 def link(path, target):

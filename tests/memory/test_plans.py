@@ -164,6 +164,8 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "cohere"])
 def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precision):
+    if family == "gpt_oss":
+        tiny.require("torch", "2.13", "has no grouped matmul for these experts, and keeps more")
     estimated, measured = saved_by_a_layer(family, method, Compute(memory.CPU, precision))
     has_mask = family in ("mistral", "phi3", "mixtral")
     mask = 200 * 200 * DTYPES[precision].itemsize * has_mask

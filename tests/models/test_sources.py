@@ -136,6 +136,7 @@ def test_a_rate_limit_and_offline_mode_are_named_and_pass(hub, monkeypatch):
 
 
 def test_a_mirror_that_describes_another_commit_than_it_serves_still_works(hub, monkeypatch):
+    tiny.require("huggingface_hub", "2.8", "asks the mirror about the commit all the same")
     monkeypatch.setenv("HF_TOKEN", "hf_reads")
     hub.described_commit = "c" * 40
     assert open_model(find_repository("org/mine")).weight_files()

@@ -114,6 +114,18 @@ def _join() -> World:
     if not dist.is_initialized():
         hosts.bind_gloo_towards(os.environ["MASTER_ADDR"])
         backend = backend_for("cuda" if torch.cuda.is_available() else "cpu")
-        dist.init_process_group(backend, timeout=TIMEOUT)
+        with _stdout_to_stderr():  # where torch 2.9's gloo would spoil --json
+            dist.init_process_group(backend, timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)
     return World.joined()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -91,6 +91,8 @@ class Optimizer:
     def collect_gradients(self) -> None:
         """All-reduce the gradients after a step's last pack. FSDP has done so for its own."""
         for name in self._shards:
+            # Older versions of FSDP move an uneven shard to new memory in the first pass.
+            self.parameters[name].data = sharding.local(self._held[name]).detach()
             grad = self._held[name].grad
             self.parameters[name].grad = None if grad is None else sharding.local(grad)
         if self._world.size > 1:

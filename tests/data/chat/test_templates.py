@@ -114,7 +114,8 @@ def ways_to_give(messages):
         else m
         for m in messages
     ]
-    for form in (messages, quoted, inline):
+    renamed = json.loads(text.replace('"reasoning_content"', '"thinking"'))
+    for form in (messages, quoted, inline, *[renamed] * (renamed != messages)):
         yield form
         yield [m | {"content": m["content"] or None} for m in form]
         yield [m | {"content": [{"type": "text", "text": m["content"]}]} for m in form]

@@ -1,7 +1,7 @@
-import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -70,7 +70,8 @@ def test_each_file_is_trained_under_its_path_or_listed_with_its_reason(llama, tm
     files |= {".gitignore": "*.tmp\n", ".gitattributes": "schema.py linguist-generated\n"}
     files |= {"x.tmp": "x", ".env": "A=1", "node_modules/p/i.js": "1", "vendor/v.go": "2"}
     root = tree(tmp_path / "repo", files)
-    (root / "link.py").symlink_to(tree(tmp_path, {"outside.py": "x = 4"}) / "outside.py")
+    with suppress(OSError):  # Windows may not allow it
+        (root / "link.py").symlink_to(tree(tmp_path, {"outside.py": "x = 4"}) / "outside.py")
 
     texts, found = texts_of(llama, root)
     assert texts == [
@@ -79,8 +80,9 @@ def test_each_file_is_trained_under_its_path_or_listed_with_its_reason(llama, tm
         "// src/n.rs\nfn n() {}</s>",
     ]
     reasons = {name: reason for name, (_, reason) in left_out.items()}
-    reasons |= {"node_modules": "vendored", "vendor": "vendored", "link.py": "a link or a device"}
-    assert {os.path.relpath(s.file, root): s.reason for s in found.skipped} == {
+    reasons |= {"node_modules": "vendored", "vendor": "vendored"}
+    reasons |= {"link.py": "a link or a device"} if (root / "link.py").is_symlink() else {}
+    assert {Path(s.file).relative_to(root).as_posix(): s.reason for s in found.skipped} == {
         name: f"left out, as {reason}" for name, reason in reasons.items()
     }
 

@@ -46,6 +46,8 @@ def save_model(folder, kind="llama", config=CONFIG):
 @pytest.mark.parametrize("config", [CONFIG, None])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sentencepiece_file_gives_its_own_ids_here_and_once_saved(tmp_path, kind, config, told):
+    if (kind, config) != ("llama", CONFIG):
+        tiny.require("transformers", "5.27", "converts only Llama's files exactly")
     expected = save_model(tmp_path / "model", kind, config).encode(TEXTS)
     ours = tiny.chat_of(tmp_path / "model").tokenizer
     assert list(map(ours.encode, TEXTS)) == expected
@@ -74,6 +76,7 @@ def test_a_sentencepiece_model_trains_resumes_and_exports(train, tmp_path):
 
 
 def test_a_new_model_takes_a_sentencepiece_file_as_its_tokenizer(tmp_path):
+    tiny.require("transformers", "5.27", "converts only Llama's files exactly")
     expected = save_model(tmp_path / "model", config=None).encode(PROBE)
     (tmp_path / "alone").mkdir()
     file = shutil.copy(tmp_path / "model/tokenizer.model", tmp_path / "alone")

@@ -51,7 +51,7 @@ def _load_sentencepiece(file: Path) -> Any:
             return stock
     log.warning(
         f"{file}: transformers splits some text otherwise than SentencePiece does. If the model "
-        "has a tokenizer.json, put it in that folder."
+        "has a tokenizer.json, put it in that folder; if not, try the newest transformers."
     )
     return stock
 
