@@ -26,6 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIB = 2**20
 SHEET = "xl/worksheets/sheet1.xml"
 ROW = b'{"question": "a", "answer": "b"}\n'
+CHAT = b"{% for m in messages %}{{ m.content }}{% endfor %}"
 # Times the command apart from its imports, which take the same few seconds whatever the input.
 TIMED = """import sys, time, tunesmith.api, tunesmith.cli
 began = time.perf_counter()
@@ -107,8 +108,8 @@ PAST_A_LIMIT = {
     "large.docx": lambda: zipped({"word/document.xml": mibs(b"<w:p/>", 1024)}),
     "long config": lambda: b"# a\n" * 10**7,
     "aliases config": aliases,
-    "long template": lambda: b"a" * 10**7,
-    "endless template": lambda: b"{% for a in range(99999) %}" * 2 + b"{% endfor %}" * 2,
+    "long template": lambda: CHAT + b"a" * 10**7,
+    "endless template": lambda: CHAT + b"{% for a in range(99999) %}" * 2 + b"{% endfor %}" * 2,
 }
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import traceback
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,7 @@ _BUSY_SECONDS = 5
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
+_WINDOWS_INVALID_NAME = 123  # one with a character such as ? or *
 
 
 def cache_folder() -> Path:
@@ -108,31 +110,23 @@ def staged(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     # A mounted volume cannot be renamed, and the folder that a shell stands in should not be.
     in_place = os.path.ismount(folder) or folder == Path.cwd()
-    partial = _partial(folder / "inside" if in_place else folder)
-    partial.mkdir(parents=True)
-    try:
+    with _scratch(_partial(folder / "inside" if in_place else folder)) as partial:
         yield partial
         for path in [*partial.rglob("*"), partial]:
             _sync(path)
         (_move_into if in_place else _swap)(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
 def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
     """A place to write these files in. When the block ends well they move to `folder`, in order."""
-    partial = _partial(folder / "inside")
-    partial.mkdir(parents=True)
-    try:
+    with _scratch(_partial(folder / "inside")) as partial:
         yield partial
         for name in names:
             _sync(partial / name)
         for name in names:
             _rename(partial / name, folder / name)
         _sync(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove(path: Path) -> None:
@@ -202,7 +196,7 @@ def explained(where: Path | str, then: str) -> Iterator[None]:
             raise StorageError(
                 f"{where}: the disk is full ({os.strerror(code)}).", f"Free some space, {then}."
             ) from error
-        if code in _REFUSED:
+        if code in _REFUSED or getattr(error, "winerror", None) == _WINDOWS_INVALID_NAME:
             or_close = ", or close the program that has it open" if _IS_WINDOWS else ""
             raise StorageError(
                 f"{getattr(error, 'filename', None) or where}: {os.strerror(code)}.",
@@ -223,6 +217,21 @@ def _errno(error: Exception) -> int:
     found = re.search(r"\(os error (\d+)\)", str(error))
     code = int(found[1]) if found else 0
     return OSError(code, "", None, code).errno or 0  # on Windows, this translates its own codes
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A new folder, which is deleted after the block if it is still there."""
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    except BaseException as error:
+        if _IS_WINDOWS:  # the failed calls' variables may keep its files mapped
+            traceback.clear_frames(error.__traceback__)
+            gc.collect()
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _once_closed(change: Callable[..., T], *arguments: Any, **options: Any) -> T:

@@ -24,7 +24,8 @@ def damage(path):
     if path.suffix == ".json":
         path.write_bytes(content.replace(b"22", b"23", 1))
     else:
-        path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+        with path.open("r+b") as file:  # Windows cannot truncate a file that is mapped
+            file.write(content[: len(content) // 2].ljust(len(content), b"\0"))
     assert path.read_bytes() != content
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -159,7 +160,7 @@ def test_the_export_answers_and_stops_in_plain_transformers(train, tmp_path, tem
 
 def test_an_adapter_is_exported_in_the_dtype_that_is_asked_for(llama, tmp_path, told):
     peft_adapter(llama, source := tmp_path / "adapter")
-    trained = load_file(source / "adapter_model.safetensors")
+    trained = safetensors.torch.load((source / "adapter_model.safetensors").read_bytes())
     folder = tunesmith.export(source, tmp_path / "out", to="adapter", dtype="bf16")
     assert "--no-check" not in told.text
     written = load_file(folder / "adapter_model.safetensors")

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -311,6 +312,7 @@ def test_a_file_name_that_would_add_a_line_to_the_modelfile_is_refused(llama, tm
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash, and an escape in a file's name")
 def test_a_system_prompt_and_a_name_stay_text_in_the_card(train, tmp_path):
     folder = train(system=ODD_TEXT).export(tmp_path / "a\x1b[2J&lt;", to="gguf", check=False)
     card = (folder / "README.md").read_bytes().decode()

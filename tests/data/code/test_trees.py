@@ -255,4 +255,4 @@ def test_among_documents_code_is_still_scrubbed_and_a_key_is_not_read(llama, tmp
 def test_a_tokenizer_is_trained_on_a_trees_code(tmp_path):
     root = tree(tmp_path / "repo", {"m.py": "return something\n" * 9})
     folder = tunesmith.prepare("llama-10m", root, tmp_path / "out", vocab_size=300)
-    assert "return" in (folder / "tokenizer/tokenizer.json").read_text()
+    assert "return" in (folder / "tokenizer/tokenizer.json").read_text("utf-8")

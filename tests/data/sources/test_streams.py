@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+import sys
 
 import datasets
 import pytest
@@ -118,6 +119,7 @@ def test_files_stream_by_name_and_a_change_is_noticed(train, monkeypatch, tmp_pa
     tiny.assert_same_run(whole.path, tunesmith.resume(tmp_path / "stopped").path)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows trains on one device")
 def test_workers_share_one_reading_of_a_stream(train):
     options = {"rows": STREAMS["shuffled"](), "max_steps": 8, "batch_size": 13}
     tiny.assert_close_runs(train(**options).path, train("two", devices=2, **options).path, 1e-4)
@@ -155,9 +157,8 @@ def test_a_stream_needs_an_end_and_stands_alone(train):
 def test_a_streamed_file_gives_the_tokens_of_one_that_is_read_whole(llama, tmp_path):
     file = tmp_path / "rows.jsonl"
     answers = ['"2020-01-02"', "7", "2.50", "]"]
-    file.write_text(
-        "\ufeff" + "".join(f'{{"question": "?", "answer": {a}}}\r\n\n' for a in answers)
-    )
+    text = "".join(f'{{"question": "?", "answer": {a}}}\r\n\n' for a in answers)
+    file.write_bytes(text.encode("utf-8-sig"))
     settings = Settings.parse({"stream": True})
     rules = Preprocessor(tiny.chat_of(llama), 64)
     streamed, whole = (

@@ -97,8 +97,9 @@ def test_the_cache_follows_content_and_options_and_not_names(store, data, tmp_pa
 
 def test_a_damaged_cache_is_rebuilt(store, data):
     first = store(data)
-    ids = first[21][0].ids
-    (first.folder / "ids.bin").write_bytes(b"")
+    ids, folder = first[21][0].ids, first.folder
+    del first  # Windows cannot truncate a file that is mapped
+    (folder / "ids.bin").write_bytes(b"")
     assert store(data)[21][0].ids.tolist() == ids.tolist()
 
 

@@ -79,7 +79,10 @@ def _read(name: str) -> str:
     try:
         with File(str(Path(name).expanduser())).text() as file:
             template = file.read(MAX_CHARACTERS + 1)
-        if len(template) > MAX_CHARACTERS or "messages" not in template:
+        if len(template) > MAX_CHARACTERS:
+            problem = f"over {MAX_CHARACTERS:,} characters, so this is not a chat template"
+            raise ConfigError(f"{name}: {problem}.", remedy)
+        if "messages" not in template:
             raise ConfigError(f"{name}: this is not a chat template.", remedy)
         rendering.compiled(template)
     except OSError as error:

@@ -186,14 +186,18 @@ class File:
         return None
 
     def _blocks(self, encoding: str) -> Iterator[str]:
-        """Yield the text with its invalid bytes marked, up to any endless compressed line."""
-        line_length = 0
+        """Yield the text with its invalid bytes marked.
+
+        It ends early where a compressed file may be past a limit, which its reader must find soon.
+        """
+        line_length, room = 0, _BLOCK + MAX_UNPACKED_RATIO * Path(self.name).stat().st_size
         with self._open() as file, io.TextIOWrapper(file, encoding, _MARK_INVALID) as text:
             try:
                 for block in iter(partial(text.read, _BLOCK), ""):
                     yield block
                     line_length = 0 if "\n" in block else line_length + len(block)
-                    if self._opener and line_length > records.MAX_CHARACTERS:
+                    room -= len(block)
+                    if self._opener and (line_length > records.MAX_CHARACTERS or room < 0):
                         return
             except UnicodeError:  # UTF-16 was asked for, and no mark gives the byte order
                 raise DataError(
