@@ -80,6 +80,18 @@ def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
     assert slower > 2 * uncached / machine.disk_speed > 0
 
 
+def test_bf16_on_a_t4_gets_a_warning_and_a_longer_time(llama, data, told):
+    usual = tunesmith.plan(llama, data, hardware="t4")
+    assert "emulates" not in told.text
+    assert tunesmith.plan(llama, data, hardware="t4", precision="bf16").seconds > usual.seconds
+    assert "only emulates bf16" in told.text
+
+
+def test_a_plan_for_another_machine_needs_no_bitsandbytes_here(llama, data, monkeypatch):
+    monkeypatch.setattr("tunesmith.ops.nf4.bitsandbytes", None)
+    assert tunesmith.plan(llama, data, hardware="t4", quantize="nf4").fits
+
+
 def test_with_room_to_spare_no_memory_option_is_used(llama, data, capsys):
     assert main(["plan", str(llama), str(data), "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)

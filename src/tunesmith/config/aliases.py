@@ -117,7 +117,7 @@ ALIASES: dict[str, Alias] = {
         "completion_only_loss assistant_only_loss mask_prompt",
         Switch("train_on_prompt", False, True),
     ),
-    ACCUMULATION: Part("batch_size", "Multiplies `per_device_batch_size`."),
+    ACCUMULATION: Part("batch_size", "Multiplies `per_device_batch_size`, which it needs."),
     "adam_beta1": Part("betas", "The first of `betas`. Default: 0.9."),
     "adam_beta2": Part("betas", "The second of `betas`. Default: 0.999."),
     **_each(

@@ -103,8 +103,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     questions: Paths | Auto | None
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     method: Literal["lora", "qlora", "full"] | None
-    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is LoRA with
-    `--quantize nf4`."""
+    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is accepted
+    too, for LoRA with `--quantize nf4`."""
     from_scratch: bool | None
     """Pre-train from random weights, taking only MODEL's architecture and tokenizer. It implies
     `--method full`."""

@@ -67,7 +67,7 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     method: Literal["lora", "full"] = Field(
         "lora",
         description="Which weights train: a LoRA adapter, or all of them (full fine-tuning). "
-        "`qlora` is LoRA with `--quantize nf4`.",
+        "`qlora` is accepted too, for LoRA with `--quantize nf4`.",
     )
     from_scratch: bool = Field(
         False,

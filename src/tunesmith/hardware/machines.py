@@ -7,7 +7,7 @@ import torch
 from tunesmith.config import Precision, suggest
 from tunesmith.errors import ConfigError
 from tunesmith.hardware import matmul, memory, xla
-from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.devices import Compute, has_native_bf16
 
 GIB = 2**30
 
@@ -39,6 +39,7 @@ class Machine:
     int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
     chips: int = 0  # XLA devices over all hosts, or 0 without XLA
     disk_speed: float = _DISK_SPEED  # assumed, in bytes per second
+    lacks_bf16: bool = False  # a GPU from before Ampere, which only emulates it
 
     @property
     def has_own_memory(self) -> bool:
@@ -111,6 +112,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         matmul=compute.matmul,
         int8_gain=matmul.int8_rate(device) / flops,
         chips=xla.chips() if kind == "xla" else 0,
+        lacks_bf16=kind == "cuda" and not has_native_bf16(device),
     )
 
 
@@ -119,11 +121,13 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
     if (sheet := DATA_SHEETS.get(name.lower())) is None:
         raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
     precision = precision or sheet.precision
+    lacks_bf16 = sheet.precision == "fp16"
+    is_full_width = precision == "fp32" or (precision == "bf16" and lacks_bf16)
     return Machine(
         name=name.lower(),
         kind=sheet.kind,
         precision=precision,
-        flops=1e12 * (sheet.fp32_tflops if precision == "fp32" else sheet.half_tflops),
+        flops=1e12 * (sheet.fp32_tflops if is_full_width else sheet.half_tflops),
         budget=budget or int(sheet.gib * GIB),
         host_budget=int((1 - _RESERVED_SHARE) * sheet.host_gib * GIB),
         baseline=int(_RUNTIME[sheet.kind] + (_IMPORTED if sheet.kind == "mps" else 0)),
@@ -131,4 +135,5 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         measured=False,
         chips=int(sheet.kind == "xla"),
         disk_speed=sheet.disk_speed,
+        lacks_bf16=lacks_bf16,
     )

@@ -105,7 +105,7 @@ class _Linear(torch.autograd.Function):
         if cast:
             down = matmul(_dropped(inputs, lora.keep), cast.a, None)  # [tokens, sum of ranks]
             for index, part, b in zip(ctx.adapted, down.split(cast.ranks, 1), cast.b, strict=True):
-                outputs[index].addmm_(part, b.T, alpha=lora.scale)
+                _add_product(outputs[index], part, b.T, lora.scale)
 
         needs_x = cast or gate is not None or any(ctx.needs_input_grad[5::4])
         dense = [layer.weight if isinstance(layer.weight, Tensor) else None for layer in layers]
@@ -131,7 +131,7 @@ class _Linear(torch.autograd.Function):
                 grad_x = _add_backward(grad_x, grad, other or weight, matmul)
             assert grad_x is not None
             if cast and keep is None:
-                grad_x.addmm_(grad_down, cast.a, alpha=ctx.scale)
+                _add_product(grad_x, grad_down, cast.a, ctx.scale)
             elif cast:
                 grad_x.addcmul_(grad_down @ cast.a, keep, value=ctx.scale)
         if gate is not None and grad_x is not None:
@@ -170,6 +170,13 @@ def _add_backward(total: Tensor | None, grad: Tensor, weight: Weight, matmul: Ma
             return total.addmm_(grad, weight)
         product = multiply(matmul, grad, weight.T)
     return product if total is None else total.add_(product)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
+    """Add `scale * left @ right` to `total`, in place."""
+    if total.device.type == "xla":  # which would run an addmm with `alpha` on the host
+        left, scale = left * scale, 1
+    total.addmm_(left, right, alpha=scale)
 
 
 def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:

@@ -143,7 +143,7 @@ def _extras() -> Iterator[Finding]:
         try:
             yield Finding(name, f"{importlib.metadata.version(name)}, for {use}")
         except importlib.metadata.PackageNotFoundError:
-            yield Finding(name, f"not installed; only {use} need `pip install {name}`")
+            yield Finding(name, f"not installed; for {use}, run `pip install {name}`")
 
 
 def _hub() -> Finding:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.errors import ConfigError
+from tunesmith.hardware.machines import Machine
 from tunesmith.setup import from_scratch
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,15 @@ def check_for_mps(asked: Settings) -> None:
         raise ConfigError(
             "bitsandbytes has no 8-bit AdamW for MPS.",
             "Leave --optimizer out, or use --device cpu.",
+        )
+
+
+def warn_of_emulation(machine: Machine) -> None:
+    """Warn if bf16 was asked for on a GPU that lacks it."""
+    if machine.precision == "bf16" and machine.lacks_bf16:
+        log.warning(
+            f"The {machine.name} only emulates bf16, which is several times slower than fp16. "
+            "Use --precision auto."
         )
 
 

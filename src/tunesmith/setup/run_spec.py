@@ -138,7 +138,8 @@ def plan_run(
     )
     recipe = Recipe()
     if settings.method == "lora":
-        recipe = Recipe(lora=True, dropout=settings.dropout > 0, quantize=settings.quantize)
+        quantize = None if remote else settings.quantize  # the other machine rehearses that itself
+        recipe = Recipe(lora=True, dropout=settings.dropout > 0, quantize=quantize)
     forward = choose_forward(base.config, compute, settings.path, recipe)
     shape = model_shape.measure(base, settings.target_modules)
     machine = machine_for(settings, base, compute, remote)
@@ -209,6 +210,7 @@ def _plan(
         conflicts.check_for_xla(asked)
     if machine.kind == "mps":
         conflicts.check_for_mps(asked)
+    conflicts.warn_of_emulation(machine)
     job = Job(
         shape,
         work,

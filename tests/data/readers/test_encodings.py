@@ -83,3 +83,11 @@ def test_utf16_with_no_mark_is_read_as_the_refusal_says(tmp_path):
 def test_a_byte_order_mark_outweighs_the_option_so_that_files_can_be_mixed(tmp_path):
     content = codecs.BOM_UTF8 + "Привет".encode()
     assert texts(tmp_path, content, "x.txt", encoding="cp1251") == ["Привет"]
+
+
+def test_utf8_is_not_garbled_by_the_encoding_that_another_file_needs(tmp_path):
+    text, notices = "Паром у причала", []
+    for encoding in ("cp1251", "utf-8"):
+        (record,) = read(tmp_path, text.encode(encoding), "a.txt", notices, encoding="cp1251")
+        assert record.value == {"text": text}
+    assert ["valid UTF-8, which gives 'П" in str(notice) for notice in notices] == [True]

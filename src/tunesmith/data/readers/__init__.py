@@ -56,6 +56,11 @@ def read_file(name: str, hints: Hints) -> Records:
                 f"{file.first_non_ascii_word()!r}. If that is wrong, name its encoding with "
                 "--encoding"
             )
+        elif file.is_utf8_after_all:
+            yield Notice(
+                f"it is valid UTF-8, which gives {file.first_non_ascii_word()!r}, so it is read as "
+                "that in spite of --encoding"
+            )
     yield from reader(file, hints)
 
 

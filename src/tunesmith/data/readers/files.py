@@ -104,10 +104,20 @@ class File:
     @cached_property
     def encoding(self) -> str:
         """The declared encoding, or else ftfy's choice, checked against the whole file."""
+        if self.is_utf8_after_all:
+            return "utf-8"
         encoding = self.declared_encoding or _encoding_of(self._sample)
         if (line := self._first_invalid_line(encoding)) is not None:
             raise self._invalid(encoding, f", line {line}")
         return encoding
+
+    @cached_property
+    def is_utf8_after_all(self) -> bool:
+        """Whether a legacy encoding was named, probably for another file, and this one is UTF-8."""
+        named = codecs.lookup(self.declared_encoding or "utf-8").name
+        if named.startswith("utf") or self._sample.isascii():
+            return False
+        return self._first_invalid_line("utf-8") is None
 
     def first_non_ascii_word(self) -> str:
         """Return a word by which a person can tell whether the encoding is right."""

@@ -126,7 +126,7 @@ class Rehearsal:
         dropout.positions = sent.positions
         outputs = forward(sent)
         with torch.no_grad():
-            losses = -outputs.scores()[0].cpu()[pack.owners.argsort(stable=True)]
+            losses = -outputs.logprobs().cpu()[pack.owners.argsort(stable=True)]
         total = outputs.cross_entropy() + outputs.router_loss()
         leaves = leaves or [model.get_parameter(name) for name in self._weights]
         gradients = _gradient(total, leaves)
