@@ -15,7 +15,7 @@ from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import DTYPES, Compute, choose_compute
-from tunesmith.memory import estimate, model_shape, search
+from tunesmith.memory import estimate, model_shape, search, timing
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
@@ -76,7 +76,7 @@ def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
     options = tunesmith.config.MemoryOptions(2048, stream_layers=32)
     roomy = replace(job, machine=replace(machine, host_budget=64 * GIB))
     uncached = 13.9e9 - machine.host_budget  # at the least, and read in both passes
-    slower = estimate.step_seconds(job, options) - estimate.step_seconds(roomy, options)
+    slower = timing.step_seconds(job, options) - timing.step_seconds(roomy, options)
     assert slower > 2 * uncached / machine.disk_speed > 0
 
 
@@ -162,8 +162,8 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
     roomier = replace(job, machine=replace(job.machine, budget=2 * gib * GIB))
     if search.fits(job, chosen):
         assert search.peak(job, chosen) < gib * GIB
-        seconds = estimate.step_seconds(roomier, search.choose(roomier, {}))
-        assert seconds <= estimate.step_seconds(job, chosen)
+        seconds = timing.step_seconds(roomier, search.choose(roomier, {}))
+        assert seconds <= timing.step_seconds(job, chosen)
     else:
         assert not any(
             search.fits(job, rung) for ladder in search._ladders(job, {}) for rung in ladder

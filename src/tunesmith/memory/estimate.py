@@ -1,10 +1,9 @@
-"""Estimates of the memory and time that a job needs under a given set of memory options.
+"""Estimates of the memory that a job needs under a given set of memory options.
 
 The terms follow the tensors that the code in `ops/` and `models/` really holds.
 `benchmarks/memory_plans.py` checks the sums against measured peaks.
 """
 
-import math
 import sys
 from dataclasses import astuple, dataclass
 from typing import Literal
@@ -27,15 +26,11 @@ from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
 _QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": INT8_BYTES}
-_INT8_OVERHEAD = 0.25  # of the exact matmul's time, to rotate and round its operands
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
 # What the allocator loses to fragmentation, as a share of the short-lived tensors.
 _FRAGMENTATION = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
 _FRAGMENTATION_WITH_KEPT_PAGES = {"even": 0.25, "uneven": 0.38}  # by pack sizes
 _KERNEL_CACHE = 0.12 * 2**30  # oneDNN's, once packs of many sizes have filled it
-_LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
-# The share of the device's matmul rate that a whole step is assumed to reach.
-_MFU = {"cpu": 0.65, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,112 +235,23 @@ def naive(job: Job) -> Memory:
     )
 
 
-def step_seconds(job: Job, options: MemoryOptions) -> float:
-    """The estimated time of one optimizer step: compute, memory traffic and dispatch."""
-    shape, workload, machine = job.shape, job.workload, job.machine
-    packs = math.ceil(workload.step_tokens / max(options.pack_tokens, workload.mean_length))
-    fullness = workload.step_tokens / packs / job.full_pack(options)
-    recomputed_share = options.recomputed(shape.depth, fullness) / shape.depth
-    passes = {"inference": 1, "lora": 2, "full": 3}[job.method]  # in forward passes' FLOPs
-    layer_passes = passes + recomputed_share
-    forward = _forward_flops(job)
-    if job.quantize == "int8":
-        share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
-        forward -= 2 * shape.depth * shape.linears * (1 - share) * _MFU[machine.kind]
-    flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
-
-    matrices = shape.linears + shape.experts
-    # A weight that is upcast or dequantised before its matmul crosses memory twice.
-    crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
-    through_memory = packs * layer_passes * shape.depth * matrices * job.size * crossings
-    sweeps = packs * min(passes, 2)
-    over_link = sweeps * options.stream_layers * matrices * shape.stored_bytes
-    over_link *= 1 if options.stream_from == "host" else 1.5
-    if options.offload_activations:
-        offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
-        over_link += 2 * offloaded * job.stream_size
-    if job.offloads_optimizer(options):
-        over_link += 2 * moment_bytes(job, job.own_learning(options))
-    moving = through_memory / machine.memory_speed + over_link / machine.link_speed
-    moving += sweeps * _uncached_bytes(job, options) / machine.disk_speed
-    moving += _communication_bytes(job, options, packs) / machine.peer_speed
-    dispatch = packs * layer_passes * shape.depth * _LAYER_SECONDS
-    return flops / _achieved_flops(job) + moving + dispatch
-
-
-def needed_flops(job: Job, computed: int, trained: int) -> float:
-    """The FLOPs of a step for MFU, which leave out what gradient checkpointing recomputes.
-
-    `computed` counts the tokens that go through the layers, and `trained` those that get logits.
-    """
-    passes = 3 if job.method == "full" else 2
-    return passes * (computed * _forward_flops(job) + trained * 2 * job.shape.head)
-
-
-def evaluation_seconds(job: Job) -> float:
-    """The estimated time of all of a run's held-out evaluations."""
-    flops = job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job))
-    return flops / _achieved_flops(job)
-
-
-def _communication_bytes(job: Job, options: MemoryOptions, packs: int) -> float:
-    """The bytes that one worker sends in a step. FSDP all-gathers the weights twice a pack."""
-    shape, others = job.shape, 1 - 1 / job.workers
-    if not options.shard:
-        return 2 * others * job.learning * FP32
-    gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
-    gathered = shape.tables * _frozen_itemsize(job, options)
-    gathered += shape.depth * _gathered_layer(job, options)
-    return others * (2 * packs * gathered + gradients)
-
-
-def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
-    """The bytes of streamed files for which the host's file cache has no room."""
-    if not options.stream_layers or options.stream_from == "host":
-        return 0
-    shape, machine = job.shape, job.machine
-    if machine.has_own_memory:
-        held = on_host(job, options)
-    else:
-        held = (evaluation if job.method == "inference" else training)(job, options)
-    streamed = options.stream_layers * (shape.linears + shape.experts) * shape.stored_bytes
-    return max(0, streamed - max(0, machine.host_budget - held.total))
-
-
-def _achieved_flops(job: Job) -> float:
-    return job.machine.flops * _MFU[job.machine.kind]
-
-
-def _forward_flops(job: Job) -> float:
-    """The FLOPs per token of a forward pass through the layers, without the LM head."""
-    shape = job.shape
-    adapter = 0 if job.method == "full" else 1.5 * job.learning
-    attention = 2 * shape.query_width * job.workload.mean_length
-    return 2 * (shape.depth * (shape.active + attention) + adapter)
-
-
-def _head_flops(job: Job) -> float:
-    """The LM head's FLOPs per token. The fast path computes logits only for trained tokens."""
-    return 2 * job.shape.head * (job.workload.mean_trained_share if job.tuned else 1)
-
-
 def moment_bytes(job: Job, weights: int) -> int:
     """The size of the optimizer state for `weights` trainable parameters."""
     return int(weights * _MOMENT_BYTES[job.optimizer])
 
 
-def _frozen_itemsize(job: Job, options: MemoryOptions) -> float:
+def frozen_itemsize(job: Job, options: MemoryOptions) -> float:
     """Bytes per weight for the matrices that `narrow_weights` can keep in their stored dtype."""
     return min(job.shape.stored_bytes, job.size) if options.narrow_weights else job.stream_size
 
 
 def _layer_weights(job: Job, options: MemoryOptions) -> float:
     shape = job.shape
-    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else _frozen_itemsize(job, options)
+    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else frozen_itemsize(job, options)
     return shape.linears * size + shape.experts * job.stream_size
 
 
-def _gathered_layer(job: Job, options: MemoryOptions) -> float:
+def gathered_layer(job: Job, options: MemoryOptions) -> float:
     """The bytes of a layer as FSDP all-gathers it: if it trains, in the compute precision."""
     matrices = job.shape.linears + job.shape.experts
     return matrices * job.size if job.method == "full" else _layer_weights(job, options)
@@ -356,7 +262,7 @@ def _resident_weights(job: Job, options: MemoryOptions) -> float:
     rest = shape.parameters - shape.tables - shape.depth * (shape.linears + shape.experts)
     base = (
         (shape.depth - options.stream_layers) * _layer_weights(job, options)
-        + shape.tables * _frozen_itemsize(job, options)
+        + shape.tables * frozen_itemsize(job, options)
         + rest * job.stream_size
     )
     adapter = 0 if job.method == "full" else job.learning * FP32
@@ -373,7 +279,7 @@ def _distributed_buffers(job: Job, options: MemoryOptions) -> tuple[float, float
         bucket = min(job.learning, BUCKET_VALUES) * FP32 if job.workers > 1 else 0
         return 0, 0, bucket
     shape = job.shape
-    root, layer = shape.tables * _frozen_itemsize(job, options), _gathered_layer(job, options)
+    root, layer = shape.tables * frozen_itemsize(job, options), gathered_layer(job, options)
     gradients, root_copies = 0.0, 2
     if job.method == "full":
         reduce_scatter = (shape.linears + shape.experts) * FP32

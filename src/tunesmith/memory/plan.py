@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.hardware.machines import GIB
-from tunesmith.memory import estimate, search
+from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.estimate import FP32, Job, Memory
 from tunesmith.storage import format_bytes
 
@@ -94,7 +94,7 @@ def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Pla
     host = {"training": estimate.on_host(job, options)} if machine.has_own_memory else {}
     host["export"] = estimate.export(job)
     result = job.learning * FP32
-    step, steps = estimate.step_seconds(job, options), job.workload.steps
+    step, steps = timing.step_seconds(job, options), job.workload.steps
     suggestions = _speed_suggestions(job, options) if fits else _fit_suggestions(job, options, pins)
     return Plan(
         fits=fits,
@@ -115,7 +115,7 @@ def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Pla
         },
         step_seconds=step,
         steps=steps,
-        seconds=steps and steps * step + estimate.evaluation_seconds(job),
+        seconds=steps and steps * step + timing.evaluation_seconds(job),
         longest=job.workload.longest,
         layers=shape.depth,
         hardware=machine.name,
@@ -142,12 +142,12 @@ def _lossy_variants(job: Job) -> dict[str, Job]:
 
 
 def _speed_suggestions(job: Job, options: MemoryOptions) -> list[str]:
-    now, suggestions = estimate.step_seconds(job, options), []
+    now, suggestions = timing.step_seconds(job, options), []
     if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
         return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
     for change, variant in _lossy_variants(job).items():
         its_options = search.choose(variant, {})
-        share = estimate.step_seconds(variant, its_options) / now
+        share = timing.step_seconds(variant, its_options) / now
         if search.fits(variant, its_options) and share < _WORTH_SUGGESTING:
             suggestions.append(
                 f"{change} would take about {share:.0%} of the time, but changes the result."

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ConfigError
-from tunesmith.memory import estimate
+from tunesmith.memory import estimate, timing
 from tunesmith.memory.estimate import Job
 
 # The estimate may be this much too low, and the budget is a promise.
@@ -47,7 +47,7 @@ def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
         fitting += [options for options in ladder[rung : rung + 1] if _fits_host(job, options)]
         smallest.append(ladder[-1])
     if fitting:
-        return min(fitting, key=lambda options: estimate.step_seconds(job, options))
+        return min(fitting, key=lambda options: timing.step_seconds(job, options))
     return min(smallest, key=lambda options: (not _fits_host(job, options), peak(job, options)))
 
 

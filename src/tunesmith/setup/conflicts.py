@@ -38,7 +38,13 @@ def reconciled(asked: Settings) -> Settings:
     return asked
 
 
-def check_for_xla(asked: Settings) -> None:
+def check_for_device(kind: str, asked: Settings) -> None:
+    """Refuse the options that do not work on this kind of device."""
+    if check := {"xla": _check_for_xla, "mps": _check_for_mps}.get(kind):
+        check(asked)
+
+
+def _check_for_xla(asked: Settings) -> None:
     """Refuse the options that need shapes which change, or a kernel that is not XLA's."""
     unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
     unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
@@ -51,7 +57,7 @@ def check_for_xla(asked: Settings) -> None:
         )
 
 
-def check_for_mps(asked: Settings) -> None:
+def _check_for_mps(asked: Settings) -> None:
     """Refuse the options that have no kernel on a Mac's GPU."""
     if asked.quantize == "int8":
         raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")

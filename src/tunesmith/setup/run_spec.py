@@ -136,6 +136,7 @@ def plan_run(
     steps = defaults.total_steps(
         settings.max_steps, settings.epochs, len(train), settings.batch_size
     )
+    conflicts.check_for_device(settings.device, settings)
     recipe = Recipe()
     if settings.method == "lora":
         quantize = None if remote else settings.quantize  # the other machine rehearses that itself
@@ -169,6 +170,7 @@ def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
     forward = choose_forward(base.config, compute, asked.path, Recipe(asked.method == "lora"))
     shape = model_shape.measure(base, asked.target_modules)
     machine = machine_for(asked, base, compute, remote)
+    conflicts.check_for_device(machine.kind, asked)
     work = workload.of_length(
         defaults.max_length(asked.max_length, base),
         -(-(asked.batch_size or defaults.batch_size(0)) // (asked.devices or 1)),
@@ -206,10 +208,6 @@ def _plan(
     machine: Machine,
     forward: ForwardChoice,
 ) -> tuple[Job, Plan]:
-    if machine.chips:
-        conflicts.check_for_xla(asked)
-    if machine.kind == "mps":
-        conflicts.check_for_mps(asked)
     conflicts.warn_of_emulation(machine)
     job = Job(
         shape,

@@ -14,7 +14,7 @@ from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted
 from tunesmith.hardware import memory
 from tunesmith.hardware.world import SINGLE, World
-from tunesmith.memory import estimate
+from tunesmith.memory import timing
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.metrics import Figures, Metrics, recording
 from tunesmith.setup.run_spec import RunSpec
@@ -177,7 +177,7 @@ class Trainer:
     def _row(self, record: StepRecord, seconds: float) -> Figures:
         """A step's line of `metrics.jsonl`."""
         row, job = asdict(record), self.spec.job
-        flops = estimate.needed_flops(job, row.pop("computed_tokens"), record.trained_tokens)
+        flops = timing.needed_flops(job, row.pop("computed_tokens"), record.trained_tokens)
         if not record.skipped:
             del row["skipped"]
         row |= row.pop("metrics")

@@ -1,0 +1,109 @@
+"""Estimates of the time that a job takes under a given set of memory options."""
+
+import math
+
+from tunesmith.config import MemoryOptions
+from tunesmith.memory.estimate import (
+    FP32,
+    Job,
+    evaluation,
+    frozen_itemsize,
+    gathered_layer,
+    moment_bytes,
+    on_host,
+    training,
+)
+
+_INT8_OVERHEAD = 0.25  # of the exact matmul's time, to rotate and round its operands
+_LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
+# The share of the device's matmul rate that a whole step is assumed to reach.
+_MFU = {"cpu": 0.65, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
+
+
+def step_seconds(job: Job, options: MemoryOptions) -> float:
+    """The estimated time of one optimizer step: compute, memory traffic and dispatch."""
+    shape, workload, machine = job.shape, job.workload, job.machine
+    packs = math.ceil(workload.step_tokens / max(options.pack_tokens, workload.mean_length))
+    fullness = workload.step_tokens / packs / job.full_pack(options)
+    recomputed_share = options.recomputed(shape.depth, fullness) / shape.depth
+    passes = {"inference": 1, "lora": 2, "full": 3}[job.method]  # in forward passes' FLOPs
+    layer_passes = passes + recomputed_share
+    forward = _forward_flops(job)
+    if job.quantize == "int8":
+        share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
+        forward -= 2 * shape.depth * shape.linears * (1 - share) * _MFU[machine.kind]
+    flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
+
+    matrices = shape.linears + shape.experts
+    # A weight that is upcast or dequantised before its matmul crosses memory twice.
+    crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
+    through_memory = packs * layer_passes * shape.depth * matrices * job.size * crossings
+    sweeps = packs * min(passes, 2)
+    over_link = sweeps * options.stream_layers * matrices * shape.stored_bytes
+    over_link *= 1 if options.stream_from == "host" else 1.5
+    if options.offload_activations:
+        offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
+        over_link += 2 * offloaded * job.stream_size
+    if job.offloads_optimizer(options):
+        over_link += 2 * moment_bytes(job, job.own_learning(options))
+    moving = through_memory / machine.memory_speed + over_link / machine.link_speed
+    moving += sweeps * _uncached_bytes(job, options) / machine.disk_speed
+    moving += _communication_bytes(job, options, packs) / machine.peer_speed
+    dispatch = packs * layer_passes * shape.depth * _LAYER_SECONDS
+    return flops / _achieved_flops(job) + moving + dispatch
+
+
+def needed_flops(job: Job, computed: int, trained: int) -> float:
+    """The FLOPs of a step for MFU, which leave out what gradient checkpointing recomputes.
+
+    `computed` counts the tokens that go through the layers, and `trained` those that get logits.
+    """
+    passes = 3 if job.method == "full" else 2
+    return passes * (computed * _forward_flops(job) + trained * 2 * job.shape.head)
+
+
+def evaluation_seconds(job: Job) -> float:
+    """The estimated time of all of a run's held-out evaluations."""
+    flops = job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job))
+    return flops / _achieved_flops(job)
+
+
+def _communication_bytes(job: Job, options: MemoryOptions, packs: int) -> float:
+    """The bytes that one worker sends in a step. FSDP all-gathers the weights twice a pack."""
+    shape, others = job.shape, 1 - 1 / job.workers
+    if not options.shard:
+        return 2 * others * job.learning * FP32
+    gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
+    gathered = shape.tables * frozen_itemsize(job, options)
+    gathered += shape.depth * gathered_layer(job, options)
+    return others * (2 * packs * gathered + gradients)
+
+
+def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
+    """The bytes of streamed files for which the host's file cache has no room."""
+    if not options.stream_layers or options.stream_from == "host":
+        return 0
+    shape, machine = job.shape, job.machine
+    if machine.has_own_memory:
+        held = on_host(job, options)
+    else:
+        held = (evaluation if job.method == "inference" else training)(job, options)
+    streamed = options.stream_layers * (shape.linears + shape.experts) * shape.stored_bytes
+    return max(0, streamed - max(0, machine.host_budget - held.total))
+
+
+def _achieved_flops(job: Job) -> float:
+    return job.machine.flops * _MFU[job.machine.kind]
+
+
+def _forward_flops(job: Job) -> float:
+    """The FLOPs per token of a forward pass through the layers, without the LM head."""
+    shape = job.shape
+    adapter = 0 if job.method == "full" else 1.5 * job.learning
+    attention = 2 * shape.query_width * job.workload.mean_length
+    return 2 * (shape.depth * (shape.active + attention) + adapter)
+
+
+def _head_flops(job: Job) -> float:
+    """The LM head's FLOPs per token. The fast path computes logits only for trained tokens."""
+    return 2 * job.shape.head * (job.workload.mean_trained_share if job.tuned else 1)
