@@ -58,7 +58,8 @@ def digest(*parts: object) -> str:
 @cache
 def code_digest() -> str:
     """A hash of tunesmith's own source, for the key of anything cached that the code decides."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.*"))
+    files = [path for path in files if path.suffix in (".py", ".c", ".h")]
     return digest([checksum(path) for path in files])
 
 

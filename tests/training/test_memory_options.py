@@ -16,7 +16,7 @@ from tests import tiny
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import matmul, memory
 from tunesmith.models.weights.streaming import LayerStreamer
-from tunesmith.ops import widening
+from tunesmith.ops import products
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.training import trainer
 from tunesmith.training.step import TrainStep
@@ -49,7 +49,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(widening.BLOCK_VALUES, "cpu", 1000)
+    monkeypatch.setitem(products.BLOCK_VALUES, "cpu", 1000)
 
 
 def levers_of(run):
@@ -162,7 +162,7 @@ def train_under_a_cap(model, rows, options):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="RLIMIT_DATA caps mappings only on Linux")
 def test_a_run_goes_on_under_a_real_cap(tmp_path, monkeypatch):
-    monkeypatch.setitem(widening.BLOCK_VALUES, "cpu", 2**22)
+    monkeypatch.setitem(products.BLOCK_VALUES, "cpu", 2**22)
     sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 12}
     model = tiny.save_model(tmp_path / "model", initializer_range=0.02, **sizes)
     rows = [{"text": f"{n} " + "It runs to the sea. " * 30} for n in range(12)]

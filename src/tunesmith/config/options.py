@@ -9,7 +9,7 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_valida
 
 from tunesmith.config.parsing import Options
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "int16"]
 Quantization = Literal[
     "q8_0",
     "q6_k",
@@ -141,10 +141,10 @@ class DeviceOptions(Options):
         "auto",
         description="The kind of device to compute on. `auto` takes CUDA, then MPS, then the CPU.",
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] = Field(
         "auto",
-        description="The dtype to compute in. bf16 and fp16 are mixed precision: trainable weights "
-        "stay in fp32.",
+        description="The dtype to compute in. All but fp32 are mixed precision: trainable weights "
+        "stay in fp32. int16 is for CPUs, and is finer than bf16.",
     )
     memory: str | None = Field(
         None,

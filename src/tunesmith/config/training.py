@@ -256,8 +256,10 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         "been checked against transformers; `plain` runs stock transformers on one example at a "
         "time.",
     )
-    matmul: Literal["auto", "torch", "onednn"] = Field(
-        "auto", description="The matmul backend. `auto` takes the one that was timed fastest."
+    matmul: Literal["auto", "torch", "onednn", "native"] = Field(
+        "auto",
+        description="The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the "
+        "one that was timed fastest.",
     )
     pack_tokens: int | None = Field(
         None,

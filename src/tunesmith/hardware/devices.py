@@ -9,6 +9,9 @@ import torch
 from tunesmith.config import Precision
 from tunesmith.errors import ConfigError
 from tunesmith.hardware import installation, matmul, xla
+from tunesmith.hardware.identity import cpu_features
+from tunesmith.hardware.native import library
+from tunesmith.hardware.native.matmul import objection
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +19,12 @@ DTYPES: dict[str, torch.dtype] = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
+    "int16": torch.float32,  # only a matmul's operands are rounded, inside its kernel
 }
 
-# Casts, norms and attention do not speed up with the matmul, and would cancel a smaller gain.
-_BF16_MIN_GAIN = 1.4
+# How many times as fast a matmul must be than the best finer one. In bf16, casts and LoRA's own
+# passes would cancel a smaller gain.
+_MIN_GAINS = {"int16": 1.15, "bf16": 1.4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +40,30 @@ class Compute:
         """The torch dtype of the compute precision."""
         return DTYPES[self.precision]
 
+    @property
+    def is_half(self) -> bool:
+        """Whether activations are held in 16 bits."""
+        return self.dtype != torch.float32
+
+    @property
+    def multiply(self) -> "matmul.Matmul":
+        """The matmul function."""
+        return matmul.BACKENDS[self._backend]
+
+    @property
+    def rate(self) -> float:
+        """The FLOP/s of that function, as timed on the device."""
+        return matmul.rates(self.device, self.dtype)[self._backend]
+
+    @property
+    def _backend(self) -> str:
+        return "int16" if self.precision == "int16" else self.matmul
+
     def autocast(self) -> torch.autocast:
         """A mixed-precision context for the forward pass, which does nothing in fp32."""
-        half = self.precision != "fp32"
-        dtype = self.dtype if half else None
+        dtype = self.dtype if self.is_half else None
         # The cache would hold a cast copy of every weight for the whole forward pass.
-        return torch.autocast(self.device.type, dtype, enabled=half, cache_enabled=False)
+        return torch.autocast(self.device.type, dtype, enabled=self.is_half, cache_enabled=False)
 
     def __str__(self) -> str:
         return f"{self.device.type}, {self.precision}, {self.matmul} matmul"
@@ -51,7 +74,10 @@ def choose_compute(
 ) -> Compute:
     """Resolve `auto` for device, precision and back end. `stored` is the checkpoint's dtype."""
     torch_device = choose_device(device)
-    chosen = _choose_precision(precision, torch_device, stored)
+    chosen = _choose_precision(precision, torch_device, stored, backend)
+    if chosen == "int16":
+        _require_int16(torch_device, backend)
+        return Compute(torch_device, chosen, "native")
     return Compute(torch_device, chosen, matmul.choose(backend, torch_device, DTYPES[chosen]))
 
 
@@ -95,11 +121,25 @@ def has_native_bf16(device: torch.device) -> bool:
         return torch.version.hip is not None or torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "mps":
         return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 14
-    features = matmul.cpu_features()
+    features = cpu_features()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def _choose_precision(name: str, device: torch.device, stored: torch.dtype | None) -> Precision:
+def _require_int16(device: torch.device, backend: str) -> None:
+    if device.type != "cpu":
+        raise ConfigError(f"int16 is for CPUs, and this is {device.type}.", "Use --precision auto.")
+    if backend not in ("auto", "native"):
+        raise ConfigError(f"The {backend} matmul has no int16.", "Leave --matmul out.")
+    if reason := objection():
+        raise ConfigError(
+            f"int16 needs tunesmith's CPU kernels, but {reason}.",
+            f"Use --precision auto. {library.REMEDY}",
+        )
+
+
+def _choose_precision(
+    name: str, device: torch.device, stored: torch.dtype | None, backend: str
+) -> Precision:
     if name in DTYPES:
         return name  # type: ignore[return-value]
     if device.type == "xla":
@@ -108,9 +148,17 @@ def _choose_precision(name: str, device: torch.device, stored: torch.dtype | Non
         if has_native_bf16(device):
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
-    # Elsewhere fp32 is fast enough that weights are never rounded for speed alone.
-    if stored == torch.bfloat16 and has_native_bf16(device):
-        half, full = (max(matmul.rates(device, t).values()) for t in (stored, torch.float32))
-        if half > _BF16_MIN_GAIN * full:
-            return "bf16"
-    return "fp32"
+    # Elsewhere fp32 is fast enough that weights published in it are not rounded for speed alone.
+    may_be_bf16 = stored == torch.bfloat16 and has_native_bf16(device) and backend != "native"
+    if stored not in (torch.bfloat16, torch.float16) or not (may_be_bf16 or device.type == "cpu"):
+        return "fp32"
+    rates = dict(matmul.rates(device, torch.float32))
+    coarser: dict[Precision, float] = {"int16": rates.pop("int16", 0) * (backend in ("auto", "native"))}
+    if may_be_bf16:
+        coarser["bf16"] = max(matmul.rates(device, torch.bfloat16).values())
+    chosen: Precision = "fp32"
+    best = max(rates.values())
+    for precision, rate in coarser.items():
+        if rate > _MIN_GAINS[precision] * best:
+            chosen, best = precision, rate
+    return chosen

@@ -8,6 +8,7 @@ from tunesmith.config import Precision, suggest
 from tunesmith.errors import ConfigError
 from tunesmith.hardware import matmul, memory, xla
 from tunesmith.hardware.devices import Compute, has_native_bf16
+from tunesmith.hardware.native.matmul import objection
 
 GIB = 2**30
 
@@ -40,6 +41,7 @@ class Machine:
     chips: int = 0  # XLA devices over all hosts, or 0 without XLA
     disk_speed: float = _DISK_SPEED  # assumed, in bytes per second
     lacks_bf16: bool = False  # a GPU from before Ampere, which only emulates it
+    has_cpu_kernels: bool = False
 
     @property
     def has_own_memory(self) -> bool:
@@ -89,7 +91,7 @@ DATA_SHEETS = {
 def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Machine:
     """Measure this machine for one of `workers` workers, which share its cores and host memory."""
     device, kind = compute.device, compute.device.type
-    flops = matmul.rates(device, compute.dtype)[compute.matmul]
+    flops = compute.rate
     memory.release(device)
 
     def available(where: torch.device) -> int:
@@ -113,6 +115,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         int8_gain=matmul.int8_rate(device) / flops,
         chips=xla.chips() if kind == "xla" else 0,
         lacks_bf16=kind == "cuda" and not has_native_bf16(device),
+        has_cpu_kernels=kind == "cpu" and not objection(),
     )
 
 
@@ -120,6 +123,8 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
     """The machine that `--hardware` names, from its data sheet."""
     if (sheet := DATA_SHEETS.get(name.lower())) is None:
         raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
+    if precision == "int16":
+        raise ConfigError(f"int16 is for CPUs, and {name} is not one.", "Use --precision auto.")
     precision = precision or sheet.precision
     lacks_bf16 = sheet.precision == "fp16"
     is_full_width = precision == "fp32" or (precision == "bf16" and lacks_bf16)

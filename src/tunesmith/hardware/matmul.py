@@ -1,7 +1,6 @@
 """The matmul back ends, and which of them is fastest on this machine."""
 
 import os
-import platform
 import time
 import timeit
 from collections.abc import Callable
@@ -14,8 +13,9 @@ from torch.nn import functional as F
 
 from tunesmith import storage
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.hardware import xla
+from tunesmith.hardware.identity import cpu_features, identify
 from tunesmith.hardware.memory import is_out_of_memory
+from tunesmith.hardware.native import matmul as native
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
 # caches read these on first use; by default they would grow to 1,024 entries each.
@@ -37,8 +37,11 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 BACKENDS: dict[str, Matmul] = {"torch": F.linear, "onednn": _onednn}
+BACKENDS |= {"native": native.NativeMatmul(False), "int16": native.NativeMatmul(True)}
 
-_MIN_GAIN = 1.1  # timings are noisy, and a tie should go to the public function
+# What a back end's rate is multiplied by before they are compared. Timings are noisy, and a tie
+# should go to the public function. Ours also spares a step the passes for LoRA and for upcasting.
+_HANDICAPS = {"torch": 1.0, "onednn": 0.9, "native": 1.25}
 # Rows, inputs and outputs. A GPU needs large matrices to show its rate.
 _SHAPES = {"cpu": (512, 768, 1536), "mps": (2048, 2048, 2048), "cuda": (4096, 4096, 8192)}
 _SHAPES["xla"] = _SHAPES["mps"]
@@ -51,7 +54,7 @@ def choose(asked: str, device: torch.device, dtype: torch.dtype) -> str:
         return "torch"
     measured = rates(device, dtype)
     if asked == "auto":
-        return "onednn" if measured.get("onednn", 0) > _MIN_GAIN * measured["torch"] else "torch"
+        return max(measured, key=lambda name: measured[name] * _HANDICAPS.get(name, 0))
     if asked not in measured:
         raise ConfigError(
             f"The {asked} matmul does not work on {device.type} in {dtype} here.",
@@ -69,11 +72,13 @@ def give_up_onednn(error: BaseException) -> bool:
 
 
 def rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """The FLOP/s of each back end that works here.
+    """The FLOP/s of each back end that works here, on operands of that dtype.
 
     The timings are cached. Whether a back end works is tried each time, since a failure may pass.
     """
     names = ["torch", *(["onednn"] if device.type == "cpu" and _has_onednn(dtype) else [])]
+    if device.type == "cpu" and dtype == torch.float32 and not native.objection():
+        names += ["native", "int16"]
     return _timed(device, [dtype, names], partial(_measure, device, dtype, names))
 
 
@@ -86,22 +91,6 @@ def int8_rate(device: torch.device) -> float:
         return _timed(device, [torch.int8], partial(_measure_int8, device))
     except RuntimeError:  # a GPU that is too old
         return 0
-
-
-def identify(device: torch.device) -> str:
-    """A hash of the hardware and of torch, so that no cached measurement outlives either."""
-    if device.type == "cuda":
-        hardware: object = torch.cuda.get_device_name(device)
-    elif device.type == "xla":
-        hardware = [platform.node(), xla.chip_bytes(), xla.chips()]
-    else:
-        hardware = cpu_features() or platform.node()
-    return storage.digest(torch.__version__, device.type, hardware)
-
-
-def cpu_features() -> dict[str, object]:
-    """The CPU's instruction sets, or nothing where torch is too old to tell."""
-    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
 
 
 def _timed(device: torch.device, what: list[object], measure: Callable[[], T]) -> T:

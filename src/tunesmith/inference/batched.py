@@ -16,7 +16,6 @@ from tunesmith.inference.generate import Reply, ReplyStream
 from tunesmith.inference.sampling import Draw, next_tokens
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -121,8 +120,7 @@ def _write_wave(
 ) -> Iterator[_Row]:
     """A row leaves as soon as it is done."""
     prompts = [row.prompt for row in rows]
-    common, device = prompts[0].shared_with(prompts[-1]), path.compute.device
-    cache = KVCache(list(map(len, prompts)), common, max(row.left for row in rows), device)
+    cache, device = path.new_cache(prompts, max(row.left for row in rows)), path.compute.device
     firsts = []
     for group in packer.group(prompts):
         between()

@@ -22,6 +22,7 @@ from tunesmith.models.forward.overflow import needs_fp32
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
+from tunesmith.models.layers import packed_for_decoding
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
@@ -122,7 +123,9 @@ class LoadedModel:
             self.placement.apply(plan.levers, work.fullest)
             self.placement.mps_cache.limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
-            yield self.placement.model, plan.levers
+            model, spare = self.placement.model, plan.budget_bytes - plan.peak_memory_bytes
+            with packed_for_decoding(model, self.compute.multiply, spare // 2 if work.cached_tokens else 0):
+                yield model, plan.levers
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise

@@ -21,7 +21,7 @@ from tunesmith.ops.nf4 import NF4_BYTES
 from tunesmith.ops.pinned import PIECE_BYTES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
-from tunesmith.ops.widening import BLOCK_VALUES
+from tunesmith.ops.products import BLOCK_VALUES
 from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
@@ -80,6 +80,11 @@ class Job:
     def stream_size(self) -> int:
         """Bytes per value of the residual stream, and of a weight that is not kept narrow."""
         return FP32 if self.method == "full" else self.size
+
+    @property
+    def cached_token_bytes(self) -> int:
+        """The bytes that one token takes in the KV cache."""
+        return 2 * self.shape.key_width * self.shape.depth * self.size
 
     def parts(self, options: MemoryOptions) -> int:
         """The number of FSDP shards that the base weights are split into."""
@@ -154,7 +159,7 @@ def evaluation(job: Job, options: MemoryOptions) -> Memory:
     tokens = max(longest, min(options.pack_tokens, workload.fullest))
     scores = _attention_scores(job, tokens, longest)
     layer = tokens * (3 * shape.inner + 4 * shape.width) * job.size + 2 * scores
-    cache = workload.cached_tokens * 2 * shape.key_width * shape.depth * job.size
+    cache = workload.cached_tokens * job.cached_token_bytes
     trainable = job.own_learning(options)
     root, _, _ = _distributed_buffers(job, options)
     candidates = [
@@ -177,7 +182,7 @@ def evaluation(job: Job, options: MemoryOptions) -> Memory:
 def cache_room(job: Job, options: MemoryOptions) -> int:
     """The number of tokens of KV cache that fit between steps, within a training step's peak."""
     spare = training(job, options).total - evaluation(job, options).total
-    return max(0, spare) // (2 * job.shape.key_width * job.shape.depth * job.size)
+    return max(0, spare) // job.cached_token_bytes
 
 
 def loading(job: Job, options: MemoryOptions) -> Memory:

@@ -88,6 +88,8 @@ def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
         "stream_from": ["files", "host"] if frozen and own_memory else ["files"],
         "shard": [False, True] if job.workers > 1 and _can_shard(job) else [False],
     }
+    if job.machine.matmul == "native":  # it reads any dtype, and fewer bytes are faster
+        choices["narrow_weights"] = choices["narrow_weights"][-1:]
     if job.machine.chips:  # the compiler places everything
         choices = {"pack_tokens": choices["pack_tokens"], "shard": [True]}
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}

@@ -1,7 +1,7 @@
 """The layers that are swapped into a model: linear layers with LoRA, and its dropout."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import storage
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.hardware.native.matmul import NativeMatmul
 from tunesmith.ops.dropout import MaskKernel, keep_mask
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
@@ -102,6 +103,16 @@ def adapter_disabled(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.is_bypassed = False
+
+
+def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> AbstractContextManager[None]:
+    """Within the block, up to `room` bytes of resident weights stay in the native matmul's layout."""
+    if not isinstance(matmul, NativeMatmul):
+        return nullcontext()
+    ours = [m for m in model.modules() if isinstance(m, Linear) and not m.transposed]
+    weights = [layer.weight for layer in dict.fromkeys([*ours, model.get_output_embeddings()])]
+    whole = [w for w in weights if type(w) is nn.Parameter and not w.is_meta]  # nor FSDP's shards
+    return matmul.keeping_packed(whole, room)
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops.attention import AttentionSpec, weights_of
+from tunesmith.ops.indices import Spans
+from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.transfer import send
 
@@ -17,6 +19,7 @@ class _LayerCache:
 
     common: Tensor  # [kv_heads, common, head_dim] the shared prefix
     own: Tensor  # [rows, kv_heads, capacity, head_dim] what follows it
+    slots: Tensor | None = None  # [common + rows * capacity, kv_heads, head_dim] if both are in one
 
 
 class KVCache:
@@ -27,7 +30,16 @@ class KVCache:
     Each pass's indices are made on the host and sent in one copy, so nothing here waits for a GPU.
     """
 
-    def __init__(self, lengths: Sequence[int], common: int, new: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        common: int,
+        new: int,
+        device: torch.device,
+        uses_cpu_kernel: bool = False,
+    ) -> None:
+        self._uses_cpu_kernel = uses_cpu_kernel
+        self._spans: Spans | None = None
         self._common, self._capacity, self._device = common, max(lengths) - common + new, device
         self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
         self._layers: dict[Hashable, list[_LayerCache]] = {}
@@ -54,13 +66,7 @@ class KVCache:
         """Prefill one layer with the pack's `key` and `value`, [tokens, kv_heads, head_dim]."""
         tensors = (key.to(value.dtype), value)
         if layer not in self._layers:
-            self._layers[layer] = [
-                _LayerCache(
-                    x[self._prefix].transpose(0, 1).contiguous(),
-                    x.new_zeros(len(self._lengths), x.shape[1], self._capacity, x.shape[2]),
-                )
-                for x in tensors
-            ]
+            self._layers[layer] = [self._allocate(x[self._prefix]) for x in tensors]
         for cached, x in zip(self._layers[layer], tensors, strict=True):
             cached.own[self._rows, :, self._slots] = x[self._sources]
 
@@ -70,6 +76,7 @@ class KVCache:
         indices = [torch.tensor(ids), lengths, torch.arange(len(ids)), lengths - self._common]
         tokens, self._positions, self._rows, self._slots = send(indices, self._device)
         self._masks = {}
+        self._spans = self._step_spans() if self._uses_cpu_kernel else None
         return tokens, self._positions
 
     def attend(
@@ -81,11 +88,14 @@ class KVCache:
         head_dim].
         """
         (keys, values), (rows, heads, _) = self._layers[layer], key.shape
-        mask = self._mask(spec.window)
-        used = mask.shape[-1] - self._common
         place = (self._rows, slice(None), self._slots)
         keys.own[place], values.own[place] = key.to(value.dtype), value
+        if self._spans and cpu_ops.takes(key, value, spec):
+            assert keys.slots is not None and values.slots is not None
+            return cpu_ops.attend_spans(query, keys.slots, values.slots, self._spans, spec)
 
+        mask = self._mask(spec.window)
+        used = mask.shape[-1] - self._common
         q = query.float().reshape(rows, heads, -1, query.shape[-1])  # grouped by key head
         with torch.autocast(q.device.type, enabled=False):
             on_common = torch.einsum("rhgw,hcw->rhgc", q, keys.common.float())
@@ -113,6 +123,24 @@ class KVCache:
         order = [moved.get(row, row) for row in range(count)]
         self._lengths = self._lengths[order]
         return order
+
+    def _allocate(self, prefix: Tensor) -> _LayerCache:
+        """A layer's cache with `prefix` [common, kv_heads, head_dim] in it."""
+        rows, (_, heads, dim) = len(self._lengths), prefix.shape
+        if not self._uses_cpu_kernel:
+            own = prefix.new_zeros(rows, heads, self._capacity, dim)
+            return _LayerCache(prefix.transpose(0, 1).contiguous(), own)
+        slots = prefix.new_zeros(self._common + rows * self._capacity, heads, dim)
+        common = slots[: self._common].copy_(prefix).transpose(0, 1)
+        own = slots[self._common :].view(rows, self._capacity, heads, dim).transpose(1, 2)
+        return _LayerCache(common, own, slots)
+
+    def _step_spans(self) -> Spans:
+        """Each row as a sequence whose one query sees the prefix's slots and then its own."""
+        keys, rows = torch.arange(int(self._lengths.max())), self._rows[:, None]
+        slots = keys + (keys >= self._common) * rows * self._capacity
+        seen = slots[keys < self._lengths[:, None]].split(self._lengths.tolist())
+        return Spans.of([1] * len(seen), list(seen))
 
     def _mask(self, window: int | None) -> Tensor:
         """The additive mask for the current decoding step, [rows, 1, 1, keys]."""

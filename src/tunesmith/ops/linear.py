@@ -6,6 +6,8 @@ the matmuls with `a`, and the input's gradient is accumulated in one buffer.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.int8 import Int8
-from tunesmith.ops.widening import multiply
+from tunesmith.ops.products import Term, prepared, sum_of
 
 Weight = Tensor | Callable[[], Tensor] | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""
@@ -99,13 +101,16 @@ class _Linear(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         layers = [Projection(*fields[start : start + 4]) for start in range(0, len(fields), 4)]
         inputs = x if gate is None else gating[1].forward(gate, x, gating[0])
-        outputs = [_forward(inputs, layer.weight, layer.bias, matmul) for layer in layers]
+        left = inputs if isinstance(layers[0].weight, Int8) else prepared(matmul, inputs)
+        branches: list[list[Term]] = [[] for _ in layers]
         ctx.adapted = [index for index, layer in enumerate(layers) if layer.a is not None]
         cast, down = lora.cast or CastLora.of(layers, x.dtype), None
         if cast:
-            down = matmul(_dropped(inputs, lora.keep), cast.a, None)  # [tokens, sum of ranks]
+            kept = left if lora.keep is None else inputs * lora.keep
+            down = matmul(kept, cast.a, None)  # [tokens, sum of ranks]
             for index, part, b in zip(ctx.adapted, down.split(cast.ranks, 1), cast.b, strict=True):
-                _add_product(outputs[index], part, b.T, lora.scale)
+                branches[index].append(Term(part, b, lora.scale))
+        outputs = [_forward(left, *pair, matmul) for pair in zip(layers, branches, strict=True)]
 
         needs_x = cast or gate is not None or any(ctx.needs_input_grad[5::4])
         dense = [layer.weight if isinstance(layer.weight, Tensor) else None for layer in layers]
@@ -121,19 +126,19 @@ class _Linear(torch.autograd.Function):
         x, gate, down, keep, *dense = ctx.saved_tensors
         matmul, cast, wanted = ctx.matmul, ctx.cast, ctx.needs_input_grad
         grads = [grad.contiguous() for grad in given]
+        weights = [other or weight for other, weight in zip(ctx.others, dense, strict=True)]
+        lefts = grads if isinstance(weights[0], Int8) else [prepared(matmul, g) for g in grads]
         if cast:
             pairs = zip(ctx.adapted, cast.b, strict=True)
-            grad_down = _joined([matmul(grads[index], b.T, None) for index, b in pairs], 1)
+            grad_down = _joined([matmul(lefts[index], b.T, None) for index, b in pairs], 1)
 
         grad_x = grad_gate = None
         if wanted[0] or wanted[1]:
-            for grad, weight, other in zip(grads, dense, ctx.others, strict=True):
-                grad_x = _add_backward(grad_x, grad, other or weight, matmul)
-            assert grad_x is not None
-            if cast and keep is None:
-                _add_product(grad_x, grad_down, cast.a, ctx.scale)
-            elif cast:
+            branch = [Term(grad_down, cast.a.T, ctx.scale)] if cast and keep is None else []
+            grad_x = _backward(lefts, weights, branch, matmul)
+            if cast and keep is not None:
                 grad_x.addcmul_(grad_down @ cast.a, keep, value=ctx.scale)
+        del lefts
         if gate is not None and grad_x is not None:
             x, grad_gate, grad_x = ctx.gating[1].backward(grad_x, gate, x, ctx.gating[0])
         elif gate is not None:
@@ -153,30 +158,25 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_gate, None, None, None, *of_fields
 
 
-def _forward(x: Tensor, weight: Weight, bias: Tensor | None, matmul: Matmul) -> Tensor:
-    if isinstance(weight, Int8):
-        output = weight.forward(x, matmul)
-        return output if bias is None else output.add_(bias)
-    return multiply(matmul, x, weight if isinstance(weight, Tensor) else weight(), bias)
+def _forward(x: Any, layer: Projection, branch: list[Term], matmul: Matmul) -> Tensor:
+    """One layer's output. `x` has been `prepared`, unless the weight is in int8."""
+    if not isinstance(layer.weight, Int8):
+        return sum_of(matmul, [Term(x, _dense(layer.weight)), *branch], layer.bias)
+    output = layer.weight.forward(x, matmul)
+    return sum_of(matmul, branch, total=output if layer.bias is None else output.add_(layer.bias))
 
 
-def _add_backward(total: Tensor | None, grad: Tensor, weight: Weight, matmul: Matmul) -> Tensor:
-    """`total + grad @ weight`, in place."""
-    if isinstance(weight, Int8):
-        product = weight.backward(grad, matmul)
-    else:
-        weight = weight if isinstance(weight, Tensor) else weight()
-        if total is not None and weight.dtype == grad.dtype:
-            return total.addmm_(grad, weight)
-        product = multiply(matmul, grad, weight.T)
-    return product if total is None else total.add_(product)
+def _backward(grads: list[Any], weights: list[Any], branch: list[Term], matmul: Matmul) -> Tensor:
+    """The gradient of the input that the layers share."""
+    pairs = zip(grads, weights, strict=True)
+    if not isinstance(weights[0], Int8):
+        return sum_of(matmul, chain((Term(g, _dense(w).T) for g, w in pairs), branch))
+    products = (weight.backward(grad, matmul) for grad, weight in pairs)
+    return sum_of(matmul, branch, total=reduce(Tensor.add_, products))
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
-    """Add `scale * left @ right` to `total`, in place."""
-    if total.device.type == "xla":  # which would run an addmm with `alpha` on the host
-        left, scale = left * scale, 1
-    total.addmm_(left, right, alpha=scale)
+def _dense(weight: Tensor | Callable[[], Tensor]) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight()
 
 
 def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:

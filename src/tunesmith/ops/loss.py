@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.widening import multiply
+from tunesmith.ops.products import Term, multiply, sum_of
 
 # Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
@@ -152,7 +152,9 @@ def _in_chunks(
         grad = grad.to(head.dtype)
         if grad_hidden is not None:
             grad_hidden[rows] = multiply(head.matmul, grad, head.weight.T)
-        if grad_weight is not None:
+        if grad_weight is not None and grad.dtype == grad_weight.dtype:
+            sum_of(head.matmul, [Term(grad.T, hidden[rows].T)], total=grad_weight)
+        elif grad_weight is not None:
             grad_weight.add_(head.matmul(grad.T, hidden[rows].T, None))
 
     with torch.autocast(hidden.device.type, enabled=False):

@@ -107,8 +107,7 @@ def _devices() -> Iterator[Finding]:
 
 
 def _describe(compute: Compute) -> str:
-    device = compute.device
-    rate = matmul.rates(device, compute.dtype)[compute.matmul]
+    device, rate = compute.device, compute.rate
     if device.type == "cpu":
         threads = torch.get_num_threads()
         what = "1 thread" if threads == 1 else f"{threads} threads"

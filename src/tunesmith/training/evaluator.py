@@ -17,6 +17,7 @@ from tunesmith.hardware.devices import Compute
 from tunesmith.models.forward.base import Forward
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
+from tunesmith.models.layers import packed_for_decoding
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import Figures, named_losses, task_scores
 from tunesmith.setup.run_spec import RunSpec
@@ -50,7 +51,10 @@ class TrainingEngine:
     def for_batches(
         self, prompt: int, new: int, count: int
     ) -> Iterator[tuple[Forward, Packer, int]]:
-        yield self.forward, self.plan.packer, self.plan.kv_cache_tokens
+        room = self.plan.kv_cache_tokens
+        spare = (room - count * (prompt + new)) * self.plan.cached_token_bytes
+        with packed_for_decoding(self.forward.model, self.compute.multiply, spare):
+            yield self.forward, self.plan.packer, room
 
     @contextmanager
     def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:

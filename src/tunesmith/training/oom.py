@@ -52,6 +52,11 @@ class LivePlan:
         """The number of tokens whose keys and values fit where a step has its activations."""
         return estimate.cache_room(self._spec.job, self.current.levers)
 
+    @property
+    def cached_token_bytes(self) -> int:
+        """The bytes that one token takes in the KV cache."""
+        return self._spec.job.cached_token_bytes
+
     def breakdown(self) -> dict[str, int]:
         """The bytes planned for weights, gradients, activations and the rest in a step."""
         plan = self.current

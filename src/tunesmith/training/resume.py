@@ -133,5 +133,7 @@ def _starting_model(folder: RunFolder, settings: RunSettings) -> Target:
 def _compute(settings: RunSettings) -> Compute:
     """The run's frozen device and precision, with the default matmul if its own fails here."""
     place = choose_device(settings.device)
-    works = settings.matmul in matmul.rates(place, DTYPES[settings.precision])
-    return Compute(place, settings.precision, settings.matmul if works else "torch")
+    if settings.matmul in matmul.rates(place, DTYPES[settings.precision]):
+        return Compute(place, settings.precision, settings.matmul)
+    # int16 only stands in for fp32, so a run goes on where its kernels cannot be compiled.
+    return Compute(place, "fp32" if settings.precision == "int16" else settings.precision)

@@ -19,7 +19,6 @@ from tunesmith.config import TrainOptions, suggest
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.adapters import mlx
 from tunesmith.models.layers import Dropout, linear_layers, shape_of, swap_linear
 from tunesmith.models.sources import ModelSource, Repository, open_tensors
@@ -93,7 +92,7 @@ class Adapter:
         self.check_fits(model)
         live = {}
         for name, branch in self.branches.items():
-            layer = swap_linear(model, name, BACKENDS[compute.matmul])
+            layer = swap_linear(model, name, compute.multiply)
             layer.adapt(
                 branch.a.to(compute.device), branch.b.to(compute.device), branch.scale, dropout
             )

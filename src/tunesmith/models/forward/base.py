@@ -8,7 +8,6 @@ import transformers
 from torch import Tensor
 
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
 from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
@@ -63,7 +62,7 @@ class Forward(ABC):
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
         divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
         softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
-        how = (BACKENDS[self.compute.matmul], self.compute.dtype, self.kernels.cross_entropy)
+        how = (self.compute.multiply, self.compute.dtype, self.kernels.cross_entropy)
         return Head(layer.weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
 
     @property

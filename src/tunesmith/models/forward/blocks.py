@@ -48,7 +48,8 @@ class FusedBlocks:
         self._nodes: list[_Node] = []
         self._stock: dict[nn.Module, Any] = {}
         self._norms = {}
-        if compute.precision == "fp32" or compute.device.type == "cuda":  # else torch's is faster
+        has_kernel = compute.device.type == "cuda" or "rms_norm" in kernels.names
+        if has_kernel or not compute.is_half:  # or else the stock one is faster
             self._norms = {norm: spec for norm in model.modules() if (spec := norm_spec(norm))}
         self._fused: dict[nn.Module, Callable[..., Any]] = {
             norm: partial(self._norm, norm) for norm in self._norms

@@ -15,7 +15,7 @@ from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.hardware import memory
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import identify
+from tunesmith.hardware.identity import identify
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import decoder_layers
 from tunesmith.models.sources import ModelSource

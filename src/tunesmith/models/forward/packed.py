@@ -10,7 +10,6 @@ import transformers
 from torch import Tensor
 
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks
@@ -21,7 +20,7 @@ from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import Role
+from tunesmith.ops.sequence import Role, TokenSequence
 from tunesmith.ops.transfer import send
 
 T = TypeVar("T")
@@ -55,7 +54,7 @@ class PackedForward(Forward):
             if isinstance(layer, Linear):
                 layer.dropout.kernel = self.kernels.keep_mask
             elif compute.matmul != "torch" or self.fusion.blocks:
-                swap_linear(model, name, BACKENDS[compute.matmul])
+                swap_linear(model, name, compute.multiply)
         self._blocks = FusedBlocks(model, compute, self.kernels, self.fusion.blocks, _attend)
         self.family = sys.modules[type(model).__module__]  # before FSDP gives it another class
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
@@ -70,6 +69,11 @@ class PackedForward(Forward):
     def release(self) -> None:
         self._blocks.release()
         self.model.set_attn_implementation(self._stock_attention)
+
+    def new_cache(self, prompts: Sequence[TokenSequence], new: int) -> KVCache:
+        """A KV cache with room for `new` tokens after each of the `prompts`, which are sorted."""
+        common, in_c = prompts[0].shared_with(prompts[-1]), self.kernels.names.get("attention") == "C"
+        return KVCache(list(map(len, prompts)), common, new, self.compute.device, in_c)
 
     @torch.no_grad()
     def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:

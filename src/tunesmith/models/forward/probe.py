@@ -14,7 +14,7 @@ from torch import nn
 from tunesmith import storage
 from tunesmith.errors import FitError, ModelError, TunesmithError, gist
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import identify
+from tunesmith.hardware.identity import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward import formulas, tiny_config
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 # Relative errors. In fp32 a leak or a wrong window gives 0.01 or more. In half precision the limit
 # is a multiple of the error that stock transformers makes on the same step in the same precision.
 _FP32_TOLERANCE, _TIMES_STOCK_ERROR, _INT8_TOLERANCE = 1e-4, 2.0, 0.08
+_INT16_TOLERANCE = 4e-3  # about a tenth of what bf16 is allowed
 _MOST_PARAMETERS = 30_000_000
 _ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
@@ -92,7 +93,7 @@ def prove(
 
     faults: list[str] = []
     fusions = [Fusion()]
-    if compute.device.type == "cuda":
+    if compute.device.type in ("cpu", "cuda"):
         with _noting(faults, compute):
             kernels = choose_kernels(compute.device, compute.dtype, sizes_of(config))
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
@@ -132,13 +133,14 @@ def _compare(
     wrong: dict[str, str] = {}
     # fp32 shows any fault in the logic; half precision also runs the kernels that only it uses.
     for trial in dict.fromkeys([replace(compute, precision="fp32"), compute]):
-        is_int8, is_half = recipe.quantize == "int8", trial.precision != "fp32"
-        rehearsal = Rehearsal(_tiny(config, all_experts=is_half or is_int8), recipe, trial)
+        allowed = _FP32_TOLERANCE + _INT16_TOLERANCE * (trial.precision == "int16")
+        allowed += _INT8_TOLERANCE * (recipe.quantize == "int8")
+        rounds = trial.precision != "fp32" or recipe.quantize == "int8"  # and might change a route
+        rehearsal = Rehearsal(_tiny(config, all_experts=rounds), recipe, trial)
         expected = rehearsal.stock("fp32")
-        usual = errors(rehearsal.stock(trial.precision), expected) if is_half else {}
+        usual = errors(rehearsal.stock(trial.precision), expected) if trial.is_half else {}
         for name, error in errors(rehearsal.ours(choice), expected).items():
-            limit = _FP32_TOLERANCE + _TIMES_STOCK_ERROR * usual.get(name, 0)
-            if not error <= limit + _INT8_TOLERANCE * is_int8:
+            if not error <= allowed + _TIMES_STOCK_ERROR * usual.get(name, 0):
                 text = f"in {trial.precision}, packed {name} differ from stock ones by {error:.1%}"
                 wrong.setdefault(name, text)
         if wrong.keys() - {DECODED}:

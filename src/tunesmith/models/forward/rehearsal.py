@@ -16,7 +16,6 @@ from tunesmith import progress
 from tunesmith.config import MemoryOptions, Precision
 from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.hardware.memory import CPU
 from tunesmith.models import layers
 from tunesmith.models.build import quietly
@@ -27,7 +26,6 @@ from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.dropout import keep_mask
-from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
@@ -114,7 +112,7 @@ class Rehearsal:
         model, dropout = placement.model, layers.Dropout(_DROPOUT if recipe.dropout else 0.0)
         leaves: list[Any] = []
         for name, pair in self._adapter.items():
-            layer = layers.swap_linear(model, name, BACKENDS[compute.matmul])
+            layer = layers.swap_linear(model, name, compute.multiply)
             a, b = (x.to(compute.device, copy=True) for x in pair)
             layer.adapt(a, b, _SCALE, dropout)
             leaves += [layer.lora_a, layer.lora_b]
@@ -137,7 +135,7 @@ class Rehearsal:
     def _decode(self, forward: PackedForward) -> Tensor:
         sequences, device = self._sequences[:-1], self._compute.device  # they all share a prefix
         prompts = [TokenSequence(s.ids[: 1 - _NEW], s.trained[: 1 - _NEW]) for s in sequences]
-        cache = KVCache(list(map(len, prompts)), prompts[0].shared_with(prompts[-1]), _NEW, device)
+        cache = forward.new_cache(prompts, _NEW)
         logits = [forward.read_prompts(Pack.of(prompts).to(device), cache)]
         for place in range(1 - _NEW, 0):
             logits.append(forward.read_next([int(s.ids[place]) for s in sequences], cache))

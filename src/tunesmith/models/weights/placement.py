@@ -19,7 +19,6 @@ from tunesmith import progress
 from tunesmith.config import MemoryOptions
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.hardware.memory import MpsCacheLimit
 from tunesmith.models import layers
 from tunesmith.models.build import build_skeleton, fill_buffers
@@ -166,7 +165,7 @@ class Placement:
                 self._swap(name)
 
     def _swap(self, weight: str) -> layers.Linear:
-        matmul = BACKENDS[self._compute.matmul]
+        matmul = self._compute.multiply
         return layers.swap_linear(self.model, weight.removesuffix(".weight"), matmul)
 
     def _put(self, slot: _Slot, tensor: Tensor) -> None:

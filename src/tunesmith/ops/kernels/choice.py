@@ -15,8 +15,11 @@ from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.errors import ConfigError, gist
-from tunesmith.hardware.matmul import identify
+from tunesmith.hardware.identity import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory, release
+from tunesmith.hardware.native.library import REMEDY
+from tunesmith.hardware.native.matmul import objection
+from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
 from tunesmith.ops.kernels.varlen import Varlen
@@ -28,7 +31,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 1.6e-2}
 _MODES = ("auto", "fused", "reference")
 _CHECKED_TOKENS, _ROUNDS = 72, 5
 # A timing's tensors are as large as a real pack's, or it would measure only the launches.
-_TIMED_VALUES, _MOST_TIMED_TOKENS = 2**25, 2**14
+_TIMED_VALUES, _MOST_TIMED_TOKENS = 2**25, {"cpu": 2**9, "cuda": 2**14}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ def judge(device: torch.device, dtype: torch.dtype, sizes: Sizes) -> list[Verdic
     mode = os.environ.get("TUNESMITH_KERNELS") or "auto"
     if mode not in _MODES:
         raise ConfigError(f"TUNESMITH_KERNELS is {mode!r}.", f"Use one of {', '.join(_MODES)}.")
-    if device.type != "cuda" or mode == "reference":
+    if device.type not in ("cpu", "cuda") or mode == "reference":
         return []
     return _judged(device, dtype, sizes, mode == "auto")
 
@@ -100,6 +103,9 @@ def error_of(
 def _judged(
     device: torch.device, dtype: torch.dtype, sizes: Sizes, is_timed: bool
 ) -> list[Verdict]:
+    if device.type == "cpu" and (reason := objection()):
+        log.warning(f"Running without the CPU kernels, at about half the speed: {reason}.\n{REMEDY}")
+        return []
     verdicts = []
     for operation, name, load in _candidates(device, dtype, sizes):
         verdict, is_checked = Verdict(operation, name), False
@@ -108,14 +114,15 @@ def _judged(
             error = error_of(operation, verdict.kernel, device, dtype, sizes)
             if not (is_checked := error <= TOLERANCE[dtype]):
                 verdict = replace(verdict, fault=f"the result is wrong by {error:.1%}")
-            elif is_timed:
+            elif is_timed and _may_be_slower(operation, device, dtype):
                 verdict = replace(verdict, speedup=_speedup(verdict, device, dtype, sizes))
         except Exception as error:  # of Triton, its compiler or the driver
             if not (is_checked and is_out_of_memory(error)):  # with no room to time it, use it
                 verdict = replace(verdict, fault=gist(error))
         verdicts.append(verdict)
     _tell_faults(verdicts)
-    release(device)
+    if device.type != "cpu":
+        release(device)
     return verdicts
 
 
@@ -123,12 +130,20 @@ def _candidates(
     device: torch.device, dtype: torch.dtype, sizes: Sizes
 ) -> list[tuple[str, str, Callable[[], Any]]]:
     """Each operation's implementations by name, the likeliest to be fastest first."""
+    if device.type == "cpu":
+        names = [name for name in TRIALS if hasattr(cpu_ops, name)]
+        return [(name, "C", partial(getattr, cpu_ops, name)) for name in names]
     attention = {"flash": Varlen(is_flash=True), "memory-efficient": Varlen(is_flash=False)}
     return [
         ("attention", name, partial(attention.get, name))
         for name, kernel in attention.items()
         if kernel.suits(device, dtype, sizes.key_dim, sizes.value_dim)
     ] + [(name, "Triton", partial(_by_triton, name)) for name in TRIALS if name != "attention"]
+
+
+def _may_be_slower(operation: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """On a CPU only attention may be, where torch's can use bf16 instructions. Ours is in fp32."""
+    return device.type != "cpu" or (operation == "attention" and dtype != torch.float32)
 
 
 def _by_triton(operation: str) -> Any:
@@ -138,14 +153,16 @@ def _by_triton(operation: str) -> Any:
 def _speedup(verdict: Verdict, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> float:
     def measure() -> float:
         width = sizes.inner if verdict.operation == "gate" else sizes.width
-        inputs = Inputs(min(_MOST_TIMED_TOKENS, _TIMED_VALUES // width), dtype, device, dtype)
+        tokens = min(_MOST_TIMED_TOKENS[device.type], _TIMED_VALUES // width)
+        inputs = Inputs(tokens, dtype, device, dtype)
+        wait = getattr(torch, device.type).synchronize
         trial = TRIALS[verdict.operation](sizes, inputs)
 
         def seconds(kernel: Any) -> float:
-            torch.cuda.synchronize(device)
+            wait(device)
             start = perf_counter()
             trial(kernel)
-            torch.cuda.synchronize(device)
+            wait(device)
             return perf_counter() - start
 
         pair = (getattr(REFERENCE, verdict.operation), verdict.kernel)

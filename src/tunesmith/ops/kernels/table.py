@@ -24,6 +24,8 @@ class Kernels:
     names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
 
     def __str__(self) -> str:
+        if by_c := [operation for operation, name in self.names.items() if name == "C"]:
+            return f"C kernels for {', '.join(by_c)}"
         attention = self.names.get("attention", "per-sequence")
         by_triton = [operation for operation, name in self.names.items() if name == "Triton"]
         rest = f"Triton kernels for {', '.join(by_triton)}" if by_triton else "no Triton kernels"

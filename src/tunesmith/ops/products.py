@@ -1,13 +1,49 @@
-"""Matmuls on a weight that is stored in a narrower dtype and upcast a block at a time."""
+"""Sums of matmuls on any back end, with weights that may be stored in a narrower dtype."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.hardware.native.matmul import NativeMatmul
 
 # Values of a weight that are upcast at once. oneDNN copies the weight that it is given, so on a
 # CPU this also bounds that copy.
 BLOCK_VALUES = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27, "xla": 2**27}
+
+
+class Term(NamedTuple):
+    """`scale * x @ weight.T`."""
+
+    x: Any  # [tokens, inputs], or what `prepared` has made of that
+    weight: Tensor  # [outputs, inputs]
+    scale: float = 1.0
+
+
+def prepared(matmul: Matmul, x: Tensor) -> Any:
+    """`x` in the form in which it is cheapest to multiply several times."""
+    return matmul.left(x) if isinstance(matmul, NativeMatmul) else x
+
+
+def sum_of(
+    matmul: Matmul, terms: Iterable[Term], bias: Tensor | None = None, total: Tensor | None = None
+) -> Tensor:
+    """The terms added to `total` in place, or else to `bias`, and then the first has no scale."""
+    if isinstance(matmul, NativeMatmul):  # one pass over the result, however many terms
+        return matmul.sum_of(list(terms), bias, total)
+    for x, weight, scale in terms:
+        if total is None:
+            total = multiply(matmul, x, weight, bias)
+        elif weight.dtype != x.dtype:
+            total.add_(multiply(matmul, x, weight), alpha=scale)
+        elif total.device.type == "xla":  # which would run an addmm with `alpha` on the host
+            total.addmm_(x if scale == 1 else x * scale, weight.T)
+        else:
+            total.addmm_(x, weight.T, alpha=scale)
+    assert total is not None
+    return total
 
 
 def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -15,6 +51,8 @@ def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = No
 
     `x` is [tokens, inputs], `weight` is [outputs, inputs] and the result is [tokens, outputs].
     """
+    if isinstance(matmul, NativeMatmul):  # it upcasts as it packs
+        return matmul(x, weight, bias)
     block = BLOCK_VALUES[x.device.type]
     if weight.numel() <= block or (weight.dtype == x.dtype and not x.is_cpu):
         return matmul(x, weight.to(x.dtype), bias)

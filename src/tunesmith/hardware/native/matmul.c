@@ -1,0 +1,227 @@
+// A sum of matmuls, `out = bias + sum of scale * left @ right.T`, in fp32 or, with -DINT16=1, int16.
+//
+// The depth (the dimension that is summed over) is cut into blocks. In int16, each row of a block
+// is divided by its own step and rounded, so that its L2 norm is at most 46,000. By Cauchy-Schwarz
+// no dot product of two such rows passes 2^31, and a whole block adds up in int32.
+//
+// Both operands are packed into words of 32 bits: one fp32, or two int16 from half a block apart.
+//
+//     left    [block][row][words, then the step]          packed once, and read by all threads
+//     right   [panel][block][the steps, then words][64]   a panel is 64 of its rows, transposed
+//
+// A thread packs each panel as it comes to it, straight from bf16 or any other type and into its L2
+// cache, unless the caller has kept the packed form.
+
+#include "vectors.h"
+
+#define PER_WORD (INT16 ? 2 : 1)
+#define PANEL 64
+#define BLOCK 768        // the most values in a row of a block
+#define PASS_WORDS 1024  // of depth that are multiplied in one pass over the output
+#define PASS_BLOCKS 16
+#define GROUP 48         // rows of the left operand that are packed together: whole tiles and vectors
+#define STRIDE (BLOCK + 2 * LANES)
+
+// A view of [rows, depth] in which one stride is 1, and its packed form if it has one.
+typedef struct { Array values; int64_t rows, depth, row_stride, depth_stride; Array packed; } Matrix;
+
+typedef struct { int64_t start, values, words, stride, offset; } Block;
+
+static _Thread_local float unrounded[(BLOCK + 1) * PANEL] __attribute__((aligned(64)));
+static _Thread_local float untransposed[STRIDE * PANEL] __attribute__((aligned(64)));
+static _Thread_local float panels[(PASS_WORDS + PASS_BLOCKS * LANES) * PANEL] __attribute__((aligned(64)));
+
+// Blocks are as equal as they can be. A packed row of a block takes `stride` words.
+INLINE Block block_of(int64_t depth, int64_t index) {
+    int64_t size = ROUND_UP(CEIL_DIV(depth, CEIL_DIV(depth, BLOCK)), 32);
+    int64_t values = MIN(size, depth - index * size), stride = size / PER_WORD + 16;
+    return (Block){index * size, values, CEIL_DIV(values, PER_WORD), stride, index * stride};
+}
+
+// ---- Packing ----
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+
+// The floor is for values so small that their squares vanish.
+INLINE Floats step_for(Floats squares, Floats largest) {
+    return larger(larger(splat(1e-20f), largest / 32767), root(squares) / 46000);
+}
+
+INLINE Floats paired(Floats low, Floats high, Floats per_step) {
+    return (Floats)(((Bits)(low * per_step + ROUNDER) & 0xffff) | (Bits)(high * per_step + ROUNDER) << 16);
+}
+
+// Packs one row whose values are neighbours in memory, and returns its step.
+INLINE float pack_row(Array values, int64_t index, Block block, float *words) {
+    float row[STRIDE] __attribute__((aligned(64)));
+    Floats squares = {0}, largest = {0};
+    FOR_VECTORS(k, left, block.values) {
+        Floats x = load(values, index + k, left);
+        put((INT16 ? row : words) + k, x);
+        squares += x * x, largest = larger(largest, magnitude(x));
+    }
+    if (!INT16) return 1;
+    put(row + ROUND_UP(block.values, LANES), splat(0));
+    Floats step = step_for(total_of(squares), largest_of(largest)), per_step = 1 / step;
+    FOR_VECTORS(k, left, block.words) put(words + k, paired(get(row + k), get(row + block.words + k), per_step));
+    return step[0];
+}
+
+// Packs `rows` rows, up to a panel, that lie side by side in memory into [word][PANEL].
+INLINE void pack_side_by_side(Array values, int64_t index, int64_t stride, int64_t rows, Block block,
+                              float *words, float *steps) {
+    Floats squares[PANEL / LANES] = {0}, largest[PANEL / LANES] = {0};
+    float *copy = INT16 ? unrounded : words;
+    FOR(k, block.values) {
+        UNROLL FOR(j, PANEL / LANES) {
+            if (j * LANES >= rows) break;
+            if (j * LANES % 16 == 0) __builtin_prefetch(address(values, index + (k + 12) * stride + j * LANES));
+            Floats x = load(values, index + k * stride + j * LANES, rows - j * LANES);
+            put(copy + k * PANEL + j * LANES, x);
+            squares[j] += x * x, largest[j] = larger(largest[j], magnitude(x));
+        }
+    }
+    FOR_VECTORS(j, left, rows) {
+        Floats step = INT16 ? step_for(squares[j / LANES], largest[j / LANES]) : splat(1), per_step = 1 / step;
+        put(steps + j, step);
+        if (!INT16) continue;
+        put(copy + block.values * PANEL + j, splat(0));
+        FOR(k, block.words) {
+            const float *low = copy + k * PANEL + j;
+            put(words + k * PANEL + j, paired(get(low), get(low + block.words * PANEL), per_step));
+        }
+    }
+}
+
+// Calls `function` with the array's dtype as a constant.
+#define WITH_DTYPE(function, array, ...) \
+    (array.dtype == FP32 ? function((Array){array.data, FP32}, __VA_ARGS__) \
+     : array.dtype == BF16 ? function((Array){array.data, BF16}, __VA_ARGS__) \
+     : function((Array){array.data, FP16}, __VA_ARGS__))
+
+// Packs `rows` rows of one block into [row][stride], or side by side if that is how they lie.
+static void pack_as_stored(const Matrix *m, int64_t first, int64_t rows, Block block, float *words,
+                           int64_t stride, float *steps) {
+    int64_t index = first * m->row_stride + block.start * m->depth_stride;
+    if (m->depth_stride != 1)
+        WITH_DTYPE(pack_side_by_side, m->values, index, m->depth_stride, rows, block, words, steps);
+    else FOR(i, rows)
+        steps[i] = WITH_DTYPE(pack_row, m->values, index + i * m->row_stride, block, words + i * stride);
+}
+
+static void pack_panel(const Matrix *m, int64_t panel, Block block, float *steps) {
+    int64_t first = panel * PANEL, rows = MIN(PANEL, m->rows - first);
+    float *words = steps + PANEL;
+    if (m->depth_stride != 1) pack_as_stored(m, first, rows, block, words, 0, steps);
+    else FOR_VECTORS(j, left, rows) {
+        pack_as_stored(m, first + j, MIN(LANES, left), block, untransposed, STRIDE, steps + j);
+        transpose(untransposed, STRIDE, words + j, PANEL, LANES, block.words);
+    }
+}
+
+// The items are the groups of rows of each block.
+KERNEL(pack_left, Matrix) {
+    int64_t blocks = CEIL_DIV(a.depth, BLOCK);
+    for (int64_t item = begin; item < end; item++) {
+        Block block = block_of(a.depth, item % blocks);
+        int64_t first = item / blocks * GROUP, rows = MIN(GROUP, a.rows - first), stride = block.stride;
+        float steps[PANEL], *words = (float *)a.packed.data + block.offset * ROUND_UP(a.rows, GROUP) + first * stride;
+        pack_as_stored(&a, first, rows, block, a.depth_stride == 1 ? words : untransposed, stride, steps);
+        if (a.depth_stride != 1) transpose(untransposed, PANEL, words, stride, block.words, rows);
+        FOR(i, rows) words[(i + 1) * stride - 1] = steps[i];
+    }
+}
+
+INLINE float *kept_panel(const Matrix *m, int64_t panel, Block block) {
+    int64_t size = CEIL_DIV(m->depth, BLOCK) * block.stride;
+    return (float *)m->packed.data + (panel * size + block.offset) * PANEL;
+}
+
+// The items are the panels.
+KERNEL(pack_right, Matrix) {
+    for (int64_t panel = begin; panel < end; panel++)
+        FOR(index, CEIL_DIV(a.depth, BLOCK)) {
+            Block block = block_of(a.depth, index);
+            pack_panel(&a, panel, block, kept_panel(&a, panel, block));
+        }
+}
+
+// ---- Multiplying ----
+
+typedef struct { Matrix left, right; double scale; } Term;
+typedef struct { Array out; int64_t rows, columns, adds, count; const Term *terms; } Sum;
+
+// One block of one term.
+typedef struct { const Term *term; Block block; const float *left, *right; } Part;
+
+// One tile of one part, into or on top of `out`. Meanwhile it fetches what later tiles will read.
+INLINE void multiply_tile(int vectors, const Part *part, int64_t row, int64_t column, float *out,
+                          int64_t out_stride, int adds) {
+    int64_t stride = part->block.stride, words = part->block.words;
+    const float *left = part->left + row * stride, *steps = part->right + column;
+    Tile tile = {0};
+    FOR(k, words) {
+        __builtin_prefetch(left + TILE_ROWS * (stride + k), 0, 2);
+        add_outer_product(tile, vectors, left + k, stride, steps + (k + 1) * PANEL);
+    }
+    float scale = part->term->scale;
+    UNROLL FOR(i, TILE_ROWS) UNROLL FOR(j, vectors) {
+        float *to = out + i * out_stride + j * LANES;
+        Floats x = __builtin_convertvector(tile[i][j], Floats) * get(steps + j * LANES);
+        x *= scale * left[(i + 1) * stride - 1];
+        put(to, adds ? get(to) + x : x);
+    }
+}
+
+// The rows from `row` up to `end` of one panel, summed over `parts`.
+static void multiply_panel(const Sum *sum, const Part *parts, int count, int adds, int64_t panel,
+                           int64_t row, int64_t end) {
+    int64_t stride = sum->columns, width = MIN(PANEL, stride - panel * PANEL);
+    for (; row < end; row += TILE_ROWS)
+        for (int64_t column = 0; column < width; column += TILE_COLUMNS) {
+            int64_t rows = MIN(TILE_ROWS, end - row), columns = MIN(TILE_COLUMNS, width - column);
+            float edge[TILE_ROWS][TILE_COLUMNS], *out = (float *)sum->out.data + row * stride + panel * PANEL + column;
+            int is_edge = rows < TILE_ROWS || columns % LANES;
+            FOR(i, TILE_ROWS) for (int j = 0; j < TILE_COLUMNS; j += 16) __builtin_prefetch(out + i * stride + j, 1, 2);
+            if (is_edge && adds) FOR(i, rows) memcpy(edge[i], out + i * stride, columns * sizeof(float));
+            FOR(p, count) {
+                WITH_VECTORS(columns, multiply_tile, parts + p, row, column, is_edge ? edge[0] : out,
+                             is_edge ? TILE_COLUMNS : stride, adds || p);
+            }
+            if (is_edge) FOR(i, rows) memcpy(out + i * stride, edge[i], columns * sizeof(float));
+        }
+}
+
+// One pass over a thread's share of the output.
+static void multiply_parts(const Sum *sum, Part *parts, int count, int adds, int64_t begin, int64_t end) {
+    int64_t tiles = CEIL_DIV(sum->rows, TILE_ROWS);
+    for (int64_t panel = begin / tiles; panel * tiles < end; panel++) {
+        float *free = panels;
+        for (Part *part = parts; part < parts + count; part++) {
+            const Matrix *right = &part->term->right;
+            part->right = right->packed.data ? kept_panel(right, panel, part->block) : free;
+            if (!right->packed.data) pack_panel(right, panel, part->block, free);
+            free += (1 + ROUND_UP(part->block.words, LANES)) * PANEL;
+        }
+        int64_t first = MAX(0, begin - panel * tiles), last = end - panel * tiles;
+        multiply_panel(sum, parts, count, adds, panel, first * TILE_ROWS, MIN(sum->rows, last * TILE_ROWS));
+    }
+}
+
+// The items are the tiles of rows of each panel. The order of additions is the same for any
+// number of threads.
+KERNEL(multiply, Sum) {
+    Part parts[PASS_BLOCKS];
+    int count = 0, words = 0, adds = a.adds;
+    for (const Term *term = a.terms; term < a.terms + a.count; term++)
+        FOR(index, CEIL_DIV(term->left.depth, BLOCK)) {
+            Block block = block_of(term->left.depth, index);
+            if (count == PASS_BLOCKS || words + block.words > PASS_WORDS) {
+                multiply_parts(&a, parts, count, adds, begin, end);
+                count = words = 0, adds = 1;
+            }
+            const float *left = (float *)term->left.packed.data + block.offset * ROUND_UP(a.rows, GROUP);
+            parts[count++] = (Part){term, block, left, 0}, words += block.words;
+        }
+    multiply_parts(&a, parts, count, adds, begin, end);
+}

@@ -1,0 +1,159 @@
+"""The operations of `ops` on the C kernels for CPUs, with the signatures of their references."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunesmith.hardware.native.library import load
+from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.gating import GateKernel
+from tunesmith.ops.indices import Spans, Targets
+from tunesmith.ops.norm import NormKernel, NormSpec
+from tunesmith.ops.pack import Pack
+
+ATTENTION, ROWWISE = (Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "rowwise"))
+MOST_HEAD_DIM = 256  # as in the C
+
+_WORTH_A_THREAD = 2**14  # values
+_ROWS_PER_WEIGHT_SUM = 32
+_NO_WINDOW = 2**31 - 1
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
+    """`ops.attention.attend`, which is left the layers that the kernel has no formula for."""
+    if not takes(key, value, spec):
+        return attend(query, key, value, pack, spec)
+    return attend_spans(query, key, value, pack.spans, spec)
+
+
+def takes(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
+    """Whether `attend_spans` can compute this layer."""
+    is_plain = spec.softcap is None and spec.sinks is None
+    return is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM
+
+
+def attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec) -> Tensor:
+    """Causal attention, in which `spans` say which rows of `key` and `value` each query sees."""
+    inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
+    output: Tensor = _Attention.apply(*inputs, spans, spec)
+    return output
+
+
+class _Attention(torch.autograd.Function):
+    """It saves its inputs and its output, and recomputes the scores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+    ) -> Tensor:
+        (tokens, heads, dim), kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
+        output, logsumexp = torch.empty_like(query), torch.empty(tokens, heads, dtype=torch.float32)
+        ctx.slices = threads // math.gcd(threads, kv_heads)  # so that each thread gets as many
+        ctx.layout = (
+            *(spans.query_starts, spans.key_starts, spans.key_rows, len(spans.key_starts) - 1),
+            *(heads, kv_heads, dim, spec.window or _NO_WINDOW, ctx.slices, float(spec.scale)),
+        )
+        ctx.save_for_backward(*(tensors := (query, key, value, output, logsumexp)))
+        arguments = (*tensors, *ctx.layout, None, None, None, None, 0)
+        load(ATTENTION).launch("attention_forward", kv_heads * ctx.slices, 1, *arguments)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, *_ = tensors = ctx.saved_tensors
+        grad_query = torch.empty_like(query)
+        sums = [key.new_zeros(ctx.slices, *key.shape, dtype=torch.float32) for _ in "kv"]
+        arguments = (*tensors, *ctx.layout, grad.contiguous(), grad_query, *sums, len(key))
+        load(ATTENTION).launch("attention_backward", key.shape[1] * ctx.slices, 1, *arguments)
+        grad_key, grad_value = (sum(x[1:], x[0]).to(key.dtype) for x in sums)
+        return grad_query, grad_key, grad_value, None, None
+
+
+def _rms_norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, spec: NormSpec
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, (rows, width) = x.contiguous(), x.shape
+    total = x if residual is None else x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+    normed, scale = torch.empty_like(total), x.new_empty(rows, 1, dtype=torch.float32)
+    tensors = (x, residual, weight, normed, total, scale)
+    _launch("rms_norm_forward", rows, width, *tensors, width, *map(float, spec))
+    return normed, total, scale
+
+
+def _rms_norm_backward(
+    grad: Tensor,
+    grad_total: Tensor | None,
+    total: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    spec: NormSpec,
+    wants_weight: bool,
+) -> tuple[Tensor, Tensor | None]:
+    (rows, width), grad_x, size = total.shape, total.new_empty(total.shape), _ROWS_PER_WEIGHT_SUM
+    groups = math.ceil(rows / size)
+    sums = scale.new_zeros(groups, width) if wants_weight else None
+    arguments = (grad, grad_total, total, scale, weight, grad_x, sums, rows, width, size)
+    _launch("rms_norm_backward", groups, size * width, *arguments, float(spec.offset))
+    return grad_x, None if sums is None else sums.sum(0)
+
+
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float
+) -> tuple[Tensor, Tensor]:
+    """`ops.rope.rotate`."""
+
+    def turned(x: Tensor) -> Tensor:
+        (tokens, heads, dim), output = x.shape, x.new_empty(x.shape)
+        if cos.shape != (tokens, dim):
+            raise RuntimeError("RoPE turns only a part of each head")
+        _launch("rope", tokens, heads * dim, x, cos, sin, output, heads, dim // 2, direction)
+        return output
+
+    return turned(query), turned(key)
+
+
+def _gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    (rows, width), product = up.shape, up.new_empty(up.shape)
+    _launch("gate", rows, width, gate, up, product, None, None, width, activation == "gelu_tanh")
+    return product
+
+
+def _gate_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad, product, grad_gate = grad.contiguous(), up.new_empty(up.shape), up.new_empty(up.shape)
+    (rows, width), is_gelu = up.shape, activation == "gelu_tanh"
+    _launch("gate", rows, width, gate, up, product, grad, grad_gate, width, is_gelu)
+    return product, grad_gate, grad
+
+
+def cross_entropy(
+    products: Tensor,
+    shaping: Shaping,
+    targets: Targets,
+    first: int,
+    weights: Tensor,
+    wants_grad: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """`ops.cross_entropy.chunk_cross_entropy`, in place."""
+    products, (rows, vocabulary) = products.contiguous(), products.shape
+    labels = targets.labels[targets.of_rows(first, rows)]
+    if rows and not 0 <= labels.min() <= labels.max() < vocabulary:
+        raise IndexError(f"a label is outside the vocabulary of {vocabulary}")
+    losses, shape = weights.new_empty(rows), (float(shaping.scale), float(shaping.softcap or 0))
+    tensors = (products, targets.starts, targets.labels, weights, losses)
+    _launch("cross_entropy", rows, vocabulary, *tensors, first, vocabulary, wants_grad, *shape)
+    return losses.sum(), products if wants_grad else None
+
+
+rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)
+gate = GateKernel(_gate_forward, _gate_backward)
+
+
+def _launch(kernel: str, items: int, values_each: int, *arguments: Any) -> None:
+    contiguous = [x.contiguous() if isinstance(x, Tensor) else x for x in arguments]
+    load(ROWWISE).launch(kernel, items, _WORTH_A_THREAD // values_each, *contiguous)
