@@ -5,12 +5,12 @@ import statistics
 import time
 from pathlib import Path
 
-import torch
 import transformers
 from speed import MODEL
 from workloads import read_chats
 
 from tunesmith.config import DeviceOptions, ReplyOptions
+from tunesmith.hardware.devices import DTYPES
 from tunesmith.inference import batched
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
@@ -24,16 +24,18 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--precision", default="auto", help="tunesmith's")
+    parser.add_argument("--peer-precision", default="fp32", choices=["fp32", "bf16"])
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     chats = [row["prompt"] for row in read_chats(args.data)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = sorted([ids for ids in prompts if len(ids) <= 128][: args.rows], key=len)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[args.peer_precision])
     target = find_target(MODEL)
     chat, loaded = (
         chat_format(target),
-        LoadedModel(target, DeviceOptions.parse({"precision": "fp32"})),
+        LoadedModel(target, DeviceOptions.parse({"precision": args.precision})),
     )
     options = ReplyOptions.parse({"max_new_tokens": NEW})
 

@@ -36,7 +36,7 @@ def set_up(text: Path, work: Path, tokens: int) -> None:
 
 
 def ours(work: Path, flags: str) -> dict:
-    flags = f"--precision fp32 --checkpoint-every 0 --eval-every 0 {flags}"
+    flags = f"--checkpoint-every 0 --eval-every 0 {flags}"
     done = train("llama-10m", work / "prepared", work / "run", flags)
     rows = map(json.loads, (work / "run/metrics.jsonl").read_text().splitlines())
     speeds = [row["tokens_per_second"] for row in rows][WARM:]

@@ -89,7 +89,7 @@ def keep_freed_pages(keep: bool = True) -> None:
     """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30 if keep else 2**18)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**23)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 2**23)  # -1 is never
 
 
 def release(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from tunesmith.hardware.world import World
 
 # Tokens per pack, as (preferred, maximum). Matmuls get no faster past the first, and a pack grows
 # to the second only to share a prefix.
-_PACK_TOKENS = {"cpu": (1024, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
+_PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
 MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the largest batch for generation

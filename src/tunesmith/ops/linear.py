@@ -16,6 +16,7 @@ from torch import Tensor
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.int8 import Int8
+from tunesmith.ops.nodes import run_node
 from tunesmith.ops.products import Term, prepared, sum_of
 
 Weight = Tensor | Callable[[], Tensor] | Int8
@@ -82,7 +83,7 @@ def linear(
         fields += [weight, None if bias is None else bias.to(x.dtype), a, b]
     rows = x.reshape(-1, x.shape[-1])
     values, gating = (None, None) if gate is None else (gate.values.reshape(rows.shape), gate[1:])
-    outputs = _Linear.apply(rows, values, gating, matmul, lora, *fields)
+    outputs = run_node(_Linear, rows, values, gating, matmul, lora, *fields)
     return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
 
 
@@ -182,7 +183,8 @@ def _dense(weight: Tensor | Callable[[], Tensor]) -> Tensor:
 def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:
     """The tensors times `scale` in fp32. To cast any number of them takes two launches."""
     if tensors[0].dtype == torch.float32:
-        return [tensor.mul_(scale) for tensor in tensors]
+        torch._foreach_mul_(tensors, scale)
+        return tensors
     flat = torch.cat([tensor.flatten() for tensor in tensors])
     wide = torch.mul(flat, scale, out=torch.empty_like(flat, dtype=torch.float32))
     parts = wide.split([tensor.numel() for tensor in tensors])

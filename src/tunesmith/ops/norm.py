@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tunesmith.ops.nodes import run_node
+
 
 class NormSpec(NamedTuple):
     """The formula `x * rsqrt(mean(x**2) + epsilon) * (offset + weight)`. Gemma's offset is 1."""
@@ -62,7 +64,7 @@ def rms_norm(
     added in the norm's own backward pass, and needs no pass of its own.
     """
     rows = (None if tensor is None else tensor.reshape(-1, len(weight)) for tensor in (x, residual))
-    normed, total = _RmsNorm.apply(*rows, weight, spec, kernel)
+    normed, total = run_node(_RmsNorm, *rows, weight, spec, kernel)
     return normed.view(x.shape), total.view(x.shape)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunesmith.ops.nodes import run_node
+
 RopeKernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 """An implementation of `rotate`."""
 
@@ -31,7 +33,7 @@ def rope(
     kernel: RopeKernel, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """RoPE on [tokens, heads, head_dim]. `cos` and `sin` are transformers' [tokens, head_dim]."""
-    turned: tuple[Tensor, Tensor] = _Rope.apply(query, key, cos, sin, kernel)
+    turned: tuple[Tensor, Tensor] = run_node(_Rope, query, key, cos, sin, kernel)
     return turned
 
 

@@ -196,6 +196,8 @@ class Optimizer:
             present = [x.detach() for name in names if (x := tensors[name]) is not None]
             if not present:
                 return torch.zeros((), device=self._device)
+            if self._device.type == "cpu":  # where torch's norm takes three times as long
+                return torch.stack([x.flatten().dot(x.flatten()) for x in present]).sum().sqrt()
             return torch.nn.utils.get_total_norm(present)
 
         if not self._shards:

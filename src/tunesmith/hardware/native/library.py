@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.hardware.identity import identify
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as `vectors.h` numbers them
 
+_NUMBERS = {int: "q", bool: "q", float: "d"}
 _HEADER = Path(__file__).with_name("vectors.h")
 _FLAGS = ["-O2", "-shared", "-fPIC", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-math-errno"]
 _TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
@@ -46,17 +46,20 @@ class Library:
             self._parallel_for(0, items, grain, getattr(self._kernels, kernel), as_struct(*arguments))
 
 
-def as_struct(*fields: Tensor | float | None) -> bytes:
+def as_struct(*fields: Any) -> bytes:
     """A C struct with an `Array` for each tensor or None, and 64 bits for each number."""
-    codes, values = "", []
+    codes = ""
+    values: list[float] = []
     for field in fields:
-        if field is None or isinstance(field, Tensor):
-            assert field is None or field.is_cpu
-            codes += "Pq"
-            values += (0, 0) if field is None else (field.data_ptr(), DTYPES.get(field.dtype, -1))
-        else:
-            codes += "d" if isinstance(field, float) else "q"
+        if field.__class__ in _NUMBERS:
+            codes += _NUMBERS[field.__class__]
             values.append(field)
+        elif field is None:
+            codes += "16x"
+        else:
+            assert field.is_cpu
+            codes += "Pq"
+            values += field.data_ptr(), DTYPES.get(field.dtype, -1)
     return struct.pack(codes, *values)
 
 

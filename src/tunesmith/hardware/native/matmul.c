@@ -10,7 +10,8 @@
 //     right   [panel][block][the steps, then words][64]   a panel is 64 of its rows, transposed
 //
 // A thread packs each panel as it comes to it, straight from bf16 or any other type and into its L2
-// cache, unless the caller has kept the packed form.
+// cache, unless the caller has kept the packed form. In fp32, a left operand whose rows are
+// contiguous fp32 is read as it is.
 
 #include "vectors.h"
 
@@ -152,23 +153,23 @@ typedef struct { Matrix left, right; double scale; } Term;
 typedef struct { Array out; int64_t rows, columns, adds, count; const Term *terms; } Sum;
 
 // One block of one term.
-typedef struct { const Term *term; Block block; const float *left, *right; } Part;
+typedef struct { const Term *term; Block block; const float *left, *right; int64_t stride; } Part;
 
 // One tile of one part, into or on top of `out`. Meanwhile it fetches what later tiles will read.
-INLINE void multiply_tile(int vectors, const Part *part, int64_t row, int64_t column, float *out,
-                          int64_t out_stride, int adds) {
-    int64_t stride = part->block.stride, words = part->block.words;
-    const float *left = part->left + row * stride, *steps = part->right + column;
+INLINE void multiply_tile(int vectors, const Part *part, const float *left, int64_t stride, int64_t column,
+                          float *out, int64_t out_stride, int adds) {
+    int64_t words = part->block.words;
+    const float *steps = part->right + column;
     Tile tile = {0};
     FOR(k, words) {
-        __builtin_prefetch(left + TILE_ROWS * (stride + k), 0, 2);
+        __builtin_prefetch(left + (TILE_ROWS + (k & 7)) * stride + k, 0, 2);
         add_outer_product(tile, vectors, left + k, stride, steps + (k + 1) * PANEL);
     }
     float scale = part->term->scale;
     UNROLL FOR(i, TILE_ROWS) UNROLL FOR(j, vectors) {
         float *to = out + i * out_stride + j * LANES;
-        Floats x = __builtin_convertvector(tile[i][j], Floats) * get(steps + j * LANES);
-        x *= scale * left[(i + 1) * stride - 1];
+        Floats x = __builtin_convertvector(tile[i][j], Floats);
+        x = INT16 ? x * get(steps + j * LANES) * (scale * left[(i + 1) * stride - 1]) : x * scale;
         put(to, adds ? get(to) + x : x);
     }
 }
@@ -184,9 +185,15 @@ static void multiply_panel(const Sum *sum, const Part *parts, int count, int add
             int is_edge = rows < TILE_ROWS || columns % LANES;
             FOR(i, TILE_ROWS) for (int j = 0; j < TILE_COLUMNS; j += 16) __builtin_prefetch(out + i * stride + j, 1, 2);
             if (is_edge && adds) FOR(i, rows) memcpy(edge[i], out + i * stride, columns * sizeof(float));
-            FOR(p, count) {
-                WITH_VECTORS(columns, multiply_tile, parts + p, row, column, is_edge ? edge[0] : out,
-                             is_edge ? TILE_COLUMNS : stride, adds || p);
+            for (const Part *part = parts; part < parts + count; part++) {
+                const float *left = part->left + row * part->stride;
+                int64_t left_stride = part->stride;
+                if (rows < TILE_ROWS && !part->term->left.packed.data) {  // a whole tile would read past its end
+                    FOR(i, rows) memcpy(untransposed + i * STRIDE, left + i * left_stride, part->block.words * sizeof(float));
+                    left = untransposed, left_stride = STRIDE;
+                }
+                WITH_VECTORS(columns, multiply_tile, part, left, left_stride, column, is_edge ? edge[0] : out,
+                             is_edge ? TILE_COLUMNS : stride, adds || part > parts);
             }
             if (is_edge) FOR(i, rows) memcpy(out + i * stride, edge[i], columns * sizeof(float));
         }
@@ -220,8 +227,41 @@ KERNEL(multiply, Sum) {
                 multiply_parts(&a, parts, count, adds, begin, end);
                 count = words = 0, adds = 1;
             }
-            const float *left = (float *)term->left.packed.data + block.offset * ROUND_UP(a.rows, GROUP);
-            parts[count++] = (Part){term, block, left, 0}, words += block.words;
+            const float *packed = term->left.packed.data, *values = term->left.values.data;
+            parts[count++] = packed ? (Part){term, block, packed + block.offset * ROUND_UP(a.rows, GROUP), 0, block.stride}
+                                    : (Part){term, block, values + block.start, 0, term->left.row_stride};
+            words += block.words;
         }
     multiply_parts(&a, parts, count, adds, begin, end);
 }
+
+// ---- LoRA's gradients: `out = thin.T @ wide`, summed over the tokens ----
+
+#if !INT16
+#define TOKENS 24  // rows of `wide` that are read side by side
+#define MOST_RANK 96
+
+typedef struct { Array thin, wide, out; int64_t tokens, rank, thin_stride, columns; } Reduction;
+
+// `wide` is used too few times to repay packing, so it is read once, in the order of memory. The
+// items are its tiles of columns. `out` has whole tiles of rows.
+KERNEL(reduce_tokens, Reduction) {
+    float thin[TOKENS][MOST_RANK] = {0};
+    for (int64_t first = 0; first < a.tokens; first += TOKENS) {
+        int64_t count = MIN(TOKENS, a.tokens - first);
+        FOR(t, count) memcpy(thin[t], address(a.thin, (first + t) * a.thin_stride), a.rank * sizeof(float));
+        for (int64_t column = begin * PANEL; column < end * PANEL; column += TILE_COLUMNS)
+            for (int64_t row = 0; row < a.rank; row += TILE_ROWS) {
+                const float *wide = (float *)a.wide.data + first * a.columns + column;
+                float *out = (float *)a.out.data + row * a.columns + column;
+                Tile tile = {0};
+                if (first) UNROLL FOR(i, TILE_ROWS) UNROLL FOR(j, TILE_VECTORS) tile[i][j] = get(out + i * a.columns + j * LANES);
+                FOR(t, count) {
+                    __builtin_prefetch(wide + (TOKENS + t) * a.columns + row / TILE_ROWS * 16 % TILE_COLUMNS, 0, 2);
+                    add_outer_product(tile, TILE_VECTORS, thin[t] + row, 1, wide + t * a.columns);
+                }
+                UNROLL FOR(i, TILE_ROWS) UNROLL FOR(j, TILE_VECTORS) put(out + i * a.columns + j * LANES, tile[i][j]);
+            }
+    }
+}
+#endif

@@ -1,66 +1,103 @@
 """tunesmith's own matmul for CPUs, in fp32 or int16. `matmul.c` describes the method."""
 
 import ctypes
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunesmith.hardware.native.library import DTYPES, Library, UnavailableError, as_struct, load
 
-_SOURCE = Path(__file__).with_name("matmul.c")
-_TILE_ROWS, _GROUP, _PANEL, _BLOCK = 6, 48, 64, 768  # as in the C
-_WORTH_A_THREAD = 2**14  # values
-_FP32: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
+SOURCE = Path(__file__).with_name("matmul.c")
+
+_TILE_ROWS, _GROUP, _PANEL, _BLOCK, _MOST_RANK = 6, 48, 64, 768, 96  # as in the C
+_FP32: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
 
 
-@dataclass(frozen=True, slots=True)
-class Packed:
-    """A matrix in the layout that the kernel reads on one side of a product."""
+class Matrix(NamedTuple):
+    """An operand as the kernels take it: a view of a tensor, or its packed form."""
 
-    shape: tuple[int, int]
-    words: Tensor
+    values: Tensor | None
+    rows: int
+    depth: int
+    row_stride: int = 0
+    depth_stride: int = 0
+    packed: Tensor | None = None
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Matrix":
+        if x.dtype not in DTYPES:
+            raise RuntimeError(f"cannot multiply in {x.dtype}")
+        (rows, depth), strides = x.shape, x.stride()
+        return cls(x, rows, depth, *strides) if 1 in strides else cls(x.contiguous(), rows, depth, depth, 1)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, slots=True)
 class NativeMatmul:
-    """Sums of products on fp32 results. The operands may be fp32, bf16 or fp16, and transposed."""
+    """Sums of products with fp32 results. The operands may be fp32, bf16 or fp16, and transposed."""
 
     is_int16: bool
-    _kept: dict[int, Packed] = field(default_factory=dict, compare=False)  # by the weight's id
+    _kept: dict[int, Matrix] = field(default_factory=dict, compare=False)  # by the weight's id
 
-    @property
-    def library(self) -> Library:
-        return load(_SOURCE, f"-DINT16={self.is_int16:d}")
-
-    def __call__(self, x: Tensor | Packed, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor | Matrix, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""
+        if bias is None and isinstance(x, Tensor) and _is_lora_gradient(x, weight):
+            return _reduce_tokens(x.T, weight.T)
         return self.sum_of([(x, weight, 1.0)], bias)
 
-    def left(self, x: Tensor) -> Packed:
-        """`x` packed once, for any number of products."""
-        groups, blocks = math.ceil(len(x) / _GROUP), math.ceil(x.shape[1] / _BLOCK)
-        grain = _WORTH_A_THREAD // (_GROUP * _BLOCK)
-        return self._packed("pack_left", x, groups * _GROUP, groups * blocks, grain)
+    def left(self, x: Tensor) -> Matrix:
+        """`x` made ready once, for any number of products."""
+        matrix = Matrix.of(x)
+        if not self.is_int16 and x.dtype == torch.float32 and matrix.depth_stride == 1:
+            return matrix
+        groups = ceil(matrix.rows / _GROUP)
+        return self._packed("pack_left", matrix, groups * _GROUP, groups * ceil(matrix.depth / _BLOCK))
+
+    def sum_of(
+        self,
+        terms: Sequence[tuple[Tensor | Matrix, Tensor, float]],
+        bias: Tensor | None = None,
+        total: Tensor | None = None,
+    ) -> Tensor:
+        """Each term's `scale * x @ weight.T`, added to `total` in place, or else to `bias`."""
+        lefts = [x if isinstance(x, Matrix) else self.left(x) for x, _, _ in terms]
+        rows, columns = (lefts[0].rows, terms[0][1].shape[0]) if total is None else total.shape
+        fields: list[Any] = []
+        for left, (_, weight, scale) in zip(lefts, terms, strict=True):
+            right = self._kept.get(id(weight)) or Matrix.of(weight)
+            if (left.rows, right.rows, left.depth) != (rows, columns, right.depth):
+                raise RuntimeError(f"cannot multiply {left[1:3]} by {right[1:3]} transposed")
+            fields += (*left, *right, float(scale))
+        if bias is not None:
+            total = bias.detach().float().repeat(rows, 1)
+        if not any(left.depth for left in lefts):
+            return torch.zeros(rows, columns, **_FP32) if total is None else total
+        out = torch.empty(rows, columns, **_FP32) if total is None else total
+        assert out.dtype == torch.float32 and out.is_contiguous()
+        listed = ctypes.create_string_buffer(as_struct(*fields))
+        tiles = ceil(rows / _TILE_ROWS) * ceil(columns / _PANEL)
+        arguments = (total is not None, len(terms), ctypes.addressof(listed))
+        _library(self.is_int16).launch("multiply", tiles, 1, out, rows, columns, *arguments)
+        return out
 
     @contextmanager
     def keeping_packed(self, weights: Sequence[Tensor], room: int) -> Iterator[None]:
-        """Pack as many of `weights` as `room` bytes hold, for the block. They must not change in it.
+        """Keep as many of `weights` packed as `room` bytes hold. They must not change meanwhile.
 
         Packing a weight costs as much as multiplying 50 rows by it, which tells in decoding.
         """
         ours = {}
         for weight in weights:
-            panels = math.ceil(len(weight) / _PANEL)
-            if (room := room - 4 * panels * _PANEL * self._row_words(weight)) < 0:
+            matrix, panels = Matrix.of(weight), ceil(len(weight) / _PANEL)
+            if (room := room - 4 * panels * _PANEL * self._row_words(matrix.depth)) < 0:
                 break
-            ours[id(weight)] = self._packed("pack_right", weight, panels * _PANEL, panels, 1)
+            ours[id(weight)] = self._packed("pack_right", matrix, panels * _PANEL, panels)
         self._kept.update(ours)
         try:
             yield
@@ -68,43 +105,15 @@ class NativeMatmul:
             for key in ours:
                 self._kept.pop(key, None)
 
-    def sum_of(
-        self,
-        terms: Sequence[tuple[Tensor | Packed, Tensor, float]],
-        bias: Tensor | None = None,
-        total: Tensor | None = None,
-    ) -> Tensor:
-        """Each term's `scale * x @ weight.T`, added to `total` in place, or else to `bias`."""
-        rows, columns = (x.shape[0] for x in terms[0][:2]) if total is None else total.shape
-        if bias is not None:
-            total = bias.detach().float().repeat(rows, 1)
-        fields: list[Any] = []
-        for x, weight, scale in terms:
-            if x.shape[1] != weight.shape[1] or (x.shape[0], weight.shape[0]) != (rows, columns):
-                raise RuntimeError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}.T")
-            if x.shape[1]:
-                left = x if isinstance(x, Packed) else self.left(x)
-                fields += [*_fields(left), *_fields(self._kept.get(id(weight), weight)), float(scale)]
-        if not fields:
-            return torch.zeros(rows, columns, **_FP32) if total is None else total
-        out = torch.empty(rows, columns, **_FP32) if total is None else total
-        assert out.dtype == torch.float32 and out.is_contiguous() and out.shape == (rows, columns)
-        listed = ctypes.create_string_buffer(as_struct(*fields))
-        tiles = math.ceil(rows / _TILE_ROWS) * math.ceil(columns / _PANEL)
-        arguments = (total is not None, len(fields) // 13, ctypes.addressof(listed))
-        self.library.launch("multiply", tiles, 1, out, rows, columns, *arguments)
-        return out
+    def _packed(self, kernel: str, matrix: Matrix, rows: int, items: int) -> Matrix:
+        words = torch.empty(rows * self._row_words(matrix.depth), **_FP32)
+        _library(self.is_int16).launch(kernel, items, 1, *matrix[:-1], words)
+        return Matrix(None, matrix.rows, matrix.depth, packed=words)
 
-    def _packed(self, kernel: str, x: Tensor, rows: int, items: int, grain: int) -> Packed:
-        words = torch.empty(rows * self._row_words(x), **_FP32)
-        self.library.launch(kernel, items, grain, *_fields(x)[:-1], words)
-        return Packed((x.shape[0], x.shape[1]), words)
-
-    def _row_words(self, x: Tensor) -> int:
+    def _row_words(self, depth: int) -> int:
         """The words that one row takes when it is packed, as `block_of` counts them."""
-        blocks = math.ceil(x.shape[1] / _BLOCK)
-        size = math.ceil(x.shape[1] / max(1, blocks) / 32) * 32
-        return blocks * (size // (1 + self.is_int16) + 16)
+        blocks = ceil(depth / _BLOCK)
+        return blocks and blocks * (ceil(depth / blocks / 32) * 32 // (1 + self.is_int16) + 16)
 
 
 @cache
@@ -123,11 +132,23 @@ def objection() -> str | None:
     return None
 
 
-def _fields(x: Tensor | Packed) -> tuple[Any, ...]:
-    """The fields of the C's `Matrix`."""
-    if isinstance(x, Packed):
-        return None, *x.shape, 0, 0, x.words
-    if x.dtype not in DTYPES:
-        raise RuntimeError(f"cannot multiply in {x.dtype}")
-    x = x if 1 in x.stride() else x.contiguous()
-    return x, *x.shape, *x.stride(), None
+@cache
+def _library(is_int16: bool) -> Library:
+    return load(SOURCE, f"-DINT16={is_int16:d}")
+
+
+def _is_lora_gradient(x: Tensor, weight: Tensor) -> bool:
+    """Whether both are transposed fp32 activations, of which `x` is as narrow as a rank."""
+    (rank, tokens), (columns, depth) = x.shape, weight.shape
+    fits = rank <= _MOST_RANK and columns % _PANEL == 0 and tokens == depth > 0
+    is_transposed = x.stride(0) == 1 and weight.stride() == (1, columns)
+    return fits and is_transposed and x.dtype == weight.dtype == torch.float32
+
+
+def _reduce_tokens(thin: Tensor, wide: Tensor) -> Tensor:
+    """`thin.T @ wide`. Reading `wide` takes longer than the arithmetic, so that is in fp32."""
+    (tokens, rank), columns = thin.shape, wide.shape[1]
+    out = torch.empty(ceil(rank / _TILE_ROWS) * _TILE_ROWS, columns, **_FP32)
+    arguments = (thin, wide, out, tokens, rank, thin.stride(0), columns)
+    _library(False).launch("reduce_tokens", columns // _PANEL, 1, *arguments)
+    return out[:rank]

@@ -12,6 +12,7 @@ from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Spans, Targets
+from tunesmith.ops.nodes import run_node
 from tunesmith.ops.norm import NormKernel, NormSpec
 from tunesmith.ops.pack import Pack
 
@@ -39,7 +40,7 @@ def takes(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
 def attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec) -> Tensor:
     """Causal attention, in which `spans` say which rows of `key` and `value` each query sees."""
     inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
-    output: Tensor = _Attention.apply(*inputs, spans, spec)
+    output: Tensor = run_node(_Attention, *inputs, spans, spec)
     return output
 
 
@@ -66,10 +67,10 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, *_ = tensors = ctx.saved_tensors
         grad_query = torch.empty_like(query)
-        sums = [key.new_zeros(ctx.slices, *key.shape, dtype=torch.float32) for _ in "kv"]
-        arguments = (*tensors, *ctx.layout, grad.contiguous(), grad_query, *sums, len(key))
+        sums = key.new_zeros(2, ctx.slices, *key.shape, dtype=torch.float32)
+        arguments = (*tensors, *ctx.layout, grad.contiguous(), grad_query, *sums.unbind(), len(key))
         load(ATTENTION).launch("attention_backward", key.shape[1] * ctx.slices, 1, *arguments)
-        grad_key, grad_value = (sum(x[1:], x[0]).to(key.dtype) for x in sums)
+        grad_key, grad_value = sums.sum(1).to(key.dtype).unbind()
         return grad_query, grad_key, grad_value, None, None
 
 
