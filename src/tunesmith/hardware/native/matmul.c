@@ -18,7 +18,8 @@
 #define PER_WORD (INT16 ? 2 : 1)
 #define PANEL 64
 #define BLOCK 768        // the most values in a row of a block
-#define PASS_WORDS 1024  // of depth that are multiplied in one pass over the output
+#define PASS_WORDS 1664  // of depth, in the panels that a thread holds: 416 KiB, for its L2 cache
+#define SPAN 4           // the most panels that it holds
 #define PASS_BLOCKS 16
 #define GROUP 48         // rows of the left operand that are packed together: whole tiles and vectors
 #define STRIDE (BLOCK + 2 * LANES)
@@ -30,7 +31,7 @@ typedef struct { int64_t start, values, words, stride, offset; } Block;
 
 static _Thread_local float unrounded[(BLOCK + 1) * PANEL] __attribute__((aligned(64)));
 static _Thread_local float untransposed[STRIDE * PANEL] __attribute__((aligned(64)));
-static _Thread_local float panels[(PASS_WORDS + PASS_BLOCKS * LANES) * PANEL] __attribute__((aligned(64)));
+static _Thread_local float panels[PASS_WORDS * PANEL] __attribute__((aligned(64)));
 
 // Blocks are as equal as they can be. A packed row of a block takes `stride` words.
 INLINE Block block_of(int64_t depth, int64_t index) {
@@ -152,66 +153,67 @@ KERNEL(pack_right, Matrix) {
 typedef struct { Matrix left, right; double scale; } Term;
 typedef struct { Array out; int64_t rows, columns, adds, count; const Term *terms; } Sum;
 
-// One block of one term.
-typedef struct { const Term *term; Block block; const float *left, *right; int64_t stride; } Part;
+// One block of one term. `right` has its panels that are being worked on.
+typedef struct { const Term *term; Block block; const float *left; int64_t stride; const float *right[SPAN]; } Part;
 
-// One tile of one part, into or on top of `out`. Meanwhile it fetches what later tiles will read.
-INLINE void multiply_tile(int vectors, const Part *part, const float *left, int64_t stride, int64_t column,
+// One tile of one part, into or on top of `out`. Meanwhile it fetches the next rows of `left`.
+INLINE void multiply_tile(int vectors, const Part *part, const float *left, int64_t stride, const float *right,
                           float *out, int64_t out_stride, int adds) {
-    int64_t words = part->block.words;
-    const float *steps = part->right + column;
     Tile tile = {0};
-    FOR(k, words) {
+    FOR(k, part->block.words) {
         __builtin_prefetch(left + (TILE_ROWS + (k & 7)) * stride + k, 0, 2);
-        add_outer_product(tile, vectors, left + k, stride, steps + (k + 1) * PANEL);
+        add_outer_product(tile, vectors, left + k, stride, right + (k + 1) * PANEL);
     }
     float scale = part->term->scale;
     UNROLL FOR(i, TILE_ROWS) UNROLL FOR(j, vectors) {
         float *to = out + i * out_stride + j * LANES;
         Floats x = __builtin_convertvector(tile[i][j], Floats);
-        x = INT16 ? x * get(steps + j * LANES) * (scale * left[(i + 1) * stride - 1]) : x * scale;
+        x = INT16 ? x * get(right + j * LANES) * (scale * left[(i + 1) * stride - 1]) : x * scale;
         put(to, adds ? get(to) + x : x);
     }
 }
 
-// The rows from `row` up to `end` of one panel, summed over `parts`.
-static void multiply_panel(const Sum *sum, const Part *parts, int count, int adds, int64_t panel,
-                           int64_t row, int64_t end) {
-    int64_t stride = sum->columns, width = MIN(PANEL, stride - panel * PANEL);
-    for (; row < end; row += TILE_ROWS)
-        for (int64_t column = 0; column < width; column += TILE_COLUMNS) {
-            int64_t rows = MIN(TILE_ROWS, end - row), columns = MIN(TILE_COLUMNS, width - column);
-            float edge[TILE_ROWS][TILE_COLUMNS], *out = (float *)sum->out.data + row * stride + panel * PANEL + column;
-            int is_edge = rows < TILE_ROWS || columns % LANES;
-            FOR(i, TILE_ROWS) for (int j = 0; j < TILE_COLUMNS; j += 16) __builtin_prefetch(out + i * stride + j, 1, 2);
-            if (is_edge && adds) FOR(i, rows) memcpy(edge[i], out + i * stride, columns * sizeof(float));
-            for (const Part *part = parts; part < parts + count; part++) {
-                const float *left = part->left + row * part->stride;
-                int64_t left_stride = part->stride;
-                if (rows < TILE_ROWS && !part->term->left.packed.data) {  // a whole tile would read past its end
-                    FOR(i, rows) memcpy(untransposed + i * STRIDE, left + i * left_stride, part->block.words * sizeof(float));
-                    left = untransposed, left_stride = STRIDE;
-                }
-                WITH_VECTORS(columns, multiply_tile, part, left, left_stride, column, is_edge ? edge[0] : out,
-                             is_edge ? TILE_COLUMNS : stride, adds || part > parts);
+// One tile of rows of one panel, summed over `parts`, which have that panel at `place`.
+static void multiply_rows(const Sum *sum, const Part *parts, int count, int adds, int64_t row, int64_t panel, int place) {
+    int64_t stride = sum->columns, width = MIN(PANEL, stride - panel * PANEL), rows = MIN(TILE_ROWS, sum->rows - row);
+    for (int64_t column = 0; column < width; column += TILE_COLUMNS) {
+        int64_t columns = MIN(TILE_COLUMNS, width - column), is_edge = rows < TILE_ROWS || columns % LANES;
+        float edge[TILE_ROWS][TILE_COLUMNS], *out = (float *)sum->out.data + row * stride + panel * PANEL + column;
+        FOR(i, TILE_ROWS) for (int j = 0; j < TILE_COLUMNS; j += 16) __builtin_prefetch(out + i * stride + j, 1, 2);
+        if (is_edge && adds) FOR(i, rows) memcpy(edge[i], out + i * stride, columns * sizeof(float));
+        for (const Part *part = parts; part < parts + count; part++) {
+            const float *left = part->left + row * part->stride;
+            int64_t left_stride = part->stride;
+            if (rows < TILE_ROWS && !part->term->left.packed.data) {  // a whole tile would read past its end
+                FOR(i, rows) memcpy(untransposed + i * STRIDE, left + i * left_stride, part->block.words * sizeof(float));
+                left = untransposed, left_stride = STRIDE;
             }
-            if (is_edge) FOR(i, rows) memcpy(out + i * stride, edge[i], columns * sizeof(float));
+            WITH_VECTORS(columns, multiply_tile, part, left, left_stride, part->right[place] + column,
+                         is_edge ? edge[0] : out, is_edge ? TILE_COLUMNS : stride, adds || part > parts);
         }
+        if (is_edge) FOR(i, rows) memcpy(out + i * stride, edge[i], columns * sizeof(float));
+    }
 }
 
-// One pass over a thread's share of the output.
-static void multiply_parts(const Sum *sum, Part *parts, int count, int adds, int64_t begin, int64_t end) {
-    int64_t tiles = CEIL_DIV(sum->rows, TILE_ROWS);
-    for (int64_t panel = begin / tiles; panel * tiles < end; panel++) {
+INLINE int64_t panel_words(Block block) { return 1 + ROUND_UP(block.words, LANES); }
+
+// One pass over a thread's share of the output, as many panels at a time as `panels` holds.
+static void multiply_parts(const Sum *sum, Part *parts, int count, int words, int adds, int64_t begin, int64_t end) {
+    int64_t tiles = CEIL_DIV(sum->rows, TILE_ROWS), span = MIN(SPAN, PASS_WORDS / words);
+    for (int64_t first = begin / tiles; first * tiles < end; first += span) {
+        int64_t held = MIN(span, CEIL_DIV(end, tiles) - first);
         float *free = panels;
-        for (Part *part = parts; part < parts + count; part++) {
-            const Matrix *right = &part->term->right;
-            part->right = right->packed.data ? kept_panel(right, panel, part->block) : free;
-            if (!right->packed.data) pack_panel(right, panel, part->block, free);
-            free += (1 + ROUND_UP(part->block.words, LANES)) * PANEL;
+        for (Part *part = parts; part < parts + count; part++)
+            FOR(place, held) {
+                const Matrix *right = &part->term->right;
+                part->right[place] = right->packed.data ? kept_panel(right, first + place, part->block) : free;
+                if (!right->packed.data) pack_panel(right, first + place, part->block, free);
+                free += panel_words(part->block) * PANEL;
+            }
+        FOR(tile, tiles) FOR(place, held) {
+            int64_t item = (first + place) * tiles + tile;
+            if (begin <= item && item < end) multiply_rows(sum, parts, count, adds, tile * TILE_ROWS, first + place, place);
         }
-        int64_t first = MAX(0, begin - panel * tiles), last = end - panel * tiles;
-        multiply_panel(sum, parts, count, adds, panel, first * TILE_ROWS, MIN(sum->rows, last * TILE_ROWS));
     }
 }
 
@@ -223,16 +225,16 @@ KERNEL(multiply, Sum) {
     for (const Term *term = a.terms; term < a.terms + a.count; term++)
         FOR(index, CEIL_DIV(term->left.depth, BLOCK)) {
             Block block = block_of(term->left.depth, index);
-            if (count == PASS_BLOCKS || words + block.words > PASS_WORDS) {
-                multiply_parts(&a, parts, count, adds, begin, end);
+            if (count == PASS_BLOCKS || words + panel_words(block) > PASS_WORDS) {
+                multiply_parts(&a, parts, count, words, adds, begin, end);
                 count = words = 0, adds = 1;
             }
             const float *packed = term->left.packed.data, *values = term->left.values.data;
-            parts[count++] = packed ? (Part){term, block, packed + block.offset * ROUND_UP(a.rows, GROUP), 0, block.stride}
-                                    : (Part){term, block, values + block.start, 0, term->left.row_stride};
-            words += block.words;
+            parts[count++] = packed ? (Part){term, block, packed + block.offset * ROUND_UP(a.rows, GROUP), block.stride}
+                                    : (Part){term, block, values + block.start, term->left.row_stride};
+            words += panel_words(block);
         }
-    multiply_parts(&a, parts, count, adds, begin, end);
+    multiply_parts(&a, parts, count, words, adds, begin, end);
 }
 
 // ---- LoRA's gradients: `out = thin.T @ wide`, summed over the tokens ----
