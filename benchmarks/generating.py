@@ -31,7 +31,9 @@ def main() -> None:
     chats = [row["prompt"] for row in read_chats(args.data)]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = sorted([ids for ids in prompts if len(ids) <= 128][: args.rows], key=len)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[args.peer_precision])
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=DTYPES[args.peer_precision]
+    )
     target = find_target(MODEL)
     chat, loaded = (
         chat_format(target),

@@ -1,17 +1,19 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
+import torch
 import transformers
 from hypothesis import settings
 
 from tests import tiny
 from tunesmith.errors import ConfigError
+from tunesmith.hardware.native.matmul import objection
 from tunesmith.ops.nf4 import bitsandbytes
 
 with suppress(ConfigError):  # XLA's environment has neither
@@ -76,3 +78,26 @@ def shared():
     if not tiny.SHARED.is_dir():
         pytest.skip("the shared data folder is not beside this checkout")
     return tiny.SHARED
+
+
+@pytest.fixture(scope="session")
+def cpu_kernels(private_cache):
+    """Skips where they cannot be had. A compiler that fails on them is a failure."""
+    reason = objection()
+    if reason and any(cause in reason for cause in ("no C compiler", "torch 2.10", "neither")):
+        pytest.skip(f"no CPU kernels: {reason}")
+    assert not reason
+
+
+@pytest.fixture(scope="session")
+def on_threads():
+    @contextmanager
+    def using(count):
+        usual = torch.get_num_threads()
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+    return using

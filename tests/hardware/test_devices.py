@@ -19,20 +19,34 @@ def test_a_gpu_gets_bf16_only_in_hardware(monkeypatch, capability, expected):
 
 
 @pytest.mark.parametrize(
-    ("native", "gain", "stored", "expected"),
+    ("has_bf16", "bf16", "int16", "stored", "expected"),
     [
-        (True, 2.0, torch.bfloat16, "bf16"),
-        (False, 2.0, torch.bfloat16, "fp32"),
-        (True, 1.1, torch.bfloat16, "fp32"),
-        (True, 2.0, torch.float32, "fp32"),
+        (True, 2.0, 1.0, torch.bfloat16, "bf16"),
+        (False, 2.0, 1.0, torch.bfloat16, "fp32"),
+        (True, 1.1, 1.1, torch.bfloat16, "fp32"),
+        (True, 2.0, 2.0, torch.float32, "fp32"),
+        (False, 0.3, 1.3, torch.float16, "int16"),
+        (True, 2.0, 1.8, torch.bfloat16, "int16"),  # as with VNNI and AVX-512 BF16
+        (True, 6.0, 1.8, torch.bfloat16, "bf16"),  # as with AMX
     ],
 )
-def test_a_cpu_gets_bf16_only_if_it_is_native_faster_and_how_the_model_is_stored(
-    monkeypatch, native, gain, stored, expected
+def test_a_cpu_gets_a_coarser_precision_only_if_it_is_faster_and_the_model_is_stored_in_16_bits(
+    monkeypatch, has_bf16, bf16, int16, stored, expected
 ):
-    monkeypatch.setattr(matmul, "cpu_features", lambda: {"avx512_bf16": native})
-    monkeypatch.setattr(matmul, "rates", lambda _, t: {"torch": gain if t.itemsize == 2 else 1})
+    rates = {torch.bfloat16: {"torch": bf16}, torch.float32: {"torch": 1, "int16": int16}}
+    monkeypatch.setattr(devices, "cpu_features", lambda: {"avx512_bf16": has_bf16})
+    monkeypatch.setattr(devices, "objection", lambda: None)
+    monkeypatch.setattr(matmul, "rates", lambda _, dtype: rates[dtype])
     assert devices.choose_compute("cpu", "auto", stored).precision == expected
+
+
+def test_int16_is_refused_where_it_cannot_run_and_auto_does_without(monkeypatch):
+    with pytest.raises(ConfigError, match="Leave --matmul out"):
+        devices.choose_compute("cpu", "int16", None, "torch")
+    assert devices.choose_compute("cpu", "auto", torch.float16, "torch").precision == "fp32"
+    monkeypatch.setattr(devices, "objection", lambda: "there is no C compiler")
+    with pytest.raises(ConfigError, match=r"(?s)no C compiler.*pip install ziglang"):
+        devices.choose_compute("cpu", "int16", None)
 
 
 def test_a_missing_device_is_named(monkeypatch):
@@ -49,7 +63,7 @@ def absent(*_):
 def test_a_back_end_that_is_absent_or_wrong_is_not_chosen(monkeypatch, tmp_path, broken):
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path))
     monkeypatch.setitem(matmul.BACKENDS, "onednn", broken)
-    assert matmul.choose("auto", CPU, torch.float32) == "torch"
+    assert matmul.choose("auto", CPU, torch.float32) != "onednn"
     with pytest.raises(ConfigError, match="--matmul auto"):
         matmul.choose("onednn", CPU, torch.float32)
 

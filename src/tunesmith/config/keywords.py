@@ -18,9 +18,9 @@ class DeviceKeywords(TypedDict, total=False):
 
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
     """The kind of device to compute on. `auto` takes CUDA, then MPS, then the CPU."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
-    """The dtype to compute in. bf16 and fp16 are mixed precision: trainable weights stay in
-    fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] | None
+    """The dtype to compute in. All but fp32 are mixed precision: trainable weights stay in fp32.
+    int16 is for CPUs, and is finer than bf16."""
     memory: str | None
     """The memory budget, as `3GiB`: of each CUDA device, or else of the whole process. Default:
     what is free."""
@@ -197,8 +197,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     path: Literal["auto", "plain"] | None
     """The forward pass. `auto` uses sample packing and fused kernels once they have been checked
     against transformers; `plain` runs stock transformers on one example at a time."""
-    matmul: Literal["auto", "torch", "onednn"] | None
-    """The matmul backend. `auto` takes the one that was timed fastest."""
+    matmul: Literal["auto", "torch", "onednn", "native"] | None
+    """The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the one that was
+    timed fastest."""
     pack_tokens: int | Auto | None
     """Sample packing: the maximum number of tokens in one micro-batch. Default: by the memory
     plan."""

@@ -153,7 +153,9 @@ def _choose_precision(
     if stored not in (torch.bfloat16, torch.float16) or not (may_be_bf16 or device.type == "cpu"):
         return "fp32"
     rates = dict(matmul.rates(device, torch.float32))
-    coarser: dict[Precision, float] = {"int16": rates.pop("int16", 0) * (backend in ("auto", "native"))}
+    coarser: dict[Precision, float] = {
+        "int16": rates.pop("int16", 0) * (backend in ("auto", "native"))
+    }
     if may_be_bf16:
         coarser["bf16"] = max(matmul.rates(device, torch.bfloat16).values())
     chosen: Precision = "fp32"

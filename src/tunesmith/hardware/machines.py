@@ -42,6 +42,7 @@ class Machine:
     disk_speed: float = _DISK_SPEED  # assumed, in bytes per second
     lacks_bf16: bool = False  # a GPU from before Ampere, which only emulates it
     has_cpu_kernels: bool = False
+    fp32_flops: float = 0  # of a CPU, whose other work does not speed up with a narrower matmul
 
     @property
     def has_own_memory(self) -> bool:
@@ -106,6 +107,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         kind=kind,
         precision=compute.precision,
         flops=flops / (workers if kind == "cpu" else 1),
+        fp32_flops=Compute(device, "fp32", compute.matmul).rate / workers if kind == "cpu" else 0,
         budget=budget or (kind == "xla" and xla.chip_bytes()) or available(device),
         host_budget=available(memory.CPU),
         baseline=int(held + _RUNTIME[kind]),

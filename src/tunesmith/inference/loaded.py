@@ -124,7 +124,9 @@ class LoadedModel:
             self.placement.mps_cache.limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
             model, spare = self.placement.model, plan.budget_bytes - plan.peak_memory_bytes
-            with packed_for_decoding(model, self.compute.multiply, spare // 2 if work.cached_tokens else 0):
+            with packed_for_decoding(
+                model, self.compute.multiply, spare // 2 if work.cached_tokens else 0
+            ):
                 yield model, plan.levers
         except Exception as error:
             if not memory.is_out_of_memory(error):

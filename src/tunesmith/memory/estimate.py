@@ -16,12 +16,13 @@ from tunesmith.memory.model_shape import ModelShape
 from tunesmith.memory.workload import Workload
 from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
+from tunesmith.ops.kernels.cpu_ops import MOST_HEAD_DIM
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.nf4 import NF4_BYTES
 from tunesmith.ops.pinned import PIECE_BYTES
+from tunesmith.ops.products import BLOCK_VALUES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
-from tunesmith.ops.products import BLOCK_VALUES
 from tunesmith.storage import SHARD_BYTES
 
 FP32 = 4
@@ -316,10 +317,12 @@ def _streamed_in_flight(job: Job, options: MemoryOptions) -> float:
 def _buffers(job: Job, options: MemoryOptions) -> float:
     """The bytes of scratch space for upcasting, dequantising and oneDNN."""
     shape, kind = job.shape, job.machine.kind
+    dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
+    if job.machine.matmul == "native":  # which takes the weights of gate and up at once
+        return 2 * dequantized
     block = min(BLOCK_VALUES[kind], shape.largest) * job.size
     upcast = block if options.narrow_weights else 0
     onednn_copy = block if kind == "cpu" else 0
-    dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
     kernels = _KERNEL_CACHE if kind == "cpu" and job.workload.uneven else 0
     return upcast + onednn_copy + dequantized + kernels
 
@@ -327,14 +330,14 @@ def _buffers(job: Job, options: MemoryOptions) -> float:
 def _saved_by_layer(job: Job, tokens: int) -> float:
     """The bytes of activations that one layer saves for the backward pass."""
     shape, size, full = job.shape, job.size, job.method == "full"
-    has_kernels = job.tuned and job.machine.kind == "cuda"
+    has_kernels = job.machine.kind == "cuda" or job.machine.has_cpu_kernels
     is_fused = shape.fuses_norms and job.tuned and (size == FP32 or has_kernels)
     rms_copies = 2 if full else 1  # the weight's gradient needs the second
     is_stock_rms = shape.has_rms_norm and not is_fused
     norms = shape.normed * (FP32 * rms_copies if is_stock_rms else job.stream_size)
     attention = _saved_by_attention(job)
     mlp_size = job.stream_size if shape.routed else size  # autocast does not cast experts
-    recomputes_gating = has_kernels and shape.fuses_mlp
+    recomputes_gating = job.tuned and job.machine.kind in ("cpu", "cuda") and shape.fuses_mlp
     inner_copies = 2 if recomputes_gating else shape.inner_copies
     mlp = (inner_copies * shape.inner + 3 * shape.routed * shape.width) * mlp_size
     # Layers that read the same tensor keep it once, unless each casts its own copy.
@@ -362,12 +365,17 @@ def _saved_by_attention(job: Job) -> int:
     if job.tuned and job.machine.kind == "cuda":
         has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
         return query + 2 * (key if has_flash else query)  # the other kernel repeats k and v
-    return (1 if _is_tiled(job) else 2) * query + 2 * key
+    return (1 if _attends_in_c(job) or _is_tiled(job) else 2) * query + 2 * key
 
 
 def _score_copies(job: Job) -> int:
     """The tensors of attention scores that a layer saves. MPS and XLA have no fused backward."""
     return max(job.shape.score_copies, job.machine.kind in ("mps", "xla"))
+
+
+def _attends_in_c(job: Job) -> bool:
+    fits = job.shape.query_width <= MOST_HEAD_DIM * job.shape.heads and not job.shape.score_copies
+    return job.tuned and job.machine.has_cpu_kernels and fits
 
 
 def _is_tiled(job: Job) -> bool:
@@ -388,6 +396,7 @@ def _attention_mask(job: Job) -> float:
     """The bytes of a sliding-window mask. Flash attention on CUDA needs none."""
     length, window = job.workload.longest, job.shape.window
     is_masked = window is not None and window < length and job.machine.kind != "cuda"
+    is_masked &= not _attends_in_c(job)
     return length * length * job.size if is_masked else 0
 
 
@@ -402,4 +411,7 @@ def _logits(job: Job, tokens: int, with_backward: bool) -> float:
         return shape.vocabulary * (tokens * job.size + rows * FP32 * fp32_copies)
     chunk = min(rows * shape.vocabulary, CHUNK_LOGITS[job.machine.kind])
     head_gradient = 2 * shape.head * FP32 if with_backward and job.method == "full" else 0
+    if job.machine.matmul == "native":  # both are made in place, and the gradient is then packed
+        is_packed = with_backward and (job.machine.precision == "int16" or job.method == "full")
+        return (1.5 if is_packed else 1 if with_backward else 2) * chunk * FP32 + head_gradient / 2
     return 2 * chunk * FP32 + head_gradient

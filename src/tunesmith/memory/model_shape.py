@@ -40,8 +40,8 @@ class ModelShape:
     inner_copies: int  # tensors of that width that the activation keeps for the backward pass
     normed: float  # values of a token that a layer's norms take
     has_rms_norm: bool
-    fuses_norms: bool  # whether the fast path can fuse its norms, in fp32 or on CUDA
-    fuses_mlp: bool  # whether, on CUDA, it can make the gated product again in place of keeping it
+    fuses_norms: bool  # whether the fast path can fuse its norms, in fp32 or with kernels
+    fuses_mlp: bool  # whether it can make the gated product again in place of keeping it
     linear_inputs: float  # the sum of the input widths of a layer's linear layers
     adapted_inputs: float  # the same for those that LoRA adapts
     widest_adapted: int  # the largest of those input widths

@@ -14,10 +14,11 @@ from tunesmith.memory.estimate import (
     training,
 )
 
-_INT8_OVERHEAD = 0.25  # of the exact matmul's time, to rotate and round its operands
+_INT8_OVERHEAD = 0.5  # of the exact matmul's time, to rotate and round its operands
 _LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
 # The share of the device's matmul rate that a whole step is assumed to reach.
-_MFU = {"cpu": 0.65, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
+_MFU = {"cpu": 0.9, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
+_CPU_OTHER_WORK = 0.3  # of the matmuls' time in fp32: attention's softmax, norms and rounding
 
 
 def step_seconds(job: Job, options: MemoryOptions) -> float:
@@ -31,7 +32,8 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
     forward = _forward_flops(job)
     if job.quantize == "int8":
         share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
-        forward -= 2 * shape.depth * shape.linears * (1 - share) * _MFU[machine.kind]
+        matmul_share = _achieved_flops(job) / machine.flops
+        forward -= 2 * shape.depth * shape.linears * (1 - share) * matmul_share
     flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
 
     matrices = shape.linears + shape.experts
@@ -93,7 +95,9 @@ def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
 
 
 def _achieved_flops(job: Job) -> float:
-    return job.machine.flops * _MFU[job.machine.kind]
+    machine = job.machine
+    other = _CPU_OTHER_WORK / machine.fp32_flops if machine.fp32_flops else 0
+    return 1 / (1 / (machine.flops * _MFU[machine.kind]) + other)
 
 
 def _forward_flops(job: Job) -> float:

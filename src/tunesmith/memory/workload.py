@@ -8,7 +8,7 @@ from tunesmith.data.batching.packing import Batches, Packer, weight_of
 from tunesmith.hardware.world import World
 
 # Tokens per pack, as (preferred, maximum). Matmuls get no faster past the first, and a pack grows
-# to the second only to share a prefix.
+# to the second only to share a prefix. A pack costs a CPU as much as 150 more tokens would.
 _PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4

@@ -16,8 +16,10 @@ from rich.text import Text
 
 from tunesmith import storage
 from tunesmith.errors import gist
-from tunesmith.hardware import installation, matmul, memory
+from tunesmith.hardware import installation, memory
 from tunesmith.hardware.devices import Compute, choose_compute, present_devices
+from tunesmith.hardware.native import matmul as native
+from tunesmith.hardware.native.library import REMEDY
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.storage import format_bytes
@@ -84,6 +86,8 @@ def _build() -> Iterator[Finding]:
         yield Finding("torch", *idle)
     if emulated := installation.emulated_python():
         yield Finding("Python", *emulated)
+    if present_devices() == ["cpu"] and (reason := native.objection()):
+        yield Finding("CPU kernels", f"not in use, which halves the speed: {reason}", REMEDY)
 
 
 def _devices() -> Iterator[Finding]:
@@ -94,7 +98,7 @@ def _devices() -> Iterator[Finding]:
             compute = choose_compute(name, "auto", torch.bfloat16)
             choice = probe.prove(config, compute, Recipe(lora=True))
             objection = choice.objection or probe.check_update(compute.device)
-            detail = _describe(compute) + (f"; {choice.fusion}" if name == "cuda" else "")
+            detail = _describe(compute) + (f"; {choice.fusion}" if name != "mps" else "")
         except RuntimeError as error:
             objection, detail = gist(error), "it fails"
         if objection:

@@ -15,9 +15,9 @@ from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import measure_loss
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.forward.base import Forward
+from tunesmith.models.layers import packed_for_decoding
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
-from tunesmith.models.layers import packed_for_decoding
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import Figures, named_losses, task_scores
 from tunesmith.setup.run_spec import RunSpec

@@ -44,6 +44,7 @@ class Optimizer:
             for name, p in parameters.items()
         }
         self.parameters = parameters
+        self.updated: set[Tensor] = set()  # those that have had a gradient in some step
         self._whole = [name for name in parameters if name not in self._shards]
         self._device = next(iter(parameters.values())).device
         self._offloaded: OffloadedState | None = None
@@ -113,6 +114,7 @@ class Optimizer:
 
     def step(self, rate: float, gradient_factor: float) -> None:
         """Update the weights, after scaling the gradients to clip them and undo the loss scale."""
+        self.updated |= {p for p in self.parameters.values() if p.grad is not None}
         if self._xla:
             factor = torch.tensor(gradient_factor).to(self._xla)
             for tensor in self._gradients():
@@ -127,8 +129,11 @@ class Optimizer:
             self._update(set(self.parameters.values()))
 
     def clear_gradients(self) -> None:
-        """Zero the gradients. Their memory is kept, so that every step has the same peak."""
-        self._adamw.zero_grad(set_to_none=False)
+        """Zero the gradients. Their memory is kept, so that every step has the same peak.
+
+        A CPU frees them instead, which spares it two slow passes: to zero them and to add to them.
+        """
+        self._adamw.zero_grad(set_to_none=self._device.type == "cpu" and not self._shards)
 
     def state_bytes(self) -> int:
         """The bytes of optimizer state that this worker holds."""

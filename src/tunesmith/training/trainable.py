@@ -66,7 +66,8 @@ class TrainableModel:
     def layers_without_gradient(self) -> list[str]:
         """The adapted layers that no backward pass has reached."""
         branches = self.adapter.branches.items() if self.adapter else ()
-        return [name for name, branch in branches if branch.b.grad is None]
+        updated = self.optimizer.updated
+        return [name for name, branch in branches if updated and branch.b not in updated]
 
     def save(self, folder: Path | None) -> None:
         """Write the weights in PEFT's format or in transformers', with the tokenizer.

@@ -22,6 +22,7 @@ _INHERITED_SHARE = 1 / 16
 _WORTH_SHARING = 1 / 16  # of a pack: what computing the prefix again would add to the next one
 _EVALUATION_WINDOW = 256  # examples that are sorted and packed together
 _TARGET_COST = 0.25  # of a token's: the head, which only a trained one goes through
+_KEY_COST = 1 / 2000  # of a token's: attending to one more key
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +100,7 @@ def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence
         for sequence in example:
             shared = max(map(sequence.shared_with, shares[worker][-8:]), default=0)
             load += len(sequence) - shared + _TARGET_COST * np.count_nonzero(sequence.trained)
+            load += _KEY_COST * (len(sequence) ** 2 - shared**2) / 2
             shares[worker].append(sequence)
         heapq.heapreplace(loads, (load, worker))
     return shares

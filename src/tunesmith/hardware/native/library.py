@@ -24,8 +24,17 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as `vectors.
 
 _NUMBERS = {int: "q", bool: "q", float: "d"}
 _HEADER = Path(__file__).with_name("vectors.h")
-_FLAGS = ["-O2", "-shared", "-fPIC", "-ffp-contract=fast", "-fno-strict-aliasing", "-fno-math-errno"]
-_TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+_FLAGS = [
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fno-math-errno",
+]
+_TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
+    sys.platform, "libtorch_cpu.so"
+)
 
 REMEDY = "With torch 2.10 or later, `pip install ziglang` adds a compiler for them."
 
@@ -43,7 +52,9 @@ class Library:
     def launch(self, kernel: str, items: int, grain: int, *arguments: Any) -> None:
         """Divide `items` among the threads, at least `grain` to each, and wait for them."""
         if items:
-            self._parallel_for(0, items, grain, getattr(self._kernels, kernel), as_struct(*arguments))
+            self._parallel_for(
+                0, items, grain, getattr(self._kernels, kernel), as_struct(*arguments)
+            )
 
 
 def as_struct(*fields: Any) -> bytes:

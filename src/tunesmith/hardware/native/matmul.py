@@ -35,7 +35,11 @@ class Matrix(NamedTuple):
         if x.dtype not in DTYPES:
             raise RuntimeError(f"cannot multiply in {x.dtype}")
         (rows, depth), strides = x.shape, x.stride()
-        return cls(x, rows, depth, *strides) if 1 in strides else cls(x.contiguous(), rows, depth, depth, 1)  # type: ignore[arg-type]
+        return (
+            cls(x, rows, depth, *strides)
+            if 1 in strides
+            else cls(x.contiguous(), rows, depth, depth, 1)
+        )  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +61,9 @@ class NativeMatmul:
         if not self.is_int16 and x.dtype == torch.float32 and matrix.depth_stride == 1:
             return matrix
         groups = ceil(matrix.rows / _GROUP)
-        return self._packed("pack_left", matrix, groups * _GROUP, groups * ceil(matrix.depth / _BLOCK))
+        return self._packed(
+            "pack_left", matrix, groups * _GROUP, groups * ceil(matrix.depth / _BLOCK)
+        )
 
     def sum_of(
         self,
@@ -125,7 +131,10 @@ def objection() -> str | None:
     try:
         for is_int16, tolerance in ((False, 1e-5), (True, 1e-3)):
             for pair in ((x, weight), (x.T.contiguous().T, weight.T.contiguous().T)):
-                if not (NativeMatmul(is_int16)(*pair) - expected).norm() < tolerance * expected.norm():
+                if (
+                    not (NativeMatmul(is_int16)(*pair) - expected).norm()
+                    < tolerance * expected.norm()
+                ):
                     return "as compiled here, they give a wrong result"
     except UnavailableError as error:
         return str(error)

@@ -72,7 +72,10 @@ class PackedForward(Forward):
 
     def new_cache(self, prompts: Sequence[TokenSequence], new: int) -> KVCache:
         """A KV cache with room for `new` tokens after each of the `prompts`, which are sorted."""
-        common, in_c = prompts[0].shared_with(prompts[-1]), self.kernels.names.get("attention") == "C"
+        common, in_c = (
+            prompts[0].shared_with(prompts[-1]),
+            self.kernels.names.get("attention") == "C",
+        )
         return KVCache(list(map(len, prompts)), common, new, self.compute.device, in_c)
 
     @torch.no_grad()

@@ -104,7 +104,9 @@ def _judged(
     device: torch.device, dtype: torch.dtype, sizes: Sizes, is_timed: bool
 ) -> list[Verdict]:
     if device.type == "cpu" and (reason := objection()):
-        log.warning(f"Running without the CPU kernels, at about half the speed: {reason}.\n{REMEDY}")
+        log.warning(
+            f"Running without the CPU kernels, at about half the speed: {reason}.\n{REMEDY}"
+        )
         return []
     verdicts = []
     for operation, name, load in _candidates(device, dtype, sizes):

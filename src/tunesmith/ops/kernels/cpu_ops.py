@@ -16,7 +16,9 @@ from tunesmith.ops.nodes import run_node
 from tunesmith.ops.norm import NormKernel, NormSpec
 from tunesmith.ops.pack import Pack
 
-ATTENTION, ROWWISE = (Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "rowwise"))
+ATTENTION, ROWWISE = (
+    Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "rowwise")
+)
 MOST_HEAD_DIM = 256  # as in the C
 
 _WORTH_A_THREAD = 2**14  # values
@@ -37,7 +39,9 @@ def takes(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
     return is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM
 
 
-def attend_spans(query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec) -> Tensor:
+def attend_spans(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+) -> Tensor:
     """Causal attention, in which `spans` say which rows of `key` and `value` each query sees."""
     inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
     output: Tensor = run_node(_Attention, *inputs, spans, spec)

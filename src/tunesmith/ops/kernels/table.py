@@ -26,6 +26,8 @@ class Kernels:
     def __str__(self) -> str:
         if by_c := [operation for operation, name in self.names.items() if name == "C"]:
             return f"C kernels for {', '.join(by_c)}"
+        if not self.names:
+            return "no fused kernels"
         attention = self.names.get("attention", "per-sequence")
         by_triton = [operation for operation, name in self.names.items() if name == "Triton"]
         rest = f"Triton kernels for {', '.join(by_triton)}" if by_triton else "no Triton kernels"
