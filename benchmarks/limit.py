@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 import tunesmith
-from tunesmith.hardware import memory
+from tunesmith.hardware import matmul, memory
 from tunesmith.hardware.devices import DTYPES
-from tunesmith.hardware.matmul import BACKENDS
 from tunesmith.memory import model_shape
 from tunesmith.models.targets import find_target
 from tunesmith.ops.pack import Pack
@@ -42,8 +41,8 @@ def best_rate(device: str, dtype: torch.dtype) -> float:
     rates = []
     for rows, inputs, outputs in SHAPES[device]:
         x, weight = (torch.randn(n, inputs, device=device, dtype=dtype) for n in (rows, outputs))
-        for matmul in BACKENDS.values() if device == "cpu" else [BACKENDS["torch"]]:
-            names = {"matmul": matmul, "x": x, "weight": weight}
+        for name in matmul.rates(torch.device(device), dtype):
+            names = {"matmul": matmul.BACKENDS[name], "x": x, "weight": weight}
             taken = timeit.repeat(
                 "matmul(x, weight, None)[0, 0].item()", number=1, repeat=10, globals=names
             )

@@ -45,25 +45,27 @@ class Rows(DataModule):
 
 
 def main(model: str, tokens: Path, settings: dict, output: Path) -> None:
-    for setting, value in ((M_TRIM_THRESHOLD, 2**31 - 1), (M_MMAP_MAX, 0)):
+    for setting, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0)):
         ctypes.CDLL(None).mallopt(setting, value)  # tunesmith's allocator setting helps it too
     checkpoint = output / model
     if not checkpoint.exists():
         files = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
         convert_hf_checkpoint(Path(shutil.copytree(files, checkpoint)))
     data, batch = Rows(json.loads(tokens.read_text())), settings["batch_size"]
-    left = list(range(len(data.rows) // batch))
+    ends = []
 
     def after_step(*_) -> None:
-        if not left.pop():
+        ends.append(time.monotonic())
+        if len(ends) == len(data.rows) // batch:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            seconds = time.monotonic() - data.began
-            print(json.dumps({"train_seconds": seconds, "peak_memory_bytes": peak}))
+            seconds = {"train_seconds": ends[-1] - data.began, "later_seconds": ends[-1] - ends[0]}
+            print(json.dumps(seconds | {"peak_memory_bytes": peak}))
             sys.exit()
 
     register_optimizer_step_post_hook(after_step)
     train = TrainArgs(global_batch_size=batch, micro_batch_size=1, lr_warmup_steps=1, epochs=2)
-    usual = {"out_dir": output, "precision": "32-true", "data": data, "train": train}
+    precision = {"fp32": "32-true", "bf16": "bf16-true"}[settings["precision"]]
+    usual = {"out_dir": output, "precision": precision, "data": data, "train": train}
     usual["eval"] = EvalArgs(interval=10**9, max_new_tokens=1)
     if settings["method"] == "full":
         full.setup(checkpoint, **usual)

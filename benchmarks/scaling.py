@@ -11,12 +11,13 @@ from processes import GIB, train
 from workloads import read_chats, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-USUAL = "--precision fp32 --eval-fraction 0 --no-shuffle --epochs 1"
+STEPS = 20
+USUAL = "--eval-fraction 0 --no-shuffle --epochs 1"
 
 
 def speed(chats: list[dict], work: Path, repeats: int) -> None:
     """Two runs that never meet show what two cores give here, when they share caches or a core."""
-    data = write_jsonl(work / "rows.jsonl", chats[:64])
+    data = write_jsonl(work / "rows.jsonl", (2 * chats)[: STEPS * 16])
 
     def rate(devices: int, name: str = "run") -> float:
         flags = f"{USUAL} --batch-size 16 --checkpoint-every 0 --devices {devices}"
@@ -24,12 +25,13 @@ def speed(chats: list[dict], work: Path, repeats: int) -> None:
         return run["tokens"] / run["train_seconds"]
 
     with ThreadPoolExecutor(2) as pool:
-        rounds = [(rate(1), rate(2), sum(pool.map(rate, (1, 1), "ab"))) for _ in range(repeats)]
-    names = ("One worker", "Two workers", "Two separate runs")
+        rounds = [(rate(1), rate(2)) for _ in range(repeats)]
+        apart = sum(pool.map(rate, (1, 1), "ab"))
+    names = ("One worker", "Two workers")
     for name, found in zip(names, zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.median(found):.0f} ({min(found):.0f} to {max(found):.0f})")
-    print("Of twice the speed of one:", *(f"{two / (2 * one):.0%}" for one, two, _ in rounds))
-    print("Of two separate runs:", *(f"{two / apart:.0%}" for _, two, apart in rounds))
+    print("Of twice the speed of one:", *(f"{two / (2 * one):.0%}" for one, two in rounds))
+    print(f"Two separate runs at once: {apart:.0f}")
 
 
 def memory(chats: list[dict], work: Path) -> None:
@@ -42,6 +44,7 @@ def memory(chats: list[dict], work: Path) -> None:
         ("lora", "--devices 2 --shard"),
     ]:
         options = f"{USUAL} --batch-size 4 --checkpoint-every 2 --method {method} {flags}"
+        options += " --precision fp32"
         run = train(MODEL, data, work / "run", options)
         planned, peak = run["planned_memory_bytes"] / GIB, run["peak_memory_bytes"] / GIB
         print(

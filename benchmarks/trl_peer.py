@@ -19,7 +19,7 @@ from tunesmith.hardware.devices import DTYPES
 class Stopwatch(TrainerCallback):
     """From the first batch to the last update, as tunesmith's `train_seconds`."""
 
-    began = None
+    began = first = None
 
     def on_step_begin(self, *args, **kwargs):
         self.began = self.began or time.monotonic()
@@ -28,6 +28,7 @@ class Stopwatch(TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self.seconds = time.monotonic() - self.began
+        self.first = self.first or self.seconds
 
 
 def main() -> None:
@@ -80,6 +81,7 @@ def main() -> None:
         "tokens": sum(map(len, trainer.train_dataset["input_ids"])),
         "began": stopwatch.began,
         "train_seconds": stopwatch.seconds,
+        "later_seconds": stopwatch.seconds - stopwatch.first,
         "peak_memory_bytes": memory.peak_bytes(torch.device(settings["device"])),
     }
     trainer.model.save_pretrained(args.output / ("adapter" if is_lora else "model"))

@@ -48,8 +48,8 @@ def test_a_back_end_that_failed_once_is_tried_again(monkeypatch):
         pytest.skip("oneDNN does not work here")
     with monkeypatch.context() as patch:
         patch.setattr(torch.ops.mkldnn, "_linear_pointwise", failing)
-        assert list(matmul.rates(CPU, torch.float32)) == ["torch"]
-    assert list(matmul.rates(CPU, torch.float32)) == ["torch", "onednn"]
+        assert "onednn" not in matmul.rates(CPU, torch.float32)
+    assert "onednn" in matmul.rates(CPU, torch.float32)
 
 
 def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatch):

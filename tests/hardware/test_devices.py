@@ -36,7 +36,7 @@ def test_a_cpu_gets_a_coarser_precision_only_if_it_is_faster_and_the_model_is_st
     rates = {torch.bfloat16: {"torch": bf16}, torch.float32: {"torch": 1, "int16": int16}}
     monkeypatch.setattr(devices, "cpu_features", lambda: {"avx512_bf16": has_bf16})
     monkeypatch.setattr(devices, "objection", lambda: None)
-    monkeypatch.setattr(matmul, "rates", lambda _, dtype: rates[dtype])
+    monkeypatch.setattr(matmul, "_rates", lambda _, dtype: rates[dtype])
     assert devices.choose_compute("cpu", "auto", stored).precision == expected
 
 

@@ -14,16 +14,18 @@ from tests import tiny
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import DTYPES, Compute, choose_compute
+from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import estimate, model_shape, search, timing
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
 from tunesmith.models.forward import tiny_config
+from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.forward.formulas import matching_blocks
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.layers import Dropout, decoder_layers
 from tunesmith.models.sources import ModelSource, Repository
+from tunesmith.ops.kernels.choice import choose_kernels
 from tunesmith.ops.kernels.table import Kernels
 from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.pack import Pack
@@ -175,13 +177,11 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "cohere"])
-def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precision):
+def test_the_estimate_of_a_layer_is_what_autograd_keeps(family, method, precision, cpu_kernels):
     if family == "gpt_oss":
         tiny.require("torch", "2.13", "has no grouped matmul for these experts, and keeps more")
     estimated, measured = saved_by_a_layer(family, method, Compute(memory.CPU, precision))
-    has_mask = family in ("mistral", "phi3", "mixtral")
-    mask = 200 * 200 * DTYPES[precision].itemsize * has_mask
-    assert estimated == pytest.approx(measured - mask, rel=0.15)
+    assert estimated == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -200,9 +200,11 @@ def saved_by_a_layer(family, method, compute):
     if method == "lora":
         options = tunesmith.config.TrainOptions(rank=1)
         lora.new_adapter(model.to(compute.dtype), source, options).attach(model, compute, Dropout())
-    if compute.device.type == "cuda":
-        attention = Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32")
-        fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), Kernels(attention))
+    if compute.device.type != "mps":
+        kernels = Kernels(Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32"))
+        if compute.device.type == "cpu":
+            kernels = choose_kernels(compute.device, torch.float32, sizes_of(model.config))
+        fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), kernels)
     weights, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def note(tensor):
@@ -213,7 +215,9 @@ def saved_by_a_layer(family, method, compute):
     layer.forward = hooked(layer.forward, note)
     forward(Pack.of([tiny.sequence(range(200))]).to(compute.device)).cross_entropy()
     machine = machines.other_machine("t4", compute.precision, None)
-    machine = replace(machine, kind=compute.device.type)
+    machine = replace(
+        machine, kind=compute.device.type, has_cpu_kernels="C" in fusion.kernels.names.values()
+    )
     job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
     measured = sum(size for address, size in kept.items() if address not in weights)
     return estimate._saved_by_layer(job, 200), measured

@@ -10,6 +10,7 @@ from tunesmith.config import Precision
 from tunesmith.errors import ConfigError
 from tunesmith.hardware import installation, matmul, xla
 from tunesmith.hardware.identity import cpu_features
+from tunesmith.hardware.matmul import Matmul
 from tunesmith.hardware.native import library
 from tunesmith.hardware.native.matmul import objection
 
@@ -46,18 +47,16 @@ class Compute:
         return self.dtype != torch.float32
 
     @property
-    def multiply(self) -> "matmul.Matmul":
+    def multiply(self) -> Matmul:
         """The matmul function."""
-        return matmul.BACKENDS[self._backend]
+        return matmul.INT16 if self.precision == "int16" else matmul.BACKENDS[self.matmul]
 
     @property
     def rate(self) -> float:
         """The FLOP/s of that function, as timed on the device."""
-        return matmul.rates(self.device, self.dtype)[self._backend]
-
-    @property
-    def _backend(self) -> str:
-        return "int16" if self.precision == "int16" else self.matmul
+        if self.precision == "int16":
+            return matmul.int16_rate(self.device)
+        return matmul.rates(self.device, self.dtype)[self.matmul]
 
     def autocast(self) -> torch.autocast:
         """A mixed-precision context for the forward pass, which does nothing in fp32."""
@@ -152,14 +151,13 @@ def _choose_precision(
     may_be_bf16 = stored == torch.bfloat16 and has_native_bf16(device) and backend != "native"
     if stored not in (torch.bfloat16, torch.float16) or not (may_be_bf16 or device.type == "cpu"):
         return "fp32"
-    rates = dict(matmul.rates(device, torch.float32))
-    coarser: dict[Precision, float] = {
-        "int16": rates.pop("int16", 0) * (backend in ("auto", "native"))
-    }
+    coarser: dict[Precision, float] = {}
+    if backend in ("auto", "native"):
+        coarser["int16"] = matmul.int16_rate(device)
     if may_be_bf16:
         coarser["bf16"] = max(matmul.rates(device, torch.bfloat16).values())
     chosen: Precision = "fp32"
-    best = max(rates.values())
+    best = max(matmul.rates(device, torch.float32).values())
     for precision, rate in coarser.items():
         if rate > _MIN_GAINS[precision] * best:
             chosen, best = precision, rate

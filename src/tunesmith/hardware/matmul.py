@@ -37,7 +37,8 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 BACKENDS: dict[str, Matmul] = {"torch": F.linear, "onednn": _onednn}
-BACKENDS |= {"native": native.NativeMatmul(False), "int16": native.NativeMatmul(True)}
+BACKENDS["native"] = native.NativeMatmul(is_int16=False)
+INT16 = native.NativeMatmul(is_int16=True)
 
 # What a back end's rate is multiplied by before they are compared. Timings are noisy, and a tie
 # should go to the public function. Ours also spares a step the passes for LoRA and for upcasting.
@@ -54,7 +55,7 @@ def choose(asked: str, device: torch.device, dtype: torch.dtype) -> str:
         return "torch"
     measured = rates(device, dtype)
     if asked == "auto":
-        return max(measured, key=lambda name: measured[name] * _HANDICAPS.get(name, 0))
+        return max(measured, key=lambda name: measured[name] * _HANDICAPS[name])
     if asked not in measured:
         raise ConfigError(
             f"The {asked} matmul does not work on {device.type} in {dtype} here.",
@@ -72,10 +73,17 @@ def give_up_onednn(error: BaseException) -> bool:
 
 
 def rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """The FLOP/s of each back end that works here, on operands of that dtype.
+    """The FLOP/s of each back end that works here."""
+    return {name: rate for name, rate in _rates(device, dtype).items() if name in BACKENDS}
 
-    The timings are cached. Whether a back end works is tried each time, since a failure may pass.
-    """
+
+def int16_rate(device: torch.device) -> float:
+    """The operations a second of the int16 matmul, or 0 where there is none."""
+    return _rates(device, torch.float32).get("int16", 0)
+
+
+def _rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """The timings are cached. Whether a back end works is tried each time: a failure may pass."""
     names = ["torch", *(["onednn"] if device.type == "cpu" and _has_onednn(dtype) else [])]
     if device.type == "cpu" and dtype == torch.float32 and not native.objection():
         names += ["native", "int16"]
@@ -124,7 +132,9 @@ def _measure(device: torch.device, dtype: torch.dtype, names: list[str]) -> dict
     best = dict.fromkeys(names, float("inf"))
     deadline = time.perf_counter() + _SECONDS
     for done in range(_ROUNDS):
-        best = {name: min(so_far, seconds(BACKENDS[name])) for name, so_far in best.items()}
+        best = {
+            name: min(so_far, seconds(BACKENDS.get(name, INT16))) for name, so_far in best.items()
+        }
         if done and time.perf_counter() > deadline:
             break
     return {name: 4 * rows * inputs * outputs / taken for name, taken in best.items()}

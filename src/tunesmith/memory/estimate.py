@@ -352,7 +352,7 @@ def _saved_by_layer(job: Job, tokens: int) -> float:
     cast_weights = trainable * size if size < FP32 else 0  # autocast's half-precision copies
     return (
         tokens * (norms + attention + mlp + inputs)
-        + _score_copies(job) * _attention_scores(job, tokens)
+        + (_score_copies(job) + 0.5 * (size < FP32)) * _attention_scores(job, tokens)
         + cast_weights
     )
 

@@ -106,7 +106,7 @@ def adapter_disabled(model: nn.Module) -> Iterator[None]:
 
 
 def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> AbstractContextManager[None]:
-    """Within the block, up to `room` bytes of resident weights stay in the native matmul's layout."""
+    """Within the block, up to `room` bytes of resident weights stay packed for the matmul."""
     if not isinstance(matmul, NativeMatmul):
         return nullcontext()
     ours = [m for m in model.modules() if isinstance(m, Linear) and not m.transposed]

@@ -91,7 +91,8 @@ class KVCache:
         place = (self._rows, slice(None), self._slots)
         keys.own[place], values.own[place] = key.to(value.dtype), value
         if self._spans and cpu_ops.takes(key, value, spec):
-            assert keys.slots is not None and values.slots is not None
+            assert keys.slots is not None
+            assert values.slots is not None
             return cpu_ops.attend_spans(query, keys.slots, values.slots, self._spans, spec)
 
         mask = self._mask(spec.window)

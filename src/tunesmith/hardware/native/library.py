@@ -1,6 +1,7 @@
 """Compiling a C file of kernels for this CPU, and running them on torch's own threads."""
 
 import ctypes
+import logging
 import os
 import platform
 import shlex
@@ -19,6 +20,8 @@ import torch
 
 from tunesmith import storage
 from tunesmith.hardware.identity import identify
+
+log = logging.getLogger(__name__)
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as `vectors.h` numbers them
 
@@ -60,7 +63,7 @@ class Library:
 def as_struct(*fields: Any) -> bytes:
     """A C struct with an `Array` for each tensor or None, and 64 bits for each number."""
     codes = ""
-    values: list[float] = []
+    values: list[Any] = []
     for field in fields:
         if field.__class__ in _NUMBERS:
             codes += _NUMBERS[field.__class__]
@@ -115,10 +118,20 @@ def compiler() -> list[str]:
     if named := os.environ.get("CC"):
         return shlex.split(named, posix=os.name == "posix")
     if find_spec("ziglang"):
+        log.info("Compiling CPU kernels. The first time, ziglang can take a minute or two.")
         return [sys.executable, "-m", "ziglang", "cc"]
-    if found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+    if found := next(filter(shutil.which, _system_compilers()), None):
         return [found]
     raise UnavailableError("there is no C compiler")
+
+
+def _system_compilers() -> list[str]:
+    """On Windows, GCC misaligns vectors on the stack. A bare Mac's `cc` only opens a dialog."""
+    is_bare_mac = (
+        sys.platform == "darwin"
+        and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
+    )
+    return [] if sys.platform == "win32" or is_bare_mac else ["cc", "gcc", "clang"]
 
 
 def _target() -> list[str]:
@@ -133,7 +146,7 @@ def _target() -> list[str]:
 
 @cache
 def _parallel_for() -> Any:
-    """`at::parallel_for`, from torch's stable C interface. A second pool would fight its threads."""
+    """`at::parallel_for`, from torch's stable C interface. A second pool would compete with it."""
     try:
         function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _TORCH)).torch_parallel_for
     except (AttributeError, OSError):

@@ -34,17 +34,15 @@ class Matrix(NamedTuple):
     def of(cls, x: Tensor) -> "Matrix":
         if x.dtype not in DTYPES:
             raise RuntimeError(f"cannot multiply in {x.dtype}")
-        (rows, depth), strides = x.shape, x.stride()
-        return (
-            cls(x, rows, depth, *strides)
-            if 1 in strides
-            else cls(x.contiguous(), rows, depth, depth, 1)
-        )  # type: ignore[arg-type]
+        (rows, depth), (row_stride, depth_stride) = x.shape, x.stride()
+        if 1 in (row_stride, depth_stride):
+            return cls(x, rows, depth, row_stride, depth_stride)
+        return cls(x.contiguous(), rows, depth, depth, 1)
 
 
 @dataclass(frozen=True, slots=True)
 class NativeMatmul:
-    """Sums of products with fp32 results. The operands may be fp32, bf16 or fp16, and transposed."""
+    """Sums of products with fp32 results. Operands may be fp32, bf16 or fp16, and transposed."""
 
     is_int16: bool
     _kept: dict[int, Matrix] = field(default_factory=dict, compare=False)  # by the weight's id
@@ -85,7 +83,7 @@ class NativeMatmul:
         if not any(left.depth for left in lefts):
             return torch.zeros(rows, columns, **_FP32) if total is None else total
         out = torch.empty(rows, columns, **_FP32) if total is None else total
-        assert out.dtype == torch.float32 and out.is_contiguous()
+        assert (out.dtype, out.is_contiguous()) == (torch.float32, True)
         listed = ctypes.create_string_buffer(as_struct(*fields))
         tiles = ceil(rows / _TILE_ROWS) * ceil(columns / _PANEL)
         arguments = (total is not None, len(terms), ctypes.addressof(listed))
