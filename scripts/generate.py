@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import aliases_page, keywords, options_page, python_page
+from scripts import aliases_page, keywords, options_page, python_page, speed_chart
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,6 +19,7 @@ GENERATED = {
     "docs/options.md": options_page.source,
     "docs/python.md": python_page.source,
     "docs/migrating.md": aliases_page.source,
+    "docs/speed.svg": speed_chart.source,
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import pytest
 
 import tunesmith
 from tests import tiny
@@ -27,6 +28,7 @@ def play(scene, model, data, run, options):
     return done
 
 
+@pytest.mark.hosts
 def test_a_run_outlives_a_worker_and_then_a_node(llama, data, tmp_path):
     options = OPTIONS | {"max_steps": 150, "checkpoint_every": 5}
     whole = tunesmith.train(llama, data, output=tmp_path / "whole", **options)

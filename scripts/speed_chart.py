@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the speed table in docs/benchmarks.md. Run it when that changes."""
+"""docs/speed.svg, drawn from the speed table in docs/benchmarks.md."""
 
 import re
 from html import escape
@@ -6,7 +6,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 WIDTH, LEFT, LONGEST, LINE = 720, 180, 400, 19  # pixels
-COLOURS = {"tunesmith": "#1a7f5a", "tunesmith, int8": "#8cc7b0"}
+COLOURS = {"tunesmith": "#1a7f5a", "tunesmith, fp32": "#8cc7b0"}
 
 
 def read_table(page: str) -> dict[str, list[tuple[str, int, str]]]:
@@ -43,5 +43,5 @@ def draw(workloads: dict[str, list[tuple[str, int, str]]]) -> str:
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
 
-if __name__ == "__main__":
-    (DOCS / "speed.svg").write_text(draw(read_table((DOCS / "benchmarks.md").read_text("utf-8"))))
+def source() -> str:
+    return draw(read_table((DOCS / "benchmarks.md").read_text("utf-8")))
