@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # How many test processes run at once. With 0, pytest runs the tests itself.
 JOBS ?= 2
+# Many tests start a process, and without cached bytecode each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that other environments run. They need neither Ray, lm-eval, a browser nor a cloud.
 WINDOWS_TESTS := tests/data tests/export tests/formats tests/runs tests/training/test_resume.py \
