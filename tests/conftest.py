@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +13,10 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, Interrupted
 from tunesmith.hardware.native.matmul import objection
 from tunesmith.ops.nf4 import bitsandbytes
+from tunesmith.runs.metrics import Metrics
 
 with suppress(ConfigError):  # XLA's environment has neither
     bitsandbytes()  # before PEFT imports it, which would fetch a kernel from the Hub
@@ -69,6 +71,29 @@ def train(llama, data, tmp_path):
         usual = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu", "samples": 0}
         length = {} if "epochs" in options else {"max_steps": 4}
         return tunesmith.train(model, rows, output=tmp_path / name, **usual | length | options)
+
+    return run
+
+
+@pytest.fixture
+def stopped(train, monkeypatch, tmp_path):
+    """A run that got a signal just after `step`."""
+
+    def run(step, number=signal.SIGINT, **options):
+        add = Metrics.add
+
+        def add_then_signal(self, row):
+            add(self, row)
+            if row["step"] == step:
+                signal.raise_signal(number)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Metrics, "add", add_then_signal)
+            with pytest.raises(
+                Interrupted, match=rf"after step {step} of \d+.\n.*tunesmith resume"
+            ):
+                train("stopped", **tiny.STOPPABLE | options)
+        return tmp_path / "stopped"
 
     return run
 

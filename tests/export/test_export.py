@@ -83,9 +83,7 @@ def test_an_adapter_made_by_peft_loads_and_merges(llama, data, tmp_path, options
     )
 
 
-@pytest.mark.parametrize(
-    "options", [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}]
-)
+@pytest.mark.parametrize("options", [{"lora_bias": True}, {"init_lora_weights": "pissa"}])
 def test_an_adapter_option_that_is_not_understood_is_refused(llama, tmp_path, options):
     peft_adapter(llama, tmp_path, **options)
     with pytest.raises(ModelError, match=next(iter(options))):

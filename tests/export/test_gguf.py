@@ -243,6 +243,79 @@ def test_it_answers_and_stops_in_ollama_with_the_prompt_of_training(tuned, train
         assert ODD_TEXT in debug["rendered_template"]
 
 
+def test_tools_and_reasoning_work_in_ollama(train, tmp_path):
+    ollama = servers.program("ollama")
+    shape = {
+        "type": "object",
+        "properties": {"to": {"type": "string", "enum": ["a", "b"]}},
+        "required": ["to"],
+    }
+    tools = [
+        {"type": "function", "function": {"name": n, "description": "Go", "parameters": shape}}
+        for n in ("sail", "row")
+    ]
+    calls = [{"type": "function", "function": {"name": "sail", "arguments": {"to": "a"}}}]
+    messages = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "content": "ok"},
+        {"role": "assistant", "content": "There", "reasoning_content": "So"},
+    ]
+    base = lively(tmp_path / "base", "llama", max_position_embeddings=1024)
+    options = {
+        "method": "full",
+        "max_steps": 70,
+        "batch_size": 1,
+        "eval_fraction": 0,
+        "chat_template": "builtin",
+    }
+    run = train(model=base, rows=[{"messages": messages, "tools": tools}], **options)
+    run.export(tmp_path / "m.gguf", check=False)
+    stock, host = (
+        transformers.AutoTokenizer.from_pretrained(run.path / "model"),
+        f"127.0.0.1:{servers.free_port()}",
+    )
+    own = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+    with servers.running(
+        [ollama, "serve"], f"http://{host}", env=own | {"OLLAMA_MODELS": str(tmp_path / "store")}
+    ):
+        subprocess.run(
+            [ollama, "create", "m", "-f", tmp_path / "Modelfile"],
+            env=own,
+            check=True,
+            capture_output=True,
+        )
+
+        def chat(turns, **more):
+            usual = {
+                "model": "m",
+                "stream": False,
+                "options": {"num_predict": 120, "num_thread": 1},
+            }
+            return post(f"http://{host}/api/chat", messages=turns, tools=tools, **usual | more)
+
+        twice = [
+            {"role": "system", "content": "S"},
+            messages[0],
+            messages[1] | {"tool_calls": 2 * calls},
+            *2 * messages[2:3],
+        ]
+        for turns in (
+            messages[:1],
+            messages[:3],
+            twice,
+            [*twice, {"role": "assistant", "content": "A"}, messages[0]],
+        ):
+            text = stock.apply_chat_template(
+                turns, tools, add_generation_prompt=True, tokenize=False
+            )
+            assert chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"] == text
+        (call,) = chat(messages[:1])["message"]["tool_calls"]
+        assert (call["function"]["name"], call["function"]["arguments"]) == ("sail", {"to": "a"})
+        reply = chat(messages[:3])["message"]
+        assert (reply["thinking"].strip(), reply["content"]) == ("So", "There")
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"quantize": "q8_0"}])
 def test_without_llama_cpp_the_file_is_still_run(
@@ -325,7 +398,7 @@ def test_a_system_prompt_and_a_name_stay_text_in_the_card(train, tmp_path):
 
 
 def test_another_architecture_is_refused_by_name(tmp_path):
-    with pytest.raises(ExportError, match=r"(?s)is a gpt2 model.*convert_hf_to_gguf"):
+    with pytest.raises(ExportError, match=r"(?s)not written for gpt2 models.*convert_hf_to_gguf"):
         tunesmith.export(tiny.save_model(tmp_path / "m", "gpt2"), tmp_path / "m.gguf")
 
 

@@ -23,8 +23,9 @@ from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.forward.formulas import matching_blocks
 from tunesmith.models.forward.packed import Fusion, PackedForward
-from tunesmith.models.layers import Dropout, decoder_layers
+from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource, Repository
+from tunesmith.models.structure import decoder_layers
 from tunesmith.ops.kernels.choice import choose_kernels
 from tunesmith.ops.kernels.table import Kernels
 from tunesmith.ops.kernels.varlen import Varlen

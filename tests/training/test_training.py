@@ -76,8 +76,10 @@ def test_a_target_that_matches_nothing_is_an_error(train):
         train(target_modules=["v_proj", "qproj"])
 
 
-def test_a_hybrid_model_takes_the_plain_path_and_says_so(train, tmp_path, told, data):
-    model = tiny.save_model(tmp_path / "hybrid", "lfm2", **tiny.HYBRID)
+def test_a_model_that_cannot_be_packed_takes_the_plain_path_and_says_so(
+    train, tmp_path, told, data
+):
+    model = tiny.save_model(tmp_path / "alibi", "bloom")
     run = train(model=model, batch_size=22, eval_fraction=0)
     assert run.summary.path == "plain"
     assert "takes the plain path" in told.text

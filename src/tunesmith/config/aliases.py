@@ -69,6 +69,8 @@ _SAME = {
     "alpha": "lora_alpha",
     "dropout": "lora_dropout",
     "target_modules": "lora_target_modules lora_target",
+    "dora": "use_dora peft_use_dora",
+    "rslora": "use_rslora peft_use_rslora",
     "epochs": "num_train_epochs num_epochs",
     "max_steps": "iters",
     "per_device_batch_size": "per_device_train_batch_size micro_batch_size",
@@ -219,7 +221,11 @@ ALIASES: dict[str, Alias] = {
         _TRAINING, "Name the layers with --target-modules. Default: all linear layers.", ("true",)
     ),
     **_each(
-        "use_dora use_rslora modules_to_save lora_modules_to_save neftune_noise_alpha "
+        "modules_to_save lora_modules_to_save",
+        Refused(_TRAINING, "For the embeddings and the LM head, use --train-embeddings."),
+    ),
+    **_each(
+        "neftune_noise_alpha "
         "label_smoothing_factor load_best_model_at_end early_stopping_patience loftq_config bias",
         Refused(_TRAINING, "Leave it out: tunesmith does not have this yet."),
     ),

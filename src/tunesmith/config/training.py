@@ -82,7 +82,20 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     target_modules: list[str] | None = Field(
         None,
         min_length=1,
-        description="The layers that LoRA adapts, as `q_proj,v_proj`. Default: all linear layers.",
+        description="The layers that LoRA adapts, as `q_proj,v_proj`, or `experts` for a mixture's "
+        "experts. Default: all linear layers and experts, but no router.",
+    )
+    dora: bool = Field(False, description="Use DoRA: LoRA with a trained length for each row.")
+    rslora: bool = Field(
+        False, description="Use rank-stabilised LoRA: scale the update by alpha / sqrt(rank)."
+    )
+    add_tokens: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="Tokens to add to the tokenizer. Their embeddings train, with LoRA too.",
+    )
+    train_embeddings: bool = Field(
+        False, description="With LoRA, train the whole of the embeddings and the LM head too."
     )
 
     quantize: Literal["nf4", "int8"] | None = Field(
@@ -313,6 +326,14 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
                     f"it is too {'large' if abs(one) > 1 else 'small'} to compute with"
                 )
         return value
+
+    @field_validator("add_tokens", mode="before")
+    @classmethod
+    def _are_tokens(cls, value: object) -> object:
+        tokens = as_list(value)
+        if isinstance(tokens, list) and any(isinstance(t, str) and not t.strip() for t in tokens):
+            raise ValueError("a token cannot be blank")
+        return tokens
 
     @field_validator("target_modules", mode="before")
     @classmethod

@@ -14,7 +14,7 @@ from tunesmith.export.readback import fail
 from tunesmith.hardware import memory
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.build import quietly
-from tunesmith.models.layers import decoder_layers
+from tunesmith.models.structure import decoder_layers
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightSource
 

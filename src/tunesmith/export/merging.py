@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 
 import torch
@@ -11,10 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import progress
 from tunesmith.errors import ExportError
-from tunesmith.models.adapters.lora import LoraWeights
-from tunesmith.models.layers import linear_layers
+from tunesmith.models.adapters.parts import ExpertLora, Part, TokenRows
+from tunesmith.models.structure import expert_stacks, linear_layers
 from tunesmith.models.targets import Target
-from tunesmith.models.weights.files import StoredTensor, WeightFiles
+from tunesmith.models.weights.files import WeightFiles
+from tunesmith.models.weights.stored import StoredTensor
 from tunesmith.models.weights.writing import write_tensors
 from tunesmith.ops.nf4 import Nf4
 
@@ -22,72 +24,93 @@ log = logging.getLogger(__name__)
 
 _LEAST_KEPT = 0.95
 _SAMPLED_LAYERS = 7
-_BLOCK_ROWS = 1024
+_BLOCK_VALUES = 2**22
 
 
 @dataclass(frozen=True, slots=True)
 class Merge:
-    """One tensor of a merged model: a stored tensor, and any LoRA matrices to add to it."""
+    """One tensor of a merged model: a stored tensor, and the adapter's part for it, if any."""
 
     stored: StoredTensor
-    branch: LoraWeights | None
-    transposed: bool
+    branch: Part | None = None
+    transposed: bool = False  # on disk, against the layout that the part takes
     quantized: bool = False  # the adapter was trained against this weight's NF4 values
 
     def result(self, dtype: torch.dtype | None) -> Tensor:
         """The merged tensor, in `dtype` or as stored. It is summed in fp32 and rounded once."""
-        tensor = self.stored.mapped()
-        if self.quantized:
-            tensor = Nf4.of(tensor).dense()
-        output = tensor.to(self.stored.cast(dtype), copy=True)
-        if self.branch:
-            source, target = (x.T if self.transposed else x for x in (tensor, output))
-            a, b = self.branch.a.float(), self.branch.b.float()
-            for start in range(0, len(b), _BLOCK_ROWS):
-                rows = slice(start, start + _BLOCK_ROWS)
-                target[rows] = torch.addmm(
-                    source[rows].float(), b[rows], a, alpha=self.branch.scale
-                )
+        if not (self.branch or self.quantized):
+            return self.stored.mapped().to(self.stored.cast(dtype), copy=True)
+        output = torch.empty(self.stored.shape, dtype=self.stored.cast(dtype))
+        places = output.mT if self.transposed else output
+        rows = max(1, _BLOCK_VALUES // places[0].numel())
+        for place, block in zip(places.split(rows), self.blocks(rows), strict=True):
+            place.copy_(block)
         return output
 
     def blocks(self, rows: int) -> Iterator[Tensor]:
-        """The merged tensor in blocks of `rows`, each mapped anew to keep memory low."""
-        assert not self.transposed
-        rounded = Nf4.of(self.stored.mapped()).dense() if self.quantized else None
-        for start in range(0, self.stored.shape[0], rows):
+        """The merged tensor in blocks of `rows`, transposed if it is so on disk."""
+        is_stack = len(self.stored.shape) == 3
+        held = self.stored.mapped() if self.stored.decode else None
+        if self.quantized and not is_stack:
+            held = Nf4.of(self.stored.mapped()).dense()
+        for start in range(0, self.stored.shape[self.transposed and not is_stack], rows):
+            whole = self.stored.mapped() if held is None else held  # anew, to keep memory low
             span = slice(start, start + rows)
-            block = (self.stored.mapped() if rounded is None else rounded)[span]
-            if branch := self.branch:
-                a, b = branch.a.float(), branch.b[span].float()
-                block = block.to(torch.float32, copy=True).addmm_(b, a, alpha=branch.scale)
-            yield block
+            block = (whole.mT if self.transposed else whole)[span]
+            if self.quantized and is_stack:
+                block = torch.stack([Nf4.of(expert.contiguous()).dense() for expert in block])
+            yield (
+                self.branch.merged(block.to(torch.float32, copy=True), span)
+                if self.branch
+                else block
+            )
 
 
-def plan_merge(target: Target, skeleton: nn.Module) -> list[Merge]:
-    """Pair each of the base model's stored tensors with the adapter's matrices for it."""
-    if adapter := target.adapter:
-        adapter.check_fits(skeleton)
-    stored = WeightFiles(target.base, skeleton).tensors
-    branches = {f"{name}.weight": b for name, b in (adapter.branches if adapter else {}).items()}
-    rounded = linear_layers(skeleton) if adapter and adapter.quantize else {}
-    merges = []
-    for tensor in stored:
-        branch = None if tensor.pattern else branches.pop(tensor.parameter, None)
-        name = tensor.parameter.removesuffix(".weight")
-        transposed = branch is not None and isinstance(skeleton.get_submodule(name), Conv1D)
-        merges.append(Merge(tensor, branch, transposed, name in rounded))
-    if branches:
-        raise ExportError(
-            f"{min(branches)} is not stored as one tensor in the base model's files, so the "
-            "adapter cannot be merged into them.",
-            "Export with --to adapter, and merge that with PEFT's `merge_and_unload`.",
-        )
-    return merges
+def plan_merge(
+    target: Target, skeleton: nn.Module, files: WeightFiles | None = None
+) -> list[Merge]:
+    """Pair each of the base model's stored tensors with the adapter's part for it."""
+    files = files or WeightFiles(target.base, skeleton)
+    parts = dict(target.adapter.branches) if target.adapter else {}
+    parts |= {
+        part.tied_to: part
+        for part in parts.values()
+        if isinstance(part, TokenRows) and part.tied_to
+    }
+    rounded = {f"{name}.weight" for name in linear_layers(skeleton)} if target.quantize else set()
+    rounded |= expert_stacks(skeleton).keys() if target.quantize_experts else set()
+
+    merges = {tensor.key: Merge(tensor) for tensor in files.tensors}
+    for name in files.parts.keys() & {*parts, *rounded, *expert_stacks(skeleton)}:
+        part, is_rounded = parts.get(name), name in rounded and not files.is_quantized(name)
+        if experts := files.by_expert(name):
+            for expert, pieces in enumerate(experts):
+                ends = list(accumulate((piece.shape[0] for piece in pieces), initial=0))
+                for piece, rows in zip(pieces, starmap(slice, pairwise(ends)), strict=True):
+                    own = part.of_expert(expert, rows) if isinstance(part, ExpertLora) else None
+                    merges[piece.key] = Merge(piece, own, quantized=is_rounded)
+        elif (transposed := files.is_transposed(name)) is not None:
+            transposed ^= isinstance(skeleton.get_submodule(name.rpartition(".")[0]), Conv1D)
+            merges[files.parts[name][0].key] = Merge(
+                files.parts[name][0], part, transposed, is_rounded
+            )
+        elif part or is_rounded:
+            raise ExportError(
+                f"{name} is not stored as one tensor in the base model's files, so the "
+                "adapter cannot be merged into them.",
+                "Export with --to adapter, and merge that with PEFT's `merge_and_unload`.",
+            )
+    return list(merges.values())
 
 
 def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
     """fp32 if rounding to the stored dtype would lose over 5% of the update, or else None."""
-    tuned = [merge for merge in merges if merge.branch and merge.stored.dtype != torch.float32]
+    tuned = [
+        m
+        for m in merges
+        if m.branch and not isinstance(m.branch, TokenRows) and m.stored.dtype != torch.float32
+    ]
+    tuned = [merge for merge in tuned if len(merge.stored.shape) == 2] or tuned  # stacks are large
     kept = whole = 0.0
     for merge in tuned[:: len(tuned) // _SAMPLED_LAYERS + 1]:
         base = replace(merge, branch=None).result(torch.float32)

@@ -10,6 +10,12 @@ from tunesmith import storage
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.models.sources import ModelSource
 
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Metadata:
@@ -24,7 +30,7 @@ class Metadata:
         return self.chat.stop_ids if self.chats else self.chat.declared_stops
 
     def write_for_adapter(self, folder: Path) -> None:
-        """Write the tokenizer, with its chat template, and generation_config.json."""
+        """Write the tokenizer with its chat template, the processor, and generation_config.json."""
         self.chat.tokenizer.save(folder, self.chat.template if self.chats else None)
         generation = self.base.repository.read_json("generation_config.json")
         generation.pop("_from_model_config", None)  # or transformers may rebuild it from there
@@ -33,13 +39,19 @@ class Metadata:
         if pad is None or (isinstance(pad, int) and pad >= self.chat.tokenizer.rows):
             generation["pad_token_id"] = self.stop_ids[0]
         storage.write_json(folder / "generation_config.json", generation)
+        for name in _PROCESSOR_FILES:
+            if settings := self.base.repository.read_json(name):
+                storage.write_json(folder / name, settings)
 
     def write_for_model(self, folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
         """Write an adapter's files, and config.json for weights of `dtype`."""
         self.write_for_adapter(folder)
         config = _portable(config, dtype)
         config.pop("transformers_weights", None)  # it names a file of the base model
+        config.pop("quantization_config", None)
         text = config.get("text_config") or config
+        if self.base.new_ids is not None:
+            text["vocab_size"] = self.base.text_config.vocab_size
         if text.get("pad_token_id") is not None:  # unset if it was past the embeddings
             text["pad_token_id"] = getattr(self.base.text_config, "pad_token_id", None)
         storage.write_json(folder / "config.json", config)
@@ -52,7 +64,7 @@ def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = _portable(text, dtype)
     rope = config.get("rope_parameters") or {}
-    if "full_attention" in rope:  # Gemma 3 has one for each kind of layer
+    if str(config.get("model_type")).startswith("gemma3") and "full_attention" in rope:
         if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
             config["rope_local_base_freq"] = local
         rope = rope["full_attention"] or {}

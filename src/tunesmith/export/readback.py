@@ -11,7 +11,8 @@ from tunesmith.data.tokenize.tokenizer import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.export.merging import Merge
 from tunesmith.export.metadata import Metadata
-from tunesmith.models.adapters.lora import Adapter, read_adapter
+from tunesmith.models.adapters.lora import Adapter
+from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton, quietly
 from tunesmith.models.sources import Repository, open_model
 from tunesmith.models.weights.files import WeightFiles
@@ -45,15 +46,14 @@ def check_adapter(
 ) -> None:
     """Raise unless the adapter's tensors are finite and read back bit for bit."""
     try:
-        written = read_adapter(Repository("the export", folder)).branches
+        saved = read_adapter(Repository("the export", folder))
+        written = saved.fitted(build_skeleton(metadata.base.config)).peft_tensors()
     except ModelError as error:
         fail(error.problem.rstrip("."))
-    for name, branch in adapter.branches.items():
-        _require_finite(f"{name}.lora_A", branch.a)
-        _require_finite(f"{name}.lora_B", branch.b)
-        twin = written.get(name)
-        if not (twin and twin.a.equal(branch.a) and twin.b.equal(branch.b)):
-            fail(f"the tensors for {name} differ from the trained ones")
+    for name, tensor in adapter.peft_tensors().items():
+        _require_finite(name.removeprefix("base_model.model."), tensor)
+        if not (name in written and written[name].equal(tensor)):
+            fail(f"{name} differs from the trained one")
     _check_text(folder, metadata, prompts)
 
 

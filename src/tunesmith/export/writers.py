@@ -19,7 +19,6 @@ def write_adapter(job: ExportJob) -> None:
     base, adapter = job.target.base, job.target.adapter
     if adapter is None:
         raise ExportError(f"{base.name} is a whole model, with no adapter.", "Export it --to hf.")
-    adapter.check_fits(build_skeleton(base.config))
     if dtype := DTYPES.get(job.options.dtype):
         adapter = adapter.cast(dtype)
     if "check" in job.options.model_fields_set:

@@ -57,7 +57,9 @@ def as_finished(
             is_short = all(prompt + new <= threshold for threshold in packer.thresholds)
             if isinstance(path, PackedForward) and path.fusion.has_kv_cache and is_short:
                 rows = [_Row(index, request, tokenizer) for index, request in enumerate(requests)]
-                for wave in _waves(rows, room, MOST_ROWS[path.compute.device.type]):
+                for wave in _waves(
+                    rows, room, MOST_ROWS[path.compute.device.type], path.state_tokens
+                ):
                     for row in _write_wave(path, packer, wave, between):
                         task.advance()
                         yield row.index, Reply(row.text.written, row.text.stopped)
@@ -99,7 +101,7 @@ class _Row:
         return not is_done
 
 
-def _waves(rows: list[_Row], room: int, most: int) -> Iterator[list[_Row]]:
+def _waves(rows: list[_Row], room: int, most: int, state: int = 0) -> Iterator[list[_Row]]:
     """In the packer's order, in which neighbours share the most."""
     wave: list[_Row] = []
     longest = new = 0
@@ -107,7 +109,7 @@ def _waves(rows: list[_Row], room: int, most: int) -> Iterator[list[_Row]]:
         longest, new = max(longest, len(row.prompt)), max(new, row.left)
         common = row.prompt.shared_with(wave[0].prompt) if wave else 0
         if wave and (
-            len(wave) == most or common + (len(wave) + 1) * (longest - common + new) > room
+            len(wave) == most or common + (len(wave) + 1) * (longest - common + new + state) > room
         ):
             yield wave
             wave, longest, new = [], len(row.prompt), row.left

@@ -58,6 +58,8 @@ class LoadedModel:
             "inference",
             tuned=self._forward.kind is PackedForward,
             quantize=target.quantize,
+            quantize_experts=target.quantize_experts,
+            blocks=self._forward.fusion.blocks,
         )
         thresholds = rope_thresholds(base.text_config)
         self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
@@ -90,6 +92,8 @@ class LoadedModel:
 
         The batch is as large as fits without making a resident model stream its layers.
         """
+
+        new += self._job.state_tokens
 
         def streamed_layers(rows: int) -> float:
             work = workload.of_batches(prompt, new, rows, self._packer)

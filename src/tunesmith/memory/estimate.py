@@ -1,19 +1,23 @@
 """Estimates of the memory that a job needs under a given set of memory options.
 
-The terms follow the tensors that the code in `ops/` and `models/` really holds.
+What a layer saves is measured, in `activations`. The other terms are formulas.
 `benchmarks/memory_plans.py` checks the sums against measured peaks.
 """
 
+import math
 import sys
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from tunesmith.config import MemoryOptions
+from tunesmith.config import MemoryOptions, Precision
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import BUCKET_VALUES
-from tunesmith.memory.model_shape import ModelShape
+from tunesmith.memory.activations import Saved, Setup
+from tunesmith.memory.model_shape import Matrices, ModelShape
 from tunesmith.memory.workload import Workload
+from tunesmith.models.adapters.targeting import expert_rank
+from tunesmith.models.forward.blocks import BLOCKS
 from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.kernels.cpu_ops import MOST_HEAD_DIM
@@ -21,6 +25,7 @@ from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.nf4 import NF4_BYTES
 from tunesmith.ops.pinned import PIECE_BYTES
 from tunesmith.ops.products import BLOCK_VALUES
+from tunesmith.ops.recurrence import STATE_BYTES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
 from tunesmith.storage import SHARD_BYTES
@@ -66,11 +71,18 @@ class Job:
     optimizer: str = "adamw"
     is_new: bool = False  # trained from scratch, so the whole model is initialised on the host
     workers: int = 1  # the world size; every estimate is for one worker
+    quantize_experts: bool = True  # whether NF4 takes in the experts
+    blocks: frozenset[str] = frozenset(BLOCKS)  # that the fast path fuses
+    trained_rows: int = 0  # values of the embeddings and the head that train beside LoRA
 
     @property
     def learning(self) -> int:
         """The number of trainable parameters, or in inference the number in the adapter."""
-        return self.shape.parameters if self.method == "full" else self.rank * self.shape.adapter
+        shape = self.shape
+        if self.method == "full":
+            return shape.parameters
+        on_experts = self.rank and expert_rank(self.rank, shape.routed) * shape.expert_adapter
+        return self.rank * shape.adapter + on_experts + self.trained_rows
 
     @property
     def size(self) -> int:
@@ -86,6 +98,11 @@ class Job:
     def cached_token_bytes(self) -> int:
         """The bytes that one token takes in the KV cache."""
         return 2 * self.shape.key_width * self.shape.depth * self.size
+
+    @property
+    def state_tokens(self) -> int:
+        """The tokens of KV cache that take as much room as one row's recurrent state."""
+        return math.ceil(self.shape.state * STATE_BYTES / self.cached_token_bytes)
 
     def parts(self, options: MemoryOptions) -> int:
         """The number of FSDP shards that the base weights are split into."""
@@ -132,7 +149,7 @@ def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memo
         (0, 0, reduced),
     ]
     if recomputed:
-        candidates.append((layer + backward, 0, streamed + gathered))
+        candidates.append((layer * _measured(job).most + backward, 0, streamed + gathered))
     activations, logits, streamed = max(candidates, key=sum)
     transient = inputs + activations + logits
     overhead = job.machine.baseline + _buffers(job, options) + _attention_mask(job)
@@ -160,6 +177,9 @@ def evaluation(job: Job, options: MemoryOptions) -> Memory:
     tokens = max(longest, min(options.pack_tokens, workload.fullest))
     scores = _attention_scores(job, tokens, longest)
     layer = tokens * (3 * shape.inner + 4 * shape.width) * job.size + 2 * scores
+    if shape.state:  # a mixer holds about as much for one sequence as it would save
+        saved = _measured(job)
+        layer += saved.most * saved.per_padding * (longest + saved.chunk)
     cache = workload.cached_tokens * job.cached_token_bytes
     trainable = job.own_learning(options)
     root, _, _ = _distributed_buffers(job, options)
@@ -190,7 +210,7 @@ def loading(job: Job, options: MemoryOptions) -> Memory:
     """Peak device memory while loading, when one parameter is in both its stored and final form."""
     shape = job.shape
     transient = shape.largest * shape.stored_bytes
-    if job.quantize is not None:
+    if job.quantize or shape.is_quantized:
         transient += shape.largest_linear * 5 * FP32  # the quantiser's temporaries
     if job.is_new and options.shard and job.machine.kind == "cpu":
         transient += shape.parameters * FP32  # each worker initialises the whole model
@@ -200,11 +220,10 @@ def loading(job: Job, options: MemoryOptions) -> Memory:
 def on_host(job: Job, options: MemoryOptions) -> Memory:
     """Peak host memory while training on a device that has memory of its own."""
     shape = job.shape
-    matrices = shape.linears + shape.experts
-    if options.stream_from == "host":
-        streamed = options.stream_layers * matrices * min(shape.stored_bytes, job.size)
-    else:
-        streamed = min(2, options.stream_layers) * matrices * shape.stored_bytes
+    on_host = (
+        options.stream_layers if options.stream_from == "host" else min(2, options.stream_layers)
+    )
+    streamed = on_host * streamed_bytes(job)
     recomputed = max(options.recompute_layers, options.stream_layers)
     offloaded = recomputed if options.offload_activations else 0
     layer_input = job.full_pack(options) * shape.width * job.stream_size
@@ -251,21 +270,36 @@ def frozen_itemsize(job: Job, options: MemoryOptions) -> float:
     return min(job.shape.stored_bytes, job.size) if options.narrow_weights else job.stream_size
 
 
-def _layer_weights(job: Job, options: MemoryOptions) -> float:
+def streamed_bytes(job: Job) -> float:
+    """The bytes of a layer on its way to the device."""
     shape = job.shape
-    size = _QUANTIZED_BYTES[job.quantize] if job.quantize else frozen_itemsize(job, options)
-    return shape.linears * size + shape.experts * job.stream_size
+    rounded = job.quantize and shape.linears.plain + shape.experts.plain * job.quantize_experts
+    return shape.matrices * shape.stored_bytes - (rounded or 0) * (shape.stored_bytes - NF4_BYTES)
+
+
+def _layer_weights(job: Job, options: MemoryOptions) -> float:
+    def held(matrices: Matrices, quantize: str | None) -> float:
+        size = _QUANTIZED_BYTES[quantize] if quantize else frozen_itemsize(job, options)
+        if job.method == "full":
+            return matrices.count * size
+        return matrices.plain * size + matrices.encoded_bytes
+
+    shape, for_experts = job.shape, job.quantize == "nf4" and job.quantize_experts
+    linears, experts = (
+        held(shape.linears, job.quantize),
+        held(shape.experts, "nf4" if for_experts else None),
+    )
+    return linears + experts + shape.others * job.stream_size
 
 
 def gathered_layer(job: Job, options: MemoryOptions) -> float:
     """The bytes of a layer as FSDP all-gathers it: if it trains, in the compute precision."""
-    matrices = job.shape.linears + job.shape.experts
-    return matrices * job.size if job.method == "full" else _layer_weights(job, options)
+    return job.shape.matrices * job.size if job.method == "full" else _layer_weights(job, options)
 
 
 def _resident_weights(job: Job, options: MemoryOptions) -> float:
     shape = job.shape
-    rest = shape.parameters - shape.tables - shape.depth * (shape.linears + shape.experts)
+    rest = shape.parameters - shape.tables - shape.depth * shape.matrices
     base = (
         (shape.depth - options.stream_layers) * _layer_weights(job, options)
         + shape.tables * frozen_itemsize(job, options)
@@ -288,7 +322,7 @@ def _distributed_buffers(job: Job, options: MemoryOptions) -> tuple[float, float
     root, layer = shape.tables * frozen_itemsize(job, options), gathered_layer(job, options)
     gradients, root_copies = 0.0, 2
     if job.method == "full":
-        reduce_scatter = (shape.linears + shape.experts) * FP32
+        reduce_scatter = shape.matrices * FP32
         gradients = shape.head * FP32 + layer + reduce_scatter
         root_copies += 1
     return root + layer, root + 3 * layer + gradients, root_copies * root
@@ -311,6 +345,10 @@ def _streamed_in_flight(job: Job, options: MemoryOptions) -> float:
     A GPU also holds the prefetched next layer. Elsewhere that one waits in the file cache.
     """
     layers = min(options.stream_layers, 2 if job.machine.has_own_memory else 1)
+    if job.quantize or job.shape.is_quantized:  # the layer that runs is decoded whole
+        return min(
+            1, layers
+        ) * job.shape.matrices * job.shape.stored_bytes + layers * streamed_bytes(job)
     return layers * _layer_weights(job, options)
 
 
@@ -318,6 +356,7 @@ def _buffers(job: Job, options: MemoryOptions) -> float:
     """The bytes of scratch space for upcasting, dequantising and oneDNN."""
     shape, kind = job.shape, job.machine.kind
     dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
+    dequantized += shape.largest_linear * 3 * FP32 if shape.is_quantized else 0  # as it is decoded
     if job.machine.matmul == "native":  # which takes the weights of gate and up at once
         return 2 * dequantized
     block = min(BLOCK_VALUES[kind], shape.largest) * job.size
@@ -327,45 +366,40 @@ def _buffers(job: Job, options: MemoryOptions) -> float:
     return upcast + onednn_copy + dequantized + kernels
 
 
+def _measured(job: Job) -> Saved:
+    """What a layer saves. For one that cannot be measured, it is a generous guess."""
+    shape, machine = job.shape, job.machine
+    precision: Precision = "fp32" if job.size == FP32 else "bf16"
+    has_kernels = machine.kind == "cuda" or machine.has_cpu_kernels
+    blocks = sorted(job.blocks) if job.tuned and machine.kind in ("cpu", "cuda") else []
+    in_c = machine.kind == "cpu" and machine.has_cpu_kernels
+    setup = Setup(precision, job.method == "full", job.tuned, tuple(blocks), has_kernels, in_c)
+    return shape.activations.saved(setup) or Saved(0, (6 * shape.inner + 20 * shape.width) * FP32)
+
+
 def _saved_by_layer(job: Job, tokens: int) -> float:
     """The bytes of activations that one layer saves for the backward pass."""
-    shape, size, full = job.shape, job.size, job.method == "full"
-    has_kernels = job.machine.kind == "cuda" or job.machine.has_cpu_kernels
-    is_fused = shape.fuses_norms and job.tuned and (size == FP32 or has_kernels)
-    rms_copies = 2 if full else 1  # the weight's gradient needs the second
-    is_stock_rms = shape.has_rms_norm and not is_fused
-    norms = shape.normed * (FP32 * rms_copies if is_stock_rms else job.stream_size)
-    attention = _saved_by_attention(job)
-    mlp_size = job.stream_size if shape.routed else size  # autocast does not cast experts
-    recomputes_gating = job.tuned and job.machine.kind in ("cpu", "cuda") and shape.fuses_mlp
-    inner_copies = 2 if recomputes_gating else shape.inner_copies
-    mlp = (inner_copies * shape.inner + 3 * shape.routed * shape.width) * mlp_size
-    # Layers that read the same tensor keep it once, unless each casts its own copy.
-    shared = 2 * shape.width + shape.query_width + (0 if recomputes_gating else shape.inner)
-    if full:
-        is_shared = size == FP32 or recomputes_gating
-        inputs = (shared if is_shared else max(shared, shape.linear_inputs)) * size
-    else:
-        dropout_masks = shape.adapted_inputs if job.dropout else 0
-        inputs = min(shared, shape.adapted_inputs) * size + dropout_masks
-    trainable = shape.linears if full else job.learning / shape.depth
-    cast_weights = trainable * size if size < FP32 else 0  # autocast's half-precision copies
-    return (
-        tokens * (norms + attention + mlp + inputs)
-        + (_score_copies(job) + 0.5 * (size < FP32)) * _attention_scores(job, tokens)
-        + cast_weights
-    )
+    shape, workload, saved = job.shape, job.workload, _measured(job)
+    measured = saved.of(tokens, workload.longest, tokens * workload.padding_share(saved.chunk))
+    more = _saved_by_attention(job) + (shape.adapted_inputs if job.dropout else 0)  # and the masks
+    more += job.rank * shape.adapted_layers * job.size
+    if _score_copies(job) and not shape.score_copies:
+        measured += (1 + 0.5 * (job.size < FP32)) * _attention_scores(job, tokens)
+    cast = 0 if job.method == "full" else job.rank * shape.adapter / shape.depth * job.size
+    return measured + tokens * more + cast
 
 
 def _saved_by_attention(job: Job) -> int:
-    """The bytes of one token that attention saves, beside its scores and its projected output."""
+    """The bytes of one token that the device's attention saves beyond q, k, v and its output."""
     query, key = job.shape.query_width * job.size, job.shape.key_width * job.size
-    if _score_copies(job):  # unfused: q and k in fp32, with k and v repeated for each head
-        return 2 * job.shape.query_width * FP32 + query
+    if job.shape.score_copies:  # no device fuses it, so it was measured as it runs
+        return 0
+    if _score_copies(job):  # q and k in fp32, with k and v repeated for each head
+        return 2 * job.shape.query_width * FP32 - 2 * key
     if job.tuned and job.machine.kind == "cuda":
         has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
-        return query + 2 * (key if has_flash else query)  # the other kernel repeats k and v
-    return (1 if _attends_in_c(job) or _is_tiled(job) else 2) * query + 2 * key
+        return 0 if has_flash else 2 * (query - key)  # the other kernel repeats k and v
+    return query if job.tuned and not (_attends_in_c(job) or _is_tiled(job)) else 0
 
 
 def _score_copies(job: Job) -> int:
@@ -411,6 +445,7 @@ def _logits(job: Job, tokens: int, with_backward: bool) -> float:
         return shape.vocabulary * (tokens * job.size + rows * FP32 * fp32_copies)
     chunk = min(rows * shape.vocabulary, CHUNK_LOGITS[job.machine.kind])
     head_gradient = 2 * shape.head * FP32 if with_backward and job.method == "full" else 0
+    head_gradient += (3 if with_backward else 1) * shape.head * FP32 if job.trained_rows else 0
     if job.machine.matmul == "native":  # both are made in place, and the gradient is then packed
         is_packed = with_backward and (job.machine.precision == "int16" or job.method == "full")
         return (1.5 if is_packed else 1 if with_backward else 2) * chunk * FP32 + head_gradient / 2

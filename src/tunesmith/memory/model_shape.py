@@ -1,35 +1,47 @@
 """A model's dimensions, counted on the meta device from its config alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
-from tunesmith.models import layers
-from tunesmith.models.adapters.lora import choose_layers
+from tunesmith.memory.activations import Activations
+from tunesmith.models import layers, structure
+from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton
-from tunesmith.models.forward import blocks
+from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
 
-_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function")
-_UNFUSED_ACTIVATIONS = {"gelu_new", "gelu_fast", "quick_gelu"}  # several torch ops each
+
+@dataclass(frozen=True, slots=True)
+class Matrices:
+    """A layer's weights of one kind, by how the checkpoint has them."""
+
+    plain: float
+    encoded: float = 0  # those that are quantised there
+    encoded_bytes: float = 0
+
+    @property
+    def count(self) -> float:
+        return self.plain + self.encoded
 
 
 @dataclass(frozen=True, slots=True)
 class ModelShape:
     """The sizes that memory estimates need, in values. Per-layer figures are means over layers."""
 
-    parameters: int
+    parameters: int  # of the text model
+    towers: int  # of any encoders of images or sound, which are only copied
     depth: int  # decoder layers
-    stored_bytes: int  # bytes per weight in the checkpoint
+    stored_bytes: int  # bytes per weight in the checkpoint, once it is decoded
     largest: int  # values in the largest parameter
     largest_linear: int
     head: int  # weights of the LM head
     vocabulary: int
-    tables: int  # weights of the embeddings and the head that can stay in their stored dtype
-    linears: float  # a layer's weights in linear layers
-    experts: float  # a layer's other matrices, such as MoE experts
-    active: float  # the linear and expert weights that one token uses in a layer
+    tables: int  # weights outside the layers that can stay in their stored dtype: the embeddings
+    linears: Matrices
+    experts: Matrices
+    others: float  # a layer's other matrices, which are always held wide
+    active: float  # the weights of matrices that one token uses in a layer
 
     width: int  # hidden size
     heads: int
@@ -37,83 +49,102 @@ class ModelShape:
     key_width: int
     inner: float  # intermediate size, summed over the MLPs that one token goes through
     routed: int  # experts that one token goes through
-    inner_copies: int  # tensors of that width that the activation keeps for the backward pass
-    normed: float  # values of a token that a layer's norms take
-    has_rms_norm: bool
-    fuses_norms: bool  # whether the fast path can fuse its norms, in fp32 or with kernels
-    fuses_mlp: bool  # whether it can make the gated product again in place of keeping it
-    linear_inputs: float  # the sum of the input widths of a layer's linear layers
-    adapted_inputs: float  # the same for those that LoRA adapts
+    state: int  # values that the recurrent layers carry for a sequence, over all layers
+    adapted_inputs: float  # the sum of the input widths of a layer's adapted linear layers
     widest_adapted: int  # the largest of those input widths
-    adapter: int  # LoRA's parameters, at rank 1
+    adapted_layers: float
+    adapter: int  # LoRA's parameters on linear layers, at rank 1
+    expert_adapter: int  # and on experts
     window: int | None  # of sliding-window attention
     score_copies: int  # where attention cannot be fused, tensors of scores that it keeps
+    activations: Activations
+
+    @property
+    def matrices(self) -> float:
+        """The weights in all of a layer's matrices."""
+        return self.linears.count + self.experts.count + self.others
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.linears.encoded or self.experts.encoded)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        encoded = [self.linears, self.experts]
+        saved = sum(kind.encoded * self.stored_bytes - kind.encoded_bytes for kind in encoded)
+        return int((self.parameters + self.towers) * self.stored_bytes - self.depth * saved)
 
 
 def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape:
     """Count a model's dimensions without loading weights. `targets` are LoRA's target modules."""
     model: Any = build_skeleton(source.config)
-    config, decoder = source.text_config, layers.decoder_layers(model)
+    whole = sum(p.numel() for p in model.parameters())
+    parameters = sum(p.numel() for p in structure.drop_towers(model).parameters())
+    config, decoder = source.text_config, structure.decoder_layers(model)
     depth, width = len(decoder), model.get_input_embeddings().embedding_dim
     in_decoder = {module for layer in decoder for module in layer.modules()}
 
-    def size(name: str, default: int) -> int:
-        value = getattr(config, name, None)
-        return value if isinstance(value, int) and value > 0 else default
-
     shapes = {
-        m: layers.shape_of(m) for m in layers.linear_layers(model).values() if m in in_decoder
+        n: structure.shape_of(m)
+        for n, m in structure.linear_layers(model).items()
+        if m in in_decoder
     }
-    adapted = [layers.shape_of(module) for module in choose_layers(model, targets).values()]
-    linears = sum(outputs * inputs for outputs, inputs in shapes.values())
+    stacks = {name: structure.stack_shape(model, name) for name in structure.expert_stacks(model)}
+    adapted = list(map(structure.shape_of, targeting.choose_layers(model, targets).values()))
+    adapted_stacks = [stacks[name] for name in targeting.choose_stacks(model, targets)]
+    linears, experts = (_matrices(source, each, depth, each is stacks) for each in (shapes, stacks))
     matrices = [p for layer in decoder for p in layer.parameters() if p.ndim > 1]
-    routed = size("num_experts_per_tok", 0)
-    active_experts = sum(p[0].numel() * routed for p in matrices if p.ndim == 3)
+    routed = structure.experts_per_token(config)
+    in_stacks = [p for p in matrices if p.ndim == 3 and p.shape[1] > 1]  # and not convolutions
+    active = linears.count + sum(p[0].numel() * routed for p in in_stacks) / depth
 
-    heads = size("num_attention_heads", 1)
-    head_width = size("head_dim", width // heads)
-    query, key = heads * head_width, size("num_key_value_heads", heads) * head_width
-    attention_weights = 2 * width * (query + key) * depth
-    mlp_weights = linears + active_experts - attention_weights
-    activation = next((getattr(config, n) for n in _ACTIVATION_KEYS if hasattr(config, n)), "")
+    sizes = sizes_of(config)
+    query, key = sizes.heads * sizes.key_dim, sizes.kv_heads * sizes.key_dim
     gated = bool(routed) or any("gate" in name for name, _ in decoder[-1].named_parameters())
-    is_unfused = activation in _UNFUSED_ACTIVATIONS or hasattr(config, "swiglu_limit")
-    activation_copies = 4 if is_unfused else 1
-    norms = [
-        (n, m) for layer in decoder for n, m in layer.named_modules() if "Norm" in type(m).__name__
-    ]
-    mlps = [module for block, module in blocks.candidates(model) if block == "mlp"]
     softcaps = getattr(config, "attn_logit_softcapping", None)
-    qk_norm_widths = {"q_norm": query, "k_norm": key}
     widenable = {model.get_parameter(name) for name in layers.widenable_weights(model)}
 
     return ModelShape(
-        parameters=sum(p.numel() for p in model.parameters()),
+        parameters=parameters,
+        towers=whole - parameters,
         depth=depth,
         stored_bytes=source.stored_dtype.itemsize if source.stored_dtype else 4,
         largest=max(p.numel() for p in model.parameters()),
-        largest_linear=max((outputs * inputs for outputs, inputs in shapes.values()), default=0),
+        largest_linear=max(
+            (math.prod(shape[-2:]) for shape in [*shapes.values(), *stacks.values()]), default=0
+        ),
         head=width * config.vocab_size,
         vocabulary=config.vocab_size,
         tables=sum(p.numel() for p in widenable - set(matrices)),
-        linears=linears / depth,
-        experts=(sum(p.numel() for p in matrices) - linears) / depth,
-        active=(linears + active_experts) / depth,
+        linears=linears,
+        experts=experts,
+        others=sum(p.numel() for p in matrices) / depth - linears.count - experts.count,
+        active=active,
         width=width,
-        heads=heads,
+        heads=sizes.heads,
         query_width=query,
         key_width=key,
-        inner=max(width, mlp_weights / depth / width / (3 if gated else 2)),
+        inner=max(width, (active - 2 * width * (query + key)) / width / (3 if gated else 2)),
         routed=routed,
-        inner_copies=activation_copies + (2 if gated else 0),
-        normed=sum(qk_norm_widths.get(name.rpartition(".")[2], width) for name, _ in norms) / depth,
-        fuses_norms=all(map(blocks.norm_spec, {type(m): m for _, m in norms}.values())),
-        fuses_mlp=len(mlps) == depth and not is_unfused and bool(blocks.activation_of(mlps[0])),
-        has_rms_norm=not any(isinstance(module, nn.LayerNorm) for _, module in norms),
-        linear_inputs=sum(inputs for _, inputs in shapes.values()) / depth,
+        state=structure.state_values(model),
         adapted_inputs=sum(inputs for _, inputs in adapted) / depth,
         widest_adapted=max((inputs for _, inputs in adapted), default=0),
+        adapted_layers=len(adapted) / depth,
         adapter=sum(outputs + inputs for outputs, inputs in adapted),
-        window=size("sliding_window", 0) or None,
+        expert_adapter=sum(count * (outputs + inputs) for count, outputs, inputs in adapted_stacks),
+        window=structure.largest(config, "sliding_window") or None,
         score_copies=2 if softcaps else int(any(hasattr(module, "sinks") for module in in_decoder)),
+        activations=Activations(source.config, targets),
     )
+
+
+def _matrices(
+    source: ModelSource, shapes: dict[str, Any], depth: int, are_experts: bool
+) -> Matrices:
+    how, plain, encoded, size = source.quantization, 0, 0, 0.0
+    for name, shape in shapes.items():
+        if each := how and how.bytes_of(name, are_experts):
+            encoded, size = encoded + math.prod(shape), size + each * math.prod(shape)
+        else:
+            plain += math.prod(shape)
+    return Matrices(plain / depth, encoded / depth, size / depth)

@@ -109,9 +109,11 @@ def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Pla
         host_budget_bytes=machine.host_budget,
         naive_memory=estimate.naive(job),
         disk_bytes={
-            "model": shape.parameters * shape.stored_bytes,
+            "model": shape.checkpoint_bytes,
             "run": result + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
-            "export": result if job.method == "full" else shape.parameters * shape.stored_bytes,
+            "export": result
+            if job.method == "full"
+            else (shape.parameters + shape.towers) * shape.stored_bytes,
         },
         step_seconds=step,
         steps=steps,

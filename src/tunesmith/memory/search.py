@@ -94,7 +94,7 @@ def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
         choices = {"pack_tokens": choices["pack_tokens"], "shard": [True]}
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}
     counts = [(count, 0) for count in range(depth + 1 if trains else 1)]
-    if frozen and not job.quantize:
+    if frozen and job.quantize != "int8":
         counts += [(depth if trains else 0, count) for count in range(1, depth + 1)]
     counts = [
         (
@@ -135,7 +135,9 @@ def _can_narrow(job: Job) -> bool:
 
 def _can_shard(job: Job) -> bool:
     """Whether FSDP can be used. Sharding would move the blocks of quantised weights or state."""
-    return not job.quantize and not (job.method == "full" and job.optimizer != "adamw")
+    if job.method == "full":
+        return job.optimizer == "adamw"
+    return not (job.quantize or job.shape.is_quantized)
 
 
 def _check(job: Job, pins: PinnedOptions) -> None:
@@ -154,7 +156,7 @@ def _check(job: Job, pins: PinnedOptions) -> None:
             "has none.",
             "Leave them out, or use --method lora.",
         )
-    if job.quantize and pins.get("stream_layers"):
-        raise ConfigError("Quantised weights cannot be streamed.", "Leave out one of the two.")
+    if job.quantize == "int8" and pins.get("stream_layers"):
+        raise ConfigError("Weights in int8 cannot be streamed.", "Leave out one of the two.")
     if pins.get("narrow_weights") and not job.tuned:
         raise ConfigError("narrow_weights needs the fast path.", "Use --stream-layers instead.")

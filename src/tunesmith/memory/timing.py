@@ -11,6 +11,7 @@ from tunesmith.memory.estimate import (
     gathered_layer,
     moment_bytes,
     on_host,
+    streamed_bytes,
     training,
 )
 
@@ -33,15 +34,14 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
     if job.quantize == "int8":
         share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
         matmul_share = _achieved_flops(job) / machine.flops
-        forward -= 2 * shape.depth * shape.linears * (1 - share) * matmul_share
+        forward -= 2 * shape.depth * shape.linears.count * (1 - share) * matmul_share
     flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
 
-    matrices = shape.linears + shape.experts
     # A weight that is upcast or dequantised before its matmul crosses memory twice.
     crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
-    through_memory = packs * layer_passes * shape.depth * matrices * job.size * crossings
+    through_memory = packs * layer_passes * shape.depth * shape.matrices * job.size * crossings
     sweeps = packs * min(passes, 2)
-    over_link = sweeps * options.stream_layers * matrices * shape.stored_bytes
+    over_link = sweeps * options.stream_layers * streamed_bytes(job)
     over_link *= 1 if options.stream_from == "host" else 1.5
     if options.offload_activations:
         offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
@@ -85,12 +85,12 @@ def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
     """The bytes of streamed files for which the host's file cache has no room."""
     if not options.stream_layers or options.stream_from == "host":
         return 0
-    shape, machine = job.shape, job.machine
+    machine = job.machine
     if machine.has_own_memory:
         held = on_host(job, options)
     else:
         held = (evaluation if job.method == "inference" else training)(job, options)
-    streamed = options.stream_layers * (shape.linears + shape.experts) * shape.stored_bytes
+    streamed = options.stream_layers * streamed_bytes(job)
     return max(0, streamed - max(0, machine.host_budget - held.total))
 
 
@@ -103,7 +103,7 @@ def _achieved_flops(job: Job) -> float:
 def _forward_flops(job: Job) -> float:
     """The FLOPs per token of a forward pass through the layers, without the LM head."""
     shape = job.shape
-    adapter = 0 if job.method == "full" else 1.5 * job.learning
+    adapter = 0 if job.method == "full" else 1.5 * job.rank * shape.adapter
     attention = 2 * shape.query_width * job.workload.mean_length
     return 2 * (shape.depth * (shape.active + attention) + adapter)
 

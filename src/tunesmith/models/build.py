@@ -13,6 +13,15 @@ from tunesmith.errors import ModelError, gist
 from tunesmith.models.versions import upgrade_for
 
 
+def model_class(config: transformers.PreTrainedConfig) -> Any:
+    """The auto class that builds a model as its publisher ships it, or None if it is no LM."""
+    is_multimodal = config.get_text_config(decoder=True) is not config
+    if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else None
+
+
 def build_model(
     config: transformers.PreTrainedConfig,
     dtype: torch.dtype = torch.float32,
@@ -20,7 +29,7 @@ def build_model(
 ) -> nn.Module:
     """A frozen model with random weights. It stays in eval mode, so its own dropout is off."""
     with quietly():
-        model: nn.Module = transformers.AutoModelForCausalLM.from_config(
+        model: nn.Module = model_class(config).from_config(
             copy.deepcopy(config),
             dtype=dtype,
             attn_implementation=attention or stock_attention(config),
@@ -29,16 +38,22 @@ def build_model(
 
 
 def build_skeleton(
-    config: transformers.PreTrainedConfig, dtype: torch.dtype = torch.float32
+    config: transformers.PreTrainedConfig,
+    dtype: torch.dtype = torch.float32,
+    attention: str | None = None,
 ) -> nn.Module:
     """A model on the meta device: its modules and shapes, with no memory behind them."""
     try:
         with torch.device("meta"):
-            return build_model(config, dtype)
+            return build_model(config, dtype, attention)
     except Exception as error:  # such as a KeyError for a new activation or kind of RoPE
         if upgrade := upgrade_for(config.transformers_version):
             problem = f"{config.name_or_path}: transformers cannot build it ({gist(error)})."
             raise ModelError(problem, upgrade) from None
+        if isinstance(error, ImportError):  # as of timm, for a tower
+            reason = " ".join(str(error).split())
+            problem = f"{config.name_or_path}: transformers cannot build it: {reason}"
+            raise ModelError(problem, "Install that library.") from None
         raise
 
 

@@ -1,6 +1,6 @@
-"""The layers that are swapped into a model: linear layers with LoRA, and its dropout."""
+"""The layers that are swapped into a model: linear layers with LoRA or DoRA, and trained rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tunesmith import storage
+from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.hardware.native.matmul import NativeMatmul
+from tunesmith.models.experts import Stack
+from tunesmith.models.structure import decoder_of, expert_stacks, linear_layers, shape_of
 from tunesmith.ops.dropout import MaskKernel, keep_mask
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
-from tunesmith.ops.nf4 import Nf4
-
-# By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
-_LINEARS = {"Linear", "Conv1D", "FalconLinear"}
+from tunesmith.ops.quantized import Quantized
 
 
 @dataclass(slots=True)
@@ -47,11 +47,34 @@ class Dropout:
         return self.kernel(self.key(module), positions, width, self.rate)
 
 
+class TrainedRows(nn.Module):
+    """Rows of a table that train, in fp32: those of `ids`, or with None all of them."""
+
+    def __init__(self, rows: Tensor, ids: Sequence[int] | None) -> None:
+        super().__init__()
+        self.rows, self.is_bypassed = nn.Parameter(rows.float().contiguous()), False
+        self._ids = None if ids is None else torch.tensor(ids, device=rows.device)
+
+    def within(self, table: Tensor) -> Tensor:
+        """The table with these rows in it."""
+        if self.is_bypassed or self._ids is None:
+            return table if self.is_bypassed else self.rows
+        return table.to(torch.float32, copy=True).index_copy_(0, self._ids, self.rows)
+
+    def looked_up(self, ids: Tensor, base: Tensor) -> Tensor:
+        """The rows for `ids`, of which the table's own are `base`."""
+        if self.is_bypassed or self._ids is None:
+            return base if self.is_bypassed else self.rows.index_select(0, ids).to(base.dtype)
+        is_ours, place = (ids[:, None] == self._ids).max(1)
+        return torch.where(is_ours[:, None], self.rows.index_select(0, place).to(base.dtype), base)
+
+
 class Linear(nn.Module):
     """A stock linear layer's own parameters, on a chosen matmul, with room for a LoRA branch."""
 
     lora_a: nn.Parameter | None
     lora_b: nn.Parameter | None
+    magnitude: nn.Parameter | None  # DoRA's
 
     def __init__(self, name: str, stock: nn.Module, matmul: Matmul) -> None:
         super().__init__()
@@ -59,19 +82,27 @@ class Linear(nn.Module):
         self.bias: nn.Parameter | None = getattr(stock, "bias", None)
         self.transposed = isinstance(stock, Conv1D)  # GPT-2 keeps [inputs, outputs]
         self.out_features, self.in_features = shape_of(stock)
-        self.quantized: Nf4 | Int8 | None = None  # if it is set, `weight` has only a shape
-        self.lora_a = self.lora_b = None
+        self.quantized: Quantized | Int8 | None = None  # if it is set, `weight` has only a shape
+        self.lora_a = self.lora_b = self.magnitude = None
+        self.trained: TrainedRows | None = None  # if it is a head
         self.is_bypassed = False  # whether its LoRA branch is switched off
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
 
     def matrix(self) -> Tensor:
-        """The base weight as [outputs, inputs], dequantised if it is NF4."""
-        weight = self.quantized.dense() if isinstance(self.quantized, Nf4) else self.weight
+        """The base weight as [outputs, inputs], dequantised unless it is in int8."""
+        quantized, weight = (
+            self.quantized,
+            self.trained.within(self.weight) if self.trained else self.weight,
+        )
+        weight = quantized.dense() if quantized and not isinstance(quantized, Int8) else weight
         return weight.T if self.transposed else weight
 
-    def adapt(self, a: Tensor, b: Tensor, scale: float, dropout: Dropout) -> None:
+    def adapt(
+        self, a: Tensor, b: Tensor, scale: float, dropout: Dropout, magnitude: Tensor | None = None
+    ) -> None:
         """Add a LoRA branch. It is kept in fp32, so that no update is too small to count."""
         self.lora_a, self.lora_b = (nn.Parameter(x.float().contiguous()) for x in (a, b))
+        self.magnitude = None if magnitude is None else nn.Parameter(magnitude.float())
         self.scale, self.dropout = scale, dropout
 
     def projection(self) -> Projection:
@@ -83,18 +114,32 @@ class Linear(nn.Module):
         projection, lora = self.projection(), Lora(self.scale)
         if projection.a is not None and self.dropout.is_on:
             lora = Lora(self.scale / (1 - self.dropout.rate), self.dropout.keep(self.name, x))
-        return linear(x, [projection], self.matmul, lora, gate)[0]
+        if self.magnitude is None or self.is_bypassed:
+            return linear(x, [projection], self.matmul, lora, gate)[0]
+        (output,) = linear(x, [projection._replace(bias=None)], self.matmul, lora, gate)
+        scaled = output * (self.magnitude / self._row_norms())
+        return (scaled if self.bias is None else scaled + self.bias).to(output.dtype)
+
+    @torch.no_grad()
+    def _row_norms(self) -> Tensor:
+        """The norms of the rows of `weight + scale * b @ a`, which DoRA takes as constants."""
+        assert self.lora_a is not None
+        assert self.lora_b is not None
+        with torch.autocast(self.lora_a.device.type, enabled=False):
+            weight = self.matrix().to(torch.float32, copy=True)
+            weight.addmm_(self.lora_b, self.lora_a, alpha=self.scale)
+            return weight.square_().sum(1).sqrt_().clamp_min(1e-30)
 
     def _factor(self) -> Weight:
-        if isinstance(self.quantized, Nf4):
-            return self.matrix
-        return self.quantized or self.matrix()
+        if isinstance(self.quantized, Int8):
+            return self.quantized
+        return self.matrix if self.quantized else self.matrix()
 
 
 @contextmanager
 def adapter_disabled(model: nn.Module) -> Iterator[None]:
     """Within the block the model is its base: it has no adapter, and makes no gradients."""
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear | Stack | TrainedRows)]
     try:
         for layer in layers:
             layer.is_bypassed = True
@@ -115,16 +160,6 @@ def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> AbstractContex
     return matmul.keeping_packed(whole, room)
 
 
-def linear_layers(model: Any) -> dict[str, nn.Module]:
-    """The text decoder's linear layers, without the head."""
-    head, decoder = model.get_output_embeddings(), set(model.get_decoder().modules())
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__name__ in _LINEARS and module in decoder and module is not head
-    }
-
-
 def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
     """Replace the named layer with a `Linear` that has its parameters, unless it is one."""
     layer = model.get_submodule(name)
@@ -134,26 +169,29 @@ def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
     return layer
 
 
-def shape_of(layer: nn.Module) -> tuple[int, int]:
-    """A linear layer's numbers of outputs and inputs."""
-    rows, columns = layer.get_parameter("weight").shape
-    transposed = isinstance(layer, Conv1D) or getattr(layer, "transposed", False)
-    return (columns, rows) if transposed else (rows, columns)
-
-
-def decoder_layers(model: Any) -> list[nn.Module]:
-    """The decoder's transformer layers: its largest list of modules."""
-    stacks = [m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList)]
-    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters())))
-
-
 def widenable_weights(model: Any) -> set[str]:
-    """The weights that can stay in their stored type: linear layers', the head's, embeddings'."""
+    """The weights that can stay in their stored type: those of matmuls, and embeddings."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = set(linear_layers(model).values())
     modules |= {table} if isinstance(table, nn.Embedding) else set()
     modules |= {head} if type(head) in (nn.Linear, Linear) else set()
-    return {f"{name}.weight" for name, module in model.named_modules() if module in modules}
+    modules |= {
+        m
+        for m in decoder_of(model).children()
+        if getattr(m, "num_embeddings", 0) >= len(table.weight)
+    }  # Gemma's for each layer
+    weights = {f"{name}.weight" for name, module in model.named_modules() if module in modules}
+    return weights | expert_stacks(model).keys()
+
+
+def give_rows(model: nn.Module, name: str, trained: TrainedRows, compute: Compute) -> None:
+    """Have the named embeddings or head take `trained` rows in place of their own."""
+    table = model.get_submodule(name)
+    if isinstance(table, nn.Embedding):
+        widen_rows(table, compute.dtype)
+    else:
+        table = swap_linear(model, name, compute.multiply)
+    table.trained = trained
 
 
 def widen_rows(embedding: nn.Embedding, dtype: torch.dtype) -> None:
@@ -161,9 +199,10 @@ def widen_rows(embedding: nn.Embedding, dtype: torch.dtype) -> None:
     stock, embedding.padding_idx = type(embedding).forward, None  # that only steers gradients
 
     def forward(ids: Tensor) -> Tensor:
-        table = embedding.weight
+        table, trained = embedding.weight, getattr(embedding, "trained", None)
         rows = table.index_select(0, ids.flatten()).to(dtype)
-        embedding.weight = nn.Parameter(rows, requires_grad=False)
+        rows = trained.looked_up(ids.flatten(), rows) if trained else rows
+        embedding._parameters["weight"] = rows  # type: ignore[assignment]
         try:
             return stock(embedding, torch.arange(len(rows), device=ids.device).view_as(ids))
         finally:

@@ -1,12 +1,13 @@
 """A model as the user names it: a Hub id or a folder, with its config and its weight files."""
 
+import copy
 import hashlib
 import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,8 @@ from safetensors import SafetensorError, safe_open
 from tunesmith import shell
 from tunesmith.errors import ModelError, gist
 from tunesmith.models import hub
-from tunesmith.models.build import quietly
+from tunesmith.models.build import model_class, quietly
+from tunesmith.models.quantization import Quantization, quantization_of
 from tunesmith.models.versions import UPGRADE, upgrade_for
 from tunesmith.models.weights import selection
 from tunesmith.models.weights.convert import as_safetensors
@@ -97,6 +99,9 @@ class ModelSource:
     repository: Repository
     config: transformers.PreTrainedConfig
     seed: int | None = None  # if it is set, the weights are new, and there are no files of them
+    quantization: Quantization | None = None
+    trained_ids: tuple[int, ...] = ()  # the tokens whose rows LoRA trains too
+    new_ids: tuple[int, ...] | None = None  # if set, the config's tables may be longer than stored
     _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @property
@@ -109,8 +114,9 @@ class ModelSource:
 
     @property
     def stored_dtype(self) -> torch.dtype | None:
-        dtype: torch.dtype | None = self.config.dtype
-        return dtype
+        """The dtype of the weights, once decoded if they are quantised."""
+        dtype: torch.dtype | None = self.config.dtype or getattr(self.text_config, "dtype", None)
+        return dtype or (torch.bfloat16 if self.quantization else None)
 
     @property
     def context(self) -> int | None:
@@ -132,6 +138,20 @@ class ModelSource:
             return all((self.repository.folder / name).exists() for name in self._select().files)
         except ModelError:  # it has none, which matters only once they are asked for
             return False
+
+    def with_rows(self, rows: int, new_ids: Sequence[int] = ()) -> "ModelSource":
+        """The model with at least so many tokens. The rows of `new_ids` are set afresh."""
+        config, has = copy.deepcopy(self.config), self.text_config.vocab_size
+        is_per_layer = getattr(self.text_config, "hidden_size_per_layer_input", 0)
+        if is_per_layer and rows > self.text_config.vocab_size_per_layer_input:
+            raise ModelError(
+                f"{self.name} has embeddings for each layer, which cannot take more tokens.",
+                "Use tokens that it has in reserve, such as <unused0>.",
+            )
+        config.get_text_config(decoder=True).vocab_size = max(rows, has)
+        return (
+            replace(self, config=config, new_ids=tuple(new_ids)) if rows > has or new_ids else self
+        )
 
     def weight_files(self) -> list[Path]:
         """The weights that transformers would load, as safetensors, with a notice of any others."""
@@ -216,8 +236,7 @@ def open_model(repository: Repository) -> ModelSource:
             if "auto_map" in raw
             else upgrade or f"Check that name. If it is a new family, run: {UPGRADE}",
         )
-    if raw.get("quantization_config") or raw.get("quantization"):  # the second is mlx-lm's
-        raise ModelError(f"{name}: its weights are quantised.", "Use the model's 16-bit original.")
+    quantization = quantization_of(name, raw)
     try:
         with quietly():
             config = transformers.AutoConfig.from_pretrained(
@@ -230,16 +249,13 @@ def open_model(repository: Repository) -> ModelSource:
     is_encoder = getattr(config, "is_decoder", None) is False and "Masked" in str(
         config.architectures
     )
-    if (
-        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        or config.is_encoder_decoder
-        or is_encoder
-    ):
+    if not model_class(config) or config.is_encoder_decoder or is_encoder:
         raise ModelError(
             f"{name}: a {config.model_type} model is not a decoder.",
             "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
         )
-    source = ModelSource(repository, config)
+    vars(config).pop("quantization_config", None)  # the model is built as if it were in 16 bits
+    source = ModelSource(repository, config, quantization=quantization)
     text = source.text_config
     pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
     if isinstance(pad, int) and rows and not -rows <= pad < rows:  # nn.Embedding would assert

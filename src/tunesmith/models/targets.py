@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tunesmith.errors import ModelError
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.adapters import lora
+from tunesmith.models.adapters import lora, reading
 from tunesmith.models.adapters.lora import Adapter
+from tunesmith.models.build import build_skeleton
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
 from tunesmith.models.weights.files import WeightSource
@@ -23,14 +24,25 @@ class Target:
     base: ModelSource
     adapter: Adapter | None
     tokenizer: Repository  # an adapter's own, if it has one, for it may hold another template
+    added_tokens: tuple[str, ...] = ()  # that the tokenizer's files lack
 
     @property
     def quantize(self) -> str | None:
         return self.adapter.quantize if self.adapter else None
 
+    @property
+    def quantize_experts(self) -> bool:
+        return bool(self.adapter and self.adapter.quantize_experts)
+
     def place(self, compute: Compute, weights: WeightSource | None = None) -> Placement:
         """Build the model for inference. Its base weights load when the placement is applied."""
-        placement = Placement(self.base, compute, quantize=self.quantize, weights=weights)
+        placement = Placement(
+            self.base,
+            compute,
+            quantize=self.quantize,
+            quantize_experts=self.quantize_experts,
+            weights=weights,
+        )
         if self.adapter:
             self.adapter.attach(placement.model, compute, Dropout())
         placement.model.requires_grad_(False)
@@ -40,20 +52,22 @@ class Target:
 def find_target(name: str, revision: str | None = None) -> Target:
     """Open a model or an adapter, by its folder or its name on the Hub."""
     repository = find_repository(name, revision)
-    if not lora.is_adapter(repository):
+    if not reading.is_adapter(repository):
         return Target(open_model(repository), None, repository)
 
-    adapter = lora.read_adapter(repository)
+    saved = reading.read_adapter(repository)
     remedy = f"Set `base_model_name_or_path` in {repository.folder / lora.CONFIG}."
-    if not (base_name := adapter.config.get("base_model_name_or_path")):
+    if not (base_name := saved.config.get("base_model_name_or_path")):
         raise ModelError(f"{name}: the adapter does not name its base model.", remedy)
     try:
-        base = open_model(find_repository(base_name, adapter.config.get("revision")))
+        base = open_model(find_repository(base_name, saved.config.get("revision")))
     except ModelError as error:
         raise ModelError(
             f"The base model of {name} cannot be opened. {error.problem}",
             f"{error.remedy} If it has moved: {remedy}",
         ) from None
+    base = base.with_rows(saved.table_rows)
+    adapter = saved.fitted(build_skeleton(base.config))
     if adapter.base_revision not in (None, base.revision()):
         log.warning(f"{base.name} has changed since {name} was trained on it.")
     return Target(

@@ -1,5 +1,6 @@
 """The KV cache for batched generation, with the prompts' common prefix stored once."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tunesmith.ops.attention import AttentionSpec, weights_of
 from tunesmith.ops.indices import Spans
 from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import State
 from tunesmith.ops.transfer import send
 
 
@@ -44,6 +46,7 @@ class KVCache:
         self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
         self._layers: dict[Hashable, list[_LayerCache]] = {}
         self._masks: dict[int | None, Tensor] = {}
+        self._states: dict[Hashable, list[State]] = defaultdict(list)  # of a hybrid's mixers
         self._filled = 0
 
     def begin_prefill(self, pack: Pack) -> Tensor:
@@ -69,6 +72,16 @@ class KVCache:
             self._layers[layer] = [self._allocate(x[self._prefix]) for x in tensors]
         for cached, x in zip(self._layers[layer], tensors, strict=True):
             cached.own[self._rows, :, self._slots] = x[self._sources]
+
+    def add_state(self, mixer: Hashable, state: State) -> None:
+        """Take a mixer's state after the next row's prompt."""
+        self._states[mixer].append(state)
+
+    def state_of(self, mixer: Hashable) -> State:
+        """A mixer's state for all rows, which it moves on by a step."""
+        if len(states := self._states[mixer]) > 1:
+            states[:] = [State.joined(states)]
+        return states[0]
 
     def begin_step(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Take one more token for each row. Returns those and their positions, on the device."""
@@ -123,6 +136,10 @@ class KVCache:
         moved = dict(zip(gaps, movers, strict=True))
         order = [moved.get(row, row) for row in range(count)]
         self._lengths = self._lengths[order]
+        if self._states and count < len(going):
+            (rows,) = send([torch.tensor(order)], self._device)
+            for mixer, states in self._states.items():
+                states[:] = [self.state_of(mixer).of_rows(rows)]
         return order
 
     def _allocate(self, prefix: Tensor) -> _LayerCache:

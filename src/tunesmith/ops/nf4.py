@@ -23,14 +23,14 @@ def bitsandbytes() -> Any:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with _without_hub_kernels():
+        with without_hub_kernels():
             return extras.require("bitsandbytes", "bitsandbytes", "NF4 or 8-bit AdamW")
     finally:
         logger.setLevel(level)
 
 
 @contextmanager
-def _without_hub_kernels() -> Iterator[None]:
+def without_hub_kernels() -> Iterator[None]:
     """Hide the `kernels` package, with which bitsandbytes would fetch and run code from the Hub.
 
     It looks for it on import on some CPUs, and from macOS 26 on when it first handles NF4 on MPS.
@@ -58,13 +58,13 @@ class Nf4:
         """Quantise a weight [outputs, inputs]."""
         # bitsandbytes' AVX-512 kernel takes the wrong scales if a block runs on into the next row.
         rows = weight.reshape(1, -1) if weight.shape[-1] % _BLOCK else weight
-        with _without_hub_kernels():
+        with without_hub_kernels():
             quantize = bitsandbytes().functional.quantize_4bit
             packed, state = quantize(rows, blocksize=_BLOCK, quant_type="nf4")
         return cls(packed, state, weight.shape)
 
     def dense(self) -> Tensor:
         """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
-        with _without_hub_kernels():
+        with without_hub_kernels():
             weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
         return weight.view(self.shape)

@@ -14,6 +14,7 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import largest
 from tunesmith.reports import pages
 from tunesmith.reports.inspection import inspect_example
 
@@ -39,7 +40,7 @@ def write(path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: Mod
         "data",
         data={"sequences": sequences, "pack": _pack(tokens, numbers, preprocessor)},
         model=model.name,
-        window=getattr(model.text_config, "sliding_window", None),
+        window=largest(model.text_config, "sliding_window") or None,
         max_length=preprocessor.max_length,
         total=total,
         files=tokens.files[:_MOST_FILES],

@@ -35,6 +35,14 @@ def reconciled(asked: Settings) -> Settings:
             "target_modules and dropout belong to LoRA, and --method full trains every weight.",
             "Leave them out, or use --method lora.",
         )
+    if asked.from_scratch and asked.add_tokens:
+        raise ConfigError(
+            "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
+        )
+    if asked.dora and asked.quantize == "int8":
+        raise ConfigError(
+            "DoRA needs weights that int8 does not keep.", "Use --quantize nf4, or none."
+        )
     return asked
 
 
@@ -47,6 +55,7 @@ def check_for_device(kind: str, asked: Settings) -> None:
 def _check_for_xla(asked: Settings) -> None:
     """Refuse the options that need shapes which change, or a kernel that is not XLA's."""
     unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
+    unsuited += ["add_tokens", "train_embeddings"]
     unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
     others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
     given = [name for name in unsuited if getattr(asked, name)]
@@ -96,7 +105,10 @@ def _idle(
     asked: Settings, run: RunSettings, steps: int, held_out: int
 ) -> Iterator[tuple[list[str], str]]:
     if run.method == "full":
-        yield ["rank", "alpha"], "it belongs to LoRA, and this run trains every weight"
+        yield (
+            ["rank", "alpha", "dora", "rslora", "train_embeddings"],
+            "it belongs to LoRA, and this run trains every weight",
+        )
     if asked.max_steps:
         yield ["epochs", "max_tokens"], "--max-steps says how long to train"
     elif asked.max_tokens and asked.epochs != run.epochs:

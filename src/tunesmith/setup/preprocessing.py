@@ -1,7 +1,9 @@
 """Building a model's Preprocessor: its tokenizer, a chat template it can learn, and the options."""
 
 import logging
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tunesmith.config import DataOptions
 from tunesmith.data.chat import templates
@@ -27,7 +29,20 @@ def chat_format(target: Target, template: str | None = None) -> ChatFormat:
     """Load a model's tokenizer and stop tokens, with `template` in place of its own if given."""
     rows = target.base.text_config.vocab_size
     stops = [id_ for id_ in target.base.stop_ids if 0 <= id_ < rows]
-    return ChatFormat(Tokenizer(target.tokenizer.folder, rows), stops, template)
+    return ChatFormat(
+        Tokenizer(target.tokenizer.folder, rows, target.added_tokens), stops, template
+    )
+
+
+def with_added_tokens(target: Target, tokens: Sequence[str] | None) -> Target:
+    """The model with these tokens, whose rows will train. One that it has already keeps its row."""
+    if not tokens:
+        return target
+    folder, rows = target.tokenizer.folder, target.base.text_config.vocab_size
+    before, after = Tokenizer(folder, rows).size, Tokenizer(folder, sys.maxsize, tokens)
+    ids = sorted(id_ for id_, token in after.added.items() if token.content in tokens)
+    base = target.base.with_rows(ids[-1] + 1, [id_ for id_ in ids if id_ >= before])
+    return replace(target, base=replace(base, trained_ids=tuple(ids)), added_tokens=tuple(tokens))
 
 
 def encoding(
@@ -80,17 +95,16 @@ def learnable(
     can_be_plain = not unlearned_markers(model, plain)
     if can_be_plain and not is_fixed:
         log.warning(
-            f"{problem}, so it gets the plain template. To keep its own, use --chat-template own "
-            "with --method full."
+            f"{problem}, so it gets the plain template. To keep its own, add --train-embeddings."
         )
         return Preprocessor(plain, rules.max_length, rules.options)
     if not learns_rows:
         instead = ", or use --chat-template plain" if can_be_plain else ""
         raise ModelError(
             f"{problem}, and LoRA leaves a token's embedding as it is.",
-            f"Train with --method full{instead}.",
+            f"Train with --train-embeddings or --method full{instead}.",
         )
-    log.info(f"{problem}. Only --method full can teach it that.")
+    log.info(f"{problem}. It will learn that as its embeddings train.")
     return rules
 
 

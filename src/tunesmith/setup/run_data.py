@@ -58,7 +58,7 @@ def tokens_to_train(
     """Tokenise the training data, with a template that the model can learn. It is not validated."""
     preprocessor = encoding(target, chat_format(target), options, sources)
     tokens = prepare(sources, preprocessor)
-    if tokens.has_chats and not target.adapter:
+    if tokens.has_chats and not (target.adapter or getattr(options, "train_embeddings", False)):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
         if (
             other := learnable(target.base, preprocessor, is_fixed, learns_rows)

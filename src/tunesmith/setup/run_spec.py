@@ -29,7 +29,7 @@ from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import find_weights
 from tunesmith.setup import conflicts, defaults, from_scratch
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
-from tunesmith.setup.preprocessing import unlearned_markers
+from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
 from tunesmith.setup.resolve import resolve
 from tunesmith.setup.run_data import RunData, check_weights, tokens_to_evaluate, tokens_to_train
 
@@ -49,6 +49,7 @@ class RunSpec:
     job: Job
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
+    has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
     def is_a_chat_model(self) -> bool:
@@ -61,7 +62,8 @@ def open_start(asked: Settings, sources: list[Source]) -> Target:
     asked = conflicts.reconciled(asked)
     if asked.from_scratch:
         return from_scratch.new_target(asked, sources)
-    return find_target(find_weights(str(asked.model)), asked.revision)
+    target = find_target(find_weights(str(asked.model)), asked.revision)
+    return with_added_tokens(target, asked.add_tokens)
 
 
 def resolve_run(
@@ -156,7 +158,7 @@ def plan_run(
     work = workload.of_run(batches, held_out, evaluations)
     if settings.stream:  # what comes later may be longer than its start
         work = replace(work, longest=settings.max_length, trained_share=1)
-    job, plan = _plan(settings, shape, work, machine, forward)
+    job, plan = _plan(settings, base, shape, work, machine, forward)
     settings = settings.model_copy(update=asdict(plan.levers))
     return RunSpec(settings, base, chat, data, batches, held_out, compute, forward, job, plan)
 
@@ -177,7 +179,7 @@ def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
         asked.max_steps,
         _packer(base, machine, forward, asked.pack_tokens),
     )
-    return _plan(asked, shape, work, machine, forward)[1]
+    return _plan(asked, base, shape, work, machine, forward)[1]
 
 
 def _whole(target: Target) -> Target:
@@ -203,6 +205,7 @@ def _pins(asked: Settings) -> dict[str, object]:
 
 def _plan(
     asked: Settings,
+    base: ModelSource,
     shape: model_shape.ModelShape,
     work: workload.Workload,
     machine: Machine,
@@ -221,6 +224,10 @@ def _plan(
         optimizer=asked.optimizer,
         is_new=asked.from_scratch,
         workers=machine.chips or asked.devices or 1,
+        blocks=forward.fusion.blocks,
+        trained_rows=shape.tables
+        if asked.train_embeddings
+        else len(base.trained_ids) * shape.width * 2,
     )
     # A checkpoint is written before an older one goes.
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1

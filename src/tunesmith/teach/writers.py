@@ -72,7 +72,7 @@ class LocalWriter:
     def identity(self) -> object:
         """A cache key made from the model, its revision, its adapter and its chat template."""
         adapter = self._target.adapter
-        sums = [float(branch.b.sum()) for branch in adapter.branches.values()] if adapter else []
+        sums = [float(x.sum()) for x in adapter.peft_tensors().values()] if adapter else []
         return [self.name, self._target.base.revision(), sums, self.chat.template]
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:

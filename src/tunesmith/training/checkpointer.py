@@ -37,10 +37,8 @@ class Checkpointer:
     _saved_step: int = 0
     _save_at: float | None = None
 
-    def restore(self) -> None:
-        """Go on from the newest checkpoint that is whole, if there is one."""
-        if not (checkpoint := checkpoints.newest(self.folder.checkpoints)):
-            return
+    def restore(self, checkpoint: Path) -> None:
+        """Go on from a checkpoint."""
         self.trainable.restore(checkpoint / self._weights)
         self.trainable.optimizer.restore(checkpoint)
         for name, value in checkpoints.read_state(checkpoint).items():

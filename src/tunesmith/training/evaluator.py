@@ -51,8 +51,8 @@ class TrainingEngine:
     def for_batches(
         self, prompt: int, new: int, count: int
     ) -> Iterator[tuple[Forward, Packer, int]]:
-        room = self.plan.kv_cache_tokens
-        spare = (room - count * (prompt + new)) * self.plan.cached_token_bytes
+        room, job = self.plan.kv_cache_tokens, self.plan.job
+        spare = (room - count * (prompt + new + job.state_tokens)) * job.cached_token_bytes
         with packed_for_decoding(self.forward.model, self.compute.multiply, spare):
             yield self.forward, self.plan.packer, room
 

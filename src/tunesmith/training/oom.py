@@ -53,9 +53,9 @@ class LivePlan:
         return estimate.cache_room(self._spec.job, self.current.levers)
 
     @property
-    def cached_token_bytes(self) -> int:
-        """The bytes that one token takes in the KV cache."""
-        return self._spec.job.cached_token_bytes
+    def job(self) -> estimate.Job:
+        """What the plan is made for."""
+        return self._spec.job
 
     def breakdown(self) -> dict[str, int]:
         """The bytes planned for weights, gradients, activations and the rest in a step."""

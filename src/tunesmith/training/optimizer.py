@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from tunesmith.hardware import xla
 from tunesmith.hardware.world import SINGLE, World
+from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
-from tunesmith.models.weights.files import mapped_tensors
+from tunesmith.models.weights.stored import mapped_tensors
 from tunesmith.models.weights.writing import write_tensors
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.ops.pinned import Pinned
@@ -148,9 +149,12 @@ class Optimizer:
 
     def restore(self, folder: Path) -> None:
         """Read a checkpoint into the state that `place` has made."""
+        names = {bare_name(name): name for name in self.parameters}
         for path in folder.glob(f"{_STEM}*.safetensors"):
             for key, saved in mapped_tensors(path):
-                name, _, kind = key.rpartition("/")
+                theirs, _, kind = key.rpartition("/")
+                if not (name := names.get(bare_name(theirs))):  # a tower's, which never trained
+                    continue
                 state = self._adamw.state[self.parameters[name]]
                 if kind not in _STAYS:
                     saved = sharding.own_rows(saved, self._held[name])

@@ -27,7 +27,7 @@ from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import from_scratch
 from tunesmith.setup.machine import RemoteMachine
-from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.preprocessing import chat_format, with_added_tokens
 from tunesmith.setup.run_data import RunData
 from tunesmith.setup.run_spec import RunSpec, plan_run
 
@@ -62,7 +62,7 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
         place = {"device": compute.device.type, "matmul": compute.matmul}
     chat = chat_format(target, data.train.recipe.template)
     spec = plan_run(settings.model_copy(update=place), target.base, chat, data, compute, remote)
-    return replace(spec, pinned=folder.read_pinned())
+    return replace(spec, pinned=folder.read_pinned(), has_begun=True)
 
 
 def reopen_stream(
@@ -127,7 +127,7 @@ def _starting_model(folder: RunFolder, settings: RunSettings) -> Target:
             f"{settings.model} has changed since {folder.name} started.",
             "Restore that model, or start a new run.",
         )
-    return target
+    return with_added_tokens(target, settings.add_tokens)
 
 
 def _compute(settings: RunSettings) -> Compute:

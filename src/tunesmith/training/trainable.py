@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from torch import nn
 from tunesmith.config import MemoryOptions
 from tunesmith.export.metadata import Metadata
 from tunesmith.hardware.world import World
-from tunesmith.models.adapters import lora
+from tunesmith.models.adapters import lora, parts
+from tunesmith.models.adapters.reading import read_adapter
+from tunesmith.models.build import build_skeleton
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import Repository, open_model
+from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
@@ -25,18 +29,29 @@ from tunesmith.training.optimizer import Optimizer
 class TrainableModel:
     """A model with a LoRA adapter, or with all weights trainable. `place` loads the weights."""
 
-    def __init__(self, spec: RunSpec, world: World) -> None:
+    def __init__(self, spec: RunSpec, world: World, saved: Path | None = None) -> None:
+        """A `saved` adapter decides what is adapted, whatever today's default is."""
         settings, is_full = spec.settings, spec.settings.method == "full"
         self._settings, self._world = settings, world
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model)
+        adapter = None
+        if saved and not is_full:
+            files = read_adapter(Repository(str(saved), saved))
+            adapter = files.fitted(build_skeleton(spec.base.config))
         self.placement = Placement(
-            spec.base, spec.compute, learns=is_full, quantize=settings.quantize
+            spec.base,
+            spec.compute,
+            learns=is_full,
+            quantize=settings.quantize,
+            quantize_experts=adapter is None or adapter.quantize_experts,
         )
         self.model: Any = self.placement.model
         self.dropout = Dropout(settings.dropout, settings.seed)
         self.adapter: lora.Adapter | None = None
         if not is_full:
-            adapter = lora.new_adapter(self.model, spec.base, settings)
+            adapter = adapter or lora.new_adapter(
+                self.model, spec.base, settings, self.placement.read
+            )
             self.adapter = adapter.attach(self.model, spec.compute, self.dropout)
 
     def place(self, options: MemoryOptions, full_pack: int) -> None:
@@ -67,7 +82,11 @@ class TrainableModel:
         """The adapted layers that no backward pass has reached."""
         branches = self.adapter.branches.items() if self.adapter else ()
         updated = self.optimizer.updated
-        return [name for name, branch in branches if updated and branch.b not in updated]
+        return [
+            name.removesuffix(".weight")
+            for name, part in branches
+            if updated and updated.isdisjoint(parts.tensors_of(part).values())
+        ]
 
     def save(self, folder: Path | None) -> None:
         """Write the weights in PEFT's format or in transformers', with the tokenizer.
@@ -82,7 +101,11 @@ class TrainableModel:
                 adapter.save(folder)
                 self._metadata.write_for_adapter(folder)
             return
-        write_tensors(folder, "model", as_stored(self.model, self._parameters()))
+        write_tensors(
+            folder,
+            "model",
+            chain(as_stored(self.model, self._parameters()), self.placement.towers()),
+        )
         if folder:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
@@ -90,17 +113,15 @@ class TrainableModel:
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        """Read back what `save` wrote."""
-        saved = Repository(str(folder), folder)
+        """Read back the weights that `save` wrote. An adapter was read when this was made."""
         if self.adapter:
-            branches = lora.read_adapter(saved).branches
-            for name, live in self.adapter.branches.items():
-                live.a.copy_(branches[name].a)
-                live.b.copy_(branches[name].b)
-        else:
-            files = WeightFiles(open_model(saved), self.model)
-            for name, parameter in self._parameters().items():
-                sharding.local(parameter).copy_(sharding.own_rows(files.read(name), parameter))
+            return
+        saved = open_model(Repository(str(folder), folder))
+        files = WeightFiles(saved, build_skeleton(saved.config))
+        names = {bare_name(name): name for name in files.parts}  # it may be of the text-only class
+        for name, parameter in self._parameters().items():
+            weight = files.read(name if name in files else names[bare_name(name)])
+            sharding.local(parameter).copy_(sharding.own_rows(weight, parameter))
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         sharding.put_away(self.model)

@@ -15,7 +15,9 @@ from tunesmith.errors import DataError, Interrupted
 from tunesmith.hardware import memory
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import timing
+from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.layout import RESULTS
 from tunesmith.runs.metrics import Figures, Metrics, recording
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training import signals, streaming
@@ -54,7 +56,9 @@ class Trainer:
         self.state = TrainState(
             loss_scale=FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
         )
-        self.trainable = TrainableModel(spec, peers)
+        self._checkpoint = checkpoints.newest(folder.checkpoints) if spec.has_begun else None
+        saved = self._checkpoint and self._checkpoint / RESULTS[settings.method]
+        self.trainable = TrainableModel(spec, peers, saved)
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
         self.train_step = TrainStep(
@@ -76,7 +80,8 @@ class Trainer:
     def run(self) -> Summary:
         """Train to the last step and save the result. On a signal, save and raise Interrupted."""
         state = self.state
-        self.checkpointer.restore()
+        if self._checkpoint:
+            self.checkpointer.restore(self._checkpoint)
         if self.spec.settings.stream:
             self._windows = streaming.windows_for(self.folder, self.spec, state, self.stop)
         with signals.deferred(self.stop.event):

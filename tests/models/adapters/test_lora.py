@@ -90,7 +90,9 @@ def test_an_mlx_lm_adapter_adds_what_mlx_lm_adds(llama, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"target_modules": ["lm_head"]}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["norm"]}, {"target_modules": ["lm_head"]}], ids=str
+)
 def test_an_adapter_that_is_refused_loads_once_peft_has_merged_it(tmp_path, options):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=False)
     theirs = peft_adapter(base, tmp_path / "adapter", **options)

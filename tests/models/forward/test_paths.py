@@ -8,12 +8,13 @@ from tests import tiny
 from tunesmith.data.batching.packing import Packer
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.adapters.lora import read_adapter
+from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
-from tunesmith.models.layers import Dropout, linear_layers
+from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import Repository
+from tunesmith.models.structure import linear_layers
 from tunesmith.ops.pack import Pack
 
 CPU = torch.device("cpu")
@@ -60,7 +61,7 @@ def test_lora_has_peft_s_loss_and_gradients(family, compute, tmp_path):
     )
     stock = peft.get_peft_model(tiny.random_model(family), config).eval()
     stock.save_pretrained(tmp_path)
-    adapter = read_adapter(Repository("adapter", tmp_path))
+    adapter = read_adapter(Repository("adapter", tmp_path)).fitted(model)
     adapter.attach(model, compute, Dropout())
 
     theirs = {

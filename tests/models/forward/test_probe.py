@@ -11,7 +11,7 @@ from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.hardware.memory import CPU
 from tunesmith.models import layers
-from tunesmith.models.forward import blocks, probe
+from tunesmith.models.forward import blocks, mixers, probe
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import Recipe
@@ -20,6 +20,7 @@ from tunesmith.ops import linear
 from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.recurrence import State
 
 FP32, BF16 = Compute(CPU, "fp32"), Compute(CPU, "bf16")
 LLAMA, LORA = tiny.config_of("llama"), Recipe(lora=True)
@@ -49,8 +50,7 @@ def test_each_recipe_is_accepted_on_an_accelerator(recipe, accelerator):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("lfm2", tiny.HYBRID),  # convolutions
-        ("mamba", {}),  # recurrence
+        ("rwkv", {}),  # a recurrence with no convolution, by which mixers are found
         ("bloom", {}),  # ALiBi
         ("phimoe", {"sliding_window": 4096, "num_local_experts": 4}),  # a window only in the mask
     ],
@@ -61,10 +61,20 @@ def test_what_packing_would_change_is_refused(family, changes, told):
     assert "takes the plain path" in told.text
 
 
-def test_a_leak_is_seen_without_being_told_the_kinds_of_layer(monkeypatch):
-    monkeypatch.setattr(probe, "_ATTENTION_ONLY", {"conv", "full_attention"})
+def test_a_mixer_that_is_overlooked_is_seen_to_leak(monkeypatch):
+    monkeypatch.setattr(mixers, "mixers_of", lambda _: [])
     objection = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA).objection
     assert "gradients differ" in objection
+
+
+def test_a_mixer_whose_state_cannot_be_carried_is_still_packed(monkeypatch):
+    monkeypatch.delattr(State, "update_conv_state")
+    choice = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA)
+    assert (choice.kind, choice.fusion.carries_state, choice.fusion.has_kv_cache) == (
+        PackedForward,
+        False,
+        False,
+    )
 
 
 def test_the_callers_random_state_is_left_alone():

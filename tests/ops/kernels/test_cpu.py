@@ -9,21 +9,23 @@ from tests.ops.test_pack import sequence
 from tunesmith.hardware.memory import CPU
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.delta_rule import delta_rule
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kernels.choice import TOLERANCE, error_of
-from tunesmith.ops.kernels.trials import Sizes
+from tunesmith.ops.kernels.trials import TRIALS, Sizes
 from tunesmith.ops.pack import Pack
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
 # In the first, nothing is a whole number of vectors. The second has the widest head.
-ODD, WIDE = Sizes(41, 77, 6, 3, 10, 10, 301), Sizes(576, 1536, 4, 1, 256, 256, 8200)
+ODD = Sizes(41, 77, 6, 3, 10, 10, 301, (2, 6, 21, 35))
+WIDE = Sizes(576, 1536, 4, 1, 256, 256, 8200, (1, 1, 256, 256))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("sizes", [ODD, WIDE], ids=["odd", "wide"])
-@pytest.mark.parametrize("operation", ["attention", "rms_norm", "rope", "gate", "cross_entropy"])
+@pytest.mark.parametrize("operation", [name for name in TRIALS if name != "keep_mask"])
 def test_results_and_gradients_match_the_reference(operation, sizes, dtype):
     assert error_of(operation, getattr(cpu_ops, operation), CPU, dtype, sizes) <= TOLERANCE[dtype]
 
@@ -51,6 +53,26 @@ def test_attention_matches_over_many_blocks_on_any_threads(
         ours = results(cpu_ops.attention)
     for found, expected in zip(ours, results(attend), strict=True):
         assert (found - expected).norm() <= 1e-4 * expected.norm() + 1e-3
+
+
+@given(
+    tokens=st.sampled_from([1, 2, 65, 700]),
+    rate=st.sampled_from([0.001, 1, 200]),
+    goes_on=st.booleans(),
+)
+def test_the_delta_rule_matches_at_any_length_and_rate_of_decay(tokens, rate, goes_on):
+    torch.manual_seed(0)
+    qkv, (decay, beta) = torch.randn(3, 1, tokens, 2, 8), torch.rand(2, 1, tokens, 2)
+    leaves = [x.requires_grad_() for x in (*qkv, decay * -rate, beta)]
+    state, grad = torch.randn(1, 2, 8, 8) if goes_on else None, torch.randn_like(qkv[0])
+
+    def results(kernel):
+        output, last = kernel(*leaves, state)
+        total = (output * grad).sum() + last.sum()
+        return [output, last, *torch.autograd.grad(total, leaves)]
+
+    for found, expected in zip(results(cpu_ops.delta_rule), results(delta_rule), strict=True):
+        assert (found - expected).norm() <= 1e-3 * expected.norm() + 1e-4
 
 
 def test_a_label_that_is_nearly_certain_keeps_its_small_gradient():

@@ -16,7 +16,7 @@ from tunesmith.ops.kernels.trials import TRIALS, Sizes
 
 triton_ops = pytest.importorskip("tunesmith.ops.kernels.triton_ops")
 
-OPERATIONS = [name for name in TRIALS if name != "attention"]
+OPERATIONS = [name for name in TRIALS if name not in ("attention", "delta_rule")]
 # No size is a power of two. The first has many rows to a tile, and the second many tiles to a row.
 SMALL, LARGE = Sizes(40, 72, 6, 3, 24, 24, 301), Sizes(4104, 328, 33, 3, 136, 136, 8200)
 

@@ -47,10 +47,10 @@ _REMEMBERED = 2**18  # characters of chats whose ids are kept
 class Tokenizer:
     """Encodes text in which control tokens are real, except those that `escape` has defused."""
 
-    def __init__(self, folder: Path, rows: int) -> None:
-        """`rows` is the size of the model's embedding table."""
+    def __init__(self, folder: Path, rows: int, added: Sequence[str] = ()) -> None:
+        """`rows` is the size of the model's embedding table, and `added` are tokens to add."""
         stock, self.rows = load_stock(folder), rows
-        self.chat_template = _one_template(stock.chat_template)
+        self.chat_template = _one_template(stock.chat_template or _processors_template(folder))
         self.variables: dict[str, object] = dict(stock.special_tokens_map)  # for the template
         self._model_max_length = stock.model_max_length
         file = folder / "tokenizer.json"
@@ -61,6 +61,10 @@ class Tokenizer:
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
         declared = sorted(stock.added_tokens_decoder.items())
         backend.add_tokens([token for _, token in declared if token.content not in known])
+        known |= {token.content for _, token in declared}
+        backend.add_tokens(
+            [tokenizers.AddedToken(t, normalized=False) for t in added if t not in known]
+        )
 
         self.rowless = {
             t.content for i, t in backend.get_added_tokens_decoder().items() if i >= rows
@@ -192,6 +196,7 @@ class Tokenizer:
             "add_bos_token": bool(self.start_ids),
             **{name: self.named.get(name) for name in _NAMED_TOKENS},
             **self.named,
+            **({} if chat_template is None else {"chat_template": chat_template}),  # for Ollama
         }
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
         if chat_template is not None:
@@ -269,6 +274,12 @@ def _can_overlap(other: str, marker: str) -> bool:
     return other != marker and any(
         end.startswith(marker) or (marker.startswith(end) and end != other) for end in ends
     )
+
+
+def _processors_template(folder: Path) -> Any:
+    """The chat template that an older vision-language model keeps for its processor, if any."""
+    file = folder / "chat_template.json"
+    return json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
 
 
 def _one_template(templates: str | dict[str, str] | None) -> str | None:

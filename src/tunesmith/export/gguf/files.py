@@ -1,6 +1,5 @@
 """Writing a GGUF file, and opening it again."""
 
-import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from tunesmith import progress
 from tunesmith.export.gguf.tensors import BLOCK_VALUES, FLOATS, Entry
 from tunesmith.export.readback import fail
 from tunesmith.models.weights.files import WeightSource
+from tunesmith.models.weights.stored import mapped_bytes
 
 FORMAT = 1
 _MARK = "tunesmith.format"
@@ -74,6 +74,7 @@ class Written(WeightSource):
                 fail(f"{key} is missing or wrong")
         tensors = {tensor.name: tensor for tensor in reader.tensors}
         self._path, self._places = path, {}
+        self.can_run = not any(entry.is_rearranged for entry in entries)  # in transformers
         for entry in entries:
             tensor = tensors.get(entry.name)
             if not tensor or (tuple(tensor.shape[::-1]), tensor.tensor_type) != (
@@ -81,7 +82,7 @@ class Written(WeightSource):
                 entry.kind,
             ):
                 fail(f"{entry.name} is missing, or has the wrong shape or type")
-            self._places[entry.merge.stored.parameter] = entry, int(tensor.data_offset)
+            self._places[entry.parameter] = entry, int(tensor.data_offset)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -92,12 +93,8 @@ class Written(WeightSource):
 
     def read(self, name: str) -> Tensor:
         entry, offset = self._places[name]
-        lead = offset % mmap.ALLOCATIONGRANULARITY
         with self._path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(), lead + entry.size, access=mmap.ACCESS_COPY, offset=offset - lead
-            )
-        raw = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+            raw = mapped_bytes(file.fileno(), offset, entry.size, torch.uint8)
         if entry.kind in FLOATS:
             return entry.restored(raw.view(FLOATS[entry.kind]).view(entry.shape))
         dense, rows = torch.empty(entry.shape, dtype=torch.float16), BLOCK_VALUES // entry.shape[1]

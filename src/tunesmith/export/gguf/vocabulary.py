@@ -15,7 +15,7 @@ from gguf import TokenType
 from tunesmith.data.chat.dialect import QUESTION
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ExportError
-from tunesmith.export.gguf.families import CONVERTER, Value
+from tunesmith.export.gguf.family import CONVERTER, Value
 from tunesmith.export.metadata import Metadata
 
 _SPACE = "\u2581"
@@ -34,6 +34,10 @@ def _by_case(ending: str, digits: str) -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+_WITH_MARKS = (
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+
 # The steps of splitting, and whether a word that is a token skips the merges.
 SPLITTERS = {
     (("gpt-2",), False): "gpt-2",
@@ -43,6 +47,8 @@ SPLITTERS = {
     ((_by_words(r"\p{N}"),), False): "qwen2",
     ((_by_case("", r"\p{N}"),), True): "tekken",
     ((_by_case(f"{_ENDINGS}?", r"\p{N}{1,3}"),), False): "gpt-4o",
+    ((_by_case(f"{_ENDINGS}?", r"\p{N}{1,3}"),), True): "gpt-4o",
+    ((_WITH_MARKS,), False): "qwen35",
 }
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 
@@ -16,10 +16,10 @@ from tunesmith import storage
 from tunesmith.data.formats.content import Message
 from tunesmith.data.tokenize.tokenizer import PROBE
 from tunesmith.errors import ExportError
-from tunesmith.export import agreement, destination, merging
+from tunesmith.export import agreement, destination
 from tunesmith.export.agreement import Agreement
 from tunesmith.export.gguf import families, files, llama_cpp, ollama, tensors, vocabulary
-from tunesmith.export.gguf.families import Family
+from tunesmith.export.gguf.family import Family
 from tunesmith.export.gguf.vocabulary import Vocabulary
 from tunesmith.export.job import ExportJob
 from tunesmith.export.readback import fail
@@ -40,7 +40,11 @@ _CONTEXT = 256
 def write_gguf(job: ExportJob) -> None:
     """Write and check the file. A K-quant is made by llama.cpp from a checked float file."""
     target, options = job.target, job.options
-    family, words = families.family_of(target.base), vocabulary.vocabulary_of(job.metadata)
+    skeleton = build_skeleton(target.base.config)
+    family, words = (
+        families.family_of(target.base, skeleton),
+        vocabulary.vocabulary_of(job.metadata),
+    )
     k_quant = None if options.quantize in (None, "q8_0") else options.quantize
     kind: str = "fp16" if options.dtype == "auto" else options.dtype
     if options.quantize == "q8_0":
@@ -50,9 +54,7 @@ def write_gguf(job: ExportJob) -> None:
     if k_quant:
         llama_cpp.require_quantizer(k_quant)
     with _placing(job) as (file, modelfile, card):
-        skeleton = build_skeleton(target.base.config)
-        merges = merging.plan_merge(target, skeleton)
-        entries = tensors.entries_of(merges, skeleton, family, tensors.KINDS[kind])
+        entries = tensors.entries_of(target, skeleton, family, tensors.KINDS[kind])
         size = sum(entry.size for entry in entries) * (3 if k_quant else 2) // 2
         storage.require_space(file, size, "The export", destination.FREE_SPACE)
         values = _values(job, family, words, kind)
@@ -134,7 +136,7 @@ class _Check:
 
     def __init__(self, job: ExportJob, family: Family, words: Vocabulary) -> None:
         self._job, self._words = job, words
-        self._context = min(_CONTEXT, int(family.values["context_length"]))
+        self._context = min(_CONTEXT, cast(int, family.values["context_length"]))
         self._contexts = agreement.contexts_of(job.prompts, max(1, self._context - 2))
         self._has_server = bool(shutil.which(llama_cpp.SERVER))
         if job.options.check:
@@ -145,6 +147,11 @@ class _Check:
             return []
         if self._has_server:
             return [self._in_llama_cpp(file, kind)]
+        if not written.can_run:
+            log.warning(
+                f"The file has not been run. To check it, put {llama_cpp.SERVER} on the PATH."
+            )
+            return []
         log.info(f"With {llama_cpp.SERVER} on the PATH, the file would be run in llama.cpp itself.")
         merged = replace(self._job.target, adapter=None)
         found = agreement.predictions(merged, self._contexts, written)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tunesmith.hardware.devices import Compute
 from tunesmith.models.build import quietly
+from tunesmith.models.layers import Linear
+from tunesmith.models.structure import decoder_of, largest
 from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.cross_entropy import Shaping
@@ -28,6 +30,7 @@ class Forward(ABC):
 
     def __init__(self, model: Any, compute: Compute) -> None:
         self.model, self.compute = model, compute
+        self.decoder = decoder_of(model)
         self.config = model.config.get_text_config(decoder=True)
 
     def __call__(self, pack: Pack, only: Role | None = None) -> Outputs:
@@ -63,7 +66,8 @@ class Forward(ABC):
         divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
         softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
         how = (self.compute.multiply, self.compute.dtype, self.kernels.cross_entropy)
-        return Head(layer.weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
+        weight = layer.matrix() if isinstance(layer, Linear) else layer.weight
+        return Head(weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
 
     @property
     def router_weight(self) -> float:
@@ -79,6 +83,8 @@ def attention_spec(query: Tensor, options: dict[str, Any]) -> AttentionSpec:
 
     transformers makes no mask for a function that it does not know, so the window is ours to apply.
     """
+    if options.get("indices") is not None:
+        raise ValueError("its attention picks some of the keys")
     scaling = options.get("scaling")
     return AttentionSpec(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
@@ -93,11 +99,15 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
     config = config.get_text_config(decoder=True)
 
     def size(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int) and value > 0), default)
+        return largest(config, *names) or default
 
-    width, heads = config.hidden_size, size("num_attention_heads", default=1)
+    width, heads = (
+        size("hidden_size", "d_model", "n_embd", default=1),
+        size("num_attention_heads", default=1),
+    )
     key_dim = size("qk_head_dim", "head_dim", default=width // heads)
+    parts = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    linear = tuple(largest(config, f"linear_{part}") for part in parts)
     return Sizes(
         width=width,
         inner=size("intermediate_size", default=4 * width),
@@ -106,6 +116,7 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
         key_dim=key_dim,
         value_dim=size("v_head_dim", default=key_dim),
         vocabulary=config.vocab_size,
+        delta_rule=linear if all(linear) else (),
     )
 
 

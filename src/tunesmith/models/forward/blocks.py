@@ -4,7 +4,8 @@ The modules, their parameters and their names stay transformers' own. `formulas`
 these a family can take.
 """
 
-from collections.abc import Callable, Collection, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.hardware.devices import Compute
-from tunesmith.models.layers import Linear, decoder_layers
+from tunesmith.models.layers import Linear
+from tunesmith.models.structure import decoder_layers
 from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.gating import ACTIVATIONS
+from tunesmith.ops.int8 import Int8
 from tunesmith.ops.kernels.table import Kernels
 from tunesmith.ops.linear import CastLora, Gate, Lora, linear
 from tunesmith.ops.norm import NormKernel, NormSpec, rms_norm
@@ -42,8 +45,12 @@ class FusedBlocks:
         kernels: Kernels,
         blocks: Collection[str],
         attend: Attend,
+        others: Mapping[nn.Module, Callable[..., Any]],
     ) -> None:
-        """The linear layers of the named `blocks` must have been swapped for `Linear` already."""
+        """The linear layers of the named `blocks` must have been swapped for `Linear` already.
+
+        `others` are more modules' forward passes, to be engaged and released with these.
+        """
         self._dtype, self._kernels, self._attend = compute.dtype, kernels, attend
         self._nodes: list[_Node] = []
         self._stock: dict[nn.Module, Any] = {}
@@ -54,6 +61,7 @@ class FusedBlocks:
         self._fused: dict[nn.Module, Callable[..., Any]] = {
             norm: partial(self._norm, norm) for norm in self._norms
         }
+        self._fused |= others
         for block, module in candidates(model):
             if block in blocks and (forward := getattr(self, f"_{block}")(module)):
                 self._fused[module] = forward
@@ -158,7 +166,11 @@ class _Node:
     def __call__(self, x: Tensor, gate: Gate | None = None) -> list[Tensor]:
         adapted = [layer for layer in self._adapted if not layer.is_bypassed]
         scales = {layer.scale for layer in adapted}
-        if len(scales) > 1 or any(layer.dropout.is_on for layer in adapted):  # each its own mask
+        if (
+            len(scales) > 1
+            or any(layer.dropout.is_on or layer.magnitude is not None for layer in adapted)
+            or len({type(layer.quantized) is Int8 for layer in self._layers}) > 1
+        ):
             return [layer(x, gate) for layer in self._layers]
         lora = Lora(scales.pop(), cast=self._cast) if adapted else Lora()
         projections = [layer.projection() for layer in self._layers]
@@ -181,7 +193,8 @@ def norm_spec(norm: nn.Module) -> NormSpec | None:
     weights = dict(norm.named_parameters())
     if not (type(norm).__name__.endswith("RMSNorm") and epsilon and list(weights) == ["weight"]):
         return None
-    if weights["weight"].ndim != 1 or "gate" in type(norm).__name__.lower():
+    takes = list(inspect.signature(type(norm).forward).parameters)  # a gated norm takes more
+    if weights["weight"].ndim != 1 or len(takes) != 2:
         return None
     row = torch.linspace(-1, 3, len(weights["weight"]))
     x, trial = torch.stack([row, row * epsilon**0.5]), row.flip(0)  # its own may not be loaded yet

@@ -30,7 +30,9 @@ def matching_blocks(tiny: transformers.PreTrainedConfig) -> frozenset[str]:
         modules[block].append(module)
 
     def scores(*names: str) -> torch.Tensor:
-        forward = PackedForward(model, Compute(CPU, "fp32"), Fusion(frozenset(names)))
+        forward = PackedForward(
+            model, Compute(CPU, "fp32"), Fusion(frozenset(names), carries_state=False)
+        )
         try:
             return forward.scores(pack)[0]
         finally:
@@ -39,7 +41,7 @@ def matching_blocks(tiny: transformers.PreTrainedConfig) -> frozenset[str]:
     def matches(block: str) -> bool:
         try:
             return torch.allclose(scores(block), expected, atol=1e-4)
-        except (AttributeError, RuntimeError, TypeError, ValueError):  # other shapes or arguments
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):  # other arguments
             return False
 
     expected = scores()

@@ -17,8 +17,8 @@ from tunesmith.hardware import memory
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.identity import identify
 from tunesmith.models.forward.base import Forward
-from tunesmith.models.layers import decoder_layers
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import decoder_layers
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
 

@@ -1,5 +1,6 @@
 """The fast path: sample packing without padding, shared prefixes, and fused losses."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,19 @@ import transformers
 from torch import Tensor
 
 from tunesmith.hardware.devices import Compute
+from tunesmith.models import experts, structure
 from tunesmith.models.build import quietly
-from tunesmith.models.forward.base import Forward, attention_spec
+from tunesmith.models.forward.base import Forward, attention_spec, sizes_of
 from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks
-from tunesmith.models.layers import Linear, linear_layers, swap_linear
+from tunesmith.models.forward.mixers import PackedMixers
+from tunesmith.models.layers import Linear, swap_linear
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import STATE_BYTES
 from tunesmith.ops.sequence import Role, TokenSequence
 from tunesmith.ops.transfer import send
 
@@ -35,6 +39,7 @@ class Fusion:
     blocks: frozenset[str] = frozenset()  # of `blocks.BLOCKS`
     kernels: Kernels = REFERENCE
     has_kv_cache: bool = True  # whether it can write many replies at once
+    carries_state: bool = True  # whether a hybrid's mixers can go on from a shared prefix
 
     def __str__(self) -> str:
         fused = ", ".join(block for block in BLOCKS if block in self.blocks) or "none"
@@ -50,25 +55,38 @@ class PackedForward(Forward):
         super().__init__(model, compute)
         self.fusion = fusion or Fusion()
         self.kernels = self.fusion.kernels
-        for name, layer in linear_layers(model).items():
+        for name, layer in structure.linear_layers(model).items():
             if isinstance(layer, Linear):
                 layer.dropout.kernel = self.kernels.keep_mask
             elif compute.matmul != "torch" or self.fusion.blocks:
                 swap_linear(model, name, compute.multiply)
-        self._blocks = FusedBlocks(model, compute, self.kernels, self.fusion.blocks, _attend)
-        self.family = sys.modules[type(model).__module__]  # before FSDP gives it another class
+        for name in structure.expert_stacks(model) if compute.device.type == "cpu" else ():
+            experts.stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
+        mixers = PackedMixers(model, self.fusion.carries_state, self.kernels.delta_rule).forwards
+        self._blocks = FusedBlocks(
+            model, compute, self.kernels, self.fusion.blocks, _attend, mixers
+        )
+        self.family = sys.modules[type(self.decoder).__module__]
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
-        self._stock_attention = model.config._attn_implementation
+        self._stock_attention = self.decoder.config._attn_implementation
         self.engage()
 
     def engage(self) -> None:
         self._blocks.engage()
         with quietly():
-            self.model.set_attn_implementation(_ATTENTION)
+            self.decoder.set_attn_implementation(_ATTENTION)
 
     def release(self) -> None:
         self._blocks.release()
-        self.model.set_attn_implementation(self._stock_attention)
+        with quietly():
+            self.decoder.set_attn_implementation(self._stock_attention)
+
+    @property
+    def state_tokens(self) -> int:
+        """The tokens of KV cache that take as much room as one row's recurrent state."""
+        sizes, depth = sizes_of(self.config), len(structure.decoder_layers(self.model))
+        per_token = 2 * sizes.kv_heads * sizes.key_dim * depth * self.compute.dtype.itemsize
+        return math.ceil(structure.state_values(self.model) * STATE_BYTES / per_token)
 
     def new_cache(self, prompts: Sequence[TokenSequence], new: int) -> KVCache:
         """A KV cache with room for `new` tokens after each of the `prompts`, which are sorted."""
@@ -116,7 +134,7 @@ class PackedForward(Forward):
         """The last hidden state [tokens, width], and each layer's router logits if it has any."""
 
         def run() -> tuple[Tensor, tuple[Tensor, ...]]:
-            output = self.model.base_model(
+            output = self.decoder(
                 input_ids=ids[None],
                 position_ids=positions[None],
                 use_cache=False,
@@ -165,9 +183,9 @@ class PackedOutputs:
         if not self.routers:
             return 0.0
         pack, formula = self.pack, self.forward.family.load_balancing_loss_func
-        experts, chosen = self.routers[0].shape[-1], self.forward.config.num_experts_per_tok
+        count, chosen = self.routers[0].shape[-1], structure.experts_per_token(self.forward.config)
         losses = [
-            segment.trained * formula(tuple(layer[rows] for layer in self.routers), experts, chosen)
+            segment.trained * formula(tuple(layer[rows] for layer in self.routers), count, chosen)
             for segment, rows in zip(pack.segments, pack.lineage.split(pack.lengths), strict=True)
         ]
         return self.forward.router_weight * torch.stack(losses).sum()

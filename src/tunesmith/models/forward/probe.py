@@ -23,6 +23,7 @@ from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import DECODED, Recipe, Rehearsal, errors
 from tunesmith.models.forward.xla import XlaForward
+from tunesmith.models.structure import drop_towers, experts_per_token, mixers_of
 from tunesmith.ops.kernels.choice import choose_kernels
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,9 @@ log = logging.getLogger(__name__)
 _FP32_TOLERANCE, _TIMES_STOCK_ERROR, _INT8_TOLERANCE = 1e-4, 2.0, 0.08
 _INT16_TOLERANCE = 4e-3  # about a tenth of what bf16 is allowed
 _MOST_PARAMETERS = 30_000_000
-_ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+# Another kind, as sparse attention, may differ only on sequences longer than a rehearsal's.
+_KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_KNOWN_LAYERS |= {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +82,9 @@ def prove(
     Only a comparison that ran to its end is `cached`. An error may pass, so it is tried again.
     """
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-    if others := sorted(set(kinds) - _ATTENTION_ONLY):
-        return _plain(
-            f"it is a hybrid, and its {others[0]} layers would carry state between examples"
-        )
-    if compute.device.type == "xla" and getattr(config, "num_experts_per_tok", None):
+    if others := sorted(set(kinds) - _KNOWN_LAYERS):
+        return _plain(f"its {others[0]} layers cannot be packed")
+    if compute.device.type == "xla" and experts_per_token(config.get_text_config(decoder=True)):
         return _plain("its experts get another number of tokens in each pass")
 
     def found(what: object, work: Any) -> Any:
@@ -99,16 +100,21 @@ def prove(
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
             blocks = found("blocks", lambda: sorted(formulas.matching_blocks(_tiny(config))))
             fusions[:0] = [Fusion(frozenset(blocks), kernels)] if blocks else []
-    for fusion in fusions:
+    for fusion in _with_stateless(fusions, config):
         choice = ForwardChoice(
             XlaForward if compute.device.type == "xla" else PackedForward, fusion
         )
         with _noting(faults, compute):
-            what = (astuple(recipe), sorted(fusion.blocks), fusion.kernels.names)
+            what = (
+                astuple(recipe),
+                sorted(fusion.blocks),
+                fusion.kernels.names,
+                fusion.carries_state,
+            )
             wrong = found(what, partial(_compare, config, compute, recipe, choice))
             faults += wrong.values()
             if wrong.keys() <= {DECODED}:
-                fusion = replace(fusion, has_kv_cache=not wrong)
+                fusion = replace(fusion, has_kv_cache=fusion.has_kv_cache and not wrong)
                 return replace(choice, fusion=fusion, objection=next(iter(faults), None))
     return _plain(faults[0])
 
@@ -124,6 +130,18 @@ def check_update(device: torch.device) -> str | None:
             optimizer.step()
         results.append(weight.detach().cpu())
     return None if torch.allclose(results[0], results[1], atol=1e-4) else "AdamW's update is wrong"
+
+
+def _with_stateless(
+    fusions: list[Fusion], config: transformers.PreTrainedConfig
+) -> Iterator[Fusion]:
+    """The fusions, and then for a hybrid the same without handing on its mixers' state."""
+    yield from fusions
+    if mixers_of(build_skeleton(config)):
+        yield from (
+            replace(f, has_kv_cache=False, carries_state=False)
+            for f in fusions[:: len(fusions) - 1 or 1]
+        )
 
 
 def _compare(
@@ -152,7 +170,7 @@ def _tiny(
     config: transformers.PreTrainedConfig, all_experts: bool = False
 ) -> transformers.PreTrainedConfig:
     tiny = tiny_config.shrink(config, all_experts)
-    if sum(p.numel() for p in build_skeleton(tiny).parameters()) > _MOST_PARAMETERS:
+    if sum(p.numel() for p in drop_towers(build_skeleton(tiny)).parameters()) > _MOST_PARAMETERS:
         raise ValueError("its config cannot be made small enough")
     return tiny
 

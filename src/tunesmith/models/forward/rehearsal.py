@@ -17,7 +17,7 @@ from tunesmith.config import MemoryOptions, Precision
 from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.memory import CPU
-from tunesmith.models import layers
+from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.base import Forward
@@ -63,14 +63,19 @@ class Rehearsal:
         self._recipe, self._compute = recipe, on
         self._stock: Any = tiny_config.lively_model(tiny)
         self._sequences = tiny_config.sequences()
-        self._linears = layers.linear_layers(self._stock)
+        self._linears = structure.linear_layers(self._stock)
         self._stored = _Tensors({n: t.to(on.dtype) for n, t in self._stock.state_dict().items()})
         self._weights = {n: self._stored.read(n).float() for n, _ in self._stock.named_parameters()}
         self._adapter = {}
         for name, layer in self._linears.items() if recipe.lora else ():
-            outputs, inputs = layers.shape_of(layer)
+            outputs, inputs = structure.shape_of(layer)
             a, b = torch.randn(_RANK, inputs) / math.sqrt(inputs), torch.randn(outputs, _RANK) / 16
             self._adapter[name] = (a, b)
+        self._stacks = structure.expert_stacks(self._stock)
+        for name in self._stacks if recipe.lora else ():
+            count, outputs, inputs = structure.stack_shape(self._stock, name)
+            a, b = torch.randn(count, _RANK, inputs), torch.randn(count, outputs, _RANK)
+            self._adapter[name] = (a / math.sqrt(inputs), b / 16)
         if recipe.quantize == "nf4":
             self._quantize_reference(on.device)
 
@@ -83,6 +88,11 @@ class Rehearsal:
         leaves = [x for pair in adapter.values() for x in pair] or list(weights.values())
         for leaf in leaves:
             leaf.requires_grad_()
+        for name in self._stacks.keys() & adapter.keys():
+            change = _SCALE * adapter[name][1] @ adapter[name][0]
+            weights[name] = weights[name] + (
+                change.mT if self._stacks[name].is_transposed else change
+            ).to(dtype)
 
         def run(ids: Tensor, with_dropout: bool) -> Any:
             with quietly(), compute.autocast(), self._branches(adapter, with_dropout):
@@ -112,9 +122,14 @@ class Rehearsal:
         model, dropout = placement.model, layers.Dropout(_DROPOUT if recipe.dropout else 0.0)
         leaves: list[Any] = []
         for name, pair in self._adapter.items():
-            layer = layers.swap_linear(model, name, compute.multiply)
             a, b = (x.to(compute.device, copy=True) for x in pair)
-            layer.adapt(a, b, _SCALE, dropout)
+            layer: Any
+            if name in self._stacks:
+                (layer := experts.stack_of(model, name, compute.multiply)).adapt(a, b, _SCALE)
+            else:
+                (layer := layers.swap_linear(model, name, compute.multiply)).adapt(
+                    a, b, _SCALE, dropout
+                )
             leaves += [layer.lora_a, layer.lora_b]
         forward = make(model, compute)
         with progress.hidden():
@@ -129,7 +144,11 @@ class Rehearsal:
         leaves = leaves or [model.get_parameter(name) for name in self._weights]
         gradients = _gradient(total, leaves)
         dropout.positions = None
-        decoded = self._decode(forward) if isinstance(forward, PackedForward) else None
+        decoded = (
+            self._decode(forward)
+            if isinstance(forward, PackedForward) and forward.fusion.has_kv_cache
+            else None
+        )
         return Results(gradients, losses, decoded)
 
     def _decode(self, forward: PackedForward) -> Tensor:
@@ -144,7 +163,7 @@ class Rehearsal:
     @contextmanager
     def _branches(self, adapter: dict[str, list[Tensor]], with_dropout: bool) -> Iterator[None]:
         """Within the block, the stock model's linear layers have these LoRA branches."""
-        names = {self._linears[name]: name for name in adapter}
+        names = {self._linears[name]: name for name in adapter if name in self._linears}
 
         def add_branch(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             (x,), (a, b) = inputs, adapter[names[layer]]
@@ -163,7 +182,7 @@ class Rehearsal:
 
     def _quantize_reference(self, device: torch.device) -> None:
         """Give the stock model the weights that NF4 makes on `device`."""
-        for name in (f"{layer}.weight" for layer in self._linears):
+        for name in [*(f"{layer}.weight" for layer in self._linears), *self._stacks]:
             exact = self._weights[name]
             rounded = Nf4.of(self._stored.read(name).to(device)).dense().to(CPU, torch.float32)
             if not (error := float((rounded - exact).norm() / exact.norm())) < _NF4_ERROR:

@@ -9,7 +9,10 @@ import torch
 import transformers
 from torch import nn
 
-from tunesmith.models.build import build_model
+from tunesmith.hardware.memory import CPU
+from tunesmith.models.build import build_model, build_skeleton, fill_buffers
+from tunesmith.models.structure import drop_towers
+from tunesmith.models.weights.files import tied_names
 from tunesmith.ops.sequence import TokenSequence
 
 WINDOW = 5
@@ -20,19 +23,59 @@ _HEADS, _HEAD_WIDTH, _LAYERS = 4, 16, 2
 _WIDTH = _HEADS * _HEAD_WIDTH
 _NAMES_BY_SIZE: dict[int, tuple[str, ...]] = {
     _WIDTH: ("hidden_size", "n_embd", "d_model", "word_embed_proj_dim", "lru_width"),
-    _HEADS: ("num_attention_heads", "n_head", "n_heads", "attention_heads"),
-    _HEAD_WIDTH: ("head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank", "global_head_dim"),
-    _HEAD_WIDTH // 2: ("qk_rope_head_dim", "qk_nope_head_dim", "rotary_dim"),
+    _HEADS: (
+        "num_attention_heads",
+        "n_head",
+        "n_heads",
+        "attention_heads",
+        "linear_num_value_heads",
+    ),
+    _HEAD_WIDTH: (
+        "head_dim",
+        "v_head_dim",
+        "kv_lora_rank",
+        "q_lora_rank",
+        "global_head_dim",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "mamba_d_head",
+        "mamba_head_dim",
+        "mamba_d_state",
+        "ssm_state_size",
+        "state_size",
+    ),
+    _HEAD_WIDTH // 2: (
+        "qk_rope_head_dim",
+        "qk_nope_head_dim",
+        "rotary_dim",
+        "hidden_size_per_layer_input",
+        "chunk_size",
+        "mamba_chunk_size",
+        "mamba_num_heads",
+    ),
     96: ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp"),
-    32: ("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
+    32: (
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "shared_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+        "moe_latent_size",
+    ),
     VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
     WINDOW: ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"),
 }
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_ROUTES = ("num_experts_per_tok", "moe_topk", "moe_k")
+_ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
     8: _EXPERTS,
-    2: (*_ROUTES, "n_group"),
+    2: (
+        *_ROUTES,
+        "n_group",
+        "n_groups",
+        "mamba_n_groups",
+        "linear_num_key_heads",
+        "num_global_key_value_heads",
+    ),
     1: ("topk_group", "first_k_dense_replace", "pad_token_id", "bos_token_id", "eos_token_id"),
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
@@ -45,13 +88,16 @@ def shrink(
 
     With `all_experts` each token goes to every expert, so that rounding cannot change its route.
     """
-    return type(config).from_dict(_shrink(copy.deepcopy(config.to_dict()), all_experts))
+    values, text = copy.deepcopy(config.to_dict()), config.get_text_config(decoder=True)
+    inner = next((name for name in config.sub_configs if getattr(config, name, None) is text), None)
+    _shrink(values[inner] if inner else values, all_experts)  # the towers are never built
+    return type(config).from_dict(values)
 
 
 def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
     """A model with large random weights. With the usual small ones, a fault would not show."""
     torch.default_generator.manual_seed(0)
-    model = build_model(tiny, attention="eager")
+    model = _text_model(tiny)
     for weight in model.parameters():
         if weight.ndim > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)
@@ -63,8 +109,20 @@ def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
 def sequences() -> list[TokenSequence]:
     """Sequences longer than the window, with long and short shared prefixes, a copy and a loner."""
     first, second, third = np.random.default_rng(0).integers(2, VOCABULARY, (3, 24))
-    rows = [first, first, [*first[:16], *second[:4]], [*first[:3], *third], second[:13]]
+    rows = [first, first, [*first[:17], *second[:4]], [*first[:3], *third], second[:13]]
     return [TokenSequence(np.array(r, np.int32), np.arange(len(r)) % 5 > 0) for r in rows]
+
+
+def _text_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
+    if tiny.get_text_config(decoder=True) is tiny:
+        return build_model(tiny, attention="eager")
+    model = drop_towers(build_skeleton(tiny, attention="eager"))
+    for names in tied_names(model):
+        weight = nn.Parameter(torch.zeros(model.get_parameter(names[0]).shape), False)
+        for module, _, own in (name.rpartition(".") for name in names):
+            model.get_submodule(module).register_parameter(own, weight)
+    fill_buffers(model, CPU)
+    return model  # type: ignore[no-any-return]
 
 
 def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]:
@@ -86,6 +144,10 @@ def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]
     if "qk_rope_head_dim" in values and "head_dim" in values:  # latent attention
         values["head_dim"] = values["qk_rope_head_dim"]
     values.pop("qk_head_dim", None)
+    for heads, factor in (("mamba_n_heads", "mamba_expand"), ("num_heads", "expand")):  # Mamba's
+        if _is_size(values.get(heads)) and _is_size(values.get(factor)):
+            values[heads] = values[factor] * _HEADS
+            values |= {"mamba_d_ssm": values[factor] * _WIDTH} if values.get("mamba_d_ssm") else {}
 
     _keep_each_kind_of_layer(values)
     for name, value in values.items():
@@ -94,31 +156,39 @@ def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]
     rope = values.get("rope_parameters") or {}
     for name in {"short_factor", "long_factor"} & rope.keys():
         rope[name] = rope[name][: len(rope[name]) * _HEAD_WIDTH // head_width]
+    if rope.get("mrope_section"):  # text has the same position in each of its three sections
+        pairs = int(_HEAD_WIDTH * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     return values
 
 
 def _keep_each_kind_of_layer(values: dict[str, Any]) -> None:
     """Cut the depth, going by the lists that say which layers are sliding, dense and so on."""
     depth_name = next((name for name in _DEPTHS if _is_size(values.get(name))), None)
-    if depth_name is None:
+    if not (depth := values[depth_name] if depth_name else len(values.get("layer_types") or ())):
         return
-    depth = values[depth_name]
     lists = {
         name: value
         for name, value in values.items()
         if isinstance(value, list) and len(value) == depth and re.search("layer|pattern", name)
     }
-    firsts = {repr([v[layer] for v in lists.values()]): layer for layer in reversed(range(depth))}
-    kept = sorted({*firsts.values(), *range(min(depth, _LAYERS))})
+    reusing = range(
+        depth - (values.get("num_kv_shared_layers") or 0), depth
+    )  # earlier layers' keys
+    kinds = [
+        repr([layer in reusing, *(v[layer] for v in lists.values())]) for layer in range(depth)
+    ]
+    firsts = set(map(kinds.index, kinds))
+    kept = sorted({*firsts, *range(min(depth, _LAYERS))})
     values.update({name: [value[layer] for layer in kept] for name, value in lists.items()})
-    values[depth_name] = len(kept)
+    values |= {depth_name: len(kept)} if depth_name else {}
     if overrides := values.get("per_layer_config"):
         by_layer = {int(layer): changes for layer, changes in overrides.items()}
         values["per_layer_config"] = {
             new: _shrink(by_layer[old]) for new, old in enumerate(kept) if old in by_layer
         }
     if values.get("num_kv_shared_layers"):
-        values["num_kv_shared_layers"] = 0
+        values["num_kv_shared_layers"] = sum(layer in reusing for layer in kept)
 
 
 def _is_size(value: object) -> bool:

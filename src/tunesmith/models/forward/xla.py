@@ -28,7 +28,7 @@ class XlaForward(Forward):
         super().__init__(model, compute)
         transformers.AttentionInterface.register(_ATTENTION, _grid_attention)
         with quietly():
-            model.set_attn_implementation(_ATTENTION)
+            self.decoder.set_attn_implementation(_ATTENTION)
 
     def _outputs(self, pack: Pack, only: Role | None) -> "XlaOutputs":
         device = self.compute.device
@@ -37,7 +37,7 @@ class XlaForward(Forward):
             layout.placed(lambda x: xla.divide(x.to(device))),
             self.head.shaping,
         )
-        hidden = self.model.base_model(
+        hidden = self.decoder(
             input_ids=grid.ids, position_ids=grid.positions, use_cache=False, grid=grid
         ).last_hidden_state
         rows = hidden.gather(1, grid.target_rows[..., None].expand_as(hidden))

@@ -10,7 +10,8 @@ from torch import Tensor
 from tunesmith import storage
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.weights.files import StoredTensor, WeightFiles, tied_names
+from tunesmith.models.weights.files import WeightFiles, tied_names
+from tunesmith.models.weights.stored import StoredTensor
 
 # Distances, as shares of the rows' spread. Rows that were never a target all get the same
 # gradient, and end in one spot: SmolLM2's <|im_end|> is 0.02 from its neighbours before
@@ -27,7 +28,7 @@ def unlearned(model: ModelSource, markers: Sequence[int], stop: int) -> list[int
     embedding cannot be told from another. Only a finished measurement is cached.
     """
     is_declared = stop in model.stop_ids
-    asked = (model.name, model.revision(), list(markers), stop, is_declared)
+    asked = (model.name, model.revision(), list(markers), stop, is_declared, model.trained_ids)
     key = storage.digest(storage.code_digest(), *asked)
     return storage.remembered("rows", key, lambda: _measure(model, markers, stop, is_declared))
 
@@ -39,12 +40,19 @@ def _measure(model: ModelSource, markers: Sequence[int], stop: int, is_declared:
         names = next(
             n for n in tied_names(skeleton) if skeleton.get_parameter(n[0]) is layer.weight
         )
-        tables.append(next(files.parts[name][0] for name in names if name in files.parts))
+        table = next(files.parts[name][0] for name in names if name in files.parts)
+        tables.append(table.raw[0] if len(table.raw) == 1 else table)  # without new tokens' rows
     inputs, outputs = tables
 
     usual = next(_blocks(inputs)).norm(dim=1).median()
-    found = {id_ for id_ in markers if _rows(inputs, id_, 1).norm() < _FRESH / 10 * usual}
+    found = {
+        id_
+        for id_ in set(markers) - {*model.trained_ids}
+        if _rows(inputs, id_, 1).norm() < _FRESH / 10 * usual
+    }
 
+    if stop in model.trained_ids:
+        return sorted(found)
     row, count = _rows(outputs, stop, 1), outputs.shape[0]
     total, distances = torch.zeros_like(row), []
     for block in _blocks(outputs):
@@ -65,6 +73,8 @@ def _blocks(table: StoredTensor) -> Iterator[Tensor]:
 
 
 def _rows(table: StoredTensor, start: int, count: int) -> Tensor:
+    if table.decode:
+        return table.mapped()[start : start + count].float()
     width = table.shape[1]
     offset = table.offset + start * width * table.dtype.itemsize
     return replace(table, offset=offset, shape=(count, width)).mapped().float()

@@ -1,16 +1,10 @@
 """Reading a model's safetensors files one parameter at a time."""
 
 import copy
-import json
-import math
-import mmap
-import os
-import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,60 +17,13 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tunesmith.errors import ModelError
-from tunesmith.models.sources import ModelSource, open_tensors, summarize
-from tunesmith.models.weights import keys
+from tunesmith.models.sources import ModelSource, summarize
+from tunesmith.models.structure import table_names
+from tunesmith.models.weights import encodings, keys
+from tunesmith.models.weights.stored import StoredTensor, list_tensors
+from tunesmith.ops.quantized import Encoded
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
-_DTYPES |= {"U8": torch.uint8, "BOOL": torch.bool}
-_READ_BYTES = 2**23
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    """Where a tensor is in a safetensors file, and which parameter it loads into."""
-
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    offset: int
-    parameter: str
-    pattern: str | None  # set if transformers joins or splits it on loading, as it does experts
-
-    def cast(self, dtype: torch.dtype | None) -> torch.dtype:
-        """Its dtype once the model's floating-point weights are cast to `dtype`."""
-        return dtype if dtype and self.dtype.is_floating_point else self.dtype
-
-    def size(self, dtype: torch.dtype | None = None) -> int:
-        return math.prod(self.shape) * self.cast(dtype).itemsize
-
-    def mapped(self) -> Tensor:
-        """The tensor, memory-mapped. Its pages leave the process with the last reference to it."""
-        if not self.size():
-            return torch.empty(self.shape, dtype=self.dtype)
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.file.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(),
-                lead + self.size(),
-                access=mmap.ACCESS_COPY,
-                offset=self.offset - lead,
-            )
-        return torch.frombuffer(pages, dtype=self.dtype, offset=lead).view(self.shape)
-
-    def warm(self) -> None:
-        """Prefetch it into the page cache, which does not count as this process's memory."""
-        end = self.offset + self.size()
-        with self.file.open("rb", buffering=0) as file, Path(os.devnull).open("wb") as nowhere:
-            file.seek(self.offset)
-            for start in range(self.offset, end, _READ_BYTES):
-                size = min(_READ_BYTES, end - start)
-                if sys.platform == "linux":
-                    os.sendfile(nowhere.fileno(), file.fileno(), start, size)  # copies nothing
-                else:
-                    file.read(size)
+_STACKING = ("MergeModulelist", 0)
 
 
 class WeightSource(ABC):
@@ -94,6 +41,14 @@ class WeightSource(ABC):
     def warm(self, name: str) -> None:  # noqa: B027
         """Prefetch a parameter that will be read soon."""
 
+    def is_quantized(self, name: str) -> bool:
+        """Whether `encoded` can give the parameter in the quantised form in which it is stored."""
+        return False
+
+    def encoded(self, name: str, device: torch.device) -> list[Encoded]:
+        """A copy on `device` of a quantised matrix, or of each expert's in a stack."""
+        raise KeyError(name)
+
 
 class WeightFiles(WeightSource):
     """A model's stored weights, renamed as transformers does. Raises unless they fit `skeleton`."""
@@ -103,18 +58,26 @@ class WeightFiles(WeightSource):
         transforms = get_model_conversion_mapping(skeleton)
         renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
         converters = [step for step in transforms if isinstance(step, WeightConverter)]
-        self._converters = {key: step for step in converters for key in step.source_patterns}
+        self._converters: dict[str | None, Any] = {
+            key: step for step in converters for key in step.source_patterns
+        }
         state = skeleton.state_dict()
 
         def rename(key: str) -> tuple[str, str | None]:
-            key, prefix = keys.unwrapped(key), skeleton.base_model_prefix
+            prefix = skeleton.base_model_prefix
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             return (key, None) if name not in state and key in state else (name, pattern)
 
-        stored = (tensor for path in source.weight_files() for tensor in _list(path, rename))
+        stored = (tensor for path in source.weight_files() for tensor in list_tensors(path))
         plain = (replace(tensor, key=keys.unwrapped(tensor.key)) for tensor in stored)
         # Of a tensor that is in two shards, transformers takes the later.
-        self.tensors = list({tensor.key: tensor for tensor in plain}.values())
+        self.tensors = []
+        tables = table_names(skeleton) if source.new_ids is not None else ()
+        for tensor in encodings.decoded({tensor.key: tensor for tensor in plain}, source):
+            parameter, pattern = rename(tensor.key)
+            if source.new_ids is not None and parameter.rpartition(".")[0] in tables:
+                tensor = encodings.with_new_rows(tensor, len(state[parameter]), source.new_ids)
+            self.tensors.append(replace(tensor, parameter=parameter, pattern=pattern))
         groups = defaultdict(list)
         for tensor in sorted(self.tensors, key=lambda tensor: dot_natural_key(tensor.key)):
             if tensor.parameter in state:
@@ -151,6 +114,47 @@ class WeightFiles(WeightSource):
         """A parameter in its stored dtype. It may be a view of the file."""
         return self._assemble(self.parts[name], StoredTensor.mapped)[name]
 
+    def is_quantized(self, name: str) -> bool:
+        is_whole = self.parts[name][0].pattern is None or bool(self.by_expert(name))
+        return is_whole and all(part.is_quantized for part in self.parts[name])
+
+    def encoded(self, name: str, device: torch.device) -> list[Encoded]:
+        def run(tensor: StoredTensor) -> tuple[Any, list[Tensor]]:
+            return tensor.decode, [raw.mapped().to(device, copy=True) for raw in tensor.raw]
+
+        if experts := self.by_expert(name):
+            return [Encoded(list(map(run, pieces))) for pieces in experts]
+        (tensor,) = self.parts[name]
+        decode, raw = run(tensor)
+        matrices = zip(*raw, strict=True) if len(tensor.shape) == 3 else [raw]
+        return [Encoded([(decode, own)]) for own in matrices]
+
+    def by_expert(self, name: str) -> list[list[StoredTensor]]:
+        """If a stack is stored as matrices: for each expert, those that make up its rows."""
+        group = self.parts[name]
+        if not (converter := self._converters.get(group[0].pattern)):
+            return []
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps not in ([_STACKING], [_STACKING, ("Concatenate", 1)]):
+            return []
+        pieces = (
+            [t for t in group if t.pattern == pattern] for pattern in converter.source_patterns
+        )
+        return list(map(list, zip(*filter(None, pieces), strict=True)))
+
+    def is_transposed(self, name: str) -> bool | None:
+        """Whether a parameter's last two dimensions are swapped on disk. None if more differs."""
+        first, *others = self.parts[name]
+        if first.pattern is None:
+            return False
+        loaded = self._assemble([first, *others], _shape_only)[name]
+        steps = [type(step).__name__ for step in self._converters[first.pattern].operations]
+        if others or steps != ["Transpose"]:
+            return None
+        if first.shape[-1] != first.shape[-2]:
+            return tuple(loaded.shape) != first.shape
+        return not self.read(name)[0].equal(first.mapped()[0])
+
     def _assemble(
         self, group: list[StoredTensor], get: Callable[[StoredTensor], Tensor]
     ) -> dict[str, Tensor]:
@@ -172,28 +176,6 @@ def tied_names(model: Any) -> list[list[str]]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
     return list(names.values())
-
-
-def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of a safetensors file, memory-mapped, with its key."""
-    with open_tensors(path):  # raises if it is damaged
-        stored = _list(path, lambda key: (key, None))
-    return ((tensor.key, tensor.mapped()) for tensor in stored)
-
-
-def _list(path: Path, rename: Callable[[str], tuple[str, str | None]]) -> list[StoredTensor]:
-    """The tensors in a header that safetensors has checked, with the offsets that it hides."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors = []
-    for key, entry in header.items():
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise ModelError(f"{path}: {key} is quantised.", "Use the model's 16-bit original.")
-        offset = 8 + length + entry["data_offsets"][0]
-        tensors.append(StoredTensor(path, key, tuple(entry["shape"]), dtype, offset, *rename(key)))
-    return sorted(tensors, key=lambda tensor: tensor.offset)
 
 
 def _shape_only(tensor: StoredTensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tunesmith.models.build import build_model
-from tunesmith.models.layers import decoder_layers
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import decoder_layers
 from tunesmith.models.weights.files import WeightSource
 
 # These add to the residual stream. GPT-2's `c_proj` is scaled by its own class.

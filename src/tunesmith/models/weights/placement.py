@@ -20,12 +20,13 @@ from tunesmith.config import MemoryOptions
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.memory import MpsCacheLimit
-from tunesmith.models import layers
+from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
 from tunesmith.models.weights.initialize import RandomWeights
+from tunesmith.models.weights.spill import Nf4Spill
 from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.nf4 import Nf4
@@ -41,7 +42,7 @@ class _Slot:
     names: list[str]  # the files have the first
     dtype: torch.dtype
     layer: int | None  # its decoder layer, if it is a matrix in one
-    form: str = "absent"  # or wide, narrow, nf4 or int8
+    form: str = "absent"  # or wide, narrow, nf4, int8, or encoded as in a quantised checkpoint
 
 
 class Placement:
@@ -52,6 +53,7 @@ class Placement:
         *,
         learns: bool = False,
         quantize: str | None = None,
+        quantize_experts: bool = True,
         weights: WeightSource | None = None,
     ) -> None:
         """Weights that `learn` are held in fp32. Nothing large is read until `apply`."""
@@ -62,12 +64,22 @@ class Placement:
             WeightFiles(source, self.model) if source.seed is None else RandomWeights(source)
         )
         self._compute, self._learns = compute, learns
-        self._linears = {f"{name}.weight" for name in layers.linear_layers(self.model)}
-        self._quantized = dict.fromkeys(self._linears, quantize) if quantize else {}
+        whole = model.state_dict().keys()
+        if source.seed is None:
+            structure.drop_towers(model)
+        self._towers = whole - model.state_dict().keys()
+        self._stacks = structure.expert_stacks(model)
+        linears = [f"{name}.weight" for name in structure.linear_layers(model)]
+        rounded = [*linears, *(self._stacks if quantize == "nf4" and quantize_experts else ())]
+        self._quantized = dict.fromkeys(rounded, quantize) if quantize else {}
+        if not learns:
+            names = filter(self._files.is_quantized, [*linears, *self._stacks])
+            self._quantized |= dict.fromkeys(names, "encoded")
         self._widenable = layers.widenable_weights(self.model)
-        self._layers: list[Any] = layers.decoder_layers(self.model)
+        self._layers: list[Any] = structure.decoder_layers(self.model)
         self._slots = list(self._find_slots(dtype))
-        self._streamer = LayerStreamer(self._files, compute.device)
+        self._spill = Nf4Spill(self._files)
+        self._streamer = LayerStreamer(self._spill, compute.device)
         self._options, self._full_pack = MemoryOptions(), 1
         self._offloading: AbstractContextManager[None] | None = None
         self.mps_cache = MpsCacheLimit()  # whoever has the plan sets its limit
@@ -105,10 +117,31 @@ class Placement:
             self.model.to(self._compute.device)  # has FSDP pad the last worker's rows now
         for slot in self._slots:
             if self._is_streamed(slot):
-                narrow = self._is_narrow(slot)
-                self._streamer.add(slot.layer, slot.names[0], None if narrow else slot.dtype)
-                if narrow:
-                    self._let_widen(slot)
+                self._stream(slot)
+
+    def read(self, name: str) -> Tensor:
+        """A frozen parameter from the files, with the values that it has in the model."""
+        stored = next(slot.names[0] for slot in self._slots if name in slot.names)
+        weight = self._files.read(stored)
+        return Nf4.of(weight).dense() if self._quantized.get(stored) == "nf4" else weight
+
+    def towers(self) -> Iterator[tuple[str, Tensor]]:
+        """The stored tensors of the encoders that were left out, by their keys in the files."""
+        stored = self._files.tensors if isinstance(self._files, WeightFiles) else ()
+        return (
+            (tensor.key, tensor.mapped()) for tensor in stored if tensor.parameter in self._towers
+        )
+
+    def _stream(self, slot: _Slot) -> None:
+        name = slot.names[0]
+        if is_nf4 := self._quantized.get(name) == "nf4":
+            self._spill.add(name, self._compute.device)
+        is_as_read = is_nf4 or self._is_narrow(slot)
+        self._streamer.add(slot.layer, name, None if is_as_read else slot.dtype)
+        if is_as_read or name in self._quantized:
+            self._let_widen(slot)
+        if name in self._quantized:
+            self._holder(name).quantized = None
 
     def _shard(self) -> None:
         """FSDP notes each parameter's module and type, so those must be settled first."""
@@ -122,14 +155,13 @@ class Placement:
         sharding.shard(self.model, self._layers, self._compute.device, gathered)
 
     def _form(self, slot: _Slot) -> str:
-        if slot.names[0] in self._quantized:
-            return self._quantized[slot.names[0]]
-        return (
-            "absent" if self._is_streamed(slot) else "narrow" if self._is_narrow(slot) else "wide"
-        )
+        if self._is_streamed(slot):
+            return "absent"
+        return self._quantized.get(slot.names[0]) or ("narrow" if self._is_narrow(slot) else "wide")
 
     def _is_streamed(self, slot: _Slot) -> bool:
-        return slot.layer is not None and slot.layer < self._options.stream_layers
+        is_early = slot.layer is not None and slot.layer < self._options.stream_layers
+        return is_early and self._quantized.get(slot.names[0]) != "int8"
 
     def _is_narrow(self, slot: _Slot) -> bool:
         stored = self._files.stored_dtype(slot.names[0])
@@ -139,13 +171,17 @@ class Placement:
     def _load(self, slot: _Slot, form: str) -> None:
         if form == "absent":
             return
-        stored, device = self._files.read(slot.names[0]), self._compute.device
-        if form == "nf4":
-            self._swap(slot.names[0]).quantized = Nf4.of(stored.to(device))
+        name, device = slot.names[0], self._compute.device
+        if form in ("nf4", "encoded"):
+            matrices = (
+                self._files.encoded(name, device) if form == "encoded" else self._to_nf4(name)
+            )
+            self._holder(name).quantized = matrices if name in self._stacks else matrices[0]
         elif form == "int8":
-            layer = self._swap(slot.names[0])
+            layer, stored = self._holder(name), self._files.read(name)
             layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
         else:
+            stored = self._files.read(name)
             dtype = stored.dtype if form == "narrow" else slot.dtype
             like = self.model.get_parameter(slot.names[0])
             # A copy, so the file may change; contiguous, which MPS needs to update in place.
@@ -156,16 +192,24 @@ class Placement:
             self._let_widen(slot)
         slot.form = form
 
+    def _to_nf4(self, name: str) -> list[Nf4]:
+        stored = self._files.read(name)
+        matrices = stored if name in self._stacks else [stored]
+        return [Nf4.of(matrix.to(self._compute.device)) for matrix in matrices]
+
     def _let_widen(self, slot: _Slot) -> None:
         for name in slot.names:
-            module = self.model.get_submodule(name.removesuffix(".weight"))
+            module = self.model.get_submodule(name.rpartition(".")[0])
             if isinstance(module, nn.Embedding):
                 layers.widen_rows(module, slot.dtype)
             else:
-                self._swap(name)
+                self._holder(name)
 
-    def _swap(self, weight: str) -> layers.Linear:
+    def _holder(self, weight: str) -> Any:
+        """The `Linear` or the `Stack` that multiplies by a weight, swapped in if need be."""
         matmul = self._compute.multiply
+        if weight in self._stacks:
+            return experts.stack_of(self.model, weight, matmul)
         return layers.swap_linear(self.model, weight.removesuffix(".weight"), matmul)
 
     def _put(self, slot: _Slot, tensor: Tensor) -> None:
@@ -201,7 +245,7 @@ class Placement:
         fetched = self._streamer.fetch(index, ahead)
         absent = {name: self.model.get_parameter(name) for name in fetched}
         for name, tensor in fetched.items():
-            self._set(name, nn.Parameter(tensor, requires_grad=False))
+            self._set(name, nn.Parameter(self._spill.dense(name, tensor), requires_grad=False))
         try:
             yield
         finally:

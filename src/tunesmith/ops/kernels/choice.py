@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import cache, partial
+from importlib.util import find_spec
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +20,7 @@ from tunesmith.hardware.identity import identify
 from tunesmith.hardware.memory import CPU, is_out_of_memory, release
 from tunesmith.hardware.native.library import REMEDY
 from tunesmith.hardware.native.matmul import objection
+from tunesmith.ops.delta_rule import by_fla
 from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
@@ -132,15 +134,19 @@ def _candidates(
     device: torch.device, dtype: torch.dtype, sizes: Sizes
 ) -> list[tuple[str, str, Callable[[], Any]]]:
     """Each operation's implementations by name, the likeliest to be fastest first."""
+    used = [name for name in TRIALS if name != "delta_rule" or sizes.delta_rule]
     if device.type == "cpu":
-        names = [name for name in TRIALS if hasattr(cpu_ops, name)]
-        return [(name, "C", partial(getattr, cpu_ops, name)) for name in names]
+        return [(n, "C", partial(getattr, cpu_ops, n)) for n in used if hasattr(cpu_ops, n)]
     attention = {"flash": Varlen(is_flash=True), "memory-efficient": Varlen(is_flash=False)}
-    return [
+    candidates: list[tuple[str, str, Callable[[], Any]]] = [
         ("attention", name, partial(attention.get, name))
         for name, kernel in attention.items()
         if kernel.suits(device, dtype, sizes.key_dim, sizes.value_dim)
-    ] + [(name, "Triton", partial(_by_triton, name)) for name in TRIALS if name != "attention"]
+    ]
+    if "delta_rule" in used and dtype != torch.float32 and find_spec("fla"):
+        candidates.append(("delta_rule", "flash-linear-attention", by_fla))
+    others = (name for name in used if name not in ("attention", "delta_rule"))
+    return candidates + [(name, "Triton", partial(_by_triton, name)) for name in others]
 
 
 def _may_be_slower(operation: str, device: torch.device, dtype: torch.dtype) -> bool:

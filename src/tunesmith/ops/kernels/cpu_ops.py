@@ -10,14 +10,15 @@ from torch import Tensor
 from tunesmith.hardware.native.library import load
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.delta_rule import normalized
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.nodes import run_node
 from tunesmith.ops.norm import NormKernel, NormSpec
 from tunesmith.ops.pack import Pack
 
-ATTENTION, ROWWISE = (
-    Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "rowwise")
+ATTENTION, DELTA_RULE, ROWWISE = (
+    Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "delta_rule", "rowwise")
 )
 MOST_HEAD_DIM = 256  # as in the C
 
@@ -76,6 +77,54 @@ class _Attention(torch.autograd.Function):
         load(ATTENTION).launch("attention_backward", key.shape[1] * ctx.slices, 1, *arguments)
         grad_key, grad_value = sums.sum(1).to(key.dtype).unbind()
         return grad_query, grad_key, grad_value, None, None
+
+
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`ops.delta_rule.delta_rule`."""
+    if max(key.shape[-1], value.shape[-1]) > MOST_HEAD_DIM:
+        raise RuntimeError(f"its heads are wider than {MOST_HEAD_DIM}")
+    inputs = (*normalized(query, key, value), log_decay, beta, state)
+    dense = (None if x is None else x.float().contiguous() for x in inputs)
+    output, last = run_node(_DeltaRule, *dense)
+    return output.to(value.dtype), last
+
+
+class _DeltaRule(torch.autograd.Function):
+    """It saves its inputs and each token's error, and no state but the first."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        query, key, value, log_decay, beta, first = inputs
+        (rows, tokens, heads, key_dim), value_dim = key.shape, value.shape[-1]
+        error, output = torch.empty_like(value), torch.empty_like(value)
+        last = value.new_empty(rows, heads, key_dim, value_dim)
+        ctx.sizes = (tokens, heads, key_dim, value_dim)
+        tensors = (query, key, value, log_decay.exp(), beta, error)
+        ctx.save_for_backward(*tensors, first)
+        arguments = (*tensors, output, first, last, *ctx.sizes, *[None] * 5)
+        load(DELTA_RULE).launch("delta_rule_forward", rows * heads, 1, *arguments)
+        return output, last
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, first = ctx.saved_tensors
+        query, key, value, _, beta, error = tensors
+        grad_query, grad_key, grad_update = map(torch.empty_like, (query, key, value))
+        grad_first = None if first is None else torch.empty_like(first)
+        transposes = (None if x is None else x.mT.contiguous() for x in (first, grad_last))
+        grads = (grad_query, grad_key, grad_update, grad_first, grad_last.contiguous())
+        arguments = (*tensors, grad.contiguous(), *transposes, *ctx.sizes, *grads)
+        load(DELTA_RULE).launch("delta_rule_backward", len(key) * key.shape[2], 1, *arguments)
+        grad_beta = (grad_update * error).sum(-1)
+        grad_value = grad_update.mul_(beta[..., None])
+        # A decay scales all that came before it: what was written, less what was already read.
+        net = (grad_value * value).sum(-1) - (grad_query * query).sum(-1)
+        grad_decay = net.cumsum(1) - net
+        if first is not None:
+            grad_decay += (first * grad_first).sum((2, 3))[:, None]
+        return grad_query, grad_key, grad_value, grad_decay, grad_beta, grad_first
 
 
 def _rms_norm_forward(

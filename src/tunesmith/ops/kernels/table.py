@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tunesmith.ops.attention import AttentionKernel, attend
 from tunesmith.ops.cross_entropy import CrossEntropyKernel, chunk_cross_entropy
+from tunesmith.ops.delta_rule import DeltaRuleKernel, delta_rule
 from tunesmith.ops.dropout import MaskKernel, keep_mask
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.norm import NormKernel
@@ -21,6 +22,7 @@ class Kernels:
     gate: GateKernel = field(default_factory=GateKernel)
     cross_entropy: CrossEntropyKernel = chunk_cross_entropy
     keep_mask: MaskKernel = keep_mask
+    delta_rule: DeltaRuleKernel = delta_rule
     names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
 
     def __str__(self) -> str:
@@ -31,7 +33,8 @@ class Kernels:
         attention = self.names.get("attention", "per-sequence")
         by_triton = [operation for operation, name in self.names.items() if name == "Triton"]
         rest = f"Triton kernels for {', '.join(by_triton)}" if by_triton else "no Triton kernels"
-        return f"{attention} attention, and {rest}"
+        linear = f", {self.names['delta_rule']}" if "delta_rule" in self.names else ""
+        return f"{attention} attention{linear}, and {rest}"
 
 
 REFERENCE = Kernels()

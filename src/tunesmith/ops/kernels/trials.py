@@ -33,6 +33,7 @@ class Sizes:
     key_dim: int
     value_dim: int
     vocabulary: int
+    delta_rule: tuple[int, ...] = ()  # if it has one: key heads, heads, key_dim and value_dim
 
 
 class Inputs:
@@ -130,6 +131,22 @@ def _keep_mask(sizes: Sizes, inputs: Inputs) -> Trial:
     return lambda kernel: [kernel(0xFEDCBA9876543210, inputs.pack.positions, sizes.width, 0.3)]
 
 
+def _delta_rule(sizes: Sizes, inputs: Inputs) -> Trial:
+    key_heads, heads, key_dim, value_dim = sizes.delta_rule
+    each = (2, min(inputs.tokens, _LONGEST))
+    keys, values = (*each, key_heads, key_dim), (*each, heads, value_dim)
+    *qkv, gate, beta, state = leaves = inputs.leaves(
+        keys, keys, values, (*each, heads), (*each, heads), (2, heads, key_dim, value_dim)
+    )
+    grads = [inputs.random(*values), inputs.random(*state.shape).float()]
+
+    def run(kernel: Any) -> list[Tensor]:
+        results = kernel(*qkv, -gate.float().sigmoid() / 4, beta.sigmoid(), state.float())
+        return _with_gradients(results, leaves, grads)
+
+    return run
+
+
 def _with_gradients(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -143,4 +160,5 @@ TRIALS: dict[str, Callable[[Sizes, Inputs], Trial]] = {
     "gate": _gate,
     "cross_entropy": _cross_entropy,
     "keep_mask": _keep_mask,
+    "delta_rule": _delta_rule,
 }

@@ -1,0 +1,128 @@
+"""Finding a model's parts in the built model: its decoder, layers, experts and mixers."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+# By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
+_LINEARS = {"Linear", "Conv1D", "FalconLinear"}
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+
+
+def decoder_of(model: Any) -> Any:
+    """The text decoder: the innermost transformers model that has the input embeddings."""
+    table = model.get_input_embeddings()
+    models = (m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+    return [m for m in models if any(part is table for part in m.modules())][-1]
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    """The decoder's transformer layers: its largest list of modules."""
+    stacks = [m for m in decoder_of(model).modules() if isinstance(m, nn.ModuleList)]
+    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters())))
+
+
+def drop_towers(model: Any) -> Any:
+    """Take out the encoders of images and sound, and their projectors. Text never reaches them."""
+    if model.config.get_text_config(decoder=True) is model.config:
+        return model
+    needed = {decoder_of(model), model.get_output_embeddings()}
+
+    def prune(module: nn.Module) -> None:
+        for name, child in list(module.named_children()):
+            if needed.isdisjoint(child.modules()):
+                setattr(module, name, None)
+            elif child not in needed:
+                prune(child)
+
+    prune(model)
+    return model
+
+
+def bare_name(name: str) -> str:
+    """A module's or a tensor's name, the same in a text-only class and in a multimodal one."""
+    return _WRAPPERS.sub("", name)
+
+
+def linear_layers(model: Any) -> dict[str, nn.Module]:
+    """The text decoder's linear layers, without the head."""
+    head = model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in _in_decoder(model)
+        if type(module).__name__ in _LINEARS and module is not head
+    }
+
+
+def shape_of(layer: nn.Module) -> tuple[int, int]:
+    """A linear layer's numbers of outputs and inputs."""
+    rows, columns = layer.get_parameter("weight").shape
+    transposed = isinstance(layer, Conv1D) or getattr(layer, "transposed", False)
+    return (columns, rows) if transposed else (rows, columns)
+
+
+def expert_stacks(model: Any) -> dict[str, Any]:
+    """The module of each 3-D parameter that transformers' `ExpertsInterface` runs, by its name."""
+    return {
+        f"{name}.{stack}": module
+        for name, module in _in_decoder(model)
+        if hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+        for stack in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    }
+
+
+def stack_shape(model: Any, name: str) -> tuple[int, int, int]:
+    """A stack's numbers of experts, outputs and inputs."""
+    experts, rows, columns = model.get_parameter(name).shape
+    transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
+    return (experts, columns, rows) if transposed else (experts, rows, columns)
+
+
+def mixers_of(model: Any) -> list[Any]:
+    """The modules that mix tokens by a convolution or a recurrence, as Mamba's and DeltaNet's."""
+    return [
+        module
+        for _, module in _in_decoder(model)
+        if any(isinstance(child, nn.Conv1d) for child in module.children())
+    ]
+
+
+def state_values(model: Any) -> int:
+    """The values that the mixers carry from token to token, for one sequence."""
+    total = 0
+    for mixer in mixers_of(model):
+        total += sum(m.weight.numel() for m in mixer.children() if isinstance(m, nn.Conv1d))
+        total += getattr(mixer, "value_dim", 0) * getattr(mixer, "head_k_dim", 0)
+        total += getattr(mixer, "intermediate_size", 0) * getattr(mixer, "ssm_state_size", 0)
+    return total
+
+
+def table_names(model: Any) -> tuple[str, str]:
+    """The names of the input embeddings and of the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+
+
+def largest(config: Any, *names: str) -> int:
+    """The first of these sizes that a text config has, in the layer where it is largest, or 0."""
+    each = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) for layer in each]
+        values = [v for value in values for v in (value if isinstance(value, list) else [value])]
+        if size := max([0, *(value for value in values if isinstance(value, int))]):
+            return size
+    return 0
+
+
+def experts_per_token(config: Any) -> int:
+    """The number of experts that a token goes through, or 0 in a dense model."""
+    return largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def _in_decoder(model: Any) -> Iterator[tuple[str, Any]]:
+    inside = set(decoder_of(model).modules())
+    return ((name, module) for name, module in model.named_modules() if module in inside)
