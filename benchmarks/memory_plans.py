@@ -16,30 +16,24 @@ MODELS = {
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "gpt2",
 }
-# Model, length, examples in a step, budget in GiB, flags. Precision is fp32 unless named.
+# Model, length, examples in a step, budget in GiB, flags.
 MIXES = [
-    ("135M", 128, 1, None, ""),
     ("135M", 256, 3, None, ""),
-    ("135M", 1024, 1, None, "--precision bf16"),
-    ("135M", 512, 1, 1.8, ""),
-    ("135M", 512, 1, 1.2, ""),
-    ("135M", 2048, 1, 1.3, "--precision bf16"),
-    ("135M", 256, 1, None, "--method full"),
-    ("135M", 512, 1, 3.4, "--method full --precision bf16"),
-    ("135M", 256, 1, 2.6, "--method full --optimizer adamw8bit"),
-    ("135M", 256, 1, 1.5, "--rank 64 --dropout 0.1"),
-    ("135M", 512, 1, 2.2, "--target-modules q_proj,v_proj"),
+    ("135M", 512, 1, None, "--precision fp32"),
+    ("135M", 1024, 1, 1.1, ""),
+    ("135M", 512, 1, None, "--method full"),
     ("135M", 256, 1, 1.8, "--path plain"),
-    ("360M", 128, 1, None, ""),
-    ("360M", 256, 1, 1.3, ""),
-    ("360M", 256, 1, 2.0, "--quantize nf4"),
-    ("gpt2", 512, 1, None, ""),
+    ("360M", 256, 1, 1.3, "--quantize nf4 --dropout 0.1"),
     ("gpt2", 1024, 1, 1.5, ""),
-    ("gpt2", 256, 1, 3.4, "--method full"),
-    ("qwen3-small", 1024, 1, 2.0, ""),
     ("gemma2-small", 1024, 1, 2.0, ""),
-    ("gemma3-small", 2048, 1, 1.5, ""),
-    ("tinyllama-1b", 256, 1, 1.8, "--precision bf16"),
+    ("gemma4-small", 1024, 1, None, ""),
+    ("qwen3.5-200m", 256, 4, None, ""),
+    ("qwen3.5-200m", 1024, 1, 2.0, ""),
+    ("lfm2-small", 512, 2, None, ""),
+    ("granite4-small", 512, 1, None, ""),
+    ("qwen3-moe-small", 512, 2, None, ""),
+    ("qwen3-moe-small", 512, 2, 1.6, "--quantize nf4"),
+    ("gpt-oss-small", 512, 1, None, ""),
 ]
 
 
@@ -58,7 +52,7 @@ def main() -> None:
     for name, length, batch, budget, flags in (MIXES[number] for number in args.only):
         model = random_model(name, args.work) if name in SHAPES else MODELS[name]
         usual = f"--max-length {length} --batch-size {batch} --max-steps 2 --eval-fraction 0"
-        usual += " --no-shuffle" + ("" if "--precision" in flags else " --precision fp32")
+        usual += " --no-shuffle"
         usual += f" --memory {budget}GiB" if budget else ""
         run = train(model, data, args.work / "run", f"{usual} {flags}")
         planned, measured = run["planned_memory_bytes"] / GIB, run["peak_memory_bytes"] / GIB

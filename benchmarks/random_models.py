@@ -18,6 +18,15 @@ SMALL |= {"intermediate_size": 2048, "num_key_value_heads": 2, "head_dim": 64}
 QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
 TIED_QWEN3 = QWEN3 | {"num_hidden_layers": 28, "num_attention_heads": 16}
 TIED_QWEN3 |= {"tie_word_embeddings": True}
+# Qwen3.5-0.8B's proportions and heads, with SmolLM2's vocabulary.
+QWEN3_5 = {
+    "hidden_size": 768,
+    "intermediate_size": 2688,
+    "num_hidden_layers": 16,
+    "vocab_size": 49152,
+}
+QWEN3_5 |= {"num_attention_heads": 6, "num_key_value_heads": 2, "tie_word_embeddings": True}
+QWEN3_5 |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
 SHAPES = {
     "llama-2-7b": transformers.LlamaConfig(max_position_embeddings=4096),
     "llama-3-8b": transformers.LlamaConfig(
@@ -32,18 +41,47 @@ SHAPES = {
     "qwen3-small": transformers.Qwen3Config(**SMALL),
     "gemma2-small": transformers.Gemma2Config(**SMALL),
     "gemma3-small": transformers.Gemma3TextConfig(sliding_window=256, **SMALL),
+    "gemma4-small": transformers.Gemma4TextConfig(
+        sliding_window=256,
+        global_head_dim=128,
+        num_kv_shared_layers=6,
+        hidden_size_per_layer_input=64,
+        vocab_size_per_layer_input=65536,
+        **SMALL,
+    ),
+    "qwen3.5-200m": transformers.Qwen3_5TextConfig(**QWEN3_5),
+    "qwen3-moe-small": transformers.Qwen3MoeConfig(
+        **SMALL, num_experts=32, num_experts_per_tok=4, moe_intermediate_size=256
+    ),
+    "gpt-oss-small": transformers.GptOssConfig(
+        **SMALL | {"intermediate_size": 512}, num_local_experts=16
+    ),
+    "lfm2-small": transformers.Lfm2Config(
+        **SMALL, layer_types=["conv", "conv", "full_attention"] * 4
+    ),
+    "granite4-small": transformers.GraniteMoeHybridConfig(
+        **SMALL,
+        layer_types=(["mamba"] * 5 + ["attention"]) * 2,
+        num_local_experts=0,
+        shared_intermediate_size=2048,
+        mamba_n_heads=16,
+        mamba_d_state=128,
+    ),
 }
 SHARD_BYTES = 2**30
 
 
-def random_model(shape: str, parent: Path) -> Path:
+def random_model(shape: str, parent: Path, tokenizer: str | None = None) -> Path:
+    """It has the `tokenizer` of that model, or else one of bytes."""
     folder = parent / shape
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     config = SHAPES[shape]
     with torch.device("meta"):
-        waiting = list(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    buffers = [(key, buffer) for key, buffer in model.named_buffers() if key in model.state_dict()]
+    waiting = [*model.named_parameters(), *buffers]
     # Each weight is a stretch of one pool, which is much faster than drawing billions.
     torch.manual_seed(0)
     pool = torch.empty(max(p.numel() for _, p in waiting) + 2**20).normal_(std=0.02).bfloat16()
@@ -58,7 +96,10 @@ def random_model(shape: str, parent: Path) -> Path:
         files |= dict.fromkeys(shard, name)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    _save_tokenizer(folder)
+    if tokenizer:
+        transformers.PreTrainedTokenizerFast.from_pretrained(tokenizer).save_pretrained(folder)
+    else:
+        _save_tokenizer(folder)
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
     return folder

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import yaml
 from processes import GIB, HERE, run_json
+from random_models import SHAPES, random_model
 from workloads import read_chats, read_documents, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +59,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--held-out", type=int, default=15)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=MODEL, help="or a shape in random_models.py")
     parser.add_argument("--set", nargs="+", default=[], help="for all sides, as method=full")
     parser.add_argument("--trl", default="", help="flags for trl_peer.py, as --trl='--batch 8'")
     parser.add_argument("--also", action="append", default=[], help="as --also='--precision fp32'")
@@ -80,7 +81,11 @@ def main() -> None:
     trained = list(islice(cycle(rows[:split]), count))  # a short file is gone through again
     ours = ("--precision auto", *args.also)
     sides = Sides(ours, tuple(args.once), args.trl, args.litgpt, args.repeats, args.peer_steps)
-    compare(args.model, trained, rows[split:], settings, sides)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = (
+            random_model(args.model, Path(scratch), MODEL) if args.model in SHAPES else args.model
+        )
+        compare(model, trained, rows[split:], settings, sides)
 
 
 def compare(model: object, rows: list, held: list, settings: dict, sides: Sides) -> None:
