@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import aliases_page, keywords, options_page, python_page, speed_chart
+from scripts import aliases_page, families_page, keywords, options_page, python_page, speed_chart
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,6 +17,7 @@ def _keywords() -> str:
 GENERATED = {
     "src/tunesmith/config/keywords.py": _keywords,
     "docs/options.md": options_page.source,
+    "docs/families.md": families_page.source,
     "docs/python.md": python_page.source,
     "docs/migrating.md": aliases_page.source,
     "docs/speed.svg": speed_chart.source,
