@@ -115,7 +115,16 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     dropout: float | None
     """The dropout probability on LoRA's input."""
     target_modules: str | Sequence[str] | None
-    """The layers that LoRA adapts, as `q_proj,v_proj`. Default: all linear layers."""
+    """The layers that LoRA adapts, as `q_proj,v_proj`, or `experts` for a mixture's experts.
+    Default: all linear layers and experts, but no router."""
+    dora: bool | None
+    """Use DoRA: LoRA with a trained length for each row."""
+    rslora: bool | None
+    """Use rank-stabilised LoRA: scale the update by alpha / sqrt(rank)."""
+    add_tokens: Sequence[str] | Auto | None
+    """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
+    train_embeddings: bool | None
+    """With LoRA, train the whole of the embeddings and the LM head too."""
     quantize: Literal["nf4", "int8"] | Auto | None
     """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
     memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
