@@ -114,7 +114,7 @@ def test_merging_holds_one_shard_and_never_builds_the_model(train, tmp_path, mon
     whole = run.export(tmp_path / "whole")
     with monkeypatch.context() as patch:
         patch.setattr("tunesmith.storage.SHARD_BYTES", 20_000)
-        patch.setattr(merging, "_BLOCK_ROWS", 5)
+        patch.setattr(merging, "_BLOCK_VALUES", 200)
         patch.setattr("tunesmith.models.weights.placement.Placement.apply", None)
         sharded = tunesmith.export(run.path, tmp_path / "sharded", check=False)
     shards = [load_file(path) for path in sharded.glob("*.safetensors")]

@@ -16,6 +16,7 @@ from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import estimate, model_shape, search, timing
+from tunesmith.memory.activations import Setup
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
@@ -175,6 +176,13 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
         assert estimate.evaluation(job, chosen).total <= estimate.training(job, chosen).total
 
 
+def test_a_layer_is_measured_whole_when_its_weights_are_multiplied_in_blocks():
+    saved = SIZES.activations.saved(Setup("fp32", False, True, (), False, False))
+    width, inner = LLAMA_2_7B.hidden_size, LLAMA_2_7B.intermediate_size
+    # Two norms' inputs and outputs; q, k, v and attention's output; gate, SiLU, up and product.
+    assert saved.per_token == pytest.approx(4 * (8 * width + 4 * inner), rel=0.01)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "cohere"])
@@ -220,6 +228,7 @@ def saved_by_a_layer(family, method, compute):
         machine, kind=compute.device.type, has_cpu_kernels="C" in fusion.kernels.names.values()
     )
     job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
+    job = replace(job, blocks=fusion.blocks)
     measured = sum(size for address, size in kept.items() if address not in weights)
     return estimate._saved_by_layer(job, 200), measured
 

@@ -231,7 +231,7 @@ def test_the_8_bit_optimizer_follows_adamw_in_less_space(train):
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "full", "quantize": "nf4"}, {"quantize": "nf4", "stream_layers": 1}]
+    "options", [{"method": "full", "quantize": "nf4"}, {"quantize": "int8", "stream_layers": 1}]
 )
 def test_options_that_cannot_go_together_are_refused(train, options):
     with pytest.raises(ConfigError):

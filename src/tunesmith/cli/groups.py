@@ -4,7 +4,7 @@ COMMON = "Common options"
 OTHER = "Other options"
 
 _SECTIONS = {
-    "LoRA and QLoRA": "method rank alpha dropout target_modules",
+    "LoRA and QLoRA": "method rank alpha dropout target_modules dora rslora train_embeddings",
     "Writing the lessons": "teacher teacher_model teacher_timeout subject wordings write_only",
     "Length of the run and batch size": (
         "epochs max_steps max_tokens batch_size per_device_batch_size seed"
@@ -18,7 +18,8 @@ _SECTIONS = {
         "remove_secrets code fill_in_middle weights shuffle stream"
     ),
     "Chat template and tokens": (
-        "max_length system chat_template template_date train_on_prompt keep_special_tokens"
+        "max_length system chat_template template_date train_on_prompt keep_special_tokens "
+        "add_tokens"
     ),
     "Evaluation": (
         "eval_data eval_split eval_fraction eval_every eval_batches samples questions "

@@ -136,7 +136,10 @@ class Activations:
             module = experts.take_over(
                 model.get_submodule(name.rpartition(".")[0]), compute.multiply
             )
-            module.count = lambda chosen: [len(chosen)]  # type: ignore[method-assign]
+            # One expert stands for all, unless each saves a half-precision copy of its weights.
+            is_cast = setup.is_full and setup.precision != "fp32"
+            used = structure.stack_shape(model, name)[0] if is_cast else 1
+            module.count = partial(_spread_evenly, used)  # type: ignore[method-assign]
         if setup.is_full:
             return
         for name, layer in targeting.choose_layers(model, self.targets).items():
@@ -169,7 +172,9 @@ class _Recorder:
             saved = {}
 
             def note(tensor: Tensor) -> Tensor:
-                if isinstance(tensor, FakeTensor) and _address(tensor) not in self._weights:
+                # Masks and positions, which all layers share, are real and take no gradient.
+                is_own = isinstance(tensor, FakeTensor) or tensor.requires_grad
+                if is_own and _address(tensor) not in self._weights:
                     saved[_address(tensor)] = tensor.untyped_storage()
                 return tensor
 
@@ -177,6 +182,10 @@ class _Recorder:
                 output = forward(*args, **kwargs)
             self.seen[kind] = sum(memory.nbytes() for memory in saved.values()), output
         return self.seen[kind][1]
+
+
+def _spread_evenly(experts: int, chosen: Tensor) -> list[int]:
+    return [len(range(first, len(chosen), experts)) for first in range(experts)]
 
 
 def _kind_of(layer: nn.Module) -> str:

@@ -62,9 +62,8 @@ def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = No
     stored = weight.T if transposed else weight
     rows = max(1, block // stored.shape[1])
     buffer = None if weight.dtype == x.dtype else x.new_empty(rows, stored.shape[1])
-    output = (torch.zeros if transposed else torch.empty)(
-        len(x), len(weight), dtype=torch.float32 if transposed else x.dtype, device=x.device
-    )
+    shape = (len(x), len(weight))
+    output = x.new_zeros(shape, dtype=torch.float32) if transposed else x.new_empty(shape)
     for start in range(0, len(stored), rows):
         span = slice(start, start + rows)
         part = stored[span]
