@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -40,6 +41,13 @@ if sys.platform == "win32" and "WINEPREFIX" in os.environ:
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["TUNESMITH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Each run collects garbage twice, which takes most of a second if it walks all of torch."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def adapted(folder, **options):
     stock = peft.get_peft_model(tiny.random_model("qwen3"), config).eval()
     stock.save_pretrained(folder)
     model = tiny.random_model("qwen3").requires_grad_(False)
-    read_adapter(Repository("adapter", folder)).attach(model, FP32, Dropout())
+    read_adapter(Repository("adapter", folder)).fitted(model).attach(model, FP32, Dropout())
     return model, stock
 
 
