@@ -60,6 +60,7 @@ GEMMA4_ENCODER = {
     "vision_config": ENCODER
     | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8}
 }
+GEMMA4_AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "output_proj_dims": 16}
 LLAMA4_ENCODER = ENCODER | {
     "intermediate_size": 64,
     "vision_output_dim": 16,
@@ -140,7 +141,7 @@ FAMILIES = {
             "hidden_size_per_layer_input": 32,
             "vocab_size_per_layer_input": tiny.VOCABULARY,
         },
-        GEMMA4_ENCODER,
+        GEMMA4_ENCODER | {"audio_config": GEMMA4_AUDIO},
     ),
     "gemma4_moe": Family(
         "Gemma 4 with experts",

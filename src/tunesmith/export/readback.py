@@ -36,8 +36,12 @@ def check_model(
     meant = {(m.stored.key, m.stored.shape, m.stored.cast(dtype)) for m in merges}
     if wrong := meant ^ {(tensor.key, tensor.shape, tensor.dtype) for tensor in found}:
         fail(f"{min(key for key, *_ in wrong)} is missing, or has the wrong shape or type")
+    copied = {m.stored.key: m.stored for m in merges if not m.branch}
     for tensor in found:
-        _require_finite(tensor.key, tensor.mapped())
+        # A base may hold infinities on purpose, as the clipping limits of Gemma 4's encoders.
+        is_limit = not tensor.shape and tensor.key in copied and copied[tensor.key].mapped().isinf()
+        if not is_limit:
+            _require_finite(tensor.key, tensor.mapped())
     _check_text(folder, metadata, prompts)
 
 

@@ -35,7 +35,7 @@ _QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": INT8_BYTES}
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
 # What the allocator loses to fragmentation, as a share of the short-lived tensors.
 _FRAGMENTATION = {"cpu": 0.0, "mps": 0.25, "cuda": 0.15, "xla": 0.25}
-_FRAGMENTATION_WITH_KEPT_PAGES = {"even": 0.25, "uneven": 0.38}  # by pack sizes
+_FRAGMENTATION_WITH_KEPT_PAGES = {"even": 0.15, "uneven": 0.38}  # by pack sizes
 _KERNEL_CACHE = 0.12 * 2**30  # oneDNN's, once packs of many sizes have filled it
 
 

@@ -13,7 +13,6 @@ from tunesmith.ops.recurrence import STRIDE
 _PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
-_REPEATED = STRIDE // 2  # inherited tokens that go through a mixer again
 MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the largest batch for generation
 
 
@@ -32,12 +31,14 @@ class Workload:
     held_out_tokens: int = 0  # over all of the run's evaluations
     uneven: bool = False  # packs come in many sizes
     cached_tokens: int = 0  # tokens in the KV cache during generation
-    own_lengths: tuple[int, ...] = ()  # the tokens that some of the sequences add to their packs
+    # For some sequences: the tokens that they add to a pack, and those that a mixer repeats.
+    pieces: tuple[tuple[int, int], ...] = ()
 
     def padding_share(self, chunk: int) -> float:
         """The tokens that fill each sequence's last chunk in a mixer, for each real token."""
-        lengths = self.own_lengths or (self.longest,)
-        return sum(-(n + _REPEATED) % chunk + _REPEATED for n in lengths) / max(1, sum(lengths))
+        pieces = self.pieces or ((self.longest, 0),)
+        padding = sum(-(own + repeated) % chunk + repeated for own, repeated in pieces)
+        return padding / max(1, sum(own for own, _ in pieces))
 
 
 def packer(
@@ -74,7 +75,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
         step_tokens=tokens / sampled / len(worlds),
         mean_length=sum(n * n for n in lengths) / sum(lengths),
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
-        own_lengths=tuple(segment.own for pack in large[:8] for segment in pack.segments),
+        pieces=tuple((s.own, s.inherited % STRIDE) for pack in large[:8] for s in pack.segments),
         uneven=len({len(pack.ids) for pack in packs}) > 2,
         steps=batches.steps,
         longest_held_out=held_out.longest,

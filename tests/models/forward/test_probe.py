@@ -14,7 +14,7 @@ from tunesmith.models import layers
 from tunesmith.models.forward import blocks, mixers, probe
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
-from tunesmith.models.forward.rehearsal import Recipe
+from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
 from tunesmith.models.weights import placement
 from tunesmith.ops import linear
 from tunesmith.ops.kernels.varlen import Varlen
@@ -31,6 +31,15 @@ LLAMA, LORA = tiny.config_of("llama"), Recipe(lora=True)
 def test_each_family_is_accepted_at_its_real_size(family, recipe):
     choice = probe.prove(transformers.AutoConfig.for_model(family), BF16, recipe)  # and in fp32
     assert (choice.kind, choice.objection) == (PackedForward, None)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_rounding_alone_stays_far_inside_the_tolerance_for_a_hybrid(family):
+    rehearsal = Rehearsal(probe._tiny(transformers.AutoConfig.for_model(family)), LORA, FP32)
+    exact = rehearsal.stock("fp32")
+    for weight in rehearsal._weights.values():
+        weight.mul_(1 + torch.finfo().eps * torch.randn_like(weight))
+    assert 0 < errors(rehearsal.stock("fp32"), exact)["gradients"] < probe._FP32_TOLERANCE / 3
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "gpt2", "mixtral"])

@@ -159,7 +159,7 @@ def _compare(
         usual = errors(rehearsal.stock(trial.precision), expected) if trial.is_half else {}
         for name, error in errors(rehearsal.ours(choice), expected).items():
             if not error <= allowed + _TIMES_STOCK_ERROR * usual.get(name, 0):
-                text = f"in {trial.precision}, packed {name} differ from stock ones by {error:.1%}"
+                text = f"in {trial.precision}, packed {name} differ from stock ones by {error:.2%}"
                 wrong.setdefault(name, text)
         if wrong.keys() - {DECODED}:
             break

@@ -98,8 +98,11 @@ def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
     """A model with large random weights. With the usual small ones, a fault would not show."""
     torch.default_generator.manual_seed(0)
     model = _text_model(tiny)
-    for weight in model.parameters():
-        if weight.ndim > 1:
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            # A state that decays at once would hide a leak, and its norm would magnify rounding.
+            weight.normal_(mean=-2, std=0.5)
+        elif weight.ndim > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)
         else:
             weight.add_(torch.randn_like(weight), alpha=0.1)
@@ -144,6 +147,8 @@ def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]
     if "qk_rope_head_dim" in values and "head_dim" in values:  # latent attention
         values["head_dim"] = values["qk_rope_head_dim"]
     values.pop("qk_head_dim", None)
+    if "linear_key_head_dim" in values:  # its output can be near 0, where a norm magnifies rounding
+        values["rms_norm_eps"] = 1e-3
     for heads, factor in (("mamba_n_heads", "mamba_expand"), ("num_heads", "expand")):  # Mamba's
         if _is_size(values.get(heads)) and _is_size(values.get(factor)):
             values[heads] = values[factor] * _HEADS
