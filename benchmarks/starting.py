@@ -26,8 +26,8 @@ OURS = """
 import os, sys, time
 import tunesmith.cli
 tunesmith.cli.commands._api()
-from tunesmith.training.learner import Learner
-Learner.accumulate = lambda *_: print(time.monotonic(), flush=True) or os._exit(0)
+from tunesmith.training.step import TrainStep
+TrainStep.accumulate = lambda *_: print(time.monotonic(), flush=True) or os._exit(0)
 tunesmith.cli.main(sys.argv[1:])
 """
 
