@@ -1,5 +1,7 @@
 """Each family, from training to every export, against transformers, PEFT and llama.cpp."""
 
+import textwrap
+
 import numpy as np
 import peft
 import pytest
@@ -154,3 +156,18 @@ def test_pefts_adapter_for_the_text_only_class_loads_on_the_shipped_one(tmp_path
     moved = tunesmith.export(tmp_path / "adapter", tmp_path / "moved", to="adapter")
     for model in (merged, peft.PeftModel.from_pretrained(families.load(family, base), moved)):
         torch.testing.assert_close(tiny.logits_of(model), tiny.logits_of(theirs), atol=1e-3, rtol=0)
+
+
+def test_an_adapter_s_card_loads_the_shipped_class_and_new_tokens(train, tmp_path, monkeypatch):
+    base = families.save("qwen3_5", tmp_path / "base")
+    rows = [{"prompt": f"<ask>{n}", "completion": "yes"} for n in range(8)]
+    tokens = ["<ask>", *(f"<{n}>" for n in range(tiny.VOCABULARY))]  # past the unused rows
+    run = train(model=base, rows=rows, eval_data=rows, add_tokens=tokens, precision="fp32")
+    card = (run.export(tmp_path / "out", to="adapter") / "README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(textwrap.dedent(card.partition("## Running it")[2]), names := {})
+    examples = tunesmith.inspect(tmp_path / "out", rows, limit=0).examples
+    assert len(names["tokenizer"]) > tiny.VOCABULARY
+    assert tiny.stock_loss(names["model"].float(), examples).item() == pytest.approx(
+        run.summary.eval_loss_after, rel=1e-3
+    )

@@ -225,8 +225,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """Optimizer offloading: keep the optimizer's state in host memory. Default: by the memory
     plan."""
     stream_layers: int | Auto | None
-    """Weight offloading: how many layers fetch their frozen weights for each use. Default: by the
-    memory plan."""
+    """Weight offloading: how many layers fetch their frozen weights for each use. They also use
+    gradient checkpointing. Default: by the memory plan."""
     stream_from: Literal["files", "host"] | Auto | None
     """Where streamed layers' weights are kept: in the model's files, or in host memory. Default: by
     the memory plan."""

@@ -303,6 +303,7 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         None,
         ge=0,
         description="Weight offloading: how many layers fetch their frozen weights for each use. "
+        "They also use gradient checkpointing. "
         f"{_PLANNED}",
     )
     stream_from: Literal["files", "host"] | None = Field(

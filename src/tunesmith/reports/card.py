@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,24 @@ _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
 _LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
 _SHELL_ESCAPES = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
+_MODEL_USAGE = """\
+from transformers import pipeline
+
+print(pipeline("text-generation", {name})({prompt}))"""
+# A pipeline alone would not grow the embeddings, and may pick a class that the adapter is not for.
+_ADAPTER_USAGE = """\
+import peft
+import transformers
+
+adapter = {name}
+base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+shipped_class = transformers.AutoConfig.from_pretrained(base).architectures[0]
+model = getattr(transformers, shipped_class).from_pretrained(base)
+tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+    model.resize_token_embeddings(len(tokenizer))
+model = peft.PeftModel.from_pretrained(model, adapter)
+print(transformers.pipeline("text-generation", model, tokenizer=tokenizer)({prompt}))"""
 
 
 def licence_of(repository: Repository) -> str | None:
@@ -78,9 +97,8 @@ class Card:
         if self.run is None:
             return
         s = self.run.read_settings()
-        method = (
-            f"LoRA of rank {s.rank} and alpha {s.alpha:g}" if s.method == "lora" else "All weights"
-        )
+        adapter = f"{'DoRA' if s.dora else 'LoRA'} of rank {s.rank} and alpha {s.alpha:g}"
+        method = adapter if s.method == "lora" else "All weights"
         yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
@@ -108,11 +126,8 @@ class Card:
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
             return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
         prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
-        needs = "  # with peft installed" * (self.kind == "adapter")
-        return (
-            f"    from transformers import pipeline{needs}\n\n"
-            f'    print(pipeline("text-generation", {self.name!r})({prompt}))'
-        )
+        code = _ADAPTER_USAGE if self.kind == "adapter" else _MODEL_USAGE
+        return textwrap.indent(code.format(name=repr(self.name), prompt=prompt), "    ")
 
 
 def _plain(text: str) -> str:

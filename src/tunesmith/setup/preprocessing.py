@@ -102,7 +102,8 @@ def learnable(
         instead = ", or use --chat-template plain" if can_be_plain else ""
         raise ModelError(
             f"{problem}, and LoRA leaves a token's embedding as it is.",
-            f"Train with --train-embeddings or --method full{instead}.",
+            f"Name it with --add-tokens, or train with --train-embeddings or --method full"
+            f"{instead}.",
         )
     log.info(f"{problem}. It will learn that as its embeddings train.")
     return rules

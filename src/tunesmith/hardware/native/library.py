@@ -39,7 +39,10 @@ _TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
     sys.platform, "libtorch_cpu.so"
 )
 
-REMEDY = "With torch 2.10 or later, `pip install ziglang` adds a compiler for them."
+REMEDY = (
+    "They need torch 2.10 or later, a compiler, which `pip install ziglang` adds, and "
+    "TUNESMITH_KERNELS not set to `reference`."
+)
 
 
 class UnavailableError(RuntimeError):
