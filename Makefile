@@ -12,7 +12,7 @@ CORE_TESTS := tests/cli tests/data tests/export tests/formats tests/inference te
 	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 
-.PHONY: install demo docs gpu-report test test-hosts test-lowest test-windows test-xla lint format
+.PHONY: install demo docs gpu-report test test-hosts test-lowest test-slow test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ docs: install
 # Tiny models gain nothing from a second thread, so each core takes tests of its own.
 test: lint .venv/transformers4
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# The longest tests, which would take `make test` past 25 minutes on two slow cores.
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) -m slow
 
 # Every GPU test and a speed table, as one page. Once installed, it needs no network.
 gpu-report: install

@@ -41,6 +41,7 @@ def test_smollms_tokenizer_survives_in_llama_cpp(tmp_path, told):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.slow
 def test_gpt2_s_old_file_layout_merges(tmp_path):
     run = tunesmith.train("gpt2", tiny.questions(2), output=tmp_path / "run", max_steps=2)
     adapted = peft.PeftModel.from_pretrained(tiny.load_stock("gpt2"), run.path / "adapter")

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import tiny
@@ -14,6 +15,7 @@ SHORTER = {"1000000": "6000", "250": "10", "256": "96", "winogrande": "winogrand
 SPEECH = "ROMEO:\nThe ferry waits upon the morning tide.\n\n"
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_text_to_a_model_that_writes_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")

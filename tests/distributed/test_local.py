@@ -72,6 +72,7 @@ def test_sharded_narrow_weights_and_anchors_match_one_worker(train, tmp_path):
     assert not tiny.logits_of(merged).allclose(tiny.logits_of(tiny.load_stock(usual["model"])))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_and_killed_goes_on_with_other_counts(llama, data, tmp_path):
     def command(*arguments):
         return subprocess.Popen(

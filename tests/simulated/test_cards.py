@@ -17,7 +17,9 @@ SKIPPED = {
 }
 
 
-@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "t4")) for name in CARDS]
+)
 def test_the_device_tests_pass_on(name, tmp_path, pytestconfig):
     options = ["--simulate", name, "--basetemp", tmp_path, "-p", "no:cacheprovider", "--tb=short"]
     options += [f"--ignore={path}" for path in SKIPPED.get(name, ())]
