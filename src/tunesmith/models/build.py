@@ -10,13 +10,13 @@ import transformers
 from torch import nn
 
 from tunesmith.errors import ModelError, gist
+from tunesmith.models.structure import is_multimodal
 from tunesmith.models.versions import upgrade_for
 
 
 def model_class(config: transformers.PreTrainedConfig) -> Any:
     """The auto class that builds a model as its publisher ships it, or None if it is no LM."""
-    is_multimodal = config.get_text_config(decoder=True) is not config
-    if is_multimodal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if is_multimodal(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if is_causal else None

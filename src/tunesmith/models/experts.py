@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.hardware.matmul import Matmul
+from tunesmith.models.structure import stack_names
 from tunesmith.ops.linear import Lora, Projection, linear
 from tunesmith.ops.quantized import Quantized
 
@@ -37,7 +38,7 @@ class Experts(nn.Module):
 
     def __init__(self, module: Any, matmul: Matmul) -> None:
         super().__init__()
-        self._names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        self._names = stack_names(module)
         self._owner, self._matmul = [module], matmul  # in a list, or it would be a child
         self.stacks = nn.ModuleDict({name: Stack() for name in self._names})
 

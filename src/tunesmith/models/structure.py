@@ -10,7 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}
+ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # a token's experts
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
+
+
+def is_multimodal(config: transformers.PreTrainedConfig) -> bool:
+    """Whether the text model's config is a part of this one, and not the whole."""
+    return config.get_text_config(decoder=True) is not config
 
 
 def decoder_of(model: Any) -> Any:
@@ -28,7 +34,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 def drop_towers(model: Any) -> Any:
     """Take out the encoders of images and sound, and their projectors. Text never reaches them."""
-    if model.config.get_text_config(decoder=True) is model.config:
+    if not is_multimodal(model.config):
         return model
     needed = {decoder_of(model), model.get_output_embeddings()}
 
@@ -71,8 +77,13 @@ def expert_stacks(model: Any) -> dict[str, Any]:
         f"{name}.{stack}": module
         for name, module in _in_decoder(model)
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed")
-        for stack in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        for stack in stack_names(module)
     }
+
+
+def stack_names(experts: Any) -> tuple[str, str]:
+    """The names of the two stacks in a module of experts, in the order in which they run."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def stack_shape(model: Any, name: str) -> tuple[int, int, int]:
@@ -107,6 +118,11 @@ def table_names(model: Any) -> tuple[str, str]:
     return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
 
 
+def has_tied_head(model: Any) -> bool:
+    """Whether the head and the input embeddings are one parameter."""
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
 def largest(config: Any, *names: str) -> int:
     """The first of these sizes that a text config has, in the layer where it is largest, or 0."""
     each = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
@@ -120,7 +136,7 @@ def largest(config: Any, *names: str) -> int:
 
 def experts_per_token(config: Any) -> int:
     """The number of experts that a token goes through, or 0 in a dense model."""
-    return largest(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return largest(config, *ROUTES)
 
 
 def _in_decoder(model: Any) -> Iterator[tuple[str, Any]]:

@@ -118,7 +118,7 @@ def _text_tensors(skeleton: Any, files: WeightFiles, family: Family) -> dict[str
     prefix = next(name for name, module in skeleton.named_modules() if module is decoder)
     found = {own: f"{prefix}.{own}" for own in decoder.state_dict()}
     inputs, head = (f"{name}.weight" for name in structure.table_names(skeleton))
-    is_tied = skeleton.get_parameter(inputs) is skeleton.get_parameter(head)
+    is_tied = structure.has_tied_head(skeleton)
     if is_tied and inputs in files and head in files:  # they may have drifted apart all the same
         is_tied = files.read(inputs)[:64].equal(files.read(head)[:64])
     if not is_tied and family.architecture in ("gemma2", "cohere2"):

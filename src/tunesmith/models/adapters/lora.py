@@ -160,7 +160,7 @@ def _token_rows(
 ) -> tuple[dict[str, Part], dict[str, Any]]:
     """The parts for those rows of the embeddings and the head, and PEFT's settings for them."""
     inputs, head = structure.table_names(model)
-    is_tied = model.get_parameter(f"{inputs}.weight") is model.get_parameter(f"{head}.weight")
+    is_tied = structure.has_tied_head(model)
     tables = [inputs] if is_tied else [inputs, head]
     parts: dict[str, Part] = {}
     for name in tables:

@@ -77,13 +77,14 @@ class SavedAdapter:
         inside = {*structure.decoder_of(model).modules(), model.get_output_embeddings()}
         by_bare_name = {structure.bare_name(name): name for name in known if known[name] in inside}
         layers, stacks = structure.linear_layers(model), structure.expert_stacks(model)
+        table_names = structure.table_names(model)
         branches: dict[str, Part] = {}
         tables, adapted = {}, {}
         for (theirs, is_inner), tensors in self.modules.items():
             name = (
                 theirs if theirs in known else by_bare_name.get(structure.bare_name(theirs), theirs)
             )
-            if name in structure.table_names(model) and not any("lora" in kind for kind in tensors):
+            if name in table_names and not any("lora" in kind for kind in tensors):
                 tables[name] = theirs, tensors
             elif "weight" in tensors or "trainable_tokens_delta" in tensors:
                 raise _unsupported(self.name, f"it replaces {name}")
@@ -189,9 +190,7 @@ class SavedAdapter:
                 )
                 found[name] = TokenRows(whole, None)
         inputs, head = structure.table_names(model)
-        if found and model.get_parameter(f"{inputs}.weight") is model.get_parameter(
-            f"{head}.weight"
-        ):
+        if found and structure.has_tied_head(model):
             first, second = found.get(inputs), found.get(head)
             is_tied = self.config.get("ensure_weight_tying") or not self.config.get(
                 "modules_to_save"

@@ -15,7 +15,7 @@ def choose_layers(model: nn.Module, targets: Sequence[str] | None) -> dict[str, 
     """The decoder's linear layers whose names end in one of `targets`, or else the usual ones."""
     layers = structure.linear_layers(model)
     if targets is None:
-        return {name: layer for name, layer in layers.items() if _is_usual(model, name, layer)}
+        return {name: layer for name, layer in layers.items() if _is_usual(model, name)}
     for target in targets:
         if not (
             any(ends_with(name, [target]) for name in layers) or choose_stacks(model, [target])
@@ -67,7 +67,7 @@ def target_modules(model: Any, names: list[str]) -> list[str]:
     """
     endings = sorted({name.rpartition(".")[2] for name in names})
     meant = [name for name, _ in model.named_modules() if ends_with(name, endings)]
-    is_plain = model.config.get_text_config(decoder=True) is model.config
+    is_plain = not structure.is_multimodal(model.config)
     return endings if meant == names and is_plain and not structure.expert_stacks(model) else names
 
 
@@ -75,7 +75,7 @@ def ends_with(name: str, endings: Sequence[str]) -> bool:
     return any(name == ending or name.endswith(f".{ending}") for ending in endings)
 
 
-def _is_usual(model: nn.Module, name: str, layer: nn.Module) -> bool:
+def _is_usual(model: nn.Module, name: str) -> bool:
     """Not one that only picks experts or keys, nor Mamba's last, which its kernel bypasses."""
     *path, own = name.split(".")
     parent = model.get_submodule(".".join(path))

@@ -11,7 +11,7 @@ from torch import nn
 
 from tunesmith.hardware.memory import CPU
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
-from tunesmith.models.structure import drop_towers
+from tunesmith.models.structure import ROUTES, drop_towers, is_multimodal
 from tunesmith.models.weights.files import tied_names
 from tunesmith.ops.sequence import TokenSequence
 
@@ -65,11 +65,10 @@ _NAMES_BY_SIZE: dict[int, tuple[str, ...]] = {
     WINDOW: ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"),
 }
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
     8: _EXPERTS,
     2: (
-        *_ROUTES,
+        *ROUTES,
         "n_group",
         "n_groups",
         "mamba_n_groups",
@@ -117,7 +116,7 @@ def sequences() -> list[TokenSequence]:
 
 
 def _text_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
-    if tiny.get_text_config(decoder=True) is tiny:
+    if not is_multimodal(tiny):
         return build_model(tiny, attention="eager")
     model = drop_towers(build_skeleton(tiny, attention="eager"))
     for names in tied_names(model):
@@ -140,7 +139,7 @@ def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]
     for most, names in _NAMES_BY_CEILING.items():
         values.update({n: min(most, values[n]) for n in names if _is_size(values.get(n))})
     if all_experts and (experts := [values[n] for n in _EXPERTS if _is_size(values.get(n))]):
-        values.update({name: experts[0] for name in _ROUTES if _is_size(values.get(name))})
+        values.update({name: experts[0] for name in ROUTES if _is_size(values.get(name))})
         values.update({"topk_group": values["n_group"]} if values.get("topk_group") else {})
     if _is_size(values.get("num_key_value_heads")):
         values["num_key_value_heads"] = _HEADS // 2 if grouped else _HEADS
