@@ -16,7 +16,7 @@ Generated from the options models by `python -m scripts.generate`. Do not edit.
 
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 Auto = Literal["auto"]
@@ -36,6 +36,7 @@ KEYWORDS = {
     "ResumeKeywords": ("`resume`", config.ResumeOptions, ()),
     "MeasureKeywords": ("`Model.evaluate`", config.MeasureOptions, ()),
     "EvaluateKeywords": ("`evaluate`", config.EvaluateOptions, ()),
+    "CompareKeywords": ("`compare`", config.CompareOptions, ()),
     "ReplyKeywords": ("`Model.generate` and `Model.chat`", config.ReplyOptions, ()),
     "GenerateKeywords": ("`generate` and `chat`", config.GenerateOptions, ()),
     "ExportKeywords": ("`export` and `Model.export`", config.ExportOptions, ()),
@@ -43,13 +44,17 @@ KEYWORDS = {
 
 # Where a field's validator accepts more than its annotation says.
 WIDER = {
-    **dict.fromkeys(("chat_template", "task_folder", "teacher", "tokenizer", "output"), "PathLike"),
+    **dict.fromkeys(
+        ("chat_template", "task_folder", "teacher", "tokenizer", "output", "initial_adapter"),
+        "PathLike",
+    ),
     **dict.fromkeys(("questions", "other_questions"), "Paths"),
     **dict.fromkeys(("prompt_column", "answer_column", "text_column", "subset"), "str | int"),
     **dict.fromkeys(("tasks", "target_modules"), "str | Sequence[str]"),
     "eval_data": "Paths | Mapping[str, Paths]",
     "template_date": "str | datetime.date",
     "max_tokens": "float",
+    "metric": "str | Callable[..., float]",
     "method": 'Literal["lora", "qlora", "full"]',
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",

@@ -25,7 +25,7 @@ A model, target or output is a string or a path. A `Model` or `Run` can stand fo
 """
 
 FUNCTIONS = (
-    "train teach resume plan inspect prepare load evaluate generate chat export "
+    "train teach resume plan inspect prepare load evaluate compare generate chat export "
     "import_config doctor"
 )
 

@@ -170,6 +170,13 @@ def link(source: Path, copy: Path) -> None:
     shutil.copyfile(source, copy)
 
 
+def link_all(source: Path, copy: Path) -> None:
+    """Fill a folder with links to all the files under another."""
+    for name in files_under(source):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        link(source / name, copy / name)
+
+
 def free_space(folder: Path) -> int:
     """The free bytes on the disk under `folder`, which need not exist yet."""
     folder = folder.absolute()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunesmith import storage
+from tunesmith.api.comparing import compare
 from tunesmith.api.data import inspect, prepare
 from tunesmith.api.models import chat, evaluate, export, generate, load
 from tunesmith.api.results import Model, Run
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "Run",
     "chat",
+    "compare",
     "doctor",
     "evaluate",
     "export",

@@ -1,7 +1,7 @@
 """From the arguments of a public function to settings and sources."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tunesmith.config import Settings, combine
@@ -39,6 +39,14 @@ def sources_of(
     eval_data = settings.eval_data if eval_data is None else eval_data
     sources = find_training_sources(data, settings, map_record)
     return sources, find_eval_sources(data, eval_data, settings, map_record)
+
+
+def without_function(
+    options: Mapping[str, Any],
+) -> tuple[dict[str, Any], Callable[..., Any] | None]:
+    """The keywords without a `metric` that is a callable, which no config can hold, and that."""
+    rest = dict(options)
+    return rest, rest.pop("metric") if callable(rest.get("metric")) else None
 
 
 def model_name(model: PathLike) -> str:

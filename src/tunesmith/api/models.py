@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+from tunesmith.api.arguments import without_function
 from tunesmith.api.results import Model, Prompt
 from tunesmith.config import (
     DeviceOptions,
@@ -39,8 +40,10 @@ def evaluate(
     map_record: MapRecord | None = None,
     **options: Unpack[EvaluateKeywords],
 ) -> Evaluation:
-    """Measure the loss on `data`, recall of `questions`, and scores on lm-eval's `tasks`."""
-    placement, rest = _divide(options, EvaluateOptions)
+    """Measure the loss and the metric on `data`, recall of `questions`, and lm-eval's `tasks`."""
+    given, function = without_function(options)
+    placement, rest = _divide(given, EvaluateOptions)
+    rest |= {"metric": function} if function else {}
     return load(target, **placement).evaluate(data, map_record=map_record, **rest)
 
 

@@ -1,39 +1,37 @@
 """Model and Run, which `load` and `train` return."""
 
-import gc
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name
+from tunesmith.api.arguments import model_name, without_function
 from tunesmith.config import (
-    DataOptions,
+    METRICS,
     DeviceOptions,
     ExportOptions,
     MeasureOptions,
     ReplyOptions,
+    RunSettings,
 )
 from tunesmith.config.keywords import DeviceKeywords, ExportKeywords, MeasureKeywords, ReplyKeywords
-from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats import messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
 from tunesmith.data.formats.tools import read_tools
 from tunesmith.data.readers.records import LimitError, as_json
-from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.errors import ConfigError, DataError, ModelError
-from tunesmith.evaluation import recall
+from tunesmith.evaluation import recall, scoring, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
-from tunesmith.evaluation.loss import measure_loss
+from tunesmith.evaluation.metrics import Metric
 from tunesmith.export import agreement, destination, uploading
 from tunesmith.export.job import ExportJob, Origin
 from tunesmith.export.metadata import Metadata
@@ -47,7 +45,9 @@ from tunesmith.reports import chatting, terminal
 from tunesmith.reports.card import Card, licence_of
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
-from tunesmith.setup.preprocessing import chat_format, encoding
+from tunesmith.setup import continuing, task
+from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.run_data import tokens_to_score
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -89,17 +89,15 @@ class Model:
         A model with no chat template continues a text prompt instead.
         """
         chosen, chat = ReplyOptions.parse({**self._as_trained, **options}), self._chat
-        continuing = isinstance(prompt, str) and (
-            chosen.raw or (chat.is_plain and not chosen.system)
-        )
-        is_text = isinstance(prompt, str) and continuing
+        is_raw = isinstance(prompt, str) and (chosen.raw or (chat.is_plain and not chosen.system))
+        is_text = isinstance(prompt, str) and is_raw
         turns = str(prompt) if is_text else _conversation(prompt, chosen.system, tools)
         context = self._target.base.context
         ids = generate.prompt_ids(chat, turns, context)
         if context:
             room = min(chosen.max_new_tokens, context - len(ids))
             chosen = chosen.model_copy(update={"max_new_tokens": room})
-        stops = chat.declared_stops if continuing else chat.stop_ids
+        stops = chat.declared_stops if is_raw else chat.stop_ids
         loaded = self._loaded
         with loaded.for_generation(len(ids), chosen.max_new_tokens) as model:
             return generate.write(
@@ -109,14 +107,14 @@ class Model:
     @terminal.showing()
     def chat(self, **options: Unpack[ReplyKeywords]) -> chatting.Turns:
         """Talk on standard input and output, with `generate`'s options. Returns the turns."""
-        continuing = ReplyOptions.parse(options).raw or self._chat.is_plain
-        if continuing:
+        is_raw = ReplyOptions.parse(options).raw or self._chat.is_plain
+        if is_raw:
             log.warning("With no chat template, the model continues each line as plain text.")
         with self._loaded.for_generation(1, 1):
             pass  # loads the weights before the first prompt, not after it
         return chatting.converse(
             lambda turns, on_text: self.generate(
-                turns[-1]["content"] if continuing else turns, on_text=on_text, **options
+                turns[-1]["content"] if is_raw else turns, on_text=on_text, **options
             )
         )
 
@@ -128,18 +126,21 @@ class Model:
         map_record: MapRecord | None = None,
         **options: Unpack[MeasureKeywords],
     ) -> Evaluation:
-        """Measure the loss on the tokens of `data` that training would learn, recall, and tasks.
+        """Measure the loss and the task's own metric on `data`, recall, and benchmark tasks.
 
-        The model that this one was tuned from is scored on the tasks too.
+        The model that this one was tuned from is scored on the benchmark tasks too.
         """
-        chosen = MeasureOptions.parse({**self._as_trained, **options})
+        given, function = without_function(options)
+        chosen = MeasureOptions.parse({**self._as_trained, **given})
         if data is None and not (chosen.tasks or chosen.questions):
             raise ConfigError(
                 "There is nothing to evaluate on.", "Give --data, --questions or --tasks."
             )
         tasks, context = load_tasks(chosen), self._target.base.context
         asked = recall.from_files("question", chosen.questions, self._chat, chosen, context)
-        result = Evaluation() if data is None else self._measure(data, chosen, map_record)
+        own_metric, result = user_metric.open_function(function or chosen.metric), Evaluation()
+        if data is not None:
+            result = self._measure(require_sources(data, chosen, map_record), chosen, own_metric)
         if asked:
             result = result.with_answers(
                 asked, recall.ask(self._loaded, self._chat, asked, context)
@@ -150,8 +151,7 @@ class Model:
             result, tasks=_score(tasks, self._name, self._target, self._chat, self._loaded)
         )
         if base := self._base():
-            del self._loaded  # both need not fit at once
-            gc.collect()
+            self._loaded.unload()  # both need not fit at once
             scores = _score(
                 tasks, base.base.name, base, chat_format(base), LoadedModel(base, self._options)
             )
@@ -197,20 +197,36 @@ class Model:
         return output if "://" in output else to
 
     def _measure(
-        self, data: Data, options: DataOptions, map_record: MapRecord | None
+        self, sources: list[Source], options: MeasureOptions, own_metric: Metric | None
     ) -> Evaluation:
-        sources = require_sources(data, options, map_record)
-        preprocessor = encoding(self._target, self._chat, options, sources)
-        store = validation.checked(prepare(sources, preprocessor), options)
-        if not all(source.prepared for source in sources):
-            validation.require_columns(store, options)
-        examples = Subset.whole(store)
+        reading = self._reading(options, sources, self._run)
+        store, chat = tokens_to_score(self._target, sources, reading)
+        examples, context = Subset.whole(store), self._target.base.context
+        metric = own_metric or self._metric(options, examples, chat)
         log.info(f"Evaluating on {self._loaded.compute}.")
-        with self._loaded.for_evaluation(examples.longest, examples.tokens) as (forward, packer):
-            packer = replace(packer, longest=preprocessor.max_length)
-            return Evaluation(
-                **asdict(measure_loss(forward, packer, examples, self._chat.tokenizer))
-            )
+        replies = options.samples if metric else 0
+        return Evaluation.of(
+            scoring.measure(self._loaded, chat, examples, context, replies), metric
+        )
+
+    def _reading(
+        self, options: MeasureOptions, sources: list[Source], run: RunSettings | None
+    ) -> MeasureOptions:
+        return continuing.as_the_run_read(options, run, self._target, sources)
+
+    def _metric(self, options: MeasureOptions, examples: Subset, chat: ChatFormat) -> Metric | None:
+        """The built-in metric that is asked for, or else the data's. None stands for the loss.
+
+        A few test rows may not show that their answers are labels, so a run's metric holds for
+        data in the format that it was trained on. A run's own Python file is never run unasked.
+        """
+        name, run = options.metric, run_around(self._name)
+        if not name and run and self._run and self._run.metric in set(METRICS) - {"loss"}:
+            is_kept = run.train_tokens.exists()
+            is_alike = is_kept and examples.store.shapes == TokenStore(run.train_tokens).shapes
+            name = self._run.metric if is_alike else None
+        name = name or task.default_metric(examples.store, chat)
+        return None if name == "loss" else user_metric.built_in(name, lambda: chat)
 
     def _tuned_from(self) -> tuple[str, str | None] | None:
         base, run = self._target.base, self._run

@@ -9,7 +9,8 @@ from typing import Any, Unpack
 import torch
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, settings_of, sources_of
+from tunesmith.api.arguments import model_name, settings_of, sources_of, without_function
+from tunesmith.api.concluding import conclude
 from tunesmith.api.results import Run
 from tunesmith.config import (
     DeviceOptions,
@@ -25,17 +26,19 @@ from tunesmith.data.sources.find import Data, PathLike
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.distributed import open_launcher, torchrun
 from tunesmith.errors import ConfigError, DataError
+from tunesmith.evaluation import user_metric
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.memory.plan import Plan
-from tunesmith.reports import run_page, terminal
+from tunesmith.reports import terminal
 from tunesmith.runs import run_log
-from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
 from tunesmith.setup.machine import NamedHardware
 from tunesmith.training import resume as resuming
 from tunesmith.training import start
 from tunesmith.training.announce import announce
-from tunesmith.training.evaluator import questions_for
+from tunesmith.training.lengthening import lengthen
+from tunesmith.training.questions import questions_for
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +59,8 @@ def train(
     `options` are those of `tunesmith train --help`, and beat the `config` file's. `map_record`
     turns each record into one or more of a known format, or into None to leave it out.
     """
-    asked = settings_of(model, config, {**options, "output": output and os.fspath(output)})
+    given, function = without_function(options)
+    asked = settings_of(model, config, {**given, "output": output and os.fspath(output)})
     asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
     placement, folder = _placement(asked), _folder(asked)
     if torchrun.follows():
@@ -70,6 +74,7 @@ def train(
         ):
             # Resolve the run, and refuse it now if it cannot work.
             tasks, remote = load_tasks(asked), launcher.remote_machine
+            own_metric = user_metric.open_function(function or asked.metric)
             spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
             start.check_room(folder, spec)
             if run_spec.has_unlearned_markers(spec):
@@ -79,7 +84,8 @@ def train(
                 asked = asked.model_copy(update={"precision": "fp32"})
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
-            questions = questions_for(spec)
+            user_metric.built_in(spec.settings.metric, lambda: spec.chat)
+            questions = questions_for(spec, has_function=own_metric is not None)
             announce(spec)
             spec = run_spec.with_revision(spec)
             launcher.load(folder, spec, tasks)
@@ -89,7 +95,7 @@ def train(
             messages.write_to(folder.log)
             start.fill_folder(folder, spec, questions)
             summary = launcher.launch(folder, spec, sources[0].stream)
-        _write_report(folder, summary)
+        summary = conclude(folder, summary, own_metric)
     return Run(folder, summary, **placement)
 
 
@@ -102,8 +108,8 @@ def resume(
 ) -> Run:
     """Finish a run that was stopped or killed, with the result that it would have had.
 
-    `options` are those of `tunesmith resume --help`. A run on a stream that came from Python needs
-    that stream again as `data`, with its `map_record`.
+    `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` lengthen it. A run on
+    a stream that came from Python needs that stream again as `data`, with its `map_record`.
     """
     chosen = ResumeOptions.parse(options)
     chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
@@ -111,10 +117,17 @@ def resume(
     if torchrun.follows():
         return Run(*torchrun.follow(), **placement)
     if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
-        return train(config=folder.request, output=folder.name, overwrite=True, **chosen.changes)
+        given = chosen.model_dump(exclude={"keep_data"}, exclude_none=True)
+        return train(config=folder.request, output=folder.name, overwrite=True, **given)
 
     with terminal.showing(), torchrun.leading(folder), _with_gradients():
         settings = folder.read_settings()
+        if chosen.epochs or chosen.max_steps:
+            with run_log.keeping() as messages, folder.resumable(), folder.locked():
+                messages.write_to(folder.log)
+                if not chosen.keep_data:
+                    resuming.check_data_unchanged(folder)
+                settings = lengthen(folder, settings, chosen)
         if summary := folder.read_summary():
             log.info(f"{folder.name} has already finished.")
         else:
@@ -136,7 +149,7 @@ def resume(
                 announce(spec)
                 launcher.load(folder, spec, load_tasks(settings))
                 summary = launcher.launch(folder, spec, stream)
-        _write_report(folder, summary)
+        summary = conclude(folder, summary, None)
     return Run(folder, summary, **placement)
 
 
@@ -157,7 +170,8 @@ def teach(
     """
     from tunesmith.teach import course  # no other command should wait for its libraries
 
-    given = {**options, "model": model_name(model), "output": output and os.fspath(output)}
+    given, function = without_function(options)
+    given |= {"model": model_name(model), "output": output and os.fspath(output)}
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
     settings = Settings.parse(values)
@@ -174,7 +188,7 @@ def teach(
     if writing.write_only:
         return lessons
     values = course.settings_for(lessons.expanduser(), settings).model_dump(exclude_unset=True)
-    values["output"] = folder.name
+    values |= {"output": folder.name} | ({"metric": function} if function else {})
     return train(overwrite=overwrite, **values)
 
 
@@ -193,7 +207,7 @@ def plan(
 
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
-    asked = settings_of(model, config, options)
+    asked = settings_of(model, config, without_function(options)[0])
     remote = NamedHardware(hardware) if hardware else None
     if data is None and not asked.data:
         return run_spec.plan_without_data(asked, remote)
@@ -206,16 +220,6 @@ def plan(
         log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
         return run_spec.plan_without_data(asked, remote)
     return run_spec.resolve_run(sources, eval_sources, asked, remote).plan
-
-
-def _write_report(folder: RunFolder, summary: Summary) -> None:
-    is_new = not folder.report.exists()
-    if is_new and folder.train_tokens.exists():
-        run_page.write(folder, summary)
-    elif is_new:
-        log.warning(f"{folder.name} has lost its tokens, and so gets no report.")
-    if is_new or folder.has_unsent:
-        folder.send_and_wait()
 
 
 def _with_gradients() -> torch.inference_mode:

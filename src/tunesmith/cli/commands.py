@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import json
+import logging
+import os
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +19,8 @@ from tunesmith.config.translating import translate
 from tunesmith.errors import ConfigError, shell_word
 from tunesmith.reports import terminal
 from tunesmith.storage import format_bytes
+
+log = logging.getLogger(__name__)
 
 app = App(
     name="tunesmith",
@@ -41,6 +45,7 @@ if TYPE_CHECKING:
     PlanFlags = Any
     DataFlags = Any
     EvaluateFlags = Any
+    CompareFlags = Any
     GenerateFlags = Any
     ExportFlags = Any
 else:
@@ -50,10 +55,13 @@ else:
     PlanFlags = flags("plan")
     DataFlags = flags("inspect")
     EvaluateFlags = flags("evaluate")
+    CompareFlags = flags("compare")
     GenerateFlags = flags("generate")
     ExportFlags = flags("export")
 
-_MODEL = Parameter(help="A Hub id, a folder, a YAML config, or a size such as `llama-10m`.")
+_MODEL = Parameter(
+    help="A Hub id, a folder, a run, an adapter, a YAML config, or a size such as `llama-10m`."
+)
 _OTHER = GROUPS[groups.OTHER]
 _ALIASES_NOTE = (
     "Flags of transformers, TRL, Axolotl and Unsloth work too, or say what takes their place: "
@@ -100,6 +108,7 @@ def train(
     ```
     tunesmith train Qwen/Qwen3-0.6B chats.jsonl -o runs/first
     tunesmith train Qwen/Qwen3-8B faq.csv --method qlora --lr 1e-4
+    tunesmith train runs/first more.jsonl -o runs/second
     ```
     """
     keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
@@ -148,10 +157,11 @@ def resume(
     aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Finish a run that was stopped or killed, from its last checkpoint.
+    """Finish a run that was stopped or killed, or lengthen one, from its last checkpoint.
 
     ```
     tunesmith resume runs/first
+    tunesmith resume runs/first --epochs 8
     ```
     """
     _report_run(_api().resume(run, **_translated("resume", options, aliases)), as_json)
@@ -241,13 +251,13 @@ def evaluate(
     /,
     *,
     data: Annotated[
-        list[str] | None, Parameter(consume_multiple=True, help="The data to measure loss on.")
+        list[str] | None, Parameter(consume_multiple=True, help="The data to score it on.")
     ] = None,
     options: EvaluateFlags = None,
     aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Measure loss and perplexity, recall of facts, or scores on benchmarks.
+    """Measure accuracy or another metric, loss, recall of facts, or scores on benchmarks.
 
     ```
     tunesmith evaluate runs/first --data test.jsonl --tasks winogrande
@@ -255,6 +265,31 @@ def evaluate(
     """
     keywords = _with_arguments(_translated("evaluate", options, aliases), data=data)
     _show(_api().evaluate(target, **keywords), as_json)
+
+
+@app.command(sort_key=6.5, usage=_usage("compare TARGET..."))
+def compare(
+    *targets: Target,
+    data: Annotated[
+        list[str] | None,
+        Parameter(
+            consume_multiple=True,
+            help="The data to score them on. Default: the rows that the first one held out.",
+        ),
+    ] = None,
+    html: Annotated[str | None, Parameter(help="Write a page with the rows that differ.")] = None,
+    options: CompareFlags = None,
+    aliases: Aliases,
+    as_json: Json = False,
+) -> None:
+    """Put runs and their base side by side, with a paired test of each difference.
+
+    ```
+    tunesmith compare runs/first runs/second --data test.csv --html compare.html
+    ```
+    """
+    keywords = _with_arguments(_translated("compare", options, aliases), data=data)
+    _show(_api().compare(targets, html=html, **keywords), as_json)
 
 
 @app.command(sort_key=7, usage=_usage("generate TARGET PROMPT"))
@@ -277,6 +312,11 @@ def generate(
     from tunesmith.reports import chatting
 
     with terminal.showing():
+        if os.path.isfile(prompt):  # noqa: PTH113 (never raises)
+            log.warning(
+                "The prompt is a file's name, and is answered as text. To score the rows in that "
+                f"file: tunesmith evaluate {shell_word(target)} --data {shell_word(prompt)}"
+            )
         on_text = None if as_json else chatting.show_text
         reply = api.generate(target, prompt, on_text=on_text, **keywords)
         if as_json:
@@ -412,8 +452,9 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     for change in changes(summary):
         print(terminal.printable(str(change)))
     print(f"Report:    {terminal.one_line(run.path / 'report.html')}")
-    folder = shell_word(run.output)
-    print(f"Try it:    tunesmith chat {folder}\nExport it: tunesmith export {folder} -o my-model")
+    if verdict := summary.verdict:
+        print(f"Verdict:   {verdict.status}", *verdict.reasons, sep="\n  ")
+        print(f"Next:      {verdict.next}")
 
 
 def _print_json(value: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ OPTIONS: dict[str, type[config.Options]] = {
     "inspect": config.PrepareOptions,
     "prepare": config.PrepareOptions,
     "evaluate": config.EvaluateOptions,
+    "compare": config.CompareOptions,
     "generate": config.GenerateOptions,
     "chat": config.GenerateOptions,
     "export": config.ExportOptions,

@@ -22,11 +22,11 @@ _SECTIONS = {
         "add_tokens"
     ),
     "Evaluation": (
-        "eval_data eval_split eval_fraction eval_every eval_batches samples questions "
-        "other_questions"
+        "metric eval_data eval_split eval_fraction stratify eval_every eval_batches samples "
+        "questions other_questions"
     ),
     "Benchmarks (lm-eval)": "tasks few_shot task_limit task_folder run_code",
-    "Checkpoints": "checkpoint_every keep_checkpoints",
+    "Checkpoints": "keep patience checkpoint_every keep_checkpoints",
     "Base model and pre-training": "revision from_scratch architecture tokenizer vocab_size",
     "Devices and mixed precision": "device devices precision memory ray",
     "Memory and speed (automatic; they change the result only by rounding)": (
@@ -45,10 +45,11 @@ _COMMON = {
     "train": _COMMON_TO_TRAINING,
     "plan": "method quantize max_length batch_size rank memory devices",
     "teach": "teacher subject questions write_only method quantize epochs learning_rate",
-    "resume": "device devices memory ray keep_data",
+    "resume": "epochs max_steps device devices memory ray keep_data",
     "inspect": _COMMON_TO_READING,
     "prepare": _COMMON_TO_READING,
-    "evaluate": "questions tasks prompt_column answer_column",
+    "compare": "metric samples prompt_column answer_column",
+    "evaluate": "metric questions tasks prompt_column answer_column",
     "generate": _COMMON_TO_REPLYING,
     "chat": _COMMON_TO_REPLYING,
     "export": "to quantize dtype check overwrite public",

@@ -2,6 +2,9 @@
 
 from tunesmith.config.files import combine, read_config, read_yaml
 from tunesmith.config.options import (
+    EXACT_METRICS,
+    METRICS,
+    CompareOptions,
     DataOptions,
     Device,
     DeviceOptions,
@@ -32,9 +35,12 @@ from tunesmith.config.training import (
 )
 
 __all__ = [
+    "EXACT_METRICS",
     "FORMAT",
     "LEVERS",
     "MEMORY_OPTIONS",
+    "METRICS",
+    "CompareOptions",
     "DataOptions",
     "Device",
     "DeviceOptions",

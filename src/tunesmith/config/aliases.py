@@ -93,6 +93,7 @@ _SAME = {
     "eval_fraction": "val_set_size val_size",
     "eval_every": "eval_steps steps_per_eval",
     "eval_batches": "val_batches",
+    "patience": "early_stopping_patience",
     "checkpoint_every": "save_steps save_every",
     "keep_checkpoints": "save_total_limit",
     "precision": "mixed_precision dtype torch_dtype",
@@ -114,6 +115,7 @@ ALIASES: dict[str, Alias] = {
     "load_in_4bit": Switch("quantize", "nf4"),
     "use_peft": Switch("method", "lora", "full"),
     "full_finetuning": Switch("method", "full", "lora"),
+    "load_best_model_at_end": Switch("keep", "best", "last"),
     "use_cpu": Switch("device", "cpu", "auto"),
     **_each(
         "completion_only_loss assistant_only_loss mask_prompt",
@@ -225,8 +227,7 @@ ALIASES: dict[str, Alias] = {
         Refused(_TRAINING, "For the embeddings and the LM head, use --train-embeddings."),
     ),
     **_each(
-        "neftune_noise_alpha "
-        "label_smoothing_factor load_best_model_at_end early_stopping_patience loftq_config bias",
+        "neftune_noise_alpha label_smoothing_factor loftq_config bias",
         Refused(_TRAINING, "Leave it out: tunesmith does not have this yet."),
     ),
     **_each(

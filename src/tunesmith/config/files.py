@@ -42,6 +42,7 @@ def combine(
     saved = {name: value for name, value in saved.items() if name not in overridden}
     if given.get("model", saved.get("model")) != saved.get("model", given.get("model")):
         saved.pop("revision", None)
+        saved.pop("initial_adapter", None)
     return kind.parse(saved | given)
 
 

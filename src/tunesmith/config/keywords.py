@@ -5,7 +5,7 @@ Generated from the options models by `python -m scripts.generate`. Do not edit.
 
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 Auto = Literal["auto"]
@@ -102,6 +102,13 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
 
     questions: Paths | Auto | None
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
+    metric: str | Callable[..., float] | None
+    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
+    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
+    data."""
+    samples: int | Auto | None
+    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
+    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
     method: Literal["lora", "qlora", "full"] | None
     """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is accepted
     too, for LoRA with `--quantize nf4`."""
@@ -131,8 +138,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     optimizer: Literal["adamw", "adamw8bit"] | None
     """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
     epochs: float | Auto | None
-    """The number of passes over the data, which may be a fraction. Default: 1 to 5, more for less
-    data."""
+    """The number of passes over the data, which may be a fraction. Default: 1 to 15, more for less
+    data and for labels."""
     max_steps: int | Auto | None
     """Train for this many optimizer steps. It overrides `epochs` and `max_tokens`."""
     max_tokens: float | Auto | None
@@ -179,7 +186,10 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     DATA."""
     eval_fraction: float | Auto | None
     """The fraction of the data to hold out for validation when there is no `eval_data`; 0 holds
-    nothing out. Default: 5%, up to 200 examples."""
+    nothing out. Default: 5 to 10%, up to 200 examples, and for labels up to five of each class."""
+    stratify: bool | Auto | None
+    """Hold out rows of every class, where each distinct answer is a class. Default: on if the
+    answers are labels."""
     eval_every: int | Auto | None
     """Evaluate every this many steps; 0 evaluates only before and after training. Default: up to 10
     times in a run."""
@@ -188,9 +198,11 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     other_questions: Paths | Auto | None
     """Files of questions and answers about other subjects. An answer that turns up in a reply is
     counted as a leak."""
-    samples: int | Auto | None
-    """The number of examples to answer before and after training, for the report. Default: 4, or 0
-    if layers are streamed or sharded."""
+    keep: Literal["best", "last"] | Auto | None
+    """Which weights become the result. `best` takes an earlier step's if the held-out rows show
+    that the last is worse. Default: best, or from scratch last."""
+    patience: int | Auto | None
+    """Early stopping: end the run after this many evaluations with no gain."""
     checkpoint_every: int | Auto | None
     """Save a checkpoint every this many steps; 0 saves one only when the run is stopped. Default:
     every two minutes, or less often if saving is slow."""
@@ -238,6 +250,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     phases: Sequence[Mapping[str, Any]] | Auto | None
     """A learning rate schedule spelled out, as a list of phases that each have `curve`, `steps`,
     `start` and `end`."""
+    initial_adapter: PathLike | Auto | None
+    """The adapter to train further. Naming it as `model` sets this, and makes its base the
+    `model`."""
 
 
 class PlanKeywords(TrainKeywords, total=False):
@@ -272,6 +287,10 @@ class TeachKeywords(TrainKeywords, total=False):
 class ResumeKeywords(TypedDict, total=False):
     """The keywords of `resume`."""
 
+    epochs: float | Auto | None
+    """Lengthen the run, finished or not, to this many epochs in all."""
+    max_steps: int | Auto | None
+    """Lengthen the run, finished or not, to this many steps in all."""
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
     """Resume on this kind of device. Default: the run's own."""
     devices: int | Auto | None
@@ -289,10 +308,29 @@ class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
 
     questions: Paths | Auto | None
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
+    metric: str | Callable[..., float] | None
+    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
+    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
+    data."""
+    samples: int | Auto | None
+    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
+    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
 
 
 class EvaluateKeywords(MeasureKeywords, DeviceKeywords, total=False):
     """The keywords of `evaluate`."""
+
+
+class CompareKeywords(DataKeywords, DeviceKeywords, total=False):
+    """The keywords of `compare`."""
+
+    metric: str | Callable[..., float] | None
+    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
+    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
+    data."""
+    samples: int | Auto | None
+    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
+    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
 
 
 class ReplyKeywords(TypedDict, total=False):

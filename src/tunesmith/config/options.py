@@ -24,6 +24,9 @@ Quantization = Literal[
     "q2_k",
 ]
 Device = Literal["auto", "cpu", "cuda", "mps", "xla"]
+# The metrics whose answers a model that has learned them writes token for token.
+EXACT_METRICS = ("exact_match", "macro_f1", "json_valid", "field_f1", "tool_name", "tool_call")
+METRICS = (*EXACT_METRICS, "final_number", "fact_recall", "loss")
 
 
 def as_text(value: object) -> object:
@@ -238,6 +241,34 @@ class RecallOptions(Options):
     _list_questions = field_validator("questions", mode="before")(as_list)
 
 
+class MetricOptions(Options):
+    """The options for scoring replies by the task's own metric."""
+
+    metric: str | None = Field(
+        None,
+        description="What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, "
+        "`tool_name`, `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. "
+        "Default: by the data.",
+    )
+    samples: int | None = Field(
+        None,
+        ge=0,
+        description="The number of rows that the model answers; 0 measures only the loss. Default "
+        "in training: the held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: "
+        "every row.",
+    )
+
+    @field_validator("metric")
+    @classmethod
+    def _is_a_metric(cls, value: str) -> str:
+        if value.rpartition(":")[0].endswith(".py"):
+            return value
+        name = {"accuracy": "exact_match", "eval_loss": "loss"}.get(value.lower(), value.lower())
+        if name not in METRICS:
+            raise ValueError("it is no built-in metric, and not of the form FILE.py:FUNCTION")
+        return name
+
+
 class WriteOptions(Options):
     """The options for the lessons that `teach` writes."""
 
@@ -271,12 +302,16 @@ class WriteOptions(Options):
     _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
 
 
-class MeasureOptions(RecallOptions, TaskOptions, DataOptions):
+class MeasureOptions(MetricOptions, RecallOptions, TaskOptions, DataOptions):
     """The options of `Model.evaluate`."""
 
 
 class EvaluateOptions(DeviceOptions, MeasureOptions):
     """The options of `evaluate`."""
+
+
+class CompareOptions(DeviceOptions, MetricOptions, DataOptions):
+    """The options of `compare`."""
 
 
 class ReplyOptions(Options):

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from tunesmith.config.options import (
     Device,
     DeviceOptions,
+    MetricOptions,
     Precision,
     PrepareOptions,
     RecallOptions,
@@ -61,7 +62,7 @@ class Phase(Options):
     )
 
 
-class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
+class TrainOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, PrepareOptions):
     """The options of `train`."""
 
     method: Literal["lora", "full"] = Field(
@@ -112,8 +113,8 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
     epochs: float | None = Field(
         None,
         gt=0,
-        description="The number of passes over the data, which may be a fraction. Default: 1 to 5, "
-        "more for less data.",
+        description="The number of passes over the data, which may be a fraction. Default: 1 to "
+        "15, more for less data and for labels.",
     )
     max_steps: int | None = Field(
         None,
@@ -215,7 +216,13 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         ge=0,
         lt=1,
         description="The fraction of the data to hold out for validation when there is no "
-        "`eval_data`; 0 holds nothing out. Default: 5%, up to 200 examples.",
+        "`eval_data`; 0 holds nothing out. Default: 5 to 10%, up to 200 examples, and "
+        "for labels up to five of each class.",
+    )
+    stratify: bool | None = Field(
+        None,
+        description="Hold out rows of every class, where each distinct answer is a class. Default: "
+        "on if the answers are labels.",
     )
     eval_every: int | None = Field(
         None,
@@ -231,12 +238,15 @@ class TrainOptions(DeviceOptions, RecallOptions, TaskOptions, PrepareOptions):
         description="Files of questions and answers about other subjects. An answer that turns up "
         "in a reply is counted as a leak.",
     )
-    samples: int | None = Field(
+    keep: Literal["best", "last"] | None = Field(
         None,
-        ge=0,
-        le=100,
-        description="The number of examples to answer before and after training, for the report. "
-        "Default: 4, or 0 if layers are streamed or sharded.",
+        description="Which weights become the result. `best` takes an earlier step's if the "
+        "held-out rows show that the last is worse. Default: best, or from scratch last.",
+    )
+    patience: int | None = Field(
+        None,
+        ge=1,
+        description="Early stopping: end the run after this many evaluations with no gain.",
     )
     checkpoint_every: int | None = Field(
         None,
@@ -404,13 +414,18 @@ class Settings(TrainOptions):
         description="A learning rate schedule spelled out, as a list of phases that each have "
         "`curve`, `steps`, `start` and `end`.",
     )
+    initial_adapter: str | None = Field(
+        None,
+        description="The adapter to train further. Naming it as `model` sets this, and makes its "
+        "base the `model`.",
+    )
     data: list[str] | None = Field(
         None, description="The training data: files, folders, patterns, URLs or Hub datasets."
     )
     output: str | None = Field(None, description="The run folder.")
 
     _list_data = field_validator("data", mode="before")(as_list)
-    _may_be_paths = field_validator("model", "output", mode="before")(as_text)
+    _may_be_paths = field_validator("model", "output", "initial_adapter", mode="before")(as_text)
 
     def to_yaml(self) -> str:
         """These settings as the text of a config file."""
@@ -430,6 +445,18 @@ class TeachSettings(Settings, WriteOptions):
 class ResumeOptions(Options):
     """The options of `resume`. Changing where it runs plans the memory options again."""
 
+    epochs: float | None = Field(
+        None,
+        gt=0,
+        le=1e9,
+        description="Lengthen the run, finished or not, to this many epochs in all.",
+    )
+    max_steps: int | None = Field(
+        None,
+        ge=1,
+        le=2**40,
+        description="Lengthen the run, finished or not, to this many steps in all.",
+    )
     device: Device | None = Field(
         None, description="Resume on this kind of device. Default: the run's own."
     )
@@ -452,8 +479,8 @@ class ResumeOptions(Options):
 
     @property
     def changes(self) -> dict[str, Any]:
-        """The options that were given and that override the run's settings."""
-        return self.model_dump(exclude={"keep_data"}, exclude_none=True)
+        """The options that were given and that say where the run goes on."""
+        return self.model_dump(exclude={"keep_data", "epochs", "max_steps"}, exclude_none=True)
 
 
 class RunSettings(Settings):
@@ -469,3 +496,7 @@ class RunSettings(Settings):
     betas: list[float]
     eval_fraction: float
     eval_every: int
+    # A run from before these existed goes on as it began.
+    metric: str = "loss"
+    stratify: bool = False
+    keep: Literal["best", "last"] = "last"

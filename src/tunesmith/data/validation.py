@@ -151,16 +151,24 @@ def describe(tokens: TokenStore) -> None:
 
 def compare(train: TokenStore, held_out: TokenStore) -> None:
     """Warn when the held-out loss will not mean what the user thinks."""
+    for warning in mismatches(train, held_out):
+        log.warning(warning)
+
+
+def mismatches(train: TokenStore, held_out: TokenStore) -> list[str]:
+    """The ways in which evaluation data does not suit the training data."""
+    found = []
     if held_out.shapes - train.shapes:
-        log.warning(
+        found.append(
             f"The evaluation data has another format ({', '.join(sorted(held_out.shapes))}) than "
             f"the training data ({', '.join(sorted(train.shapes))})."
         )
     if leaked := int(np.isin(held_out.column("content"), train.column("content")).sum()):
-        log.warning(
+        found.append(
             f"{leaked:,} of {count(len(held_out), 'evaluation example')} are also in the "
             "training data, so the held-out loss will look better than it is."
         )
+    return found
 
 
 def total_of(tokens: TokenStore) -> Tally:

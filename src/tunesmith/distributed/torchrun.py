@@ -75,7 +75,7 @@ def follow() -> tuple[RunFolder, Summary]:
         with relay.forwarding(lambda _: None), suppress(Interrupted):
             run_worker(folder, RunSettings.parse(word["settings"]), world, threading.Event())
     folder = replica.shared_or_copied(RunFolder(word["done"]), world)
-    return folder.fetch(), Summary(**word["summary"])
+    return folder.fetch(), Summary.from_json(word["summary"])
 
 
 class TorchrunLauncher(WorkersLauncher):

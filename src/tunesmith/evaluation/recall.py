@@ -1,4 +1,4 @@
-"""Recall: asking a model questions, and counting the replies that contain the answer."""
+"""Asking a model questions: the user's own, and rows of the data. Recall is the share it knows."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,18 +7,19 @@ import numpy as np
 from tunesmith.config import DataOptions, ReplyOptions
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats.content import Conversation, Message
-from tunesmith.data.formats.questions import holds, read_questions
+from tunesmith.data.formats.questions import read_questions
+from tunesmith.data.references import Reference, References
+from tunesmith.data.replies import states
 from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
 from tunesmith.inference import batched, generate
 from tunesmith.inference.engine import Engine
+from tunesmith.inference.generate import Reply
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.runs.answers import Answer, Kind
-
-REPLY_TOKENS = 48
+from tunesmith.runs.answers import REPLY_TOKENS, Answer, Kind
 
 _CANDIDATES = 64  # examples to choose the samples from
+_MAX_SAMPLE_TOKENS = 256
 _DOCUMENT_PROMPT_TOKENS = 48  # how much of a document the model is given to continue
 
 
@@ -38,16 +39,40 @@ def from_files(
             ids = generate.prompt_ids(chat, question.asked, context)
         except DataError as error:
             raise DataError(f"{question.where}: {error.problem}", "Correct that row.") from None
-        found.append(Answer(kind, question.text, list(question.answers), ids, chat.stop_ids))
+        longest = max(len(chat.tokenizer.encode(answer)) for answer in question.answers)
+        limit = max(REPLY_TOKENS, room_for(longest))
+        found.append(
+            Answer(kind, question.text, list(question.answers), ids, chat.stop_ids, limit=limit)
+        )
     return found
 
 
-def from_examples(examples: Subset, count: int, chat: ChatFormat) -> list[Answer]:
-    """Prompts for sample generations: the `count` shortest among the first examples."""
-    sequences = [example[0] for example in examples.take(slice(_CANDIDATES))] if count else []
-    found = {tuple(s.ids[: _prompt_length(s)].tolist()): s for s in sequences if len(s) > 1}
-    shortest = sorted(found, key=lambda ids: max(len(ids), _DOCUMENT_PROMPT_TOKENS))[:count]
-    return [_sample(list(ids), found[ids], chat) for ids in shortest]
+def from_references(
+    kind: Kind, references: Sequence[Reference], chat: ChatFormat, limit: int | None = None
+) -> list[Answer]:
+    """Rows of the data as questions. Every reply has room for the longest of their answers."""
+    limit = limit or room_for(max((one.answer_tokens for one in references), default=0))
+    stops = chat.stop_ids
+    return [Answer(kind, r.prompt, [r.answer], r.ids, stops, limit=limit) for r in references]
+
+
+def samples(examples: Subset, count: int, chat: ChatFormat) -> list[Answer]:
+    """Prompts whose replies are shown and not scored: the `count` shortest of some examples."""
+    if not count:
+        return []
+    if chats := References(chat).sample(examples, max(count, _CANDIDATES)):
+        distinct = {tuple(one.ids): one for one in chats}.values()
+        chosen = sorted(distinct, key=lambda one: len(one.ids) + one.answer_tokens)[:count]
+        limit = 2 * max(one.answer_tokens for one in chosen) + REPLY_TOKENS
+        return from_references("sample", chosen, chat, min(limit, _MAX_SAMPLE_TOKENS))
+    texts = [example[0] for example in examples.take(slice(max(count, _CANDIDATES)))]
+    found = [_continuation(text, chat) for text in texts if len(text) > 1]
+    return list({tuple(one.ids): one for one in found}.values())[:count]
+
+
+def room_for(answer_tokens: int) -> int:
+    """The tokens that a reply may have, so that a right one which is a little wordier fits."""
+    return answer_tokens + answer_tokens // 4 + 8
 
 
 def ask(
@@ -56,22 +81,22 @@ def ask(
     answers: Sequence[Answer],
     context: int | None,
     between: Callable[[], None] = lambda: None,
-) -> list[str]:
+) -> list[Reply]:
     """The model's greedy reply to each question, with no document in the prompt.
 
     `context` is the model's context length, and `between` is called between decoding steps.
     """
     requests = []
     for answer in answers:
-        max_new_tokens = min(REPLY_TOKENS, context - len(answer.ids)) if context else REPLY_TOKENS
+        max_new_tokens = min(answer.limit, context - len(answer.ids)) if context else answer.limit
         options = ReplyOptions.parse({"max_new_tokens": max(1, max_new_tokens)})
         requests.append(batched.Request(answer.ids, answer.stops, options))
-    return list(map(str, batched.write_all(engine, chat.tokenizer, requests, between)))
+    return batched.write_all(engine, chat.tokenizer, requests, between)
 
 
 def is_right(answer: Answer, reply: str | None) -> bool:
-    """Whether `reply` contains one of the expected answers, as whole words."""
-    return any(holds(reply or "", expected) for expected in answer.expected)
+    """Whether `reply` states one of the expected answers, as whole words."""
+    return any(states(reply or "", expected) for expected in answer.expected)
 
 
 def shares(answers: Sequence[Answer], kind: Kind) -> tuple[float | None, float | None]:
@@ -82,18 +107,14 @@ def shares(answers: Sequence[Answer], kind: Kind) -> tuple[float | None, float |
     return float(before), float(after)
 
 
-def _prompt_length(sequence: TokenSequence) -> int:
-    first = int(sequence.trained.argmax())
-    return first if first > 2 else max(first, min(_DOCUMENT_PROMPT_TOKENS, len(sequence) // 2))
-
-
-def _sample(ids: list[int], sequence: TokenSequence, chat: ChatFormat) -> Answer:
-    """An example as a prompt and its reference. The chat template is stripped for display."""
-    decode, placeholder = chat.tokenizer.decode, "Question0"
-    frame = decode(generate.prompt_ids(chat, Conversation((Message("user", placeholder),)), None))
-    opening, _, closing = frame.partition(placeholder)
-    prompt, rest = decode(ids), sequence.ids[len(ids) :][:REPLY_TOKENS].tolist()
-    stops = chat.stop_ids if prompt.endswith(closing) else chat.declared_stops
+def _continuation(sequence: TokenSequence, chat: ChatFormat) -> Answer:
+    """The start of a text as a prompt, and how it goes on."""
+    first, decode, stops = (
+        int(sequence.trained.argmax()),
+        chat.tokenizer.decode,
+        chat.declared_stops,
+    )
+    length = max(first, min(_DOCUMENT_PROMPT_TOKENS, len(sequence) // 2))
+    ids, rest = sequence.ids[:length].tolist(), sequence.ids[length:][:REPLY_TOKENS].tolist()
     end = next((place for place, id_ in enumerate(rest) if id_ in stops), len(rest))
-    shown = prompt.removeprefix(opening).removesuffix(closing)
-    return Answer("sample", shown, [decode(rest[:end])], ids, stops)
+    return Answer("sample", decode(ids), [decode(rest[:end])], ids, stops, should_stop=False)

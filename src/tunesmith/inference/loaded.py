@@ -1,5 +1,6 @@
 """A model loaded for inference, with its weights placed by a memory plan for each call."""
 
+import gc
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -63,6 +64,11 @@ class LoadedModel:
         )
         thresholds = rope_thresholds(base.text_config)
         self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
+
+    def unload(self) -> None:
+        """Free the weights, so that another model fits. They load again on the next use."""
+        self.placement = None
+        gc.collect()
 
     def _trial_pack(self) -> Pack:
         """The start token, on which activations are largest, and then common ones."""

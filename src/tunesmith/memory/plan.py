@@ -78,10 +78,13 @@ def cache_limit(plan: Plan) -> int:
     return min(plan.budget_bytes, int(_DRIFT * plan.peak_memory_bytes))
 
 
-def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Plan:
+def make_plan(
+    job: Job, pins: search.PinnedOptions, checkpoints: int = 0, keeps_best: bool = False
+) -> Plan:
     """Choose the fastest memory options that fit, and estimate the job under them.
 
     `pins` are the options that the user set, and `checkpoints` is how many can be on disk at once.
+    If the run `keeps_best`, each of them may hold other weights as the best so far.
     """
     options, shape, machine = search.choose(job, pins), job.shape, job.machine
     fits, trains = search.fits(job, options), job.method != "inference"
@@ -110,7 +113,8 @@ def make_plan(job: Job, pins: search.PinnedOptions, checkpoints: int = 0) -> Pla
         naive_memory=estimate.naive(job),
         disk_bytes={
             "model": shape.checkpoint_bytes,
-            "run": result + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
+            "run": result * (1 + keeps_best * max(1, checkpoints))
+            + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
             "export": result
             if job.method == "full"
             else (shape.parameters + shape.towers) * shape.stored_bytes,

@@ -1,5 +1,6 @@
 """The result of `evaluate`, and how the terminal shows it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -8,8 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesmith.evaluation.harness import Scores, with_errors
+from tunesmith.evaluation.metrics import Confusion, Metric, score, shown, shown_range, title
 from tunesmith.evaluation.recall import is_right
-from tunesmith.reports.terminal import printable
+from tunesmith.evaluation.scoring import Measurement
+from tunesmith.reports.terminal import printable, shortened
 from tunesmith.runs.answers import Answer
 
 
@@ -38,11 +41,31 @@ class Evaluation:
     tasks: Scores = field(default_factory=dict)
     base: str | None = None  # the model that this one was tuned from, if it was scored too
     base_tasks: Scores = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # the task's own; the first is the main
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # of those, at 95%
+    replies: int = 0  # that were scored
+    unstopped: int = 0  # of those, the ones that were cut off
+    confusions: list[Confusion] = field(default_factory=list)
 
-    def with_answers(self, asked: list[Answer], replies: list[str]) -> "Evaluation":
+    @classmethod
+    def of(cls, measured: Measurement, metric: Metric | None) -> "Evaluation":
+        """The figures of a loss, and of the replies if there is a metric."""
+        loss, rows = measured.loss, list(measured.rows.values())
+        result = cls(
+            loss.loss, loss.perplexity, loss.examples, loss.tokens, loss.next_line, loss.lines
+        )
+        if not (metric and rows):
+            return result
+        scores = score(metric, rows)
+        result = replace(result, metrics=scores.metrics, intervals=scores.intervals)
+        return replace(
+            result, replies=len(rows), unstopped=scores.unstopped, confusions=scores.confusions
+        )
+
+    def with_answers(self, asked: list[Answer], replies: Sequence[str]) -> "Evaluation":
         """A copy with the replies to the recall questions, and the share that were right."""
         answers = [
-            Answered(one.prompt, " / ".join(one.expected), reply, is_right(one, reply))
+            Answered(one.prompt, " / ".join(one.expected), str(reply), is_right(one, reply))
             for one, reply in zip(asked, replies, strict=True)
         ]
         return replace(self, recall=sum(a.right for a in answers) / len(answers), answers=answers)
@@ -55,6 +78,12 @@ class Evaluation:
         if self.answers:
             right = sum(one.right for one in self.answers)
             yield Text(f"Recall {self.recall:.0%}: {right:,} of {len(self.answers):,} questions.")
+        for name, share in self.metrics.items():
+            interval = shown_range(name, self.intervals[name])
+            yield Text(f"{title(name)} {shown(name, share)} (95%: {interval})")
+        if self.metrics:
+            yield Text(f"Of {self.replies:,} replies, {self.unstopped:,} did not stop.")
+        yield from map(Text, confusion_lines(self.confusions))
         if self.loss is not None:
             yield Text(
                 f"Loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, "
@@ -73,6 +102,14 @@ class Evaluation:
                 table.add_row(*(Text(printable(cell)) for cell in cells))
         yield table
         yield Text("± is one standard error.", "dim")
+
+
+def confusion_lines(confusions: Sequence[Confusion]) -> Iterator[str]:
+    """The commonest mistakes of a classifier, under a heading."""
+    if confusions:
+        yield "Commonest confusions:"
+    for one in confusions:
+        yield f"  {one.count:,} x {shortened(one.answer, 60)} taken for {shortened(one.reply, 60)}"
 
 
 def _line(text: str) -> str:

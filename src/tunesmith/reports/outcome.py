@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import perplexity
+from tunesmith.evaluation.metrics import shown, shown_range, title
 from tunesmith.runs.folder import Summary
 from tunesmith.runs.metrics import named_losses, task_scores
 
@@ -25,6 +26,9 @@ class Change:
 def changes(summary: Summary) -> Iterator[Change]:
     """Each measure that the run took both before and after training."""
     s = summary
+    for name, value in s.metrics.items():
+        remark = f"(95%: {shown_range(name, s.intervals[name])})"
+        yield Change(title(name), shown(name, s.metrics_before[name]), shown(name, value), remark)
     if s.recall_after is not None:
         yield Change("Recall", f"{s.recall_before:.0%}", f"{s.recall_after:.0%}")
     if s.leaks_after is not None:
@@ -43,6 +47,9 @@ def changes(summary: Summary) -> Iterator[Change]:
     for name, before in named_losses(s.scores_before).items():
         after = s.eval_losses[name]
         yield Change(f"Loss on the {name} set", f"{before:.4f}", f"{after:.4f}", _by(before, after))
+    if s.chat_loss_before and s.chat_loss_after is not None:
+        pair = (s.chat_loss_before, s.chat_loss_after)
+        yield Change("Loss on ordinary chat", f"{pair[0]:.4f}", f"{pair[1]:.4f}", _by(*pair))
     for task, metrics in task_scores(s.scores_before).items():
         now = with_errors(s.tasks.get(task, {}))
         for metric, then in with_errors(metrics).items():

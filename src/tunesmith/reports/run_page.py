@@ -1,15 +1,19 @@
-"""Writing a run's `report.html`, with its results, curves, data and memory, from its folder."""
+"""Writing a run's `report.html`, with its verdict, answers, curves, data and memory."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from tunesmith import shell, storage
 from tunesmith.config import RunSettings
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
+from tunesmith.evaluation.evidence import Evidence
+from tunesmith.evaluation.metrics import TITLES, Scores
 from tunesmith.evaluation.recall import is_right
 from tunesmith.reports import curves, outcome, pages
 from tunesmith.reports.terminal import clock
 from tunesmith.runs import answers, metrics
+from tunesmith.runs.answers import Answer, Kind
 from tunesmith.runs.folder import RunFolder, Summary
 
 _MOST_ROWS = 200  # in any one table
@@ -20,9 +24,13 @@ _CURVES = {
 }
 
 
-def write(folder: RunFolder, summary: Summary) -> None:
-    settings, tokens = folder.read_settings(), TokenStore(folder.train_tokens)
-    asked = answers.read(folder.answers)
+def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
+    """Write the page of a run that has its verdict."""
+    settings, tokens = evidence.settings, TokenStore(folder.train_tokens)
+    warnings = validation.warnings_of(tokens)
+    if folder.eval_tokens.exists():
+        held_out = TokenStore(folder.eval_tokens)
+        warnings += validation.warnings_of(held_out) + validation.mismatches(tokens, held_out)
     pages.write(
         folder.report,
         "run",
@@ -33,14 +41,11 @@ def write(folder: RunFolder, summary: Summary) -> None:
         changes=list(outcome.changes(summary)),
         charts=list(filter(None, _charts(folder, summary))),
         size=(curves.WIDTH, curves.HEIGHT),
-        asked={
-            kind: [one for one in asked if one.kind == kind]
-            for kind in ("question", "other", "sample")
-        },
-        is_right=is_right,
+        asked=_marked(answers.read(folder.answers), evidence),
+        confusions=evidence.held_out.after.confusions if evidence.held_out else [],
         total=validation.total_of(tokens),
         files=tokens.files,
-        warnings=validation.warnings_of(tokens),
+        warnings=warnings,
         duplicates=validation.duplicates(tokens),
         skipped=tokens.skipped,
         most=_MOST_ROWS,
@@ -48,6 +53,36 @@ def write(folder: RunFolder, summary: Summary) -> None:
         command=_command(folder, settings),
         config=settings.to_yaml(),
     )
+
+
+def _marked(asked: list[Answer], evidence: Evidence) -> dict[str, list[tuple[Answer, str, str]]]:
+    """Each kind's answers, with the style of the reply before and after. Wrong ones come first."""
+    kinds = {
+        kind: [a for a in asked if a.kind == kind and a.after is not None]
+        for kind in get_args(Kind)
+    }
+    marks = {kind: [("", "")] * len(some) for kind, some in kinds.items()}
+    for kind, (holding, lacking) in {"question": ("good", "bad"), "other": ("bad", "")}.items():
+        marks[kind] = [
+            (
+                holding if is_right(a, a.before) else lacking,
+                holding if is_right(a, a.after) else lacking,
+            )
+            for a in kinds[kind]
+        ]
+    if scored := evidence.held_out:
+        marks["held_out"] = list(zip(_styles(scored.before), _styles(scored.after), strict=True))
+    if evidence.trained:
+        marks["trained"] = [("", style) for style in _styles(evidence.trained)]
+    rows = {k: [(a, *m) for a, m in zip(kinds[k], marks[k], strict=True)] for k in kinds}
+    return rows | {"held_out": sorted(rows["held_out"], key=lambda row: row[2] == "good")}
+
+
+def _styles(scores: Scores) -> list[str]:
+    """Right or wrong. The user's own metric has no such thing, unless it gives only 0 and 1."""
+    if scores.name not in TITLES and not {*scores.rows} <= {0, 1}:
+        return [""] * len(scores.rows)
+    return ["good" if value == 1 else "bad" for value in scores.rows]
 
 
 def _charts(folder: RunFolder, summary: Summary) -> Iterator[curves.Chart | None]:
@@ -60,6 +95,8 @@ def _charts(folder: RunFolder, summary: Summary) -> Iterator[curves.Chart | None
     named = {name: points(f"eval_loss/{name}") for name in summary.eval_losses}
     held_out = named or {"held out": points("eval_loss")}
     yield curves.chart("Loss", {"in training": points("loss"), **held_out}, summary.steps)
+    exact = {"": [(step, 100 * share) for step, share in points("eval_exact_match")]}
+    yield curves.chart("Held-out rows exactly right, in percent,", exact, summary.steps)
     for key, title in _CURVES.items():
         yield curves.chart(title, {"": points(key)}, summary.steps)
 

@@ -32,6 +32,12 @@ def one_line(text: object) -> str:
     return printable(str(text)).replace("\n", "\\n")
 
 
+def shortened(text: str, length: int = 160) -> str:
+    """A prompt or a reply as one printable line of at most `length` characters."""
+    line = " ".join(text.split())
+    return printable(line if len(line) <= length else f"{line[: length - 3]}...")
+
+
 def show(result: RenderableType, soft_wrap: bool = False) -> None:
     """Prints a result on stdout, with any control characters in its text spelled out."""
     console = Console(highlight=False)

@@ -10,7 +10,10 @@ from tunesmith import storage
 from tunesmith.config import FORMAT
 from tunesmith.errors import RunError
 
-Kind = Literal["sample", "question", "other"]
+REPLY_TOKENS = 48
+
+Kind = Literal["held_out", "trained", "sample", "question", "other"]
+"""Scored rows of the data, rows that are only shown, and the user's two kinds of question."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,10 @@ class Answer:
     stops: list[int]
     before: str | None = None
     after: str | None = None
+    limit: int = REPLY_TOKENS  # on a reply's tokens
+    should_stop: bool = True  # a document goes on
+    stopped_before: bool = True
+    stopped_after: bool = True
 
 
 def write(path: Path, answers: Sequence[Answer]) -> None:

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,8 +16,11 @@ from tunesmith.config import FORMAT, MEMORY_OPTIONS, RunSettings, Settings, read
 from tunesmith.errors import RunError, shell_word
 from tunesmith.runs import checkpoints
 from tunesmith.runs.layout import (
+    BEST,
     CHECKPOINTS,
     CONFIG,
+    EARLIER,
+    INITIAL_ADAPTER,
     LOCK,
     MARKER,
     OURS,
@@ -27,35 +30,12 @@ from tunesmith.runs.layout import (
     WINDOWS,
 )
 from tunesmith.runs.mirror import Mirror
+from tunesmith.runs.summary import Summary
 from tunesmith.runs.tracking import Tracker
 
+__all__ = ["RunFolder", "Summary", "fetch_target", "find_weights", "run_around"]
+
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """A finished run's figures, as in `summary.json`. That is written last, and marks the end."""
-
-    steps: int
-    tokens: int
-    train_seconds: float
-    peak_memory_bytes: int
-    planned_memory_bytes: int
-    state_bytes: int  # of weights and optimizer state, on the worker that holds the most
-    eval_loss_before: float | None
-    eval_loss_after: float | None
-    skipped_steps: int
-    path: str  # tuned or plain
-    eval_losses: dict[str, float]  # of the named sets, after
-    tasks: dict[str, dict[str, float]]  # each one's metrics, after
-    scores_before: dict[str, float]  # as `metrics.jsonl` names them
-    recall_before: float | None
-    recall_after: float | None
-    leaks_before: float | None  # the share of other subjects' questions that get a taught answer
-    leaks_after: float | None
-    next_line_before: float | None
-    next_line_after: float | None
-    memory_plan: dict[str, int]
 
 
 class _Inside:
@@ -77,6 +57,8 @@ class RunFolder:
     train_tokens = _Inside("tokens/train")
     eval_tokens = _Inside("tokens/eval")
     architecture = _Inside("architecture")  # of a model that starts from scratch
+    initial_adapter = _Inside(INITIAL_ADAPTER)  # of a run that trains one further
+    best = _Inside(f"{CHECKPOINTS}/{BEST}")  # the best weights so far
     answers = _Inside("answers.json")
     report = _Inside("report.html")
     lessons = _Inside("lessons")  # the user may edit them, so no new run clears them
@@ -307,11 +289,29 @@ class RunFolder:
     def read_summary(self) -> Summary | None:
         """The summary, if the run has finished and still has its result."""
         try:
-            values = json.loads((self.path / SUMMARY).read_bytes())
-            summary = Summary(**{field.name: values[field.name] for field in fields(Summary)})
-        except (FileNotFoundError, ValueError, KeyError):
+            summary = Summary.from_json(json.loads((self.path / SUMMARY).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
             return None
         return summary if self._result() else None
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether it has a checkpoint to go on from, here or at its URL."""
+        uploaded = self._mirror is not None and self._mirror.has_checkpoint
+        return uploaded or checkpoints.newest(self.checkpoints) is not None
+
+    def reopen(self, summary: Summary) -> Path:
+        """Make a finished run unfinished, to train on. Returns where its result is now kept."""
+        result, kept = self.weights(), self.path / f"{EARLIER}{summary.steps}"
+        with storage.staged(kept) as copy:
+            storage.link_all(result, copy)
+        self.send_and_wait()
+        if self._mirror:
+            self._mirror.remote.delete([SUMMARY, self.report.name])
+        for path in (self.report, self.path / SUMMARY, result):
+            storage.remove(path)
+        self.fetch()
+        return kept
 
     def weights(self) -> Path:
         """The result, or until there is one, the newest checkpoint's weights."""

@@ -14,14 +14,24 @@ from tunesmith import shell, storage
 from tunesmith.errors import StorageError, gist
 from tunesmith.remote import Remote
 from tunesmith.runs import checkpoints
-from tunesmith.runs.layout import CONFIG, LOCK, MARKER, OURS, RESULTS, SUMMARY, WINDOWS
+from tunesmith.runs.layout import (
+    CONFIG,
+    EARLIER,
+    INITIAL_ADAPTER,
+    LOCK,
+    MARKER,
+    OURS,
+    RESULTS,
+    SUMMARY,
+    WINDOWS,
+)
 
 log = logging.getLogger(__name__)
 
 _CHECKPOINTS = "checkpoints"
 _CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/step-\d+")
 _PRUNED = re.compile(rf"({_CHECKPOINT.pattern}|tensorboard)/")
-_FIXED = ("tokens", "architecture")
+_FIXED = ("tokens", "architecture", INITIAL_ADAPTER)
 _APPENDED = ("metrics.jsonl", "run.log", "tensorboard/")  # so a link to them would go on changing
 
 
@@ -41,6 +51,10 @@ class Mirror:
     @property
     def has_unsent(self) -> bool:
         return self._unsent.exists()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(_uploaded_checkpoints(self.remote.sizes()))
 
     def fetch(self, exactly: bool) -> None:
         """Download what the run needs to resume, or its result if it has finished.
@@ -169,7 +183,7 @@ class Mirror:
                 whole.remove(checkpoint)
         fixed = [*_FIXED, *whole, *(RESULTS.values() if SUMMARY in sizes else ())]
         for name in sorted(names, key=_upload_order):
-            is_fixed = name.startswith(tuple(f"{folder}/" for folder in fixed))
+            is_fixed = name.startswith((EARLIER, *(f"{folder}/" for folder in fixed)))
             if not (is_fixed and sizes.get(name) == (snapshot / name).stat().st_size):
                 self.remote.put(snapshot / name, name)
         # One that is past this step was found damaged, and must not push out those that are whole.
@@ -239,7 +253,7 @@ def _uploaded_checkpoints(names: Iterable[str]) -> list[str]:
 def _is_needed(name: str, checkpoint: str | None, finished: bool) -> bool:
     first = name.partition("/")[0]
     if first == _CHECKPOINTS:
-        return name.startswith(f"{checkpoint}/")
+        return name.startswith((f"{checkpoint}/", EARLIER))
     if first in RESULTS.values():
         return finished
     return first in (*OURS, MARKER, "lessons") and not name.startswith(WINDOWS)

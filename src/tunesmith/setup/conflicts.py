@@ -39,6 +39,8 @@ def reconciled(asked: Settings) -> Settings:
         raise ConfigError(
             "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
         )
+    if asked.from_scratch and asked.initial_adapter:
+        raise ConfigError("A model from scratch has no adapter.", "Leave initial_adapter out.")
     if asked.dora and asked.quantize == "int8":
         raise ConfigError(
             "DoRA needs weights that int8 does not keep.", "Use --quantize nf4, or none."
@@ -123,6 +125,8 @@ def _idle(
         yield ["eval_fraction"], "the held-out data is named"
     if not held_out:
         yield ["eval_batches", *([] if run.tasks else ["eval_every"])], "nothing is held out"
+    if not (held_out and run.eval_every):
+        yield ["patience"], "no held-out loss is measured in mid-run"
     if not run.tasks:
         yield ["few_shot", "task_limit", "task_folder", "run_code"], "there are no --tasks"
     if run.checkpoint_every == 0:

@@ -3,8 +3,9 @@
 import logging
 import math
 
+from tunesmith.config import EXACT_METRICS
 from tunesmith.data.batching.blocks import Blocks
-from tunesmith.data.batching.ordering import Subset, steps_per_epoch
+from tunesmith.data.batching.ordering import Subset, class_sizes, least_held_out, steps_per_epoch
 from tunesmith.data.store import TokenStore
 from tunesmith.models.sources import ModelSource
 
@@ -12,15 +13,22 @@ log = logging.getLogger(__name__)
 
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
+_SMALL_SHARE, _ENOUGH_HELD_OUT = (
+    0.1,
+    50,
+)  # a small dataset gives up more, to have enough to judge by
+_MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
 _CODE_EPOCHS = 2
-_MIN_STEPS, _MAX_EPOCHS = 120, 5
-# The usual learning rates at hidden size 4096. Narrower models take higher ones.
-_LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+_MIN_STEPS, _MAX_EPOCHS = 120, 2
+_EXACT_EPOCHS, _EXACT_MAX_EPOCHS = 3, 15
+_EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
+# The usual learning rates at hidden size 4096, and the power of the width that divides them.
+_LEARNING_RATES = {"lora": (2e-4, 1.0), "full": (2e-5, 0.5)}
 # From scratch: Chinchilla's tokens per parameter, and the epochs past which repeats help little.
 _TOKENS_PER_PARAMETER, _MAX_REPEATS = 20, 4
 _MAX_LEARNING_RATE = 3e-3
-_MAX_EVALUATIONS, _EVALUATION_SHARE = 10, 0.1
+_MIN_EVALUATIONS, _MAX_EVALUATIONS, _EVALUATION_SHARE = 4, 10, 0.05
 
 
 def max_length(requested: int | None, model: ModelSource) -> int:
@@ -31,12 +39,17 @@ def max_length(requested: int | None, model: ModelSource) -> int:
     return int(length)
 
 
-def eval_fraction(requested: float | None, tokens: TokenStore) -> float:
-    """The share of examples to hold out: 5%, or 10% of code, and at most 200 examples."""
+def eval_fraction(requested: float | None, tokens: TokenStore, stratify: bool) -> float:
+    """The share of examples to hold out: 5 to 10%, up to 200, and five of each class of labels."""
     if requested is not None:
         return requested
     share = _HELD_OUT_CODE if tokens.is_code else _HELD_OUT_SHARE
     count = min(int(share * len(tokens)), _MAX_HELD_OUT)
+    if count and tokens.has_chats:
+        count = max(count, min(int(_SMALL_SHARE * len(tokens)), _ENOUGH_HELD_OUT))
+    if stratify:
+        of_classes = int(sum(map(least_held_out, class_sizes(tokens))))
+        count = max(count, min(of_classes, _MAX_HELD_OUT_LABELS))
     if not count and tokens.is_code and sum(report.used for report in tokens.files) > 2:
         count = 1
     if not count and len(tokens) >= 4 * sum(report.used for report in tokens.files):
@@ -49,9 +62,13 @@ def batch_size(examples: int) -> int:
     return 8 if examples <= 5_000 else 16 if examples <= 50_000 else 32
 
 
-def epochs(examples: int, batch: int) -> int:
-    """Enough epochs for about 120 steps, and at most five, since more only memorise the data."""
-    return min(_MAX_EPOCHS, math.ceil(_MIN_STEPS / steps_per_epoch(examples, batch)))
+def epochs(examples: int, batch: int, metric: str = "loss") -> int:
+    """Enough epochs for about 120 steps. Free text soon overfits, and labels go on gaining."""
+    steps = steps_per_epoch(examples, batch)
+    enough = math.ceil(_MIN_STEPS / steps)
+    if metric not in (*EXACT_METRICS, "fact_recall"):
+        return min(_MAX_EPOCHS, enough)
+    return min(_EXACT_MAX_EPOCHS, max(enough, min(_EXACT_EPOCHS, _EXACT_MAX_STEPS // steps)))
 
 
 def for_code(examples: int) -> tuple[int, int]:
@@ -61,9 +78,18 @@ def for_code(examples: int) -> tuple[int, int]:
 
 
 def learning_rate(method: str, model: ModelSource) -> float:
-    """The peak learning rate for fine-tuning, scaled by 1 / sqrt(hidden size)."""
-    width = max(getattr(model.text_config, "hidden_size", 4096), 256)
-    return float(f"{_LEARNING_RATES[method] * math.sqrt(4096 / width):.2g}")
+    """The peak learning rate for fine-tuning, which is higher for a narrower model."""
+    return _for_width(*_LEARNING_RATES[method], model)
+
+
+def teaching_rate(method: str, model: ModelSource) -> float:
+    """The peak learning rate for `teach`. Facts need a higher one than style does."""
+    return _for_width(2.5 * _LEARNING_RATES[method][0], 0.5, model)
+
+
+def _for_width(rate: float, power: float, model: ModelSource) -> float:
+    width = max(getattr(model.text_config, "hidden_size", 4096), 512)
+    return float(f"{rate * (4096 / width) ** power:.2g}")
 
 
 def token_budget(parameters: int, tokens: int) -> int:
@@ -97,10 +123,14 @@ def total_steps(max_steps: int | None, passes: float | None, examples: int, batc
 def eval_every(steps: int, batch: int, train: Subset | Blocks, held_out: Subset) -> int:
     """The steps between evaluations, or 0 if nothing is held out.
 
-    Evaluation gets about a tenth of the training time, and runs between two and ten times.
+    Evaluation gets a twentieth of the training time, and runs between four and ten times.
     """
     if not len(held_out):
         return 0
-    trained_tokens = steps * train.tokens / steps_per_epoch(len(train), batch)
-    affordable = _EVALUATION_SHARE * 2 * trained_tokens / held_out.tokens  # no backward pass
-    return math.ceil(steps / min(_MAX_EVALUATIONS, max(2, int(affordable))))
+    affordable = _EVALUATION_SHARE * training_cost(steps, batch, train) / held_out.tokens - 1
+    return math.ceil(steps / min(_MAX_EVALUATIONS, max(_MIN_EVALUATIONS, int(affordable))))
+
+
+def training_cost(steps: int, batch: int, train: Subset | Blocks) -> float:
+    """A run's cost in tokens of a forward pass. The backward pass costs at least as much again."""
+    return 2 * steps * train.tokens / steps_per_epoch(len(train), batch)

@@ -11,7 +11,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError
 from tunesmith.memory import model_shape
 from tunesmith.models.sources import ModelSource
-from tunesmith.setup import defaults, from_scratch
+from tunesmith.setup import defaults, from_scratch, task
 from tunesmith.setup.run_data import RunData
 
 
@@ -19,15 +19,26 @@ def resolve(
     asked: Settings, base: ModelSource, preprocessor: Preprocessor, data: RunData
 ) -> RunSettings:
     """The settings with every default filled in. `asked` has its device and precision already."""
-    fraction = 0.0 if data.eval else defaults.eval_fraction(asked.eval_fraction, data.train)
+    is_whole = not (asked.from_scratch or asked.stream or data.eval)
+    stratify = is_whole and (
+        task.has_labels(data.train) if asked.stratify is None else asked.stratify
+    )
+    fraction = defaults.eval_fraction(asked.eval_fraction, data.train, stratify)
+    metric = "loss" if asked.from_scratch else task.default_metric(data.train, preprocessor.chat)
     resolved = preprocessor.options.model_dump() | {
         "max_length": preprocessor.max_length,
-        "eval_fraction": fraction,
+        "eval_fraction": 0.0 if data.eval else fraction,
+        "stratify": stratify,
+        "metric": asked.metric or metric,
+        "keep": asked.keep or ("last" if asked.from_scratch else "best"),
     }
     asked = portable(asked.model_copy(update=resolved))
     train, held_out = data.divide(asked, preprocessor.chat.tokenizer)
-    sized = _from_scratch if asked.from_scratch else _for_tuning
-    batch, epochs, rate = sized(asked, base, train)
+    batch, epochs, rate = (
+        _from_scratch(asked, base, train)
+        if asked.from_scratch
+        else _for_tuning(asked, base, train, metric)
+    )
     steps = defaults.total_steps(asked.max_steps, epochs, len(train), batch)
     if asked.eval_batches:
         held_out = held_out.capped(asked.eval_batches * batch, asked.seed)
@@ -53,6 +64,7 @@ def resolve(
 def portable(asked: Settings) -> Settings:
     """The settings with paths that work from any folder."""
     paths = {"tokenizer": asked.tokenizer, "task_folder": asked.task_folder}
+    paths["initial_adapter"] = asked.initial_adapter
     paths["model"] = None if from_scratch.named_size(asked) else asked.model
     changes: dict[str, object] = {name: _absolute(path) for name, path in paths.items() if path}
     parts = [task.partition("=") for task in asked.tasks or ()]
@@ -61,6 +73,8 @@ def portable(asked: Settings) -> Settings:
     ] or None
     for name in ("questions", "other_questions"):
         changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
+    file, colon, function = (asked.metric or "").rpartition(":")
+    changes["metric"] = _absolute(file) + colon + function if file else asked.metric
     changes["chat_template"] = templates.portable(asked.chat_template)
     return asked.model_copy(update=changes)
 
@@ -75,11 +89,11 @@ def _epochs(asked: Settings, train: Subset | Blocks) -> float | None:
 
 
 def _for_tuning(
-    asked: Settings, base: ModelSource, train: Subset | Blocks
+    asked: Settings, base: ModelSource, train: Subset | Blocks, metric: str
 ) -> tuple[int, float, float]:
-    """The batch size, the epochs and the learning rate for fine-tuning."""
+    """The batch size, the epochs and the learning rate for data that `metric` suits."""
     batch = asked.batch_size or defaults.batch_size(len(train))
-    epochs = defaults.epochs(len(train), batch)
+    epochs = defaults.epochs(len(train), batch, metric)
     if isinstance(train, Subset) and train.store.is_code:
         batch, epochs = defaults.for_code(len(train))
     return (

@@ -7,6 +7,7 @@ from tunesmith.config import DataOptions, Settings
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, mix, split
+from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
@@ -30,13 +31,17 @@ class RunData:
     def stores(self) -> list[TokenStore]:
         return [store for store in (self.train, self.eval) if store is not None]
 
-    def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
+    def split(self, settings: Settings) -> tuple[Subset, Subset]:
         """The examples to train on, and those to hold out."""
-        seed = settings.seed
-        if self.eval is None:
-            train, held_out = split(self.train, settings.eval_fraction or 0, seed)
-        else:
-            train, held_out = Subset.whole(self.train), Subset.whole(self.eval)
+        if self.eval is not None:
+            return Subset.whole(self.train), Subset.whole(self.eval)
+        return split(
+            self.train, settings.eval_fraction or 0, settings.seed, bool(settings.stratify)
+        )
+
+    def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
+        """The examples to train on, mixed and arranged, and those to evaluate on."""
+        seed, (train, held_out) = settings.seed, self.split(settings)
         if settings.eval_batches and settings.batch_size:
             held_out = held_out.capped(settings.eval_batches * settings.batch_size, seed)
         if settings.weights:
@@ -79,6 +84,19 @@ def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> Tok
                 source.name, source.prepared, preprocessor.chat.tokenizer, preprocessor.chat.source
             )
     return validation.checked(prepare(sources, preprocessor), preprocessor.options)
+
+
+def tokens_to_score(
+    target: Target, sources: list[Source], options: DataOptions, is_quiet: bool = False
+) -> tuple[TokenStore, ChatFormat]:
+    """Tokenise data to score a model on. It is described and checked, unless it has been before."""
+    preprocessor = encoding(target, chat_format(target), options, sources)
+    tokens = prepare(sources, preprocessor)
+    if not (is_quiet and len(tokens)):
+        validation.checked(tokens, options)
+    if not all(source.prepared for source in sources):
+        validation.require_columns(tokens, options)
+    return tokens, preprocessor.chat
 
 
 def check_weights(weights: list[float] | None, sources: list[Source]) -> None:

@@ -11,13 +11,14 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source, as_given
-from tunesmith.errors import ModelError, shell_word
+from tunesmith.errors import ConfigError
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.estimate import Job
 from tunesmith.memory.plan import Plan, make_plan
+from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.forward.overflow import needs_fp32
 from tunesmith.models.forward.packed import PackedForward
@@ -26,8 +27,8 @@ from tunesmith.models.forward.probe import ForwardChoice, choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
-from tunesmith.runs.folder import find_weights
-from tunesmith.setup import conflicts, defaults, from_scratch
+from tunesmith.runs.folder import fetch_target, find_weights, run_around
+from tunesmith.setup import conflicts, continuing, defaults, from_scratch
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
 from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
 from tunesmith.setup.resolve import resolve
@@ -49,6 +50,7 @@ class RunSpec:
     job: Job
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
+    initial_adapter: Adapter | None = None  # that is trained further, in place of a new one
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
@@ -62,8 +64,13 @@ def open_start(asked: Settings, sources: list[Source]) -> Target:
     asked = conflicts.reconciled(asked)
     if asked.from_scratch:
         return from_scratch.new_target(asked, sources)
-    target = find_target(find_weights(str(asked.model)), asked.revision)
-    return with_added_tokens(target, asked.add_tokens)
+    if asked.initial_adapter:  # which names its own base
+        target = find_target(find_weights(fetch_target(asked.initial_adapter)))
+        if target.adapter is None:
+            raise ConfigError(f"{asked.initial_adapter} is no adapter.", "Name it as `model`.")
+        return target
+    target = find_target(find_weights(fetch_target(str(asked.model))), asked.revision)
+    return target if target.adapter else with_added_tokens(target, asked.add_tokens)
 
 
 def resolve_run(
@@ -75,7 +82,10 @@ def resolve_run(
     """Tokenise the data, settle every setting that was left open, and plan the memory."""
     check_weights(asked.weights, sources)
     asked = conflicts.reconciled(asked)
-    target = _whole(open_start(asked, sources))
+    target = open_start(asked, sources)
+    asked = conflicts.reconciled(continuing.with_adapter(asked, target))
+    if not asked.from_scratch and (run := run_around(target.tokenizer.name)):
+        asked = continuing.as_the_run_read(asked, run.read_settings(), target, sources)
     train, preprocessor = tokens_to_train(
         target, sources, asked, learns_rows=asked.method == "full"
     )
@@ -90,7 +100,7 @@ def resolve_run(
     settings = resolve(asked, base, preprocessor, data)
     spec = plan_run(settings, base, preprocessor.chat, data, compute, remote)
     conflicts.warn_of_idle_options(asked, spec.settings, spec.batches.steps, len(spec.held_out))
-    return replace(spec, pinned=sorted(_pins(asked)))
+    return replace(spec, pinned=sorted(_pins(asked)), initial_adapter=target.adapter)
 
 
 def has_unlearned_markers(spec: RunSpec) -> bool:
@@ -98,7 +108,8 @@ def has_unlearned_markers(spec: RunSpec) -> bool:
 
     If this is true, the run must be resolved again, and then takes a template that it can learn.
     """
-    if spec.settings.from_scratch or spec.base.is_downloaded or not spec.data.train.has_chats:
+    is_known = spec.settings.from_scratch or spec.base.is_downloaded or spec.initial_adapter
+    if is_known or not spec.data.train.has_chats:
         return False
     spec.base.weight_files()
     return bool(unlearned_markers(spec.base, spec.chat))
@@ -166,8 +177,11 @@ def plan_run(
 def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
     asked = conflicts.reconciled(asked)
-    is_new = asked.from_scratch
-    base = from_scratch.without_tokenizer(asked) if is_new else _whole(open_start(asked, [])).base
+    if asked.from_scratch:
+        base = from_scratch.without_tokenizer(asked)
+    else:
+        target = open_start(asked, [])
+        base, asked = target.base, continuing.with_adapter(asked, target)
     compute = compute_for(asked, base, remote)
     forward = choose_forward(base.config, compute, asked.path, Recipe(asked.method == "lora"))
     shape = model_shape.measure(base, asked.target_modules)
@@ -180,16 +194,6 @@ def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
         _packer(base, machine, forward, asked.pack_tokens),
     )
     return _plan(asked, base, shape, work, machine, forward)[1]
-
-
-def _whole(target: Target) -> Target:
-    if target.adapter:
-        name = target.adapter.name
-        raise ModelError(
-            f"{name} is an adapter, and training starts from a whole model.",
-            f"Merge it with `tunesmith export {shell_word(name)} -o DIR`, and train DIR.",
-        )
-    return target
 
 
 def _packer(
@@ -233,4 +237,4 @@ def _plan(
     every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1
     if every is not None:
         at_once = every and min(at_once, (work.steps or every * at_once) // every)
-    return job, make_plan(job, _pins(asked), at_once)
+    return job, make_plan(job, _pins(asked), at_once, keeps_best=asked.keep == "best")

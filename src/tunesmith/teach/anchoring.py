@@ -18,6 +18,7 @@ from sentencex import segment
 
 from tunesmith.data.formats.content import Message
 from tunesmith.data.formats.questions import holds
+from tunesmith.evaluation.forgetting import ordinary_chats
 from tunesmith.inference.generate import Reply
 from tunesmith.teach import prompts, wording
 from tunesmith.teach.composing import CheckedQuestion, Composer
@@ -88,14 +89,13 @@ def anchor(
         for asked, question, _ in _about_others(composer.tested, held_out)
         if not holds(question, asked.short)
     ][:_MAX_LEAK_TESTS]
-    lessons.ordinary += _packaged("ordinary_chats.jsonl")
+    lessons.ordinary += ordinary_chats()
 
     shuffled = rng.sample(composer.trained, len(composer.trained))
     others = list(dict.fromkeys(question for _, question, _ in _about_others(shuffled, usable)))
     others = others[::-1][: min(_MAX_OTHERS, round(_OTHERS_SHARE * len(shuffled)))]
     lessons.contrasts += _contrasts(shuffled, usable)
-    ordinary = [row["question"] for row in _packaged("ordinary_prompts.jsonl")]
-    ordinary = ordinary[: max(_MIN_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))]
+    ordinary = _ordinary_prompts()[: max(_MIN_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))]
     first = (Message("system", system),) if system else ()
     kinds = [("other subject", others, _OTHER_TOKENS), ("ordinary", ordinary, _ORDINARY_TOKENS)]
     for kind, questions, tokens in kinds:
@@ -150,6 +150,6 @@ def _whole_sentences(reply: Reply) -> str:
     return "".join(sentences).strip() or reply.strip()
 
 
-def _packaged(name: str) -> list[Row]:
-    lines = resources.files(__package__).joinpath(name).read_text("utf-8").splitlines()
-    return [json.loads(line) for line in lines]
+def _ordinary_prompts() -> list[str]:
+    text = resources.files(__package__).joinpath("ordinary_prompts.jsonl").read_text("utf-8")
+    return [json.loads(line)["question"] for line in text.splitlines()]

@@ -24,7 +24,6 @@ from tunesmith.teach.writers import LocalWriter, Writer
 log = logging.getLogger(__name__)
 
 _EPOCHS, _BATCH = 3, 4
-_RATE_FACTOR = 2.5  # times SFT's default: facts need a higher learning rate than style does
 _LESSON_LENGTH = 512
 _TOTAL_WORDINGS, _MIN_WORDINGS, _MAX_WORDINGS = 1000, 4, 8
 
@@ -90,13 +89,13 @@ def write_lessons(
 def settings_for(folder: Path, settings: Settings) -> Settings:
     """The settings for training on a folder of lessons: the user's, over `teach`'s defaults."""
     lessons.read_index(folder)
-    rate = _RATE_FACTOR * defaults.learning_rate(settings.method, _student(settings).base)
+    rate = defaults.teaching_rate(settings.method, _student(settings).base)
     teach_defaults: dict[str, object] = {
         "epochs": _EPOCHS,
         "batch_size": _BATCH,
-        "learning_rate": float(f"{rate:.2g}"),
+        "learning_rate": rate,
     }
-    teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0}
+    teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0, "metric": "loss"}
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
     contrasts = lessons.file_of(folder, "contrasts") if settings.method == "lora" else None
     files: dict[str, object] = {

@@ -37,6 +37,8 @@ def announce(spec: RunSpec) -> None:
     ]
     if spec.compute.device.type == "cuda" and spec.forward.kind is PackedForward:
         lines.insert(1, f"Kernels: {spec.forward.fusion}.")
+    if settings.initial_adapter:
+        lines.append(f"The adapter starts as {settings.initial_adapter}.")
     if spec.is_a_chat_model and spec.chat.is_plain:
         lines.append("The model has no chat template. It gets a plain one, saved with the result.")
     if settings.weights:

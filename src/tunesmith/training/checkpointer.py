@@ -14,7 +14,7 @@ from tunesmith.hardware import memory, xla
 from tunesmith.hardware.world import World
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
-from tunesmith.runs.layout import CHECKPOINTS, RESULTS
+from tunesmith.runs.layout import BEST, CHECKPOINTS, RESULTS
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.step import TrainState
 from tunesmith.training.trainable import TrainableModel
@@ -39,7 +39,11 @@ class Checkpointer:
 
     def restore(self, checkpoint: Path) -> None:
         """Go on from a checkpoint."""
-        self.trainable.restore(checkpoint / self._weights)
+        if not self.trainable.adapter:  # which was read when the model was built
+            self.trainable.restore(checkpoint / self._weights)
+        if self.world.is_main and (checkpoint / BEST).exists():
+            with storage.staged(self.folder.best) as copy:
+                storage.link_all(checkpoint / BEST, copy)
         self.trainable.optimizer.restore(checkpoint)
         for name, value in checkpoints.read_state(checkpoint).items():
             setattr(self.state, name, value)
@@ -47,13 +51,13 @@ class Checkpointer:
         xla.settle(self.spec.compute.device)
         log.info(f"Resuming after step {self.state.step}.")
 
-    def is_due(self) -> bool:
+    def is_due(self, is_last: bool) -> bool:
         """Whether to save after this step: by `checkpoint_every`, or else by the clock."""
         step, every = self.state.step, self.spec.settings.checkpoint_every
         if every is not None:
             return every > 0 and step % every == 0
         self._save_at = self._save_at or time.monotonic() + _SAVE_SECONDS
-        return self.world.any(time.monotonic() >= self._save_at) or step == self.spec.batches.steps
+        return self.world.any(time.monotonic() >= self._save_at) or is_last
 
     def save_checkpoint(self) -> None:
         """Save the weights, the optimizer and the state, unless they are saved or not finite."""
@@ -67,9 +71,24 @@ class Checkpointer:
         self._saved_step, now = state.step, time.monotonic()
         self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
 
+    def save_best(self) -> None:
+        """Save the weights as the best so far. Each later checkpoint links to them."""
+        self._write(lambda run: self._write_weights(run and run / CHECKPOINTS / BEST))
+
+    def go_back_to_best(self) -> bool:
+        """Load the best weights, if they are still there. The last ones go to a checkpoint."""
+        if not self.world.any(self.world.is_main and self.folder.best.exists()):
+            return False
+        self.save_checkpoint()
+        self.trainable.restore(self.folder.best, through=self.world)
+        xla.settle(self.spec.compute.device)
+        return True
+
     def save_result(self) -> None:
         """Save the weights as the run's `adapter` or `model`."""
-        self._write(self._write_result)
+        self._write(lambda run: self._write_weights(run and run / self._weights))
+        if self.world.is_main:
+            storage.remove(self.folder.best)
 
     def weights_are_finite(self) -> bool:
         """Whether no trainable weight on any worker is NaN or infinite."""
@@ -102,7 +121,9 @@ class Checkpointer:
         with saving or nullcontext() as checkpoint:
             self.trainable.save(checkpoint and checkpoint / self._weights)
             self.trainable.optimizer.save(checkpoint)
+            if run and checkpoint:
+                storage.link_all(run / CHECKPOINTS / BEST, checkpoint / BEST)
 
-    def _write_result(self, run: Path | None) -> None:
-        with storage.staged(run / self._weights) if run else nullcontext() as result:
-            self.trainable.save(result)
+    def _write_weights(self, folder: Path | None) -> None:
+        with storage.staged(folder) if folder else nullcontext() as staged:
+            self.trainable.save(staged)

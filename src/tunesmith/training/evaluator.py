@@ -1,19 +1,21 @@
 """Evaluation in mid-run: the loss on each held-out set, benchmarks, and answers to questions."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch import nn
 
-from tunesmith.data.batching.ordering import Subset
+from tunesmith.config import EXACT_METRICS
 from tunesmith.data.batching.packing import Packer
-from tunesmith.evaluation import recall
+from tunesmith.evaluation import forgetting, loss, recall
 from tunesmith.evaluation.harness import with_errors
-from tunesmith.evaluation.loss import measure_loss
+from tunesmith.evaluation.loss import Spans, measure_loss
 from tunesmith.hardware.devices import Compute
+from tunesmith.hardware.world import SINGLE
+from tunesmith.inference.generate import Reply
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
 from tunesmith.runs import answers
@@ -21,6 +23,7 @@ from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import Figures, named_losses, task_scores
 from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training.best import Measured
 from tunesmith.training.oom import LivePlan
 from tunesmith.training.signals import StopSignal
 
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,63 +80,90 @@ class Evaluator:
     engine: TrainingEngine
     stop: StopSignal
 
-    def evaluate(self, step: int) -> Figures:
+    def evaluate(self, step: int) -> Measured:
         """Measure the held-out losses and benchmark scores, and log them."""
-        while True:
-            with self.engine.plan.attempt():
-                figures = self._losses() | self._scores()
-                _log(figures, step)
-                return figures
+        figures, spans = self._fitted(self._losses)
+        figures |= self._fitted(self._scores)
+        _log(figures, step)
+        return Measured(step, figures, spans)
+
+    def chat_loss(self) -> float | None:
+        """The loss on ordinary chats, if the model could chat before and checks are wanted."""
+        spec, engine = self.spec, self.engine
+        could_chat = spec.chat.tokenizer.chat_template and not spec.settings.from_scratch
+        if not could_chat or spec.settings.samples == 0 or spec.job.machine.chips:
+            return None
+        length = spec.settings.max_length
+        return self._fitted(
+            lambda: forgetting.chat_loss(engine.forward, engine.plan.packer, spec.chat, length)
+        )
 
     def answer(self, when: Literal["before", "after"]) -> list[Answer]:
         """Have the model answer the run's questions, and note its replies in `answers.json`."""
-        spec = self.spec
         # XLA cannot generate, though a run that began elsewhere may have questions.
-        asked = [] if spec.job.machine.chips else answers.read(self.folder.answers)
-        while True:
-            with self.engine.plan.attempt():
-                replies = recall.ask(
-                    self.engine, spec.chat, asked, spec.base.context, self.stop.check
-                )
-                break
-        changes: list[dict[str, Any]] = [{when: reply} for reply in replies]
-        asked = [replace(one, **change) for one, change in zip(asked, changes, strict=True)]
+        asked = [] if self.spec.job.machine.chips else answers.read(self.folder.answers)
+        places = [n for n, one in enumerate(asked) if when == "after" or one.kind != "trained"]
+        for place, reply in zip(places, self._replies([asked[n] for n in places]), strict=True):
+            changes: dict[str, Any] = {when: reply.text, f"stopped_{when}": reply.stopped}
+            asked[place] = replace(asked[place], **changes)
         if self.stop.world.is_main:
             answers.write(self.folder.answers, asked)
         return asked
 
-    def results(self, before: Figures, after: Figures) -> dict[str, Any]:
+    def results(self, before: Measured, after: Measured) -> dict[str, Any]:
         """The fields of a run's Summary that say what it learned. The model answers once more."""
-        asked = self.answer("after")
+        asked, change = self.answer("after"), loss.compare(before.spans, after.spans)
         recalled, leaked = (recall.shares(asked, kind) for kind in ("question", "other"))
+        first, last = before.figures, after.figures
         return {
-            "eval_loss_before": before.get("eval_loss"),
-            "eval_loss_after": after.get("eval_loss"),
-            "eval_losses": named_losses(after),
-            "tasks": task_scores(after),
-            "scores_before": before,
+            "result_step": after.step,
+            "eval_loss_before": first.get("eval_loss"),
+            "eval_loss_after": last.get("eval_loss"),
+            "eval_loss_change": change and asdict(change),
+            "eval_losses": named_losses(last),
+            "tasks": task_scores(last),
+            "scores_before": first,
             "recall_before": recalled[0],
             "recall_after": recalled[1],
             "leaks_before": leaked[0],
             "leaks_after": leaked[1],
-            "next_line_before": before.get("eval_next_line"),
-            "next_line_after": after.get("eval_next_line"),
+            "next_line_before": first.get("eval_next_line"),
+            "next_line_after": last.get("eval_next_line"),
+            "chat_loss_after": self.chat_loss(),
         }
 
-    def _losses(self) -> Figures:
+    def _fitted(self, work: Callable[[], T]) -> T:
+        """The result of `work`, under a tighter plan for as long as memory runs out."""
+        while True:
+            with self.engine.plan.attempt():
+                return work()
+
+    def _replies(self, asked: list[Answer]) -> list[Reply]:
+        """Each worker answers its share, unless sharding makes them all take every pass."""
+        spec, world = self.spec, SINGLE if self.engine.forward.is_sharded else self.stop.world
+        share = asked[world.rank :: world.size]
+        own = self._fitted(
+            lambda: recall.ask(self.engine, spec.chat, share, spec.base.context, self.stop.check)
+        )
+        shares = world.gather([[reply.text, reply.stopped] for reply in own])
+        return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
+
+    def _losses(self) -> tuple[Figures, Spans]:
         forward, packer = self.engine.forward, self.engine.plan.packer
         losses = {
             name: measure_loss(forward, packer, examples, self.spec.chat.tokenizer, self.stop.check)
             for name, examples in self.spec.held_out.by_label().items()
         }
-        figures = {}
+        figures, spans = {}, loss.merged([one.spans for one in losses.values()])
         if tokens := sum(one.tokens for one in losses.values()):
             figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
+        if spans and self.spec.settings.metric in EXACT_METRICS:
+            figures["eval_exact_match"] = sum(one.is_exact for one in spans.values()) / len(spans)
         figures |= {f"eval_loss/{name}": one.loss for name, one in losses.items() if name}
         if lines := sum(one.lines or 0 for one in losses.values()):
             right = sum((one.next_line or 0) * (one.lines or 0) for one in losses.values())
             figures |= {"eval_next_line": right / lines, "eval_lines": lines}
-        return figures
+        return figures, spans
 
     def _scores(self) -> Figures:
         if not self.tasks:
@@ -143,25 +173,14 @@ class Evaluator:
         return {f"tasks/{t}/{m}": v for t, metrics in scores.items() for m, v in metrics.items()}
 
 
-def questions_for(spec: RunSpec) -> list[Answer]:
-    """What the model is asked before and after training: samples, and the user's questions."""
-    settings, chat, context = spec.settings, spec.chat, spec.base.context
-    usual = 0 if spec.plan.levers.stream_layers or spec.plan.levers.shard else _SAMPLES
-    examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
-    return [
-        *recall.from_examples(
-            examples, usual if settings.samples is None else settings.samples, chat
-        ),
-        *recall.from_files("question", settings.questions, chat, settings, context),
-        *recall.from_files("other", settings.other_questions, chat, settings, context),
-    ]
-
-
 def _log(figures: Figures, step: int) -> None:
     when = f"at step {step}" if step else "before training"
     if "eval_loss" in figures:
-        named = ", ".join(f"{name} {loss:.4f}" for name, loss in named_losses(figures).items())
-        log.info(f"Held-out loss {when}: {figures['eval_loss']:.4f}" + (named and f" ({named})"))
+        more = [f"{name} {value:.4f}" for name, value in named_losses(figures).items()]
+        if "eval_exact_match" in figures:
+            more.append(f"exact match {figures['eval_exact_match']:.1%}")
+        aside = f" ({', '.join(more)})" if more else ""
+        log.info(f"Held-out loss {when}: {figures['eval_loss']:.4f}{aside}")
     for task, metrics in task_scores(figures).items():
         log.info(
             f"{task} {when}: " + ", ".join(f"{m} {v}" for m, v in with_errors(metrics).items())

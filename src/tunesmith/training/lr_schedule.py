@@ -38,6 +38,19 @@ class LRSchedule:
         values = (dict(zip(Phase.model_fields, one, strict=True)) for one in stretches if one[1])
         return cls([Phase.parse(one) for one in values], steps)
 
+    def lengthened(self, settings: RunSettings, steps: int) -> "LRSchedule":
+        """This schedule, and then a new cycle of the settings' shape, up to `steps` in all."""
+        done = sum(phase.steps for phase in self.phases)
+        phases, rate = list(self.phases), self.phases[-1].end
+        if done < self.steps:
+            phases.append(Phase(curve="constant", steps=self.steps - done, start=rate, end=rate))
+        if (left := steps - max(done, self.steps)) > 0:
+            has_fallen = rate < settings.learning_rate
+            warmup = min(_count(settings.warmup, left), left // 2) if has_fallen else 0
+            cycle = settings.model_copy(update={"phases": None, "warmup": warmup})
+            phases += LRSchedule.of(cycle, left).phases
+        return LRSchedule(phases, steps)
+
     def rate(self, step: int) -> float:
         """The rate of a step, counted from 1. After the last phase, it stays where that left it."""
         done = step - 1

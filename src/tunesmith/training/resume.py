@@ -53,7 +53,7 @@ def replan(
 
 def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | None) -> RunSpec:
     """The spec of a run that has started, from its own tokens."""
-    data, target = _data_of(folder), _starting_model(folder, settings)
+    data, target = data_of(folder), _starting_model(folder, settings)
     if remote:
         compute, machine = Compute(CPU, "fp32"), remote.describe(settings, None)
         place = {"device": machine.kind, "matmul": machine.matmul}
@@ -62,7 +62,15 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
         place = {"device": compute.device.type, "matmul": compute.matmul}
     chat = chat_format(target, data.train.recipe.template)
     spec = plan_run(settings.model_copy(update=place), target.base, chat, data, compute, remote)
-    return replace(spec, pinned=folder.read_pinned(), has_begun=True)
+    return replace(
+        spec, pinned=folder.read_pinned(), initial_adapter=target.adapter, has_begun=True
+    )
+
+
+def count_examples(folder: RunFolder, settings: RunSettings) -> int:
+    """The number of examples in one of the run's epochs."""
+    tokenizer = chat_format(_starting_model(folder, settings)).tokenizer
+    return len(data_of(folder).divide(settings, tokenizer)[0])
 
 
 def reopen_stream(
@@ -104,7 +112,7 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
 
 def check_data_unchanged(folder: RunFolder) -> None:
     """Raise if a data file no longer holds what the run tokenised."""
-    stores = _data_of(folder).stores
+    stores = data_of(folder).stores
     if changed := [name for tokens in stores for name in validation.changed_files(tokens)]:
         raise DataError(
             f"{', '.join(changed)} has changed since {folder.name} started.",
@@ -113,7 +121,8 @@ def check_data_unchanged(folder: RunFolder) -> None:
         )
 
 
-def _data_of(folder: RunFolder) -> RunData:
+def data_of(folder: RunFolder) -> RunData:
+    """The run's own copy of its tokens."""
     held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
     return RunData(TokenStore(folder.train_tokens), held_out)
 
@@ -121,7 +130,10 @@ def _data_of(folder: RunFolder) -> RunData:
 def _starting_model(folder: RunFolder, settings: RunSettings) -> Target:
     if settings.from_scratch:
         return from_scratch.open_target(folder.architecture, settings)
-    target = find_target(str(settings.model), settings.revision)
+    if settings.initial_adapter:
+        target = find_target(str(folder.initial_adapter))
+    else:
+        target = find_target(str(settings.model), settings.revision)
     if target.base.revision() != settings.revision:
         raise RunError(
             f"{settings.model} has changed since {folder.name} started.",

@@ -9,6 +9,8 @@ from tunesmith import storage
 from tunesmith.config import Settings
 from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ConfigError, RunError
+from tunesmith.export.metadata import Metadata
+from tunesmith.models.adapters import lora
 from tunesmith.runs import answers, run_log
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
@@ -38,6 +40,7 @@ def check_room(folder: RunFolder, spec: RunSpec) -> None:
     """Raise unless the run fits in memory and on the disk, and would replace none of its inputs."""
     inputs = [spec.base.name, *(report.path for s in spec.data.stores for report in s.files)]
     inputs += [*(spec.settings.data or ()), *(spec.settings.eval_data or ())]
+    inputs += [spec.settings.initial_adapter]
     if doomed := next((name for name in inputs if name and folder.would_replace(Path(name))), None):
         raise RunError(
             f"{doomed} is inside {folder.name}, and the new run would replace it.",
@@ -58,6 +61,10 @@ def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> No
     if spec.settings.from_scratch:
         with storage.staged(folder.architecture) as copy:
             shutil.copytree(spec.base.repository.folder, copy, dirs_exist_ok=True)
+    if spec.initial_adapter:
+        with storage.staged(folder.initial_adapter) as copy:
+            lora.continued(spec.initial_adapter, spec.base, spec.settings).save(copy)
+            Metadata(spec.base, spec.chat, spec.is_a_chat_model).write_for_adapter(copy)
     folder.write_pinned(spec.pinned)
 
 

@@ -41,6 +41,10 @@ class TrainState:
     skipped: int = 0
     skipped_in_a_row: int = 0
     scores_before: dict[str, float] = field(default_factory=dict)
+    spans_before: dict[str, Any] = field(default_factory=dict)  # each held-out row's loss
+    chat_loss_before: float | None = None
+    best: dict[str, Any] | None = None  # the best evaluation so far
+    check_seconds: float = 0.0
     peak_memory_bytes: int = 0
     stream: dict[str, Any] | None = None  # where in a stream the next step begins
 

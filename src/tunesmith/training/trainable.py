@@ -1,17 +1,18 @@
 """The model in training: its trainable weights, their optimizer, and how both are saved."""
 
 import json
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tunesmith.config import MemoryOptions
 from tunesmith.export.metadata import Metadata
-from tunesmith.hardware.world import World
+from tunesmith.hardware.world import SINGLE, World
 from tunesmith.models.adapters import lora, parts
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton
@@ -34,10 +35,9 @@ class TrainableModel:
         settings, is_full = spec.settings, spec.settings.method == "full"
         self._settings, self._world = settings, world
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model)
-        adapter = None
+        adapter = spec.initial_adapter and lora.continued(spec.initial_adapter, spec.base, settings)
         if saved and not is_full:
-            files = read_adapter(Repository(str(saved), saved))
-            adapter = files.fitted(build_skeleton(spec.base.config))
+            adapter = self._read_adapter(saved)
         self.placement = Placement(
             spec.base,
             spec.compute,
@@ -112,17 +112,40 @@ class TrainableModel:
             self._metadata.write_for_model(folder, config, torch.float32)
 
     @torch.no_grad()
-    def restore(self, folder: Path) -> None:
-        """Read back the weights that `save` wrote. An adapter was read when this was made."""
+    def restore(self, folder: Path, through: World = SINGLE) -> None:
+        """Read back the weights that `save` wrote. With `through`, only rank 0 needs the files."""
+        saved = self._saved_weights(folder) if through.is_main else None
+        for parameter in self._saved_parameters().values():
+            weight = next(saved) if saved else torch.zeros(parameter.shape)
+            if through.size > 1:
+                through.all_reduce([weight := weight.float().contiguous().clone()])
+            sharding.local(parameter).copy_(sharding.own_rows(weight, parameter))
+
+    def _saved_parameters(self) -> Mapping[str, Tensor]:
+        return _tensors_of(self.adapter) if self.adapter else self._parameters()
+
+    def _saved_weights(self, folder: Path) -> Iterator[Tensor]:
+        """The tensors in a folder, in the order of `_saved_parameters`."""
         if self.adapter:
+            yield from map(
+                _tensors_of(self._read_adapter(folder)).__getitem__, self._saved_parameters()
+            )
             return
         saved = open_model(Repository(str(folder), folder))
         files = WeightFiles(saved, build_skeleton(saved.config))
         names = {bare_name(name): name for name in files.parts}  # it may be of the text-only class
-        for name, parameter in self._parameters().items():
-            weight = files.read(name if name in files else names[bare_name(name)])
-            sharding.local(parameter).copy_(sharding.own_rows(weight, parameter))
+        for name in self._saved_parameters():
+            yield files.read(name if name in files else names[bare_name(name)])
+
+    def _read_adapter(self, folder: Path) -> lora.Adapter:
+        files = read_adapter(Repository(str(folder), folder))
+        return files.fitted(build_skeleton(self._metadata.base.config))
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         sharding.put_away(self.model)
         return dict(self.model.named_parameters())
+
+
+def _tensors_of(adapter: lora.Adapter) -> dict[str, Tensor]:
+    branches = adapter.branches.items()
+    return {f"{n}.{k}": x for n, part in branches for k, x in parts.tensors_of(part).items()}

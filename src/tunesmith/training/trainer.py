@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from threading import Event
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from tunesmith import objectives, progress, storage
 from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted
+from tunesmith.evaluation.loss import merged
 from tunesmith.hardware import memory
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import timing
@@ -21,6 +23,7 @@ from tunesmith.runs.layout import RESULTS
 from tunesmith.runs.metrics import Figures, Metrics, recording
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training import signals, streaming
+from tunesmith.training.best import FEWEST_SPANS, Measured
 from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.evaluator import Evaluator, TrainingEngine
 from tunesmith.training.lr_schedule import LRSchedule
@@ -87,13 +90,12 @@ class Trainer:
         with signals.deferred(self.stop.event):
             try:
                 if not state.step:
-                    state.scores_before = self.evaluator.evaluate(0)
-                    self.evaluator.answer("before")
+                    self._measure_the_start()
                 before = {"step": 0, **state.scores_before}
                 writing = recording(self.folder.path, state.step, before)
                 with writing if self.world.is_main else nullcontext() as metrics:
-                    figures = self._train(metrics)
-                return self._finish(figures)
+                    measured = self._train(metrics)
+                return self._finish(measured)
             except DataError:  # a stream has failed, between two steps
                 if self.world.size == 1:
                     self.checkpointer.save_checkpoint()
@@ -106,12 +108,22 @@ class Trainer:
                     f"Go on with: {self.folder.resume_command}"
                 ) from None
 
-    def _train(self, metrics: Metrics | None) -> Figures | None:
+    def _measure_the_start(self) -> None:
+        state = self.state
+        with self._checking():
+            start = self.evaluator.evaluate(0)
+            state.scores_before, state.spans_before = start.figures, start.spans
+            state.chat_loss_before = self.evaluator.chat_loss()
+            self.evaluator.answer("before")
+
+    def _train(self, metrics: Metrics | None) -> Measured | None:
         """Take the remaining steps. Returns the evaluation of the last one, if there was any."""
         state, steps, every = self.state, self.spec.batches.steps, self.spec.settings.eval_every
-        began, figures = time.monotonic() - state.seconds, None
+        began, measured = time.monotonic() - state.seconds, None
         with progress.task("Training", steps, state.step) as task:
             for step in range(state.step + 1, steps + 1):
+                if self._is_out_of_patience():
+                    break
                 step_began = time.perf_counter()
                 record = self._step(step)
                 row = self._row(record, time.perf_counter() - step_began)
@@ -121,18 +133,50 @@ class Trainer:
 
                 try:
                     if (every and step % every == 0) or step == steps:
-                        row |= (figures := self.evaluator.evaluate(step))
+                        row |= (measured := self._evaluate(step)).figures
                 finally:  # the step is logged even if its evaluation is interrupted
                     if metrics:
                         metrics.add(row)
 
                 # Weights that have just given a NaN must not push out the last good ones.
-                if self.checkpointer.is_due() and not record.skipped:
+                is_last = step == steps or self._is_out_of_patience()
+                if self.checkpointer.is_due(is_last) and not record.skipped:
                     if metrics:
                         metrics.sync()
                     self.checkpointer.save_checkpoint()
                 self.stop.check_together()
-        return figures
+        return measured
+
+    def _evaluate(self, step: int) -> Measured:
+        """Evaluate, and save the weights if they are the best so far and may become the result."""
+        with self._checking():
+            measured, best = self.evaluator.evaluate(step), self._best
+        is_finite = math.isfinite(measured.figures.get("eval_loss", math.nan))
+        if is_finite and (best is None or measured.beats(best)):
+            if self.spec.settings.keep == "best" and len(measured.spans) >= FEWEST_SPANS:
+                self.checkpointer.save_best()
+            self.state.best = asdict(measured)
+        return measured
+
+    @property
+    def _best(self) -> Measured | None:
+        return Measured.from_json(self.state.best) if self.state.best else None
+
+    def _is_out_of_patience(self) -> bool:
+        state, patience, every = (
+            self.state,
+            self.spec.settings.patience,
+            self.spec.settings.eval_every,
+        )
+        if not (patience and every and state.best):
+            return False
+        return bool(state.step - state.best["step"] >= patience * every)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.state.check_seconds += time.monotonic() - began
 
     def _step(self, step: int) -> StepRecord:
         """Take one optimizer step, again under a tighter plan for as long as memory runs out."""
@@ -153,15 +197,21 @@ class Trainer:
                 "did not call them. Leave them out of --target-modules."
             )
 
-    def _finish(self, figures: Figures | None) -> Summary:
+    def _finish(self, last: Measured | None) -> Summary:
         """Save the result, and then the summary that marks the run as finished."""
         state = self.state
-        if figures is None:  # it was resumed after its last step
-            figures = self.evaluator.evaluate(state.step)
-        is_finite = math.isfinite(figures.get("eval_loss", 0))
+        last = last or self._evaluate(state.step)  # it was resumed after its last step
+        is_finite = math.isfinite(last.figures.get("eval_loss", 0))
         if not (self.checkpointer.weights_are_finite() and is_finite):
             raise self.train_step.diverged("the weights or the held-out loss are not finite")
-        results = self.evaluator.results(state.scores_before, figures)
+        best = best if (best := self._best) and best.is_proved_better(last) else None
+        kept = last
+        if best and self.spec.settings.keep == "best" and self.checkpointer.go_back_to_best():
+            log.info(f"Step {best.step:,} did better on the held-out rows, and is the result.")
+            kept = best
+        with self._checking():
+            start = Measured(0, state.scores_before, merged([state.spans_before]))
+            results = self.evaluator.results(start, kept)
         self.checkpointer.save_result()
         summary = Summary(
             steps=state.step,
@@ -173,6 +223,10 @@ class Trainer:
             skipped_steps=state.skipped,
             path=self.forward.name,
             memory_plan=self.plan.breakdown(),
+            best_step=best.step if best else None,
+            stopped_early=state.step < self.spec.batches.steps,
+            chat_loss_before=state.chat_loss_before,
+            check_seconds=state.check_seconds,
             **results,
         )
         if self.world.is_main:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 Numbers = NDArray[np.int64]
 
 _MOST_REPEATS = 10_000
+_HELD_OUT_OF_A_CLASS = 5
+_known_classes: WeakKeyDictionary[TokenStore, NDArray[np.uint64]] = WeakKeyDictionary()
 _warned: WeakKeyDictionary[TokenStore, set[str]] = WeakKeyDictionary()
 
 
@@ -66,7 +69,9 @@ class Subset:
         return [self.store[number] for number in self.numbers[places].tolist()]
 
 
-def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset]:
+def split(
+    store: TokenStore, fraction: float, seed: int, stratify: bool = False
+) -> tuple[Subset, Subset]:
     """Return the examples to train on and those to hold out. Duplicates stay on one side."""
     wanted = max(1, round(fraction * len(store))) if fraction else 0
     content, group = store.column("content"), store.column("group")
@@ -74,7 +79,9 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
     if wanted:
         are_files = store.is_code and len(np.unique(group)) > 1
         held = _whole_files(store, wanted, seed) if are_files else _whole_rows(group, wanted, seed)
-        if held.sum() < wanted / 2 and not are_files:
+        if stratify:
+            held = np.isin(group, group[_from_each_class(store, wanted, seed)])
+        elif held.sum() < wanted / 2 and not are_files:
             # The rows are too large, as a lone document is: take the tail of the largest.
             names, sizes = np.unique(group, return_counts=True)
             largest = np.flatnonzero(group == names[sizes.argmax()])
@@ -89,6 +96,17 @@ def split(store: TokenStore, fraction: float, seed: int) -> tuple[Subset, Subset
             store, f"eval_fraction would leave no example to train on, so {outcome} held out."
         )
     return Subset(store, np.flatnonzero(~held)), Subset(store, np.flatnonzero(held))
+
+
+def class_sizes(store: TokenStore) -> list[int]:
+    """For each distinct answer, the number of distinct examples that have it."""
+    firsts = np.unique(store.column("content"), return_index=True)[1]
+    return list(np.unique(_classes(store)[firsts], return_counts=True)[1].tolist())
+
+
+def least_held_out(class_size: Any) -> Any:
+    """How many of a class to hold out at least: five, or a quarter of a smaller class."""
+    return np.minimum(_HELD_OUT_OF_A_CLASS, class_size // 4)
 
 
 def mix(examples: Subset, weights: Sequence[float], seed: int) -> Subset:
@@ -157,6 +175,31 @@ def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np
         if not wanted:
             break
     return np.isin(group, names[chosen])
+
+
+def _classes(store: TokenStore) -> NDArray[np.uint64]:
+    """For each example, a hash of its trained tokens."""
+    if store not in _known_classes:
+        hashes = [np.empty(0, np.uint64)]
+        for ids, trained, _, examples in store.blocks():
+            starts, counted = np.cumsum(examples["tokens"]) - examples["tokens"], np.cumsum(trained)
+            places = counted - np.repeat(counted[starts], examples["tokens"])
+            tokens = _scramble(ids.astype(np.uint64) << np.uint64(32) | places.astype(np.uint64), 0)
+            hashes.append(np.add.reduceat(tokens * trained, starts))
+        _known_classes[store] = np.concatenate(hashes)
+    return _known_classes[store]
+
+
+def _from_each_class(store: TokenStore, wanted: int, seed: int) -> Numbers:
+    """A stratified sample: a few of every class, and then more of the larger ones."""
+    contents, firsts = np.unique(store.column("content"), return_index=True)
+    _, classes, sizes = np.unique(_classes(store)[firsts], return_inverse=True, return_counts=True)
+    draws = _scramble(contents, seed)
+    order = np.lexsort((draws, classes))
+    size = sizes[classes[order]]
+    rank = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[classes[order]]
+    urgency = np.where(rank < least_held_out(size), rank - _HELD_OUT_OF_A_CLASS, (rank + 1) / size)
+    return firsts[order][np.lexsort((draws[order], urgency))[:wanted]]
 
 
 def _whole_files(store: TokenStore, wanted: int, seed: int) -> NDArray[np.bool_]:

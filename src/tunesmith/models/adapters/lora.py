@@ -155,6 +155,18 @@ def new_adapter(
     )
 
 
+def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Adapter:
+    """An adapter to train further on `base`, with its own copy of the tensors in fp32."""
+    config = adapter.config | {"base_model_name_or_path": base.name}
+    config |= {"revision": base.repository.commit}
+    config |= {} if config.get("target_parameters") else {"lora_dropout": options.dropout}
+    rounded = options.quantize if options.quantize == "nf4" else None
+    # Experts that the adapter has learned beside unrounded stay so.
+    experts = adapter.quantize_experts if adapter.quantize else bool(rounded)
+    branches = adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)).branches
+    return Adapter(adapter.name, config, branches, base.revision(), rounded, experts)
+
+
 def _token_rows(
     model: Any, ids: tuple[int, ...] | None, read: Read
 ) -> tuple[dict[str, Part], dict[str, Any]]:

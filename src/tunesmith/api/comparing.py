@@ -1,0 +1,144 @@
+"""`compare`: several runs and their base, on the same rows."""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from tunesmith import storage
+from tunesmith.api.arguments import model_name, without_function
+from tunesmith.api.results import Model
+from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
+from tunesmith.config.keywords import CompareKeywords
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ConfigError
+from tunesmith.evaluation import scoring, user_metric
+from tunesmith.inference.loaded import LoadedModel
+from tunesmith.models.targets import Target
+from tunesmith.reports import pages, terminal
+from tunesmith.reports.comparison import Comparison
+from tunesmith.runs.folder import RunFolder, run_around
+from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.run_data import tokens_to_score
+from tunesmith.training.resume import data_of
+
+log = logging.getLogger(__name__)
+
+_SHOWN_REPLIES = 8  # of free text, which are not scored
+
+Rows = tuple[Subset, ChatFormat]
+
+
+@terminal.showing()
+def compare(
+    targets: PathLike | Iterable[PathLike],
+    data: Data | None = None,
+    *,
+    html: PathLike | None = None,
+    map_record: MapRecord | None = None,
+    **options: Unpack[CompareKeywords],
+) -> Comparison:
+    """Score `targets` and their base on `data`, and test each pair for a real difference.
+
+    With no `data`, they are scored on the rows that the first of them held out.
+    """
+    given, function = without_function(options)
+    values = CompareOptions.parse(given).model_dump(exclude_unset=True)
+    placement = {k: values.pop(k) for k in DeviceOptions.model_fields if k in values}
+    chosen, page = MeasureOptions.parse(values), html and pages.check_free(storage.local_path(html))
+    names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
+    tuned = {model_name(name): Model(name, **placement) for name in names}
+    own_metric = user_metric.open_function(function or chosen.metric)
+
+    bases, starts = _bases(tuned), {name: model._target for name, model in tuned.items()}
+    if len(bases) + len(tuned) < 2:
+        raise ConfigError("There is nothing to compare with.", "Name a run, or two models.")
+    rows = _held_out(tuned) if data is None else _read(tuned, data, chosen, map_record)
+    # A base model gets the very prompts that its run got.
+    rows = {name: rows[run] for name, (_, run) in bases.items()} | rows
+    starts = {name: target for name, (target, _) in bases.items()} | starts
+
+    first = next(iter(tuned))
+    metric = own_metric or tuned[first]._metric(chosen, *rows[first])
+    has_chats = rows[first][0].store.has_chats
+    replies = chosen.samples if metric or chosen.samples is not None else _SHOWN_REPLIES * has_chats
+    measured = {}
+    for name, (examples, chat) in rows.items():
+        log.info(f"Scoring {name}.")
+        loaded = LoadedModel(starts[name], DeviceOptions.parse(placement))
+        measured[name] = scoring.measure(loaded, chat, examples, starts[name].base.context, replies)
+        loaded.unload()
+    result = Comparison.of(measured, set(bases), metric)
+    if page:
+        result.write_page(Path(page))
+        log.info(f"Wrote {page}.")
+    return result
+
+
+def _bases(tuned: dict[str, Model]) -> dict[str, tuple[Target, str]]:
+    """The base models that were not named themselves, each with a model that was tuned from it."""
+    named = {model._target.base.name for model in tuned.values() if not model._target.adapter}
+    found: dict[str, tuple[Target, str]] = {}
+    for name, model in tuned.items():
+        if (base := model._base()) and base.base.name not in named:
+            found.setdefault(base.base.name, (base, name))
+    return found
+
+
+def _read(
+    tuned: dict[str, Model], data: Data, options: MeasureOptions, map_record: MapRecord | None
+) -> dict[str, Rows]:
+    """The data under each model's tokenizer and template, with the first run's columns."""
+    sources, rows = require_sources(data, options, map_record), dict[str, Rows]()
+    first = next((model._run for model in tuned.values() if model._run), None)
+    for name, model in tuned.items():
+        reading = model._reading(options, sources, model._run or first)
+        store, chat = tokens_to_score(model._target, sources, reading, is_quiet=bool(rows))
+        rows[name] = Subset.whole(store), chat
+        if seen := int(_trained_on(run_around(os.fspath(model)), store).sum()):
+            log.warning(f"{name} was trained on {seen:,} of these rows, which flatters it.")
+    return rows
+
+
+def _held_out(tuned: dict[str, Model]) -> dict[str, Rows]:
+    """The first run's held-out rows, less any that another was trained on."""
+    runs = {name: run_around(os.fspath(model)) for name, model in tuned.items()}
+    first, remedy = next(iter(tuned)), "Name the rows to compare them on with --data."
+    if not (run := runs[first]):
+        raise ConfigError(f"{first} is no run, and so has no held-out rows.", remedy)
+    stores, recipe = data_of(run), TokenStore(run.train_tokens).recipe
+    chats = {name: chat_format(model._target, recipe.template) for name, model in tuned.items()}
+    held_out = stores.divide(run.read_settings(), chats[first].tokenizer)[1]
+    is_seen = np.zeros(len(held_out.store), bool)
+    for name, other in runs.items():
+        theirs = TokenStore(other.train_tokens).recipe if other else recipe
+        is_alike = theirs.template == recipe.template and all(
+            theirs.options[key] == recipe.options[key] for key in ("system", "template_date")
+        )
+        if chats[name].tokenizer.identity != chats[first].tokenizer.identity or not is_alike:
+            raise ConfigError(f"{name} has another tokenizer or prompt than {first}.", remedy)
+        is_seen |= _trained_on(other, held_out.store)
+    unseen = Subset(held_out.store, held_out.numbers[~is_seen[held_out.numbers]])
+    if not len(unseen):
+        raise ConfigError(f"{first} held out no row that all of them have not seen.", remedy)
+    left_out = len(held_out) - len(unseen)
+    log.info(
+        f"Comparing on the {len(unseen):,} rows that {first} held out"
+        + (f", less {left_out:,} that were trained on." if left_out else ".")
+    )
+    return {name: (unseen, chat) for name, chat in chats.items()}
+
+
+def _trained_on(run: RunFolder | None, store: TokenStore) -> Any:
+    """For each example of `store`, whether the run was trained on it."""
+    if run is None or not run.train_tokens.exists():
+        return np.zeros(len(store), bool)
+    trained = data_of(run).split(run.read_settings())[0]
+    return np.isin(store.column("content"), trained.store.column("content")[trained.numbers])

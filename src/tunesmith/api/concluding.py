@@ -1,0 +1,59 @@
+"""The end of every run: score its replies, give its verdict, and write its report."""
+
+import logging
+from dataclasses import replace
+
+from tunesmith.config import RunSettings
+from tunesmith.evaluation import evidence, user_metric, verdict
+from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.models.targets import find_target
+from tunesmith.reports import run_page
+from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup import defaults
+from tunesmith.setup.preprocessing import chat_format
+
+log = logging.getLogger(__name__)
+
+
+def conclude(folder: RunFolder, summary: Summary, own_metric: Metric | None) -> Summary:
+    """The summary with its verdict. A run that has been concluded already is left as it is."""
+    is_new = not (summary.verdict and folder.report.exists())
+    if is_new and folder.train_tokens.exists():
+        summary = _judge_and_report(folder, summary, own_metric)
+    elif is_new:
+        log.warning(f"{folder.name} has lost its tokens, and so gets no verdict and no report.")
+    if is_new or folder.has_unsent:
+        folder.send_and_wait()
+    return summary
+
+
+def _judge_and_report(folder: RunFolder, summary: Summary, metric: Metric | None) -> Summary:
+    settings, result = folder.read_settings(), find_target(str(folder.weights()))
+    metric = metric or user_metric.open_function(settings.metric)
+    if metric is None and settings.metric != "loss":
+        metric = user_metric.built_in(settings.metric, lambda: chat_format(result))
+    found = evidence.gather(folder, summary, metric)
+    usual_rate = defaults.learning_rate(settings.method, result.base)
+    summary = replace(
+        summary, verdict=verdict.judge(found, _next_steps(folder, settings, summary, usual_rate))
+    )
+    if scored := found.held_out:
+        intervals = {name: list(pair) for name, pair in scored.after.intervals.items()}
+        before, after = scored.before.metrics, scored.after.metrics
+        summary = replace(summary, metrics_before=before, metrics=after, intervals=intervals)
+    folder.write_summary(summary)
+    run_page.write(folder, summary, found)
+    return summary
+
+
+def _next_steps(
+    folder: RunFolder, settings: RunSettings, summary: Summary, usual_rate: float
+) -> NextSteps:
+    config = (
+        str(folder.config)
+        if folder.is_remote
+        else f"{folder.name.rstrip('/')}/{folder.config.name}"
+    )
+    rate = settings.learning_rate if settings.from_scratch else usual_rate
+    return NextSteps(folder.name, config, settings, summary.steps, folder.has_checkpoint, rate)

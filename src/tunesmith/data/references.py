@@ -1,0 +1,85 @@
+"""Reference answers: tokenised examples read back as a prompt and its right answer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tunesmith.data.batching.ordering import Subset, shuffled
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.dialect import ANSWER, QUESTION
+from tunesmith.data.formats.content import BrokenRowError, Message
+from tunesmith.data.replies import CallSyntax, common_start
+from tunesmith.data.tokenize.examples import Example
+from tunesmith.ops.sequence import Role, TokenSequence
+
+_FEWEST_PROMPT_TOKENS = 3  # fewer are only the start of a document
+_FOLLOW_UP = Message("user", "Then9?")
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """One answer of a chat, and all that comes before it."""
+
+    number: int  # of its example in the store
+    ids: list[int]  # of the whole prompt
+    prompt: str  # the last user turn, without the template
+    answer: str
+    answer_tokens: int
+
+
+class References:
+    """Reads examples that were tokenised with `chat`."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat = chat
+
+    @cached_property
+    def syntax(self) -> CallSyntax | None:
+        """How the template writes a tool call."""
+        return CallSyntax.of(self._chat)
+
+    def sample(self, examples: Subset, count: int) -> list[Reference]:
+        """The references of up to `count` examples, drawn alike each time, in their order."""
+        numbers = np.unique(examples.numbers)
+        drawn = np.sort(numbers[shuffled(len(numbers), 0)[:count]]).tolist()
+        return list(filter(None, (self._of(n, examples.store[n]) for n in drawn)))
+
+    def _of(self, number: int, example: Example) -> Reference | None:
+        """A chat's first tool call, or else its last answer. None if it has no whole answer."""
+        decode, stops = self._chat.tokenizer.decode, self._chat.stop_ids
+        found = [
+            (sequence.ids[:start], decode(sequence.ids[start : end - 1].tolist()), end - start)
+            for sequence in example
+            for start, end in _trained_spans(sequence)
+            if sequence.role is Role.TARGET
+            and start >= _FEWEST_PROMPT_TOKENS
+            and sequence.ids[end - 1] in stops
+        ]
+        if not found:
+            return None
+        syntax = self.syntax if len(found) > 1 else None
+        calls = (one for one in found if syntax and syntax.calls_in(one[1]))
+        prompt, answer, tokens = next(calls, found[-1])
+        ids = prompt.tolist()
+        return Reference(number, ids, self._last_turn(decode(ids)), answer, tokens)
+
+    def _last_turn(self, prompt: str) -> str:
+        opening, closing = self._frame
+        return (prompt.rpartition(opening)[2] if opening.strip() else prompt).removesuffix(closing)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """What the template writes just before every user turn, and after the last."""
+        try:
+            ids = self._chat.prompt_ids([QUESTION, ANSWER, _FOLLOW_UP])
+        except BrokenRowError:
+            return "", ""
+        history, _, closing = self._chat.tokenizer.decode(ids).partition(_FOLLOW_UP.content)
+        first = history.partition(QUESTION.content)[0]
+        return common_start(first[::-1], history[::-1])[::-1], closing
+
+
+def _trained_spans(sequence: TokenSequence) -> list[list[int]]:
+    edges = np.flatnonzero(np.diff(sequence.trained, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())

@@ -1,0 +1,101 @@
+"""All that a verdict is based on, gathered from a finished run's folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunesmith.config import RunSettings
+from tunesmith.data.store import TokenStore
+from tunesmith.evaluation import metrics, recall, statistics
+from tunesmith.evaluation.metrics import Metric, Row, Scores
+from tunesmith.runs import answers
+from tunesmith.runs.answers import Answer
+from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.metrics import rows_through
+from tunesmith.setup.task import asks_a_fact
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """The base model's and the result's scores on the same rows."""
+
+    before: Scores
+    after: Scores
+    guessing: float  # the score of always giving the commonest answer
+    limit: int  # on a reply's tokens
+
+    @property
+    def change(self) -> statistics.Difference:
+        return statistics.paired(self.before.rows, self.after.rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """What a run measured. A part is None, or empty, if it was not measured."""
+
+    settings: RunSettings
+    summary: Summary
+    losses: list[float]  # of each training step that had a finite one
+    held_out: Scored | None = None  # by the task's metric
+    questions: Scored | None = None  # the user's own, by recall
+    trained: Scores | None = None  # some training rows, after training
+    samples: Sequence[Answer] = ()
+    asks_facts: bool = False  # the rows are short questions, whose answers have to be known
+    has_chats: bool = True
+    leaked: float = 0.0  # the share of the evaluation data that is in the training data too
+
+    @property
+    def scored(self) -> Scored | None:
+        """The scores that the run is judged by, unless that is the loss."""
+        return self.questions or self.held_out
+
+
+def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Evidence:
+    """Score the run's stored replies by `metric`, and read its curve and its data."""
+    asked = [one for one in answers.read(folder.answers) if one.after is not None]
+    held_out, trained, questions, samples = (
+        [one for one in asked if one.kind == kind]
+        for kind in ("held_out", "trained", "question", "sample")
+    )
+    tokens, leaked, rows = TokenStore(folder.train_tokens), 0.0, held_out + trained
+    if folder.eval_tokens.exists():
+        theirs = TokenStore(folder.eval_tokens).column("content")
+        leaked = float(np.isin(theirs, tokens.column("content")).mean())
+    facts = sum(asks_a_fact(one.prompt, one.expected[0]) for one in rows)
+    losses = (row.get("loss") for row in rows_through(folder.path, summary.steps))
+    return Evidence(
+        folder.read_settings(),
+        summary,
+        [loss for loss in losses if loss is not None],
+        _scored(metric, held_out) if metric and held_out else None,
+        _recalled(questions) if questions else None,
+        metrics.score(metric, _after(trained)) if metric and trained else None,
+        samples,
+        asks_facts=facts > 0.8 * len(rows) and not metrics.are_labels(_after(rows)),
+        has_chats=tokens.has_chats,
+        leaked=leaked,
+    )
+
+
+def _after(asked: Sequence[Answer]) -> list[Row]:
+    return [Row(a.prompt, a.expected[0], a.after or "", a.stopped_after) for a in asked]
+
+
+def _scored(metric: Metric, asked: Sequence[Answer]) -> Scored:
+    before = [Row(a.prompt, a.expected[0], a.before or "", a.stopped_before) for a in asked]
+    guessing = 0.0 if metric.function else metrics.of_guessing(metric, before)
+    scores = (metrics.score(metric, rows) for rows in (before, _after(asked)))
+    return Scored(next(scores), next(scores), guessing, max(one.limit for one in asked))
+
+
+def _recalled(asked: Sequence[Answer]) -> Scored:
+    def scores(replies: list[str | None]) -> Scores:
+        rows = [float(recall.is_right(*pair)) for pair in zip(asked, replies, strict=True)]
+        # A reply may go on after its answer, so none counts as cut off.
+        return Scores(
+            {"recall": float(np.mean(rows))}, {"recall": statistics.interval(rows)}, rows, 0
+        )
+
+    before, after = scores([a.before for a in asked]), scores([a.after for a in asked])
+    return Scored(before, after, 0.0, max(one.limit for one in asked))

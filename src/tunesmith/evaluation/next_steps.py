@@ -1,0 +1,88 @@
+"""The commands that a verdict suggests. Each can be pasted as it is."""
+
+import itertools
+import math
+import os
+from dataclasses import dataclass
+
+from tunesmith import shell
+from tunesmith.config import RunSettings
+from tunesmith.errors import shell_word
+
+_RATE_DIVISOR = 4
+
+
+@dataclass(frozen=True, slots=True)
+class NextSteps:
+    """Commands for one finished run. `run` is its folder, as the user named it."""
+
+    run: str
+    config: str
+    settings: RunSettings
+    steps: int
+    can_lengthen: bool  # whether it has a checkpoint to go on from
+    usual_rate: float  # the default for this model and method
+
+    def use(self, is_a_chat_model: bool) -> str:
+        """Try the result."""
+        if is_a_chat_model:
+            return f"tunesmith chat {shell_word(self.run)}"
+        return f"tunesmith export {shell_word(self.run)} -o my-model"
+
+    def compare(self) -> str:
+        """Score the result and its base on all of the held-out rows, and show their replies."""
+        return f"tunesmith compare {shell_word(self.run)}"
+
+    def train_longer(self) -> str:
+        """Train for longer, or if the rate was far too low for that to help, at the usual rate."""
+        if self.settings.learning_rate < self.usual_rate / _RATE_DIVISOR:
+            return self.again(learning_rate=self.usual_rate)
+        epochs = self.settings.epochs
+        name, value = ("epochs", math.ceil(2 * epochs)) if epochs else ("max_steps", 3 * self.steps)
+        if not self.can_lengthen:
+            return self.again(**{name: value})
+        return f"tunesmith resume {shell_word(self.run)} {_flag(name)} {value}"
+
+    def lower_rate(self) -> str:
+        """Start again at a quarter of the rate, or at the usual one if that is lower."""
+        rate = min(self.usual_rate, self.settings.learning_rate / _RATE_DIVISOR)
+        return self.again(learning_rate=float(f"{rate:.2g}"))
+
+    def hold_out_more(self) -> str:
+        """Start again with a larger share held out."""
+        return self.again(
+            eval_fraction=min(0.5, max(0.2, round(2 * self.settings.eval_fraction, 2)))
+        )
+
+    def teach(self) -> str:
+        """Have questions written in many wordings for each fact, and train on those."""
+        settings = self.settings
+        columns = {name: getattr(settings, name) for name in ("prompt_column", "answer_column")}
+        if not settings.data:
+            return f"tunesmith.teach({settings.model!r}, DATA, output={self._new_folder!r})"
+        flags = [word for k, v in columns.items() if v for word in (_flag(k), v)]
+        words = [str(settings.model), *settings.data, *flags]
+        return f"tunesmith teach {shell.join(words)} -o {shell_word(self._new_folder)}"
+
+    def again(self, **changes: float) -> str:
+        """Repeat the run in a new folder, with some changes. Data from Python has no name."""
+        if not self.settings.data:
+            values = {"config": self.config, **changes, "output": self._new_folder}
+            return (
+                f"tunesmith.train(data=DATA, {', '.join(f'{k}={v!r}' for k, v in values.items())})"
+            )
+        flags = " ".join(f"{_flag(name)} {value:g}" for name, value in changes.items())
+        config, output = shell_word(self.config), shell_word(self._new_folder)
+        return f"tunesmith train --config {config} {flags} -o {output}"
+
+    @property
+    def _new_folder(self) -> str:
+        run = self.run.rstrip("/\\")
+        stem, _, number = run.rpartition("-")
+        stem = stem if stem and number.isdecimal() and len(number) < 3 else run
+        names = (f"{stem}-{n}" for n in itertools.count(2))
+        return next(n for n in names if n != run and not os.path.exists(n))  # noqa: PTH110
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,256 @@
+"""The verdict on a finished run: learned, unproven, worse or diverged, with why and what next.
+
+Each check looks at the evidence and may give a Finding. The gravest finding decides, and of equally
+grave ones the first, so a check for a cause stands before those for its symptoms.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from tunesmith.config import EXACT_METRICS
+from tunesmith.data.validation import count
+from tunesmith.evaluation import metrics
+from tunesmith.evaluation.evidence import Evidence, Scored
+from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.statistics import Difference
+from tunesmith.runs.summary import Status, Verdict
+
+_FEWEST_ROWS = 8  # held out. Of six, all would have to improve for a paired test to pass.
+_LEAST_FALL = 0.03  # of the held-out loss
+_BLOWN_UP = 1.25  # times the first training loss
+_HIGH_RATE = 4  # times the default
+_FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
+_FORGETTING = 0.25  # the rise in the loss on ordinary chats
+_LEAKY = 0.2
+# Metrics on which a model that has trained for long enough gets its own rows right.
+_LEARNABLE = (*EXACT_METRICS, "fact_recall")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What one check has found. `at_best` is the best verdict that it leaves open."""
+
+    at_best: Status
+    reason: str
+    cause: str | None = None
+    next: str | None = None
+
+
+Check = Callable[[Evidence, NextSteps], Finding | None]
+
+
+def judge(evidence: Evidence, steps: NextSteps) -> Verdict:
+    """Weigh the evidence. A run has learned only if a paired test on held-out rows shows it."""
+    measured = _by_metric(evidence.scored, steps) if evidence.scored else _by_loss(evidence, steps)
+    found = [finding for check in _CHECKS if (finding := check(evidence, steps))]
+    gravity = get_args(Status).index
+    status = max((one.at_best for one in (measured, *found)), key=gravity)
+    # What explains a failure knows its remedy better than the bare measurement does.
+    ranked = sorted([*found, measured], key=lambda one: one.at_best == "learned")
+    return Verdict(
+        status,
+        [one.reason for one in (measured, *found)],
+        next((one.next for one in ranked if one.next), steps.use(evidence.has_chats)),
+        list(dict.fromkeys(one.cause for one in ranked if one.cause)),
+    )
+
+
+def _by_metric(scored: Scored, steps: NextSteps) -> Finding:
+    name, change = scored.after.name, scored.change
+    values = (scored.before.value, scored.after.value, scored.guessing)
+    before, after, guessing = (metrics.shown(name, value) for value in values)
+    interval = metrics.shown_range(name, scored.after.intervals[name])
+    rows = count(change.rows, "question" if name == "recall" else "held-out row")
+    said = f"{metrics.title(name)} went from {before} to {after} on {rows} (95%: {interval})"
+    if change.is_lower:
+        return Finding("worse", f"{said}.", next=steps.lower_rate())
+    if not change.is_higher:
+        is_all_right = scored.before.value == scored.after.value == 1 and name in metrics.TITLES
+        why = (
+            "so these rows are too easy to show a gain" if is_all_right else "which chance could do"
+        )
+        return Finding("unproven", f"{said}, {why}.", next=steps.compare())
+    if scored.guessing and scored.after.intervals[name][0] <= scored.guessing < 1:
+        reason = f"{said}. Always giving the commonest answer would get {guessing}."
+        return Finding("unproven", reason, "guessing", steps.train_longer())
+    if name in ("recall", "fact_recall") and scored.after.value < _FAILING:
+        return Finding("unproven", f"{said}, which is under half.", next=steps.train_longer())
+    return Finding("learned", f"{said}.")
+
+
+def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
+    summary, metric = evidence.summary, evidence.settings.metric
+    before, after = summary.eval_loss_before, summary.eval_loss_after
+    if before is None or after is None:
+        reason = "Nothing was held out, so nothing shows what it does on new rows."
+        return Finding("unproven", reason, "few_rows", steps.hold_out_more())
+    said = f"Held-out loss went from {before:.3f} to {after:.3f}"
+    change = Difference(**summary.eval_loss_change) if summary.eval_loss_change else None  # type: ignore[arg-type]
+    if change:
+        said += f" (95%: {max(0, before + change.low):.3f} to {before + change.high:.3f})"
+    if after > before and ((change and change.is_higher) or after > _BLOWN_UP * before):
+        return Finding("worse", f"{said}.", next=steps.lower_rate())
+    if metric != "loss":
+        reason = f"{said}, but no replies were written, so the task's own metric is unknown."
+        return Finding("unproven", reason, "unmeasured", steps.compare())
+    if change is None:
+        return Finding("unproven", f"{said}, with no test of that.", "unmeasured", steps.compare())
+    if change.is_lower and after <= (1 - _LEAST_FALL) * before:
+        return Finding("learned", f"{said}.")
+    why = f"which is under {_LEAST_FALL:.0%}" if change.is_lower else "which chance could do"
+    if change.rows < _FEWEST_ROWS or _has_memorised(evidence):
+        return Finding("unproven", f"{said}, {why}.", next=steps.compare())
+    return Finding("unproven", f"{said}, {why}.", "undertrained", steps.train_longer())
+
+
+def _rate(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    """A rate that is too high shows as a training loss that ends, or peaks, far above its start."""
+    if len(losses := evidence.losses) < 2:
+        return None
+    rate, window = evidence.settings.learning_rate, max(1, len(losses) // 10)
+    means = np.convolve(losses, np.ones(window) / window, "valid")
+    # Batches differ, and the first steps may be harmed already, so take the harder of two starts.
+    start = max(losses[0], evidence.summary.eval_loss_before or 0)
+    high = f"The learning rate of {rate:g} is too high"
+    if means[-1] > _BLOWN_UP * start + 0.5:
+        reason = f"{high}: the training loss rose from {losses[0]:.2f} to {means[-1]:.2f}."
+        return Finding("diverged", reason, "rate", steps.lower_rate())
+    if rate < _HIGH_RATE * steps.usual_rate or _has_gained(evidence):
+        return None
+    spike = f"the training loss leapt to {means.max():.2f}, and " * (
+        means.max() > _BLOWN_UP * start
+    )
+    reason = f"{high}, most likely: {spike}the default is {steps.usual_rate:g}."
+    return Finding("unproven", reason, "rate", steps.lower_rate())
+
+
+def _facts(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    scored, trained = evidence.held_out, evidence.trained
+    if not (evidence.asks_facts and trained and trained.name in ("fact_recall", "exact_match")):
+        return None
+    if evidence.questions or (scored and scored.after.value >= _FAILING):
+        return None
+    reason = (
+        "The rows ask for facts, each in about one wording. Training on those teaches their style, "
+        "which lowers the loss, and seldom an answer to a question in other words."
+    )
+    return Finding("unproven", reason, "facts", steps.teach())
+
+
+def _too_little_training(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    if not (trained := evidence.trained) or trained.name not in _LEARNABLE:
+        return None
+    if (value := float(np.mean(trained.rows))) >= _MASTERED:
+        return None
+    scores = f"it scores {value:.0%} on {len(trained.rows)} of its own training rows"
+    if value < _FAILING or not _has_gained(evidence):
+        reason = f"It has trained too little: {scores}."
+        return Finding("unproven", reason, "undertrained", steps.train_longer())
+    return Finding("learned", f"It can gain more: {scores}.", "undertrained", steps.train_longer())
+
+
+def _overfitting(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    summary, scored, trained = evidence.summary, evidence.held_out, evidence.trained
+    at_best: Status = "learned" if _has_gained(evidence) else "unproven"
+    if best := summary.best_step:
+        reason = f"After step {best:,} of {summary.steps:,} it got worse on the held-out rows"
+        if summary.result_step == best:
+            return Finding(at_best, f"{reason}, so that step is the result.", "overfit")
+        return Finding(at_best, f"{reason}.", "overfit", steps.again(max_steps=best))
+    if scored and trained and trained.name in _LEARNABLE:
+        if not trained.value >= _MASTERED > scored.after.value + 0.15:
+            return None
+        gap = f"it scores {trained.value:.0%} on its own training rows"
+    elif _has_memorised(evidence):
+        gap = f"its training loss is down to {_last_loss(evidence):.2f}"
+    else:
+        return None
+    reason = f"It has overfitted: {gap}. More rows would help, and more epochs would not."
+    shorter = None if at_best == "learned" else steps.again(max_steps=max(1, summary.steps // 4))
+    return Finding(at_best, reason, "overfit", None if scored else shorter)
+
+
+def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    scored, change = evidence.scored, evidence.summary.eval_loss_change
+    if evidence.leaked > _LEAKY and not evidence.questions:
+        reason = f"{evidence.leaked:.0%} of the evaluation data is in the training data too."
+        return Finding("unproven", reason, "leaked", steps.hold_out_more())
+    rows = len(scored.after.rows) if scored else change and int(change["rows"])
+    if not rows or rows >= _FEWEST_ROWS:
+        return None
+    noun = "question" if evidence.questions else "held-out row"
+    reason = f"It has only {count(rows, noun)} to be judged by, and that takes {_FEWEST_ROWS}."
+    return Finding(
+        "unproven", reason, "few_rows", None if evidence.questions else steps.hold_out_more()
+    )
+
+
+def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    if scored := evidence.held_out:
+        cut, rows, limit = scored.after.unstopped, len(scored.after.rows), scored.limit
+    else:
+        samples = [one for one in evidence.samples if one.should_stop]
+        cut, rows = sum(not one.stopped_after for one in samples), len(samples)
+        limit = max((one.limit for one in samples), default=0)
+    if not cut:
+        return None
+    reason = f"{cut:,} of {rows:,} replies did not stop within {limit:,} tokens."
+    if cut > rows / 2:
+        return Finding("unproven", reason, "unstopped", steps.train_longer())
+    return Finding("learned", reason)
+
+
+def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
+    if not (before and after and after > (1 + _FORGETTING) * before):
+        return None
+    reason = (
+        f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}. "
+        "If it must still chat, mix some chats into the data."
+    )
+    return Finding("learned", reason, "forgetting")
+
+
+def _stopped_early(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    if not evidence.summary.stopped_early:
+        return None
+    waited = count(evidence.settings.patience or 0, "evaluation")
+    return Finding(
+        "learned", f"It stopped at step {evidence.summary.steps:,}, after {waited} with no gain."
+    )
+
+
+def _has_gained(evidence: Evidence) -> bool:
+    """Whether the run's measure is clearly better than the base's and a guess."""
+    if scored := evidence.scored:
+        low = scored.after.intervals[scored.after.name][0]
+        return scored.change.is_higher and not low <= scored.guessing < 1
+    change = evidence.summary.eval_loss_change
+    return bool(change and Difference(**change).is_lower)  # type: ignore[arg-type]
+
+
+def _has_memorised(evidence: Evidence) -> bool:
+    """Whether the training loss has ended far below the held-out loss."""
+    held_out = evidence.summary.eval_loss_after
+    if held_out is None or evidence.questions or not evidence.losses:
+        return False
+    return _last_loss(evidence) < held_out / 2 - 0.1
+
+
+def _last_loss(evidence: Evidence) -> float:
+    return float(np.mean(evidence.losses[-max(1, len(evidence.losses) // 10) :]))
+
+
+_CHECKS: tuple[Check, ...] = (
+    _rate,
+    _facts,
+    _too_little_training,
+    _unsound_rows,
+    _overfitting,
+    _replies_go_on,
+    _forgetting,
+    _stopped_early,
+)

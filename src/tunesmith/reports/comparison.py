@@ -1,0 +1,167 @@
+"""The result of `compare`: models side by side, with paired tests and the rows that differ."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from tunesmith.evaluation import loss, metrics, statistics
+from tunesmith.evaluation.metrics import Metric, Scores
+from tunesmith.evaluation.scoring import Measurement
+from tunesmith.evaluation.statistics import Difference
+from tunesmith.reports import pages
+from tunesmith.reports.terminal import shortened
+
+_SHOWN_ROWS, _PAGE_ROWS = 5, 500
+
+
+@dataclass(frozen=True, slots=True)
+class Compared:
+    """One model's figures in a comparison."""
+
+    name: str
+    is_base: bool
+    loss: float
+    metrics: dict[str, float]
+    intervals: dict[str, tuple[float, float]]  # at 95%
+    unstopped: int  # replies that were cut off
+
+
+@dataclass(frozen=True, slots=True)
+class PairedTest:
+    """How much higher `second` scores than `first` on the same rows, with its 95% interval."""
+
+    first: str
+    second: str
+    change: float
+    low: float
+    high: float
+    p: float
+    better: str | None  # the one that is, if chance is no likely explanation
+
+
+@dataclass(frozen=True, slots=True)
+class DifferingRow:
+    """A row on which the models differ, with each one's reply and score, in their order."""
+
+    prompt: str
+    answer: str
+    replies: list[str]
+    scores: list[float]  # empty if they are judged by the loss
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Several models on the same rows. `metric` is what the tests compare."""
+
+    metric: str
+    rows: int
+    models: list[Compared]
+    tests: list[PairedTest]
+    differences: list[DifferingRow] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, measured: Mapping[str, Measurement], bases: set[str], metric: Metric | None
+    ) -> "Comparison":
+        """Compare by `metric` on the rows that all have answered, or else by the loss."""
+        first, *others = measured.values()
+        keys = [key for key in first.rows if all(key in other.rows for other in others)]
+        rows = {name: [one.rows[key] for key in keys] for name, one in measured.items()}
+        scores = {n: metrics.score(metric, rows[n]) for n in rows} if metric and keys else {}
+        models = [_figures(n, n in bases, one, scores.get(n)) for n, one in measured.items()]
+        tests = []
+        for a, b in combinations(measured, 2):
+            if scores:
+                tests.append(_test(a, b, statistics.paired(scores[a].rows, scores[b].rows), True))
+            elif change := loss.compare(measured[a].loss.spans, measured[b].loss.spans):
+                tests.append(_test(a, b, change, False))
+        name = metric.name if metric and scores else "loss"
+        count = len(keys) if scores else first.loss.examples
+        return cls(name, count, models, tests, _differing(rows, scores, bases))
+
+    def columns(self) -> Iterator[tuple[str, list[str]]]:
+        """Each figure's title, and its value for every model."""
+        for name in self.models[0].metrics:
+            cells = [metrics.shown(name, one.metrics[name]) for one in self.models]
+            if name == self.metric:
+                ranges = (metrics.shown_range(name, one.intervals[name]) for one in self.models)
+                cells = [f"{cell} ({span})" for cell, span in zip(cells, ranges, strict=True)]
+            yield metrics.title(name), cells
+        yield "Loss", [f"{one.loss:.4f}" for one in self.models]
+        if any(one.unstopped for one in self.models):
+            yield "Did not stop", [f"{one.unstopped:,}" for one in self.models]
+
+    def findings(self) -> Iterator[str]:
+        """A sentence for each paired test."""
+        is_share = self.metric in metrics.TITLES
+        for test in self.tests:
+            change, low, high = (
+                f"{100 * x:+.1f}" if is_share else f"{x:+.4g}"
+                for x in (test.change, test.low, test.high)
+            )
+            unit = "points" if is_share else f"in {self.metric}"
+            p = "p < 0.001" if test.p < 0.001 else f"p = {test.p:.2g}"
+            outcome = {test.second: "is better than", test.first: "is worse than"}
+            verb = outcome.get(test.better or "", "cannot be told from")
+            yield f"{test.second} {verb} {test.first}: {change} {unit} (95%: {low} to {high}; {p})."
+        if len(self.tests) < len(list(combinations(self.models, 2))):
+            yield "Losses under different tokenizers or templates cannot be compared."
+
+    def write_page(self, path: Path) -> None:
+        """Write the comparison as one self-contained page."""
+        pages.write(path, "compare", result=self, most=_PAGE_ROWS)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = Table(f"On {self.rows:,} rows", box=None, pad_edge=False)
+        for one in self.models:
+            table.add_column(Text(one.name + " (base)" * one.is_base), overflow="fold")
+        for title, cells in self.columns():
+            table.add_row(*map(Text, (title, *cells)))
+        yield table
+        yield Text("\n" + "\n".join(self.findings()))
+        if self.differences:
+            some = ", such as" if len(self.differences) > _SHOWN_ROWS else ""
+            yield Text(f"\nRows on which they differ: {len(self.differences):,}{some}")
+        for row in self.differences[:_SHOWN_ROWS]:
+            yield Text.assemble(
+                "\n", (shortened(row.prompt), "bold"), (f"  ({shortened(row.answer)})", "dim")
+            )
+            for place, (one, reply) in enumerate(zip(self.models, row.replies, strict=True)):
+                is_best = bool(row.scores) and row.scores[place] == max(row.scores)
+                mark = ("  + ", "green") if is_best else ("  - ", "red") if row.scores else "    "
+                yield Text.assemble(mark, (f"{one.name}: ", "dim"), shortened(reply))
+
+
+def _figures(name: str, is_base: bool, measured: Measurement, scores: Scores | None) -> Compared:
+    if scores is None:
+        return Compared(name, is_base, measured.loss.loss, {}, {}, 0)
+    return Compared(
+        name, is_base, measured.loss.loss, scores.metrics, scores.intervals, scores.unstopped
+    )
+
+
+def _test(first: str, second: str, found: Difference, higher_is_better: bool) -> PairedTest:
+    is_clear = found.is_higher or found.is_lower
+    better = (second if found.is_higher == higher_is_better else first) if is_clear else None
+    return PairedTest(first, second, found.change, found.low, found.high, found.p, better)
+
+
+def _differing(
+    rows: Mapping[str, list[metrics.Row]], scores: Mapping[str, Scores], bases: set[str]
+) -> list[DifferingRow]:
+    """The rows with unlike scores, or unlike replies. Those that part the tuned models lead."""
+    tuned, found = [name not in bases for name in rows], []
+    for place, alike in enumerate(zip(*rows.values(), strict=True)):
+        replies, values = [row.reply for row in alike], [s.rows[place] for s in scores.values()]
+        marks: list[object] = [*(values or replies)]
+        if len(set(marks)) > 1:
+            of_tuned = {mark for mark, counts in zip(marks, tuned, strict=True) if counts}
+            found.append(
+                (len(of_tuned) < 2, DifferingRow(alike[0].prompt, alike[0].answer, replies, values))
+            )
+    return [row for _, row in sorted(found, key=lambda pair: pair[0])]

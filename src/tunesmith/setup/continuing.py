@@ -1,0 +1,83 @@
+"""Starting from an earlier run or adapter: the settings that are taken over from it."""
+
+import logging
+from typing import Any, TypeVar
+
+from tunesmith.config import DataOptions, RunSettings, Settings
+from tunesmith.data import validation
+from tunesmith.data.sources.find import Source
+from tunesmith.data.tokenize.preparing import prepare
+from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
+from tunesmith.models.adapters.lora import Adapter
+from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, TokenRows
+from tunesmith.models.targets import Target
+from tunesmith.setup.preprocessing import chat_format, encoding
+
+log = logging.getLogger(__name__)
+
+Reading = TypeVar("Reading", bound=DataOptions)
+
+_COLUMNS = ("prompt_column", "answer_column", "text_column")
+_ALWAYS = ("system", "template_date")
+
+
+def as_the_run_read(
+    options: Reading, run: RunSettings | None, target: Target, sources: list[Source]
+) -> Reading:
+    """The options, with a run's system prompt, and its columns if this data has them."""
+    if run is None or any(source.prepared for source in sources):
+        return options
+    options = options.model_copy(update=_left_open(options, run, _ALWAYS))
+    columns = _left_open(options, run, _COLUMNS)
+    if not columns or any(getattr(options, name) for name in _COLUMNS):
+        return options
+    named = options.model_copy(update=columns)
+    try:
+        tokens = prepare(sources, encoding(target, chat_format(target), named, sources))
+        validation.require_columns(tokens, named)
+    except DataError:
+        return options
+    log.info(f"Reading the columns that the run read: {', '.join(columns.values())}.")
+    return named
+
+
+def with_adapter(asked: Settings, target: Target) -> Settings:
+    """The settings of a run that trains `target`'s adapter further. Raises if they cannot."""
+    if (adapter := target.adapter) is None:
+        return asked
+    merge = f"merge it with `tunesmith export {shell_word(adapter.name)} -o DIR`, and train DIR."
+    if asked.method == "full":
+        raise ModelError(
+            f"{adapter.name} is an adapter, and --method full starts from a whole model.",
+            f"Leave --method out to train the adapter further, or {merge}",
+        )
+    fixed = _fixed_by(adapter)
+    for name, value in fixed.items():
+        given = getattr(asked, name)
+        is_same = {*given} == {*value} if isinstance(given, list) and value else given == value
+        if name in asked.model_fields_set and given and not is_same:
+            raise ConfigError(
+                f"{adapter.name} has {name} {value}, which training it further cannot change.",
+                f"Leave --{name.replace('_', '-')} out, or {merge}",
+            )
+    taken = {"quantize": asked.quantize or adapter.quantize, "revision": None}
+    return asked.model_copy(update=fixed | taken | {"initial_adapter": adapter.name})
+
+
+def _left_open(options: DataOptions, run: RunSettings, names: tuple[str, ...]) -> dict[str, Any]:
+    return {n: getattr(run, n) for n in names if getattr(options, n) is None and getattr(run, n)}
+
+
+def _fixed_by(adapter: Adapter) -> dict[str, Any]:
+    config, parts = adapter.config, adapter.branches
+    layers = {n.split(".")[-2] for n, part in parts.items() if isinstance(part, LoraWeights)}
+    has_experts = any(isinstance(part, ExpertLora) for part in parts.values())
+    return {
+        "rank": config.get("r", 8),
+        "alpha": config.get("lora_alpha", 8),
+        "dora": bool(config.get("use_dora")),
+        "rslora": bool(config.get("use_rslora")),
+        "target_modules": [*sorted(layers), *["experts"] * has_experts] or None,
+        "train_embeddings": any(isinstance(p, TokenRows) and p.ids is None for p in parts.values()),
+        "add_tokens": None,
+    }

@@ -1,0 +1,58 @@
+"""What a run asks its model before and after training, within a small share of the run's cost."""
+
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.references import Reference, References
+from tunesmith.evaluation import recall
+from tunesmith.runs.answers import Answer
+from tunesmith.setup import defaults
+from tunesmith.setup.run_spec import RunSpec
+
+_SAMPLES = 4  # of free text, which are shown and not scored
+_FEWEST_SCORED, _MOST_SCORED = 20, 1000
+_TRAINED_ROWS = 20
+_DECODING_COST = 2  # of a written token, in tokens of a forward pass
+_LEAST_BUDGET = 40_000  # such tokens: a short run is worth more than a twentieth to judge
+_SHARE = 0.05  # of the run. The held-out losses take as much again.
+
+
+def questions_for(spec: RunSpec, has_function: bool) -> list[Answer]:
+    """Rows of the data, and the user's questions. `has_function` if a callable will score them."""
+    settings, chat, context = spec.settings, spec.chat, spec.base.context
+    is_slow = spec.plan.levers.stream_layers or spec.plan.levers.shard
+    count = 0 if settings.samples is None and is_slow else settings.samples
+    if count != 0 and (has_function or settings.metric != "loss"):
+        rows = _scored_rows(spec, count)
+    else:
+        examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
+        rows = recall.samples(examples, _SAMPLES if count is None else count, chat)
+    return [
+        *rows,
+        *recall.from_files("question", settings.questions, chat, settings, context),
+        *recall.from_files("other", settings.other_questions, chat, settings, context),
+    ]
+
+
+def _scored_rows(spec: RunSpec, count: int | None) -> list[Answer]:
+    """Held-out rows, and some training rows, which show whether it has trained for long enough."""
+    reader, trained = References(spec.chat), spec.batches.examples
+    held_out = reader.sample(spec.held_out, count or _MOST_SCORED)
+    if count is None and (affordable := _affordable(spec, held_out)) < len(held_out):
+        held_out = reader.sample(spec.held_out, affordable)
+    own = reader.sample(trained, _TRAINED_ROWS) if isinstance(trained, Subset) else []
+    limit = recall.room_for(max((one.answer_tokens for one in held_out + own), default=0))
+    return [
+        *recall.from_references("held_out", held_out, spec.chat, limit),
+        *recall.from_references("trained", own, spec.chat, limit),
+    ]
+
+
+def _affordable(spec: RunSpec, rows: list[Reference]) -> int:
+    """How many such rows can be answered twice. A base model may well write up to the limit."""
+    if not rows:
+        return 0
+    limit = recall.room_for(max(row.answer_tokens for row in rows))
+    each = sum(2 * len(row.ids) + _DECODING_COST * (limit + row.answer_tokens) for row in rows)
+    batches = spec.batches
+    cost = defaults.training_cost(batches.steps, batches.batch_size, batches.examples)
+    budget = max(_LEAST_BUDGET, _SHARE * cost)
+    return max(_FEWEST_SCORED, int(budget * len(rows) / each) - _TRAINED_ROWS // 2)
