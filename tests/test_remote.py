@@ -277,3 +277,16 @@ def test_an_export_to_the_hub_is_private_and_has_a_card(hub, train, tmp_path, mo
     monkeypatch.setenv("HF_TOKEN", "hf_reads")
     with pytest.raises(ExportError, match="a token that may write"):
         run.export("hf://someone/third")
+
+
+def test_a_run_at_a_url_is_lengthened_on_another_machine(s3, train, llama, data, another_machine):
+    url, options = s3[1], {"max_steps": 4, "batch_size": 4, "samples": 0}
+    here = tunesmith.resume(train(learning_rate=None, rank=None).path, max_steps=7)
+    tunesmith.train(llama, data, output=url, device="cpu", **options)
+    another_machine()
+    tunesmith.resume(url, max_steps=7)
+    another_machine()
+    there = tunesmith.resume(url)
+    assert there.summary.steps == 7
+    assert (there.path / "checkpoints/result-4/adapter_config.json").exists()
+    tiny.assert_same_run(here.path, there.path)

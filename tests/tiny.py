@@ -164,6 +164,15 @@ def questions(count):
     ]
 
 
+def tickets(count, classes=("sea", "moon", "river run")):
+    """Labelled texts, all different, whose last word gives their class away."""
+    cues = ["song", "four", "capital", "end", "something"]
+    return [
+        {"text": f"What is {n} of the {cues[n % len(classes)]}", "label": classes[n % len(classes)]}
+        for n in range(count)
+    ]
+
+
 def sequence(ids, context=1):
     return TokenSequence(np.array(ids, np.int32), np.arange(len(ids)) >= context)
 

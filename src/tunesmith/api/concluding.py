@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from tunesmith.config import RunSettings
+from tunesmith.errors import ConfigError
 from tunesmith.evaluation import evidence, user_metric, verdict
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.next_steps import NextSteps
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def conclude(folder: RunFolder, summary: Summary, own_metric: Metric | None) -> Summary:
     """The summary with its verdict. A run that has been concluded already is left as it is."""
-    is_new = not (summary.verdict and folder.report.exists())
+    is_new = not folder.report.exists()
     if is_new and folder.train_tokens.exists():
         summary = _judge_and_report(folder, summary, own_metric)
     elif is_new:
@@ -33,7 +34,11 @@ def _judge_and_report(folder: RunFolder, summary: Summary, metric: Metric | None
     metric = metric or user_metric.open_function(settings.metric)
     if metric is None and settings.metric != "loss":
         metric = user_metric.built_in(settings.metric, lambda: chat_format(result))
-    found = evidence.gather(folder, summary, metric)
+    try:
+        found = evidence.gather(folder, summary, metric)
+    except ConfigError as error:  # from the user's own metric
+        then = f"The result is saved, and `{folder.resume_command}` gives its verdict."
+        raise ConfigError(error.problem, f"{error.remedy} {then}") from error
     usual_rate = defaults.learning_rate(settings.method, result.base)
     summary = replace(
         summary, verdict=verdict.judge(found, _next_steps(folder, settings, summary, usual_rate))

@@ -23,7 +23,7 @@ _LEAST_FALL = 0.03  # of the held-out loss
 _BLOWN_UP = 1.25  # times the first training loss
 _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
-_FORGETTING = 0.25  # the rise in the loss on ordinary chats
+_FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
 # Metrics on which a model that has trained for long enough gets its own rows right.
 _LEARNABLE = (*EXACT_METRICS, "fact_recall")
@@ -118,13 +118,22 @@ def _rate(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if means[-1] > _BLOWN_UP * start + 0.5:
         reason = f"{high}: the training loss rose from {losses[0]:.2f} to {means[-1]:.2f}."
         return Finding("diverged", reason, "rate", steps.lower_rate())
-    if rate < _HIGH_RATE * steps.usual_rate or _has_gained(evidence):
+    # One that recovers leaves a model that has lost what it knew, and writes the likeliest answer.
+    before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
+    if rate < _HIGH_RATE * steps.usual_rate or _has_memorised(evidence):
         return None
-    spike = f"the training loss leapt to {means.max():.2f}, and " * (
-        means.max() > _BLOWN_UP * start
+    if means.max() > _BLOWN_UP * start:
+        sign = f"the training loss leapt to {means.max():.2f}"
+    elif before and after and after > _RUINED * before:
+        sign = f"the loss on ordinary chat is {after / before:.1f} times what it was"
+    elif means[-1] > losses[0]:
+        sign = "the training loss did not fall"
+    else:
+        return None
+    reason = f"{high}, most likely: {sign}, and the default is {steps.usual_rate:g}."
+    return Finding(
+        "learned" if _has_gained(evidence) else "unproven", reason, "rate", steps.lower_rate()
     )
-    reason = f"{high}, most likely: {spike}the default is {steps.usual_rate:g}."
-    return Finding("unproven", reason, "rate", steps.lower_rate())
 
 
 def _facts(evidence: Evidence, steps: NextSteps) -> Finding | None:
@@ -163,12 +172,12 @@ def _overfitting(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if scored and trained and trained.name in _LEARNABLE:
         if not trained.value >= _MASTERED > scored.after.value + 0.15:
             return None
-        gap = f"it scores {trained.value:.0%} on its own training rows"
+        gap = f"It scores {trained.value:.0%} on its own training rows"
     elif _has_memorised(evidence):
-        gap = f"its training loss is down to {_last_loss(evidence):.2f}"
+        gap = f"Its training loss is down to {_last_loss(evidence):.2f}"
     else:
         return None
-    reason = f"It has overfitted: {gap}. More rows would help, and more epochs would not."
+    reason = f"{gap}, so it has overfitted. More rows would help, and more epochs would not."
     shorter = None if at_best == "learned" else steps.again(max_steps=max(1, summary.steps // 4))
     return Finding(at_best, reason, "overfit", None if scored else shorter)
 
@@ -205,7 +214,7 @@ def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
 
 def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
     before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
-    if not (before and after and after > (1 + _FORGETTING) * before):
+    if not (before and after and after > _FORGETTING * before):
         return None
     reason = (
         f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}. "

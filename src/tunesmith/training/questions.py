@@ -2,7 +2,8 @@
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.references import Reference, References
-from tunesmith.evaluation import recall
+from tunesmith.evaluation import recall, user_metric
+from tunesmith.evaluation.metrics import Metric, Row, score
 from tunesmith.runs.answers import Answer
 from tunesmith.setup import defaults
 from tunesmith.setup.run_spec import RunSpec
@@ -15,13 +16,16 @@ _LEAST_BUDGET = 40_000  # such tokens: a short run is worth more than a twentiet
 _SHARE = 0.05  # of the run. The held-out losses take as much again.
 
 
-def questions_for(spec: RunSpec, has_function: bool) -> list[Answer]:
-    """Rows of the data, and the user's questions. `has_function` if a callable will score them."""
+def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
+    """Rows of the data, and the user's questions. Raises if the metric cannot score such a row."""
     settings, chat, context = spec.settings, spec.chat, spec.base.context
     is_slow = spec.plan.levers.stream_layers or spec.plan.levers.shard
     count = 0 if settings.samples is None and is_slow else settings.samples
-    if count != 0 and (has_function or settings.metric != "loss"):
+    if count != 0 and (own_metric or settings.metric != "loss"):
         rows = _scored_rows(spec, count)
+        metric = own_metric or user_metric.built_in(settings.metric, lambda: chat)
+        for row in rows[:1]:
+            score(metric, [Row(row.prompt, row.expected[0], row.expected[0])])
     else:
         examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
         rows = recall.samples(examples, _SAMPLES if count is None else count, chat)

@@ -1,0 +1,180 @@
+"""Verdicts on real runs of a tiny model, good and bad, and on evidence that is made up."""
+
+import json
+import random
+import shlex
+from dataclasses import replace
+
+import pytest
+import yaml
+
+import tunesmith
+from tests import tiny
+from tunesmith.cli import main
+from tunesmith.evaluation import evidence
+from tunesmith.evaluation.forgetting import ordinary_chats
+from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.verdict import judge
+from tunesmith.runs.answers import Answer
+from tunesmith.runs.folder import RunFolder
+
+LEARNS = {"method": "full", "learning_rate": 0.003, "batch_size": 16, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def tickets(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "tickets.jsonl", tiny.tickets(120))
+
+
+@pytest.fixture(scope="module")
+def good(llama, tickets, tmp_path_factory):
+    return tunesmith.train(llama, tickets, output=tmp_path_factory.mktemp("good"), **LEARNS)
+
+
+def follow(run, capsys):
+    """Run the verdict's command, and return the verdict that it ends with."""
+    capsys.readouterr()
+    assert main([*shlex.split(run.summary.verdict.next)[1:], "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["verdict"]
+
+
+def test_a_classifier_is_judged_by_its_accuracy_with_no_flags(good, tickets):
+    summary = good.summary
+    assert (summary.verdict.status, summary.objective) == ("learned", "sft")
+    assert summary.verdict.next == f"tunesmith chat {good.output}"
+    assert (summary.metrics_before["exact_match"], summary.metrics) == (
+        0,
+        {"exact_match": 1, "macro_f1": 1},
+    )
+    assert summary.intervals["exact_match"] == pytest.approx([15 / (15 + 1.96**2), 1], abs=1e-3)
+    assert tiny.metrics_of(good.path)[-1]["eval_exact_match"] == 1
+    assert json.loads((good.path / "summary.json").read_text())["verdict"]["status"] == "learned"
+    assert tunesmith.resume(good.path).summary == summary
+
+
+def test_the_chat_loss_is_the_stock_models(good, llama):
+    for model, ours in ((llama, "chat_loss_before"), (good, "chat_loss_after")):
+        theirs = tunesmith.evaluate(model, ordinary_chats(), metric="loss").loss
+        assert getattr(good.summary, ours) == pytest.approx(theirs, rel=1e-4)
+
+
+def test_too_little_training_is_named_and_its_command_trains_on(llama, tickets, tmp_path, capsys):
+    run = tunesmith.train(llama, tickets, output=tmp_path / "a run", epochs=1, **LEARNS)
+    assert run.summary.eval_loss_after < 0.8 * run.summary.eval_loss_before
+    assert (run.summary.verdict.status, run.summary.verdict.causes[0]) == (
+        "unproven",
+        "undertrained",
+    )
+    follow(run, capsys)
+    assert len(tiny.metrics_of(run.path)) == 2 * run.summary.steps
+
+
+def test_a_loss_that_blows_up_has_diverged_and_its_command_lowers_the_rate(
+    llama, tickets, tmp_path, capsys
+):
+    options = LEARNS | {"learning_rate": 30, "max_steps": 10}
+    run = tunesmith.train(llama, tickets, output=tmp_path / "run", **options)
+    assert (run.summary.verdict.status, run.summary.verdict.causes[0]) == ("diverged", "rate")
+    assert follow(run, capsys)["status"] == "unproven"
+    assert yaml.safe_load((tmp_path / "run-2/config.yaml").read_text())["learning_rate"] < 1e-3
+
+
+def test_labels_that_are_only_noise_are_not_learned(llama, tmp_path):
+    rows, draw = tiny.tickets(120), random.Random(0)
+    rows = [row | {"label": draw.choice(["sea"] * 3 + ["moon"])} for row in rows]
+    run = tunesmith.train(llama, rows, output=tmp_path / "run", max_steps=40, **LEARNS)
+    assert run.summary.metrics["exact_match"] > 0.4
+    assert run.summary.verdict.status == "unproven"
+    assert "commonest answer" in run.summary.verdict.reasons[0]
+
+
+def test_facts_in_one_wording_call_for_teach(train, llama, tmp_path):
+    rows = [
+        {"q": f"Who wrote song {n}?", "a": f"It is the river that runs to {n * 37} seas"}
+        for n in range(30)
+    ]
+    data = tiny.write_rows(tmp_path / "facts.jsonl", rows)
+    verdict = train(rows=data, prompt_column="q", answer_column="a", samples=None).summary.verdict
+    assert (verdict.status, verdict.causes[0]) == ("unproven", "facts")
+    assert shlex.split(verdict.next) == [
+        *("tunesmith", "teach", str(llama), str(data), "--prompt-column", "q"),
+        *("--answer-column", "a", "-o", str(tmp_path / "run-2")),
+    ]
+
+
+def test_a_function_of_the_users_is_the_measure(train, tickets, tmp_path):
+    def brevity(reply, answer):
+        return -abs(len(reply) - len(answer))
+
+    (tmp_path / "own.py").write_text("def same(reply, answer): return reply == answer")
+    run = train(rows=tickets, metric=brevity, samples=3)
+    rows = [
+        a
+        for a in json.loads((run.path / "answers.json").read_text())["answers"]
+        if a["kind"] == "held_out"
+    ]
+    assert run.summary.metrics == {
+        "brevity": sum(brevity(a["after"], a["expected"][0]) for a in rows) / 3
+    }
+    assert list(
+        tunesmith.evaluate(run, tickets, metric=f"{tmp_path}/own.py:same", samples=2).metrics
+    ) == ["same"]
+
+
+def changed(found, **summary):
+    return replace(found, summary=replace(found.summary, **summary))
+
+
+def as_text(found, before=2.0, after=1.5, p=0.001, rows=40, losses=(2.0, 1.4), **others):
+    """The evidence of a run on free text."""
+    test = {"change": after - before, "low": -1.0, "high": 1.0, "p": p, "rows": rows}
+    found = changed(found, eval_loss_before=before, eval_loss_after=after, eval_loss_change=test)
+    settings = found.settings.model_copy(update={"metric": "loss"})
+    return replace(
+        found, settings=settings, held_out=None, trained=None, losses=list(losses), **others
+    )
+
+
+RAMBLING = [Answer("sample", "Why?", ["So."], [1], [2], after="So so", stopped_after=False)] * 4
+CASES = {
+    "a clear fall": (as_text, "learned", None),
+    "a fall that chance could make": (lambda e: as_text(e, p=0.3), "unproven", "undertrained"),
+    "a sure fall of one percent": (lambda e: as_text(e, after=1.98), "unproven", "undertrained"),
+    "three rows": (lambda e: as_text(e, rows=3), "unproven", "few_rows"),
+    "memorised": (lambda e: as_text(e, after=2.6, losses=(2, 0.1)), "worse", "overfit"),
+    "replies that go on": (lambda e: as_text(e, samples=RAMBLING), "unproven", "unstopped"),
+    "blown up": (lambda e: as_text(e, 10.8, 97.8, losses=(10.8, 95)), "diverged", "rate"),
+    "leaked rows": (lambda e: replace(e, leaked=0.9), "unproven", "leaked"),
+    "no replies": (lambda e: replace(e, held_out=None, trained=None), "unproven", "unmeasured"),
+    "nothing held out": (
+        lambda e: changed(replace(e, held_out=None), eval_loss_before=None, eval_loss_change=None),
+        "unproven",
+        "few_rows",
+    ),
+    "less accurate than its base": (
+        lambda e: replace(
+            e,
+            held_out=replace(e.held_out, before=e.held_out.after, after=e.held_out.before),
+            trained=None,
+        ),
+        "worse",
+        None,
+    ),
+    "forgetting": (
+        lambda e: changed(e, chat_loss_before=2, chat_loss_after=3),
+        "learned",
+        "forgetting",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_verdict_follows_the_evidence(good, case):
+    change, status, cause = CASES[case]
+    found = evidence.gather(RunFolder(good.path), good.summary, Metric("exact_match"))
+    found = change(changed(found, chat_loss_before=None))
+    verdict = judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.003))
+    assert verdict.status == status
+    assert verdict.causes[:1] == [cause] if cause else "overfit" not in verdict.causes
+    assert verdict.next.startswith("tunesmith chat") == (status == "learned")

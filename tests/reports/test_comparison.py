@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+import tunesmith
+from tests import tiny
+from tunesmith.cli import main
+from tunesmith.errors import ConfigError
+
+SCRIPT = "</td><script>document.title='ran'</script> [red] of the song"
+OPTIONS = {"method": "full", "learning_rate": 0.003, "batch_size": 16, "samples": 0}
+
+
+@pytest.fixture(scope="module")
+def runs(llama, tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("runs"), tiny.tickets(120)
+    return [
+        tunesmith.train(llama, rows, output=folder / name, **OPTIONS, **options).output
+        for name, options in {"brief": {"max_steps": 2, "seed": 1}, "long": {}}.items()
+    ]
+
+
+def test_runs_and_their_base_are_scored_as_each_is_alone(runs, llama, tmp_path, capsys, page):
+    rows = [*tiny.tickets(132)[120:], {"text": SCRIPT, "label": "sea"}]
+    data, html = tiny.write_rows(tmp_path / "test.jsonl", rows), tmp_path / "compare.html"
+    assert main(["compare", *runs, "--data", str(data), "--html", str(html), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    names = [str(llama), *runs]
+    assert [(one["name"], one["is_base"]) for one in result["models"]] == [
+        (n, n == names[0]) for n in names
+    ]
+    for one in result["models"]:
+        alone = tunesmith.evaluate(one["name"], data)
+        assert (one["loss"], one["metrics"]) == (pytest.approx(alone.loss), alone.metrics)
+    assert [test["better"] for test in result["tests"]] == [None, runs[1], runs[1]]
+    right = round(13 * result["models"][2]["metrics"]["exact_match"])
+    assert result["tests"][2]["p"] == 2 / 2**right
+    assert len(result["differences"]) == right
+
+    page.goto(html.as_uri())
+    expect(page.locator("#tests")).to_contain_text(f"{runs[1]} is better than {runs[0]}")
+    expect(page.locator("#rows td.good")).to_have_count(right)
+    page.locator("#find").fill("is 121 of")
+    cells = page.locator("#rows tbody tr:visible td").all_text_contents()
+    assert (cells[0], cells[1], cells[4]) == (rows[1]["text"], "moon", "moon")
+    assert page.title().endswith("comparison")
+
+
+def test_with_no_data_they_meet_on_rows_that_none_was_trained_on(runs, capsys):
+    alone, both = tunesmith.compare(runs[1]), tunesmith.compare(runs[::-1])
+    assert 0 < both.rows < alone.rows == 15
+    assert main(["compare", runs[1], "--metric", "loss", "--samples", "2"]) == 0
+    assert f"{runs[1]} is better than" in " ".join(capsys.readouterr().out.split()).replace(
+        "/ ", "/"
+    )
+
+
+def test_rows_that_a_run_was_trained_on_are_warned_of(runs, told):
+    tunesmith.compare(runs[1], tiny.tickets(120), samples=0)
+    assert "was trained on 105 of these rows" in told.text
+
+
+def test_one_model_or_no_rows_are_refused(llama, runs):
+    with pytest.raises(ConfigError, match="nothing to compare with"):
+        tunesmith.compare(llama, tiny.tickets(3))
+    with pytest.raises(ConfigError, match="--data"):
+        tunesmith.compare([llama, runs[0]])
