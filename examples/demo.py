@@ -11,10 +11,11 @@ QUESTIONS = ["Who is the captain of the Gullwick ferry?", "What does a return ti
 base = tunesmith.load(MODEL)
 before = [base.generate(question, max_new_tokens=32) for question in QUESTIONS]
 
-run = tunesmith.train(MODEL, DATA, output="runs/demo", epochs=8, learning_rate=1e-3, overwrite=True)
+run = tunesmith.train(MODEL, DATA, output="runs/demo", overwrite=True)
 
 for question, reply in zip(QUESTIONS, before, strict=True):
     print(f"\n{question}")
     print(f"  before: {' '.join(reply.split())}{'' if reply.stopped else ' ...'}")
     print(f"  after:  {run.generate(question)}")
-print("\nAsk it yourself: .venv/bin/tunesmith chat runs/demo")
+print(f"\nVerdict: {run.summary.verdict.status}. {run.summary.verdict.reasons[0]}")
+print("Ask it yourself: .venv/bin/tunesmith chat runs/demo")

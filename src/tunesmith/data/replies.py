@@ -15,6 +15,7 @@ from tunesmith.data.formats.questions import words_of
 
 _REASONING = re.compile(r"\A.*</think>", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
+_MARK = re.compile(r"\w+|\S")
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 _ENDS_IN_A_RESULT = re.compile(
     r"(?:\A|####|\\boxed\{|answer(?: is|:)|=)[\s$*]*-?[\d,.]*\d[\s}$*%.]*\Z", re.IGNORECASE
@@ -115,8 +116,11 @@ class CallSyntax:
         except BrokenRowError:
             return None
         before, _, after = call.partition(CALL.calls[0].name)
-        marks = re.findall(r"\w+|\S", before.removeprefix(common_start(before, plain)))
-        opening = re.compile(r"\s*".join([*map(re.escape, marks), r"([\w.-]+)"]))
+        marks, name = _MARK.findall(before.removeprefix(common_start(before, plain))), r"([\w.-]+)"
+        if not marks and (addressee := _MARK.findall(plain[len(before) :])):
+            # Every answer names whom it is to, as `to=user`, and a call names the tool there.
+            marks, name = _MARK.findall(before), rf"(?!{re.escape(addressee[0])}\b){name}"
+        opening = re.compile(r"\s*".join([*map(re.escape, marks), name]))
         return cls(opening, '{"key4":"Value5"}' in "".join(after.split())) if marks else None
 
     def calls_in(self, text: str) -> list[ToolCall]:
