@@ -32,10 +32,14 @@ def main() -> None:
     run = tunesmith.train(MODEL, train, output=given.run) if is_new else tunesmith.resume(given.run)
     seconds, summary, scores = time.monotonic() - began, run.summary, run.evaluate(test)
     low, high = scores.intervals["exact_match"]
-    print(f"{scores.metrics['exact_match']:.1%} ({low:.1%} to {high:.1%}) of {scores.replies:,} rows")
+    print(
+        f"{scores.metrics['exact_match']:.1%} ({low:.1%} to {high:.1%}) of {scores.replies:,} rows"
+    )
     print(*scores.confusions, sep="\n")
     print(f"This call took {seconds:.0f} s. The verdict: {summary.verdict.status}")
-    print(f"Training: {summary.train_seconds:.0f} s. Evaluation and checks: {summary.check_seconds:.0f} s.")
+    print(
+        f"Training: {summary.train_seconds:.0f} s. Evaluation and checks: {summary.check_seconds:.0f} s."
+    )
 
 
 if __name__ == "__main__":

@@ -22,9 +22,14 @@ def orders(count: int) -> Rows:
     """Made-up orders to turn into JSON."""
     draw, rows = random.Random(0), []
     for _ in range(count):
-        item, town = draw.choice(["lamps", "kettles", "ropes", "maps"]), draw.choice(["Oslo", "Lima", "Pune"])
+        item, town = (
+            draw.choice(["lamps", "kettles", "ropes", "maps"]),
+            draw.choice(["Oslo", "Lima", "Pune"]),
+        )
         order = {"item": item, "count": draw.randrange(2, 99), "town": town}
-        wording = draw.choice(["Send {count} {item} to {town}.", "{town} needs {item}, {count} of them."])
+        wording = draw.choice(
+            ["Send {count} {item} to {town}.", "{town} needs {item}, {count} of them."]
+        )
         rows.append({"prompt": wording.format(**order), "completion": json.dumps(order)})
     return rows
 
