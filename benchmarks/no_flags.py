@@ -37,9 +37,7 @@ def main() -> None:
     )
     print(*scores.confusions, sep="\n")
     print(f"This call took {seconds:.0f} s. The verdict: {summary.verdict.status}")
-    print(
-        f"Training: {summary.train_seconds:.0f} s. Evaluation and checks: {summary.check_seconds:.0f} s."
-    )
+    print(f"Training: {summary.train_seconds:.0f} s. Checks: {summary.check_seconds:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -45,12 +45,13 @@ def cases(data: Path) -> dict[str, tuple[object, dict, str, str | None]]:
     boat, labels, text = ferry(data)[0], cards(data)[0], instructions(data)[0]
     noise = [a | {"answer": b["answer"]} for a, b in zip(labels, shuffled(labels), strict=True)]
     play = [{"text": (data / "tinyshakespeare.txt").read_text()[:40_000]}]
-    few = {"eval_fraction": 0.25}
+    few, last = {"eval_fraction": 0.25}, {"epochs": 12, "keep": "last"}
+    full = {"method": "full"}
     return {
         "ferry": (boat, {}, "learned", None),
         "cards": (labels, {}, "learned", None),
         "cards, briefly": (labels, {"epochs": 2}, "learned", None),
-        "cards, all weights": (labels, {"method": "full", "epochs": 2, "lr": 2e-4}, "learned", None),
+        "cards, full": (labels, full | {"epochs": 2, "lr": 2e-4}, "learned", None),
         "orders": (orders(100), {"epochs": 2}, "learned", None),
         "instructions": (text, {"epochs": 1}, "learned", None),
         "a play": (play, {"max_length": 128, "epochs": 1} | few, "learned", None),
@@ -62,12 +63,12 @@ def cases(data: Path) -> dict[str, tuple[object, dict, str, str | None]]:
         "sums": (sums(data)[0][:80], {"epochs": 1} | few, "unproven worse", None),
         "facts": (facts(data), {"epochs": 3}, "unproven", "facts"),
         "two held-out rows": (text[:24], {}, "unproven", "few_rows"),
-        "tested on its training rows": (boat, {"eval_data": boat, "epochs": 5}, "unproven", "leaked"),
-        "overfitted, last kept": (seeds(data)[0][:40], {"epochs": 12, "keep": "last"} | few, "worse", "overfit"),
+        "tested on its own rows": (boat, {"eval_data": boat, "epochs": 5}, "unproven", "leaked"),
+        "overfitted, last kept": (seeds(data)[0][:40], last | few, "worse", "overfit"),
         "cards, rate 0.02": (labels, {"epochs": 1, "lr": 0.02}, FAILED, "rate"),
         "cards, rate 1": (labels, {"max_steps": 12, "lr": 1}, "diverged", "rate"),
-        "all weights, rate 0.02": (text, {"method": "full", "max_steps": 12, "lr": 0.02}, "diverged", "rate"),
-    }  # fmt: skip
+        "full, rate 0.02": (text, full | {"max_steps": 12, "lr": 0.02}, "diverged", "rate"),
+    }
 
 
 def main() -> None:

@@ -55,6 +55,7 @@ WIDER = {
     "template_date": "str | datetime.date",
     "max_tokens": "float",
     "metric": "str | Callable[..., float]",
+    "reward": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]]",
     "method": 'Literal["lora", "qlora", "full"]',
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",

@@ -1,8 +1,11 @@
 """Small files that are easy to misread: what each one trains, or how it is refused."""
 
+import json
+
 import pytest
 
 import tunesmith
+from tests import tiny
 from tests.data.remedies import trained
 from tunesmith.errors import DataError
 
@@ -26,10 +29,31 @@ TRAINS = {
 }
 REFUSED = {
     "image_beside_text.jsonl": "examples with images",
-    "kto_label_false.jsonl": "labelled as good or bad",
     "nested_answer_bad_hint.jsonl": "--answer-column extra.answer",
-    "preference_after_history.jsonl": "preference pairs",
 }
+JUDGED = {
+    "kto_label_false.jsonl": ["Gate 2.$", "not UNWANTED$", "not UNWANTED$"],
+    "preference_after_history.jsonl": ["Gate 2.$", "not No idea.$", "Pier 4.$", "not No idea.$"],
+}
+
+
+@pytest.mark.parametrize("name", JUDGED)
+def test_which_answers_are_chosen_and_which_rejected(llama, shared, name):
+    found = tunesmith.inspect(llama, shared.parent / "cases" / name)
+    signs = ({"chosen": "", "rejected": "not "}[one.role] for one in found.examples)
+    assert [sign + text for sign, text in zip(signs, trained(found), strict=True)] == JUDGED[name]
+
+
+@pytest.mark.parametrize(("name", "sequences"), [("dpo_en_demo.json", 2), ("kto_en_demo.json", 1)])
+def test_llama_factorys_demos_are_read_as_they_are(llama, shared, name, sequences):
+    rows = json.loads((shared / name).read_text("utf-8"))[:20]
+    found = tunesmith.inspect(
+        tiny.save_model(llama.parent / "long", max_position_embeddings=2**15),
+        rows,
+        limit=0,
+        max_length=2**15,
+    )
+    assert (len(found.examples), found.warnings) == (20 * sequences, [])
 
 
 @pytest.mark.parametrize("name", TRAINS)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tunesmith.config import Settings, combine
+from tunesmith.config import FROM_PYTHON, Settings, combine
 from tunesmith.data.sources.find import (
     Data,
     PathLike,
@@ -47,6 +47,19 @@ def without_function(
     """The keywords without a `metric` that is a callable, which no config can hold, and that."""
     rest = dict(options)
     return rest, rest.pop("metric") if callable(rest.get("metric")) else None
+
+
+def without_rewards(options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Callable[..., Any]]]:
+    """The keywords with a name in place of each `reward` that is a callable, and those."""
+    given = options.get("reward")
+    rewards = [given] if callable(given) else given if isinstance(given, list | tuple) else []
+    if not (functions := [one for one in rewards if callable(one)]):
+        return dict(options), []
+    names = [
+        FROM_PYTHON + getattr(one, "__name__", "reward").strip("<>") if callable(one) else one
+        for one in rewards
+    ]
+    return {**options, "reward": names}, functions
 
 
 def model_name(model: PathLike) -> str:

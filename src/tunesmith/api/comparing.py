@@ -3,13 +3,15 @@
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, without_function
+from tunesmith.api import measuring
+from tunesmith.api.arguments import model_name, without_function, without_rewards
 from tunesmith.api.results import Model
 from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
@@ -20,6 +22,7 @@ from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import scoring, user_metric
+from tunesmith.evaluation.metrics import Scores
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target
 from tunesmith.reports import pages, terminal
@@ -50,6 +53,7 @@ def compare(
     With no `data`, they are scored on the rows that the first of them held out.
     """
     given, function = without_function(options)
+    given, rewards = without_rewards(given)
     values = CompareOptions.parse(given).model_dump(exclude_unset=True)
     placement = {k: values.pop(k) for k in DeviceOptions.model_fields if k in values}
     chosen, page = MeasureOptions.parse(values), html and pages.check_free(storage.local_path(html))
@@ -60,26 +64,34 @@ def compare(
     bases, starts = _bases(tuned), {name: model._target for name, model in tuned.items()}
     if len(bases) + len(tuned) < 2:
         raise ConfigError("There is nothing to compare with.", "Name a run, or two models.")
+    first = next(iter(tuned))
+    chosen = measuring.with_the_runs_reward(chosen, None if own_metric else tuned[first]._run)
     rows = _held_out(tuned) if data is None else _read(tuned, data, chosen, map_record)
     # A base model gets the very prompts that its run got.
     rows = {name: rows[run] for name, (_, run) in bases.items()} | rows
     starts = {name: target for name, (target, _) in bases.items()} | starts
 
-    first = next(iter(tuned))
     metric = own_metric or tuned[first]._metric(chosen, *rows[first])
     has_chats = rows[first][0].store.has_chats
     replies = chosen.samples if metric or chosen.samples is not None else _SHOWN_REPLIES * has_chats
-    measured = {}
+    how, measured = measuring.Measuring(chosen, rewards, replies), {}
     for name, (examples, chat) in rows.items():
         log.info(f"Scoring {name}.")
         loaded = LoadedModel(starts[name], DeviceOptions.parse(placement))
-        measured[name] = scoring.measure(loaded, chat, examples, starts[name].base.context, replies)
+        measured[name] = _alike(how.of(loaded, chat, examples, starts[name].base.context))
         loaded.unload()
     result = Comparison.of(measured, set(bases), metric)
     if page:
         result.write_page(Path(page))
         log.info(f"Wrote {page}.")
     return result
+
+
+def _alike(measured: scoring.Measurement) -> scoring.Measurement:
+    """Pairs are ranked by likelihood alone, the one measure that needs no model's own reference."""
+    if not (measured.scores and measured.scores.name == "preference_accuracy"):
+        return measured
+    return replace(measured, scores=Scores.of({"likelihood_accuracy": measured.scores.rows}))
 
 
 def _bases(tuned: dict[str, Model]) -> dict[str, tuple[Target, str]]:

@@ -39,14 +39,19 @@ def _judge_and_report(folder: RunFolder, summary: Summary, metric: Metric | None
     except ConfigError as error:  # from the user's own metric
         then = f"The result is saved, and `{folder.resume_command}` gives its verdict."
         raise ConfigError(error.problem, f"{error.remedy} {then}") from error
-    usual_rate = defaults.learning_rate(settings.method, result.base)
+    usual_rate = defaults.learning_rate(settings.method, result.base, settings.objective)
     summary = replace(
         summary, verdict=verdict.judge(found, _next_steps(folder, settings, summary, usual_rate))
     )
     if scored := found.held_out:
         intervals = {name: list(pair) for name, pair in scored.after.intervals.items()}
-        before, after = scored.before.metrics, scored.after.metrics
-        summary = replace(summary, metrics_before=before, metrics=after, intervals=intervals)
+        own = summary if summary.metric_change else replace(summary, metrics={}, metrics_before={})
+        summary = replace(
+            summary,
+            metrics_before=own.metrics_before | scored.before.metrics,
+            metrics=own.metrics | scored.after.metrics,
+            intervals=own.intervals | intervals,
+        )
     folder.write_summary(summary)
     run_page.write(folder, summary, found)
     return summary

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, without_function
+from tunesmith.api import measuring
+from tunesmith.api.arguments import model_name, without_function, without_rewards
 from tunesmith.config import (
     METRICS,
     DeviceOptions,
@@ -29,9 +30,10 @@ from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError
-from tunesmith.evaluation import recall, scoring, user_metric
+from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.export import agreement, destination, uploading
 from tunesmith.export.job import ExportJob, Origin
 from tunesmith.export.metadata import Metadata
@@ -48,6 +50,7 @@ from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights
 from tunesmith.setup import continuing, task
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_data import tokens_to_score
+from tunesmith.training.resume import starting_model
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -131,6 +134,7 @@ class Model:
         The model that this one was tuned from is scored on the benchmark tasks too.
         """
         given, function = without_function(options)
+        given, rewards = without_rewards(given)
         chosen = MeasureOptions.parse({**self._as_trained, **given})
         if data is None and not (chosen.tasks or chosen.questions):
             raise ConfigError(
@@ -140,7 +144,8 @@ class Model:
         asked = recall.from_files("question", chosen.questions, self._chat, chosen, context)
         own_metric, result = user_metric.open_function(function or chosen.metric), Evaluation()
         if data is not None:
-            result = self._measure(require_sources(data, chosen, map_record), chosen, own_metric)
+            sources = require_sources(data, chosen, map_record)
+            result = self._measure(sources, chosen, own_metric, rewards)
         if asked:
             result = result.with_answers(
                 asked, recall.ask(self._loaded, self._chat, asked, context)
@@ -197,17 +202,29 @@ class Model:
         return output if "://" in output else to
 
     def _measure(
-        self, sources: list[Source], options: MeasureOptions, own_metric: Metric | None
+        self,
+        sources: list[Source],
+        options: MeasureOptions,
+        own_metric: Metric | None,
+        rewards: Sequence[RewardFunction],
     ) -> Evaluation:
+        options = measuring.with_the_runs_reward(options, None if own_metric else self._run)
         reading = self._reading(options, sources, self._run)
         store, chat = tokens_to_score(self._target, sources, reading)
         examples, context = Subset.whole(store), self._target.base.context
         metric = own_metric or self._metric(options, examples, chat)
         log.info(f"Evaluating on {self._loaded.compute}.")
-        replies = options.samples if metric else 0
-        return Evaluation.of(
-            scoring.measure(self._loaded, chat, examples, context, replies), metric
-        )
+        how = measuring.Measuring(options, rewards, options.samples if metric else 0)
+        reference = None if measuring.has_answers_alone(examples) else self._reference()
+        return Evaluation.of(how.of(self._loaded, chat, examples, context, reference), metric)
+
+    def _reference(self) -> LoadedModel | None:
+        """The model that this one's preferences are relative to, if DPO or KTO trained it."""
+        run = run_around(self._name)
+        if not (run and self._run and self._run.objective in ("dpo", "kto")):
+            return None
+        self._loaded.unload()  # both need not fit at once
+        return LoadedModel(starting_model(run, self._run), self._options)
 
     def _reading(
         self, options: MeasureOptions, sources: list[Source], run: RunSettings | None
@@ -221,6 +238,8 @@ class Model:
         data in the format that it was trained on. A run's own Python file is never run unasked.
         """
         name, run = options.metric, run_around(self._name)
+        if not measuring.has_answers_alone(examples):
+            return None
         if not name and run and self._run and self._run.metric in set(METRICS) - {"loss"}:
             is_kept = run.train_tokens.exists()
             is_alike = is_kept and examples.store.shapes == TokenStore(run.train_tokens).shapes

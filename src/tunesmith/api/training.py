@@ -3,13 +3,20 @@
 import logging
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, settings_of, sources_of, without_function
+from tunesmith.api.arguments import (
+    model_name,
+    settings_of,
+    sources_of,
+    without_function,
+    without_rewards,
+)
 from tunesmith.api.concluding import conclude
 from tunesmith.api.results import Run
 from tunesmith.config import (
@@ -28,14 +35,16 @@ from tunesmith.distributed import open_launcher, torchrun
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation import user_metric
 from tunesmith.evaluation.harness import load_tasks
+from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.memory.plan import Plan
 from tunesmith.reports import terminal
 from tunesmith.runs import run_log
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
 from tunesmith.setup.machine import NamedHardware
+from tunesmith.teach import answering
 from tunesmith.training import resume as resuming
-from tunesmith.training import start
+from tunesmith.training import start, teacher
 from tunesmith.training.announce import announce
 from tunesmith.training.lengthening import lengthen
 from tunesmith.training.questions import questions_for
@@ -60,6 +69,7 @@ def train(
     turns each record into one or more of a known format, or into None to leave it out.
     """
     given, function = without_function(options)
+    given, rewards = without_rewards(given)
     asked = settings_of(model, config, {**given, "output": output and os.fspath(output)})
     asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
     placement, folder = _placement(asked), _folder(asked)
@@ -75,6 +85,9 @@ def train(
             # Resolve the run, and refuse it now if it cannot work.
             tasks, remote = load_tasks(asked), launcher.remote_machine
             own_metric = user_metric.open_function(function or asked.metric)
+            if answering.is_needed(asked, sources):
+                found = answering.with_answers(asked, sources, eval_sources, folder.lessons)
+                asked, sources, eval_sources = found
             spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
             start.check_room(folder, spec)
             if run_spec.has_unlearned_markers(spec):
@@ -85,14 +98,16 @@ def train(
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
             questions = questions_for(spec, own_metric)
+            spec = start.with_rewards(spec, rewards)
             announce(spec)
-            spec = run_spec.with_revision(spec)
+            spec, logits = run_spec.with_revision(spec), teacher.score(spec)
             launcher.load(folder, spec, tasks)
 
             # An earlier run goes only now, when nothing is left that could refuse this one.
             folder.clear()
             messages.write_to(folder.log)
             start.fill_folder(folder, spec, questions)
+            teacher.store_in(folder.teacher, logits, spec)
             summary = launcher.launch(folder, spec, sources[0].stream)
         summary = conclude(folder, summary, own_metric)
     return Run(folder, summary, **placement)
@@ -103,12 +118,14 @@ def resume(
     *,
     data: Data | None = None,
     map_record: MapRecord | None = None,
+    reward: RewardFunction | Sequence[RewardFunction] = (),
     **options: Unpack[ResumeKeywords],
 ) -> Run:
     """Finish a run that was stopped or killed, with the result that it would have had.
 
     `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` lengthen it. A run on
-    a stream that came from Python needs that stream again as `data`, with its `map_record`.
+    a stream that came from Python needs that stream again as `data`, with its `map_record`, and
+    one whose `reward` was a callable needs that.
     """
     chosen = ResumeOptions.parse(options)
     chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
@@ -145,7 +162,9 @@ def resume(
                 if not chosen.keep_data:
                     resuming.check_data_unchanged(folder)
                 spec = resuming.replan(folder, settings, launcher.remote_machine, bool(changes))
+                spec = start.with_rewards(spec, without_rewards({"reward": reward})[1])
                 announce(spec)
+                teacher.store_in(folder.teacher, teacher.score(spec, folder.teacher), spec)
                 launcher.load(folder, spec, load_tasks(settings))
                 summary = launcher.launch(folder, spec, stream)
         summary = conclude(folder, summary, None)
@@ -174,6 +193,10 @@ def teach(
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
     settings = Settings.parse(values)
+    if settings.objective not in ("auto", "sft") or settings.reward:
+        raise ConfigError(
+            "teach trains by SFT.", "Leave --objective out, or use `tunesmith train`."
+        )
     if torchrun.workers():
         raise ConfigError(
             "teach writes its lessons in one process.", "Use --devices, not torchrun."
@@ -206,7 +229,7 @@ def plan(
 
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
-    asked = settings_of(model, config, without_function(options)[0])
+    asked = settings_of(model, config, without_rewards(without_function(options)[0])[0])
     remote = NamedHardware(hardware) if hardware else None
     if data is None and not asked.data:
         return run_spec.plan_without_data(asked, remote)
@@ -217,6 +240,9 @@ def plan(
             raise
         # A config file may be for another machine, which has the data.
         log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
+        return run_spec.plan_without_data(asked, remote)
+    if answering.is_needed(asked, sources):
+        log.warning("The teacher has yet to write the answers, so each takes `max_length` tokens.")
         return run_spec.plan_without_data(asked, remote)
     return run_spec.resolve_run(sources, eval_sources, asked, remote).plan
 

@@ -103,12 +103,13 @@ def train(
     aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Fine-tune a model (SFT with LoRA, QLoRA or all weights), or pre-train one.
+    """Fine-tune a model by SFT, on preferences, from a teacher or by rewards, or pre-train one.
 
     ```
     tunesmith train Qwen/Qwen3-0.6B chats.jsonl -o runs/first
     tunesmith train Qwen/Qwen3-8B faq.csv --method qlora --lr 1e-4
-    tunesmith train runs/first more.jsonl -o runs/second
+    tunesmith train runs/first pairs.jsonl -o runs/dpo
+    tunesmith train runs/first prompts.jsonl --reward rewards.py:score
     ```
     """
     keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)

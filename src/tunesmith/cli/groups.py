@@ -5,7 +5,13 @@ OTHER = "Other options"
 
 _SECTIONS = {
     "LoRA and QLoRA": "method rank alpha dropout target_modules dora rslora train_embeddings",
-    "Writing the lessons": "teacher teacher_model teacher_timeout subject wordings write_only",
+    "Preferences and rewards": (
+        "objective beta simpo_gamma reward generations max_new_tokens temperature"
+    ),
+    "Teacher": (
+        "teacher teacher_writes top_logits teacher_model teacher_timeout subject wordings "
+        "write_only"
+    ),
     "Length of the run and batch size": (
         "epochs max_steps max_tokens batch_size per_device_batch_size seed"
     ),
@@ -36,8 +42,8 @@ _SECTIONS = {
 }
 
 _COMMON_TO_TRAINING = (
-    "method quantize epochs learning_rate batch_size max_length rank eval_data prompt_column "
-    "answer_column"
+    "method quantize objective epochs learning_rate batch_size max_length rank eval_data "
+    "prompt_column answer_column"
 )
 _COMMON_TO_READING = "prompt_column answer_column text_column max_length system"
 _COMMON_TO_REPLYING = "system max_new_tokens temperature top_p seed raw"

@@ -3,7 +3,9 @@
 from tunesmith.config.files import combine, read_config, read_yaml
 from tunesmith.config.options import (
     EXACT_METRICS,
+    FROM_PYTHON,
     METRICS,
+    PAIRWISE,
     CompareOptions,
     DataOptions,
     Device,
@@ -15,7 +17,9 @@ from tunesmith.config.options import (
     Precision,
     PrepareOptions,
     ReplyOptions,
+    RewardOptions,
     TaskOptions,
+    TeacherOptions,
     WriteOptions,
 )
 from tunesmith.config.parsing import Options, suggest
@@ -37,9 +41,11 @@ from tunesmith.config.training import (
 __all__ = [
     "EXACT_METRICS",
     "FORMAT",
+    "FROM_PYTHON",
     "LEVERS",
     "MEMORY_OPTIONS",
     "METRICS",
+    "PAIRWISE",
     "CompareOptions",
     "DataOptions",
     "Device",
@@ -56,11 +62,13 @@ __all__ = [
     "PrepareOptions",
     "ReplyOptions",
     "ResumeOptions",
+    "RewardOptions",
     "RunSettings",
     "Settings",
     "TaskOptions",
     "TeachOptions",
     "TeachSettings",
+    "TeacherOptions",
     "TrainOptions",
     "WriteOptions",
     "combine",

@@ -99,8 +99,11 @@ _SAME = {
     "precision": "mixed_precision dtype torch_dtype",
     "devices": "num_processes nproc_per_node num_gpus",
     "few_shot": "num_fewshot",
-    "max_new_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens max_completion_length",
     "temperature": "temp",
+    "beta": "pref_beta rl_beta",
+    "generations": "num_generations",
+    "reward": "reward_funcs",
 }
 
 
@@ -231,14 +234,14 @@ ALIASES: dict[str, Alias] = {
         Refused(_TRAINING, "Leave it out: tunesmith does not have this yet."),
     ),
     **_each(
-        "stage beta",
+        "stage rl loss_type pref_loss",
         Refused(
             _TRAINING,
-            "Leave it out. tunesmith does SFT and pre-training, by the data's format; it does "
-            "not have DPO or other preference training yet.",
+            "Leave it out, and the data picks the loss, or name it with --objective.",
             ("sft", "pt"),
         ),
     ),
+    "ref_model": Refused(_TRAINING, "Leave it out. The reference is MODEL, as the run starts."),
     "task_type": Refused(
         _TRAINING, "Leave it out: tunesmith trains only causal language models.", ("causal_lm",)
     ),

@@ -29,6 +29,9 @@ class DeviceKeywords(TypedDict, total=False):
 class DataKeywords(TypedDict, total=False):
     """The keywords of every function that reads data."""
 
+    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | None
+    """The loss, which also says how rows are read. `auto` takes dpo for pairs, kto for answers
+    labelled true or false, grpo with a `reward`, distill with a `teacher`, and otherwise sft."""
     max_length: int | Auto | None
     """The maximum sequence length, in tokens. Longer chats are truncated and longer documents are
     split. Default: 2048, or the model's context length if that is shorter."""
@@ -100,6 +103,35 @@ class PrepareKeywords(DataKeywords, total=False):
 class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The keywords of `train`."""
 
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
+    with TRL's signature. Several are added up."""
+    max_new_tokens: int | Auto | None
+    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
+    256, or for a teacher 512."""
+    teacher: PathLike | Auto | None
+    """The model to distil from, or the URL of an OpenAI-compatible server, which is then sent the
+    prompts."""
+    teacher_model: str | None
+    """The model to ask the teacher's server for, if it has several."""
+    teacher_timeout: float | None
+    """Seconds to wait for each reply from the teacher's server."""
+    beta: float | Auto | None
+    """The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, and 0 for GRPO,
+    where it weighs a KL penalty."""
+    simpo_gamma: float | None
+    """SimPO's target margin between the two answers' rewards."""
+    generations: int | None
+    """For GRPO, the number of replies sampled for each prompt."""
+    temperature: float | None
+    """The temperature that GRPO samples at, or that distillation softens both models' predictions
+    by."""
+    top_logits: int | None
+    """How many of the teacher's likeliest tokens to store for each trained token. The others count
+    as one."""
+    teacher_writes: bool | None
+    """Have the teacher write the answers, and train on those as text. Default: on for a server, and
+    for rows that have only prompts."""
     questions: Paths | Auto | None
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     metric: str | Callable[..., float] | None
@@ -146,15 +178,15 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """Train on this many tokens. It overrides `epochs`. Default from scratch: 20 for each
     parameter, in at most 4 epochs."""
     batch_size: int | Auto | None
-    """The global batch size: examples in one optimizer step over all devices, or from scratch,
-    blocks of `max_length` tokens. Gradient accumulation is automatic. Default: by the amount of
-    data."""
+    """The global batch size: examples in one optimizer step over all devices. A pair is one
+    example, and so is a prompt with its sampled replies, or from scratch a block of `max_length`
+    tokens. Gradient accumulation is automatic. Default: by the amount of data."""
     per_device_batch_size: int | Auto | None
     """The examples in one optimizer step on each device, so that `batch_size` is this times
     `devices`."""
     learning_rate: float | Auto | None
     """The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning at hidden size
-    4096, and higher for narrower models."""
+    4096, higher for narrower models, and lower for preferences and rewards."""
     final_learning_rate: float | None
     """The learning rate that the schedule decays towards."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] | Auto | None
@@ -265,13 +297,6 @@ class PlanKeywords(TrainKeywords, total=False):
 class TeachKeywords(TrainKeywords, total=False):
     """The keywords of `teach`."""
 
-    teacher: PathLike | Auto | None
-    """The model that writes the lessons, or the URL of an OpenAI-compatible server, which is then
-    sent the documents. Default: MODEL itself."""
-    teacher_model: str | None
-    """The model to ask the teacher's server for, if it has several."""
-    teacher_timeout: float | None
-    """Seconds to wait for each reply from the teacher's server."""
     subject: str | None
     """What the documents are about. Default: each one's title."""
     wordings: int | Auto | None
@@ -315,6 +340,12 @@ class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
     samples: int | Auto | None
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the
     held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
+    with TRL's signature. Several are added up."""
+    max_new_tokens: int | Auto | None
+    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
+    256, or for a teacher 512."""
 
 
 class EvaluateKeywords(MeasureKeywords, DeviceKeywords, total=False):
@@ -331,6 +362,12 @@ class CompareKeywords(DataKeywords, DeviceKeywords, total=False):
     samples: int | Auto | None
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the
     held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
+    with TRL's signature. Several are added up."""
+    max_new_tokens: int | Auto | None
+    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
+    256, or for a teacher 512."""
 
 
 class ReplyKeywords(TypedDict, total=False):

@@ -23,6 +23,9 @@ Quantization = Literal[
     "q3_k_s",
     "q2_k",
 ]
+Objective = Literal["sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"]
+PAIRWISE = ("dpo", "orpo", "simpo")
+FROM_PYTHON = "python:"  # and a name: stands in a config for a reward that was a callable
 Device = Literal["auto", "cpu", "cuda", "mps", "xla"]
 # The metrics whose answers a model that has learned them writes token for token.
 EXACT_METRICS = ("exact_match", "macro_f1", "json_valid", "field_f1", "tool_name", "tool_call")
@@ -43,6 +46,12 @@ def as_list(value: object) -> object:
 class DataOptions(Options):
     """The options for reading data and tokenising it."""
 
+    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] = Field(
+        "auto",
+        description="The loss, which also says how rows are read. `auto` takes dpo for pairs, kto "
+        "for answers labelled true or false, grpo with a `reward`, distill with a `teacher`, and "
+        "otherwise sft.",
+    )
     max_length: int | None = Field(
         None,
         ge=4,
@@ -261,27 +270,97 @@ class MetricOptions(Options):
     @field_validator("metric")
     @classmethod
     def _is_a_metric(cls, value: str) -> str:
-        if value.rpartition(":")[0].endswith(".py"):
-            return value
-        name = {"accuracy": "exact_match", "eval_loss": "loss"}.get(value.lower(), value.lower())
-        if name not in METRICS:
-            raise ValueError("it is no built-in metric, and not of the form FILE.py:FUNCTION")
-        return name
+        return _metric_name(value)
 
 
-class WriteOptions(Options):
-    """The options for the lessons that `teach` writes."""
+class RewardOptions(Options):
+    """The options for scoring replies by rewards."""
+
+    reward: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="For GRPO, what scores a reply: a built-in metric, as `final_number`, or "
+        "`FILE.py:FUNCTION` with TRL's signature. Several are added up.",
+    )
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="The maximum number of tokens in a reply that is rewarded, or that a teacher "
+        "writes. Default: 256, or for a teacher 512.",
+    )
+
+    _list_rewards = field_validator("reward", mode="before")(as_list)
+
+    @field_validator("reward")
+    @classmethod
+    def _are_rewards(cls, value: list[str]) -> list[str]:
+        names = [one if one.startswith(FROM_PYTHON) else _metric_name(one) for one in value]
+        if unsuited := {"loss", "macro_f1"}.intersection(names):
+            raise ValueError(f"{unsuited.pop()} is no score of a single reply")
+        return names
+
+
+class TeacherOptions(Options):
+    """The options for a teacher: a local model, or a server."""
 
     teacher: str | None = Field(
         None,
-        description="The model that writes the lessons, or the URL of an OpenAI-compatible server, "
-        "which is then sent the documents. Default: MODEL itself.",
+        description="The model to distil from, or the URL of an OpenAI-compatible server, which is "
+        "then sent the prompts.",
     )
     teacher_model: str | None = Field(
         None, description="The model to ask the teacher's server for, if it has several."
     )
     teacher_timeout: float = Field(
         120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
+    )
+
+    _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
+
+
+class ObjectiveOptions(TeacherOptions, RewardOptions):
+    """The options of the objectives other than SFT."""
+
+    beta: float | None = Field(
+        None,
+        ge=0,
+        le=1e6,
+        description="The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, "
+        "and 0 for GRPO, where it weighs a KL penalty.",
+    )
+    simpo_gamma: float = Field(
+        0.5, ge=0, le=1e6, description="SimPO's target margin between the two answers' rewards."
+    )
+    generations: int = Field(
+        8, ge=2, le=1024, description="For GRPO, the number of replies sampled for each prompt."
+    )
+    temperature: float = Field(
+        1.0,
+        ge=0.01,
+        le=100,
+        description="The temperature that GRPO samples at, or that distillation softens both "
+        "models' predictions by.",
+    )
+    top_logits: int = Field(
+        32,
+        ge=1,
+        description="How many of the teacher's likeliest tokens to store for each trained token. "
+        "The others count as one.",
+    )
+    teacher_writes: bool = Field(
+        False,
+        description="Have the teacher write the answers, and train on those as text. Default: on "
+        "for a server, and for rows that have only prompts.",
+    )
+
+
+class WriteOptions(TeacherOptions):
+    """The options for the lessons that `teach` writes."""
+
+    teacher: str | None = Field(
+        None,
+        description="The model that writes the lessons, or the URL of an OpenAI-compatible server, "
+        "which is then sent the documents. Default: MODEL itself.",
     )
     subject: str | None = Field(
         None, description="What the documents are about. Default: each one's title."
@@ -299,10 +378,8 @@ class WriteOptions(Options):
         "them.",
     )
 
-    _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
 
-
-class MeasureOptions(MetricOptions, RecallOptions, TaskOptions, DataOptions):
+class MeasureOptions(RewardOptions, MetricOptions, RecallOptions, TaskOptions, DataOptions):
     """The options of `Model.evaluate`."""
 
 
@@ -310,7 +387,7 @@ class EvaluateOptions(DeviceOptions, MeasureOptions):
     """The options of `evaluate`."""
 
 
-class CompareOptions(DeviceOptions, MetricOptions, DataOptions):
+class CompareOptions(DeviceOptions, RewardOptions, MetricOptions, DataOptions):
     """The options of `compare`."""
 
 
@@ -375,6 +452,15 @@ class ExportOptions(Options):
     @classmethod
     def _takes_llama_cpps_names(cls, value: str) -> str:
         return {"f32": "fp32", "f16": "fp16"}.get(value, value)
+
+
+def _metric_name(value: str) -> str:
+    if value.rpartition(":")[0].endswith(".py"):
+        return value
+    name = {"accuracy": "exact_match", "eval_loss": "loss"}.get(value.lower(), value.lower())
+    if name not in METRICS:
+        raise ValueError("it is no built-in metric, and not of the form FILE.py:FUNCTION")
+    return name
 
 
 def _bytes(size: str) -> int:

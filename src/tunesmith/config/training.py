@@ -11,6 +11,8 @@ from tunesmith.config.options import (
     Device,
     DeviceOptions,
     MetricOptions,
+    Objective,
+    ObjectiveOptions,
     Precision,
     PrepareOptions,
     RecallOptions,
@@ -62,8 +64,8 @@ class Phase(Options):
     )
 
 
-class TrainOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, PrepareOptions):
-    """The options of `train`."""
+class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, PrepareOptions):
+    """The options that `train` and `teach` share."""
 
     method: Literal["lora", "full"] = Field(
         "lora",
@@ -130,9 +132,10 @@ class TrainOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, Pre
     batch_size: int | None = Field(
         None,
         ge=1,
-        description="The global batch size: examples in one optimizer step over all devices, or "
-        "from scratch, blocks of `max_length` tokens. Gradient accumulation is automatic. Default: "
-        "by the amount of data.",
+        description="The global batch size: examples in one optimizer step over all devices. A "
+        "pair is one example, and so is a prompt with its sampled replies, or from scratch a block "
+        "of `max_length` tokens. Gradient accumulation is automatic. Default: by the amount of "
+        "data.",
     )
     per_device_batch_size: int | None = Field(
         None,
@@ -144,7 +147,7 @@ class TrainOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, Pre
         None,
         gt=0,
         description="The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning "
-        "at hidden size 4096, and higher for narrower models.",
+        "at hidden size 4096, higher for narrower models, and lower for preferences and rewards.",
     )
     final_learning_rate: float = Field(
         0.0, ge=0, description="The learning rate that the schedule decays towards."
@@ -393,7 +396,11 @@ class TrainOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, Pre
         return value
 
 
-class TeachOptions(TrainOptions, WriteOptions):
+class TrainOptions(_TuningOptions, ObjectiveOptions):
+    """The options of `train`."""
+
+
+class TeachOptions(_TuningOptions, WriteOptions):
     """The options of `teach`."""
 
 
@@ -497,6 +504,7 @@ class RunSettings(Settings):
     eval_fraction: float
     eval_every: int
     # A run from before these existed goes on as it began.
+    objective: Objective = "sft"
     metric: str = "loss"
     stratify: bool = False
     keep: Literal["best", "last"] = "last"

@@ -10,7 +10,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import ANSWER, QUESTION
 from tunesmith.data.formats.content import BrokenRowError, Message
 from tunesmith.data.replies import CallSyntax, common_start
-from tunesmith.data.tokenize.examples import Example
+from tunesmith.data.store import TokenStore
 from tunesmith.ops.sequence import Role, TokenSequence
 
 _FEWEST_PROMPT_TOKENS = 3  # fewer are only the start of a document
@@ -43,16 +43,21 @@ class References:
         """The references of up to `count` examples, drawn alike each time, in their order."""
         numbers = np.unique(examples.numbers)
         drawn = np.sort(numbers[shuffled(len(numbers), 0)[:count]]).tolist()
-        return list(filter(None, (self._of(n, examples.store[n]) for n in drawn)))
+        return list(filter(None, (self._of(n, examples.store) for n in drawn)))
 
-    def _of(self, number: int, example: Example) -> Reference | None:
+    def _of(self, number: int, store: TokenStore) -> Reference | None:
         """A chat's first tool call, or else its last answer. None if it has no whole answer."""
-        decode, stops = self._chat.tokenizer.decode, self._chat.stop_ids
+        tokenizer, stops, example = self._chat.tokenizer, self._chat.stop_ids, store[number]
+        decode = tokenizer.decode
+        if example[0].role is Role.PROMPT:
+            ids, answer = example[0].ids.tolist(), store.extras(number)["answer"] or ""
+            tokens = len(tokenizer.encode(answer))
+            return Reference(number, ids, self._last_turn(decode(ids)), answer, tokens)
         found = [
             (sequence.ids[:start], decode(sequence.ids[start : end - 1].tolist()), end - start)
             for sequence in example
             for start, end in _trained_spans(sequence)
-            if sequence.role is Role.TARGET
+            if sequence.role in (Role.TARGET, Role.CHOSEN)
             and start >= _FEWEST_PROMPT_TOKENS
             and sequence.ids[end - 1] in stops
         ]

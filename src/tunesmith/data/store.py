@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith import storage
+from tunesmith.data.formats.content import Json
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
@@ -22,6 +24,7 @@ from tunesmith.ops.sequence import Role, TokenSequence
 
 FORMAT = 1
 INDEX, TOKENIZER = "store.json", "tokenizer"
+EXTRAS = "extras"  # a line of JSON for each example, in a store for GRPO or distillation
 CODE = "code"  # the shape of a source file
 
 # One record for each example. Copies of an example share a `content`, and of a row a `group`.
@@ -33,7 +36,7 @@ _EXAMPLE = np.dtype(
         ("group", "<u8"),
         ("file", "<i8"),
         ("row", "<i8"),
-        ("role", "u1"),
+        ("role", "u1"),  # of all its sequences, but that a chosen one's next is rejected
     ]
 )
 _ARRAYS: dict[str, np.dtype[Any]] = {
@@ -41,6 +44,7 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "trained": np.dtype("?"),
     "sequences": np.dtype("<i8"),  # tokens up to and including its own
     "examples": _EXAMPLE,
+    EXTRAS: np.dtype("u1"),
 }
 _SCANNED = 2**16  # entries that are resident at once while an array is gone through
 
@@ -62,6 +66,7 @@ class Row(NamedTuple):
     file: int
     row: int
     group: int | None = None  # given when a row comes in several blocks
+    extras: Sequence[Json] = ()  # one for each example, or none
 
 
 class Block(NamedTuple):
@@ -71,6 +76,7 @@ class Block(NamedTuple):
     trained: NDArray[np.bool_]
     sequences: NDArray[np.int64]
     examples: NDArray[np.void]
+    extras: NDArray[np.uint8]
 
 
 class TokenStore:
@@ -83,8 +89,8 @@ class TokenStore:
             self.files = [FileReport(**report) for report in index["files"]]
             self.recipe = Recipe(**index["recipe"])
             self._checksums: dict[str, int] = index.get("checksums", {})  # none in early stores
-            self._maps = {name: _map(folder, name, index["sizes"][name]) for name in _ARRAYS}
-            arrays = (np.frombuffer(self._maps[name] or b"", _ARRAYS[name]) for name in _ARRAYS)
+            self._maps = {name: _map(folder, name, size) for name, size in index["sizes"].items()}
+            arrays = (np.frombuffer(self._maps.get(n) or b"", _ARRAYS[n]) for n in _ARRAYS)
             self._unverified = Block(*arrays)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise _damaged(folder, error) from None
@@ -109,9 +115,29 @@ class TokenStore:
     def __getitem__(self, number: int) -> Example:
         first = self.examples["end"][number - 1] if number else 0
         end, role = self.examples["end"][number], Role(self.examples["role"][number])
-        example = tuple(self._sequence(place, role) for place in range(first, end))
+        later = Role.REJECTED if role is Role.CHOSEN else role
+        example = tuple(
+            self._sequence(place, later if place > first else role, number)
+            for place in range(first, end)
+        )
         self._release()
         return example
+
+    def extras(self, number: int) -> Json:
+        """What an example's objective needs of its row beside the tokens, such as its columns."""
+        line = self._extras(number, number + 1).tobytes()
+        return dict(json.loads(line)) if line else {}
+
+    def origin(self, number: int) -> str:
+        """The file and the row that an example came from, for a message."""
+        return (
+            f"{self.files[self.examples['file'][number]].name}, row {self.examples['row'][number]}"
+        )
+
+    @property
+    def objective(self) -> str:
+        """The objective that its rows were read for."""
+        return str(self.recipe.options.get("objective", "sft"))
 
     def column(self, name: str) -> NDArray[Any]:
         """Return one field of every example's record."""
@@ -153,14 +179,16 @@ class TokenStore:
             ends = self._arrays.sequences[sequences : examples["end"][-1]]
             examples["end"] -= sequences
             span = slice(tokens, ends[-1])
-            yield Block(self._arrays.ids[span], self._arrays.trained[span], ends - tokens, examples)
+            ids, trained = self._arrays.ids[span], self._arrays.trained[span]
+            extras = self._extras(start, start + len(examples))
+            yield Block(ids, trained, ends - tokens, examples, extras)
             sequences, tokens = sequences + len(ends), span.stop
             self._release()
 
     def copy_to(self, folder: Path) -> None:
         """Fill an empty folder, with hard links where it can. The checksums stay as they are."""
         self.verify()
-        for name in _ARRAYS:
+        for name in self._maps:
             storage.link(self.folder / f"{name}.bin", folder / f"{name}.bin")
         _write_index(folder, self.files, self.recipe, self._checksums)
 
@@ -169,10 +197,19 @@ class TokenStore:
         self.verify()
         return self._unverified
 
-    def _sequence(self, number: int, role: Role) -> TokenSequence:
-        ids, trained, ends, _ = self._arrays
+    def _sequence(self, number: int, role: Role, example: int) -> TokenSequence:
+        ids, trained, ends, *_ = self._arrays
         span = slice(ends[number - 1] if number else 0, ends[number])
-        return TokenSequence(np.array(ids[span]), np.array(trained[span]), role)
+        return TokenSequence(np.array(ids[span]), np.array(trained[span]), role, example)
+
+    def _extras(self, start: int, stop: int) -> NDArray[np.uint8]:
+        extras = self._arrays.extras
+        return extras[self._lines[start] : self._lines[stop]] if len(extras) else extras
+
+    @cached_property
+    def _lines(self) -> NDArray[np.int64]:
+        """Where each line of the extras begins, and where the last ends."""
+        return np.append(0, np.flatnonzero(self._arrays.extras == ord("\n")) + 1)
 
     def _release(self) -> None:
         """Drop the mapped pages, which count as this process's memory once they are read."""
@@ -201,8 +238,9 @@ class StoreWriter:
 def block_of(rows: Iterable[Row]) -> Block:
     """Lay rows out as arrays, hashing each example so that duplicates can be found."""
     sequences: list[TokenSequence] = []
-    entries = []
-    for examples, file, row, group in rows:
+    entries, lines = [], []
+    for examples, file, row, group, extras in rows:
+        lines += [json.dumps(one, default=lambda unreadable: None) + "\n" for one in extras]
         contents = [_hash(b"".join(s.ids.tobytes() for s in example)) for example in examples]
         group = group or _hash(b"".join(content.to_bytes(8, "little") for content in contents))
         for example, content in zip(examples, contents, strict=True):
@@ -214,6 +252,7 @@ def block_of(rows: Iterable[Row]) -> Block:
         np.concatenate([np.empty(0, bool), *(sequence.trained for sequence in sequences)]),
         np.array(list(accumulate(map(len, sequences))), "<i8"),
         np.array(entries, _EXAMPLE),
+        np.frombuffer("".join(lines).encode(), np.uint8),
     )
 
 
@@ -226,7 +265,9 @@ def writing(folder: Path) -> Iterator[StoreWriter]:
 
 def write_index(folder: Path, files: list[FileReport], recipe: Recipe) -> None:
     """Complete a store whose arrays have just been written."""
-    checksums = {name: storage.checksum(folder / f"{name}.bin") for name in _ARRAYS}
+    if not (extras := folder / f"{EXTRAS}.bin").stat().st_size:
+        extras.unlink()
+    checksums = {name: storage.checksum(path) for name, path in _files_in(folder).items()}
     _write_index(folder, files, recipe, checksums)
 
 
@@ -250,7 +291,7 @@ def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
     if _read_index(rebuilt.folder).get("checksums") != checksums:
         return False
     with storage.explained(folder, "then resume again"):
-        for file in (f"{name}.bin" for name in _ARRAYS):
+        for file in (f"{name}.bin" for name in checksums):
             (folder / file).unlink(missing_ok=True)
             storage.link(rebuilt.folder / file, folder / file)
     return True
@@ -264,12 +305,16 @@ def files_of_a_store() -> set[str]:
     return {INDEX, TOKENIZER, *(f"{name}.bin" for name in _ARRAYS)}
 
 
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {name: path for name in _ARRAYS if (path := folder / f"{name}.bin").exists()}
+
+
 def _write_index(
     folder: Path, files: list[FileReport], recipe: Recipe, checksums: dict[str, int]
 ) -> None:
     index = {
         "format": FORMAT,
-        "sizes": {name: (folder / f"{name}.bin").stat().st_size for name in _ARRAYS},
+        "sizes": {name: path.stat().st_size for name, path in _files_in(folder).items()},
         "checksums": checksums,
         "recipe": asdict(recipe),
         "files": list(map(asdict, files)),

@@ -12,7 +12,7 @@ from tunesmith.data.formats import columns
 from tunesmith.data.formats.catalog import CLASSIFICATIONS
 from tunesmith.data.formats.content import Task
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.formats.tasks import UNTRAINABLE
+from tunesmith.data.formats.tasks import NOT_FOR_SFT, OBJECTIVES
 from tunesmith.data.sources.find import fingerprint_of
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import FileReport, Skipped, Tally
@@ -57,6 +57,12 @@ _FLAWS = {
     "it out.",
     "secret_removed": "a secret has been taken out ({}).",
 }
+
+
+class OtherTaskError(DataError):
+    """A file was read for SFT, and is meant for another task."""
+
+    task: Task
 
 
 def checked(tokens: TokenStore, options: DataOptions) -> TokenStore:
@@ -107,8 +113,19 @@ def _objection(tokens: TokenStore, options: DataOptions) -> DataError | None:
     return None
 
 
+def require_no_judgements(tokens: TokenStore) -> None:
+    """Raise OtherTaskError if a file that was read for SFT holds pairs or labelled answers."""
+    has_data = any(report.used for report in tokens.files)
+    for report in tokens.files:
+        is_data = report.used or not (report.is_optional and has_data)
+        if is_data and (error := _other_task(report)) and error.task in OBJECTIVES:
+            raise error
+
+
 def require_columns(tokens: TokenStore, options: DataOptions) -> None:
     """Raise if no row has the named columns, so that a typo cannot select another format."""
+    if tokens.objective not in ("sft", "distill"):
+        return  # their readers do not fall back on other columns
     asked = RowFormats(options).asked
     for is_pair in (True, False):
         if (names := {s.name for s in asked if s.is_pair == is_pair}) and not names & tokens.shapes:
@@ -260,8 +277,8 @@ def _repetition(tokens: TokenStore) -> list[str]:
     ]
 
 
-def _other_task(report: FileReport) -> DataError | None:
-    """The refusal of a file that is meant for a task that cannot be trained yet."""
+def _other_task(report: FileReport) -> OtherTaskError | None:
+    """The refusal of a file that is meant for another task than SFT."""
     # An unfinished chat among finished ones is a flawed row, and no sign of another task.
     found = {Task(name): seen for name, seen in report.tasks.items()}
     found = {
@@ -273,26 +290,37 @@ def _other_task(report: FileReport) -> DataError | None:
     task = max(found, key=found.__getitem__)
     rows, first = found[task]
     reason = next(reason for row, reason in report.skipped if row == first)
-    return DataError(
-        f"{report.name}: it holds {UNTRAINABLE[task].file}, which tunesmith cannot train on yet "
+    has_objective = task in (*OBJECTIVES, Task.PROMPTS)
+    limit = "this objective does not train on" if has_objective else "tunesmith cannot train on yet"
+    error = OtherTaskError(
+        f"{report.name}: it holds {NOT_FOR_SFT[task].file}, which {limit} "
         f"({rows:,} of {count(report.read, 'row')}).\n  {Skipped(report.name, first, reason)}",
         _what_works(task, report),
     )
+    error.task = task
+    return error
 
 
 def _what_works(task: Task, report: FileReport) -> str:
-    """How to use a file of an untrainable task today."""
+    """How to use a file that SFT cannot take as it is."""
     if task is Task.PROMPTS:
         suggestion = columns.suggestion(report.unknown_columns)
-        return f"Fine-tuning needs an answer to each prompt. {suggestion}"
+        return (
+            "To learn from rewards add --reward, or to have the answers written add --teacher. "
+            f"`inspect` shows such rows with --objective grpo. SFT needs an answer to each prompt. "
+            f"{suggestion}"
+        )
     if task is Task.PREFERENCE:
-        return "To fine-tune on the preferred answers alone, add --answer-column chosen."
+        return (
+            "Use --objective dpo. To fine-tune on the preferred answers alone, add "
+            "--answer-column chosen."
+        )
     usual = max(report.shapes, key=report.shapes.__getitem__, default="").rpartition("/")[2]
     flag = f"--answer-column {shlex.quote(usual)}"
     if task is Task.LABELLED:
         good = f"To fine-tune on the good answers alone, add {flag}." if report.chats else ""
         good = good or "Fine-tuning needs good answers, and it has none."
-        return f"{good} If the field means something else, rename it."
+        return f"Use --objective kto. {good} If the field means something else, rename it."
     rest = f"To fine-tune on the rows that are only text, add {flag}. " if report.chats else ""
     return (
         f"{rest}Only text can be trained. If the text makes sense alone, remove what refers to "

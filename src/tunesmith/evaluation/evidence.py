@@ -44,6 +44,7 @@ class Evidence:
     asks_facts: bool = False  # the rows are short questions, whose answers have to be known
     has_chats: bool = True
     leaked: float = 0.0  # the share of the evaluation data that is in the training data too
+    flat_groups: float | None = None  # of GRPO's groups, the share whose rewards were all alike
 
     @property
     def scored(self) -> Scored | None:
@@ -63,7 +64,9 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
         theirs = TokenStore(folder.eval_tokens).column("content")
         leaked = float(np.isin(theirs, tokens.column("content")).mean())
     facts = sum(asks_a_fact(one.prompt, one.expected[0]) for one in rows)
-    losses = (row.get("loss") for row in rows_through(folder.path, summary.steps))
+    steps = list(rows_through(folder.path, summary.steps))
+    flat = [share for row in steps if (share := row.get("flat_groups")) is not None]
+    losses = [] if flat else [row.get("loss") for row in steps]  # GRPO's stays near 0
     return Evidence(
         folder.read_settings(),
         summary,
@@ -75,6 +78,7 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
         asks_facts=facts > 0.8 * len(rows) and not metrics.are_labels(_after(rows)),
         has_chats=tokens.has_chats,
         leaked=leaked,
+        flat_groups=float(np.mean(flat)) if flat else None,
     )
 
 

@@ -19,9 +19,8 @@ from tunesmith.evaluation.statistics import Difference, paired
 from tunesmith.models.forward.base import Forward
 from tunesmith.ops.pack import Pack
 
-_SPAN_TOKENS = (
-    256  # a longer sequence counts as several spans, or two documents could prove nothing
-)
+# A longer sequence counts as several spans, or two documents could prove nothing.
+_SPAN_TOKENS = 256
 _MAX_SPANS = 2000  # enough for any paired test, and small enough for a checkpoint's manifest
 
 
@@ -30,7 +29,7 @@ class Span(NamedTuple):
 
     loss: float  # the sum over its tokens
     tokens: int
-    is_exact: bool  # whether greedy decoding would write just these tokens
+    score: float  # by the objective's measure; in SFT, whether greedy decoding writes just these
 
 
 Spans = dict[str, Span]
@@ -48,6 +47,13 @@ class Loss:
     next_line: float | None = None  # of code: the share of lines that would be written exactly
     lines: int | None = None
     spans: Spans = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spans: Spans, examples: int) -> "Loss":
+        """The mean loss of these spans."""
+        tokens = sum(span.tokens for span in spans.values())
+        mean = sum(span.loss for span in spans.values()) / max(1, tokens)
+        return cls(mean, perplexity(mean), examples, tokens, spans=merged([spans]))
 
 
 @torch.no_grad()
@@ -88,12 +94,12 @@ def merged(parts: list[Spans]) -> Spans:
     return {name: spans[name] for name in sorted(spans)[:_MAX_SPANS]}
 
 
-def compare(first: Spans, second: Spans, exact: bool = False) -> Difference | None:
-    """The paired difference in loss, or in exact answers. None if they have no span in common."""
+def compare(first: Spans, second: Spans, by_score: bool = False) -> Difference | None:
+    """The paired difference in loss, or in score. None if they have no span in common."""
     if not (pairs := [(span, second[name]) for name, span in first.items() if name in second]):
         return None
-    if exact:
-        return paired([a.is_exact for a, _ in pairs], [b.is_exact for _, b in pairs])
+    if by_score:
+        return paired([a.score for a, _ in pairs], [b.score for _, b in pairs])
     losses = ([a.loss for a, _ in pairs], [b.loss for _, b in pairs])
     return paired(*losses, sizes=[a.tokens for a, _ in pairs])
 

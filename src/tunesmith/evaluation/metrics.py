@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ TITLES = {
     "final_number": "Final number",
     "fact_recall": "Recall of the answers' terms",
     "recall": "Recall",
+    "preference_accuracy": "Preference accuracy",
+    "likelihood_accuracy": "Chosen answer is likelier",
 }
 """What the terminal and the pages call each built-in metric. All of these run from 0 to 1."""
 
@@ -72,6 +74,13 @@ class Scores:
     unstopped: int  # replies that were cut off at their limit
     confusions: list[Confusion] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, rows: Mapping[str, list[float]], unstopped: int = 0) -> "Scores":
+        """The means of each named measure's scores, of which the first is judged by."""
+        means = {name: float(np.mean(scores)) for name, scores in rows.items()}
+        intervals = {name: statistics.interval(scores) for name, scores in rows.items()}
+        return cls(means, intervals, next(iter(rows.values())), unstopped)
+
     @property
     def name(self) -> str:
         return next(iter(self.metrics))
@@ -95,6 +104,11 @@ def score(metric: Metric, rows: Sequence[Row]) -> Scores:
     return Scores(values, intervals, judged, sum(not row.stopped for row in rows), confusions)
 
 
+def of_one_row(metric: Metric, row: Row) -> float:
+    """A single reply's score by `metric` alone."""
+    return _family(metric, [row])[metric.name](row)
+
+
 def of_guessing(metric: Metric, rows: Sequence[Row]) -> float:
     """The score of giving the commonest answer to every prompt, which takes no understanding."""
     ((commonest, _),) = Counter(row.answer for row in rows).most_common(1)
@@ -108,7 +122,7 @@ def are_labels(rows: Sequence[Row]) -> bool:
 
 def title(name: str) -> str:
     """A metric's name for people."""
-    return TITLES.get(name) or name.replace("field/", "Field ", 1)
+    return (TITLES | {"reward": "Reward"}).get(name) or name.replace("field/", "Field ", 1)
 
 
 def shown(name: str, value: float) -> str:

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 
 from tunesmith import shell
-from tunesmith.config import RunSettings
+from tunesmith.config import FROM_PYTHON, RunSettings
 from tunesmith.errors import shell_word
 
 _RATE_DIVISOR = 4
@@ -41,6 +41,8 @@ class NextSteps:
         name, value = ("epochs", math.ceil(2 * epochs)) if epochs else ("max_steps", 3 * self.steps)
         if not self.can_lengthen:
             return self.again(**{name: value})
+        if self._reward:
+            return f"tunesmith.resume({self.run!r}, {name}={value}{self._reward})"
         return f"tunesmith resume {shell_word(self.run)} {_flag(name)} {value}"
 
     def lower_rate(self) -> str:
@@ -66,14 +68,21 @@ class NextSteps:
 
     def again(self, **changes: float) -> str:
         """Repeat the run in a new folder, with some changes. Data from Python has no name."""
-        if not self.settings.data:
+        if not self.settings.data or self._reward:
             values = {"config": self.config, **changes, "output": self._new_folder}
-            return (
-                f"tunesmith.train(data=DATA, {', '.join(f'{k}={v!r}' for k, v in values.items())})"
-            )
+            keywords = ", ".join(f"{name}={value!r}" for name, value in values.items())
+            data = "" if self.settings.data else "data=DATA, "
+            return f"tunesmith.train({data}{keywords}{self._reward})"
         flags = " ".join(f"{_flag(name)} {value:g}" for name, value in changes.items())
         config, output = shell_word(self.config), shell_word(self._new_folder)
         return f"tunesmith train --config {config} {flags} -o {output}"
+
+    @property
+    def _reward(self) -> str:
+        """The keyword that a run needs again if its reward was a callable."""
+        return ", reward=REWARD" * any(
+            r.startswith(FROM_PYTHON) for r in self.settings.reward or ()
+        )
 
     @property
     def _new_folder(self) -> str:

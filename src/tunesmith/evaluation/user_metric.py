@@ -20,7 +20,7 @@ def open_function(metric: str | Callable[..., Any] | None) -> Metric | None:
     """The user's own metric, or None if `metric` is not one. A file's code is run."""
     if metric is None or metric in METRICS:
         return None
-    function = _from_file(metric) if isinstance(metric, str) else metric
+    function = from_file(metric, "--metric", _SIGNATURE) if isinstance(metric, str) else metric
     name = getattr(function, "__name__", "").strip("<>") or "metric"
     try:
         signature = inspect.signature(function)
@@ -56,14 +56,15 @@ def built_in(name: str, chat: Callable[[], ChatFormat]) -> Metric:
     return Metric(name, syntax=syntax)
 
 
-def _from_file(metric: str) -> Callable[..., Any]:
-    file, _, name = metric.rpartition(":")
+def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
+    """The function that `FILE.py:FUNCTION` names. `flag` and `signature` are for the remedies."""
+    file, _, name = named.rpartition(":")
     if not Path(file).expanduser().is_file():
-        raise ConfigError(f"{file}: there is no such file.", "Check the path in --metric.")
+        raise ConfigError(f"{file}: there is no such file.", f"Check the path in {flag}.")
     try:
         names = runpy.run_path(str(Path(file).expanduser()), run_name="metric")
     except Exception as error:
         raise ConfigError(f"{file} cannot be run: {gist(error)}.", "Correct that file.") from error
     if not callable(function := names.get(name)):
-        raise ConfigError(f"{file} has no function {name!r}.", _SIGNATURE)
+        raise ConfigError(f"{file} has no function {name!r}.", signature)
     return function  # type: ignore[no-any-return]

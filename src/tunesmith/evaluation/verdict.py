@@ -6,7 +6,7 @@ grave ones the first, so a check for a cause stands before those for its symptom
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
 _FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
+_MOSTLY_FLAT = 0.9
 # Metrics on which a model that has trained for long enough gets its own rows right.
 _LEARNABLE = (*EXACT_METRICS, "fact_recall")
 
@@ -44,7 +45,10 @@ Check = Callable[[Evidence, NextSteps], Finding | None]
 
 def judge(evidence: Evidence, steps: NextSteps) -> Verdict:
     """Weigh the evidence. A run has learned only if a paired test on held-out rows shows it."""
-    measured = _by_metric(evidence.scored, steps) if evidence.scored else _by_loss(evidence, steps)
+    if evidence.scored:
+        measured = _by_metric(evidence.scored, steps)
+    else:
+        measured = (_by_objective if evidence.summary.metric_change else _by_loss)(evidence, steps)
     found = [finding for check in _CHECKS if (finding := check(evidence, steps))]
     gravity = get_args(Status).index
     status = max((one.at_best for one in (measured, *found)), key=gravity)
@@ -81,14 +85,41 @@ def _by_metric(scored: Scored, steps: NextSteps) -> Finding:
     return Finding("learned", f"{said}.")
 
 
+def _by_objective(evidence: Evidence, steps: NextSteps) -> Finding:
+    """By preference accuracy or reward, on the held-out rows."""
+    summary, change = evidence.summary, _difference(evidence.summary.metric_change)
+    assert change
+    name, after = next(iter(summary.metrics.items()))
+    said = (
+        f"{metrics.title(name)} went from {metrics.shown(name, summary.metrics_before[name])} to "
+        f"{metrics.shown(name, after)} on "
+        f"{count(change.rows, 'held-out prompt' if name == 'reward' else 'held-out pair')} "
+        f"(95%: {metrics.shown_range(name, summary.intervals[name])})"
+    )
+    if change.is_lower:
+        return Finding("worse", f"{said}.", next=steps.lower_rate())
+    if change.is_higher:
+        return Finding("learned", f"{said}.")
+    if _has_gained(evidence):  # the pairs that it ranked rightly before have moved apart
+        losses = f"{summary.eval_loss_before:.3f} to {summary.eval_loss_after:.3f}"
+        return Finding("learned", f"{said}, and their loss fell from {losses}.")
+    if change.rows < _FEWEST_ROWS or _has_memorised(evidence):
+        return Finding("unproven", f"{said}, which chance could do.", next=steps.hold_out_more())
+    return Finding(
+        "unproven", f"{said}, which chance could do.", "undertrained", steps.train_longer()
+    )
+
+
 def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
     summary, metric = evidence.summary, evidence.settings.metric
     before, after = summary.eval_loss_before, summary.eval_loss_after
     if before is None or after is None:
         reason = "Nothing was held out, so nothing shows what it does on new rows."
         return Finding("unproven", reason, "few_rows", steps.hold_out_more())
-    said = f"Held-out loss went from {before:.3f} to {after:.3f}"
-    change = Difference(**summary.eval_loss_change) if summary.eval_loss_change else None  # type: ignore[arg-type]
+    settings, change = evidence.settings, _difference(summary.eval_loss_change)
+    is_kl = settings.objective == "distill" and not settings.teacher_writes
+    name = "The KL divergence from the teacher on held-out rows" if is_kl else "Held-out loss"
+    said = f"{name} went from {before:.3f} to {after:.3f}"
     if change:
         said += f" (95%: {max(0, before + change.low):.3f} to {before + change.high:.3f})"
     if after > before and ((change and change.is_higher) or after > _BLOWN_UP * before):
@@ -134,6 +165,18 @@ def _rate(evidence: Evidence, steps: NextSteps) -> Finding | None:
     return Finding(
         "learned" if _has_gained(evidence) else "unproven", reason, "rate", steps.lower_rate()
     )
+
+
+def _no_signal(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    if (evidence.flat_groups or 0) < _MOSTLY_FLAT or _has_gained(evidence):
+        return None
+    reason = (
+        f"In {evidence.flat_groups:.0%} of the groups, every reply got the same reward, which "
+        "teaches nothing. Check the reward on the report's sampled replies. If none is ever right, "
+        "first train on some answers."
+    )
+    more = steps.again(generations=2 * evidence.settings.generations)
+    return Finding("unproven", reason, "flat_groups", more)
 
 
 def _facts(evidence: Evidence, steps: NextSteps) -> Finding | None:
@@ -183,7 +226,8 @@ def _overfitting(evidence: Evidence, steps: NextSteps) -> Finding | None:
 
 
 def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
-    scored, change = evidence.scored, evidence.summary.eval_loss_change
+    scored, summary = evidence.scored, evidence.summary
+    change = summary.metric_change or summary.eval_loss_change
     if evidence.leaked > _LEAKY and not evidence.questions:
         reason = f"{evidence.leaked:.0%} of the evaluation data is in the training data too."
         return Finding("unproven", reason, "leaked", steps.hold_out_more())
@@ -207,7 +251,12 @@ def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if not cut:
         return None
     reason = f"{cut:,} of {rows:,} replies did not stop within {limit:,} tokens."
-    if cut > rows / 2:
+    if evidence.summary.metric_change and not scored:  # no answer was there to teach it to stop
+        before = sum(not one.stopped_before for one in samples)
+        if cut - before > rows / 4:
+            reason = f"{reason} Before training, {before or 'none'} ran on like that."
+            return Finding("unproven", reason, "unstopped", steps.lower_rate())
+    elif cut > rows / 2:
         return Finding("unproven", reason, "unstopped", steps.train_longer())
     return Finding("learned", reason)
 
@@ -216,9 +265,14 @@ def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
     before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
     if not (before and after and after > _FORGETTING * before):
         return None
+    remedy = (
+        "train at a lower rate"
+        if evidence.summary.metric_change
+        else "mix some chats into the data"
+    )
     reason = (
         f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}. "
-        "If it must still chat, mix some chats into the data."
+        f"If it must still chat, {remedy}."
     )
     return Finding("learned", reason, "forgetting")
 
@@ -237,8 +291,17 @@ def _has_gained(evidence: Evidence) -> bool:
     if scored := evidence.scored:
         low = scored.after.intervals[scored.after.name][0]
         return scored.change.is_higher and not low <= scored.guessing < 1
-    change = evidence.summary.eval_loss_change
-    return bool(change and Difference(**change).is_lower)  # type: ignore[arg-type]
+    summary = evidence.summary
+    own, loss = _difference(summary.metric_change), _difference(summary.eval_loss_change)
+    if own is None:
+        return bool(loss and loss.is_lower)
+    # Against a reference, accuracy starts at chance, and only a rise in it is a gain.
+    by_loss = summary.objective in ("orpo", "simpo") and loss and loss.is_lower and own.change >= 0
+    return own.is_higher or bool(by_loss and min(summary.metrics_before.values()) >= _MASTERED)
+
+
+def _difference(values: dict[str, Any] | None) -> Difference | None:
+    return Difference(**values) if values else None
 
 
 def _has_memorised(evidence: Evidence) -> bool:
@@ -255,6 +318,7 @@ def _last_loss(evidence: Evidence) -> float:
 
 _CHECKS: tuple[Check, ...] = (
     _rate,
+    _no_signal,
     _facts,
     _too_little_training,
     _unsound_rows,

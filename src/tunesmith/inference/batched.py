@@ -62,7 +62,7 @@ def as_finished(
                 ):
                     for row in _write_wave(path, packer, wave, between):
                         task.advance()
-                        yield row.index, Reply(row.text.written, row.text.stopped)
+                        yield row.index, row.text.reply
                 return
         with engine.for_generation(prompt, new) as model:
             for index, r in enumerate(requests):

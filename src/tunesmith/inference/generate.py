@@ -23,10 +23,11 @@ class Reply(str):
     """The text, which also knows whether the model ended its own turn."""
 
     stopped: bool
+    ids: tuple[int, ...]  # as they were drawn, with the stop token
 
-    def __new__(cls, text: str, stopped: bool = False) -> Self:
+    def __new__(cls, text: str, stopped: bool = False, ids: Sequence[int] = ()) -> Self:
         reply = super().__new__(cls, text)
-        reply.stopped = stopped
+        reply.stopped, reply.ids = stopped, tuple(ids)
         return reply
 
     @property
@@ -93,7 +94,7 @@ def write(
             streamer=text,
             stopping_criteria=[lambda *_, **__: text.contains_any(until)],
         )
-    return Reply(text.written, text.stopped)
+    return text.reply
 
 
 class ReplyStream:
@@ -105,6 +106,11 @@ class ReplyStream:
         self.written, self.stopped = "", False
         self._detokenizer, self._stops, self._on_text = tokenizer.detokenizer(), stops, on_text
         self._seen_prompt = False
+        self._ids: list[int] = []
+
+    @property
+    def reply(self) -> Reply:
+        return Reply(self.written, self.stopped, self._ids)
 
     def put(self, ids: torch.Tensor) -> None:
         """Take ids from transformers, whose first call gives the prompt."""
@@ -114,6 +120,8 @@ class ReplyStream:
         self._seen_prompt = True
 
     def add(self, id_: int) -> None:
+        if not self.stopped:
+            self._ids.append(id_)
         self.stopped = self.stopped or id_ in self._stops
         if not self.stopped:
             self._append(self._detokenizer.step(id_))

@@ -6,9 +6,25 @@ from dataclasses import replace
 import torch
 
 from tunesmith import progress
+from tunesmith.data.batching.packing import Packer
+from tunesmith.data.tokenize.examples import Example
 from tunesmith.inference.engine import Engine
+from tunesmith.models.forward.base import Forward
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
+
+
+@torch.no_grad()
+def by_key(
+    forward: Forward, packer: Packer, examples: Sequence[Example], between: Callable[[], None]
+) -> dict[int, float]:
+    """The log-probability of each sequence's trained tokens, by its `key`, on every worker."""
+    found: list[tuple[int, float]] = []
+    for pack in packer.pack(examples):
+        between()
+        sums = pack.sum_by_sequence(forward.scores(pack.to(forward.compute.device))[0])
+        found += zip((sequence.key for sequence in pack.sequences), sums.tolist(), strict=True)
+    return {key: value for theirs in packer.world.gather(found) for key, value in theirs}
 
 
 def score(

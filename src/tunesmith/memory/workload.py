@@ -1,18 +1,24 @@
 """The data's side of a memory estimate: sequence lengths, pack sizes and tokens per step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
+import numpy as np
+
+from tunesmith.config import RunSettings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer, weight_of
+from tunesmith.data.tokenize.examples import Example
 from tunesmith.hardware.world import World
 from tunesmith.ops.recurrence import STRIDE
+from tunesmith.ops.sequence import TokenSequence
 
 # Tokens per pack, as (preferred, maximum). Matmuls get no faster past the first, and a pack grows
 # to the second only to share a prefix. A pack costs a CPU as much as 150 more tokens would.
 _PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
+_SAMPLING_COST = 2  # of a written token, in tokens of a forward pass
 MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the largest batch for generation
 
 
@@ -28,7 +34,7 @@ class Workload:
     mean_trained_share: float = 1.0
     steps: int | None = None
     longest_held_out: int = 0
-    held_out_tokens: int = 0  # over all of the run's evaluations
+    held_out_tokens: int = 0  # over all of the run's evaluations and other scoring passes
     uneven: bool = False  # packs come in many sizes
     cached_tokens: int = 0  # tokens in the KV cache during generation
     # For some sequences: the tokens that they add to a pack, and those that a mixer repeats.
@@ -52,18 +58,44 @@ def packer(
     return Packer(budget or most, thresholds, enough) if tuned else Packer(0)
 
 
-def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
+def as_trained(examples: Sequence[Example], settings: RunSettings) -> Sequence[Example]:
+    """A step's examples. For GRPO, each prompt has replies that are all long and all different."""
+    if not (new := settings.objective == "grpo" and settings.max_new_tokens):
+        return examples
+
+    def with_reply(prompt: TokenSequence, token: int) -> TokenSequence:
+        ids = np.append(prompt.ids, np.full(min(new, settings.max_length - len(prompt)), token))
+        return TokenSequence(ids.astype(np.int32), np.arange(len(ids)) >= len(prompt))
+
+    return [tuple(with_reply(p, n) for n in range(settings.generations)) for (p,) in examples]
+
+
+def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSettings) -> Workload:
     """The workload of a training run, measured on its first steps.
 
     No later pack is larger, because the largest of these becomes the run's packing limit.
     """
     workers = batches.packer.world.size
     worlds = [World(rank, workers) for rank in range(min(workers, _SAMPLED_WORKERS))]
-    per_rank = [replace(batches, packer=replace(batches.packer, world=world)) for world in worlds]
-    packs = [p for one in per_rank for b in islice(one.after(0), _SAMPLED_STEPS) for p in b.packs]
-    tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
     sampled = min(batches.steps, _SAMPLED_STEPS)
-    longest = max(lengths) if sampled == batches.steps else batches.examples.longest
+    steps = [as_trained(batches.of_step(step + 1), settings) for step in range(sampled)]
+    packers = [replace(batches.packer, world=world) for world in worlds]
+    packs = [pack for one in packers for examples in steps for pack in one.pack(examples)]
+    tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
+    new = settings.max_new_tokens or 0 if settings.objective == "grpo" else 0
+
+    def with_reply(length: int) -> int:
+        return min(length + new, settings.max_length) if new else length
+
+    longest = max(lengths) if sampled == batches.steps else with_reply(batches.examples.longest)
+    # The steps' worth of forward passes with no gradient: a reference's, a baseline's or sampling.
+    epoch = batches.steps_in_first_epoch
+    passes = {
+        "dpo": epoch,
+        "kto": 2 * epoch + batches.steps,
+        "grpo": _SAMPLING_COST * batches.steps,
+    }
+    scored = passes.get(settings.objective, 0) * tokens // sampled // len(worlds)
     fullest = max(map(weight_of, packs))
     large = [pack for pack in packs if weight_of(pack) > 0.8 * fullest]
     return Workload(
@@ -79,7 +111,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int) -> Workload:
         uneven=len({len(pack.ids) for pack in packs}) > 2,
         steps=batches.steps,
         longest_held_out=held_out.longest,
-        held_out_tokens=held_out.tokens * evaluations // workers,
+        held_out_tokens=(held_out.tokens + new * len(held_out)) * evaluations // workers + scored,
     )
 
 

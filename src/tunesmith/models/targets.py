@@ -34,6 +34,12 @@ class Target:
     def quantize_experts(self) -> bool:
         return bool(self.adapter and self.adapter.quantize_experts)
 
+    @property
+    def identity(self) -> list[object]:
+        """A cache key made from the model, its revision and its adapter."""
+        tensors = self.adapter.peft_tensors().values() if self.adapter else ()
+        return [self.base.name, self.base.revision(), [float(x.sum()) for x in tensors]]
+
     def place(self, compute: Compute, weights: WeightSource | None = None) -> Placement:
         """Build the model for inference. Its base weights load when the placement is applied."""
         placement = Placement(

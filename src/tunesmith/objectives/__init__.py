@@ -1,13 +1,27 @@
 """Objectives: what a step minimises. One training loop serves all of them."""
 
-from tunesmith.config import RunSettings
-from tunesmith.objectives.base import Loss, Objective
+from tunesmith.config import PAIRWISE
+from tunesmith.objectives.base import HasOwnMeasure, Loss, Objective, RunContext
+from tunesmith.objectives.distill import Distill
+from tunesmith.objectives.grpo import GRPO
 from tunesmith.objectives.kl import AnchoredSFT
+from tunesmith.objectives.kto import KTO
+from tunesmith.objectives.preference import Pairwise
 from tunesmith.objectives.sft import SFT
 
-__all__ = ["SFT", "Loss", "Objective", "choose_objective"]
+__all__ = ["SFT", "Distill", "HasOwnMeasure", "Loss", "Objective", "RunContext", "choose_objective"]
 
 
-def choose_objective(settings: RunSettings) -> Objective:
-    """The objective of a run. Full training has no base model left to hold anchors to."""
+def choose_objective(run: RunContext) -> Objective:
+    """The objective of a run."""
+    settings = run.spec.settings
+    if settings.objective in PAIRWISE:
+        return Pairwise(run)
+    if settings.objective == "kto":
+        return KTO(run)
+    if settings.objective == "grpo":
+        return GRPO(run)
+    if settings.objective == "distill" and not settings.teacher_writes:
+        return Distill(run)
+    # Full training has no base model left to hold anchors to.
     return AnchoredSFT() if settings.method == "lora" else SFT()

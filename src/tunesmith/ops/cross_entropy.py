@@ -23,6 +23,10 @@ class Shaping(NamedTuple):
             logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits
 
+    def tempered(self, temperature: float) -> "Shaping":
+        """The shaping whose logits are these, divided by `temperature`."""
+        return Shaping(self.scale / temperature, self.softcap and self.softcap / temperature)
+
     def backward(self, grad: Tensor, logits: Tensor) -> Tensor:
         """The products' gradient, but for the factor `scale`. It overwrites both arguments."""
         if self.softcap is not None:

@@ -3,6 +3,7 @@
 The logits are made a chunk of rows at a time, and each chunk's gradient while they are at hand.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 from tunesmith.hardware.matmul import Matmul
 from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.indices import Targets
+from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.products import Term, multiply, sum_of
 
 # Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
@@ -109,6 +111,37 @@ def kl_divergence(
         return divergence.sum(), head.shaping.backward(p.sub_(q), logits)
 
     return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)  # it holds more tensors
+
+
+@torch.no_grad()
+def top_k(hidden: Tensor, head: Head, k: int | Tensor, vocabulary: int) -> TopK:
+    """`top_k_of` the rows' logits."""
+    parts = [
+        top_k_of(head.logits(hidden[rows]), k if isinstance(k, int) else k[rows], vocabulary)
+        for rows in _slices(max(1, len(hidden)), max(1, head.chunk_rows // 3))
+    ]
+    return TopK(
+        torch.cat([p.ids for p in parts]), torch.cat([p.logprobs for p in parts]), vocabulary
+    )
+
+
+def kl_from_top_k(hidden: Tensor, head: Head, teacher: TopK) -> Tensor:
+    """KL(teacher || model), summed over the rows, with all tokens but the teacher's top as one."""
+
+    def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+        theirs = TopK(teacher.ids[rows], teacher.logprobs[rows], teacher.vocabulary)
+        logits = head.shaping.logits(products)
+        rest = logits.scatter(1, theirs.ids, -math.inf)
+        rest[:, teacher.vocabulary :] = -math.inf
+        tail = rest.logsumexp(-1, keepdim=True)
+        logprobs = torch.cat([logits.gather(1, theirs.ids), tail], 1).log_softmax(-1)
+        excess = logprobs.exp() - theirs.logprobs.exp()
+        # The last bucket's gradient goes to its tokens in proportion to their probabilities.
+        grad = rest.sub_(tail).exp_().mul_(excess[:, -1:]).scatter_(1, theirs.ids, excess[:, :-1])
+        divergence = theirs.kl_to(theirs._replace(logprobs=logprobs))
+        return divergence.sum(), head.shaping.backward(grad, logits)
+
+    return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)
 
 
 def _cross_entropy(head: Head, targets: Targets, weights: Tensor | None) -> _ChunkLoss:

@@ -1,8 +1,30 @@
 """Outputs: what every forward pass returns for one pack, and all that an objective sees of it."""
 
-from typing import Protocol, Self
+import math
+from typing import NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
+
+
+class TopK(NamedTuple):
+    """A model's predictions in brief: some tokens' log-probabilities, and that of all the rest."""
+
+    ids: Tensor  # [targets, k]
+    logprobs: Tensor  # [targets, k + 1]
+    vocabulary: int  # rows of the head past this are spare, and are left out of the softmax
+
+    def kl_to(self, student: "TopK") -> Tensor:
+        """KL(self || student) for each target. Both must be of the same tokens."""
+        return (self.logprobs.exp() * (self.logprobs - student.logprobs)).sum(-1)
+
+
+def top_k_of(logits: Tensor, k: int | Tensor, vocabulary: int) -> TopK:
+    """The `k` likeliest tokens of each row of `logits`, or the tokens that `k` [rows, k] names."""
+    logits = logits[:, :vocabulary]
+    ids = logits.topk(k).indices if isinstance(k, int) else k
+    rest = logits.scatter(1, ids, -math.inf).logsumexp(-1, keepdim=True)
+    return TopK(ids, torch.cat([logits.gather(1, ids), rest], 1).log_softmax(-1), vocabulary)
 
 
 class Outputs(Protocol):
@@ -14,11 +36,17 @@ class Outputs(Protocol):
     def logprobs(self) -> Tensor:
         """Each target's log-probability, as [targets], with a gradient."""
 
-    def kl(self, other: Self, symmetric: bool = False) -> Tensor:
+    def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
         """KL(other || self), summed over the targets that `other` was asked for.
 
         `other` comes from the same pack, and gets no gradient. `symmetric` adds KL(self || other).
         """
+
+    def tempered(self, temperature: float) -> Self:
+        """The same predictions, with the logits divided by `temperature`."""
+
+    def top_k(self, k: int | Tensor, vocabulary: int) -> TopK:
+        """The targets' predictions as `top_k_of` gives them, with no gradient."""
 
     def scores(self) -> tuple[Tensor, Tensor]:
         """Each target's log-probability and the likeliest token in its place, with no gradient."""

@@ -52,6 +52,7 @@ class Pack:
     owners: Tensor  # [targets] the number of each one's segment; it stays on the host
     spans: Spans  # `lineage` again, as attention kernels take it
     targets: Targets  # `target_rows` and `labels` again, as the fused losses take them
+    sequences: tuple[TokenSequence, ...] = ()  # what it was made of, one for each segment
     origin: "Pack | None" = None  # if this is a copy on a device, the pack on the host
     lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among XLA's chips
     reference: Outputs | None = None  # another model's, if the objective has prepared them
@@ -85,6 +86,7 @@ class Pack:
             ids=_joined(ids),
             positions=_joined(positions),
             segments=tuple(segments),
+            sequences=tuple(sequences),
             lineage=_joined(lineages),
             target_rows=target_rows,
             labels=_joined(labels)[order],
@@ -133,6 +135,16 @@ class Pack:
         chosen = torch.tensor([segment.role is role for segment in self.segments])
         return send([chosen[self.owners]], self.labels.device)[0]
 
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """Each sequence's sum of `values` [targets]. A GPU's `index_add` would not repeat."""
+        (owners,) = send([self.owners], values.device)
+        is_own = owners == torch.arange(len(self.segments), device=values.device)[:, None]
+        return torch.where(is_own, values, 0).sum(1)
+
+    def in_target_order(self, values: Tensor) -> Tensor:
+        """`values` [targets, ...] of one sequence after another, in the order of `labels`."""
+        return values[self.owners.argsort(stable=True).argsort()]
+
     def only(self, role: Role) -> "Pack":
         """The pack of just the sequences of that role. Their targets keep their order."""
         if self.origin:
@@ -153,6 +165,7 @@ class Pack:
             ids=self.ids[rows],
             positions=self.positions[rows],
             segments=tuple(segments),
+            sequences=tuple(self.sequences[n] for n in numbers),
             lineage=lineage,
             target_rows=torch.searchsorted(rows, self.target_rows[targets]),
             labels=self.labels[targets],

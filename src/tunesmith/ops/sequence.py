@@ -1,5 +1,6 @@
 """The TokenSequence. It needs no torch, so neither do the processes that tokenise."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -12,6 +13,9 @@ class Role(IntEnum):
 
     TARGET = 0  # text to learn
     ANCHOR = 1  # text on which to go on predicting as the base model does
+    CHOSEN = 2  # the better answer of a pair, or one that is labelled as good
+    REJECTED = 3  # the worse one, or one that is labelled as bad
+    PROMPT = 4  # nothing in it is trained: replies are sampled after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +28,21 @@ class TokenSequence:
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
     role: Role = Role.TARGET
+    example: int = -1  # its example's number, if it comes from a token store
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def targets(self) -> int:
+        """The number of its trained tokens."""
+        return int(np.count_nonzero(self.trained[1:]))
+
+    @property
+    def key(self) -> int:
+        """A 63-bit hash of its ids and its mask, under which its scores are kept."""
+        digest = hashlib.blake2b(self.ids.tobytes() + self.trained.tobytes(), digest_size=8)
+        return int.from_bytes(digest.digest(), "little") >> 1
 
     def shared_with(self, other: "TokenSequence") -> int:
         """The length of the prefix that the two sequences share."""

@@ -20,6 +20,7 @@ from tunesmith.models.sources import Repository
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
 from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.objective import NAMES
 
 _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
 _LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
@@ -99,6 +100,7 @@ class Card:
         s = self.run.read_settings()
         adapter = f"{'DoRA' if s.dora else 'LoRA'} of rank {s.rank} and alpha {s.alpha:g}"
         method = adapter if s.method == "lora" else "All weights"
+        method += f", by {NAMES[s.objective]}" if s.objective != "sft" else ""
         yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():

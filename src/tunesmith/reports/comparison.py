@@ -9,6 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from tunesmith.errors import DataError
 from tunesmith.evaluation import loss, metrics, statistics
 from tunesmith.evaluation.metrics import Metric, Scores
 from tunesmith.evaluation.scoring import Measurement
@@ -25,7 +26,7 @@ class Compared:
 
     name: str
     is_base: bool
-    loss: float
+    loss: float | None  # prompts alone have none
     metrics: dict[str, float]
     intervals: dict[str, tuple[float, float]]  # at 95%
     unstopped: int  # replies that were cut off
@@ -73,15 +74,19 @@ class Comparison:
         keys = [key for key in first.rows if all(key in other.rows for other in others)]
         rows = {name: [one.rows[key] for key in keys] for name, one in measured.items()}
         scores = {n: metrics.score(metric, rows[n]) for n in rows} if metric and keys else {}
+        scores = scores or {name: one.scores for name, one in measured.items() if one.scores}
+        if len({len(one.rows) for one in scores.values()}) > 1:
+            raise DataError("Some rows fit only some of the models.", "Raise --max-length.")
         models = [_figures(n, n in bases, one, scores.get(n)) for n, one in measured.items()]
         tests = []
         for a, b in combinations(measured, 2):
             if scores:
                 tests.append(_test(a, b, statistics.paired(scores[a].rows, scores[b].rows), True))
-            elif change := loss.compare(measured[a].loss.spans, measured[b].loss.spans):
+            elif change := loss.compare(_spans(measured[a]), _spans(measured[b])):
                 tests.append(_test(a, b, change, False))
-        name = metric.name if metric and scores else "loss"
-        count = len(keys) if scores else first.loss.examples
+        judged = next(iter(scores.values()), None)
+        name = judged.name if judged else "loss"
+        count = len(judged.rows) if judged else first.loss.examples if first.loss else 0
         return cls(name, count, models, tests, _differing(rows, scores, bases))
 
     def columns(self) -> Iterator[tuple[str, list[str]]]:
@@ -92,7 +97,8 @@ class Comparison:
                 ranges = (metrics.shown_range(name, one.intervals[name]) for one in self.models)
                 cells = [f"{cell} ({span})" for cell, span in zip(cells, ranges, strict=True)]
             yield metrics.title(name), cells
-        yield "Loss", [f"{one.loss:.4f}" for one in self.models]
+        if self.models[0].loss is not None:
+            yield "Loss", [f"{one.loss:.4f}" for one in self.models]
         if any(one.unstopped for one in self.models):
             yield "Did not stop", [f"{one.unstopped:,}" for one in self.models]
 
@@ -138,11 +144,14 @@ class Comparison:
 
 
 def _figures(name: str, is_base: bool, measured: Measurement, scores: Scores | None) -> Compared:
+    mean = measured.loss.loss if measured.loss else None
     if scores is None:
-        return Compared(name, is_base, measured.loss.loss, {}, {}, 0)
-    return Compared(
-        name, is_base, measured.loss.loss, scores.metrics, scores.intervals, scores.unstopped
-    )
+        return Compared(name, is_base, mean, {}, {}, 0)
+    return Compared(name, is_base, mean, scores.metrics, scores.intervals, scores.unstopped)
+
+
+def _spans(measured: Measurement) -> loss.Spans:
+    return measured.loss.spans if measured.loss else {}
 
 
 def _test(first: str, second: str, found: Difference, higher_is_better: bool) -> PairedTest:

@@ -51,12 +51,13 @@ class Evaluation:
     def of(cls, measured: Measurement, metric: Metric | None) -> "Evaluation":
         """The figures of a loss, and of the replies if there is a metric."""
         loss, rows = measured.loss, list(measured.rows.values())
-        result = cls(
-            loss.loss, loss.perplexity, loss.examples, loss.tokens, loss.next_line, loss.lines
-        )
-        if not (metric and rows):
+        result = cls(examples=len(rows))
+        if loss:
+            result = cls(
+                loss.loss, loss.perplexity, loss.examples, loss.tokens, loss.next_line, loss.lines
+            )
+        if not (scores := score(metric, rows) if metric and rows else measured.scores):
             return result
-        scores = score(metric, rows)
         result = replace(result, metrics=scores.metrics, intervals=scores.intervals)
         return replace(
             result, replies=len(rows), unstopped=scores.unstopped, confusions=scores.confusions
@@ -81,7 +82,7 @@ class Evaluation:
         for name, share in self.metrics.items():
             interval = shown_range(name, self.intervals[name])
             yield Text(f"{title(name)} {shown(name, share)} (95%: {interval})")
-        if self.metrics:
+        if self.replies:
             yield Text(f"Of {self.replies:,} replies, {self.unstopped:,} did not stop.")
         yield from map(Text, confusion_lines(self.confusions))
         if self.loss is not None:

@@ -27,7 +27,7 @@ class InspectedSequence:
     ids: list[int]
     trained: list[int]  # 1 where the model learns to predict the id
     pieces: list[str]  # each id's text; a character that spans tokens stands at the last
-    role: str = "target"  # `target` is text to learn; on an `anchor` the model is to stay as it was
+    role: str = "target"  # or `anchor`, `chosen`, `rejected` or `prompt`
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,8 @@ class Inspection:
         coloured = console.color_system is not None and not console.no_color
         for sequence in self.examples:
             counts = f"{len(sequence.ids):,} tokens, {sum(sequence.trained):,} trained"
-            yield Text(printable(f"{sequence.file}, row {sequence.row}: {counts}"), "bold")
+            role = f", {sequence.role}" * (sequence.role != "target")
+            yield Text(printable(f"{sequence.file}, row {sequence.row}{role}: {counts}"), "bold")
             yield _in_colour(sequence) if coloured else _in_brackets(sequence)
             yield Text()
         if self.examples:

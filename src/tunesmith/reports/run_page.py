@@ -12,11 +12,19 @@ from tunesmith.evaluation.metrics import TITLES, Scores
 from tunesmith.evaluation.recall import is_right
 from tunesmith.reports import curves, outcome, pages
 from tunesmith.reports.terminal import clock
-from tunesmith.runs import answers, metrics
+from tunesmith.runs import answers, metrics, rollouts
 from tunesmith.runs.answers import Answer, Kind
 from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.setup.objective import NAMES
 
 _MOST_ROWS = 200  # in any one table
+_OF_OBJECTIVES = {
+    "reward": "Reward",
+    "flat_groups": "Share of groups with equal rewards",
+    "reply_tokens": "Tokens in a reply",
+    "preference_accuracy": "Preference accuracy",
+    "margin": "Reward margin",
+}
 _CURVES = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
@@ -42,6 +50,8 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         charts=list(filter(None, _charts(folder, summary))),
         size=(curves.WIDTH, curves.HEIGHT),
         asked=_marked(answers.read(folder.answers), evidence),
+        objective=NAMES[summary.objective],
+        groups=rollouts.read(folder.rollouts),
         confusions=evidence.held_out.after.confusions if evidence.held_out else [],
         total=validation.total_of(tokens),
         files=tokens.files,
@@ -94,6 +104,9 @@ def _charts(folder: RunFolder, summary: Summary) -> Iterator[curves.Chart | None
 
     named = {name: points(f"eval_loss/{name}") for name in summary.eval_losses}
     held_out = named or {"held out": points("eval_loss")}
+    for key, title in _OF_OBJECTIVES.items():
+        lines = {"in training": points(key), "held out": points(f"eval_{key}")}
+        yield curves.chart(title, lines, summary.steps)
     yield curves.chart("Loss", {"in training": points("loss"), **held_out}, summary.steps)
     exact = {"": [(step, 100 * share) for step, share in points("eval_exact_match")]}
     yield curves.chart("Held-out rows exactly right, in percent,", exact, summary.steps)

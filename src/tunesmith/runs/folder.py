@@ -25,8 +25,11 @@ from tunesmith.runs.layout import (
     MARKER,
     OURS,
     PINNED,
+    REFERENCE,
     RESULTS,
+    ROLLOUTS,
     SUMMARY,
+    TEACHER,
     WINDOWS,
 )
 from tunesmith.runs.mirror import Mirror
@@ -59,6 +62,9 @@ class RunFolder:
     architecture = _Inside("architecture")  # of a model that starts from scratch
     initial_adapter = _Inside(INITIAL_ADAPTER)  # of a run that trains one further
     best = _Inside(f"{CHECKPOINTS}/{BEST}")  # the best weights so far
+    reference = _Inside(REFERENCE)  # the starting model's scores, for DPO and KTO
+    teacher = _Inside(TEACHER)  # its top logits, for distillation
+    rollouts = _Inside(ROLLOUTS)  # some of GRPO's sampled replies, for the report
     answers = _Inside("answers.json")
     report = _Inside("report.html")
     lessons = _Inside("lessons")  # the user may edit them, so no new run clears them

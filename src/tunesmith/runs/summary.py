@@ -52,6 +52,7 @@ class Summary:
     metrics_before: dict[str, float] = field(default_factory=dict)  # the task's, on held-out rows
     metrics: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, list[float]] = field(default_factory=dict)  # of those after, at 95%
+    metric_change: dict[str, float] | None = None  # the paired test of the objective's own measure
     verdict: Verdict | None = None
 
     @classmethod

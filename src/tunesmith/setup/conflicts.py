@@ -3,16 +3,25 @@
 import logging
 from collections.abc import Iterator
 
-from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
+from tunesmith.config import MEMORY_OPTIONS, PAIRWISE, RunSettings, Settings
 from tunesmith.errors import ConfigError
 from tunesmith.hardware.machines import Machine
-from tunesmith.setup import from_scratch
+from tunesmith.setup import from_scratch, objective
 
 log = logging.getLogger(__name__)
+
+_OF_OBJECTIVES = {
+    "beta": (*PAIRWISE, "kto", "grpo"),
+    "simpo_gamma": ("simpo",),
+    "generations": ("grpo",),
+    **dict.fromkeys(("temperature", "max_new_tokens"), ("grpo", "distill")),
+    **dict.fromkeys(("top_logits", "teacher_writes", "teacher_model"), ("distill",)),
+}
 
 
 def reconciled(asked: Settings) -> Settings:
     """The settings with the batch size and the method that they imply. Raises on a conflict."""
+    asked = objective.by_options(asked)
     if each := asked.per_device_batch_size:
         if asked.batch_size not in (None, batch := each * (asked.devices or 1)):
             raise ConfigError(
@@ -111,6 +120,11 @@ def _idle(
             ["rank", "alpha", "dora", "rslora", "train_embeddings"],
             "it belongs to LoRA, and this run trains every weight",
         )
+    of_others = [name for name, users in _OF_OBJECTIVES.items() if run.objective not in users]
+    yield of_others, f"the objective is {run.objective}"
+    if run.objective == "distill":
+        unused = ["top_logits", "temperature"] if run.teacher_writes else ["max_new_tokens"]
+        yield unused, f"the teacher gives {'text' if run.teacher_writes else 'logits'}"
     if asked.max_steps:
         yield ["epochs", "max_tokens"], "--max-steps says how long to train"
     elif asked.max_tokens and asked.epochs != run.epochs:

@@ -1,16 +1,18 @@
 """Starting from an earlier run or adapter: the settings that are taken over from it."""
 
 import logging
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from tunesmith.config import DataOptions, RunSettings, Settings
 from tunesmith.data import validation
 from tunesmith.data.sources.find import Source
-from tunesmith.data.tokenize.preparing import prepare
+from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, TokenRows
 from tunesmith.models.targets import Target
+from tunesmith.setup import objective
 from tunesmith.setup.preprocessing import chat_format, encoding
 
 log = logging.getLogger(__name__)
@@ -31,11 +33,21 @@ def as_the_run_read(
     columns = _left_open(options, run, _COLUMNS)
     if not columns or any(getattr(options, name) for name in _COLUMNS):
         return options
+
+    def read(options: Reading) -> TokenStore:
+        return objective.by_data(sources, encoding(target, chat_format(target), options, sources))[
+            0
+        ]
+
+    with suppress(DataError):  # after SFT on the chosen answers, the pairs are still pairs
+        if "answer_column" in columns and read(options).objective in ("dpo", "kto"):
+            return options
     named = options.model_copy(update=columns)
     try:
-        tokens = prepare(sources, encoding(target, chat_format(target), named, sources))
-        validation.require_columns(tokens, named)
+        validation.require_columns(tokens := read(named), named)
     except DataError:
+        return options
+    if not len(tokens):
         return options
     log.info(f"Reading the columns that the run read: {', '.join(columns.values())}.")
     return named

@@ -13,10 +13,7 @@ log = logging.getLogger(__name__)
 
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
-_SMALL_SHARE, _ENOUGH_HELD_OUT = (
-    0.1,
-    50,
-)  # a small dataset gives up more, to have enough to judge by
+_SMALL_SHARE, _ENOUGH_HELD_OUT = 0.1, 50  # a small dataset gives up more, to be judged by
 _MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
 _CODE_EPOCHS = 2
@@ -25,6 +22,11 @@ _EXACT_EPOCHS, _EXACT_MAX_EPOCHS = 3, 15
 _EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
 # The usual learning rates at hidden size 4096, and the power of the width that divides them.
 _LEARNING_RATES = {"lora": (2e-4, 1.0), "full": (2e-5, 0.5)}
+# Of SFT's rate. A loss on whole answers moves their probabilities much further for the same step.
+_RATE_SHARES = {"dpo": 0.1, "kto": 0.1, "simpo": 0.1, "orpo": 0.5, "grpo": 0.2}
+_BETAS = {"dpo": 0.1, "kto": 0.1, "orpo": 0.1, "simpo": 2.0, "grpo": 0.0}
+REPLY_TOKENS, TEACHER_TOKENS = 256, 512
+PROMPTS_IN_A_STEP = 8
 # From scratch: Chinchilla's tokens per parameter, and the epochs past which repeats help little.
 _TOKENS_PER_PARAMETER, _MAX_REPEATS = 20, 4
 _MAX_LEARNING_RATE = 3e-3
@@ -77,9 +79,18 @@ def for_code(examples: int) -> tuple[int, int]:
     return batch, min(_CODE_EPOCHS, epochs(examples, batch))
 
 
-def learning_rate(method: str, model: ModelSource) -> float:
+def learning_rate(method: str, model: ModelSource, objective: str = "sft") -> float:
     """The peak learning rate for fine-tuning, which is higher for a narrower model."""
-    return _for_width(*_LEARNING_RATES[method], model)
+    rate, power = _LEARNING_RATES[method]
+    return _for_width(rate * _RATE_SHARES.get(objective, 1), power, model)
+
+
+def of_objective(objective: str) -> dict[str, object]:
+    """The defaults of the options that belong to an objective."""
+    return {
+        "beta": _BETAS.get(objective),
+        "max_new_tokens": REPLY_TOKENS if objective == "grpo" else None,
+    }
 
 
 def teaching_rate(method: str, model: ModelSource) -> float:

@@ -16,7 +16,7 @@ from tunesmith.errors import DataError, ModelError
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import embeddings
-from tunesmith.setup import defaults
+from tunesmith.setup import defaults, objective
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ def encoding(
                 source.name, source.prepared, chat.tokenizer, template if is_chosen else None
             )
             values = _agreed(source.name, recipe, values)
+            asked = str(values.get("objective", "auto"))
+            values["objective"] = objective.of_prepared(source.name, source.prepared, asked)
             if source.prepared.has_chats:
                 template, is_chosen = recipe.template, True
     chosen = DataOptions.parse(values)

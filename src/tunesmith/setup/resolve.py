@@ -19,13 +19,15 @@ def resolve(
     asked: Settings, base: ModelSource, preprocessor: Preprocessor, data: RunData
 ) -> RunSettings:
     """The settings with every default filled in. `asked` has its device and precision already."""
+    is_sft = asked.objective == "sft" or asked.teacher_writes
     is_whole = not (asked.from_scratch or asked.stream or data.eval)
     stratify = is_whole and (
-        task.has_labels(data.train) if asked.stratify is None else asked.stratify
+        is_sft and task.has_labels(data.train) if asked.stratify is None else asked.stratify
     )
     fraction = defaults.eval_fraction(asked.eval_fraction, data.train, stratify)
-    metric = "loss" if asked.from_scratch else task.default_metric(data.train, preprocessor.chat)
-    resolved = preprocessor.options.model_dump() | {
+    has_task = is_sft and not asked.from_scratch
+    metric = task.default_metric(data.train, preprocessor.chat) if has_task else "loss"
+    resolved = preprocessor.options.model_dump(exclude={"objective"}) | {
         "max_length": preprocessor.max_length,
         "eval_fraction": 0.0 if data.eval else fraction,
         "stratify": stratify,
@@ -42,7 +44,8 @@ def resolve(
     steps = defaults.total_steps(asked.max_steps, epochs, len(train), batch)
     if asked.eval_batches:
         held_out = held_out.capped(asked.eval_batches * batch, asked.seed)
-    unless_asked = defaults.optimizer(asked.from_scratch) | {
+    unless_asked = defaults.optimizer(asked.from_scratch) | defaults.of_objective(asked.objective)
+    unless_asked |= {
         "learning_rate": max(max(p.start, p.end) for p in asked.phases) if asked.phases else rate,
         "eval_every": defaults.eval_every(steps, batch, train, held_out),
     }
@@ -64,7 +67,7 @@ def resolve(
 def portable(asked: Settings) -> Settings:
     """The settings with paths that work from any folder."""
     paths = {"tokenizer": asked.tokenizer, "task_folder": asked.task_folder}
-    paths["initial_adapter"] = asked.initial_adapter
+    paths |= {"initial_adapter": asked.initial_adapter, "teacher": asked.teacher}
     paths["model"] = None if from_scratch.named_size(asked) else asked.model
     changes: dict[str, object] = {name: _absolute(path) for name, path in paths.items() if path}
     parts = [task.partition("=") for task in asked.tasks or ()]
@@ -73,10 +76,15 @@ def portable(asked: Settings) -> Settings:
     ] or None
     for name in ("questions", "other_questions"):
         changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
-    file, colon, function = (asked.metric or "").rpartition(":")
-    changes["metric"] = _absolute(file) + colon + function if file else asked.metric
+    changes["metric"] = asked.metric and _portable_function(asked.metric)
+    changes["reward"] = asked.reward and list(map(_portable_function, asked.reward))
     changes["chat_template"] = templates.portable(asked.chat_template)
     return asked.model_copy(update=changes)
+
+
+def _portable_function(name: str) -> str:
+    file, colon, function = name.rpartition(":")
+    return _absolute(file) + colon + function if file.endswith(".py") else name
 
 
 def _absolute(name: str) -> str:
@@ -92,14 +100,15 @@ def _for_tuning(
     asked: Settings, base: ModelSource, train: Subset | Blocks, metric: str
 ) -> tuple[int, float, float]:
     """The batch size, the epochs and the learning rate for data that `metric` suits."""
-    batch = asked.batch_size or defaults.batch_size(len(train))
+    usual = defaults.PROMPTS_IN_A_STEP if asked.reward else defaults.batch_size(len(train))
+    batch = asked.batch_size or usual
     epochs = defaults.epochs(len(train), batch, metric)
     if isinstance(train, Subset) and train.store.is_code:
         batch, epochs = defaults.for_code(len(train))
     return (
         asked.batch_size or batch,
         _epochs(asked, train) or epochs,
-        defaults.learning_rate(asked.method, base),
+        defaults.learning_rate(asked.method, base, asked.objective),
     )
 
 

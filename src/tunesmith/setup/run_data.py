@@ -15,6 +15,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
 from tunesmith.models.targets import Target
+from tunesmith.setup import objective
 from tunesmith.setup.preprocessing import chat_format, check_prepared, encoding, learnable
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def tokens_to_train(
 ) -> tuple[TokenStore, Preprocessor]:
     """Tokenise the training data, with a template that the model can learn. It is not validated."""
     preprocessor = encoding(target, chat_format(target), options, sources)
-    tokens = prepare(sources, preprocessor)
+    tokens, preprocessor = objective.by_data(sources, preprocessor)
     if tokens.has_chats and not (target.adapter or getattr(options, "train_embeddings", False)):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
         if (
@@ -76,6 +77,11 @@ def tokens_to_train(
     return tokens, preprocessor.on(day)
 
 
+def resolved_objective(preprocessor: Preprocessor) -> str:
+    """The objective that `tokens_to_train` has read the data for."""
+    return preprocessor.options.objective.replace("auto", "sft")
+
+
 def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> TokenStore:
     """Tokenise evaluation data as the training data was. Prepared data must match that too."""
     for source in sources:
@@ -83,6 +89,7 @@ def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> Tok
             check_prepared(
                 source.name, source.prepared, preprocessor.chat.tokenizer, preprocessor.chat.source
             )
+            objective.of_prepared(source.name, source.prepared, resolved_objective(preprocessor))
     return validation.checked(prepare(sources, preprocessor), preprocessor.options)
 
 
@@ -91,7 +98,7 @@ def tokens_to_score(
 ) -> tuple[TokenStore, ChatFormat]:
     """Tokenise data to score a model on. It is described and checked, unless it has been before."""
     preprocessor = encoding(target, chat_format(target), options, sources)
-    tokens = prepare(sources, preprocessor)
+    tokens, preprocessor = objective.by_data(sources, preprocessor)
     if not (is_quiet and len(tokens)):
         validation.checked(tokens, options)
     if not all(source.prepared for source in sources):

@@ -3,7 +3,9 @@
 No weights are loaded here.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.data import validation
@@ -28,11 +30,17 @@ from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
-from tunesmith.setup import conflicts, continuing, defaults, from_scratch
+from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
 from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
 from tunesmith.setup.resolve import resolve
-from tunesmith.setup.run_data import RunData, check_weights, tokens_to_evaluate, tokens_to_train
+from tunesmith.setup.run_data import (
+    RunData,
+    check_weights,
+    resolved_objective,
+    tokens_to_evaluate,
+    tokens_to_train,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,7 @@ class RunSpec:
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
     initial_adapter: Adapter | None = None  # that is trained further, in place of a new one
+    reward_functions: Sequence[Callable[..., Any]] = ()  # those that came from Python
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
@@ -96,7 +105,9 @@ def resolve_run(
     compute = compute_for(asked, base, remote)
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
     given_here = given | frozen_place(asked, base, compute, remote)
-    asked = asked.model_copy(update=given_here | {"stream": sources[0].stream is not None})
+    found = {"stream": sources[0].stream is not None, "objective": resolved_objective(preprocessor)}
+    asked = asked.model_copy(update=given_here | found)
+    objective.check(asked, train)
     settings = resolve(asked, base, preprocessor, data)
     spec = plan_run(settings, base, preprocessor.chat, data, compute, remote)
     conflicts.warn_of_idle_options(asked, spec.settings, spec.batches.steps, len(spec.held_out))
@@ -123,7 +134,7 @@ def overflows_fp16(spec: RunSpec, asked: Settings) -> bool:
     if asked.precision != "auto" or spec.compute.precision != "fp16" or spec.settings.from_scratch:
         return False
     packer = replace(spec.batches.packer, world=SINGLE).limited_to(spec.plan.levers.pack_tokens)
-    pack = packer.pack(spec.batches.of_step(1))[0]
+    pack = packer.pack(workload.as_trained(spec.batches.of_step(1), spec.settings))[0]
     return needs_fp32(spec.base, spec.compute, spec.forward, pack, spec.settings.method == "full")
 
 
@@ -166,7 +177,7 @@ def plan_run(
     batches = Batches(train, packer, settings.batch_size, steps, seed)
 
     evaluations = 2 + (settings.eval_every and (steps - 1) // settings.eval_every)
-    work = workload.of_run(batches, held_out, evaluations)
+    work = workload.of_run(batches, held_out, evaluations, settings)
     if settings.stream:  # what comes later may be longer than its start
         work = replace(work, longest=settings.max_length, trained_share=1)
     job, plan = _plan(settings, base, shape, work, machine, forward)

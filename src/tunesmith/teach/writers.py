@@ -71,9 +71,7 @@ class LocalWriter:
     @property
     def identity(self) -> object:
         """A cache key made from the model, its revision, its adapter and its chat template."""
-        adapter = self._target.adapter
-        sums = [float(x.sum()) for x in adapter.peft_tensors().values()] if adapter else []
-        return [self.name, self._target.base.revision(), sums, self.chat.template]
+        return [*self._target.identity, self.chat.template]
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
         """Generate in batches, and yield (index in `orders`, reply) as each one finishes."""

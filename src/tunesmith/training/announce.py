@@ -5,15 +5,18 @@ import logging
 import numpy as np
 
 from tunesmith import progress, storage
+from tunesmith.config import PAIRWISE
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.models.forward.packed import PackedForward
+from tunesmith.setup.objective import NAMES
 from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 _METHODS = {"lora": "LoRA", "full": "full fine-tuning"}
+_NOUNS = {**dict.fromkeys(PAIRWISE, "pair"), "grpo": "prompt"}
 _PATHS = {"tuned": "fast", "plain": "plain", "grid": "XLA"}
 
 
@@ -23,7 +26,9 @@ def announce(spec: RunSpec) -> None:
     examples = batches.examples
     method = "from scratch" if settings.from_scratch else _METHODS[settings.method]
     method += f" on {settings.quantize} weights" if settings.quantize else ""
-    amount = validation.count(len(examples), "block" if settings.from_scratch else "example")
+    method += f", {NAMES[settings.objective]}" if settings.objective != "sft" else ""
+    noun = "block" if settings.from_scratch else _NOUNS.get(settings.objective, "example")
+    amount = validation.count(len(examples), noun)
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({method}) on the "
         f"{_PATHS[spec.forward.kind.name]} path: {settings.device}, {settings.precision}, "
@@ -37,6 +42,11 @@ def announce(spec: RunSpec) -> None:
     ]
     if spec.compute.device.type == "cuda" and spec.forward.kind is PackedForward:
         lines.insert(1, f"Kernels: {spec.forward.fusion}.")
+    if settings.objective == "grpo":
+        lines.append(
+            f"Each prompt gets {settings.generations} replies of at most "
+            f"{settings.max_new_tokens:,} tokens. The time is for replies of that length."
+        )
     if settings.initial_adapter:
         lines.append(f"The adapter starts as {settings.initial_adapter}.")
     if spec.is_a_chat_model and spec.chat.is_plain:

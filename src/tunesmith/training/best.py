@@ -7,6 +7,7 @@ from tunesmith.evaluation.loss import Spans, compare, merged
 from tunesmith.runs.metrics import Figures
 
 FEWEST_SPANS = 10  # fewer held-out rows cannot show that a later step is worse
+_SCORES = ("eval_exact_match", "eval_preference_accuracy", "eval_reward")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Measured:
         return cls(values["step"], values["figures"], merged([values["spans"]]))
 
     def beats(self, other: "Measured") -> bool:
-        """Whether it has more answers exactly right, or as many and a lower loss."""
+        """Whether it has a higher accuracy or reward, or one as high and a lower loss."""
         return self._rank > other._rank
 
     def is_proved_better(self, last: "Measured") -> bool:
@@ -33,10 +34,11 @@ class Measured:
         """
         if len(self.spans) < FEWEST_SPANS or not self.beats(last):
             return False
-        if self.figures.get("eval_exact_match"):
-            return bool((gain := compare(last.spans, self.spans, exact=True)) and gain.is_higher)
+        if self._rank[0] or "eval_loss" not in self.figures:
+            return bool((gain := compare(last.spans, self.spans, by_score=True)) and gain.is_higher)
         return bool((rise := compare(self.spans, last.spans)) and rise.is_higher)
 
     @property
     def _rank(self) -> tuple[float, float]:
-        return self.figures.get("eval_exact_match", 0), -self.figures["eval_loss"]
+        score = next((self.figures[name] for name in _SCORES if name in self.figures), 0)
+        return score, -self.figures.get("eval_loss", 0)

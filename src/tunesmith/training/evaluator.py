@@ -1,23 +1,26 @@
 """Evaluation in mid-run: the loss on each held-out set, benchmarks, and answers to questions."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
 from tunesmith.config import EXACT_METRICS
+from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import forgetting, loss, recall
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import Spans, measure_loss
+from tunesmith.evaluation.metrics import Scores
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.world import SINGLE
 from tunesmith.inference.generate import Reply
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
+from tunesmith.objectives import HasOwnMeasure, Objective
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
@@ -31,8 +34,6 @@ if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +80,12 @@ class Evaluator:
     tasks: "Tasks | None"
     engine: TrainingEngine
     stop: StopSignal
+    objective: Objective
 
     def evaluate(self, step: int) -> Measured:
         """Measure the held-out losses and benchmark scores, and log them."""
-        figures, spans = self._fitted(self._losses)
-        figures |= self._fitted(self._scores)
+        figures, spans = self.engine.plan.fitted(self._losses)
+        figures |= self.engine.plan.fitted(lambda _: self._scores())
         _log(figures, step)
         return Measured(step, figures, spans)
 
@@ -94,8 +96,8 @@ class Evaluator:
         if not could_chat or spec.settings.samples == 0 or spec.job.machine.chips:
             return None
         length = spec.settings.max_length
-        return self._fitted(
-            lambda: forgetting.chat_loss(engine.forward, engine.plan.packer, spec.chat, length)
+        return engine.plan.fitted(
+            lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length)
         )
 
     def answer(self, when: Literal["before", "after"]) -> list[Answer]:
@@ -112,10 +114,11 @@ class Evaluator:
 
     def results(self, before: Measured, after: Measured) -> dict[str, Any]:
         """The fields of a run's Summary that say what it learned. The model answers once more."""
-        asked, change = self.answer("after"), loss.compare(before.spans, after.spans)
+        asked = self.answer("after")
+        change = loss.compare(before.spans, after.spans) if "eval_loss" in after.figures else None
         recalled, leaked = (recall.shares(asked, kind) for kind in ("question", "other"))
         first, last = before.figures, after.figures
-        return {
+        return self._own_results(before.spans, after.spans) | {
             "result_step": after.step,
             "eval_loss_before": first.get("eval_loss"),
             "eval_loss_after": last.get("eval_loss"),
@@ -132,34 +135,51 @@ class Evaluator:
             "chat_loss_after": self.chat_loss(),
         }
 
-    def _fitted(self, work: Callable[[], T]) -> T:
-        """The result of `work`, under a tighter plan for as long as memory runs out."""
-        while True:
-            with self.engine.plan.attempt():
-                return work()
+    @property
+    def _measure(self) -> str | None:
+        """The name of what the held-out spans' scores are, if they count."""
+        if isinstance(self.objective, HasOwnMeasure):
+            return self.objective.measure
+        return "exact_match" if self.spec.settings.metric in EXACT_METRICS else None
+
+    def _own_results(self, before: Spans, after: Spans) -> dict[str, Any]:
+        """The Summary's fields for the objective's own measure."""
+        change = loss.compare(before, after, by_score=True)
+        if not (isinstance(self.objective, HasOwnMeasure) and (name := self._measure) and change):
+            return {}
+        first, last = (Scores.of({name: [s.score for s in x.values()]}) for x in (before, after))
+        return {
+            "metrics_before": first.metrics,
+            "metrics": last.metrics,
+            "intervals": {name: list(last.intervals[name])},
+            "metric_change": asdict(change),
+        }
 
     def _replies(self, asked: list[Answer]) -> list[Reply]:
         """Each worker answers its share, unless sharding makes them all take every pass."""
         spec, world = self.spec, SINGLE if self.engine.forward.is_sharded else self.stop.world
         share = asked[world.rank :: world.size]
-        own = self._fitted(
-            lambda: recall.ask(self.engine, spec.chat, share, spec.base.context, self.stop.check)
+        own = self.engine.plan.fitted(
+            lambda _: recall.ask(self.engine, spec.chat, share, spec.base.context, self.stop.check)
         )
         shares = world.gather([[reply.text, reply.stopped] for reply in own])
         return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
 
-    def _losses(self) -> tuple[Figures, Spans]:
-        forward, packer = self.engine.forward, self.engine.plan.packer
-        losses = {
-            name: measure_loss(forward, packer, examples, self.spec.chat.tokenizer, self.stop.check)
-            for name, examples in self.spec.held_out.by_label().items()
-        }
+    def _loss(self, examples: Subset, packer: Packer) -> loss.Loss:
+        forward = self.engine.forward
+        if isinstance(self.objective, HasOwnMeasure):
+            return self.objective.evaluate(examples, forward, packer)
+        return measure_loss(forward, packer, examples, self.spec.chat.tokenizer, self.stop.check)
+
+    def _losses(self, packer: Packer) -> tuple[Figures, Spans]:
+        sets = self.spec.held_out.by_label()
+        losses = {name: self._loss(examples, packer) for name, examples in sets.items()}
         figures, spans = {}, loss.merged([one.spans for one in losses.values()])
         if tokens := sum(one.tokens for one in losses.values()):
             figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
-        if spans and self.spec.settings.metric in EXACT_METRICS:
-            figures["eval_exact_match"] = sum(one.is_exact for one in spans.values()) / len(spans)
-        figures |= {f"eval_loss/{name}": one.loss for name, one in losses.items() if name}
+        if spans and (measure := self._measure):
+            figures[f"eval_{measure}"] = sum(one.score for one in spans.values()) / len(spans)
+        figures |= {f"eval_loss/{n}": one.loss for n, one in losses.items() if n and one.tokens}
         if lines := sum(one.lines or 0 for one in losses.values()):
             right = sum((one.next_line or 0) * (one.lines or 0) for one in losses.values())
             figures |= {"eval_next_line": right / lines, "eval_lines": lines}
@@ -177,10 +197,14 @@ def _log(figures: Figures, step: int) -> None:
     when = f"at step {step}" if step else "before training"
     if "eval_loss" in figures:
         more = [f"{name} {value:.4f}" for name, value in named_losses(figures).items()]
-        if "eval_exact_match" in figures:
-            more.append(f"exact match {figures['eval_exact_match']:.1%}")
+        shares = (
+            name for name in ("exact_match", "preference_accuracy") if f"eval_{name}" in figures
+        )
+        more += [f"{name.replace('_', ' ')} {figures[f'eval_{name}']:.1%}" for name in shares]
         aside = f" ({', '.join(more)})" if more else ""
         log.info(f"Held-out loss {when}: {figures['eval_loss']:.4f}{aside}")
+    if "eval_reward" in figures:
+        log.info(f"Held-out reward {when}: {figures['eval_reward']:.4f}")
     for task, metrics in task_scores(figures).items():
         log.info(
             f"{task} {when}: " + ", ".join(f"{m} {v}" for m, v in with_errors(metrics).items())

@@ -1,9 +1,10 @@
 """The memory plan that is in force, and how it tightens when training runs out of memory (OOM)."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import TypeVar
 
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
@@ -17,16 +18,14 @@ from tunesmith.training.trainable import TrainableModel
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class LivePlan:
     """The one owner of a running job's memory plan.
 
     The weights' placement, the pack size and the saved settings all follow from it, so ask it
-    each time and keep no copy. Work that can start again is written as:
-
-        while True:
-            with plan.attempt():
-                return work(plan.packer)
+    each time and keep no copy. Work that can start again goes through `fitted`.
     """
 
     def __init__(self, spec: RunSpec, trainable: TrainableModel, packer: Packer) -> None:
@@ -66,6 +65,12 @@ class LivePlan:
         """Write the settings into the run folder, now and whenever the plan changes."""
         self._folder = folder
         folder.write_settings(self.settings)
+
+    def fitted(self, work: Callable[[Packer], T]) -> T:
+        """The result of `work`, under a tighter plan for as long as memory runs out."""
+        while True:
+            with self.attempt():
+                return work(self.packer)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """What a run asks its model before and after training, within a small share of the run's cost."""
 
+from dataclasses import replace
+
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.references import Reference, References
 from tunesmith.evaluation import recall, user_metric
@@ -9,6 +11,7 @@ from tunesmith.setup import defaults
 from tunesmith.setup.run_spec import RunSpec
 
 _SAMPLES = 4  # of free text, which are shown and not scored
+_SAMPLES_THAT_MAY_DRIFT = 12  # where no loss holds a reply to its end, enough to see if they stop
 _FEWEST_SCORED, _MOST_SCORED = 20, 1000
 _TRAINED_ROWS = 20
 _DECODING_COST = 2  # of a written token, in tokens of a forward pass
@@ -28,7 +31,10 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
             score(metric, [Row(row.prompt, row.expected[0], row.expected[0])])
     else:
         examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
-        rows = recall.samples(examples, _SAMPLES if count is None else count, chat)
+        usual = _SAMPLES if settings.objective in ("sft", "distill") else _SAMPLES_THAT_MAY_DRIFT
+        rows = recall.samples(examples, usual if count is None else count, chat)
+        if settings.objective == "grpo":
+            rows = [replace(row, limit=settings.max_new_tokens or row.limit) for row in rows]
     return [
         *rows,
         *recall.from_files("question", settings.questions, chat, settings, context),

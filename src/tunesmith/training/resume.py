@@ -53,7 +53,7 @@ def replan(
 
 def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | None) -> RunSpec:
     """The spec of a run that has started, from its own tokens."""
-    data, target = data_of(folder), _starting_model(folder, settings)
+    data, target = data_of(folder), starting_model(folder, settings)
     if remote:
         compute, machine = Compute(CPU, "fp32"), remote.describe(settings, None)
         place = {"device": machine.kind, "matmul": machine.matmul}
@@ -69,7 +69,7 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
 
 def count_examples(folder: RunFolder, settings: RunSettings) -> int:
     """The number of examples in one of the run's epochs."""
-    tokenizer = chat_format(_starting_model(folder, settings)).tokenizer
+    tokenizer = chat_format(starting_model(folder, settings)).tokenizer
     return len(data_of(folder).divide(settings, tokenizer)[0])
 
 
@@ -95,7 +95,7 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
 
     def rebuild(sources: list[Source], recipe: Recipe) -> TokenStore:
         options = DataOptions.parse(recipe.options)
-        chat = chat_format(_starting_model(folder, settings), recipe.template)
+        chat = chat_format(starting_model(folder, settings), recipe.template)
         preprocessor = Preprocessor(chat, recipe.options["max_length"], options)
         return prepare(sources, preprocessor.on(options.template_date))
 
@@ -127,7 +127,8 @@ def data_of(folder: RunFolder) -> RunData:
     return RunData(TokenStore(folder.train_tokens), held_out)
 
 
-def _starting_model(folder: RunFolder, settings: RunSettings) -> Target:
+def starting_model(folder: RunFolder, settings: RunSettings) -> Target:
+    """The model as it was when the run began."""
     if settings.from_scratch:
         return from_scratch.open_target(folder.architecture, settings)
     if settings.initial_adapter:

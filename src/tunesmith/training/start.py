@@ -1,14 +1,17 @@
 """Starting a new run in its folder. All that can be refused is refused before the weights load."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import Settings
+from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ConfigError, RunError
+from tunesmith.evaluation.rewards import RewardFunction, Rewards
 from tunesmith.export.metadata import Metadata
 from tunesmith.models.adapters import lora
 from tunesmith.runs import answers, run_log
@@ -49,6 +52,21 @@ def check_room(folder: RunFolder, spec: RunSpec) -> None:
     spec.plan.require_fit()
     remedy = "Free some space, name another disk with -o, or use --checkpoint-every 0."
     storage.require_space(folder.path, spec.plan.disk_bytes["run"], "The run", remedy)
+
+
+def with_rewards(spec: RunSpec, functions: Sequence[RewardFunction]) -> RunSpec:
+    """The spec with the rewards that came from Python. Raises if a reward cannot score the data."""
+    if not (settings := spec.settings).reward:
+        return spec
+    if functions and (settings.devices > 1 or settings.ray):
+        raise ConfigError(
+            "A reward that is a callable cannot reach other workers.",
+            "Put it in a file, and name it as reward='FILE.py:FUNCTION'.",
+        )
+    rewards = Rewards(settings.reward or (), functions, spec.chat)
+    for store in spec.data.stores:
+        rewards.check(Subset.whole(store))
+    return replace(spec, reward_functions=functions)
 
 
 def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> None:

@@ -88,7 +88,8 @@ class TrainStep:
         """Train on one batch. If it raises before the update, the weights are as they were."""
         state, first_scale = self.state, self.state.loss_scale
         while True:
-            sums, norm = self._gradients(batch)
+            prepared = self.objective.prepare(batch, self.forward)
+            sums, norm = self._gradients(prepared)
             overflowed = math.isfinite(sums["loss"]) and not math.isfinite(norm)
             if not (overflowed and state.loss_scale > 1):
                 break
@@ -96,7 +97,7 @@ class TrainStep:
             state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
             self._clear_gradients()
 
-        rate = self.schedule.rate(batch.step)
+        batch, rate = prepared, self.schedule.rate(batch.step)
         if is_finite := math.isfinite(sums["loss"]) and math.isfinite(norm):
             self._update(rate, norm)
         else:
@@ -114,7 +115,7 @@ class TrainStep:
             trained_tokens=batch.trained_tokens,
             computed_tokens=int(sums.pop("computed_tokens")),
             skipped=not is_finite,
-            metrics=sums,
+            metrics={**batch.metrics, **sums},
         )
 
     def accumulate(self, pack: Pack, batch: Batch) -> dict[str, Tensor]:
@@ -147,7 +148,6 @@ class TrainStep:
 
     def _gradients(self, batch: Batch) -> tuple[dict[str, float], float]:
         """Make the step's gradients. Returns its loss and metrics, and the gradients' norm."""
-        batch = self.objective.prepare(batch, self.forward)
         shares: dict[str, list[Tensor]] = defaultdict(list)
         computed = 0
         for pack in batch.packs:

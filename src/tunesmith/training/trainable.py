@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ from tunesmith.hardware.world import SINGLE, World
 from tunesmith.models.adapters import lora, parts
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton
-from tunesmith.models.layers import Dropout
+from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository, open_model
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
@@ -33,7 +34,7 @@ class TrainableModel:
     def __init__(self, spec: RunSpec, world: World, saved: Path | None = None) -> None:
         """A `saved` adapter decides what is adapted, whatever today's default is."""
         settings, is_full = spec.settings, spec.settings.method == "full"
-        self._settings, self._world = settings, world
+        self._settings, self._world, self._saved = settings, world, saved
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model)
         adapter = spec.initial_adapter and lora.continued(spec.initial_adapter, spec.base, settings)
         if saved and not is_full:
@@ -77,6 +78,24 @@ class TrainableModel:
         """The bytes of weights and optimizer state that this worker holds."""
         weights = map(sharding.local, self._parameters().values())
         return sum(w.nbytes for w in weights if not w.is_meta) + self.optimizer.state_bytes()
+
+    @contextmanager
+    def as_at_the_start(self, initial_adapter: Path) -> Iterator[None]:
+        """Within the block, the model is the one that the run began with.
+
+        A checkpoint's adapter is read with the model, but its full weights only by `restore`.
+        """
+        if not (self._saved and self.adapter):
+            yield
+        elif not self._settings.initial_adapter:
+            with adapter_disabled(self.model):
+                yield
+        else:
+            self.restore(initial_adapter)
+            try:
+                yield
+            finally:
+                self.restore(self._saved)
 
     def layers_without_gradient(self) -> list[str]:
         """The adapted layers that no backward pass has reached."""

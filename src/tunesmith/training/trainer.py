@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from tunesmith.evaluation.loss import merged
 from tunesmith.hardware import memory
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import timing
+from tunesmith.objectives.reference import Reference
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.layout import RESULTS
@@ -64,9 +66,13 @@ class Trainer:
         self.trainable = TrainableModel(spec, peers, saved)
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
+        engine = TrainingEngine(self.forward, self.plan)
+        self.objective = objectives.choose_objective(
+            objectives.RunContext(spec, folder, engine, peers, self.stop.check)
+        )
         self.train_step = TrainStep(
             self.forward,
-            objectives.choose_objective(settings),
+            self.objective,
             self.trainable.dropout,
             self.trainable.optimizer,
             LRSchedule.of(settings, spec.batches.steps),
@@ -75,16 +81,19 @@ class Trainer:
             peers,
             self.stop,
         )
-        engine = TrainingEngine(self.forward, self.plan)
-        self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop)
+        self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop, self.objective)
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
         self._windows: Windows | None = None
 
     def run(self) -> Summary:
         """Train to the last step and save the result. On a signal, save and raise Interrupted."""
         state = self.state
+        scoring_seconds = self._score_the_reference()
         if self._checkpoint:
             self.checkpointer.restore(self._checkpoint)
+        elif isinstance(self.objective, objectives.Distill):
+            scoring_seconds = self.objective.teacher.seconds
+        state.seconds += scoring_seconds
         if self.spec.settings.stream:
             self._windows = streaming.windows_for(self.folder, self.spec, state, self.stop)
         with signals.deferred(self.stop.event):
@@ -96,7 +105,7 @@ class Trainer:
                 with writing if self.world.is_main else nullcontext() as metrics:
                     measured = self._train(metrics)
                 return self._finish(measured)
-            except DataError:  # a stream has failed, between two steps
+            except DataError:  # a stream or a reward has failed, between two updates
                 if self.world.size == 1:
                     self.checkpointer.save_checkpoint()
                 raise
@@ -107,6 +116,21 @@ class Trainer:
                     f"Stopped and saved after step {state.step} of {self.spec.batches.steps}.\n"
                     f"Go on with: {self.folder.resume_command}"
                 ) from None
+
+    def _score_the_reference(self) -> float:
+        """Have the starting model score what it has not yet. Returns the seconds that took."""
+        reference: Reference | None = getattr(self.objective, "reference", None)
+        began = time.monotonic()
+        with progress.hidden():
+            if reference is None or not any(reference.unscored()):
+                return 0.0
+        try:
+            with self.trainable.as_at_the_start(self.folder.initial_adapter):
+                for examples in reference.unscored():
+                    self.plan.fitted(partial(reference.score, examples, self.forward))
+        finally:
+            reference.save()
+        return time.monotonic() - began
 
     def _measure_the_start(self) -> None:
         state = self.state
@@ -151,7 +175,7 @@ class Trainer:
         """Evaluate, and save the weights if they are the best so far and may become the result."""
         with self._checking():
             measured, best = self.evaluator.evaluate(step), self._best
-        is_finite = math.isfinite(measured.figures.get("eval_loss", math.nan))
+        is_finite = measured.spans and math.isfinite(measured.figures.get("eval_loss", 0))
         if is_finite and (best is None or measured.beats(best)):
             if self.spec.settings.keep == "best" and len(measured.spans) >= FEWEST_SPANS:
                 self.checkpointer.save_best()
@@ -163,11 +187,8 @@ class Trainer:
         return Measured.from_json(self.state.best) if self.state.best else None
 
     def _is_out_of_patience(self) -> bool:
-        state, patience, every = (
-            self.state,
-            self.spec.settings.patience,
-            self.spec.settings.eval_every,
-        )
+        state, settings = self.state, self.spec.settings
+        patience, every = settings.patience, settings.eval_every
         if not (patience and every and state.best):
             return False
         return bool(state.step - state.best["step"] >= patience * every)
@@ -183,9 +204,9 @@ class Trainer:
         examples = (
             self._windows.examples(step) if self._windows else self.spec.batches.of_step(step)
         )
-        while True:
-            with self.plan.attempt():
-                return self.train_step.run(Batch.of(step, examples, self.plan.packer))
+        return self.plan.fitted(
+            lambda packer: self.train_step.run(Batch.of(step, examples, packer))
+        )
 
     def _after_step(self, record: StepRecord) -> None:
         self.plan.trim_allocator()
@@ -214,6 +235,7 @@ class Trainer:
             results = self.evaluator.results(start, kept)
         self.checkpointer.save_result()
         summary = Summary(
+            objective=self.spec.settings.objective,
             steps=state.step,
             tokens=state.tokens,
             train_seconds=state.seconds,
@@ -246,7 +268,10 @@ class Trainer:
 
     def _describe(self, row: Figures) -> str:
         """A step's figures for the progress bar."""
-        text = "loss {loss:.3f}  lr {learning_rate:.1e}  grad norm {grad_norm:.2f}  "
+        text = "reward {reward:.3f}  " if "reward" in row else "loss {loss:.3f}  "
+        if "preference_accuracy" in row:
+            text += "accuracy {preference_accuracy:.0%}  "
+        text += "lr {learning_rate:.1e}  grad norm {grad_norm:.2f}  "
         if self.spec.settings.precision == "fp16":
             text += "loss scale {loss_scale:g}  "
         text += "{tokens_per_second:,.0f} tokens/s  MFU {matmul_share:.0%}  "

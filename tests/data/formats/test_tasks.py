@@ -64,8 +64,56 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("row", PAIRS.values(), ids=PAIRS)
-def test_preference_pairs_are_refused_and_the_remedy_trains_only_the_chosen_answer(llama, row):
-    error = refusal(tunesmith.inspect, llama, [row])
+def test_each_answer_of_a_pair_has_the_tokens_that_sft_gives_it(llama, row):
+    found = tunesmith.inspect(llama, [row])
+    assert (trained(found), found.warnings) == (["good$", "bad$"], [])
+    chosen, rejected = found.examples
+    assert (chosen.role, rejected.role) == ("chosen", "rejected")
+    (alone,) = tunesmith.inspect(llama, [row], answer_column="chosen").examples
+    assert (chosen.ids, chosen.trained) == (alone.ids, alone.trained)
+    assert rejected.ids[: (start := chosen.trained.index(1))] == chosen.ids[:start]
+    assert rejected.trained.index(1) == start
+
+
+def test_answers_that_begin_alike_or_differ_in_reasoning_are_split_by_turns(llama):
+    thinking = GOOD | {"content": "good sea", "reasoning_content": "hm"}
+    row = {"prompt": [ASK], "chosen": [thinking], "rejected": [GOOD]}
+    found = tunesmith.inspect(llama, [row], chat_template="builtin").examples
+    chats = [{"messages": [ASK, answer]} for answer in (thinking, GOOD)]
+    alone = tunesmith.inspect(llama, chats, chat_template="builtin").examples
+    assert [(one.ids, one.trained) for one in found] == [(one.ids, one.trained) for one in alone]
+
+
+def test_a_pair_that_is_empty_or_alike_is_left_out_and_one_side_never_cuts_the_other(llama):
+    long, pair = "sea " * 60, PAIRS["trl"]
+    rows = [
+        pair | {"rejected": long},
+        pair | {"rejected": "good"},
+        pair | {"chosen": long + "a", "rejected": long + "b"},
+        pair | {"chosen": " "},
+        pair | {"prompt": long},
+    ]
+    found = tunesmith.inspect(llama, rows, max_length=40)
+    assert (trained(found)[0], found.used, found.cut) == ("good$", 1, 1)
+    reasons = ["are the same", "same within --max-length", "`chosen` is empty", "leaves no room"]
+    assert all(reason in one.reason for reason, one in zip(reasons, found.skipped, strict=True))
+
+
+def test_answers_to_different_prompts_are_no_pair(llama):
+    row = {"chosen": [ASK, GOOD], "rejected": [turn("user", "other"), BAD]}
+    assert "follow different prompts" in refusal(tunesmith.inspect, llama, [row]).problem
+
+
+def test_prepared_pairs_serve_every_pairwise_objective_and_no_other(llama, train, tmp_path):
+    folder = tunesmith.prepare(llama, [PAIRS["trl"]], tmp_path / "prepared")
+    assert train(rows=folder, max_steps=1).summary.objective == "dpo"
+    assert train("orpo", rows=folder, objective="orpo", max_steps=1).summary.objective == "orpo"
+    assert "prepared for DPO" in refusal(tunesmith.inspect, llama, folder, objective="sft").problem
+
+
+@pytest.mark.parametrize("row", PAIRS.values(), ids=PAIRS)
+def test_sft_refuses_pairs_and_the_remedy_trains_only_the_chosen_answer(llama, row):
+    error = refusal(tunesmith.inspect, llama, [row], objective="sft")
     assert "preference pairs" in error.problem
     found = tunesmith.inspect(llama, [row], **flags_in(error.remedy, "answer_column"))
     assert trained(found) == ["good$"]
@@ -84,7 +132,7 @@ def test_preference_pairs_are_refused_and_the_remedy_trains_only_the_chosen_answ
     ],
 )
 @pytest.mark.parametrize("is_chat", [True, False])
-def test_labelled_answers_are_refused_and_the_remedy_leaves_out_the_bad(
+def test_labelled_answers_are_for_kto_and_sft_leaves_out_the_bad_only_if_asked(
     llama, is_chat, field, good, bad
 ):
     rows = [
@@ -92,7 +140,10 @@ def test_labelled_answers_are_refused_and_the_remedy_leaves_out_the_bad(
         | {field: label}
         for answer, label in ((GOOD, good), (BAD, bad))
     ]
-    error = refusal(tunesmith.inspect, llama, rows)
+    found = tunesmith.inspect(llama, rows)
+    assert [one.role for one in found.examples] == ["chosen", "rejected"]
+    assert (trained(found), found.warnings) == (["good$", "bad$"], [])
+    error = refusal(tunesmith.inspect, llama, rows, objective="sft")
     assert "labelled as good or bad" in error.problem
     assert "row 2" in error.problem
     found = tunesmith.inspect(llama, rows, **flags_in(error.remedy, "answer_column"))
@@ -144,6 +195,27 @@ def test_prompts_for_a_reward_are_refused_and_the_remedy_finds_their_answers(lla
     assert "prompts without answers" in error.problem
     flags = flags_in(error.remedy, "prompt_column", "answer_column")
     assert trained(tunesmith.inspect(llama, rows, **flags)) == ["1$", "2$", "3$"]
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        ({"prompt": "Q", "reward_model": {"ground_truth": "good"}}, [ASK]),
+        ({"prompt": HISTORY, "solution": "good"}, HISTORY),
+        ({"messages": [*HISTORY, GOOD]}, HISTORY),
+        (QA, [ASK]),
+        ({"text": "Q", "label": "good"}, [ASK]),
+    ],
+)
+def test_a_prompt_for_grpo_is_what_sft_puts_before_an_answer(llama, train, row, turns):
+    (prompt,) = tunesmith.inspect(llama, [row], objective="grpo").examples
+    (chat,) = tunesmith.inspect(llama, [{"messages": [*turns, GOOD]}]).examples
+    start = len(chat.trained) - chat.trained[::-1].index(0, chat.trained[::-1].index(1))
+    assert (prompt.role, prompt.ids, any(prompt.trained)) == ("prompt", chat.ids[:start], False)
+    seen = []
+    options = {"generations": 2, "max_new_tokens": 1, "max_steps": 1}
+    train(rows=[row], reward=lambda answer: seen.extend(answer) or [0, 0], **options)
+    assert seen == ["good"] * 2
 
 
 def test_a_stray_row_of_another_task_is_skipped_with_a_warning(llama):

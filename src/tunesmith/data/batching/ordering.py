@@ -181,7 +181,7 @@ def _classes(store: TokenStore) -> NDArray[np.uint64]:
     """For each example, a hash of its trained tokens."""
     if store not in _known_classes:
         hashes = [np.empty(0, np.uint64)]
-        for ids, trained, _, examples in store.blocks():
+        for ids, trained, _, examples, _ in store.blocks():
             starts, counted = np.cumsum(examples["tokens"]) - examples["tokens"], np.cumsum(trained)
             places = counted - np.repeat(counted[starts], examples["tokens"])
             tokens = _scramble(ids.astype(np.uint64) << np.uint64(32) | places.astype(np.uint64), 0)

@@ -3,18 +3,18 @@
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
 from tunesmith.data.batching.blocks import Blocks
-from tunesmith.data.batching.ordering import Subset, places_in_step
-from tunesmith.data.tokenize.examples import Example
+from tunesmith.data.batching.ordering import Subset, places_in_step, steps_per_epoch
+from tunesmith.data.tokenize.examples import Example, is_pair
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import TokenSequence
+from tunesmith.ops.sequence import Role, TokenSequence
 
 # An inherited token costs no matmul, only a copy of its key and value: about this part of the
 # memory of a token that is computed.
@@ -52,20 +52,26 @@ class Packer:
     def group(self, sequences: Iterable[TokenSequence]) -> list[list[TokenSequence]]:
         """The sequences of each pack."""
         # In sorted order, each sequence follows the one that it shares the longest prefix with.
-        sequences = sorted(sequences, key=lambda s: (self._regime(s), s.ids.tobytes()))
+        units = sorted(
+            self._units(sequences), key=lambda u: (self._regime(u[0]), u[0].ids.tobytes())
+        )
         groups: list[list[TokenSequence]] = []
         size = 0.0
-        for sequence in sequences:
-            if groups and self._regime(last := groups[-1][-1]) == self._regime(sequence):
-                shared = sequence.shared_with(last)
-                cost = len(sequence) - shared * (1 - _INHERITED_SHARE)
+        for unit in units:
+            if groups and self._regime(last := groups[-1][-1]) == self._regime(unit[0]):
+                shared = unit[0].shared_with(last)
+                cost = _cost(unit) - shared * (1 - _INHERITED_SHARE)
                 if size + cost <= self._limit(shared):
-                    groups[-1].append(sequence)
+                    groups[-1] += unit
                     size += cost
                     continue
-            groups.append([sequence])
-            size = len(sequence)
+            groups.append(list(unit))
+            size = _cost(unit)
         return groups
+
+    def keeps_together(self, pair: Example) -> bool:
+        """Whether both answers of a preference pair go into one pack, as they do if they fit."""
+        return _cost(pair) <= self.budget and self._regime(pair[0]) == self._regime(pair[1])
 
     def limited_to(self, budget: int) -> "Packer":
         """A packer with another budget, unless this one gives each sequence its own pack."""
@@ -75,6 +81,17 @@ class Packer:
         """This worker's packs of a whole evaluation set."""
         for start in range(0, len(subset), _EVALUATION_WINDOW):
             yield from self.pack(subset.take(slice(start, start + _EVALUATION_WINDOW)))
+
+    def _units(self, sequences: Iterable[TokenSequence]) -> list[Example]:
+        """What no pack's end may part: the two answers of a pair, or else one sequence."""
+        units: list[Example] = []
+        for sequence in sequences:
+            pair = (*units[-1], sequence) if units and sequence.role is Role.REJECTED else ()
+            if is_pair(pair) and pair[0].example == sequence.example and self.keeps_together(pair):
+                units[-1] = pair
+            else:
+                units.append((sequence,))
+        return units
 
     def _side_by_side(self, groups: list[list[TokenSequence]]) -> Pack:
         lanes = tuple(Pack.of(group, self.longest) for group in groups)
@@ -87,6 +104,12 @@ class Packer:
 
     def _regime(self, sequence: TokenSequence) -> int:
         return bisect_left(self.thresholds, len(sequence) - (len(sequence) > self.longest))
+
+
+def _cost(unit: Example) -> float:
+    """What sequences count against the budget, if each inherits from the one before."""
+    shared = sum(later.shared_with(earlier) for earlier, later in pairwise(unit))
+    return sum(map(len, unit)) - shared * (1 - _INHERITED_SHARE)
 
 
 def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence]]:
@@ -120,14 +143,16 @@ class Batch:
     packs: Iterable[Pack]  # once an objective has prepared them, they may serve only once
     tokens: int  # as the user counts them: a shared prefix once for each example that has it
     trained_tokens: int
+    packer: Packer  # that made the packs
+    metrics: Mapping[str, float] = field(default_factory=dict)  # that preparing it has measured
 
     @classmethod
     def of(cls, step: int, examples: Sequence[Example], packer: Packer) -> "Batch":
         """Count and pack the examples of a step."""
         sequences = [sequence for example in examples for sequence in example]
         tokens = sum(len(s) - (len(s) > packer.longest) for s in sequences)
-        trained = sum(int(np.count_nonzero(s.trained[1:])) for s in sequences)
-        return cls(step, examples, packer.pack(examples), tokens, trained)
+        trained = sum(sequence.targets for sequence in sequences)
+        return cls(step, examples, packer.pack(examples), tokens, trained, packer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +169,14 @@ class Batches:
         """The batches that follow step `done`."""
         for step in range(done + 1, self.steps + 1):
             yield Batch.of(step, self.of_step(step), self.packer)
+
+    @property
+    def steps_in_first_epoch(self) -> int:
+        return min(self.steps, steps_per_epoch(len(self.examples), self.batch_size))
+
+    def first_epoch(self) -> Iterator[list[Example]]:
+        """The examples of each step, until the run has met all that it will."""
+        return map(self.of_step, range(1, self.steps_in_first_epoch + 1))
 
     def of_step(self, step: int) -> list[Example]:
         """The examples of a step, counted from 1."""

@@ -72,6 +72,24 @@ class Code:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """Answers that someone has judged: both of a preference pair, or one that is good or bad."""
+
+    chosen: Conversation | None
+    rejected: Conversation | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A chat that awaits its answer, with what a reward function may ask for."""
+
+    chat: Conversation
+    answer: str | None  # the right one, if the row has it
+    columns: Json  # the row as its author wrote it
+    is_text: bool  # the prompt was a string, and not a list of messages
+
+
 Content = Conversation | Document
 
 

@@ -57,7 +57,7 @@ class RowFormats:
 
     def read(self, value: object) -> Reading:
         """What a record holds. Raises SkippedRowError if it gives nothing to train on."""
-        record = self._as_record(value)
+        record = self.as_record(value)
         fields = self._fields(record)
         format_ = next((f for f in self.asked if f.matches(fields)), None)
         is_asked, rivals = format_ is not None, list[RowFormat]()
@@ -85,7 +85,8 @@ class RowFormats:
                 notes.unused[key] = _could_matter(key, item, format_, fields, contents[0])
         return Reading(format_, contents, notes, is_asked)
 
-    def _as_record(self, value: object) -> Mapping[str, object]:
+    def as_record(self, value: object) -> Mapping[str, object]:
+        """A record as a mapping, also if it is a bare text or a list of messages."""
         if isinstance(value, str):
             inner = unpacked(value)  # JSON that was encoded twice
             is_row = isinstance(inner, Mapping) and self.is_header(inner)
@@ -127,7 +128,7 @@ class RowFormats:
                 and _restates(decision.key, format_, fields)
             ):
                 continue
-            elif decision.task in tasks.UNTRAINABLE:
+            elif decision.task in tasks.NOT_FOR_SFT:
                 raise decision.refusal()
         for key, is_learned in marks.marks_of(unread).items():
             if format_ and key in _ROW_MARKS and not is_learned:

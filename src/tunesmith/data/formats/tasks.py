@@ -1,7 +1,4 @@
-"""Deciding a row's task from all of its fields, and refusing the tasks that cannot be trained yet.
-
-To train another task, take it out of `UNTRAINABLE` and give `rows` a way to build its content.
-"""
+"""Deciding a row's task from all of its fields, and refusing those that SFT cannot train."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +16,7 @@ class Refusal(NamedTuple):
     file: str  # what a file of such rows holds
 
 
-UNTRAINABLE = {
+NOT_FOR_SFT = {
     Task.PREFERENCE: Refusal("it is a preference pair", "preference pairs, as for DPO"),
     Task.LABELLED: Refusal(
         "its answer is labelled as bad", "answers labelled as good or bad, as for KTO"
@@ -31,6 +28,9 @@ UNTRAINABLE = {
     Task.AUDIO: Refusal("it needs audio", "examples with audio"),
     Task.VIDEO: Refusal("it needs a video", "examples with video"),
 }
+
+# The objective that `auto` takes for data of such a task.
+OBJECTIVES = {Task.PREFERENCE: "dpo", Task.LABELLED: "kto"}
 
 _ANSWER_WORDS = ("response", "messages", "answer", "output", "completion", "text", "conversation")
 _PAIRS = {  # the better answer's field, and the worse one's
@@ -76,7 +76,7 @@ class Decision(NamedTuple):
     key: str = ""  # the field that decided it
 
     def refusal(self) -> BrokenRowError:
-        return BrokenRowError(f"{UNTRAINABLE[self.task].row} (`{self.key}`)", task=self.task)
+        return BrokenRowError(f"{NOT_FOR_SFT[self.task].row} (`{self.key}`)", task=self.task)
 
 
 def decide(fields: Fields, unread: Fields, usual: Task | None) -> Iterator[Decision]:
@@ -84,13 +84,16 @@ def decide(fields: Fields, unread: Fields, usual: Task | None) -> Iterator[Decis
 
     `unread` holds the fields that the format leaves out. `usual` is None if no format matches.
     """
-    for key, value in unread.items():
-        if task := _media_in(key, value):
-            yield Decision(task, key)
+    yield from media_in(unread)
     if key := rejected_key(fields):
         yield Decision(Task.PREFERENCE, key)
     if usual is Task.SFT:
         yield from (Decision(Task.LABELLED, k) for k, v in unread.items() if verdict(k, v) is False)
+
+
+def media_in(fields: Fields) -> Iterator[Decision]:
+    """The media that a row's fields hold or refer to."""
+    return (Decision(task, key) for key, value in fields.items() if (task := _media_in(key, value)))
 
 
 def rejected_key(fields: Fields) -> str:

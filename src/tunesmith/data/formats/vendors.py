@@ -37,13 +37,16 @@ def standardised(fields: Fields) -> Fields:
     return fields
 
 
-def with_chosen(fields: Fields) -> Fields:
-    """A preference pair's fields, with the better answer as `chosen`, whatever it was called."""
-    rejected = fields[tasks.rejected_key(fields)]
+def chosen_key(fields: Fields) -> str:
+    """The field that holds the better answer of a preference pair."""
     # ms-swift has no field for it: the row's ordinary answer is the better one.
     names = (*tasks.CHOSEN_KEYS, "response", "output", "answer", "completion", "messages")
-    name = next((name for name in names if name in fields), "chosen")
-    chosen = fields.pop(name, None)
+    return next((name for name in names if name in fields), "chosen")
+
+
+def with_chosen(fields: Fields) -> Fields:
+    """A preference pair's fields, with the better answer as `chosen`, whatever it was called."""
+    rejected, chosen = fields[tasks.rejected_key(fields)], fields.pop(chosen_key(fields), None)
     if isinstance(chosen, str) and chosen.lstrip().startswith("Human:"):  # as in HH-RLHF
         chosen = messages.read_transcript(chosen) or chosen
     is_text = isinstance(unpacked(chosen), str) and isinstance(rejected, str)

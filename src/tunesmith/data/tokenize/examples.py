@@ -16,10 +16,10 @@ from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, SkippedRowError
 from tunesmith.data.readers.records import Passage
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.ops.sequence import TokenSequence
+from tunesmith.ops.sequence import Role, TokenSequence
 
 Example = tuple[TokenSequence, ...]
-"""Sequences that are shuffled and counted as one: a chat, its branches, or a document's piece."""
+"""Sequences that are shuffled and counted as one: a chat's branches, a pair, or a piece of text."""
 
 Ids = NDArray[np.int32]
 
@@ -64,6 +64,11 @@ class Splitter:
             piece = np.concatenate([self._lead, own])
             yield (TokenSequence(piece, np.arange(len(piece)) > len(self._lead)),)
             self._lead, self._left = self._start, self._left[len(own) - 1 :]
+
+
+def is_pair(example: Example) -> bool:
+    """Whether an example is a chosen answer and a rejected one."""
+    return [sequence.role for sequence in example] == [Role.CHOSEN, Role.REJECTED]
 
 
 def encode_conversation(

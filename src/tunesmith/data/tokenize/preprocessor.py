@@ -1,9 +1,10 @@
 """Turning a chunk of records into a block of tokens. Each tokenising process runs this."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,25 +14,27 @@ from tunesmith.config import DataOptions
 from tunesmith.data import store
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.code import chunks
-from tunesmith.data.formats import columns
+from tunesmith.data.formats import columns, layouts, prompts
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Code,
     Content,
     Conversation,
     Document,
+    Json,
     Notes,
     SkippedRowError,
     Task,
     UnknownFormatError,
 )
 from tunesmith.data.formats.fields import fields_of, flag_of
+from tunesmith.data.formats.preferences import JudgedRows
 from tunesmith.data.formats.rows import Reading, RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Passage, Record
 from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
-from tunesmith.data.tokenize import examples
+from tunesmith.data.tokenize import examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
 from tunesmith.data.tokenize.segments import encode_segments
@@ -57,6 +60,13 @@ class Result(NamedTuple):
     size: int
 
 
+class _EncodedRow(NamedTuple):
+    format: str
+    examples: list[Example]
+    notes: Notes  # what to tell the user about it
+    extras: Sequence[Json] = ()
+
+
 @dataclass(frozen=True)
 class Preprocessor:
     """The chat format and the options that decide which tokens a row gives."""
@@ -68,6 +78,10 @@ class Preprocessor:
     @cached_property
     def shapes(self) -> RowFormats:
         return RowFormats(self.options)
+
+    @cached_property
+    def _judged(self) -> JudgedRows:
+        return JudgedRows(self.options)
 
     @cached_property
     def _cleaner(self) -> Cleaner:
@@ -84,6 +98,10 @@ class Preprocessor:
         options = self.options.model_copy(update={"template_date": day})
         return replace(self, chat=self.chat.on(date.fromisoformat(day)), options=options)
 
+    def reading_for(self, objective: str) -> "Preprocessor":
+        """A copy that reads rows for that objective."""
+        return replace(self, options=self.options.model_copy(update={"objective": objective}))
+
     def fingerprint(self) -> str:
         chat = self.chat
         written = [chat.template, chat.stop_ids, chat.tokenizer.rows, chat.tokenizer.chat_template]
@@ -95,10 +113,14 @@ class Preprocessor:
         size = sum(record.size for _, record in chunk)
         source, first = chunk[0]
         if isinstance(passage := first.value, Passage):
+            if self.options.objective not in ("auto", "sft", "distill"):
+                if passage.is_first:
+                    tallies[source].skipped.append((1, "it is a document, and has no prompt"))
+                return Result(store.block_of([]), tallies, size)
             ids = self._encode_passage(passage, tallies[source])
             return Result(Stretch(source, ids, passage.is_first, passage.is_last), tallies, size)
         rows = [
-            Row(found, source, record.row)
+            Row(found.examples, source, record.row, extras=found.extras)
             for source, record in chunk
             if (found := self._encode_row(record, tallies[source]))
         ]
@@ -108,31 +130,67 @@ class Preprocessor:
     def _decisive(self) -> dict[str, object]:
         """The options that can change a token. The template's text covers `chat_template`."""
         names = DataOptions.model_fields.keys() - {"chat_template", "max_broken"}
+        names -= {"objective"} if self.options.objective in ("auto", "sft") else set()
         return self.options.model_dump(include=names) | {"max_length": self.max_length}
 
-    def _encode_row(self, record: Record, tally: Tally) -> list[Example]:
+    def _encode_row(self, record: Record, tally: Tally) -> _EncodedRow | None:
         value = parsed(record.value)
         try:
-            name, found, notes = self._encode_value(value, tally)
+            row = self._encode_for_objective(value, tally)
         except SkippedRowError as error:
             self._count_skipped(record._replace(value=value), error, tally)
-            return []
+            return None
         tally.used += 1
-        tally.shapes[name] = tally.shapes.get(name, 0) + 1
-        count_examples(found, tally)
-        _count_notes(notes, record.row, tally)
-        return found
+        tally.shapes[row.format] = tally.shapes.get(row.format, 0) + 1
+        count_examples(row.examples, tally)
+        _count_notes(row.notes, record.row, tally)
+        return row
 
-    def _encode_value(self, value: object, tally: Tally) -> tuple[str, list[Example], Notes]:
-        """The name of a row's format, its examples, and what to tell the user about it."""
+    def _encode_for_objective(self, value: object, tally: Tally) -> _EncodedRow:
+        objective = self.options.objective
+        if objective in ("auto", "sft"):
+            return self._encode_value(value, tally)
+        if objective == "distill":
+            return self._encode_with_context(value, tally)
+        if isinstance(value, TokenSequence | Code):
+            raise BrokenRowError(f"it has no prompt, which {objective} needs")
+        if objective == "grpo":
+            name, prompt, notes = prompts.read_prompt(value, self.options, self.shapes)
+            prompt = replace(prompt, chat=self._cleaner.conversation(prompt.chat, notes))
+            example, extras = objectives.encode_prompt(prompt, self.chat, self.max_length)
+            row = _EncodedRow(name, [example], notes, [extras])
+        else:
+            name, judged, notes = self._judged.read(value)
+            encode = partial(self._encode, notes=notes)
+            found = objectives.encode_judged(judged, encode, as_pair=objective != "kto")
+            row = _EncodedRow(name, found, notes)
+        tally.chats += 1
+        return row
+
+    def _encode_with_context(self, value: object, tally: Tally) -> _EncodedRow:
+        """A row as for SFT, with what the teacher reads if it has a context of its own."""
+        context = None
+        if isinstance(value, Mapping) and prompts.TEACHER_CONTEXT in value:
+            value = dict(value)
+            context = layouts.context(value.pop(prompts.TEACHER_CONTEXT)).strip()
+        row = self._encode_value(value, tally)
+        if not context:
+            return row._replace(extras=[{} for _ in row.examples])
+        chat, *others = self.shapes.read(value).contents
+        if others or not isinstance(chat, Conversation) or self.options.train_on_prompt:
+            raise BrokenRowError("`teacher_context` needs one chat, with only its answers trained")
+        seen = self._cleaner.conversation(prompts.with_context(chat, context), Notes())
+        return row._replace(extras=[objectives.teachers_view(seen, row.examples[0], self.chat)])
+
+    def _encode_value(self, value: object, tally: Tally) -> _EncodedRow:
         notes = Notes()
         if isinstance(value, TokenSequence):
             if len(value) > self.max_length + 1:
                 notes.flaws["split"] = ""
             encoded = examples.encode_tokens(value, self.chat.tokenizer, self.max_length)
-            return "tokens", encoded.examples, notes
+            return _EncodedRow("tokens", encoded.examples, notes)
         if isinstance(value, Code):
-            return CODE, self._encode_code(value, notes, tally).examples, notes
+            return _EncodedRow(CODE, self._encode_code(value, notes, tally).examples, notes)
         reading = self.shapes.read(value)
         found, notes = self._encode_contents(reading), reading.notes
         if _ANCHOR in notes.unused and (flag := flag_of(fields_of(value)[_ANCHOR])) is not None:
@@ -144,7 +202,7 @@ class Preprocessor:
                 columns.merge(tally.named_columns, _profile(first))
             elif reading.format.is_pair and self.shapes.names_a_pair:
                 notes.flaws["other_columns"] = ""
-        return reading.format.name, found, notes
+        return _EncodedRow(reading.format.name, found, notes)
 
     def _encode_contents(self, reading: Reading) -> list[Example]:
         """A row's examples. Where it has several, one that is too long does not lose the rest."""

@@ -101,7 +101,7 @@ class Tokenizer:
         state: dict[str, Any] = vars(self) | {"_variants": {}, "_known": {}}
         return {name: value for name, value in state.items() if name != "_words"}
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The vocabulary size: one more than the highest id."""
         return int(max(self._backend.get_vocab().values())) + 1
@@ -175,6 +175,11 @@ class Tokenizer:
         """Return the content of a `tokenizer.json` for this tokenizer."""
         return str(self._backend.to_str())
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
+        return dict(self._backend.get_vocab())
+
     def fingerprint(self) -> str:
         """Return a cache key that changes with any detail of the tokenizer."""
         return storage.digest(self._backend.to_str(), self.named, self.start_ids)
@@ -182,7 +187,7 @@ class Tokenizer:
     @cached_property
     def identity(self) -> str:
         """A hash of the tokenizer's behaviour, the same whichever library saved or loaded it."""
-        vocabulary = sorted(self._backend.get_vocab().items())
+        vocabulary = sorted(self.vocabulary.items())
         return storage.digest(vocabulary, self.encode(PROBE), self.start_ids, self.end_id)
 
     def save(self, folder: Path, chat_template: str | None) -> None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import KVCache
+from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import STATE_BYTES
 from tunesmith.ops.sequence import Role, TokenSequence
@@ -157,6 +158,7 @@ class PackedOutputs:
     hidden: Tensor  # [tokens, width]
     routers: tuple[Tensor, ...]  # each [tokens, experts]
     asked: Tensor | None  # if `pack` is a part of another, the numbers of its targets in that one
+    temperature: float = 1.0
 
     def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
         return self._with_head(
@@ -166,12 +168,23 @@ class PackedOutputs:
     def logprobs(self) -> Tensor:
         return self._with_head(lambda head: loss.logprobs(self.hidden, head, self.pack.targets))
 
-    def kl(self, other: Self, symmetric: bool = False) -> Tensor:
+    def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
+        if isinstance(other, TopK):
+            hidden = self.hidden[self.pack.target_rows]
+            return self._with_head(lambda head: loss.kl_from_top_k(hidden, head, other))
         rows = self.pack.target_rows if other.asked is None else self.pack.target_rows[other.asked]
         ours, theirs = self.hidden[rows], other.hidden.detach()[other.pack.target_rows]
         return self._with_head(
             lambda head: loss.kl_divergence(ours, head, theirs, other.forward.head, symmetric)
         )
+
+    def tempered(self, temperature: float) -> Self:
+        return replace(self, temperature=temperature)
+
+    def top_k(self, k: int | Tensor, vocabulary: int) -> TopK:
+        hidden = self.hidden[self.pack.target_rows]
+        ids, logprobs = self._with_head(lambda head: loss.top_k(hidden, head, k, vocabulary)[:2])
+        return TopK(ids, logprobs, vocabulary)
 
     def scores(self) -> tuple[Tensor, Tensor]:
         return self._with_head(
@@ -192,7 +205,12 @@ class PackedOutputs:
 
     def _with_head(self, work: Callable[[loss.Head], T]) -> T:
         """Under FSDP, the head's weight is whole only inside the model's forward pass."""
-        return inside(self.forward.model, lambda: work(self.forward.head))
+
+        def run() -> T:
+            head = self.forward.head
+            return work(replace(head, shaping=head.shaping.tempered(self.temperature)))
+
+        return inside(self.forward.model, run)
 
 
 def _packed_attention(

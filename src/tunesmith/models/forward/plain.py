@@ -1,12 +1,13 @@
 """The plain path: stock transformers on one sequence at a time, with all of its logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith.models.forward.base import Forward
+from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role
 
@@ -43,9 +44,17 @@ class PlainOutputs:
     def logprobs(self) -> Tensor:
         return -F.cross_entropy(self.logits, self.labels, reduction="none")
 
-    def kl(self, other: Self, symmetric: bool = False) -> Tensor:
+    def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
+        if isinstance(other, TopK):
+            return other.kl_to(top_k_of(self.logits, other.ids, other.vocabulary)).sum()
         logits = self.logits[: len(other.logits)]  # the one sequence was asked for, or none was
         return kl_of(logits.log_softmax(-1), other.logits.log_softmax(-1), symmetric).sum()
+
+    def tempered(self, temperature: float) -> Self:
+        return replace(self, logits=self.logits / temperature)
+
+    def top_k(self, k: int | Tensor, vocabulary: int) -> TopK:
+        return top_k_of(self.logits.detach(), k, vocabulary)
 
     def scores(self) -> tuple[Tensor, Tensor]:
         return self.logprobs().detach(), self.logits.argmax(-1)

@@ -1,6 +1,6 @@
 """The path for XLA: every shape is fixed, and the compiler does its own fusing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.plain import kl_of
 from tunesmith.ops.grid import Grid
+from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role
 
@@ -64,9 +65,17 @@ class XlaOutputs:
         """On the host, where a shape that differs from pack to pack compiles nothing."""
         return self._in_pack_order(self._picked().cpu())
 
-    def kl(self, other: Self, symmetric: bool = False) -> Tensor:
+    def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
+        if isinstance(other, TopK):
+            return other.kl_to(top_k_of(self._on_host(), other.ids, other.vocabulary)).sum()
         divergences = kl_of(self.log_probs, other.log_probs, symmetric)
         return (divergences * self._on_grid(other.asked)).sum()
+
+    def tempered(self, temperature: float) -> Self:
+        return replace(self, log_probs=(self.log_probs / temperature).log_softmax(-1))
+
+    def top_k(self, k: int | Tensor, vocabulary: int) -> TopK:
+        return top_k_of(self._on_host().detach(), k, vocabulary)
 
     def scores(self) -> tuple[Tensor, Tensor]:
         found = (self._picked(), self.log_probs.argmax(-1))
@@ -76,6 +85,9 @@ class XlaOutputs:
 
     def router_loss(self) -> float:
         return 0.0  # the probe keeps experts off this path
+
+    def _on_host(self) -> Tensor:
+        return self._in_pack_order(self.log_probs.cpu())
 
     def _picked(self) -> Tensor:
         return self.log_probs.gather(-1, self.labels[..., None])[..., 0]

@@ -23,7 +23,7 @@ let matching = [], drawn = 0, pattern = null;
 function draw(sequence) {
   const { ids, trained, pieces } = sequence;
   const learned = trained.reduce((sum, flag) => sum + flag, 0);
-  const title = `${sequence.file}, row ${sequence.row} · example ${number(sequence.example)} · ` +
+  const title = `${sequence.file}, row ${sequence.row}${sequence.role === "target" ? "" : `, ${sequence.role}`} · example ${number(sequence.example)} · ` +
     `${number(ids.length)} tokens, ${number(learned)} trained`;
   const hits = pattern ? [...sequence.text.matchAll(pattern)] : [];
   const box = element("div", "tokens");

@@ -1,0 +1,32 @@
+"""Each objective on real worker processes, against one process that trains alone."""
+
+import pytest
+
+from tests import tiny
+from tests.objectives import peers
+
+REWARD = {"reward": f"{peers.__file__}:letters", "generations": 3, "max_new_tokens": 4}
+CASES = {
+    "dpo": (peers.pairs, {"pack_tokens": 44, "shard": True, "method": "full"}),
+    "grpo": (peers.prompts, REWARD),
+    "kto": (peers.labelled, {}),
+    "distill": (tiny.questions, {"shard": True}),
+    "grpo, sharded": (peers.prompts, REWARD | {"shard": True, "beta": 0.1}),
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (n > 1)) for n, c in enumerate(CASES)]
+)
+def test_the_result_does_not_depend_on_the_workers(train, model, tmp_path, case):
+    """An epoch ends on a step of one row, so that one worker has none."""
+    rows, options = CASES[case]
+    options = options | {"eval_fraction": 0.3, "learning_rate": 1e-3, "epsilon": 1e-3}
+    if case == "distill":
+        options["teacher"] = tiny.save_model(tmp_path / "teacher", "qwen2")
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows(13))
+    alone = train("alone", model, data, **options | {"shard": None})
+    together = train("together", model, data, devices=2, **options)
+    for ours, theirs in zip(*map(tiny.metrics_of, (alone.path, together.path)), strict=True):
+        ours.pop("preference_accuracy", None)  # a margin of 0 may round either way
+        assert ours == pytest.approx({key: theirs[key] for key in ours}, rel=1e-3, abs=1e-4)
