@@ -30,7 +30,11 @@ def main() -> None:
     began = time.monotonic()
     is_new = not given.run.exists()
     run = tunesmith.train(MODEL, train, output=given.run) if is_new else tunesmith.resume(given.run)
-    seconds, summary, scores = time.monotonic() - began, run.summary, run.evaluate(test)
+    seconds, summary, scores = (
+        time.monotonic() - began,
+        run.summary,
+        run.evaluate(test, metric="exact_match"),
+    )
     low, high = scores.intervals["exact_match"]
     print(
         f"{scores.metrics['exact_match']:.1%} ({low:.1%} to {high:.1%}) of {scores.replies:,} rows"

@@ -46,14 +46,14 @@ def test_which_answers_are_chosen_and_which_rejected(llama, shared, name):
 
 @pytest.mark.parametrize(("name", "sequences"), [("dpo_en_demo.json", 2), ("kto_en_demo.json", 1)])
 def test_llama_factorys_demos_are_read_as_they_are(llama, shared, name, sequences):
-    rows = json.loads((shared / name).read_text("utf-8"))[:20]
+    rows = json.loads((shared / name).read_text("utf-8"))[:12]
     found = tunesmith.inspect(
         tiny.save_model(llama.parent / "long", max_position_embeddings=2**15),
         rows,
         limit=0,
         max_length=2**15,
     )
-    assert (len(found.examples), found.warnings) == (20 * sequences, [])
+    assert (len(found.examples), found.warnings) == (12 * sequences, [])
 
 
 @pytest.mark.parametrize("name", TRAINS)

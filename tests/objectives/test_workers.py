@@ -1,11 +1,13 @@
 """Each objective on real worker processes, against one process that trains alone."""
 
+import inspect
+
 import pytest
 
 from tests import tiny
 from tests.objectives import peers
 
-REWARD = {"reward": f"{peers.__file__}:letters", "generations": 3, "max_new_tokens": 4}
+REWARD = {"generations": 3, "max_new_tokens": 4}
 CASES = {
     "dpo": (peers.pairs, {"pack_tokens": 44, "shard": True, "method": "full"}),
     "grpo": (peers.prompts, REWARD),
@@ -24,6 +26,9 @@ def test_the_result_does_not_depend_on_the_workers(train, model, tmp_path, case)
     options = options | {"eval_fraction": 0.3, "learning_rate": 1e-3, "epsilon": 1e-3}
     if case == "distill":
         options["teacher"] = tiny.save_model(tmp_path / "teacher", "qwen2")
+    if "grpo" in case:
+        (tmp_path / "rewards.py").write_text(inspect.getsource(peers.letters))
+        options["reward"] = f"{tmp_path / 'rewards.py'}:letters"
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows(13))
     alone = train("alone", model, data, **options | {"shard": None})
     together = train("together", model, data, devices=2, **options)

@@ -2,8 +2,8 @@
 
 from tunesmith.config.files import combine, read_config, read_yaml
 from tunesmith.config.options import (
-    EXACT_METRICS,
     FROM_PYTHON,
+    LEARNABLE_METRICS,
     METRICS,
     PAIRWISE,
     CompareOptions,
@@ -39,9 +39,9 @@ from tunesmith.config.training import (
 )
 
 __all__ = [
-    "EXACT_METRICS",
     "FORMAT",
     "FROM_PYTHON",
+    "LEARNABLE_METRICS",
     "LEVERS",
     "MEMORY_OPTIONS",
     "METRICS",

@@ -27,9 +27,17 @@ Objective = Literal["sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"]
 PAIRWISE = ("dpo", "orpo", "simpo")
 FROM_PYTHON = "python:"  # and a name: stands in a config for a reward that was a callable
 Device = Literal["auto", "cpu", "cuda", "mps", "xla"]
-# The metrics whose answers a model that has learned them writes token for token.
-EXACT_METRICS = ("exact_match", "macro_f1", "json_valid", "field_f1", "tool_name", "tool_call")
-METRICS = (*EXACT_METRICS, "final_number", "fact_recall", "loss")
+# The metrics on which a model that has trained for long enough gets its own rows exactly right.
+LEARNABLE_METRICS = (
+    "exact_match",
+    "macro_f1",
+    "json_valid",
+    "field_f1",
+    "tool_name",
+    "tool_call",
+    "fact_recall",
+)
+METRICS = (*LEARNABLE_METRICS, "final_number", "loss")
 
 
 def as_text(value: object) -> object:

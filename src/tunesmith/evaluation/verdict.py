@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tunesmith.config import EXACT_METRICS
+from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.validation import count
 from tunesmith.evaluation import metrics
 from tunesmith.evaluation.evidence import Evidence, Scored
@@ -26,8 +26,6 @@ _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
 _FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
 _MOSTLY_FLAT = 0.9
-# Metrics on which a model that has trained for long enough gets its own rows right.
-_LEARNABLE = (*EXACT_METRICS, "fact_recall")
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +191,7 @@ def _facts(evidence: Evidence, steps: NextSteps) -> Finding | None:
 
 
 def _too_little_training(evidence: Evidence, steps: NextSteps) -> Finding | None:
-    if not (trained := evidence.trained) or trained.name not in _LEARNABLE:
+    if not (trained := evidence.trained) or trained.name not in LEARNABLE_METRICS:
         return None
     if (value := float(np.mean(trained.rows))) >= _MASTERED:
         return None
@@ -212,7 +210,7 @@ def _overfitting(evidence: Evidence, steps: NextSteps) -> Finding | None:
         if summary.result_step == best:
             return Finding(at_best, f"{reason}, so that step is the result.", "overfit")
         return Finding(at_best, f"{reason}.", "overfit", steps.again(max_steps=best))
-    if scored and trained and trained.name in _LEARNABLE:
+    if scored and trained and trained.name in LEARNABLE_METRICS:
         if not trained.value >= _MASTERED > scored.after.value + 0.15:
             return None
         gap = f"It scores {trained.value:.0%} on its own training rows"

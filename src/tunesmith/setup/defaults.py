@@ -3,7 +3,7 @@
 import logging
 import math
 
-from tunesmith.config import EXACT_METRICS
+from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, class_sizes, least_held_out, steps_per_epoch
 from tunesmith.data.store import TokenStore
@@ -68,7 +68,7 @@ def epochs(examples: int, batch: int, metric: str = "loss") -> int:
     """Enough epochs for about 120 steps. Free text soon overfits, and labels go on gaining."""
     steps = steps_per_epoch(examples, batch)
     enough = math.ceil(_MIN_STEPS / steps)
-    if metric not in (*EXACT_METRICS, "fact_recall"):
+    if metric not in LEARNABLE_METRICS:
         return min(_MAX_EPOCHS, enough)
     return min(_EXACT_MAX_EPOCHS, max(enough, min(_EXACT_EPOCHS, _EXACT_MAX_STEPS // steps)))
 

@@ -40,15 +40,13 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
         return "field_f1"
     is_short = share(lambda row: _is_short(row.answer)) >= _NEARLY_ALL
     has_results = share(lambda row: replies.ends_in_a_result(row.answer)) >= _NEARLY_ALL
+    # A fact that is stated in a sentence is right in other words too, however often it repeats.
+    has_facts = not is_short and share(lambda row: asks_a_fact(row.prompt, row.answer)) >= _MOST
     if has_labels(tokens):
-        return "exact_match"
+        return "fact_recall" if has_facts else "exact_match"
     if has_results:
         return "final_number"
-    if is_short:
-        return "exact_match"
-    return (
-        "fact_recall" if share(lambda row: asks_a_fact(row.prompt, row.answer)) >= _MOST else "loss"
-    )
+    return "exact_match" if is_short else "fact_recall" if has_facts else "loss"
 
 
 def asks_a_fact(prompt: str, answer: str) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
-from tunesmith.config import EXACT_METRICS
+from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import forgetting, loss, recall
@@ -140,7 +140,7 @@ class Evaluator:
         """The name of what the held-out spans' scores are, if they count."""
         if isinstance(self.objective, HasOwnMeasure):
             return self.objective.measure
-        return "exact_match" if self.spec.settings.metric in EXACT_METRICS else None
+        return "exact_match" if self.spec.settings.metric in LEARNABLE_METRICS else None
 
     def _own_results(self, before: Spans, after: Spans) -> dict[str, Any]:
         """The Summary's fields for the objective's own measure."""
