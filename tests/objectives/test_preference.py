@@ -106,6 +106,14 @@ def test_a_short_run_scores_only_what_it_meets_and_the_rest_when_it_is_lengthene
     tiny.assert_close_runs(train("long", model, pairs(40), max_steps=5, **options).path, run.path)
 
 
+def test_a_hybrid_model_takes_the_same_steps_packed_as_one_answer_at_a_time(train, tmp_path):
+    hybrid = tiny.save_model(tmp_path / "hybrid", "lfm2")
+    options = OURS | {"model": hybrid, "rows": pairs(4), "max_steps": 2}
+    packed, plain = train("packed", **options), train("plain", path="plain", **options)
+    assert packed.summary.path == "tuned"
+    tiny.assert_close_runs(plain.path, packed.path)
+
+
 def test_orpo_with_no_beta_is_sft(train, model):
     orpo = train("orpo", model, pairs(22), objective="orpo", beta=0, eval_fraction=0)
     sft = train("sft", model, pairs(22), answer_column="chosen", eval_fraction=0)

@@ -25,7 +25,7 @@ def test_the_report_shows_what_the_run_did(page, train, llama, tmp_path):
     assert cells[:2] == ["Who?", "sea"]
     assert cells[3] == run.generate("Who?") == "sea"
     assert cells[2] == tunesmith.generate(llama, "Who?", max_new_tokens=48)
-    expect(page.locator("#sample tbody td").first).to_have_text("Who?")
+    expect(page.locator("#trained tbody td").first).to_have_text("Who?")
     page.locator("input[data-table=question]").check()
     expect(page.locator("#question tbody tr:visible td").first).to_have_text(SCRIPT)
     assert page.title() == "a run: training report"

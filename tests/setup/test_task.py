@@ -110,3 +110,9 @@ def test_a_long_right_answer_has_room_and_a_run_remembers_its_columns(train, lla
     assert (result.metrics["exact_match"], result.unstopped) == (1, 0)
     assert result == tunesmith.evaluate(run, data, **named)
     assert tunesmith.evaluate(run, tiny.questions(3), samples=0).examples == 3
+
+
+def test_a_sentence_that_states_a_fact_is_no_label_however_many_questions_it_answers(roomy):
+    rows = [ROWS["fact_recall"](n % 5) | {"question": f"Who built ship {n}?"} for n in range(20)]
+    tokens, chat = read(roomy, rows)
+    assert (task.has_labels(tokens), task.default_metric(tokens, chat)) == (True, "fact_recall")

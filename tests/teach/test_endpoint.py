@@ -2,7 +2,9 @@ import time
 
 import pytest
 
+import tunesmith
 from tests import servers
+from tests.data.remedies import trained
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.teach import prompts
 from tunesmith.teach.endpoint import KEY, Endpoint
@@ -93,3 +95,17 @@ def test_one_of_several_models_must_be_named(server):
         Endpoint(server.url, None, 10)
     with pytest.raises(ConfigError, match="not a plain URL"):
         Endpoint(server.url.replace("//", "//me:word@"), None, 10)
+
+
+def test_a_server_writes_the_answers_that_are_distilled_and_sees_the_teachers_context(
+    server, train
+):
+    reply = {"choices": [{"message": {"content": "sea"}, "finish_reason": "stop"}]}
+    server.mishap = lambda handler, _: handler.send(200, reply) or True
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "moon"}]
+    rows = [{"prompt": [*history, {"role": "user", "content": "Q"}], "teacher_context": "Known."}]
+    run = train(rows=rows, teacher=server.url, max_steps=1)
+    assert server.seen[0]["messages"][0]["content"] == "Known.\n\nHi"
+    found = tunesmith.inspect(run, run.path / "lessons/answers-1.jsonl", objective="distill")
+    assert trained(found) == ["sea$"]
+    assert "Known" not in "".join(found.examples[0].pieces)

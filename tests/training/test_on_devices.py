@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import tunesmith
 from tests import tiny
+from tests.objectives import peers
 from tests.tiny import STOPPABLE
 from tunesmith.ops import state_offloading
 from tunesmith.training.optimizer import Optimizer
@@ -88,3 +89,19 @@ def test_a_model_that_overflows_fp16_runs_in_fp32(train, cuda, unproved, tmp_pat
     tiny.assert_close_runs(train("cpu", model, precision="fp32", **BRIEF).path, run.path, 1e-2)
     replies = [tunesmith.generate(model, "Who?", max_new_tokens=3, device=d) for d in (cuda, "cpu")]
     assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto", "distill", "grpo"])
+def test_each_objective_takes_the_step_that_it_takes_on_a_cpu(
+    train, llama, accelerator, unproved, tmp_path, objective
+):
+    rows, options = {
+        "dpo": (peers.pairs, {"pack_tokens": 30}),
+        "kto": (peers.labelled, {}),
+        "distill": (tiny.questions, {"teacher": tiny.save_model(tmp_path / "teacher", "qwen2")}),
+        "grpo": (peers.prompts, {"reward": peers.letters, "generations": 2, "max_new_tokens": 2}),
+    }[objective]
+    options |= BRIEF | {"rows": rows(2), "max_steps": 1, "precision": "fp32"}
+    runs = (train(device, device=device, **options) for device in ("cpu", accelerator))
+    on_cpu, on_device = (tiny.metrics_of(run.path)[0] for run in runs)
+    assert on_device == pytest.approx(on_cpu, rel=0.01, abs=1e-4)

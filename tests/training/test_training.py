@@ -197,7 +197,7 @@ def test_a_run_s_config_repeats_it_and_flags_beat_it(train, tmp_path):
     first = train(dropout=0.1, seed=5)
     config = first.path / "config.yaml"
     tiny.assert_same_run(first.path, tunesmith.train(config=config, output=tmp_path / "b").path)
-    assert tunesmith.train(config=config, output=tmp_path / "c", epochs=1).summary.steps == 6
+    assert tunesmith.train(config=config, output=tmp_path / "c", epochs=1).summary.steps == 5
 
 
 def test_three_rows_with_no_options_still_train(llama, tmp_path, monkeypatch):
