@@ -25,6 +25,7 @@ _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
 _FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
+_SYMPTOMS_OF_THE_RATE = ("undertrained", "overfit", "forgetting")
 _MOSTLY_FLAT = 0.9
 
 
@@ -48,6 +49,8 @@ def judge(evidence: Evidence, steps: NextSteps) -> Verdict:
     else:
         measured = (_by_objective if evidence.summary.metric_change else _by_loss)(evidence, steps)
     found = [finding for check in _CHECKS if (finding := check(evidence, steps))]
+    if any(one.cause == "rate" and one.at_best != "learned" for one in found):
+        found = [one for one in found if one.cause not in _SYMPTOMS_OF_THE_RATE]
     gravity = get_args(Status).index
     status = max((one.at_best for one in (measured, *found)), key=gravity)
     # What explains a failure knows its remedy better than the bare measurement does.
