@@ -10,6 +10,7 @@ import re
 import time
 from pathlib import Path
 
+import stock_only  # noqa: F401
 import torch
 from peft import PeftModel
 from processes import HERE, run_json
@@ -103,17 +104,25 @@ def comparisons(count: int) -> Rows:
     return [{"question": q, "answer": str(a)} for q, (a, _) in zip(asked, pairs, strict=True)]
 
 
+def names_the_larger(completions: list[str], answer: list[str], **_: object) -> list[float]:
+    """Whether a reply says that the right number is larger, and never says so of another.
+
+    `final_number` will not do: it pays for "65 is larger than 93", and the model learns just that.
+    """
+    claims = (
+        set(re.findall(r"(\d+) is (?:the )?(?:larger|greater)", text)) for text in completions
+    )
+    return [float(named == {right}) for named, right in zip(claims, answer, strict=True)]
+
+
 def grpo(args: argparse.Namespace) -> None:
     rows, began = comparisons(200 + 300), time.monotonic()
-    options = {"reward": "final_number", "max_new_tokens": 32} | args.set
+    options = {"reward": names_the_larger, "max_new_tokens": 32} | args.set
     run = tunesmith.train(MODEL, rows[200:], output=args.folder / "run", **options)
     print(f"{(time.monotonic() - began) / 60:.1f} minutes.", run.summary.verdict)
     for model in (stock(MODEL), stock(MODEL, run.path / "adapter")):
         written = replies(model, [turn("user", row["question"]) for row in rows[:200]], 32)
-        right = [
-            stopped and re.findall(r"\d+", text)[-1:] == [row["answer"]]
-            for row, (text, stopped) in zip(rows, written, strict=False)
-        ]
+        right = names_the_larger([text for text, _ in written], [r["answer"] for r in rows[:200]])
         print(f"{sum(right) / len(right):.1%} of {len(right)} are right:", written[:4])
 
 

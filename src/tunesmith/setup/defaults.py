@@ -18,6 +18,7 @@ _MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
 _CODE_EPOCHS = 2
 _MIN_STEPS, _MAX_EPOCHS = 120, 2
+_RANKING, _RANKING_STEPS = ("dpo", "kto", "simpo"), 60  # a ranking is learned sooner than a text
 _EXACT_EPOCHS, _EXACT_MAX_EPOCHS = 3, 15
 _EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
 # The usual learning rates at hidden size 4096, and the power of the width that divides them.
@@ -64,10 +65,10 @@ def batch_size(examples: int) -> int:
     return 8 if examples <= 5_000 else 16 if examples <= 50_000 else 32
 
 
-def epochs(examples: int, batch: int, metric: str = "loss") -> int:
+def epochs(examples: int, batch: int, metric: str = "loss", objective: str = "sft") -> int:
     """Enough epochs for about 120 steps. Free text soon overfits, and labels go on gaining."""
     steps = steps_per_epoch(examples, batch)
-    enough = math.ceil(_MIN_STEPS / steps)
+    enough = math.ceil((_RANKING_STEPS if objective in _RANKING else _MIN_STEPS) / steps)
     if metric not in LEARNABLE_METRICS:
         return min(_MAX_EPOCHS, enough)
     return min(_EXACT_MAX_EPOCHS, max(enough, min(_EXACT_EPOCHS, _EXACT_MAX_STEPS // steps)))

@@ -102,7 +102,7 @@ def _for_tuning(
     """The batch size, the epochs and the learning rate for data that `metric` suits."""
     usual = defaults.PROMPTS_IN_A_STEP if asked.reward else defaults.batch_size(len(train))
     batch = asked.batch_size or usual
-    epochs = defaults.epochs(len(train), batch, metric)
+    epochs = defaults.epochs(len(train), batch, metric, asked.objective)
     if isinstance(train, Subset) and train.store.is_code:
         batch, epochs = defaults.for_code(len(train))
     return (
