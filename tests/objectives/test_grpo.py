@@ -172,7 +172,8 @@ def test_functions_written_for_trl_get_what_trl_gives_them(train, model):
 
 
 @pytest.mark.parametrize(
-    ("value", "problem"), [("1 / 0", "failed .*division by zero"), ("float('nan')", "gave nan")]
+    ("value", "problem"),
+    [("1 / 0", "raised ZeroDivisionError .*rewards.py, line 2"), ("float('nan')", "gave nan")],
 )
 def test_a_reward_that_fails_is_named_with_its_row_and_the_run_goes_on_once_it_is_mended(
     train, model, tmp_path, value, problem
@@ -181,7 +182,7 @@ def test_a_reward_that_fails_is_named_with_its_row_and_the_run_goes_on_once_it_i
     (file := tmp_path / "rewards.py").write_text(code.format(value))
     data = tiny.write_rows(tmp_path / "prompts.jsonl", prompts(8))
     options = SHORT | {"reward": f"{file}:score", "shuffle": False, "eval_fraction": 0}
-    with pytest.raises(DataError, match=f"prompts.jsonl, row 5: the reward score {problem}"):
+    with pytest.raises(DataError, match=f"prompts.jsonl, row 5: the reward `score` {problem}"):
         train("run", model, data, **options)
     file.write_text(code.format(0))
     tiny.assert_same_run(

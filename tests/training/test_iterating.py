@@ -109,3 +109,16 @@ def test_a_run_that_cannot_be_lengthened_is_left_whole(train):
     with pytest.raises(RunError, match=r"no checkpoint.*\n.*tunesmith train"):
         tunesmith.resume(run.path, max_steps=8)
     assert tunesmith.resume(run.path).summary == run.summary
+
+
+def test_rows_that_an_earlier_run_trained_on_are_never_held_out(train):
+    from tunesmith.runs.folder import RunFolder
+    from tunesmith.setup.run_data import RunData
+
+    rows, options = tiny.questions(60), {"max_steps": 1, "eval_fraction": 0.5}
+    first = train("first", rows=rows[:20], max_steps=1, eval_fraction=0)
+    second = train("second", first.path, rows[20:40], max_steps=1, eval_fraction=0)
+    third = RunFolder(train("third", second.path, rows, **options).path)
+    held_out = RunData.of_run(third).split(third.read_settings())[1].numbers
+    assert len(held_out) > 4
+    assert held_out.min() >= 40

@@ -29,8 +29,7 @@ from tunesmith.reports import pages, terminal
 from tunesmith.reports.comparison import Comparison
 from tunesmith.runs.folder import RunFolder, run_around
 from tunesmith.setup.preprocessing import chat_format
-from tunesmith.setup.run_data import tokens_to_score
-from tunesmith.training.resume import data_of
+from tunesmith.setup.run_data import RunData, tokens_to_score
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +124,7 @@ def _held_out(tuned: dict[str, Model]) -> dict[str, Rows]:
     first, remedy = next(iter(tuned)), "Name the rows to compare them on with --data."
     if not (run := runs[first]):
         raise ConfigError(f"{first} is no run, and so has no held-out rows.", remedy)
-    stores, recipe = data_of(run), TokenStore(run.train_tokens).recipe
+    stores, recipe = RunData.of_run(run), TokenStore(run.train_tokens).recipe
     chats = {name: chat_format(model._target, recipe.template) for name, model in tuned.items()}
     held_out = stores.divide(run.read_settings(), chats[first].tokenizer)[1]
     is_seen = np.zeros(len(held_out.store), bool)
@@ -152,5 +151,4 @@ def _trained_on(run: RunFolder | None, store: TokenStore) -> Any:
     """For each example of `store`, whether the run was trained on it."""
     if run is None or not run.train_tokens.exists():
         return np.zeros(len(store), bool)
-    trained = data_of(run).split(run.read_settings())[0]
-    return np.isin(store.column("content"), trained.store.column("content")[trained.numbers])
+    return np.isin(store.column("content"), RunData.of_run(run).trained_on(run.read_settings()))

@@ -4,13 +4,14 @@ import logging
 from dataclasses import replace
 
 from tunesmith.config import RunSettings
+from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import evidence, user_metric, verdict
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.models.targets import find_target
 from tunesmith.reports import run_page
-from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.folder import RunFolder, Summary, run_around
 from tunesmith.setup import defaults
 from tunesmith.setup.preprocessing import chat_format
 
@@ -66,4 +67,14 @@ def _next_steps(
         else f"{folder.name.rstrip('/')}/{folder.config.name}"
     )
     rate = settings.learning_rate if settings.from_scratch else usual_rate
-    return NextSteps(folder.name, config, settings, summary.steps, folder.has_checkpoint, rate)
+    start = settings.initial_adapter and run_around(settings.initial_adapter)
+    return NextSteps(
+        folder.name,
+        config,
+        settings,
+        summary.steps,
+        folder.has_checkpoint,
+        rate,
+        len(TokenStore(folder.train_tokens)),
+        start.name if start else None,
+    )

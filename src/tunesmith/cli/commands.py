@@ -446,8 +446,9 @@ def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     if as_json:
         _print_json({"output": run.output, **dataclasses.asdict(summary)})
         return
+    steps = f"{summary.steps:,} step{'s' * (summary.steps != 1)}"
     print(
-        f"Trained {summary.steps:,} steps on {summary.tokens:,} tokens in "
+        f"Trained {steps} on {summary.tokens:,} tokens in "
         f"{terminal.clock(summary.train_seconds)}, in {format_bytes(summary.peak_memory_bytes)}."
     )
     for change in changes(summary):

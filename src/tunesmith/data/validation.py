@@ -156,11 +156,17 @@ def describe(tokens: TokenStore) -> None:
         if report.used and len(used) <= _MOST_FILES:
             _describe_rows(report.name, report)
         warn(report)
+    if tokens.objective in OBJECTIVES.values():
+        log.info(
+            f"The rows are read as chosen and rejected answers, for {tokens.objective.upper()}."
+        )
     for warning in _repetition(tokens):
         log.warning(warning)
+    trained = f", of which {total.trained_tokens:,} are trained"
+    trained = " of prompts" if tokens.objective == "grpo" else trained
     shortest, median, longest = np.percentile(tokens.lengths, [0, 50, 100], overwrite_input=True)
     log.info(
-        f"{count(total.tokens, 'token')}, of which {total.trained_tokens:,} are trained. "
+        f"{count(total.tokens, 'token')}{trained}. "
         f"Sequences run from {shortest:,.0f} to {longest:,.0f}, with a median of {median:,.0f}."
         + (f" Repeats of an earlier example: {copies:,}." if copies else "")
     )
@@ -291,7 +297,7 @@ def _other_task(report: FileReport) -> OtherTaskError | None:
     rows, first = found[task]
     reason = next(reason for row, reason in report.skipped if row == first)
     has_objective = task in (*OBJECTIVES, Task.PROMPTS)
-    limit = "this objective does not train on" if has_objective else "tunesmith cannot train on yet"
+    limit = "SFT does not train on" if has_objective else "tunesmith cannot train on yet"
     error = OtherTaskError(
         f"{report.name}: it holds {NOT_FOR_SFT[task].file}, which {limit} "
         f"({rows:,} of {count(report.read, 'row')}).\n  {Skipped(report.name, first, reason)}",
@@ -306,9 +312,9 @@ def _what_works(task: Task, report: FileReport) -> str:
     if task is Task.PROMPTS:
         suggestion = columns.suggestion(report.unknown_columns)
         return (
-            "To learn from rewards add --reward, or to have the answers written add --teacher. "
-            f"`inspect` shows such rows with --objective grpo. SFT needs an answer to each prompt. "
-            f"{suggestion}"
+            "To learn from rewards, add --reward (to `inspect`, --objective grpo).\n"
+            "To have the answers written, add --teacher.\n"
+            f"For SFT, each prompt needs an answer. {suggestion}"
         )
     if task is Task.PREFERENCE:
         return (

@@ -10,6 +10,7 @@ from tunesmith.config import FROM_PYTHON, RunSettings
 from tunesmith.errors import shell_word
 
 _RATE_DIVISOR = 4
+_ENOUGH_ROWS = 20  # held out
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class NextSteps:
     steps: int
     can_lengthen: bool  # whether it has a checkpoint to go on from
     usual_rate: float  # the default for this model and method
+    examples: int = 1000  # in its data
+    start: str | None = None  # the run that it trained further
 
     def use(self, is_a_chat_model: bool) -> str:
         """Try the result."""
@@ -31,7 +34,9 @@ class NextSteps:
 
     def compare(self) -> str:
         """Score the result and its base on all of the held-out rows, and show their replies."""
-        return f"tunesmith compare {shell_word(self.run)}"
+        return (
+            f"tunesmith compare {' '.join(map(shell_word, filter(None, (self.run, self.start))))}"
+        )
 
     def train_longer(self) -> str:
         """Train for longer, or if the rate was far too low for that to help, at the usual rate."""
@@ -52,9 +57,8 @@ class NextSteps:
 
     def hold_out_more(self) -> str:
         """Start again with a larger share held out."""
-        return self.again(
-            eval_fraction=min(0.5, max(0.2, round(2 * self.settings.eval_fraction, 2)))
-        )
+        share = max(0.2, 2 * self.settings.eval_fraction, _ENOUGH_ROWS / self.examples)
+        return self.again(eval_fraction=min(0.5, round(share, 2)))
 
     def teach(self) -> str:
         """Have questions written in many wordings for each fact, and train on those."""

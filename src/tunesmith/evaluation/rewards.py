@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,7 @@ class Rewards:
                 keywords = _accepted(function, dict.fromkeys([*_GIVEN, *columns]))
                 inspect.signature(function).bind(**keywords)
             except TypeError as error:
-                problem = f"The reward {name} cannot be called: {error}."
+                problem = f"The reward `{name}` cannot be called: {error}."
                 listed = ", ".join(sorted(columns)) or "none"
                 raise ConfigError(problem, f"{_SIGNATURE} Those are: {listed}.") from None
 
@@ -158,9 +159,9 @@ def _called(
     except Exception as error:
         for attempt in attempts if len(attempts) > 1 else ():  # to find the row at fault
             _called(name, function, [attempt], extras)
-        raise _failure(name, attempts[0], f"failed ({gist(error)})") from error
+        raise _failure(name, attempts[0], f"raised {_described(error)}") from error
     if len(values) != len(attempts):
-        problem = f"The reward {name} gave {len(values)} numbers for {len(attempts)} completions."
+        problem = f"The reward `{name}` gave {len(values)} numbers for {len(attempts)} completions."
         raise DataError(problem, _SIGNATURE)
     for attempt, value in zip(attempts, values, strict=True):
         if value is not None and not math.isfinite(value):
@@ -176,8 +177,17 @@ def _awaited(result: Awaitable[Any]) -> Any:
         return pool.submit(asyncio.run, wait()).result()
 
 
+def _described(error: Exception) -> str:
+    """An exception's type and message, and the line of the user's function that it came from."""
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if one.filename != __file__]
+    where = f" at {frames[0].filename}, line {frames[0].lineno}," if frames else ""
+    return f"{type(error).__name__} ({gist(error)}){where}"
+
+
 def _failure(name: str, attempt: Attempt, what: str) -> DataError:
+    kind = "a text" if attempt.row["is_text"] else "a list of one message"
     return DataError(
-        f"{attempt.origin}: the reward {name} {what} on the reply {attempt.reply.text[:200]!r}.",
-        f"Correct it; a run then goes on with `tunesmith resume`. {_SIGNATURE}",
+        f"{attempt.origin}: the reward `{name}` {what} on the reply {attempt.reply.text[:200]!r}.",
+        f"It should give a finite number for each completion, which for this data is {kind}. "
+        "Once it is corrected, a run goes on with `tunesmith resume`.",
     )

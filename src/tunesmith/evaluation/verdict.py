@@ -100,7 +100,8 @@ def _by_objective(evidence: Evidence, steps: NextSteps) -> Finding:
     if change.is_lower:
         return Finding("worse", f"{said}.", next=steps.lower_rate())
     if change.is_higher:
-        return Finding("learned", f"{said}.")
+        caution = " A reward can be gamed, so read the replies in the report." * (name == "reward")
+        return Finding("learned", f"{said}.{caution}")
     if _has_gained(evidence):  # the pairs that it ranked rightly before have moved apart
         losses = f"{summary.eval_loss_before:.3f} to {summary.eval_loss_after:.3f}"
         return Finding("learned", f"{said}, and their loss fell from {losses}.")
@@ -123,11 +124,14 @@ def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
     said = f"{name} went from {before:.3f} to {after:.3f}"
     if change:
         said += f" (95%: {max(0, before + change.low):.3f} to {before + change.high:.3f})"
-    if after > before and ((change and change.is_higher) or after > _BLOWN_UP * before):
+    if after > before and ((change and change.is_higher) or after > _BLOWN_UP * before + 0.5):
         return Finding("worse", f"{said}.", next=steps.lower_rate())
     if metric != "loss":
         reason = f"{said}, but no replies were written, so the task's own metric is unknown."
         return Finding("unproven", reason, "unmeasured", steps.compare())
+    if change is None and settings.objective == "kto":
+        reason = f"{said}, but the held-out answers all have the same label."
+        return Finding("unproven", reason, "few_rows", steps.hold_out_more())
     if change is None:
         return Finding("unproven", f"{said}, with no test of that.", "unmeasured", steps.compare())
     if change.is_lower and after <= (1 - _LEAST_FALL) * before:
@@ -236,7 +240,11 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if not rows or rows >= _FEWEST_ROWS:
         return None
     noun = "question" if evidence.questions else "held-out row"
-    reason = f"It has only {count(rows, noun)} to be judged by, and that takes {_FEWEST_ROWS}."
+    reason = f"It has only {count(rows, noun)} to be judged by, and a verdict needs {_FEWEST_ROWS}."
+    if not evidence.questions and steps.examples < 2 * _FEWEST_ROWS:
+        return Finding(
+            "unproven", f"{reason} Add more rows, or name some with --eval-data.", "few_rows"
+        )
     return Finding(
         "unproven", reason, "few_rows", None if evidence.questions else steps.hold_out_more()
     )
@@ -310,7 +318,7 @@ def _has_memorised(evidence: Evidence) -> bool:
     held_out = evidence.summary.eval_loss_after
     if held_out is None or evidence.questions or not evidence.losses:
         return False
-    return _last_loss(evidence) < held_out / 2 - 0.1
+    return _last_loss(evidence) < min(held_out / 2 - 0.1, evidence.losses[0] / 2)
 
 
 def _last_loss(evidence: Evidence) -> float:

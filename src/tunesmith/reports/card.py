@@ -20,7 +20,7 @@ from tunesmith.models.sources import Repository
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.objective import NAMES
+from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 
 _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
 _LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
@@ -102,6 +102,8 @@ class Card:
         method = adapter if s.method == "lora" else "All weights"
         method += f", by {NAMES[s.objective]}" if s.objective != "sft" else ""
         yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
+        if s.initial_adapter:
+            yield "It began from an adapter that had been trained before."
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
             yield f"{validation.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
@@ -109,11 +111,14 @@ class Card:
             yield "Data: a stream."
         elif self.run.train_tokens.exists():
             total = validation.total_of(TokenStore(self.run.train_tokens))
-            yield (
-                f"Data: {validation.count(total.chats, 'chat')} and "
-                f"{validation.count(total.used - total.chats, 'document')}, with {total.tokens:,} "
-                f"tokens, of which {total.trained_tokens:,} are trained."
+            rows = f"{validation.count(total.chats, 'chat')} and "
+            rows += validation.count(total.used - total.chats, "document")
+            if s.objective in EXAMPLE_NOUNS:
+                rows = validation.count(total.examples, EXAMPLE_NOUNS[s.objective])
+            trained = f", of which {total.trained_tokens:,} are trained" * bool(
+                total.trained_tokens
             )
+            yield f"Data: {rows}, with {total.tokens:,} tokens{trained}."
 
     def _results(self) -> list[str]:
         summary = self.run.read_summary() if self.run and self.is_the_result else None

@@ -86,9 +86,10 @@ class Evaluation:
             yield Text(f"Of {self.replies:,} replies, {self.unstopped:,} did not stop.")
         yield from map(Text, confusion_lines(self.confusions))
         if self.loss is not None:
+            whose = "the chosen answers in " * ("preference_accuracy" in self.metrics)
             yield Text(
                 f"Loss {self.loss:.4f}, perplexity {self.perplexity:.2f}, "
-                f"on {self.tokens:,} tokens of {self.examples:,} examples."
+                f"on {self.tokens:,} tokens of {whose}{self.examples:,} examples."
             )
         if self.lines:
             yield Text(f"Next-line exact match {self.next_line:.1%}, on {self.lines:,} lines.")

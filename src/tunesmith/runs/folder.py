@@ -59,6 +59,7 @@ class RunFolder:
     checkpoints = _Inside(CHECKPOINTS)
     train_tokens = _Inside("tokens/train")
     eval_tokens = _Inside("tokens/eval")
+    seen = _Inside("tokens/seen.bin")  # hashes of what the starting model was trained on
     architecture = _Inside("architecture")  # of a model that starts from scratch
     initial_adapter = _Inside(INITIAL_ADAPTER)  # of a run that trains one further
     best = _Inside(f"{CHECKPOINTS}/{BEST}")  # the best weights so far

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 NAMES = {"sft": "SFT", "dpo": "DPO", "orpo": "ORPO", "simpo": "SimPO", "kto": "KTO"}
 NAMES |= {"distill": "distillation", "grpo": "GRPO"}
+EXAMPLE_NOUNS = dict.fromkeys(PAIRWISE, "pair") | {"kto": "labelled answer", "grpo": "prompt"}
 # These compare one pass's log-probabilities with another's, and sum them over whole answers.
 _SCORING = (*PAIRWISE, "kto", "grpo")
 

@@ -1,7 +1,10 @@
 """From a model and sources to the tokens that a job will use."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tunesmith.config import DataOptions, Settings
 from tunesmith.data import validation
@@ -15,6 +18,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
 from tunesmith.models.targets import Target
+from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import objective
 from tunesmith.setup.preprocessing import chat_format, check_prepared, encoding, learnable
 
@@ -27,6 +31,20 @@ class RunData:
 
     train: TokenStore
     eval: TokenStore | None
+    # The `content` of each example that the starting model was trained on. None is held out.
+    seen: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> "RunData":
+        """A run's own copy of its tokens."""
+        held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
+        seen = np.frombuffer(folder.seen.read_bytes() if folder.seen.exists() else b"", "<u8")
+        return cls(TokenStore(folder.train_tokens), held_out, seen)
+
+    def trained_on(self, settings: Settings) -> NDArray[np.uint64]:
+        """The `content` of each example that a run's result has seen, in earlier runs too."""
+        trained = self.split(settings)[0]
+        return np.union1d(self.seen, trained.store.column("content")[trained.numbers])
 
     @property
     def stores(self) -> list[TokenStore]:
@@ -36,9 +54,8 @@ class RunData:
         """The examples to train on, and those to hold out."""
         if self.eval is not None:
             return Subset.whole(self.train), Subset.whole(self.eval)
-        return split(
-            self.train, settings.eval_fraction or 0, settings.seed, bool(settings.stratify)
-        )
+        fraction, stratify = settings.eval_fraction or 0, bool(settings.stratify)
+        return split(self.train, fraction, settings.seed, stratify, self.seen)
 
     def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
         """The examples to train on, mixed and arranged, and those to evaluate on."""

@@ -4,6 +4,7 @@ No weights are loaded here.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import Source, as_given
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, DataError
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import SINGLE, World
@@ -93,7 +94,7 @@ def resolve_run(
     asked = conflicts.reconciled(asked)
     target = open_start(asked, sources)
     asked = conflicts.reconciled(continuing.with_adapter(asked, target))
-    if not asked.from_scratch and (run := run_around(target.tokenizer.name)):
+    if run := None if asked.from_scratch else run_around(target.tokenizer.name):
         asked = continuing.as_the_run_read(asked, run.read_settings(), target, sources)
     train, preprocessor = tokens_to_train(
         target, sources, asked, learns_rows=asked.method == "full"
@@ -102,6 +103,9 @@ def resolve_run(
     if eval_sources:
         data = RunData(train, tokens_to_evaluate(eval_sources, preprocessor))
         validation.compare(*data.stores)
+    elif run:
+        with suppress(DataError):  # it has lost its tokens
+            data = replace(data, seen=RunData.of_run(run).trained_on(run.read_settings()))
     compute = compute_for(asked, base, remote)
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
     given_here = given | frozen_place(asked, base, compute, remote)

@@ -5,18 +5,16 @@ import logging
 import numpy as np
 
 from tunesmith import progress, storage
-from tunesmith.config import PAIRWISE
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.setup.objective import NAMES
+from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 _METHODS = {"lora": "LoRA", "full": "full fine-tuning"}
-_NOUNS = {**dict.fromkeys(PAIRWISE, "pair"), "grpo": "prompt"}
 _PATHS = {"tuned": "fast", "plain": "plain", "grid": "XLA"}
 
 
@@ -27,7 +25,7 @@ def announce(spec: RunSpec) -> None:
     method = "from scratch" if settings.from_scratch else _METHODS[settings.method]
     method += f" on {settings.quantize} weights" if settings.quantize else ""
     method += f", {NAMES[settings.objective]}" if settings.objective != "sft" else ""
-    noun = "block" if settings.from_scratch else _NOUNS.get(settings.objective, "example")
+    noun = "block" if settings.from_scratch else EXAMPLE_NOUNS.get(settings.objective, "example")
     amount = validation.count(len(examples), noun)
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({method}) on the "

@@ -53,7 +53,7 @@ def replan(
 
 def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | None) -> RunSpec:
     """The spec of a run that has started, from its own tokens."""
-    data, target = data_of(folder), starting_model(folder, settings)
+    data, target = RunData.of_run(folder), starting_model(folder, settings)
     if remote:
         compute, machine = Compute(CPU, "fp32"), remote.describe(settings, None)
         place = {"device": machine.kind, "matmul": machine.matmul}
@@ -70,7 +70,7 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
 def count_examples(folder: RunFolder, settings: RunSettings) -> int:
     """The number of examples in one of the run's epochs."""
     tokenizer = chat_format(starting_model(folder, settings)).tokenizer
-    return len(data_of(folder).divide(settings, tokenizer)[0])
+    return len(RunData.of_run(folder).divide(settings, tokenizer)[0])
 
 
 def reopen_stream(
@@ -112,19 +112,13 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
 
 def check_data_unchanged(folder: RunFolder) -> None:
     """Raise if a data file no longer holds what the run tokenised."""
-    stores = data_of(folder).stores
+    stores = RunData.of_run(folder).stores
     if changed := [name for tokens in stores for name in validation.changed_files(tokens)]:
         raise DataError(
             f"{', '.join(changed)} has changed since {folder.name} started.",
             "To finish on the data as it was, add --keep-data. To train on it as it is now, "
             "start a new run.",
         )
-
-
-def data_of(folder: RunFolder) -> RunData:
-    """The run's own copy of its tokens."""
-    held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
-    return RunData(TokenStore(folder.train_tokens), held_out)
 
 
 def starting_model(folder: RunFolder, settings: RunSettings) -> Target:

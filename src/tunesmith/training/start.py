@@ -76,6 +76,8 @@ def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> No
     for store, place in zip(spec.data.stores, places, strict=False):
         with storage.staged(place) as copy:
             store.copy_to(copy)
+    if len(spec.data.seen):
+        folder.seen.write_bytes(spec.data.seen.astype("<u8").tobytes())
     if spec.settings.from_scratch:
         with storage.staged(folder.architecture) as copy:
             shutil.copytree(spec.base.repository.folder, copy, dirs_exist_ok=True)

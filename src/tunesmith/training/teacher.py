@@ -73,9 +73,7 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
             return scores
         size = sum(targets for _, targets in sizes.values()) * (8 * k + 4)
         storage.require_space(folder, size, "The teacher's logits", "Lower --top-logits.")
-        log.info(
-            f"The teacher's top {k} logits take {storage.format_bytes(size)}, and are made once."
-        )
+        log.info(f"{teacher.base.name} scores the data once, and its top {k} logits are stored.")
         loaded, lengths = (
             LoadedModel(teacher, placement_of(settings)),
             [n for n, _ in sizes.values()],
@@ -148,12 +146,13 @@ def _checked(spec: RunSpec, teacher: Target) -> Iterator[tuple[TokenSequence, To
 
 def _check_vocabulary(teacher: Target, spec: RunSpec) -> None:
     """Raise unless the teacher has each of the student's tokens under the same id."""
-    ours, theirs = spec.chat.tokenizer.vocabulary, chat_format(teacher).tokenizer.vocabulary
+    chat = chat_format(teacher)
+    ours, theirs = spec.chat.tokenizer.vocabulary, chat.tokenizer.vocabulary
+    writing = "a chat model with --teacher-writes" if chat.is_plain else "add --teacher-writes"
     rows = min(model.text_config.vocab_size for model in (teacher.base, spec.base))
     if odd := [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= rows]:
         raise ModelError(
             f"{teacher.base.name} has another vocabulary than {spec.base.name}: {len(odd):,} of "
             f"{len(ours):,} tokens differ, such as {min(odd)!r}. Their logits do not compare.",
-            "Use a teacher of the same family, or add --teacher-writes to train on its answers as "
-            "text.",
+            f"Use a teacher of the same family, or {writing} to train on its answers as text.",
         )

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tunesmith.data.code.languages import is_code
 from tunesmith.data.store import TokenStore
@@ -70,9 +70,12 @@ class Subset:
 
 
 def split(
-    store: TokenStore, fraction: float, seed: int, stratify: bool = False
+    store: TokenStore, fraction: float, seed: int, stratify: bool = False, seen: ArrayLike = ()
 ) -> tuple[Subset, Subset]:
-    """Return the examples to train on and those to hold out. Duplicates stay on one side."""
+    """Return the examples to train on and those to hold out. Duplicates stay on one side.
+
+    An example whose `content` is among `seen` is never held out.
+    """
     wanted = max(1, round(fraction * len(store))) if fraction else 0
     content, group = store.column("content"), store.column("group")
     held = np.zeros(len(store), bool)
@@ -88,7 +91,7 @@ def split(
             tokens = store.examples["tokens"][largest]
             ends_in_a_stub = len(largest) > 2 and tokens[-1] < tokens[0] / 4
             held[largest[-max(wanted - held.sum(), 1 + ends_in_a_stub) :]] = True
-        held = np.isin(content, content[held])
+        held = np.isin(content, content[held]) & ~np.isin(content, seen)
     if wanted and held.all():
         held = content != content[0]
         outcome = f"{held.sum():,} of {len(held):,} are" if held.any() else "none is"

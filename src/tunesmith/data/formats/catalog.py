@@ -146,6 +146,7 @@ OTHERS = (
         layouts.squad,
     ),
     RowFormat(("segments",), (), layouts.segments, task=Task.DOCUMENTS, fits=_are_segments),
+    pair("prompt", "answer"),
     pair("input_text", "output_text"),
     pair("text_input", "output"),
     pair("input", "target"),

@@ -17,8 +17,8 @@ from tunesmith.data.formats.fields import Fields, fields_of, is_blank, key_of, u
 from tunesmith.data.formats.rows import RowFormats
 
 _NO_PAIR = (
-    "A pair has `chosen` and `rejected`. For answers with a true or false `label`, use "
-    "--objective kto, and for answers alone, leave --objective out."
+    "Rename the columns of a pair's answers to `chosen` and `rejected`. For answers with a true or "
+    "false `label`, use --objective kto, and for answers alone, leave --objective out."
 )
 _NO_LABEL = "Give each row a `label` that is true for a good answer and false for a bad one."
 _SAME_PROMPT = "Give both answers the same system prompt and history."
