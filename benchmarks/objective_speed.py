@@ -9,6 +9,7 @@ after the first round. Both sides' times include reference scores and sampling.
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def main() -> None:
         for _ in range(args.repeats):
             for name, command in commands.items():
                 results[name].append(run_json(*command, "-o", Path(scratch, name)))
+                print(name, f"{results[name][-1]['train_seconds']:.1f} s", file=sys.stderr)
             for name in sorted(commands.keys() - {"tunesmith"}, key=seconds)[1:]:
                 del commands[name]
     for name, runs in results.items():

@@ -27,7 +27,8 @@ def test_the_result_does_not_depend_on_the_workers(train, model, tmp_path, case)
     if case == "distill":
         options["teacher"] = tiny.save_model(tmp_path / "teacher", "qwen2")
     if "grpo" in case:
-        (tmp_path / "rewards.py").write_text(inspect.getsource(peers.letters))
+        (tmp_path / "beside_it.py").write_text(inspect.getsource(peers.letters))
+        (tmp_path / "rewards.py").write_text("from beside_it import letters")
         options["reward"] = f"{tmp_path / 'rewards.py'}:letters"
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows(13))
     alone = train("alone", model, data, **options | {"shard": None})

@@ -91,7 +91,10 @@ def test_a_model_that_overflows_fp16_runs_in_fp32(train, cuda, unproved, tmp_pat
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize("objective", ["dpo", "kto", "distill", "grpo"])
+@pytest.mark.parametrize(
+    "objective",
+    ["grpo", *(pytest.param(one, marks=pytest.mark.slow) for one in ("dpo", "kto", "distill"))],
+)
 def test_each_objective_takes_the_step_that_it_takes_on_a_cpu(
     train, llama, accelerator, unproved, tmp_path, objective
 ):

@@ -3,6 +3,7 @@
 import inspect
 import math
 import runpy
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,9 @@ def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
     file, _, name = named.rpartition(":")
     if not Path(file).expanduser().is_file():
         raise ConfigError(f"{file}: there is no such file.", f"Check the path in {flag}.")
+    # As for a script, the modules beside it can be imported. They come last, and so hide nothing.
+    if (folder := str(Path(file).expanduser().resolve().parent)) not in sys.path:
+        sys.path.append(folder)
     try:
         names = runpy.run_path(str(Path(file).expanduser()), run_name="metric")
     except Exception as error:

@@ -22,7 +22,7 @@ def by_key(
     found: list[tuple[int, float]] = []
     for pack in packer.pack(examples):
         between()
-        sums = pack.sum_by_sequence(forward.scores(pack.to(forward.compute.device))[0])
+        sums = pack.sum_by_sequence(forward(pack.to(forward.compute.device)).logprobs())
         found += zip((sequence.key for sequence in pack.sequences), sums.tolist(), strict=True)
     return {key: value for theirs in packer.world.gather(found) for key, value in theirs}
 

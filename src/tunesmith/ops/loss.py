@@ -79,17 +79,20 @@ def logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
 @torch.no_grad()
 def target_scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the likeliest token in its place."""
-    return _scores(hidden.index_select(0, targets.sources), head, targets)
+    return _scores(hidden.index_select(0, targets.sources), head, targets, wants_likeliest=True)
 
 
-def _scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor, Tensor]:
-    found = [(hidden.new_empty(0, dtype=torch.float32), targets.labels[:0])]
+def _scores(
+    hidden: Tensor, head: Head, targets: Targets, wants_likeliest: bool = False
+) -> tuple[Tensor, Tensor]:
+    chances, likeliest = [hidden.new_empty(0, dtype=torch.float32)], [targets.labels[:0]]
     for chunk in _slices(len(hidden), head.chunk_rows):
         logits = head.logits(hidden[chunk])
         span = targets.of_rows(chunk.start, len(logits))
         rows, labels = targets.rows[span] - chunk.start, targets.labels[span]
-        found.append((logits[rows, labels] - logits.logsumexp(-1)[rows], logits.argmax(-1)[rows]))
-    chances, likeliest = zip(*found, strict=True)
+        chances.append(logits.log_softmax(-1)[rows, labels])  # one pass, where logsumexp takes four
+        if wants_likeliest:
+            likeliest.append(logits.argmax(-1)[rows])
     return torch.cat(chances), torch.cat(likeliest)
 
 
