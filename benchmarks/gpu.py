@@ -75,7 +75,16 @@ def machine(compute: Compute) -> Iterator[str]:
 
 def device_tests(deadline: float) -> Iterator[str]:
     workers = min(6, os.cpu_count() // 2)
-    options = ["--on-device", "--quiet", "--tb=no", "-rfE", "--numprocesses", workers]
+    options = [
+        "--on-device",
+        "-m",
+        "not hosts",
+        "--quiet",
+        "--tb=no",
+        "-rfE",
+        "--numprocesses",
+        workers,
+    ]
     lines = python("-m", "pytest", *options, deadline=deadline).stdout.splitlines()
     yield from [line for line in lines if line.startswith(("FAILED", "ERROR"))][:15]
     yield from lines[-1:] if " in " in lines[-1] else lines[-6:]

@@ -80,8 +80,8 @@ def test_a_shell_reads_a_quoted_path_back(path):
 def test_escapes_in_a_path_are_shown_and_its_hints_work(command, llama, data, tmp_path):
     run = tmp_path / ODD_NAME
     _, out, err = command("train", llama, data, "-o", run, "--max-steps", 1, "--samples", 0)
-    hinted = out.partition("tunesmith compare ")[2].splitlines()[0]
-    subprocess.run(["bash", "-c", f"test -f {hinted}/summary.json"], check=True)
+    hinted = out.partition("tunesmith train --config ")[2].partition(" --eval-fraction")[0]
+    subprocess.run(["bash", "-c", f"grep -q format {hinted}"], check=True, stdin=subprocess.DEVNULL)
     printed = [out, err, *command("export", run, "-o", tmp_path / f"{ODD_NAME}2")[1:]]
     printed += command("plan", tmp_path / f"{ODD_NAME}2")[1:]
     printed += command("resume", tmp_path / f"{ODD_NAME}3")[1:]

@@ -42,7 +42,7 @@ _SECTIONS = {
 }
 
 _COMMON_TO_TRAINING = (
-    "method quantize objective epochs learning_rate batch_size max_length rank eval_data "
+    "method quantize epochs learning_rate batch_size max_length rank eval_data "
     "prompt_column answer_column"
 )
 _COMMON_TO_READING = "prompt_column answer_column text_column max_length system"

@@ -103,7 +103,7 @@ def resolve_run(
     if eval_sources:
         data = RunData(train, tokens_to_evaluate(eval_sources, preprocessor))
         validation.compare(*data.stores)
-    elif run:
+    elif run and target.adapter:
         with suppress(DataError):  # it has lost its tokens
             data = replace(data, seen=RunData.of_run(run).trained_on(run.read_settings()))
     compute = compute_for(asked, base, remote)

@@ -25,7 +25,8 @@ class LivePlan:
     """The one owner of a running job's memory plan.
 
     The weights' placement, the pack size and the saved settings all follow from it, so ask it
-    each time and keep no copy. Work that can start again goes through `fitted`.
+    each time and keep no copy. Work that can start again goes through `fitted`, or
+    loops over `attempt`.
     """
 
     def __init__(self, spec: RunSpec, trainable: TrainableModel, packer: Packer) -> None:

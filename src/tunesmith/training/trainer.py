@@ -204,9 +204,9 @@ class Trainer:
         examples = (
             self._windows.examples(step) if self._windows else self.spec.batches.of_step(step)
         )
-        return self.plan.fitted(
-            lambda packer: self.train_step.run(Batch.of(step, examples, packer))
-        )
+        while True:
+            with self.plan.attempt():
+                return self.train_step.run(Batch.of(step, examples, self.plan.packer))
 
     def _after_step(self, record: StepRecord) -> None:
         self.plan.trim_allocator()
