@@ -1,6 +1,7 @@
 """The settings: what they are, how they are checked, and where they come from."""
 
 from tunesmith.config.files import combine, read_config, read_yaml
+from tunesmith.config.objectives import WriteOptions
 from tunesmith.config.options import (
     FROM_PYTHON,
     LEARNABLE_METRICS,
@@ -17,10 +18,7 @@ from tunesmith.config.options import (
     Precision,
     PrepareOptions,
     ReplyOptions,
-    RewardOptions,
     TaskOptions,
-    TeacherOptions,
-    WriteOptions,
 )
 from tunesmith.config.parsing import Options, suggest
 from tunesmith.config.training import (
@@ -62,13 +60,11 @@ __all__ = [
     "PrepareOptions",
     "ReplyOptions",
     "ResumeOptions",
-    "RewardOptions",
     "RunSettings",
     "Settings",
     "TaskOptions",
     "TeachOptions",
     "TeachSettings",
-    "TeacherOptions",
     "TrainOptions",
     "WriteOptions",
     "combine",

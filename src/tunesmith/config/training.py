@@ -7,17 +7,16 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from tunesmith.config.objectives import ObjectiveOptions, WriteOptions
 from tunesmith.config.options import (
     Device,
     DeviceOptions,
     MetricOptions,
     Objective,
-    ObjectiveOptions,
     Precision,
     PrepareOptions,
     RecallOptions,
     TaskOptions,
-    WriteOptions,
     as_list,
     as_text,
 )

@@ -1,0 +1,85 @@
+"""The options of the objectives other than SFT, and of the teachers that write for them."""
+
+from pydantic import Field, field_validator
+
+from tunesmith.config.options import RewardOptions, as_text
+from tunesmith.config.parsing import Options
+
+
+class TeacherOptions(Options):
+    """The options for a teacher: a local model, or a server."""
+
+    teacher: str | None = Field(
+        None,
+        description="The model to distil from, or the URL of an OpenAI-compatible server, which is "
+        "then sent the prompts.",
+    )
+    teacher_model: str | None = Field(
+        None, description="The model to ask the teacher's server for, if it has several."
+    )
+    teacher_timeout: float = Field(
+        120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
+    )
+
+    _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
+
+
+class ObjectiveOptions(TeacherOptions, RewardOptions):
+    """The options of the objectives other than SFT."""
+
+    beta: float | None = Field(
+        None,
+        ge=0,
+        le=1e6,
+        description="The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, "
+        "and 0 for GRPO, where it weighs a KL penalty.",
+    )
+    simpo_gamma: float = Field(
+        0.5, ge=0, le=1e6, description="SimPO's target margin between the two answers' rewards."
+    )
+    generations: int = Field(
+        8, ge=2, le=1024, description="For GRPO, the number of replies sampled for each prompt."
+    )
+    temperature: float = Field(
+        1.0,
+        ge=0.01,
+        le=100,
+        description="The temperature that GRPO samples at, or that distillation softens both "
+        "models' predictions by.",
+    )
+    top_logits: int = Field(
+        32,
+        ge=1,
+        description="How many of the teacher's likeliest tokens to store for each trained token. "
+        "The others count as one.",
+    )
+    teacher_writes: bool = Field(
+        False,
+        description="Have the teacher write the answers, and train on those as text. Default: on "
+        "for a server, and for rows that have only prompts.",
+    )
+
+
+class WriteOptions(TeacherOptions):
+    """The options for the lessons that `teach` writes."""
+
+    teacher: str | None = Field(
+        None,
+        description="The model that writes the lessons, or the URL of an OpenAI-compatible server, "
+        "which is then sent the documents. Default: MODEL itself.",
+    )
+    subject: str | None = Field(
+        None, description="What the documents are about. Default: each one's title."
+    )
+    wordings: int | None = Field(
+        None,
+        ge=1,
+        le=100,
+        description="About how many questions to write for a sentence. Default: 8, and down to 4 "
+        "for long documents.",
+    )
+    write_only: bool = Field(
+        False,
+        description="Write the lessons and stop before training, so that you can read or edit "
+        "them.",
+    )
