@@ -83,6 +83,8 @@ def test_chunked_loss_equals_cross_entropy(backend, monkeypatch, rows_in_chunk, 
         (loss.logprobs(hidden, head, targets), -losses),
     ]:
         assert_same_with_gradients(ours, theirs, inputs)
+    frozen = loss.Head(weight.detach(), bias.detach(), Shaping(scale, softcap), backend)
+    assert_same_with_gradients(loss.logprobs(hidden, frozen, targets), -losses, [hidden])
 
 
 def test_dropout_depends_on_the_key_and_the_position_alone():

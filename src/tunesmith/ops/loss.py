@@ -70,9 +70,15 @@ def cross_entropy(
 
 
 def logprobs(hidden: Tensor, head: Head, targets: Targets) -> Tensor:
-    """Each target's log-probability. The backward pass makes the logits a second time."""
-    hidden = hidden.index_select(0, targets.sources)
-    found: Tensor = _LogProbs.apply(hidden, head.weight, head.bias, head, targets)
+    """Each target's log-probability. A head that trains makes its logits again going backward."""
+    is_frozen = not any(x is not None and x.requires_grad for x in (head.weight, head.bias))
+    found: Tensor
+    if is_frozen and hidden.requires_grad and torch.is_grad_enabled():
+        own_rows = hidden.index_select(0, targets.sources[targets.rows])
+        found = _FrozenHeadLogProbs.apply(own_rows, head, targets.labels)
+    else:
+        hidden = hidden.index_select(0, targets.sources)
+        found = _LogProbs.apply(hidden, head.weight, head.bias, head, targets)
     return found
 
 
@@ -245,6 +251,32 @@ class _LogProbs(torch.autograd.Function):
         chunk_loss = _cross_entropy(head, ctx.targets, -grad)
         _, grads = _in_chunks(hidden, head, head.chunk_rows, chunk_loss, ctx.needs_input_grad[:3])
         return *_scaled(grads, head.shaping.scale), None, None
+
+
+class _FrozenHeadLogProbs(torch.autograd.Function):
+    """Log-probabilities of one label for each row of `hidden`, with the logits made only once.
+
+    A row's gradient has the same direction whatever weight its log-probability is later given.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
+        found = hidden.new_empty(len(labels), dtype=torch.float32)
+
+        def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+            logits, picks = head.shaping.logits(products), labels[rows, None]
+            log_probs = logits.log_softmax(-1)
+            found[rows] = log_probs.gather(1, picks)[:, 0]
+            grad = log_probs.exp_().scatter_(1, picks, found[rows, None].expm1())
+            return -found[rows].sum(), head.shaping.backward(grad, logits)
+
+        _, grads = _in_chunks(hidden, head, head.chunk_rows, chunk_loss, (True, False, False))
+        ctx.directions, ctx.scale = grads[0], head.shaping.scale
+        return found
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.directions * (-ctx.scale * grad[:, None]), None, None
 
 
 def _scaled(grads: list[Tensor | None], factor: Tensor | float) -> list[Tensor | None]:

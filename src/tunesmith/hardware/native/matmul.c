@@ -21,6 +21,7 @@
 #define PASS_WORDS 1664  // of depth, in the panels that a thread holds: 416 KiB, for its L2 cache
 #define SPAN 4           // the most panels that it holds
 #define PASS_BLOCKS 16
+#define FEW_ROWS 128     // up to which the left operand stays in the cache, and the right one is waited for
 #define GROUP 48         // rows of the left operand that are packed together: whole tiles and vectors
 #define STRIDE (BLOCK + 2 * LANES)
 
@@ -156,11 +157,18 @@ typedef struct { Array out; int64_t rows, columns, adds, count; const Term *term
 // One block of one term. `right` has its panels that are being worked on.
 typedef struct { const Term *term; Block block; const float *left; int64_t stride; const float *right[SPAN]; } Part;
 
-// One tile of one part, into or on top of `out`. Meanwhile it fetches the next rows of `left`.
+// What a tile fetches into the cache for later: a word of `start` every `step`, or with no `start`
+// the next rows of `left`.
+typedef struct { const float *start; int64_t step; } Ahead;
+
+// One tile of one part, into or on top of `out`.
 INLINE void multiply_tile(int vectors, const Part *part, const float *left, int64_t stride, const float *right,
-                          float *out, int64_t out_stride, int adds) {
+                          float *out, int64_t out_stride, int adds, Ahead ahead) {
     Tile tile = {0};
-    FOR(k, part->block.words) {
+    if (ahead.start) FOR(k, part->block.words) {
+        __builtin_prefetch(ahead.start + k * ahead.step, 0, 2);
+        add_outer_product(tile, vectors, left + k, stride, right + (k + 1) * PANEL);
+    } else FOR(k, part->block.words) {
         __builtin_prefetch(left + (TILE_ROWS + (k & 7)) * stride + k, 0, 2);
         add_outer_product(tile, vectors, left + k, stride, right + (k + 1) * PANEL);
     }
@@ -171,6 +179,16 @@ INLINE void multiply_tile(int vectors, const Part *part, const float *left, int6
         x = INT16 ? x * get(right + j * LANES) * (scale * left[(i + 1) * stride - 1]) : x * scale;
         put(to, adds ? get(to) + x : x);
     }
+}
+
+// With few rows, as in decoding, a kept panel would be waited for by its first tile and then be at
+// hand for the others. So each tile fetches its share of the next panel.
+INLINE Ahead next_panel(const Sum *sum, const Part *part, int64_t row, int64_t column, int64_t panel) {
+    const Matrix *right = &part->term->right;
+    if (sum->rows > FEW_ROWS || !right->packed.data) return (Ahead){0};
+    int64_t across = PANEL / TILE_COLUMNS, turn = row / TILE_ROWS * across + column / TILE_COLUMNS;
+    int64_t step = MIN(16, CEIL_DIV(PANEL, CEIL_DIV(sum->rows, TILE_ROWS) * across));
+    return (Ahead){kept_panel(right, panel + 1, part->block) + turn * step * part->block.words, step};
 }
 
 // One tile of rows of one panel, summed over `parts`, which have that panel at `place`.
@@ -189,7 +207,8 @@ static void multiply_rows(const Sum *sum, const Part *parts, int count, int adds
                 left = untransposed, left_stride = STRIDE;
             }
             WITH_VECTORS(columns, multiply_tile, part, left, left_stride, part->right[place] + column,
-                         is_edge ? edge[0] : out, is_edge ? TILE_COLUMNS : stride, adds || part > parts);
+                         is_edge ? edge[0] : out, is_edge ? TILE_COLUMNS : stride, adds || part > parts,
+                         next_panel(sum, part, row, column, panel));
         }
         if (is_edge) FOR(i, rows) memcpy(out + i * stride, edge[i], columns * sizeof(float));
     }
@@ -199,7 +218,7 @@ INLINE int64_t panel_words(Block block) { return 1 + ROUND_UP(block.words, LANES
 
 // One pass over a thread's share of the output, as many panels at a time as `panels` holds.
 static void multiply_parts(const Sum *sum, Part *parts, int count, int words, int adds, int64_t begin, int64_t end) {
-    int64_t tiles = CEIL_DIV(sum->rows, TILE_ROWS), span = MIN(SPAN, PASS_WORDS / words);
+    int64_t tiles = CEIL_DIV(sum->rows, TILE_ROWS), span = sum->rows > FEW_ROWS ? MIN(SPAN, PASS_WORDS / words) : 1;
     for (int64_t first = begin / tiles; first * tiles < end; first += span) {
         int64_t held = MIN(span, CEIL_DIV(end, tiles) - first);
         float *free = panels;
