@@ -19,7 +19,7 @@ def assert_decodes_large_scores(device, dtype):
 
     cache = KVCache([4, 3], common=2, new=1, device=device)
     cache.begin_prefill(pack.to(device))
-    cache.fill("layer", k[:-2].to(device), v[:-2].to(device))
+    cache.fill("layer", k[:-2].to(device), v[:-2].to(device), spec)
     cache.begin_step([10, 11])
     with torch.autocast(device.type, dtype):
         found = cache.attend("layer", *(x[-2:].to(device) for x in (q, k, v)), spec)

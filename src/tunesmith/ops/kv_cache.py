@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops.attention import AttentionSpec, weights_of
-from tunesmith.ops.indices import Spans
 from tunesmith.ops.kernels import cpu_ops
+from tunesmith.ops.kv_slots import SlotCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import State
 from tunesmith.ops.transfer import send
@@ -21,7 +21,6 @@ class _LayerCache:
 
     common: Tensor  # [kv_heads, common, head_dim] the shared prefix
     own: Tensor  # [rows, kv_heads, capacity, head_dim] what follows it
-    slots: Tensor | None = None  # [common + rows * capacity, kv_heads, head_dim] if both are in one
 
 
 class KVCache:
@@ -30,6 +29,7 @@ class KVCache:
     `lengths` are the prompts' lengths, `common` is the length of the prefix that all of them share,
     and `new` is the most tokens to generate. The prefix is stored once, and read once for all rows.
     Each pass's indices are made on the host and sent in one copy, so nothing here waits for a GPU.
+    With `uses_cpu_kernel`, the layers which that kernel takes are in a `SlotCache` instead.
     """
 
     def __init__(
@@ -40,9 +40,8 @@ class KVCache:
         device: torch.device,
         uses_cpu_kernel: bool = False,
     ) -> None:
-        self._uses_cpu_kernel = uses_cpu_kernel
-        self._spans: Spans | None = None
         self._common, self._capacity, self._device = common, max(lengths) - common + new, device
+        self._paged = SlotCache(len(lengths), common, self._capacity) if uses_cpu_kernel else None
         self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
         self._layers: dict[Hashable, list[_LayerCache]] = {}
         self._masks: dict[int | None, Tensor] = {}
@@ -62,11 +61,16 @@ class KVCache:
             torch.cat([torch.arange(len(tokens)) for tokens in own]),
         ]
         last, self._prefix, self._sources, self._rows, self._slots = send(indices, self._device)
+        if self._paged:
+            self._paged.begin_prefill(self._filled, list(lineages))
         self._filled += len(own)
         return last
 
-    def fill(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
+    def fill(self, layer: Hashable, key: Tensor, value: Tensor, spec: AttentionSpec) -> None:
         """Prefill one layer with the pack's `key` and `value`, [tokens, kv_heads, head_dim]."""
+        if self._paged and cpu_ops.takes(key, value, spec):
+            self._paged.fill(layer, key, value)
+            return
         tensors = (key.to(value.dtype), value)
         if layer not in self._layers:
             self._layers[layer] = [self._allocate(x[self._prefix]) for x in tensors]
@@ -89,7 +93,8 @@ class KVCache:
         indices = [torch.tensor(ids), lengths, torch.arange(len(ids)), lengths - self._common]
         tokens, self._positions, self._rows, self._slots = send(indices, self._device)
         self._masks = {}
-        self._spans = self._step_spans() if self._uses_cpu_kernel else None
+        if self._paged:
+            self._paged.begin_step(lengths)
         return tokens, self._positions
 
     def attend(
@@ -100,13 +105,11 @@ class KVCache:
         `query` and the result are [rows, heads, head_dim]. `key` and `value` are [rows, kv_heads,
         head_dim].
         """
+        if self._paged and layer in self._paged:
+            return self._paged.attend(layer, query, key, value, spec)
         (keys, values), (rows, heads, _) = self._layers[layer], key.shape
         place = (self._rows, slice(None), self._slots)
         keys.own[place], values.own[place] = key.to(value.dtype), value
-        if self._spans and cpu_ops.takes(key, value, spec):
-            assert keys.slots is not None
-            assert values.slots is not None
-            return cpu_ops.attend_spans(query, keys.slots, values.slots, self._spans, spec)
 
         mask = self._mask(spec.window)
         used = mask.shape[-1] - self._common
@@ -136,6 +139,8 @@ class KVCache:
         moved = dict(zip(gaps, movers, strict=True))
         order = [moved.get(row, row) for row in range(count)]
         self._lengths = self._lengths[order]
+        if self._paged:
+            self._paged.keep(order)
         if self._states and count < len(going):
             (rows,) = send([torch.tensor(order)], self._device)
             for mixer, states in self._states.items():
@@ -145,20 +150,8 @@ class KVCache:
     def _allocate(self, prefix: Tensor) -> _LayerCache:
         """A layer's cache with `prefix` [common, kv_heads, head_dim] in it."""
         rows, (_, heads, dim) = len(self._lengths), prefix.shape
-        if not self._uses_cpu_kernel:
-            own = prefix.new_zeros(rows, heads, self._capacity, dim)
-            return _LayerCache(prefix.transpose(0, 1).contiguous(), own)
-        slots = prefix.new_zeros(self._common + rows * self._capacity, heads, dim)
-        common = slots[: self._common].copy_(prefix).transpose(0, 1)
-        own = slots[self._common :].view(rows, self._capacity, heads, dim).transpose(1, 2)
-        return _LayerCache(common, own, slots)
-
-    def _step_spans(self) -> Spans:
-        """Each row as a sequence whose one query sees the prefix's slots and then its own."""
-        keys, rows = torch.arange(int(self._lengths.max())), self._rows[:, None]
-        slots = keys + (keys >= self._common) * rows * self._capacity
-        seen = slots[keys < self._lengths[:, None]].split(self._lengths.tolist())
-        return Spans.of([1] * len(seen), list(seen))
+        own = prefix.new_zeros(rows, heads, self._capacity, dim)
+        return _LayerCache(prefix.transpose(0, 1).contiguous(), own)
 
     def _mask(self, window: int | None) -> Tensor:
         """The additive mask for the current decoding step, [rows, 1, 1, keys]."""

@@ -241,5 +241,5 @@ def _attend(
         assert kv_cache
         return kv_cache.attend(module, query, key, value, spec)
     if kv_cache:
-        kv_cache.fill(module, key, value)
+        kv_cache.fill(module, key, value, spec)
     return attention_kernel(query, key, value, pack, spec)
