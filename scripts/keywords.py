@@ -59,6 +59,7 @@ WIDER = {
     "method": 'Literal["lora", "qlora", "full"]',
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",
+    "teacher_extra_body": "Mapping[str, Any] | str",
 }
 
 

@@ -10,7 +10,7 @@ from tunesmith.teach import endpoint
 
 def by_rule(request):
     """A writer that needs no model. One of its questions in five has an invented answer."""
-    last, seed = request["messages"][-1]["content"], request["seed"]
+    last, seed = request["messages"][-1]["content"], request.get("seed", 0)
     fields = dict(re.findall(r"^([\w ]+): (.*)", last, re.MULTILINE))
     opening = ["What", "Who", "Which", "When", "Where", "How", "Why"][seed % 7]
     if "Ask for" in fields:
@@ -25,13 +25,19 @@ def by_rule(request):
 
 
 class Handler(BaseHTTPRequestHandler):
+    lock = threading.Lock()
+
     def do_GET(self):
         self.send(200, {"data": [{"id": name} for name in self.server.models]})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append(request | {"key": self.headers["Authorization"], "path": self.path})
-        if not self.server.mishap(self, len(self.server.seen)):
+        with self.lock:
+            self.server.seen.append(
+                request | {"key": self.headers["Authorization"], "path": self.path}
+            )
+            number = len(self.server.seen)
+        if not self.server.mishap(self, number):
             choice = {"message": {"content": by_rule(request)}, "finish_reason": "stop"}
             self.send(200, {"choices": [choice]})
 

@@ -9,8 +9,8 @@ _SECTIONS = {
         "objective beta simpo_gamma reward generations max_new_tokens temperature"
     ),
     "Teacher": (
-        "teacher teacher_writes top_logits teacher_model teacher_timeout subject wordings "
-        "write_only"
+        "teacher teacher_writes top_logits teacher_model teacher_timeout teacher_extra_body "
+        "subject wordings write_only"
     ),
     "Length of the run and batch size": (
         "epochs max_steps max_tokens batch_size per_device_batch_size seed"

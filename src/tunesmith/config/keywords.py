@@ -116,6 +116,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The model to ask the teacher's server for, if it has several."""
     teacher_timeout: float | None
     """Seconds to wait for each reply from the teacher's server."""
+    teacher_extra_body: Mapping[str, Any] | str | None
+    """More fields for each request to the teacher's server, as a JSON object such as
+    `{"reasoning_effort": "low"}`. A field that is null is left out."""
     beta: float | Auto | None
     """The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, and 0 for GRPO,
     where it weighs a KL penalty."""

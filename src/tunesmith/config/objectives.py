@@ -1,5 +1,8 @@
 """The options of the objectives other than SFT, and of the teachers that write for them."""
 
+import json
+from collections.abc import Mapping
+
 from pydantic import Field, field_validator
 
 from tunesmith.config.options import RewardOptions, as_text
@@ -20,8 +23,21 @@ class TeacherOptions(Options):
     teacher_timeout: float = Field(
         120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
     )
+    teacher_extra_body: str | None = Field(
+        None,
+        description="More fields for each request to the teacher's server, as a JSON object such "
+        'as `{"reasoning_effort": "low"}`. A field that is null is left out.',
+    )
 
     _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
+
+    @field_validator("teacher_extra_body", mode="before")
+    @classmethod
+    def _is_a_json_object(cls, value: object) -> str:
+        fields = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(fields, Mapping):
+            raise ValueError("it should be a JSON object")
+        return json.dumps(dict(fields), default=str)
 
 
 class ObjectiveOptions(TeacherOptions, RewardOptions):

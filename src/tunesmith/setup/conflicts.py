@@ -15,7 +15,9 @@ _OF_OBJECTIVES = {
     "simpo_gamma": ("simpo",),
     "generations": ("grpo",),
     **dict.fromkeys(("temperature", "max_new_tokens"), ("grpo", "distill")),
-    **dict.fromkeys(("top_logits", "teacher_writes", "teacher_model"), ("distill",)),
+    **dict.fromkeys(
+        ("top_logits", "teacher_writes", "teacher_model", "teacher_extra_body"), ("distill",)
+    ),
 }
 
 

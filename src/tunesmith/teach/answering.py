@@ -45,7 +45,7 @@ def with_answers(
     ]
     writer: Endpoint | writers.LocalWriter
     if is_a_url(asked.teacher):
-        writer = Endpoint(asked.teacher, asked.teacher_model, asked.teacher_timeout)
+        writer = Endpoint(asked)
     else:
         writer = writers.LocalWriter(open_teacher(asked.teacher), placement_of(asked))
     log.info(f"{writer.name} writes the answers, which are then trained as text.")

@@ -55,7 +55,7 @@ def write_lessons(
     run_spec.plan_without_data(short, None).require_fit()
     items = len(material.facts) + len(material.questions)
     wordings = options.wordings or max(_MIN_WORDINGS, min(_MAX_WORDINGS, _TOTAL_WORDINGS // items))
-    teacher = [options.teacher, options.teacher_model]
+    teacher = [options.teacher, options.teacher_model, *filter(None, [options.teacher_extra_body])]
     inputs = [student.base.name, teacher, wordings, settings.seed, settings.system]
     key = storage.digest(_contents(material), inputs)
     if lessons.are_current(to, key):
@@ -123,7 +123,7 @@ def _teacher(options: WriteOptions, device_options: DeviceOptions) -> Writer | N
         return None
     if endpoint.is_a_url(options.teacher):
         log.info("The documents are sent to the teacher's URL, a sentence at a time.")
-        return endpoint.Endpoint(options.teacher, options.teacher_model, options.teacher_timeout)
+        return endpoint.Endpoint(options)
     return LocalWriter(find_target(find_weights(options.teacher)), device_options)
 
 
