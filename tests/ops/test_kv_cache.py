@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests import tiny
 from tests.ops.test_attention import by_definition
@@ -37,5 +39,33 @@ def test_scores_beyond_16_bits_are_decoded_rightly(dtype):
     assert_decodes_large_scores(torch.device("cpu"), dtype)
 
 
-def test_and_so_on_an_accelerator(accelerator):
+@pytest.mark.usefixtures("cpu_kernels")
+@given(
+    tails=st.lists(st.lists(st.integers(0, 1), max_size=5), min_size=1, max_size=8),
+    in_a_pack=st.integers(1, 8),
+    leaving=st.lists(st.integers(0, 7), min_size=3, max_size=3),
+)
+def test_rows_that_share_slots_decode_as_if_alone_when_others_leave(tails, in_a_pack, leaving):
+    torch.manual_seed(0)
+    rows, spec = sorted([1, *tail] for tail in tails), AttentionSpec(0.25)
+    table = torch.randn(3, 11, 9, 2, 16)  # of queries, keys and values, by token and position
+    prompts = list(map(tiny.sequence, rows))
+    common = prompts[0].shared_with(prompts[-1])
+    cache = KVCache(list(map(len, rows)), common, 3, torch.device("cpu"), uses_cpu_kernel=True)
+    for first in range(0, len(rows), in_a_pack):
+        cache.begin_prefill(pack := Pack.of(prompts[first : first + in_a_pack]))
+        cache.fill("layer", *table[1:, pack.ids, pack.positions], spec)
+
+    for leaver in leaving:
+        rows = [[*row, 2 + number] for number, row in enumerate(rows)]
+        ids, positions = cache.begin_step([row[-1] for row in rows])
+        found = cache.attend("layer", *table[:, ids, positions], spec)
+        for row, output in zip(rows, found, strict=True):
+            q, k, v = table[:, row, range(len(row))]
+            torch.testing.assert_close(output, by_definition(q[-1:], k, v, 0.25, None)[0])
+        going = [number != leaver or len(rows) == 1 for number in range(len(rows))]
+        rows = [rows[number] for number in cache.keep(going)]
+
+
+def test_large_scores_are_decoded_rightly_on_an_accelerator(accelerator):
     assert_decodes_large_scores(torch.device(accelerator), torch.float16)

@@ -36,9 +36,10 @@ import peft
 import transformers
 
 adapter = {name}
-base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-shipped_class = transformers.AutoConfig.from_pretrained(base).architectures[0]
-model = getattr(transformers, shipped_class).from_pretrained(base)
+config = peft.PeftConfig.from_pretrained(adapter)
+base, revision = config.base_model_name_or_path, config.revision
+shipped_class = transformers.AutoConfig.from_pretrained(base, revision=revision).architectures[0]
+model = getattr(transformers, shipped_class).from_pretrained(base, revision=revision)
 tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
 if len(tokenizer) > model.get_input_embeddings().num_embeddings:
     model.resize_token_embeddings(len(tokenizer))

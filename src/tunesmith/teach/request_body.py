@@ -32,7 +32,7 @@ class RequestBodies:
 
     def __init__(self, model: str, extra: Mapping[str, Any]) -> None:
         self._model, self._extra = model, extra
-        self._refused: set[str] = set()
+        self._refused = {name for name, instead in _REPLACEMENTS.items() if instead in extra}
         self._reasoning_tokens = 0
         self._lock = threading.Lock()
 
@@ -46,10 +46,7 @@ class RequestBodies:
             "top_p": TOP_P,
             "seed": order.seed,
         }
-        refused = self._refused | (
-            {"max_tokens"} if "max_completion_tokens" in self._extra else set()
-        )
-        names = {name: _REPLACEMENTS[name] if name in refused else name for name in usual}
+        names = {name: _REPLACEMENTS[name] if name in self._refused else name for name in usual}
         body = {new: usual[name] for name, new in names.items() if new} | dict(self._extra)
         return {name: value for name, value in body.items() if value is not None}
 
@@ -70,6 +67,6 @@ class RequestBodies:
             is_news, self._reasoning_tokens = not self._reasoning_tokens, REASONING_TOKENS
         if is_news:
             log.warning(
-                f"The teacher reasons before it answers, so each reply may take {REASONING_TOKENS:,} "
-                "more tokens. Switching that off with --teacher-extra-body is faster and cheaper."
+                f"The teacher reasons first, so each reply may take {REASONING_TOKENS:,} more "
+                "tokens. Switching that off with --teacher-extra-body is faster and cheaper."
             )

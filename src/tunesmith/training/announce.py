@@ -22,7 +22,8 @@ def announce(spec: RunSpec) -> None:
     """Log what will be trained, on how much data, and in how much memory and time."""
     settings, plan, batches = spec.settings, spec.plan, spec.batches
     examples = batches.examples
-    method = "from scratch" if settings.from_scratch else _METHODS[settings.method]
+    method = "DoRA" if settings.dora else _METHODS[settings.method]
+    method = "from scratch" if settings.from_scratch else method
     method += f" on {settings.quantize} weights" if settings.quantize else ""
     method += f", {NAMES[settings.objective]}" if settings.objective != "sft" else ""
     noun = "block" if settings.from_scratch else EXAMPLE_NOUNS.get(settings.objective, "example")
