@@ -25,8 +25,8 @@ A model, target or output is a string or a path. A `Model` or `Run` can stand fo
 """
 
 FUNCTIONS = (
-    "train teach resume plan inspect prepare load evaluate compare generate chat export "
-    "import_config doctor"
+    "train teach resume plan inspect prepare load evaluate compare generate chat predict "
+    "serve export import_config doctor"
 )
 
 

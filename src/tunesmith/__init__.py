@@ -26,8 +26,10 @@ if TYPE_CHECKING:
         inspect,
         load,
         plan,
+        predict,
         prepare,
         resume,
+        serve,
         teach,
         train,
     )
@@ -48,8 +50,10 @@ __all__ = [
     "inspect",
     "load",
     "plan",
+    "predict",
     "prepare",
     "resume",
+    "serve",
     "teach",
     "train",
 ]

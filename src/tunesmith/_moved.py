@@ -9,9 +9,10 @@ from types import ModuleType
 _MOVED: dict[str, dict[str, str]] = {
     "tunesmith.evaluation.generation": {"Reply": "tunesmith.inference.generate"},
     "tunesmith.importing": {},
-    "tunesmith.importing.modelzoo": dict.fromkeys(
-        ("Imported", "Dropped"), "tunesmith.compat.modelzoo"
-    ),
+    "tunesmith.importing.modelzoo": {
+        "Imported": "tunesmith.compat.importing",
+        "Dropped": "tunesmith.compat.conversion",
+    },
     "tunesmith.planning": {},
     "tunesmith.planning.estimate": {"Memory": "tunesmith.memory.estimate"},
     "tunesmith.planning.plans": {"Plan": "tunesmith.memory.plan"},

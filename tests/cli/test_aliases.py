@@ -158,7 +158,7 @@ def test_two_names_that_disagree_are_an_error(tmp_path, both):
         ("train m d --gradient-accumulation-steps 4", "--batch-size"),
         ("train m d --trust-remote-code", "never run"),
         ("train m d --deepspeed zero3.json", "--shard"),
-        ("train m d --report_to wandb", "RUN/tensorboard"),
+        ("train m d --wandb_entity team", "--report-to wandb"),
         ("train m d --load-in-8bit", "--quantize nf4"),
         ("generate m hi --top-k 5", "--top-p"),
         ("generate --model m hi", "as an argument"),

@@ -7,11 +7,12 @@ from pathlib import Path
 from tunesmith import storage
 from tunesmith.api.comparing import compare
 from tunesmith.api.data import inspect, prepare
-from tunesmith.api.models import chat, evaluate, export, generate, load
+from tunesmith.api.models import chat, evaluate, export, generate, load, predict
 from tunesmith.api.results import Model, Run
+from tunesmith.api.serving import serve
 from tunesmith.api.training import plan, resume, teach, train
-from tunesmith.compat import modelzoo
-from tunesmith.compat.modelzoo import Imported
+from tunesmith.compat import importing
+from tunesmith.compat.importing import Imported
 from tunesmith.data.sources.find import PathLike
 from tunesmith.reports.doctor import Diagnosis, diagnose
 
@@ -28,8 +29,10 @@ __all__ = [
     "inspect",
     "load",
     "plan",
+    "predict",
     "prepare",
     "resume",
+    "serve",
     "teach",
     "train",
 ]
@@ -43,8 +46,8 @@ def doctor() -> Diagnosis:
 def import_config(
     files: PathLike | Iterable[PathLike], output: PathLike, *, overwrite: bool = False
 ) -> Imported:
-    """Turn Cerebras Model Zoo's YAML files into one config, and list what was left out."""
+    """Convert a config of Axolotl, LLaMA-Factory or Model Zoo, and list what was left out."""
     names = [files] if isinstance(files, str | os.PathLike) else list(files)
-    return modelzoo.import_files(
+    return importing.import_files(
         [Path(n).expanduser() for n in names], storage.local_path(output), overwrite
     )

@@ -62,6 +62,17 @@ def without_rewards(options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Ca
     return {**options, "reward": names}, functions
 
 
+def without_callbacks(
+    options: Mapping[str, Any],
+) -> tuple[dict[str, Any], list[Callable[..., Any]]]:
+    """The keywords without the `callbacks` that are callables, and those."""
+    given = options.get("callbacks")
+    every = [given] if callable(given) else given if isinstance(given, list | tuple) else []
+    if not (functions := [one for one in every if callable(one)]):
+        return dict(options), []
+    return {**options, "callbacks": [one for one in every if not callable(one)] or None}, functions
+
+
 def model_name(model: PathLike) -> str:
     """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
     if isinstance(model, str | os.PathLike):

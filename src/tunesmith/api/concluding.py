@@ -10,7 +10,7 @@ from tunesmith.evaluation import evidence, user_metric, verdict
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.models.targets import find_target
-from tunesmith.reports import run_page
+from tunesmith.reports import live_page, run_page
 from tunesmith.runs.folder import RunFolder, Summary, run_around
 from tunesmith.setup import defaults
 from tunesmith.setup.preprocessing import chat_format
@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 
 def conclude(folder: RunFolder, summary: Summary, own_metric: Metric | None) -> Summary:
     """The summary with its verdict. A run that has been concluded already is left as it is."""
-    is_new = not folder.report.exists()
+    is_new = not folder.report.exists() or live_page.is_one(folder.report)
     if is_new and folder.train_tokens.exists():
         summary = _judge_and_report(folder, summary, own_metric)
     elif is_new:
+        folder.report.unlink(missing_ok=True)
         log.warning(f"{folder.name} has lost its tokens, and so gets no verdict and no report.")
     if is_new or folder.has_unsent:
         folder.send_and_wait()

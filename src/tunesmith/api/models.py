@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 from tunesmith.api.arguments import without_function
 from tunesmith.api.results import Model, Prompt
@@ -11,12 +11,14 @@ from tunesmith.config import (
     EvaluateOptions,
     GenerateOptions,
     Options,
+    PredictOptions,
 )
 from tunesmith.config.keywords import (
     DeviceKeywords,
     EvaluateKeywords,
     ExportKeywords,
     GenerateKeywords,
+    PredictKeywords,
 )
 from tunesmith.data.sources.find import (
     Data,
@@ -24,6 +26,7 @@ from tunesmith.data.sources.find import (
 )
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.inference.generate import OnText, Reply
+from tunesmith.prediction.job import Predictions
 from tunesmith.reports import chatting, terminal
 from tunesmith.reports.evaluating import Evaluation
 
@@ -47,17 +50,45 @@ def evaluate(
     return load(target, **placement).evaluate(data, map_record=map_record, **rest)
 
 
-def generate(
+@overload
+def generate(  # type: ignore[overload-overlap]
     target: PathLike,
     prompt: Prompt,
     *,
     tools: Sequence[Mapping[str, Any]] = (),
     on_text: OnText | None = None,
     **options: Unpack[GenerateKeywords],
-) -> Reply:
-    """Reply to a question or a list of messages. `on_text` gets each piece as it is written."""
+) -> Reply: ...
+@overload
+def generate(
+    target: PathLike,
+    prompt: Sequence[Prompt],
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    **options: Unpack[GenerateKeywords],
+) -> list[Reply]: ...
+def generate(
+    target: PathLike,
+    prompt: Any,
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    on_text: OnText | None = None,
+    **options: Unpack[GenerateKeywords],
+) -> Reply | list[Reply]:
+    """Reply to a question or a list of messages, or to each of a list of those.
+
+    For a single prompt, `on_text` gets each piece as it is written.
+    """
     placement, rest = _divide(options, GenerateOptions)
     return load(target, **placement).generate(prompt, tools=tools, on_text=on_text, **rest)
+
+
+def predict(
+    target: PathLike, data: Data, output: PathLike, **options: Unpack[PredictKeywords]
+) -> Predictions:
+    """Write the rows of `data` to the file `output`, each with the reply as its `prediction`."""
+    placement, rest = _divide(options, PredictOptions)
+    return load(target, **placement).predict(data, output, **rest)
 
 
 @terminal.showing()

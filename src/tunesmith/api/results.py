@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from tunesmith import storage
 from tunesmith.api import measuring
@@ -17,19 +17,22 @@ from tunesmith.config import (
     ExportOptions,
     MeasureOptions,
     ReplyOptions,
+    RowOptions,
     RunSettings,
 )
-from tunesmith.config.keywords import DeviceKeywords, ExportKeywords, MeasureKeywords, ReplyKeywords
+from tunesmith.config.keywords import (
+    DeviceKeywords,
+    ExportKeywords,
+    MeasureKeywords,
+    ReplyKeywords,
+    RowKeywords,
+)
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats import messages
-from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
-from tunesmith.data.formats.tools import read_tools
-from tunesmith.data.readers.records import LimitError, as_json
 from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import ConfigError, DataError, ModelError
+from tunesmith.errors import ConfigError, ModelError
 from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.metrics import Metric
@@ -38,12 +41,15 @@ from tunesmith.export import agreement, destination, uploading
 from tunesmith.export.job import ExportJob, Origin
 from tunesmith.export.metadata import Metadata
 from tunesmith.export.writers import WRITERS
-from tunesmith.inference import generate
-from tunesmith.inference.generate import OnText, Reply
+from tunesmith.inference import batched, generate, prompting
+from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.sources import find_repository
 from tunesmith.models.targets import Target, find_target
-from tunesmith.reports import chatting, terminal
+from tunesmith.prediction import labels
+from tunesmith.prediction.job import Predictions, PredictJob
+from tunesmith.prediction.rows import PromptRows
+from tunesmith.reports import chatting, notebook, terminal
 from tunesmith.reports.card import Card, licence_of
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
@@ -78,34 +84,65 @@ class Model:
         """Lets it stand as MODEL or TARGET in any of the functions."""
         return self._name
 
-    @terminal.showing()
-    def generate(
+    @overload
+    def generate(  # type: ignore[overload-overlap]
         self,
         prompt: Prompt,
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
-    ) -> Reply:
+    ) -> Reply: ...
+    @overload
+    def generate(
+        self,
+        prompt: Sequence[Prompt],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        **options: Unpack[ReplyKeywords],
+    ) -> list[Reply]: ...
+    @terminal.showing()
+    def generate(
+        self,
+        prompt: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        on_text: OnText | None = None,
+        **options: Unpack[ReplyKeywords],
+    ) -> Reply | list[Reply]:
         """Reply to a question or to a list of messages, greedily unless `temperature` is set.
 
-        A model with no chat template continues a text prompt instead.
+        A list of such prompts is answered in batches, and gives a list. A model with no chat
+        template continues a text prompt instead.
         """
         chosen, chat = ReplyOptions.parse({**self._as_trained, **options}), self._chat
-        is_raw = isinstance(prompt, str) and (chosen.raw or (chat.is_plain and not chosen.system))
-        is_text = isinstance(prompt, str) and is_raw
-        turns = str(prompt) if is_text else _conversation(prompt, chosen.system, tools)
-        context = self._target.base.context
-        ids = generate.prompt_ids(chat, turns, context)
-        if context:
-            room = min(chosen.max_new_tokens, context - len(ids))
-            chosen = chosen.model_copy(update={"max_new_tokens": room})
-        stops = chat.declared_stops if is_raw else chat.stop_ids
-        loaded = self._loaded
-        with loaded.for_generation(len(ids), chosen.max_new_tokens) as model:
-            return generate.write(
-                model, loaded.compute, chat.tokenizer, ids, stops, chosen, on_text
-            )
+
+        def request(one: Prompt, options: ReplyOptions) -> Request:
+            is_text = isinstance(one, str) and prompting.continues_text(chat, options)
+            asked = str(one) if is_text else prompting.conversation(one, options.system, tools)
+            return Request.of(chat, asked, options, self._target.base.context)
+
+        if not isinstance(prompt, str | Mapping) and prompting.are_prompts(prompt := list(prompt)):
+            if on_text:
+                raise ConfigError("on_text follows one reply.", "Give one prompt, or leave it out.")
+            requests = [request(p, prompting.for_row(chosen, n)) for n, p in enumerate(prompt)]
+            return batched.write_all(self._loaded, chat.tokenizer, requests)
+        asked = request(prompt, chosen)
+        with self._loaded.for_generation(len(asked.ids), asked.options.max_new_tokens) as model:
+            text = ReplyStream(asked, chat.tokenizer, on_text)
+            return generate.write(model, self._loaded.compute, text)
+
+    @terminal.showing()
+    def predict(self, data: Data, output: PathLike, **options: Unpack[RowKeywords]) -> Predictions:
+        """Write the rows of `data` to the file `output`, each with the reply as its `prediction`.
+
+        If it is stopped, the same call goes on from there.
+        """
+        chosen = RowOptions.parse({**self._as_trained, **options})
+        choices = labels.choices_for(chosen, self._chat, run_around(self._name))
+        rows = PromptRows(data, chosen, self._run.prompt_column if self._run else None)
+        job = PredictJob(self._target, self._chat, rows, chosen, choices)
+        return job.run(lambda: self._loaded, storage.local_path(output))
 
     @terminal.showing()
     def chat(self, **options: Unpack[ReplyKeywords]) -> chatting.Turns:
@@ -297,6 +334,11 @@ class Run(Model):
         self.path: Path = folder.path if folder.is_remote else Path(folder.name)
         self.output: str = folder.name
         self.summary: Summary = summary
+        self._report = folder.report
+
+    def _repr_html_(self) -> str | None:
+        """Has a notebook show the report."""
+        return notebook.framed(self._report)
 
 
 def _score(
@@ -304,17 +346,3 @@ def _score(
 ) -> Scores:
     log.info(f"Scoring {name} on {loaded.compute}.")
     return tasks.run(loaded, chat, target.base.context)
-
-
-def _conversation(prompt: Prompt, system: str | None, tools: object) -> Conversation:
-    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    try:
-        turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
-        if system and not any(turn.role == "system" for turn in turns):
-            turns.insert(0, Message("system", system))
-        return Conversation(tuple(turns), read_tools(as_json(tools), "tools"))
-    except (BrokenRowError, LimitError) as error:
-        raise DataError(
-            f"The prompt cannot be used: {error}.",
-            "Give text, or a list of messages that each have `role` and `content`.",
-        ) from None

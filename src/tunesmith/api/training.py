@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,6 +15,7 @@ from tunesmith.api.arguments import (
     model_name,
     settings_of,
     sources_of,
+    without_callbacks,
     without_function,
     without_rewards,
 )
@@ -37,7 +39,7 @@ from tunesmith.evaluation import user_metric
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.memory.plan import Plan
-from tunesmith.reports import terminal
+from tunesmith.reports import live_page, terminal, trackers
 from tunesmith.runs import run_log
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
@@ -46,6 +48,7 @@ from tunesmith.teach import answering
 from tunesmith.training import resume as resuming
 from tunesmith.training import start, teacher
 from tunesmith.training.announce import announce
+from tunesmith.training.callbacks import Callback
 from tunesmith.training.lengthening import lengthen
 from tunesmith.training.questions import questions_for
 
@@ -70,13 +73,20 @@ def train(
     """
     given, function = without_function(options)
     given, rewards = without_rewards(given)
+    given, callbacks = without_callbacks(given)
     asked = settings_of(model, config, {**given, "output": output and os.fspath(output)})
     asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
     placement, folder = _placement(asked), _folder(asked)
     if torchrun.follows():
         return Run(*torchrun.follow(), **placement)
 
-    with terminal.showing(), torchrun.leading(folder), _with_gradients():
+    with (
+        terminal.showing(),
+        torchrun.leading(folder),
+        _with_gradients(),
+        ExitStack() as until_judged,
+    ):
+        trackers.require(asked)
         sources, eval_sources = sources_of(data, eval_data, asked, map_record)
         with (
             start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
@@ -98,7 +108,7 @@ def train(
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
             questions = questions_for(spec, own_metric)
-            spec = start.with_rewards(spec, rewards)
+            spec = start.with_callbacks(start.with_rewards(spec, rewards), callbacks)
             announce(spec)
             spec, logits = run_spec.with_revision(spec), teacher.score(spec)
             launcher.load(folder, spec, tasks)
@@ -108,7 +118,9 @@ def train(
             messages.write_to(folder.log)
             start.fill_folder(folder, spec, questions)
             teacher.store_in(folder.teacher, logits, spec)
-            summary = launcher.launch(folder, spec, sources[0].stream)
+            until_judged.enter_context(trackers.reporting(folder, spec.settings))
+            with live_page.kept_up(folder, spec):
+                summary = launcher.launch(folder, spec, sources[0].stream)
         summary = conclude(folder, summary, own_metric)
     return Run(folder, summary, **placement)
 
@@ -119,13 +131,14 @@ def resume(
     data: Data | None = None,
     map_record: MapRecord | None = None,
     reward: RewardFunction | Sequence[RewardFunction] = (),
+    callbacks: Callback | Sequence[Callback] = (),
     **options: Unpack[ResumeKeywords],
 ) -> Run:
     """Finish a run that was stopped or killed, with the result that it would have had.
 
     `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` lengthen it. A run on
     a stream that came from Python needs that stream again as `data`, with its `map_record`, and
-    one whose `reward` was a callable needs that.
+    one whose `reward` was a callable needs that. `callbacks` that were callables are not stored.
     """
     chosen = ResumeOptions.parse(options)
     chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
@@ -134,9 +147,15 @@ def resume(
         return Run(*torchrun.follow(), **placement)
     if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
         given = chosen.model_dump(exclude={"keep_data"}, exclude_none=True)
+        given |= {"callbacks": callbacks} if callbacks else {}
         return train(config=folder.request, output=folder.name, overwrite=True, **given)
 
-    with terminal.showing(), torchrun.leading(folder), _with_gradients():
+    with (
+        terminal.showing(),
+        torchrun.leading(folder),
+        _with_gradients(),
+        ExitStack() as until_judged,
+    ):
         settings = folder.read_settings()
         if chosen.epochs or chosen.max_steps:
             with run_log.keeping() as messages, folder.resumable(), folder.locked():
@@ -163,10 +182,13 @@ def resume(
                     resuming.check_data_unchanged(folder)
                 spec = resuming.replan(folder, settings, launcher.remote_machine, bool(changes))
                 spec = start.with_rewards(spec, without_rewards({"reward": reward})[1])
+                spec = start.with_callbacks(spec, without_callbacks({"callbacks": callbacks})[1])
                 announce(spec)
                 teacher.store_in(folder.teacher, teacher.score(spec, folder.teacher), spec)
                 launcher.load(folder, spec, load_tasks(settings))
-                summary = launcher.launch(folder, spec, stream)
+                until_judged.enter_context(trackers.reporting(folder, spec.settings))
+                with live_page.kept_up(folder, spec):
+                    summary = launcher.launch(folder, spec, stream)
         summary = conclude(folder, summary, None)
     return Run(folder, summary, **placement)
 
@@ -189,6 +211,7 @@ def teach(
     from tunesmith.teach import course  # no other command should wait for its libraries
 
     given, function = without_function(options)
+    given, callbacks = without_callbacks(given)
     given |= {"model": model_name(model), "output": output and os.fspath(output)}
     values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
@@ -211,6 +234,7 @@ def teach(
         return lessons
     values = course.settings_for(lessons.expanduser(), settings).model_dump(exclude_unset=True)
     values |= {"output": folder.name} | ({"metric": function} if function else {})
+    values["callbacks"] = [*(values.get("callbacks") or ()), *callbacks] or None
     return train(overwrite=overwrite, **values)
 
 
@@ -229,7 +253,8 @@ def plan(
 
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
-    asked = settings_of(model, config, without_rewards(without_function(options)[0])[0])
+    given = without_callbacks(without_rewards(without_function(options)[0])[0])[0]
+    asked = settings_of(model, config, given)
     remote = NamedHardware(hardware) if hardware else None
     if data is None and not asked.data:
         return run_spec.plan_without_data(asked, remote)

@@ -5,6 +5,8 @@ import gc
 import json
 import logging
 import os
+import sys
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
     EvaluateFlags = Any
     CompareFlags = Any
     GenerateFlags = Any
+    PredictFlags = Any
+    ServeFlags = Any
     ExportFlags = Any
 else:
     TrainFlags = flags("train")
@@ -57,6 +61,8 @@ else:
     EvaluateFlags = flags("evaluate")
     CompareFlags = flags("compare")
     GenerateFlags = flags("generate")
+    PredictFlags = flags("predict")
+    ServeFlags = flags("serve")
     ExportFlags = flags("export")
 
 _MODEL = Parameter(
@@ -113,7 +119,8 @@ def train(
     ```
     """
     keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
-    run = _api().train(output=output, config=config_file, overwrite=overwrite, **keywords)
+    with _only_json_on_stdout(as_json):
+        run = _api().train(output=output, config=config_file, overwrite=overwrite, **keywords)
     _report_run(run, as_json)
 
 
@@ -140,9 +147,10 @@ def teach(
     ```
     """
     keywords = given(options) | aliases
-    result = _api().teach(
-        model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
-    )
+    with _only_json_on_stdout(as_json):
+        result = _api().teach(
+            model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
+        )
     if isinstance(result, Path):
         _report_folder(result, as_json, ". To train, run the command again without --write-only")
     else:
@@ -165,7 +173,9 @@ def resume(
     tunesmith resume runs/first --epochs 8
     ```
     """
-    _report_run(_api().resume(run, **_translated("resume", options, aliases)), as_json)
+    with _only_json_on_stdout(as_json):
+        result = _api().resume(run, **_translated("resume", options, aliases))
+    _report_run(result, as_json)
 
 
 @app.command(sort_key=3, usage=_usage("plan MODEL [DATA...]"), help_epilogue=_ALIASES_NOTE)
@@ -316,7 +326,9 @@ def generate(
         if os.path.isfile(prompt):  # noqa: PTH113 (never raises)
             log.warning(
                 "The prompt is a file's name, and is answered as text. To score the rows in that "
-                f"file: tunesmith evaluate {shell_word(target)} --data {shell_word(prompt)}"
+                f"file: tunesmith evaluate {shell_word(target)} --data {shell_word(prompt)}\n"
+                f"To answer them: tunesmith predict {shell_word(target)} {shell_word(prompt)} "
+                "-o answers.jsonl"
             )
         on_text = None if as_json else chatting.show_text
         reply = api.generate(target, prompt, on_text=on_text, **keywords)
@@ -336,6 +348,39 @@ def chat(target: Target, /, *, options: GenerateFlags = None, aliases: Aliases) 
     ```
     """
     _api().chat(target, **_translated("chat", options, aliases))
+
+
+@app.command(sort_key=8.3, usage=_usage("predict TARGET FILE... -o OUTPUT"))
+def predict(
+    target: Target,
+    /,
+    *data: Files,
+    output: Annotated[
+        str, Parameter(alias="-o", help="A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
+    ],
+    options: PredictFlags = None,
+    aliases: Aliases,
+    as_json: Json = False,
+) -> None:
+    """Answer each row of a file, and write the rows again with a `prediction`.
+
+    ```
+    tunesmith predict runs/first tickets.csv -o routed.csv --known-labels
+    ```
+    """
+    keywords = _translated("predict", options, aliases)
+    _show(_api().predict(target, data, output, **keywords), as_json, soft_wrap=True)
+
+
+@app.command(sort_key=8.6, usage=_usage("serve TARGET..."))
+def serve(*targets: Target, options: ServeFlags = None, aliases: Aliases) -> None:
+    """Serve models through OpenAI's API, with a page that chats with two side by side.
+
+    ```
+    tunesmith serve runs/first runs/second --port 8000
+    ```
+    """
+    _api().serve(targets, **_translated("serve", options, aliases))
 
 
 @app.command(sort_key=9, usage=_usage("export TARGET -o OUTPUT"))
@@ -363,12 +408,12 @@ def export(
 
 @app.command(sort_key=10, usage=_usage("import-config FILES... -o CONFIG"))
 def import_config(
-    *files: Annotated[str, Parameter(help="Its data, trainer and harness YAML files.")],
+    *files: Annotated[str, Parameter(help="The other tool's config, and any files that it needs.")],
     output: Annotated[str, Parameter(alias="-o", help="The config file to write.")],
     overwrite: Annotated[bool, Parameter(help="Replace that file.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Convert Cerebras Model Zoo's configs into a tunesmith config.
+    """Convert a config of Axolotl, LLaMA-Factory or Cerebras Model Zoo.
 
     ```
     tunesmith import-config params.yaml -o config.yaml
@@ -415,6 +460,11 @@ def _api() -> Any:
     finally:
         gc.enable()
     return tunesmith.api
+
+
+def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
+    """Trackers, rewards and callbacks may print."""
+    return redirect_stdout(sys.stderr) if as_json else nullcontext()
 
 
 def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:

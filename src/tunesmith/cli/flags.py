@@ -23,6 +23,8 @@ OPTIONS: dict[str, type[config.Options]] = {
     "compare": config.CompareOptions,
     "generate": config.GenerateOptions,
     "chat": config.GenerateOptions,
+    "predict": config.PredictOptions,
+    "serve": config.ServeOptions,
     "export": config.ExportOptions,
 }
 """The options model of each command that has one."""

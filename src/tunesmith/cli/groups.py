@@ -33,6 +33,7 @@ _SECTIONS = {
     ),
     "Benchmarks (lm-eval)": "tasks few_shot task_limit task_folder run_code",
     "Checkpoints": "keep patience checkpoint_every keep_checkpoints",
+    "Trackers and callbacks": "report_to project callbacks",
     "Base model and pre-training": "revision from_scratch architecture tokenizer vocab_size",
     "Devices and mixed precision": "device devices precision memory ray",
     "Memory and speed (automatic; they change the result only by rounding)": (
@@ -58,6 +59,8 @@ _COMMON = {
     "evaluate": "metric questions tasks prompt_column answer_column",
     "generate": _COMMON_TO_REPLYING,
     "chat": _COMMON_TO_REPLYING,
+    "predict": "prompt_column known_labels labels system max_new_tokens overwrite",
+    "serve": "port host api_key base max_length max_batch max_queue",
     "export": "to quantize dtype check overwrite public",
 }
 

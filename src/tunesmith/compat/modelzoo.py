@@ -4,22 +4,13 @@ A hook or a callback that a file names is only ever compared as text, and never 
 """
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.text import Text
-
-from tunesmith import storage
+from tunesmith.compat.conversion import Conversion, Dropped, Values
 from tunesmith.compat.keys import Section
 from tunesmith.compat.zoo_models import architecture_of
 from tunesmith.compat.zoo_schedules import schedule_of
-from tunesmith.config import FORMAT, Settings, read_yaml
-from tunesmith.errors import ConfigError, shell_word
-
-Values = dict[str, Any]
+from tunesmith.errors import ConfigError
 
 _HOOKS = {
     "text_read_hook": {"text_key": "text_column"},
@@ -49,46 +40,14 @@ _REASONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Dropped:
-    """A key of a Model Zoo file that was not imported, and why."""
-
-    file: str
-    key: str
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Imported:
-    """The result of `import_config`: the config written, and what was dropped or is missing."""
-
-    output: str
-    config: Values
-    dropped: list[Dropped]
-    missing: list[str]  # what the files do not say, and training needs
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for file in dict.fromkeys(one.file for one in self.dropped):
-            yield Text(f"Dropped from {_escaped(file)}:", "bold")
-            own = (one for one in self.dropped if one.file == file)
-            yield from (Text(f"  {_escaped(one.key)}: {_escaped(one.reason)}") for one in own)
-        yield from (Text(f"Still needed: {what}", "yellow") for what in self.missing)
-        check = f"tunesmith plan {shell_word(self.output)}"
-        yield Text(f"Wrote {_escaped(self.output)}. Check it with: {check}")
-
-
-def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
-    """Convert the Model Zoo files of one run into a config, and write it to `output`."""
-    if output.exists() and (not overwrite or any(map(output.samefile, filter(Path.exists, paths)))):
-        raise ConfigError(f"{output} already exists.", "Name another, or add --overwrite.")
-    files = [Section(str(path), "", read_yaml(path)) for path in paths]
-    if not files:
-        raise ConfigError("No file was given.", "Name Model Zoo's data, trainer or harness YAML.")
+def convert(files: list[Section]) -> Conversion:
+    """The options that the Model Zoo files of one run stand for."""
     for file in files:
         if not (file.section("trainer") or file.section("setup")):
             raise ConfigError(
                 f"{file.file}: it has neither one `trainer` nor a `setup`.",
-                "Give Model Zoo's data, trainer or harness YAML, not its older `runconfig` format.",
+                "Give a config of Axolotl or LLaMA-Factory, or Model Zoo's data, trainer or "
+                "harness YAML, not its older `runconfig` format.",
             )
     # The trainer with a `fit` section comes first, since its dataloaders decide the data.
     trainers = [trainer for file in files if (trainer := file.section("trainer"))]
@@ -98,24 +57,17 @@ def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
         _merge(values, _trainer_options(trainer.section("init")), trainer)
     fit = trainers[0] if trainers else Section("", "", {})
     values |= _data_options([file for file in files if file.section("setup")], fit)
-    values = {key: value for key, value in values.items() if value is not None}
-    Settings.parse(values, where=", ".join(file.file for file in files))
-
     dropped = [
         Dropped(file.file, key, reason or _reason(key))
         for file in files
         for key, reason in file.left()
     ]
-    with storage.explained(output, "then import again"):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        text = yaml.safe_dump({"format": FORMAT} | values, sort_keys=False, allow_unicode=True)
-        storage.write_text(output, text)
     needs = {
         "architecture": "a `model` or an `architecture`",
         "tokenizer": "a `tokenizer`, unless one is to be trained on the text",
         "data": "`data`",
     }
-    return Imported(str(output), values, dropped, [needs[k] for k in needs if k not in values])
+    return Conversion(values, dropped, [needs[k] for k in needs if values.get(k) is None])
 
 
 def _merge(values: Values, more: Values, trainer: Section) -> None:
@@ -262,7 +214,3 @@ def _columns(processing: Section) -> Values:
 
 def _reason(key: str) -> str:
     return next(why for pattern, why in _REASONS.items() if re.search(pattern, key, re.IGNORECASE))
-
-
-def _escaped(text: str) -> str:
-    return text if text.isprintable() else repr(text)

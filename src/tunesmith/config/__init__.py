@@ -35,6 +35,7 @@ from tunesmith.config.training import (
     TeachSettings,
     TrainOptions,
 )
+from tunesmith.config.using import PredictOptions, RowOptions, ServeOptions
 
 __all__ = [
     "FORMAT",
@@ -57,10 +58,13 @@ __all__ = [
     "Options",
     "Phase",
     "Precision",
+    "PredictOptions",
     "PrepareOptions",
     "ReplyOptions",
     "ResumeOptions",
+    "RowOptions",
     "RunSettings",
+    "ServeOptions",
     "Settings",
     "TaskOptions",
     "TeachOptions",

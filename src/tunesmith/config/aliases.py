@@ -101,6 +101,7 @@ _SAME = {
     "few_shot": "num_fewshot",
     "max_new_tokens": "max_tokens max_completion_length",
     "temperature": "temp",
+    "project": "wandb_project mlflow_experiment_name",
     "beta": "pref_beta rl_beta",
     "generations": "num_generations",
     "reward": "reward_funcs",
@@ -196,12 +197,11 @@ ALIASES: dict[str, Alias] = {
         ),
     ),
     **_each(
-        "report_to wandb_project wandb_entity wandb_name wandb_watch wandb_log_model",
+        "wandb_entity wandb_name wandb_watch wandb_log_model",
         Refused(
             _TRAINING,
-            "Leave it out. Every run writes RUN/tensorboard and RUN/metrics.jsonl, and sends "
-            "nothing to a tracker.",
-            ("none", "no", "tensorboard"),
+            "Use --report-to wandb, with wandb's own variables, such as WANDB_ENTITY and "
+            "WANDB_NAME.",
         ),
     ),
     "load_in_8bit": Refused(

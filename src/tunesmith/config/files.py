@@ -49,9 +49,9 @@ def combine(
 def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     """The checked options in a YAML or JSON file."""
     values = {str(key).strip().lower().replace("-", "_"): v for key, v in read_yaml(path).items()}
-    if values.keys() & {"trainer", "setup", "runconfig"}:
+    if tool := _other_tool(values):
         raise ConfigError(
-            f"{path}: this is a config of Cerebras Model Zoo.",
+            f"{path}: this is a config of {tool}.",
             f"Convert it with `tunesmith import-config {shell_word(str(path))} -o config.yaml`.",
         )
     if (version := values.pop("format", FORMAT)) != FORMAT:
@@ -88,6 +88,16 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if not isinstance(loaded, dict | None):
         raise ConfigError(f"{path}: this is not a mapping of options.", _EXAMPLE)
     return loaded or {}
+
+
+def _other_tool(values: Mapping[str, Any]) -> str | None:
+    """The tool whose config this is, unless its keys can all be taken as aliases."""
+    if values.keys() & {"trainer", "setup", "runconfig"}:
+        return "Cerebras Model Zoo"
+    if "base_model" in values and values.keys() & {"datasets", "pretraining_dataset"}:
+        return "Axolotl"
+    is_its_own = "template" in values or ("stage" in values and "finetuning_type" in values)
+    return "LLaMA-Factory" if "model_name_or_path" in values and is_its_own else None
 
 
 def _check_expanded_size(content: bytes, path: Path) -> None:

@@ -243,6 +243,15 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     every two minutes, or less often if saving is slow."""
     keep_checkpoints: int | None
     """How many of the newest checkpoints to keep."""
+    report_to: str | Sequence[str] | None
+    """The trackers that get the config, the metrics and the verdict: `wandb`, `mlflow` or
+    `trackio`. TensorBoard's files are always written."""
+    project: str | None
+    """The trackers' project, or MLflow's experiment. Default: $WANDB_PROJECT or
+    $MLFLOW_EXPERIMENT_NAME, or else `tunesmith`."""
+    callbacks: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """Functions, as `FILE.py:FUNCTION`, that get each step's record with its evaluation. One that
+    returns True ends the run there, with a result."""
     revision: str | None
     """The base model's branch, tag or commit on the Hub."""
     devices: int | Auto | None
@@ -392,6 +401,53 @@ class ReplyKeywords(TypedDict, total=False):
 
 class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):
     """The keywords of `generate` and `chat`."""
+
+
+class RowKeywords(ReplyKeywords, total=False):
+    """The keywords of `Model.predict`."""
+
+    prompt_column: str | int | None
+    """The column that holds the prompt, or several, as `title,body`. Default: the run's own, or
+    else found by its name."""
+    known_labels: bool | None
+    """Keep each reply to the labels that the run was trained on, and add its probability."""
+    labels: Sequence[str] | Auto | None
+    """Keep each reply to these labels, and add its probability."""
+    subset: str | int | None
+    """The subset (config) of a Hub dataset, or the sheet of a workbook."""
+    split: str | None
+    """The split of a dataset to read. Default: train."""
+    encoding: str | None
+    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, UTF-16,
+    UTF-32 or Windows-1252, whichever the file is."""
+    max_broken: float | None
+    """Stop if more than this fraction of a file's rows is broken."""
+    overwrite: bool | None
+    """Replace the output, and any unfinished predictions with other options."""
+
+
+class PredictKeywords(RowKeywords, DeviceKeywords, total=False):
+    """The keywords of `predict`."""
+
+
+class ServeKeywords(DeviceKeywords, total=False):
+    """The keywords of `serve`."""
+
+    port: int | None
+    """The port; 0 takes any that is free."""
+    host: str | None
+    """The address to listen on. Any but this machine's loopback needs `api_key`."""
+    api_key: str | None
+    """The key that clients must send. Default: $TUNESMITH_API_KEY, or none."""
+    base: bool | None
+    """Also serve the model that each TARGET was tuned from."""
+    max_length: int | Auto | None
+    """The most tokens in a prompt and its reply together. Default: 4096, or the model's context
+    length if that is shorter."""
+    max_batch: int | None
+    """The most replies that one base model writes at once, if memory allows."""
+    max_queue: int | None
+    """The most replies that may wait. Requests beyond that get a 429."""
 
 
 class ExportKeywords(TypedDict, total=False):

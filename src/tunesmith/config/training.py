@@ -259,6 +259,22 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
     keep_checkpoints: int = Field(
         2, ge=1, description="How many of the newest checkpoints to keep."
     )
+    report_to: list[str] | None = Field(
+        None,
+        description="The trackers that get the config, the metrics and the verdict: `wandb`, "
+        "`mlflow` or `trackio`. TensorBoard's files are always written.",
+    )
+    project: str | None = Field(
+        None,
+        min_length=1,
+        description="The trackers' project, or MLflow's experiment. Default: $WANDB_PROJECT or "
+        "$MLFLOW_EXPERIMENT_NAME, or else `tunesmith`.",
+    )
+    callbacks: list[str] | None = Field(
+        None,
+        description="Functions, as `FILE.py:FUNCTION`, that get each step's record with its "
+        "evaluation. One that returns True ends the run there, with a result.",
+    )
     revision: str | None = Field(
         None, description="The base model's branch, tag or commit on the Hub."
     )
@@ -365,6 +381,26 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
             if all(isinstance(files, list) for files in lists.values()):
                 return [f"{name}={file}" for name, files in lists.items() for file in files]  # type: ignore[attr-defined]
         return as_list(value)
+
+    _list_callbacks = field_validator("callbacks", mode="before")(as_list)
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _split_trackers(cls, value: object) -> object:
+        if not isinstance(names := as_list(value), list):
+            return value
+        parts = [part for name in names for part in str(name).lower().replace(",", " ").split()]
+        named = [part for part in dict.fromkeys(parts) if part not in ("none", "no", "tensorboard")]
+        if not {*named} <= {"wandb", "mlflow", "trackio"}:
+            raise ValueError("the trackers are wandb, mlflow and trackio")
+        return named or None
+
+    @field_validator("callbacks")
+    @classmethod
+    def _are_functions(cls, value: list[str]) -> list[str]:
+        if not all(name.rpartition(":")[0].endswith(".py") for name in value):
+            raise ValueError("each should be of the form FILE.py:FUNCTION")
+        return value
 
     _list_others = field_validator("other_questions", mode="before")(as_list)
 

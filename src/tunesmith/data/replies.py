@@ -102,6 +102,7 @@ class CallSyntax:
 
     opening: re.Pattern[str]  # up to and including the tool's name
     has_json_arguments: bool
+    marks: str  # what stands before the name, without its spaces
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "CallSyntax | None":
@@ -121,7 +122,8 @@ class CallSyntax:
             # Every answer names whom it is to, as `to=user`, and a call names the tool there.
             marks, name = _MARK.findall(before), rf"(?!{re.escape(addressee[0])}\b){name}"
         opening = re.compile(r"\s*".join([*map(re.escape, marks), name]))
-        return cls(opening, '{"key4":"Value5"}' in "".join(after.split())) if marks else None
+        is_json = '{"key4":"Value5"}' in "".join(after.split())
+        return cls(opening, is_json, "".join(marks)) if marks else None
 
     def calls_in(self, text: str) -> list[ToolCall]:
         """The calls in an answer or a reply, in order."""

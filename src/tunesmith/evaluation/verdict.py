@@ -289,6 +289,8 @@ def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
 def _stopped_early(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if not evidence.summary.stopped_early:
         return None
+    if evidence.summary.stopped_by_callback:
+        return Finding("learned", f"A callback stopped it at step {evidence.summary.steps:,}.")
     waited = count(evidence.settings.patience or 0, "evaluation")
     return Finding(
         "learned", f"It stopped at step {evidence.summary.steps:,}, after {waited} with no gain."

@@ -1,6 +1,7 @@
 """Writing a reply, with the prompt that training used."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
 from tunesmith.hardware.devices import Compute
+from tunesmith.inference.choices import Choices, Choosing
 from tunesmith.models.build import quietly
 
 OnText = Callable[[str], object]
@@ -19,20 +21,56 @@ OnText = Callable[[str], object]
 _LOWEST_TEMPERATURE = 1e-6  # below it sampling is greedy in all but name, and logits overflow
 
 
+class ContextError(DataError):
+    """A prompt leaves no room for a reply."""
+
+
 class Reply(str):
     """The text, which also knows whether the model ended its own turn."""
 
     stopped: bool
     ids: tuple[int, ...]  # as they were drawn, with the stop token
+    probability: float | None  # of a reply that was kept to some labels
 
-    def __new__(cls, text: str, stopped: bool = False, ids: Sequence[int] = ()) -> Self:
+    def __new__(
+        cls,
+        text: str,
+        stopped: bool = False,
+        ids: Sequence[int] = (),
+        probability: float | None = None,
+    ) -> Self:
         reply = super().__new__(cls, text)
-        reply.stopped, reply.ids = stopped, tuple(ids)
+        reply.stopped, reply.ids, reply.probability = stopped, tuple(ids), probability
         return reply
 
     @property
     def text(self) -> str:
         return str(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A prompt's tokens, and how to write its reply."""
+
+    ids: list[int]
+    stops: list[int]
+    options: ReplyOptions
+    until: Sequence[str] = ()  # it also ends once it has written one of these
+    choices: Choices | None = None  # the only replies that it may give
+
+    @classmethod
+    def of(
+        cls,
+        chat: ChatFormat,
+        prompt: str | Conversation,
+        options: ReplyOptions,
+        context: int | None,
+    ) -> Self:
+        """The request for a chat's next turn, or for text to be continued, within `context`."""
+        ids = prompt_ids(chat, prompt, context)
+        if context and options.max_new_tokens > context - len(ids):
+            options = options.model_copy(update={"max_new_tokens": context - len(ids)})
+        return cls(ids, chat.declared_stops if isinstance(prompt, str) else chat.stop_ids, options)
 
 
 def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
@@ -46,7 +84,7 @@ def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None
         except BrokenRowError as error:
             raise DataError(f"The prompt cannot be used: {error}.", "Change its turns.") from None
     if context and len(ids) >= context:
-        raise DataError(
+        raise ContextError(
             f"The prompt has {len(ids):,} tokens, and the model has room for {context:,} in all.",
             "Shorten it, or in a chat, start again with /clear.",
         )
@@ -58,28 +96,26 @@ def is_greedy(options: ReplyOptions) -> bool:
 
 
 @torch.no_grad()
-def write(
-    model: Any,
-    compute: Compute,
-    tokenizer: Tokenizer,
-    ids: list[int],
-    stops: list[int],
-    options: ReplyOptions,
-    on_text: OnText | None = None,
-    until: Sequence[str] = (),
-) -> Reply:
-    """It also ends once it has written any text of `until`."""
+def write(model: Any, compute: Compute, text: "ReplyStream") -> Reply:
+    """Write one reply with transformers' own `generate`, which works for every model."""
+    request, options = text.request, text.request.options
     sampling = {"do_sample": True, "temperature": options.temperature, "top_p": options.top_p}
     # In place of the model's own, whose penalties and sampling nobody asked for.
     model.generation_config = transformers.GenerationConfig(
         max_new_tokens=options.max_new_tokens,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
+        eos_token_id=request.stops,
+        pad_token_id=request.stops[0],
         use_cache=True,
         **({} if is_greedy(options) else {"top_k": 0, **sampling}),
     )
-    text = ReplyStream(tokenizer, stops, on_text)
-    inputs = torch.tensor([ids], device=compute.device)
+
+    def kept_to_the_choices(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        assert text.choosing
+        only = torch.full_like(logits, -torch.inf)
+        only[0, text.choosing.step(logits[0].cpu())] = 0
+        return only
+
+    inputs = torch.tensor([request.ids], device=compute.device)
     seeded = options.seed is not None
     accelerators = [] if compute.device.type == "cpu" else [compute.device]
     own_randomness = torch.random.fork_rng(
@@ -92,25 +128,41 @@ def write(
             inputs,
             attention_mask=torch.ones_like(inputs),
             streamer=text,
-            stopping_criteria=[lambda *_, **__: text.contains_any(until)],
+            stopping_criteria=[lambda *_, **__: text.is_done],
+            logits_processor=[kept_to_the_choices] if text.choosing else [],
         )
     return text.reply
 
 
 class ReplyStream:
-    """Collects a reply's text up to its stop token. It is also a streamer for `model.generate`."""
+    """A reply as it is written. It is also a streamer for `model.generate`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: list[int], on_text: OnText | None = None
+        self, request: Request, tokenizer: Tokenizer, on_text: OnText | None = None
     ) -> None:
-        self.written, self.stopped = "", False
-        self._detokenizer, self._stops, self._on_text = tokenizer.detokenizer(), stops, on_text
+        self.request, self.written, self.stopped = request, "", False
+        self.is_abandoned = False  # any thread may set it, to end the reply at its next token
+        self.choosing = Choosing(request.choices) if request.choices else None
+        self._detokenizer, self._on_text = tokenizer.detokenizer(), on_text
         self._seen_prompt = False
         self._ids: list[int] = []
 
     @property
     def reply(self) -> Reply:
+        if (choosing := self.choosing) and choosing.is_decided:
+            return Reply(choosing.node.texts[0], True, self._ids, choosing.probability)
         return Reply(self.written, self.stopped, self._ids)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether no token follows those that it has."""
+        return (
+            self.stopped
+            or self.is_abandoned
+            or len(self._ids) >= self.request.options.max_new_tokens
+            or any(text in self.written for text in self.request.until)
+            or bool(self.choosing and self.choosing.is_decided)
+        )
 
     def put(self, ids: torch.Tensor) -> None:
         """Take ids from transformers, whose first call gives the prompt."""
@@ -122,12 +174,9 @@ class ReplyStream:
     def add(self, id_: int) -> None:
         if not self.stopped:
             self._ids.append(id_)
-        self.stopped = self.stopped or id_ in self._stops
+        self.stopped = self.stopped or id_ in self.request.stops
         if not self.stopped:
             self._append(self._detokenizer.step(id_))
-
-    def contains_any(self, texts: Sequence[str]) -> bool:
-        return any(text in self.written for text in texts)
 
     def end(self) -> None:
         self._append(self._detokenizer.flush())

@@ -70,6 +70,11 @@ class LoadedModel:
         self.placement = None
         gc.collect()
 
+    def new_forward(self) -> Forward:
+        """Another forward pass on the placed model, for the adapter that it has now."""
+        assert self.placement
+        return self._forward(self.placement.model, self.compute)
+
     def _trial_pack(self) -> Pack:
         """The start token, on which activations are largest, and then common ones."""
         config = self._target.base.text_config

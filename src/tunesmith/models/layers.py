@@ -150,6 +150,17 @@ def adapter_disabled(model: nn.Module) -> Iterator[None]:
             layer.is_bypassed = False
 
 
+def remove_adapter(model: nn.Module) -> None:
+    """Make the model its base again, so that another adapter can be attached."""
+    for layer in list(model.modules()):
+        if isinstance(layer, Linear | Stack):
+            layer.lora_a = layer.lora_b = None
+        if isinstance(layer, Linear):
+            layer.magnitude = None
+        if isinstance(layer, Linear | nn.Embedding) and getattr(layer, "trained", None):
+            layer.trained = None
+
+
 def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> AbstractContextManager[None]:
     """Within the block, up to `room` bytes of resident weights stay packed for the matmul."""
     if not isinstance(matmul, NativeMatmul):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -47,6 +48,11 @@ class KVCache:
         self._masks: dict[int | None, Tensor] = {}
         self._states: dict[Hashable, list[State]] = defaultdict(list)  # of a hybrid's mixers
         self._filled = 0
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that are still being written."""
+        return len(self._lengths)
 
     def begin_prefill(self, pack: Pack) -> Tensor:
         """Take a pack of the next rows' prompts. Returns where in it each one's last token is."""
@@ -162,3 +168,23 @@ class KVCache:
             zeros = torch.zeros_like(masked, dtype=torch.float32)
             self._masks[window] = zeros.masked_fill_(masked, -torch.inf)
         return self._masks[window]
+
+
+class JoinedCaches:
+    """Several caches as one, for a step of decoding: their rows share each read of the weights."""
+
+    def __init__(self, caches: Sequence[KVCache]) -> None:
+        self._caches, self._rows = caches, [cache.rows for cache in caches]
+
+    def begin_step(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """As `KVCache.begin_step`, for the rows of one cache after those of another."""
+        left = iter(ids)
+        begun = [cache.begin_step(list(islice(left, cache.rows))) for cache in self._caches]
+        return torch.cat([tokens for tokens, _ in begun]), torch.cat([at for _, at in begun])
+
+    def attend(
+        self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        """As `KVCache.attend`."""
+        parts = zip(self._caches, *(x.split(self._rows) for x in (query, key, value)), strict=True)
+        return torch.cat([cache.attend(layer, q, k, v, spec) for cache, q, k, v in parts])

@@ -1,4 +1,4 @@
-"""The points and ticks of a small chart, ready for SVG."""
+"""A run's curves: the points and ticks of each chart, ready for SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tunesmith.runs.metrics import Row
+
 WIDTH, HEIGHT = 520, 170
 _MAX_POINTS = 260  # longer curves are averaged in bins
+_OF_OBJECTIVES = {
+    "reward": "Reward",
+    "flat_groups": "Share of groups with equal rewards",
+    "reply_tokens": "Tokens in a reply",
+    "preference_accuracy": "Preference accuracy",
+    "margin": "Reward margin",
+}
+_CURVES = {
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens a second",
+}
 
 Points = Sequence[tuple[float, float]]
 
@@ -20,6 +34,27 @@ class Chart:
     lines: dict[str, Points]  # in pixels
     across: list[tuple[float, str]]  # the x axis: each tick's position and label
     up: list[tuple[float, str]]  # the same for the y axis
+
+
+def of_run(rows: Sequence[Row], steps: int) -> list[Chart]:
+    """A chart of each figure that these rows of `metrics.jsonl` have."""
+
+    def points(key: str) -> Points:
+        return [(r["step"] or 0, value) for r in rows if (value := r.get(key)) is not None]
+
+    sets = dict.fromkeys(key for row in rows for key in row if key.startswith("eval_loss/"))
+    held_out = {key.partition("/")[2]: points(key) for key in sets}
+    exact = [(step, 100 * share) for step, share in points("eval_exact_match")]
+    series: dict[str, dict[str, Points]] = {
+        **{
+            title: {"in training": points(key), "held out": points(f"eval_{key}")}
+            for key, title in _OF_OBJECTIVES.items()
+        },
+        "Loss": {"in training": points("loss"), **(held_out or {"held out": points("eval_loss")})},
+        "Held-out rows exactly right, in percent,": {"": exact},
+        **{title: {"": points(key)} for key, title in _CURVES.items()},
+    }
+    return [found for title, lines in series.items() if (found := chart(title, lines, steps))]
 
 
 def chart(title: str, series: Mapping[str, Points], steps: int) -> Chart | None:

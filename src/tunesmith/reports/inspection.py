@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from rich.console import Console, ConsoleOptions, RenderResult
+from rich.jupyter import JupyterMixin
 from rich.text import Text
 
 from tunesmith.config import DataOptions
@@ -31,7 +32,7 @@ class InspectedSequence:
 
 
 @dataclass(frozen=True, slots=True)
-class Inspection:
+class Inspection(JupyterMixin):
     """Rows read = used + skipped. Printed with rich, it shows the trained tokens in colour."""
 
     read: int

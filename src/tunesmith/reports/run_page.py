@@ -1,6 +1,5 @@
 """Writing a run's `report.html`, with its verdict, answers, curves, data and memory."""
 
-from collections.abc import Iterator
 from typing import get_args
 
 from tunesmith import shell, storage
@@ -18,18 +17,6 @@ from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.setup.objective import NAMES
 
 _MOST_ROWS = 200  # in any one table
-_OF_OBJECTIVES = {
-    "reward": "Reward",
-    "flat_groups": "Share of groups with equal rewards",
-    "reply_tokens": "Tokens in a reply",
-    "preference_accuracy": "Preference accuracy",
-    "margin": "Reward margin",
-}
-_CURVES = {
-    "learning_rate": "Learning rate",
-    "grad_norm": "Gradient norm",
-    "tokens_per_second": "Tokens a second",
-}
 
 
 def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
@@ -39,6 +26,8 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
     if folder.eval_tokens.exists():
         held_out = TokenStore(folder.eval_tokens)
         warnings += validation.warnings_of(held_out) + validation.mismatches(tokens, held_out)
+    first: metrics.Row = {"step": 0, **summary.scores_before}
+    rows = [first, *metrics.rows_through(folder.path, summary.steps)]
     pages.write(
         folder.report,
         "run",
@@ -47,7 +36,7 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         summary=summary,
         time=clock(summary.train_seconds),
         changes=list(outcome.changes(summary)),
-        charts=list(filter(None, _charts(folder, summary))),
+        charts=curves.of_run(rows, summary.steps),
         size=(curves.WIDTH, curves.HEIGHT),
         asked=_marked(answers.read(folder.answers), evidence),
         objective=NAMES[summary.objective],
@@ -93,25 +82,6 @@ def _styles(scores: Scores) -> list[str]:
     if scores.name not in TITLES and not {*scores.rows} <= {0, 1}:
         return [""] * len(scores.rows)
     return ["good" if value == 1 else "bad" for value in scores.rows]
-
-
-def _charts(folder: RunFolder, summary: Summary) -> Iterator[curves.Chart | None]:
-    first: metrics.Row = {"step": 0, **summary.scores_before}
-    rows = [first, *metrics.rows_through(folder.path, summary.steps)]
-
-    def points(key: str) -> curves.Points:
-        return [(r["step"] or 0, value) for r in rows if (value := r.get(key)) is not None]
-
-    named = {name: points(f"eval_loss/{name}") for name in summary.eval_losses}
-    held_out = named or {"held out": points("eval_loss")}
-    for key, title in _OF_OBJECTIVES.items():
-        lines = {"in training": points(key), "held out": points(f"eval_{key}")}
-        yield curves.chart(title, lines, summary.steps)
-    yield curves.chart("Loss", {"in training": points("loss"), **held_out}, summary.steps)
-    exact = {"": [(step, 100 * share) for step, share in points("eval_exact_match")]}
-    yield curves.chart("Held-out rows exactly right, in percent,", exact, summary.steps)
-    for key, title in _CURVES.items():
-        yield curves.chart(title, {"": points(key)}, summary.steps)
 
 
 def _command(folder: RunFolder, settings: RunSettings) -> str:

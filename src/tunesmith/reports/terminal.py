@@ -17,6 +17,7 @@ from rich.table import Column
 from rich.text import Text
 
 from tunesmith.progress import Task
+from tunesmith.reports import notebook
 
 _LINE_SECONDS = 10  # between lines of progress, where there is no terminal to draw a bar on
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -142,6 +143,7 @@ class _Display(logging.Handler):
             redirect_stdout=False,
         )
         self._shown: dict[Task, TaskID] = {}
+        self._inline = notebook.Bars()
         self._last_line = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -149,6 +151,8 @@ class _Display(logging.Handler):
             warning = record.levelno >= logging.WARNING
             message = ("Warning: " if warning else "") + record.getMessage()
             self._print(message, "yellow" if warning else "")
+        elif self._console.is_jupyter:
+            self._inline.draw(record.msg, _status(record.msg))
         elif self._console.is_interactive:
             self._draw(record.msg)
         else:

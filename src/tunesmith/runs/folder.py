@@ -86,6 +86,11 @@ class RunFolder:
         return self._path
 
     @property
+    def last_seen(self) -> Path:
+        """Where the folder was at the last look, for other threads, which must not follow it."""
+        return self._path
+
+    @property
     def name(self) -> str:
         """The folder as the user named it, or where it has moved to."""
         self._follow()

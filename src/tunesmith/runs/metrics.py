@@ -37,7 +37,7 @@ class Metrics:
     def plot(self, row: Row) -> None:
         """Write a row for TensorBoard alone."""
         values = [
-            Summary.Value(tag=_tag(name), simple_value=value)
+            Summary.Value(tag=tag(name), simple_value=value)
             for name, value in row.items()
             if name != "step" and value is not None
         ]
@@ -77,6 +77,24 @@ def rows_through(run: Path, step: int) -> Iterator[Row]:
                 yield row
 
 
+class Tail:
+    """Reads the rows that are added to a run's `metrics.jsonl`. After a rewind, all come again."""
+
+    def __init__(self) -> None:
+        self._read, self._last_line = 0, b""
+
+    def new_rows(self, run: Path) -> Iterator[Row]:
+        """The whole rows that have been written since the last call."""
+        with suppress(OSError), (run / "metrics.jsonl").open("rb") as file:
+            file.seek(self._read - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._read, self._last_line = file.seek(0), b""
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._read, self._last_line = self._read + len(line), line
+                with suppress(ValueError):
+                    yield json.loads(line)
+
+
 def named_losses(figures: Figures) -> dict[str, float]:
     """The loss of each named held-out set."""
     return {key.partition("/")[2]: v for key, v in figures.items() if key.startswith("eval_loss/")}
@@ -92,7 +110,8 @@ def task_scores(figures: Figures) -> dict[str, dict[str, float]]:
     return scores
 
 
-def _tag(name: str) -> str:
+def tag(name: str) -> str:
+    """A figure's name in a dashboard, which groups them by what precedes the slash."""
     if name.startswith("eval_"):
         return f"eval/{name.removeprefix('eval_')}"
     return name if "/" in name else f"train/{name}"

@@ -44,7 +44,8 @@ class Summary:
     objective: str = "sft"
     result_step: int | None = None  # whose weights are the result, and all that is "after"
     best_step: int | None = None  # an earlier step that the held-out rows show to beat the last
-    stopped_early: bool = False  # by `patience`
+    stopped_early: bool = False  # by `patience` or a callback
+    stopped_by_callback: bool = False
     eval_loss_change: dict[str, float] | None = None  # `change`, `low`, `high`, `p` and `rows`
     chat_loss_before: float | None = None  # on ordinary chats
     chat_loss_after: float | None = None

@@ -143,6 +143,8 @@ def _idle(
         yield ["eval_batches", *([] if run.tasks else ["eval_every"])], "nothing is held out"
     if not (held_out and run.eval_every):
         yield ["patience"], "no held-out loss is measured in mid-run"
+    if not run.report_to:
+        yield ["project"], "there is no --report-to"
     if not run.tasks:
         yield ["few_shot", "task_limit", "task_folder", "run_code"], "there are no --tasks"
     if run.checkpoint_every == 0:

@@ -78,6 +78,7 @@ def portable(asked: Settings) -> Settings:
         changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
     changes["metric"] = asked.metric and _portable_function(asked.metric)
     changes["reward"] = asked.reward and list(map(_portable_function, asked.reward))
+    changes["callbacks"] = asked.callbacks and list(map(_portable_function, asked.callbacks))
     changes["chat_template"] = templates.portable(asked.chat_template)
     return asked.model_copy(update=changes)
 

@@ -61,6 +61,7 @@ class RunSpec:
     pinned: list[str] = field(default_factory=list)  # the memory options that the user has set
     initial_adapter: Adapter | None = None  # that is trained further, in place of a new one
     reward_functions: Sequence[Callable[..., Any]] = ()  # those that came from Python
+    callbacks: Sequence[Callable[..., Any]] = ()  # the same
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property

@@ -19,6 +19,7 @@ from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.resolve import portable
 from tunesmith.setup.run_spec import RunSpec
+from tunesmith.training import callbacks
 
 
 @contextmanager
@@ -67,6 +68,17 @@ def with_rewards(spec: RunSpec, functions: Sequence[RewardFunction]) -> RunSpec:
     for store in spec.data.stores:
         rewards.check(Subset.whole(store))
     return replace(spec, reward_functions=functions)
+
+
+def with_callbacks(spec: RunSpec, functions: Sequence[callbacks.Callback]) -> RunSpec:
+    """The spec with the callbacks that came from Python. Raises if one cannot be called."""
+    if functions and (spec.settings.devices > 1 or spec.settings.ray):
+        raise ConfigError(
+            "A callback that is a callable cannot reach other workers.",
+            "Put it in a file, and name it as callbacks='FILE.py:FUNCTION'.",
+        )
+    callbacks.functions_of(spec := replace(spec, callbacks=functions))
+    return spec
 
 
 def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> None:

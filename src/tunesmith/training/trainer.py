@@ -26,6 +26,7 @@ from tunesmith.runs.metrics import Figures, Metrics, recording
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training import signals, streaming
 from tunesmith.training.best import FEWEST_SPANS, Measured
+from tunesmith.training.callbacks import CallbackError, Callbacks
 from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.evaluator import Evaluator, TrainingEngine
 from tunesmith.training.lr_schedule import LRSchedule
@@ -83,6 +84,7 @@ class Trainer:
         )
         self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop, self.objective)
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
+        self.callbacks = Callbacks(spec, world)
         self._windows: Windows | None = None
 
     def run(self) -> Summary:
@@ -101,11 +103,13 @@ class Trainer:
                 if not state.step:
                     self._measure_the_start()
                 before = {"step": 0, **state.scores_before}
+                if state.scores_before and not state.step:
+                    self.callbacks.tell(before)
                 writing = recording(self.folder.path, state.step, before)
                 with writing if self.world.is_main else nullcontext() as metrics:
                     measured = self._train(metrics)
                 return self._finish(measured)
-            except DataError:  # a stream or a reward has failed, between two updates
+            except (DataError, CallbackError):  # as from a stream or a reward, between two updates
                 if self.world.size == 1:
                     self.checkpointer.save_checkpoint()
                 raise
@@ -148,7 +152,7 @@ class Trainer:
             for step in range(state.step + 1, steps + 1):
                 if self._is_out_of_patience():
                     break
-                step_began = time.perf_counter()
+                step_began, measured = time.perf_counter(), None
                 record = self._step(step)
                 row = self._row(record, time.perf_counter() - step_began)
                 state.seconds = time.monotonic() - began
@@ -161,14 +165,17 @@ class Trainer:
                 finally:  # the step is logged even if its evaluation is interrupted
                     if metrics:
                         metrics.add(row)
+                self.callbacks.tell(row)
 
                 # Weights that have just given a NaN must not push out the last good ones.
-                is_last = step == steps or self._is_out_of_patience()
+                is_last = step == steps or self._is_out_of_patience() or self.callbacks.have_stopped
                 if self.checkpointer.is_due(is_last) and not record.skipped:
                     if metrics:
                         metrics.sync()
                     self.checkpointer.save_checkpoint()
                 self.stop.check_together()
+                if is_last:
+                    break
         return measured
 
     def _evaluate(self, step: int) -> Measured:
@@ -221,7 +228,7 @@ class Trainer:
     def _finish(self, last: Measured | None) -> Summary:
         """Save the result, and then the summary that marks the run as finished."""
         state = self.state
-        last = last or self._evaluate(state.step)  # it was resumed after its last step
+        last = last or self._evaluate(state.step)  # a callback ended it, or it was resumed there
         is_finite = math.isfinite(last.figures.get("eval_loss", 0))
         if not (self.checkpointer.weights_are_finite() and is_finite):
             raise self.train_step.diverged("the weights or the held-out loss are not finite")
@@ -247,6 +254,7 @@ class Trainer:
             memory_plan=self.plan.breakdown(),
             best_step=best.step if best else None,
             stopped_early=state.step < self.spec.batches.steps,
+            stopped_by_callback=self.callbacks.have_stopped,
             chat_loss_before=state.chat_loss_before,
             check_seconds=state.check_seconds,
             **results,

@@ -107,6 +107,11 @@ def class_sizes(store: TokenStore) -> list[int]:
     return list(np.unique(_classes(store)[firsts], return_counts=True)[1].tolist())
 
 
+def one_of_each_class(store: TokenStore) -> Subset:
+    """The first example with each distinct answer."""
+    return Subset(store, np.sort(np.unique(_classes(store), return_index=True)[1]))
+
+
 def least_held_out(class_size: Any) -> Any:
     """How many of a class to hold out at least: five, or a quarter of a smaller class."""
     return np.minimum(_HELD_OUT_OF_A_CLASS, class_size // 4)

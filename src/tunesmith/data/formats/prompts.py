@@ -63,6 +63,11 @@ def read_prompt(
     return keys[-1], prompt, notes
 
 
+def has_prompt(record: Mapping[str, object], named: str | None) -> bool:
+    """Whether a record has the `named` columns, or without that, a prompt under a usual name."""
+    return bool(_prompt_keys({key_of(str(key)): value for key, value in record.items()}, named))
+
+
 def with_context(chat: Conversation, context: str) -> Conversation:
     """The chat as the teacher sees it: with `context` in front of the first question."""
     turns = list(chat.messages)

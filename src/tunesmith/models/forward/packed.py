@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
-from tunesmith.ops.kv_cache import KVCache
+from tunesmith.ops.kv_cache import JoinedCaches, KVCache
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import STATE_BYTES
@@ -82,7 +83,7 @@ class PackedForward(Forward):
         with quietly():
             self.decoder.set_attn_implementation(self._stock_attention)
 
-    @property
+    @cached_property
     def state_tokens(self) -> int:
         """The tokens of KV cache that take as much room as one row's recurrent state."""
         sizes, depth = sizes_of(self.config), len(structure.decoder_layers(self.model))
@@ -104,7 +105,7 @@ class PackedForward(Forward):
         return self._next_logits(pack.ids, pack.positions, pack, cache, cache.begin_prefill(pack))
 
     @torch.no_grad()
-    def read_next(self, ids: Sequence[int], cache: KVCache) -> Tensor:
+    def read_next(self, ids: Sequence[int], cache: KVCache | JoinedCaches) -> Tensor:
         """Decode: add one token to each row of the KV cache, and return the logits after it."""
         return self._next_logits(*cache.begin_step(ids), None, cache, slice(None))
 
@@ -122,7 +123,7 @@ class PackedForward(Forward):
         ids: Tensor,
         positions: Tensor,
         pack: Pack | None,
-        cache: KVCache,
+        cache: KVCache | JoinedCaches,
         rows: Tensor | slice,
     ) -> Tensor:
         with quietly(), self.compute.autocast():
@@ -130,7 +131,11 @@ class PackedForward(Forward):
         return inside(self.model, lambda: self.head.logits(hidden[rows]))
 
     def _decoder(
-        self, ids: Tensor, positions: Tensor, pack: Pack | None, cache: KVCache | None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        pack: Pack | None,
+        cache: KVCache | JoinedCaches | None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden state [tokens, width], and each layer's router logits if it has any."""
 

@@ -27,7 +27,15 @@ def check_free(path: Path) -> Path:
 
 
 def write(path: Path, name: str, /, **values: object) -> None:
-    """Render the template `name` to a file, escaping every value. No other script may run."""
+    """Render the template `name` to a file."""
+    page = render(name, **values)
+    with storage.explained(path, "or name another file"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_text(path, page)
+
+
+def render(name: str, /, **values: object) -> str:
+    """The page of the template `name`, with every value escaped. No other script may run."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,
@@ -42,9 +50,7 @@ def write(path: Path, name: str, /, **values: object) -> None:
     page = environment.get_template(f"{name}.html").render(
         values, script=script, script_hash=signed, style=_read("style.css")
     )
-    with storage.explained(path, "or name another file"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(path, page.encode(errors="backslashreplace").decode())
+    return page.encode(errors="backslashreplace").decode()
 
 
 def _read(name: str) -> str:

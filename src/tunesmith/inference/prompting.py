@@ -1,0 +1,44 @@
+"""From a caller's prompt, which is text or a list of messages, to what a template takes."""
+
+from collections.abc import Sequence
+
+from tunesmith import storage
+from tunesmith.config import ReplyOptions
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats import messages
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.data.formats.tools import read_tools
+from tunesmith.data.readers.records import LimitError, as_json
+from tunesmith.errors import DataError
+
+
+def conversation(prompt: object, system: str | None, tools: object) -> Conversation:
+    """A question or a list of messages as a chat, with `system` unless it has its own."""
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    try:
+        turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
+        if system and not any(turn.role == "system" for turn in turns):
+            turns.insert(0, Message("system", system))
+        return Conversation(tuple(turns), read_tools(as_json(tools), "tools"))
+    except (BrokenRowError, LimitError) as error:
+        raise DataError(
+            f"The prompt cannot be used: {error}.",
+            "Give text, or a list of messages that each have `role` and `content`.",
+        ) from None
+
+
+def are_prompts(items: Sequence[object]) -> bool:
+    """Whether a list holds whole prompts, and not the messages of one."""
+    return all(isinstance(item, str | list | tuple) for item in items)
+
+
+def continues_text(chat: ChatFormat, options: ReplyOptions) -> bool:
+    """Whether a prompt that is text is continued as it is, without the chat template."""
+    return options.raw or (chat.is_plain and not options.system)
+
+
+def for_row(options: ReplyOptions, number: int) -> ReplyOptions:
+    """The options with a seed of that row's own, so that equal prompts get different draws."""
+    if options.seed is None:
+        return options
+    return options.model_copy(update={"seed": int(storage.digest(options.seed, number)[:15], 16)})

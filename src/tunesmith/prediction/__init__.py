@@ -1,0 +1,1 @@
+"""`predict`: a model's reply to each row of some data, written beside that row."""

@@ -1,0 +1,45 @@
+"""The labels that a classifier's replies are kept to."""
+
+from tunesmith.config import RowOptions
+from tunesmith.data.batching.ordering import one_of_each_class
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.dialect import QUESTION
+from tunesmith.data.formats.content import Conversation, Message
+from tunesmith.data.references import References
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ConfigError
+from tunesmith.inference.choices import Choices
+from tunesmith.inference.generate import is_greedy
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup import task
+
+
+def choices_for(options: RowOptions, chat: ChatFormat, run: RunFolder | None) -> Choices | None:
+    """The labels that the options ask for, each with the tokens that training gives it."""
+    if not (options.labels or options.known_labels):
+        return None
+    if not is_greedy(options) or options.raw or (options.labels and options.known_labels):
+        raise ConfigError(
+            "A label is chosen greedily, from one list, through the chat template.",
+            "Give either --labels or --known-labels, and leave --temperature and --raw out.",
+        )
+    if options.labels:
+        return Choices.of({label: _tokens_of(label, chat) for label in options.labels})
+    tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
+    if not (tokens and task.has_labels(tokens)):
+        problem = "The answers in this run's data are no labels" if tokens else "This is no run"
+        raise ConfigError(f"{problem}, so none are known.", "Name them with --labels A B C.")
+    examples = one_of_each_class(tokens)
+    return Choices.of(
+        {
+            one.answer.strip(): tokens[one.number][0]
+            .ids[len(one.ids) :][: one.answer_tokens]
+            .tolist()
+            for one in References(chat).sample(examples, len(examples))
+        }
+    )
+
+
+def _tokens_of(label: str, chat: ChatFormat) -> list[int]:
+    answer = Message("assistant", label, is_answer=True)
+    return chat.encode_answer(chat.history(Conversation((QUESTION, answer))))[1]

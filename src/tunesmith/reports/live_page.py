@@ -1,0 +1,86 @@
+"""`report.html` while a run is unfinished, kept up to date from `metrics.jsonl` by a thread."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tunesmith import progress, storage
+from tunesmith.reports import curves, pages
+from tunesmith.runs import metrics
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.objective import NAMES
+from tunesmith.setup.run_spec import RunSpec
+
+REFRESH_SECONDS = 5
+_MOST_ROWS = 2000  # that are kept for the curves, besides those with an evaluation
+_MARK = b'<meta name="tunesmith-unfinished">'
+
+
+def is_one(report: Path) -> bool:
+    """Whether a report is that of an unfinished run."""
+    with report.open("rb") as file:
+        return _MARK in file.read(1024)
+
+
+@contextmanager
+def kept_up(folder: RunFolder, spec: RunSpec) -> Iterator[None]:
+    """Write the page now, every few seconds of the block, and as the block leaves the run."""
+    page, ended = _Page(folder, spec), threading.Event()
+
+    def keep_up() -> None:
+        while not ended.wait(REFRESH_SECONDS):
+            page.write("Training")
+
+    page.write("Training")
+    (thread := threading.Thread(target=keep_up, daemon=True)).start()
+    state = "Stopped"
+    try:
+        yield
+        state = "Judging the result"
+    finally:
+        ended.set()
+        thread.join()
+        page.write(state)
+
+
+class _Page:
+    def __init__(self, folder: RunFolder, spec: RunSpec) -> None:
+        self._folder, self._settings, self._steps = folder, spec.settings, spec.batches.steps
+        self._name, self._resume = folder.report.name, folder.resume_command
+        self._tail, self._stride = metrics.Tail(), 1 + self._steps // _MOST_ROWS
+        self._rows: list[metrics.Row] = []
+        self._step, self._step_seconds = 0, 0.0
+
+    def write(self, state: str) -> None:
+        run = self._folder.last_seen
+        self._read(run)
+        left = self._step_seconds * (self._steps - self._step)
+        page = pages.render(
+            "live",
+            name=run.name,
+            state=state,
+            settings=self._settings,
+            objective=NAMES[self._settings.objective],
+            step=self._step,
+            steps=self._steps,
+            left=state == "Training" and left and progress.rough(left),
+            charts=curves.of_run(self._rows, self._steps),
+            size=(curves.WIDTH, curves.HEIGHT),
+            resume=self._resume,
+            refresh=REFRESH_SECONDS,
+            written=int(time.time()),
+        )
+        with suppress(OSError):  # a moved folder or a full disk is the trainer's to report
+            storage.write_text(run / self._name, page)
+
+    def _read(self, run: Path) -> None:
+        for row in self._tail.new_rows(run):
+            if (step := int(row["step"] or 0)) <= self._step:  # the run has been rewound
+                self._rows = []
+            seconds = (row.get("tokens") or 0) / (row.get("tokens_per_second") or 1)
+            self._step = step
+            self._step_seconds += (seconds - self._step_seconds) / min(step, 20)
+            if step % self._stride == 0 or any(key.startswith("eval_") for key in row):
+                self._rows.append(row)

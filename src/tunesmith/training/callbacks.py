@@ -1,0 +1,54 @@
+"""The user's callbacks, which see each record of a run and may end it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tunesmith.errors import ConfigError
+from tunesmith.evaluation import user_metric
+from tunesmith.hardware.world import World
+from tunesmith.setup.run_spec import RunSpec
+
+Callback = Callable[[dict[str, Any]], object]
+
+_SIGNATURE = "Write it as `def watch(record: dict)`, and return True to end the run."
+
+
+class CallbackError(Exception):
+    """A callback has raised the error that is this one's cause."""
+
+
+def functions_of(spec: RunSpec) -> list[Callback]:
+    """A run's callbacks. Their files are run, and one that cannot take a record is refused."""
+    named = spec.settings.callbacks or ()
+    found = [*(user_metric.from_file(n, "--callbacks", _SIGNATURE) for n in named), *spec.callbacks]
+    for function in found:
+        try:
+            inspect.signature(function).bind({})
+        except TypeError:
+            name = getattr(function, "__name__", type(function).__name__)
+            raise ConfigError(f"The callback {name} cannot take a record.", _SIGNATURE) from None
+        except ValueError:  # a built-in, such as `print`, with no signature to check
+            pass
+    return found
+
+
+class Callbacks:
+    """Calls them on the main worker, and has every worker learn what they say."""
+
+    def __init__(self, spec: RunSpec, world: World) -> None:
+        self._world, self._are_any = world, bool(spec.callbacks or spec.settings.callbacks)
+        self._functions = functions_of(spec) if world.is_main else []
+        self.have_stopped = False
+
+    def tell(self, record: Mapping[str, Any]) -> None:
+        """Give each a copy of the record. Only True is a request to stop, not any true value."""
+        if self._are_any:
+            try:
+                said = [function(dict(record)) for function in self._functions]
+            except Exception as error:
+                raise CallbackError(f"A callback has failed at step {record['step']}.") from error
+            stops = any(isinstance(one, bool | np.bool_) and one for one in said)
+            self.have_stopped = self._world.any(stops)
