@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="The folder of public datasets.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=1000)
-    parser.add_argument("--epochs", type=float, default=0.3)
+    parser.add_argument("--epochs", type=float, default=0.2)
     parser.add_argument("--batches", nargs="+", default=["8", "32", "128"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--side", help=argparse.SUPPRESS)
