@@ -234,7 +234,8 @@ def examples(language):
 
 
 def test_the_guides_two_commands_are_the_same_run(typed):
-    theirs, ours = (typed(text.replace("\\\n", "").split(maxsplit=2)[2]) for text in examples("sh"))
+    commands = (text.replace("\\\n", "") for text in list(examples("sh"))[:2])
+    theirs, ours = (typed(command.split(maxsplit=2)[2]) for command in commands)
     assert theirs.pop("per_device_batch_size") == ours.pop("batch_size") == 16
     assert theirs == ours
 

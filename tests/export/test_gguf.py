@@ -444,6 +444,7 @@ def test_the_card_describes_the_run_and_shows_none_of_its_data(tuned, tmp_path):
 
 
 def test_teach_takes_a_real_llama_server_as_its_writer(tuned, tmp_path):
+    from tunesmith.config.objectives import TeacherOptions
     from tunesmith.data.formats.content import Message
     from tunesmith.teach.endpoint import Endpoint
     from tunesmith.teach.writers import Order, written
@@ -452,7 +453,7 @@ def test_teach_takes_a_real_llama_server_as_its_writer(tuned, tmp_path):
     system = Message("system", 'Say "{{ .Prompt }}""".')
     orders = [Order((system, Message("user", row["question"])), 20) for row in rows]
     with servers.llama_server(run.export(tmp_path / "m.gguf", check=False), "--jinja") as url:
-        writer = Endpoint(url, None, 60)
+        writer = Endpoint(TeacherOptions.parse({"teacher": url, "teacher_timeout": 60}))
         *replies, cut = written(writer, [*orders, Order(orders[0].prompt, 1)], "")
         assert [(reply, reply.stopped) for reply in replies] == [
             (row["answer"], True) for row in rows

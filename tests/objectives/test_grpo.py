@@ -12,7 +12,7 @@ from tests import tiny
 from tests.objectives import peers
 from tests.objectives.peers import OURS, letters, prompts
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.inference import batched
+from tunesmith.inference import waves
 from tunesmith.objectives.grpo import GRPO
 
 SHORT = {"reward": letters, "generations": 4, "max_new_tokens": 6}
@@ -96,7 +96,7 @@ def test_replies_are_drawn_from_the_very_probabilities_that_are_trained(
 ):
     """Also after large steps, which a sampler with stale weights would not follow."""
     drawn, scored = [], []
-    next_tokens, loss = batched.next_tokens, GRPO.loss
+    next_tokens, loss = waves.next_tokens, GRPO.loss
 
     def draw(logits, draws):
         chances = (logits / 0.6).log_softmax(-1)
@@ -108,7 +108,7 @@ def test_replies_are_drawn_from_the_very_probabilities_that_are_trained(
         scored.extend(outputs.tempered(0.6).scores()[0].tolist())
         return loss(self, outputs, pack)
 
-    monkeypatch.setattr(batched, "next_tokens", draw)
+    monkeypatch.setattr(waves, "next_tokens", draw)
     monkeypatch.setattr(GRPO, "loss", score)
     options = {"method": method, "temperature": 0.6, "eval_fraction": 0, "max_steps": 3}
     options["reward"] = lambda completions: range(len(completions))  # so that no group is flat

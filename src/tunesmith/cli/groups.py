@@ -59,7 +59,7 @@ _COMMON = {
     "evaluate": "metric questions tasks prompt_column answer_column",
     "generate": _COMMON_TO_REPLYING,
     "chat": _COMMON_TO_REPLYING,
-    "predict": "prompt_column known_labels labels system max_new_tokens overwrite",
+    "predict": f"prompt_column known_labels labels overwrite {_COMMON_TO_REPLYING}",
     "serve": "port host api_key base max_length max_batch max_queue",
     "export": "to quantize dtype check overwrite public",
 }
