@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,6 +11,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline"
 )
+# trackio reads this once, when it is imported, and TRL imports it.
+os.environ["TRACKIO_DIR"] = (TRACKIO_FOLDER := tempfile.TemporaryDirectory()).name
 
 import pytest
 import torch
