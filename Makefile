@@ -12,7 +12,7 @@ CORE_TESTS := tests/cli tests/data tests/export tests/formats tests/inference te
 	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 
-.PHONY: install demo docs gpu-report test test-hosts test-lowest test-slow test-windows test-xla lint format
+.PHONY: install demo docs gpu-report test test-hosts test-lowest test-slow test-vision test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -70,6 +70,16 @@ test-lowest: .venv-lowest/installed
 
 test-windows: .venv-windows/installed
 	OMP_NUM_THREADS=1 scripts/wine-python -m pytest $(WINDOWS_TESTS)
+
+# Most processors of images need torchvision, which loads only beside its own torch, of about 6 GB.
+.venv-vision/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 num2words \
+		--editable '.[gguf,test]'
+	touch $@
+
+test-vision: .venv-vision/installed
+	OMP_NUM_THREADS=1 .venv-vision/bin/pytest --numprocesses $(JOBS) -m '' tests/images
 
 # torch_xla needs its own version of torch, so it has an environment of its own, of about 7 GB.
 .venv-xla/installed: pyproject.toml

@@ -8,14 +8,14 @@ _INTRODUCTION = """\
 # Model families
 
 **Each row was tested on a tiny model with random weights,** in the class and the layout on disk
-that its publisher ships. Of real checkpoints, only SmolLM2 and GPT-2 are tested. A family that is
+that its publisher ships. Of real checkpoints, only SmolLM2, SmolVLM and GPT-2 are tested. A family that is
 not listed gets the fast path if its [rehearsal](architecture.md#the-fast-path) passes, and
 otherwise the plain path, with a notice.
 
 For every row, the loss and all gradients equal those of stock transformers on one example at a
 time, and a changed neighbour in a pack changes nothing. The adapter works in PEFT on the shipped
 class, and the merged model in transformers. GGUF files were run in llama.cpp, against transformers'
-logits. Multimodal models are trained on text, and keep their encoders.
+logits. Multimodal models keep their encoders, and most train on [images](images.md) too.
 
 | Family | `model_type` | Fast path | LoRA on experts | GGUF |
 | --- | --- | --- | --- | --- |

@@ -230,12 +230,14 @@ FAMILIES = {
 }
 
 
-def build(name, **changes):
+def build(name, beside_text=None, **changes):
     """No norm or bias is at its neutral value, where a fault would not show."""
     family = FAMILIES[name]
     text = SIZES | family.text | changes
     values = {"text_config": text, **family.towers} if family.towers else text
-    config = transformers.AutoConfig.for_model(family.model_type, **copy.deepcopy(values))
+    values = copy.deepcopy(values | (beside_text or {}))
+    kind = values.pop("model_type", family.model_type)
+    config = transformers.AutoConfig.for_model(kind, **values)
     torch.manual_seed(0)
     model = auto_class(name).from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():

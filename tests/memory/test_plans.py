@@ -17,7 +17,7 @@ from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import estimate, model_shape, search, timing
 from tunesmith.memory.activations import Setup
-from tunesmith.memory.estimate import Job
+from tunesmith.memory.job import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
 from tunesmith.models.forward import tiny_config

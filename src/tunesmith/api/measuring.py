@@ -56,6 +56,8 @@ class Measuring:
     ) -> scoring.Measurement:
         """Measure one model by what suits the examples."""
         options, store = self.options, examples.store
+        for engine in filter(None, (model, reference)):
+            engine.expect_images(store.pictures.most_tokens)
         if has_answers_alone(examples):
             return scoring.measure(model, chat, examples, context, self.replies)
         if store.objective != "grpo":

@@ -56,6 +56,7 @@ def generate(  # type: ignore[overload-overlap]
     prompt: Prompt,
     *,
     tools: Sequence[Mapping[str, Any]] = (),
+    images: object = (),
     on_text: OnText | None = None,
     **options: Unpack[GenerateKeywords],
 ) -> Reply: ...
@@ -72,15 +73,18 @@ def generate(
     prompt: Any,
     *,
     tools: Sequence[Mapping[str, Any]] = (),
+    images: object = (),
     on_text: OnText | None = None,
     **options: Unpack[GenerateKeywords],
 ) -> Reply | list[Reply]:
     """Reply to a question or a list of messages, or to each of a list of those.
 
-    For a single prompt, `on_text` gets each piece as it is written.
+    For a single prompt, `on_text` gets each piece as it is written, and `images` are shown with it.
     """
     placement, rest = _divide(options, GenerateOptions)
-    return load(target, **placement).generate(prompt, tools=tools, on_text=on_text, **rest)
+    return load(target, **placement).generate(
+        prompt, tools=tools, images=images, on_text=on_text, **rest
+    )
 
 
 def predict(

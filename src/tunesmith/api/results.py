@@ -90,6 +90,7 @@ class Model:
         prompt: Prompt,
         *,
         tools: Sequence[Mapping[str, Any]] = (),
+        images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
     ) -> Reply: ...
@@ -107,27 +108,37 @@ class Model:
         prompt: Any,
         *,
         tools: Sequence[Mapping[str, Any]] = (),
+        images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
     ) -> Reply | list[Reply]:
         """Reply to a question or to a list of messages, greedily unless `temperature` is set.
 
         A list of such prompts is answered in batches, and gives a list. A model with no chat
-        template continues a text prompt instead.
+        template continues a text prompt instead. `images` go with one prompt: each is a path, a
+        data URL, a file's bytes or one of Pillow's images. A message may have image parts too.
         """
         chosen, chat = ReplyOptions.parse({**self._as_trained, **options}), self._chat
 
         def request(one: Prompt, options: ReplyOptions) -> Request:
-            is_text = isinstance(one, str) and prompting.continues_text(chat, options)
-            asked = str(one) if is_text else prompting.conversation(one, options.system, tools)
+            if isinstance(one, str) and not images and prompting.continues_text(chat, options):
+                return Request.of(chat, str(one), options, self._target.base.context)
+            asked = prompting.conversation(one, options.system, tools, images)
+            asked = prompting.with_pictures(asked, chat, Path(), options.fetch_images)
             return Request.of(chat, asked, options, self._target.base.context)
 
         if not isinstance(prompt, str | Mapping) and prompting.are_prompts(prompt := list(prompt)):
             if on_text:
                 raise ConfigError("on_text follows one reply.", "Give one prompt, or leave it out.")
+            if images:
+                raise ConfigError("images go with one prompt.", "Give each prompt image parts.")
             requests = [request(p, prompting.for_row(chosen, n)) for n, p in enumerate(prompt)]
             return batched.write_all(self._loaded, chat.tokenizer, requests)
-        asked = request(prompt, chosen)
+        if (asked := request(prompt, chosen)).images:  # which only the fast path takes
+            ((_, reply),) = batched.as_finished(
+                self._loaded, chat.tokenizer, [asked], on_text=on_text
+            )
+            return reply
         with self._loaded.for_generation(len(asked.ids), asked.options.max_new_tokens) as model:
             text = ReplyStream(asked, chat.tokenizer, on_text)
             return generate.write(model, self._loaded.compute, text)
@@ -140,7 +151,8 @@ class Model:
         """
         chosen = RowOptions.parse({**self._as_trained, **options})
         choices = labels.choices_for(chosen, self._chat, run_around(self._name))
-        rows = PromptRows(data, chosen, self._run.prompt_column if self._run else None)
+        column = self._run.prompt_column if self._run else None
+        rows = PromptRows(data, chosen, column, self._chat.processor is not None)
         job = PredictJob(self._target, self._chat, rows, chosen, choices)
         return job.run(lambda: self._loaded, storage.local_path(output))
 
@@ -154,7 +166,9 @@ class Model:
             pass  # loads the weights before the first prompt, not after it
         return chatting.converse(
             lambda turns, on_text: self.generate(
-                turns[-1]["content"] if is_raw else turns, on_text=on_text, **options
+                turns[-1]["content"] if is_raw and "images" not in turns[-1] else turns,
+                on_text=on_text,
+                **options,
             )
         )
 
@@ -226,6 +240,7 @@ class Model:
                 origin,
                 self._as_trained["system"],
                 agreement.prompts_for(self._chat, chats, tokens),
+                agreement.contexts_with_images(tokens),
                 Card(
                     output[5:] if output.startswith("hf://") else name,
                     kind,
@@ -233,6 +248,7 @@ class Model:
                     run,
                     is_the_result,
                     chats,
+                    bool(tokens and len(tokens.pictures)),
                 ),
             )
             WRITERS[kind](job)

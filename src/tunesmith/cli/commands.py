@@ -309,6 +309,9 @@ def generate(
     prompt: Annotated[str, Parameter(help="A question, or text to continue.")],
     /,
     *,
+    image: Annotated[
+        list[str] | None, Parameter(help="An image to show with the prompt. It may be repeated.")
+    ] = None,
     options: GenerateFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -331,7 +334,7 @@ def generate(
                 "-o answers.jsonl"
             )
         on_text = None if as_json else chatting.show_text
-        reply = api.generate(target, prompt, on_text=on_text, **keywords)
+        reply = api.generate(target, prompt, images=image or (), on_text=on_text, **keywords)
         if as_json:
             _print_json({"text": reply.text, "stopped": reply.stopped})
         else:

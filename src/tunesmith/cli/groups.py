@@ -27,6 +27,7 @@ _SECTIONS = {
         "max_length system chat_template template_date train_on_prompt keep_special_tokens "
         "add_tokens"
     ),
+    "Images": "max_image_size train_vision fetch_images",
     "Evaluation": (
         "metric eval_data eval_split eval_fraction stratify eval_every eval_batches samples "
         "questions other_questions"

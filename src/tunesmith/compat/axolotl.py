@@ -40,7 +40,7 @@ _REASONS = hf_trainer.REASONS | {
     r"loss_watchdog_.*": "a run whose loss stops being finite is ended",
     r"quantize_moe_experts": "QLoRA always quantises the experts too",
     r"strict": "it only says how Axolotl checks its config",
-    r"freeze_mm_modules": "only the language model trains",
+    r"freeze_mm_modules": "the vision tower trains only with train_vision",
     r"resize_token_embeddings_to_32x": "it only adds rows that no token uses",
     r"sample_packing": Changes(
         "the batch size here counts examples, where Axolotl's counts packed sequences. For steps "
@@ -65,6 +65,7 @@ def convert(file: Section) -> Conversion:
     accumulated *= file.take("gradient_accumulation_steps", int, 1)
     values |= {
         "max_length": file.take("sequence_len", int, 512),
+        "max_image_size": size if type(size := file.take("image_size")) is int else None,
         "train_on_prompt": file.take("train_on_inputs", bool) or None,
         "per_device_batch_size": file.take("batch_size", int) or accumulated,
         "learning_rate": (rate := file.need("learning_rate", float)),

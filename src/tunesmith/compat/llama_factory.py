@@ -1,6 +1,7 @@
 """Converting a LLaMA-Factory config, with the datasets that its `dataset_info.json` describes."""
 
 import json
+import math
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
@@ -17,6 +18,7 @@ _READ_ALIKE = {  # a dataset's columns and tags, and the values that are recogni
     "system": {"system", "system_prompt"},
     "kto_tag": {"label", "kto_tag"},
     **{name: {name} for name in ("history", "tools", "chosen", "rejected")},
+    "images": {"images", "image"},
     "role_tag": {"role", "from"},
     "content_tag": {"content", "value"},
     "user_tag": {"user", "human"},
@@ -28,8 +30,9 @@ _READ_ALIKE = {  # a dataset's columns and tags, and the values that are recogni
 _REASONS = hf_trainer.REASONS | {
     r"do_train": "`tunesmith train` always trains",
     r"use_v1_kernels|use_kt|kt_.*|use_reentrant_gc": "kernels are chosen for the device",
-    r"freeze_(vision_tower|multi_modal_projector)": "only the language model trains",
-    r"(image|video|audio)_.*": Changes("tunesmith trains on text alone"),
+    r"freeze_multi_modal_projector": "the projector trains if the vision tower does",
+    r"image_.*": Changes("images are as the model's processor makes them; see max_image_size"),
+    r"(video|audio)_.*": Changes("tunesmith trains on text and images alone"),
     r"template": Changes("the model's own chat template is used, which may differ from this one"),
     r"max_samples": Changes("every row is trained; to shorten a run, see max_steps"),
     r"(neat_)?packing": Changes(
@@ -66,6 +69,8 @@ def convert(file: Section, info: Path | None) -> Conversion:
         "system": file.take("default_system", str),
         "train_on_prompt": file.take("train_on_prompt", bool) or None,
         "add_tokens": hf_trainer.names_in(file, "add_tokens") or None,
+        "train_vision": not file.take("freeze_vision_tower", bool, True) or None,
+        "max_image_size": math.isqrt(file.take("image_max_pixels", int, 0)) or None,
         "stream": file.take("streaming", bool) or None,
         "per_device_batch_size": accumulated,
         "learning_rate": file.take("learning_rate", float, 5e-5),

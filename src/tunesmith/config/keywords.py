@@ -71,6 +71,11 @@ class DataKeywords(TypedDict, total=False):
     """Remove keys and passwords from documents, as is always done for code."""
     fix_text: bool | None
     """Repair mojibake, such as `cafÃ©`."""
+    max_image_size: int | Auto | None
+    """Cap the resolution of images: their longer side, in pixels, or for Qwen and Gemma 4 the side
+    of a square of the same area. Default: the model's own."""
+    fetch_images: bool | None
+    """Download the images that rows name by a URL."""
     max_broken: float | None
     """Stop if more than this fraction of a file's rows is broken."""
 
@@ -167,6 +172,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
     train_embeddings: bool | None
     """With LoRA, train the whole of the embeddings and the LM head too."""
+    train_vision: bool | None
+    """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
+    it they are frozen, and run only once for each image."""
     quantize: Literal["nf4", "int8"] | Auto | None
     """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
     memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
@@ -397,6 +405,8 @@ class ReplyKeywords(TypedDict, total=False):
     """The random seed, which makes sampling repeatable."""
     raw: bool | None
     """Continue the prompt as plain text, without the chat template."""
+    fetch_images: bool | None
+    """Download the images that are named by a URL."""
 
 
 class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):

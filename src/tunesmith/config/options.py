@@ -123,6 +123,13 @@ class DataOptions(Options):
         False, description="Remove keys and passwords from documents, as is always done for code."
     )
     fix_text: bool = Field(False, description="Repair mojibake, such as `cafÃ©`.")
+    max_image_size: int | None = Field(
+        None,
+        ge=64,
+        description="Cap the resolution of images: their longer side, in pixels, or for Qwen and "
+        "Gemma 4 the side of a square of the same area. Default: the model's own.",
+    )
+    fetch_images: bool = Field(False, description="Download the images that rows name by a URL.")
     max_broken: float = Field(
         0.05, ge=0, le=1, description="Stop if more than this fraction of a file's rows is broken."
     )
@@ -345,6 +352,7 @@ class ReplyOptions(Options):
     raw: bool = Field(
         False, description="Continue the prompt as plain text, without the chat template."
     )
+    fetch_images: bool = Field(False, description="Download the images that are named by a URL.")
 
 
 class GenerateOptions(DeviceOptions, ReplyOptions):

@@ -99,6 +99,11 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
     train_embeddings: bool = Field(
         False, description="With LoRA, train the whole of the embeddings and the LM head too."
     )
+    train_vision: bool = Field(
+        False,
+        description="Also train the vision tower and its projector, by LoRA or in full as `method` "
+        "says. Without it they are frozen, and run only once for each image.",
+    )
 
     quantize: Literal["nf4", "int8"] | None = Field(
         None,

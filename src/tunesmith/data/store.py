@@ -20,9 +20,11 @@ from tunesmith.data.formats.content import Json
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
+from tunesmith.images import pictures
+from tunesmith.images.pictures import Picture, StoredPictures
 from tunesmith.ops.sequence import Role, TokenSequence
 
-FORMAT = 1
+FORMAT = 2  # adds images. A store with none is written as 1, which earlier versions read.
 INDEX, TOKENIZER = "store.json", "tokenizer"
 EXTRAS = "extras"  # a line of JSON for each example, in a store for GRPO or distillation
 CODE = "code"  # the shape of a source file
@@ -46,6 +48,8 @@ _ARRAYS: dict[str, np.dtype[Any]] = {
     "examples": _EXAMPLE,
     EXTRAS: np.dtype("u1"),
 }
+_PICTURES = ("pictures", "picture_index")  # each image's file once, and where in that array it is
+_FILES = (*_ARRAYS, *_PICTURES)
 _SCANNED = 2**16  # entries that are resident at once while an array is gone through
 
 
@@ -92,6 +96,8 @@ class TokenStore:
             self._maps = {name: _map(folder, name, size) for name, size in index["sizes"].items()}
             arrays = (np.frombuffer(self._maps.get(n) or b"", _ARRAYS[n]) for n in _ARRAYS)
             self._unverified = Block(*arrays)
+            listed = np.frombuffer(self._maps.get(_PICTURES[1]) or b"", pictures.INDEX)
+            self.pictures = StoredPictures(folder / f"{_PICTURES[0]}.bin", listed)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise _damaged(folder, error) from None
         self._is_verified = False
@@ -222,8 +228,9 @@ class StoreWriter:
     """Appends blocks to a store's arrays."""
 
     def __init__(self, files: Sequence[BinaryIO]) -> None:
-        self._files = files
+        *self._files, self._pictures, self._picture_index = files
         self._tokens = self._sequences = 0
+        self._keys: set[int] = set()
 
     def add(self, block: Block) -> None:
         examples = block.examples.copy()
@@ -233,6 +240,14 @@ class StoreWriter:
             file.write(np.asarray(array).tobytes())
         self._tokens += len(block.ids)
         self._sequences += len(block.sequences)
+
+    def add_picture(self, picture: Picture, tokens: int) -> None:
+        """Keep an image that the ids refer to, unless it is there already."""
+        if picture.key not in self._keys:
+            self._keys.add(picture.key)
+            entry = (picture.key, self._pictures.tell(), len(picture.record), tokens)
+            self._picture_index.write(np.array([entry], pictures.INDEX).tobytes())
+            self._pictures.write(picture.record)
 
 
 def block_of(rows: Iterable[Row]) -> Block:
@@ -260,13 +275,14 @@ def block_of(rows: Iterable[Row]) -> Block:
 def writing(folder: Path) -> Iterator[StoreWriter]:
     """Open a new store's arrays for writing. `write_index` then completes the store."""
     with ExitStack() as stack:
-        yield StoreWriter([stack.enter_context((folder / f"{n}.bin").open("wb")) for n in _ARRAYS])
+        yield StoreWriter([stack.enter_context((folder / f"{n}.bin").open("wb")) for n in _FILES])
 
 
 def write_index(folder: Path, files: list[FileReport], recipe: Recipe) -> None:
     """Complete a store whose arrays have just been written."""
-    if not (extras := folder / f"{EXTRAS}.bin").stat().st_size:
-        extras.unlink()
+    for optional in (folder / f"{name}.bin" for name in (EXTRAS, *_PICTURES)):
+        if not optional.stat().st_size:
+            optional.unlink()
     checksums = {name: storage.checksum(path) for name, path in _files_in(folder).items()}
     _write_index(folder, files, recipe, checksums)
 
@@ -302,18 +318,18 @@ def is_a_store(folder: Path) -> bool:
 
 
 def files_of_a_store() -> set[str]:
-    return {INDEX, TOKENIZER, *(f"{name}.bin" for name in _ARRAYS)}
+    return {INDEX, TOKENIZER, *(f"{name}.bin" for name in _FILES)}
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    return {name: path for name in _ARRAYS if (path := folder / f"{name}.bin").exists()}
+    return {name: path for name in _FILES if (path := folder / f"{name}.bin").exists()}
 
 
 def _write_index(
     folder: Path, files: list[FileReport], recipe: Recipe, checksums: dict[str, int]
 ) -> None:
     index = {
-        "format": FORMAT,
+        "format": FORMAT if _PICTURES[0] in _files_in(folder) else 1,
         "sizes": {name: path.stat().st_size for name, path in _files_in(folder).items()},
         "checksums": checksums,
         "recipe": asdict(recipe),

@@ -44,6 +44,7 @@ class Tally:
     tasks: dict[str, list[int]] = field(default_factory=dict)  # untrainable: count, first row
     unknown_columns: Columns = field(default_factory=dict)  # of rows in which no answer was found
     named_columns: Columns = field(default_factory=dict)  # the prompts and answers that flags named
+    image_files: dict[str, str] = field(default_factory=dict)  # a hash of each, or "" if unread
 
     @property
     def read(self) -> int:
@@ -81,6 +82,7 @@ class Tally:
         columns.merge(self.named_columns, later.named_columns)
         self.need_length(later.needed_length)
         self.leave_unused(later.unused_fields, later.dropped_fields)
+        self.image_files |= later.image_files
         self.notices += later.notices
         self.skipped += later.skipped
 

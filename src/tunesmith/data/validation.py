@@ -27,6 +27,7 @@ _STRAYS = 0.05  # up to this share of a file, rows of another task are skipped a
 _FEWEST_ALIKE = 3  # examples, for it to mean anything that they are the same
 _MEND = "Mend those rows."
 _FORMATS = "A row holds `messages`, a prompt and an answer, or `text`."
+_READ_IMAGES = "SmolVLM, Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3 or 4, or Mistral 3"
 _FLAWS = {
     "cut": "cut short, with no stop token to learn. A larger --max-length avoids that.",
     "rendered": "`text` holds a chat that is already rendered, and its markers will be trained "
@@ -162,6 +163,9 @@ def describe(tokens: TokenStore) -> None:
         )
     for warning in _repetition(tokens):
         log.warning(warning)
+    if images := len(tokens.pictures):
+        largest = tokens.pictures.most_tokens
+        log.info(f"{count(images, 'image')}, of up to {largest:,} tokens each (--max-image-size).")
     trained = f", of which {total.trained_tokens:,} are trained"
     trained = " of prompts" if tokens.objective == "grpo" else trained
     shortest, median, longest = np.percentile(tokens.lengths, [0, 50, 100], overwrite_input=True)
@@ -298,6 +302,7 @@ def _other_task(report: FileReport) -> OtherTaskError | None:
     reason = next(reason for row, reason in report.skipped if row == first)
     has_objective = task in (*OBJECTIVES, Task.PROMPTS)
     limit = "SFT does not train on" if has_objective else "tunesmith cannot train on yet"
+    limit = "this model cannot be trained on" if task is Task.IMAGES else limit
     error = OtherTaskError(
         f"{report.name}: it holds {NOT_FOR_SFT[task].file}, which {limit} "
         f"({rows:,} of {count(report.read, 'row')}).\n  {Skipped(report.name, first, reason)}",
@@ -328,8 +333,9 @@ def _what_works(task: Task, report: FileReport) -> str:
         good = good or "Fine-tuning needs good answers, and it has none."
         return f"Use --objective kto. {good} If the field means something else, rename it."
     rest = f"To fine-tune on the rows that are only text, add {flag}. " if report.chats else ""
+    able = f"Use a vision-language model: {_READ_IMAGES}. " if task is Task.IMAGES else ""
     return (
-        f"{rest}Only text can be trained. If the text makes sense alone, remove what refers to "
+        f"{able}{rest}If the text makes sense alone, remove what refers to "
         f"the {task.value}, or train one column as documents with --text-column."
     )
 
@@ -343,9 +349,12 @@ def _nothing_left(report: FileReport, some: str = "") -> DataError:
         return DataError(f"{report.name}: {report.skipped[0][1]}.", _remedy(report))
     if (remedy := _remedy(report)) == _MEND:
         remedy = f"{_MEND} {_FORMATS} {columns.MAP_RECORD}"
+    if report.needed_length:
+        smaller = ", or a smaller --max-image-size" * bool(report.image_files)
+        remedy = f"Use --max-length {report.needed_length} or more{smaller}."
     return DataError(
         f"{report.name}: no row is left to train on, of {some}{report.read:,}.{_listed(report)}",
-        f"Use --max-length {report.needed_length} or more." if report.needed_length else remedy,
+        remedy,
     )
 
 

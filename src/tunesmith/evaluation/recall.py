@@ -66,7 +66,7 @@ def samples(examples: Subset, count: int, chat: ChatFormat) -> list[Answer]:
         limit = 2 * max(one.answer_tokens for one in chosen) + REPLY_TOKENS
         return from_references("sample", chosen, chat, min(limit, _MAX_SAMPLE_TOKENS))
     texts = [example[0] for example in examples.take(slice(max(count, _CANDIDATES)))]
-    found = [_continuation(text, chat) for text in texts if len(text) > 1]
+    found = [_continuation(text, chat) for text in texts if len(text) > 1 and text.ids.min() >= 0]
     return list({tuple(one.ids): one for one in found}.values())[:count]
 
 

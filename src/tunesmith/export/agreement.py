@@ -1,8 +1,10 @@
 """Whether an export predicts the next token as the trained model does."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +18,11 @@ from tunesmith.hardware.devices import Compute
 from tunesmith.models.build import quietly
 from tunesmith.models.structure import decoder_layers
 from tunesmith.models.targets import Target
+from tunesmith.models.vision.inputs import ImageInputs
+from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights.files import WeightSource
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
 
 CHAT = (
     Message("user", "What is 12 + 30?"),
@@ -60,8 +66,21 @@ def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> li
     if trained is None:
         own = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
         return [chat.prompt_ids(CHAT) if chats else own]
-    sequences = [trained[number][0] for number in range(min(len(trained), _LOOKED_AT))]
-    return [sequence.ids.tolist() for sequence in sorted(sequences, key=len)[:_PROMPTS]]
+    shortest = _shortest_first(trained)[:_PROMPTS]
+    return [sequence.ids[sequence.ids >= 0].tolist() for sequence in shortest]  # with no images
+
+
+def contexts_with_images(trained: TokenStore | None) -> list[list[int]]:
+    """The last few prefixes of a run's shortest example that has an image, if it has one."""
+    for sequence in _shortest_first(trained) if trained is not None else ():
+        if len(in_images := np.flatnonzero(sequence.ids < 0)):
+            ends = range(in_images[-1] + 2, len(sequence))[-_POSITIONS:]
+            return [sequence.ids[:end].tolist() for end in ends]
+    return []
+
+
+def _shortest_first(trained: TokenStore) -> list[TokenSequence]:
+    return sorted((trained[n][0] for n in range(min(len(trained), _LOOKED_AT))), key=len)
 
 
 def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[list[list[int]]]:
@@ -74,7 +93,10 @@ def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[
 def predictions(
     target: Target, contexts: list[list[list[int]]], weights: WeightSource | None = None
 ) -> Tensor:
-    """Next-token log-probabilities [contexts, vocabulary], in fp32, streaming layer by layer."""
+    """Next-token log-probabilities [contexts, vocabulary], in fp32, streaming layer by layer.
+
+    A single prompt may have images, if the model takes those as embeddings and nothing more.
+    """
     memory.keep_freed_pages(False)
     placement = target.place(Compute(memory.CPU, "fp32"), weights)
     depth = len(decoder_layers(placement.model))
@@ -82,7 +104,12 @@ def predictions(
     longest = [torch.tensor(group[-1]) for group in contexts]
     # Padding comes last, where no token that is compared can see it.
     ids = torch.nn.utils.rnn.pad_sequence(longest, batch_first=True)
-    with quietly():
+    with quietly(), ExitStack() as stack:
+        if ids.min() < 0:
+            prompt = TokenSequence(ids[0].int().numpy(), np.zeros(ids.shape[1], bool))
+            images = ImageInputs.of(Pack.of([prompt]), tower_of(placement.model), 0)
+            stack.enter_context(images.embedded(placement.model.get_input_embeddings()))
+            ids = images.ids[None]
         logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
     del placement  # its layers refer back to it, so only the collector frees its embeddings
     memory.release(memory.CPU)

@@ -30,6 +30,7 @@ class ExportJob:
     origin: Origin | None
     system: str | None  # the system prompt that it was trained with
     prompts: list[list[int]]  # token ids, to check the export on
+    with_images: list[list[int]]  # the prefixes of an example that has some, if there is one
     card: Callable[[Sequence[str], Sequence[Agreement]], str]  # given file names and checks
 
     @property

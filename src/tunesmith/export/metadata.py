@@ -8,13 +8,8 @@ import torch
 
 from tunesmith import storage
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.images.processor import Processor
 from tunesmith.models.sources import ModelSource
-
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +34,7 @@ class Metadata:
         if pad is None or (isinstance(pad, int) and pad >= self.chat.tokenizer.rows):
             generation["pad_token_id"] = self.stop_ids[0]
         storage.write_json(folder / "generation_config.json", generation)
-        for name in _PROCESSOR_FILES:
-            if settings := self.base.repository.read_json(name):
-                storage.write_json(folder / name, settings)
+        (self.chat.processor or Processor(self.base.repository.folder, "")).save(folder)
 
     def write_for_model(self, folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
         """Write an adapter's files, and config.json for weights of `dtype`."""

@@ -6,7 +6,7 @@ from tunesmith import progress
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.inference import generate, waves
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Reply, ReplyStream, Request
+from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.memory.workload import MOST_ROWS
 
 __all__ = ["Request", "as_finished", "write_all"]
@@ -30,6 +30,7 @@ def as_finished(
     requests: Sequence[Request],
     between: Callable[[], None] = lambda: None,
     name: str | None = None,
+    on_text: OnText | None = None,
 ) -> Iterator[tuple[int, Reply]]:
     """Each reply, after the number of its request. With a `name`, it shows its progress."""
     if not requests:
@@ -40,7 +41,8 @@ def as_finished(
                 task.advance()
                 yield found
         return
-    numbers = {ReplyStream(request, tokenizer): n for n, request in enumerate(requests)}
+    numbers = {ReplyStream(one, tokenizer, on_text): n for n, one in enumerate(requests)}
+    engine.expect_images(max(request.image_tokens for request in requests))
     prompt = max(len(request.ids) for request in requests)
     new = max(request.options.max_new_tokens for request in requests)
     with engine.for_batches(prompt, new, len(requests)) as (path, packer, room):

@@ -17,6 +17,9 @@ class Engine(Protocol):
     def compute(self) -> Compute:
         """The device and precision that the model runs with."""
 
+    def expect_images(self, tokens: int) -> None:
+        """From now on, keep room for the vision tower on an image of so many tokens, if any."""
+
     def for_evaluation(
         self, longest: int, tokens: int
     ) -> AbstractContextManager[tuple[Forward, Packer]]:

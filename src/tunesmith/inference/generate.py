@@ -11,10 +11,11 @@ from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.errors import DataError
+from tunesmith.errors import DataError, ModelError
 from tunesmith.hardware.devices import Compute
 from tunesmith.inference.choices import Choices, Choosing
 from tunesmith.models.build import quietly
+from tunesmith.ops.sequence import images_in
 
 OnText = Callable[[str], object]
 
@@ -57,6 +58,12 @@ class Request:
     options: ReplyOptions
     until: Sequence[str] = ()  # it also ends once it has written one of these
     choices: Choices | None = None  # the only replies that it may give
+    images: Sequence[object] = ()  # the pictures that `ids` refer to, which it keeps alive
+
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of its largest image, or 0 if it has none."""
+        return max((stop - start for _, start, stop in images_in(self.ids)), default=0)
 
     @classmethod
     def of(
@@ -70,7 +77,9 @@ class Request:
         ids = prompt_ids(chat, prompt, context)
         if context and options.max_new_tokens > context - len(ids):
             options = options.model_copy(update={"max_new_tokens": context - len(ids)})
-        return cls(ids, chat.declared_stops if isinstance(prompt, str) else chat.stop_ids, options)
+        if isinstance(prompt, str):
+            return cls(ids, chat.declared_stops, options)
+        return cls(ids, chat.stop_ids, options, images=prompt.images)
 
 
 def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
@@ -99,6 +108,11 @@ def is_greedy(options: ReplyOptions) -> bool:
 def write(model: Any, compute: Compute, text: "ReplyStream") -> Reply:
     """Write one reply with transformers' own `generate`, which works for every model."""
     request, options = text.request, text.request.options
+    if request.image_tokens:
+        raise ModelError(
+            "Images need batched generation, which this model does not have here.",
+            "Try another --device or --precision.",
+        )
     sampling = {"do_sample": True, "temperature": options.temperature, "top_p": options.top_p}
     # In place of the model's own, whose penalties and sampling nobody asked for.
     model.generation_config = transformers.GenerationConfig(

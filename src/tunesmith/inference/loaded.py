@@ -15,8 +15,8 @@ from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
 from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.estimate import Job
-from tunesmith.memory.plan import cache_limit, make_plan
+from tunesmith.memory.job import Job
+from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
 from tunesmith.models.forward.overflow import needs_fp32
@@ -38,7 +38,7 @@ class LoadedModel:
     def __init__(self, target: Target, options: DeviceOptions) -> None:
         if options.device == "xla":
             raise ConfigError("XLA is only for training.", "Use another --device.")
-        self._target = target
+        self._target, self._image_tokens = target, 0
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
         self._use(
             choose_compute(options.device, options.precision, target.base.stored_dtype), options
@@ -61,9 +61,23 @@ class LoadedModel:
             quantize=target.quantize,
             quantize_experts=target.quantize_experts,
             blocks=self._forward.fusion.blocks,
+            trains_vision=bool(target.adapter and target.adapter.on_vision),
         )
         thresholds = rope_thresholds(base.text_config)
         self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
+
+    def expect_images(self, tokens: int) -> None:
+        """From now on, keep room for the vision tower on an image of so many tokens, if any."""
+        if tokens and not self._job.tuned:
+            raise ConfigError(
+                f"Images need the fast path, which {self._target.base.name} does not take here.",
+                "Try another --device or --precision.",
+            )
+        self._image_tokens = max(self._image_tokens, tokens)
+
+    def _plan(self, work: Workload) -> Plan:
+        work = replace(work, image_tokens=self._image_tokens)
+        return make_plan(replace(self._job, workload=work), {})
 
     def unload(self) -> None:
         """Free the weights, so that another model fits. They load again on the next use."""
@@ -107,8 +121,7 @@ class LoadedModel:
         new += self._job.state_tokens
 
         def streamed_layers(rows: int) -> float:
-            work = workload.of_batches(prompt, new, rows, self._packer)
-            plan = make_plan(replace(self._job, workload=work), {})
+            plan = self._plan(workload.of_batches(prompt, new, rows, self._packer))
             return plan.levers.stream_layers if plan.fits else math.inf
 
         most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
@@ -130,7 +143,7 @@ class LoadedModel:
 
     @contextmanager
     def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, MemoryOptions]]:
-        plan = make_plan(replace(self._job, workload=work), {})
+        plan = self._plan(work)
         plan.require_fit()
         try:
             memory.keep_freed_pages(False)

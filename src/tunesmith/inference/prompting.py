@@ -1,22 +1,30 @@
 """From a caller's prompt, which is text or a list of messages, to what a template takes."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats import messages
+from tunesmith.data.chat.pictures import ImageReader
+from tunesmith.data.formats import images, messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
 from tunesmith.data.formats.tools import read_tools
 from tunesmith.data.readers.records import LimitError, as_json
 from tunesmith.errors import DataError
 
 
-def conversation(prompt: object, system: str | None, tools: object) -> Conversation:
-    """A question or a list of messages as a chat, with `system` unless it has its own."""
+def conversation(
+    prompt: object, system: str | None, tools: object, shown: object = ()
+) -> Conversation:
+    """A question or a list of messages as a chat, with `system` unless it has its own.
+
+    `shown` are images for its `<image>` marks, or else for its first question.
+    """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
+        turns = images.placed(turns, images.sources_of(as_json(shown), "images"))
         if system and not any(turn.role == "system" for turn in turns):
             turns.insert(0, Message("system", system))
         return Conversation(tuple(turns), read_tools(as_json(tools), "tools"))
@@ -25,6 +33,21 @@ def conversation(prompt: object, system: str | None, tools: object) -> Conversat
             f"The prompt cannot be used: {error}.",
             "Give text, or a list of messages that each have `role` and `content`.",
         ) from None
+
+
+def with_pictures(
+    asked: Conversation, chat: ChatFormat, folder: Path | None, may_fetch: bool = False
+) -> Conversation:
+    """The chat with its images read. Paths count from `folder`, and need one."""
+    if not asked.images:
+        return asked
+    if not chat.processor:
+        raise DataError("The prompt has an image, and this model reads none.", "Leave it out.")
+    try:
+        return ImageReader(chat.processor, folder, may_fetch).with_pictures(asked)
+    except BrokenRowError as error:
+        problem = f"The prompt cannot be used: {error}."
+        raise DataError(problem, error.remedy or "Name another image.") from None
 
 
 def are_prompts(items: Sequence[object]) -> bool:

@@ -4,20 +4,14 @@ What a layer saves is measured, in `activations`. The other terms are formulas.
 `benchmarks/memory_plans.py` checks the sums against measured peaks.
 """
 
-import math
 import sys
 from dataclasses import astuple, dataclass
-from typing import Literal
 
 from tunesmith.config import MemoryOptions, Precision
-from tunesmith.hardware.devices import DTYPES
-from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import BUCKET_VALUES
 from tunesmith.memory.activations import Saved, Setup
-from tunesmith.memory.model_shape import Matrices, ModelShape
-from tunesmith.memory.workload import Workload
-from tunesmith.models.adapters.targeting import expert_rank
-from tunesmith.models.forward.blocks import BLOCKS
+from tunesmith.memory.job import FP32, Job
+from tunesmith.memory.model_shape import Matrices
 from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.kernels.cpu_ops import MOST_HEAD_DIM
@@ -25,12 +19,10 @@ from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.nf4 import NF4_BYTES
 from tunesmith.ops.pinned import PIECE_BYTES
 from tunesmith.ops.products import BLOCK_VALUES
-from tunesmith.ops.recurrence import STATE_BYTES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
 from tunesmith.storage import SHARD_BYTES
 
-FP32 = 4
 _QUANTIZED_BYTES = {"nf4": NF4_BYTES, "int8": INT8_BYTES}
 _MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2 + 8 / 256}
 # What the allocator loses to fragmentation, as a share of the short-lived tensors.
@@ -56,71 +48,6 @@ class Memory:
         return sum(astuple(self))
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    """All that an estimate depends on besides the memory options: model, data, machine, method."""
-
-    shape: ModelShape
-    workload: Workload
-    machine: Machine
-    method: Literal["lora", "full", "inference"]
-    tuned: bool  # whether the model takes the fast path
-    rank: int = 0  # of LoRA
-    dropout: bool = False
-    quantize: str | None = None
-    optimizer: str = "adamw"
-    is_new: bool = False  # trained from scratch, so the whole model is initialised on the host
-    workers: int = 1  # the world size; every estimate is for one worker
-    quantize_experts: bool = True  # whether NF4 takes in the experts
-    blocks: frozenset[str] = frozenset(BLOCKS)  # that the fast path fuses
-    trained_rows: int = 0  # values of the embeddings and the head that train beside LoRA
-
-    @property
-    def learning(self) -> int:
-        """The number of trainable parameters, or in inference the number in the adapter."""
-        shape = self.shape
-        if self.method == "full":
-            return shape.parameters
-        on_experts = self.rank and expert_rank(self.rank, shape.routed) * shape.expert_adapter
-        return self.rank * shape.adapter + on_experts + self.trained_rows
-
-    @property
-    def size(self) -> int:
-        """Bytes per value in the compute precision."""
-        return DTYPES[self.machine.precision].itemsize
-
-    @property
-    def stream_size(self) -> int:
-        """Bytes per value of the residual stream, and of a weight that is not kept narrow."""
-        return FP32 if self.method == "full" else self.size
-
-    @property
-    def cached_token_bytes(self) -> int:
-        """The bytes that one token takes in the KV cache."""
-        return 2 * self.shape.key_width * self.shape.depth * self.size
-
-    @property
-    def state_tokens(self) -> int:
-        """The tokens of KV cache that take as much room as one row's recurrent state."""
-        return math.ceil(self.shape.state * STATE_BYTES / self.cached_token_bytes)
-
-    def parts(self, options: MemoryOptions) -> int:
-        """The number of FSDP shards that the base weights are split into."""
-        return self.workers if options.shard else 1
-
-    def own_learning(self, options: MemoryOptions) -> int:
-        """The number of trainable parameters on one worker. A LoRA adapter is never sharded."""
-        return self.learning // (self.parts(options) if self.method == "full" else 1)
-
-    def offloads_optimizer(self, options: MemoryOptions) -> bool:
-        """Whether the optimizer's state leaves the device, which needs memory of its own."""
-        return options.offload_optimizer and self.machine.has_own_memory
-
-    def full_pack(self, options: MemoryOptions) -> int:
-        """The number of tokens in the largest pack, which is at least the longest sequence."""
-        return max(self.workload.longest, min(options.pack_tokens, self.workload.fullest))
-
-
 def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memory:
     """Peak device memory of a training step. `keep_pages` means that glibc keeps freed memory."""
     shape, tokens, trainable = job.shape, job.full_pack(options), job.own_learning(options)
@@ -132,6 +59,9 @@ def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memo
     layer_input = tokens * shape.width * job.stream_size  # all that a checkpointed layer keeps
     in_transit = min(recomputed, 1) if job.machine.kind == "cuda" else 0
     inputs = (in_transit if options.offload_activations else recomputed) * layer_input
+    if job.trains_vision:
+        in_images = min(tokens, max(job.workload.image_tokens, job.workload.image_share * tokens))
+        inputs += shape.vision.kept_values(int(in_images)) * job.stream_size
     largest = shape.largest // job.parts(options) if job.method == "full" else 0
     moments = (
         min(trainable, most_visiting(largest)) if job.offloads_optimizer(options) else trainable
@@ -147,6 +77,7 @@ def training(job: Job, options: MemoryOptions, keep_pages: bool = False) -> Memo
         (kept + backward, 0, gathered),
         (kept, 0, streamed),
         (0, 0, reduced),
+        (_tower_at_work(job) * (3 if job.trains_vision else 1), 0, 0),
     ]
     if recomputed:
         candidates.append((layer * _measured(job).most + backward, 0, streamed + gathered))
@@ -186,6 +117,7 @@ def evaluation(job: Job, options: MemoryOptions) -> Memory:
     candidates = [
         (layer, 0, _streamed_in_flight(job, options) + root),
         (2 * tokens * shape.width * FP32, _logits(job, tokens, with_backward=False), root),
+        (_tower_at_work(job), 0, 0),
     ]
     activations, logits, streamed = max(candidates, key=sum)
     fragmentation = _FRAGMENTATION[job.machine.kind] * (activations + logits + cache)
@@ -306,7 +238,14 @@ def _resident_weights(job: Job, options: MemoryOptions) -> float:
         + rest * job.stream_size
     )
     adapter = 0 if job.method == "full" else job.learning * FP32
-    return base / job.parts(options) + adapter
+    has_tower = job.workload.image_tokens or job.trains_vision
+    tower = shape.vision.parameters * (job.stream_size if job.trains_vision else job.size)
+    return base / job.parts(options) + adapter + (tower if has_tower else 0)
+
+
+def _tower_at_work(job: Job) -> int:
+    """The bytes of the vision tower's activations for the largest image, with no gradient."""
+    return job.shape.vision.working_values(job.workload.image_tokens) * job.size
 
 
 def _distributed_buffers(job: Job, options: MemoryOptions) -> tuple[float, float, float]:

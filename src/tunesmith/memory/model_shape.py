@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunesmith.memory.activations import Activations
+from tunesmith.memory.vision import VisionShape
 from tunesmith.models import layers, structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton
@@ -30,7 +31,8 @@ class ModelShape:
     """The sizes that memory estimates need, in values. Per-layer figures are means over layers."""
 
     parameters: int  # of the text model
-    towers: int  # of any encoders of images or sound, which are only copied
+    towers: int  # of any encoders of images or sound
+    vision: VisionShape
     depth: int  # decoder layers
     stored_bytes: int  # bytes per weight in the checkpoint, once it is decoded
     largest: int  # values in the largest parameter
@@ -78,7 +80,7 @@ class ModelShape:
 def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape:
     """Count a model's dimensions without loading weights. `targets` are LoRA's target modules."""
     model: Any = build_skeleton(source.config)
-    whole = sum(p.numel() for p in model.parameters())
+    whole, vision = sum(p.numel() for p in model.parameters()), VisionShape.of(model)
     parameters = sum(p.numel() for p in structure.drop_towers(model).parameters())
     config, decoder = source.text_config, structure.decoder_layers(model)
     depth, width = len(decoder), model.get_input_embeddings().embedding_dim
@@ -107,6 +109,7 @@ def measure(source: ModelSource, targets: list[str] | None = None) -> ModelShape
     return ModelShape(
         parameters=parameters,
         towers=whole - parameters,
+        vision=vision,
         depth=depth,
         stored_bytes=source.stored_dtype.itemsize if source.stored_dtype else 4,
         largest=max(p.numel() for p in model.parameters()),

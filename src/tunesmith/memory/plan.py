@@ -8,7 +8,8 @@ from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.hardware.machines import GIB
 from tunesmith.memory import estimate, search, timing
-from tunesmith.memory.estimate import FP32, Job, Memory
+from tunesmith.memory.estimate import Memory
+from tunesmith.memory.job import FP32, Job
 from tunesmith.storage import format_bytes
 
 _KEPT_PAGES_HEADROOM = 1.25  # fragmentation is harder to predict than tensors

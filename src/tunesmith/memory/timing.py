@@ -36,6 +36,8 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
         matmul_share = _achieved_flops(job) / machine.flops
         forward -= 2 * shape.depth * shape.linears.count * (1 - share) * matmul_share
     flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
+    if job.trains_vision:  # its layers are all recomputed
+        flops += (passes + 1) * shape.vision.flops(workload.image_share * workload.step_tokens)
 
     # A weight that is upcast or dequantised before its matmul crosses memory twice.
     crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
@@ -65,8 +67,13 @@ def needed_flops(job: Job, computed: int, trained: int) -> float:
 
 
 def evaluation_seconds(job: Job) -> float:
-    """The estimated time of all of a run's held-out evaluations."""
-    flops = job.workload.held_out_tokens * (_forward_flops(job) + _head_flops(job))
+    """The estimated time of all of a run's held-out evaluations, and of a frozen tower."""
+    work, vision = job.workload, job.shape.vision
+    flops = work.held_out_tokens * (_forward_flops(job) + _head_flops(job))
+    seen = (
+        work.held_out_tokens * work.image_share if job.trains_vision else work.images / job.workers
+    )
+    flops += vision.flops(seen)
     return flops / _achieved_flops(job)
 
 

@@ -37,6 +37,9 @@ class Workload:
     held_out_tokens: int = 0  # over all of the run's evaluations and other scoring passes
     uneven: bool = False  # packs come in many sizes
     cached_tokens: int = 0  # tokens in the KV cache during generation
+    image_tokens: int = 0  # of the largest image
+    images: float = 0.0  # the tokens of all the distinct images
+    image_share: float = 0.0  # of the tokens that are computed
     # For some sequences: the tokens that they add to a pack, and those that a mixer repeats.
     pieces: tuple[tuple[int, int], ...] = ()
 
@@ -109,6 +112,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
         pieces=tuple((s.own, s.inherited % STRIDE) for pack in large[:8] for s in pack.segments),
         uneven=len({len(pack.ids) for pack in packs}) > 2,
+        image_share=sum(int((pack.ids < 0).sum()) for pack in packs) / tokens,
         steps=batches.steps,
         longest_held_out=held_out.longest,
         held_out_tokens=(held_out.tokens + new * len(held_out)) * evaluations // workers + scored,

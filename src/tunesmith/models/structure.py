@@ -32,21 +32,48 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters())))
 
 
-def drop_towers(model: Any) -> Any:
-    """Take out the encoders of images and sound, and their projectors. Text never reaches them."""
+def towers_of(model: Any) -> dict[str, nn.Module]:
+    """The encoders of images and sound, and their projectors, by name. Text never reaches them."""
     if not is_multimodal(model.config):
-        return model
+        return {}
     needed = {decoder_of(model), model.get_output_embeddings()}
 
-    def prune(module: nn.Module) -> None:
-        for name, child in list(module.named_children()):
+    def below(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
             if needed.isdisjoint(child.modules()):
-                setattr(module, name, None)
+                yield prefix + name, child
             elif child not in needed:
-                prune(child)
+                yield from below(child, f"{prefix}{name}.")
 
-    prune(model)
+    return dict(below(model, ""))
+
+
+def vision_towers(model: Any) -> dict[str, nn.Module]:
+    """The encoder of images and its projector, by name."""
+    return {name: tower for name, tower in towers_of(model).items() if "audio" not in name}
+
+
+def vision_layers(model: Any) -> dict[str, nn.Module]:
+    """The linear layers of the vision tower and its projector."""
+    return {
+        name: module
+        for prefix, tower in vision_towers(model).items()
+        for name, module in tower.named_modules(prefix=prefix)
+        if type(module).__name__ in _LINEARS
+    }
+
+
+def drop_towers(model: Any) -> Any:
+    """Take the towers out of a model."""
+    for name in towers_of(model):
+        set_module(model, name, None)
     return model
+
+
+def set_module(model: nn.Module, name: str, module: nn.Module | None) -> None:
+    """As `set_submodule`, which can neither take None nor replace it."""
+    parent, _, own = name.rpartition(".")
+    setattr(model.get_submodule(parent), own, module)
 
 
 def bare_name(name: str) -> str:

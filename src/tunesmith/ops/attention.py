@@ -1,6 +1,6 @@
 """Causal attention over a Pack, in which each sequence sees its own tokens and no others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +40,38 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: Attentio
     queries = query.split([segment.own for segment in pack.segments])
     segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
     return torch.cat([_attend_segment(q, k, v, pack, spec) for q, k, v in segments if len(q)])
+
+
+def attend_both_ways(
+    causal: AttentionKernel,
+    blocks: Sequence[tuple[Tensor, int]],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pack: Pack,
+    spec: AttentionSpec,
+) -> Tensor:
+    """Causal attention, but for blocks whose tokens also see those after them, as Gemma's images.
+
+    A block is given as the rows of its sequence up to its own end, and its number of tokens.
+    """
+    outputs = []
+    for rows, own in blocks:
+        q, k, v = (
+            x.to(value.dtype).transpose(0, 1)[None]
+            for x in (query[rows[-own:]], key[rows], value[rows])
+        )
+        places = torch.arange(len(rows), device=q.device)
+        is_too_old = places[-own:, None] - places >= (spec.window or len(rows))
+        mask = q.new_zeros(own, len(rows)).masked_fill_(is_too_old, -torch.inf)
+        is_plain = spec.softcap is None and spec.sinks is None
+        output = (
+            _sdpa(q, k, v, mask, spec.scale) if is_plain else attend_by_hand(q, k, v, mask, spec)
+        )
+        outputs.append(output[0].transpose(0, 1))
+    whole = causal(query, key, value, pack, spec)
+    replaced = torch.cat([rows[-own:] for rows, own in blocks])
+    return whole.index_copy(0, replaced, torch.cat(outputs).to(whole.dtype))
 
 
 def _suits_tiles(query: Tensor, pack: Pack, spec: AttentionSpec) -> bool:

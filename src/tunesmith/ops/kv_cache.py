@@ -44,6 +44,7 @@ class KVCache:
         self._common, self._capacity, self._device = common, max(lengths) - common + new, device
         self._paged = SlotCache(len(lengths), common, self._capacity) if uses_cpu_kernel else None
         self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
+        self._offsets = torch.zeros_like(self._lengths)  # of RoPE's position from that one
         self._layers: dict[Hashable, list[_LayerCache]] = {}
         self._masks: dict[int | None, Tensor] = {}
         self._states: dict[Hashable, list[State]] = defaultdict(list)  # of a hybrid's mixers
@@ -54,8 +55,12 @@ class KVCache:
         """The number of rows that are still being written."""
         return len(self._lengths)
 
-    def begin_prefill(self, pack: Pack) -> Tensor:
-        """Take a pack of the next rows' prompts. Returns where in it each one's last token is."""
+    def begin_prefill(self, pack: Pack, offsets: Sequence[int] = ()) -> Tensor:
+        """Take a pack of the next rows' prompts. Returns where in it each one's last token is.
+
+        `offsets` move each row's later positions, as after images that M-RoPE counts by their side.
+        """
+        self._offsets[self._filled :][: len(offsets)] = torch.tensor(offsets)
         lineages = pack.on_host.lineage.split(pack.lengths)
         own = [lineage[self._common :] for lineage in lineages]
         counts = torch.tensor([len(tokens) for tokens in own])
@@ -97,11 +102,12 @@ class KVCache:
         """Take one more token for each row. Returns those and their positions, on the device."""
         lengths, self._lengths = self._lengths, self._lengths + 1
         indices = [torch.tensor(ids), lengths, torch.arange(len(ids)), lengths - self._common]
-        tokens, self._positions, self._rows, self._slots = send(indices, self._device)
+        indices.append(lengths + self._offsets)
+        tokens, self._positions, self._rows, self._slots, for_rope = send(indices, self._device)
         self._masks = {}
         if self._paged:
             self._paged.begin_step(lengths)
-        return tokens, self._positions
+        return tokens, for_rope
 
     def attend(
         self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
@@ -144,7 +150,7 @@ class KVCache:
                 cached.own[into] = cached.own[out_of]
         moved = dict(zip(gaps, movers, strict=True))
         order = [moved.get(row, row) for row in range(count)]
-        self._lengths = self._lengths[order]
+        self._lengths, self._offsets = self._lengths[order], self._offsets[order]
         if self._paged:
             self._paged.keep(order)
         if self._states and count < len(going):

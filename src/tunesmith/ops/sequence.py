@@ -1,11 +1,16 @@
 """The TokenSequence. It needs no torch, so neither do the processes that tokenise."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+_HALF = 2**30
+IMAGE_KEYS = _HALF**2
 
 
 class Role(IntEnum):
@@ -23,6 +28,9 @@ class TokenSequence:
     """Token ids and their loss mask.
 
     `trained[i]` says whether the model learns to predict `ids[i]`. The first never is.
+
+    An image's tokens have negative ids that spell its key. So whatever hashes, sorts or shares ids
+    tells two images apart, and takes two copies of one for the same.
     """
 
     ids: NDArray[np.int32]
@@ -48,4 +56,37 @@ class TokenSequence:
         """The length of the prefix that the two sequences share."""
         length = min(len(self), len(other))
         differences = np.flatnonzero(self.ids[:length] != other.ids[:length])
-        return int(differences[0]) if len(differences) else length
+        shared = int(differences[0]) if len(differences) else length
+        # Two images whose keys begin alike share nothing.
+        return shared - bool(shared and self.ids[shared - 1] < -_HALF)
+
+
+class ImageSpan(NamedTuple):
+    """An image among a sequence's ids."""
+
+    key: int
+    start: int
+    stop: int
+
+
+def image_ids(key: int, tokens: int) -> list[int]:
+    """The ids of an image of two tokens or more. The first has one half of the key."""
+    high, low = divmod(key, _HALF)
+    return [-1 - _HALF - high, *[-1 - low] * (tokens - 1)]
+
+
+def starts_an_image(id_: int) -> bool:
+    """Whether an id is the first of an image's."""
+    return id_ < -_HALF
+
+
+def images_in(ids: Sequence[int] | NDArray[np.integer]) -> list[ImageSpan]:
+    """The images among a sequence's ids, in order."""
+    found, values = [], np.asarray(ids)
+    for start in np.flatnonzero(values < -_HALF).tolist():
+        first, second = values[start : start + 2].tolist()
+        length = np.append(values[start + 1 :] != second, True).argmax() + 1
+        found.append(
+            ImageSpan((-1 - _HALF - first) * _HALF - 1 - second, start, start + int(length))
+        )
+    return found

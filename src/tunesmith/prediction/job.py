@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = ("prediction", "prediction_probability", "prediction_error")
 _ROWS_AT_ONCE = 2048  # among which those that share a prefix are batched together
+_ROWS_WITH_IMAGES = 128  # whose files are all in memory
 _MOST_WARNINGS = 5
 
 
@@ -98,9 +99,9 @@ class PredictJob:
 
     def _answer(self, engine: Callable[[], Engine], journal: Journal, count: int) -> None:
         left = (pair for pair in enumerate(self.rows) if pair[0] not in journal)
-        failures = 0
+        failures, at_once = 0, _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
         with progress.task("Predicting", count, len(journal)) as task:
-            while some := list(islice(left, _ROWS_AT_ONCE)):
+            while some := list(islice(left, at_once)):
                 requests = {}
                 for number, row in some:
                     try:
@@ -121,7 +122,8 @@ class PredictJob:
     def _request(self, number: int, row: Row) -> Request:
         prompt, options = self.rows.prompt_of(row), prompting.for_row(self.options, number)
         is_text = prompt.is_text and prompting.continues_text(self.chat, options)
-        asked = prompt.chat.messages[-1].content if is_text and not self.choices else prompt.chat
+        turns = prompting.with_pictures(prompt.chat, self.chat, row.folder, options.fetch_images)
+        asked = turns.messages[-1].content if is_text and not self.choices else turns
         if self.choices:
             options = options.model_copy(update={"max_new_tokens": self.choices.longest})
         request = Request.of(self.chat, asked, options, self.target.base.context)

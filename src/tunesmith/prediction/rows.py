@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tunesmith.config import DataOptions, RowOptions
 from tunesmith.data.formats import prompts
@@ -26,12 +27,15 @@ class Row:
     where: str
     columns: Mapping[str, object]
     flaw: SkippedRowError | None = None  # if it could not even be read
+    folder: Path = Path()  # where the paths of its images count from
 
 
 class PromptRows:
     """The rows of DATA, in their order."""
 
-    def __init__(self, data: Data, options: RowOptions, runs_column: str | None) -> None:
+    def __init__(
+        self, data: Data, options: RowOptions, runs_column: str | None, reads_images: bool
+    ) -> None:
         """`runs_column` is the prompt's column in training, which is taken if a row has it."""
         reading = DataOptions.parse(options.model_dump(include=_READING))
         self.sources, self._max_broken = require_sources(data, reading), options.max_broken
@@ -40,7 +44,7 @@ class PromptRows:
         self._readings = [reading]
         if runs_column and not reading.prompt_column:
             self._readings.insert(0, reading.model_copy(update={"prompt_column": runs_column}))
-        self._formats = RowFormats(self._readings[0])
+        self._formats = RowFormats(self._readings[0], reads_images)
         self._hints = replace(self._formats.hints, is_header=self._is_header)
 
     def __iter__(self) -> Iterator[Row]:
@@ -88,11 +92,13 @@ class PromptRows:
 
     def _read(self) -> Iterator[Row | str]:
         for source in self.sources:
+            folder = source.folder
             for record in source.read(self._hints):
                 if isinstance(record, Notice):
                     yield f"{source.name}: {record}."
                 elif not isinstance(record.value, Passage) or record.value.is_first:
-                    yield self._row(f"{source.name}, row {record.row}", parsed(record.value))
+                    row = self._row(f"{source.name}, row {record.row}", parsed(record.value))
+                    yield replace(row, folder=folder)
 
     def _row(self, where: str, value: object) -> Row:
         if isinstance(value, Code):

@@ -18,6 +18,7 @@ Rows = Callable[[], Iterator[Mapping[str, object]]]
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?%?\s*")
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_EMBEDDED_IMAGE = re.compile(r"data:image/\w+;base64,[\w+/=]*")
 _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_DIGITS = 2**20, 2**15 - 1, 15  # Excel's limits
 _ROW_GROUP = 4096
 _TO_JSONL = "Name a .jsonl file with -o. The predictions are kept for that."
@@ -128,4 +129,5 @@ def _text(value: object) -> str:
     """A value as it was spelled, or as JSON."""
     if value is None or isinstance(value, Unreadable):
         return ""
-    return str(value) if isinstance(value, str) else _json(value)
+    text = str(value) if isinstance(value, str) else _json(value)
+    return _EMBEDDED_IMAGE.sub("<image>", text)  # which would fit no cell

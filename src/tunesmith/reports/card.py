@@ -29,7 +29,7 @@ _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 _MODEL_USAGE = """\
 from transformers import pipeline
 
-print(pipeline("text-generation", {name})({prompt}))"""
+print(pipeline("{task}", {name})({prompt}))"""
 # A pipeline alone would not grow the embeddings, and may pick a class that the adapter is not for.
 _ADAPTER_USAGE = """\
 import peft
@@ -44,7 +44,11 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
 if len(tokenizer) > model.get_input_embeddings().num_embeddings:
     model.resize_token_embeddings(len(tokenizer))
 model = peft.PeftModel.from_pretrained(model, adapter)
-print(transformers.pipeline("text-generation", model, tokenizer=tokenizer)({prompt}))"""
+print(transformers.pipeline("{task}", model, {reader})({prompt}))"""
+_ABOUT_AN_IMAGE = """\
+[{"role": "user", "content": [
+    {"type": "image", "path": "image.png"}, {"type": "text", "text": "Hello"}
+]}]"""
 
 
 def licence_of(repository: Repository) -> str | None:
@@ -66,10 +70,11 @@ class Card:
     run: RunFolder | None
     is_the_result: bool  # rather than a checkpoint, for which the run's figures do not hold
     chats: bool
+    has_images: bool  # among its training data
 
     def __call__(self, files: Sequence[str], checks: Sequence[Agreement]) -> str:
         front: dict[str, object] = {"library_name": _LIBRARIES[self.kind], "tags": ["tunesmith"]}
-        front["pipeline_tag"] = "text-generation"
+        front["pipeline_tag"] = self._task
         if self.origin and not Path(self.origin.name).is_absolute():
             front["base_model"] = self.origin.name
         if self.origin and self.origin.licence:
@@ -86,6 +91,10 @@ class Card:
         for title, lines in sections.items():
             parts += [f"## {title}", "\n".join(f"- {_plain(x)}" for x in lines)] if lines else []
         return "\n\n".join([*parts, "## Running it", self._usage(files)]) + "\n"
+
+    @property
+    def _task(self) -> str:
+        return "image-text-to-text" if self.has_images else "text-generation"
 
     def _base(self) -> str:
         if self.origin is None:
@@ -127,15 +136,20 @@ class Card:
 
     def _usage(self, files: Sequence[str]) -> str:
         if self.kind == "gguf":
-            file, modelfile = map(_shell_word, files)
+            file, modelfile, *projector = map(_shell_word, files)
             program = "llama-cli" if self.chats else "llama-completion -p Once"
             if self.chats and (system := self.run and self.run.read_settings().system):
                 program += f" -sys {_shell_word(system)}"
+            program += "".join(f" --mmproj {one}" for one in projector)
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
             return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
         prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
         code = _ADAPTER_USAGE if self.kind == "adapter" else _MODEL_USAGE
-        return textwrap.indent(code.format(name=repr(self.name), prompt=prompt), "    ")
+        reader = "tokenizer=tokenizer"
+        if self.has_images:
+            prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=adapter"
+        code = code.format(name=repr(self.name), task=self._task, prompt=prompt, reader=reader)
+        return textwrap.indent(code, "    ")
 
 
 def _plain(text: str) -> str:

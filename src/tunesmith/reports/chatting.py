@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from tunesmith.errors import DataError
 from tunesmith.inference.generate import OnText, Reply
@@ -11,7 +12,7 @@ from tunesmith.reports.terminal import printable
 
 log = logging.getLogger(__name__)
 
-Turns = list[dict[str, str]]
+Turns = list[dict[str, Any]]
 
 
 def show_text(text: str) -> None:
@@ -30,13 +31,20 @@ def converse(answer: Callable[[Turns, OnText], Reply]) -> Turns:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)
-        log.info("/clear starts again, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.")
+        log.info(
+            "/clear starts again, /image FILE shows an image with your next line, /exit or Ctrl-D "
+            "leaves, and Ctrl-C stops a reply."
+        )
     turns: Turns = []
+    images: list[str] = []
     while (line := _read("> " if interactive else "")) not in ("/exit", "/quit"):
         if line == "/clear":
-            turns = []
+            turns, images = [], []
+        elif line.startswith("/image "):
+            images.append(line.removeprefix("/image ").strip().strip("'\""))
         elif line:
-            asked = [*turns, {"role": "user", "content": line}]
+            shown, images = {"images": images} if images else {}, []
+            asked = [*turns, {"role": "user", "content": line, **shown}]
             try:
                 reply = answer(asked, show_text)
             except KeyboardInterrupt:

@@ -17,6 +17,7 @@ from tunesmith.models.sources import ModelSource
 from tunesmith.models.structure import largest
 from tunesmith.reports import pages
 from tunesmith.reports.inspection import inspect_example
+from tunesmith.reports.thumbnails import Thumbnails
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,9 @@ _MOST_FILES = 200
 
 def write(path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource) -> None:
     numbers, total = _sample(tokens), validation.total_of(tokens)
+    thumbnails = Thumbnails()
     sequences = [
-        asdict(sequence) | {"example": number + 1}
+        asdict(sequence) | {"example": number + 1, "images": thumbnails(sequence.ids)}
         for number in sorted(numbers)
         for sequence in inspect_example(tokens, preprocessor.chat.tokenizer, number)
     ]

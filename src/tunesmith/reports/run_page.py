@@ -11,6 +11,7 @@ from tunesmith.evaluation.metrics import TITLES, Scores
 from tunesmith.evaluation.recall import is_right
 from tunesmith.reports import curves, outcome, pages
 from tunesmith.reports.terminal import clock
+from tunesmith.reports.thumbnails import Thumbnails
 from tunesmith.runs import answers, metrics, rollouts
 from tunesmith.runs.answers import Answer, Kind
 from tunesmith.runs.folder import RunFolder, Summary
@@ -48,6 +49,7 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         duplicates=validation.duplicates(tokens),
         skipped=tokens.skipped,
         most=_MOST_ROWS,
+        thumbnails=Thumbnails(),
         bytes=storage.format_bytes,
         command=_command(folder, settings),
         config=settings.to_yaml(),

@@ -168,6 +168,7 @@ def _requests(body: Body, model: Served, max_length: int) -> tuple[list[Request]
         assert isinstance(body, ChatBody)
         tools = () if body.other("tool_choice") == "none" else body.tools or ()
         chat = prompting.conversation(body.messages, model.system, tools)
+        chat = prompting.with_pictures(chat, model.chat, folder=None)  # a client names no file
         return [Request.of(model.chat, chat, options, max_length)], chat.tools
     except ContextError as error:
         message = f"{error.problem} Shorten it, or raise the server's --max-length."

@@ -17,6 +17,7 @@ from tunesmith.models.layers import Dropout, remove_adapter
 from tunesmith.models.targets import Target
 
 _USUAL_LENGTH = 4096
+_IMAGE_TOKENS = 1280  # that the tower has room for in the plan
 
 
 @dataclass(eq=False)
@@ -51,6 +52,8 @@ class SharedBase:
     def __init__(self, models: Sequence[Served], options: ServeOptions, stack: ExitStack) -> None:
         first, length = models[0], models[0].max_length(options)
         self.models, self.loaded = models, LoadedModel(first.target, options)
+        if first.chat.processor:
+            self.loaded.expect_images(min(length, _IMAGE_TOKENS))
         batches = self.loaded.for_batches(length - 1, 1, options.max_batch)
         self._forward, self.packer, self.room = stack.enter_context(batches)
         self.in_waves = waves.in_waves(self._forward, self.packer, length) is not None

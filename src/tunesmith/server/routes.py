@@ -19,7 +19,7 @@ from tunesmith.server.models import Served
 from tunesmith.server.protocol import ApiError, Body, ChatBody, TextBody
 from tunesmith.server.scheduler import QueueFullError, Scheduler
 
-MAX_BODY_BYTES = 2**20
+MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 2**20, 2**24
 
 
 def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptions) -> FastAPI:
@@ -27,6 +27,7 @@ def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptio
     access, by_name = Access(options.api_key), {model.name: model for model in models}
     tokens = {model: secrets.token_urlsafe() for model in models}
     page, created, tokenizing = pages.render("chat"), int(time.time()), asyncio.Lock()
+    reads_images = any(model.chat.processor for model in models)
 
     async def from_here(request: Request) -> None:
         access.check_origin(request.headers)
@@ -47,10 +48,13 @@ def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptio
         usual = {"id": model.name, "object": "model", "created": created, "owned_by": "tunesmith"}
         report = model.report and f"reports/{tokens[model]}"
         length = model.max_length(options)
-        return usual | {"parent": model.parent, "max_model_len": length, "report": report}
+        own = {"parent": model.parent, "report": report, "vision": bool(model.chat.processor)}
+        return usual | {"max_model_len": length} | own
 
     async def complete(request: Request, kind: type[Body]) -> Response:
-        body = kind.parse(await _content(request))
+        body = kind.parse(
+            await _content(request, MAX_BODY_BYTES_WITH_IMAGES if reads_images else MAX_BODY_BYTES)
+        )
         model, loop = named(body.model), asyncio.get_running_loop()
         async with tokenizing:
             answer = await asyncio.to_thread(Answer, body, model, model.max_length(options), loop)
@@ -102,12 +106,12 @@ def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptio
     return app
 
 
-async def _content(request: Request) -> bytes:
+async def _content(request: Request, limit: int) -> bytes:
     content = bytearray()
     async for chunk in request.stream():
         content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise ApiError(413, f"A request may have at most {MAX_BODY_BYTES:,} bytes.")
+        if len(content) > limit:
+            raise ApiError(413, f"A request may have at most {limit:,} bytes.")
     return bytes(content)
 
 

@@ -59,6 +59,21 @@ def reconciled(asked: Settings) -> Settings:
     return asked
 
 
+def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None:
+    """Refuse what does not work with images, and what needs them."""
+    if asked.train_vision and not has_images and not asked.initial_adapter:
+        raise ConfigError(
+            "No row has an image, so the tower cannot train.", "Leave --train-vision out."
+        )
+    if has_images and asked.stream:
+        raise ConfigError("A stream cannot have images.", "Save its rows, and train on the files.")
+    if has_images and not is_packed:
+        raise ConfigError(
+            "Images need the fast path, which this run does not take.",
+            "Leave out --path plain and --device xla. `tunesmith doctor` checks the device.",
+        )
+
+
 def check_for_device(kind: str, asked: Settings) -> None:
     """Refuse the options that do not work on this kind of device."""
     if check := {"xla": _check_for_xla, "mps": _check_for_mps}.get(kind):
@@ -99,9 +114,11 @@ def warn_of_emulation(machine: Machine) -> None:
         )
 
 
-def warn_of_idle_options(asked: Settings, run: RunSettings, steps: int, held_out: int) -> None:
+def warn_of_idle_options(
+    asked: Settings, run: RunSettings, steps: int, held_out: int, has_images: bool
+) -> None:
     """Warn of each option that was set, and that the others leave without its effect."""
-    for names, reason in _idle(asked, run, steps, held_out):
+    for names, reason in _idle(asked, run, steps, held_out, has_images):
         for name in names:
             # A run's own config.yaml names every option, most at a value that asks for nothing.
             if getattr(asked, name) not in (Settings.model_fields[name].default, 0):
@@ -115,7 +132,7 @@ def warn_of_idle_options(asked: Settings, run: RunSettings, steps: int, held_out
 
 
 def _idle(
-    asked: Settings, run: RunSettings, steps: int, held_out: int
+    asked: Settings, run: RunSettings, steps: int, held_out: int, has_images: bool
 ) -> Iterator[tuple[list[str], str]]:
     if run.method == "full":
         yield (
@@ -143,6 +160,8 @@ def _idle(
         yield ["eval_batches", *([] if run.tasks else ["eval_every"])], "nothing is held out"
     if not (held_out and run.eval_every):
         yield ["patience"], "no held-out loss is measured in mid-run"
+    if not has_images:
+        yield ["max_image_size", "fetch_images"], "no row has an image"
     if not run.report_to:
         yield ["project"], "there is no --report-to"
     if not run.tasks:

@@ -82,7 +82,8 @@ def _left_open(options: DataOptions, run: RunSettings, names: tuple[str, ...]) -
 
 def _fixed_by(adapter: Adapter) -> dict[str, Any]:
     config, parts = adapter.config, adapter.branches
-    layers = {n.split(".")[-2] for n, part in parts.items() if isinstance(part, LoraWeights)}
+    in_decoder = {name: part for name, part in parts.items() if name not in adapter.on_vision}
+    layers = {n.split(".")[-2] for n, part in in_decoder.items() if isinstance(part, LoraWeights)}
     has_experts = any(isinstance(part, ExpertLora) for part in parts.values())
     return {
         "rank": config.get("r", 8),
@@ -91,5 +92,6 @@ def _fixed_by(adapter: Adapter) -> dict[str, Any]:
         "rslora": bool(config.get("use_rslora")),
         "target_modules": [*sorted(layers), *["experts"] * has_experts] or None,
         "train_embeddings": any(isinstance(p, TokenRows) and p.ids is None for p in parts.values()),
+        "train_vision": bool(adapter.on_vision),
         "add_tokens": None,
     }

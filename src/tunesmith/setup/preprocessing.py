@@ -13,6 +13,8 @@ from tunesmith.data.store import Recipe, TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
+from tunesmith.images.families import family_of
+from tunesmith.images.processor import Processor, has_files
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import embeddings
@@ -22,16 +24,20 @@ log = logging.getLogger(__name__)
 
 # Prepared data has no columns left, so only these must agree with how it was made.
 _FIXED_BY_PREPARING = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
-_FIXED_BY_PREPARING |= {"system", "fix_text"}
+_FIXED_BY_PREPARING |= {"system", "fix_text", "max_image_size"}
 
 
-def chat_format(target: Target, template: str | None = None) -> ChatFormat:
+def chat_format(
+    target: Target, template: str | None = None, max_image_size: int | None = None
+) -> ChatFormat:
     """Load a model's tokenizer and stop tokens, with `template` in place of its own if given."""
     rows = target.base.text_config.vocab_size
     stops = [id_ for id_ in target.base.stop_ids if 0 <= id_ < rows]
-    return ChatFormat(
-        Tokenizer(target.tokenizer.folder, rows, target.added_tokens), stops, template
-    )
+    own, config, processor = target.tokenizer.folder, target.base.config, None
+    if family_of(config) and target.base.seed is None:
+        folder = own if has_files(own) else target.base.repository.folder
+        processor = Processor(folder, config.model_type, max_image_size)
+    return ChatFormat(Tokenizer(own, rows, target.added_tokens), stops, template, None, processor)
 
 
 def with_added_tokens(target: Target, tokens: Sequence[str] | None) -> Target:
@@ -70,7 +76,7 @@ def encoding(
             f"{too_long[0].name} has longer sequences than this model's {length:,} positions.",
             "Prepare it again for this model.",
         )
-    chat = ChatFormat(chat.tokenizer, chat.declared_stops, template)
+    chat = chat.with_template(template, chosen.max_image_size)
     return Preprocessor(chat, length, chosen).on(chosen.template_date if chat.writes_date else None)
 
 
@@ -93,7 +99,7 @@ def learnable(
     if rules.options.chat_template == "own" or not (names := unlearned_markers(model, rules.chat)):
         return rules
     problem = f"The chat template writes {names}, which {model.name} has never learned"
-    plain = ChatFormat(rules.chat.tokenizer, rules.chat.declared_stops, templates.PLAIN)
+    plain = rules.chat.with_template(templates.PLAIN)
     can_be_plain = not unlearned_markers(model, plain)
     if can_be_plain and not is_fixed:
         log.warning(

@@ -50,6 +50,11 @@ class RunData:
     def stores(self) -> list[TokenStore]:
         return [store for store in (self.train, self.eval) if store is not None]
 
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of its largest image, or 0 if it has none."""
+        return max(store.pictures.most_tokens for store in self.stores)
+
     def split(self, settings: Settings) -> tuple[Subset, Subset]:
         """The examples to train on, and those to hold out."""
         if self.eval is not None:

@@ -19,7 +19,7 @@ from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.machines import Machine
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.estimate import Job
+from tunesmith.memory.job import Job
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.forward.base import rope_thresholds
@@ -115,7 +115,9 @@ def resolve_run(
     objective.check(asked, train)
     settings = resolve(asked, base, preprocessor, data)
     spec = plan_run(settings, base, preprocessor.chat, data, compute, remote)
-    conflicts.warn_of_idle_options(asked, spec.settings, spec.batches.steps, len(spec.held_out))
+    conflicts.warn_of_idle_options(
+        asked, spec.settings, spec.batches.steps, len(spec.held_out), bool(data.image_tokens)
+    )
     return replace(spec, pinned=sorted(_pins(asked)), initial_adapter=target.adapter)
 
 
@@ -171,6 +173,7 @@ def plan_run(
         quantize = None if remote else settings.quantize  # the other machine rehearses that itself
         recipe = Recipe(lora=True, dropout=settings.dropout > 0, quantize=quantize)
     forward = choose_forward(base.config, compute, settings.path, recipe)
+    conflicts.check_for_images(settings, bool(data.image_tokens), forward.kind is PackedForward)
     shape = model_shape.measure(base, settings.target_modules)
     machine = machine_for(settings, base, compute, remote)
     packer = replace(
@@ -183,6 +186,8 @@ def plan_run(
 
     evaluations = 2 + (settings.eval_every and (steps - 1) // settings.eval_every)
     work = workload.of_run(batches, held_out, evaluations, settings)
+    images = sum(int(store.pictures.index["tokens"].sum()) for store in data.stores)
+    work = replace(work, image_tokens=data.image_tokens, images=images)
     if settings.stream:  # what comes later may be longer than its start
         work = replace(work, longest=settings.max_length, trained_share=1)
     job, plan = _plan(settings, base, shape, work, machine, forward)
@@ -245,6 +250,7 @@ def _plan(
         is_new=asked.from_scratch,
         workers=machine.chips or asked.devices or 1,
         blocks=forward.fusion.blocks,
+        trains_vision=asked.train_vision,
         trained_rows=shape.tables
         if asked.train_embeddings
         else len(base.trained_ids) * shape.width * 2,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tunesmith.data import replies
 from tunesmith.data.batching.ordering import Subset, class_sizes
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats import images
 from tunesmith.data.references import Reference, References
 from tunesmith.data.store import TokenStore
 
@@ -52,7 +53,7 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
 def asks_a_fact(prompt: str, answer: str) -> bool:
     """Whether a row is a short question whose answer cannot be read from it."""
     is_a_question = prompt.rstrip().endswith(("?", "\uff1f", "\u061f"))
-    is_short = len(prompt.split()) <= _SHORT_QUESTION_WORDS
+    is_short = len(prompt.split()) <= _SHORT_QUESTION_WORDS and images.MARK not in prompt
     return is_a_question and is_short and bool(replies.new_terms(prompt, answer))
 
 

@@ -79,9 +79,10 @@ def _write(writer: writers.Writer, store: TokenStore, limit: int, stem: Path) ->
     ]
     orders = []
     for number, (row, context) in enumerate(zip(rows, contexts, strict=True)):
-        if row["has_tools"]:
+        if row["has_tools"] or store[number][0].ids.min() < 0:
+            what = "tools" if row["has_tools"] else "images"
             raise DataError(
-                f"{store.origin(number)}: it has tools, and a teacher that writes is given none.",
+                f"{store.origin(number)}: it has {what}, and a teacher that writes is given none.",
                 "Give such rows their answers, and use a local teacher with the same vocabulary.",
             )
         chat = Conversation(

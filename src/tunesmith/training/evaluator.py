@@ -47,6 +47,9 @@ class TrainingEngine:
     def compute(self) -> Compute:
         return self.forward.compute
 
+    def expect_images(self, tokens: int) -> None:
+        """The run's plan has room for all of its images."""
+
     @contextmanager
     def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Forward, Packer]]:
         yield self.forward, self.plan.packer

@@ -11,6 +11,7 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.hardware import matmul, memory, xla
 from tunesmith.memory import estimate, search
+from tunesmith.memory.job import Job
 from tunesmith.memory.plan import cache_limit
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
@@ -53,7 +54,7 @@ class LivePlan:
         return estimate.cache_room(self._spec.job, self.current.levers)
 
     @property
-    def job(self) -> estimate.Job:
+    def job(self) -> Job:
         """What the plan is made for."""
         return self._spec.job
 

@@ -60,7 +60,7 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
     else:
         compute = _compute(settings)
         place = {"device": compute.device.type, "matmul": compute.matmul}
-    chat = chat_format(target, data.train.recipe.template)
+    chat = chat_format(target, data.train.recipe.template, settings.max_image_size)
     spec = plan_run(settings.model_copy(update=place), target.base, chat, data, compute, remote)
     return replace(
         spec, pinned=folder.read_pinned(), initial_adapter=target.adapter, has_begun=True
@@ -95,7 +95,9 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
 
     def rebuild(sources: list[Source], recipe: Recipe) -> TokenStore:
         options = DataOptions.parse(recipe.options)
-        chat = chat_format(starting_model(folder, settings), recipe.template)
+        chat = chat_format(
+            starting_model(folder, settings), recipe.template, options.max_image_size
+        )
         preprocessor = Preprocessor(chat, recipe.options["max_length"], options)
         return prepare(sources, preprocessor.on(options.template_date))
 

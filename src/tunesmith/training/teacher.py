@@ -78,6 +78,7 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
             LoadedModel(teacher, placement_of(settings)),
             [n for n, _ in sizes.values()],
         )
+        loaded.expect_images(spec.data.image_tokens)
         missing = (sequence for sequence, _ in _views(spec) if sizes.pop(sequence.key, None))
         _score_all(loaded, missing, lengths, scores, settings, (k, vocabulary))
     loaded.unload()

@@ -20,6 +20,7 @@ from tunesmith.models.build import build_skeleton
 from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository, open_model
 from tunesmith.models.structure import bare_name
+from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
@@ -47,6 +48,8 @@ class TrainableModel:
             quantize_experts=adapter is None or adapter.quantize_experts,
         )
         self.model: Any = self.placement.model
+        if settings.train_vision:
+            tower_of(self.model).join(self.model)
         self.dropout = Dropout(settings.dropout, settings.seed)
         self.adapter: lora.Adapter | None = None
         if not is_full:
@@ -105,6 +108,7 @@ class TrainableModel:
             name.removesuffix(".weight")
             for name, part in branches
             if updated and updated.isdisjoint(parts.tensors_of(part).values())
+            if self.adapter and name not in self.adapter.on_vision  # a step may have no image
         ]
 
     def save(self, folder: Path | None) -> None:

@@ -97,7 +97,8 @@ def test_numbers_keep_their_spelling(tmp_path):
         ({"question": "Q", "answer": "A", "Answer": "B"}, BrokenRowError, "two fields"),
         ({"question": "Q", "answer": "A", "response": "B"}, BrokenRowError, "both question/answer"),
         ({"question": "Q", "answer": "<think>so"}, BrokenRowError, "never closes"),
-        ({"question": [{"type": "image"}], "answer": "A"}, BrokenRowError, "the type image"),
+        ({"question": [{"type": "image"}], "answer": "A"}, BrokenRowError, "needs an image"),
+        ({"question": [{"type": "audio"}], "answer": "A"}, BrokenRowError, "audio"),
         ({"messages": [turn("user", "Q"), turn("tool", "R")]}, SkippedRowError, "no answer"),
         (
             {"messages": [turn("user", "Q"), turn("tool", "R"), turn("assistant", "A")]},

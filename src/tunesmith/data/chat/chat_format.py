@@ -6,11 +6,12 @@ answer, exactly as in use; the answer is what it adds to that.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 
-from tunesmith.data.chat import rendering, templates, verify
+from tunesmith.data.chat import pictures, rendering, templates, verify
 from tunesmith.data.chat.dialect import (
     ANSWER,
     CALL,
@@ -22,9 +23,11 @@ from tunesmith.data.chat.dialect import (
     find_dialect,
 )
 from tunesmith.data.chat.rendering import UncarriedError
-from tunesmith.data.formats.content import Conversation, Json, Message
-from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.data.formats.content import IMAGE, BrokenRowError, Conversation, Json, Message
+from tunesmith.data.tokenize.tokenizer import ESCAPE, Tokenizer
 from tunesmith.errors import ModelError
+from tunesmith.images.pictures import Picture
+from tunesmith.images.processor import Processor
 
 _TURN_MARKER = re.compile(r"(?!</?think>)[<\[].+[>\]]")
 _OPENS_REASONING = re.compile(r"<think>(\s*)\Z")
@@ -54,9 +57,13 @@ class ChatFormat:
         declared_stops: Sequence[int] = (),
         source: str | None = None,
         day: date | None = None,
+        processor: Processor | None = None,
     ) -> None:
-        """`declared_stops` are the ids that the model's own configs end generation on."""
-        self.tokenizer = tokenizer
+        """`declared_stops` are the ids that the model's own configs end generation on.
+
+        `processor` is that of a model which reads images.
+        """
+        self.tokenizer, self.processor = tokenizer, processor
         self.declared_stops = list(dict.fromkeys([*declared_stops, tokenizer.end_id]))
         self.source = source or templates.choose_template(None, tokenizer)
         self.day = day or date.today()
@@ -65,7 +72,12 @@ class ChatFormat:
 
     def on(self, day: date) -> "ChatFormat":
         """Return a copy whose template sees `day` as today's date."""
-        return ChatFormat(self.tokenizer, self.declared_stops, self.source, day)
+        return ChatFormat(self.tokenizer, self.declared_stops, self.source, day, self.processor)
+
+    def with_template(self, source: str, max_image_size: int | None = None) -> "ChatFormat":
+        """Return a copy with this template, and with any cap on the size of images."""
+        processor = self.processor and self.processor.capped(max_image_size)
+        return ChatFormat(self.tokenizer, self.declared_stops, source, None, processor)
 
     @property
     def writes_date(self) -> bool:
@@ -129,7 +141,9 @@ class ChatFormat:
         return sorted({*self._marks(self._render([QUESTION, ANSWER])), self.stop_id})
 
     def prompt_ids(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> list[int]:
-        return self.tokenizer.encode_chat(self.prompt_text(history, tools))
+        return self._with_images(
+            self.tokenizer.encode_chat(self.prompt_text(history, tools)), history
+        )
 
     def prompt_text(self, history: Sequence[Message], tools: Sequence[Json] = ()) -> str:
         return self._checked_prompt(self.history(Conversation(tuple(history), tuple(tools))))
@@ -137,8 +151,11 @@ class ChatFormat:
     def history(self, conversation: Conversation) -> History:
         """Return a chat ready to render, with any control token that it spells made plain text."""
         self.template  # noqa: B018 (it decides which tokens are escaped)
+        if (images := conversation.images) and not all(isinstance(i, Picture) for i in images):
+            raise BrokenRowError("it has an image, and only text can be given here")
+        dialect = self._image_dialect if images else self._dialect
         chat = conversation.rewritten(self.tokenizer.escape)
-        return History(chat.messages, self._dialect.turns(chat.messages), chat.tools)
+        return History(chat.messages, dialect.turns(chat.messages), chat.tools)
 
     @cached_property
     def filler(self) -> History:
@@ -165,7 +182,7 @@ class ChatFormat:
             remedy = "Switch it on with --chat-template thinking, or use --chat-template builtin."
             raise UncarriedError("has reasoning switched off", remedy)
         prompt = self._checked_prompt(chat[:-1])
-        whole = self._run(self.template, chat.turns, list(tools) or None, False)
+        whole = self._rendered(chat, is_a_prompt=False)
         text = whole[len(prompt) :]
         if not (
             whole.startswith(prompt) and verify.Rendered(text).has_text(answer.reasoning or "")
@@ -183,12 +200,37 @@ class ChatFormat:
         stop = self.call_stop_id if answer.calls else self.stop_id
         if stop in ids:
             ids = ids[: len(ids) - 1 - ids[::-1].index(stop)]
-        return prompt_ids, [*ids, stop]
+        return self._with_images(prompt_ids, chat.messages), [*ids, stop]
 
     def _checked_prompt(self, history: History) -> str:
-        prompt = self._run(self.template, history.turns, list(history.tools) or None, True)
+        prompt = self._rendered(history, is_a_prompt=True)
         verify.check_prompt(history.messages, history.tools, prompt)
         return prompt
+
+    def _rendered(self, history: History, is_a_prompt: bool) -> str:
+        text = self._run(self.template, history.turns, list(history.tools) or None, is_a_prompt)
+        if not (self.processor and (shown := pictures.pictures_of(history.messages))):
+            return text
+        pieces = re.split(f"(?<!{ESCAPE}){re.escape(self.processor.placeholder)}", text)
+        return pictures.with_text_around(pieces, shown, self.processor)
+
+    def _with_images(self, ids: list[int], messages: Sequence[Message]) -> list[int]:
+        if not (self.processor and (shown := pictures.pictures_of(messages))):
+            return ids
+        placeholder = self.tokenizer.control[self.processor.placeholder]
+        return pictures.with_image_ids(ids, placeholder, shown, self.processor)
+
+    @cached_property
+    def _image_dialect(self) -> Dialect:
+        """The dialect for a chat with images. A template for text gets the placeholder as text."""
+        assert self.processor
+        placeholder, dialect = self.processor.placeholder, self._dialect
+        self.tokenizer.treat_as_control(placeholder)
+        with suppress(UncarriedError):
+            turns = dialect.turns([Message("user", IMAGE + QUESTION.content, images=("",))])
+            if placeholder in self._run(self.template, turns, None, True):
+                return dialect
+        return replace(dialect, image=placeholder)
 
     def _pieced_together(self, prompt: str, answer: Message, tools: Sequence[Json]) -> str:
         """Return an answer's text where the finished chat does not start with its own prompt.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from tunesmith.data.chat.rendering import UncarriedError
-from tunesmith.data.formats.content import Call, Json, Message
+from tunesmith.data.formats.content import IMAGE, Call, Json, Message
 
 Render = Callable[[list[Json], list[Json] | None, bool], str]
 
@@ -39,6 +39,7 @@ class Dialect:
     bare_calls: bool = False  # a turn with only calls has no content, not an empty one
     numbered_calls: bool = False  # ids must be nine letters or digits
     carries_tools: bool = False
+    image: str | None = None  # the text for an image, if the template takes no image parts
 
     def turns(self, messages: Sequence[Message]) -> list[Json]:
         """Return the `messages` variable to render the template with."""
@@ -57,6 +58,15 @@ class Dialect:
                 return turn | {"content": None}
         if call := message.replies_to:
             turn |= {"name": call.name, "tool_call_id": self._id(call, ids)}
+        if message.images and self.image is None:
+            first, *rest = message.content.split(IMAGE)
+            parts = [{"type": "text", "text": first}]
+            parts += [
+                p for text in rest for p in ({"type": "image"}, {"type": "text", "text": text})
+            ]
+            return turn | {"content": [part for part in parts if part.get("text") != ""]}
+        if message.images:
+            turn["content"] = message.content.replace(IMAGE, str(self.image))
         if self.parts:
             turn["content"] = [{"type": "text", "text": turn["content"]}]
         return turn

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tunesmith.data.chat.rendering import UncarriedError
-from tunesmith.data.formats.content import Json, Message
+from tunesmith.data.formats.content import IMAGE, Json, Message
 from tunesmith.data.formats.tools import properties_of
 from tunesmith.data.tokenize.tokenizer import ESCAPE
 
@@ -77,7 +77,7 @@ def check_prompt(history: Sequence[Message], tools: Sequence[Json], prompt: str)
                 raise UncarriedError("drops a tool's reply")
         elif message.calls:
             _check_calls(message, rendered)
-        elif not rendered.has_text(message.content):
+        elif not all(map(rendered.has_text, message.content.split(IMAGE))):
             raise UncarriedError(f"drops or rewrites its {message.role} turn")
 
 

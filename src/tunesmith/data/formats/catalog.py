@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from tunesmith.data.formats import layouts, messages, metadata
+from tunesmith.data.formats import layouts, messages, metadata, tasks
 from tunesmith.data.formats.content import Document, Notes, Task
-from tunesmith.data.formats.fields import Fields, fields_of, first_of, flag_of, unpacked
+from tunesmith.data.formats.fields import Fields, fields_of, first_of, flag_of, is_blank, unpacked
 from tunesmith.data.formats.layouts import BESIDE_CHAT, BESIDE_PAIR
 
 
@@ -52,6 +52,12 @@ def whole_chat(key: str) -> RowFormat:
     return replace(chat(key), is_pair=True, fits=partial(_holds_chat, key))
 
 
+def caption(key: str) -> RowFormat:
+    """The answer to an image that comes with no question, such as its caption or its label."""
+    build = partial(layouts.classification if key in LABELS else layouts.exchange, (), key)
+    return RowFormat((key,), BESIDE_PAIR, build, is_pair=True, fits=_is_an_image_alone)
+
+
 def document(key: str) -> RowFormat:
     return RowFormat((key,), (), partial(layouts.document, key), task=Task.DOCUMENTS)
 
@@ -62,6 +68,13 @@ def _holds_chat(key: str, fields: Fields) -> bool:
     # MT-Bench's `turns` are all questions, and `contents` may be a document's paragraphs.
     take_turns = are_texts and key in ("dialog", "dialogue", "data") and "text" not in fields
     return take_turns or messages.holds_chat(value)
+
+
+def _is_an_image_alone(fields: Fields) -> bool:
+    is_asked = any(
+        not is_blank(fields.get(k)) for k in (*messages.PROMPT_KEYS, *messages.CHAT_KEYS)
+    )
+    return not is_asked and any(found.task is Task.IMAGES for found in tasks.media_in(fields))
 
 
 def _is_transcript(key: str, fields: Fields) -> bool:
@@ -160,6 +173,7 @@ OTHERS = (
     pair("text", "target"),
     *(replace(chat(key), fits=partial(_is_transcript, key)) for key in ("text", "transcript")),
 )
+CAPTIONS = tuple(map(caption, ("text", "caption", *ANSWERS, "ground_truth", *LABELS)))
 CLASSIFICATIONS = {format_.name for format_ in OTHERS if format_.task is Task.CLASSIFICATION}
 # The sets of names that make a table's header, or that make an object a row and not a wrapper.
 HEADERS = (

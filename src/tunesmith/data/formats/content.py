@@ -5,6 +5,10 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from tunesmith.images.pictures import Picture
+
+IMAGE = "\ufdd1"  # a Unicode noncharacter, which marks an image's place in a message
+
 Json = dict[str, Any]
 Rewrite = Callable[[str], str]
 
@@ -38,13 +42,16 @@ class Message:
     reasoning: str | None = None
     calls: tuple[Call, ...] = ()
     replies_to: Call | None = None
+    # One for each IMAGE in `content`: its path or URL, and once it has been read, the picture.
+    images: tuple[str | Picture, ...] = ()
 
     def rewritten(self, rewrite: Rewrite) -> "Message":
         calls = tuple(_rewrite_call(call, rewrite) for call in self.calls)
         reasoning = self.reasoning and rewrite(self.reasoning)
         replies_to = self.replies_to and _rewrite_call(self.replies_to, rewrite)
+        content = rewrite(self.content)
         return Message(
-            self.role, rewrite(self.content), self.is_answer, reasoning, calls, replies_to
+            self.role, content, self.is_answer, reasoning, calls, replies_to, self.images
         )
 
 
@@ -52,6 +59,11 @@ class Message:
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Json, ...] = ()  # each as {"type": "function", "function": {"name": ...}}
+
+    @property
+    def images(self) -> list[str | Picture]:
+        """The images of all its messages, in order."""
+        return [image for message in self.messages for image in message.images]
 
     def rewritten(self, rewrite: Rewrite) -> "Conversation":
         """A copy with `rewrite` applied to every text that its author supplied."""

@@ -1,9 +1,9 @@
 """Completing a row's turns into a Conversation: its system prompt, tools and trained answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tunesmith.data.formats import messages, tasks, tools
+from tunesmith.data.formats import images, messages, tasks, tools
 from tunesmith.data.formats.content import Conversation, Message, Notes, SkippedRowError, Task
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, text_of
 from tunesmith.data.formats.layouts import SYSTEM_KEYS, TOOL_KEYS
@@ -13,10 +13,15 @@ _AS_DOCUMENTS = "To train lone answers as documents, add --text-column messages.
 
 
 def conversation_of(
-    turns: list[Message], fields: Fields, system: str, notes: Notes
+    turns: list[Message], fields: Fields, system: str, notes: Notes, shown: Sequence[str] | None
 ) -> Conversation:
-    """The chat that a row's turns make. `system` is for a row that has no system prompt."""
-    turns = _with_answers_checked(turns, fields, notes)
+    """The chat that a row's turns make. `system` is for a row that has no system prompt.
+
+    `shown` are the images in its columns, or None for a model that reads none.
+    """
+    if shown is None and any(turn.images for turn in turns):
+        raise tasks.Decision(Task.IMAGES, "content").refusal()
+    turns = _with_answers_checked(images.placed(turns, shown or ()), fields, notes)
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
     own = _system_prompt(first_of(fields, *SYSTEM_KEYS))
     if turns[0].role == "system":

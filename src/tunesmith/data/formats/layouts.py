@@ -24,6 +24,7 @@ from tunesmith.data.formats.fields import (
     text_of,
     unpacked,
 )
+from tunesmith.data.formats.parts import read_parts
 from tunesmith.data.readers.records import as_json
 
 Chats = list[list[Message]]
@@ -64,7 +65,10 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
             reply = reply.removeprefix(" ")  # the space after a transcript's `Assistant:`
     else:
         texts = (context(fields[k]) if k == "context" else _text(fields, k, notes) for k in keys)
-        turns.append(Message("user", "\n\n".join(text for text in texts if text.strip())))
+        parts = (k for k in keys if k != "context" and isinstance(fields[k], list))
+        shown = [i for k in parts for i in read_parts(fields[k], k, True).images.values()]
+        question = "\n\n".join(text for text in texts if text.strip())
+        turns.append(Message("user", question, images=tuple(shown)))
     if isinstance(reply, str):
         reply = _answer_turns(reply, turns, bool(given) or answer == "chosen") or reply
     beside = {key: fields[key] for key in BESIDE_PAIR if key in fields and key != answer}
@@ -145,6 +149,8 @@ def segments(fields: Fields, notes: Notes) -> Document:
 
 def document(key: str, fields: Fields, notes: Notes) -> Document:
     """The text of one field."""
+    if isinstance(fields[key], list):
+        read_parts(fields[key], key)  # which refuses an image
     if is_blank(text := _text(fields, key, notes)):
         raise SkippedRowError("the text is empty")
     return Document(text)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tunesmith.data.formats import marks, metadata, tasks
+from tunesmith.data.formats import images, marks, metadata, tasks
 from tunesmith.data.formats.content import BrokenRowError, Call, Message, Notes, Task
 from tunesmith.data.formats.fields import (
     Fields,
@@ -34,6 +34,7 @@ _ROLE_KEYS = ("role", "from", "author", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "refusal")
 _CALL_KEYS = ("tool_calls", "function_call")
 _READ_KEYS = {
+    "user": ("images",),
     "assistant": (*REASONING_KEYS, *_CALL_KEYS),
     "tool": ("name", "tool_call_id", "tool_use_id"),
 }
@@ -87,11 +88,12 @@ def read_content(
     """One turn, after any tool replies among its parts. `beside` holds the turn's other fields."""
     if role != "assistant" and isinstance(content, str):
         return [Message(role, text_of(content, where))]
-    parts = read_parts(content, where)
+    parts = read_parts(content, where, takes_images=role == "user")
     if role != "assistant":
         if parts.calls or parts.thoughts:
             raise BrokenRowError(f"`{where}` holds a call or reasoning, but is not the assistant's")
-        return parts.replies + [Message(role, parts.text)] * bool(parts.text or not parts.replies)
+        own = Message(role, parts.text, images=tuple(parts.images.values()))
+        return parts.replies + [own] * bool(parts.text or not parts.replies)
     if parts.replies and not (parts.text or parts.calls):
         return parts.replies  # Gemini's tuning files give a tool's reply the role `model`
     if parts.replies:
@@ -208,7 +210,10 @@ def _read_turn(fields: Fields, role: str, where: str, notes: Notes) -> list[Mess
         return read_content(role, content, f"{where}.parts", fields)
     if role == "tool":
         return [read_reply(content, fields, where)]
-    return read_content(role, content, f"{where}.content", fields, notes)
+    *replies, turn = read_content(role, content, f"{where}.content", fields, notes)
+    if role == "user" and (sources := images.sources_of(fields.get("images"), f"{where}.images")):
+        (turn,) = images.placed([turn], sources)  # as Ollama lists them
+    return [*replies, turn]
 
 
 def _note_unread(fields: Fields, role: str, where: str, notes: Notes) -> None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tunesmith.data.formats import marks, tasks
-from tunesmith.data.formats.content import BrokenRowError, Call, Message
+from tunesmith.data.formats import images, marks, tasks
+from tunesmith.data.formats.content import IMAGE, BrokenRowError, Call, Message, Task
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, key_of, kind_of, text_of
 from tunesmith.data.formats.tools import read_calls
 from tunesmith.data.readers.records import as_json
@@ -30,14 +30,18 @@ class Parts:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     replies: list[Message] = field(default_factory=list)
+    images: dict[int, str] = field(default_factory=dict)  # by their places in `texts`
     is_learned: bool = True  # no part is marked otherwise
 
     @property
     def text(self) -> str:
-        return "".join(self.texts)
+        if not self.images:
+            return "".join(self.texts)
+        texts = (text.replace(IMAGE, "") for text in self.texts)
+        return "".join(IMAGE if n in self.images else text for n, text in enumerate(texts))
 
 
-def read_parts(content: object, where: str) -> Parts:
+def read_parts(content: object, where: str, takes_images: bool = False) -> Parts:
     """The parts of a message's content, sorted by kind."""
     if not isinstance(content, list):
         return Parts([text_of(content, where)])
@@ -45,7 +49,8 @@ def read_parts(content: object, where: str) -> Parts:
     for index, part in enumerate(content):
         place = f"{where}[{index}]"
         if isinstance(part, Mapping):
-            _add_part(parts, {k: v for k, v in fields_of(part).items() if v is not None}, place)
+            fields = {k: v for k, v in fields_of(part).items() if v is not None}
+            _add_part(parts, fields, place, takes_images)
         elif len(content) > 1:  # these may be rival answers
             raise BrokenRowError(f"`{where}` is {kind_of(content)} of plain values, not text")
         else:
@@ -83,7 +88,7 @@ def separate_reasoning(text: str, thoughts: list[str], where: str) -> tuple[str,
     return text, "\n\n".join(dict.fromkeys(filter(None, map(str.strip, thoughts)))) or None
 
 
-def _add_part(parts: Parts, fields: Fields, where: str) -> None:
+def _add_part(parts: Parts, fields: Fields, where: str, takes_images: bool) -> None:
     name = key_of(text_of(fields.get("type"), where))
     name = name or next((key for key in _KINDS if key in fields), "")
     kind, body = _KINDS.get(name), first_of(fields, "text", "value", "content", name)
@@ -102,6 +107,9 @@ def _add_part(parts: Parts, fields: Fields, where: str) -> None:
         parts.replies.append(read_reply(body, fields, where))
     elif kind == "reply":
         parts.replies.append(_wrapped_reply(fields_of(body, f"`{where}`"), where))
+    elif takes_images and tasks.media_of(_type_of(fields, name)) is Task.IMAGES:
+        parts.images[len(parts.texts)] = images.source_of(fields | {"type": None}, where)
+        parts.texts.append("")
     else:
         _refuse_part(fields, name, where)
 
@@ -121,10 +129,14 @@ def _wrapped_reply(fields: Fields, where: str) -> Message:
     return read_reply(content, {"tool_call_id": fields.get("id")} | fields, where)
 
 
-def _refuse_part(fields: Fields, name: str, where: str) -> None:
+def _type_of(fields: Fields, name: str) -> str:
     if isinstance(file := first_of(fields, *_FILE_KEYS), Mapping):
-        name = str(first_of(fields_of(file), "mimetype", "mime_type"))
-    name = name or next(iter(fields), "none")
+        return str(first_of(fields_of(file), "mimetype", "mime_type"))
+    return name or next(iter(fields), "none")
+
+
+def _refuse_part(fields: Fields, name: str, where: str) -> None:
+    name = _type_of(fields, name)
     problem = f"`{where}` is a part of the type {name}, not text"
     raise BrokenRowError(problem, task=tasks.media_of(name))
 

@@ -35,10 +35,11 @@ class JudgedReading(NamedTuple):
 class JudgedRows:
     """Reads rows for DPO, ORPO and SimPO, or for KTO, which takes labelled answers too."""
 
-    def __init__(self, options: DataOptions) -> None:
+    def __init__(self, options: DataOptions, reads_images: bool = False) -> None:
         self._takes_labels = options.objective == "kto"
-        self._usual = RowFormats(options)
-        self._of_pairs = RowFormats(options.model_copy(update={"answer_column": "chosen"}))
+        self._usual = RowFormats(options, reads_images)
+        of_pairs = options.model_copy(update={"answer_column": "chosen"})
+        self._of_pairs = RowFormats(of_pairs, reads_images)
 
     def read(self, value: object) -> JudgedReading:
         """What a record holds. Raises SkippedRowError if it gives nothing to train on."""

@@ -43,10 +43,18 @@ def read_prompt(
     """The name of a record's format, its prompt, and what to tell the user about it."""
     record, notes = formats.as_record(value), Notes()
     fields = vendors.standardised(fields_of(record))
-    for decision in tasks.media_in(fields):
+    others, shown = formats.images_among(fields)
+    for decision in tasks.media_in(others):
         raise decision.refusal()
     keys = _prompt_keys(fields, options.prompt_column)
-    if not keys:
+    if (
+        shown
+        and not options.prompt_column
+        and "text" in keys
+        and others.keys().isdisjoint(catalog.LABELS)
+    ):
+        keys = ()  # it is the image's caption, which is the answer
+    if not (keys or (shown and not options.prompt_column)):
         problem = f"no prompt found among its columns: {', '.join(map(str, record))}"
         raise UnknownFormatError(problem, "Name it with --prompt-column.")
     (turns,) = layouts.exchange(keys, "?", fields | {"?": _AWAITED.content}, notes)
@@ -54,13 +62,13 @@ def read_prompt(
     if last is None:
         raise SkippedRowError("it has no user turn")
     asked = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
-    chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes)
+    chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes, shown)
     answer = _answer(fields, options.answer_column)
     if answer is None and (replies := turns[last + 1 : -1]):
         answer = replies[-1].content
-    is_text = not messages.holds_turns(unpacked(fields[keys[-1]]))
+    is_text = not (chat.images or messages.holds_turns(unpacked(fields[keys[-1]])))
     prompt = Prompt(replace(chat, messages=chat.messages[:-1]), answer, as_json(record), is_text)
-    return keys[-1], prompt, notes
+    return keys[-1] if keys else "image", prompt, notes
 
 
 def has_prompt(record: Mapping[str, object], named: str | None) -> bool:

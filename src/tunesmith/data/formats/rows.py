@@ -6,7 +6,16 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats import catalog, layouts, marks, messages, metadata, tasks, vendors
+from tunesmith.data.formats import (
+    catalog,
+    images,
+    layouts,
+    marks,
+    messages,
+    metadata,
+    tasks,
+    vendors,
+)
 from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
     Content,
@@ -41,8 +50,8 @@ class Reading(NamedTuple):
 class RowFormats:
     """Reads records in the format that the user's options name, or else in a known one."""
 
-    def __init__(self, options: DataOptions) -> None:
-        self.asked = _asked_formats(options)
+    def __init__(self, options: DataOptions, reads_images: bool = False) -> None:
+        self.asked, self.reads_images = _asked_formats(options), reads_images
         self.names_a_pair = any(format_.is_pair for format_ in self.asked)
         self.hints = Hints(self.is_header, options.subset, options.split, options.encoding)
         self._system = options.system or ""
@@ -63,11 +72,15 @@ class RowFormats:
         is_asked, rivals = format_ is not None, list[RowFormat]()
         if format_ is None and (known := _known_formats(fields)):
             format_, *rivals = known
+        if self.reads_images and not is_asked and format_ in (None, catalog.TEXT):
+            format_ = next((f for f in catalog.CAPTIONS if f.matches(fields)), format_)
         unread = {
             key: item
             for key, item in fields.items()
             if not is_blank(item) and not (format_ and format_.uses(key, item))
         }
+        is_a_document = bool(format_ and format_.task is Task.DOCUMENTS)
+        unread, shown = (unread, None) if is_a_document else self.images_among(unread)
         is_pair = self._check_task(fields, unread, format_, is_asked)
         if format_ is None or rivals:
             raise _unknown(record, fields, [format_, *rivals] if format_ else [])
@@ -79,11 +92,18 @@ class RowFormats:
             contents = [built]
         else:
             chats = map(_last_answer_only, built) if is_pair else built
-            contents = [conversation_of(turns, fields, self._system, notes) for turns in chats]
+            contents = [conversation_of(t, fields, self._system, notes, shown) for t in chats]
         for key, item in unread.items():
             if not any(path.startswith(f"{key}.") for path in format_.keys):
                 notes.unused[key] = _could_matter(key, item, format_, fields, contents[0])
         return Reading(format_, contents, notes, is_asked)
+
+    def images_among(self, fields: Fields) -> tuple[Fields, list[str] | None]:
+        """The other fields, and the images that these hold, or None if the model reads none."""
+        if not self.reads_images:
+            return fields, None
+        keys, sources = images.in_columns(fields)
+        return {key: value for key, value in fields.items() if key not in keys}, sources
 
     def as_record(self, value: object) -> Mapping[str, object]:
         """A record as a mapping, also if it is a bare text or a list of messages."""
@@ -154,7 +174,7 @@ def _asked_formats(options: DataOptions) -> list[RowFormat]:
         asked += [replace(f, is_pair=True) for f in known if f.keys[-1] == answer and not f.is_pair]
         asked += [catalog.pair(prompt, answer) for prompt in prompts if prompt != answer]
         asked += [f for f in catalog.OTHERS if f.keys[-1] == answer and f.is_pair]
-        asked.append(catalog.whole_chat(answer))
+        asked += [catalog.whole_chat(answer), catalog.caption(answer)]
     if options.text_column:
         asked.append(catalog.document(key_of(options.text_column)))
     return asked

@@ -3,12 +3,15 @@
 import datetime
 import decimal
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from tunesmith.images.decoding import as_data_url
 
 MAX_CHARACTERS = 2**26
 MAX_VALUES = 10**6
@@ -243,4 +246,6 @@ class _Copier:
             return value
         if isinstance(value, (*_SPELLABLE, _Decimal)):
             return str(value)
+        if text := os.fspath(value) if isinstance(value, os.PathLike) else as_data_url(value):
+            return self.copy(text, depth)
         return {"type": type(value).__name__}  # harmless in a field that is not used

@@ -66,6 +66,12 @@ class Source:
     def size(self) -> int:
         return self.rows.size if self.rows else Path(str(self.path)).stat().st_size
 
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its rows count from: its file's folder, or else the working one."""
+        own = Path(self.path or self.name).absolute()
+        return own.parent if os.path.isfile(own) else own if os.path.isdir(own) else Path.cwd()  # noqa: PTH112, PTH113
+
     def fingerprint(self) -> str:
         return self.rows.fingerprint if self.rows else fingerprint_of(str(self.path))
 

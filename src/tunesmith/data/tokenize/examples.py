@@ -141,6 +141,7 @@ def _encode_turns(turns: Iterator[Turn], max_length: int, train_on_prompt: bool)
             continue
         if train_on_prompt:  # history that an earlier branch has trained is not trained again
             sequence.trained[max(_longest_shared(sequence.ids, earlier), 1) :] = True
+            sequence.trained[sequence.ids < 0] = False  # an image is never predicted
             if not sequence.trained.any():
                 continue
             bisect.insort(earlier, sequence.ids.tobytes())
@@ -176,6 +177,8 @@ def _truncated(branch: _Branch, max_length: int, train_on_prompt: bool) -> Token
     if not answers and not train_on_prompt:
         return None
     end = min(max_length, len(branch.ids) if train_on_prompt else answers[-1].stop)
+    while branch.ids[end - 1] < 0:  # an image is never cut, and would be of no use at the end
+        end -= 1
     trained = np.zeros(end, bool)
     for span in answers:
         trained[span] = True

@@ -23,11 +23,14 @@ from tunesmith.data.tokenize.examples import Splitter
 from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch, count_examples
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
+from tunesmith.images import reading
+from tunesmith.images.pictures import Picture
 
 CHUNK_CHARACTERS = 2**17
 
 _CACHE_DAYS = 30
 _ROW_COST = 200  # characters that take as long as any row does
+_ROWS_WITH_IMAGES = 32  # in a chunk, which holds their files
 _MEGABYTE = 10**6
 
 
@@ -45,6 +48,8 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
         contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
         contents += [(source.heading, source.notices) for source in sources]
+        if encoding.chat.processor:  # the same rows may name other images in another folder
+            contents += [str(source.folder) for source in sources]
         if encoding.chat.writes_date and not encoding.options.template_date:
             key, today = storage.digest(contents), datetime.date.today().isoformat
             encoding = encoding.on(storage.remembered("dates", key, today))
@@ -92,7 +97,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 def _reports(source: Source) -> list[FileReport]:
     if source.prepared:  # it stands on its own, whatever has become of its files
-        reports = [replace(report, path=None) for report in source.prepared.files]
+        reports = [replace(r, path=None, image_files={}) for r in source.prepared.files]
         reports[0].notices = [*source.notices, *reports[0].notices]
     else:
         report = FileReport(name=source.name, path=source.path, fingerprint=source.fingerprint())
@@ -106,6 +111,11 @@ def _cached(folder: Path) -> TokenStore | None:
         tokens.verify()
     except DataError:
         return None
+    files = (pair for report in tokens.files for pair in report.image_files.items())
+    if any(reading.fingerprint(path) != was for path, was in files):
+        return None
+    if tokens.recipe.options.get("fetch_images") and any(r.broken for r in tokens.files):
+        return None  # a download may work this time
     folder.touch()
     return tokens
 
@@ -127,6 +137,8 @@ def _build(
                             empty = np.frombuffer(b"{}\n" * len(block.examples), np.uint8)
                             block = block._replace(extras=empty)
                         writer.add(block)
+                    for picture, size in source.prepared.pictures:
+                        writer.add_picture(picture, size)
                 else:
                     unread[len(done)] = source
                 done += group
@@ -141,7 +153,11 @@ def _tokenise(
     encoding: Preprocessor,
     writer: StoreWriter,
 ) -> None:
-    chunks = _chunks(sources, reports, encoding.shapes.hints)
+    row_cost = _ROW_COST
+    if encoding.chat.processor:
+        encoding = replace(encoding, folders={n: source.folder for n, source in sources.items()})
+        row_cost = CHUNK_CHARACTERS // _ROWS_WITH_IMAGES
+    chunks = _chunks(sources, reports, encoding.shapes.hints, row_cost)
     total = sum(source.size for source in sources.values()) // _MEGABYTE
     size = rows = 0
     on_ray = any(source.rows and source.rows.on_ray for source in sources.values())
@@ -150,7 +166,7 @@ def _tokenise(
         progress.task("Tokenising, in MB", total or None) as task,
         closing(in_order(encoding.encode_chunk, chunks)) as results,
     ):
-        for tokens, tallies, characters in results:
+        for tokens, tallies, characters, pictures in results:
             for number, tally in tallies.items():
                 reports[number].add(tally)
                 validation.give_up_early(reports[number])
@@ -165,13 +181,17 @@ def _tokenise(
                     row = row._replace(extras=[{} for _ in row.examples])
                 tokens = store.block_of([row])
             writer.add(tokens)
+            for record, length in pictures:
+                writer.add_picture(Picture(record), length)
             size += characters
             if size // _MEGABYTE > total:  # it was compressed
                 task.total = None
             task.advance(size // _MEGABYTE - task.done, validation.count(rows, "row"))
 
 
-def _chunks(sources: dict[int, Source], reports: list[FileReport], hints: Hints) -> Iterator[Chunk]:
+def _chunks(
+    sources: dict[int, Source], reports: list[FileReport], hints: Hints, row_cost: int
+) -> Iterator[Chunk]:
     """Group records into jobs for the workers. A passage of a long document is a job alone."""
     chunk: Chunk = []
     size = 0
@@ -185,7 +205,7 @@ def _chunks(sources: dict[int, Source], reports: list[FileReport], hints: Hints)
                 yield chunk
                 chunk, size = [], 0
             chunk.append((number, record))
-            size += CHUNK_CHARACTERS if is_passage else record.size + _ROW_COST
+            size += CHUNK_CHARACTERS if is_passage else record.size + row_cost
     if chunk:
         yield chunk
 

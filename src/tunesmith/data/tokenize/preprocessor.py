@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +16,7 @@ from tunesmith import storage
 from tunesmith.config import DataOptions
 from tunesmith.data import store
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.pictures import ImageReader
 from tunesmith.data.code import chunks
 from tunesmith.data.formats import columns, layouts, prompts
 from tunesmith.data.formats.content import (
@@ -38,11 +42,15 @@ from tunesmith.data.tokenize import examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
 from tunesmith.data.tokenize.segments import encode_segments
-from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.images import reading as image_files
+from tunesmith.ops.sequence import Role, TokenSequence, images_in
 
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
 
 _ANCHOR = "anchor"
+_MISPLACED_IMAGE = (
+    "An image belongs in an `image` or `images` column, or in a part of a user's turn."
+)
 
 
 class Stretch(NamedTuple):
@@ -58,6 +66,7 @@ class Result(NamedTuple):
     tokens: Block | Stretch
     tallies: dict[int, Tally]
     size: int
+    pictures: Sequence[tuple[bytes, int]] = ()  # each one's record, and its tokens
 
 
 class _EncodedRow(NamedTuple):
@@ -74,14 +83,16 @@ class Preprocessor:
     chat: ChatFormat
     max_length: int
     options: DataOptions = field(default_factory=lambda: DataOptions.parse({}))
+    folders: Mapping[int, Path] = field(default_factory=dict)  # where each source's paths begin
+    _images: ImageReader | None = None  # for the source that is being read
 
     @cached_property
     def shapes(self) -> RowFormats:
-        return RowFormats(self.options)
+        return RowFormats(self.options, self.chat.processor is not None)
 
     @cached_property
     def _judged(self) -> JudgedRows:
-        return JudgedRows(self.options)
+        return JudgedRows(self.options, self.chat.processor is not None)
 
     @cached_property
     def _cleaner(self) -> Cleaner:
@@ -105,6 +116,7 @@ class Preprocessor:
     def fingerprint(self) -> str:
         chat = self.chat
         written = [chat.template, chat.stop_ids, chat.tokenizer.rows, chat.tokenizer.chat_template]
+        written.append(chat.processor and chat.processor.fingerprint())
         versions = [storage.code_digest(), store.FORMAT]
         return storage.digest(versions, chat.tokenizer.fingerprint(), written, self._decisive)
 
@@ -119,12 +131,31 @@ class Preprocessor:
                 return Result(store.block_of([]), tallies, size)
             ids = self._encode_passage(passage, tallies[source])
             return Result(Stretch(source, ids, passage.is_first, passage.is_last), tallies, size)
-        rows = [
-            Row(found.examples, source, record.row, extras=found.extras)
-            for source, record in chunk
-            if (found := self._encode_row(record, tallies[source]))
-        ]
-        return Result(store.block_of(rows), tallies, size)
+        rows, pictures = list[Row](), dict[int, bytes]()
+        for source, records in groupby(chunk, itemgetter(0)):
+            own, tally = self._for_source(source), tallies[source]
+            rows += [
+                Row(found.examples, source, record.row, extras=found.extras)
+                for _, record in records
+                if (found := own._encode_row(record, tally))
+            ]
+            if images := own._images:
+                tally.image_files |= {path: image_files.fingerprint(path) for path in images.files}
+                pictures |= {picture.key: picture.record for picture in images.read.values()}
+        block = store.block_of(rows)
+        used = images_in(block.ids) if pictures else []
+        return Result(block, tallies, size, [(pictures[k], end - at) for k, at, end in used])
+
+    def _for_source(self, source: int) -> "Preprocessor":
+        if not (processor := self.chat.processor):
+            return self
+        folder = self.folders.get(source, Path())
+        return replace(self, _images=ImageReader(processor, folder, self.options.fetch_images))
+
+    def _ready(self, chat: Conversation, notes: Notes) -> Conversation:
+        """A chat as it is rendered: with its text checked, and its images read."""
+        chat = self._cleaner.conversation(chat, notes)
+        return self._images.with_pictures(chat) if self._images else chat
 
     @property
     def _decisive(self) -> dict[str, object]:
@@ -156,7 +187,7 @@ class Preprocessor:
             raise BrokenRowError(f"it has no prompt, which {objective} needs")
         if objective == "grpo":
             name, prompt, notes = prompts.read_prompt(value, self.options, self.shapes)
-            prompt = replace(prompt, chat=self._cleaner.conversation(prompt.chat, notes))
+            prompt = replace(prompt, chat=self._ready(prompt.chat, notes))
             example, extras = objectives.encode_prompt(prompt, self.chat, self.max_length)
             row = _EncodedRow(name, [example], notes, [extras])
         else:
@@ -179,7 +210,7 @@ class Preprocessor:
         chat, *others = self.shapes.read(value).contents
         if others or not isinstance(chat, Conversation) or self.options.train_on_prompt:
             raise BrokenRowError("`teacher_context` needs one chat, with only its answers trained")
-        seen = self._cleaner.conversation(prompts.with_context(chat, context), Notes())
+        seen = self._ready(prompts.with_context(chat, context), Notes())
         return row._replace(extras=[objectives.teachers_view(seen, row.examples[0], self.chat)])
 
     def _encode_value(self, value: object, tally: Tally) -> _EncodedRow:
@@ -220,7 +251,7 @@ class Preprocessor:
     def _encode(self, content: Content, notes: Notes) -> Encoded:
         options = self.options
         if isinstance(content, Conversation):
-            chat = self._cleaner.conversation(content, notes)
+            chat = self._ready(content, notes)
             encoded = examples.encode_conversation(
                 chat, self.chat, self.max_length, options.train_on_prompt
             )
@@ -260,6 +291,8 @@ class Preprocessor:
         return examples.encode_passage(passage, self.chat.tokenizer, keep)
 
     def _count_skipped(self, record: Record, error: SkippedRowError, tally: Tally) -> None:
+        if error.task is Task.IMAGES and self._images:  # the model is not what stands in the way
+            error = BrokenRowError(str(error), _MISPLACED_IMAGE)
         reason = f"{record.where}: {error}" if record.where else str(error)
         tally.skipped.append((record.row, reason))
         is_unknown = isinstance(error, UnknownFormatError)
@@ -281,7 +314,9 @@ def _as_anchor(example: Example) -> Example:
 
 def _profile(chat: Conversation) -> columns.Columns:
     """The profile of a chat's prompt and of its last answer, as if they were two columns."""
-    *prompt, answer = (f"{turn.content}{turn.calls or ''}" for turn in chat.messages)
+    *prompt, answer = (
+        f"{turn.content}{turn.calls or ''}{turn.images or ''}" for turn in chat.messages
+    )
     return {"prompt": columns.column_of("".join(prompt)), "answer": columns.column_of(answer)}
 
 

@@ -23,10 +23,12 @@ from tunesmith.data.tokenize.loading import PROBE as PROBE
 from tunesmith.data.tokenize.loading import load_stock
 from tunesmith.data.tokenize.words import Words
 from tunesmith.errors import ModelError
+from tunesmith.ops.sequence import starts_an_image
 
 log = logging.getLogger(__name__)
 
 ESCAPE = "\ufdd0"  # a Unicode noncharacter; it makes the character after it plain text
+_AN_IMAGE = "<image>"  # as which its tokens are shown
 _TEMPLATE_NAMES = ("default", "tool_use")
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 # Fill-in-the-middle: before the prefix, the suffix and the middle, and what ends that if not eos.
@@ -128,6 +130,16 @@ class Tokenizer:
         ]
         self._cuts = re.compile(f"({'|'.join(cuts)})") if cuts else None
 
+    def treat_as_control(self, token: str) -> None:
+        """Make one added token a control token, such as the placeholder of an image."""
+        if not (ids := [id_ for id_, added in self.added.items() if added.content == token]):
+            raise ModelError(
+                f"The tokenizer lacks {token}, which the model's processor writes.",
+                "Use the tokenizer that the model was trained with.",
+            )
+        if token not in self.control:
+            self._treat_as_control(ids)
+
     def escape(self, content: str) -> str:
         """Mark each control token that `content` spells out, so that it encodes as plain text."""
         if not self._needs_escape.search(content):
@@ -160,12 +172,15 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        if min(ids, default=0) < 0:
+            return "".join(self.pieces(ids))
         text: str = self._backend.decode(list(ids), skip_special_tokens=False)
         return text
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each id's text. A character that spans several tokens stands at the last of them."""
-        return list(map(Detokenizer(self._backend).step, ids))
+        step = Detokenizer(self._backend).step
+        return [step(id_) if id_ >= 0 else _AN_IMAGE * starts_an_image(id_) for id_ in ids]
 
     def detokenizer(self) -> Detokenizer:
         """Return a decoder for tokens that continue other text, and so keep a leading space."""

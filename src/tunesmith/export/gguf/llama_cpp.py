@@ -1,5 +1,6 @@
 """Running `llama-quantize` and `llama-server` from the PATH."""
 
+import base64
 import os
 import secrets
 import shutil
@@ -61,10 +62,18 @@ class Server:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         return str(self._post("apply-template", {"messages": messages})["prompt"])
 
-    def next_tokens(self, ids: Sequence[int]) -> dict[int, float]:
+    def with_images(self, texts: Sequence[str], images: Sequence[bytes]) -> dict[str, Any]:
+        """A prompt with an image file between each two of its texts."""
+        marker = self.session.get(f"{self.url}/props", timeout=_SECONDS).json().get("media_marker")
+        return {
+            "prompt_string": (marker or "<__media__>").join(texts),
+            "multimodal_data": [base64.b64encode(image).decode() for image in images],
+        }
+
+    def next_tokens(self, prompt: list[int] | dict[str, Any]) -> dict[int, float]:
         """The likeliest next tokens, with their log-probabilities."""
         # It reports nothing for a token that ends inside a character, so it must write a whole one.
-        body = {"prompt": list(ids), "n_predict": 1, "n_probs": _LIKELIEST, "temperature": 0}
+        body = {"prompt": prompt, "n_predict": 1, "n_probs": _LIKELIEST, "temperature": 0}
         found = self._post("completion", body | {"logit_bias": [[self.encode("a")[-1], 1e4]]})
         return {t["id"]: t["logprob"] for t in found["completion_probabilities"][0]["top_logprobs"]}
 
@@ -79,7 +88,7 @@ class Server:
 
 
 @contextmanager
-def serving(file: Path, context: int) -> Iterator[Server]:
+def serving(file: Path, context: int, projector: Path | None = None) -> Iterator[Server]:
     """Serve a file on loopback, behind a random key, ignoring the user's LLAMA_ARG_ settings."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -87,6 +96,7 @@ def serving(file: Path, context: int) -> Iterator[Server]:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
     command = [SERVER, "-m", str(file), "--host", "127.0.0.1", "--port", str(port), "--jinja"]
     command += ["-c", str(context), "-np", "1", "-ngl", "0", "--no-warmup"]
+    command += ["--mmproj", str(projector), "--no-mmproj-offload"] if projector else []
     with tempfile.TemporaryFile() as output, requests.Session() as session:
         session.trust_env, session.headers["Authorization"] = False, f"Bearer {key}"
         process = subprocess.Popen(

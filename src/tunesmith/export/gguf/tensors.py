@@ -54,10 +54,10 @@ class Entry:
     kind: Kind
     source: Callable[[int], Iterator[Tensor]]  # the merged tensor, in blocks of about so many rows
     # Llama's RoPE pairs a head's two halves, and llama.cpp's pairs neighbours.
-    paired: int | None  # the head's width, if its rows are reordered for that
-    offset: float
-    scale: float
-    is_rearranged: bool  # in a way that `restored` cannot undo
+    paired: int | None = None  # the head's width, if its rows are reordered for that
+    offset: float = 0.0
+    scale: float = 1.0
+    is_rearranged: bool = False  # in a way that `restored` cannot undo
 
     @property
     def size(self) -> int:

@@ -1,28 +1,23 @@
-"""The GGUF export: writing the file, checking it, and adding a Modelfile and a model card."""
+"""The GGUF export: the model's file, any projector, a Modelfile and a model card."""
 
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from datetime import date
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gguf
 
 from tunesmith import storage
-from tunesmith.data.formats.content import Message
-from tunesmith.data.tokenize.tokenizer import PROBE
 from tunesmith.errors import ExportError
-from tunesmith.export import agreement, destination
-from tunesmith.export.agreement import Agreement
-from tunesmith.export.gguf import families, files, llama_cpp, ollama, tensors, vocabulary
+from tunesmith.export import destination
+from tunesmith.export.gguf import families, files, llama_cpp, ollama, projector, tensors, vocabulary
+from tunesmith.export.gguf.checks import Check
 from tunesmith.export.gguf.family import Family
 from tunesmith.export.gguf.vocabulary import Vocabulary
 from tunesmith.export.job import ExportJob
-from tunesmith.export.readback import fail
+from tunesmith.images.processor import Processor, has_files
 from tunesmith.models.build import build_skeleton
 
 log = logging.getLogger(__name__)
@@ -33,8 +28,6 @@ _FILE_TYPES = {
     "bf16": gguf.LlamaFileType.MOSTLY_BF16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
-_COSTLY, _RUINED = 0.1, 3.0  # nats
-_CONTEXT = 256
 
 
 def write_gguf(job: ExportJob) -> None:
@@ -53,14 +46,16 @@ def write_gguf(job: ExportJob) -> None:
             log.warning(f"--dtype {options.dtype} is ignored: --quantize q8_0 sets the type.")
     if k_quant:
         llama_cpp.require_quantizer(k_quant)
-    with _placing(job) as (file, modelfile, card):
+    processor = _processor_for_llama_cpp(job)
+    with _placing(job, bool(processor)) as (file, modelfile, card, *mmproj):
         entries = tensors.entries_of(target, skeleton, family, tensors.KINDS[kind])
-        size = sum(entry.size for entry in entries) * (3 if k_quant else 2) // 2
+        tower = projector.entries_of(target, skeleton, tensors.KINDS[kind]) if processor else []
+        size = sum(entry.size for entry in entries + tower) * (3 if k_quant else 2) // 2
         storage.require_space(file, size, "The export", destination.FREE_SPACE)
         values = _values(job, family, words, kind)
         files.write(file, family.architecture, values, family.tensors, entries)
 
-        check = _Check(job, family, words)
+        check = Check(job, family, words)
         checks = check.of(file, kind, files.Written(file, values, entries))
         checks = [one.required() for one in checks]
         if k_quant:
@@ -68,38 +63,57 @@ def write_gguf(job: ExportJob) -> None:
             llama_cpp.quantize(source, file, k_quant)
             source.unlink()
             checks += check.of_quantized(file, k_quant)
+        if processor:
+            projector.write(mmproj[0], target.base.config, processor, tower)
+            checks += check.of_projector(file, k_quant or kind, mmproj[0])
         modelfile.write_bytes(ollama.modelfile(file.name, job.metadata, job.system).encode())
-        card.write_bytes(job.card([file.name, modelfile.name], checks).encode())
-    log.info("\n".join([*map(str, checks), f"For Ollama, {modelfile.name} is beside it."]))
+        card.write_bytes(job.card([f.name for f in (file, modelfile, *mmproj)], checks).encode())
+    beside = [f"For Ollama, {modelfile.name} is beside it."]
+    beside += [f"For images, give llama.cpp --mmproj {one.name} too." for one in mmproj]
+    log.info("\n".join([*map(str, checks), *beside]))
+
+
+def _processor_for_llama_cpp(job: ExportJob) -> Processor | None:
+    """The model's processor, if a projector file can be written for it."""
+    if not ((processor := job.metadata.chat.processor) and has_files(processor.folder)):
+        return None
+    if processor.model_type in projector.MODEL_TYPES:
+        return processor
+    tell = log.warning if job.with_images else log.info
+    tell(f"The file is the language model alone. For images, {projector.CONVERTER}.")
+    return None
 
 
 @contextmanager
-def _placing(job: ExportJob) -> Iterator[tuple[Path, Path, Path]]:
-    """Yield paths for the GGUF file, the Modelfile and the card, which are kept only on success."""
+def _placing(job: ExportJob, has_projector: bool) -> Iterator[list[Path]]:
+    """Yield paths for the GGUF file, Modelfile, card and any projector, kept only on success."""
     to, overwrite = job.to, job.options.overwrite
     plain = destination.plain_name(job.name)
+    mmproj = [f"mmproj-{plain}.gguf"] * has_projector
     if to.suffix.lower() != ".gguf":
         with destination.writing(job) as folder:
-            yield folder / f"{plain}.gguf", folder / "Modelfile", folder / "README.md"
+            yield [folder / name for name in (f"{plain}.gguf", "Modelfile", "README.md", *mmproj)]
         return
     if not to.name.isprintable():
         raise ExportError(
             f"{to.name!r} has a control character, which a Modelfile cannot name.",
             "Name another file with -o.",
         )
-    if to.exists() and not (to.is_file() and files.is_ours(to)):
-        raise ExportError(
-            f"{to} is there already, and no export wrote it.", "Name another with -o."
-        )
-    if to.exists() and not overwrite:
-        raise ExportError(f"{to} is an earlier export.", "Replace it with --overwrite.")
+    for path in filter(Path.exists, map(to.with_name, [to.name, *mmproj])):
+        if not (path.is_file() and files.is_ours(path)):
+            raise ExportError(
+                f"{path} is there already, and no export wrote it.", "Name another with -o."
+            )
+        if not overwrite:
+            raise ExportError(f"{path} is an earlier export.", "Replace it with --overwrite.")
     names = [
         to.name,
         _free_name(to, ["Modelfile", f"{plain}.Modelfile"], f"{ollama.HEADER}FROM ./{to.name}\n"),
         _free_name(to, [f"{plain}.md", f"{plain}.card.md"], destination.CARD_MARK),
+        *mmproj,
     ]
     with storage.staged_files(to.parent, names[::-1]) as folder:
-        yield folder / names[0], folder / names[1], folder / names[2]
+        yield [folder / name for name in names]
 
 
 def _free_name(file: Path, names: list[str], mark: str) -> str:
@@ -129,66 +143,3 @@ def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dic
     if job.metadata.chats:
         values["tokenizer.chat_template"] = job.metadata.chat.template
     return values
-
-
-class _Check:
-    """Compares each file's predictions with the trained model's, which are computed once."""
-
-    def __init__(self, job: ExportJob, family: Family, words: Vocabulary) -> None:
-        self._job, self._words = job, words
-        self._context = min(_CONTEXT, cast(int, family.values["context_length"]))
-        self._contexts = agreement.contexts_of(job.prompts, max(1, self._context - 2))
-        self._has_server = bool(shutil.which(llama_cpp.SERVER))
-        if job.options.check:
-            self._expected = agreement.predictions(job.target, self._contexts)
-
-    def of(self, file: Path, kind: str, written: files.Written) -> list[Agreement]:
-        if not self._job.options.check:
-            return []
-        if self._has_server:
-            return [self._in_llama_cpp(file, kind)]
-        if not written.can_run:
-            log.warning(
-                f"The file has not been run. To check it, put {llama_cpp.SERVER} on the PATH."
-            )
-            return []
-        log.info(f"With {llama_cpp.SERVER} on the PATH, the file would be run in llama.cpp itself.")
-        merged = replace(self._job.target, adapter=None)
-        found = agreement.predictions(merged, self._contexts, written)
-        return [agreement.compare(self._expected, found, "transformers", kind)]
-
-    def of_quantized(self, file: Path, kind: str) -> list[Agreement]:
-        if not (self._job.options.check and self._has_server):
-            log.warning(f"The {kind} file has not been run, so what quantising cost is not known.")
-            return []
-        found = self._in_llama_cpp(file, kind, checks_text=False)
-        if not found.divergence <= _RUINED:
-            raise ExportError(f"Nothing was exported. {found}", "Quantise it to more bits.")
-        if found.divergence > _COSTLY:
-            log.warning(f"{kind} changes this model's answers. Try them, or use --quantize q8_0.")
-        return [found]
-
-    def _in_llama_cpp(self, file: Path, kind: str, checks_text: bool = True) -> Agreement:
-        with llama_cpp.serving(file, self._context) as server:
-            if checks_text:
-                self._check_text(server)
-            found = [server.next_tokens(ids) for group in self._contexts for ids in group]
-        return agreement.compare(self._expected, found, "llama.cpp", kind)
-
-    def _check_text(self, server: llama_cpp.Server) -> None:
-        chat, chats = self._job.metadata.chat, self._job.metadata.chats
-        tokenizer = chat.tokenizer
-        lead = tokenizer.decode([chat.stop_id]) * self._words.lacks_first_space
-        if lead:
-            log.info("In llama.cpp, text outside a chat lacks the space that this tokenizer adds.")
-        if server.encode(lead + PROBE) != tokenizer.encode(lead + PROBE):
-            fail("llama.cpp splits text otherwise than the tokenizer does")
-        texts = [lead + tokenizer.decode(ids) for ids in self._job.prompts]
-        if any(server.encode(text) != tokenizer.encode(text) for text in texts):
-            fail("llama.cpp splits a training example otherwise than training did")
-        system = [Message("system", self._job.system)] if self._job.system else []
-        if chat.writes_date:  # as today's, on both sides
-            chat = chat.on(date.today())
-        for turns in ([*system, *agreement.CHAT[:1]], [*system, *agreement.CHAT]) if chats else ():
-            if server.encode(server.prompt(turns), as_a_prompt=True) != chat.prompt_ids(turns):
-                fail("llama.cpp's prompt for a chat is not the one that was trained")

@@ -22,6 +22,7 @@ from tunesmith.models.adapters import targeting
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, Part, TokenRows, with_tensors
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.vision.tower import tower_of
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,12 @@ class Adapter:
     base_revision: str | None = None  # these three are ours, and PEFT has no place for them
     quantize: str | None = None
     quantize_experts: bool = False  # whether that took in the experts
+    on_vision: frozenset[str] = frozenset()  # those of `branches` that are in the vision tower
 
     def attach(self, model: nn.Module, compute: Compute, dropout: Dropout) -> "Adapter":
         """Add it to `model`, and return an adapter that shares the model's parameters."""
+        if self.on_vision:
+            tower_of(model).join(model)
         parts = self.branches.items()
         return replace(self, branches={n: p.attach(model, n, compute, dropout) for n, p in parts})
 
@@ -88,6 +92,8 @@ def new_adapter(
     if not structure.linear_layers(model):
         raise ModelError(f"{base.name} has no linear layer to adapt.", "Use --method full.")
     layers, rank = targeting.choose_layers(model, options.target_modules), options.rank
+    on_vision = structure.vision_layers(model) if options.train_vision else {}
+    layers |= on_vision
     scale = options.alpha / (math.sqrt(rank) if options.rslora else rank)
     generator = torch.Generator().manual_seed(options.seed)
 
@@ -150,9 +156,10 @@ def new_adapter(
         branches, config = branches | rows, config | settings
     # 8-bit arithmetic only stands in for the exact kind, so its adapter suits the base as it is.
     rounded = options.quantize if options.quantize == "nf4" else None
-    return Adapter(
+    adapter = Adapter(
         "The new adapter", config, branches, base.revision(), rounded, bool(rounded and modules)
     )
+    return replace(adapter, on_vision=frozenset(f"{name}.weight" for name in on_vision))
 
 
 def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Adapter:
@@ -164,7 +171,9 @@ def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Ada
     # Experts that the adapter has learned beside unrounded stay so.
     experts = adapter.quantize_experts if adapter.quantize else bool(rounded)
     branches = adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)).branches
-    return Adapter(adapter.name, config, branches, base.revision(), rounded, experts)
+    return Adapter(
+        adapter.name, config, branches, base.revision(), rounded, experts, adapter.on_vision
+    )
 
 
 def _token_rows(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunesmith import shell
 from tunesmith.errors import ModelError
+from tunesmith.images.families import family_of
 from tunesmith.models import structure
 from tunesmith.models.adapters import mlx, targeting
 from tunesmith.models.adapters.lora import CONFIG, NOTES, WEIGHTS, Adapter
@@ -77,6 +78,8 @@ class SavedAdapter:
         inside = {*structure.decoder_of(model).modules(), model.get_output_embeddings()}
         by_bare_name = {structure.bare_name(name): name for name in known if known[name] in inside}
         layers, stacks = structure.linear_layers(model), structure.expert_stacks(model)
+        vision = structure.vision_layers(model) if family_of(model.config) else {}
+        layers |= {name: vision[name] for name, _ in self.modules if name in vision}
         table_names = structure.table_names(model)
         branches: dict[str, Part] = {}
         tables, adapted = {}, {}
@@ -109,7 +112,8 @@ class SavedAdapter:
             raise self._misfit("it is empty")
         notes = (self.notes.get(key) for key in ("base_revision", "quantize", "quantize_experts"))
         revision, quantize, quantize_experts = notes
-        return Adapter(self.name, config, branches, revision, quantize, bool(quantize_experts))
+        adapter = Adapter(self.name, config, branches, revision, quantize, bool(quantize_experts))
+        return replace(adapter, on_vision=frozenset(f"{n}.weight" for n in vision if n in adapted))
 
     def _check_targets(
         self, config: dict[str, Any], adapted: set[str], layers: dict[str, Any]

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -18,6 +19,8 @@ from tunesmith.models.forward.base import Forward, attention_spec, sizes_of
 from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks
 from tunesmith.models.forward.mixers import PackedMixers
 from tunesmith.models.layers import Linear, swap_linear
+from tunesmith.models.vision.inputs import ImageInputs
+from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
@@ -102,7 +105,9 @@ class PackedForward(Forward):
     def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:
         """Prefill: put a pack of prompts in the KV cache, and return the logits after each."""
         self._blocks.cast_adapter()
-        return self._next_logits(pack.ids, pack.positions, pack, cache, cache.begin_prefill(pack))
+        images = self._images(pack)
+        last = cache.begin_prefill(pack, images.offsets if images else ())
+        return self._next_logits(pack.ids, pack.positions, pack, cache, last, images)
 
     @torch.no_grad()
     def read_next(self, ids: Sequence[int], cache: KVCache | JoinedCaches) -> Tensor:
@@ -115,8 +120,13 @@ class PackedForward(Forward):
             (asked,) = send([pack.on_host.targets_with(only).nonzero()[:, 0]], pack.ids.device)
             pack = pack.only(only)
         self._blocks.cast_adapter()
-        hidden, routers = self._decoder(pack.ids, pack.positions, pack, None)
+        hidden, routers = self._decoder(pack.ids, pack.positions, pack, None, self._images(pack))
         return PackedOutputs(self, pack, hidden, routers, asked)
+
+    def _images(self, pack: Pack) -> ImageInputs | None:
+        if pack.on_host.ids.numpy().min() >= 0:
+            return None
+        return ImageInputs.of(pack, tower_of(self.model), self.config.pad_token_id or 0)
 
     def _next_logits(
         self,
@@ -125,9 +135,10 @@ class PackedForward(Forward):
         pack: Pack | None,
         cache: KVCache | JoinedCaches,
         rows: Tensor | slice,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         with quietly(), self.compute.autocast():
-            hidden, _ = self._decoder(ids, positions, pack, cache)
+            hidden, _ = self._decoder(ids, positions, pack, cache, images)
         return inside(self.model, lambda: self.head.logits(hidden[rows]))
 
     def _decoder(
@@ -136,18 +147,20 @@ class PackedForward(Forward):
         positions: Tensor,
         pack: Pack | None,
         cache: KVCache | JoinedCaches | None,
+        images: ImageInputs | None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden state [tokens, width], and each layer's router logits if it has any."""
+        kernel = self.kernels.attention
+        inputs = {
+            "input_ids": ids[None],
+            "position_ids": positions[None],
+            "attention_kernel": kernel,
+        }
+        inputs |= images.for_decoder(kernel) if images else {}
 
         def run() -> tuple[Tensor, tuple[Tensor, ...]]:
-            output = self.decoder(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                use_cache=False,
-                pack=pack,
-                kv_cache=cache,
-                attention_kernel=self.kernels.attention,
-            )
+            with images.embedded(self.decoder.get_input_embeddings()) if images else nullcontext():
+                output = self.decoder(**inputs, use_cache=False, pack=pack, kv_cache=cache)
             return output.last_hidden_state, getattr(output, "router_logits", None) or ()
 
         hidden, routers = inside(self.model, run)

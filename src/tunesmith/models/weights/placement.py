@@ -20,9 +20,11 @@ from tunesmith.config import MemoryOptions
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.hardware.memory import MpsCacheLimit
+from tunesmith.images.families import family_of
 from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.vision.tower import Tower
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
 from tunesmith.models.weights.initialize import RandomWeights
@@ -67,6 +69,8 @@ class Placement:
         whole = model.state_dict().keys()
         if source.seed is None:
             structure.drop_towers(model)
+            if family_of(source.config):
+                vars(model)["tower"] = Tower(source, compute, self._files, learns)
         self._towers = whole - model.state_dict().keys()
         self._stacks = structure.expert_stacks(model)
         linears = [f"{name}.weight" for name in structure.linear_layers(model)]
@@ -121,16 +125,16 @@ class Placement:
 
     def read(self, name: str) -> Tensor:
         """A frozen parameter from the files, with the values that it has in the model."""
-        stored = next(slot.names[0] for slot in self._slots if name in slot.names)
+        stored = next((slot.names[0] for slot in self._slots if name in slot.names), name)
         weight = self._files.read(stored)
         return Nf4.of(weight).dense() if self._quantized.get(stored) == "nf4" else weight
 
     def towers(self) -> Iterator[tuple[str, Tensor]]:
         """The stored tensors of the encoders that were left out, by their keys in the files."""
         stored = self._files.tensors if isinstance(self._files, WeightFiles) else ()
-        return (
-            (tensor.key, tensor.mapped()) for tensor in stored if tensor.parameter in self._towers
-        )
+        sharding.put_away(self.model)
+        absent = self._towers - self.model.state_dict().keys()
+        return ((tensor.key, tensor.mapped()) for tensor in stored if tensor.parameter in absent)
 
     def _stream(self, slot: _Slot) -> None:
         name = slot.names[0]

@@ -18,7 +18,7 @@ typedef struct {
     Array query, key, value, out;  // [tokens, heads or kv_heads, dim]
     Array logsumexp;               // [tokens, heads] fp32, to base 2
     Array query_starts, key_starts, key_rows;  // as in `Spans`
-    int64_t sequences, heads, kv_heads, dim, window, slices;
+    int64_t sequences, heads, kv_heads, dim, window, slices, both_ways;  // the last is for a vision tower
     double scale;
     Array grad_out, grad_query;  // these are for the backward pass
     Array grad_key, grad_value;  // [slices, tokens, kv_heads, dim] fp32, to be added to
@@ -195,7 +195,7 @@ INLINE void for_tiles(const Attention *a, int64_t begin, int64_t end,
                 FOR(i, tile.count) {
                     int64_t token = (first + i) / group;
                     tile.rows[i] = (query_starts[s] + token) * a->heads + tile.kv_head * group + (first + i) % group;
-                    tile.positions[i] = inherited + token;
+                    tile.positions[i] = inherited + (a->both_ways ? own - 1 : token);
                 }
                 tile.first_key = MAX(0, tile.positions[0] + 1 - a->window);
                 tile.end_key = tile.positions[tile.count - 1] + 1;

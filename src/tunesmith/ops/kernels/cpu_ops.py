@@ -45,8 +45,17 @@ def attend_spans(
 ) -> Tensor:
     """Causal attention, in which `spans` say which rows of `key` and `value` each query sees."""
     inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
-    output: Tensor = run_node(_Attention, *inputs, spans, spec)
+    output: Tensor = run_node(_Attention, *inputs, spans, spec, False)
     return output
+
+
+def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attention with no mask, within each row of [rows, tokens, heads, head_dim]."""
+    rows, tokens = query.shape[:2]
+    spans = Spans.of([tokens] * rows, list(torch.arange(rows * tokens).split(tokens)))
+    inputs = (x.flatten(0, 1).contiguous() for x in (query, key, value))
+    output: Tensor = run_node(_Attention, *inputs, spans, AttentionSpec(scale), True)
+    return output.view(query.shape)
 
 
 class _Attention(torch.autograd.Function):
@@ -54,14 +63,21 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        spans: Spans,
+        spec: AttentionSpec,
+        both_ways: bool,
     ) -> Tensor:
         (tokens, heads, dim), kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
         output, logsumexp = torch.empty_like(query), torch.empty(tokens, heads, dtype=torch.float32)
         ctx.slices = threads // math.gcd(threads, kv_heads)  # so that each thread gets as many
         ctx.layout = (
             *(spans.query_starts, spans.key_starts, spans.key_rows, len(spans.key_starts) - 1),
-            *(heads, kv_heads, dim, spec.window or _NO_WINDOW, ctx.slices, float(spec.scale)),
+            *(heads, kv_heads, dim, spec.window or _NO_WINDOW, ctx.slices, both_ways),
+            float(spec.scale),
         )
         ctx.save_for_backward(*(tensors := (query, key, value, output, logsumexp)))
         arguments = (*tensors, *ctx.layout, None, None, None, None, 0)
@@ -76,7 +92,7 @@ class _Attention(torch.autograd.Function):
         arguments = (*tensors, *ctx.layout, grad.contiguous(), grad_query, *sums.unbind(), len(key))
         load(ATTENTION).launch("attention_backward", key.shape[1] * ctx.slices, 1, *arguments)
         grad_key, grad_value = sums.sum(1).to(key.dtype).unbind()
-        return grad_query, grad_key, grad_value, None, None
+        return grad_query, grad_key, grad_value, None, None, None
 
 
 def delta_rule(
@@ -174,6 +190,13 @@ def _gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     (rows, width), product = up.shape, up.new_empty(up.shape)
     _launch("gate", rows, width, gate, up, product, None, None, width, activation == "gelu_tanh")
     return product
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU's tanh approximation, with no gradient."""
+    output, width = x.new_empty(x.shape), x.shape[-1]
+    _launch("gate", x.numel() // width, width, x, None, output, None, None, width, True)
+    return output
 
 
 def _gate_backward(

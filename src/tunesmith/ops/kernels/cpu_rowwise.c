@@ -74,7 +74,7 @@ KERNEL(gate, Gate) {
     float linear = a.is_gelu ? 1.59576912f : 1, cubic = a.is_gelu ? 1.59576912f * 0.044715f : 0;
     FOR_VECTORS(j, left, (end - begin) * a.width) {
         int64_t at = begin * a.width + j;
-        Floats x = load(a.gate, at, left), up = load(a.up, at, left);
+        Floats x = load(a.gate, at, left), up = a.up.data ? load(a.up, at, left) : splat(1);
         Floats bend = cubic * x * x, opening = sigmoid(x * (linear + bend)), activated = x * opening;
         store(a.product, at, left, activated * up);
         if (!a.grad.data) continue;

@@ -32,6 +32,7 @@ async function connect() {
       select.onchange();
     });
     $("#unlock").hidden = true;
+    $("#images").hidden = !models.some((model) => model.vision);
     $("#problem").textContent = "";
     $("#message").focus();
   } catch (error) {
@@ -137,23 +138,33 @@ function setWriting(controller) {
   $("#stop").disabled = !writing;
 }
 
+const asDataUrl = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+    reader.readAsDataURL(file);
+  });
+
 $("#ask").onsubmit = async (event) => {
   event.preventDefault();
   const question = $("#message").value;
-  if (writing || !question.trim()) return;
+  const files = [...$("#images").files];
+  if (writing || !(question.trim() || files.length)) return;
+  setWriting(new AbortController());
+  const urls = await Promise.all(files.map((file) => asDataUrl(file).catch(() => "")));
+  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
   const history = chat.flatMap((turn) => {
     const { text } = turn.best ?? turn.answers[1];
     return text.trim() ? [turn.prompt.at(-1), said("assistant", text)] : [];
   });
-  const turn = { section: made("#turn"), prompt: [...history, said("user", question)], best: null };
+  const turn = { section: made("#turn"), prompt: [...history, said("user", urls.length ? parts : question)], best: null };
   turn.answers = selects.map((select) => addAnswer(turn, select.value));
-  $(".question", turn.section).textContent = question;
+  const images = urls.map((src) => Object.assign(new Image(), { src, className: "thumbnail", alt: "Your image" }));
+  $(".question", turn.section).append(...images, question);
   $("#turns").append(turn.section);
   scrollTo(0, document.body.scrollHeight);
-  $("#message").value = $("#problem").textContent = "";
+  $("#message").value = $("#images").value = $("#problem").textContent = "";
   turns.push(turn);
   chat.push(turn);
-  setWriting(new AbortController());
   turn.section.ariaBusy = true;
   await Promise.all(turn.answers.map((answer, side) => write(answer, selects[side].value, turn.prompt)));
   turn.section.ariaBusy = false;

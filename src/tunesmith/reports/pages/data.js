@@ -29,6 +29,7 @@ function draw(sequence) {
   const box = element("div", "tokens");
   let at = 0, hit = 0;
   pieces.forEach((piece, position) => {
+    if (ids[position] < 0 && !piece) return; // an image is shown by its first token
     const token = element("span", trained[position] ? "token trained" : "token", visible(piece));
     while (hit < hits.length && hits[hit].index + hits[hit][0].length <= at) hit++;
     at += piece.length;
@@ -38,7 +39,8 @@ function draw(sequence) {
   });
   shownSequence.set(box, sequence);
   const article = element("article", "");
-  article.append(element("h3", "", title), box);
+  const images = sequence.images.map((src) => Object.assign(element("img", "thumbnail"), { src, alt: "The row's image" }));
+  article.append(element("h3", "", title), ...images, box);
   return article;
 }
 
@@ -63,6 +65,7 @@ function search() {
 function describeToken(token) {
   const { ids, trained, pieces } = shownSequence.get(token.parentNode);
   const position = Number(token.dataset.position);
+  if (ids[position] < 0) return `An image, which is not trained\nposition ${position}`;
   const label = trained[position] ? ids[position] : "-100 (not trained)";
   return `${JSON.stringify(pieces[position])}\nid       ${ids[position]}\nlabel    ${label}\nposition ${position}`;
 }

@@ -1,0 +1,67 @@
+"""One run of TRL's SFTTrainer on rows with images, from a given adapter. Prints JSON figures."""
+
+import argparse
+import json
+from pathlib import Path
+
+import stock_only  # noqa: F401
+from datasets import Dataset, Image, List
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from trl import SFTConfig, SFTTrainer
+from trl_peer import Stopwatch
+
+from tunesmith.hardware import memory
+from tunesmith.hardware.devices import DTYPES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("settings", type=Path)
+    parser.add_argument("-o", dest="output", type=Path, required=True)
+    parser.add_argument("--batch", type=int, default=1, help="examples in one forward pass")
+    parser.add_argument("--precision", default="fp32")
+    args = parser.parse_args()
+    settings, stopwatch = json.loads(args.settings.read_text()), Stopwatch()
+    memory.keep_freed_pages(True)  # tunesmith's setting helps TRL too
+
+    rows = []
+    for row in map(json.loads, args.data.read_text().splitlines()):
+        question, answer = row["messages"]
+        question["content"] = question["content"].removeprefix("<image>")
+        rows.append({"prompt": [question], "completion": [answer], "images": row["images"]})
+    model = AutoModelForImageTextToText.from_pretrained(args.model, dtype=DTYPES[args.precision])
+    processor = AutoProcessor.from_pretrained(args.model)
+    processor.image_processor.size = {"longest_edge": settings["max_image_size"]}
+    trainer = SFTTrainer(
+        PeftModel.from_pretrained(model, settings["initial_adapter"], is_trainable=True),
+        SFTConfig(
+            output_dir=args.output,
+            per_device_train_batch_size=args.batch,
+            gradient_accumulation_steps=settings["batch_size"] // args.batch,
+            gradient_checkpointing=False,
+            num_train_epochs=settings["epochs"],
+            learning_rate=settings["learning_rate"],
+            lr_scheduler_type=settings["schedule"],
+            max_length=None,
+            train_sampling_strategy="sequential",
+            bf16=args.precision == "bf16",
+            use_cpu=True,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        ),
+        train_dataset=Dataset.from_list(rows).cast_column("images", List(Image())),
+        processing_class=processor,
+        callbacks=[stopwatch],
+    )
+    trainer.train()
+    peak = memory.peak_bytes(memory.CPU)
+    trainer.model.save_pretrained(args.output / "adapter")
+    print(json.dumps({"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}))
+
+
+if __name__ == "__main__":
+    main()

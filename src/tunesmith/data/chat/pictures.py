@@ -1,0 +1,71 @@
+"""Reading a chat's images, and writing them into its rendered text and its ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.images import reading
+from tunesmith.images.decoding import ImageError
+from tunesmith.images.pictures import Picture
+from tunesmith.images.processor import Processor
+from tunesmith.ops.sequence import image_ids
+
+
+@dataclass(slots=True)
+class ImageReader:
+    """Turns paths and URLs into pictures. With no `folder`, it takes only data URLs."""
+
+    processor: Processor
+    folder: Path | None
+    may_fetch: bool = False
+    files: dict[str, None] = field(default_factory=dict)  # every path that was asked for
+    read: dict[str, Picture] = field(default_factory=dict)  # by source
+
+    def with_pictures(self, chat: Conversation) -> Conversation:
+        """The chat with its images read and checked. Raises BrokenRowError."""
+        if not chat.images:
+            return chat
+        turns = (replace(t, images=tuple(map(self._picture, t.images))) for t in chat.messages)
+        return replace(chat, messages=tuple(turns))
+
+    def _picture(self, source: str | Picture) -> Picture:
+        if isinstance(source, Picture):
+            return source
+        if not source:
+            raise BrokenRowError("an image part names no image")
+        if source not in self.read:
+            if path := reading.path_of(source, self.folder):
+                self.files[str(path.absolute())] = None
+            try:
+                file = reading.read(source, self.folder, self.may_fetch)
+                self.processor.layout(picture := Picture.of(file, self.processor.settings))
+            except ImageError as error:
+                raise BrokenRowError(f"{reading.name_of(source)} {error}", error.remedy) from None
+            self.read[source] = picture
+        return self.read[source]
+
+
+def pictures_of(messages: Sequence[Message]) -> list[Picture]:
+    """The pictures of messages whose images have been read."""
+    return [image for message in messages for image in message.images if isinstance(image, Picture)]
+
+
+def with_text_around(pieces: list[str], pictures: list[Picture], processor: Processor) -> str:
+    """A rendered chat, from its `pieces` between the placeholders, as the processor expands it."""
+    if len(pieces) != len(pictures) + 1:
+        raise UncarriedError("drops an image", "Use the model's own chat template.")
+    layouts, placeholder = map(processor.layout, pictures), processor.placeholder
+    return pieces[0] + "".join(
+        layout.before + placeholder + layout.after + piece
+        for layout, piece in zip(layouts, pieces[1:], strict=True)
+    )
+
+
+def with_image_ids(
+    ids: list[int], placeholder: int, pictures: list[Picture], processor: Processor
+) -> list[int]:
+    """The ids with each picture's own in the place of its placeholder."""
+    left = (image_ids(picture.key, processor.layout(picture).tokens) for picture in pictures)
+    return [own for id_ in ids for own in (next(left) if id_ == placeholder else (id_,))]
