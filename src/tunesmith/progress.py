@@ -19,6 +19,7 @@ class Task:
     name: str
     total: int | None
     done: int = 0
+    batch: int = 1  # units that are worked on together, so that fewer show no pace
     detail: str = ""
     finished: bool = False
     _initial_done: int = field(init=False)
@@ -36,7 +37,7 @@ class Task:
     @property
     def seconds_left(self) -> float | None:
         """The estimated time to completion, or None until there is a pace to go by."""
-        if self.total is None or self.done == self._initial_done:
+        if self.total is None or self.done < self._initial_done + self.batch:
             return None
         pace = (time.monotonic() - self._start_time) / (self.done - self._initial_done)
         return pace * (self.total - self.done)
@@ -51,9 +52,9 @@ def rough(seconds: float) -> str:
 
 
 @contextmanager
-def task(name: str, total: int | None = None, done: int = 0) -> Iterator[Task]:
+def task(name: str, total: int | None = None, done: int = 0, batch: int = 1) -> Iterator[Task]:
     """A context that reports a task's progress, starting from `done`, and marks it finished."""
-    running = Task(name, total, done)
+    running = Task(name, total, done, batch)
     _show(running)
     try:
         yield running

@@ -212,3 +212,22 @@ def test_refusals_come_before_the_model_loads(run, llama, file, tmp_path):
         run.predict(file, tmp_path / "out.txt")
     with pytest.raises(ConfigError, match="--labels"):
         tunesmith.predict(llama, file, tmp_path / "out.csv", known_labels=True)
+
+
+def test_a_list_under_one_header_keeps_its_commas(run, tmp_path):
+    texts = ["Hi, where is my card", "It cost 1,200", "the sea", "a song", "the river"]
+    (tmp_path / "list.csv").write_text("\n".join(["text", *texts, ""]))
+    assert not run.predict(tmp_path / "list.csv", tmp_path / "out.json", **SHORT).failed
+    assert [row["text"] for row in json.loads((tmp_path / "out.json").read_text())] == texts
+
+    (tmp_path / "list.csv").write_text("\n".join(texts[2:]))
+    with pytest.raises(DataError, match=r"add a first line `text`\.$"):
+        run.predict(tmp_path / "list.csv", tmp_path / "out.csv")
+
+
+def test_labels_stay_known_after_training_on_a_few_corrections(run, file, tmp_path):
+    rows = [{"question": "the river", "answer": "sea"}, {"question": "a song", "answer": "sea"}]
+    later = tunesmith.train(run.path, rows, output=tmp_path / "later", max_steps=1, **EXACT)
+    later.predict(file, tmp_path / "out.json", prompt_column="body", known_labels=True)
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert all(row["prediction"] in LABELS and row["prediction_probability"] < 1 for row in found)

@@ -50,7 +50,7 @@ def test_a_correction_is_shown_as_text_and_downloads_as_rows_that_train(
     ]
     assert page.locator(".reply").all_text_contents() == replies
 
-    page.get_by_role("button", name="Correct").first.press("Enter")
+    page.get_by_role("button", name="Edit").first.press("Enter")
     page.keyboard.press("ControlOrMeta+a")
     page.keyboard.type(MARKUP)
     for key in ("Tab", "Enter"):

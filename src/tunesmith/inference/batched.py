@@ -36,7 +36,7 @@ def as_finished(
     if not requests:
         return
     if name:
-        with progress.task(name, len(requests)) as task:
+        with progress.task(name, len(requests), batch=MOST_ROWS["cpu"]) as task:
             for found in as_finished(engine, tokenizer, requests, between):
                 task.advance()
                 yield found

@@ -18,6 +18,7 @@ from tunesmith.inference import batched, prompting
 from tunesmith.inference.choices import Choices
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Request
+from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.targets import Target
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
 from tunesmith.prediction.rows import PromptRows, Row
@@ -43,7 +44,7 @@ class Predictions:
     seconds: float
 
     def __rich__(self) -> Text:
-        failed = f", of which {self.failed:,} have a prediction_error" * bool(self.failed)
+        failed = f", {self.failed:,} with a prediction_error" * bool(self.failed)
         return Text(f"Wrote {self.output}: {self.rows:,} rows{failed}.")
 
 
@@ -100,7 +101,7 @@ class PredictJob:
     def _answer(self, engine: Callable[[], Engine], journal: Journal, count: int) -> None:
         left = (pair for pair in enumerate(self.rows) if pair[0] not in journal)
         failures, at_once = 0, _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
-        with progress.task("Predicting", count, len(journal)) as task:
+        with progress.task("Predicting", count, len(journal), MOST_ROWS["cpu"]) as task:
             while some := list(islice(left, at_once)):
                 requests = {}
                 for number, row in some:

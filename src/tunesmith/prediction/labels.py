@@ -10,7 +10,7 @@ from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.inference.choices import Choices
 from tunesmith.inference.generate import is_greedy
-from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.folder import RunFolder, run_around
 from tunesmith.setup import task
 
 
@@ -25,19 +25,34 @@ def choices_for(options: RowOptions, chat: ChatFormat, run: RunFolder | None) ->
         )
     if options.labels:
         return Choices.of({label: _tokens_of(label, chat) for label in options.labels})
-    tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
-    if not (tokens and task.has_labels(tokens)):
-        problem = "The answers in this run's data are no labels" if tokens else "This is no run"
+    if not (known := _known_labels(run, chat)):
+        problem = "The answers in this run's data are no labels" if run else "This is no run"
         raise ConfigError(f"{problem}, so none are known.", "Name them with --labels A B C.")
+    return Choices.of(known)
+
+
+def _known_labels(run: RunFolder | None, chat: ChatFormat) -> dict[str, list[int]]:
+    """A run's labels, and those of the runs that it trains further, unless its task is another."""
+    known: dict[str, list[int]] = {}
+    seen = set()
+    while run and run.path not in seen:
+        seen.add(run.path)
+        labels = _labels_in(run, chat)
+        if not known or known.keys() & labels.keys():
+            known = labels | known
+        start = run.read_settings().initial_adapter
+        run = run_around(start) if start else None
+    return known
+
+
+def _labels_in(run: RunFolder, chat: ChatFormat) -> dict[str, list[int]]:
+    if not (run.train_tokens.exists() and task.has_labels(tokens := TokenStore(run.train_tokens))):
+        return {}
     examples = one_of_each_class(tokens)
-    return Choices.of(
-        {
-            one.answer.strip(): tokens[one.number][0]
-            .ids[len(one.ids) :][: one.answer_tokens]
-            .tolist()
-            for one in References(chat).sample(examples, len(examples))
-        }
-    )
+    return {
+        one.answer.strip(): tokens[one.number][0].ids[len(one.ids) :][: one.answer_tokens].tolist()
+        for one in References(chat).sample(examples, len(examples))
+    }
 
 
 def _tokens_of(label: str, chat: ChatFormat) -> list[int]:

@@ -80,9 +80,10 @@ class PromptRows:
             raise DataError(f"{self.sources[0].name} has no rows.", "Name another file.")
         if first and broken > max(count > 1, self._max_broken * count):
             where, flaw = first
+            others = " With --max-broken 1 the others are answered." * (broken < count)
             raise DataError(
                 f"{broken:,} of {count:,} rows have no prompt that can be read. {where}: {flaw}.",
-                f"{flaw.remedy or 'Correct them.'} With --max-broken 1 the others are answered.",
+                f"{flaw.remedy or 'Correct them.'}{others}",
             )
         return count, list(columns)
 

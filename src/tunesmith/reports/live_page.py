@@ -66,7 +66,7 @@ class _Page:
             step=self._step,
             steps=self._steps,
             left=state == "Training" and left and progress.rough(left),
-            charts=curves.of_run(self._rows, self._steps),
+            charts=curves.of_run(metrics.before(run) + self._rows, self._steps),
             size=(curves.WIDTH, curves.HEIGHT),
             resume=self._resume,
             refresh=REFRESH_SECONDS,

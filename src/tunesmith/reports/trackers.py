@@ -56,7 +56,7 @@ class _Sender(threading.Thread):
     def __init__(self, name: str, folder: RunFolder, settings: RunSettings) -> None:
         super().__init__(name=name, daemon=True)
         self._folder, self._settings, self.ended = folder, settings, threading.Event()
-        self._note: dict[str, Any] = {"format": FORMAT, "record": None, "step": 0}
+        self._note: dict[str, Any] = {"format": FORMAT, "record": None, "step": -1}
         self._file = f"{TRACKERS}/{name}.json"
         with suppress(OSError, ValueError):
             self._note |= json.loads((folder.path / self._file).read_bytes())
@@ -95,8 +95,10 @@ class _Sender(threading.Thread):
     def _send(self, client: Client, tail: metrics.Tail) -> None:
         """A resumed run repeats the steps after its checkpoint, which are not sent twice."""
         sent = step = self._note["step"]
+        run = self._folder.last_seen
         try:
-            for row in tail.new_rows(self._folder.last_seen):
+            rows = list(tail.new_rows(run))  # first, since step 0's is written before any of these
+            for row in metrics.before(run) + rows:
                 if (row["step"] or 0) > step:
                     values = {metrics.tag(k): v for k, v in row.items() if v is not None}
                     client.log(int(values.pop("train/step")), values)

@@ -14,5 +14,13 @@ EARLIER = f"{CHECKPOINTS}/result-"  # and a step: the result that a run had befo
 
 # In the order of deletion: wherever that is cut short, what is left is no longer a run.
 OURS = (CONFIG, SUMMARY, *RESULTS.values(), CHECKPOINTS, "tokens", "architecture")
-OURS += ("metrics.jsonl", "tensorboard", "run.log", "answers.json", "report.html", PINNED)
+OURS += (
+    "metrics.jsonl",
+    "before.jsonl",
+    "tensorboard",
+    "run.log",
+    "answers.json",
+    "report.html",
+    PINNED,
+)
 OURS += (INITIAL_ADAPTER, REFERENCE, ROLLOUTS, TRACKERS)

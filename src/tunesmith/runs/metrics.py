@@ -54,10 +54,11 @@ class Metrics:
 
 @contextmanager
 def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
-    """Open the metrics, rewound to `step`. TensorBoard's events are made anew, from `first` on."""
+    """Open the metrics, rewound to `step`. `first` is step 0's row, which has a file of its own."""
     path, board = run / "metrics.jsonl", run / "tensorboard"
     rows = list(rows_through(run, step))
     storage.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    storage.write_text(run / "before.jsonl", f"{json.dumps(first)}\n" * (len(first) > 1))
     storage.remove(board)
     board.mkdir()
     events_path = board / f"events.out.tfevents.{int(time.time())}.tunesmith"
@@ -66,6 +67,13 @@ def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
         for row in [first, *rows]:
             metrics.plot(row)
         yield metrics
+
+
+def before(run: Path) -> list[Row]:
+    """The held-out figures from before training, as a row of step 0, if there are any yet."""
+    with suppress(OSError, ValueError):
+        return [json.loads((run / "before.jsonl").read_bytes())]
+    return []
 
 
 def rows_through(run: Path, step: int) -> Iterator[Row]:

@@ -64,7 +64,7 @@ class Body(BaseModel):
             raise ApiError(400, f"{name or 'The body'}: {first['msg']}.", param=name) from None
         for name, harmless in _NOT_OFFERED.items():
             if body.other(name) not in (None, *harmless):
-                message = f"This server does not offer that {name}. Leave it out."
+                message = f"This server does not offer `{name}` with that value. Leave it out."
                 raise ApiError(400, message, "unsupported_parameter", name)
         return body
 

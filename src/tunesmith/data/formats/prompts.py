@@ -55,8 +55,12 @@ def read_prompt(
     ):
         keys = ()  # it is the image's caption, which is the answer
     if not (keys or (shown and not options.prompt_column)):
+        blank = next((key for key in record if has_prompt({key: "?"}, None)), None)
+        if blank and not options.prompt_column:
+            raise SkippedRowError(f"its `{blank}` is empty")
         problem = f"no prompt found among its columns: {', '.join(map(str, record))}"
-        raise UnknownFormatError(problem, "Name it with --prompt-column.")
+        headless = " If that is no header, add a first line `text`." * (len(record) == 1)
+        raise UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
     (turns,) = layouts.exchange(keys, "?", fields | {"?": _AWAITED.content}, notes)
     last = max((n for n, t in enumerate(turns) if t.role in ("user", "tool")), default=None)
     if last is None:

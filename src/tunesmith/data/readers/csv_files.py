@@ -44,7 +44,8 @@ def read_csv(file: File, hints: Hints) -> Records:
         yield Notice("a backslash is read as an escape for the character after it")
     with file.text() as text:
         reader = RowReader(text, file.name, dialect)
-        yield from tables.read_table(_one_separator(iter(reader), file.name, hints), hints)
+        rows = _one_separator(iter(reader), file.name, hints)
+        yield from tables.read_table(rows, hints, separator=dialect.separator)
         yield from reader.doubts.notices()
 
 

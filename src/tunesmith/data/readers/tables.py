@@ -46,11 +46,12 @@ def known_header(top: Sequence[Row], hints: Hints) -> int | None:
 
 
 def read_table(
-    rows: Iterator[Row], hints: Hints, *, where: str = "", is_grid: bool = False
+    rows: Iterator[Row], hints: Hints, *, where: str = "", separator: str | None = None
 ) -> Records:
     """Yields a record for each row under the header, and follows the headers of joined tables.
 
-    In a grid, such as a worksheet, cells cannot slip into other columns, so widths go unchecked.
+    With no `separator` it is a grid, such as a worksheet, whose cells cannot slip into other
+    columns, so widths go unchecked.
     """
     top = top_rows(rows)
     if (start := _header_index(top, hints)) is None:
@@ -67,7 +68,7 @@ def read_table(
         if isinstance(row[1], Unreadable) or any(map(str.strip, row[1]))
     )
     ahead = top_rows(rest)
-    table = _Table(header, hints, doubts, is_grid, [cells for _, cells in ahead])
+    table = _Table(header, hints, doubts, separator, [cells for _, cells in ahead])
     is_damaged = False  # whether the last row was
     for (number, cells), (_, following) in pairwise(chain(ahead, rest, [(0, ())])):
         if isinstance(cells, Unreadable):
@@ -83,7 +84,7 @@ def read_table(
                 yield Record(number, Unreadable(reason), 0, where)
             if _keys(header) != table.keys:
                 doubts.add("row", number, "read as a new header, for the rows below it")
-                table = _Table(header, hints, doubts, is_grid, [following])
+                table = _Table(header, hints, doubts, separator, [following])
     yield from doubts.notices()
 
 
@@ -106,13 +107,13 @@ class _Table:
         header: Cells,
         hints: Hints,
         doubts: Doubts,
-        is_grid: bool,
+        separator: str | None,
         first_rows: Iterable[Cells | Unreadable],
     ) -> None:
         self.keys = _keys(header)
         self._names = distinct_names(header[: len(self.keys)])
         self._known = set(self.keys) - {""}
-        self._hints, self._width, self._is_grid = hints, len(header), is_grid
+        self._hints, self._width, self._separator = hints, len(header), separator
         neighbours = [
             cells
             for cells in first_rows
@@ -124,7 +125,9 @@ class _Table:
         self, number: int, cells: Cells, follows_damage: bool, following: Cells | Unreadable
     ) -> dict[str, str] | Unreadable:
         """The row's cells by their names, or the reason why they may be in the wrong columns."""
-        if not self._is_grid:
+        if self._separator and self._width == 1:  # a list, whose commas need no quotes
+            cells = [self._separator.join(cells)]
+        elif self._separator:
             if isinstance(following, Sequence) and len(following) != len(cells):  # a new table?
                 following = () if self.header_in(following, following) else following
             if problem := self._check.problem(number, cells, follows_damage, following):
@@ -146,7 +149,7 @@ class _Table:
             return cells
         if len(names) < _filled(cells) or not self._hints.is_header(names):
             return ()
-        if not self._is_grid and len(cells) != self._width:
+        if self._separator and len(cells) != self._width:
             return cells if isinstance(following, Sequence) and len(following) == len(cells) else ()
         # Known names are common words. One alone, or a pair in columns that are not trained on
         # (`user` and `assistant` as roles), is data.

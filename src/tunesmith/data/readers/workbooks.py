@@ -42,7 +42,7 @@ def read_workbook(file: File, hints: Hints) -> Records:
                     yield Notice(f"sheet {sheet.title} is hidden, but is read")
                 where = f"sheet {sheet.title}" if len(chosen) > 1 else ""
                 worksheet = Worksheet(book, sheet, where)
-                found = tables.read_table(worksheet.rows(), hints, where=where, is_grid=True)
+                found = tables.read_table(worksheet.rows(), hints, where=where)
                 yield from map(_mark_unsaved, found)
                 yield from worksheet.doubts.notices()
         except _DAMAGE as error:

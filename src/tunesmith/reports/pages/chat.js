@@ -77,13 +77,14 @@ function addAnswer(turn, model) {
   button.onclick = () => {
     const isSaving = !editor.hidden;
     [editor.hidden, shown.hidden] = [isSaving, !isSaving];
-    button.textContent = isSaving ? "Correct" : "Save";
+    button.textContent = isSaving ? "Edit" : "Save";
     if (!isSaving) {
       editor.value = answer.text;
       editor.focus();
     } else if (editor.value.trim() && editor.value !== answer.text) {
       shown.textContent = answer.text = editor.value;
       answer.isWhole = true;
+      card.classList.toggle("edited", answer.text !== answer.original);
       mark(turn, answer);
     }
   };
