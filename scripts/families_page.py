@@ -8,9 +8,9 @@ _INTRODUCTION = """\
 # Model families
 
 **Each row was tested on a tiny model with random weights,** in the class and the layout on disk
-that its publisher ships. Of real checkpoints, only SmolLM2, SmolVLM and GPT-2 are tested. A family that is
-not listed gets the fast path if its [rehearsal](architecture.md#the-fast-path) passes, and
-otherwise the plain path, with a notice.
+that its publisher ships. Of real checkpoints, only SmolLM2, SmolVLM and GPT-2 are tested. A
+family that is not listed gets the fast path if its [rehearsal](architecture.md#the-fast-path)
+passes, and otherwise the plain path, with a notice.
 
 For every row, the loss and all gradients equal those of stock transformers on one example at a
 time, and a changed neighbour in a pack changes nothing. The adapter works in PEFT on the shipped

@@ -114,6 +114,7 @@ def staged(folder: Path) -> Iterator[Path]:
     with _scratch(_partial(folder / "inside" if in_place else folder)) as partial:
         yield partial
         for path in [*partial.rglob("*"), partial]:
+            _share(path, partial)
             _sync(path)
         (_move_into if in_place else _swap)(partial, folder)
 
@@ -124,6 +125,7 @@ def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
     with _scratch(_partial(folder / "inside")) as partial:
         yield partial
         for name in names:
+            _share(partial / name, partial)
             _sync(partial / name)
         for name in names:
             _rename(partial / name, folder / name)
@@ -225,6 +227,13 @@ def _errno(error: Exception) -> int:
     found = re.search(r"\(os error (\d+)\)", str(error))
     code = int(found[1]) if found else 0
     return OSError(code, "", None, code).errno or 0  # on Windows, this translates its own codes
+
+
+def _share(path: Path, new_folder: Path) -> None:
+    """Let the umask decide who reads a safetensors file, which is written for its owner alone."""
+    if path.suffix == ".safetensors" and not path.is_symlink():
+        with suppress(OSError):  # as on a volume that has no permissions
+            path.chmod(new_folder.stat().st_mode & 0o666)
 
 
 @contextmanager

@@ -98,6 +98,15 @@ def test_tables_and_datasets_give_the_same_tokens(smolvlm, folder, expected):
         assert ids_of(smolvlm, data) == [expected], data
 
 
+@pytest.mark.parametrize("place", ["sea", "train/sea"])
+def test_a_folder_of_images_is_labelled_by_its_subfolders(smolvlm, tmp_path, place):
+    for name in [f"{place}/a.png", *["test/river/b.png"] * place.startswith("train")]:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(PNG)
+    (tmp_path / "README.md").write_text("Pictures of water.")
+    assert ids_of(smolvlm, tmp_path) == ids_of(smolvlm, [{"image": URL, "label": "sea"}])
+
+
 @pytest.mark.parametrize("column", ["text", "caption", "label"])
 def test_an_image_with_no_question_learns_its_caption_or_label(smolvlm, column):
     (one,) = tunesmith.inspect(smolvlm, [{"image": PNG, column: ANSWER}]).examples

@@ -155,3 +155,19 @@ def test_the_projector_keeps_the_tiles_and_replaces_no_other_file(run, tmp_path)
     folder = run.export(tmp_path / "folder", to="gguf", quantize="q8_0", check=False)
     fields = gguf.GGUFReader(folder / "mmproj-folder.gguf").fields
     assert fields["clip.vision.preproc_image_size"].contents() == 64
+
+
+def test_images_need_neither_a_prompt_nor_a_file_of_rows(run, replies, tmp_path, capsys):
+    path = next(iter(replies))
+    assert main(["generate", str(run.path), "--image", str(path), "--json", *SHORT]) == 0
+    reply = json.loads(capsys.readouterr().out)["text"]
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/a.png").write_bytes(path.read_bytes())
+    tunesmith.predict(run, tmp_path / "new", tmp_path / "out.json", max_new_tokens=6, **EXACT)
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert found == [{"file_name": "a.png", "prediction": reply}]
+
+
+def test_whoever_may_read_an_export_may_read_its_weights(run, stock):
+    folders = (run.path / "adapter", run.path.parent / "merged")
+    assert len({file.stat().st_mode for folder in folders for file in folder.iterdir()}) == 1

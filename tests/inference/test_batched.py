@@ -8,10 +8,13 @@ import torch
 from tests import tiny
 from tests.simulated.counts import counted
 from tunesmith.config import DeviceOptions, ReplyOptions
+from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.inference.batched import Request, write_all
+from tunesmith.inference.generate import ReplyStream
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.memory import workload
 from tunesmith.models.targets import find_target
+from tunesmith.setup.preprocessing import chat_format
 
 STOPS = list(range(4, 30))  # many, so that the rows end at different steps
 
@@ -120,3 +123,17 @@ def test_sampling_at_its_narrowest_is_greedy(llama, options):
     engine, tokenizer = engine_of(llama)
     greedy = write_all(engine, tokenizer, requests())
     assert write_all(engine, tokenizer, requests(**options)) == greedy
+
+
+@pytest.mark.parametrize(("opening", "reply"), [("A:", "sea"), ("A: ", " sea")])
+def test_a_space_that_belongs_to_the_template_is_no_part_of_the_reply(llama, opening, reply):
+    template = (
+        "{% for m in messages %}{{ m.role[0] | upper }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        f"{{% if add_generation_prompt %}}{opening}{{% endif %}}"
+    )
+    chat = chat_format(find_target(str(llama)), template)
+    asked = Conversation((Message("user", "Where?"),))
+    stream = ReplyStream(Request.of(chat, asked, ReplyOptions.parse({}), None), chat.tokenizer)
+    for id_ in chat.tokenizer.encode(" sea"):
+        stream.add(id_)
+    assert stream.reply == reply

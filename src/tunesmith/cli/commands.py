@@ -306,7 +306,7 @@ def compare(
 @app.command(sort_key=7, usage=_usage("generate TARGET PROMPT"))
 def generate(
     target: Target,
-    prompt: Annotated[str, Parameter(help="A question, or text to continue.")],
+    prompt: Annotated[str | None, Parameter(help="A question, or text to continue.")] = None,
     /,
     *,
     image: Annotated[
@@ -322,7 +322,10 @@ def generate(
     tunesmith generate runs/first "Who sails the ferry?"
     ```
     """
+    if prompt is None and not image:
+        raise ConfigError("generate needs a PROMPT.", "Put it after the model, in quotes.")
     keywords, api = _translated("generate", options, aliases), _api()
+    prompt = prompt or ""
     from tunesmith.reports import chatting
 
     with terminal.showing():

@@ -71,7 +71,11 @@ class References:
 
     def _last_turn(self, prompt: str) -> str:
         opening, closing = self._frame
-        return (prompt.rpartition(opening)[2] if opening.strip() else prompt).removesuffix(closing)
+        if not opening.strip():
+            return prompt.removesuffix(closing)
+        # Before an image, a template may leave its space out.
+        turn = prompt.rpartition(bare := opening.rstrip(" "))[2].removeprefix(opening[len(bare) :])
+        return turn.removesuffix(closing)
 
     @cached_property
     def _frame(self) -> tuple[str, str]:

@@ -51,7 +51,7 @@ def decode(data: bytes) -> "Image":
     except UnidentifiedImageError:
         raise ImageError(f"is none of {', '.join(FORMATS)}", "Save it as one of those.") from None
     except (OSError, ValueError, SyntaxError) as error:
-        raise ImageError(f"is damaged ({error})", "Copy or download it again.") from None
+        raise ImageError(f"is damaged ({error})", "Replace each damaged image.") from None
 
 
 def as_data_url(value: object) -> str | None:

@@ -65,7 +65,7 @@ def _read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
             raise ImageError(
-                "is missing", "A path counts from the data file's folder, if there is one."
+                "is missing", "Check its path. In a data file, that counts from the file's folder."
             )
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)

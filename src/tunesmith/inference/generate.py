@@ -59,6 +59,7 @@ class Request:
     until: Sequence[str] = ()  # it also ends once it has written one of these
     choices: Choices | None = None  # the only replies that it may give
     images: Sequence[object] = ()  # the pictures that `ids` refer to, which it keeps alive
+    is_spaced: bool = False  # a first space is the template's, and no part of the reply
 
     @property
     def image_tokens(self) -> int:
@@ -79,7 +80,7 @@ class Request:
             options = options.model_copy(update={"max_new_tokens": context - len(ids)})
         if isinstance(prompt, str):
             return cls(ids, chat.declared_stops, options)
-        return cls(ids, chat.stop_ids, options, images=prompt.images)
+        return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=chat.spaces_answers)
 
 
 def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
@@ -158,7 +159,7 @@ class ReplyStream:
         self.is_abandoned = False  # any thread may set it, to end the reply at its next token
         self.choosing = Choosing(request.choices) if request.choices else None
         self._detokenizer, self._on_text = tokenizer.detokenizer(), on_text
-        self._seen_prompt = False
+        self._seen_prompt, self._awaits_a_space = False, request.is_spaced
         self._ids: list[int] = []
 
     @property
@@ -196,6 +197,8 @@ class ReplyStream:
         self._append(self._detokenizer.flush())
 
     def _append(self, text: str) -> None:
+        if text and self._awaits_a_space:
+            text, self._awaits_a_space = text.removeprefix(" "), False
         self.written += text
         if text and self._on_text:
             self._on_text(text)

@@ -141,8 +141,9 @@ class Card:
             if self.chats and (system := self.run and self.run.read_settings().system):
                 program += f" -sys {_shell_word(system)}"
             program += "".join(f" --mmproj {one}" for one in projector)
+            remark = "  # text only" * bool(projector)
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
-            return "\n".join(f"    {line}" for line in [*lines, "ollama run my-model"])
+            return "\n".join(f"    {line}" for line in [*lines, f"ollama run my-model{remark}"])
         prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
         code = _ADAPTER_USAGE if self.kind == "adapter" else _MODEL_USAGE
         reader = "tokenizer=tokenizer"

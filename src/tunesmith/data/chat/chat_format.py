@@ -158,6 +158,11 @@ class ChatFormat:
         return History(chat.messages, dialect.turns(chat.messages), chat.tools)
 
     @cached_property
+    def spaces_answers(self) -> bool:
+        """Whether the template leaves the space before an answer for the model to write."""
+        return self._after(QUESTION, ANSWER).startswith(f"{self._after(QUESTION)} ")
+
+    @cached_property
     def filler(self) -> History:
         """A made-up question and answer, to stand for the earlier part of a long chat."""
         return self.history(Conversation((QUESTION, ANSWER)))

@@ -40,6 +40,7 @@ _HTML_SUFFIXES = {".html", ".htm", ".xhtml"}
 _OPENS_A_PAGE = re.compile(r"(?is)(?>\s+|<\?xml.*?>|<!--.*?-->)*+<(!doctype\s+html|html[\s>])")
 _OPENS_A_NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:\s*\[\s*\{.*"cell_type"', re.DOTALL)
 
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 SHARD_SUFFIXES = {".h5", ".hdf5"}
 ROW_SUFFIXES = {*_BY_SUFFIX, *SHARD_SUFFIXES, ".arrow", ".feather", ".parquet", ".xlsx"}
 DOCUMENT_SUFFIXES = {".txt", ".md", ".pdf", ".docx", *_HTML_SUFFIXES}
@@ -126,6 +127,11 @@ def _require_text(file: File) -> None:
         raise DataError(
             f"{file.name}: this is RTF, whose markup would be trained as text.",
             "Save it as .docx or as plain text.",
+        )
+    if file.suffix in IMAGE_SUFFIXES:
+        raise DataError(
+            f"{file.name}: this is not a text file, but an image.",
+            "Name its folder, or a file of rows that has its path in an `image` column.",
         )
     if file.is_binary or (file.suffix in _NEVER_TEXT and file.start):
         raise DataError(

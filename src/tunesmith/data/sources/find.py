@@ -27,7 +27,7 @@ from tunesmith.data.readers import (
 from tunesmith.data.readers.files import File, suffix_of
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
-from tunesmith.data.sources import folders, objects, streams
+from tunesmith.data.sources import folders, image_folders, objects, streams
 from tunesmith.data.sources.objects import MapRecord, Rows
 from tunesmith.data.sources.streams import Stream
 from tunesmith.data.store import TokenStore
@@ -294,6 +294,8 @@ def _folder(path: Path, options: DataOptions) -> list[Source]:
         raise DataError(f"{path}: no file in it can be read as data.", "Name another folder.")
     listing = folders.list_folder(path, options.split, options.encoding)
     if not listing.files:
+        if rows := image_folders.rows_of(path, listing.images, options.split):
+            return [Source(str(path), rows=rows)]
         which = f" of the split {options.split!r}" if options.split else ""
         raise DataError(
             f"{path}: no file{which} in it can be read as data.{_left_out(listing)}",

@@ -9,7 +9,13 @@ from functools import cache
 from pathlib import Path
 
 from tunesmith.data.code.languages import is_code
-from tunesmith.data.readers import DOCUMENT_SUFFIXES, ROW_SUFFIXES, SHARD_SUFFIXES, is_readable
+from tunesmith.data.readers import (
+    DOCUMENT_SUFFIXES,
+    IMAGE_SUFFIXES,
+    ROW_SUFFIXES,
+    SHARD_SUFFIXES,
+    is_readable,
+)
 from tunesmith.data.readers.files import File, is_our_page, suffix_of
 from tunesmith.data.sources import litter
 
@@ -25,6 +31,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing
 _KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
 
 _LINKED, _UNREADABLE, _NO_READER = "a linked folder", "unreadable", "a format with no reader"
+_IMAGE = "an image"
 # What may well be data gets a warning, with one of these.
 _REMEDIES = {
     _LINKED: "To read it, name it as DATA too",
@@ -49,9 +56,14 @@ class Listing:
                 warnings.append(
                     f"left out of its folder, as {reason}: {names}. {_REMEDIES[reason]}"
                 )
-            else:
+            elif reason != _IMAGE:
                 log.info(f"{self.root}: left out, as {reason}: {names}")
         return warnings
+
+    @property
+    def images(self) -> list[Path]:
+        """The image files, which are no data themselves, but may be named by rows."""
+        return self._left_out.get(_IMAGE, [])
 
     def left_out(self) -> dict[str, str]:
         """Return the names that were left out, as one line for each reason."""
@@ -101,6 +113,8 @@ def list_folder(folder: Path, split: str | None, encoding: str | None) -> Listin
 
     rows = [path for path in listing.files if suffix_of(path.name) in ROW_SUFFIXES]
     others = [path for path in listing.files if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    if listing.images and not others:
+        listing.keep_only([], "about the data")
     if any(map(is_surely_data, rows)) or (rows and others == rows):
         listing.keep_only(others, "about the data")
         listing.keep_only((p for p in others if not is_code(p.name)), "a script beside rows")
@@ -165,4 +179,6 @@ def _fault(path: Path, encoding: str | None) -> str | None:
         return "tunesmith's own"
     if is_readable(file) and file.suffix != ".rtf":
         return None
+    if file.suffix in IMAGE_SUFFIXES:
+        return _IMAGE
     return _NO_READER if file.suffix in _DATA_SUFFIXES else "binary"

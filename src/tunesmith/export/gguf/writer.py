@@ -68,7 +68,7 @@ def write_gguf(job: ExportJob) -> None:
             checks += check.of_projector(file, k_quant or kind, mmproj[0])
         modelfile.write_bytes(ollama.modelfile(file.name, job.metadata, job.system).encode())
         card.write_bytes(job.card([f.name for f in (file, modelfile, *mmproj)], checks).encode())
-    beside = [f"For Ollama, {modelfile.name} is beside it."]
+    beside = [f"For Ollama{', with text only' * bool(mmproj)}, {modelfile.name} is beside it."]
     beside += [f"For images, give llama.cpp --mmproj {one.name} too." for one in mmproj]
     log.info("\n".join([*map(str, checks), *beside]))
 
