@@ -19,7 +19,7 @@ _PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)
 _PACK_TOKENS["xla"] = (1024, 2048)
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
 _SAMPLING_COST = 2  # of a written token, in tokens of a forward pass
-MOST_ROWS = {"cpu": 128, "mps": 128, "cuda": 512}  # the largest batch for generation
+MOST_ROWS = {"cpu": 512, "mps": 128, "cuda": 512}  # the largest batch for generation
 
 
 @dataclass(frozen=True, slots=True)
