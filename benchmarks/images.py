@@ -2,6 +2,7 @@
 
 python benchmarks/images.py DATA FOLDER speed [--size 512] [--rows 200] --trl='--batch 8'
 python benchmarks/images.py DATA FOLDER quality [--flags='--max-image-size 512']
+python benchmarks/images.py DATA FOLDER score [--size 512]
 
 In `speed` the sides take turns, from one adapter and in one order, and tunesmith's cache is empty.
 """
@@ -20,6 +21,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from processes import GIB, HERE, run_json
+from rapidfuzz.distance.Levenshtein import distance
 from tasks import Rows, lines
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from workloads import write_jsonl
@@ -92,14 +94,27 @@ def speed(args: argparse.Namespace) -> None:
         print(f"{name}: {training:.1f} s of {whole:.1f} s, {peak / GIB:.2f} GiB, loss {loss:.4f}")
 
 
-def edits(a: str, b: str) -> int:
-    """The Levenshtein distance."""
-    row = list(range(len(b) + 1))
-    for i, x in enumerate(a, 1):
-        above, row = row, [i]
-        for j, y in enumerate(b):
-            row.append(min(above[j] + (x != y), above[j + 1] + 1, row[j] + 1))
-    return row[-1]
+def error_rates(model: torch.nn.Module, processor: object, rows: Rows, replies_to: Path) -> str:
+    answers, replies = [row["messages"][1]["content"] for row in rows], []
+    for start in range(0, len(rows), 10):
+        inputs = asked(processor, rows[start : start + 10])
+        ids = model.generate(**inputs, max_new_tokens=MOST_NEW_TOKENS, do_sample=False)
+        new = ids[:, inputs["input_ids"].shape[1] :]
+        replies += map(str.strip, processor.batch_decode(new, skip_special_tokens=True))
+    replies_to.write_text(json.dumps(list(zip(answers, replies, strict=True)), indent=1))
+    rates = [
+        sum(map(distance, map(tidy, replies), map(tidy, answers))) / len(tidy("".join(answers)))
+        for tidy in (str, lambda text: "".join(text.split()))
+    ]
+    return f"character error rate {rates[0]:.1%}, or {rates[1]:.1%} without spaces"
+
+
+def score(args: argparse.Namespace) -> None:
+    """The adapter in FOLDER, or the base model if there is none."""
+    processor, adapter = AutoProcessor.from_pretrained(MODEL), args.folder / "adapter"
+    processor.image_processor.size = {"longest_edge": args.size}
+    model, test = stock(adapter=adapter if adapter.exists() else None), formulas(args.data, "test")
+    print(error_rates(model, processor, test, args.folder / "replies.json"))
 
 
 def quality(args: argparse.Namespace) -> None:
@@ -112,29 +127,14 @@ def quality(args: argparse.Namespace) -> None:
     summary = json.loads((run / "summary.json").read_text())
     print({key: value for key, value in summary.items() if "memory" in key or "seconds" in key})
     processor = AutoProcessor.from_pretrained(export)
-    answers = [row["messages"][1]["content"] for row in test]
-    for name in (MODEL, export):
-        model, replies = stock(name), []
-        for start in range(0, len(test), 10):
-            inputs = asked(processor, test[start : start + 10])
-            ids = model.generate(**inputs, max_new_tokens=MOST_NEW_TOKENS, do_sample=False)
-            new = ids[:, inputs["input_ids"].shape[1] :]
-            replies += map(str.strip, processor.batch_decode(new, skip_special_tokens=True))
-        rates = [
-            sum(map(edits, map(tidy, replies), map(tidy, answers))) / len(tidy("".join(answers)))
-            for tidy in (str, lambda text: "".join(text.split()))
-        ]
-        print(f"{name}: character error rate {rates[0]:.1%}, or {rates[1]:.1%} without spaces")
-        (args.folder / f"{Path(name).name}.json").write_text(
-            json.dumps(list(zip(answers, replies, strict=True)), indent=1)
-        )
+    print(error_rates(stock(export), processor, test, args.folder / "replies.json"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder of public datasets.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("what", choices=["speed", "quality"])
+    parser.add_argument("what", choices=["speed", "quality", "score"])
     parser.add_argument("--size", type=int, default=2048, help="the longer side of an image")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for `tunesmith train`")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    {"speed": speed, "quality": quality}[args.what](args)
+    {"speed": speed, "quality": quality, "score": score}[args.what](args)
 
 
 if __name__ == "__main__":

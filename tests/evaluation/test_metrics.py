@@ -43,6 +43,9 @@ def scored(name, *pairs):
         ("final_number", "#### 11", "Eleven", 1),
         ("final_number", "#### 11", "11, for each one", 1),
         ("fact_recall", "Which is Orrin Island, at 22:15", "Orrin at 22:40", 2 / 4),
+        ("edit_similarity", "sitting", "kitten", 4 / 7),
+        ("edit_similarity", "x  + y", "x +\ny ", 1),
+        ("edit_similarity", "ab", "abababab", 1 / 4),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -142,3 +142,15 @@ def test_version_2_of_the_token_store_opens_with_its_images(smolvlm):
     assert found == pytest.approx(
         vlms.stock_loss(*vlms.load(smolvlm), vlms.chats()).item(), rel=1e-5
     )
+
+
+@pytest.mark.parametrize(("question", "metric"), [("Read.", "edit_similarity"), ("Is {}?", "loss")])
+def test_transcription_is_judged_by_the_replies(train, smolvlm, question, metric):
+    answer = "the river runs {} times to the end of the sea"
+    rows = [
+        {"image": vlms.picture(n), "question": question.format(n), "answer": answer.format(n)}
+        for n in range(9)
+    ]
+    run = train("run", smolvlm, rows, max_steps=1, samples=2, **SMOOTH)
+    assert f"metric: {metric}" in (run.path / "config.yaml").read_text()
+    assert list(run.summary.metrics) == [metric] * (metric != "loss")

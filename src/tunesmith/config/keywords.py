@@ -144,8 +144,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     metric: str | Callable[..., float] | None
     """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
-    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
-    data."""
+    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
+    Default: by the data."""
     samples: int | Auto | None
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the
     held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
@@ -355,8 +355,8 @@ class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
     """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     metric: str | Callable[..., float] | None
     """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
-    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
-    data."""
+    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
+    Default: by the data."""
     samples: int | Auto | None
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the
     held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
@@ -377,8 +377,8 @@ class CompareKeywords(DataKeywords, DeviceKeywords, total=False):
 
     metric: str | Callable[..., float] | None
     """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
-    `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. Default: by the
-    data."""
+    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
+    Default: by the data."""
     samples: int | Auto | None
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the
     held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""

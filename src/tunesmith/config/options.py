@@ -37,7 +37,7 @@ LEARNABLE_METRICS = (
     "tool_call",
     "fact_recall",
 )
-METRICS = (*LEARNABLE_METRICS, "final_number", "loss")
+METRICS = (*LEARNABLE_METRICS, "final_number", "edit_similarity", "loss")
 
 
 def as_text(value: object) -> object:
@@ -271,8 +271,8 @@ class MetricOptions(Options):
     metric: str | None = Field(
         None,
         description="What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, "
-        "`tool_name`, `tool_call`, `final_number`, `fact_recall`, `loss`, or `FILE.py:FUNCTION`. "
-        "Default: by the data.",
+        "`tool_name`, `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or "
+        "`FILE.py:FUNCTION`. Default: by the data.",
     )
     samples: int | None = Field(
         None,

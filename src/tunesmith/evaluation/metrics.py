@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from tunesmith.data import replies
 from tunesmith.data.formats.questions import words_of
@@ -27,6 +28,7 @@ TITLES = {
     "tool_call": "Right tool and arguments",
     "final_number": "Final number",
     "fact_recall": "Recall of the answers' terms",
+    "edit_similarity": "Edit similarity",
     "recall": "Recall",
     "preference_accuracy": "Preference accuracy",
     "likelihood_accuracy": "Chosen answer is likelier",
@@ -166,6 +168,12 @@ def fact_recall(row: Row) -> float:
     return len(terms.intersection(words_of(replies.with_digits(row.reply)))) / len(terms)
 
 
+def edit_similarity(row: Row) -> float:
+    """One less the characters to edit from the reply to the answer, as a share of the longer."""
+    ours, theirs = (" ".join(replies.final_part(text).split()) for text in (row.reply, row.answer))
+    return Levenshtein.normalized_similarity(ours, theirs)
+
+
 def _tool_name(syntax: CallSyntax, row: Row) -> float:
     ours, theirs = ([c.name for c in syntax.calls_in(text)] for text in (row.reply, row.answer))
     return float(ours == theirs)
@@ -192,7 +200,7 @@ def _family(metric: Metric, rows: Sequence[Row]) -> dict[str, RowMetric]:
         names = Counter(name for one in answers if isinstance(one, dict) for name in one)
         each = {f"field/{name}": partial(_field, name) for name, _ in names.most_common(_FIELDS)}
         return {"json_valid": json_valid, "field_f1": field_f1, "exact_match": exact_match, **each}
-    single = {"final_number": final_number, "fact_recall": fact_recall}.get(metric.name)
+    single = {f.__name__: f for f in (final_number, fact_recall, edit_similarity)}.get(metric.name)
     return {metric.name: single} if single else {"exact_match": exact_match}
 
 

@@ -47,7 +47,13 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
         return "fact_recall" if has_facts else "exact_match"
     if has_results:
         return "final_number"
-    return "exact_match" if is_short else "fact_recall" if has_facts else "loss"
+    if is_short:
+        return "exact_match"
+    # One request about many images is transcription, where the loss can fall as replies get worse.
+    has_images = share(lambda row: images.MARK in row.prompt) >= _NEARLY_ALL
+    if has_images and len({row.prompt for row in rows}) * _FEWEST_IN_A_CLASS <= len(rows):
+        return "edit_similarity"
+    return "fact_recall" if has_facts else "loss"
 
 
 def asks_a_fact(prompt: str, answer: str) -> bool:
