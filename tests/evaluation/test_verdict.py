@@ -161,6 +161,19 @@ CASES = {
         "worse",
         None,
     ),
+    "a lower loss, and replies that loop": (
+        lambda e: replace(
+            e,
+            held_out=replace(
+                e.held_out,
+                before=e.held_out.after,
+                after=replace(e.held_out.before, unstopped=2),
+            ),
+            trained=None,
+        ),
+        "worse",
+        "unstopped",
+    ),
     "forgetting": (
         lambda e: changed(e, chat_loss_before=2, chat_loss_after=3),
         "learned",

@@ -45,7 +45,7 @@ Check = Callable[[Evidence, NextSteps], Finding | None]
 def judge(evidence: Evidence, steps: NextSteps) -> Verdict:
     """Weigh the evidence. A run has learned only if a paired test on held-out rows shows it."""
     if evidence.scored:
-        measured = _by_metric(evidence.scored, steps)
+        measured = _by_metric(evidence.scored, evidence, steps)
     else:
         measured = (_by_objective if evidence.summary.metric_change else _by_loss)(evidence, steps)
     found = [finding for check in _CHECKS if (finding := check(evidence, steps))]
@@ -63,7 +63,7 @@ def judge(evidence: Evidence, steps: NextSteps) -> Verdict:
     )
 
 
-def _by_metric(scored: Scored, steps: NextSteps) -> Finding:
+def _by_metric(scored: Scored, evidence: Evidence, steps: NextSteps) -> Finding:
     name, change = scored.after.name, scored.change
     values = (scored.before.value, scored.after.value, scored.guessing)
     before, after, guessing = (metrics.shown(name, value) for value in values)
@@ -71,6 +71,10 @@ def _by_metric(scored: Scored, steps: NextSteps) -> Finding:
     rows = count(change.rows, "question" if name == "recall" else "held-out row")
     said = f"{metrics.title(name)} went from {before} to {after} on {rows} (95%: {interval})"
     if change.is_lower:
+        loss = _difference(evidence.summary.eval_loss_change)
+        # A model that is halfway to a new style repeats itself, and a lower rate makes that worse.
+        if loss and loss.is_lower and scored.after.unstopped > scored.before.unstopped:
+            return Finding("worse", f"{said}.", "unstopped", steps.train_longer())
         return Finding("worse", f"{said}.", next=steps.lower_rate())
     if not change.is_higher:
         is_all_right = scored.before.value == scored.after.value == 1 and name in metrics.TITLES
