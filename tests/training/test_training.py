@@ -153,7 +153,8 @@ def test_a_model_that_overflows_fp16_names_a_precision_that_works(train, tmp_pat
     model.model.layers[0].mlp.down_proj.weight.data *= 1e3
     model.save_pretrained(tiny.save_tokenizer(tmp_path / "loud"))
     with pytest.raises(TrainingError, match="--precision bf16"):
-        train(model=tmp_path / "loud", precision="fp16")
+        train("overflows", model=tmp_path / "loud", precision="fp16")
+    assert json.loads((tmp_path / "overflows" / "before.jsonl").read_text())["eval_loss"] is None
     assert train("again", model=tmp_path / "loud", precision="bf16").summary.skipped_steps == 0
 
 

@@ -29,7 +29,7 @@ class Metrics:
 
     def add(self, row: Row) -> None:
         """Append a step's row. A value that is not finite is written as null."""
-        finite = {k: v if v is not None and math.isfinite(v) else None for k, v in row.items()}
+        finite = _finite(row)
         self._lines.write(json.dumps(finite).encode() + b"\n")
         self._lines.flush()
         self.plot(finite)
@@ -56,7 +56,7 @@ class Metrics:
 def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
     """Open the metrics, rewound to `step`. `first` is step 0's row, which has a file of its own."""
     path, board = run / "metrics.jsonl", run / "tensorboard"
-    rows = list(rows_through(run, step))
+    first, rows = _finite(first), list(rows_through(run, step))
     storage.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     storage.write_text(run / "before.jsonl", f"{json.dumps(first)}\n" * (len(first) > 1))
     storage.remove(board)
@@ -123,3 +123,7 @@ def tag(name: str) -> str:
     if name.startswith("eval_"):
         return f"eval/{name.removeprefix('eval_')}"
     return name if "/" in name else f"train/{name}"
+
+
+def _finite(row: Row) -> Row:
+    return {k: v if v is not None and math.isfinite(v) else None for k, v in row.items()}
