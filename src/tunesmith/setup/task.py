@@ -13,6 +13,7 @@ _EXAMINED = 200
 _NEARLY_ALL, _MOST = 0.9, 0.8
 _CALLS_SHARE = 0.3  # the other rows teach when not to call
 _FEWEST_IN_A_CLASS = 3
+_IMAGES_TO_A_REQUEST = 3  # at least, in transcription
 _SHORT_ANSWER_WORDS, _SHORT_QUESTION_WORDS = 5, 30
 
 
@@ -51,7 +52,7 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
         return "exact_match"
     # One request about many images is transcription, where the loss can fall as replies get worse.
     has_images = share(lambda row: images.MARK in row.prompt) >= _NEARLY_ALL
-    if has_images and len({row.prompt for row in rows}) * _FEWEST_IN_A_CLASS <= len(rows):
+    if has_images and len({row.prompt for row in rows}) * _IMAGES_TO_A_REQUEST <= len(rows):
         return "edit_similarity"
     return "fact_recall" if has_facts else "loss"
 
