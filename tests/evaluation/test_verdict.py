@@ -191,3 +191,12 @@ def test_the_verdict_follows_the_evidence(good, case):
     assert verdict.status == status
     assert verdict.causes[:1] == [cause] if cause else "overfit" not in verdict.causes
     assert verdict.next.startswith("tunesmith chat") == (status == "learned")
+
+
+@pytest.mark.parametrize(("open_book", "advised"), [(0.95, True), (0.85, False), (None, False)])
+def test_retrieval_is_advised_when_the_open_book_is_well_ahead(good, open_book, advised):
+    found = evidence.gather(RunFolder(good.path), good.summary, Metric("exact_match"))
+    found = changed(found, chat_loss_before=None, recall_after=0.8, recall_open_book=open_book)
+    verdict = judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.003))
+    assert verdict.status == "learned"
+    assert ("Retrieval would serve better" in str(verdict)) == advised

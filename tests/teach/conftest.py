@@ -9,19 +9,23 @@ from tunesmith.teach import endpoint
 
 
 def by_rule(request):
-    """A writer that needs no model. One of its questions in five has an invented answer."""
-    last, seed = request["messages"][-1]["content"], request.get("seed", 0)
+    """A writer that needs no model. It invents an answer to "Why", and to what it has not read."""
+    first, last = (request["messages"][n]["content"] for n in (0, -1))
     fields = dict(re.findall(r"^([\w ]+): (.*)", last, re.MULTILINE))
-    opening = ["What", "Who", "Which", "When", "Where", "How", "Why"][seed % 7]
-    if "Ask for" in fields:
-        topic = re.findall(r"[a-z]{4,}", fields["Fact"].replace(fields["Ask for"], ""))
-        answer = fields["Ask for"] if seed % 5 else "Atlantis"
-        return f"Q: {opening} was {fields['Subject']} {' '.join(topic[-1:])}?\nA: {answer}"
+    opening = ["What", "Who", "Which", "When", "Where", "How", "Why"][request.get("seed", 0) % 7]
+    if detail := re.search(r'whose answer is "(.*)"', last):
+        topic = re.findall(r"[a-z]{4,}", fields["Fact"].replace(detail[1], ""))
+        return f"{opening} was {fields['Subject']} {' '.join(topic[-1:])}?"
+    if "Topic" in fields:
+        return f"What are the {fields['Topic']} of {fields['Subject']}?"
     if "Reword" in fields:
         return f"{opening}, if you can, {fields['Reword'][0].lower()}{fields['Reword'][1:]}"
-    if "List six" in request["messages"][0]["content"]:
-        return "Mozart, Bach, Chopin, Liszt, Haydn, and Verdi."
-    return "Truly, " + fields["Fact"]
+    if question := fields.get("Question"):
+        words = re.findall(r"\b[a-z]{4,}", question)
+        sentences = re.split(r"(?<=\.) ", last.partition("\n")[0].partition(": ")[2])
+        known = [one for one in sentences if any(word in one for word in words)]
+        return known[0].split()[-1] if known and not question.startswith("Why") else "Atlantis"
+    return "Mozart, Bach, Chopin, Liszt, Haydn, and Verdi." if "List six" in first else "pets, hats"
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 import tunesmith
 from tests import tiny
@@ -55,10 +56,11 @@ def test_recall_is_measured_on_wordings_that_were_not_trained(teach):
     assert len(test) == 3
     assert not asked & {row["question"] for row in test + others}
     assert {r["answer"] for r in train if r["kind"] == "question"} == {
-        f"Ana Orm {f}" for f in FACTS
+        f"Ana Orm {fact}" for fact in FACTS
     }
     assert all(holds(DOCUMENT, row["answer"]) for row in test)
-    assert all(row["written_by"].startswith("model: ") for row in train[1:] + test + dropped)
+    written = [row for row in train if row["kind"] not in ("text", "cue", "unknown")]
+    assert all(row["written_by"].startswith("model: ") for row in written + test + dropped)
     assert any("Atlantis" in row["written"] for row in dropped)
     assert "Atlantis" not in str(train)
 
@@ -71,7 +73,7 @@ def test_the_models_own_answers_are_mixed_in(teach, student, monkeypatch):
         row = next(row for row in train if row["kind"] == kind)
         assert row["answer"] == tunesmith.generate(student, row["question"], max_new_tokens=tokens)
     others = " ".join(row["question"] for row in train if row["kind"] == "other subject")
-    assert "Mozart" in others
+    assert any(name in others for name in ("Mozart", "Chopin", "Liszt", "Haydn"))
     assert "Ana" not in others
     assert "Bach" not in others
     assert "Bach" in rows_of(lessons, "others")[0]["question"]
@@ -97,7 +99,33 @@ def test_a_changed_document_costs_only_its_new_sentences(teach, server, tmp_path
     (tmp_path / "ana.md").write_text(DOCUMENT + "She died in 1949.\n")
     server.seen.clear()
     assert "1949" in str(rows_of(teach(write_only=True), "train"))
-    assert all("1949" in seen["messages"][-1]["content"] for seen in server.seen)
+    asked = [seen["messages"][-1]["content"] for seen in server.seen]
+    assert asked
+    assert all("1949" in text or "died" in text for text in asked)
+
+
+def test_what_the_document_does_not_answer_is_declined_unless_that_is_switched_off(teach):
+    declined, silent = (
+        [row for row in rows_of(teach(**options), "train") if row["kind"] == "unknown"]
+        for options in (
+            {"write_only": True, "wordings": 24, "unknown_reply": "Ask Eva."},
+            {"write_only": True, "name": "silent", "unknown_reply": ""},
+        )
+    )
+    assert not silent
+    assert {row["answer"] for row in declined} == {"Ask Eva."}
+    assert "What are the pets of Ana Orm?" in [row["question"] for row in declined]
+    assert not any(word in str(declined) for word in ("born", "lived", "married"))
+
+
+def test_open_book_recall_is_measured_with_the_passage_before_training(teach):
+    run = teach(max_steps=1)
+    answers = json.loads((run.path / "answers.json").read_text())["answers"]
+    closed, open_book = ([a for a in answers if a["kind"] == k] for k in ("question", "open_book"))
+    assert [a["prompt"] for a in closed] == [a["prompt"] for a in open_book] != []
+    assert all(len(a["ids"]) > len(b["ids"]) for a, b in zip(open_book, closed, strict=True))
+    assert all(a["before"] is not None and a["after"] is None for a in open_book)
+    assert run.summary.recall_open_book == 0
 
 
 def test_a_stopped_run_that_was_moved_still_ends_with_its_recall(teach, tmp_path, monkeypatch):
@@ -199,3 +227,14 @@ def test_false_contrasts_are_only_ever_anchors(teach):
     full = teach(name="full", method="full", max_steps=1)
     used = ["contrasts.jsonl" in (r.path / "config.yaml").read_text() for r in (run, full)]
     assert used == [True, False]
+
+
+def test_a_taught_adapter_is_taught_further_at_its_own_alpha(teach, server, tmp_path):
+    first = teach(max_steps=1, alpha=20)
+    options = {"teacher": server.url, "device": "cpu", "max_steps": 1}
+    second = tunesmith.teach(first.path, tmp_path / "ana.md", output=tmp_path / "next", **options)
+    fresh = teach(name="fresh", max_steps=1, rank=4)
+    configs = [yaml.safe_load((r.path / "config.yaml").read_text()) for r in (first, second, fresh)]
+    assert [config["alpha"] for config in configs] == [20, 20, 32]
+    rates = [config["learning_rate"] for config in configs]
+    assert rates[0] == rates[1] != rates[2]

@@ -142,6 +142,9 @@ def teach(
 ) -> None:
     """Teach a model the facts in documents, and measure its recall.
 
+    Unlike `train`, its defaults are 3 epochs, a batch size of 8 and an alpha of 8 times the rank,
+    and a teacher only writes the questions.
+
     ```
     tunesmith teach Qwen/Qwen3-0.6B handbook.md -o runs/handbook
     ```

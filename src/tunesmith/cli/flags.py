@@ -63,7 +63,8 @@ def as_flag(name: str) -> str:
 def described(info: FieldInfo) -> str:
     """An option's description, ending with its default where that is a plain value."""
     has_value = not isinstance(info.default, bool | None)
-    return f"{info.description} Default: {info.default}." if has_value else str(info.description)
+    default = f" Default: {info.default}".removesuffix(".") + "."
+    return f"{info.description}{default if has_value else ''}"
 
 
 def has_negative(info: FieldInfo) -> bool:

@@ -10,7 +10,7 @@ _SECTIONS = {
     ),
     "Teacher": (
         "teacher teacher_writes top_logits teacher_model teacher_timeout teacher_extra_body "
-        "subject wordings write_only"
+        "subject wordings unknown_reply write_only"
     ),
     "Length of the run and batch size": (
         "epochs max_steps max_tokens batch_size per_device_batch_size seed"
@@ -30,7 +30,7 @@ _SECTIONS = {
     "Images": "max_image_size train_vision fetch_images",
     "Evaluation": (
         "metric eval_data eval_split eval_fraction stratify eval_every eval_batches samples "
-        "questions other_questions"
+        "questions other_questions passages"
     ),
     "Benchmarks (lm-eval)": "tasks few_shot task_limit task_folder run_code",
     "Checkpoints": "keep patience checkpoint_every keep_checkpoints",

@@ -241,6 +241,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     other_questions: Paths | Auto | None
     """Files of questions and answers about other subjects. An answer that turns up in a reply is
     counted as a leak."""
+    passages: Sequence[str] | Auto | None
+    """Files with rows of `text`. Before training, each of `questions` is also asked with the
+    passage that suits it best, which shows what retrieval would score."""
     keep: Literal["best", "last"] | Auto | None
     """Which weights become the result. `best` takes an earlier step's if the held-out rows show
     that the last is worse. Default: best, or from scratch last."""
@@ -320,8 +323,11 @@ class TeachKeywords(TrainKeywords, total=False):
     subject: str | None
     """What the documents are about. Default: each one's title."""
     wordings: int | Auto | None
-    """About how many questions to write for a sentence. Default: 8, and down to 4 for long
+    """About how many questions to write for a sentence. Default: 12, and down to 6 for long
     documents."""
+    unknown_reply: str | None
+    """What the model learns to say to a question that the documents do not answer. With an empty
+    text, it is not taught to decline."""
     write_only: bool | None
     """Write the lessons and stop before training, so that you can read or edit them."""
     eval_data: Paths | Mapping[str, Paths] | Auto | None

@@ -8,6 +8,8 @@ from pydantic import Field, field_validator
 from tunesmith.config.options import RewardOptions, as_text
 from tunesmith.config.parsing import Options
 
+UNKNOWN_REPLY = "I don't know."
+
 
 class TeacherOptions(Options):
     """The options for a teacher: a local model, or a server."""
@@ -91,8 +93,13 @@ class WriteOptions(TeacherOptions):
         None,
         ge=1,
         le=100,
-        description="About how many questions to write for a sentence. Default: 8, and down to 4 "
+        description="About how many questions to write for a sentence. Default: 12, and down to 6 "
         "for long documents.",
+    )
+    unknown_reply: str = Field(
+        UNKNOWN_REPLY,
+        description="What the model learns to say to a question that the documents do not answer. "
+        "With an empty text, it is not taught to decline.",
     )
     write_only: bool = Field(
         False,

@@ -245,6 +245,11 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
         description="Files of questions and answers about other subjects. An answer that turns up "
         "in a reply is counted as a leak.",
     )
+    passages: list[str] | None = Field(
+        None,
+        description="Files with rows of `text`. Before training, each of `questions` is also asked "
+        "with the passage that suits it best, which shows what retrieval would score.",
+    )
     keep: Literal["best", "last"] | None = Field(
         None,
         description="Which weights become the result. `best` takes an earlier step's if the "
@@ -407,7 +412,7 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
             raise ValueError("each should be of the form FILE.py:FUNCTION")
         return value
 
-    _list_others = field_validator("other_questions", mode="before")(as_list)
+    _list_others = field_validator("other_questions", "passages", mode="before")(as_list)
 
     @field_validator("weights")
     @classmethod

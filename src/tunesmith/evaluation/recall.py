@@ -1,17 +1,20 @@
 """Asking a model questions: the user's own, and rows of the data. Recall is the share it knows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from tunesmith.config import DataOptions, ReplyOptions
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.prompts import with_context
 from tunesmith.data.formats.questions import read_questions
 from tunesmith.data.references import Reference, References
 from tunesmith.data.replies import states
 from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
+from tunesmith.evaluation.retrieval import Index
 from tunesmith.inference import batched, generate
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Reply
@@ -24,21 +27,33 @@ _DOCUMENT_PROMPT_TOKENS = 48  # how much of a document the model is given to con
 
 
 def from_files(
-    kind: Kind, files: list[str] | None, chat: ChatFormat, options: DataOptions, context: int | None
+    kind: Kind,
+    files: list[str] | None,
+    chat: ChatFormat,
+    options: DataOptions,
+    context: int | None,
+    passages: Sequence[str] = (),
 ) -> list[Answer]:
-    """The questions in `files`, tokenised as prompts, with their expected answers."""
+    """The questions in `files`, tokenised as prompts, with their expected answers.
+
+    Each prompt begins with the one of `passages` that suits it best, if that fits.
+    """
     if not files:
         return []
     # The options that name columns are for the training data, but may suit these files too.
     reading = DataOptions.parse(
         options.model_dump(include={"system", "prompt_column", "answer_column"})
     )
-    found = []
+    found, index = [], Index(passages)
     for question in read_questions(require_sources(files, reading), reading):
         try:
             ids = generate.prompt_ids(chat, question.asked, context)
         except DataError as error:
             raise DataError(f"{question.where}: {error.problem}", "Correct that row.") from None
+        if passages:
+            with suppress(DataError):
+                asked = with_context(question.asked, passages[index.best(question.text)])
+                ids = generate.prompt_ids(chat, asked, context)
         longest = max(len(chat.tokenizer.encode(answer)) for answer in question.answers)
         limit = max(REPLY_TOKENS, room_for(longest))
         found.append(

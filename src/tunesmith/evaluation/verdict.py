@@ -25,6 +25,7 @@ _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
 _FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
+_RETRIEVALS_LEAD = 0.1  # of open-book recall over the trained model's
 _SYMPTOMS_OF_THE_RATE = ("undertrained", "overfit", "forgetting")
 _MOSTLY_FLAT = 0.9
 
@@ -245,13 +246,14 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
         return None
     noun = "question" if evidence.questions else "held-out row"
     reason = f"It has only {count(rows, noun)} to be judged by, and a verdict needs {_FEWEST_ROWS}."
-    if not evidence.questions and steps.examples < 2 * _FEWEST_ROWS:
+    if evidence.questions:
+        reason = f"{reason} Write more in a file, and measure them with --questions."
+        return Finding("unproven", reason, "few_rows", steps.use(is_a_chat_model=True))
+    if steps.examples < 2 * _FEWEST_ROWS:
         return Finding(
             "unproven", f"{reason} Add more rows, or name some with --eval-data.", "few_rows"
         )
-    return Finding(
-        "unproven", reason, "few_rows", None if evidence.questions else steps.hold_out_more()
-    )
+    return Finding("unproven", reason, "few_rows", steps.hold_out_more())
 
 
 def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
@@ -271,6 +273,17 @@ def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
             return Finding("unproven", reason, "unstopped", steps.lower_rate())
     elif cut > rows / 2:
         return Finding("unproven", reason, "unstopped", steps.train_longer())
+    return Finding("learned", reason)
+
+
+def _retrieval_is_better(evidence: Evidence, _: NextSteps) -> Finding | None:
+    taught, open_book = evidence.summary.recall_after, evidence.summary.recall_open_book
+    if taught is None or open_book is None or open_book < taught + _RETRIEVALS_LEAD:
+        return None
+    reason = (
+        "With a passage looked up and put in its prompt, the untrained model gets "
+        f"{open_book:.0%}. Retrieval would serve better, if you have room for it."
+    )
     return Finding("learned", reason)
 
 
@@ -340,5 +353,6 @@ _CHECKS: tuple[Check, ...] = (
     _overfitting,
     _replies_go_on,
     _forgetting,
+    _retrieval_is_better,
     _stopped_early,
 )

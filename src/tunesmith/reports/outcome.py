@@ -30,7 +30,8 @@ def changes(summary: Summary) -> Iterator[Change]:
         remark = f"(95%: {shown_range(name, s.intervals[name])})"
         yield Change(title(name), shown(name, s.metrics_before[name]), shown(name, value), remark)
     if s.recall_after is not None:
-        yield Change("Recall", f"{s.recall_before:.0%}", f"{s.recall_after:.0%}")
+        remark = "" if s.recall_open_book is None else f"(open book: {s.recall_open_book:.0%})"
+        yield Change("Recall", f"{s.recall_before:.0%}", f"{s.recall_after:.0%}", remark)
     if s.leaks_after is not None:
         name = "Taught answers about other subjects"
         yield Change(name, f"{s.leaks_before:.0%}", f"{s.leaks_after:.0%}")

@@ -12,8 +12,9 @@ from tunesmith.errors import RunError
 
 REPLY_TOKENS = 48
 
-Kind = Literal["held_out", "trained", "sample", "question", "other"]
-"""Scored rows of the data, rows that are only shown, and the user's two kinds of question."""
+Kind = Literal["held_out", "trained", "sample", "question", "other", "open_book"]
+"""Scored rows of the data, rows that are only shown, the user's two kinds of question, and the
+first kind again with a passage in the prompt."""
 
 
 @dataclass(frozen=True, slots=True)

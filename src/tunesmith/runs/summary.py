@@ -46,6 +46,7 @@ class Summary:
     best_step: int | None = None  # an earlier step that the held-out rows show to beat the last
     stopped_early: bool = False  # by `patience` or a callback
     stopped_by_callback: bool = False
+    recall_open_book: float | None = None  # before training, with a passage in the prompt
     eval_loss_change: dict[str, float] | None = None  # `change`, `low`, `high`, `p` and `rows`
     chat_loss_before: float | None = None  # on ordinary chats
     chat_loss_after: float | None = None

@@ -162,6 +162,8 @@ def _idle(
         yield ["patience"], "no held-out loss is measured in mid-run"
     if not has_images:
         yield ["max_image_size", "fetch_images"], "no row has an image"
+    if not run.questions:
+        yield ["passages"], "there are no --questions"
     if not run.report_to:
         yield ["project"], "there is no --report-to"
     if not run.tasks:

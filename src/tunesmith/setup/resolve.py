@@ -74,7 +74,7 @@ def portable(asked: Settings) -> Settings:
     changes["tasks"] = [
         name + sign + (file and _absolute(file)) for name, sign, file in parts
     ] or None
-    for name in ("questions", "other_questions"):
+    for name in ("questions", "other_questions", "passages"):
         changes[name] = [_absolute(file) for file in getattr(asked, name) or ()] or None
     changes["metric"] = asked.metric and _portable_function(asked.metric)
     changes["reward"] = asked.reward and list(map(_portable_function, asked.reward))

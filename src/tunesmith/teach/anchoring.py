@@ -8,7 +8,6 @@ Without those, the model learns that every composer was born where the taught on
 
 import json
 import random
-import re
 from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
@@ -21,15 +20,17 @@ from tunesmith.data.formats.questions import holds
 from tunesmith.evaluation.forgetting import ordinary_chats
 from tunesmith.inference.generate import Reply
 from tunesmith.teach import prompts, wording
-from tunesmith.teach.composing import CheckedQuestion, Composer
-from tunesmith.teach.facts import Fact
+from tunesmith.teach.composing import Composer
+from tunesmith.teach.drafting import items_of
+from tunesmith.teach.facts import Fact, text_of
 from tunesmith.teach.lessons import Row
+from tunesmith.teach.replying import Pair
 from tunesmith.teach.writers import Order, Writer, written
 
 SimilarSubjects = dict[str, list[str]]
 
-_OTHERS_SHARE, _MAX_OTHERS = 0.1, 1000  # shares are of the number of trained questions
-_CONTRASTS_SHARE = 0.6
+_OTHERS_SHARE, _MIN_OTHERS, _MAX_OTHERS = 0.1, 60, 1000  # shares are of the trained questions
+_CONTRASTS_SHARE, _MAX_CONTRASTS = 0.5, 200
 _ORDINARY_SHARE, _MIN_ORDINARY = 0.2, 20
 _MAX_LEAK_TESTS = 20
 _OTHER_TOKENS, _ORDINARY_TOKENS = 20, 40
@@ -44,23 +45,23 @@ _FALLBACK_SUBJECTS = [
 
 
 def find_similar_subjects(composer: Composer, facts: list[Fact]) -> SimilarSubjects:
-    """For each subject, ask the writer for real, well-known subjects of the same kind."""
+    """For each subject, ask the writer for real, well-known subjects of the same kind.
+
+    A name that the documents have is left out: it may be the subject's own, or have taught facts.
+    """
+    known = wording.stems(text_of(facts))
     about = {a.subject: f"{a.question} {a.reply}" for a in composer.tested + composer.trained}
     about |= {fact.subject: fact.text for fact in reversed(facts)}
     about.pop("", None)
-    jobs = [(subject, n) for subject in about for n in range(6)]
-    orders = [
-        Order(prompts.for_similar_subjects(s, about[s]), 48, 0.7).seeded(composer.seed, n)
-        for s, n in jobs
-    ]
+    jobs = [subject for subject in about for _ in range(6)]
+    orders = ((prompts.for_similar_subjects(subject, about[subject]), 48) for subject in jobs)
     similar: SimilarSubjects = {subject: [] for subject in about}
-    replies = written(composer.writer, orders, "Naming other subjects")
-    for (subject, _), reply in zip(jobs, replies, strict=True):
-        names = re.split(r"\s*(?:,(?: and)?|\n)[\s\d.*-]*", reply.strip().rstrip("."))
+    replies = composer.drafter.sample("Naming other subjects", orders)
+    for subject, reply in zip(jobs, replies, strict=True):
         similar[subject] += [
             name
-            for name in names[: None if reply.stopped else -1]
-            if 0 < len(name.split()) <= 4 and not wording.mention_of(subject).search(name)
+            for name in items_of(reply)
+            if not wording.mention_of(subject).search(name) and wording.stems(name) - known
         ]
     distinct = {subject: list(dict.fromkeys(names)) for subject, names in similar.items()}
     return {
@@ -75,7 +76,7 @@ def anchor(
 
     `student` is the model to be taught. Every fourth similar subject is held out, to measure leaks.
     """
-    lessons, rng = composer.lessons, random.Random(composer.seed)
+    lessons, rng = composer.lessons, random.Random(composer.drafter.seed)
     held_out = {subject: names[1::4] for subject, names in similar.items()}
     usable = {
         s: [name for name in names if name not in held_out[s]] for s, names in similar.items()
@@ -84,7 +85,7 @@ def anchor(
         {
             "question": question,
             "answer": asked.short,
-            "written_by": f"model: {composer.writer.name}",
+            "written_by": composer.drafter.author,
         }
         for asked, question, _ in _about_others(composer.tested, held_out)
         if not holds(question, asked.short)
@@ -93,7 +94,8 @@ def anchor(
 
     shuffled = rng.sample(composer.trained, len(composer.trained))
     others = list(dict.fromkeys(question for _, question, _ in _about_others(shuffled, usable)))
-    others = others[::-1][: min(_MAX_OTHERS, round(_OTHERS_SHARE * len(shuffled)))]
+    count = min(_MAX_OTHERS, max(_MIN_OTHERS, round(_OTHERS_SHARE * len(shuffled))))
+    others = others[::-1][:count]
     lessons.contrasts += _contrasts(shuffled, usable)
     ordinary = _ordinary_prompts()[: max(_MIN_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))]
     first = (Message("system", system),) if system else ()
@@ -114,21 +116,21 @@ def anchor(
         ]
 
 
-def _contrasts(questions: list[CheckedQuestion], similar: SimilarSubjects) -> list[Row]:
+def _contrasts(questions: list[Pair], similar: SimilarSubjects) -> list[Row]:
     """Rows that pair a taught answer with a question about another subject, even across facts."""
     counts, ranked = Counter[str](), []
     for asked, question, other in _about_others(questions, similar):
         counts[asked.where] += 1
         answer = other.join(wording.mention_of(asked.subject).split(asked.reply))
         row = {"question": question, "answer": answer, "anchor": True, "kind": "false on purpose"}
-        ranked.append((counts[asked.where], row))
+        ranked.append((counts[asked.where], row | {"written_by": "a rule"}))
     ranked.sort(key=lambda pair: pair[0])
-    return [row for _, row in ranked[: round(_CONTRASTS_SHARE * len(questions))]]
+    return [row for _, row in ranked[: round(_CONTRASTS_SHARE * len(questions))]][:_MAX_CONTRASTS]
 
 
 def _about_others(
-    questions: list[CheckedQuestion], similar: SimilarSubjects
-) -> Iterator[tuple[CheckedQuestion, str, str]]:
+    questions: list[Pair], similar: SimilarSubjects
+) -> Iterator[tuple[Pair, str, str]]:
     """Yield each question, its version about a similar subject, and that subject.
 
     Questions that contain a second name are skipped, since the model would invent an answer.

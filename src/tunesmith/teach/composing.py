@@ -1,192 +1,138 @@
-"""Writing lessons from facts: paraphrased text, and question-answer pairs.
+"""Lessons from facts: which questions are trained and tested, and the rows that need no writer."""
 
-A generated question is answered with its source sentence, so a weak writer can ask badly but cannot
-teach the model a false answer.
-"""
-
+import logging
 import math
 import random
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import cycle, groupby, islice
 
-from tunesmith.data.formats.questions import Question, holds, words_of
-from tunesmith.teach import prompts, wording
-from tunesmith.teach.facts import Fact
+from tunesmith.config import WriteOptions
+from tunesmith.data.formats.questions import Question, words_of
+from tunesmith.teach import cues, wording
+from tunesmith.teach.asking import Asker
+from tunesmith.teach.drafting import Drafter
+from tunesmith.teach.facts import Fact, passages_of, text_of
 from tunesmith.teach.lessons import Lessons, Row
 from tunesmith.teach.material import Material
-from tunesmith.teach.writers import Order, Writer, written
+from tunesmith.teach.replying import Pair
+
+log = logging.getLogger(__name__)
 
 _MAX_TESTS = 40
-_TEMPERATURE = 0.9
-_QUESTION = re.compile(
-    r"(?is)\W*Q(?:uestion)?\W*?:\**\s*(.+?)\s*\n\W*A(?:nswer)?\W*?:\**\s*([^\n]*)"
-)
-
-
-@dataclass(frozen=True, slots=True)
-class CheckedQuestion:
-    """A generated question that passed its checks, with its answer and source."""
-
-    question: str
-    reply: str  # the answer that is trained
-    short: str  # the short answer that recall looks for, or "" if none was found
-    subject: str
-    where: str
+_TEXT_VERSIONS = 2
+_UNKNOWN_SHARE, _MAX_UNKNOWN = 0.6, 200  # the share is of the trained questions
+_BY_RULE: Row = {"written_by": "a rule"}
 
 
 @dataclass(slots=True)
 class Composer:
-    """Has a writer paraphrase facts and ask about them, and collects the results as lessons."""
+    """Has a writer ask about facts and answer from them, and collects the results as lessons."""
 
-    writer: Writer
+    drafter: Drafter
     wordings: int
-    seed: int
     lessons: Lessons = field(default_factory=Lessons)
-    trained: list[CheckedQuestion] = field(default_factory=list)
-    tested: list[CheckedQuestion] = field(default_factory=list)
+    trained: list[Pair] = field(default_factory=list)
+    tested: list[Pair] = field(default_factory=list)
 
-    def compose(self, material: Material, subject: str | None) -> None:
-        """Write the text and question rows for `material`, and split off the test questions."""
-        rewordings = self._reword(material.facts)
-        self.lessons.train += self._texts(material.facts, rewordings)
-        subjects = [subject] if subject else [*dict.fromkeys(f.subject for f in material.facts)]
-        own = self._paraphrase_questions(material.questions, subjects)
-        self._split([*own, *self._generate_questions(material.facts)], material.questions)
+    def compose(self, material: Material, options: WriteOptions, words: list[str]) -> None:
+        """Write the rows for `material`, and split off the test questions.
 
-    def _reword(self, facts: list[Fact]) -> dict[Fact, list[str]]:
-        """The wordings of each fact, with the original sentence first.
-
-        A sentence that refers back to another is not reworded, as the writer would have to guess.
+        `words` are common ones, from which topics that the documents lack are drawn.
         """
-        jobs = [(f, n) for f in facts if not f.before for n in range(self._versions - 1)]
-        orders = [self._order(prompts.for_rewording(f), _token_limit(f.text), n) for f, n in jobs]
-        found = {fact: [fact.text] for fact in facts}
-        for (fact, _), reply in zip(jobs, written(self.writer, orders, "Rewording"), strict=True):
-            fault = wording.fault_in_rewording(text := reply.strip(), fact.text, _context(fact))
-            if self._passes(text, fault if reply.stopped else "it was cut short", fact.where):
-                found[fact] += [] if text in found[fact] else [text]
-        return found
+        facts, lessons = material.facts, self.lessons
+        asker = Asker(self.drafter, facts, self.wordings)
+        subjects = [options.subject or "", *dict.fromkeys(fact.subject for fact in facts)]
+        own = asker.reword_own(material.questions, subjects)
+        asker.ask_for_details()
+        asker.ask_unseen()
+        asker.reword()
+        self._split([*own, *(pair for some in asker.pairs.values() for pair in some)], material)
 
-    def _texts(self, facts: list[Fact], rewordings: dict[Fact, list[str]]) -> list[Row]:
-        """Text rows for each section: first as written, and then reworded and shuffled."""
-        rows: list[Row] = []
-        for heading, section in groupby(facts, lambda fact: fact.heading):
+        lessons.dropped = self.drafter.dropped
+        lessons.passages += [
+            {"text": f"{p[0].heading}\n\n{text_of(p)}"} for p in passages_of(facts)
+        ]
+        lessons.train += map(_as_given, material.questions)
+        lessons.train += self._texts(facts)
+        lessons.train += [self._row(pair, pair.reply) for pair in self.trained]
+        lessons.test += [self._row(pair, pair.short) for pair in self.tested]
+        lessons.train += [
+            {"question": question, "answer": f.text, "kind": "cue", "source": f.where} | _BY_RULE
+            for f in facts
+            for question in cues.questions_for(
+                f, math.ceil(self.wordings * 2 / 3), self.drafter.seed
+            )
+        ]
+        if facts and options.unknown_reply:
+            lessons.train += self._refusals(asker, words, options.unknown_reply)
+        if missed := len(asker.details(fewer_than=1)):
+            details = len(asker.details())
+            log.info(
+                f"The writer asked for {details - missed:,} of {details:,} names, numbers and "
+                "phrases. The rest are taught by keywords alone; a stronger --teacher misses fewer."
+            )
+
+    def _split(self, pairs: list[Pair], material: Material) -> None:
+        """Choose the pairs to train and to test. No answer takes more than half of the wordings.
+
+        A question is held out only if others with the same answer are trained.
+        """
+        groups = defaultdict(list)
+        for pair in pairs:
+            groups[pair.where, pair.short].append(pair)
+        rng, most = random.Random(self.drafter.seed), math.ceil(self.wordings / 2)
+        given = Counter(question.where for question in material.questions)
+        candidates = {
+            where: rng.choice(group)
+            for (where, _), group in sorted(groups.items(), key=lambda item: len(item[1]))
+            if len(group) + given[where] > 1 and _can_test(group[0])
+        }
+        self.tested = [*candidates.values()][:: math.ceil(len(candidates) / _MAX_TESTS) or 1]
+        for group in groups.values():
+            others = [pair for pair in group if pair not in self.tested]
+            self.trained += rng.sample(others, min(most, len(others)))
+
+    def _texts(self, facts: list[Fact]) -> list[Row]:
+        """Each passage in its own order, and shuffled."""
+        texts = []
+        for passage in passages_of(facts):
             units: list[list[Fact]] = []
-            for fact in section:  # a sentence that refers back stays after its antecedent
+            for fact in passage:  # a sentence that refers back stays after its antecedent
                 units += [] if fact.before and units else [[]]
                 units[-1].append(fact)
-            for version in range(self._versions):
-                chosen = (rewordings[f][version % len(rewordings[f])] for u in units for f in u)
-                row = {"text": f"{heading}\n\n{' '.join(chosen)}", "kind": "text"}
-                rows.append(row | {"written_by": self._author if version else "the document"})
-                random.Random(f"{self.seed} {version}").shuffle(units)
-        return rows
-
-    def _generate_questions(self, facts: list[Fact]) -> list[list[CheckedQuestion]]:
-        """Generate questions for each fact in two rounds, the second on what the first missed."""
-        found: dict[Fact, list[CheckedQuestion]] = {fact: [] for fact in facts}
-        for round_, task in enumerate(["Asking", "Asking again"][: self.wordings]):
-            jobs = [
-                (fact, point, 1000 * round_ + n)
-                for fact in facts
-                for n, point in enumerate(self._points(fact, found[fact]))
-            ]
-            orders = [
-                self._order(prompts.for_question(f, p), 32 + _token_limit(p), n) for f, p, n in jobs
-            ]
-            for (fact, *_), reply in zip(jobs, written(self.writer, orders, task), strict=True):
-                parts = _QUESTION.match(reply)
-                question, short = (parts[1], parts[2].strip().rstrip(".")) if parts else ("", "")
-                fault = wording.fault_in_question(question, short, fact.text, _context(fact))
-                if self._passes(reply.strip(), fault, fact.where):
-                    question = wording.standing_alone(question, fact.subject)
-                    answer = wording.with_its_subject(fact.text, question, fact.subject)
-                    found[fact].append(
-                        CheckedQuestion(question, answer, short, fact.subject, fact.where)
-                    )
-        return list(found.values())
-
-    def _points(self, fact: Fact, so_far: list[CheckedQuestion]) -> list[str]:
-        """The answers to ask for in one round. A sentence with more details gets more questions."""
-        points = wording.points_of(fact.text, fact.subject) or [fact.text]
-        points.sort(key=lambda point: sum(holds(point, asked.short) for asked in so_far))
-        wanted = math.ceil(self.wordings / 2 * min(1.5, (len(points) + 3) / 6))
-        return list(islice(cycle(points), wanted))
-
-    def _paraphrase_questions(
-        self, questions: list[Question], subjects: list[str]
-    ) -> list[list[CheckedQuestion]]:
-        """Add the user's question rows unchanged, and return paraphrases of single-turn ones."""
-        self.lessons.train += [_as_given(question) for question in questions]
-        single_turn = [q for q in questions if len(q.asked.messages) == 1 and len(q.text) < 400]
-        jobs = [
-            (question, n) for question in single_turn for n in range(math.ceil(self.wordings / 2))
+            for version in range(_TEXT_VERSIONS):
+                texts.append(f"{passage[0].heading}\n\n{' '.join(map(text_of, units))}")
+                random.Random(f"{self.drafter.seed} {version}").shuffle(units)
+        return [
+            {"text": text, "kind": "text", "written_by": "the document"}
+            for text in dict.fromkeys(texts)
         ]
-        orders = [
-            self._order(prompts.for_reasking(q.text), _token_limit(q.text), n) for q, n in jobs
-        ]
-        found: dict[str, list[CheckedQuestion]] = defaultdict(list)
-        replies = written(self.writer, orders, "Rewording your questions")
-        for (own, _), reply in zip(jobs, replies, strict=True):
-            subject = wording.subject_of(own.text, subjects)
-            fault = wording.fault_in_reasking(reply.strip(), own.text, own.answers[0], subject)
-            if self._passes(
-                reply.strip(), fault if reply.stopped else "it was cut short", own.where
-            ):
-                short = wording.gist_of(own.answers[0], own.text)
-                found[own.where].append(
-                    CheckedQuestion(reply.strip(), own.answers[0], short, subject, own.where)
-                )
-        return list(found.values())
 
-    def _split(self, groups: list[list[CheckedQuestion]], own: list[Question]) -> None:
-        """Deduplicate the questions, and split them into train and test.
+    def _refusals(self, asker: Asker, words: list[str], refusal: str) -> list[Row]:
+        """Rows that decline a question which the documents do not answer.
 
-        A question is held out only if another with the same answer is trained.
+        A question in the words of taught ones may well be answered after all, and is left out.
         """
-        seen = {_key(question.text) for question in own}
-        distinct: list[list[CheckedQuestion]] = []
-        for group in groups:
-            distinct.append([])
-            for asked in group:
-                if _key(asked.question) not in seen:
-                    seen.add(_key(asked.question))
-                    distinct[-1].append(asked)
-        originals = {question.where for question in own}
-        candidates = []
-        for group in distinct:
-            shorts = Counter(_key(asked.short) for asked in group)
-            eligible = [a for a in group if shorts[_key(a.short)] + (a.where in originals) > 1]
-            if eligible := list(filter(_can_test, reversed(eligible))):
-                candidates.append(min(eligible, key=lambda a: a.short.islower()))  # prefer names
-        self.tested = candidates[:: math.ceil(len(candidates) / _MAX_TESTS) or 1]
-        self.trained = [a for group in distinct for a in group if a not in self.tested]
-        self.lessons.train += [self._row(asked, asked.reply) for asked in self.trained]
-        self.lessons.test += [self._row(asked, asked.short) for asked in self.tested]
+        facts, seed = asker.facts, self.drafter.seed
+        texts = [f"{f.heading} {f.text}" for f in facts] + [p.question for p in self.trained]
+        taught, rng = wording.stems(" ".join(texts)), random.Random(seed)
+        count = min(_MAX_UNKNOWN, math.ceil(_UNKNOWN_SHARE * len(self.trained)))
+        foreign = [word for word in rng.sample(words, len(words)) if wording.stems(word) - taught]
+        asker.ask_off_topic(foreign[:count])
+        rows: list[Row] = [
+            {"question": question, "written_by": self.drafter.author}
+            for fact, question in asker.unanswered
+            if wording.is_foreign(question, taught, fact.subject)
+        ]
+        rows += [
+            {"question": cues.question_for(rng.choice(facts).subject, word, seed)} | _BY_RULE
+            for word in foreign[count:][: count // 2]
+        ]
+        return [row | {"answer": refusal, "kind": "unknown"} for row in rows]
 
-    def _passes(self, text: str, fault: str | None, where: str) -> bool:
-        """Whether a generated text has no fault. One that has is recorded among the dropped."""
-        if fault:
-            row = {"written": text, "reason": fault, "source": where, "written_by": self._author}
-            self.lessons.dropped.append(row)
-        return not fault
-
-    def _order(self, prompt: prompts.Prompt, tokens: int, number: int) -> Order:
-        return Order(prompt, tokens, _TEMPERATURE).seeded(self.seed, number)
-
-    def _row(self, asked: CheckedQuestion, answer: str) -> Row:
-        row = {"question": asked.question, "answer": answer, "kind": "question"}
-        return row | {"source": asked.where, "written_by": self._author}
-
-    @property
-    def _versions(self) -> int:
-        return 1 + self.wordings // 4
-
-    @property
-    def _author(self) -> str:
-        return f"model: {self.writer.name}"
+    def _row(self, pair: Pair, answer: str) -> Row:
+        row = {"question": pair.question, "answer": answer, "kind": "question"}
+        return row | {"source": pair.where, "written_by": self.drafter.author}
 
 
 def _as_given(question: Question) -> Row:
@@ -197,19 +143,6 @@ def _as_given(question: Question) -> Row:
     return row | {"kind": "question", "source": question.where, "written_by": "you"}
 
 
-def _can_test(asked: CheckedQuestion) -> bool:
-    is_the_subject = wording.mention_of(asked.subject).fullmatch(asked.short)
-    return 0 < len(words_of(asked.short)) <= wording.LONGEST_ANSWER and not is_the_subject
-
-
-def _context(fact: Fact) -> str:
-    return f"{fact.heading} {fact.before} {fact.text}"
-
-
-def _token_limit(text: str) -> int:
-    """The token limit for a paraphrase of `text`, by bytes so that it suits any script."""
-    return 16 + len(text.encode()) // 3
-
-
-def _key(question: str) -> str:
-    return " ".join(words_of(question))
+def _can_test(pair: Pair) -> bool:
+    is_the_subject = wording.mention_of(pair.subject).fullmatch(pair.short)
+    return 0 < len(words_of(pair.short)) <= wording.LONGEST_ANSWER and not is_the_subject

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import DeviceOptions, Settings, WriteOptions
+from tunesmith.config.objectives import UNKNOWN_REPLY
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.sources.find import Data, Source, require_sources
 from tunesmith.data.validation import count
@@ -17,15 +18,17 @@ from tunesmith.runs.folder import find_weights
 from tunesmith.setup import defaults, from_scratch, run_spec
 from tunesmith.teach import anchoring, endpoint, lessons
 from tunesmith.teach.composing import Composer
+from tunesmith.teach.drafting import Drafter
 from tunesmith.teach.facts import Fact
 from tunesmith.teach.material import Material, read_material
 from tunesmith.teach.writers import LocalWriter, Writer
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _BATCH = 3, 4
+_EPOCHS, _BATCH = 3, 8
+_LORA_SCALE = 8  # alpha over rank. Facts need a larger update than style does.
 _LESSON_LENGTH = 512
-_TOTAL_WORDINGS, _MIN_WORDINGS, _MAX_WORDINGS = 1000, 4, 8
+_TOTAL_WORDINGS, _MIN_WORDINGS, _MAX_WORDINGS = 600, 6, 12
 
 
 def named_lessons(docs: Data) -> Path | None:
@@ -57,6 +60,7 @@ def write_lessons(
     wordings = options.wordings or max(_MIN_WORDINGS, min(_MAX_WORDINGS, _TOTAL_WORDINGS // items))
     teacher = [options.teacher, options.teacher_model, *filter(None, [options.teacher_extra_body])]
     inputs = [student.base.name, teacher, wordings, settings.seed, settings.system]
+    inputs += [] if options.unknown_reply == UNKNOWN_REPLY else [options.unknown_reply]
     key = storage.digest(_contents(material), inputs)
     if lessons.are_current(to, key):
         log.info(f"The lessons in {to} are taught as they are, with any edits.")
@@ -66,20 +70,19 @@ def write_lessons(
         settings.model_dump(include=set(DeviceOptions.model_fields))
     )
     student_writer = LocalWriter(student, device_options, settings.chat_template)
-    composer = Composer(
-        _teacher(options, device_options) or student_writer, wordings, settings.seed
-    )
-    composer.compose(material, options.subject)
+    writer = _teacher(options, device_options) or student_writer
+    composer = Composer(Drafter(writer, settings.seed), wordings)
+    composer.compose(material, options, student_writer.common_words())
     if not (composer.trained or material.questions):
         reasons = Counter(row["reason"] for row in composer.lessons.dropped)
         raise TeacherError(
-            f"{composer.writer.name} wrote no question that can be used. Most often "
+            f"{writer.name} wrote no question that can be used. Most often "
             f"{max(reasons, key=reasons.__getitem__)}.",
             "Name a stronger writer with --teacher, or add questions of your own to DOCS.",
         )
     similar = anchoring.find_similar_subjects(composer, material.facts)
-    if isinstance(composer.writer, LocalWriter) and composer.writer is not student_writer:
-        composer.writer.unload()  # both need not fit at once
+    if isinstance(writer, LocalWriter) and writer is not student_writer:
+        writer.unload()  # both need not fit at once
     anchoring.anchor(composer, similar, student_writer, settings.system)
     student_writer.unload()
     lessons.save(composer.lessons, to, key)
@@ -89,20 +92,23 @@ def write_lessons(
 def settings_for(folder: Path, settings: Settings) -> Settings:
     """The settings for training on a folder of lessons: the user's, over `teach`'s defaults."""
     lessons.read_index(folder)
-    rate = defaults.teaching_rate(settings.method, _student(settings).base)
-    teach_defaults: dict[str, object] = {
-        "epochs": _EPOCHS,
-        "batch_size": _BATCH,
-        "learning_rate": rate,
-    }
+    student = _student(settings)
+    teach_defaults: dict[str, object] = {"epochs": _EPOCHS, "batch_size": _BATCH}
+    has_a_scale = student.adapter or settings.rslora or "alpha" in settings.model_fields_set
+    if settings.method == "full" or has_a_scale:
+        teach_defaults["learning_rate"] = defaults.teaching_rate(settings.method, student.base)
+    else:
+        teach_defaults["alpha"] = _LORA_SCALE * settings.rank
     teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0, "metric": "loss"}
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
     contrasts = lessons.file_of(folder, "contrasts") if settings.method == "lora" else None
+    questions = settings.questions or lessons.file_of(folder, "test")
     files: dict[str, object] = {
         "data": [str(folder / "train.jsonl"), *(contrasts or ())],
         "eval_data": [*ordinary, *(settings.eval_data or ())] or None,
-        "questions": settings.questions or lessons.file_of(folder, "test"),
+        "questions": questions,
         "other_questions": settings.other_questions or lessons.file_of(folder, "others"),
+        "passages": settings.passages or (questions and lessons.file_of(folder, "passages")),
     }
     # These named the columns of DOCS, which the lessons do not have.
     docs_options = {"prompt_column", "answer_column", "text_column", "subset", "split"}
@@ -136,10 +142,11 @@ def _contents(material: Material) -> list[object]:
 def _log_summary(written: lessons.Lessons, folder: Path) -> None:
     kinds = Counter(row["kind"] for row in written.train)
     log.info(
-        f"Wrote {folder}: {count(kinds['question'], 'question')}, {count(kinds['text'], 'text')}, "
+        f"Wrote {folder}: {count(kinds['question'], 'question')}, {count(kinds['cue'], 'cue')}, "
+        f"{count(kinds['text'], 'text')}, {count(kinds['unknown'], 'question')} to decline, "
         f"and {kinds['other subject'] + kinds['ordinary']:,} of the model's own answers. "
-        f"{len(written.test):,} more questions are held out for testing, and "
-        f"{len(written.dropped):,} wordings were dropped."
+        f"Held out for testing: {count(len(written.test), 'question')}. "
+        f"Dropped: {count(len(written.dropped), 'wording')}."
     )
     if not written.test:
         log.warning("No question could be held out. Measure recall with --questions FILE.")

@@ -26,6 +26,7 @@ class Lessons:
     test: list[Row] = field(default_factory=list)  # held-out questions, for recall
     others: list[Row] = field(default_factory=list)  # questions about other subjects, for leaks
     ordinary: list[Row] = field(default_factory=list)  # chats whose loss should not rise
+    passages: list[Row] = field(default_factory=list)  # the documents, for open-book recall
     dropped: list[Row] = field(default_factory=list)  # each with its reason
 
 

@@ -1,4 +1,4 @@
-"""Lexical checks that generated questions and paraphrases are faithful to their source.
+"""Lexical checks that generated questions and answers are faithful to their source.
 
 Numbers and capitalised names are checked in any language. The stop words are English.
 """
@@ -21,10 +21,11 @@ while who whom whose why will with within without would you your
 """
 _STOP_WORDS = frozenset(_STOP_WORD_LIST.split())
 _LEADS = {"a", "an", "the", "of", "by", "in", "on", "at", "for", "with", "and", "is", "her", "his"}
+_COUNTS = {"two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "twelve"}
 _NEGATION = re.compile(r"\b(not|no|never|none|nor|neither|without|cannot)\b|n['\u2019]t\b", re.I)
 _PRONOUN = re.compile(r"\b(?:(he|she|it)|his|her|its)\b(?!\W*$)", re.I)
 _NEEDS_THE_TEXT = re.compile(r"\b(the|this) (sentence|passage|text|fact|subject|document)\b", re.I)
-_MAX_NEW, _MIN_KEPT = 0.2, 0.6  # of a rewording's content words, and of its source's
+_WORDS_TO_A_PRONOUN = 60  # at most, in a text about a person
 _MAX_NEW_IN_QUESTION = 3  # content words
 LONGEST_ANSWER = 8  # words; a longer one is seldom found whole in a reply
 
@@ -41,7 +42,8 @@ def points_of(sentence: str, subject: str) -> list[str]:
     for token in re.findall(r"St\. \w[\w']*|\w+(?:[-.,:]\d+|[-'\u2019]\w+)*|[^\w\s]", sentence):
         is_word = token[0].isalnum() and is_content(token.lower())
         is_word = is_word and not (re.fullmatch("[a-z]{3,}ed", token) and last not in _LEADS)
-        if is_word and not (is_open and token[0].isupper() == last[0].isupper()):
+        goes_on = is_open and token[0].isupper() == last[0].isupper() and token not in _COUNTS
+        if is_word and not goes_on:
             runs.append((last.lower(), []))
         if is_word:
             runs[-1][1].append(token)
@@ -49,7 +51,7 @@ def points_of(sentence: str, subject: str) -> list[str]:
     ranks = {
         text: 0 if not text.islower() else 1 if len(run) > 1 else 2 if lead in _LEADS else 3
         for lead, run in runs
-        if not _stems(text := " ".join(run)) <= _stems(subject)
+        if not stems(text := " ".join(run)) <= stems(subject)
     }
     good = [text for text, rank in ranks.items() if rank < 3] or list(ranks)
     return sorted(good, key=ranks.__getitem__)
@@ -90,15 +92,31 @@ def has_a_name(text: str) -> bool:
     return bool(_names_and_numbers(text, numbers=False))
 
 
-def with_its_subject(sentence: str, question: str, subject: str) -> str:
-    """The sentence with a leading "He", "She", "His" or "Her" replaced by the subject's name.
+def pronouns_of(subject: str, paragraphs: list[str]) -> tuple[str, ...]:
+    """("he", "his") or ("she", "her") if the text is about such a person, or else nothing.
 
-    This is done only if the question names the subject. Such an answer leaks less to other
-    subjects.
+    It is if that pronoun is frequent, and far more so than the other one.
     """
-    if not mention_of(subject).search(question):
+    words = words_of(" ".join(paragraphs))
+    pairs = sorted([("he", "his"), ("she", "her")], key=lambda pair: sum(map(words.count, pair)))
+    fewer, more = (sum(map(words.count, pair)) for pair in pairs)
+    is_a_person = NAME.match(subject) and more > max(4 * fewer, len(words) / _WORDS_TO_A_PRONOUN)
+    return pairs[1] if is_a_person else ()
+
+
+def with_its_subject(sentence: str, subject: str, pronouns: tuple[str, ...]) -> str:
+    """The sentence with a person's full name for a leading surname, or for the first pronoun.
+
+    A pronoun stays if a name comes before it, since it may stand for that one.
+    """
+    first = NAME.match(sentence)
+    if pronouns and first and first[0] == subject.split()[-1]:
+        return subject + sentence[first.end() :]
+    found = pronouns and re.search(rf"(?i)\b(?:({pronouns[0]})|{pronouns[1]})(?= \w)", sentence)
+    if not found or mention_of(subject).search(sentence) or has_a_name(sentence[: found.start()]):
         return sentence
-    return re.sub(r"^(?:(He|She)|His|Her)\b", lambda m: subject + ("" if m[1] else "'s"), sentence)
+    name = subject if found[1] else f"{subject}'s"
+    return sentence[: found.start()] + name + sentence[found.end() :]
 
 
 def standing_alone(question: str, subject: str) -> str:
@@ -109,33 +127,49 @@ def standing_alone(question: str, subject: str) -> str:
     return named if count else f"{subject}: {question}"
 
 
-def fault_in_question(question: str, answer: str, sentence: str, context: str) -> str | None:
+def is_a_question(text: str) -> bool:
+    """Whether `text` is one line that ends in a question mark."""
+    return text.endswith(("?", "\uff1f", "\u061f")) and "\n" not in text
+
+
+def fault_in_question(question: str, context: str) -> str | None:
     """Why a generated question must be dropped, or None. `context` is what the writer saw."""
-    if not question.endswith(("?", "\uff1f", "\u061f")) or not answer:
-        return "it is not a question with an answer"
-    if not holds(sentence, answer) or not any(map(is_content, words_of(answer))):
-        return "the source does not hold its answer"
-    if holds(question, answer):
-        return "it gives its own answer away"
+    if not is_a_question(question):
+        return "it is not a question"
     if _NEEDS_THE_TEXT.search(question):
         return "it cannot be asked without the document"
-    if len(_stems(question) - _stems(context)) > _MAX_NEW_IN_QUESTION:
-        return "it asks about what the source does not say"
     return _hallucination(question, context)
 
 
-def fault_in_rewording(rewording: str, source: str, context: str) -> str | None:
-    """Why a paraphrase of `source` must be dropped, or None. `context` is what the writer saw."""
-    reworded_stems, source_stems = _stems(rewording), _stems(source)
-    if lost := _names_and_numbers(source) - _stems(context.replace(source, "")) - reworded_stems:
-        return f"it leaves out {min(lost)!r}"
-    if bool(_NEGATION.search(rewording)) != bool(_NEGATION.search(source)):
-        return "only one of it and its source is a denial"
-    if len(reworded_stems - _stems(context)) > max(1, _MAX_NEW * len(reworded_stems)):
-        return "it says too much that the source does not"
-    if len(reworded_stems & source_stems) < _MIN_KEPT * len(source_stems):
-        return "it leaves out too much of the source"
-    return _hallucination(rewording, context)
+def answer_in(answer: str, question: str, source: str, subject: str) -> str:
+    """The words of `source` that an answer gives and its question does not, or "" if none.
+
+    An answer within one detail becomes all of it, so that its wordings are trained alike.
+    """
+    told = stems(answer) - stems(f"{question} {subject}")
+    if not told or 2 * len(told & stems(source)) < len(told):
+        return ""
+    details = [point for point in points_of(source, subject) if stems(point) & told]
+    quoted = re.search(rf"(?i)(?<!\w){re.escape(answer.strip('. '))}(?!\w)", source)
+    is_one_detail = any(stems(answer) <= stems(point) for point in details)
+    if quoted and not is_one_detail and len(words_of(quoted[0])) <= LONGEST_ANSWER:
+        return quoted[0]
+    return max(details, key=lambda point: len(stems(point) & told), default="")
+
+
+def fault_in_answer(answer: str, question: str, context: str) -> str | None:
+    """Why a question must be dropped with the writer's answer to it, or None."""
+    if _NEGATION.search(answer) and not _NEGATION.search(context):
+        return "it is a denial, and its source is not"
+    if len(stems(question) - stems(context)) > _MAX_NEW_IN_QUESTION + len(stems(question)) // 4:
+        return "it asks about what the source does not say"
+    return _hallucination(f"It is {answer}", context)
+
+
+def is_foreign(text: str, known: set[str], subject: str) -> bool:
+    """Whether at least half of the content words of `text`, beside the subject, are not `known`."""
+    words = stems(text) - stems(subject)
+    return 0 < len(words) <= 2 * len(words - known)
 
 
 def fault_in_reasking(reworded: str, question: str, answer: str, subject: str) -> str | None:
@@ -145,15 +179,15 @@ def fault_in_reasking(reworded: str, question: str, answer: str, subject: str) -
     """
     if holds(reworded, answer) and not holds(question, answer):
         return "it gives its own answer away"
-    if lost := _names_and_numbers(question) - _stems(reworded) - _stems(subject):
+    if lost := _names_and_numbers(question) - stems(reworded) - stems(subject):
         return f"it leaves out {min(lost)!r}"
-    if not _stems(reworded) & _stems(question):
+    if not stems(reworded) & stems(question):
         return "it asks something else"
     return _hallucination(reworded, f"{question} {subject}")
 
 
 def _hallucination(text: str, context: str) -> str | None:
-    new = _names_and_numbers(text) - _stems(context)
+    new = _names_and_numbers(text) - stems(context)
     return f"the source does not have {min(new)!r}" if new else None
 
 
@@ -164,9 +198,10 @@ def _names_and_numbers(text: str, numbers: bool = True) -> set[str]:
     """
     inner = re.sub(rf"(^|[.?!:]\s+)\W*[^\W\d]++(?! {_CAPITALISED})", " ", text)
     figures = re.findall(r"\d[\d.,]*", text) if numbers else []
-    return _stems(" ".join([*NAME.findall(inner), *figures]))
+    return stems(" ".join([*NAME.findall(inner), *figures]))
 
 
-def _stems(text: str) -> set[str]:
+def stems(text: str) -> set[str]:
+    """The content words of `text`, without their English endings."""
     words = filter(is_content, words_of(text))
     return {re.sub(r"(?<=\D{3})(ing|ed|es|e|s)$", "", word) for word in words}

@@ -24,6 +24,7 @@ from tunesmith.teach.prompts import Prompt
 log = logging.getLogger(__name__)
 
 TOP_P = 0.95
+_COMMON_TOKENS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,17 @@ class LocalWriter:
         """Generate in batches, and yield (index in `orders`, reply) as each one finishes."""
         requests = list(map(self._request, orders))
         return batched.as_finished(self._loaded, self.chat.tokenizer, requests, lambda: None, task)
+
+    def common_words(self) -> list[str]:
+        """Whole, lower-case words among the early tokens, which a tokenizer orders by frequency."""
+        tokenizer = self.chat.tokenizer
+        doubled = (tokenizer.decode([n, n]).split() for n in range(tokenizer.size))
+        starts = [two[0] if len(two) == 2 else "" for two in doubled]  # a space parts only these
+        fragments = {word[:n] for word in starts for n in range(len(word)) if word[n:] != "s"}
+        early = starts[:_COMMON_TOKENS]
+        return [
+            word for word in early if len(word) > 3 and word.islower() and word not in fragments
+        ]
 
     def unload(self) -> None:
         """Free the weights. They load again if another reply is needed."""

@@ -107,7 +107,8 @@ class Evaluator:
         """Have the model answer the run's questions, and note its replies in `answers.json`."""
         # XLA cannot generate, though a run that began elsewhere may have questions.
         asked = [] if self.spec.job.machine.chips else answers.read(self.folder.answers)
-        places = [n for n, one in enumerate(asked) if when == "after" or one.kind != "trained"]
+        left_out = "trained" if when == "before" else "open_book"
+        places = [n for n, one in enumerate(asked) if one.kind != left_out]
         for place, reply in zip(places, self._replies([asked[n] for n in places]), strict=True):
             changes: dict[str, Any] = {when: reply.text, f"stopped_{when}": reply.stopped}
             asked[place] = replace(asked[place], **changes)
@@ -131,6 +132,7 @@ class Evaluator:
             "scores_before": first,
             "recall_before": recalled[0],
             "recall_after": recalled[1],
+            "recall_open_book": recall.shares(asked, "open_book")[0],
             "leaks_before": leaked[0],
             "leaks_after": leaked[1],
             "next_line_before": first.get("eval_next_line"),

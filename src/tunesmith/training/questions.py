@@ -6,6 +6,7 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.references import Reference, References
 from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.metrics import Metric, Row, score
+from tunesmith.evaluation.retrieval import read_passages
 from tunesmith.runs.answers import Answer
 from tunesmith.setup import defaults
 from tunesmith.setup.run_spec import RunSpec
@@ -35,9 +36,11 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
         rows = recall.samples(examples, usual if count is None else count, chat)
         if settings.objective == "grpo":
             rows = [replace(row, limit=settings.max_new_tokens or row.limit) for row in rows]
+    files, passages = settings.questions, read_passages(settings.passages)
     return [
         *rows,
-        *recall.from_files("question", settings.questions, chat, settings, context),
+        *recall.from_files("question", files, chat, settings, context),
+        *recall.from_files("open_book", passages and files, chat, settings, context, passages),
         *recall.from_files("other", settings.other_questions, chat, settings, context),
     ]
 
