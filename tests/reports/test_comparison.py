@@ -66,3 +66,21 @@ def test_one_model_or_no_rows_are_refused(llama, runs):
         tunesmith.compare(llama, tiny.tickets(3))
     with pytest.raises(ConfigError, match="--data"):
         tunesmith.compare([llama, runs[0]])
+
+
+def test_a_file_that_was_trained_on_in_other_pieces_is_not_taken_for_unseen(llama, tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    for n in range(10):
+        (repo / f"m{n}.py").write_text("".join(f"x{n}_{k} = {k * n}\n" for k in range(40)))
+    usual = {"code": True, "max_steps": 1, "samples": 0, "device": "cpu"}
+    first, same, all_seen = (
+        tunesmith.train(llama, repo, output=tmp_path / name, **usual, **options)
+        for name, options in {
+            "first": {"max_length": 96},
+            "same": {"max_length": 96, "learning_rate": 0.01},
+            "all_seen": {"max_length": 48, "eval_fraction": 0},
+        }.items()
+    )
+    assert len(tunesmith.compare([first, same], device="cpu").tests) == 3
+    with pytest.raises(ConfigError, match="held out no row that all of them have not seen"):
+        tunesmith.compare([first, all_seen], device="cpu")

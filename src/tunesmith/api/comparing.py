@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunesmith import storage
 from tunesmith.api import measuring
@@ -148,7 +149,19 @@ def _held_out(tuned: dict[str, Model]) -> dict[str, Rows]:
 
 
 def _trained_on(run: RunFolder | None, store: TokenStore) -> Any:
-    """For each example of `store`, whether the run was trained on it."""
+    """For each example of `store`, whether the run was trained on it.
+
+    One that the run had in other tokens, as under another `max_length`, is known by its row.
+    """
     if run is None or not run.train_tokens.exists():
         return np.zeros(len(store), bool)
-    return np.isin(store.column("content"), RunData.of_run(run).trained_on(run.read_settings()))
+    data, settings, content = RunData.of_run(run), run.read_settings(), store.column("content")
+    is_same_row = np.isin(_rows_of(store), _rows_of(data.train)[data.split(settings)[0].numbers])
+    is_recut = is_same_row & ~np.isin(content, data.train.column("content"))
+    return np.isin(content, data.trained_on(settings)) | is_recut
+
+
+def _rows_of(store: TokenStore) -> NDArray[np.uint64]:
+    """For each example, a number that stands for its file's bytes and its row in that file."""
+    files = np.array([int(storage.digest(f.fingerprint)[:15], 16) for f in store.files], np.uint64)
+    return files[store.column("file")] + store.column("row").astype(np.uint64)
