@@ -71,9 +71,10 @@ def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
     blocks = list(_paragraphs(text) if is_plain else _blocks(text))
     title = blocks.pop(0)[1] if len(blocks) > 1 and blocks[0][0] else ""
     body = "\n".join(block for _, block in blocks)
-    subject = subject or _as_it_is_used(title, body) or _most_frequent_name(body) or Path(name).stem
+    stated = subject or _as_it_is_used(title, body)
+    subject = stated or _most_frequent_name(body) or Path(name).stem
     facts: list[Fact] = []
-    section, pronouns = "", wording.pronouns_of(subject, [b for _, b in blocks])
+    section, pronouns = "", wording.pronouns_of(stated, [body])  # a guess must change no sentence
     for is_heading, block in blocks:
         if is_heading and len(blocks) > 1:
             section = block
