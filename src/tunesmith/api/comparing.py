@@ -164,4 +164,4 @@ def _trained_on(run: RunFolder | None, store: TokenStore) -> Any:
 def _rows_of(store: TokenStore) -> NDArray[np.uint64]:
     """For each example, a number that stands for its file's bytes and its row in that file."""
     files = np.array([int(storage.digest(f.fingerprint)[:15], 16) for f in store.files], np.uint64)
-    return files[store.column("file")] + store.column("row").astype(np.uint64)
+    return np.asarray(files[store.column("file")] + store.column("row").astype(np.uint64))
