@@ -23,7 +23,7 @@ from tunesmith.teach import prompts, wording
 from tunesmith.teach.composing import Composer
 from tunesmith.teach.drafting import items_of
 from tunesmith.teach.facts import Fact, text_of
-from tunesmith.teach.lessons import Row
+from tunesmith.teach.lessons import BY_RULE, Row
 from tunesmith.teach.replying import Pair
 from tunesmith.teach.writers import Order, Writer, written
 
@@ -123,9 +123,10 @@ def _contrasts(questions: list[Pair], similar: SimilarSubjects) -> list[Row]:
         counts[asked.where] += 1
         answer = other.join(wording.mention_of(asked.subject).split(asked.reply))
         row = {"question": question, "answer": answer, "anchor": True, "kind": "false on purpose"}
-        ranked.append((counts[asked.where], row | {"written_by": "a rule"}))
+        ranked.append((counts[asked.where], row | BY_RULE))
     ranked.sort(key=lambda pair: pair[0])
-    return [row for _, row in ranked[: round(_CONTRASTS_SHARE * len(questions))]][:_MAX_CONTRASTS]
+    count = min(_MAX_CONTRASTS, round(_CONTRASTS_SHARE * len(questions)))
+    return [row for _, row in ranked[:count]]
 
 
 def _about_others(

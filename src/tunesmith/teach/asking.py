@@ -9,7 +9,7 @@ from tunesmith.data.formats.questions import Question, holds, words_of
 from tunesmith.evaluation.retrieval import Index
 from tunesmith.teach import prompts, replying, wording
 from tunesmith.teach.drafting import Drafter, items_of, room_for
-from tunesmith.teach.facts import Fact, passages_of, text_of
+from tunesmith.teach.facts import Fact, passages_of, text_of, under_its_heading
 from tunesmith.teach.replying import Pair
 
 _ROUNDS = 2
@@ -80,7 +80,7 @@ class Asker:
         """Ask what a stranger to the document would, and look each answer up in it."""
         passages = passages_of(self.facts)
         texts = list(map(text_of, passages))
-        index = Index([f"{p[0].heading} {text}" for p, text in zip(passages, texts, strict=True)])
+        index = Index(list(map(under_its_heading, passages)))
         asked = [(question, index.best(question)) for _, _, question in self._on(self._topics())]
         jobs = [(passages[n][0].subject, texts[n], question) for question, n in asked]
         sentences = [Index([fact.text for fact in passage]) for passage in passages]

@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tunesmith.config import WriteOptions
@@ -11,8 +12,8 @@ from tunesmith.data.formats.questions import Question, words_of
 from tunesmith.teach import cues, wording
 from tunesmith.teach.asking import Asker
 from tunesmith.teach.drafting import Drafter
-from tunesmith.teach.facts import Fact, passages_of, text_of
-from tunesmith.teach.lessons import Lessons, Row
+from tunesmith.teach.facts import Fact, passages_of, under_its_heading
+from tunesmith.teach.lessons import BY_RULE, Lessons, Row
 from tunesmith.teach.material import Material
 from tunesmith.teach.replying import Pair
 
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 _MAX_TESTS = 40
 _TEXT_VERSIONS = 2
 _UNKNOWN_SHARE, _MAX_UNKNOWN = 0.6, 200  # the share is of the trained questions
-_BY_RULE: Row = {"written_by": "a rule"}
 
 
 @dataclass(slots=True)
@@ -34,10 +34,12 @@ class Composer:
     trained: list[Pair] = field(default_factory=list)
     tested: list[Pair] = field(default_factory=list)
 
-    def compose(self, material: Material, options: WriteOptions, words: list[str]) -> None:
+    def compose(
+        self, material: Material, options: WriteOptions, words: Callable[[], list[str]]
+    ) -> None:
         """Write the rows for `material`, and split off the test questions.
 
-        `words` are common ones, from which topics that the documents lack are drawn.
+        `words` lists common ones, from which topics that the documents lack are drawn.
         """
         facts, lessons = material.facts, self.lessons
         asker = Asker(self.drafter, facts, self.wordings)
@@ -49,22 +51,21 @@ class Composer:
         self._split([*own, *(pair for some in asker.pairs.values() for pair in some)], material)
 
         lessons.dropped = self.drafter.dropped
-        lessons.passages += [
-            {"text": f"{p[0].heading}\n\n{text_of(p)}"} for p in passages_of(facts)
-        ]
+        passages = passages_of(facts)
+        lessons.passages += [{"text": under_its_heading(passage)} for passage in passages]
         lessons.train += map(_as_given, material.questions)
-        lessons.train += self._texts(facts)
+        lessons.train += self._texts(passages)
         lessons.train += [self._row(pair, pair.reply) for pair in self.trained]
         lessons.test += [self._row(pair, pair.short) for pair in self.tested]
         lessons.train += [
-            {"question": question, "answer": f.text, "kind": "cue", "source": f.where} | _BY_RULE
+            {"question": question, "answer": f.text, "kind": "cue", "source": f.where} | BY_RULE
             for f in facts
             for question in cues.questions_for(
                 f, math.ceil(self.wordings * 2 / 3), self.drafter.seed
             )
         ]
         if facts and options.unknown_reply:
-            lessons.train += self._refusals(asker, words, options.unknown_reply)
+            lessons.train += self._refusals(asker, words(), options.unknown_reply)
         if missed := len(asker.details(fewer_than=1)):
             details = len(asker.details())
             log.info(
@@ -92,16 +93,16 @@ class Composer:
             others = [pair for pair in group if pair not in self.tested]
             self.trained += rng.sample(others, min(most, len(others)))
 
-    def _texts(self, facts: list[Fact]) -> list[Row]:
+    def _texts(self, passages: list[list[Fact]]) -> list[Row]:
         """Each passage in its own order, and shuffled."""
         texts = []
-        for passage in passages_of(facts):
+        for passage in passages:
             units: list[list[Fact]] = []
             for fact in passage:  # a sentence that refers back stays after its antecedent
                 units += [] if fact.before and units else [[]]
                 units[-1].append(fact)
             for version in range(_TEXT_VERSIONS):
-                texts.append(f"{passage[0].heading}\n\n{' '.join(map(text_of, units))}")
+                texts.append(under_its_heading([fact for unit in units for fact in unit]))
                 random.Random(f"{self.drafter.seed} {version}").shuffle(units)
         return [
             {"text": text, "kind": "text", "written_by": "the document"}
@@ -125,7 +126,7 @@ class Composer:
             if wording.is_foreign(question, taught, fact.subject)
         ]
         rows += [
-            {"question": cues.question_for(rng.choice(facts).subject, word, seed)} | _BY_RULE
+            {"question": cues.question_for(rng.choice(facts).subject, word, seed)} | BY_RULE
             for word in foreign[count:][: count // 2]
         ]
         return [row | {"answer": refusal, "kind": "unknown"} for row in rows]

@@ -72,7 +72,7 @@ def write_lessons(
     student_writer = LocalWriter(student, device_options, settings.chat_template)
     writer = _teacher(options, device_options) or student_writer
     composer = Composer(Drafter(writer, settings.seed), wordings)
-    composer.compose(material, options, student_writer.common_words())
+    composer.compose(material, options, student_writer.common_words)
     if not (composer.trained or material.questions):
         reasons = Counter(row["reason"] for row in composer.lessons.dropped)
         raise TeacherError(

@@ -62,6 +62,11 @@ def text_of(passage: list[Fact]) -> str:
     return " ".join(fact.text for fact in passage)
 
 
+def under_its_heading(passage: list[Fact]) -> str:
+    """A passage as a text that stands alone."""
+    return f"{passage[0].heading}\n\n{text_of(passage)}"
+
+
 def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
     """The facts in the document `text`, whose file is called `name`.
 
@@ -74,7 +79,7 @@ def facts_in(text: str, name: str, subject: str | None = None) -> list[Fact]:
     stated = subject or _as_it_is_used(title, body)
     subject = stated or _most_frequent_name(body) or Path(name).stem
     facts: list[Fact] = []
-    section, pronouns = "", wording.pronouns_of(stated, [body])  # a guess must change no sentence
+    section, pronouns = "", wording.pronouns_of(stated, body)  # a guess must change no sentence
     for is_heading, block in blocks:
         if is_heading and len(blocks) > 1:
             section = block
@@ -103,9 +108,10 @@ def _paragraphs(text: str) -> Iterator[tuple[bool, str]]:
     for block, following in pairwise([*(" ".join(b.split()) for b in blocks if b.strip()), ""]):
         if _BULLET.match(block):
             yield False, lead + _BULLET.sub("", block)
-        elif lead := f"{block} " if block.endswith(":") and _BULLET.match(following) else "":
-            continue
+        elif block.endswith(":") and _BULLET.match(following):
+            lead = f"{block} "
         else:
+            lead = ""
             yield False, block
 
 

@@ -15,6 +15,7 @@ FORMAT = 1
 INDEX = "lessons.json"
 
 Row = dict[str, Any]
+BY_RULE: Row = {"written_by": "a rule"}
 
 
 @dataclass(slots=True)

@@ -92,12 +92,12 @@ def has_a_name(text: str) -> bool:
     return bool(_names_and_numbers(text, numbers=False))
 
 
-def pronouns_of(subject: str, paragraphs: list[str]) -> tuple[str, ...]:
+def pronouns_of(subject: str, text: str) -> tuple[str, ...]:
     """("he", "his") or ("she", "her") if the text is about such a person, or else nothing.
 
     It is if that pronoun is frequent, and far more so than the other one.
     """
-    words = words_of(" ".join(paragraphs))
+    words = words_of(text)
     pairs = sorted([("he", "his"), ("she", "her")], key=lambda pair: sum(map(words.count, pair)))
     fewer, more = (sum(map(words.count, pair)) for pair in pairs)
     is_a_person = NAME.match(subject) and more > max(4 * fewer, len(words) / _WORDS_TO_A_PRONOUN)
@@ -127,14 +127,9 @@ def standing_alone(question: str, subject: str) -> str:
     return named if count else f"{subject}: {question}"
 
 
-def is_a_question(text: str) -> bool:
-    """Whether `text` is one line that ends in a question mark."""
-    return text.endswith(("?", "\uff1f", "\u061f")) and "\n" not in text
-
-
 def fault_in_question(question: str, context: str) -> str | None:
     """Why a generated question must be dropped, or None. `context` is what the writer saw."""
-    if not is_a_question(question):
+    if not question.endswith(("?", "\uff1f", "\u061f")) or "\n" in question:
         return "it is not a question"
     if _NEEDS_THE_TEXT.search(question):
         return "it cannot be asked without the document"
