@@ -128,7 +128,7 @@ def _teacher(options: WriteOptions, device_options: DeviceOptions) -> Writer | N
     if options.teacher is None:
         return None
     if endpoint.is_a_url(options.teacher):
-        log.info("The documents are sent to the teacher's URL, a sentence at a time.")
+        log.info("The documents are sent to the teacher's URL, in sentences and passages.")
         return endpoint.Endpoint(options)
     return LocalWriter(find_target(find_weights(options.teacher)), device_options)
 
