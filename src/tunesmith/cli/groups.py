@@ -6,11 +6,12 @@ OTHER = "Other options"
 _SECTIONS = {
     "LoRA and QLoRA": "method rank alpha dropout target_modules dora rslora train_embeddings",
     "Preferences and rewards": (
-        "objective beta simpo_gamma reward generations max_new_tokens temperature"
+        "objective preserve beta simpo_gamma reward reward_timeout generations max_new_tokens "
+        "temperature"
     ),
     "Teacher": (
         "teacher teacher_writes top_logits teacher_model teacher_timeout teacher_extra_body "
-        "subject wordings unknown_reply write_only"
+        "teacher_concurrency subject wordings unknown_reply write_only"
     ),
     "Length of the run and batch size": (
         "epochs max_steps max_tokens batch_size per_device_batch_size seed"
@@ -21,7 +22,7 @@ _SECTIONS = {
     ),
     "Reading the data": (
         "prompt_column answer_column text_column subset split encoding max_broken fix_text "
-        "remove_secrets code fill_in_middle weights shuffle stream"
+        "keep_secrets data_root code fill_in_middle weights shuffle stream"
     ),
     "Chat template and tokens": (
         "max_length system chat_template template_date train_on_prompt keep_special_tokens "
@@ -62,7 +63,7 @@ _COMMON = {
     "chat": _COMMON_TO_REPLYING,
     "predict": f"prompt_column known_labels labels overwrite {_COMMON_TO_REPLYING}",
     "serve": "port host api_key base max_length max_batch max_queue",
-    "export": "to quantize dtype check overwrite public",
+    "export": "to quantize dtype system check overwrite public allow_failed",
 }
 
 TITLES = [COMMON, *_SECTIONS, OTHER]

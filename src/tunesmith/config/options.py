@@ -64,7 +64,8 @@ class DataOptions(Options):
         None,
         ge=4,
         description="The maximum sequence length, in tokens. Longer chats are truncated and longer "
-        "documents are split. Default: 2048, or the model's context length if that is shorter.",
+        "documents are split. Default: 2048, or more if the chats need it, within the model's "
+        "context length.",
     )
     train_on_prompt: bool = Field(
         False,
@@ -117,10 +118,18 @@ class DataOptions(Options):
     encoding: str | None = Field(
         None,
         description="The character encoding of text files, as `cp1251` or `shift_jis`. Default: "
-        "UTF-8, UTF-16, UTF-32 or Windows-1252, whichever the file is.",
+        "UTF-8, or what the file's byte-order mark says.",
     )
     remove_secrets: bool = Field(
         False, description="Remove keys and passwords from documents, as is always done for code."
+    )
+    keep_secrets: bool = Field(
+        False, description="Train the keys and passwords that are found, and do not remove them."
+    )
+    data_root: str | None = Field(
+        None,
+        description="A folder whose files the data may name, by an image's path or by a link. "
+        "Default: only the data's own folder.",
     )
     fix_text: bool = Field(False, description="Repair mojibake, such as `cafÃ©`.")
     max_image_size: int | None = Field(
@@ -131,10 +140,13 @@ class DataOptions(Options):
     )
     fetch_images: bool = Field(False, description="Download the images that rows name by a URL.")
     max_broken: float = Field(
-        0.05, ge=0, le=1, description="Stop if more than this fraction of a file's rows is broken."
+        0.05,
+        ge=0,
+        le=1,
+        description="Stop if more than this fraction of a file's rows is broken, too long or cut.",
     )
 
-    _template_may_be_a_path = field_validator("chat_template", mode="before")(as_text)
+    _may_be_paths = field_validator("chat_template", "data_root", mode="before")(as_text)
 
     @field_validator("template_date", mode="before")
     @classmethod
@@ -304,6 +316,13 @@ class RewardOptions(Options):
         "writes. Default: 256, or for a teacher 512.",
     )
 
+    reward_timeout: float = Field(
+        300,
+        gt=0,
+        le=86400,
+        description="Seconds to wait for a reward function to score one batch of replies.",
+    )
+
     _list_rewards = field_validator("reward", mode="before")(as_list)
 
     @field_validator("reward")
@@ -383,6 +402,14 @@ class ExportOptions(Options):
     overwrite: bool = Field(False, description="Replace an earlier export.")
     public: bool = Field(
         False, description="Allow a public repository on the Hub. Without it, a new one is private."
+    )
+    system: str | None = Field(
+        None,
+        description="The system prompt that the export uses when a chat has none. Default: the "
+        "one that the run was trained with.",
+    )
+    allow_failed: bool = Field(
+        False, description="Upload a run whose verdict says that training failed."
     )
 
     @field_validator("dtype")
