@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and the cache folder."""
+"""Writes that happen whole or not at all, who may read them, and the cache folder."""
 
 import errno
 import gc
@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import sys
 import traceback
 import uuid
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 SHARD_BYTES = 2**29  # of weights in one file, which are in memory until it is written
 PARTIAL = ".partial-"
+UNRESTRICTED = 0o777  # as a limit on permissions: the umask alone decides
 
 _IS_WINDOWS = sys.platform == "win32"
 _BUSY_SECONDS = 5
@@ -40,6 +42,44 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("TUNESMITH_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunesmith"
+
+
+def private_cache(kind: str) -> Path:
+    """A folder in the cache that only its owner can enter, for whatever quotes the user's data."""
+    folder = cache_folder() / kind
+    with suppress(OSError):  # the first write there reports it
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(stat.S_IRWXU)
+    return folder
+
+
+def permissions_of(originals: Iterable[str | os.PathLike[str]], copy: Path) -> int:
+    """The most permissions that `copy` may have, to be no more open than the files that it quotes.
+
+    A file is also kept private by the folders above it, unless `copy` is in those too. Names that
+    are not on this disk, such as URLs, set no limit.
+    """
+    place = next(p for p in (copy.resolve(), *copy.resolve().parents) if os.path.exists(p))  # noqa: PTH110
+    paths = {Path(name).resolve() for name in originals if os.path.exists(name)}  # noqa: PTH110
+    paths |= {file for path in paths if path.is_dir() for file in path.rglob("*") if file.is_file()}
+    above = {folder for path in paths for folder in path.parents} - {place, *place.parents}
+    group, allowed = place.stat().st_gid, UNRESTRICTED
+    for path in paths | above:
+        found, needed = path.stat(), stat.S_IXOTH if path.is_dir() else stat.S_IROTH
+        if not found.st_mode & needed:
+            is_shared_with_group = found.st_mode & needed << 3 and found.st_gid == group
+            allowed &= stat.S_IRWXU | (stat.S_IRWXG if is_shared_with_group else 0)
+    return allowed
+
+
+def restrict(path: Path, allowed: int) -> None:
+    """Take the permissions that are not `allowed` from a file, or a folder and all that is in it."""
+    if allowed == UNRESTRICTED:
+        return
+    for one in (path, *path.rglob("*")):
+        with suppress(OSError):  # as on a volume that has no permissions
+            if not one.is_symlink():
+                one.chmod(one.stat().st_mode & ~(UNRESTRICTED ^ allowed))
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
@@ -89,10 +129,11 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, allowed: int = UNRESTRICTED) -> None:
     """Replace a file so that a reader finds the old text or the new, even after a crash."""
     partial = _partial(path)
     try:
+        partial.touch(0o666 & allowed)
         partial.write_bytes(text.encode())
         commit(partial, path)
     finally:

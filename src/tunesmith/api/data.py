@@ -50,7 +50,8 @@ def inspect(
     tokens, preprocessor = tokens_to_train(target, sources, chosen)
     validation.shown(tokens, chosen)
     if page:
-        data_page.write(page, tokens, preprocessor, target.base)
+        allowed = preparing.permissions_for(sources, page, tokens)
+        data_page.write(page, tokens, preprocessor, target.base, allowed)
     return inspect_store(tokens, preprocessor.chat.tokenizer, limit, chosen)
 
 
@@ -72,9 +73,9 @@ def prepare(
         tokens, preprocessor = tokens_to_train(
             run_spec.open_start(chosen, sources), sources, chosen
         )
-        preparing.save(
-            validation.checked(tokens, chosen), preprocessor.chat.tokenizer, folder, overwrite
-        )
+        tokens = validation.checked(tokens, chosen)
+        allowed = preparing.permissions_for(sources, folder, tokens)
+        preparing.save(tokens, preprocessor.chat.tokenizer, folder, overwrite, allowed)
     return folder
 
 

@@ -36,7 +36,7 @@ def shared_or_copied(folder: RunFolder, world: World) -> RunFolder:
     if all(sees := who_sees(folder, world)):
         return folder
     identity, sizes = world.broadcast(_describe(folder) if world.is_main else None)
-    copy = storage.cache_folder() / "runs" / storage.digest(identity, os.environ["GROUP_RANK"])
+    copy = storage.private_cache("runs") / storage.digest(identity, os.environ["GROUP_RANK"])
     receives = not sees[world.rank] and os.environ["LOCAL_RANK"] == "0"  # one for each host
     with storage.explained(copy, "or point TUNESMITH_CACHE at another folder"):
         lacking = _make_room(copy, sizes) if receives else []

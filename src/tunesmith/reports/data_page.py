@@ -29,7 +29,10 @@ _BINS = 40
 _MOST_FILES = 200
 
 
-def write(path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource) -> None:
+def write(
+    path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource, allowed: int
+) -> None:
+    """Write the page, with no more than the `allowed` permissions."""
     numbers, total = _sample(tokens), validation.total_of(tokens)
     thumbnails = Thumbnails()
     sequences = [
@@ -40,6 +43,7 @@ def write(path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: Mod
     pages.write(
         path,
         "data",
+        allowed,
         data={"sequences": sequences, "pack": _pack(tokens, numbers, preprocessor)},
         model=model.name,
         window=largest(model.text_config, "sliding_window") or None,

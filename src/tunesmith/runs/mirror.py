@@ -40,7 +40,7 @@ class Mirror:
 
     def __init__(self, url: str) -> None:
         self.remote = Remote(url)
-        self._home = storage.cache_folder() / "runs" / storage.digest(self.remote.url)
+        self._home = storage.private_cache("runs") / storage.digest(self.remote.url)
         self.path = self._home / "run"
         self._unsent = self._home / "unsent"  # while it is there, the local copy is the only one
         self._lock = threading.Lock()

@@ -127,7 +127,7 @@ def _rows(asked: Settings, values: dict[str, Any], tokenizer: Tokenizer, is_its_
 
 def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
     """Return a folder in the cache, which `write` fills unless it is there and undamaged."""
-    folder = storage.cache_folder() / kind / key
+    folder = storage.private_cache(kind) / key
     record = folder.with_suffix(".checksum")
     with storage.explained(folder.parent, "or point TUNESMITH_CACHE at another folder"):
         folder.parent.mkdir(parents=True, exist_ok=True)

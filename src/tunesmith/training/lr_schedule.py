@@ -35,7 +35,8 @@ class LRSchedule:
             ("constant", rest - falling, peak, peak),
             ("linear" if is_wsd else settings.schedule, falling, peak, final),
         ]
-        values = (dict(zip(Phase.model_fields, one, strict=True)) for one in stretches if one[1])
+        names = ("curve", "steps", "start", "end")
+        values = (dict(zip(names, one, strict=True)) for one in stretches if one[1])
         return cls([Phase.parse(one) for one in values], steps)
 
     def lengthened(self, settings: RunSettings, steps: int) -> "LRSchedule":

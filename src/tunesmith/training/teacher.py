@@ -61,7 +61,7 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
     vocabulary = spec.chat.tokenizer.size
     k = min(settings.top_logits, vocabulary - 1)
     name = storage.digest(teacher.identity, k, vocabulary, settings.temperature, settings.precision)
-    folder = storage.cache_folder() / "tokens" / f"teacher-{name}"
+    folder = storage.private_cache("tokens") / f"teacher-{name}"
     with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
         folder.mkdir(parents=True, exist_ok=True)
         folder.touch()

@@ -41,7 +41,7 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         tokens = copy.copy(sources[0].prepared)
         tokens.files = _reports(sources[0])
         return tokens
-    cache = storage.cache_folder() / "tokens"
+    cache = storage.private_cache("tokens")
     with storage.explained(cache, "or point TUNESMITH_CACHE at another folder"):
         reports = [_reports(source) for source in sources]
         flat = [report for group in reports for report in group]
@@ -57,6 +57,7 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             tokens = _cached(folder) or _build(folder, sources, reports, encoding)
+        storage.restrict(folder, permissions_for(sources, folder, tokens))
         _evict(cache)
     tokens.files = [  # the same content may have moved
         replace(
@@ -72,13 +73,23 @@ def tokenise_into(folder: Path, source: Source, encoding: Preprocessor) -> Token
     return _build(folder, [source], [_reports(source)], encoding)
 
 
-def save(tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool) -> None:
+def permissions_for(sources: list[Source], copy: Path, *stores: TokenStore) -> int:
+    """The most permissions for a `copy` that quotes the sources, or the images in their stores."""
+    images = [path for tokens in stores for report in tokens.files for path in report.image_files]
+    return storage.permissions_of([*(s.path or s.name for s in sources), *images], copy)
+
+
+def save(
+    tokens: TokenStore, tokenizer: Tokenizer, folder: Path, overwrite: bool, allowed: int
+) -> None:
     """Save prepared data with its tokenizer, which a new model may have nowhere else."""
     check_free(folder, overwrite)
     with storage.staged(folder) as partial:
+        storage.restrict(partial, allowed)
         tokens.copy_to(partial)
         (partial / store.TOKENIZER).mkdir()
         tokenizer.save(partial / store.TOKENIZER, tokenizer.chat_template)
+        storage.restrict(partial, allowed)
 
 
 def check_free(folder: Path, overwrite: bool) -> None:

@@ -26,12 +26,12 @@ def check_free(path: Path) -> Path:
     return path
 
 
-def write(path: Path, name: str, /, **values: object) -> None:
-    """Render the template `name` to a file."""
+def write(path: Path, name: str, allowed: int = storage.UNRESTRICTED, /, **values: object) -> None:
+    """Render the template `name` to a file, which gets no more than the `allowed` permissions."""
     page = render(name, **values)
     with storage.explained(path, "or name another file"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_text(path, page)
+        storage.write_text(path, page, allowed)
 
 
 def render(name: str, /, **values: object) -> str:
