@@ -1,12 +1,17 @@
 """Counts of what became of a source's rows. Rows read = used + skipped."""
 
+import json
 from dataclasses import dataclass, field
 
 from tunesmith.data.formats import columns
 from tunesmith.data.formats.columns import Columns
+from tunesmith.data.formats.content import Conversation
 
-_MOST_NAMES = 20
+OTHER_TEXTS = "\0"  # counts the system prompts or lists of tools after the first few distinct ones
+
+_MOST_NAMES, _MOST_TEXTS = 20, 8
 _COUNTS = ("used", "chats", "broken", "unknown", "examples", "tokens", "trained_tokens")
+_COUNTS_BY_KEY = ("shapes", "remedies", "prompt_fields")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,10 @@ class Tally:
     unknown_columns: Columns = field(default_factory=dict)  # of rows in which no answer was found
     named_columns: Columns = field(default_factory=dict)  # the prompts and answers that flags named
     image_files: dict[str, str] = field(default_factory=dict)  # a hash of each, or "" if unread
+    prompt_fields: dict[str, int] = field(default_factory=dict)  # used rows with each in the prompt
+    # The chats, anchors aside, with each system prompt and each list of tools as JSON. "" is none.
+    systems: dict[str, int] = field(default_factory=dict)
+    tool_lists: dict[str, int] = field(default_factory=dict)
 
     @property
     def read(self) -> int:
@@ -66,14 +75,24 @@ class Tally:
         self.unused_fields = list(dict.fromkeys(self.unused_fields + names))[:_MOST_NAMES]
         self.dropped_fields = list(dict.fromkeys(self.dropped_fields + dropped))[:_MOST_NAMES]
 
+    def count_chat(self, chat: Conversation) -> None:
+        first = chat.messages[0]
+        _count_text(self.systems, first.content if first.role == "system" else "")
+        tools = json.dumps(chat.tools, ensure_ascii=False) if chat.tools else ""
+        _count_text(self.tool_lists, tools)
+
     def need_length(self, length: int) -> None:
         self.needed_length = min(filter(None, (length, self.needed_length)), default=0)
 
     def add(self, later: "Tally") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(later, name))
-        for ours, theirs in ((self.shapes, later.shapes), (self.remedies, later.remedies)):
+        for name in _COUNTS_BY_KEY:
+            ours, theirs = getattr(self, name), getattr(later, name)
             ours |= {key: ours.get(key, 0) + count for key, count in theirs.items()}
+        for ours, theirs in ((self.systems, later.systems), (self.tool_lists, later.tool_lists)):
+            for text, count in theirs.items():
+                _count_text(ours, text, count)
         for flaw, (count, row) in later.flaws.items():
             self.flag(flaw, row, count, later.details.get(flaw, ""))
         for task, (count, row) in later.tasks.items():
@@ -85,6 +104,11 @@ class Tally:
         self.image_files |= later.image_files
         self.notices += later.notices
         self.skipped += later.skipped
+
+
+def _count_text(counts: dict[str, int], text: str, count: int = 1) -> None:
+    key = text if text in counts or len(counts) < _MOST_TEXTS else OTHER_TEXTS
+    counts[key] = counts.get(key, 0) + count
 
 
 @dataclass(slots=True, kw_only=True)

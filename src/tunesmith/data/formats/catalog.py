@@ -37,7 +37,7 @@ def chat(key: str) -> RowFormat:
 
 
 def pair(prompt: str, answer: str) -> RowFormat:
-    parts = ("context", prompt, *["input"] * (prompt == "instruction"))
+    parts = layouts.prompt_parts(prompt)
     build = partial(layouts.classification if answer in LABELS else layouts.exchange, parts, answer)
     return RowFormat((prompt, answer), (*parts, *BESIDE_PAIR), build, is_pair=True)
 
@@ -143,12 +143,16 @@ CONTINUED = tuple(
     for key in messages.CHAT_KEYS
     for answer in ("completion", "response", "output")
 )
+RARE_CHATS = tuple(
+    replace(chat(key), fits=partial(_holds_chat, key))
+    for key in ("contents", "dialog", "dialogue", "chat", "turns", "interactions", "data")
+)
+TRANSCRIPTS = tuple(
+    replace(chat(key), fits=partial(_is_transcript, key)) for key in ("text", "transcript")
+)
 # These are tried on a row that has no common format, or only `text`.
 OTHERS = (
-    *(
-        replace(chat(key), fits=partial(_holds_chat, key))
-        for key in ("contents", "dialog", "dialogue", "chat", "turns", "interactions", "data")
-    ),
+    *RARE_CHATS,
     RowFormat(
         ("paragraphs",), BESIDE_CHAT, layouts.squad, fits=partial(_lists, "paragraphs", "qas")
     ),
@@ -171,7 +175,7 @@ OTHERS = (
         for label in LABELS
     ),
     pair("text", "target"),
-    *(replace(chat(key), fits=partial(_is_transcript, key)) for key in ("text", "transcript")),
+    *TRANSCRIPTS,
 )
 CAPTIONS = tuple(map(caption, ("text", "caption", *ANSWERS, "ground_truth", *LABELS)))
 CLASSIFICATIONS = {format_.name for format_ in OTHERS if format_.task is Task.CLASSIFICATION}

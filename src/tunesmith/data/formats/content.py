@@ -107,10 +107,12 @@ Content = Conversation | Document
 
 @dataclass(slots=True)
 class Notes:
-    """What the user should be told about a row that is trained."""
+    """How a row that is trained was read, and what the user should be told about it."""
 
     unused: dict[str, bool] = field(default_factory=dict)  # field: whether it could carry meaning
     flaws: dict[str, str] = field(default_factory=dict)  # name in `validation`: a detail, or ""
+    prompt_fields: list[str] = field(default_factory=list)  # the fields that went into its prompt
+    chat: Conversation | None = None  # as it was rendered, unless the row is an anchor
 
 
 class SkippedRowError(Exception):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tunesmith.data.formats import images, messages, tasks, tools
 from tunesmith.data.formats.content import Conversation, Message, Notes, SkippedRowError, Task
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, text_of
-from tunesmith.data.formats.layouts import SYSTEM_KEYS, TOOL_KEYS
+from tunesmith.data.formats.layouts import BESIDE_CHAT, SYSTEM_KEYS, TOOL_KEYS
 from tunesmith.data.formats.parts import read_parts
 
 _AS_DOCUMENTS = "To train lone answers as documents, add --text-column messages.0.content."
@@ -31,6 +31,7 @@ def conversation_of(
     if system:
         turns.insert(0, Message("system", system))
     listed = tools.read_tools(first_of(fields, *TOOL_KEYS), "tools")
+    notes.prompt_fields += [key for key in BESIDE_CHAT if not is_blank(fields.get(key))]
     for index, turn in enumerate(turns):
         if turn.calls:
             calls = tuple(tools.without_strays(call, listed) for call in turn.calls)

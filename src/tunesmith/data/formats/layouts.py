@@ -50,6 +50,7 @@ def chat(key: str, fields: Fields, notes: Notes) -> Chats:
     turns = messages.read_transcript(turns) or structure_of(turns, key)
     if not isinstance(turns, list):
         raise BrokenRowError(f"`{key}` is {kind_of(turns)}, not a list")
+    notes.prompt_fields.append(key)
     return [messages.read_turns(turns, key, notes)]
 
 
@@ -57,6 +58,7 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
     """A prompt, which is made of the fields named in `prompt`, and its answer."""
     turns, reply = _history(fields.get("history"), notes), fields[answer]
     keys = [key for key in prompt if not is_blank(fields.get(key))]
+    notes.prompt_fields += ["history"] * bool(turns) + keys
     if given := keys and _prompt_turns(keys[-1], fields[keys[-1]]):
         asked = messages.read_turns(given, keys[-1], notes)
         turns += [replace(turn, is_answer=False) for turn in asked]
@@ -77,6 +79,8 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
         return [turns + messages.read_content("assistant", reply, answer, beside, notes)]
     replies = messages.read_turns(reply, answer, notes)
     if replies[0].role in ("system", "user") and _repeats(replies, turns):
+        if [turn.content for turn in replies[:-1]] != [turn.content for turn in turns]:
+            notes.prompt_fields.append(answer)  # it holds more of the prompt than the others do
         return [replies]
     first, *others = replies
     (extra,) = messages.read_content("assistant", "", answer, beside)
@@ -84,6 +88,11 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
         first, reasoning=first.reasoning or extra.reasoning, calls=first.calls or extra.calls
     )
     return [[*turns, first, *others]]
+
+
+def prompt_parts(key: str) -> tuple[str, ...]:
+    """The fields that make up a prompt, in their order, given the one that holds its question."""
+    return ("context", key, *["input"] * (key == "instruction"))
 
 
 def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: Notes) -> Chats:
@@ -107,6 +116,7 @@ def joined(
     """`layout`, for columns that the user named. Among several, a list or an object is text too."""
     if len(prompt) > 1:
         fields = fields | {key: _written_out(fields[key]) for key in prompt}
+    notes.prompt_fields += prompt  # also those that are blank, since a row must have them
     return layout(prompt, answer, fields, notes)
 
 

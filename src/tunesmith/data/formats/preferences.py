@@ -1,5 +1,6 @@
 """Reading preference pairs and labelled answers. Each answer is read as SFT would read it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class JudgedRows:
         record = self._usual.as_record(value)
         fields = vendors.standardised(fields_of(record))
         if rejected := tasks.rejected_key(fields):
-            return self._pair(fields, rejected)
+            return self._pair(record, fields, rejected)
         if not self._takes_labels:
             raise BrokenRowError("it is no preference pair", _NO_PAIR)
         labels = {k: v for k, item in record.items() if (v := _label(k, item)) is not None}
@@ -57,12 +58,12 @@ class JudgedRows:
         judged = Judged(chat, None) if any(labels.values()) else Judged(None, chat)
         return JudgedReading(reading.format.name, judged, reading.notes)
 
-    def _pair(self, fields: Fields, rejected: str) -> JudgedReading:
+    def _pair(self, record: Mapping[str, object], fields: Fields, rejected: str) -> JudgedReading:
         chosen = vendors.chosen_key(fields)
         for key in (chosen, rejected):
             if is_blank(fields.get(key)):
                 raise SkippedRowError(f"`{key}` is empty")
-        better = self._of_pairs.read(dict(fields))
+        better = self._of_pairs.read(record)
         first = _last_answer(better.contents[0])
         worse = unpacked(fields[rejected])
         if chosen == "messages" and not messages.holds_turns(worse):  # ms-swift's has no history

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tunesmith.config import DataOptions
 from tunesmith.data.formats import catalog, layouts, messages, tasks, vendors
@@ -18,7 +19,6 @@ from tunesmith.data.formats.conversations import conversation_of
 from tunesmith.data.formats.fields import (
     Fields,
     at_path,
-    fields_of,
     is_blank,
     key_of,
     text_of,
@@ -29,7 +29,10 @@ from tunesmith.data.readers.records import as_json
 
 TEACHER_CONTEXT = "teacher_context"  # the column that a teacher sees and its student does not
 
-_PROMPTS = tuple(dict.fromkeys((*messages.CHAT_KEYS, *messages.PROMPT_KEYS, *catalog.CLASSIFIED)))
+_RARE_PROMPTS = [format_.keys[0] for format_ in catalog.OTHERS if format_.is_pair]
+_PROMPTS = tuple(
+    dict.fromkeys((*messages.CHAT_KEYS, *messages.PROMPT_KEYS, *catalog.CLASSIFIED, *_RARE_PROMPTS))
+)
 _ANSWERS = (
     *("answer", "ground_truth", "reward_model.ground_truth", "reference_answer"),
     *(*catalog.ANSWERS, "target", *catalog.LABELS),
@@ -42,37 +45,34 @@ def read_prompt(
 ) -> tuple[str, Prompt, Notes]:
     """The name of a record's format, its prompt, and what to tell the user about it."""
     record, notes = formats.as_record(value), Notes()
-    fields = vendors.standardised(fields_of(record))
-    others, shown = formats.images_among(fields)
+    fields = formats.fields(record)
+    if tasks.rejected_key(fields) and not _prompt_keys(fields, options.prompt_column):
+        fields = vendors.with_chosen(fields)
+    others, shown = formats.images_among(fields, notes)
     for decision in tasks.media_in(others):
         raise decision.refusal()
     keys = _prompt_keys(fields, options.prompt_column)
-    if (
-        shown
-        and not options.prompt_column
-        and "text" in keys
-        and others.keys().isdisjoint(catalog.LABELS)
-    ):
+    is_by_name = bool(options.prompt_column)
+    is_caption = shown and "text" in keys and others.keys().isdisjoint(catalog.LABELS)
+    if is_caption and not is_by_name:
         keys = ()  # it is the image's caption, which is the answer
-    if not (keys or (shown and not options.prompt_column)):
-        blank = next((key for key in record if has_prompt({key: "?"}, None)), None)
-        if blank and not options.prompt_column:
-            raise SkippedRowError(f"its `{blank}` is empty")
-        problem = f"no prompt found among its columns: {', '.join(map(str, record))}"
-        headless = " If that is no header, add a first line `text`." * (len(record) == 1)
-        raise UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
-    (turns,) = layouts.exchange(keys, "?", fields | {"?": _AWAITED.content}, notes)
+    chat_key = "" if keys or is_by_name else _chat_key(others)
+    if not (keys or chat_key or (shown and not is_by_name)):
+        raise _no_prompt(record, is_by_name)
+    turns = _turns(keys, chat_key, fields, is_by_name, notes)
     last = max((n for n, t in enumerate(turns) if t.role in ("user", "tool")), default=None)
     if last is None:
         raise SkippedRowError("it has no user turn")
     asked = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
     chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes, shown)
     answer = _answer(fields, options.answer_column)
-    if answer is None and (replies := turns[last + 1 : -1]):
+    if answer is None and (replies := turns[last + 1 :]):
         answer = replies[-1].content
-    is_text = not (chat.images or messages.holds_turns(unpacked(fields[keys[-1]])))
+    name = chat_key or next((key for key in keys if is_by_name or key in _PROMPTS), "image")
+    is_text = not (chat.images or chat_key or messages.holds_turns(unpacked(fields[name])))
+    notes.prompt_fields = vendors.own_names(notes.prompt_fields, record)
     prompt = Prompt(replace(chat, messages=chat.messages[:-1]), answer, as_json(record), is_text)
-    return keys[-1] if keys else "image", prompt, notes
+    return name, prompt, notes
 
 
 def has_prompt(record: Mapping[str, object], named: str | None) -> bool:
@@ -93,8 +93,47 @@ def _prompt_keys(fields: Fields, named: str | None) -> tuple[str, ...]:
         keys = (key_of(named),) if key_of(named) in fields else tuple(map(key_of, named.split(",")))
         return keys if fields.keys() >= set(keys) else ()
     key = next((key for key in _PROMPTS if not is_blank(fields.get(key))), None)
-    has_input = key == "instruction" and not is_blank(fields.get("input"))
-    return ("context", key, *["input"] * has_input) if key else ()
+    is_chat = key in ("text", "contents") and _chat_key({key: fields[key]})
+    return layouts.prompt_parts(key) if key and not is_chat else ()
+
+
+def _chat_key(fields: Fields) -> str:
+    """The field that holds a whole chat, whatever its name, or "" if there is none."""
+    for format_ in (*catalog.RARE_CHATS, *catalog.TRANSCRIPTS):
+        if format_.matches(fields):
+            return format_.keys[0]
+    return next((key for key, value in fields.items() if _opens_a_chat(value)), "")
+
+
+def _opens_a_chat(value: object) -> bool:
+    turns = unpacked(value)
+    if isinstance(turns, str) and turns.lstrip().startswith("Human:"):
+        return messages.read_transcript(turns) is not None
+    if not (messages.holds_chat(turns) and messages.holds_turns(turns)):
+        return False
+    return messages.read_turns(turns[:1], "messages")[0].role in ("system", "user")
+
+
+def _turns(
+    keys: tuple[str, ...], chat_key: str, fields: Fields, is_by_name: bool, notes: Notes
+) -> list[Message]:
+    """A row's turns, built by the same layouts as for training. They may end with an answer."""
+    if chat_key:
+        return layouts.chat(chat_key, fields, notes)[0]
+    whole = (key for key in (*tasks.CHOSEN_KEYS, *catalog.ANSWERS) if key in fields)
+    answer = next((key for key in whole if _opens_a_chat(fields[key])), "?")
+    layout = partial(layouts.joined, layouts.exchange) if is_by_name else layouts.exchange
+    (turns,) = layout(keys, answer, fields | {"?": _AWAITED.content}, notes)
+    return turns[:-1] if answer == "?" else turns
+
+
+def _no_prompt(record: Mapping[str, object], is_by_name: bool) -> SkippedRowError:
+    blank = next((key for key in record if has_prompt({key: "?"}, None)), None)
+    if blank and not is_by_name:
+        return SkippedRowError(f"its `{blank}` is empty")
+    problem = f"no prompt found among its columns: {', '.join(map(str, record))}"
+    headless = " If that is no header, add a first line `text`." * (len(record) == 1)
+    return UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
 
 
 def _answer(fields: Fields, named: str | None) -> str | None:

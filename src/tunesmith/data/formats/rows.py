@@ -67,7 +67,7 @@ class RowFormats:
     def read(self, value: object) -> Reading:
         """What a record holds. Raises SkippedRowError if it gives nothing to train on."""
         record = self.as_record(value)
-        fields = self._fields(record)
+        fields = self.fields(record)
         format_ = next((f for f in self.asked if f.matches(fields)), None)
         is_asked, rivals = format_ is not None, list[RowFormat]()
         if format_ is None and (known := _known_formats(fields)):
@@ -80,12 +80,12 @@ class RowFormats:
             if not is_blank(item) and not (format_ and format_.uses(key, item))
         }
         is_a_document = bool(format_ and format_.task is Task.DOCUMENTS)
-        unread, shown = (unread, None) if is_a_document else self.images_among(unread)
+        notes = Notes()
+        unread, shown = (unread, None) if is_a_document else self.images_among(unread, notes)
         is_pair = self._check_task(fields, unread, format_, is_asked)
         if format_ is None or rivals:
             raise _unknown(record, fields, [format_, *rivals] if format_ else [])
 
-        notes = Notes()
         built = format_.build(fields, notes)
         contents: list[Content]
         if isinstance(built, Document):
@@ -96,13 +96,15 @@ class RowFormats:
         for key, item in unread.items():
             if not any(path.startswith(f"{key}.") for path in format_.keys):
                 notes.unused[key] = _could_matter(key, item, format_, fields, contents[0])
+        notes.prompt_fields = vendors.own_names(notes.prompt_fields, record)
         return Reading(format_, contents, notes, is_asked)
 
-    def images_among(self, fields: Fields) -> tuple[Fields, list[str] | None]:
+    def images_among(self, fields: Fields, notes: Notes) -> tuple[Fields, list[str] | None]:
         """The other fields, and the images that these hold, or None if the model reads none."""
         if not self.reads_images:
             return fields, None
         keys, sources = images.in_columns(fields)
+        notes.prompt_fields += keys
         return {key: value for key, value in fields.items() if key not in keys}, sources
 
     def as_record(self, value: object) -> Mapping[str, object]:
@@ -118,7 +120,7 @@ class RowFormats:
         assert isinstance(value, Mapping)
         return value
 
-    def _fields(self, record: Mapping[str, object]) -> Fields:
+    def fields(self, record: Mapping[str, object]) -> Fields:
         """A record's fields under their usual names, and the dotted paths that the user named."""
         fields = fields_of(record)
         for path in self._paths - fields.keys():

@@ -1,12 +1,21 @@
 """Renaming the fields of vendors' and other trainers' rows to the ones that the formats read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from tunesmith.data.formats import messages, tasks
-from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, unpacked
+from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, key_of, unpacked
 
 _ALIASES = {"systeminstruction": "system", "system_instruction": "system"}
+# ms-swift has no field for the better answer of a pair: the row's ordinary answer is that one.
+_CHOSEN = (*tasks.CHOSEN_KEYS, "response", "output", "answer", "completion", "messages")
+_WRAPPERS = ("conversation", "input")  # Azure's and OpenAI's, around the messages and the tools
+_ORIGINS = {
+    "system": (*_ALIASES, *_WRAPPERS),
+    "tools": ("toolconfig", *_WRAPPERS),
+    **dict.fromkeys(("messages", "functions"), _WRAPPERS),
+    **dict.fromkeys(("chosen", "prompt"), _CHOSEN),
+}
 
 
 def standardised(fields: Fields) -> Fields:
@@ -17,14 +26,16 @@ def standardised(fields: Fields) -> Fields:
     if isinstance(config := unpacked(fields.get("toolconfig")), Mapping) and "tools" in config:
         fields["tools"] = config["tools"]  # Bedrock's
         del fields["toolconfig"]
-    if "preferred_output" in fields and isinstance(given := unpacked(fields.get("input")), Mapping):
+    is_openai = "preferred_output" in fields or fields.keys() == {"input"}
+    given = unpacked(fields.get("input")) if is_openai else None
+    if isinstance(given, Mapping) and "messages" in given:
         del fields["input"]  # OpenAI's holds the messages and the tools
         fields |= fields_of(given)
     if "contents" in fields and len(rivals := _objects(fields.get("completions"))) == 2:
         worse, better = sorted(rivals, key=lambda rival: str(rival.get("score")))
         del fields["completions"]  # Gemini's, with scores of 0 and 1
         fields |= {"chosen": better.get("completion"), "rejected": worse.get("completion")}
-    if "schemaversion" in fields and (turns := _objects(fields.get("messages"))):
+    if _ends_with_candidates(fields.get("messages")) and (turns := _objects(fields["messages"])):
         fields |= _nova_pair(turns)
     if isinstance(chat := unpacked(fields.get("conversation")), Mapping) and "messages" in chat:
         del fields["conversation"]  # Azure's
@@ -37,11 +48,20 @@ def standardised(fields: Fields) -> Fields:
     return fields
 
 
+def own_names(keys: Iterable[str], record: Mapping[str, object]) -> list[str]:
+    """The fields of a record that these came from, before they were given their usual names."""
+    own, names = dict.fromkeys(map(key_of, record)), []
+    for key in keys:
+        origins = () if key in own else _ORIGINS.get(key, ())
+        names.append(next((origin for origin in origins if origin in own), key))
+        if key == "prompt" and names[-1] != key:  # it is what a pair's answers have in common
+            names += [name for name in tasks.REJECTED_KEYS if name in own]
+    return list(dict.fromkeys(names))
+
+
 def chosen_key(fields: Fields) -> str:
     """The field that holds the better answer of a preference pair."""
-    # ms-swift has no field for it: the row's ordinary answer is the better one.
-    names = (*tasks.CHOSEN_KEYS, "response", "output", "answer", "completion", "messages")
-    return next((name for name in names if name in fields), "chosen")
+    return next((name for name in _CHOSEN if name in fields), "chosen")
 
 
 def with_chosen(fields: Fields) -> Fields:
@@ -57,6 +77,11 @@ def with_chosen(fields: Fields) -> Fields:
         prompt = " ".join(word for word, _ in shared)
         fields["prompt"], chosen = prompt, chosen[len(prompt) :].lstrip()
     return fields | {"chosen": chosen}
+
+
+def _ends_with_candidates(turns: object) -> bool:
+    last = turns[-1] if turns and isinstance(turns, list) else turns
+    return isinstance(last, str | Mapping) and "candidates" in last
 
 
 def _nova_pair(turns: list[Fields]) -> Fields:

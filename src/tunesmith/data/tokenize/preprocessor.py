@@ -154,7 +154,7 @@ class Preprocessor:
 
     def _ready(self, chat: Conversation, notes: Notes) -> Conversation:
         """A chat as it is rendered: with its text checked, and its images read."""
-        chat = self._cleaner.conversation(chat, notes)
+        notes.chat = chat = self._cleaner.conversation(chat, notes)
         return self._images.with_pictures(chat) if self._images else chat
 
     @property
@@ -226,7 +226,8 @@ class Preprocessor:
         found, notes = self._encode_contents(reading), reading.notes
         if _ANCHOR in notes.unused and (flag := flag_of(fields_of(value)[_ANCHOR])) is not None:
             del notes.unused[_ANCHOR]
-            found = list(map(_as_anchor, found)) if flag else found
+            if flag:
+                found, notes.chat = list(map(_as_anchor, found)), None
         if isinstance(first := reading.contents[0], Conversation):
             tally.chats += 1
             if reading.is_asked:
@@ -331,6 +332,10 @@ def count_examples(found: list[Example], tally: Tally) -> None:
 def _count_notes(notes: Notes, row: int, tally: Tally) -> None:
     for flaw, detail in sorted(notes.flaws.items()):
         tally.flag(flaw, row, detail=detail)
+    for key in notes.prompt_fields:
+        tally.prompt_fields[key] = tally.prompt_fields.get(key, 0) + 1
+    if notes.chat:
+        tally.count_chat(notes.chat)
     if notes.unused:
         tally.leave_unused(
             [*notes.unused], [key for key, matters in notes.unused.items() if matters]
