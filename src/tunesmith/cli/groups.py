@@ -7,7 +7,7 @@ _SECTIONS = {
     "LoRA and QLoRA": "method rank alpha dropout target_modules dora rslora train_embeddings",
     "Preferences and rewards": (
         "objective preserve beta simpo_gamma reward reward_timeout generations max_new_tokens "
-        "temperature"
+        "temperature check_reward"
     ),
     "Teacher": (
         "teacher teacher_writes top_logits teacher_model teacher_timeout teacher_extra_body "

@@ -322,6 +322,11 @@ class RewardOptions(Options):
         le=86400,
         description="Seconds to wait for a reward function to score one batch of replies.",
     )
+    check_reward: bool = Field(
+        True,
+        description="Stop before a run if its reward functions pay more for an empty reply than "
+        "for the data's right answers.",
+    )
 
     _list_rewards = field_validator("reward", mode="before")(as_list)
 

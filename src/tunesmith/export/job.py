@@ -1,8 +1,9 @@
 """The description of one export that every writer takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from tunesmith.config import ExportOptions
 from tunesmith.export.agreement import Agreement
@@ -19,6 +20,14 @@ class Origin:
     licence: str | None
 
 
+class CardWriter(Protocol):
+    """Writes the model card, once the files and their checks are known."""
+
+    def __call__(
+        self, files: Sequence[str], checks: Sequence[Agreement], engines: Sequence[str] = ()
+    ) -> str: ...
+
+
 @dataclass(frozen=True, slots=True)
 class ExportJob:
     """What to export, where to, and how to check it."""
@@ -31,7 +40,8 @@ class ExportJob:
     system: str | None  # the system prompt that it was trained with
     prompts: list[list[int]]  # token ids, to check the export on
     with_images: list[list[int]]  # the prefixes of an example that has some, if there is one
-    card: Callable[[Sequence[str], Sequence[Agreement]], str]  # given file names and checks
+    card: CardWriter
+    verdict: str | None = None  # the status that the run was given
 
     @property
     def name(self) -> str:
