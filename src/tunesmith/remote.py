@@ -1,5 +1,6 @@
 """Files at an fsspec URL. An object store cannot rename, so callers write their marker last."""
 
+import difflib
 import json
 import os
 import re
@@ -22,11 +23,35 @@ RETRY_SECONDS = (1.0, 4.0, 15.0)
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _WEB = ("http://", "https://")
 _REMEDY = "Check the URL, the connection and your credentials."
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_USUAL_FOLDER = re.compile(
+    r"(data(set)?|corpus|doc|input|run|out(put)?|result|model|adapter|checkpoint|export|save|tmp)s?"
+)
+_FILE_NAME = re.compile(
+    r"(?i).*\.(jsonl?|ndjson|[ct]sv|tab|ya?ml|parquet|arrow|feather|xlsx?|h(df)?5|txt|md|pdf|docx?"
+    r"|x?html?|ipynb|py|gguf|safetensors|bin|pt|zip|gz|bz2|xz|zst)"
+)
 
 
 def is_url(name: object) -> bool:
     """Whether a name is an fsspec URL. `hf://` names a Hub repository, and does not count."""
     return isinstance(name, str) and bool(re.match(r"(?!hf://)\w{2,}://", name))
+
+
+def hub_id_of(name: str) -> str | None:
+    """The Hub id in a MODEL or DATA that is not on disk, or None if it may be a mistyped path.
+
+    A path can be private, so it is never sent to the Hub. `hf://` always names the Hub.
+    """
+    if name.startswith("hf://"):
+        return name.removeprefix("hf://")
+    if not _HUB_ID.fullmatch(name) or _FILE_NAME.fullmatch(name):
+        return None
+    first, _, rest = name.partition("/")
+    here = storage.contents(Path())
+    alike = difflib.get_close_matches(first, here, n=len(here) + 1, cutoff=0.75)
+    is_a_slip = any(os.path.exists(Path(other, rest)) for other in alike)  # noqa: PTH110
+    return None if first in here or is_a_slip or _USUAL_FOLDER.fullmatch(first) else name
 
 
 def shown(url: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.data.sources.reach import Reach
 from tunesmith.images import reading
 from tunesmith.images.decoding import ImageError
 from tunesmith.images.pictures import Picture
@@ -15,10 +16,14 @@ from tunesmith.ops.sequence import image_ids
 
 @dataclass(slots=True)
 class ImageReader:
-    """Turns paths and URLs into pictures. With no `folder`, it takes only data URLs."""
+    """Turns paths and URLs into pictures.
+
+    For rows of data, `folder` is their Reach. A plain Path is for images that the user names,
+    which may be anywhere. With None, only data URLs are taken.
+    """
 
     processor: Processor
-    folder: Path | None
+    folder: Reach | Path | None
     may_fetch: bool = False
     files: dict[str, None] = field(default_factory=dict)  # every path that was asked for
     read: dict[str, Picture] = field(default_factory=dict)  # by source
@@ -36,15 +41,22 @@ class ImageReader:
         if not source:
             raise BrokenRowError("an image part names no image")
         if source not in self.read:
-            if path := reading.path_of(source, self.folder):
-                self.files[str(path.absolute())] = None
             try:
-                file = reading.read(source, self.folder, self.may_fetch)
+                file = self._file(source)
                 self.processor.layout(picture := Picture.of(file, self.processor.settings))
             except ImageError as error:
                 raise BrokenRowError(f"{reading.name_of(source)} {error}", error.remedy) from None
             self.read[source] = picture
         return self.read[source]
+
+    def _file(self, source: str) -> bytes:
+        reach = self.folder
+        folder = reach.folder if isinstance(reach, Reach) else reach
+        if path := reading.path_of(source, folder):
+            if isinstance(reach, Reach) and not reach.allows(path):
+                raise ImageError("is outside the data's folder", reach.remedy_for(path))
+            self.files[str(path.absolute())] = None
+        return reading.read(source, folder, self.may_fetch)
 
 
 def pictures_of(messages: Sequence[Message]) -> list[Picture]:
