@@ -100,6 +100,7 @@ class Prompt:
     answer: str | None  # the right one, if the row has it
     columns: Json  # the row as its author wrote it
     is_text: bool  # the prompt was a string, and not a list of messages
+    calls: tuple[Call, ...] = ()  # those that the right answer makes
 
 
 Content = Conversation | Document

@@ -1,5 +1,6 @@
 """Reading rows as prompts: for GRPO to sample replies to, or for a teacher to answer."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -60,19 +61,23 @@ def read_prompt(
     if not (keys or chat_key or (shown and not is_by_name)):
         raise _no_prompt(record, is_by_name)
     turns = _turns(keys, chat_key, fields, is_by_name, notes)
+    right = _answer(fields, options.answer_column)
+    if right is None and turns and turns[-1].role == "assistant":
+        # As in the verdict, a chat is asked for its first tool call, or else for its last answer.
+        first_call = next((n for n, t in enumerate(turns) if t.calls and t.is_answer), len(turns))
+        turns = turns[: first_call + 1]
+        right = turns[-1]
     last = max((n for n, t in enumerate(turns) if t.role in ("user", "tool")), default=None)
     if last is None:
         raise SkippedRowError("it has no user turn")
     asked = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
     chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes, shown)
-    answer = _answer(fields, options.answer_column)
-    if answer is None and (replies := turns[last + 1 :]):
-        answer = replies[-1].content
+    chat = replace(chat, messages=chat.messages[:-1])
+    answer, calls = (right.content, right.calls) if right else (None, ())
     name = chat_key or next((key for key in keys if is_by_name or key in _PROMPTS), "image")
     is_text = not (chat.images or chat_key or messages.holds_turns(unpacked(fields[name])))
     notes.prompt_fields = vendors.own_names(notes.prompt_fields, record)
-    prompt = Prompt(replace(chat, messages=chat.messages[:-1]), answer, as_json(record), is_text)
-    return name, prompt, notes
+    return name, Prompt(chat, answer, as_json(record), is_text, calls), notes
 
 
 def has_prompt(record: Mapping[str, object], named: str | None) -> bool:
@@ -136,12 +141,18 @@ def _no_prompt(record: Mapping[str, object], is_by_name: bool) -> SkippedRowErro
     return UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
 
 
-def _answer(fields: Fields, named: str | None) -> str | None:
+def _answer(fields: Fields, named: str | None) -> Message | None:
+    """The right answer that a column holds: a text, the last of some turns, or else JSON."""
+    structured = None
     for path in [key_of(named)] if named else _ANSWERS:
         with suppress(LookupError):
             value = fields[path] if path in fields else at_path(fields, path)
             if messages.holds_turns(value):
-                return messages.read_turns(value, path, Notes())[-1].content
-            if not (is_blank(value) or isinstance(value, list | Mapping | bool)):
-                return text_of(value, path)
-    return None
+                return messages.read_turns(value, path, Notes())[-1]
+            if is_blank(value):
+                continue
+            if not isinstance(value, list | Mapping | bool):
+                return Message("assistant", text_of(value, path))
+            if named or tasks.verdict(path, value) is None:
+                structured = structured or json.dumps(as_json(value), ensure_ascii=False)
+    return Message("assistant", structured) if structured else None

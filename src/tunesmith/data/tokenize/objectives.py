@@ -56,11 +56,16 @@ def encode_prompt(prompt: Prompt, chat: ChatFormat, max_length: int) -> tuple[Ex
     ids = np.array(chat.prompt_ids(turns, prompt.chat.tools), np.int32)
     if len(ids) >= max_length:
         raise PromptTooLongError(len(ids), 2 * len(ids), max_length)
+    answer = prompt.answer
+    if prompt.calls:  # as the template writes them, which is what a reply is compared with
+        right = Message("assistant", answer or "", True, calls=prompt.calls)
+        whole = chat.history(replace(prompt.chat, messages=(*turns, right)))
+        answer = chat.tokenizer.decode(chat.encode_answer(whole)[1][:-1])
     extras = {
         "messages": list(map(_as_json, turns)),
-        "has_tools": bool(prompt.chat.tools) or any(turn.calls for turn in turns),
+        "has_tools": bool(prompt.chat.tools or prompt.calls) or any(turn.calls for turn in turns),
         "is_text": prompt.is_text,
-        "answer": prompt.answer,
+        "answer": answer,
         "columns": prompt.columns,
     }
     return (TokenSequence(ids, np.zeros(len(ids), bool), Role.PROMPT),), extras
