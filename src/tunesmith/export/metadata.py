@@ -1,6 +1,6 @@
 """The files beside an export's weights: the tokenizer, the generation config and the config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,14 @@ import torch
 
 from tunesmith import storage
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
 from tunesmith.images.processor import Processor
 from tunesmith.models.sources import ModelSource
+
+_SAMPLING = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "no_repeat_ngram_size", "num_beams"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +25,17 @@ class Metadata:
     base: ModelSource
     chat: ChatFormat
     chats: bool  # a base model that only ever saw documents gets no template
+    prompting: Prompting = field(default_factory=Prompting)
+
+    @property
+    def template(self) -> str | None:
+        """The chat template, which adds the run's system prompt and tools to a bare chat."""
+        return self.prompting.exported_template(self.chat) if self.chats else None
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it was trained on chats, and so was judged by its greedy replies."""
+        return self.prompting.columns is not None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -26,9 +43,14 @@ class Metadata:
 
     def write_for_adapter(self, folder: Path) -> None:
         """Write the tokenizer with its chat template, the processor, and generation_config.json."""
-        self.chat.tokenizer.save(folder, self.chat.template if self.chats else None)
+        self.chat.tokenizer.save(folder, self.template)
+        if self.prompting != Prompting():
+            trained = self.chat.template if self.chats else None
+            replace(self.prompting, template=trained).write(folder)
         generation = self.base.repository.read_json("generation_config.json")
         generation.pop("_from_model_config", None)  # or transformers may rebuild it from there
+        if self.is_greedy:
+            generation = {key: value for key, value in generation.items() if key not in _SAMPLING}
         generation["eos_token_id"] = self.stop_ids
         pad = generation.get("pad_token_id")
         if pad is None or (isinstance(pad, int) and pad >= self.chat.tokenizer.rows):

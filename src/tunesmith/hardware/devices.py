@@ -124,6 +124,15 @@ def has_native_bf16(device: torch.device) -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def is_native(precision: Precision, device: torch.device) -> bool:
+    """Whether a device computes in a precision without slow emulation."""
+    if precision == "int16":
+        return device.type == "cpu" and not objection()
+    if precision == "bf16":
+        return has_native_bf16(device)
+    return precision == "fp32" or device.type != "cpu"
+
+
 def _require_int16(device: torch.device, backend: str) -> None:
     if device.type != "cpu":
         raise ConfigError(f"int16 is for CPUs, and this is {device.type}.", "Use --precision auto.")

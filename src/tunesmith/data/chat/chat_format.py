@@ -157,6 +157,10 @@ class ChatFormat:
         chat = conversation.rewritten(self.tokenizer.escape)
         return History(chat.messages, dialect.turns(chat.messages), chat.tools)
 
+    def turn_of(self, message: Message) -> Json:
+        """A message as the template takes it."""
+        return self._dialect.turns([message])[0]
+
     @cached_property
     def spaces_answers(self) -> bool:
         """Whether the template leaves the space before an answer for the model to write."""

@@ -1,0 +1,121 @@
+"""A run's `Prompting`: worked out from its tokens when it starts, and read back by each command."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.recovery import Recovery
+from tunesmith.data.formats import catalog, layouts, messages
+from tunesmith.data.formats.fields import key_of
+from tunesmith.data.prompt_columns import PromptColumns
+from tunesmith.data.prompting import Prompting
+from tunesmith.data.references import References
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tally import OTHER_TEXTS, FileReport
+from tunesmith.errors import DataError
+from tunesmith.models.targets import Target
+from tunesmith.runs.folder import run_around
+from tunesmith.setup.preprocessing import chat_format
+
+COLUMN_OPTIONS = ("prompt_column", "answer_column", "text_column")
+
+_NEARLY_ALL = 0.9  # of the chats, so that a typo in one row does not cost the run its prompt
+_EXAMINED = 200  # examples of a store that did not count its system prompts
+
+
+def of_tokens(tokens: TokenStore, chat: ChatFormat) -> Prompting:
+    """How the rows of a store became prompts. `chat` is the format that they were written in."""
+    options = tokens.recipe.options
+    found = _of_options(options, chat)
+    if not (reports := [report for report in tokens.files if report.chats]):
+        return found
+    systems, tools = _total(r.systems for r in reports), _total(r.tool_lists for r in reports)
+    if not all(report.prompt_fields for report in reports):  # an earlier release wrote it
+        systems, tools, reports = _recovered(tokens, found.dated(chat), reports)
+    system = _shared(systems) or found.system
+    return replace(
+        found,
+        system=system,
+        systems_differ=not system and 2 * systems[""] < systems.total(),
+        tools=json.loads(_shared(tools) or "[]"),
+        columns=_columns(reports, options.get("prompt_column")),
+    )
+
+
+def of_target(target: Target) -> Prompting:
+    """The record beside a model's tokenizer, or for a run that has none, what its tokens show."""
+    if stored := Prompting.read(target.tokenizer.folder):
+        return stored
+    if not (run := run_around(target.tokenizer.name)):
+        return Prompting()
+    chat = chat_format(target)
+    with suppress(DataError):  # it has lost its tokens
+        return of_tokens(TokenStore(run.train_tokens), chat)
+    return _of_options(run.read_settings().model_dump(), chat)
+
+
+def _of_options(options: Mapping[str, Any], chat: ChatFormat) -> Prompting:
+    return Prompting(
+        template_date=options.get("template_date") if chat.writes_date else None,
+        system=options.get("system") or None,
+        reading={name: options[name] for name in COLUMN_OPTIONS if options.get(name)},
+        max_length=options.get("max_length"),
+    )
+
+
+def _total(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    return sum(map(Counter, counts), Counter[str]())
+
+
+def _shared(counts: Counter[str]) -> str:
+    """The text that nearly all the chats have, or "" if there is none."""
+    for text, count in counts.most_common(1):
+        if text != OTHER_TEXTS and count >= _NEARLY_ALL * counts.total():
+            return text
+    return ""
+
+
+def _columns(reports: list[FileReport], named: str | None) -> PromptColumns:
+    required, used, answers = list[list[str]](), dict[str, None](), dict[str, None]()
+    for report in reports:
+        counts = report.prompt_fields
+        used |= dict.fromkeys(counts)
+        in_all = [key for key in counts if counts[key] >= report.chats]
+        for keys in (shape.split("/") for shape in report.shapes):
+            answers |= dict.fromkeys(key for key in keys if key not in counts)
+            layout = in_all if len(report.shapes) == 1 else [key for key in keys if key in counts]
+            layout = [key for key in layout if key not in (*layouts.BESIDE_CHAT, "history")]
+            if layout not in required and keys != [catalog.TEXT.name] * (len(report.shapes) > 1):
+                required.append(layout)
+    return PromptColumns(required, list(used), list(answers), named)
+
+
+def _recovered(
+    tokens: TokenStore, chat: ChatFormat, reports: list[FileReport]
+) -> tuple[Counter[str], Counter[str], list[FileReport]]:
+    """The system prompts and tools in a sample of a store, and its reports with their columns."""
+    rows, recovery = References(chat).sample(Subset.whole(tokens), _EXAMINED), Recovery(chat)
+    openings = [recovery.opening(row.ids) for row in rows]
+    systems = Counter(system for system, _ in openings)
+    tools = Counter(json.dumps(listed) if listed else "" for _, listed in openings)
+    # Which of these a row had was not kept, so each counts unless the tokens rule it out.
+    possible = ["history", *layouts.TOOL_KEYS]
+    possible += layouts.SYSTEM_KEYS * (len(systems) > 1)
+    possible += ["context", "input"] * any("\n\n" in row.prompt for row in rows)
+    possible += ["image", "images"] * bool(len(tokens.pictures))
+    named = tokens.recipe.options.get("prompt_column")
+
+    def with_columns(report: FileReport) -> FileReport:
+        asked = [*map(key_of, named.split(","))] if named else []
+        for keys in (shape.split("/") for shape in report.shapes):
+            known = (*messages.CHAT_KEYS, *catalog.CLASSIFIED)
+            asked += keys[:-1] or [key for key in keys if key in known]
+        counts = dict.fromkeys(possible, 0) | dict.fromkeys(asked, report.chats)
+        return replace(report, prompt_fields=counts)
+
+    return systems, tools, list(map(with_columns, reports))
