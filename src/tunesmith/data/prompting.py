@@ -60,6 +60,10 @@ class Prompting:
             self if system is None else replace(self, system=system or None, systems_differ=False)
         )
 
+    def without_columns(self) -> Self:
+        """A copy that names nothing of the data's layout, for publishing."""
+        return replace(self, columns=None, reading={})
+
     def as_trained(self, template: str | None) -> str | None:
         """A saved chat template without the defaults that were put in front of it."""
         saved, trained = (str(text).replace("\r\n", "\n") for text in (template, self.template))
