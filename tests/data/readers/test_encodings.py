@@ -4,6 +4,8 @@ import gzip
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.data.rows import meaning, read
 from tunesmith.data.readers import files
@@ -21,6 +23,10 @@ WESTERN = ["£5", "€", "JOSÉ’s café", "½ × ¾", "ÉTÉ À PARÍS", "São
 OTHERS = {
     "cp1251": "Привет, как дела? Всё хорошо.",
     "cp1250": "Zażółć gęślą jaźń",
+    "cp1252": "JOSÉ’s café",
+    "cp1254": "Ağaç nerede?",
+    "cp437": "Größe ░",
+    "mac_roman": "São João",
     "cp1253": "Καλημέρα κόσμε",
     "shift_jis": "こんにちは世界",
     "gbk": "你好，世界",
@@ -33,8 +39,8 @@ def texts(*arguments, **options):
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_the_usual_encodings_need_no_option(tmp_path, name, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_utf8_and_what_has_a_byte_order_mark_need_no_option(tmp_path, name, encoding):
     for text in WESTERN:
         assert texts(tmp_path, FORMS[name](text).encode(encoding), name) == [text]
 
@@ -49,33 +55,54 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding)
     assert not notices
 
 
-def test_the_notice_of_windows_1252_shows_what_it_gives(tmp_path):
-    read(tmp_path, "He said Привет to me".encode("cp1251"), "x.txt", notices := [])
-    assert "Windows-1252, which gives 'Ïðèâåò'" in notices[0]
-    read(tmp_path, "café".encode("cp1252"), "x.txt", notices := [], encoding="cp1252")
-    assert not notices
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-32-be", "utf-7", "iso2022_jp", "utf-8-sig"])
+def test_any_of_python_s_codecs_can_be_named(tmp_path, encoding):
+    assert texts(tmp_path, "世界".encode(encoding), "x.txt", encoding=encoding) == ["世界"]
 
 
-@pytest.mark.parametrize("line", [1, 2, 3])
-def test_one_bad_byte_does_not_turn_utf8_into_windows_1252(tmp_path, line):
-    lines = ["café\n".encode()] * 3
-    lines[line - 1] = b"caf\xe9\n"
-    with pytest.raises(DataError, match=f"line {line}: bytes that are not valid UTF-8"):
-        read(tmp_path, b"".join(lines), "x.txt")
+def test_utf32_is_not_taken_for_utf16(tmp_path):
+    with pytest.raises(DataError, match="--encoding utf-32"):
+        read(tmp_path, "Où?".encode("utf-32"), "x.txt")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_stand_anywhere(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(files, "_BLOCK", 16)
-    for place in range(40):
-        text = "x" * place + "é, " * 20
-        assert texts(tmp_path, gzip.compress(text.encode(encoding)), "x.txt.gz") == [text]
+@pytest.mark.parametrize("block", [16, 2**16])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "bad", "options"),
+    [
+        ("utf-8", b"\xe9", {}),
+        ("utf-16", b"\0\xdc", {}),
+        ("cp1252", b"\x81", {"encoding": "cp1252"}),
+    ],
+)
+def test_a_bad_byte_is_named_with_its_line(
+    tmp_path, monkeypatch, block, line_end, encoding, bad, options
+):
+    monkeypatch.setattr(files, "_BLOCK", block)
+    for line in (1, 2, 30):
+        content = (f"un café{line_end}" * (line - 1) + "caf").encode(encoding) + bad + b"  "
+        with pytest.raises(DataError, match=f"line {line}: .* not valid {encoding.upper()}"):
+            read(tmp_path, content, "x.txt", **options)
+
+
+@given(st.text(st.sampled_from("aé世😀\r\n\u2028")), st.sampled_from(["utf-8", "utf-16"]))
+def test_text_is_what_python_reads_wherever_the_blocks_end(tmp_path_factory, text, encoding):
+    (path := tmp_path_factory.mktemp("text") / "x.gz").write_bytes(
+        gzip.compress(text.encode(encoding))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_BLOCK", 3)
+        with (
+            files.File(str(path)).text() as ours,
+            gzip.open(path, "rt", encoding=encoding) as stock,
+        ):
+            assert list(ours) == list(stock)
 
 
 def test_utf16_with_no_mark_is_read_as_the_refusal_says(tmp_path):
     content = "Où est-il?".encode("utf-16-le")
     for options in ({}, {"encoding": "utf-16"}):
-        with pytest.raises(DataError, match="--encoding utf-16-le"):
+        with pytest.raises(DataError, match=r"--encoding .*utf-16-le"):
             read(tmp_path, content, "x.txt", **options)
     assert texts(tmp_path, content, "x.txt", encoding="utf-16-le") == ["Où est-il?"]
 
@@ -85,9 +112,7 @@ def test_a_byte_order_mark_outweighs_the_option_so_that_files_can_be_mixed(tmp_p
     assert texts(tmp_path, content, "x.txt", encoding="cp1251") == ["Привет"]
 
 
-def test_utf8_is_not_garbled_by_the_encoding_that_another_file_needs(tmp_path):
-    text, notices = "Паром у причала", []
-    for encoding in ("cp1251", "utf-8"):
-        (record,) = read(tmp_path, text.encode(encoding), "a.txt", notices, encoding="cp1251")
-        assert record.value == {"text": text}
-    assert ["valid UTF-8, which gives 'П" in str(notice) for notice in notices] == [True]
+def test_the_named_encoding_holds_even_if_the_bytes_are_valid_utf8(tmp_path):
+    content = "РЁ".encode("cp1251")
+    assert content.decode() == "Ш"
+    assert texts(tmp_path, content, "x.txt", encoding="cp1251") == ["РЁ"]

@@ -33,7 +33,6 @@ SAVED = {
     "joined": "".join("\ufeff" + line + "\n" for line in LINES.splitlines()),
     "utf-16": LINES.encode("utf-16"),
     "utf-16-be": codecs.BOM_UTF16_BE + LINES.encode("utf-16-be"),
-    "windows-1252": LINES.encode("cp1252"),
     "blank lines": "\n \n" + LINES.replace("\n", "\n\n"),
     "no last newline": LINES.rstrip(),
     "commas": LINES.replace("}\n", "},\n"),
@@ -80,12 +79,6 @@ def test_a_text_file_is_one_document_with_its_white_space(tmp_path, line_end):
     text = "def f():\n\treturn 1\n\n\n# end\n"
     (record,) = read(tmp_path, text.replace("\n", line_end), "code.py")
     assert meaning(record.value) == text
-
-
-@pytest.mark.parametrize("text", ["„Sehr groß“", "«\xa0café\xa0»", "café…”"])
-def test_windows_1252_that_happens_to_hold_utf8_s_pairs_is_still_read(tmp_path, text):
-    (record,) = read(tmp_path, f"é {text}".encode("cp1252"), "x.txt")
-    assert meaning(record.value) == f"é {text}"
 
 
 def test_a_split_is_taken_from_an_object_and_a_row_s_own_list_is_not(tmp_path):
@@ -268,12 +261,6 @@ def test_a_pdf_is_one_document_and_a_scan_is_named(tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             read(tmp_path, content, "x.pdf")
-
-
-def test_only_windows_1252_is_read_with_a_notice(tmp_path):
-    for form, expected in [("clean", 0), ("mark", 0), ("utf-16", 0), ("windows-1252", 1)]:
-        read(tmp_path, SAVED[form], notices=(notices := []))
-        assert ["Windows-1252" in notice for notice in notices] == [True] * expected
 
 
 def test_files_read_the_same_where_the_locale_is_ascii(tmp_path):

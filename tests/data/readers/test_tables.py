@@ -34,7 +34,6 @@ SAVED = {
     "Excel's line": "sep=^\n" + written([HEADER, *CELLS], delimiter="^"),
     "mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": written([HEADER, *CELLS], delimiter="\t").encode("utf-16"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "title": written([["Our FAQ, 2026", ""], [], ["text", ""], HEADER, *CELLS], delimiter=";"),
     "empty rows": written([[], HEADER, ["", ""], *CELLS, [" "], ["", ""]]),
     "keys": written([[" Question", "ANSWER "], *CELLS]),

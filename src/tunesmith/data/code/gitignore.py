@@ -65,4 +65,6 @@ def rules_above(root: Path) -> Rules:
 
 def lines_of(path: Path) -> list[str]:
     """Return the lines of one of git's files, or none if it is absent."""
-    return path.read_bytes().decode("utf-8-sig", "replace").splitlines() if path.is_file() else []
+    content = path.read_bytes() if path.is_file() else b""
+    # Git compares bytes, so any that are not UTF-8 are kept, as they are in a file's name.
+    return content.decode("utf-8-sig", "surrogateescape").splitlines()

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from tunesmith.data.readers import csv_files, documents, json_files, json_values
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import Hints, Notice, Records
+from tunesmith.data.readers.records import Doubt, DoubtError, Hints, Records
 from tunesmith.errors import DataError
 
 Reader = Callable[[File, Hints], Records]
@@ -49,20 +49,11 @@ DOCUMENT_SUFFIXES = {".txt", ".md", ".pdf", ".docx", *_HTML_SUFFIXES}
 def read_file(name: str, hints: Hints) -> Records:
     """Yield a file's records, and any notices about how it was read."""
     file = File(name, hints.encoding)
-    if not (reader := _binary_reader(file)):
-        reader = _text_reader(file, hints)
-        if file.encoding == "cp1252" and not file.declared_encoding:
-            yield Notice(
-                "it is not UTF-8, and is read as Windows-1252, which gives "
-                f"{file.first_non_ascii_word()!r}. If that is wrong, name its encoding with "
-                "--encoding"
-            )
-        elif file.is_utf8_after_all:
-            yield Notice(
-                f"it is valid UTF-8, which gives {file.first_non_ascii_word()!r}, so it is read as "
-                "that in spite of --encoding"
-            )
-    yield from reader(file, hints)
+    reader = _binary_reader(file) or _text_reader(file, hints)
+    for record in reader(file, hints):
+        if isinstance(record, Doubt) and not hints.as_is:
+            raise DoubtError(f"{name}: {record}.", "To read the file as it is, add --as-is.")
+        yield record
 
 
 def is_readable(file: File) -> bool:
@@ -138,5 +129,5 @@ def _require_text(file: File) -> None:
             f"{file.name}: this is not a text file, nor xlsx, docx, Parquet, Arrow or PDF that "
             "can be read.",
             "Save it as one of those, or as CSV or JSONL in UTF-8. If it is UTF-16 with no "
-            "byte-order mark, add --encoding utf-16-le.",
+            "byte-order mark, add --encoding utf-16-le, or for UTF-32, --encoding utf-32.",
         )

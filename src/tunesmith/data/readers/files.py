@@ -1,40 +1,33 @@
-"""A data file's bytes and text, whatever its compression and encoding.
+"""A data file's bytes and text, whatever its compression.
 
-Bytes that are not valid in the encoding are reported with their line, and never replaced.
+Text is UTF-8, unless a byte-order mark or the user names another encoding. Nothing is guessed:
+bytes that are not valid are reported with their line, and never replaced.
 """
 
 import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
-import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
-from itertools import chain, dropwhile, islice
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from tunesmith.data.readers import records
+import webencodings
+
+from tunesmith.data.readers.records import DoubtError
 from tunesmith.errors import DataError, gist
 
 # What a compressed file may unpack to, if its format cannot be read as a stream.
 MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 2**28, 100
 
-_BLOCK = 2**20
+_BLOCK = 2**16
 _COMPRESSED = {".bz2", ".gz", ".gzip", ".xz", ".zst", ".zstd"}
-_NON_ASCII = bytes(range(128, 256))
-# ftfy's signs of mojibake for each non-ASCII character. In samples of 200 lines of Debian's
-# translations, Western ones nearly always score 0, Russian in cp1251 0.01, and UTF-8 over 0.3.
-_MOST_MOJIBAKE = 0.005
-
-# Decoding with `errors=_MARK_INVALID` puts _INVALID, which no valid text holds, for each bad byte.
-_MARK_INVALID, _INVALID = "tunesmith.mark_invalid", "\udcff"
-codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, error.end))
 
 
 def _open_zstd(name: str) -> Any:
@@ -68,24 +61,36 @@ def is_our_page(start: bytes) -> bool:
 
 def is_binary(start: bytes, encoding: str | None = None) -> bool:
     """Return whether a file that begins with these bytes holds something other than text."""
-    return not _marked_encoding(start) and "\0" in start.decode(encoding or "utf-8", "ignore")
+    try:
+        return "\0" in "".join(_decoded([start], encoding or "utf-8", "ignore"))
+    except UnicodeError:  # reading it as text will say what is wrong
+        return False
 
 
-def _marked_encoding(start: bytes) -> str | None:
-    """Return the encoding that a byte-order mark names, if the bytes begin with one."""
-    found = json.detect_encoding(start)
-    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
+def _decoded(blocks: Iterable[bytes], encoding: str, errors: str = "strict") -> Iterable[str]:
+    """Decode by the byte-order mark if there is one, and otherwise by any of Python's codecs."""
+    codec = codecs.lookup(encoding)
+    if codec.name.startswith("utf-32"):  # webencodings would take its mark for that of UTF-16
+        return codecs.iterdecode(blocks, encoding, errors)
+    texts, _ = webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codec), errors)
+    return texts  # type: ignore[no-any-return]
 
 
-def _encoding_of(sample: bytes) -> str:
-    """Return UTF-8 or Windows-1252. Nearly any bytes decode as the latter, so it must read well."""
-    if not sample:
-        return "utf-8"
-    import ftfy.badness
+class _Utf8Stream(io.RawIOBase):
+    """Pieces of text as a stream of UTF-8, which `io.TextIOWrapper` can split into lines."""
 
-    text, name = ftfy.guess_bytes(sample)
-    allowed = _MOST_MOJIBAKE * (len(sample) - len(sample.translate(None, _NON_ASCII)))
-    return "cp1252" if "1252" in name and ftfy.badness.badness(text) <= allowed else "utf-8"
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._blocks = (text.encode(errors="surrogatepass") for text in texts)
+        self._block = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._block.readinto(buffer):
+            return size
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.readinto(buffer)
 
 
 class File:
@@ -99,40 +104,14 @@ class File:
         with self._open() as file:
             self.start: bytes = file.read(4096)
         self.is_binary = is_binary(self.start, encoding)
-        self.declared_encoding = _marked_encoding(self.start) or encoding
-
-    @cached_property
-    def encoding(self) -> str:
-        """The declared encoding, or else ftfy's choice, checked against the whole file."""
-        if self.is_utf8_after_all:
-            return "utf-8"
-        encoding = self.declared_encoding or _encoding_of(self._sample)
-        if (line := self._first_invalid_line(encoding)) is not None:
-            raise self._invalid(encoding, f", line {line}")
-        return encoding
-
-    @cached_property
-    def is_utf8_after_all(self) -> bool:
-        """Whether a legacy encoding was named, probably for another file, and this one is UTF-8."""
-        named = codecs.lookup(self.declared_encoding or "utf-8").name
-        if named.startswith("utf") or self._sample.isascii():
-            return False
-        return self._first_invalid_line("utf-8") is None
-
-    def first_non_ascii_word(self) -> str:
-        """Return a word by which a person can tell whether the encoding is right."""
-        found = re.search(r"\w{0,15}[^\0-\x7f]\w{0,15}", self._sample.decode(self.encoding))
-        return found[0] if found else ""
+        self._encoding = encoding or "utf-8"
 
     @contextmanager
     def text(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
         """Open the file as text. CRLF and CR become LF, and no other character ends a line."""
-        encoding, newline = self.encoding, "" if keep_line_ends else None
-        try:
-            with self._open() as file, io.TextIOWrapper(file, encoding, newline=newline) as text:
-                yield text
-        except UnicodeDecodeError:
-            raise self._invalid(encoding) from None
+        with self._open() as file:
+            stream = io.BufferedReader(_Utf8Stream(self._texts(file)))
+            yield io.TextIOWrapper(stream, "utf-8", "surrogatepass", "" if keep_line_ends else None)
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -168,49 +147,27 @@ class File:
                 raise
             raise self.damaged(error) from None
 
-    def _invalid(self, encoding: str, place: str = "") -> DataError:
-        name = encoding.removesuffix("-sig").upper()
-        remedy = (
-            "If the whole file is in another encoding, name it, as with --encoding cp1252 for "
-            "Western Europe's or --encoding cp1251 for Cyrillic."
-        )
-        if _marked_encoding(self.start):
-            remedy = f"Its byte-order mark says that it is {name}, so it is damaged."
-        return DataError(
-            f"{self.name}{place}: bytes that are not valid {name}.", f"Mend that line. {remedy}"
-        )
+    def _texts(self, file: IO[bytes]) -> Iterator[str]:
+        """Yield the text a block at a time. Raises DoubtError at the first invalid byte."""
+        line_ends, encoding = Counter[str](), self._encoding
+        try:
+            for text in _decoded(iter(partial(file.read, _BLOCK), b""), encoding):
+                line_ends += _line_ends(text)
+                yield text
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                before = error.object[: error.start].decode(error.encoding, "ignore")
+                line_ends += _line_ends(before)
+                # A byte-order mark may have named another. Code pages all go by "charmap".
+                encoding = encoding if error.encoding == "charmap" else error.encoding
+            line = 1 + (line_ends["\n"] or line_ends["\r"])
+            raise DoubtError(
+                f"{self.name}, line {line}: bytes that are not valid {encoding.upper()}.",
+                "Mend that line, or if the whole file is in another encoding, name it: --encoding "
+                "cp1252 for Western Europe's, cp1250 for Central Europe's, cp1251 for Cyrillic, "
+                "or utf-16-le for UTF-16 with no byte-order mark.",
+            ) from None
 
-    @cached_property
-    def _sample(self) -> bytes:
-        """A stretch of the file from where it stops being ASCII, not cut within a character."""
-        blocks = dropwhile(str.isascii, chain(self._blocks("latin-1"), [" "]))
-        return "".join(islice(blocks, 2)).encode("latin-1").rstrip(_NON_ASCII)
 
-    def _first_invalid_line(self, encoding: str) -> int | None:
-        line = 1
-        for block in self._blocks(encoding):
-            valid, invalid, _ = block.partition(_INVALID)
-            line += valid.count("\n")
-            if invalid:
-                return line
-        return None
-
-    def _blocks(self, encoding: str) -> Iterator[str]:
-        """Yield the text with its invalid bytes marked.
-
-        It ends early where a compressed file may be past a limit, which its reader must find soon.
-        """
-        line_length, room = 0, _BLOCK + MAX_UNPACKED_RATIO * Path(self.name).stat().st_size
-        with self._open() as file, io.TextIOWrapper(file, encoding, _MARK_INVALID) as text:
-            try:
-                for block in iter(partial(text.read, _BLOCK), ""):
-                    yield block
-                    line_length = 0 if "\n" in block else line_length + len(block)
-                    room -= len(block)
-                    if self._opener and (line_length > records.MAX_CHARACTERS or room < 0):
-                        return
-            except UnicodeError:  # UTF-16 was asked for, and no mark gives the byte order
-                raise DataError(
-                    f"{self.name}: it has no byte-order mark, which {encoding} needs.",
-                    f"Give the byte order too, as with --encoding {encoding}-le.",
-                ) from None
+def _line_ends(text: str) -> Counter[str]:
+    return Counter({end: text.count(end) for end in "\n\r"})

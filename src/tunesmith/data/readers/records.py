@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tunesmith.errors import DataError
 from tunesmith.images.decoding import as_data_url
 
 MAX_CHARACTERS = 2**26
@@ -31,6 +32,14 @@ class Record(NamedTuple):
 
 class Notice(str):
     """Something that the user should know about how a file was read."""
+
+
+class Doubt(Notice):
+    """A sign that a file would be misread, with its remedy. It stops the reading unless `as_is`."""
+
+
+class DoubtError(DataError):
+    """A file that may well be data is not read until it is mended, or a flag says how."""
 
 
 class Spelled(str):
@@ -71,6 +80,7 @@ class Hints:
     subset: str | None = None
     split: str | None = None
     encoding: str | None = None
+    as_is: bool = False  # read what is hidden or in doubt, like everything else
 
 
 Records = Iterator[Record | Notice]
