@@ -23,7 +23,8 @@ RETRY_SECONDS = (1.0, 4.0, 15.0)
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _WEB = ("http://", "https://")
 _REMEDY = "Check the URL, the connection and your credentials."
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# Of language models, only GPT-2's have no owner.
+_HUB_ID = re.compile(r"(?a)\w[\w.-]*/\w[\w.-]*|(distil)?gpt2(-medium|-large|-xl)?")
 _USUAL_FOLDER = re.compile(
     r"(data(set)?|corpus|doc|input|run|out(put)?|result|model|adapter|checkpoint|export|save|tmp)s?"
 )
@@ -189,7 +190,7 @@ def download(url: str) -> Path | None:
     remote = Remote(url)
     if not (listing := remote.listing()):
         return None
-    home = storage.cache_folder() / "downloads" / storage.digest(url)
+    home = storage.private_cache("downloads") / storage.digest(url)
     own_name = re.sub(r"[^\w.-]", "_", remote.name.partition("?")[0])[-100:].lstrip(".")
     root, record = home / (own_name or "data"), home / ".versions.json"
     with storage.explained(home, "or point TUNESMITH_CACHE at another folder"):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -21,6 +22,11 @@ from tunesmith.images import decoding
 from tunesmith.images.families import Settings
 from tunesmith.ops.sequence import IMAGE_KEYS
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_ORIENTATION = "exif_orientation"
+
 INDEX = np.dtype([("key", "<i8"), ("start", "<i8"), ("size", "<i8"), ("tokens", "<i8")])
 
 
@@ -28,11 +34,14 @@ INDEX = np.dtype([("key", "<i8"), ("start", "<i8"), ("size", "<i8"), ("tokens", 
 class Picture:
     """An image file, with the settings that the model's processor takes it at."""
 
-    record: bytes  # a line of JSON with the settings, and then the file
+    record: bytes  # a line of JSON with the settings and any orientation, and then the file
 
     @classmethod
     def of(cls, file: bytes, settings: Settings) -> "Picture":
-        """The picture, which `find` knows for as long as anything holds it."""
+        """The picture, which `find` knows for as long as anything holds it. Raises ImageError."""
+        file, orientation = decoding.without_metadata(file)
+        if orientation != decoding.UPRIGHT:
+            settings = settings | {_ORIENTATION: orientation}
         picture = cls(json.dumps(settings, sort_keys=True).encode() + b"\n" + file)
         return _held.setdefault(picture.key, picture)
 
@@ -44,17 +53,25 @@ class Picture:
     @property
     def settings(self) -> Settings:
         """The arguments for the image processor."""
-        return dict(json.loads(self.record[: self.record.index(b"\n")]))
+        return {name: value for name, value in self._header.items() if name != _ORIENTATION}
 
     @property
     def file(self) -> bytes:
-        """The image file as it was given."""
+        """The image file."""
         return self.record.partition(b"\n")[2]
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """Its width and height. Raises ImageError unless the whole file can be decoded."""
-        return decoding.decode(self.file).size
+        """Its width and height."""
+        return decoding.size_of(self.file, self._header.get(_ORIENTATION, decoding.UPRIGHT))
+
+    def decoded(self) -> "Image":
+        """The pixels that a model's processor is given."""
+        return decoding.decode(self.file, self._header.get(_ORIENTATION))
+
+    @property
+    def _header(self) -> Settings:
+        return dict(json.loads(self.record[: self.record.index(b"\n")]))
 
 
 class StoredPictures:

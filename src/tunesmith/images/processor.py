@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from tunesmith import storage
 from tunesmith.errors import ModelError, gist
-from tunesmith.images import decoding
 from tunesmith.images.decoding import ImageError
 from tunesmith.images.families import FAMILIES, Settings
 from tunesmith.images.pictures import Picture
@@ -86,7 +85,7 @@ class Processor:
 
     def process(self, picture: Picture) -> Processed:
         """Run the stock processor on one picture. Raises ImageError."""
-        image, stock = decoding.decode(picture.file), self._stock
+        image, stock = picture.decoded(), self._stock
         options = {"add_special_tokens": False, "return_tensors": "pt", **picture.settings}
         with _one_at_a_time:
             try:

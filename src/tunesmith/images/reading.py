@@ -28,7 +28,8 @@ def path_of(source: str, folder: Path | None) -> Path | None:
     source = source.removeprefix("file://")
     if folder is None or is_embedded(source) or remote.is_url(source):
         return None
-    return folder / Path(source.replace("\\", "/")).expanduser()
+    name = source.replace("\\", "/")
+    return folder / (Path(name).expanduser() if name.startswith("~/") else name)
 
 
 def read(source: str, folder: Path | None, may_fetch: bool) -> bytes:

@@ -18,4 +18,5 @@ class Thumbnails:
         """A thumbnail of each image among `ids`."""
         keys = [span.key for span in images_in(ids)][: self._left]
         self._left -= len(keys)
-        return [decoding.thumbnail(p.file) for key in keys if (p := pictures.find_stored(key))]
+        found = filter(None, map(pictures.find_stored, keys))
+        return [decoding.thumbnail(picture.decoded()) for picture in found]
