@@ -121,6 +121,7 @@ ALIASES: dict[str, Alias] = {
     "full_finetuning": Switch("method", "full", "lora"),
     "load_best_model_at_end": Switch("keep", "best", "last"),
     "use_cpu": Switch("device", "cpu", "auto"),
+    "remove_secrets": Switch("keep_secrets", False),
     **_each(
         "completion_only_loss assistant_only_loss mask_prompt",
         Switch("train_on_prompt", False, True),

@@ -1,14 +1,17 @@
 """The options of the objectives other than SFT, and of the teachers that write for them."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from pydantic import Field, field_validator
 
 from tunesmith.config.options import RewardOptions, as_text
 from tunesmith.config.parsing import Options
+from tunesmith.errors import ConfigError
 
 UNKNOWN_REPLY = "I don't know."
+TEACHER_KEY = "TUNESMITH_TEACHER_KEY"  # the environment variable
 
 
 class TeacherOptions(Options):
@@ -25,6 +28,9 @@ class TeacherOptions(Options):
     teacher_timeout: float = Field(
         120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
     )
+    teacher_concurrency: int = Field(
+        4, ge=1, le=512, description="How many requests the teacher's server is sent at once."
+    )
     teacher_extra_body: str | None = Field(
         None,
         description="More fields for each request to the teacher's server, as a JSON object such "
@@ -32,6 +38,16 @@ class TeacherOptions(Options):
     )
 
     _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
+
+    @field_validator("teacher")
+    @classmethod
+    def _holds_no_credentials(cls, value: str | None) -> str | None:
+        if re.match(r"(?i)https?://(?:.*[?#]|[^/]*@|.*:.*@)", value or ""):
+            raise ConfigError(  # a ValueError would be shown with the value
+                "--teacher is not a plain URL: a login or a query would be shown and stored.",
+                f"Write it as http://127.0.0.1:8080/v1, and put any key in {TEACHER_KEY}.",
+            )
+        return value
 
     @field_validator("teacher_extra_body", mode="before")
     @classmethod

@@ -42,7 +42,7 @@ def from_files(
         return []
     # The options that name columns are for the training data, but may suit these files too.
     reading = DataOptions.parse(
-        options.model_dump(include={"system", "prompt_column", "answer_column"})
+        options.model_dump(include={"system", "prompt_column", "answer_column", "keep_secrets"})
     )
     found, index = [], Index(passages)
     for question in read_questions(require_sources(files, reading), reading):

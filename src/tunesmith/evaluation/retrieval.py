@@ -9,6 +9,7 @@ from tunesmith.data.formats.questions import words_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice
+from tunesmith.data.secrets.removal import scrubbed
 from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
 
@@ -35,11 +36,11 @@ class Index:
         return max(sorted(scores), key=scores.__getitem__, default=0)
 
 
-def read_passages(files: list[str] | None) -> list[str]:
+def read_passages(files: list[str] | None, keep_secrets: bool = False) -> list[str]:
     """The `text` of each row in the files."""
-    options, texts = DataOptions.parse({}), []
+    options, texts = DataOptions.parse({"keep_secrets": keep_secrets}), []
     for source in require_sources(files, options) if files else ():
-        for record in source.read(RowFormats(options).hints):
+        for record in scrubbed(source.read(RowFormats(options).hints), source.name, options):
             if isinstance(record, Notice):
                 continue
             row = parsed(record.value)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunesmith.config import DataOptions
-from tunesmith.data.code.secrets import scrub
-from tunesmith.data.formats.content import Code, Document, SkippedRowError, Task
+from tunesmith.data.formats.content import Document, SkippedRowError, Task
 from tunesmith.data.formats.questions import Question, questions_in
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import qna, yaml_files
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
+from tunesmith.data.secrets.removal import scrubbed, without_secrets
 from tunesmith.data.sources.find import Source
 from tunesmith.data.validation import count
 from tunesmith.errors import DataError
@@ -34,10 +34,10 @@ class Material:
 def read_material(sources: list[Source], options: DataOptions, subject: str | None) -> Material:
     formats, material, size = RowFormats(options), Material(), 0
     texts: dict[str, str] = {}
-    for source in _with_their_documents(sources, texts):
+    for source in _with_their_documents(sources, texts, options):
         if source.prepared:
             raise DataError(f"{source.name} holds tokens.", "Name the documents themselves.")
-        for record in source.read(formats.hints):
+        for record in scrubbed(source.read(formats.hints), source.name, options):
             if isinstance(record, Notice):
                 if record != qna.DOCUMENT_IS_NOT_READ:
                     log.warning(f"{source.name}: {record}.")
@@ -56,10 +56,7 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
                 name = source.name if record.row == 1 else f"{source.name}, row {record.row}"
                 texts[name] = texts.get(name, "") + text
     for name, text in texts.items():
-        scrubbed = scrub(Code(name, text))
-        for finding in scrubbed.findings:
-            log.warning(f"{name}: {finding}.")
-        if not (facts := facts_in(scrubbed.text or "", name, subject)):
+        if not (facts := facts_in(text, name, subject)):
             log.warning(f"{name}: it has no sentence to teach.")
             continue
         material.facts += facts
@@ -90,14 +87,16 @@ def _text_of(record: Record, formats: RowFormats) -> str | None:
     return first.messages[-2].content if is_filed else None
 
 
-def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[Source]:
+def _with_their_documents(
+    sources: list[Source], texts: dict[str, str], options: DataOptions
+) -> list[Source]:
     """The sources, and the documents that each `qna.yaml` names. Quotes replace missing ones."""
     found = {source.path or source.name: source for source in sources}
     for source in sources:
         if not (source.path and Path(source.path).suffix.lower() in (".yaml", ".yml")):
             continue
         folder = Path(source.name).parent
-        for document in yaml_files.documents_in(File(source.name)):
+        for document in yaml_files.documents_in(File(source.name, options.encoding)):
             patterns, quotes = qna.knowledge(document)
             files = [f for f in sorted(folder.iterdir()) if any(map(f.match, patterns))]
             for file in filter(_is_a_document, files):
@@ -109,7 +108,8 @@ def _with_their_documents(sources: list[Source], texts: dict[str, str]) -> list[
                     f"{source.name}: its document is not beside it and is not fetched, so only "
                     "the passages that it quotes are taught."
                 )
-                texts[source.name] = "\n\n".join(quotes)
+                text = "\n\n".join(quotes)
+                texts[source.name] = text if options.keep_secrets else without_secrets(text)[0]
     return list(found.values())
 
 

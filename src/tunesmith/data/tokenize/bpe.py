@@ -14,6 +14,7 @@ from tunesmith.data.formats.content import Code, Document, SkippedRowError
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage
+from tunesmith.data.secrets.removal import without_secret_lines, without_secrets
 from tunesmith.data.sources.find import Source
 from tunesmith.errors import DataError
 from tunesmith.ops.sequence import TokenSequence
@@ -62,16 +63,16 @@ def _texts(source: Source, options: DataOptions) -> Iterator[str]:
                 f"{source.name} holds ids, so no tokenizer can be trained on it.",
                 "Name the one that it was made with, as --tokenizer gpt2.",
             )
-        if isinstance(record.value, Passage):
-            yield record.value.text
+        value = parsed(record.value)
+        if isinstance(value, Code):
+            yield value.text if options.keep_secrets else without_secret_lines(value)[0]
             continue
-        if isinstance(record.value, Code):
-            from tunesmith.data.code.secrets import scrub  # its scanner takes a while to import
-
-            yield scrub(record.value).text or ""
+        value = value if options.keep_secrets else without_secrets(value)[0]
+        if isinstance(value, Passage):
+            yield value.text
             continue
         with suppress(SkippedRowError):  # the health check will report it
-            for content in shapes.read(parsed(record.value))[1]:
+            for content in shapes.read(value)[1]:
                 if isinstance(content, Document):
                     yield content.text
                 else:

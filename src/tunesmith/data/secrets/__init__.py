@@ -1,0 +1,1 @@
+"""Keys and passwords in the data: `scanner` finds them, and `removal` takes them out."""
