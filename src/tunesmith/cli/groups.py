@@ -22,7 +22,7 @@ _SECTIONS = {
     ),
     "Reading the data": (
         "prompt_column answer_column text_column subset split encoding max_broken fix_text "
-        "keep_secrets data_root code fill_in_middle weights shuffle stream"
+        "as_is keep_secrets data_root code fill_in_middle weights shuffle stream"
     ),
     "Chat template and tokens": (
         "max_length system chat_template template_date train_on_prompt keep_special_tokens "
@@ -57,7 +57,7 @@ _COMMON = {
     "resume": "epochs max_steps device devices memory ray keep_data",
     "inspect": _COMMON_TO_READING,
     "prepare": _COMMON_TO_READING,
-    "compare": "metric samples prompt_column answer_column",
+    "compare": "metric samples prompt_column answer_column trained_rows",
     "evaluate": "metric questions tasks prompt_column answer_column",
     "generate": _COMMON_TO_REPLYING,
     "chat": _COMMON_TO_REPLYING,

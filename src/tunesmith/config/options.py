@@ -131,6 +131,11 @@ class DataOptions(Options):
         description="A folder whose files the data may name, by an image's path or by a link. "
         "Default: only the data's own folder.",
     )
+    as_is: bool = Field(
+        False,
+        description="Read a file as it is where tunesmith doubts it: a workbook's hidden rows and "
+        "columns, a quoted cell that looks like rows, a PDF without its scanned pages.",
+    )
     fix_text: bool = Field(False, description="Repair mojibake, such as `cafÃ©`.")
     max_image_size: int | None = Field(
         None,
@@ -349,6 +354,10 @@ class EvaluateOptions(DeviceOptions, MeasureOptions):
 
 class CompareOptions(DeviceOptions, RewardOptions, MetricOptions, DataOptions):
     """The options of `compare`."""
+
+    trained_rows: bool = Field(
+        False, description="Also score rows that a model was trained on, which flatter it."
+    )
 
 
 class ReplyOptions(Options):
