@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -16,7 +15,7 @@ from tunesmith.data.formats.questions import words_of
 _REASONING = re.compile(r"\A.*</think>", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
 _MARK = re.compile(r"\w+|\S")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+_QUOTED = re.compile(r"""(["'`]+)(.+)\1""")
 _ENDS_IN_A_RESULT = re.compile(
     r"(?:\A|####|\\boxed\{|answer(?: is|:)|=)[\s$*]*-?[\d,.]*\d[\s}$*%.]*\Z", re.IGNORECASE
 )
@@ -44,8 +43,9 @@ def with_digits(text: str) -> str:
 
 def as_label(text: str) -> str:
     """A short answer without what cannot change it: case, spacing, quotes and a full stop."""
-    plain = " ".join(with_digits(final_part(text)).casefold().split())
-    return plain.strip("\"'`").removesuffix(".") or plain
+    plain = " ".join(with_digits(final_part(text)).casefold().split()).replace("\u2212", "-")
+    quoted = _QUOTED.fullmatch(plain.removesuffix("."))
+    return (quoted[2] if quoted else plain).removesuffix(".") or plain
 
 
 def states(reply: str, answer: str) -> bool:
@@ -71,13 +71,6 @@ def new_terms(prompt: str, answer: str) -> set[str]:
 def ends_in_a_result(text: str) -> bool:
     """Whether an answer is a number, or ends with one that it marks as its result."""
     return bool(_ENDS_IN_A_RESULT.search(final_part(text)[-200:]))
-
-
-def final_number(text: str) -> Decimal | None:
-    """The last number of a reply. One that is spelled out counts only if there are no digits."""
-    text = final_part(text)
-    numbers = _NUMBER.findall(text) or _NUMBER.findall(with_digits(text))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
 def as_structure(text: str) -> dict[str, Any] | list[Any] | None:

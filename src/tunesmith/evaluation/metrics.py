@@ -1,8 +1,8 @@
 """Task metrics: scoring replies against the answers in the data."""
 
-import json
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 from tunesmith.data import replies
 from tunesmith.data.formats.questions import words_of
 from tunesmith.data.replies import CallSyntax, as_label
-from tunesmith.evaluation import statistics
+from tunesmith.evaluation import mathematics, statistics
 from tunesmith.evaluation.statistics import Interval
 
 _CONFUSIONS, _FIELDS = 5, 20  # that are reported
@@ -43,6 +43,11 @@ class Row(NamedTuple):
     answer: str
     reply: str
     stopped: bool = True
+
+    @property
+    def said(self) -> str:
+        """The reply without its reasoning. One that was cut off has given no answer."""
+        return replies.final_part(self.reply) if self.stopped else ""
 
 
 RowMetric = Callable[[Row], float]
@@ -78,9 +83,13 @@ class Scores:
 
     @classmethod
     def of(cls, rows: Mapping[str, list[float]], unstopped: int = 0) -> "Scores":
-        """The means of each named measure's scores, of which the first is judged by."""
-        means = {name: float(np.mean(scores)) for name, scores in rows.items()}
-        intervals = {name: statistics.interval(scores) for name, scores in rows.items()}
+        """The means of each named measure's scores, of which the first is judged by.
+
+        A row that was not scored is NaN, and is outside the mean.
+        """
+        scored = {name: [x for x in scores if not math.isnan(x)] for name, scores in rows.items()}
+        means = {name: float(np.mean(scores)) for name, scores in scored.items()}
+        intervals = {name: statistics.interval(scores) for name, scores in scored.items()}
         return cls(means, intervals, next(iter(rows.values())), unstopped)
 
     @property
@@ -140,32 +149,35 @@ def shown_range(name: str, interval: Sequence[float]) -> str:
 def exact_match(row: Row) -> float:
     """Whether the reply is the answer: as a label, or if the answer is JSON, as a value."""
     if (wanted := replies.as_structure(row.answer)) is not None:
-        return float(_fields(replies.as_structure(row.reply)) == _fields(wanted))
-    return float(as_label(row.reply) == as_label(row.answer))
+        return float(_is_same(replies.as_structure(row.said), wanted))
+    return float(as_label(row.said) == as_label(row.answer))
 
 
 def json_valid(row: Row) -> float:
     """Whether the reply is a JSON object or list, and nothing else."""
-    return float(replies.as_structure(row.reply) is not None)
+    return float(replies.as_structure(row.said) is not None)
 
 
 def field_f1(row: Row) -> float:
-    """The F1 of the reply's (field, value) pairs against the answer's."""
-    ours, theirs = (_fields(replies.as_structure(text)) for text in (row.reply, row.answer))
-    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+    """The F1 of the reply's values against the answer's. It is 1 only for an exact match."""
+    ours, theirs = (replies.as_structure(text) for text in (row.said, row.answer))
+    if ours is None or theirs is None:
+        return 0.0
+    return 2 * _shared_leaves(ours, theirs) / (_leaves(ours) + _leaves(theirs))
 
 
 def final_number(row: Row) -> float:
-    """Whether the reply ends its turn, with the answer's last number as its own last."""
-    wanted = replies.final_number(row.answer)
-    return float(row.stopped and wanted is not None and replies.final_number(row.reply) == wanted)
+    """Whether the number, fraction or formula that the reply ends on has the answer's value."""
+    wanted, given = map(mathematics.final_result, (replies.final_part(row.answer), row.said))
+    return float(bool(wanted and given and mathematics.are_equal(wanted, given)))
 
 
 def fact_recall(row: Row) -> float:
     """The share of the answer's numbers and longer words, new to the prompt, that the reply has."""
+    reply = replies.final_part(row.reply)
     if not (terms := replies.new_terms(row.prompt, row.answer)):
-        return float(replies.states(row.reply, row.answer))
-    return len(terms.intersection(words_of(replies.with_digits(row.reply)))) / len(terms)
+        return float(replies.states(reply, replies.final_part(row.answer)))
+    return len(terms.intersection(words_of(replies.with_digits(reply)))) / len(terms)
 
 
 def edit_similarity(row: Row) -> float:
@@ -175,19 +187,20 @@ def edit_similarity(row: Row) -> float:
 
 
 def _tool_name(syntax: CallSyntax, row: Row) -> float:
-    ours, theirs = ([c.name for c in syntax.calls_in(text)] for text in (row.reply, row.answer))
-    return float(ours == theirs)
+    ours, theirs = ([c.name for c in syntax.calls_in(text)] for text in (row.said, row.answer))
+    return float(bool(row.said) and ours == theirs)  # where no call is wanted, an answer is
 
 
 def _tool_call(syntax: CallSyntax, row: Row) -> float:
-    return float(syntax.calls_in(row.reply) == syntax.calls_in(row.answer))
+    ours, theirs = ([c.arguments for c in syntax.calls_in(text)] for text in (row.said, row.answer))
+    return _tool_name(syntax, row) * _is_same(ours, theirs)
 
 
 def _field(name: str, row: Row) -> float:
-    ours, theirs = (replies.as_structure(text) for text in (row.reply, row.answer))
+    ours, theirs = (replies.as_structure(text) for text in (row.said, row.answer))
     if not isinstance(ours, dict) or not isinstance(theirs, dict):
         return 0.0
-    return float(_fields([ours.get(name)]) == _fields([theirs.get(name)]))
+    return float(_is_same(ours.get(name), theirs.get(name)))
 
 
 def _family(metric: Metric, rows: Sequence[Row]) -> dict[str, RowMetric]:
@@ -204,28 +217,48 @@ def _family(metric: Metric, rows: Sequence[Row]) -> dict[str, RowMetric]:
     return {metric.name: single} if single else {"exact_match": exact_match}
 
 
-def _fields(value: Any) -> Counter[tuple[str, str]]:
-    """Each leaf of a JSON value, with its path. The order of keys and of lists does not count."""
+def _is_same(ours: Any, theirs: Any) -> bool:
+    """Whether two JSON values are equal. The order of lists counts, and true is not 1."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_is_same(ours[k], theirs[k]) for k in ours)
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+    return bool(ours == theirs) and isinstance(ours, bool) == isinstance(theirs, bool)
 
-    def leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
-        if isinstance(value, dict) and value:
-            for key, item in value.items():
-                yield from leaves(item, f"{path}/{key}")
-        elif isinstance(value, list) and value:
-            for item in value:
-                yield from leaves(item, f"{path}[]")
+
+def _leaves(value: Any) -> int:
+    """How many single values a JSON value holds. An empty list or object is one."""
+    count, pending = 0, [value]
+    while pending:
+        if isinstance(one := pending.pop(), dict | list) and one:
+            pending += one.values() if isinstance(one, dict) else one
         else:
-            is_whole = isinstance(value, float) and value.is_integer()
-            yield path, json.dumps(int(value) if is_whole else value)
+            count += 1
+    return count
 
-    return Counter() if value is None else Counter(leaves(value, ""))
+
+def _shared_leaves(ours: Any, theirs: Any) -> int:
+    """How many leaves two JSON values have in the same place.
+
+    Lists are aligned in order, as in a diff, so that a missing item costs only itself.
+    """
+    if isinstance(ours, dict) and isinstance(theirs, dict) and theirs:
+        return sum(_shared_leaves(ours[key], theirs[key]) for key in theirs if key in ours)
+    if isinstance(ours, list) and isinstance(theirs, list) and theirs:
+        best = [0] * (len(theirs) + 1)  # for our items so far, against each start of theirs
+        for item in ours:
+            before = best.copy()
+            for n, other in enumerate(theirs):
+                best[n + 1] = max(best[n], before[n + 1], before[n] + _shared_leaves(item, other))
+        return best[-1]
+    return int(_is_same(ours, theirs))
 
 
 def _macro_f1(rows: Sequence[Row]) -> tuple[float, Interval]:
     """The mean F1 of the classes in the answers. A reply that is no class is only a miss."""
     classes = {label: n for n, label in enumerate(sorted({as_label(row.answer) for row in rows}))}
     wanted = np.array([classes[as_label(row.answer)] for row in rows])
-    given = np.array([classes.get(as_label(row.reply), len(classes)) for row in rows])
+    given = np.array([classes.get(as_label(row.said), len(classes)) for row in rows])
 
     def of(draw: Any) -> float:
         a, b = wanted[draw], given[draw]
