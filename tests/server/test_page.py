@@ -72,26 +72,70 @@ def test_a_correction_is_shown_as_text_and_downloads_as_rows_that_train(
     assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == (MARKUP, replies[0])
 
 
-def test_the_better_reply_is_preferred_to_the_other(page):
+@pytest.fixture
+def endings(page):
+    """Each model says its name, and ends as this says. The tiny models never end a turn."""
+    reasons = {"first": "stop", "second": "stop"}
+
     def stream(route):
-        choice = {"delta": {"content": route.request.post_data_json["model"]}}
-        route.fulfill(
-            body=f"data: {json.dumps({'choices': [choice | {'finish_reason': 'stop'}]})}\n\n"
-        )
+        model = route.request.post_data_json["model"]
+        choice = {"delta": {"content": model}, "finish_reason": reasons[model]}
+        route.fulfill(body=f"data: {json.dumps({'choices': [choice]})}\n\n")
 
-    page.route("**/chat/completions", stream)  # the tiny models never end a turn
+    page.route("**/chat/completions", stream)
     page.get_by_label("First model").select_option("second")
-    send(page, "Who?")
-    page.get_by_role("button", name="Better").first.press("Space")
+    return reasons
+
+
+def pairs_of(page):
     with page.expect_download() as download:
-        page.get_by_role("button", name="Download pairs (1)").click()
-    pair = json.loads(download.value.path().read_text())
-    assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == ("second", "first")
+        page.get_by_role("button", name="Download pairs").click()
+    rows = map(json.loads, download.value.path().read_text().splitlines())
+    return [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in rows]
 
 
-def test_it_links_the_report_and_shows_a_refusal(page):
+def test_the_better_reply_is_preferred_to_the_other_also_after_a_reload(page, endings):
+    for new_chat in (True, False):
+        send(page, "Who?")
+        page.get_by_role("button", name="Better").first.press("Space")
+        if new_chat:
+            page.get_by_role("button", name="New chat").click()
+    page.reload()
+    expect(page.get_by_role("button", name="Better", pressed=True)).to_have_count(1)
+    assert pairs_of(page) == [("second", "first")] * 2
+
+    page.evaluate("() => { window.confirm = () => true }")
+    page.get_by_role("button", name="Forget all").click()
+    page.reload()
+    expect(page.get_by_label("API key")).to_be_focused()
+    expect(page.get_by_role("button", name="Download pairs (0)")).to_be_disabled()
+
+
+def test_no_button_loses_or_reverses_a_correction(page, endings):
+    send(page, "Who?")
+    own, other = page.get_by_role("button", name="Better").all()
+    page.get_by_role("button", name="Edit").first.click()
+    page.get_by_label("Corrected reply").first.fill("Ida")
+    for _ in ("with the editor open", "once it is saved"):
+        own.click()
+        expect(page.locator(".reply").first).to_be_visible()
+        assert pairs_of(page) == [("Ida", "second")]
+    other.click()
+    assert pairs_of(page) == [("Ida", "second"), ("first", "second")]
+
+
+def test_half_a_reply_is_in_no_pair(page, endings):
+    endings["first"] = None
+    send(page, "Who?")
+    page.get_by_role("button", name="Better").first.click()
+    expect(page.get_by_role("button", name="Download chats (1)")).to_be_enabled()
+    expect(page.get_by_role("button", name="Download pairs (0)")).to_be_disabled()
+
+
+def test_it_links_the_report_and_gives_a_refused_message_back(page):
     with page.expect_popup() as popup:
         page.get_by_role("link", name="Training report").click()
     expect(popup.value.locator("#verdict")).to_be_visible()
     send(page, "x " * 130)
     expect(page.get_by_role("alert")).to_contain_text("has room for 120")
+    expect(page.get_by_label("Message")).to_have_value("x " * 130)

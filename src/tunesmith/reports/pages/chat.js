@@ -2,10 +2,49 @@ const $ = (selector, within = document) => within.querySelector(selector);
 const made = (template) => $(template).content.firstElementChild.cloneNode(true);
 const said = (role, content) => ({ role, content });
 const selects = [$("#model0"), $("#model1")];
-const turns = []; // of every chat, so that a new one loses no mark
-const unsaved = new Set();
-let chat = [];
+let turns = []; // of every chat, so that a new one loses no mark
+let chat = null; // the id of the one on the screen
 let writing = null;
+let database = null;
+let hasFailedToSave = false;
+
+// A turn is plain data: { id, chat, prompt, answers, picked }, where `picked` is a side or null.
+// An answer is { model, original, text, finish }. `finish` is null if it was stopped or failed.
+const newId = () => `${Date.now()}-${Math.random()}`;
+const isEdited = (answer) => answer.text !== answer.original;
+// A reply that was cut would teach a model to stop in mid-sentence.
+const isWhole = (answer) => (isEdited(answer) || answer.finish === "stop") && answer.text.trim() !== "";
+const best = (turn) => turn.answers[turn.picked] ?? turn.answers.find(isEdited);
+const onScreen = () => turns.filter((turn) => turn.chat === chat);
+
+const resultOf = (request) =>
+  new Promise((resolve, reject) => Object.assign(request, { onsuccess: () => resolve(request.result), onerror: reject }));
+
+// IndexedDB has room for images. Each turn is a record, so that two tabs keep each other's marks.
+function store(change) {
+  const warn = () => {
+    hasFailedToSave = true;
+    $("#problem").textContent = "This browser cannot keep your marks. Download them before you leave.";
+  };
+  if (!database) return warn();
+  const transaction = Object.assign(database.transaction("turns", "readwrite"), { onabort: warn });
+  change(transaction.objectStore("turns"));
+  transaction.commit();
+}
+
+async function restore() {
+  try {
+    chat = sessionStorage.chat ??= newId();
+    const opening = indexedDB.open("tunesmith");
+    opening.onupgradeneeded = () => opening.result.createObjectStore("turns", { keyPath: "id" });
+    database = await resultOf(opening);
+    turns = await resultOf(database.transaction("turns").objectStore("turns").getAll());
+  } catch {
+    database = null; // the first message says so
+  }
+  for (const turn of onScreen()) show(turn).draw(false);
+  countRows();
+}
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json", Authorization: `Bearer ${$("#key").value}` };
@@ -50,86 +89,123 @@ async function* chunks(response) {
   }
 }
 
-async function write(answer, model, messages) {
-  const shown = $(".reply", answer.card);
+// Returns whether the reply has failed, which one that the person stops has not.
+async function write(answer, messages, draw) {
   try {
-    const body = JSON.stringify({ model, messages, stream: true });
+    const body = JSON.stringify({ model: answer.model, messages, stream: true });
     for await (const chunk of chunks(await call("chat/completions", { method: "POST", body, signal: writing.signal }))) {
       if (chunk.error) throw new Error(chunk.error.message);
       const { delta, finish_reason } = chunk.choices[0];
       const isAtTheEnd = innerHeight + scrollY > document.body.scrollHeight - 40;
-      shown.textContent = answer.text = answer.original += delta.content ?? "";
-      answer.isWhole = finish_reason === "stop";
+      answer.text = answer.original += delta.content ?? "";
+      answer.finish = finish_reason ?? null;
+      draw();
       if (isAtTheEnd) scrollTo(0, document.body.scrollHeight);
     }
+    if (!answer.finish) throw new Error("The reply broke off.");
   } catch (error) {
-    if (error.name !== "AbortError") $("#problem").textContent = `${model}: ${error.message}`;
+    if (error.name === "AbortError") return false;
+    $("#problem").textContent = `${answer.model}: ${error.message}`;
+    return true;
   }
-  $(".correct", answer.card).disabled = false;
+  return false;
 }
 
-function addAnswer(turn, model) {
-  const card = made("#answer");
-  const answer = { card, original: "", text: "", isWhole: false };
+// Adds a turn to the page. Its `draw` shows the data anew, and its `save` stores it too.
+function show(turn) {
+  const section = made("#turn");
+  const { content } = turn.prompt.at(-1);
+  const thumbnail = ({ url }) => Object.assign(new Image(), { src: url, className: "thumbnail", alt: "Your image" });
+  const parts = typeof content === "string" ? [content] : content.map((part) => part.text ?? thumbnail(part.image_url));
+  $(".question", section).append(...parts);
+
+  function draw(isBusy) {
+    section.ariaBusy = isBusy;
+    turn.answers.forEach((answer, side) => {
+      const card = cards[side];
+      card.classList.toggle("edited", isEdited(answer));
+      $(".reply", card).textContent = answer.text;
+      $(".reply", card).classList.toggle("cut", !isBusy && !isWhole(answer));
+      $(".better", card).disabled = isBusy || !isWhole(answer);
+      $(".better", card).ariaPressed = answer === best(turn);
+      $(".correct", card).disabled = isBusy;
+    });
+  }
+  function save() {
+    draw(false);
+    store((records) => records.put(turn));
+    countRows();
+  }
+  const cards = turn.answers.map((_, side) => cardFor(turn, side, save));
+  $(".pair", section).append(...cards);
+  $("#turns").append(section);
+  return { draw, save };
+}
+
+function cardFor(turn, side, save) {
+  const [card, answer] = [made("#answer"), turn.answers[side]];
   const [shown, editor, button] = [".reply", "textarea", ".correct"].map((part) => $(part, card));
-  $("h3", card).textContent = card.ariaLabel = model;
-  $(".better", card).onclick = () => mark(turn, turn.best === answer ? null : answer);
+  function setEditing(isEditing) {
+    [editor.hidden, shown.hidden] = [!isEditing, isEditing];
+    button.textContent = isEditing ? "Save" : "Edit";
+  }
+  $("h3", card).textContent = card.ariaLabel = answer.model;
   button.onclick = () => {
-    const isSaving = !editor.hidden;
-    [editor.hidden, shown.hidden] = [isSaving, !isSaving];
-    button.textContent = isSaving ? "Edit" : "Save";
-    if (!isSaving) {
-      editor.value = answer.text;
-      editor.focus();
-    } else if (editor.value.trim() && editor.value !== answer.text) {
-      shown.textContent = answer.text = editor.value;
-      answer.isWhole = true;
-      card.classList.toggle("edited", answer.text !== answer.original);
-      mark(turn, answer);
-    }
+    setEditing(editor.hidden);
+    editor.value = answer.text;
+    editor.focus();
   };
-  $(".pair", turn.section).append(card);
-  return answer;
+  // A correction counts as it is typed, so what is exported is always what is on the screen.
+  editor.oninput = () => {
+    answer.text = editor.value.trim() ? editor.value : answer.original;
+    if (isEdited(answer)) turn.picked = side;
+    else if (turn.picked === side) turn.picked = null;
+    save();
+  };
+  $(".better", card).onclick = () => {
+    const isUndone = turn.picked === side && editor.hidden && !isEdited(answer);
+    turn.picked = isUndone ? null : side;
+    setEditing(false);
+    save();
+  };
+  return card;
 }
 
-function mark(turn, best) {
-  turn.best = best;
-  for (const answer of turn.answers) {
-    // A reply that was cut would teach a model to stop in mid-sentence.
-    $(".better", answer.card).disabled = !(answer.isWhole && answer.text.trim());
-    $(".better", answer.card).ariaPressed = answer === best;
-    $(".reply", answer.card).classList.toggle("cut", !answer.isWhole);
-  }
+const marked = () => turns.filter(best);
+const ROWS = {
+  // A correction is preferred to the reply that it corrects, and a better reply to the other one.
+  pairs: () =>
+    marked().flatMap((turn) =>
+      turn.answers.flatMap((worse) => {
+        const winners = new Set([worse].filter(isEdited));
+        if (!isEdited(best(turn)) && worse !== best(turn)) winners.add(best(turn));
+        // Half a reply that the person or an error cut short is no fault of the model's.
+        if (!worse.finish || !worse.original.trim()) return [];
+        const texts = [...winners].map((one) => one.text).filter((text) => text !== worse.original);
+        const rejected = [said("assistant", worse.original)];
+        return texts.map((text) => ({ prompt: turn.prompt, chosen: [said("assistant", text)], rejected }));
+      }),
+    ),
+  chats: () =>
+    marked().map((turn) => {
+      const context = turn.prompt.map((one) => (one.role === "assistant" ? { ...one, weight: 0 } : one));
+      return { messages: [...context, said("assistant", best(turn).text)] };
+    }),
+};
+
+function countRows() {
   for (const [kind, rows] of Object.entries(ROWS)) {
     const count = rows().length;
     $(`#${kind}`).textContent = `Download ${kind} (${count})`;
     $(`#${kind}`).disabled = !count;
   }
-  if (best) unsaved.add(turn);
-  else unsaved.delete(turn);
+  $("#forget").disabled = Boolean(writing) || !turns.length;
 }
-
-const marked = () => turns.filter((turn) => turn.best);
-const ROWS = {
-  // A correction is preferred to the reply that it corrects, and a better reply to the other one.
-  pairs: () =>
-    marked().flatMap(({ prompt, best, answers }) => {
-      const worse = best.text === best.original ? answers.find((other) => other !== best).original : best.original;
-      const pair = { prompt, chosen: [said("assistant", best.text)], rejected: [said("assistant", worse)] };
-      return worse.trim() && worse !== best.text ? [pair] : [];
-    }),
-  chats: () =>
-    marked().map(({ prompt, best }) => {
-      const context = prompt.map((one) => (one.role === "assistant" ? { ...one, weight: 0 } : one));
-      return { messages: [...context, said("assistant", best.text)] };
-    }),
-};
 
 for (const [kind, rows] of Object.entries(ROWS)) {
   $(`#${kind}`).onclick = () => {
     const file = new Blob(rows().map((row) => `${JSON.stringify(row)}\n`));
     Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: `${kind}.jsonl` }).click();
-    unsaved.clear();
   };
 }
 
@@ -137,6 +213,7 @@ function setWriting(controller) {
   writing = controller;
   $("#send").disabled = $("#again").disabled = Boolean(writing);
   $("#stop").disabled = !writing;
+  countRows();
 }
 
 const asDataUrl = (file) =>
@@ -153,25 +230,42 @@ $("#ask").onsubmit = async (event) => {
   setWriting(new AbortController());
   const urls = await Promise.all(files.map((file) => asDataUrl(file).catch(() => "")));
   const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
-  const history = chat.flatMap((turn) => {
-    const { text } = turn.best ?? turn.answers[1];
+  const history = onScreen().flatMap((turn) => {
+    const { text } = best(turn) ?? turn.answers[1];
     return text.trim() ? [turn.prompt.at(-1), said("assistant", text)] : [];
   });
-  const turn = { section: made("#turn"), prompt: [...history, said("user", urls.length ? parts : question)], best: null };
-  turn.answers = selects.map((select) => addAnswer(turn, select.value));
-  const images = urls.map((src) => Object.assign(new Image(), { src, className: "thumbnail", alt: "Your image" }));
-  $(".question", turn.section).append(...images, question);
-  $("#turns").append(turn.section);
+  const prompt = [...history, said("user", urls.length ? parts : question)];
+  const answers = selects.map((select) => ({ model: select.value, original: "", text: "", finish: null }));
+  const turn = { id: newId(), chat, prompt, answers, picked: null };
+  turns.push(turn);
+  const { draw, save } = show(turn);
+  draw(true);
   scrollTo(0, document.body.scrollHeight);
   $("#message").value = $("#images").value = $("#problem").textContent = "";
-  turns.push(turn);
-  chat.push(turn);
-  turn.section.ariaBusy = true;
-  await Promise.all(turn.answers.map((answer, side) => write(answer, selects[side].value, turn.prompt)));
-  turn.section.ariaBusy = false;
+  const failures = await Promise.all(answers.map((answer) => write(answer, prompt, () => draw(true))));
+  if (failures.includes(true)) giveBack(question, files);
   setWriting(null);
-  mark(turn, turn.best);
+  save();
 };
+
+// Puts a message that has failed back in the box, before anything that was typed since.
+function giveBack(question, files) {
+  $("#message").value = [question, $("#message").value].filter(Boolean).join("\n");
+  const chosen = new DataTransfer();
+  for (const file of [...files, ...$("#images").files]) chosen.items.add(file);
+  $("#images").files = chosen.files;
+}
+
+function startChat(forgotten) {
+  turns = turns.filter((turn) => !forgotten.includes(turn));
+  store((records) => forgotten.forEach((turn) => records.delete(turn.id)));
+  chat = newId();
+  if (database) sessionStorage.chat = chat;
+  $("#turns").replaceChildren();
+  $("#message").focus();
+  countRows();
+}
+
 $("#message").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
@@ -182,16 +276,15 @@ $("#stop").onclick = () => {
   writing.abort();
   $("#message").focus();
 };
-$("#again").onclick = () => {
-  chat = [];
-  $("#turns").replaceChildren();
-  $("#message").focus();
+$("#again").onclick = () => startChat(onScreen().filter((turn) => !best(turn)));
+$("#forget").onclick = () => {
+  if (confirm("Forget every chat and mark that this browser has kept?")) startChat(turns);
 };
 $("#unlock").onsubmit = (event) => {
   event.preventDefault();
   connect();
 };
 onbeforeunload = (event) => {
-  if (unsaved.size) event.preventDefault();
+  if (hasFailedToSave && marked().length) event.preventDefault();
 };
-connect();
+restore().then(connect);
