@@ -23,6 +23,10 @@ class DataError(TunesmithError):
     """The data cannot be read, or holds nothing to train on."""
 
 
+class RewardError(DataError):
+    """A reward function has failed, hung or exited. Every worker of a run raises it together."""
+
+
 class ModelError(TunesmithError):
     """A model, tokenizer or adapter cannot be found or used."""
 

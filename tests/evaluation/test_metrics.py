@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from tunesmith.data.replies import states
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation import metrics, user_metric
+from tunesmith.evaluation import mathematics, metrics, user_metric
 from tunesmith.evaluation.metrics import Confusion, Metric, Row
 
 LABELS = st.sampled_from(["urgent", "not urgent", "spam", "card_arrival"])
@@ -16,6 +17,8 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("xyz"), inner, max_size=3),
     max_leaves=6,
 )
+AGES = '[{"name": "Ida", "age": 30}, {"name": "Bo", "age": 40}]'
+SWAPPED_AGES = '[{"name": "Ida", "age": 40}, {"name": "Bo", "age": 30}]'
 
 
 def scored(name, *pairs):
@@ -33,6 +36,17 @@ def scored(name, *pairs):
         ("exact_match", "spam", "<think>urgent?</think>\nspam", 1),
         ("exact_match", '{"a": 1, "b": [2]}', '```json\n{"b":[2],"a":1.0}\n```', 1),
         ("exact_match", '{"a": true}', '{"a": 1}', 0),
+        ("exact_match", "[1, 2, 3]", "[3, 1, 2]", 0),
+        ("exact_match", AGES, SWAPPED_AGES, 0),
+        ("exact_match", "[[1], [2]]", "[[1, 2]]", 0),
+        ("exact_match", '{"a": {"b": 1}}', '{"a/b": 1}', 0),
+        ("exact_match", "3", "\u22123", 0),
+        ("exact_match", "-3", "\u22123", 1),
+        ("exact_match", "5'", '5"', 0),
+        ("field_f1", AGES, SWAPPED_AGES, 2 / 4),
+        ("field_f1", "[1, 2, 3]", "[3, 1, 2]", 2 / 3),
+        ("field_f1", "[1, 2, 3]", "[2, 3]", 4 / 5),
+        ("fact_recall", "Orrin", "<think>Orrin?</think>Brill", 0),
         ("json_valid", "{}", 'Here it is: {"a": 1}', 0),
         ("json_valid", "{}", "[" * 100_000, 0),
         ("field_f1", '{"a": 1, "b": {"c": 2, "d": 3}}', '{"a": 1, "b": {"c": 5}}', 2 / 5),
@@ -69,9 +83,64 @@ def test_a_denied_answer_is_not_recalled_and_a_spelled_number_is(reply, answer, 
     assert states(reply, answer) is is_stated
 
 
-def test_a_reply_that_was_cut_is_counted_and_has_no_final_number():
-    scores = scored("final_number", ("#### 4", "2 + 2 = 4", False), ("#### 4", "2 + 2 = 4", True))
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("1/2", ["0.5", "It is .5", "2/4", r"$\frac{1}{2}$", "½"], ["7/2", "2", "-1/2", "1/0"]),
+        (
+            "3",
+            ["**3**", "(so 3)", "3!", r"\boxed{3} in 2 steps", "是3。"],
+            ["\u22123", "2/3", "1,3"],
+        ),
+        ("-3", ["\u22123", "-$3", r"\(-3\)", "x = -3."], ["3", "10 - 3"]),
+        ("7", ["3 + 4 = 7", "In 2020, 7 came", "7, a prime"], ["3 + 4", "1 + 7", "5, 6, 7", ""]),
+        ("1,200", [r"\$1{,}200", "1.2e3", r"1.2 \times 10^{3} m"], ["200", "9" * 5000]),
+        ("1.5", ["1 1/2", r"1\frac{1}{2}", "1½"], ["1/2", "1.5000001"]),
+        ("11/2", ["5.5"], ["1 1/2"]),
+        ("22:15", ["At 22:15."], ["23:15", "15"]),
+        ("(1, 2)", ["So (1,2)."], ["(2, 1)", "2"]),
+    ],
+)
+def test_numbers_and_fractions_are_compared_by_value_without_math_verify(
+    monkeypatch, answer, right, wrong
+):
+    monkeypatch.delattr(mathematics, "_are_equal_formulas")
+    rows = scored("final_number", *((answer, reply) for reply in right + wrong)).rows
+    assert rows == [1] * len(right) + [0] * len(wrong)
+
+
+@given(st.fractions(), st.fractions(), st.sampled_from(["{}", "So it is {}.", r"\boxed{{{}}}"]))
+def test_a_fraction_is_right_only_if_it_is_equal(wanted, other, frame):
+    replies = [frame.format(one) for one in (wanted, other, -wanted)]
+    rows = scored("final_number", *((f"#### {wanted}", reply) for reply in replies)).rows
+    assert rows == [1, other == wanted, wanted == 0]
+
+
+def test_formulas_are_compared_from_any_thread_and_an_endless_one_is_wrong(monkeypatch):
+    right = [(r"3\sqrt{2}", r"It is $\sqrt{18}$."), (r"3\sqrt{2}", "3√2"), ("x+1", "1 + x")]
+    wrong = [(r"3\sqrt{2}", r"5\sqrt{2}"), (r"3\sqrt{2}", "2"), ("3", "2^3"), (r"2\pi", "2")]
+    with ThreadPoolExecutor(1) as pool:
+        assert (
+            pool.submit(scored, "final_number", *right, *wrong).result().rows == [1] * 3 + [0] * 4
+        )
+    monkeypatch.setattr(mathematics, "_SECONDS", 0.5)
+    assert scored("final_number", ("3", r"\boxed{9^{9^{9^9}}}")).rows == [0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("final_number", "2 + 2 = 4"), ("exact_match", "4"), ("field_f1", "[4]")]
+)
+def test_a_reply_that_was_cut_is_counted_and_wrong(name, text):
+    scores = scored(name, (text, text, False), (text, text, True))
     assert (scores.rows, scores.unstopped) == ([0, 1], 1)
+
+
+@given(st.lists(JSON, max_size=4), st.data())
+def test_json_gets_full_marks_only_if_it_is_the_same_value(value, data):
+    other = data.draw(st.permutations(value) | st.lists(JSON, max_size=2))
+    answer, reply = (json.dumps(one, sort_keys=True) for one in (value, other))
+    scores = scored("field_f1", (answer, reply)).metrics
+    assert scores["exact_match"] == (scores["field_f1"] == 1) == (answer == reply)
 
 
 @given(st.lists(st.tuples(LABELS, LABELS | st.just("Well,")), min_size=8, max_size=40))
@@ -108,6 +177,8 @@ def test_json_is_right_however_it_is_laid_out(value):
         ("def other(reply, answer): ...", "has no function 'score'"),
         ("def score(reply): ...", "cannot be called with a reply and an answer"),
         ("def score(reply, answer): return reply.size", "failed on the reply"),
+        ("raise SystemExit", "calls sys.exit"),
+        ("def score(reply, answer): raise SystemExit", "failed on the reply"),
         ("def score(reply, answer): return float('nan')", "gave nan"),
     ],
 )

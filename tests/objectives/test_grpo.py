@@ -12,8 +12,10 @@ from tests import tiny
 from tests.objectives import peers
 from tests.objectives.peers import OURS, letters, prompts
 from tunesmith.errors import ConfigError, DataError
+from tunesmith.evaluation import rewards
 from tunesmith.inference import waves
 from tunesmith.objectives.grpo import GRPO
+from tunesmith.runs import checkpoints
 
 SHORT = {"reward": letters, "generations": 4, "max_new_tokens": 6}
 
@@ -71,6 +73,28 @@ def test_losses_and_gradients_equal_trls(train, model, gradients, sampled, packi
     for ours, other in zip(tiny.metrics_of(run.path), theirs[0], strict=True):
         expected = (other["reward"], other["frac_reward_zero_std"])
         assert (ours["reward"], ours["flat_groups"]) == pytest.approx(expected)
+
+
+def test_a_reward_of_none_has_no_advantage_as_in_trl(train, model, gradients, sampled):
+    def judge(completion_ids, wanted, **kwargs):
+        """It scores no reply to the second prompt, and three of the four to each other."""
+        pairs = enumerate(zip(completion_ids, wanted, strict=True))
+        return [None if w == "e" or n % 4 == 1 else -1 - sum(ids) % 7 for n, (ids, w) in pairs]
+
+    run = train("run", model, prompts(3), **OURS | SHORT | {"reward": judge})
+    theirs = peers.steps_of(trl_on(sampled, model, judge))
+    peers.assert_same_steps(run, gradients, theirs)
+    for ours, other in zip(tiny.metrics_of(run.path), theirs[0], strict=True):
+        assert (ours["reward"], ours["unscored"]) == pytest.approx((other["reward"], 0.5))
+
+
+def test_held_out_replies_without_a_reward_are_outside_the_mean(train, model):
+    def judge(wanted, **kwargs):
+        return [None if letter in "ae" else -1 for letter in wanted]
+
+    options = SHORT | {"reward": judge, "max_steps": 1, "eval_fraction": 0.5}
+    run = train("run", model, prompts(20), **options)
+    assert run.summary.metrics == run.evaluate(prompts(5), reward=judge).metrics == {"reward": -1}
 
 
 def test_the_kl_penalty_equals_trls(train, model, gradients, sampled):
@@ -157,18 +181,23 @@ def test_functions_written_for_trl_get_what_trl_gives_them(train, model):
     def conversational(prompts, completions, solution, trainer_state, log_metric, **kwargs):
         seen.update(kwargs, prompt=prompts[0], completion=completions[0], solution=solution)
         log_metric("step_seen", trainer_state.global_step)
+        for name in own:
+            log_metric(name, -7)
         return [None if n % 2 else 1.0 for n in range(len(prompts))]
 
     async def asynchronous(completions, **kwargs):
         return torch.full([len(completions)], 0.25)
 
     turns = [{"role": "system", "content": "sea"}, {"role": "user", "content": "moon"}]
+    first = train("first", model, prompts(1), **SHORT | {"max_steps": 1, "beta": 0.1})
+    own = [*tiny.metrics_of(first.path)[0], "eval_loss"]
     rows = [{"prompt": turns, "solution": {"steps": [1, 2]}, "Level": 3}]
     run = train("run", model, rows, **SHORT | {"reward": [conversational, asynchronous]})
     assert (seen["prompt"], seen["completion"][0]["role"]) == (turns, "assistant")
     assert (seen["solution"], seen["Level"]) == ([{"steps": [1, 2]}] * 4, [3] * 4)
     last = tiny.metrics_of(run.path)[-1]
     assert (last["reward"], last["reward/conversational"], last["step_seen"]) == (0.75, 1, 3)
+    assert {name for name, value in last.items() if value == -7} == {f"logged/{n}" for n in own}
 
 
 @pytest.mark.parametrize(
@@ -176,8 +205,9 @@ def test_functions_written_for_trl_get_what_trl_gives_them(train, model):
     [("1 / 0", "raised ZeroDivisionError .*rewards.py, line 2"), ("float('nan')", "gave nan")],
 )
 def test_a_reward_that_fails_is_named_with_its_row_and_the_run_goes_on_once_it_is_mended(
-    train, model, tmp_path, value, problem
+    train, model, tmp_path, monkeypatch, value, problem
 ):
+    monkeypatch.setattr(rewards, "_PAUSES", ())
     code = "def score(completions, wanted, **_):\n    return [{} if w == 'u' else len(c) for c, w in zip(completions, wanted)]"  # noqa: E501
     (file := tmp_path / "rewards.py").write_text(code.format(value))
     data = tiny.write_rows(tmp_path / "prompts.jsonl", prompts(8))
@@ -188,6 +218,24 @@ def test_a_reward_that_fails_is_named_with_its_row_and_the_run_goes_on_once_it_i
     tiny.assert_same_run(
         tunesmith.resume(tmp_path / "run").path, train("whole", model, data, **options).path
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [("sys.exit()", r"called sys.exit\(\)"), ("time.sleep(100)", "gave no result in 1 seconds")],
+)
+def test_a_reward_that_exits_or_hangs_ends_the_run_with_a_checkpoint(
+    train, model, tmp_path, line, problem
+):
+    (file := tmp_path / "judge.py").write_text(
+        "import sys, time\n"
+        "def score(completions, trainer_state):\n"
+        f"    if trainer_state.global_step == 2: {line}\n"
+        "    return list(map(len, completions))"
+    )
+    with pytest.raises(DataError, match=f"^The reward `score` {problem} at .*judge.py, line 3"):
+        train("run", model, prompts(4), **SHORT | {"reward": f"{file}:score"}, reward_timeout=1)
+    assert checkpoints.read_state(checkpoints.newest(tmp_path / "run/checkpoints"))["step"] == 2
 
 
 def test_a_run_with_a_callable_resumes_exactly_once_it_is_given_again(train, stopped, model):

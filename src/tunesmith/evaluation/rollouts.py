@@ -9,7 +9,8 @@ import numpy as np
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
-from tunesmith.evaluation.rewards import Attempt, Rewards
+from tunesmith.errors import RewardError
+from tunesmith.evaluation.rewards import Attempt, Rewarded, Rewards
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine
@@ -19,7 +20,7 @@ from tunesmith.ops.sequence import TokenSequence
 
 class Rollout(NamedTuple):
     reply: Reply
-    reward: float
+    reward: float  # NaN if every reward function gave None
 
 
 class Rollouts(NamedTuple):
@@ -66,7 +67,7 @@ class Sampler:
             for n, seed in own
             for number in [prompts[n].example]
         ]
-        rewarded = self.rewards.score(attempts, *progress)
+        rewarded = self._reward(attempts, progress)
         rows = [
             [n, one.reply.text, one.reply.stopped, one.reply.ids, reward]
             for (n, _), one, reward in zip(own, attempts, rewarded.totals, strict=True)
@@ -79,6 +80,17 @@ class Sampler:
             for name, values in figures.items():
                 logged.setdefault(name, []).extend(values)
         return Rollouts(groups, {name: float(np.mean(v)) for name, v in logged.items() if v})
+
+    def _reward(self, attempts: Sequence[Attempt], progress: tuple[int, int]) -> Rewarded:
+        """If a reward fails on one worker, all raise its error, and can then save together."""
+        try:
+            rewarded = self.rewards.score(attempts, *progress)
+        except RewardError as error:
+            self.world.gather(error.args)
+            raise
+        if failure := next(filter(None, self.world.gather(None)), None):
+            raise RewardError(*failure)
+        return rewarded
 
     def _request(self, prompt: TokenSequence, temperature: float, seed: int) -> batched.Request:
         room = min(self.max_new_tokens, self.max_length - len(prompt))

@@ -1,5 +1,6 @@
 """Scoring a model on a set of examples: its loss, and its replies by the task's metric."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -85,6 +86,8 @@ def measure_rewards(sampler: Sampler, examples: Subset, replies: int | None) -> 
     references = References(sampler.chat).sample(examples, replies or len(examples))
     prompts = [examples.store[one.number][0] for one in references]
     rollouts = [one for (one,) in sampler.roll_out(examples.store, prompts).groups]
+    if all(math.isnan(one.reward) for one in rollouts):
+        raise DataError("The reward is None for every reply.", "Name a --reward that scores them.")
     cut = sum(not one.reply.stopped for one in rollouts)
     scores = Scores.of({"reward": [one.reward for one in rollouts]}, cut)
     return Measurement(None, _by_row(examples, references, [one.reply for one in rollouts]), scores)

@@ -2,10 +2,7 @@
 
 import inspect
 import math
-import runpy
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tunesmith.config import METRICS
@@ -13,6 +10,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.replies import CallSyntax
 from tunesmith.errors import ConfigError, gist
 from tunesmith.evaluation.metrics import TITLES, Metric, Row
+from tunesmith.evaluation.user_code import from_file
 
 _SIGNATURE = "Write it as `def score(reply: str, answer: str) -> float`, where higher is better."
 
@@ -35,7 +33,7 @@ def open_function(metric: str | Callable[..., Any] | None) -> Metric | None:
         extra = {"prompt": row.prompt} if takes_prompt else {}
         try:
             value = float(function(row.reply, row.answer, **extra))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             problem = f"The metric {name} failed on the reply {row.reply[:200]!r}: {gist(error)}."
             raise ConfigError(problem, _SIGNATURE) from error
         if not math.isfinite(value):
@@ -55,20 +53,3 @@ def built_in(name: str, chat: Callable[[], ChatFormat]) -> Metric:
             "Leave --metric out, or use --chat-template builtin.",
         )
     return Metric(name, syntax=syntax)
-
-
-def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
-    """The function that `FILE.py:FUNCTION` names. `flag` and `signature` are for the remedies."""
-    file, _, name = named.rpartition(":")
-    if not Path(file).expanduser().is_file():
-        raise ConfigError(f"{file}: there is no such file.", f"Check the path in {flag}.")
-    # As for a script, the modules beside it can be imported. They come last, and so hide nothing.
-    if (folder := str(Path(file).expanduser().resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        names = runpy.run_path(str(Path(file).expanduser()), run_name="metric")
-    except Exception as error:
-        raise ConfigError(f"{file} cannot be run: {gist(error)}.", "Correct that file.") from error
-    if not callable(function := names.get(name)):
-        raise ConfigError(f"{file} has no function {name!r}.", signature)
-    return function  # type: ignore[no-any-return]

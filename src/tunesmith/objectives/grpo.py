@@ -1,6 +1,7 @@
 """GRPO: a policy gradient on groups of replies that are sampled from the model in training."""
 
 import logging
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -32,10 +33,16 @@ _SHOWN_STEPS = 8  # of which one group is kept for the report
 
 
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """GRPO (Shao et al., 2024): `rewards` [groups, replies], normalised within each group."""
-    is_flat = np.ptp(rewards, 1, keepdims=True) == 0  # its mean may be off by a rounding
-    centred = np.where(is_flat, 0, rewards - rewards.mean(1, keepdims=True))
-    return centred / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)  # type: ignore[no-any-return]
+    """GRPO (Shao et al., 2024): `rewards` [groups, replies], normalised within each group.
+
+    As in TRL, a reply with no reward (NaN) has no advantage, and is outside its group's mean.
+    """
+    advantages = np.zeros_like(rewards)
+    for group, out in zip(rewards, advantages, strict=True):
+        scored = group[is_scored := ~np.isnan(group)]
+        if len(scored) and np.ptp(scored):  # a flat group's mean may be off by a rounding
+            out[is_scored] = (scored - scored.mean()) / (scored.std(ddof=1) + 1e-4)
+    return advantages
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -60,7 +67,7 @@ class GRPO:
         self._sampler = Sampler(
             run.engine,
             spec.chat,
-            Rewards(settings.reward, spec.reward_functions, spec.chat),
+            Rewards(settings.reward, spec.reward_functions, spec.chat, settings.reward_timeout),
             settings.max_new_tokens,
             settings.max_length,
             run.world,
@@ -79,7 +86,7 @@ class GRPO:
                 store, prompts, settings.temperature, seeds, (batch.step - 1, steps)
             )
         rewards = np.array([[one.reward for one in group] for group in groups])
-        advantages = advantages_of(rewards)
+        advantages, scored = advantages_of(rewards), rewards[~np.isnan(rewards)]
         sampled = [_sequences(*pair) for pair in zip(prompts, groups, strict=True)]
         sequences = [sequence for group in sampled for sequence in group]
         self._advantages = dict(zip(map(id, sequences), advantages.flatten().tolist(), strict=True))
@@ -97,7 +104,8 @@ class GRPO:
             trained_tokens=sum(sequence.targets for sequence in sequences),
             metrics=figures
             | {
-                "reward": float(rewards.mean()),
+                "reward": float(scored.mean()) if len(scored) else math.nan,
+                "unscored": 1 - len(scored) / rewards.size,
                 "flat_groups": float(1 - has_signal.mean()),
                 "reply_tokens": float(np.mean([sequence.targets for sequence in sequences])),
                 "unstopped": float(np.mean([not one.reply.stopped for g in groups for one in g])),
@@ -126,8 +134,11 @@ class GRPO:
         """The reward of the greedy reply to each prompt, as a span's score. There is no loss."""
         prompts = [prompt for (prompt,) in examples.take(slice(None))]
         groups = self._sampler.roll_out(examples.store, prompts).groups
-        rows = zip(prompts, groups, strict=True)
-        spans = {f"{p.key ^ p.example:x}": Span(0, 0, one.reward) for p, (one,) in rows}
+        spans = {
+            f"{prompt.key ^ prompt.example:x}": Span(0, 0, one.reward)
+            for prompt, (one,) in zip(prompts, groups, strict=True)
+            if not math.isnan(one.reward)
+        }
         return HeldOutLoss.of(spans, len(examples))
 
     def _seeds(self, step: int, prompt: TokenSequence) -> list[int]:
@@ -150,15 +161,18 @@ class GRPO:
         if run.world.is_main and (step in (1, steps) or step % -(-steps // _SHOWN_STEPS) == 0):
             place = int(has_signal.argmax())
             asked = run.examples.store.extras(prompts[place].example)["messages"][-1]["content"]
-            replies = [(one.reply.text, one.reward, one.reply.stopped) for one in groups[place]]
+            scored = (one for one in groups[place] if not math.isnan(one.reward))
+            replies = [(one.reply.text, one.reward, one.reply.stopped) for one in scored]
             rollouts.add(run.folder.rollouts, rollouts.Group(step, asked, replies))
         if has_signal.any() or self._last_signal is None:
             self._last_signal = step - (not has_signal.any())
         if step - self._last_signal == min(_FLAT_STEPS, steps):
+            reply, reward = groups[0][0]
+            shown = "None" if math.isnan(reward) else f"{reward:g}"
             log.warning(
                 f"For {step - self._last_signal} steps, all replies to each prompt got the same "
-                f"reward, which teaches nothing. The last was {groups[0][0].reward:g}, for "
-                f"{groups[0][0].reply.text[:200]!r}. Check the reward, --max-new-tokens and "
+                f"reward, which teaches nothing. The last was {shown}, for "
+                f"{reply.text[:200]!r}. Check the reward, --max-new-tokens and "
                 "--temperature, or first train on some answers."
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation import user_metric
+from tunesmith.evaluation import user_code
 from tunesmith.hardware.world import World
 from tunesmith.setup.run_spec import RunSpec
 
@@ -23,7 +23,7 @@ class CallbackError(Exception):
 def functions_of(spec: RunSpec) -> list[Callback]:
     """A run's callbacks. Their files are run, and one that cannot take a record is refused."""
     named = spec.settings.callbacks or ()
-    found = [*(user_metric.from_file(n, "--callbacks", _SIGNATURE) for n in named), *spec.callbacks]
+    found = [*(user_code.from_file(n, "--callbacks", _SIGNATURE) for n in named), *spec.callbacks]
     for function in found:
         try:
             inspect.signature(function).bind({})
@@ -48,7 +48,7 @@ class Callbacks:
         if self._are_any:
             try:
                 said = [function(dict(record)) for function in self._functions]
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise CallbackError(f"A callback has failed at step {record['step']}.") from error
             stops = any(isinstance(one, bool | np.bool_) and one for one in said)
             self.have_stopped = self._world.any(stops)
