@@ -97,7 +97,7 @@ def hub(monkeypatch, tmp_path, llama):
     [
         ("org/gated", r"is gated.*\nAccept its terms at https://huggingface.co/org/gated"),
         ("hf://org/typo", "org/typo: no such folder here, and no such model"),
-        ("not a name", "no such model"),
+        ("not a name", "no such folder"),
         ("org/down", "cannot be reached"),
         ("./models/mine", "no such folder"),
     ],

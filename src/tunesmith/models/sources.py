@@ -5,17 +5,19 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from tunesmith import shell
+from tunesmith import remote, shell, storage
 from tunesmith.errors import ModelError, gist
 from tunesmith.models import hub
 from tunesmith.models.build import model_class, quietly
@@ -26,6 +28,11 @@ from tunesmith.models.weights.convert import as_safetensors
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+LOCAL = "local-"  # begins a revision that is a hash of files, and no commit
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 _DEFINING_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _CONFIGS = ("config.json", "adapter_config.json")
 _HUB_PAGE = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)")
@@ -174,9 +181,24 @@ class ModelSource:
             log.warning(f"{self.name}: {message}")
 
     def revision(self) -> str:
-        """The Hub's commit, or a hash of a folder's small files and of samples of its weights."""
-        if self.repository.commit:
-            return self.repository.commit
+        """The Hub's commit, or a hash of a folder's contents, which no copy or move changes."""
+        return self.repository.commit or self._full_hash()
+
+    def cache_key(self) -> str:
+        """As `revision`, but without reading all of a folder's weights."""
+        return self.repository.commit or self.sampled_hash()
+
+    def has_revision(self, recorded: str) -> bool:
+        """Whether this is the model whose commit or hash was recorded."""
+        if not recorded.startswith(LOCAL):
+            return recorded == self.repository.commit
+        sampled = self.sampled_hash()
+        return recorded == sampled or (
+            recorded.startswith(sampled) and recorded == self._full_hash()
+        )
+
+    def sampled_hash(self) -> str:
+        """A hash of the small files and of samples of the weights."""
         hashed, folder = hashlib.sha256(), self.repository.folder
         for name in _DEFINING_FILES:
             hashed.update((folder / name).read_bytes() if (folder / name).exists() else b"")
@@ -186,7 +208,13 @@ class ModelSource:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                     file.seek(offset)
                     hashed.update(file.read(_SAMPLE_BYTES))
-        return f"local-{hashed.hexdigest()[:16]}"
+        return LOCAL + hashed.hexdigest()[:16]
+
+    def _full_hash(self) -> str:
+        files = self.repository.fetch(*self._select().files)
+        with ThreadPoolExecutor() as pool:
+            checksums = list(pool.map(partial(scanned_once, "checksums", storage.checksum), files))
+        return f"{self.sampled_hash()}-{storage.digest(checksums)[:8]}"
 
     def _select(self) -> selection.Selection:
         repository, names = self.repository, self.repository.names()
@@ -209,9 +237,14 @@ def find_repository(name: str, revision: str | None = None) -> Repository:
             return Repository(str(path.resolve()), path.resolve())
         if path.exists():
             _refuse_file(path)
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise ModelError(f"{name}: no such folder.", "Check the model's path.")
-    hub_id = name.removeprefix("hf://")
+    is_a_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    has_a_commit = _COMMIT.fullmatch(revision or "") and not is_a_path  # as a run records one
+    if not (hub_id := remote.hub_id_of(name) or (has_a_commit and name)):
+        on_the_hub = "" if is_a_path else " A model on the Hub can be named as hf://owner/name."
+        raise ModelError(
+            f"{name}: no such folder.",
+            f"Check the path; the working folder is {Path.cwd()}.{on_the_hub}",
+        )
     folder = hub.download(hub_id, revision, hub.SMALL_FILES)
     return Repository(hub_id, folder, commit=folder.name)
 
@@ -273,6 +306,13 @@ def open_tensors(path: Path, remedy: str = "Copy or download it again.") -> Iter
         raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
     with file:
         yield file
+
+
+def scanned_once(kind: str, scan: Callable[[Path], T], file: Path) -> T:
+    """What `scan` finds in a large file. It is cached until the file changes."""
+    stat = file.stat()
+    version = storage.digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return storage.remembered(kind, version, lambda: scan(file))
 
 
 def summarize(names: Sequence[str]) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,12 +55,10 @@ def test_a_stray_adapter_config_beside_a_whole_model_is_ignored(llama, tmp_path,
     assert "adapter_config.json is ignored" in told.text
 
 
-def test_an_adapter_beside_a_whole_model_is_applied_to_it_as_in_transformers(llama, tmp_path, told):
-    peft_adapter(llama, folder := tmp_path / "both")
-    shutil.copytree(
-        tiny.save_model(tmp_path / "other", initializer_range=0.1), folder, dirs_exist_ok=True
-    )
-    assert_exports_as(folder, tiny.load_stock(folder))
+def test_an_adapter_beside_its_own_merge_is_not_applied_twice(llama, tmp_path, told):
+    merged = peft_adapter(llama, folder := tmp_path / "both").merge_and_unload()
+    merged.save_pretrained(tiny.save_tokenizer(folder))
+    assert_exports_as(folder, merged)
     assert "both a model and an adapter" in told.text
 
 

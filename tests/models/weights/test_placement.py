@@ -4,9 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-import tunesmith
 from tests import tiny
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
@@ -82,13 +80,3 @@ def test_code_in_a_bin_file_is_never_run(train, tmp_path):
     with pytest.raises(ModelError, match="no code in it will be run"):
         train(model=folder)
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_base_that_changed_under_its_adapter_is_named(train, tmp_path, told):
-    base = tiny.save_model(tmp_path / "base")
-    run = train(model=base)
-    assert "has changed" not in told.text
-    file = base / "model.safetensors"
-    save_file({key: weight * 2 for key, weight in load_file(file).items()}, file)
-    tunesmith.load(run.path)
-    assert f"{base} has changed since" in told.text

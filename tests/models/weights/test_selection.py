@@ -124,11 +124,29 @@ def test_a_model_that_was_saved_while_wrapped_is_read_and_exported_unwrapped(
     torch.testing.assert_close(load_file(export / "model.safetensors"), state)
 
 
-def test_layers_that_the_config_leaves_out_are_named_once(train, folder, state, told):
-    write(folder, "model.safetensors", state)
-    edit_config(folder, num_hidden_layers=1)
-    train(model=folder)
-    assert told.text.count("does not use model.layers.1.") == 1
+@pytest.mark.parametrize(
+    ("key", "depth"),
+    [(None, 1), ("model.layers.0.self_attn.q_proj.bias", 2), ("model.norm.bias", 2)],
+)
+def test_weights_that_the_config_leaves_out_are_refused(train, folder, state, tmp_path, key, depth):
+    write(folder, "model.safetensors", state | ({key: torch.ones(32)} if key else {}))
+    edit_config(folder, num_hidden_layers=depth)
+    with pytest.raises(ModelError, match=f"does not use {key or 'model.layers.1.'}"):
+        train(model=folder)
+    tiny.load_stock(folder).save_pretrained(tiny.save_tokenizer(tmp_path / "as meant"))
+    assert_loads_as(tmp_path / "as meant", folder)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_tensors_outside_the_model_reach_the_export(train, folder, state, tmp_path, method):
+    names = ("mtp.fc.weight", "model.layers.2.eh_proj.weight", "v_head.summary.weight")
+    others = {name: torch.randn(4, 4) for name in names}
+    write(folder, "model.safetensors", state | others)
+    edit_config(folder, num_nextn_predict_layers=1)
+    export = train(model=folder, method=method, max_steps=1).export(tmp_path / "out", check=False)
+    written = load_file(export / "model.safetensors")
+    assert written.keys() == {*state, *others}
+    torch.testing.assert_close({name: written[name] for name in others}, others)
 
 
 def test_a_trainers_checkpoint_with_old_buffers_and_a_tied_head_is_quiet(folder, state, told):

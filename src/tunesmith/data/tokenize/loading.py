@@ -1,14 +1,11 @@
 """Loading a model's tokenizer files with transformers, which converts the older formats."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from tunesmith import extras
 from tunesmith.errors import ModelError, gist
-
-log = logging.getLogger(__name__)
 
 SENTENCEPIECE = "tokenizer.model"
 PROBE = "def f(x):\n\tif x:\n\n\n        return  12345 + 3.14\n\n1. 你好，世界 🙂\r\n"  # noqa: RUF001
@@ -49,11 +46,13 @@ def _load_sentencepiece(file: Path) -> Any:
         stock = _load(file.parent, class_name)
         if stock(probes, add_special_tokens=False).input_ids == processor.encode(probes):
             return stock
-    log.warning(
-        f"{file}: transformers splits some text otherwise than SentencePiece does. If the model "
-        "has a tokenizer.json, put it in that folder; if not, try the newest transformers."
+    raise ModelError(
+        f"{file}: transformers splits text otherwise than SentencePiece does, so the model would "
+        "get tokens that it was not trained on.",
+        "Put the model's tokenizer.json in that folder, or try the newest transformers. To accept "
+        "transformers' tokens, write one with `AutoTokenizer.from_pretrained(folder)"
+        ".save_pretrained(folder)`.",
     )
-    return stock
 
 
 def _load(folder: Path, class_name: str) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tunesmith.config import TrainOptions
-from tunesmith.errors import ModelError
+from tunesmith.errors import ConfigError, ModelError
 from tunesmith.hardware import xla
 from tunesmith.hardware.devices import Compute
 from tunesmith.models import structure
@@ -40,10 +40,11 @@ class Adapter:
     name: str
     config: dict[str, Any]  # PEFT's adapter_config.json
     branches: dict[str, Part]  # by the name of the parameter
-    base_revision: str | None = None  # these three are ours, and PEFT has no place for them
+    base_revision: str | None = None  # this and the rest are ours, and PEFT has no place for them
     quantize: str | None = None
     quantize_experts: bool = False  # whether that took in the experts
     on_vision: frozenset[str] = frozenset()  # those of `branches` that are in the vision tower
+    base_hash: str | None = None  # of a base on the Hub, by which a copy of it is known
 
     def attach(self, model: nn.Module, compute: Compute, dropout: Dropout) -> "Adapter":
         """Add it to `model`, and return an adapter that shares the model's parameters."""
@@ -74,6 +75,7 @@ class Adapter:
         (folder / CONFIG).write_text(json.dumps(self.config, indent=2) + "\n")
         notes = {"format": 1, "base_revision": self.base_revision, "quantize": self.quantize}
         notes |= {"quantize_experts": True} if self.quantize_experts else {}
+        notes |= {"base_hash": self.base_hash} if self.base_hash else {}
         (folder / NOTES).write_text(json.dumps(notes, indent=2) + "\n")
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
@@ -132,6 +134,9 @@ def new_adapter(
         targeting.choose_stacks(model, options.target_modules),
     )
     if stacks and options.dora:
+        if options.target_modules:
+            problem = "target_modules names the experts, and PEFT has no DoRA for them."
+            raise ConfigError(problem, "Add --no-dora, or leave the experts out.")
         log.warning("The experts stay frozen, since PEFT has no DoRA for them.")
     elif stacks:
         each = targeting.expert_rank(rank, structure.experts_per_token(base.text_config))
@@ -159,7 +164,8 @@ def new_adapter(
     adapter = Adapter(
         "The new adapter", config, branches, base.revision(), rounded, bool(rounded and modules)
     )
-    return replace(adapter, on_vision=frozenset(f"{name}.weight" for name in on_vision))
+    in_tower = frozenset(f"{name}.weight" for name in on_vision)
+    return replace(adapter, on_vision=in_tower, base_hash=_hash_if_on_the_hub(base))
 
 
 def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Adapter:
@@ -171,9 +177,12 @@ def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Ada
     # Experts that the adapter has learned beside unrounded stay so.
     experts = adapter.quantize_experts if adapter.quantize else bool(rounded)
     branches = adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)).branches
-    return Adapter(
-        adapter.name, config, branches, base.revision(), rounded, experts, adapter.on_vision
-    )
+    further = Adapter(adapter.name, config, branches, base.revision(), rounded, experts)
+    return replace(further, on_vision=adapter.on_vision, base_hash=_hash_if_on_the_hub(base))
+
+
+def _hash_if_on_the_hub(base: ModelSource) -> str | None:
+    return base.sampled_hash() if base.repository.commit and base.is_downloaded else None
 
 
 def _token_rows(

@@ -18,7 +18,7 @@ from tunesmith.models.adapters import mlx, targeting
 from tunesmith.models.adapters.lora import CONFIG, NOTES, WEIGHTS, Adapter
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, Part, TokenRows
 from tunesmith.models.sources import Repository, open_tensors
-from tunesmith.models.weights import keys, selection
+from tunesmith.models.weights import finite, keys, selection
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,8 @@ class SavedAdapter:
         notes = (self.notes.get(key) for key in ("base_revision", "quantize", "quantize_experts"))
         revision, quantize, quantize_experts = notes
         adapter = Adapter(self.name, config, branches, revision, quantize, bool(quantize_experts))
-        return replace(adapter, on_vision=frozenset(f"{n}.weight" for n in vision if n in adapted))
+        in_tower = frozenset(f"{name}.weight" for name in vision if name in adapted)
+        return replace(adapter, on_vision=in_tower, base_hash=self.notes.get("base_hash"))
 
     def _check_targets(
         self, config: dict[str, Any], adapted: set[str], layers: dict[str, Any]
@@ -230,18 +231,17 @@ def read_adapter(repository: Repository) -> SavedAdapter:
     for key, tensor in tensors.items():
         if not (match := _KEY.fullmatch(keys.unwrapped(key))):
             raise _unsupported(name, f"the tensor {key} would go unused")
+        if not finite.is_finite(tensor):
+            raise finite.refusal(name, key.removeprefix("base_model.model."))
         is_inner = bool(match["inner"]) and match["kind"].startswith("lora")
         modules[match["module"], is_inner][match["kind"]] = tensor
     notes = repository.read_json(NOTES)
     if notes.get("format", 1) != 1:
         raise ModelError(f"{name}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
-    if _holds_a_model(repository):
-        if not (notes or repository.commit):  # as transformers does
-            config["base_model_name_or_path"], config["revision"] = str(repository.folder), None
-        log.warning(
-            f"{name} holds both a model and an adapter. The adapter is applied to "
-            f"{config.get('base_model_name_or_path')}. If the model has it merged in already, "
-            "keep the two in separate folders."
+    if _holds_a_model(repository):  # which may have the adapter merged in already
+        log.info(
+            f"{name} holds both a model and an adapter. The adapter is applied to the base that "
+            f"it names, {config.get('base_model_name_or_path')}."
         )
     return SavedAdapter(name, config, notes, dict(modules))
 

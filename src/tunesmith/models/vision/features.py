@@ -31,7 +31,7 @@ class FeatureCache:
     def __init__(self, *identity: object) -> None:
         """`identity` is all that decides the output, besides the image."""
         name = f"images-{storage.digest(FORMAT, identity)}"
-        self._folder = storage.cache_folder() / "tokens" / name
+        self._folder = storage.private_cache("tokens") / name
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._folder.touch()  # what is long unused is removed

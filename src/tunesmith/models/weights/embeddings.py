@@ -28,7 +28,7 @@ def unlearned(model: ModelSource, markers: Sequence[int], stop: int) -> list[int
     embedding cannot be told from another. Only a finished measurement is cached.
     """
     is_declared = stop in model.stop_ids
-    asked = (model.name, model.revision(), list(markers), stop, is_declared, model.trained_ids)
+    asked = (model.name, model.cache_key(), list(markers), stop, is_declared, model.trained_ids)
     key = storage.digest(storage.code_digest(), *asked)
     return storage.remembered("rows", key, lambda: _measure(model, markers, stop, is_declared))
 

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 
 from tunesmith.models.sources import ModelSource, summarize
 from tunesmith.models.structure import table_names
-from tunesmith.models.weights import encodings, keys
+from tunesmith.models.weights import encodings, finite, keys
 from tunesmith.models.weights.stored import StoredTensor, list_tensors
 from tunesmith.ops.quantized import Encoded
 
@@ -51,7 +51,10 @@ class WeightSource(ABC):
 
 
 class WeightFiles(WeightSource):
-    """A model's stored weights, renamed as transformers does. Raises unless they fit `skeleton`."""
+    """A model's stored weights, renamed as transformers does.
+
+    Raises unless they fit `skeleton` and are finite.
+    """
 
     def __init__(self, source: ModelSource, skeleton: Any) -> None:
         self._skeleton = skeleton
@@ -68,7 +71,8 @@ class WeightFiles(WeightSource):
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             return (key, None) if name not in state and key in state else (name, pattern)
 
-        stored = (tensor for path in source.weight_files() for tensor in list_tensors(path))
+        paths = source.weight_files()
+        stored = (tensor for path in paths for tensor in list_tensors(path))
         plain = (replace(tensor, key=keys.unwrapped(tensor.key)) for tensor in stored)
         # Of a tensor that is in two shards, transformers takes the later.
         self.tensors = []
@@ -94,11 +98,15 @@ class WeightFiles(WeightSource):
         unused = keys.worth_a_notice(others, skeleton)
         if misshapen or missing:
             raise keys.mismatch(source.name, skeleton, misshapen, missing, unused)
+        if left_out := keys.of_the_decoder(unused, skeleton):
+            raise keys.left_out(source.name, left_out)
         if unused:
-            source.warn(
-                f"the model that config.json describes does not use {summarize(unused)}, which "
-                "its files hold. If it should, correct config.json."
-            )
+            source.warn(f"{summarize(unused)} in its files are no part of the language model.")
+        faulty = {keys.unwrapped(key) for path in paths for key in finite.faulty_tensors(path)}
+        for tensor in self.tensors if faulty else ():
+            found = faulty.intersection(part.key for part in tensor.raw or [tensor])
+            if found and tensor.parameter in state:
+                raise finite.refusal(source.name, min(found))
 
     def __contains__(self, name: str) -> bool:
         return name in self.parts

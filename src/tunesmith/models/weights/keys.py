@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunesmith.errors import ModelError
+from tunesmith.models import structure
+from tunesmith.models.sources import summarize
 from tunesmith.models.versions import upgrade_for
 
 # What torch.compile, DDP, FSDP and gradient checkpointing add to the names in a state dict.
@@ -13,6 +15,7 @@ _WRAPPERS = re.compile(
 )
 # Constants that older releases of transformers saved, and that the model now computes.
 _OLD_BUFFERS = r"\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
+_MTP_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 Shape = tuple[int, ...]
 
@@ -22,11 +25,47 @@ def unwrapped(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+def is_an_old_buffer(name: str) -> bool:
+    """Whether a stored tensor is a constant that the model now computes."""
+    return bool(re.search(_OLD_BUFFERS, name))
+
+
 def worth_a_notice(unused: Iterable[str], skeleton: Any) -> list[str]:
     """Those of the `unused` tensors that are neither buffers nor dropped by the model's class."""
     buffers = {name for name, _ in skeleton.named_buffers()}
     harmless = re.compile("|".join([_OLD_BUFFERS, *skeleton._keys_to_ignore_on_load_unexpected]))
     return [name for name in unused if name not in buffers and not harmless.search(name)]
+
+
+def of_the_decoder(unused: Sequence[str], skeleton: Any) -> list[str]:
+    """Those of the `unused` tensors without which the model is not the one that was saved.
+
+    They are weights in or after the decoder's layers, or in a module that the model has. Another
+    head, an encoder, or a layer that predicts further tokens (MTP) changes no reply.
+    """
+    if not unused:
+        return []
+    modules, layers = dict(skeleton.named_modules()), structure.decoder_layers(skeleton)
+    stack = next(name for name in modules if modules[name] is layers[0]).removesuffix("0")
+    text = skeleton.config.get_text_config(decoder=True)
+    further = max(getattr(text, name, None) or 0 for name in _MTP_LAYERS)
+    mtp = tuple(f"{stack}{len(layers) + n}." for n in range(further))
+    return [
+        name
+        for name in unused
+        if name.endswith((".weight", ".bias")) and not name.startswith(mtp)
+        if name.startswith(stack) or name.rpartition(".")[0] in modules
+    ]
+
+
+def left_out(model: str, names: Sequence[str]) -> ModelError:
+    """The error for weights of the decoder that config.json has no place for."""
+    return ModelError(
+        f"{model}: config.json does not use {summarize(names)}, which its files hold, so it "
+        "describes another model than the one that was saved.",
+        "Use the config.json that was saved with these weights. To leave them out on purpose, load "
+        "the model with transformers, and name the folder that `save_pretrained` then writes.",
+    )
 
 
 def mismatch(

@@ -25,7 +25,7 @@ from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.vision.tower import Tower
-from tunesmith.models.weights import sharding
+from tunesmith.models.weights import keys, sharding
 from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
 from tunesmith.models.weights.initialize import RandomWeights
 from tunesmith.models.weights.spill import Nf4Spill
@@ -58,7 +58,7 @@ class Placement:
         quantize_experts: bool = True,
         weights: WeightSource | None = None,
     ) -> None:
-        """Weights that `learn` are held in fp32. Nothing large is read until `apply`."""
+        """Weights that `learn` are held in fp32. Nothing large is held until `apply`."""
         dtype = torch.float32 if learns else compute.dtype
         model: Any = build_skeleton(source.config, dtype)
         self.model = model
@@ -66,12 +66,10 @@ class Placement:
             WeightFiles(source, self.model) if source.seed is None else RandomWeights(source)
         )
         self._compute, self._learns = compute, learns
-        whole = model.state_dict().keys()
         if source.seed is None:
             structure.drop_towers(model)
             if family_of(source.config):
                 vars(model)["tower"] = Tower(source, compute, self._files, learns)
-        self._towers = whole - model.state_dict().keys()
         self._stacks = structure.expert_stacks(model)
         linears = [f"{name}.weight" for name in structure.linear_layers(model)]
         rounded = [*linears, *(self._stacks if quantize == "nf4" and quantize_experts else ())]
@@ -130,11 +128,14 @@ class Placement:
         return Nf4.of(weight).dense() if self._quantized.get(stored) == "nf4" else weight
 
     def towers(self) -> Iterator[tuple[str, Tensor]]:
-        """The stored tensors of the encoders that were left out, by their keys in the files."""
-        stored = self._files.tensors if isinstance(self._files, WeightFiles) else ()
+        """The stored tensors that the model does not hold, such as its encoders or MTP layers."""
+        if not isinstance(self._files, WeightFiles):
+            return
         sharding.put_away(self.model)
-        absent = self._towers - self.model.state_dict().keys()
-        return ((tensor.key, tensor.mapped()) for tensor in stored if tensor.parameter in absent)
+        held = self.model.state_dict().keys()
+        for tensor in self._files.tensors:
+            if tensor.parameter not in held and not keys.is_an_old_buffer(tensor.key):
+                yield tensor.key, tensor.mapped()
 
     def _stream(self, slot: _Slot) -> None:
         name = slot.names[0]
