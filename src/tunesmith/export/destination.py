@@ -6,16 +6,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tunesmith import storage
+from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ExportError
 from tunesmith.export.job import ExportJob, Origin
+from tunesmith.models.adapters import lora
 from tunesmith.version import __version__
 
 FORMAT = 1
 RECORD = "tunesmith-export.json"
 CARD_MARK = "<!-- Written by tunesmith export. -->"
 FREE_SPACE = "Free some space, or name another disk with -o."
+
+_NAME_THE_BASE = (RECORD, lora.CONFIG, "config.json")
+_PATH_KEYS = ("base", "name", "base_model_name_or_path", "_name_or_path", "name_or_path")
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
@@ -24,10 +30,10 @@ def check_free(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise ExportError(f"{folder} is a file.", "Name a new or empty folder with -o.")
-    present, ours = storage.contents(folder), set[str]()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        ours |= {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
-    check_names(str(folder), present, ours, overwrite)
+    ours = set[str]()
+    with suppress(KeyError, TypeError):
+        ours = {RECORD, *read_record(folder)["files"]}
+    check_names(str(folder), storage.contents(folder), ours, overwrite)
 
 
 def check_names(folder: str, present: set[str], ours: Iterable[str], overwrite: bool) -> None:
@@ -63,9 +69,17 @@ def writing(job: ExportJob) -> Iterator[Path]:
             "revision": target.base.revision(),
             "base_rounded_to": target.quantize,
             "tuned_from": job.origin and asdict(job.origin),
+            "verdict": job.verdict,
             "files": sorted(entry.name for entry in partial.iterdir()),
         }
         storage.write_json(partial / RECORD, record)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """An export's record, or an empty dict if the folder has none."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    return {}
 
 
 def origin_of(folder: Path) -> Origin | None:
@@ -75,13 +89,17 @@ def origin_of(folder: Path) -> Origin | None:
     return None
 
 
-def hide_paths(folder: Path) -> None:
-    """Cut local paths in an export's record down to their last part, before it is uploaded."""
-    record = json.loads((folder / RECORD).read_bytes())
-    for holder, key in [(record, "base"), (record["tuned_from"] or {}, "name")]:
-        if key in holder and Path(holder[key]).is_absolute():
-            holder[key] = Path(holder[key]).name
-    storage.write_json(folder / RECORD, record)
+def hide_private(folder: Path) -> None:
+    """Before an upload, cut local paths down to their last part, and drop the data's columns."""
+
+    def hidden(values: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: Path(values[key]) for key in _PATH_KEYS if isinstance(values.get(key), str)}
+        return values | {key: path.name for key, path in paths.items() if path.is_absolute()}
+
+    for file in filter(Path.exists, (folder / name for name in _NAME_THE_BASE)):
+        storage.write_json(file, json.loads(file.read_bytes(), object_hook=hidden))
+    if trained := Prompting.read(folder):
+        trained.without_columns().write(folder)
 
 
 def plain_name(name: str) -> str:

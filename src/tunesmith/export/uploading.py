@@ -14,20 +14,29 @@ from huggingface_hub import errors as hub
 
 from tunesmith import progress, remote, storage
 from tunesmith.config import ExportOptions
+from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ExportError, gist
-from tunesmith.export.destination import CARD_MARK, RECORD, check_names, hide_paths, plain_name
+from tunesmith.export.destination import CARD_MARK, RECORD, check_names, hide_private, plain_name
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "tunesmith-upload.json"  # names what a killed upload may have left
+_SOUND = (None, "learned", "unproven")
 _HUBS_OWN = {".gitattributes"}
 
 
 @contextmanager
-def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
+def placed(
+    output: str,
+    kind: str,
+    options: ExportOptions,
+    verdict: str | None = None,
+    trained: Prompting | None = None,
+) -> Iterator[Path]:
     """Yield the local path to write to, and upload it afterwards if `output` is a URL.
 
-    A remote destination that cannot be written is refused before any work is done.
+    A remote destination that cannot be written is refused before any work is done. So is a model
+    whose `verdict` says that training failed. `trained` is what its chat template will hold.
     """
     to_the_hub = output.startswith("hf://")
     if options.public and not to_the_hub:
@@ -35,6 +44,11 @@ def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
     if not (to_the_hub or remote.is_url(output)):
         yield storage.local_path(output)
         return
+    if verdict not in _SOUND and not options.allow_failed:
+        raise ExportError(
+            f"The verdict on this model's training is `{verdict}`, so it was not uploaded.",
+            "Train it again as the verdict advises, or add --allow-failed to upload it as it is.",
+        )
     folder, _, name = output.rstrip("/").rpartition("/")
     is_a_file = kind == "gguf" and name.lower().endswith(".gguf") and not to_the_hub
     store = _Repository(output, options) if to_the_hub else _Bucket(folder if is_a_file else output)
@@ -44,6 +58,12 @@ def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
         ours = [*_listed(store, RECORD), *_listed(store, _UNFINISHED)]
         check_names(output, store.names(), ours, options.overwrite)
     store.check_writable()
+    held = {"system prompt": trained and trained.system, "tools": trained and trained.tools}
+    if named := " and ".join(name for name, value in held.items() if value):
+        log.warning(
+            f"The chat template holds the run's {named}, for all to see who can read "
+            f'{remote.shown(output)}. To leave a system prompt out, add --system "".'
+        )
     storage.cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=storage.cache_folder()) as scratch:
         if isinstance(store, _Bucket) and is_a_file:
@@ -54,7 +74,7 @@ def placed(output: str, kind: str, options: ExportOptions) -> Iterator[Path]:
             store.put_beside(Path(scratch), name)
         else:
             yield (written := Path(scratch, re.sub(r"(?i)\.gguf$", "", name)))
-            hide_paths(written)
+            hide_private(written)
             store.replace_with(written)
 
 

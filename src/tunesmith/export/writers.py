@@ -5,7 +5,7 @@ from collections import Counter
 
 from tunesmith import extras, storage
 from tunesmith.errors import ExportError
-from tunesmith.export import agreement, destination, merging, readback
+from tunesmith.export import agreement, destination, engines, merging, readback
 from tunesmith.export.job import ExportJob
 from tunesmith.hardware.devices import DTYPES
 from tunesmith.models.build import build_skeleton
@@ -27,7 +27,8 @@ def write_adapter(job: ExportJob) -> None:
         adapter.save(folder)
         job.metadata.write_for_adapter(folder)
         readback.check_adapter(folder, adapter, job.metadata, job.prompts)
-        (folder / "README.md").write_bytes(job.card([], []).encode())
+        card = job.card([], [], list(engines.for_adapter(adapter, base)))
+        (folder / "README.md").write_bytes(card.encode())
 
 
 def write_model(job: ExportJob) -> None:
@@ -43,14 +44,15 @@ def write_model(job: ExportJob) -> None:
 
         merging.write_merged(merges, folder, dtype)
         metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
-        readback.check_model(folder, merges, dtype, metadata, job.prompts)
+        splits_alike = readback.check_model(folder, merges, dtype, metadata, job.prompts)
         if job.options.check:
             contexts = agreement.contexts_of(job.prompts, target.base.context)
             both = [agreement.predictions(t, contexts) for t in (target, find_target(str(folder)))]
             name = next((name for name, one in DTYPES.items() if one == usual), "fp32")
             checks.append(agreement.compare(both[0], both[1], "transformers", name).required())
             log.info(str(checks[0]))
-        (folder / "README.md").write_bytes(job.card([], checks).encode())
+        card = job.card([], checks, list(engines.for_model(usual, splits_alike)))
+        (folder / "README.md").write_bytes(card.encode())
 
 
 def write_gguf(job: ExportJob) -> None:

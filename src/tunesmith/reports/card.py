@@ -5,7 +5,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -13,10 +13,11 @@ import yaml
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ModelError
+from tunesmith.evaluation.metrics import TITLES
 from tunesmith.export.agreement import Agreement
 from tunesmith.export.destination import CARD_MARK
 from tunesmith.export.job import Origin
-from tunesmith.models.sources import Repository
+from tunesmith.models.sources import LOCAL, Repository
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
 from tunesmith.runs.folder import RunFolder
@@ -26,25 +27,35 @@ _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
 _LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
 _SHELL_ESCAPES = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
+_VERDICTS = {
+    "learned": "It does better than the model that it began from.",
+    "unproven": "It was not shown to do better than the model that it began from.",
+}
 _MODEL_USAGE = """\
-from transformers import pipeline
+import transformers
 
-print(pipeline("{task}", {name})({prompt}))"""
+folder = {name}
+tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+print(transformers.pipeline("{task}", folder, {reader})({prompt}))"""
 # A pipeline alone would not grow the embeddings, and may pick a class that the adapter is not for.
 _ADAPTER_USAGE = """\
 import peft
 import transformers
 
-adapter = {name}
-config = peft.PeftConfig.from_pretrained(adapter)
+folder = {name}
+config = peft.PeftConfig.from_pretrained(folder)
 base, revision = config.base_model_name_or_path, config.revision
 shipped_class = transformers.AutoConfig.from_pretrained(base, revision=revision).architectures[0]
-model = getattr(transformers, shipped_class).from_pretrained(base, revision=revision)
-tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+model = getattr(transformers, shipped_class).from_pretrained(base, revision=revision{rounding})
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 if len(tokenizer) > model.get_input_embeddings().num_embeddings:
     model.resize_token_embeddings(len(tokenizer))
-model = peft.PeftModel.from_pretrained(model, adapter)
+model = peft.PeftModel.from_pretrained(model, folder)
 print(transformers.pipeline("{task}", model, {reader})({prompt}))"""
+_IN_NF4 = """,
+    quantization_config=transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4"
+    )"""
 _ABOUT_AN_IMAGE = """\
 [{"role": "user", "content": [
     {"type": "image", "path": "image.png"}, {"type": "text", "text": "Hello"}
@@ -71,17 +82,21 @@ class Card:
     is_the_result: bool  # rather than a checkpoint, for which the run's figures do not hold
     chats: bool
     has_images: bool  # among its training data
+    verdict: str | None = None  # of its run
 
-    def __call__(self, files: Sequence[str], checks: Sequence[Agreement]) -> str:
+    def __call__(
+        self, files: Sequence[str], checks: Sequence[Agreement], engines: Sequence[str] = ()
+    ) -> str:
         front: dict[str, object] = {"library_name": _LIBRARIES[self.kind], "tags": ["tunesmith"]}
         front["pipeline_tag"] = self._task
-        if self.origin and not Path(self.origin.name).is_absolute():
+        if self.origin and not _is_local(self.origin):
             front["base_model"] = self.origin.name
         if self.origin and self.origin.licence:
             front["license"] = self.origin.licence
         sections = {
             "Training": list(self._training()),
             "Results": [*self._results(), *map(str, checks)],
+            "Engines": engines,
         }
         parts = [
             f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",
@@ -99,10 +114,13 @@ class Card:
     def _base(self) -> str:
         if self.origin is None:
             return "Trained from scratch." if self.run else "Exported as it was."
-        path = Path(self.origin.name)  # a folder's place on somebody's disk is not for publishing
-        name = path.name if path.is_absolute() else f"{self.origin.name} ({self.origin.revision})"
+        name, revision = self.origin.name, self.origin.revision
         licence = f"is {self.origin.licence}" if self.origin.licence else "is not named in its card"
-        return _plain(f"Based on {name}, whose licence {licence}.")
+        if not _is_local(self.origin):
+            return _plain(f"Based on {name} ({revision}), whose licence {licence}.")
+        # A folder's place on somebody's disk is not for publishing, and its contents may change.
+        as_it_was = f" That is a folder, as it was at the revision {revision}." if revision else ""
+        return _plain(f"Based on {Path(name).name}, whose licence {licence}.{as_it_was}")
 
     def _training(self) -> Iterator[str]:
         if self.run is None:
@@ -130,16 +148,33 @@ class Card:
             )
             yield f"Data: {rows}, with {total.tokens:,} tokens{trained}."
 
-    def _results(self) -> list[str]:
-        summary = self.run.read_summary() if self.run and self.is_the_result else None
-        return [str(change).replace("->", "to") for change in changes(summary)] if summary else []
+    def _results(self) -> Iterator[str]:
+        """The verdict and the figures, but none that is named after the user's data or code."""
+        if self.run and not self.is_the_result:
+            of_the_run = f" The verdict on its run is: {self.verdict}." if self.verdict else ""
+            yield f"This is a checkpoint, which was not judged.{of_the_run}"
+            return
+        if self.verdict:
+            yield f"Verdict: {self.verdict}. {_VERDICTS.get(self.verdict, 'The training failed.')}"
+        if not (self.run and (summary := self.run.read_summary())):
+            return
+        settings = self.run.read_settings()
+        has_own_tasks = settings.task_folder or any("=" in task for task in settings.tasks or ())
+        private = ("eval_loss/", "tasks/") if has_own_tasks else ("eval_loss/",)
+        public = replace(
+            summary,
+            metrics={k: v for k, v in summary.metrics.items() if k in {*TITLES, "reward"}},
+            scores_before={
+                k: v for k, v in summary.scores_before.items() if not k.startswith(private)
+            },
+            eval_losses={},
+        )
+        yield from (str(change).replace("->", "to") for change in changes(public))
 
     def _usage(self, files: Sequence[str]) -> str:
         if self.kind == "gguf":
             file, modelfile, *projector = map(_shell_word, files)
             program = "llama-cli" if self.chats else "llama-completion -p Once"
-            if self.chats and (system := self.run and self.run.read_settings().system):
-                program += f" -sys {_shell_word(system)}"
             program += "".join(f" --mmproj {one}" for one in projector)
             remark = "  # text only" * bool(projector)
             lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
@@ -148,9 +183,16 @@ class Card:
         code = _ADAPTER_USAGE if self.kind == "adapter" else _MODEL_USAGE
         reader = "tokenizer=tokenizer"
         if self.has_images:
-            prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=adapter"
-        code = code.format(name=repr(self.name), task=self._task, prompt=prompt, reader=reader)
+            prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=folder"
+        rounding = _IN_NF4 if self.run and self.run.read_settings().quantize == "nf4" else ""
+        code = code.format(
+            name=repr(self.name), task=self._task, prompt=prompt, reader=reader, rounding=rounding
+        )
         return textwrap.indent(code, "    ")
+
+
+def _is_local(origin: Origin) -> bool:
+    return Path(origin.name).is_absolute() or (origin.revision or "").startswith(LOCAL)
 
 
 def _plain(text: str) -> str:

@@ -7,7 +7,6 @@ from datetime import date
 from pathlib import Path
 from typing import cast
 
-from tunesmith.data.formats.content import Message
 from tunesmith.data.tokenize.tokenizer import PROBE
 from tunesmith.errors import ExportError
 from tunesmith.export import agreement
@@ -73,7 +72,7 @@ class Check:
                 return []
         expected = agreement.predictions(job.target, [contexts])
         spans, decode = images_in(contexts[0]), job.metadata.chat.tokenizer.decode
-        images = [decoding.as_png(pictures.find(span.key).file) for span in spans]
+        images = [decoding.as_png(pictures.find(span.key).decoded()) for span in spans]
         starts, ends = [0, *(span.stop for span in spans)], [*(span.start for span in spans), None]
         with llama_cpp.serving(file, 2 * len(contexts[-1]) + _CONTEXT, mmproj) as server:
             texts = (
@@ -105,9 +104,10 @@ class Check:
         texts = [lead + tokenizer.decode(ids) for ids in self._job.prompts]
         if any(server.encode(text) != tokenizer.encode(text) for text in texts):
             fail("llama.cpp splits a training example otherwise than training did")
-        system = [Message("system", self._job.system)] if self._job.system else []
-        if chat.writes_date:  # as today's, on both sides
-            chat = chat.on(date.today())
-        for turns in ([*system, *agreement.CHAT[:1]], [*system, *agreement.CHAT]) if chats else ():
-            if server.encode(server.prompt(turns), as_a_prompt=True) != chat.prompt_ids(turns):
+        trained = self._job.metadata.prompting  # whose defaults llama.cpp must add by itself
+        chat = trained.dated(chat.on(date.today()))
+        for turns in (agreement.CHAT[:1], agreement.CHAT) if chats else ():
+            whole = trained.completed(turns, None)
+            expected = chat.prompt_ids(whole.messages, whole.tools)
+            if server.encode(server.prompt(turns), as_a_prompt=True) != expected:
                 fail("llama.cpp's prompt for a chat is not the one that was trained")
