@@ -51,6 +51,7 @@ class Tally:
     named_columns: Columns = field(default_factory=dict)  # the prompts and answers that flags named
     image_files: dict[str, str] = field(default_factory=dict)  # a hash of each, or "" if unread
     prompt_fields: dict[str, int] = field(default_factory=dict)  # used rows with each in the prompt
+    secrets: list[tuple[int, str]] = field(default_factory=list)  # row, and the kinds removed
     # The chats, anchors aside, with each system prompt and each list of tools as JSON. "" is none.
     systems: dict[str, int] = field(default_factory=dict)
     tool_lists: dict[str, int] = field(default_factory=dict)
@@ -103,6 +104,7 @@ class Tally:
         self.leave_unused(later.unused_fields, later.dropped_fields)
         self.image_files |= later.image_files
         self.notices += later.notices
+        self.secrets += later.secrets
         self.skipped += later.skipped
 
 

@@ -13,6 +13,7 @@ from tunesmith.data.formats.catalog import CLASSIFICATIONS
 from tunesmith.data.formats.content import Task
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.formats.tasks import NOT_FOR_SFT, OBJECTIVES
+from tunesmith.data.secrets import removal
 from tunesmith.data.sources.find import fingerprint_of
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import FileReport, Skipped, Tally
@@ -54,8 +55,7 @@ _FLAWS = {
     "token, once.",
     "stop_sequence": "the answer ends with the stop sequence {}, which the model will learn to "
     "write. It needs none, so remove that from the data.",
-    "secret": "it seems to hold a secret ({}), which a model could repeat. --remove-secrets takes "
-    "it out.",
+    "secret": "it holds a secret ({}), which a model could repeat.",
     "secret_removed": "a secret has been taken out ({}).",
 }
 
@@ -253,6 +253,7 @@ def warn(report: FileReport) -> None:
 
 def _file_warnings(report: FileReport) -> list[str]:
     lines = [f"{report.name}: {notice.rstrip('.')}." for notice in report.notices]
+    lines += removal.described(report.name, report.secrets)
     for flaw, (rows, first) in report.flaws.items():
         rows = min(rows, report.used)  # a long document is examined in passages
         which = f"row {first}" if rows == 1 else f"{rows:,} rows, from row {first}"

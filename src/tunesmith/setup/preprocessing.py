@@ -8,6 +8,7 @@ from dataclasses import replace
 from tunesmith.config import DataOptions
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import Recipe, TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
@@ -37,7 +38,10 @@ def chat_format(
     if family_of(config) and target.base.seed is None:
         folder = own if has_files(own) else target.base.repository.folder
         processor = Processor(folder, config.model_type, max_image_size)
-    return ChatFormat(Tokenizer(own, rows, target.added_tokens), stops, template, None, processor)
+    tokenizer = Tokenizer(own, rows, target.added_tokens)
+    if trained := Prompting.read(own):  # a saved template begins with the run's default prompt
+        tokenizer.chat_template = trained.as_trained(tokenizer.chat_template)
+    return ChatFormat(tokenizer, stops, template, None, processor)
 
 
 def with_added_tokens(target: Target, tokens: Sequence[str] | None) -> Target:
@@ -64,6 +68,11 @@ def encoding(
             check_prepared(
                 source.name, source.prepared, chat.tokenizer, template if is_chosen else None
             )
+            if not options.keep_secrets and any("secret" in r.flaws for r in source.prepared.files):
+                raise DataError(
+                    f"{source.name} was prepared with a secret in it.",
+                    "Prepare it again, which removes it, or train it with --keep-secrets.",
+                )
             values = _agreed(source.name, recipe, values)
             asked = str(values.get("objective", "auto"))
             values["objective"] = objective.of_prepared(source.name, source.prepared, asked)
@@ -105,7 +114,7 @@ def learnable(
         log.warning(
             f"{problem}, so it gets the plain template. To keep its own, add --train-embeddings."
         )
-        return Preprocessor(plain, rules.max_length, rules.options)
+        return replace(rules, chat=plain)
     if not learns_rows:
         instead = ", or use --chat-template plain" if can_be_plain else ""
         raise ModelError(

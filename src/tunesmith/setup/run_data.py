@@ -1,7 +1,7 @@
 """From a model and sources to the tokens that a job will use."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, mix, split
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
@@ -116,10 +117,15 @@ def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> Tok
 
 
 def tokens_to_score(
-    target: Target, sources: list[Source], options: DataOptions, is_quiet: bool = False
+    target: Target,
+    sources: list[Source],
+    options: DataOptions,
+    is_quiet: bool = False,
+    trained: Prompting | None = None,
 ) -> tuple[TokenStore, ChatFormat]:
     """Tokenise data to score a model on. It is described and checked, unless it has been before."""
     preprocessor = encoding(target, chat_format(target), options, sources)
+    preprocessor = replace(preprocessor, trained=trained or Prompting())
     tokens, preprocessor = objective.by_data(sources, preprocessor)
     if not (is_quiet and len(tokens)):
         validation.checked(tokens, options)

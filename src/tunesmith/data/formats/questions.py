@@ -13,6 +13,7 @@ from tunesmith.data.formats.fields import fields_of, text_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
+from tunesmith.data.secrets import removal
 from tunesmith.data.sources.find import Source
 from tunesmith.errors import DataError
 
@@ -58,7 +59,7 @@ def read_questions(sources: list[Source], options: DataOptions) -> list[Question
     for source in sources:
         if source.prepared:
             raise DataError(f"{source.name} holds tokens, not questions.", REMEDY)
-        for record in source.read(formats.hints):
+        for record in removal.scrubbed(source.read(formats.hints), source.name, options):
             if isinstance(record, Notice):
                 log.warning(f"{source.name}: {record}.")
             else:

@@ -53,7 +53,9 @@ class RowFormats:
     def __init__(self, options: DataOptions, reads_images: bool = False) -> None:
         self.asked, self.reads_images = _asked_formats(options), reads_images
         self.names_a_pair = any(format_.is_pair for format_ in self.asked)
-        self.hints = Hints(self.is_header, options.subset, options.split, options.encoding)
+        self.hints = Hints(
+            self.is_header, options.subset, options.split, options.encoding, options.as_is
+        )
         self._system = options.system or ""
         self._answer = key_of(options.answer_column or "")
         self._paths = {key for format_ in self.asked for key in format_.keys if "." in key}

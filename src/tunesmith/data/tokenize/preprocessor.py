@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,8 +34,11 @@ from tunesmith.data.formats.content import (
 from tunesmith.data.formats.fields import fields_of, flag_of
 from tunesmith.data.formats.preferences import JudgedRows
 from tunesmith.data.formats.rows import Reading, RowFormats
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Passage, Record
+from tunesmith.data.secrets import removal
+from tunesmith.data.sources.reach import Reach
 from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
 from tunesmith.data.tokenize import examples, objectives
@@ -45,6 +48,7 @@ from tunesmith.data.tokenize.segments import encode_segments
 from tunesmith.images import reading as image_files
 from tunesmith.ops.sequence import Role, TokenSequence, images_in
 
+T = TypeVar("T")
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
 
 _ANCHOR = "anchor"
@@ -83,7 +87,8 @@ class Preprocessor:
     chat: ChatFormat
     max_length: int
     options: DataOptions = field(default_factory=lambda: DataOptions.parse({}))
-    folders: Mapping[int, Path] = field(default_factory=dict)  # where each source's paths begin
+    folders: Mapping[int, Reach] = field(default_factory=dict)  # where each source's paths begin
+    trained: Prompting = field(default_factory=Prompting)  # of the model that will be scored
     _images: ImageReader | None = None  # for the source that is being read
 
     @cached_property
@@ -117,6 +122,7 @@ class Preprocessor:
         chat = self.chat
         written = [chat.template, chat.stop_ids, chat.tokenizer.rows, chat.tokenizer.chat_template]
         written.append(chat.processor and chat.processor.fingerprint())
+        written += [self.trained.tools, self.trained.columns and asdict(self.trained.columns)]
         versions = [storage.code_digest(), store.FORMAT]
         return storage.digest(versions, chat.tokenizer.fingerprint(), written, self._decisive)
 
@@ -149,11 +155,13 @@ class Preprocessor:
     def _for_source(self, source: int) -> "Preprocessor":
         if not (processor := self.chat.processor):
             return self
-        folder = self.folders.get(source, Path())
+        folder = self.folders.get(source, Reach(Path()))
         return replace(self, _images=ImageReader(processor, folder, self.options.fetch_images))
 
     def _ready(self, chat: Conversation, notes: Notes) -> Conversation:
         """A chat as it is rendered: with its text checked, and its images read."""
+        if self.trained.tools and not chat.tools:
+            chat = replace(chat, tools=tuple(self.trained.tools))
         notes.chat = chat = self._cleaner.conversation(chat, notes)
         return self._images.with_pictures(chat) if self._images else chat
 
@@ -165,7 +173,7 @@ class Preprocessor:
         return self.options.model_dump(include=names) | {"max_length": self.max_length}
 
     def _encode_row(self, record: Record, tally: Tally) -> _EncodedRow | None:
-        value = parsed(record.value)
+        value = self.trained.fitted(self._without_secrets(parsed(record.value), record.row, tally))
         try:
             row = self._encode_for_objective(value, tally)
         except SkippedRowError as error:
@@ -176,6 +184,13 @@ class Preprocessor:
         count_examples(row.examples, tally)
         _count_notes(row.notes, record.row, tally)
         return row
+
+    def _without_secrets(self, value: T, row: int, tally: Tally) -> T:
+        if self.options.keep_secrets:
+            return value
+        value, kinds = removal.without_secrets(value)
+        tally.secrets += [(row, kinds)] if kinds else []
+        return value
 
     def _encode_for_objective(self, value: object, tally: Tally) -> _EncodedRow:
         objective = self.options.objective
@@ -271,19 +286,19 @@ class Preprocessor:
         return encoded
 
     def _encode_code(self, source: Code, notes: Notes, tally: Tally) -> Encoded:
-        from tunesmith.data.code.secrets import scrub  # its scanner takes a while to import
-
-        scrubbed, tokenizer = scrub(source), self.chat.tokenizer
-        tally.notices += scrubbed.findings
-        if not (scrubbed.text and scrubbed.text.strip()):
-            raise SkippedRowError("it holds a secret" if scrubbed.findings else "it is empty")
-        if not chunks.keeps_white_space(scrubbed.text, tokenizer):
+        tokenizer, notices = self.chat.tokenizer, list[str]()
+        if not self.options.keep_secrets:
+            text, notices = removal.without_secret_lines(source)
+            source = replace(source, text=text)
+        tally.notices += notices
+        if not source.text.strip():
+            raise SkippedRowError("it holds a secret" if notices else "it is empty")
+        if not chunks.keeps_white_space(source.text, tokenizer):
             notes.flaws["folded"] = ""
-        source = replace(source, text=scrubbed.text)
         return chunks.encode_code(source, tokenizer, self.max_length, self.options.fill_in_middle)
 
     def _encode_passage(self, passage: Passage, tally: Tally) -> Ids:
-        notes = Notes()
+        notes, passage = Notes(), self._without_secrets(passage, 1, tally)
         passage = replace(passage, text=self._cleaner.passage(passage, notes))
         _count_notes(notes, 1, tally)
         if passage.is_first:
