@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
+_IMPOSSIBLE = -1e4  # as a log-probability. With -inf, the divergence would be NaN.
+
 
 class TopK(NamedTuple):
     """A model's predictions in brief: some tokens' log-probabilities, and that of all the rest."""
@@ -17,6 +19,14 @@ class TopK(NamedTuple):
     def kl_to(self, student: "TopK") -> Tensor:
         """KL(self || student) for each target. Both must be of the same tokens."""
         return (self.logprobs.exp() * (self.logprobs - student.logprobs)).sum(-1)
+
+    def certain_of(self, token: int, targets: Tensor) -> "TopK":
+        """A copy that gives all the probability to `token` where the mask `targets` is true."""
+        ids = self.ids.clone()
+        ids[targets & (ids != token).all(-1), -1] = token
+        certain = self.logprobs.new_full(self.logprobs.shape, _IMPOSSIBLE)
+        certain[:, :-1].masked_fill_(ids == token, 0)
+        return TopK(ids, certain.where(targets[:, None], self.logprobs), self.vocabulary)
 
 
 def top_k_of(logits: Tensor, k: int | Tensor, vocabulary: int) -> TopK:
