@@ -86,6 +86,14 @@ def test_the_loss_is_0_only_for_a_teacher_that_sees_and_is_the_same(train, llama
     assert loss > 1e-4
 
 
+def test_a_student_learns_to_stop_in_a_format_that_its_teacher_does_not_know(train, teacher):
+    options = {"method": "full", "max_steps": 20, "eval_fraction": 0, "chat_template": "plain"}
+    run = train(rows=ROWS, teacher=teacher, top_logits=3, **options)
+    stock = tiny.load_stock(run.export(run.path.with_name("merged")))
+    for one in tunesmith.inspect(run, ROWS, limit=0).examples:
+        assert stock(torch.tensor([one.ids[:-1]])).logits[0, -1].argmax() == one.ids[-1]
+
+
 def test_a_run_needs_neither_its_teacher_nor_the_cache_to_resume(train, stopped, teacher, tmp_path):
     options = {"teacher": shutil.copytree(teacher, tmp_path / "teacher"), "eval_fraction": 0.4}
     whole, folder = train("whole", **tiny.STOPPABLE | options), stopped(2, **options)

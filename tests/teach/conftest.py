@@ -61,7 +61,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     """Its `mishap` may take a request over, to fail as real servers only seldom do."""
-    monkeypatch.setattr(endpoint, "WAITS", (0.01, 0.01))
+    monkeypatch.setattr(endpoint, "RETRIES", 2)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.01)
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/v1"

@@ -1,14 +1,18 @@
+import json
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
+from openai._constants import INITIAL_RETRY_DELAY
 
 import tunesmith
-from tests import servers
+from tests import keys, servers
 from tests.data.remedies import trained
-from tunesmith.config.objectives import TeacherOptions
+from tunesmith.config.objectives import TEACHER_KEY, TeacherOptions
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.teach import endpoint, prompts
-from tunesmith.teach.endpoint import KEY, WAITS, Endpoint
+from tunesmith.teach.endpoint import RETRIES, Endpoint
 from tunesmith.teach.writers import Order, written
 
 ORDERS = [Order(prompts.for_reasking(f"Who is {n}?"), 20, 0.5, 0) for n in range(12)]
@@ -18,23 +22,24 @@ def endpoint_at(url, **options):
     return Endpoint(TeacherOptions.parse({"teacher": url, "teacher_timeout": 10} | options))
 
 
-def trickle(handler, _):
-    handler.send_response(200)
-    handler.end_headers()
-    for _ in range(100):
-        handler.wfile.write(b" ")
-        time.sleep(0.05)
+def completion(content, ending="stop", **fields):
+    return {"choices": [{"message": {"content": content, **fields}, "finish_reason": ending}]}
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The client's waits before it tries again, which take no time here."""
+    found = []
+    monkeypatch.setattr("openai._base_client.time", SimpleNamespace(**vars(time)))
+    monkeypatch.setattr("openai._base_client.time.sleep", found.append)
+    return found
 
 
 MISHAPS = {
-    "no reply in 0.5 seconds": lambda *_: time.sleep(1),
-    "no reply in 0.5 sec": trickle,
+    "no reply in time": lambda *_: time.sleep(1),
     "connection failed": lambda handler, _: True,
     "answered 429": lambda handler, _: handler.send(429, {}),
-    "answered 503 busy": lambda handler, _: handler.send(503, b"busy"),
-    "not in OpenAI's format": lambda handler, _: handler.send(200, b"<html>"),
-    "not in OpenAI": lambda handler, _: handler.send(200, {"choices": []}),
-    "over 1 MiB": lambda handler, _: handler.send(200, b" " * 2**21),
+    "answered 503. busy": lambda handler, _: handler.send(503, b"busy"),
 }
 
 
@@ -45,26 +50,29 @@ def test_a_mishap_is_tried_again_and_named_if_it_lasts(server, problem):
     assert written(writer, ORDERS[:1], "") == ["What, if you can, who is 0?"]
     assert len(server.seen) == 2
     server.mishap = MISHAPS[problem]
-    with pytest.raises(TeacherError, match=f"3 times in a row: .*{problem}"):
+    with pytest.raises(TeacherError, match=problem):
         written(writer, ORDERS[1:2], "")
 
 
-def test_a_longer_wait_that_the_server_asks_for_is_kept(server, monkeypatch):
-    writer, waits = endpoint_at(server.url), []
-    monkeypatch.setattr(writer, "_sleep", waits.append)
-    server.mishap = lambda handler, number: (
-        number < 3 and handler.send(429, {}, **{"Retry-After": 7} if number == 1 else {})
-    )
-    written(writer, ORDERS[:1], "")
-    assert waits == [7, 0.01]
+def test_a_longer_wait_that_the_server_asks_for_is_kept(server, waits, told):
+    server.mishap = lambda handler, n: n == 1 and handler.send(429, {}, **{"Retry-After": 7})
+    written(endpoint_at(server.url), ORDERS[:1], "")
+    assert waits == [pytest.approx(7, abs=1)]
+    assert "status 429. Trying again in" in told.text
 
 
-def test_a_rate_limit_that_lasts_a_minute_is_outlasted(server, monkeypatch):
-    monkeypatch.setattr(endpoint, "WAITS", WAITS)
-    writer, waits = endpoint_at(server.url), []
-    monkeypatch.setattr(writer, "_sleep", waits.append)
+def test_a_rate_limit_that_lasts_a_minute_is_outlasted(server, waits, monkeypatch):
+    monkeypatch.setattr(endpoint, "RETRIES", RETRIES)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", INITIAL_RETRY_DELAY)
     server.mishap = lambda handler, _: sum(waits) <= 60 and handler.send(429, {})
-    assert written(writer, ORDERS[:1], "") == ["What, if you can, who is 0?"]
+    assert written(endpoint_at(server.url), ORDERS[:1], "") == ["What, if you can, who is 0?"]
+
+
+def test_as_many_requests_as_asked_for_are_sent_at_once(server):
+    together = threading.Barrier(len(ORDERS), timeout=30)
+    server.mishap = lambda *_: together.wait() < 0
+    replies = written(endpoint_at(server.url, teacher_concurrency=len(ORDERS)), ORDERS, "")
+    assert len(replies) == len(server.seen) == len(ORDERS)
 
 
 def gpt_5_refuses(request):
@@ -141,15 +149,20 @@ def test_a_second_try_asks_only_for_what_is_missing(server):
 
 
 def test_only_its_own_key_is_sent_and_it_is_never_shown(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "for-another-host")
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "for-another-host")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: for-another-host")
+    headers = []
+    server.mishap = lambda handler, _: headers.append(str(handler.headers))
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{servers.free_port()}")
     writer = endpoint_at(server.url.removesuffix("/v1"), teacher_model="any")
     written(writer, ORDERS[:1], "")
-    monkeypatch.setenv(KEY, "sesame")
+    monkeypatch.setenv(TEACHER_KEY, "sesame")
     server.mishap = lambda handler, _: handler.send(401, b"sesame is wrong")
-    with pytest.raises(TeacherError, match=KEY) as caught:
-        written(writer, ORDERS[1:2], "")
+    with pytest.raises(TeacherError, match=TEACHER_KEY) as caught:
+        written(endpoint_at(server.url), ORDERS[1:2], "")
     assert "sesame" not in str(caught.value)
+    assert "for-another-host" not in headers[0]
     assert [seen["key"] for seen in server.seen] == [None, "Bearer sesame"]
 
 
@@ -164,8 +177,16 @@ def test_one_of_several_models_must_be_named(server):
     server.models = ["small", "large"]
     with pytest.raises(ConfigError, match="2 models: small, large"):
         endpoint_at(server.url)
-    with pytest.raises(ConfigError, match="not a plain URL"):
-        endpoint_at(server.url.replace("//", "//me:word@"))
+
+
+@pytest.mark.parametrize("form", ["me:{}@HOST", ":{}@HOST", "HOST?key={}", "HOST/{}"])
+def test_credentials_in_the_url_are_neither_shown_nor_stored(server, train, told, tmp_path, form):
+    key = keys.key("github")
+    url = "http://" + form.format(key).replace("HOST", server.url.removeprefix("http://"))
+    with pytest.raises(ConfigError, match="not a plain URL") as caught:
+        train(rows=[{"prompt": "Q"}], teacher=url)
+    assert key not in str(caught.value) + told.text
+    assert not any(key.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 
 
 def test_a_server_writes_the_answers_that_are_distilled_and_sees_the_teachers_context(
@@ -180,3 +201,72 @@ def test_a_server_writes_the_answers_that_are_distilled_and_sees_the_teachers_co
     found = tunesmith.inspect(run, run.path / "lessons/answers-1.jsonl", objective="distill")
     assert trained(found) == ["sea$"]
     assert "Known" not in "".join(found.examples[0].pieces)
+
+
+MENDED = {
+    "fenced": (completion('```json\n{"a": 1}\n```'), '{"a": 1}'),
+    "closed": (completion("Let me see.</think>\n\nsea"), "sea"),
+    "thought": (completion("<think>Hm.</think>sea"), "sea"),
+    "parts": (completion([{"type": "thinking"}, {"type": "text", "text": "sea"}]), "sea"),
+}
+SOUND = [
+    "```\nx = 1\n```",
+    "I'm sorry to hear it.",
+    "I can't help but smile.",
+    "Use <think></think>",
+]
+LEFT_OUT = {
+    "filtered": (200, completion("The first ha", "content_filter")),
+    "failed": (200, completion("The first ha", "error")),
+    "refusal": (200, completion("No.", refusal="No.")),
+    "sorry": (200, completion("I\u2019m sorry, but I can\u2019t help with that.")),
+    "blocked": (400, {"error": {"code": "content_filter"}}),
+    "risky": (400, {"error": {"message": "Content Exists Risk"}}),
+    "garbled": (200, b"<html>"),
+}
+
+
+def answering(server, replies):
+    """Have the server give each prompt its status and body, and return rows of those prompts."""
+    usual = (200, completion("OK"))
+    server.mishap = lambda handler, number: handler.send(
+        *replies.get(server.seen[number - 1]["messages"][-1]["content"], usual)
+    )
+    return [{"prompt": prompt} for prompt in replies]
+
+
+def answers_of(run):
+    lines = (run.path / "lessons/answers-1.jsonl").read_text().splitlines()
+    return [json.loads(line)["messages"][-1]["content"] for line in lines]
+
+
+def test_bad_replies_are_mended_or_left_out_and_counted(server, train, told):
+    replies = LEFT_OUT | {prompt: (200, body) for prompt, (body, _) in MENDED.items()}
+    replies |= {f"Q{n}": (200, completion(text)) for n, text in enumerate(SOUND)}
+    run = train(rows=answering(server, replies), teacher=server.url, max_steps=1, max_length=128)
+    assert answers_of(run) == [answer for _, answer in MENDED.values()] + SOUND
+    assert "7 of 15 answers" in told.text
+    assert "row 1: the server ended it with `content_filter`" in told.text
+    assert "row 4: the teacher declined" in told.text
+
+
+def test_a_run_stops_if_most_answers_are_left_out_unless_they_were_asked_for(server, train):
+    rows = answering(server, dict.fromkeys("AB", LEFT_OUT["sorry"]) | {"C": (200, completion("OK"))})
+    options = {"teacher": server.url, "max_steps": 1, "max_length": 128}
+    with pytest.raises(TeacherError, match=r"(?s)2 of 3 answers.*--max-broken 1"):
+        train(rows=rows, **options)
+    assert answers_of(train("rest", rows=rows, max_broken=1, **options)) == ["OK"]
+    assert len(answers_of(train("all", rows=rows, system="Refuse riddles.", **options))) == 3
+
+
+def test_no_secret_reaches_the_server_or_its_cached_replies(server, train, tmp_path):
+    asked, context, system = map(keys.key, ("hugging face", "google", "github"))
+    server.mishap = lambda handler, n: handler.send(200, completion(str(server.seen[n - 1])[:150]))
+    rows = [{"prompt": f"Is {asked} valid?", "teacher_context": f"Ours is {context}."}]
+    train(rows=rows, teacher=server.url, system=f"Use {system}", max_steps=1, max_length=512)
+    assert [turn["content"] for turn in server.seen[0]["messages"]] == [
+        "Use [removed]",
+        "Ours is [removed].\n\nIs [removed] valid?",
+    ]
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert not any(key.encode() in stored for key in (asked, context, system))

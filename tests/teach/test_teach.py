@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import tunesmith
-from tests import tiny
+from tests import keys, tiny
 from tunesmith.cli import main
 from tunesmith.config import DataOptions
 from tunesmith.data.formats.questions import holds
@@ -206,7 +206,10 @@ def test_a_qna_file_brings_its_document_or_else_its_passages(shared, tmp_path):
 
 def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, server, tmp_path):
     (docs := tmp_path / "docs").mkdir()
-    (docs / "ana.md").write_text(DOCUMENT + "\npass" + 'word = "tr0ub4dor3"\n')
+    tokens = [keys.key(provider) for provider in ("hugging face", "openai project", "google")]
+    notes = "".join(f"\nHer key is {token}.\n" for token in tokens[:2])
+    (docs / "ana.md").write_text(DOCUMENT + notes + "\npass" + 'word = "tr0ub4dor3"\n')
+    (docs / "faq.csv").write_text(f"question,answer\nWhich key opens the map?,{tokens[2]}\n")
     (docs / "_config.yml").write_text("theme: dark\ntitle: Notes\n")
     (docs / ".env").write_text("Word=tr0ub4dor3")
     seeds = [{"questions_and_answers": [{"question": "Who is Eva Ek?", "answer": "A cook"}]}]
@@ -215,8 +218,9 @@ def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, serve
     )
     (tmp_path / "c.yaml").write_text("wordings: 2\nsystem: Be brief.\n")
     lessons = teach(docs, config=tmp_path / "c.yaml", write_only=True)
-    assert "tr0ub4dor" not in str(server.seen) + str(rows_of(lessons, "train"))
-    assert "Eva Ek" in rows_of(lessons, "test")[0]["question"]
+    written = str(server.seen) + "".join(file.read_text("utf-8") for file in lessons.iterdir())
+    assert not any(secret in written for secret in ("tr0ub4dor", *tokens))
+    assert "Eva Ek" in str(rows_of(lessons, "test"))
 
 
 def test_false_contrasts_are_only_ever_anchors(teach):

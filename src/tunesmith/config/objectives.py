@@ -26,7 +26,7 @@ class TeacherOptions(Options):
         None, description="The model to ask the teacher's server for, if it has several."
     )
     teacher_timeout: float = Field(
-        120, gt=0, le=86400, description="Seconds to wait for each reply from the teacher's server."
+        120, gt=0, le=86400, description="Seconds to wait while the teacher's server is silent."
     )
     teacher_concurrency: int = Field(
         4, ge=1, le=512, description="How many requests the teacher's server is sent at once."

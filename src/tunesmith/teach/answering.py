@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,15 +14,27 @@ from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.data.sources.find import Source, find_eval_sources, find_training_sources
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError, TeacherError
+from tunesmith.inference.generate import Reply
 from tunesmith.setup import defaults, run_spec
 from tunesmith.setup.run_data import tokens_to_train
 from tunesmith.teach import writers
-from tunesmith.teach.endpoint import Endpoint, is_a_url
+from tunesmith.teach.writers import is_a_url
 from tunesmith.training.teacher import open_teacher, placement_of
 
 log = logging.getLogger(__name__)
 
-_READING = ("prompt_column", "answer_column", "text_column", "subset", "split", "eval_split")
+_READING = ["prompt_column", "answer_column", "text_column", "subset", "split", "eval_split"]
+_READING += ["encoding"]
+_MOST_LEFT_OUT = 0.5  # of the answers, unless --max-broken is higher
+_SHOWN = 5  # reasons, and rows for each
+_FENCED_JSON = re.compile(r"```(?:json)?\s*([{\[].*[}\]])\s*```", re.DOTALL | re.IGNORECASE)
+_LONGEST_REFUSAL = 400  # characters
+_REFUSAL = re.compile(
+    r"(?:I(?:'m| am) (?:\w+ )?sorry|Sorry|I apologi[sz]e|Unfortunately|As an AI[^,.]*)?\W*(?:but )?"
+    r"I(?: can't| cannot| can not| won't| will not|(?:'m| am) (?:unable|not able) to) "
+    r"(?:help(?! but| \w+ing)|assist|comply|provide|fulfill?|answer|do that|continue|engage)\b"
+)
+_ASKS_TO_DECLINE = re.compile(r"refus|declin|off.topic|can(?:'t|not) (?:help|assist)", re.I)
 
 
 def is_needed(asked: Settings, sources: list[Source]) -> bool:
@@ -43,16 +56,17 @@ def with_answers(
     stores = [
         validation.checked(_read(asked, s, "grpo"), asked) for s in (sources, eval_sources) if s
     ]
-    writer: Endpoint | writers.LocalWriter
+    writer: writers.Writer
     if is_a_url(asked.teacher):
+        from tunesmith.teach.endpoint import Endpoint  # its client takes a while to import
+
         writer = Endpoint(asked)
     else:
         writer = writers.LocalWriter(open_teacher(asked.teacher), placement_of(asked))
     log.info(f"{writer.name} writes the answers, which are then trained as text.")
     folder.mkdir(parents=True, exist_ok=True)
-    limit = asked.max_new_tokens or defaults.TEACHER_TOKENS
     train, *held_out = (
-        _write(writer, store, limit, folder / name)
+        _write(writer, store, asked, folder / name)
         for store, name in zip(stores, ("answers", "eval-answers"), strict=False)
     )
     if isinstance(writer, writers.LocalWriter):
@@ -71,8 +85,9 @@ def _read(asked: Settings, sources: list[Source], objective: str) -> TokenStore:
     return tokens_to_train(run_spec.open_start(asked, sources), sources, reading)[0]
 
 
-def _write(writer: writers.Writer, store: TokenStore, limit: int, stem: Path) -> list[str]:
+def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Path) -> list[str]:
     """Write one file of chats for each DATA, and return their names as DATA."""
+    limit = asked.max_new_tokens or defaults.TEACHER_TOKENS
     rows = [store.extras(number) for number in range(len(store))]
     contexts = [
         layouts.context(row["columns"].get(prompts.TEACHER_CONTEXT)).strip() for row in rows
@@ -96,25 +111,58 @@ def _write(writer: writers.Writer, store: TokenStore, limit: int, stem: Path) ->
     replies = writers.written(writer, orders, "Writing answers")
 
     files: dict[tuple[int, str], list[str]] = {}
-    for row, context, reply, file in zip(
-        rows, contexts, replies, store.column("file"), strict=True
-    ):
-        if reply.stopped and reply.strip():
-            history = [
-                t | {"weight": 0} if t["role"] == "assistant" else t for t in row["messages"]
-            ]
-            line = {"messages": [*history, {"role": "assistant", "content": reply.strip()}]}
-            own = {prompts.TEACHER_CONTEXT: context} if context else {}
-            report = store.files[file]
-            files.setdefault((report.part, report.label), []).append(json.dumps(line | own) + "\n")
-    left_out = len(rows) - sum(map(len, files.values()))
-    problem = f"{left_out:,} of {len(rows):,} answers are empty, or do not stop in {limit:,} tokens"
-    if not files:
-        raise TeacherError(f"{problem}.", "Raise --max-new-tokens, or use a chat model as teacher.")
+    left_out: dict[str, list[str]] = {}  # for each reason, the rows
+    for number, (row, context, reply) in enumerate(zip(rows, contexts, replies, strict=True)):
+        answer = _mended(reply)
+        told = [context, *(turn["content"] for turn in row["messages"] if turn["role"] == "system")]
+        if fault := _fault(reply, answer, " ".join(told)):
+            left_out.setdefault(fault, []).append(store.origin(number))
+            continue
+        history = [t | {"weight": 0} if t["role"] == "assistant" else t for t in row["messages"]]
+        line = {"messages": [*history, {"role": "assistant", "content": answer}]}
+        own = {prompts.TEACHER_CONTEXT: context} if context else {}
+        report = store.files[store.examples["file"][number]]
+        files.setdefault((report.part, report.label), []).append(json.dumps(line | own) + "\n")
     if left_out:
-        log.warning(f"{problem} (--max-new-tokens), and are left out.")
+        _report(left_out, len(rows), limit, max(_MOST_LEFT_OUT, asked.max_broken))
     names = []
     for (part, label), lines in files.items():
         storage.write_text(path := Path(f"{stem}-{part + 1}.jsonl"), "".join(lines))
         names.append(f"{label}={path}" if label else str(path))
     return names
+
+
+def _mended(reply: Reply) -> str:
+    """A reply as it is trained: without its reasoning, or a code fence around nothing but JSON."""
+    text = writers.without_reasoning(reply).strip()
+    if fenced := _FENCED_JSON.fullmatch(text):
+        with suppress(ValueError, RecursionError):
+            json.loads(fenced[1])
+            return fenced[1]
+    return text
+
+
+def _fault(reply: Reply, answer: str, instructions: str) -> str | None:
+    """Why an answer must not be trained. A refusal may be, if the instructions ask for them."""
+    if isinstance(reply, writers.NoReply):
+        return reply.reason
+    if not reply.stopped:
+        return "it does not stop within --max-new-tokens"
+    if not answer:
+        return "it is empty"
+    is_refusal = len(answer) <= _LONGEST_REFUSAL and _REFUSAL.match(answer.replace("\u2019", "'"))
+    return writers.DECLINED if is_refusal and not _ASKS_TO_DECLINE.search(instructions) else None
+
+
+def _report(left_out: dict[str, list[str]], total: int, limit: int, most: float) -> None:
+    """Warn of the answers that are left out, or raise if they are over the share `most`."""
+    number = sum(map(len, left_out.values()))
+    problem = f"{number:,} of {total:,} answers are empty, or do not stop in {limit:,} tokens, or "
+    problem += "were refused, and are left out."
+    for reason, rows in sorted(left_out.items(), key=lambda item: -len(item[1]))[:_SHOWN]:
+        more = f" and {len(rows) - _SHOWN:,} more" if rows[_SHOWN:] else ""
+        problem += f"\n  {'; '.join(rows[:_SHOWN])}{more}: {reason}"
+    if number == total or number > most * total:
+        rest = " To train on the other answers, add --max-broken 1." if number < total else ""
+        raise TeacherError(problem, f"Raise --max-new-tokens, or use another chat model.{rest}")
+    log.warning(problem)

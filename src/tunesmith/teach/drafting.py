@@ -1,5 +1,6 @@
 """A writer at work: its sampled and greedy replies, and a record of what had to be dropped."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -8,7 +9,9 @@ from dataclasses import dataclass, field
 from tunesmith.inference.generate import Reply
 from tunesmith.teach.lessons import Row
 from tunesmith.teach.prompts import Prompt
-from tunesmith.teach.writers import Order, Writer, written
+from tunesmith.teach.writers import NoReply, Order, Writer, written
+
+log = logging.getLogger(__name__)
 
 _TEMPERATURE = 0.7
 
@@ -35,11 +38,11 @@ class Drafter:
             self._draws[order.key] += 1
             draw = self._draws[order.key]
             orders.append(order.seeded(self.seed, draw) if draw > 1 else Order(prompt, tokens))
-        return written(self.writer, orders, task)
+        return self._written(orders, task)
 
     def greedy(self, task: str, prompts: Iterable[tuple[Prompt, int]]) -> list[Reply]:
         """The likeliest reply to each prompt, within its token limit."""
-        return written(self.writer, [Order(prompt, tokens) for prompt, tokens in prompts], task)
+        return self._written([Order(prompt, tokens) for prompt, tokens in prompts], task)
 
     def passes(self, text: str, fault: str | None, where: str) -> bool:
         """Whether a draft has no fault. One that has is recorded among the dropped."""
@@ -47,6 +50,13 @@ class Drafter:
             row = {"written": text, "reason": fault, "source": where, "written_by": self.author}
             self.dropped.append(row)
         return not fault
+
+    def _written(self, orders: list[Order], task: str) -> list[Reply]:
+        replies = written(self.writer, orders, task)
+        reasons = Counter(reply.reason for reply in replies if isinstance(reply, NoReply))
+        for reason, number in reasons.most_common(3):
+            log.warning(f"{task}: {number:,} of {len(replies):,} replies are left out: {reason}.")
+        return replies
 
 
 def room_for(text: str) -> int:

@@ -5,99 +5,84 @@ import logging
 import os
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 from urllib.parse import urlsplit
 
-import requests
-import tenacity
-import urllib3
+import openai
 
 from tunesmith import progress
-from tunesmith.config.objectives import TeacherOptions
+from tunesmith.config.objectives import TEACHER_KEY, TeacherOptions
+from tunesmith.data.formats.content import Message
+from tunesmith.data.secrets.scanner import find_secrets
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.inference.generate import Reply
-from tunesmith.teach.request_body import RequestBodies
-from tunesmith.teach.writers import Order
+from tunesmith.teach.request_body import Body, RequestBodies
+from tunesmith.teach.writers import DECLINED, NoReply, Order, is_a_url, without_reasoning
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+RETRIES = 14  # the client's waits then add up to over a minute, which outlasts a rate limit
 
-KEY = "TUNESMITH_TEACHER_KEY"
-WAITS = (1, 2, 4, 8, 16, 32)  # seconds before each further try: they outlast a rate limit's minute
-
-_AT_ONCE = 4
-_MOST_BYTES = 2**20
-_NOTICEABLE_WAIT, _LONGEST_WAIT = 8, 120  # seconds
-_TRANSIENT, _BAD_REQUEST = {408, 409, 425, 429}, {400, 422}
-_AGAIN = "What it has written so far is kept, so run the command again"
+_NOTICEABLE_WAIT = 6  # seconds
+_HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
+_BAD_REQUEST = {400, 403, 413, 422}
+_ABOUT_THE_PROMPT = re.compile(
+    r"content.?(?:filter|policy|management)|moderation|flagged|invalid_prompt"
+    r"|context.(?:length|size|window)",
+    re.IGNORECASE,
+)
+_HARMLESS = (Message("user", "Say OK."),)
+# The values of `finish_reason`. With any other, such as `content_filter`, the text is not whole.
+_STOPPED = {"stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete"}
+_CUT = {"length", "model_length", "max_tokens"}
+_AGAIN = "What it has written so far is kept, so run the command again."
+_FIELDS = "Check --teacher-model. --teacher-extra-body sets a field, or with null leaves it out."
 _REMEDIES = {
-    401: f"Put its key in the environment variable {KEY}.",
-    403: f"Put its key in the environment variable {KEY}.",
+    **dict.fromkeys((400, 422), _FIELDS),
+    **dict.fromkeys((401, 403), f"Put its key in the environment variable {TEACHER_KEY}."),
+    **dict.fromkeys(range(300, 400), "Give --teacher the new URL. No redirect is followed."),
     404: "Check the URL, which usually ends in /v1, and --teacher-model.",
+    429: f"Lower --teacher-concurrency, or check the account's quota. {_AGAIN}",
 }
 
 
-class _TransientError(Exception):
-    """A failure that is worth a retry, after at least `wait` seconds."""
-
-    def __init__(self, problem: str, wait: float = 0) -> None:
-        super().__init__(problem)
-        self.wait = wait
-
-
 class _RefusedError(TeacherError):
-    """The server will not take a request as it is, and `said` why."""
-
-    def __init__(self, problem: str, said: str) -> None:
-        remedy = (
-            "Check --teacher-model. --teacher-extra-body sets a field, or with null leaves it out."
-        )
-        super().__init__(problem, remedy)
-        self.said = said
-
-
-def _backoff(state: tenacity.RetryCallState) -> float:
-    """The seconds before the next try: those in `WAITS`, or the server's Retry-After if longer."""
-    error = state.outcome and state.outcome.exception()
-    usual = tenacity.wait_chain(*map(tenacity.wait_fixed, WAITS))(state)
-    return max(usual, error.wait if isinstance(error, _TransientError) else 0)
-
-
-def is_a_url(teacher: str) -> bool:
-    return teacher.lower().startswith(("http://", "https://"))
+    """The server will not take a request as it is."""
 
 
 class Endpoint:
-    """A chat-completions client that sends a few requests at once, and retries them."""
+    """A writer that sends a few chat-completions requests at once."""
 
     def __init__(self, options: TeacherOptions) -> None:
-        try:
-            parts = urlsplit(options.teacher or "")
-            is_sound = parts.hostname and parts.port != 0 and not (parts.username or parts.query)
-        except ValueError:
-            is_sound = False
-        if not is_sound:
-            raise ConfigError(
-                "--teacher is not a plain URL.",
-                f"Write it as http://127.0.0.1:8080/v1, and put any key in {KEY}.",
-            )
-        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._url, self._timeout = f"{parts.scheme}://{parts.netloc}{path}", options.teacher_timeout
-        self._is_here = parts.hostname in ("localhost", "127.0.0.1", "::1")
-        self._given_up = threading.Event()
+        self._url, self._key = _base_url(options.teacher or ""), _key()
+        self._concurrency, self._given_up = options.teacher_concurrency, threading.Event()
+        with_key = f", with the key in ${TEACHER_KEY}" if self._key else ""
+        log.info(f"Sending requests to {self._url}{with_key}.")
+        is_here = urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
+        self._client = openai.OpenAI(
+            base_url=self._url,
+            api_key="unused",  # `_set_headers` decides
+            timeout=options.teacher_timeout,
+            max_retries=RETRIES,
+            on_retry=self._before_retry,
+            http_client=openai.DefaultHttpxClient(
+                follow_redirects=False,
+                trust_env=not is_here,  # a local server is never reached through a proxy
+                event_hooks={"request": [self._set_headers]},
+            ),
+        )
         self.name = options.teacher_model or self._only_model()
         extra = json.loads(options.teacher_extra_body or "{}")
         self._bodies = RequestBodies(self.name, extra)
-        self.identity = [self._url, self.name, *([extra] if extra else [])]
+        self.identity = [self._url, self.name, extra]
 
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
         """Yield each reply as it arrives, with the index of its request."""
         self._given_up.clear()
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(self._concurrency)
         try:
             with progress.task(task, len(orders)) as shown:
                 numbers = {pool.submit(self._reply, order): n for n, order in enumerate(orders)}
@@ -109,7 +94,10 @@ class Endpoint:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _only_model(self) -> str:
-        names = self._ask("models", None, lambda found: [str(m["id"]) for m in found["data"]])
+        try:
+            names = [str(model["id"]) for model in json.loads(self._ask("models"))["data"]]
+        except (ValueError, LookupError, TypeError):
+            raise TeacherError(f"{self._url} lists no models.", _REMEDIES[404]) from None
         if len(names) != 1:
             raise ConfigError(
                 f"{self._url} serves {len(names)} models: {', '.join(names[:10])}",
@@ -122,94 +110,95 @@ class Endpoint:
         while True:
             body = self._bodies.of(order)
             try:
-                reply = self._ask("chat/completions", body, _read_reply)
+                reply = _read_reply(self._ask("chat/completions", body))
             except _RefusedError as error:
-                self._bodies.note_refusal(error.said)
-                if self._bodies.of(order) == body:
-                    raise
-                continue
+                reply = NoReply.because(error.problem.replace(self._url, "the server"))
+                if _ABOUT_THE_PROMPT.search(error.problem):
+                    return reply
+                self._bodies.note_refusal(error.problem)
+                if self._bodies.of(order) != body:
+                    continue
+                # If it refuses a harmless prompt too, no other would do better, and this raises.
+                self._ask("chat/completions", self._bodies.of(replace(order, prompt=_HARMLESS)))
             if reply.stopped or reply.strip():
                 return reply
             self._bodies.note_reasoning()
             if self._bodies.of(order) == body:
                 return reply
 
-    def _ask(self, path: str, body: object, read: Callable[[Any], T]) -> T:
-        def attempt() -> T:
-            try:
-                return read(json.loads(self._fetch(path, body)))
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise _TransientError("its reply is not in OpenAI's format") from None
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TransientError),
-            stop=tenacity.stop_after_attempt(len(WAITS) + 1),
-            wait=_backoff,
-            sleep=self._sleep,
-            before_sleep=self._announce_wait,
-            reraise=True,
-        )
+    def _ask(self, path: str, body: Body | None = None) -> bytes:
+        """The content of the server's response, after any retries that the client makes."""
         try:
-            return retrying(attempt)
-        except _TransientError as error:
+            if body is None:
+                return self._client.get(path, cast_to=bytes)
+            return self._client.post(path, cast_to=bytes, body=body)
+        except openai.APIConnectionError as error:
+            is_late = isinstance(error, openai.APITimeoutError)
+            problem = "no reply in time" if is_late else "the connection failed"
+            remedy = "Raise --teacher-timeout." if is_late else "Check the URL and the server."
             raise TeacherError(
-                f"{self._url} failed {len(WAITS) + 1} times in a row: {error}.",
-                f"Check the server, or raise --teacher-timeout. {_AGAIN}.",
+                f"{self._url} failed {RETRIES + 1} times in a row: {problem}.", f"{remedy} {_AGAIN}"
+            ) from None
+        except openai.APIStatusError as error:
+            status, said = error.status_code, error.response.text
+            said = " ".join((said.replace(self._key, "...") if self._key else said).split())[:400]
+            raise (_RefusedError if status in _BAD_REQUEST else TeacherError)(
+                f"{self._url} answered {status}. {said}".strip(),
+                _REMEDIES.get(status, f"Check the server. {_AGAIN}"),
             ) from None
 
-    def _announce_wait(self, state: tenacity.RetryCallState) -> None:
-        if state.outcome and (seconds := state.upcoming_sleep) >= _NOTICEABLE_WAIT:
-            log.warning(f"{self._url}: {state.outcome.exception()}. Trying again in {seconds:g} s.")
+    def _set_headers(self, request: Any) -> None:
+        """Send only the teacher's key, and none of what the client takes from OPENAI_ variables."""
+        for name in set(request.headers) - _HEADERS:
+            del request.headers[name]
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
 
-    def _sleep(self, seconds: float) -> None:
-        """Wait before a retry, unless the caller no longer wants the reply."""
-        if self._given_up.wait(seconds):
+    def _before_retry(self, retry: openai.RetryEvent) -> None:
+        """Announce a long wait, or stop if the caller no longer wants the reply."""
+        if self._given_up.is_set():
             raise CancelledError
+        if retry.planned_delay >= _NOTICEABLE_WAIT:
+            cause = f"status {retry.status_code}" if retry.status_code else f"{retry.reason} error"
+            log.warning(f"{self._url}: {cause}. Trying again in {retry.planned_delay:.0f} s.")
 
-    def _fetch(self, path: str, body: Any) -> bytes:
-        """Make one request. It follows no redirect, and uses no proxy for a local server."""
-        key, deadline = os.environ.get(KEY, "").strip(), time.monotonic() + self._timeout
-        content = b""
-        try:
-            with requests.Session() as session:
-                session.trust_env = not self._is_here
-                response = session.request(
-                    "POST" if body else "GET",
-                    f"{self._url}/{path}",
-                    json=body,
-                    headers={"Authorization": f"Bearer {key}"} if key else {},
-                    timeout=self._timeout,
-                    allow_redirects=False,
-                    stream=True,
-                )
-                while block := response.raw.read1(2**16, decode_content=True):
-                    if len(content := content + block) > _MOST_BYTES:
-                        raise _TransientError("its reply is over 1 MiB")
-                    if time.monotonic() > deadline:
-                        raise requests.Timeout
-        except (requests.Timeout, urllib3.exceptions.TimeoutError):
-            raise _TransientError(f"no reply in {self._timeout:g} seconds") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise _TransientError(f"the connection failed ({type(error).__name__})") from None
-        if (status := response.status_code) == 200:
-            return content
-        said = content.decode(errors="replace")
-        said = " ".join((said.replace(key, "...") if key else said).split())[:400]
-        if status in _TRANSIENT or status >= 500:
-            wait = response.headers.get("Retry-After", "")
-            seconds = min(int(wait), _LONGEST_WAIT) if wait.isdecimal() else 0
-            raise _TransientError(f"it answered {status} {said}".strip(), seconds)
-        problem = f"{self._url} answered {status}. {said}".strip()
-        if status in _BAD_REQUEST:
-            raise _RefusedError(problem, said)
-        raise TeacherError(
-            problem,
-            _REMEDIES.get(status, "Check --teacher and --teacher-model. No redirect is followed."),
+
+def _base_url(teacher: str) -> str:
+    try:
+        parts = urlsplit(teacher)
+        is_sound = is_a_url(teacher) and parts.hostname and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or find_secrets(teacher):
+        raise ConfigError(
+            "--teacher is not a plain URL.",
+            f"Write it as http://127.0.0.1:8080/v1, and put any key in {TEACHER_KEY}.",
         )
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-def _read_reply(found: Any) -> Reply:
-    """A completion's text, without reasoning. A refusal or mere reasoning has null for content."""
-    choice = found["choices"][0]
-    text = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", choice["message"].get("content") or "")
-    return Reply(text.encode(errors="replace").decode(), choice.get("finish_reason") != "length")
+def _key() -> str:
+    key = os.environ.get(TEACHER_KEY, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{TEACHER_KEY} holds a character that no key has.", "Copy it again.")
+    return key
+
+
+def _read_reply(response: bytes) -> Reply:
+    """A completion's text without its reasoning, or the reason why it has none to use."""
+    try:
+        choice = json.loads(response)["choices"][0]
+        ending = (choice.get("finish_reason") or "stop").lower()
+        if ending not in _STOPPED | _CUT:
+            return NoReply.because(f"the server ended it with `{ending}`")
+        message = choice["message"]
+        if message.get("refusal"):
+            return NoReply.because(DECLINED)
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part["type"] == "text")
+        text = without_reasoning(content).encode(errors="replace").decode()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return NoReply.because("the server's reply is not in OpenAI's format")
+    return Reply(text, ending in _STOPPED)

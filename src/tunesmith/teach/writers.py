@@ -3,11 +3,12 @@
 import gc
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, Self
 
 from tunesmith import storage
 from tunesmith.config import DeviceOptions, ReplyOptions
@@ -24,7 +25,10 @@ from tunesmith.teach.prompts import Prompt
 log = logging.getLogger(__name__)
 
 TOP_P = 0.95
+DECLINED = "the teacher declined to answer"
 _COMMON_TOKENS = 10_000
+# A chat template may open the reasoning in the prompt, so that the reply only closes it.
+_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)|\A(?:(?!<think>).)*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,18 @@ class Order:
         """The hash under which the reply is cached."""
         texts = [(turn.role, turn.content) for turn in self.prompt]
         return storage.digest(texts, self.tokens, self.temperature, self.seed)
+
+
+class NoReply(Reply):
+    """An empty reply, in place of one that a server refused, filtered or failed to finish."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str) -> Self:
+        reply = cls("", stopped=True)
+        reply.reason = reason
+        return reply
 
 
 class Writer(Protocol):
@@ -109,13 +125,23 @@ class LocalWriter:
         return LoadedModel(self._target, self._options)
 
 
+def is_a_url(teacher: str) -> bool:
+    return teacher.lower().startswith(("http://", "https://"))
+
+
+def without_reasoning(text: str) -> str:
+    """What a writer says after its reasoning."""
+    return _REASONING.sub("", text, count=1)
+
+
 def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
     """The replies to `orders`, in order. Each is cached as it arrives, for later runs to reuse."""
-    path = storage.cache_folder() / "writing" / f"{storage.digest(writer.identity)}.jsonl"
+    path = storage.private_cache("writing") / f"{storage.digest(writer.identity)}.jsonl"
     cached: dict[str, Reply] = {}
     keys = [order.key for order in orders]
     with storage.explained(path.parent, "or point TUNESMITH_CACHE at another folder"):
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
         with path.open("a+b", buffering=0) as file:
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a line that a killed process left

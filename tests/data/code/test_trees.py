@@ -14,9 +14,9 @@ from tunesmith.config import DataOptions
 from tunesmith.data.batching.ordering import split
 from tunesmith.data.code import trees
 from tunesmith.data.code.chunks import encode_code
-from tunesmith.data.code.secrets import scrub
 from tunesmith.data.formats.content import Code
 from tunesmith.data.sources.find import find_sources
+from tunesmith.data.secrets.removal import without_secret_lines
 from tunesmith.data.store import TokenStore
 
 FIM = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
@@ -177,9 +177,16 @@ def test_a_folder_in_a_repository_follows_the_rules_above_it(tmp_path):
 
 @pytest.mark.parametrize("name", SECRETS)
 def test_a_line_with_a_secret_goes_and_the_rest_stays(name):
-    found = scrub(Code(name, f"first = 1\r\n{SECRETS[name]}\r\n  last = 2"))
-    assert found.text == "first = 1\r\n  last = 2"
-    assert [finding[:19] for finding in found.findings] == ["line 2 is left out:"]
+    text, notices = without_secret_lines(Code(name, f"first = 1\r\n{SECRETS[name]}\r\n  last = 2"))
+    assert text == "first = 1\r\n  last = 2"
+    assert [finding[:19] for finding in notices] == ["line 2 is left out:"]
+
+
+def test_the_flag_keeps_a_files_secrets_and_a_pragma_keeps_one_line(llama, tmp_path):
+    allowed = f"{SECRETS['a.py']}  # pragma: allowlist secret\n"
+    root = tree(tmp_path, {"m.py": allowed + SECRETS["b.js"]})
+    assert texts_of(llama, root)[0] == [f"# m.py\n{allowed}</s>"]
+    assert SECRETS["b.js"] in texts_of(llama, root, keep_secrets=True)[0][0]
 
 
 def test_secrets_are_listed_but_never_trained_shown_or_stored(train, llama, tmp_path, told):

@@ -1,1 +1,1 @@
-"""Source code as training data: trees, secrets and fill-in-the-middle."""
+"""Source code as training data: trees and fill-in-the-middle."""

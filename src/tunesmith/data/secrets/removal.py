@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tunesmith.config import DataOptions
 from tunesmith.data.formats.content import Code
 from tunesmith.data.readers.json_values import parsed
-from tunesmith.data.readers.records import Notice, Passage, Record, Records
+from tunesmith.data.readers.records import Notice, Passage, Records
 from tunesmith.data.secrets.scanner import PRIVATE_KEY, Secret, find_secrets
 
 log = logging.getLogger(__name__)
@@ -97,6 +97,7 @@ def with_safe_system(options: Chosen) -> Chosen:
 
 def described(name: str, found: Sequence[tuple[int, str]]) -> list[str]:
     """The warning, if any, about the rows of a file and the kinds of secret removed from each."""
+    found = list(dict.fromkeys(found))  # the passages of a long document are all its row 1
     lines = [f"\n  {name}, row {row}: {kinds}" for row, kinds in found[:_MOST_ROWS]]
     lines += [f"\n  and {len(found) - _MOST_ROWS:,} more"] if found[_MOST_ROWS:] else []
     heading = f"{name}: secrets are replaced by {REMOVED}. --keep-secrets keeps them."

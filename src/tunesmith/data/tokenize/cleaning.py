@@ -1,4 +1,4 @@
-"""Checking text before it is tokenised: for mojibake, secrets and end tokens typed by hand."""
+"""Checking text before it is tokenised: for mojibake, and end tokens typed by hand."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from functools import cached_property
 
 from tunesmith.config import DataOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.code.leaks import find_leaks, without_leaks
 from tunesmith.data.formats.content import Conversation, Message, Notes
 from tunesmith.data.formats.endings import end_tokens, without_end
 from tunesmith.data.readers.records import Passage
@@ -17,7 +16,6 @@ Segments = tuple[tuple[str, bool], ...]
 _MAYBE_GARBLED = re.compile(
     "[\xc2-\xf4][\x80-\xbf\u0152-\u0192\u02c6\u02dc\u2013-\u2122]|Ã |\ufffd"
 )
-_SHORTEST_LEAK = 12  # characters, with its name
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Cleaner:
 
     def conversation(self, conversation: Conversation, notes: Notes) -> Conversation:
         turns = tuple(self._turn(turn, notes) for turn in conversation.messages)
-        return replace(conversation, messages=turns).rewritten(lambda text: self._text(text, notes))
+        return replace(conversation, messages=turns).rewritten(lambda text: self._mended(text, notes))
 
     def passage(self, passage: Passage, notes: Notes) -> str:
         text = passage.text
@@ -40,7 +38,7 @@ class Cleaner:
             is_real = self.options.keep_special_tokens and token in self.chat.tokenizer.control
             if token and not is_real and (before.strip() or not passage.is_first):
                 text, notes.flaws["end_token"] = before, token
-        return self._text(text, notes)
+        return self._mended(text, notes)
 
     def segments(self, segments: Segments, notes: Notes) -> Segments:
         *others, (last, is_trained) = segments
@@ -48,7 +46,7 @@ class Cleaner:
         if token and token not in self.chat.tokenizer.control:
             last, notes.flaws["end_token"] = before, token
         return tuple(
-            (self._text(text, notes), flag) for text, flag in (*others, (last, is_trained))
+            (self._mended(text, notes), flag) for text, flag in (*others, (last, is_trained))
         )
 
     @cached_property
@@ -68,14 +66,6 @@ class Cleaner:
             return turn
         notes.flaws.setdefault("end_token", token)
         return replace(turn, content=before.rstrip())
-
-    def _text(self, text: str, notes: Notes) -> str:
-        text = self._mended(text, notes)
-        if len(text) < _SHORTEST_LEAK or not (leaks := find_leaks(text)):
-            return text
-        remove = self.options.remove_secrets
-        notes.flaws.setdefault("secret_removed" if remove else "secret", leaks[0].kind)
-        return without_leaks(text, leaks) if remove else text
 
     def _mended(self, text: str, notes: Notes) -> str:
         if text.isascii() or not (self.options.fix_text or _MAYBE_GARBLED.search(text)):
