@@ -1,5 +1,6 @@
 """Programs that tests run beside them, on loopback."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -66,3 +67,37 @@ def llama_server(file, *flags):
     command = [program("llama-server"), "-m", file, *where, "-t", "1", *flags]
     with running(command, f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"
+
+
+def post(url, **body):
+    response = session().post(url, json=body, timeout=60)
+    assert response.ok, response.text
+    return response.json()
+
+
+class Ollama:
+    """A client of the server that `ollama` runs."""
+
+    def __init__(self, host, environment):
+        self.url, self._environment = f"http://{host}", environment
+
+    def create(self, modelfile):
+        command = [program("ollama"), "create", "m", "-f", modelfile]
+        subprocess.run(command, env=self._environment, check=True, capture_output=True)
+
+    def chat(self, messages, most=20, **more):
+        usual = {"stream": False, "options": {"num_predict": most, "num_thread": 1}}
+        return post(f"{self.url}/api/chat", model="m", messages=messages, **usual | more)
+
+    def prompt(self, messages, **more):
+        found = self.chat(messages, _debug_render_only=True, **more)
+        return found["_debug_info"]["rendered_template"]
+
+
+@contextmanager
+def ollama(home):
+    host = f"127.0.0.1:{free_port()}"
+    own = {"HOME": str(home), "OLLAMA_HOST": host, "OLLAMA_MODELS": str(home / "store")}
+    environment = os.environ | own | {"OLLAMA_NO_CLOUD": "1"}
+    with running([program("ollama"), "serve"], f"http://{host}", env=environment):
+        yield Ollama(host, environment)

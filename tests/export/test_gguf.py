@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import gguf
 import numpy as np
@@ -17,6 +18,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 import tunesmith
 from tests import servers, tiny
+from tests.servers import post
 from tunesmith.cli import main
 from tunesmith.errors import ExportError
 from tunesmith.export.gguf import tensors, vocabulary
@@ -65,12 +67,6 @@ def lively(folder, family, **changes):
             weight.add_(torch.randn_like(weight), alpha=0.2)
     model.save_pretrained(folder)
     return tiny.save_tokenizer(folder)
-
-
-def post(url, **body):
-    response = servers.session().post(url, json=body, timeout=60)
-    assert response.ok, response.text
-    return response.json()
 
 
 @pytest.fixture
@@ -204,47 +200,28 @@ def test_it_answers_and_stops_in_llama_cpp(tuned, tmp_path, told, quantize):
 
 
 def test_it_answers_and_stops_in_ollama_with_the_prompt_of_training(tuned, train, tmp_path):
-    (run, rows), ollama = tuned, servers.program("ollama")
+    (run, rows), _ = tuned, servers.program("ollama")
     run.export(tmp_path / "m.gguf", check=False)
-    host = f"127.0.0.1:{servers.free_port()}"
-    own = {
-        "HOME": str(tmp_path),
-        "OLLAMA_HOST": host,
-        "OLLAMA_NO_CLOUD": "1",
-        "OLLAMA_MODELS": str(tmp_path / "store"),
-    }
-    with servers.running([ollama, "serve"], f"http://{host}", env=os.environ | own):
-        create = [ollama, "create", "m", "-f", tmp_path / "Modelfile"]
-        subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
-
-        def chat(*turns, **options):
-            messages = [{"role": role, "content": content} for role, content in turns]
-            usual = {"stream": False, "options": {"num_predict": 20, "num_thread": 1}}
-            return post(f"http://{host}/api/chat", model="m", messages=messages, **usual | options)
-
+    with servers.ollama(tmp_path) as ollama:
+        ollama.create(tmp_path / "Modelfile")
         for row in rows:
-            reply = chat(("user", row["question"]))
+            reply = ollama.chat([{"role": "user", "content": row["question"]}])
             assert (reply["message"]["content"], reply["done_reason"]) == (row["answer"], "stop")
         turns = [("system", "S"), ("user", "A"), ("assistant", "B"), ("user", "C")]
         stock = transformers.AutoTokenizer.from_pretrained(run.path / "model")
         messages = [{"role": role, "content": content} for role, content in turns]
         text = stock.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        assert (
-            "<s>" + chat(*turns, _debug_render_only=True)["_debug_info"]["rendered_template"]
-            == text
-        )
-        assert chat(*turns)["prompt_eval_count"] == len(
-            stock.encode(text, add_special_tokens=False)
-        )
+        assert "<s>" + ollama.prompt(messages) == text
+        ids = stock.encode(text, add_special_tokens=False)
+        assert ollama.chat(messages)["prompt_eval_count"] == len(ids)
 
         train(system=ODD_TEXT).export(tmp_path / "m.gguf", check=False, overwrite=True)
-        subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
-        debug = chat(("user", "A"), _debug_render_only=True)["_debug_info"]
-        assert ODD_TEXT in debug["rendered_template"]
+        ollama.create(tmp_path / "Modelfile")
+        assert ODD_TEXT in ollama.prompt(messages[1:2])
 
 
 def test_tools_and_reasoning_work_in_ollama(train, tmp_path):
-    ollama = servers.program("ollama")
+    servers.program("ollama")
     shape = {
         "type": "object",
         "properties": {"to": {"type": "string", "enum": ["a", "b"]}},
@@ -271,29 +248,10 @@ def test_tools_and_reasoning_work_in_ollama(train, tmp_path):
     }
     run = train(model=base, rows=[{"messages": messages, "tools": tools}], **options)
     run.export(tmp_path / "m.gguf", check=False)
-    stock, host = (
-        transformers.AutoTokenizer.from_pretrained(run.path / "model"),
-        f"127.0.0.1:{servers.free_port()}",
-    )
-    own = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
-    with servers.running(
-        [ollama, "serve"], f"http://{host}", env=own | {"OLLAMA_MODELS": str(tmp_path / "store")}
-    ):
-        subprocess.run(
-            [ollama, "create", "m", "-f", tmp_path / "Modelfile"],
-            env=own,
-            check=True,
-            capture_output=True,
-        )
-
-        def chat(turns, **more):
-            usual = {
-                "model": "m",
-                "stream": False,
-                "options": {"num_predict": 120, "num_thread": 1},
-            }
-            return post(f"http://{host}/api/chat", messages=turns, tools=tools, **usual | more)
-
+    stock = transformers.AutoTokenizer.from_pretrained(run.path / "model")
+    with servers.ollama(tmp_path) as ollama:
+        ollama.create(tmp_path / "Modelfile")
+        chat = partial(ollama.chat, most=120, tools=tools)
         twice = [
             {"role": "system", "content": "S"},
             messages[0],
@@ -309,7 +267,7 @@ def test_tools_and_reasoning_work_in_ollama(train, tmp_path):
             text = stock.apply_chat_template(
                 turns, tools, add_generation_prompt=True, tokenize=False
             )
-            assert chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"] == text
+            assert ollama.prompt(turns, tools=tools) == text
         (call,) = chat(messages[:1])["message"]["tool_calls"]
         assert (call["function"]["name"], call["function"]["arguments"]) == ("sail", {"to": "a"})
         reply = chat(messages[:3])["message"]

@@ -56,9 +56,32 @@ def test_with_no_data_they_meet_on_rows_that_none_was_trained_on(runs, capsys):
     )
 
 
-def test_rows_that_a_run_was_trained_on_are_warned_of(runs, told):
-    tunesmith.compare(runs[1], tiny.tickets(120), samples=0)
-    assert "was trained on 105 of these rows" in told.text
+def test_rows_that_a_run_was_trained_on_are_left_out(runs, told):
+    assert tunesmith.compare(runs[1], tiny.tickets(120), samples=0).rows == 15
+    assert "trained on: 105 examples" in told.text
+
+
+def test_only_trained_rows_are_refused_unless_they_are_asked_for(train, data):
+    run = train(eval_fraction=0)
+    with pytest.raises(ConfigError, match="--trained-rows"):
+        tunesmith.compare(run, data)
+    assert tunesmith.compare(run, data, trained_rows=True, samples=0).rows == 22
+
+
+def test_the_better_of_two_wrong_answers_gets_no_tick(runs):
+    rows = [row | {"label": f"{row['label']}s"} for row in tiny.tickets(126)[120:]]
+    differing = tunesmith.compare(runs[1], rows, metric="edit_similarity").differences
+    assert all(max(row.scores) > 0.5 and row.right == [False, False] for row in differing)
+    assert len(differing) == 6
+
+
+def test_a_run_is_scored_again_in_its_own_precision(train, cpu_kernels, told):
+    run = train(precision="int16", samples=None, rows=tiny.tickets(90), max_steps=12)
+    (_, again), summary = tunesmith.compare(run.path).models, run.summary
+    assert again.loss == pytest.approx(summary.eval_loss_after, rel=1e-6)
+    assert again.metrics["exact_match"] == summary.metrics["exact_match"]
+    tunesmith.evaluate(run.path, tiny.tickets(3))
+    assert "Evaluating on cpu, int16" in told.text
 
 
 def test_one_model_or_no_rows_are_refused(llama, runs):

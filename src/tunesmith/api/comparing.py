@@ -16,21 +16,23 @@ from tunesmith.api.arguments import model_name, without_function, without_reward
 from tunesmith.api.results import Model
 from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
+from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.prompting import Prompting
+from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import scoring, user_metric
 from tunesmith.evaluation.metrics import Scores
-from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target
 from tunesmith.reports import pages, terminal
 from tunesmith.reports.comparison import Comparison
 from tunesmith.runs.folder import RunFolder, run_around
 from tunesmith.setup.preprocessing import chat_format
-from tunesmith.setup.run_data import RunData, tokens_to_score
+from tunesmith.setup.run_data import RunData
 
 log = logging.getLogger(__name__)
 
@@ -50,39 +52,45 @@ def compare(
 ) -> Comparison:
     """Score `targets` and their base on `data`, and test each pair for a real difference.
 
-    With no `data`, they are scored on the rows that the first of them held out.
+    With no `data`, they are scored on the rows that the first of them held out. Rows that any of
+    them was trained on are left out.
     """
     given, function = without_function(options)
     given, rewards = without_rewards(given)
     values = CompareOptions.parse(given).model_dump(exclude_unset=True)
     placement = {k: values.pop(k) for k in DeviceOptions.model_fields if k in values}
+    with_trained = values.pop("trained_rows", False)
     chosen, page = MeasureOptions.parse(values), html and pages.check_free(storage.local_path(html))
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
     tuned = {model_name(name): Model(name, **placement) for name in names}
     own_metric = user_metric.open_function(function or chosen.metric)
 
-    bases, starts = _bases(tuned), {name: model._target for name, model in tuned.items()}
+    bases = _bases(tuned)
     if len(bases) + len(tuned) < 2:
         raise ConfigError("There is nothing to compare with.", "Name a run, or two models.")
     first = next(iter(tuned))
     chosen = measuring.with_the_runs_reward(chosen, None if own_metric else tuned[first]._run)
-    rows = _held_out(tuned) if data is None else _read(tuned, data, chosen, map_record)
-    # A base model gets the very prompts that its run got.
-    rows = {name: rows[run] for name, (_, run) in bases.items()} | rows
-    starts = {name: target for name, (target, _) in bases.items()} | starts
+    sources = [] if data is None else require_sources(data, chosen, map_record)
+    rows = _read(tuned, sources, chosen) if sources else _held_out(tuned)
+    if sources and not with_trained:
+        rows = _unseen(tuned, rows)
 
     metric = own_metric or tuned[first]._metric(chosen, *rows[first])
     has_chats = rows[first][0].store.has_chats
     replies = chosen.samples if metric or chosen.samples is not None else _SHOWN_REPLIES * has_chats
     how, measured = measuring.Measuring(chosen, rewards, replies), {}
-    for name, (examples, chat) in rows.items():
+    # A base model gets the very prompts and the precision that its run got.
+    for name, (target, run) in (bases | {n: (m._target, n) for n, m in tuned.items()}).items():
         log.info(f"Scoring {name}.")
-        loaded = LoadedModel(starts[name], DeviceOptions.parse(placement))
-        measured[name] = _alike(how.of(loaded, chat, examples, starts[name].base.context))
+        (examples, chat), loaded = rows[run], tuned[run]._load(target)
+        measured[name] = _alike(how.of(loaded, chat, examples, target.base.context))
         loaded.unload()
     result = Comparison.of(measured, set(bases), metric)
     if page:
-        result.write_page(Path(page))
+        allowed = preparing.permissions_for(sources, Path(page))
+        if not sources:
+            allowed = storage.permissions_of([rows[first][0].store.folder], Path(page))
+        result.write_page(Path(page), allowed)
         log.info(f"Wrote {page}.")
     return result
 
@@ -105,18 +113,34 @@ def _bases(tuned: dict[str, Model]) -> dict[str, tuple[Target, str]]:
 
 
 def _read(
-    tuned: dict[str, Model], data: Data, options: MeasureOptions, map_record: MapRecord | None
+    tuned: dict[str, Model], sources: list[Source], options: MeasureOptions
 ) -> dict[str, Rows]:
-    """The data under each model's tokenizer and template, with the first run's columns."""
-    sources, rows = require_sources(data, options, map_record), dict[str, Rows]()
-    first = next((model._run for model in tuned.values() if model._run), None)
+    """The data as each model is prompted. One that tunesmith did not train is as the first run."""
+    known = {name: m._prompting for name, m in tuned.items() if m._prompting != Prompting()}
+    first, rows = next(iter(known.values()), Prompting()), dict[str, Rows]()
     for name, model in tuned.items():
-        reading = model._reading(options, sources, model._run or first)
-        store, chat = tokens_to_score(model._target, sources, reading, is_quiet=bool(rows))
+        store, chat = model._tokens(sources, options, known.get(name, first), quiet=bool(rows))
         rows[name] = Subset.whole(store), chat
-        if seen := int(_trained_on(run_around(os.fspath(model)), store).sum()):
-            log.warning(f"{name} was trained on {seen:,} of these rows, which flatters it.")
     return rows
+
+
+def _unseen(tuned: dict[str, Model], rows: dict[str, Rows]) -> dict[str, Rows]:
+    """The rows, less those that any of the models was trained on."""
+    stores = {name: examples.store for name, (examples, _) in rows.items()}
+    seen = {name: _trained_on(run_around(os.fspath(tuned[name])), stores[name]) for name in rows}
+    # Where the models' examples differ, as under two tokenizers, only whole rows can be matched.
+    is_alike = len({store.column("content").tobytes() for store in stores.values()}) == 1
+    keys = {n: np.arange(len(one)) if is_alike else _rows_of(one) for n, one in stores.items()}
+    trained = np.concatenate([keys[name][seen[name]] for name in rows])
+    left = {name: np.flatnonzero(~np.isin(keys[name], trained)) for name in rows}
+    if not all(map(len, left.values())):
+        raise ConfigError(
+            "Every row of the data was trained on, and so cannot show which model is better.",
+            "Name other rows, or score these all the same with --trained-rows.",
+        )
+    if count := max(len(stores[name]) - len(left[name]) for name in rows):
+        log.info(f"Left out, since they were trained on: {validation.count(count, 'example')}.")
+    return {name: (Subset(stores[name], left[name]), chat) for name, (_, chat) in rows.items()}
 
 
 def _held_out(tuned: dict[str, Model]) -> dict[str, Rows]:
@@ -126,7 +150,8 @@ def _held_out(tuned: dict[str, Model]) -> dict[str, Rows]:
     if not (run := runs[first]):
         raise ConfigError(f"{first} is no run, and so has no held-out rows.", remedy)
     stores, recipe = RunData.of_run(run), TokenStore(run.train_tokens).recipe
-    chats = {name: chat_format(model._target, recipe.template) for name, model in tuned.items()}
+    dated = tuned[first]._prompting.dated
+    chats = {name: dated(chat_format(one._target, recipe.template)) for name, one in tuned.items()}
     held_out = stores.divide(run.read_settings(), chats[first].tokenizer)[1]
     is_seen = np.zeros(len(held_out.store), bool)
     for name, other in runs.items():

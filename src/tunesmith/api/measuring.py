@@ -64,7 +64,8 @@ class Measuring:
             return scoring.measure_preferences(model, examples, reference)
         if not (options.reward and options.max_new_tokens):
             raise ConfigError("Prompts alone are scored by a reward.", "Name one with --reward.")
-        (rewards := Rewards(options.reward, self.reward_functions, chat)).check(examples)
+        rewards = Rewards(options.reward, self.reward_functions, chat, options.reward_timeout)
+        rewards.check(examples)
         longest = store.recipe.options["max_length"]
         sampler = Sampler(model, chat, rewards, options.max_new_tokens, longest)
         return scoring.measure_rewards(sampler, examples, options.samples)

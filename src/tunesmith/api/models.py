@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack, overload
 
 from tunesmith.api.arguments import without_function
-from tunesmith.api.results import Model, Prompt
+from tunesmith.api.results import Model, Prompt, Tools
 from tunesmith.config import (
     DeviceOptions,
     EvaluateOptions,
@@ -55,7 +55,7 @@ def generate(  # type: ignore[overload-overlap]
     target: PathLike,
     prompt: Prompt,
     *,
-    tools: Sequence[Mapping[str, Any]] = (),
+    tools: Tools = None,
     images: object = (),
     on_text: OnText | None = None,
     **options: Unpack[GenerateKeywords],
@@ -65,14 +65,14 @@ def generate(
     target: PathLike,
     prompt: Sequence[Prompt],
     *,
-    tools: Sequence[Mapping[str, Any]] = (),
+    tools: Tools = None,
     **options: Unpack[GenerateKeywords],
 ) -> list[Reply]: ...
 def generate(
     target: PathLike,
     prompt: Any,
     *,
-    tools: Sequence[Mapping[str, Any]] = (),
+    tools: Tools = None,
     images: object = (),
     on_text: OnText | None = None,
     **options: Unpack[GenerateKeywords],

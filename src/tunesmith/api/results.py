@@ -18,7 +18,6 @@ from tunesmith.config import (
     MeasureOptions,
     ReplyOptions,
     RowOptions,
-    RunSettings,
 )
 from tunesmith.config.keywords import (
     DeviceKeywords,
@@ -29,31 +28,34 @@ from tunesmith.config.keywords import (
 )
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import Conversation
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import ConfigError, ModelError
+from tunesmith.errors import ConfigError
 from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import RewardFunction
-from tunesmith.export import agreement, destination, uploading
-from tunesmith.export.job import ExportJob, Origin
+from tunesmith.export import agreement, uploading
+from tunesmith.export.job import ExportJob
 from tunesmith.export.metadata import Metadata
+from tunesmith.export.origin import base_of, origin_of, verdict_of
 from tunesmith.export.writers import WRITERS
 from tunesmith.inference import batched, generate, prompting
 from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel
-from tunesmith.models.sources import find_repository
 from tunesmith.models.targets import Target, find_target
 from tunesmith.prediction import labels
 from tunesmith.prediction.job import Predictions, PredictJob
 from tunesmith.prediction.rows import PromptRows
 from tunesmith.reports import chatting, notebook, terminal
-from tunesmith.reports.card import Card, licence_of
+from tunesmith.reports.card import Card
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
 from tunesmith.setup import continuing, task
+from tunesmith.setup import prompting as run_prompting
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_data import tokens_to_score
 from tunesmith.training.resume import starting_model
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Model:
@@ -75,7 +78,8 @@ class Model:
         self._name = fetch_target(model_name(target))
         self._target: Target = find_target(find_weights(self._name))
         self._run = run.read_settings() if (run := run_around(self._name)) else None
-        self._as_trained = {"system": self._run.system if self._run else None}
+        self._precision = self._run.precision if self._run else None
+        self._has_remarked = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._name!r})"
@@ -89,7 +93,7 @@ class Model:
         self,
         prompt: Prompt,
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Tools = None,
         images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
@@ -99,7 +103,7 @@ class Model:
         self,
         prompt: Sequence[Prompt],
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Tools = None,
         **options: Unpack[ReplyKeywords],
     ) -> list[Reply]: ...
     @terminal.showing()
@@ -107,7 +111,7 @@ class Model:
         self,
         prompt: Any,
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Tools = None,
         images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
@@ -117,13 +121,17 @@ class Model:
         A list of such prompts is answered in batches, and gives a list. A model with no chat
         template continues a text prompt instead. `images` go with one prompt: each is a path, a
         data URL, a file's bytes or one of Pillow's images. A message may have image parts too.
+        A chat with no system prompt or `tools` gets those that the run's rows shared.
         """
-        chosen, chat = ReplyOptions.parse({**self._as_trained, **options}), self._chat
+        chosen, chat = ReplyOptions.parse(options), self._chat
+        trained = self._prompting.with_system(chosen.system)
+        chosen = chosen.model_copy(update={"system": trained.system})
 
         def request(one: Prompt, options: ReplyOptions) -> Request:
             if isinstance(one, str) and not images and prompting.continues_text(chat, options):
                 return Request.of(chat, str(one), options, self._target.base.context)
-            asked = prompting.conversation(one, options.system, tools, images)
+            asked = prompting.conversation(one, trained, tools, images)
+            self._remark_on_system(trained, asked)
             asked = prompting.with_pictures(asked, chat, Path(), options.fetch_images)
             return Request.of(chat, asked, options, self._target.base.context)
 
@@ -149,10 +157,13 @@ class Model:
 
         If it is stopped, the same call goes on from there.
         """
-        chosen = RowOptions.parse({**self._as_trained, **options})
+        chosen = RowOptions.parse(options)
+        trained = self._prompting.with_system(chosen.system)
+        chosen = chosen.model_copy(update={"system": trained.system})
         choices = labels.choices_for(chosen, self._chat, run_around(self._name))
-        column = self._run.prompt_column if self._run else None
-        rows = PromptRows(data, chosen, column, self._chat.processor is not None)
+        rows = PromptRows(
+            data, chosen, trained.reading.get("prompt_column"), self._chat.processor is not None
+        )
         job = PredictJob(self._target, self._chat, rows, chosen, choices)
         return job.run(lambda: self._loaded, storage.local_path(output))
 
@@ -186,13 +197,15 @@ class Model:
         """
         given, function = without_function(options)
         given, rewards = without_rewards(given)
-        chosen = MeasureOptions.parse({**self._as_trained, **given})
+        chosen = MeasureOptions.parse(given)
+        trained = self._prompting.with_system(chosen.system)
         if data is None and not (chosen.tasks or chosen.questions):
             raise ConfigError(
                 "There is nothing to evaluate on.", "Give --data, --questions or --tasks."
             )
         tasks, context = load_tasks(chosen), self._target.base.context
-        asked = recall.from_files("question", chosen.questions, self._chat, chosen, context)
+        as_trained = chosen.model_copy(update={"system": trained.system})
+        asked = recall.from_files("question", chosen.questions, self._chat, as_trained, context)
         own_metric, result = user_metric.open_function(function or chosen.metric), Evaluation()
         if data is not None:
             sources = require_sources(data, chosen, map_record)
@@ -208,9 +221,7 @@ class Model:
         )
         if base := self._base():
             self._loaded.unload()  # both need not fit at once
-            scores = _score(
-                tasks, base.base.name, base, chat_format(base), LoadedModel(base, self._options)
-            )
+            scores = _score(tasks, base.base.name, base, chat_format(base), self._load(base))
             result = replace(result, base=base.base.name, base_tasks=scores)
         return result
 
@@ -224,21 +235,25 @@ class Model:
         kind = chosen.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
         if chosen.quantize and kind != "gguf":
             raise ConfigError("Only GGUF files are quantised.", "Add --to gguf.")
+        trained = self._prompting.with_system(chosen.system)
+        trained.remark_on_system(self._name)
+        if chosen.system:  # which the template may refuse
+            generate.prompt_ids(self._chat, prompting.conversation("?", trained), None)
+        run, chats = run_around(self._name), bool(chosen.system) or not self._chat.is_plain
+        verdict = verdict_of(self._target, run)
         with (
             storage.explained(output, "then export again"),
-            uploading.placed(output, kind, chosen) as to,
+            uploading.placed(output, kind, chosen, verdict, trained) as to,
         ):
-            run, chats = run_around(self._name), not self._chat.is_plain
             tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
-            origin, name = self._origin(), to.resolve().name.removesuffix(".gguf")
+            origin, name = origin_of(self._target, run), to.resolve().name.removesuffix(".gguf")
             is_the_result = run is not None and run.is_its_result(find_weights(self._name))
             job = ExportJob(
                 self._target,
-                Metadata(self._target.base, self._chat, chats),
+                Metadata(self._target.base, self._chat, chats, trained),
                 to,
                 chosen,
                 origin,
-                self._as_trained["system"],
                 agreement.prompts_for(self._chat, chats, tokens),
                 agreement.contexts_with_images(tokens),
                 Card(
@@ -249,7 +264,9 @@ class Model:
                     is_the_result,
                     chats,
                     bool(tokens and len(tokens.pictures)),
+                    verdict=verdict,
                 ),
+                verdict,
             )
             WRITERS[kind](job)
         return output if "://" in output else to
@@ -262,8 +279,7 @@ class Model:
         rewards: Sequence[RewardFunction],
     ) -> Evaluation:
         options = measuring.with_the_runs_reward(options, None if own_metric else self._run)
-        reading = self._reading(options, sources, self._run)
-        store, chat = tokens_to_score(self._target, sources, reading)
+        store, chat = self._tokens(sources, options, self._prompting)
         examples, context = Subset.whole(store), self._target.base.context
         metric = own_metric or self._metric(options, examples, chat)
         log.info(f"Evaluating on {self._loaded.compute}.")
@@ -277,12 +293,25 @@ class Model:
         if not (run and self._run and self._run.objective in ("dpo", "kto")):
             return None
         self._loaded.unload()  # both need not fit at once
-        return LoadedModel(starting_model(run, self._run), self._options)
+        return self._load(starting_model(run, self._run))
 
-    def _reading(
-        self, options: MeasureOptions, sources: list[Source], run: RunSettings | None
-    ) -> MeasureOptions:
-        return continuing.as_the_run_read(options, run, self._target, sources)
+    def _tokens(
+        self,
+        sources: list[Source],
+        options: MeasureOptions,
+        trained: Prompting,
+        quiet: bool = False,
+    ) -> tuple[TokenStore, ChatFormat]:
+        """Data to score this model on, whose rows become prompts as those of `trained` did."""
+        if any(getattr(options, name) for name in run_prompting.COLUMN_OPTIONS):
+            trained = replace(trained, columns=None)
+        reading = continuing.as_trained(options, self._target, sources, trained)
+        return tokens_to_score(self._target, sources, reading, quiet, trained)
+
+    def _remark_on_system(self, trained: Prompting, asked: Conversation) -> None:
+        if asked.messages[0].role != "system" and not self._has_remarked:
+            self._has_remarked = True
+            trained.remark_on_system(self._name)
 
     def _metric(self, options: MeasureOptions, examples: Subset, chat: ChatFormat) -> Metric | None:
         """The built-in metric that is asked for, or else the data's. None stands for the loss.
@@ -300,41 +329,25 @@ class Model:
         name = name or task.default_metric(examples.store, chat)
         return None if name == "loss" else user_metric.built_in(name, lambda: chat)
 
-    def _tuned_from(self) -> tuple[str, str | None] | None:
-        base, run = self._target.base, self._run
-        if self._target.adapter:
-            return base.name, base.repository.commit
-        if run:
-            return (run.model, run.revision) if run.model and not run.from_scratch else None
-        origin = destination.origin_of(base.repository.folder)
-        return (origin.name, origin.revision) if origin else None
-
-    def _origin(self) -> Origin | None:
-        """The base model that an export credits: this one itself, if tunesmith did not train it."""
-        own = self._target.base.repository
-        if not (start := self._tuned_from()):
-            is_new = self._run or (own.folder / destination.RECORD).exists()
-            return None if is_new else Origin(own.name, own.commit, licence_of(own))
-        try:
-            return Origin(*start, licence_of(find_repository(*start)))
-        except ModelError:
-            return Origin(*start, licence_of(own))
-
     def _base(self) -> Target | None:
-        """The base model, at the revision that this one was tuned from."""
-        try:
-            return find_target(*start) if (start := self._tuned_from()) else None
-        except ModelError as error:
-            log.warning(f"The base model is not scored. {error.problem}")
-            return None
+        """The base model, as it was when this one was tuned from it."""
+        return base_of(self._target, run_around(self._name))
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return chat_format(self._target)
+        return self._prompting.dated(chat_format(self._target))
+
+    @cached_property
+    def _prompting(self) -> Prompting:
+        return run_prompting.of_target(self._target)
 
     @cached_property
     def _loaded(self) -> LoadedModel:
-        return LoadedModel(self._target, self._options)
+        return self._load(self._target)
+
+    def _load(self, target: Target) -> LoadedModel:
+        """This model or its base, to be run in the precision that the verdict was given in."""
+        return LoadedModel(target, self._options, self._precision)
 
 
 class Run(Model):

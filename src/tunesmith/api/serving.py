@@ -44,19 +44,23 @@ def serve(
 
 
 def _served(models: dict[str, Model], with_bases: bool) -> Iterator[Served]:
-    """Each model, and then each base, which takes the system prompt of its first tuned model."""
+    """Each model, and then each base, which is prompted as its first tuned model is."""
     bases = {given: model._base() if with_bases else None for given, model in models.items()}
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
-        run, base, system = run_around(model._name), bases[given], model._as_trained["system"]
+        run, base = run_around(model._name), bases[given]
         report = run.report if run and run.report.exists() else None
         parent = names[base.base.name] if base else None
-        yield Served(names[given], model._target, model._chat, system, report, parent)
+        trained, precision = model._prompting, model._precision
+        trained.remark_on_system(given)
+        yield Served(names[given], model._target, model._chat, trained, report, parent, precision)
     taken = {names[given] for given in models}
     for given, base in bases.items():
         if base and (name := names[base.base.name]) not in taken:
             taken.add(name)
-            yield Served(name, base, chat_format(base), models[given]._as_trained["system"])
+            trained, precision = models[given]._prompting, models[given]._precision
+            chat = trained.dated(chat_format(base))
+            yield Served(name, base, chat, trained, precision=precision)
 
 
 def _names(given: list[str]) -> dict[str, str]:

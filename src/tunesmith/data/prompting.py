@@ -56,9 +56,9 @@ class Prompting:
 
     def with_system(self, system: str | None) -> Self:
         """A copy with the system prompt that the user has given, if any. "" stands for none."""
-        return (
-            self if system is None else replace(self, system=system or None, systems_differ=False)
-        )
+        if system is None:
+            return self
+        return replace(self, system=system or None, systems_differ=False)
 
     def without_columns(self) -> Self:
         """A copy that names nothing of the data's layout, for publishing."""

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 LEVEL = 0.05
 _Z = 1.959964
-_RESAMPLES = 2000
+_RESAMPLES, _SUBSETS = 2000, 4000
 _VALUES_AT_ONCE = 2**20
+_ROUNDING = 1e-9
 
 Interval = tuple[float, float]
 
@@ -38,7 +39,7 @@ def interval(values: Sequence[float]) -> Interval:
     """The interval of a mean: Wilson's for right and wrong, and otherwise by the bootstrap."""
     x, n = np.array(values, float), len(values)
     if not np.isin(x, (0, 1)).all():
-        return _bootstrap(x, np.ones(n))
+        return central(np.concatenate([x[draw].mean(1) for draw in resamples(n)]))
     mean, pull = float(x.mean()), _Z**2 / n
     half = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
     low, high = ((mean + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1))
@@ -51,11 +52,30 @@ def paired(
     """Compare two models' scores of the same rows. With `sizes`, each is a sum over that many.
 
     The test flips the signs of the rows' differences. For right and wrong it is exact McNemar.
+    The interval comes from the same test, and so leaves zero out just if the test is significant.
     """
     changes = np.array(second, float) - np.array(first, float)
     weights = np.ones(len(changes)) if sizes is None else np.array(sizes, float)
+    is_scored = ~np.isnan(changes)  # a reward may leave a reply unscored
+    changes, weights = changes[is_scored], weights[is_scored]
+    if not len(changes):
+        return Difference(0.0, 0.0, 0.0, 1.0, 0)
     change = float(changes.sum() / weights.sum())
-    return Difference(change, *_bootstrap(changes, weights), _sign_flips(changes), len(changes))
+    means, moved = _subset_means(changes, weights), changes[changes != 0]
+    if len(np.unique(abs(moved))) <= 1:
+        p = _sign_test(moved)
+    else:
+        beyond = _SUBSETS - int((means * np.sign(change) > _ROUNDING * abs(change)).sum())
+        p = min(1.0, max(2 * (beyond + 1) / (_SUBSETS + 1), 2.0 ** (1 - len(moved))))
+    low, high = central(means[~np.isnan(means)])
+    # At zero itself the p-value decides, which is exact where the quantiles are only sampled.
+    if p >= LEVEL:
+        low, high = min(low, 0.0), max(high, 0.0)
+    elif change > 0:
+        low = max(low, float(means[means > 0].min()))
+    else:
+        high = min(high, float(means[means < 0].max()))
+    return Difference(change, min(low, change), max(high, change), p, len(changes))
 
 
 def resamples(rows: int, count: int = _RESAMPLES) -> Iterator[NDArray[np.int64]]:
@@ -71,23 +91,26 @@ def central(values: Sequence[float] | NDArray[np.float64]) -> Interval:
     return float(low), float(high)
 
 
-def _bootstrap(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> Interval:
-    means = [sums[draw].sum(1) / sizes[draw].sum(1) for draw in resamples(len(sums))]
-    return central(np.concatenate(means))
+def _subset_means(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The mean of each of many random subsets of the rows, which is NaN for an empty one.
+
+    Flipping a subset's signs raises the total just if that subset's mean is negative. So these
+    give both the test and, by their quantiles, every change that it would not reject (Hartigan,
+    1969).
+    """
+    random, at_once, means = np.random.default_rng(0), max(1, _VALUES_AT_ONCE // len(sums)), []
+    for done in range(0, _SUBSETS, at_once):
+        flips = random.integers(2, size=(min(at_once, _SUBSETS - done), len(sums))).astype(float)
+        with np.errstate(invalid="ignore"):
+            means.append(flips @ sums / (flips @ sizes))
+    return np.concatenate(means)
 
 
-def _sign_flips(changes: NDArray[np.float64]) -> float:
-    changes = changes[changes != 0]
-    n = len(changes)
-    if len(np.unique(abs(changes))) <= 1:
-        fewer = min(int((changes > 0).sum()), int((changes < 0).sum()))
-        ways = total = 1
-        for k in range(fewer):
-            ways = ways * (n - k) // (k + 1)
-            total += ways
-        return min(1.0, 2 * total / (1 << n))
-    random, at_once, as_large = np.random.default_rng(0), max(1, _VALUES_AT_ONCE // n), 0
-    for done in range(0, _RESAMPLES, at_once):
-        signs = random.choice([-1.0, 1.0], (min(at_once, _RESAMPLES - done), n))
-        as_large += int((abs(signs @ changes) >= abs(changes.sum()) * (1 - 1e-9)).sum())
-    return max((as_large + 1) / (_RESAMPLES + 1), 2.0 ** (1 - n))
+def _sign_test(changes: NDArray[np.float64]) -> float:
+    """The exact p-value for changes that all have one size."""
+    n, fewer = len(changes), min(int((changes > 0).sum()), int((changes < 0).sum()))
+    ways = total = 1
+    for k in range(fewer):
+        ways = ways * (n - k) // (k + 1)
+        total += ways
+    return min(1.0, 2 * total / (1 << n))

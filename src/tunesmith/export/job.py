@@ -37,11 +37,15 @@ class ExportJob:
     to: Path
     options: ExportOptions
     origin: Origin | None
-    system: str | None  # the system prompt that it was trained with
     prompts: list[list[int]]  # token ids, to check the export on
     with_images: list[list[int]]  # the prefixes of an example that has some, if there is one
     card: CardWriter
     verdict: str | None = None  # the status that the run was given
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that the exported template holds."""
+        return self.metadata.prompting.system
 
     @property
     def name(self) -> str:

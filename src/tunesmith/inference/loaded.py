@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from tunesmith.config import DeviceOptions, MemoryOptions
+from tunesmith.config import DeviceOptions, MemoryOptions, Precision
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, choose_compute
+from tunesmith.hardware.devices import Compute, choose_compute, choose_device, is_native
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import Job
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
@@ -35,15 +35,19 @@ _TRIAL_TOKENS = 64
 class LoadedModel:
     """The `Engine` for a model outside training. Its weights load on first use."""
 
-    def __init__(self, target: Target, options: DeviceOptions) -> None:
+    def __init__(
+        self, target: Target, options: DeviceOptions, judged_in: Precision | None = None
+    ) -> None:
+        """`judged_in` is its run's precision, which `auto` keeps if this device has it."""
         if options.device == "xla":
             raise ConfigError("XLA is only for training.", "Use another --device.")
         self._target, self._image_tokens = target, 0
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
-        self._use(
-            choose_compute(options.device, options.precision, target.base.stored_dtype), options
-        )
-        if options.precision == "auto" and self.compute.precision == "fp16":
+        precision, device = options.precision, choose_device(options.device)
+        if precision == "auto" and judged_in and is_native(judged_in, device):
+            precision = judged_in
+        self._use(choose_compute(device.type, precision, target.base.stored_dtype), options)
+        if precision == "auto" and self.compute.precision == "fp16":
             make_plan(self._job, {}).require_fit()
             if needs_fp32(target.base, self.compute, self._forward, self._trial_pack()):
                 self._use(replace(self.compute, precision="fp32"), options)

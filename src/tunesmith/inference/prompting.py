@@ -8,26 +8,28 @@ from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.pictures import ImageReader
 from tunesmith.data.formats import images, messages
-from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.formats.tools import read_tools
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.records import LimitError, as_json
+from tunesmith.data.sources.reach import Reach
 from tunesmith.errors import DataError
 
 
 def conversation(
-    prompt: object, system: str | None, tools: object, shown: object = ()
+    prompt: object, trained: Prompting, tools: object = None, shown: object = ()
 ) -> Conversation:
-    """A question or a list of messages as a chat, with `system` unless it has its own.
+    """A question or a list of messages as a chat, completed as the model's were in training.
 
-    `shown` are images for its `<image>` marks, or else for its first question.
+    `tools` of None stands for those of training, and `shown` are images for its `<image>` marks,
+    or else for its first question.
     """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
         turns = images.placed(turns, images.sources_of(as_json(shown), "images"))
-        if system and not any(turn.role == "system" for turn in turns):
-            turns.insert(0, Message("system", system))
-        return Conversation(tuple(turns), read_tools(as_json(tools), "tools"))
+        listed = None if tools is None else read_tools(as_json(tools), "tools")
+        return trained.completed(turns, listed)
     except (BrokenRowError, LimitError) as error:
         raise DataError(
             f"The prompt cannot be used: {error}.",
@@ -36,7 +38,7 @@ def conversation(
 
 
 def with_pictures(
-    asked: Conversation, chat: ChatFormat, folder: Path | None, may_fetch: bool = False
+    asked: Conversation, chat: ChatFormat, folder: Reach | Path | None, may_fetch: bool = False
 ) -> Conversation:
     """The chat with its images read. Paths count from `folder`, and need one."""
     if not asked.images:

@@ -1,5 +1,6 @@
 """The result of `compare`: models side by side, with paired tests and the rows that differ."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -9,6 +10,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from tunesmith import storage
 from tunesmith.errors import DataError
 from tunesmith.evaluation import loss, metrics, statistics
 from tunesmith.evaluation.metrics import Metric, Scores
@@ -18,6 +20,7 @@ from tunesmith.reports import pages
 from tunesmith.reports.terminal import shortened
 
 _SHOWN_ROWS, _PAGE_ROWS = 5, 500
+_MARKS = {True: ("  + ", "green"), False: ("  - ", "red"), None: ("    ", "")}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,12 @@ class DifferingRow:
     answer: str
     replies: list[str]
     scores: list[float]  # empty if they are judged by the loss
+    right: list[bool] = field(default_factory=list)  # empty unless the metric has a full score
+
+    def shown_score(self, place: int) -> str:
+        """One model's score in brackets, unless right or wrong says all that there is to say."""
+        is_plain = not self.scores or (self.right and {*self.scores} <= {0, 1})
+        return "" if is_plain else f" ({self.scores[place]:.3g})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,14 +122,14 @@ class Comparison:
             unit = "points" if is_share else f"in {self.metric}"
             p = "p < 0.001" if test.p < 0.001 else f"p = {test.p:.2g}"
             outcome = {test.second: "is better than", test.first: "is worse than"}
-            verb = outcome.get(test.better or "", "cannot be told from")
+            verb = outcome.get(test.better or "", "is not significantly different from")
             yield f"{test.second} {verb} {test.first}: {change} {unit} (95%: {low} to {high}; {p})."
         if len(self.tests) < len(list(combinations(self.models, 2))):
             yield "Losses under different tokenizers or templates cannot be compared."
 
-    def write_page(self, path: Path) -> None:
-        """Write the comparison as one self-contained page."""
-        pages.write(path, "compare", result=self, most=_PAGE_ROWS)
+    def write_page(self, path: Path, allowed: int = storage.UNRESTRICTED) -> None:
+        """Write the comparison as one self-contained page, with at most those permissions."""
+        pages.write(path, "compare", allowed, result=self, most=_PAGE_ROWS)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         table = Table(f"On {self.rows:,} rows", box=None, pad_edge=False)
@@ -138,9 +147,9 @@ class Comparison:
                 "\n", (shortened(row.prompt), "bold"), (f"  ({shortened(row.answer)})", "dim")
             )
             for place, (one, reply) in enumerate(zip(self.models, row.replies, strict=True)):
-                is_best = bool(row.scores) and row.scores[place] == max(row.scores)
-                mark = ("  + ", "green") if is_best else ("  - ", "red") if row.scores else "    "
-                yield Text.assemble(mark, (f"{one.name}: ", "dim"), shortened(reply))
+                mark = _MARKS[row.right[place] if row.right else None]
+                name = f"{one.name}{row.shown_score(place)}: "
+                yield Text.assemble(mark, (name, "dim"), shortened(reply))
 
 
 def _figures(name: str, is_base: bool, measured: Measurement, scores: Scores | None) -> Compared:
@@ -165,12 +174,13 @@ def _differing(
 ) -> list[DifferingRow]:
     """The rows with unlike scores, or unlike replies. Those that part the tuned models lead."""
     tuned, found = [name not in bases for name in rows], []
+    is_a_share = all(one.name in metrics.TITLES for one in scores.values())
     for place, alike in enumerate(zip(*rows.values(), strict=True)):
         replies, values = [row.reply for row in alike], [s.rows[place] for s in scores.values()]
         marks: list[object] = [*(values or replies)]
-        if len(set(marks)) > 1:
+        if len(set(marks)) > 1 and not any(map(math.isnan, values)):
             of_tuned = {mark for mark, counts in zip(marks, tuned, strict=True) if counts}
-            found.append(
-                (len(of_tuned) < 2, DifferingRow(alike[0].prompt, alike[0].answer, replies, values))
-            )
+            right = [value == 1 for value in values] if is_a_share else []
+            row = DifferingRow(alike[0].prompt, alike[0].answer, replies, values, right)
+            found.append((len(of_tuned) < 2, row))
     return [row for _, row in sorted(found, key=lambda pair: pair[0])]

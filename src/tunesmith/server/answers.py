@@ -166,8 +166,8 @@ def _requests(body: Body, model: Served, max_length: int) -> tuple[list[Request]
             texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
             return [Request.of(model.chat, text, options, max_length) for text in texts], ()
         assert isinstance(body, ChatBody)
-        tools = () if body.other("tool_choice") == "none" else body.tools or ()
-        chat = prompting.conversation(body.messages, model.system, tools)
+        tools = () if body.other("tool_choice") == "none" else body.tools
+        chat = prompting.conversation(body.messages, model.prompting, tools)
         chat = prompting.with_pictures(chat, model.chat, folder=None)  # a client names no file
         return [Request.of(model.chat, chat, options, max_length)], chat.tools
     except ContextError as error:

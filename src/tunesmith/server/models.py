@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunesmith.config import ServeOptions
+from tunesmith.config import Precision, ServeOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.tool_calls import CallReader
+from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ConfigError
 from tunesmith.inference import waves
 from tunesmith.inference.loaded import LoadedModel
@@ -27,9 +28,10 @@ class Served:
     name: str
     target: Target
     chat: ChatFormat
-    system: str | None = None
+    prompting: Prompting = field(default_factory=Prompting)
     report: Path | None = None
     parent: str | None = None  # the served model that it was tuned from
+    precision: Precision | None = None  # that its run was judged in
     calls: CallReader | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -51,7 +53,7 @@ class SharedBase:
 
     def __init__(self, models: Sequence[Served], options: ServeOptions, stack: ExitStack) -> None:
         first, length = models[0], models[0].max_length(options)
-        self.models, self.loaded = models, LoadedModel(first.target, options)
+        self.models, self.loaded = models, LoadedModel(first.target, options, first.precision)
         if first.chat.processor:
             self.loaded.expect_images(min(length, _IMAGE_TOKENS))
         batches = self.loaded.for_batches(length - 1, 1, options.max_batch)

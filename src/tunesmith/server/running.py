@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Self
 
-from tunesmith import extras
 from tunesmith.config import ServeOptions
 from tunesmith.errors import ConfigError
 from tunesmith.server.access import is_loopback
@@ -23,8 +22,8 @@ class Server:
     models: list[str]
 
     def __init__(self, models: Sequence[Served], options: ServeOptions) -> None:
-        uvicorn = extras.require("uvicorn", "fastapi uvicorn", "serve")
-        extras.require("fastapi", "fastapi uvicorn", "serve")
+        import uvicorn  # no other command should wait for the web libraries
+
         from tunesmith.server.routes import make_app
 
         with ExitStack() as stack:

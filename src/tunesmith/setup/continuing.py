@@ -4,34 +4,41 @@ import logging
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tunesmith.config import DataOptions, RunSettings, Settings
+from tunesmith.config import DataOptions, Settings
 from tunesmith.data import validation
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, TokenRows
 from tunesmith.models.targets import Target
-from tunesmith.setup import objective
+from tunesmith.setup import objective, prompting
 from tunesmith.setup.preprocessing import chat_format, encoding
 
 log = logging.getLogger(__name__)
 
 Reading = TypeVar("Reading", bound=DataOptions)
 
-_COLUMNS = ("prompt_column", "answer_column", "text_column")
-_ALWAYS = ("system", "template_date")
+
+def as_the_run_read(options: Reading, _: object, target: Target, sources: list[Source]) -> Reading:
+    return as_trained(options, target, sources)
 
 
-def as_the_run_read(
-    options: Reading, run: RunSettings | None, target: Target, sources: list[Source]
+def as_trained(
+    options: Reading, target: Target, sources: list[Source], trained: Prompting | None = None
 ) -> Reading:
-    """The options, with a run's system prompt, and its columns if this data has them."""
-    if run is None or any(source.prepared for source in sources):
+    """The options, with the system prompt of training, and its columns if this data has them.
+
+    `trained` is how a model was prompted in training. The default is `target`'s own.
+    """
+    if any(source.prepared for source in sources):
         return options
-    options = options.model_copy(update=_left_open(options, run, _ALWAYS))
-    columns = _left_open(options, run, _COLUMNS)
-    if not columns or any(getattr(options, name) for name in _COLUMNS):
+    trained = trained or prompting.of_target(target)
+    always = {"system": trained.system, "template_date": trained.template_date}
+    left_open = {k: value for k, value in always.items() if value and getattr(options, k) is None}
+    options, columns = options.model_copy(update=left_open), trained.reading
+    if not columns or any(getattr(options, name) for name in prompting.COLUMN_OPTIONS):
         return options
 
     def read(options: Reading) -> TokenStore:
@@ -74,10 +81,6 @@ def with_adapter(asked: Settings, target: Target) -> Settings:
             )
     taken = {"quantize": asked.quantize or adapter.quantize, "revision": None}
     return asked.model_copy(update=fixed | taken | {"initial_adapter": adapter.name})
-
-
-def _left_open(options: DataOptions, run: RunSettings, names: tuple[str, ...]) -> dict[str, Any]:
-    return {n: getattr(run, n) for n in names if getattr(options, n) is None and getattr(run, n)}
 
 
 def _fixed_by(adapter: Adapter) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from tunesmith import progress, storage
 from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.prompting import Prompting
 from tunesmith.models.forward.packed import PackedForward
+from tunesmith.setup import prompting
 from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 from tunesmith.setup.run_spec import RunSpec
 
@@ -50,9 +52,23 @@ def announce(spec: RunSpec) -> None:
         lines.append(f"The adapter starts as {settings.initial_adapter}.")
     if spec.is_a_chat_model and spec.chat.is_plain:
         lines.append("The model has no chat template. It gets a plain one, saved with the result.")
+    lines += _describe_prompts(prompting.of_tokens(spec.data.train, spec.chat))
     if settings.weights:
         lines += _describe_mix(examples.source if isinstance(examples, Blocks) else examples)
     log.info("\n".join(lines + plan.suggestions))
+
+
+def _describe_prompts(trained: Prompting) -> list[str]:
+    shared = ["system prompt"] * bool(trained.system) + ["list of tools"] * bool(trained.tools)
+    lines = [
+        f"The rows share a {part}. The result adds it to any chat that has none." for part in shared
+    ]
+    if trained.systems_differ:
+        lines.append(
+            "The rows have different system prompts, so the result adds none. Send the one that "
+            "suits each prompt."
+        )
+    return lines
 
 
 def _describe_mix(examples: Subset) -> list[str]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.dialect import QUESTION, TOOLS
+from tunesmith.data.chat.dialect import QUESTION
 from tunesmith.data.formats.content import BrokenRowError, Json, Message
+from tunesmith.data.tokenize.tokenizer import ESCAPE
 
 _SYSTEM = Message("system", "System0")
-_TOOL_START = re.compile(r'\{\s*"type":\s*"function"')
+_FUNCTION_START = re.compile(r'\{\s*"(name|description)":')
 
 
 class Recovery:
@@ -22,15 +23,23 @@ class Recovery:
     def opening(self, ids: list[int]) -> tuple[str, list[Json]]:
         """A prompt's system prompt and tools. Either is empty if the tokens do not prove it."""
         prompt = self._chat.tokenizer.decode(ids)
-        tools = _tools_in(prompt)
-        if prompt.startswith(self._lead([QUESTION], tools)):
-            return "", tools  # any system prompt in it is the template's own
+        # A system prompt may spell tools out itself, so the template must be seen to write them.
+        for tools in (_tools_in(prompt), []):
+            if (system := self._system(prompt, tools)) is not None:
+                return system, tools
+        return "", []
+
+    def _system(self, prompt: str, tools: Sequence[Json]) -> str | None:
+        """The system prompt with which the template begins `prompt`, given these tools."""
+        if (bare := self._lead([QUESTION], tools)) and prompt.startswith(bare):
+            return ""  # any that it has is the template's own
         before, _, after = self._lead([_SYSTEM, QUESTION], tools).partition(_SYSTEM.content)
         # Where only white space parts it from the question, the two cannot be told apart.
-        if not (after.strip() and prompt.startswith(before)):
-            return "", tools
-        system, found, _ = prompt.removeprefix(before).partition(after)
-        return (system, tools) if found else ("", [])
+        if not (after.strip() and prompt.startswith(before) and after in prompt[len(before) :]):
+            return None
+        system = prompt.removeprefix(before).partition(after)[0]
+        # Tools that are not JSON may follow it, behind a control token.
+        return self._chat.tokenizer.escape(system).partition(ESCAPE)[0]
 
     def _lead(self, turns: Sequence[Message], tools: Sequence[Json]) -> str:
         """What the template writes before the first question, or "" if it refuses these turns."""
@@ -44,9 +53,9 @@ class Recovery:
 def _tools_in(prompt: str) -> list[Json]:
     """The tools that a prompt lists as JSON."""
     tools, decoder = [], json.JSONDecoder()
-    for start in _TOOL_START.finditer(prompt):
+    for start in _FUNCTION_START.finditer(prompt):
         with suppress(ValueError):
-            tool = decoder.raw_decode(prompt, start.start())[0]
-            if tool.keys() == TOOLS[0].keys() and "arguments" not in tool["function"]:
-                tools.append(tool)
+            function = decoder.raw_decode(prompt, start.start())[0]
+            if function.keys() >= {"description", "parameters"}:
+                tools.append({"type": "function", "function": function})
     return tools

@@ -8,6 +8,7 @@ import jinja2
 
 from tunesmith.data.chat import rendering
 from tunesmith.data.readers.files import File
+from tunesmith.data.readers.records import DoubtError
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
 
@@ -85,6 +86,8 @@ def _read(name: str) -> str:
         if "messages" not in template:
             raise ConfigError(f"{name}: this is not a chat template.", remedy)
         rendering.compiled(template)
+    except DoubtError as error:
+        raise ConfigError(error.problem, "Save the template as UTF-8.") from None
     except OSError as error:
         raise ConfigError(f"chat_template: {name[:200]}: {error.strerror}.", remedy) from None
     except jinja2.TemplateSyntaxError as error:

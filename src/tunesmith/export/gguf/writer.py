@@ -66,7 +66,7 @@ def write_gguf(job: ExportJob) -> None:
         if processor:
             projector.write(mmproj[0], target.base.config, processor, tower)
             checks += check.of_projector(file, k_quant or kind, mmproj[0])
-        modelfile.write_bytes(ollama.modelfile(file.name, job.metadata, job.system).encode())
+        modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
         card.write_bytes(job.card([f.name for f in (file, modelfile, *mmproj)], checks).encode())
     beside = [f"For Ollama{', with text only' * bool(mmproj)}, {modelfile.name} is beside it."]
     beside += [f"For images, give llama.cpp --mmproj {one.name} too." for one in mmproj]
@@ -140,6 +140,8 @@ def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dic
     }
     if job.origin and job.origin.licence:
         values["general.license"] = job.origin.licence
-    if job.metadata.chats:
-        values["tokenizer.chat_template"] = job.metadata.chat.template
+    if template := job.metadata.template:
+        values["tokenizer.chat_template"] = template
+    if job.metadata.is_greedy:
+        values["general.sampling.temp"] = 0.0
     return values
