@@ -54,7 +54,7 @@ test-hosts: install
 .venv-lowest/installed: pyproject.toml | .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --only-binary :all: pyproject.toml \
-		--extra gguf --extra hdf5 --extra quantize --output-file .venv-lowest/lowest.txt
+		--extra hdf5 --extra quantize --output-file .venv-lowest/lowest.txt
 	$(BIN)/uv pip install --quiet --python .venv-lowest --requirements .venv-lowest/lowest.txt \
 		--editable '.[test]'
 	$(BIN)/uv pip install --quiet --python .venv-lowest --constraint constraints.txt --no-deps trl
@@ -75,7 +75,7 @@ test-windows: .venv-windows/installed
 .venv-vision/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vision
 	.venv-vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 num2words \
-		--editable '.[gguf,test]'
+		--editable '.[test]'
 	touch $@
 
 test-vision: .venv-vision/installed

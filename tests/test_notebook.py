@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from pathlib import Path
 
 import nbformat
@@ -48,3 +49,13 @@ def test_the_notebook_installs_trains_and_exports(llama, tmp_path):
     exported = tiny.logits_of(tiny.load_stock(tmp_path / "my-model"))
     torch.testing.assert_close(exported, tiny.logits_of(tuned), atol=1e-4, rtol=1e-4)
     assert not exported.allclose(tiny.logits_of(tiny.load_stock(llama)), atol=1e-2)
+
+
+def test_the_wheel_has_the_example_data_and_needs_no_extra_to_serve_or_write_gguf(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=tmp_path, versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        ferry = archive.read("tunesmith/examples/ferry.jsonl")
+        (metadata,) = (archive.read(name) for name in archive.namelist() if "METADATA" in name)
+    assert ferry == (ROOT / "examples" / "ferry.jsonl").read_bytes()
+    needed = re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", metadata.decode(), re.MULTILINE)
+    assert {"fastapi", "uvicorn", "gguf"} <= {*needed}

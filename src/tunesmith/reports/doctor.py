@@ -29,7 +29,6 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "huggingface
 _EXTRAS = {
     "bitsandbytes": "--quantize nf4 and --optimizer adamw8bit",
     "lm-eval": "benchmarks with --tasks",
-    "gguf": "--to gguf",
     "h5py": "HDF5 shards",
     "ray": "--ray",
     "s3fs": "s3:// URLs",
