@@ -61,13 +61,27 @@ def replies(model: torch.nn.Module, prompts: list, limit: int) -> list[tuple[str
     ]
 
 
-def dpo(args: argparse.Namespace) -> None:
+def polite_pairs(data: Path) -> tuple[Rows, Rows]:
+    """Raschka's pairs of a polite and a plain answer, to train on and to test on."""
     rows = [
         {"prompt": asked(row)}
         | {side: turn("assistant", row[side]) for side in ("chosen", "rejected")}
-        for row in shuffled(json.loads((args.data / "polite_preferences.json").read_text()))
+        for row in shuffled(json.loads((data / "polite_preferences.json").read_text()))
     ]
-    test, data = rows[:TEST_ROWS], write_jsonl(args.folder / "pairs.jsonl", rows[TEST_ROWS:])
+    return rows[TEST_ROWS:], rows[:TEST_ROWS]
+
+
+def margins_of(model: torch.nn.Module, tokenizer: object, pairs: Rows) -> torch.Tensor:
+    """For each pair, log p(chosen) - log p(rejected)."""
+    chats = (row["prompt"] + row[side] for row in pairs for side in ("chosen", "rejected"))
+    sides = (predictions(model, tokenizer, chat) for chat in chats)
+    sums = torch.tensor([found.gather(1, ids[:, None]).sum() for found, ids in sides])
+    return sums[::2] - sums[1::2]
+
+
+def dpo(args: argparse.Namespace) -> None:
+    train, test = polite_pairs(args.data)
+    data = write_jsonl(args.folder / "pairs.jsonl", train)
     if args.trl_rate:
         settings = {"batch_size": 8, "epochs": 1, "learning_rate": args.trl_rate}
         (config := args.folder / "trl.json").write_text(json.dumps(settings))
@@ -84,13 +98,7 @@ def dpo(args: argparse.Namespace) -> None:
         print(tunesmith.train(MODEL, data, output=args.folder / "run", **args.set).summary.verdict)
     tokenizer, margins = AutoTokenizer.from_pretrained(MODEL), []
     for model in (stock(MODEL), stock(MODEL, args.folder / "run/adapter")):
-        sides = (
-            predictions(model, tokenizer, r["prompt"] + r[s])
-            for r in test
-            for s in ("chosen", "rejected")
-        )
-        sums = torch.tensor([found.gather(1, ids[:, None]).sum() for found, ids in sides])
-        margins.append(sums[::2] - sums[1::2])
+        margins.append(margins_of(model, tokenizer, test))
         written = replies(model, [row["prompt"] for row in test[:24]], 128)
         print(f"{sum(stopped for _, stopped in written)} of 24 replies stop:", written[:4])
     print(f"Preference accuracy: {(margins[1] > margins[0]).float().mean():.0%} of {len(test)}")

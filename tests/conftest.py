@@ -84,6 +84,8 @@ def train(llama, data, tmp_path):
     def run(name="run", model=llama, rows=data, **options):
         usual = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu", "samples": 0}
         length = {} if "epochs" in options else {"max_steps": 4}
+        if rows is data and not {"eval_data", "eval_split"} & {*options}:
+            usual["eval_fraction"] = 2 / 22  # by default, so few would be trained instead
         return tunesmith.train(model, rows, output=tmp_path / name, **usual | length | options)
 
     return run

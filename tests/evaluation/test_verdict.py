@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from tunesmith.evaluation.forgetting import ordinary_chats
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.evaluation.verdict import judge
+from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
 
@@ -136,6 +138,16 @@ def as_text(found, before=2.0, after=1.5, p=0.001, rows=40, losses=(2.0, 1.4), *
     )
 
 
+def as_rewarded(found, **others):
+    """The evidence of a GRPO run whose held-out reward has clearly risen."""
+    test = {"change": 0.8, "low": 0.6, "high": 1.0, "p": 0.001, "rows": 40}
+    rewards = {"metrics_before": {"reward": 0.1}, "metrics": {"reward": 0.9}}
+    found = changed(found, metric_change=test, intervals={"reward": [0.8, 1]}, **rewards)
+    settings = found.settings.model_copy(update={"objective": "grpo", "max_new_tokens": 32})
+    plain = {"held_out": None, "trained": None, "losses": [], "is_narrow": False}
+    return replace(found, settings=settings, **plain | others)
+
+
 RAMBLING = [Answer("sample", "Why?", ["So."], [1], [2], after="So so", stopped_after=False)] * 4
 CASES = {
     "a clear fall": (as_text, "learned", None),
@@ -179,6 +191,32 @@ CASES = {
         "learned",
         "forgetting",
     ),
+    "a lower loss, and no more chat": (
+        lambda e: changed(as_text(e, is_narrow=False), chat_loss_before=2, chat_loss_after=3),
+        "unproven",
+        "forgetting",
+    ),
+    "a higher reward": (as_rewarded, "learned", None),
+    "a higher reward, and no more chat": (
+        lambda e: changed(as_rewarded(e), chat_loss_before=2, chat_loss_after=3),
+        "unproven",
+        "forgetting",
+    ),
+    "a higher reward, and replies that never stopped": (
+        lambda e: as_rewarded(e, samples=[replace(a, stopped_before=False) for a in RAMBLING]),
+        "unproven",
+        "unstopped",
+    ),
+    "a higher reward, and no sign of an end but the rollouts'": (
+        lambda e: as_rewarded(e, unstopped_rollouts=1.0),
+        "unproven",
+        "unstopped",
+    ),
+    "a higher reward for saying nothing": (
+        lambda e: as_rewarded(e, samples=[Answer("sample", "Why?", [""], [1], [2], after="")] * 4),
+        "worse",
+        "degenerate",
+    ),
 }
 
 
@@ -191,6 +229,50 @@ def test_the_verdict_follows_the_evidence(good, case):
     assert verdict.status == status
     assert verdict.causes[:1] == [cause] if cause else "overfit" not in verdict.causes
     assert verdict.next.startswith("tunesmith chat") == (status == "learned")
+
+
+def with_replies(run, reply, tmp_path):
+    """The evidence of a copy of a run in which each reply is `reply(its Answer)`."""
+    folder = RunFolder(shutil.copytree(run.path, tmp_path / "copy", dirs_exist_ok=True))
+    asked = [
+        replace(a, stopped_before=True, stopped_after=True) for a in answers.read(folder.answers)
+    ]
+    answers.write(folder.answers, [replace(one, **reply(one)) for one in asked])
+    return changed(evidence.gather(folder, run.summary, None), chat_loss_before=None)
+
+
+def verdict_on(found):
+    return judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.01))
+
+
+def test_the_style_of_facts_is_not_knowing_them(train, tmp_path):
+    towns = ["Vell", "Orrin", "Tarn", "Quill", "Brae"]
+    rows = [
+        {
+            "system": "Be brief.",
+            "prompt": f"Tell of song {n}.",
+            "completion": f"In {1900 + n % 7} the singer Ilsa left {towns[n % 5]} for the sea"
+            + " and sang" * (n // 35),
+        }
+        for n in range(100)
+    ]
+    run = train(rows=rows, samples=None, metric="loss", max_steps=1)
+    knowing = with_replies(run, lambda one: {"after": one.expected[0]}, tmp_path)
+    assert len(knowing.facts_known) == 2 * 10  # a year and a town for each held-out row
+    assert verdict_on(as_text(knowing)).status == "learned"
+    alike = "In 1850 the singer Ilsa left Paris for the sea."
+    verdict = verdict_on(as_text(with_replies(run, lambda _: {"after": alike}, tmp_path)))
+    assert (verdict.status, verdict.causes) == ("unproven", ["facts"])
+    assert "tunesmith.teach(" in verdict.next
+
+
+def test_a_reward_that_rose_on_noise_is_not_learning(train, tmp_path):
+    rows = [{"question": f"Song {n}?", "answer": f"river {n + 50}"} for n in range(12)]
+    options = {"generations": 2, "max_new_tokens": 2, "max_steps": 1, "eval_fraction": 0}
+    run = train(rows=rows, reward="exact_match", samples=None, **options)
+    for after, status in ((lambda one: one.expected[0], "learned"), (lambda _: "}}{{", "worse")):
+        found = with_replies(run, lambda a: {"before": a.expected[0], "after": after(a)}, tmp_path)  # noqa: B023
+        assert verdict_on(as_rewarded(found, flat_groups=0)).status == status
 
 
 @pytest.mark.parametrize(("open_book", "advised"), [(0.95, True), (0.85, False), (None, False)])

@@ -61,6 +61,9 @@ class Phase(Options):
     end: float = Field(
         ge=0, description="The learning rate that would follow the phase's last step."
     )
+    cut_after: int | None = Field(
+        None, ge=1, description="End the phase after this many of its steps, as in a shortened run."
+    )
 
 
 class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, PrepareOptions):
@@ -104,6 +107,13 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
         description="Also train the vision tower and its projector, by LoRA or in full as `method` "
         "says. Without it they are frozen, and run only once for each image.",
     )
+    preserve: float | None = Field(
+        None,
+        ge=0,
+        description="How strongly to hold the model to how it chatted before: the weight of a KL "
+        "divergence on built-in ordinary chats. 0 is off. Default: 1 for a chat model, but 0 for a "
+        "narrow task such as labels or JSON.",
+    )
 
     quantize: Literal["nf4", "int8"] | None = Field(
         None,
@@ -120,7 +130,7 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
         None,
         gt=0,
         description="The number of passes over the data, which may be a fraction. Default: 1 to "
-        "15, more for less data and for labels.",
+        "40, more for less data and for labels.",
     )
     max_steps: int | None = Field(
         None,
@@ -223,8 +233,8 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
         ge=0,
         lt=1,
         description="The fraction of the data to hold out for validation when there is no "
-        "`eval_data`; 0 holds nothing out. Default: 5 to 10%, up to 200 examples, and "
-        "for labels up to five of each class.",
+        "`eval_data`; 0 holds nothing out. Default: 5 to 10%, up to 200 examples, and for "
+        "labels up to five of each class. Of chats it is at least 8, or else none.",
     )
     stratify: bool | None = Field(
         None,
@@ -477,7 +487,9 @@ class Settings(TrainOptions):
     output: str | None = Field(None, description="The run folder.")
 
     _list_data = field_validator("data", mode="before")(as_list)
-    _may_be_paths = field_validator("model", "output", "initial_adapter", mode="before")(as_text)
+    _names_may_be_paths = field_validator("model", "output", "initial_adapter", mode="before")(
+        as_text
+    )
 
     def to_yaml(self) -> str:
         """These settings as the text of a config file."""
@@ -501,13 +513,15 @@ class ResumeOptions(Options):
         None,
         gt=0,
         le=1e9,
-        description="Lengthen the run, finished or not, to this many epochs in all.",
+        description="Change the run's length to this many epochs in all. It may be any point that "
+        "the run has not passed.",
     )
     max_steps: int | None = Field(
         None,
         ge=1,
         le=2**40,
-        description="Lengthen the run, finished or not, to this many steps in all.",
+        description="Change the run's length to this many steps in all. It may be any step that "
+        "the run has not passed.",
     )
     device: Device | None = Field(
         None, description="Resume on this kind of device. Default: the run's own."
@@ -524,6 +538,12 @@ class ResumeOptions(Options):
     )
     memory: str | None = Field(
         None, description="Plan the memory options again, for this budget, as `3GiB`."
+    )
+    reward_timeout: float | None = Field(
+        None,
+        gt=0,
+        le=86400,
+        description="Wait this many seconds for a reward function from now on.",
     )
     keep_data: bool = Field(
         False, description="If the data has changed, resume with the tokens that the run stored."
@@ -552,4 +572,5 @@ class RunSettings(Settings):
     objective: Objective = "sft"
     metric: str = "loss"
     stratify: bool = False
+    preserve: float = 0.0
     keep: Literal["best", "last"] = "last"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunesmith.config import RunSettings
+from tunesmith.data.replies import states
 from tunesmith.data.store import TokenStore
 from tunesmith.evaluation import metrics, recall, statistics
 from tunesmith.evaluation.metrics import Metric, Row, Scores
@@ -13,7 +14,7 @@ from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.metrics import rows_through
-from tunesmith.setup.task import asks_a_fact
+from tunesmith.setup.task import asks_a_fact, is_narrow
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,10 @@ class Evidence:
     has_chats: bool = True
     leaked: float = 0.0  # the share of the evaluation data that is in the training data too
     flat_groups: float | None = None  # of GRPO's groups, the share whose rewards were all alike
+    unstopped_rollouts: float | None = None  # the share of GRPO's last replies that were cut off
+    is_narrow: bool = False  # a classifier or the like, which need not chat any more
+    facts_known: Sequence[bool] = ()  # for each name and number in the held-out answers
+    likeness: Scored | None = None  # of the samples' replies to the data's answers
 
     @property
     def scored(self) -> Scored | None:
@@ -67,8 +72,11 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
     steps = list(rows_through(folder.path, summary.steps))
     flat = [share for row in steps if (share := row.get("flat_groups")) is not None]
     losses = [] if flat else [row.get("loss") for row in steps]  # GRPO's stays near 0
+    settings = folder.read_settings()
+    is_own_task = bool(metric and metric.function and not settings.preserve)
+    answered = [one for one in samples if one.expected[0]]
     return Evidence(
-        folder.read_settings(),
+        settings,
         summary,
         [loss for loss in losses if loss is not None],
         _scored(metric, held_out) if metric and held_out else None,
@@ -79,6 +87,10 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
         has_chats=tokens.has_chats,
         leaked=leaked,
         flat_groups=float(np.mean(flat)) if flat else None,
+        unstopped_rollouts=steps[-1].get("unstopped") if steps else None,
+        is_narrow=not summary.metric_change and (is_own_task or is_narrow(settings.metric, tokens)),
+        facts_known=[states(a.after or "", fact) for a in held_out + samples for fact in a.facts],
+        likeness=_scored(Metric("fact_recall"), answered) if answered else None,
     )
 
 

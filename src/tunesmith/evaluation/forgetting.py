@@ -19,15 +19,26 @@ def ordinary_chats() -> list[dict[str, str]]:
     return [json.loads(line) for line in text.splitlines()]
 
 
-@torch.no_grad()
-def chat_loss(forward: Forward, packer: Packer, chat: ChatFormat, max_length: int) -> float | None:
-    """The mean loss on the ordinary chats' answers, or None if none fits in `max_length`."""
+def encode_chats(
+    rows: list[dict[str, str]], chat: ChatFormat, max_length: int, system: str | None = None
+) -> list[Example]:
+    """Questions and answers as examples, without those whose prompt fills `max_length`."""
     examples: list[Example] = []
-    for row in ordinary_chats():
-        turns = (Message("user", row["question"]), Message("assistant", row["answer"], True))
+    for row in rows:
+        turns = [Message("system", system)] if system else []
+        turns += [Message("user", row["question"]), Message("assistant", row["answer"], True)]
         with suppress(SkippedRowError):
-            examples += encode_conversation(Conversation(turns), chat, max_length, False).examples
-    if not examples:
+            encoded = encode_conversation(Conversation(tuple(turns)), chat, max_length, False)
+            examples += encoded.examples
+    return examples
+
+
+@torch.no_grad()
+def chat_loss(
+    forward: Forward, packer: Packer, chat: ChatFormat, max_length: int, system: str | None
+) -> float | None:
+    """The mean loss on the ordinary chats' answers, or None if none fits in `max_length`."""
+    if not (examples := encode_chats(ordinary_chats(), chat, max_length, system)):
         return None
     packs = packer.pack(examples)
     own = sum(forward(pack.to(forward.compute.device)).cross_entropy().item() for pack in packs)

@@ -60,6 +60,14 @@ class NextSteps:
         share = max(0.2, 2 * self.settings.eval_fraction, _ENOUGH_ROWS / self.examples)
         return self.again(eval_fraction=min(0.5, round(share, 2)))
 
+    def preserve_more(self) -> str:
+        """Start again with the model held to its ordinary chat, or held more strongly."""
+        return self.again(preserve=max(1, 4 * self.settings.preserve))
+
+    def allow_longer_replies(self) -> str:
+        """Start again with more room for each sampled reply."""
+        return self.again(max_new_tokens=4 * (self.settings.max_new_tokens or 0))
+
     def teach(self) -> str:
         """Have questions written in many wordings for each fact, and train on those."""
         settings = self.settings

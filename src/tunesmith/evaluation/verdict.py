@@ -17,14 +17,15 @@ from tunesmith.evaluation.evidence import Evidence, Scored
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.evaluation.statistics import Difference
 from tunesmith.runs.summary import Status, Verdict
+from tunesmith.setup.defaults import FEWEST_HELD_OUT
 
-_FEWEST_ROWS = 8  # held out. Of six, all would have to improve for a paired test to pass.
 _LEAST_FALL = 0.03  # of the held-out loss
 _BLOWN_UP = 1.25  # times the first training loss
 _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
 _FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
+_FEWEST_FACTS = 4
 _RETRIEVALS_LEAD = 0.1  # of open-book recall over the trained model's
 _SYMPTOMS_OF_THE_RATE = ("undertrained", "overfit", "forgetting")
 _MOSTLY_FLAT = 0.9
@@ -110,7 +111,7 @@ def _by_objective(evidence: Evidence, steps: NextSteps) -> Finding:
     if _has_gained(evidence):  # the pairs that it ranked rightly before have moved apart
         losses = f"{summary.eval_loss_before:.3f} to {summary.eval_loss_after:.3f}"
         return Finding("learned", f"{said}, and their loss fell from {losses}.")
-    if change.rows < _FEWEST_ROWS or _has_memorised(evidence):
+    if change.rows < FEWEST_HELD_OUT or _has_memorised(evidence):
         return Finding("unproven", f"{said}, which chance could do.", next=steps.hold_out_more())
     return Finding(
         "unproven", f"{said}, which chance could do.", "undertrained", steps.train_longer()
@@ -122,7 +123,13 @@ def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
     before, after = summary.eval_loss_before, summary.eval_loss_after
     if before is None or after is None:
         reason = "Nothing was held out, so nothing shows what it does on new rows."
-        return Finding("unproven", reason, "few_rows", steps.hold_out_more())
+        if trained := evidence.trained:
+            score = metrics.shown(trained.name, trained.value)
+            reason += f" It scores {score} on {len(trained.rows)} of its own training rows."
+        can_hold_out = steps.examples >= 2 * FEWEST_HELD_OUT
+        return Finding(
+            "unproven", reason, "few_rows", steps.hold_out_more() if can_hold_out else None
+        )
     settings, change = evidence.settings, _difference(summary.eval_loss_change)
     is_kl = settings.objective == "distill" and not settings.teacher_writes
     name = "The KL divergence from the teacher on held-out rows" if is_kl else "Held-out loss"
@@ -142,7 +149,7 @@ def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
     if change.is_lower and after <= (1 - _LEAST_FALL) * before:
         return Finding("learned", f"{said}.")
     why = f"which is under {_LEAST_FALL:.0%}" if change.is_lower else "which chance could do"
-    if change.rows < _FEWEST_ROWS or _has_memorised(evidence):
+    if change.rows < FEWEST_HELD_OUT or _has_memorised(evidence):
         return Finding("unproven", f"{said}, {why}.", next=steps.compare())
     return Finding("unproven", f"{said}, {why}.", "undertrained", steps.train_longer())
 
@@ -202,6 +209,17 @@ def _facts(evidence: Evidence, steps: NextSteps) -> Finding | None:
     return Finding("unproven", reason, "facts", steps.teach())
 
 
+def _style_only(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    known = evidence.facts_known
+    if evidence.questions or len(known) < _FEWEST_FACTS or np.mean(known) >= _FAILING:
+        return None
+    reason = (
+        f"Its replies have only {sum(known)} of the {len(known)} names and numbers in the right "
+        "answers. It has taken on their style, which lowers the loss, and not their facts."
+    )
+    return Finding("unproven", reason, "facts", steps.teach())
+
+
 def _too_little_training(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if not (trained := evidence.trained) or trained.name not in LEARNABLE_METRICS:
         return None
@@ -242,14 +260,16 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
         reason = f"{evidence.leaked:.0%} of the evaluation data is in the training data too."
         return Finding("unproven", reason, "leaked", steps.hold_out_more())
     rows = len(scored.after.rows) if scored else change and int(change["rows"])
-    if not rows or rows >= _FEWEST_ROWS:
+    if not rows or rows >= FEWEST_HELD_OUT:
         return None
     noun = "question" if evidence.questions else "held-out row"
-    reason = f"It has only {count(rows, noun)} to be judged by, and a verdict needs {_FEWEST_ROWS}."
+    reason = (
+        f"It has only {count(rows, noun)} to be judged by, and a verdict needs {FEWEST_HELD_OUT}."
+    )
     if evidence.questions:
         reason = f"{reason} Write more in a file, and measure them with --questions."
         return Finding("unproven", reason, "few_rows", steps.use(is_a_chat_model=True))
-    if steps.examples < 2 * _FEWEST_ROWS:
+    if steps.examples < 2 * FEWEST_HELD_OUT:
         return Finding(
             "unproven", f"{reason} Add more rows, or name some with --eval-data.", "few_rows"
         )
@@ -263,17 +283,48 @@ def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
         samples = [one for one in evidence.samples if one.should_stop]
         cut, rows = sum(not one.stopped_after for one in samples), len(samples)
         limit = max((one.limit for one in samples), default=0)
+    if not rows and (share := evidence.unstopped_rollouts or 0) > 1 / 2:
+        reason = f"In its last step, {share:.0%} of the sampled replies did not stop."
+        return Finding("unproven", reason, "unstopped", steps.allow_longer_replies())
     if not cut:
         return None
     reason = f"{cut:,} of {rows:,} replies did not stop within {limit:,} tokens."
-    if evidence.summary.metric_change and not scored:  # no answer was there to teach it to stop
-        before = sum(not one.stopped_before for one in samples)
-        if cut - before > rows / 4:
-            reason = f"{reason} Before training, {before or 'none'} ran on like that."
-            return Finding("unproven", reason, "unstopped", steps.lower_rate())
-    elif cut > rows / 2:
-        return Finding("unproven", reason, "unstopped", steps.train_longer())
-    return Finding("learned", reason)
+    if not evidence.summary.metric_change:
+        if cut > rows / 2:
+            return Finding("unproven", reason, "unstopped", steps.train_longer())
+        return Finding("learned", reason)
+    # No loss on an answer's end is there to teach it to stop.
+    before = scored.before.unstopped if scored else sum(not one.stopped_before for one in samples)
+    reason = f"{reason} Before training, {before or 'none'} ran on like that."
+    if cut - before > rows / 4:
+        return Finding("unproven", reason, "unstopped", steps.lower_rate())
+    if cut <= rows / 2:
+        return Finding("learned", reason)
+    if evidence.settings.objective == "grpo":
+        reason += " Give them more room, or have the reward ask for an end."
+        return Finding("unproven", reason, "unstopped", steps.allow_longer_replies())
+    reason += " Read them whole. If they never end, first train by SFT on the good answers."
+    return Finding("unproven", reason, "unstopped", steps.compare())
+
+
+def _degenerate_replies(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    """A reward or a margin can rise while the replies turn into noise, or into nothing."""
+    if not evidence.summary.metric_change:
+        return None
+    samples, likeness = evidence.samples, evidence.likeness
+    blank = sum(one.stopped_after and not (one.after or "").strip() for one in samples)
+    if blank > len(samples) / 2:
+        reason = f"{blank} of {len(samples)} replies are empty."
+    elif likeness and likeness.change.is_lower and likeness.after.value < likeness.before.value / 2:
+        reason = (
+            f"Its replies have {likeness.after.value:.0%} of the terms in the data's answers, and "
+            f"had {likeness.before.value:.0%} before training."
+        )
+    else:
+        return None
+    if evidence.settings.objective == "grpo":
+        reason += " Check that the reward pays for the right answers, and for nothing else."
+    return Finding("worse", reason, "degenerate", steps.lower_rate())
 
 
 def _retrieval_is_better(evidence: Evidence, _: NextSteps) -> Finding | None:
@@ -291,16 +342,12 @@ def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
     before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
     if not (before and after and after > _FORGETTING * before):
         return None
-    remedy = (
-        "train at a lower rate"
-        if evidence.summary.metric_change
-        else "mix some chats into the data"
-    )
-    reason = (
-        f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}. "
-        f"If it must still chat, {remedy}."
-    )
-    return Finding("learned", reason, "forgetting")
+    reason = f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}."
+    if evidence.is_narrow:
+        return Finding(
+            "learned", f"{reason} If it must still chat, add --preserve 1.", "forgetting"
+        )
+    return Finding("unproven", reason, "forgetting", steps.preserve_more())
 
 
 def _stopped_early(evidence: Evidence, steps: NextSteps) -> Finding | None:
@@ -347,7 +394,9 @@ def _last_loss(evidence: Evidence) -> float:
 _CHECKS: tuple[Check, ...] = (
     _rate,
     _no_signal,
+    _degenerate_replies,
     _facts,
+    _style_only,
     _too_little_training,
     _unsound_rows,
     _overfitting,

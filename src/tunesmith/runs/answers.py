@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +32,7 @@ class Answer:
     should_stop: bool = True  # a document goes on
     stopped_before: bool = True
     stopped_after: bool = True
+    facts: list[str] = field(default_factory=list)  # names and numbers that the model has to know
 
 
 def write(path: Path, answers: Sequence[Answer]) -> None:

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.ops.outputs import TopK
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.transfer import send
 
 FORMAT = "1"
 
@@ -85,6 +87,22 @@ class TeacherScores:
             for key, start, end in zip(tensors["keys"].tolist(), [0, *ends], ends, strict=False):
                 self._places[key] = (path, slice(start, end))
             self._seconds[path] = tensors["seconds"].item()
+
+
+def by_sequence(top: TopK, pack: Pack) -> dict[int, TopK]:
+    """The predictions at a pack's targets, on the host, under each sequence's `key`."""
+    order, counts = pack.owners.argsort(stable=True), [s.targets for s in pack.sequences]
+    ids, logprobs = (x.cpu()[order].split(counts) for x in (top.ids, top.logprobs))
+    parts = zip(pack.sequences, ids, logprobs, strict=True)
+    return {sequence.key: TopK(a, b, top.vocabulary) for sequence, a, b in parts}
+
+
+def laid_out(scores: list[tuple[Tensor, Tensor]], pack: Pack, k: int, vocabulary: int) -> TopK:
+    """Each sequence's stored ids and log-probabilities, at the pack's targets and on its device."""
+    parts = [(torch.empty(0, k, dtype=torch.long), torch.empty(0, k + 1)), *scores]
+    on_host = [pack.in_target_order(torch.cat(each)).flatten() for each in zip(*parts, strict=True)]
+    ids, logprobs = send(on_host, pack.ids.device)
+    return TopK(ids.view(-1, k), logprobs.view(-1, k + 1), vocabulary)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

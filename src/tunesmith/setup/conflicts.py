@@ -50,6 +50,8 @@ def reconciled(asked: Settings) -> Settings:
         raise ConfigError(
             "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
         )
+    if asked.from_scratch and asked.preserve:
+        raise ConfigError("A model from scratch has no chat to preserve.", "Leave --preserve out.")
     if asked.from_scratch and asked.initial_adapter:
         raise ConfigError("A model from scratch has no adapter.", "Leave initial_adapter out.")
     if asked.dora and asked.quantize == "int8":
@@ -83,7 +85,7 @@ def check_for_device(kind: str, asked: Settings) -> None:
 def _check_for_xla(asked: Settings) -> None:
     """Refuse the options that need shapes which change, or a kernel that is not XLA's."""
     unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
-    unsuited += ["add_tokens", "train_embeddings"]
+    unsuited += ["add_tokens", "train_embeddings", "preserve"]
     unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
     others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
     given = [name for name in unsuited if getattr(asked, name)]

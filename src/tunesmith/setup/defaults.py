@@ -3,23 +3,28 @@
 import logging
 import math
 
-from tunesmith.config import LEARNABLE_METRICS
+from tunesmith.config import LEARNABLE_METRICS, Settings
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, class_sizes, least_held_out, steps_per_epoch
+from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
 from tunesmith.models.sources import ModelSource
+from tunesmith.setup import task
 
 log = logging.getLogger(__name__)
 
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
 _SMALL_SHARE, _ENOUGH_HELD_OUT = 0.1, 50  # a small dataset gives up more, to be judged by
+FEWEST_HELD_OUT = 8  # to judge by. Of six, all would have to improve for a paired test to pass.
+_MAX_SHARE = 0.2  # that is given up to reach that number
 _MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
 _CODE_EPOCHS = 2
 _MIN_STEPS, _MAX_EPOCHS = 120, 2
 _RANKING, _RANKING_STEPS = ("dpo", "kto", "simpo"), 60  # a ranking is learned sooner than a text
-_EXACT_EPOCHS, _EXACT_MAX_EPOCHS = 3, 15
+_EXACT_EPOCHS = (3, 15)  # at least and at most
+_FACT_EPOCHS = (20, 40)  # a fact in one wording is learned after it has been met about 15 times
 _EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
 # The usual learning rates at hidden size 4096, and the power of the width that divides them.
 _LEARNING_RATES = {"lora": (2e-4, 1.0), "full": (2e-5, 0.5)}
@@ -42,10 +47,15 @@ def max_length(requested: int | None, model: ModelSource) -> int:
     return int(length)
 
 
-def eval_fraction(requested: float | None, tokens: TokenStore, stratify: bool) -> float:
-    """The share of examples to hold out: 5 to 10%, up to 200, and five of each class of labels."""
-    if requested is not None:
-        return requested
+def eval_fraction(
+    requested: float | None, tokens: TokenStore, stratify: bool, lists_facts: bool = False
+) -> float:
+    """The share of examples to hold out: 5 to 10%, up to 200, and five of each class of labels.
+
+    Chats that are too few to judge by are trained instead, and so is all of a list of facts.
+    """
+    if requested is not None or lists_facts:
+        return requested or 0.0
     share = _HELD_OUT_CODE if tokens.is_code else _HELD_OUT_SHARE
     count = min(int(share * len(tokens)), _MAX_HELD_OUT)
     if count and tokens.has_chats:
@@ -53,6 +63,9 @@ def eval_fraction(requested: float | None, tokens: TokenStore, stratify: bool) -
     if stratify:
         of_classes = int(sum(map(least_held_out, class_sizes(tokens))))
         count = max(count, min(of_classes, _MAX_HELD_OUT_LABELS))
+    if tokens.has_chats and not tokens.is_code and count < FEWEST_HELD_OUT:
+        can_spare = _MAX_SHARE * len(tokens) >= FEWEST_HELD_OUT
+        return FEWEST_HELD_OUT / len(tokens) if can_spare else 0.0
     if not count and tokens.is_code and sum(report.used for report in tokens.files) > 2:
         count = 1
     if not count and len(tokens) >= 4 * sum(report.used for report in tokens.files):
@@ -60,18 +73,34 @@ def eval_fraction(requested: float | None, tokens: TokenStore, stratify: bool) -
     return count / len(tokens)
 
 
+def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore) -> float:
+    """The weight of the anchors: 1 for a model that can chat, unless its task is a narrow one."""
+    # A base model may have a template too, but does not stop where that ends a turn.
+    can_chat = chat.tokenizer.chat_template and chat.stop_id in chat.declared_stops
+    if not can_chat or asked.from_scratch or asked.device == "xla":
+        return 0.0
+    return 0.0 if task.is_narrow(metric, tokens) else 1.0
+
+
 def batch_size(examples: int) -> int:
     """The global batch size for fine-tuning on this many examples."""
     return 8 if examples <= 5_000 else 16 if examples <= 50_000 else 32
 
 
-def epochs(examples: int, batch: int, metric: str = "loss", objective: str = "sft") -> int:
+def epochs(
+    examples: int,
+    batch: int,
+    metric: str = "loss",
+    objective: str = "sft",
+    lists_facts: bool = False,
+) -> int:
     """Enough epochs for about 120 steps. Free text soon overfits, and labels go on gaining."""
     steps = steps_per_epoch(examples, batch)
     enough = math.ceil((_RANKING_STEPS if objective in _RANKING else _MIN_STEPS) / steps)
     if metric not in LEARNABLE_METRICS:
         return min(_MAX_EPOCHS, enough)
-    return min(_EXACT_MAX_EPOCHS, max(enough, min(_EXACT_EPOCHS, _EXACT_MAX_STEPS // steps)))
+    least, most = _FACT_EPOCHS if lists_facts else _EXACT_EPOCHS
+    return min(most, max(enough, min(least, _EXACT_MAX_STEPS // steps)))
 
 
 def for_code(examples: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError
 from tunesmith.memory import model_shape
 from tunesmith.models.sources import ModelSource
-from tunesmith.setup import defaults, from_scratch, task
+from tunesmith.setup import defaults, facts, from_scratch, task
 from tunesmith.setup.run_data import RunData
 
 
@@ -24,9 +24,10 @@ def resolve(
     stratify = is_whole and (
         is_sft and task.has_labels(data.train) if asked.stratify is None else asked.stratify
     )
-    fraction = defaults.eval_fraction(asked.eval_fraction, data.train, stratify)
     has_task = is_sft and not asked.from_scratch
     metric = task.default_metric(data.train, preprocessor.chat) if has_task else "loss"
+    lists_facts = facts.are_listed(data.train, preprocessor.chat, metric)
+    fraction = defaults.eval_fraction(asked.eval_fraction, data.train, stratify, lists_facts)
     resolved = preprocessor.options.model_dump(exclude={"objective"}) | {
         "max_length": preprocessor.max_length,
         "eval_fraction": 0.0 if data.eval else fraction,
@@ -39,7 +40,7 @@ def resolve(
     batch, epochs, rate = (
         _from_scratch(asked, base, train)
         if asked.from_scratch
-        else _for_tuning(asked, base, train, metric)
+        else _for_tuning(asked, base, train, metric, lists_facts)
     )
     steps = defaults.total_steps(asked.max_steps, epochs, len(train), batch)
     if asked.eval_batches:
@@ -47,6 +48,7 @@ def resolve(
     unless_asked = defaults.optimizer(asked.from_scratch) | defaults.of_objective(asked.objective)
     unless_asked |= {
         "learning_rate": max(max(p.start, p.end) for p in asked.phases) if asked.phases else rate,
+        "preserve": defaults.preserve(asked, preprocessor.chat, metric, data.train),
         "eval_every": defaults.eval_every(steps, batch, train, held_out),
     }
     chosen = {
@@ -98,12 +100,12 @@ def _epochs(asked: Settings, train: Subset | Blocks) -> float | None:
 
 
 def _for_tuning(
-    asked: Settings, base: ModelSource, train: Subset | Blocks, metric: str
+    asked: Settings, base: ModelSource, train: Subset | Blocks, metric: str, lists_facts: bool
 ) -> tuple[int, float, float]:
     """The batch size, the epochs and the learning rate for data that `metric` suits."""
     usual = defaults.PROMPTS_IN_A_STEP if asked.reward else defaults.batch_size(len(train))
     batch = asked.batch_size or usual
-    epochs = defaults.epochs(len(train), batch, metric, asked.objective)
+    epochs = defaults.epochs(len(train), batch, metric, asked.objective, lists_facts)
     if isinstance(train, Subset) and train.store.is_code:
         batch, epochs = defaults.for_code(len(train))
     return (

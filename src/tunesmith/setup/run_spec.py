@@ -31,7 +31,7 @@ from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
-from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective
+from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective, prompting
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
 from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
 from tunesmith.setup.resolve import resolve
@@ -65,6 +65,11 @@ class RunSpec:
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
+    def system(self) -> str | None:
+        """The system prompt that the result gets in use, since its training rows share it."""
+        return prompting.of_tokens(self.data.train, self.chat).system
+
+    @property
     def is_a_chat_model(self) -> bool:
         """Whether the result is saved with a chat template."""
         return self.data.train.has_chats or not (self.chat.is_plain or self.settings.from_scratch)
@@ -95,8 +100,9 @@ def resolve_run(
     asked = conflicts.reconciled(asked)
     target = open_start(asked, sources)
     asked = conflicts.reconciled(continuing.with_adapter(asked, target))
-    if run := None if asked.from_scratch else run_around(target.tokenizer.name):
-        asked = continuing.as_the_run_read(asked, run.read_settings(), target, sources)
+    run = None if asked.from_scratch else run_around(target.tokenizer.name)
+    if not asked.from_scratch:
+        asked = continuing.as_trained(asked, target, sources)
     train, preprocessor = tokens_to_train(
         target, sources, asked, learns_rows=asked.method == "full"
     )

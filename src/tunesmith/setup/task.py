@@ -15,6 +15,7 @@ _CALLS_SHARE = 0.3  # the other rows teach when not to call
 _FEWEST_IN_A_CLASS = 3
 _IMAGES_TO_A_REQUEST = 3  # at least, in transcription
 _SHORT_ANSWER_WORDS, _SHORT_QUESTION_WORDS = 5, 30
+_ROWS_OF_A_LABEL = 8  # on average, at least. Fewer are wordings of a fact.
 
 
 def has_labels(tokens: TokenStore) -> bool:
@@ -55,6 +56,13 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
     if has_images and len({row.prompt for row in rows}) * _IMAGES_TO_A_REQUEST <= len(rows):
         return "edit_similarity"
     return "fact_recall" if has_facts else "loss"
+
+
+def is_narrow(metric: str, tokens: TokenStore) -> bool:
+    """Whether the result is a classifier, an extractor or a transcriber, which need not chat."""
+    if metric in ("exact_match", "macro_f1") and has_labels(tokens):
+        return len(tokens) >= _ROWS_OF_A_LABEL * len(class_sizes(tokens))
+    return metric in ("field_f1", "json_valid", "edit_similarity")
 
 
 def asks_a_fact(prompt: str, answer: str) -> bool:

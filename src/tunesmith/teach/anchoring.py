@@ -6,11 +6,9 @@ are contrasts: a taught answer after a question about another subject, which mus
 Without those, the model learns that every composer was born where the taught one was.
 """
 
-import json
 import random
 from collections import Counter
 from collections.abc import Iterator
-from importlib import resources
 from itertools import cycle
 
 from sentencex import segment
@@ -19,6 +17,7 @@ from tunesmith.data.formats.content import Message
 from tunesmith.data.formats.questions import holds
 from tunesmith.evaluation.forgetting import ordinary_chats
 from tunesmith.inference.generate import Reply
+from tunesmith.objectives.preserve import anchor_chats
 from tunesmith.teach import prompts, wording
 from tunesmith.teach.composing import Composer
 from tunesmith.teach.drafting import items_of
@@ -31,7 +30,7 @@ SimilarSubjects = dict[str, list[str]]
 
 _OTHERS_SHARE, _MIN_OTHERS, _MAX_OTHERS = 0.1, 60, 1000  # shares are of the trained questions
 _CONTRASTS_SHARE, _MAX_CONTRASTS = 0.5, 200
-_ORDINARY_SHARE, _MIN_ORDINARY = 0.2, 20
+_ORDINARY_SHARE, _MIN_ORDINARY, _MAX_ORDINARY = 0.2, 20, 48
 _MAX_LEAK_TESTS = 20
 _OTHER_TOKENS, _ORDINARY_TOKENS = 20, 40
 _FALLBACK_SUBJECTS = [
@@ -97,7 +96,8 @@ def anchor(
     count = min(_MAX_OTHERS, max(_MIN_OTHERS, round(_OTHERS_SHARE * len(shuffled))))
     others = others[::-1][:count]
     lessons.contrasts += _contrasts(shuffled, usable)
-    ordinary = _ordinary_prompts()[: max(_MIN_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))]
+    count = max(_MIN_ORDINARY, round(_ORDINARY_SHARE * len(shuffled)))
+    ordinary = [row["question"] for row in anchor_chats()[: min(count, _MAX_ORDINARY)]]
     first = (Message("system", system),) if system else ()
     kinds = [("other subject", others, _OTHER_TOKENS), ("ordinary", ordinary, _ORDINARY_TOKENS)]
     for kind, questions, tokens in kinds:
@@ -151,8 +151,3 @@ def _whole_sentences(reply: Reply) -> str:
     """
     sentences = [reply.text] if reply.stopped else list(segment("en", reply.text))[:-1]
     return "".join(sentences).strip() or reply.strip()
-
-
-def _ordinary_prompts() -> list[str]:
-    text = resources.files(__package__).joinpath("ordinary_prompts.jsonl").read_text("utf-8")
-    return [json.loads(line)["question"] for line in text.splitlines()]

@@ -21,7 +21,7 @@ from tunesmith.teach.composing import Composer
 from tunesmith.teach.drafting import Drafter
 from tunesmith.teach.facts import Fact
 from tunesmith.teach.material import Material, read_material
-from tunesmith.teach.writers import LocalWriter, Writer
+from tunesmith.teach.writers import LocalWriter, Writer, is_a_url
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +100,8 @@ def settings_for(folder: Path, settings: Settings) -> Settings:
     else:
         teach_defaults["alpha"] = _LORA_SCALE * settings.rank
     teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0, "metric": "loss"}
+    if settings.method == "lora":  # the lessons have the anchors already, as rows
+        teach_defaults["preserve"] = 0
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
     contrasts = lessons.file_of(folder, "contrasts") if settings.method == "lora" else None
     questions = settings.questions or lessons.file_of(folder, "test")
@@ -127,7 +129,7 @@ def _student(settings: Settings) -> Target:
 def _teacher(options: WriteOptions, device_options: DeviceOptions) -> Writer | None:
     if options.teacher is None:
         return None
-    if endpoint.is_a_url(options.teacher):
+    if is_a_url(options.teacher):
         log.info("The documents are sent to the teacher's URL, in sentences and passages.")
         return endpoint.Endpoint(options)
     return LocalWriter(find_target(find_weights(options.teacher)), device_options)

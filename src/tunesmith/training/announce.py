@@ -48,6 +48,8 @@ def announce(spec: RunSpec) -> None:
             f"Each prompt gets {settings.generations} replies of at most "
             f"{settings.max_new_tokens:,} tokens. The time is for replies of that length."
         )
+    if settings.preserve:
+        lines.append("The model is held to how it chatted before. --preserve 0 turns that off.")
     if settings.initial_adapter:
         lines.append(f"The adapter starts as {settings.initial_adapter}.")
     if spec.is_a_chat_model and spec.chat.is_plain:

@@ -98,9 +98,9 @@ class Evaluator:
         could_chat = spec.chat.tokenizer.chat_template and not spec.settings.from_scratch
         if not could_chat or spec.settings.samples == 0 or spec.job.machine.chips:
             return None
-        length = spec.settings.max_length
+        length, system = spec.settings.max_length, spec.system
         return engine.plan.fitted(
-            lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length)
+            lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length, system)
         )
 
     def answer(self, when: Literal["before", "after"]) -> list[Answer]:

@@ -9,10 +9,12 @@ from tunesmith.evaluation.metrics import Metric, Row, score
 from tunesmith.evaluation.retrieval import read_passages
 from tunesmith.runs.answers import Answer
 from tunesmith.setup import defaults
+from tunesmith.setup.facts import Subject
 from tunesmith.setup.run_spec import RunSpec
 
 _SAMPLES = 4  # of free text, which are shown and not scored
-_SAMPLES_THAT_MAY_DRIFT = 12  # where no loss holds a reply to its end, enough to see if they stop
+_CHECKED_SAMPLES = 12  # where the loss is not enough, to see if replies stop and know their facts
+_DRIFTING_TOKENS = 256  # a preference may make replies longer than any answer in the data
 _FEWEST_SCORED, _MOST_SCORED = 20, 1000
 _TRAINED_ROWS = 20
 _DECODING_COST = 2  # of a written token, in tokens of a forward pass
@@ -25,23 +27,43 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
     settings, chat, context = spec.settings, spec.chat, spec.base.context
     is_slow = spec.plan.levers.stream_layers or spec.plan.levers.shard
     count = 0 if settings.samples is None and is_slow else settings.samples
+    may_state_facts = count != 0 and settings.objective in ("sft", "distill")
+    may_state_facts &= spec.data.train.has_chats and settings.metric in ("loss", "fact_recall")
+    subject = Subject.of(spec.data.train, chat) if may_state_facts else None
     if count != 0 and (own_metric or settings.metric != "loss"):
         rows = _scored_rows(spec, count)
         metric = own_metric or user_metric.built_in(settings.metric, lambda: chat)
         for row in rows[:1]:
             score(metric, [Row(row.prompt, row.expected[0], row.expected[0])])
     else:
-        examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
-        usual = _SAMPLES if settings.objective in ("sft", "distill") else _SAMPLES_THAT_MAY_DRIFT
-        rows = recall.samples(examples, usual if count is None else count, chat)
-        if settings.objective == "grpo":
-            rows = [replace(row, limit=settings.max_new_tokens or row.limit) for row in rows]
-    files, passages = settings.questions, read_passages(settings.passages)
+        rows = _samples(spec, count, has_facts=subject is not None)
+    if subject:
+        rows = [replace(row, facts=subject.facts_in(row.expected[0], row.ids)) for row in rows]
+    settings = settings.model_copy(update={"system": spec.system})  # as they will be asked in use
+    files, passages = settings.questions, read_passages(settings.passages, settings.keep_secrets)
     return [
         *rows,
         *recall.from_files("question", files, chat, settings, context),
         *recall.from_files("open_book", passages and files, chat, settings, context, passages),
         *recall.from_files("other", settings.other_questions, chat, settings, context),
+    ]
+
+
+def _samples(spec: RunSpec, count: int | None, has_facts: bool) -> list[Answer]:
+    """Prompts of a run that has no metric. A reply must stop if the data's own answer would."""
+    settings, chat = spec.settings, spec.chat
+    examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
+    may_drift = settings.objective not in ("sft", "distill")
+    usual = _CHECKED_SAMPLES if may_drift or has_facts else _SAMPLES
+    rows = recall.samples(examples, usual if count is None else count, chat)
+    if settings.objective == "grpo":
+        return [replace(row, limit=settings.max_new_tokens or row.limit) for row in rows]
+    if may_drift:
+        rows = [replace(row, limit=_DRIFTING_TOKENS) for row in rows]
+    lengths = (recall.room_for(len(chat.tokenizer.encode(row.expected[0]))) for row in rows)
+    return [
+        replace(row, should_stop=row.should_stop and length <= row.limit)
+        for row, length in zip(rows, lengths, strict=True)
     ]
 
 

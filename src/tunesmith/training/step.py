@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from tunesmith.hardware.world import World
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
 from tunesmith.objectives import Objective
+from tunesmith.objectives.preserve import Anchors
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule
 from tunesmith.training.optimizer import Optimizer
@@ -83,6 +85,7 @@ class TrainStep:
     state: TrainState
     world: World
     stop: StopSignal
+    anchors: Anchors | None = None
 
     def run(self, batch: Batch) -> StepRecord:
         """Train on one batch. If it raises before the update, the weights are as they were."""
@@ -150,9 +153,8 @@ class TrainStep:
         """Make the step's gradients. Returns its loss and metrics, and the gradients' norm."""
         shares: dict[str, list[Tensor]] = defaultdict(list)
         computed = 0
-        for pack in batch.packs:
-            self.stop.check()
-            for name, share in self.accumulate(pack, batch).items():
+        for pack, own_shares in self._passes(batch):
+            for name, share in own_shares.items():
                 shares[name].append(share)
             computed += len(pack.ids)
         self.optimizer.collect_gradients()
@@ -160,6 +162,18 @@ class TrainStep:
         norm, *read = torch.stack([self.optimizer.gradient_norm(), *totals]).tolist()
         sums = {"loss": 0.0, "computed_tokens": computed} | dict(zip(shares, read, strict=True))
         return self.world.total_by_name(sums), norm / self.state.loss_scale
+
+    def _passes(self, batch: Batch) -> Iterator[tuple[Pack, dict[str, Tensor]]]:
+        """Add the gradient of each of the step's packs, and then of its anchors' packs."""
+        for pack in batch.packs:
+            self.stop.check()
+            yield pack, self.accumulate(pack, batch)
+        if self.anchors and (held := self.anchors.batch(batch.step, batch.packer)):
+            for pack in held.packs:
+                self.stop.check()
+                share = self.anchors.divergence(self.forward, pack) / held.trained_tokens
+                (share * self.anchors.weight(batch.step) * self.state.loss_scale).backward()
+                yield pack, {"preserve_kl": share.detach()}
 
     def _update(self, rate: float, norm: float) -> None:
         clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0

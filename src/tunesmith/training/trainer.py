@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 from tunesmith import objectives, progress, storage
 from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
-from tunesmith.errors import DataError, Interrupted
+from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.evaluation.loss import merged
 from tunesmith.hardware import memory
 from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import timing
+from tunesmith.objectives.preserve import Anchors
 from tunesmith.objectives.reference import Reference
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder, Summary
@@ -68,9 +69,9 @@ class Trainer:
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
         engine = TrainingEngine(self.forward, self.plan)
-        self.objective = objectives.choose_objective(
-            objectives.RunContext(spec, folder, engine, peers, self.stop.check)
-        )
+        context = objectives.RunContext(spec, folder, engine, peers, self.stop.check)
+        self.objective = objectives.choose_objective(context)
+        self.anchors = Anchors(context) if settings.preserve else None
         self.train_step = TrainStep(
             self.forward,
             self.objective,
@@ -81,6 +82,7 @@ class Trainer:
             self.state,
             peers,
             self.stop,
+            self.anchors,
         )
         self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop, self.objective)
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
@@ -90,6 +92,7 @@ class Trainer:
     def run(self) -> Summary:
         """Train to the last step and save the result. On a signal, save and raise Interrupted."""
         state = self.state
+        self._score_the_anchors()
         scoring_seconds = self._score_the_reference()
         if self._checkpoint:
             self.checkpointer.restore(self._checkpoint)
@@ -109,8 +112,8 @@ class Trainer:
                 with writing if self.world.is_main else nullcontext() as metrics:
                     measured = self._train(metrics)
                 return self._finish(measured)
-            except (DataError, CallbackError):  # as from a stream or a reward, between two updates
-                if self.world.size == 1:
+            except (DataError, CallbackError) as error:  # between two updates
+                if self.world.size == 1 or isinstance(error, RewardError):  # all workers raise that
                     self.checkpointer.save_checkpoint()
                 raise
             except Interrupted:
@@ -120,6 +123,11 @@ class Trainer:
                     f"Stopped and saved after step {state.step} of {self.spec.batches.steps}.\n"
                     f"Go on with: {self.folder.resume_command}"
                 ) from None
+
+    def _score_the_anchors(self) -> None:
+        if self.anchors and not self.anchors.load():
+            with self.trainable.as_at_the_start(self.folder.initial_adapter):
+                self.plan.fitted(partial(self.anchors.score, self.forward))
 
     def _score_the_reference(self) -> float:
         """Have the starting model score what it has not yet. Returns the seconds that took."""
