@@ -1,6 +1,7 @@
 import bz2
 import codecs
 import gzip
+import io
 import json
 import lzma
 import os
@@ -16,6 +17,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.data.rows import meaning, read
 from tunesmith.data.readers import json_files, records
@@ -249,11 +251,11 @@ def pdf(path, *pages, password=None):
     return path.read_bytes()
 
 
-def test_a_pdf_is_one_document_and_a_scan_is_named(tmp_path):
+def test_a_pdf_is_one_document(tmp_path):
     notices, path = [], tmp_path / "made"
     (record,) = read(tmp_path, pdf(path, "The ferry", "", "sails."), "x.pdf", notices)
     assert meaning(record.value) == "The ferry\n\nsails."
-    assert notices == ["pages with no text, which may be scans: 2"]
+    assert not notices
     for content, message in [
         (pdf(path, ""), "may be a scan"),
         (pdf(path, "x", password="secret"), "is encrypted"),
@@ -261,6 +263,57 @@ def test_a_pdf_is_one_document_and_a_scan_is_named(tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             read(tmp_path, content, "x.pdf")
+
+
+def with_pictures(path, texts, pictures):
+    """A PDF whose pages have these texts, and on some pages a picture of the given size."""
+    writer = pypdf.PdfWriter(io.BytesIO(pdf(path, *texts)))
+    for number, size in pictures.items():
+        Image.new("L", size).save(scan := io.BytesIO(), "PDF")
+        writer.pages[number].merge_page(pypdf.PdfReader(scan).pages[0])
+    writer.write(path)
+
+
+@pytest.mark.parametrize("stamp", ["", "Scanned with a phone"])
+def test_a_pdf_does_not_lose_its_scanned_pages_unasked(tmp_path, stamp):
+    with_pictures(tmp_path / "x.pdf", ["The ferry", stamp, "sails."], {1: (600, 600)})
+    with pytest.raises(DataError, match=r"cannot be read: 2\. .*OCR.*\n.*--as-is"):
+        read(tmp_path, None, "x.pdf")
+    (record,) = read(tmp_path, None, "x.pdf", as_is=True)
+    assert meaning(record.value).endswith("sails.")
+
+
+def test_a_cover_a_logo_and_a_rare_illustration_are_no_scans(tmp_path):
+    for texts, pictures in [
+        (["", "a", "b", "c"], {0: (600, 600)}),
+        (["a", "b"], {1: (60, 60)}),
+        (["a"] * 20 + [""], {20: (600, 600)}),
+    ]:
+        with_pictures(tmp_path / "x.pdf", texts, pictures)
+        (record,) = read(tmp_path, None, "x.pdf")
+        assert meaning(record.value).split() == list(filter(None, texts))
+
+
+@pytest.mark.parametrize(("dump", "name"), [(json.dumps, "x.json"), (yaml.safe_dump, "x.yaml")])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_system_prompt_beside_the_rows_is_that_of_each(tmp_path, dump, name, is_first):
+    fields = [("system", "In French."), ("data", [ROWS[0], ROWS[1] | {"system": "Its own."}])]
+    text = dump(dict(fields if is_first else fields[::-1]), sort_keys=False)
+    found = [meaning(record.value)[0] for record in read(tmp_path, text, name)]
+    assert found == [("s", "In French."), ("s", "Its own.")]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "problem"),
+    [
+        ("- question: Q\n  answer: Use pier #4\n", "x.yaml", "line 2: YAML takes ` #`"),
+        (json.dumps({"data": ROWS[:1], "more": ROWS}), "x.json", "`more` holds rows too"),
+    ],
+)
+def test_a_file_that_would_lose_text_is_read_only_as_is(tmp_path, content, name, problem):
+    with pytest.raises(DataError, match=f"{problem}.*\n.*--as-is"):
+        read(tmp_path, content, name)
+    assert len(read(tmp_path, content, name, as_is=True)) == 1
 
 
 def test_files_read_the_same_where_the_locale_is_ascii(tmp_path):

@@ -80,9 +80,10 @@ def test_a_repeated_key_is_reported_and_loses_no_pair_in_silence(llama, tmp_path
     assert [(one.row, "stands twice" in one.reason) for one in found.skipped] == [(1, True)]
 
 
-def test_a_hash_that_cuts_a_yaml_answer_gets_a_warning_whose_remedy_works(llama, tmp_path):
+def test_a_hash_that_cuts_a_yaml_answer_is_refused_and_the_remedy_works(llama, tmp_path):
     (path := tmp_path / "a.yaml").write_text("- question: Where?\n  answer: Pier #4\n")
-    assert "line 2" in tunesmith.inspect(llama, path).warnings[0]
+    with pytest.raises(DataError, match="line 2"):
+        tunesmith.inspect(llama, path)
     path.write_text('- question: Where?\n  answer: "Pier #4"  # checked\n')
     found = tunesmith.inspect(llama, path)
     assert (trained(found), found.warnings) == (["Pier #4$"], [])

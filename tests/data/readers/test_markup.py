@@ -39,10 +39,11 @@ def test_a_page_gives_its_text_and_layout_without_tags_or_scripts(tmp_path, name
     ]
 
 
-def test_a_fragment_in_a_text_file_gets_a_warning_whose_remedy_works(tmp_path):
-    fragment, notices = "<div><p>One</p><p>Two</p></div>", []
-    assert lines_of(read(tmp_path, fragment, "a.txt", notices)) == [fragment]
-    assert "name it .html" in str(notices)
+def test_a_fragment_in_a_text_file_is_refused_and_both_remedies_work(tmp_path):
+    fragment = "<div><p>One</p><p>Two</p></div>"
+    with pytest.raises(DataError, match=r"name it \.html.*\n.*--as-is"):
+        read(tmp_path, fragment, "a.txt")
+    assert lines_of(read(tmp_path, fragment, "a.txt", as_is=True)) == [fragment]
     assert lines_of(read(tmp_path, fragment, "a.html")) == ["One", "Two"]
 
 
@@ -61,6 +62,16 @@ def letter(tmp_path):
 def test_a_word_document_gives_its_paragraphs_lists_and_tables(tmp_path, letter):
     expected = ["Ferry", "It leaves at six <sharp>.", "- Board", "Pier | 4"]
     assert lines_of(read(tmp_path, None, letter.name)) == expected
+
+
+def test_a_word_document_does_not_lose_its_equations_unasked(tmp_path):
+    document, math = docx.Document(), docx.oxml.ns.nsdecls("m")
+    equation = docx.oxml.parse_xml(f"<m:oMath {math}><m:r><m:t>x</m:t></m:r></m:oMath>")
+    document.add_paragraph("Solve for")._p.append(equation)
+    document.save(tmp_path / "a.docx")
+    with pytest.raises(DataError, match=r"its equations.*\n.*--as-is"):
+        read(tmp_path, None, "a.docx")
+    assert lines_of(read(tmp_path, None, "a.docx", as_is=True)) == ["Solve for"]
 
 
 def test_a_word_document_that_is_cut_short_or_too_large_is_refused(tmp_path, letter, monkeypatch):

@@ -96,10 +96,10 @@ def test_tsv_with_no_quoting_keeps_its_quotes(tmp_path):
     assert [list(record.value.values()) for record in found] == rows
 
 
-def outcome(tmp_path, text, name="x.csv"):
+def outcome(tmp_path, text, name="x.csv", **options):
     """The rows that are read, the reason for each row that is not, and the notices."""
     notices = []
-    found = read(tmp_path, text, name, notices)
+    found = read(tmp_path, text, name, notices, **options)
     rows = [list(r.value.values()) for r in found if isinstance(r.value, dict)]
     reasons = {r.row: r.value.reason for r in found if isinstance(r.value, Unreadable)}
     return rows, reasons, notices
@@ -208,11 +208,22 @@ def test_a_quote_that_swallows_rows_is_reported_and_both_remedies_work(tmp_path,
     assert outcome(tmp_path, one_row) == (meant, {}, [])
 
 
-def test_a_file_that_quotes_elsewhere_keeps_a_cell_of_rows_with_a_warning(tmp_path):
-    rows = [["Hi, you", "A"], ["List", "Points\nx,y\nz,w"]]
-    found, reasons, (notice,) = outcome(tmp_path, written([HEADER, *rows]))
-    assert (found, reasons) == (rows, {})
-    assert notice.startswith("row 3: a quoted cell holds lines that look like rows")
+@pytest.mark.parametrize("opening", ["12 inch", "Well, 12 inch"])
+def test_each_swallowed_row_is_broken_even_if_the_file_quotes_elsewhere(tmp_path, opening):
+    cell = f"{opening}\nR0?,B0\nR1?,B1\nOther size?,14"
+    text = f'question,answer\n"Hi, you",A\nSize?,"{cell}"\nLast?,Yes\n'
+    found, reasons, _ = outcome(tmp_path, text)
+    assert (found, list(reasons)) == ([["Hi, you", "A"], ["Last?", "Yes"]], [3, 4, 5, 6])
+    assert "--as-is" in reasons[3]
+    found, reasons, _ = outcome(tmp_path, text, as_is=True)
+    assert (found[1], reasons) == (["Size?", cell], {})
+
+
+def test_rows_above_the_header_are_not_taken_for_a_title(tmp_path):
+    text = written([[f"Q{n}?", "A."] for n in range(9)]) + CLEAN
+    with pytest.raises(DataError, match=r"the header is row 10.*\n.*--as-is"):
+        read(tmp_path, text, "x.csv")
+    assert outcome(tmp_path, text, as_is=True)[0] == CELLS
 
 
 @pytest.mark.parametrize(

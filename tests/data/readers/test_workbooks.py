@@ -183,22 +183,37 @@ def test_a_formula_with_no_saved_value_is_named_until_it_has_one(tmp_path):
     assert outcome(found) == ([["Q", "2", ""], ["R", "B", "2"]], [])
 
 
-def test_an_error_is_empty_and_named_and_an_empty_result_is_only_empty(tmp_path):
-    found = workbook(tmp_path, Data=[HEADER, *[["Q", "#N/A"]] * 7])
+def test_an_error_breaks_a_row_that_needs_it_and_an_empty_result_is_only_empty(tmp_path):
+    found = workbook(tmp_path, Data=[[*HEADER, "context"], ["Q", "A", "#N/A"]])
     add_rows(tmp_path, '<row><c><v>1</v></c><c t="str"><f>""</f><v></v></c></row>')
-    rows, (notice,) = outcome(found)
-    assert rows == [["Q", ""]] * 7 + [["1", ""]]
-    assert notice.startswith("cells B2, B3, B4, B5, B6 and 2 more: an error")
+    error, empty = found()
+    with pytest.raises(BrokenRowError, match="column C is #N/A"):
+        meaning(error.value)
+    assert empty.value == {"question": "1", "answer": "", "context": ""}
 
 
-def test_hidden_rows_and_columns_are_read_and_named(tmp_path):
+def test_a_hidden_row_is_broken_unless_it_is_asked_for(tmp_path):
     def hide(sheet):
-        sheet.row_dimensions[3].hidden = sheet.column_dimensions["B"].hidden = True
-        sheet.column_dimensions["F"].hidden = True  # which is empty
+        sheet.row_dimensions[1].hidden = sheet.row_dimensions[3].hidden = True
 
-    rows, notices = outcome(workbook(tmp_path, change=hide, Data=[HEADER, *CELLS]))
-    assert rows == CELLS
-    assert [notice.split(",")[0] for notice in notices] == ["column B: hidden", "row 3: hidden"]
+    found = workbook(tmp_path, change=hide, Data=[HEADER, *CELLS])
+    first, hidden, *others = found()
+    assert [meaning(record.value) for record in (first, *others)] == [MEANT[0], *MEANT[2:]]
+    with pytest.raises(BrokenRowError, match=r"hidden.*--as-is"):
+        meaning(hidden.value)
+    assert outcome(found, as_is=True)[0] == CELLS
+
+
+@pytest.mark.parametrize(("column", "is_needed"), [("A", False), ("C", True), ("D", True)])
+def test_a_hidden_column_is_not_trained_unless_it_is_asked_for(tmp_path, column, is_needed):
+    def hide(sheet):
+        sheet.column_dimensions[column].hidden = True
+
+    found = workbook(tmp_path, change=hide, Data=[["id", *HEADER, "context"], [7, "Q", "A", "C"]])
+    if is_needed:
+        with pytest.raises(BrokenRowError, match=f"column {column} is hidden.*--as-is"):
+            meaning(found()[0].value)
+    assert meaning(found(as_is=is_needed)[0].value) == [("u", "C\n\nQ"), ("a*", "A")]
 
 
 def test_a_hidden_sheet_gives_way_to_a_visible_one(tmp_path):
@@ -208,7 +223,11 @@ def test_a_hidden_sheet_gives_way_to_a_visible_one(tmp_path):
     found = workbook(tmp_path, change=hide, New=[HEADER, CELLS[0]], Old=[HEADER, CELLS[1]])
     assert outcome(found) == (CELLS[:1], ["sheets that are not used: Old"])
     assert outcome(found, subset="Old")[0] == CELLS[1:2]
-    assert outcome(found, subset="all") == (CELLS[:2], ["sheet Old is hidden, but is read"])
+    assert outcome(found, subset="all")[0] == CELLS[:1]
+    assert outcome(found, subset="all", as_is=True) == (CELLS[:2], ["sheet Old is hidden"])
+    found = workbook(tmp_path, change=hide, Notes=[["Read me"]], Old=[HEADER, CELLS[1]])
+    with pytest.raises(DataError, match=r"sheet Old is hidden.\n.*--as-is"):
+        found()
 
 
 def test_a_second_table_on_a_sheet_follows_its_own_header(tmp_path):

@@ -10,6 +10,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 from pyarrow import types
 
+from tunesmith.data import class_labels
 from tunesmith.data.readers import json_files, records, tables
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Hints, Records, Unreadable
@@ -38,7 +39,7 @@ def read_parquet(file: File, hints: Hints) -> Records:
                 yield from table.iter_batches(size, row_groups=[index], use_threads=False)
             first_row += group.num_rows
 
-    return _read(file, batches)
+    return _read(file, hints, batches)
 
 
 def read_arrow(file: File, hints: Hints) -> Records:
@@ -51,31 +52,39 @@ def read_arrow(file: File, hints: Hints) -> Records:
         table = pyarrow.ipc.open_file(stream, options=options)
         return map(table.get_batch, range(table.num_record_batches))
 
-    return _read(file, batches)
+    return _read(file, hints, batches)
 
 
 def rows_in(batches: Iterable[Any]) -> Iterator[dict[str, object] | Unreadable]:
     """Yields the rows of Arrow record batches as dicts. One that is past a limit is unreadable."""
     for batch in batches:
-        names = batch.schema.names
-        if len(set(names)) < len(names):
-            names = tables.distinct_names(names)
+        names, named = _names(batch), class_labels.for_schema(batch.schema)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
             for part in _within_limits(batch.slice(start, _BATCH_ROWS)):
                 if isinstance(part, Unreadable):
                     yield part
                     continue
-                for cells in zip(*map(_values, part.columns), strict=True):
-                    yield dict(zip(names, cells, strict=True))
+                for cells in zip(*map(values_of, part.columns), strict=True):
+                    yield named(dict(zip(names, cells, strict=True)))
 
 
-def _read(file: File, batches: Callable[[IO[bytes]], Iterable[Any]]) -> Records:
+def _names(batch: Any) -> list[str]:
+    names: list[str] = batch.schema.names
+    return tables.distinct_names(names) if len(set(names)) < len(names) else names
+
+
+def _read(file: File, hints: Hints, batches: Callable[[IO[bytes]], Iterable[Any]]) -> Records:
     row = 0
     with file.seekable() as stream:
         try:
-            for record in records.numbered(rows_in(batches(stream))):
-                row = record.row
-                yield record
+            for batch in batches(stream):
+                columns = dict(zip(_names(batch), batch.columns, strict=True))
+                for index, record in enumerate(records.numbered(rows_in([batch]), row + 1)):
+                    row = record.row
+                    if hints.verbatim:  # an array of one value keeps any type exactly
+                        cells = {name: column.slice(index, 1) for name, column in columns.items()}
+                        record = record._replace(stored=cells)
+                    yield record
         except MemoryError:  # a page or a batch is unpacked whole, and its size is not on record
             raise DataError(
                 f"{file.name}, from row {row + 1}: a block that unpacks to more than fits in "
@@ -156,7 +165,7 @@ def _is_list(kind: Any) -> bool:
     return bool(types.is_nested(kind) and hasattr(kind, "value_field"))
 
 
-def _values(column: Any) -> list[Any]:
+def values_of(column: Any, keeps_nulls: bool = False) -> list[Any]:
     """A column's values as Python objects."""
     if types.is_float32(column.type):  # or 0.1 would be 0.10000000149011612
         column = column.cast("string").cast("float64")
@@ -164,20 +173,22 @@ def _values(column: Any) -> list[Any]:
         values = column.to_pylist()
     except (OverflowError, ValueError) as error:  # which matters only if the column is used
         return [Unreadable(f"a column of {column.type} holds a bad value: {error}")] * len(column)
-    return list(map(_converter(column.type), values))
+    return list(map(_converter(column.type, keeps_nulls), values))
 
 
-def _converter(kind: Any) -> Callable[[Any], object]:
+def _converter(kind: Any, keeps_nulls: bool) -> Callable[[Any], object]:
     """A function that drops the nulls which a struct adds to a value for other rows' keys."""
     if getattr(kind, "extension_name", None) == "arrow.json":  # its nulls are its author's
         return lambda text: text and json_files.parse(text)
     if types.is_struct(kind):
-        fields = {field.name: _converter(field.type) for field in kind}
-        return lambda row: row and {k: fields[k](v) for k, v in row.items() if v is not None}
+        fields = {field.name: _converter(field.type, keeps_nulls) for field in kind}
+        return lambda row: (
+            row and {k: fields[k](v) for k, v in row.items() if keeps_nulls or v is not None}
+        )
     if types.is_map(kind):
-        convert = _converter(kind.item_type)
+        convert = _converter(kind.item_type, keeps_nulls)
         return lambda pairs: pairs and {key: convert(item) for key, item in pairs}
     if _is_list(kind):
-        convert = _converter(kind.value_type)
+        convert = _converter(kind.value_type, keeps_nulls)
         return lambda items: items and [convert(item) for item in items]
     return lambda value: value

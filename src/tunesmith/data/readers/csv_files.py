@@ -43,7 +43,7 @@ def read_csv(file: File, hints: Hints) -> Records:
     if dialect.escaped:
         yield Notice("a backslash is read as an escape for the character after it")
     with file.text() as text:
-        reader = RowReader(text, file.name, dialect)
+        reader = RowReader(text, file.name, dialect, not (hints.as_is or hints.verbatim))
         rows = _one_separator(iter(reader), file.name, hints)
         yield from tables.read_table(rows, hints, separator=dialect.separator)
         yield from reader.doubts.notices()
@@ -111,8 +111,8 @@ def _has_escapes(dialect: Dialect, sample: str) -> bool:
     return is_regular(without) and not is_regular(sample)
 
 
-def _top_rows(sample: str, dialect: Dialect) -> list[Row]:
-    rows: list[Row] = []
+def _top_rows(sample: str, dialect: Dialect) -> list[tuple[int, list[str] | Unreadable]]:
+    rows: list[tuple[int, list[str] | Unreadable]] = []
     with suppress(DataError):  # it may be the wrong dialect, or the sample's end
         rows += islice(RowReader(io.StringIO(sample), "", dialect).split_rows(), TOP_ROWS)
     return rows

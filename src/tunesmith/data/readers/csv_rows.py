@@ -12,8 +12,8 @@ from typing import IO
 from tunesmith.data.readers import records
 from tunesmith.data.readers.doubts import Doubts
 from tunesmith.data.readers.lines import FENCE, numbered_lines
-from tunesmith.data.readers.records import Unreadable
-from tunesmith.data.readers.tables import MAX_COLUMNS, Row
+from tunesmith.data.readers.records import Doubt, Unreadable
+from tunesmith.data.readers.tables import MAX_COLUMNS, Damaged, Row
 from tunesmith.errors import DataError
 
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)  # Excel's
@@ -25,9 +25,8 @@ _UNOPENED = (
     "a cell ends with a quote that nothing opened, so it may be the rest of a cell above. "
     f"To mend it, {_QUOTE_IT}"
 )
-_ROWS_IN_A_CELL = (
-    "a quoted cell holds lines that look like rows, and is read as one cell. If they are rows, "
-    f"{_QUOTE_IT}"
+_ROWS_IN_A_CELL = Doubt(
+    f"a quoted cell holds lines that look like rows. If they are rows, {_QUOTE_IT}"
 )
 _DAMAGED = Unreadable(_UNOPENED)
 _TAIL = Unreadable(_UNOPENED)  # and the row is too short to be one of its own
@@ -38,6 +37,10 @@ _CUT = Unreadable(
 )
 _NOT_INCHES = re.compile(r'\D"')
 _THOUSANDS = re.compile(r"\d,\d{3}\b")
+
+
+class _Swallowed(Unreadable):
+    """Several rows, which a stray quote has made into one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +78,12 @@ class Dialect:
 class RowReader:
     """Iterates over a file's rows, numbered as a spreadsheet shows them."""
 
-    def __init__(self, text: IO[str], name: str, dialect: Dialect) -> None:
-        self.doubts = Doubts()
+    def __init__(
+        self, text: IO[str], name: str, dialect: Dialect, splits_cells: bool = False
+    ) -> None:
+        """With `splits_cells`, each line of a quoted cell that looks like rows is broken."""
+        self.doubts, self._splits_cells = Doubts(), splits_cells
+        self._unread: dict[int, str] = {}  # the text of unreadable rows, until they are yielded
         self._lines, self._name, self._dialect = numbered_lines(text, name), name, dialect
         self._shows_quoting, self._last_line = dialect.shows_quoting, ""
         self._widths: Counter[int] = Counter()  # of the rows so far that have several cells
@@ -87,10 +94,14 @@ class RowReader:
                 is_short = len(cells) < max(self._widths, default=0)
                 is_header = self._widths[len(cells)] < 2  # the first row of its width
                 if is_short or (following is _TAIL and not is_header):
-                    cells = _HEAD
-            yield number, cells
+                    cells, self._unread[number] = _HEAD, self._dialect.separator.join(cells)
+            if isinstance(cells, Unreadable):
+                loose = self._dialect.split(self._unread.pop(number))
+                yield number, Damaged(cells.reason, cells.is_broken, cells=loose)
+            else:
+                yield number, cells
 
-    def split_rows(self) -> Iterator[Row]:
+    def split_rows(self) -> Iterator[tuple[int, list[str] | Unreadable]]:
         """Yields each row as soon as it is read, before the next can cast doubt on it."""
         dialect, number, is_fenced = self._dialect, 0, False
         always_parse = dialect.padded or dialect.escaped
@@ -102,11 +113,21 @@ class RowReader:
                 continue
             number, self._last_line = number + 1, first
             first = first.lstrip("\ufeff")  # joined files keep theirs
+            lines: list[str] = []
             if always_parse or (dialect.quoted and '"' in first):
-                cells = self._parse(first, number, line)
+                cells = self._parse(first, number, line, lines)
             else:
-                cells = dialect.split(first)
-            yield number, cells if isinstance(cells, Unreadable) else self._measured(cells, line)
+                cells = [] if first == "\n" else dialect.split(first)
+            if isinstance(cells, _Swallowed):  # each line counts, to show the size of the loss
+                start = number
+                for number, text in enumerate(filter(str.strip, lines), start):
+                    self._unread[number] = text
+                    yield number, cells
+                continue
+            cells = cells if isinstance(cells, Unreadable) else self._measured(cells, line)
+            if isinstance(cells, Unreadable):
+                self._unread[number] = "".join(lines) or first
+            yield number, cells
 
     def _measured(self, cells: list[str], line: int) -> list[str] | Unreadable:
         """The cells, unless there are too many, or too few where the file ends in mid-line."""
@@ -119,9 +140,10 @@ class RowReader:
             self._widths[len(cells)] += 1
         return cells
 
-    def _parse(self, first: str, number: int, line: int) -> list[str] | Unreadable:
-        """The row that starts with the line `first`, and may go on over the next ones."""
-        lines: list[str] = []
+    def _parse(
+        self, first: str, number: int, line: int, lines: list[str]
+    ) -> list[str] | Unreadable:
+        """The row that starts with the line `first`. The lines that it takes are put in `lines`."""
         try:
             cells = self._dialect.parse(self._take_lines(first, line, lines))
         except csv.Error:
@@ -133,11 +155,11 @@ class RowReader:
                 return _DAMAGED
             self.doubts.add("row", number, _UNOPENED)
         elif len(lines) > 1 and self._are_rows(lines):
-            if not self._shows_quoting:
-                return Unreadable(
+            if self._splits_cells:
+                return _Swallowed(
                     f"a quote that opens a cell takes in lines {line} to {line + len(lines) - 1}, "
-                    f"which look like rows. If they are, {_QUOTE_IT}. If they are one row, put "
-                    "quotes around each of its cells"
+                    f"which look like rows. If they are, {_QUOTE_IT}. If they are one row, add "
+                    "--as-is"
                 )
             self.doubts.add("row", number, _ROWS_IN_A_CELL)
         elif len(lines) > 1:
@@ -198,8 +220,10 @@ class RowReader:
         # A writer that escaped a quote, or quoted a second cell, knew what it was doing.
         if sum(line.count('"') for line in lines) != 2:
             return False
-        width = len(self._dialect.split(lines[0]))
-        if width not in self._widths or not all(self._is_row(lines[i], width) for i in (0, -1)):
+        before, _, opened = lines[0].partition('"')
+        first = before + opened.replace(", ", " ")  # the comma may be why the quote was opened
+        width = len(self._dialect.split(first))
+        if width not in self._widths or not all(self._is_row(x, width) for x in (first, lines[-1])):
             return False
         others = [line for line in lines[1:] if line.strip()]
         return 2 * sum(self._is_row(line, width) for line in others) > len(others)

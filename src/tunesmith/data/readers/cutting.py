@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from tunesmith.data.secrets.scanner import safe_cut
+
 PASSAGE = 2**17  # characters encoded at once; `tokenizers` needs about 100 bytes for each
 
 # No usual pre-tokenizer or merge reaches across these: a lone line end between a mark and a
@@ -11,14 +13,14 @@ _CUTS = (re.compile(r"(?<=\S\n)(?=[^\W\d_])"), re.compile(r"(?<=[^\W_])(?=[ \n\u
 
 
 def passages(blocks: Iterable[str]) -> Iterator[str]:
-    """Yield a text in stretches of one to two times `PASSAGE` characters, and then the rest."""
+    """Yield a text in stretches of up to twice `PASSAGE` characters, and then the rest."""
     text = ""
     for block in blocks:
         text, start = text + block, 0
         while len(text) - start > 2 * PASSAGE:
             window = (start + PASSAGE, start + 2 * PASSAGE)
             found = filter(None, (cut.search(text, *window) for cut in _CUTS))
-            end = next((match.start() for match in found), window[1])
+            end = safe_cut(text, start, next((match.start() for match in found), window[0]))
             yield text[start:end]
             start = end
         text = text[start:]

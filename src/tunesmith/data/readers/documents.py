@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,12 +12,24 @@ from typing import Any
 from tunesmith.data.readers import json_values, records
 from tunesmith.data.readers.cutting import passages
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import Hints, LimitError, Notice, Passage, Record, Records
+from tunesmith.data.readers.records import (
+    Doubt,
+    DoubtError,
+    Hints,
+    LimitError,
+    Notice,
+    Passage,
+    Record,
+    Records,
+)
 from tunesmith.errors import DataError, gist
 
 MAX_PAGE_BYTES = 2**24  # of a PDF page's drawing instructions, unpacked
 
 _MOST_GROWTH = 100  # of all pages' instructions, over the PDF's size
+_MOST_SCANS = 0.05  # of a PDF's pages: so few are taken for illustrations
+_STAMP = 100  # characters: a scan may bear a page number, or its scanner's name
+_OUTLINES = 2**14  # bytes of drawing instructions that may be text, turned into curves
 _BLOCK = 2**16
 _CLOSING_TAG = re.compile(r"</[\w:.-]+>")
 _FEW_TAGS = 2
@@ -28,8 +41,8 @@ def read_text(file: File, hints: Hints) -> Records:
     with file.text() as text:
         start = text.read(_BLOCK)
         if _is_markup(start) and file.suffix not in _MAY_HOLD_TAGS:
-            yield Notice(
-                "it holds XML or HTML, and its tags are trained as text. If it is HTML, name it "
+            yield Doubt(
+                "it holds XML or HTML, whose tags would be trained as text. If it is HTML, name it "
                 ".html to train only its text; otherwise save its text as .txt or its rows as JSONL"
             )
         yield from as_document(chain([start], iter(lambda: text.read(_BLOCK), "")))
@@ -62,6 +75,7 @@ def read_pdf(file: File, hints: Hints) -> Records:
             reader = pypdf.PdfReader(stream)
             _check_page_sizes(reader.pages, file)
             pages = [page.extract_text().strip() for page in reader.pages]
+            scans = [n for n, text in enumerate(pages) if _is_a_scan(reader.pages[n], text)]
         except (LimitError, pypdf.errors.LimitReachedError) as error:
             raise DataError(
                 f"{file.name}: too large to read as PDF ({gist(error)}).",
@@ -74,12 +88,17 @@ def read_pdf(file: File, hints: Hints) -> Records:
         except Exception as error:  # a damaged file can fail anywhere in the parser
             raise file.damaged(error) from None
     if not any(pages):
-        raise DataError(
+        raise (DataError if hints.as_is else DoubtError)(
             f"{file.name}: no page holds text, so it may be a scan.",
-            "Run it through OCR first, as with `ocrmypdf`.",
+            "Run it through OCR first, as with `ocrmypdf`. In a folder, --as-is passes over it.",
         )
-    if blank := [str(number) for number, page in enumerate(pages, 1) if not page]:
-        yield Notice(f"pages with no text, which may be scans: {', '.join(blank)}")
+    if scans:
+        is_a_cover = scans[0] == 0 and len(pages) - len(scans) > 2
+        kind = Doubt if len(scans) - is_a_cover > _MOST_SCANS * len(pages) else Notice
+        yield kind(
+            f"pages that are pictures, which cannot be read: {', '.join(str(n + 1) for n in scans)}"
+            ". If they are scans, run it through OCR first, as with `ocrmypdf --redo-ocr`"
+        )
     text = "\n\n".join(filter(None, pages))
     yield from as_document([text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")])
 
@@ -110,6 +129,20 @@ def _is_markup(start: str) -> bool:
     start = start.lstrip()
     has_tags = start.startswith("<") and len(_CLOSING_TAG.findall(start)) > _FEW_TAGS
     return has_tags or start.startswith("<?xml")
+
+
+def _is_a_scan(page: Any, text: str) -> bool:
+    """Return whether a page has pictures and no text, or a stamp on a picture of its own shape."""
+    if len(text) > _STAMP:
+        return False
+    if not text:
+        contents = page.get_contents()
+        return bool(page.images.keys()) or (bool(contents) and len(contents.get_data()) > _OUTLINES)
+    short, long = sorted(map(abs, (page.mediabox.width, page.mediabox.height)))
+    objects = page["/Resources"]["/XObject"] if "/XObject" in page.get("/Resources", ()) else {}
+    images = [objects[name] for name in objects if "/Width" in objects[name]]
+    sizes = (sorted((image["/Width"], image["/Height"])) for image in images)
+    return any(b >= long and math.isclose(a * long, b * short, rel_tol=0.1) for a, b in sizes)
 
 
 def _check_page_sizes(pages: Iterable[Any], file: File) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tunesmith.data.readers.records import Notice
+from tunesmith.data.readers.records import Doubt, Notice
 
 _MOST_NAMED = 5
 
@@ -26,4 +26,5 @@ class Doubts:
         for (noun, warning), count in self._counts.items():
             places = ", ".join(self._places[noun, warning])
             more = f" and {count - _MOST_NAMED:,} more" if count > _MOST_NAMED else ""
-            yield Notice(f"{self._prefix}{noun}{'s' * (count > 1)} {places}{more}: {warning}")
+            kind = Doubt if isinstance(warning, Doubt) else Notice
+            yield kind(f"{self._prefix}{noun}{'s' * (count > 1)} {places}{more}: {warning}")

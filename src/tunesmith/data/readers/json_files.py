@@ -6,6 +6,7 @@ refuses NaN, raw tabs and trailing commas, and names no line for an error.
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO
@@ -14,7 +15,15 @@ from tunesmith.data.readers import json_values, records
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.json_values import JsonText, parse, parsed
 from tunesmith.data.readers.lines import numbered_lines, too_long
-from tunesmith.data.readers.records import Hints, LimitError, Notice, Record, Records, Unreadable
+from tunesmith.data.readers.records import (
+    Doubt,
+    Hints,
+    LimitError,
+    Notice,
+    Record,
+    Records,
+    Unreadable,
+)
 from tunesmith.errors import DataError
 
 __all__ = ["JsonText", "parse", "parsed", "read_json", "splits_in"]
@@ -24,6 +33,7 @@ MAX_WHOLE_VALUES = 4 * 10**6  # in an object of columns, rows or splits, which i
 # Between records: the byte-order marks of joined files, commas, comments and Markdown's fences.
 _BETWEEN = re.compile(r"(?:[\s\ufeff,]+|(?://|#|```)[^\n]*)*+")
 _OPENS_A_LIST = re.compile(r'\[|\{\s*"(data|records|rows)"\s*:\s*\[(?=\s*\{)')
+_HELD_OUT = re.compile(r"(?i)test|val|dev")
 _BLOCK = 2**20
 _LOOKAHEAD = 2**12
 
@@ -38,7 +48,8 @@ def read_json(file: File, hints: Hints) -> Records:
         return
     with file.text() as text:
         scanner = _Scanner(text, file.name, hints)
-        yield from records.numbered(scanner.rows())
+        rows = records.with_shared_fields(scanner.rows(), _fields_after_the_rows(file, hints))
+        yield from records.numbered(rows)
         yield from scanner.notices
 
 
@@ -50,6 +61,15 @@ def splits_in(file: File, hints: Hints) -> list[str]:
         scanner = _Scanner(text, file.name, hints)
         next(scanner.rows(), None)
         return scanner.splits
+
+
+def _fields_after_the_rows(file: File, hints: Hints) -> dict[object, object]:
+    """Return the fields that follow an array which is read as a stream, in a pass of their own."""
+    with file.text() as text:
+        scanner = _Scanner(text, file.name, hints)
+        if scanner.opens_a_wrapper():
+            deque(scanner.rows(), maxlen=0)
+        return scanner.later_fields
 
 
 def _has_a_record_to_a_line(file: File) -> bool:
@@ -86,6 +106,10 @@ class _Scanner:
         self._has_repeats = False
         self.splits: list[str] = []
         self.notices: list[Notice] = []
+        self.later_fields: dict[object, object] = {}  # those that follow a wrapped array
+
+    def opens_a_wrapper(self) -> bool:
+        return self._peek() == "{" and bool(_OPENS_A_LIST.match(self._window, self._at))
 
     def rows(self) -> Iterator[object]:
         """Yield the rows of an array, of a wrapped array, or of objects that follow one another."""
@@ -112,8 +136,6 @@ class _Scanner:
                 yield value
                 continue
             self.splits += (splits := records.splits_of(value, self._hints))
-            if isinstance(value, dict) and splits:
-                self.notices += records.wrapper_notices(value)
             if splits and (repeated := json_values.repeated_key_in(value)):
                 yield repeated
             yield from records.rows_of(value, self._hints)
@@ -128,11 +150,12 @@ class _Scanner:
             self._peek()
             value = self._value(MAX_WHOLE_VALUES)
             first = value[0] if isinstance(value, list) and records.are_rows(value) else ()
-            self.notices += records.wrapper_notices([key])
+            self.later_fields[str(key)] = value
             if key == wrapper:
                 yield Unreadable(f"`{key}` stands twice in one object, and the second is not read")
             elif self._hints.is_header(first):
-                self.notices.append(Notice(f"only `{wrapper}` is read, and `{key}` holds rows too"))
+                kind = Notice if _HELD_OUT.search(str(key)) else Doubt
+                self.notices.append(kind(f"only `{wrapper}` is read, and `{key}` holds rows too"))
         self._at += 1
 
     def _peek(self) -> str:

@@ -17,6 +17,12 @@ class JsonText(str):
     """A record that is yet to be parsed, by whichever process takes it."""
 
 
+class JsonNumber(Spelled):
+    """A number with a fraction or an exponent, whose spelling is valid JSON."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class RepeatedKey(Unreadable):
     """The value of a key that an object gives twice, with different values."""
@@ -42,7 +48,7 @@ def _refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _spelled(text: str) -> Spelled:
-    return Spelled.of(text, float(text))
+    return JsonNumber.of(text, float(text))
 
 
 # With `strict` off, strings may hold raw tabs and line ends.

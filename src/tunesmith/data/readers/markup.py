@@ -11,7 +11,7 @@ import mammoth
 
 from tunesmith.data.readers.documents import as_document, whole_text
 from tunesmith.data.readers.files import File, is_our_page
-from tunesmith.data.readers.records import Hints, Notice, Records
+from tunesmith.data.readers.records import Doubt, Hints, Records
 from tunesmith.errors import DataError
 
 MAX_TAGS = 10**6
@@ -37,7 +37,7 @@ _HIDE, _RESTORE = str.maketrans(_SPACES, _STAND_INS), str.maketrans(_STAND_INS, 
 def read_html(file: File, hints: Hints) -> Records:
     """Yield the text that a web page shows."""
     if is_our_page(file.start):
-        yield Notice("it is a page that tunesmith wrote, and hardly data. Leave it out of DATA")
+        yield Doubt("it is a page that tunesmith wrote, and hardly data. Leave it out of DATA")
     yield from as_document([_text_of(whole_text(file, "HTML"), file)])
 
 
@@ -54,7 +54,7 @@ def read_docx(file: File, hints: Hints) -> Records:
         except Exception as error:  # a damaged file can fail anywhere in the parser
             raise file.damaged(error) from None
     if b"<m:oMath" in xml:
-        yield Notice("its equations are left out. To train them, write them as text or LaTeX")
+        yield Doubt("its equations cannot be read. To train them, write them as text or LaTeX")
     without_backlinks = re.sub(r' <a href="#(foot|end)note-ref-\d+">↑</a>', "", html)
     yield from as_document([_text_of(without_backlinks, file)])
 

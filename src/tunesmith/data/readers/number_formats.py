@@ -65,6 +65,13 @@ def shown_text(text: str, style: str | int) -> str:
     return text
 
 
+def code_of(style: str | int) -> str:
+    """The format code that stands for a style in a new workbook."""
+    if isinstance(style, str):
+        return style
+    return _BUILT_IN.get(style) or _REGIONAL_IDS.get(style, "General")
+
+
 @lru_cache(maxsize=1024)
 def _resolve(style: str | int) -> tuple[str, str]:
     """The format code to apply for a style, and a warning if it is not quite the sheet's."""

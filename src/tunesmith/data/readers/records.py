@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ class Record(NamedTuple):
     value: object
     size: int  # about how many characters it holds
     where: str = ""  # its sheet or its entry, if the number alone would not find it
+    stored: Mapping[str, object] | None = None  # with `Hints.verbatim`, where `value` loses any
 
 
 class Notice(str):
@@ -61,6 +62,7 @@ class Unreadable:
 
     reason: str
     is_broken: bool = True  # or it was left out on purpose
+    remains: Mapping[str, str] = field(default_factory=dict, compare=False)  # its likely fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,7 @@ class Hints:
     split: str | None = None
     encoding: str | None = None
     as_is: bool = False  # read what is hidden or in doubt, like everything else
+    verbatim: bool = False  # the rows will be written out again, so keep blank ones, and `stored`
 
 
 Records = Iterator[Record | Notice]
@@ -152,7 +155,8 @@ def rows_of(value: object, hints: Hints) -> list[Any]:
         return value if isinstance(value, list) else [value]
     if lists := splits_of(value, hints):
         if len(lists) == 1 or (hints.split or "train") in lists:
-            return lists.get(hints.split or "train") or next(iter(lists.values()))
+            rows = lists.get(hints.split or "train") or next(iter(lists.values()))
+            return list(with_shared_fields(rows, value))
         names = ", ".join(map(str, lists))
         return [Unreadable(f"it holds several lists of rows ({names}); name one with --split")]
     if not hints.is_header(value):
@@ -179,11 +183,17 @@ def splits_of(value: object, hints: Hints) -> dict[str, list[Any]]:
     return {} if any(_is_part_of_a_row(*entry) for entry in lists.items()) else lists
 
 
-def wrapper_notices(names: Iterable[object]) -> Iterator[Notice]:
-    """Warn of the fields beside a wrapped list that seem meant for each of its rows."""
-    for name in names:
-        if str(name).lower() in _FOR_EACH_ROW:
-            yield Notice(f"`{name}` stands beside the rows, and is not used. Put it in each row")
+def with_shared_fields(rows: Iterable[object], wrapper: Mapping[Any, object]) -> Iterator[object]:
+    """Give each row that lacks them the fields beside its list that are meant for every row."""
+    shared = {
+        name: item
+        for name, item in wrapper.items()
+        if item and item is not rows and str(name).lower() in _FOR_EACH_ROW
+    }
+    for row in rows:
+        if shared and isinstance(row, Mapping):
+            row = {**row, **{name: item for name, item in shared.items() if not row.get(name)}}
+        yield row
 
 
 def _is_part_of_a_row(name: object, items: list[Any]) -> bool:

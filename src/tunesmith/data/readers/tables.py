@@ -3,20 +3,53 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, pairwise
 
 from tunesmith.data.readers import records
 from tunesmith.data.readers.doubts import Doubts
-from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
+from tunesmith.data.readers.records import (
+    Doubt,
+    Hints,
+    Notice,
+    Record,
+    Records,
+    Spelled,
+    Unreadable,
+)
 from tunesmith.data.readers.row_widths import Cells, WidthCheck
-
-Row = tuple[int, Cells | Unreadable]  # with its number, from 1
 
 MAX_COLUMNS = 2**14  # as in Excel
 TOP_ROWS = 30  # the header is among these
+SHEET_ROWS = 2**20  # as in Excel
 
 _NAME = re.compile(r"\s*[^\W\d][\w -]{0,40}\s*")
+_MOST_TITLES = 5  # rows above the header that are as wide as it is
+BLANK = Unreadable("it is blank", is_broken=False)
+
+
+class Heading(str):
+    """A column's distinct name, and its cell in the header, which may be empty or repeated."""
+
+    written: str
+
+
+class Cell(Spelled):
+    """The text that a workbook's cell shows, with the value that it holds."""
+
+    number_format = "General"
+    problem = ""  # why a row that needs the cell cannot be used
+
+
+@dataclass(frozen=True, slots=True)
+class Damaged(Unreadable):
+    """A row of CSV that cannot be trusted, with its cells as far as they can be told."""
+
+    cells: Cells = ()
+
+
+Row = tuple[int, Cells | Damaged]  # with its number, from 1
 
 
 def top_rows(rows: Iterator[Row]) -> list[Row]:
@@ -39,7 +72,7 @@ def known_header(top: Sequence[Row], hints: Hints) -> int | None:
         # One known name may as well be a title, or a label in the data.
         is_sure = hints.is_header(cell for cell in cells if cell.strip().lower() != "text")
         is_first = widths[index] > max(widths[:index], default=0)
-        has_index = not index and len(cells) == 2 and not cells[0]  # pandas gives it no name
+        has_index = not index and len(cells) > 1 and not cells[0]  # pandas gives it no name
         if (is_sure or is_first) and (widths[index] > 1 or has_index or _usual_width(top) <= 1):
             return index
     return None
@@ -55,36 +88,54 @@ def read_table(
     """
     top = top_rows(rows)
     if (start := _header_index(top, hints)) is None:
-        yield from (Record(n, row, 0, where) for n, row in top if isinstance(row, Unreadable))
+        damaged = [(n, row) for n, row in top if isinstance(row, Unreadable)]
+        yield from (Record(n, Unreadable(row.reason), 0, where) for n, row in damaged)
         return
     number, header = top[start]
     assert not isinstance(header, Unreadable)
     doubts = Doubts(where)
     if any(isinstance(cells, Unreadable) or _filled(cells) for _, cells in top[:start]):
-        yield Notice(f"the header is row {number}, and what is above it is not used")
-    rest: Iterator[Row] = (
-        row
-        for row in chain(top[start + 1 :], rows)
-        if isinstance(row[1], Unreadable) or any(map(str.strip, row[1]))
-    )
+        as_wide = sum(_filled(cells) >= _filled(header) for _, cells in top[:start])
+        kind = Doubt if as_wide > _MOST_TITLES else Notice
+        yield kind(f"the header is row {number}, and what is above it is not used")
+    last = previous = number  # the last row that is no empty line, and the last that was handled
+
+    def filled_rows() -> Iterator[Row]:
+        nonlocal last
+        for number, cells in chain(top[start + 1 :], rows):
+            last = number if cells else last
+            if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
+                yield number, cells
+
+    def blank_rows(stop: int) -> Iterator[Record]:
+        numbers = range(previous + 1, stop if separator else min(stop, SHEET_ROWS))
+        return (Record(n, BLANK, 0, where, table.stored(())) for n in numbers)
+
+    rest = filled_rows()
     ahead = top_rows(rest)
     table = _Table(header, hints, doubts, separator, [cells for _, cells in ahead])
     is_damaged = False  # whether the last row was
     for (number, cells), (_, following) in pairwise(chain(ahead, rest, [(0, ())])):
-        if isinstance(cells, Unreadable):
+        stored, loose = None, cells.cells if isinstance(cells, Damaged) else cells
+        if hints.verbatim:
+            yield from blank_rows(number)
+            previous, stored = number, table.stored(loose)
+        if isinstance(cells, Damaged):
             is_damaged = True
-            yield Record(number, cells, 0, where)
+            yield Record(number, table.unreadable(cells, loose), 0, where, stored)
         elif not (header := table.header_in(cells, following)):
             fields = table.fields(number, cells, is_damaged, following)
             is_damaged = isinstance(fields, Unreadable)
-            yield Record(number, fields, sum(map(len, cells)), where)
+            yield Record(number, fields, sum(map(len, cells)), where, stored)
         else:
             if len(header) < len(cells):
                 reason = "a header follows it on the same line; put a line break between them"
-                yield Record(number, Unreadable(reason), 0, where)
+                yield Record(number, Unreadable(reason), 0, where, stored)
             if _keys(header) != table.keys:
                 doubts.add("row", number, "read as a new header, for the rows below it")
                 table = _Table(header, hints, doubts, separator, [following])
+    if hints.verbatim:
+        yield from blank_rows(last + 1)
     yield from doubts.notices()
 
 
@@ -112,6 +163,9 @@ class _Table:
     ) -> None:
         self.keys = _keys(header)
         self._names = distinct_names(header[: len(self.keys)])
+        self._headings = list(map(Heading, self._names))
+        for heading, cell in zip(self._headings, header, strict=False):
+            heading.written = str(cell)
         self._known = set(self.keys) - {""}
         self._hints, self._width, self._separator = hints, len(header), separator
         neighbours = [
@@ -131,8 +185,27 @@ class _Table:
             if isinstance(following, Sequence) and len(following) != len(cells):  # a new table?
                 following = () if self.header_in(following, following) else following
             if problem := self._check.problem(number, cells, follows_damage, following):
-                return problem
+                return self.unreadable(problem, cells)
         return dict.fromkeys(self._names, "") | dict(zip(self._names, cells, strict=False))
+
+    def unreadable(self, problem: Unreadable, cells: Cells) -> Unreadable:
+        """A damaged row. Its first and last cells are the likeliest to be in their columns."""
+        ends = {self._names[0]: cells[0], self._names[-1]: cells[-1]} if cells else {}
+        return Unreadable(problem.reason, problem.is_broken, ends)
+
+    def stored(self, cells: Cells) -> dict[str, object]:
+        """All of a row's cells, sound or not. Those past the last name go by their numbers."""
+        if self._separator and self._width == 1:
+            cells = [self._separator.join(cells)]
+        empty = "" if self._separator else None  # a workbook's empty cell is no text
+        row: dict[str, object] = dict.fromkeys(self._headings, empty)
+        for heading, cell in zip(self._headings, cells, strict=False):
+            row[heading] = cell if cell or isinstance(cell, Cell) else empty
+        for column, cell in enumerate(cells[len(row) :], len(row) + 1):
+            if cell:
+                heading = Heading(f"column {column}")
+                heading.written, row[heading] = "", cell
+        return row
 
     def header_in(self, cells: Cells, following: Cells | Unreadable) -> Cells:
         """The header that this row is or ends with, where files were joined. Empty for data."""

@@ -8,8 +8,8 @@ from xml.parsers.expat import ExpatError
 from tunesmith.config import suggest
 from tunesmith.data.readers import tables
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import Hints, Notice, Record, Records, Unreadable
-from tunesmith.data.readers.worksheets import UNSAVED, Unsaved, Worksheet
+from tunesmith.data.readers.records import Doubt, Hints, Notice, Record, Records, Unreadable
+from tunesmith.data.readers.worksheets import HIDDEN, Worksheet
 from tunesmith.data.readers.xlsx import Sheet, Workbook
 from tunesmith.errors import DataError
 
@@ -39,11 +39,11 @@ def read_workbook(file: File, hints: Hints) -> Records:
                 yield Notice(f"sheets that are not used: {', '.join(others)}")
             for sheet in chosen:
                 if sheet.is_hidden and hints.subset != sheet.title:
-                    yield Notice(f"sheet {sheet.title} is hidden, but is read")
+                    yield Doubt(f"sheet {sheet.title} is hidden")
                 where = f"sheet {sheet.title}" if len(chosen) > 1 else ""
-                worksheet = Worksheet(book, sheet, where)
+                worksheet = Worksheet(book, sheet, hints, where)
                 found = tables.read_table(worksheet.rows(), hints, where=where)
-                yield from map(_mark_unsaved, found)
+                yield from (_marked(record, worksheet) for record in found)
                 yield from worksheet.doubts.notices()
         except _DAMAGE as error:
             raise file.damaged(error) from None
@@ -62,26 +62,28 @@ def _choose_sheets(book: Workbook, hints: Hints) -> list[Sheet]:
         )
     known, lengths = [], {}
     for sheet in book.sheets:
-        top = tables.top_rows(Worksheet(book, sheet).unmerged_rows())
+        top = tables.top_rows(Worksheet(book, sheet, hints).unmerged_rows())
         lengths[sheet] = len(top)
         if tables.known_header(top, hints) is not None:
             known.append(sheet)
-    if hints.subset is None:
+    if not (hints.subset and hints.as_is):
         known = [sheet for sheet in known if not sheet.is_hidden] or known
-        if len(known) > 1:
-            titles = [sheet.title for sheet in known]
-            raise DataError(
-                f"{book.name}: several sheets hold rows to train on: {', '.join(titles)}.",
-                f"Name one with --subset {shlex.quote(titles[0])}, or take them all with "
-                f"--subset {ALL_SHEETS}.",
-            )
-    return known or sorted(lengths, key=lambda sheet: (-lengths[sheet], sheet.is_hidden))[:1]
+    if hints.subset is None and len(known) > 1:
+        titles = [sheet.title for sheet in known]
+        raise DataError(
+            f"{book.name}: several sheets hold rows to train on: {', '.join(titles)}.",
+            f"Name one with --subset {shlex.quote(titles[0])}, or take them all with "
+            f"--subset {ALL_SHEETS}.",
+        )
+    return known or sorted(lengths, key=lambda sheet: (sheet.is_hidden, -lengths[sheet]))[:1]
 
 
-def _mark_unsaved(record: Record | Notice) -> Record | Notice:
-    """Makes each formula with no value unreadable, so that a row which needs it is reported."""
+def _marked(record: Record | Notice, sheet: Worksheet) -> Record | Notice:
+    """Makes a hidden row unreadable, and each cell with a problem, so that its use is reported."""
     if isinstance(record, Record) and isinstance(fields := record.value, dict):
+        if record.row in sheet.hidden_rows:
+            return record._replace(value=Unreadable(f"it is {HIDDEN}"))
         for name, text in fields.items():
-            if isinstance(text, Unsaved):
-                fields[name] = Unreadable(f"cell {text.cell} is {UNSAVED}")
+            if isinstance(text, tables.Cell) and text.problem:
+                fields[name] = Unreadable(text.problem)
     return record

@@ -1,27 +1,32 @@
 """Reads a worksheet's rows as the text that its cells show."""
 
+import datetime
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.cell import column_index_from_string, get_column_letter, range_boundaries
-from openpyxl.utils.datetime import CALENDAR_MAC_1904, WINDOWS_EPOCH, from_ISO8601, to_excel
+from openpyxl.utils.datetime import (
+    CALENDAR_MAC_1904,
+    WINDOWS_EPOCH,
+    from_excel,
+    from_ISO8601,
+    to_excel,
+)
 
 from tunesmith.data.readers import records, xlsx
 from tunesmith.data.readers.doubts import Doubts
-from tunesmith.data.readers.number_formats import shown_number, shown_text
-from tunesmith.data.readers.tables import MAX_COLUMNS, Row
+from tunesmith.data.readers.number_formats import code_of, shown_number, shown_text
+from tunesmith.data.readers.tables import MAX_COLUMNS, Cell, Row
 
 MAX_MERGED_RANGES = 2**18  # they are held in memory
 
-UNSAVED = "a formula with no saved value. Open the workbook in a spreadsheet, and save it again"
-_HIDDEN = "hidden, but read like the others. Delete what should not be trained on, or unhide it"
+HIDDEN = "hidden. Unhide it or delete it, or add --as-is to read it"
 
-
-class Unsaved(str):
-    """The empty text of a formula whose value was never computed."""
-
-    cell: str  # such as B2
+_UNSAVED = "a formula with no saved value. Open the workbook in a spreadsheet, and save it again"
+_READ_ANYWAY = "hidden, but read like the others"
 
 
 class _Merge(NamedTuple):
@@ -33,8 +38,13 @@ class _Merge(NamedTuple):
 class Worksheet:
     """One sheet's rows, and the warnings that reading them has raised."""
 
-    def __init__(self, book: xlsx.Workbook, sheet: xlsx.Sheet, where: str = "") -> None:
+    def __init__(
+        self, book: xlsx.Workbook, sheet: xlsx.Sheet, hints: records.Hints, where: str = ""
+    ) -> None:
         self.doubts = Doubts(where)
+        self.hidden_rows: set[int] = set()  # that are not to be read
+        self._verbatim, self._reads_hidden = hints.verbatim, hints.as_is or hints.verbatim
+        self._named_columns: set[int] = set()  # the hidden ones that a warning names
         self._book, self._sheet, self._where = book, sheet, f"sheet {sheet.title}"
         self._hidden_columns = bytearray(MAX_COLUMNS + 1)
 
@@ -91,16 +101,26 @@ class Worksheet:
                     what = f"over {MAX_COLUMNS:,} columns"
                     raise self._book.past_limit(what, self._where, f"row {number}")
                 text = self._shown(cell, column, number) if len(cell) else ""
-                if text or isinstance(text, Unsaved):
-                    cells[column] = text
+                if text or isinstance(text, Cell):
+                    is_hidden = self._hidden_columns[column]
+                    cells[column] = self._hidden(text, column) if is_hidden else text
                     self._check_size(size := size + len(text), number)
-                    if self._hidden_columns[column]:
-                        self._hidden_columns[column] = False  # named once
-                        self.doubts.add("column", get_column_letter(column), _HIDDEN)
             if cells:
-                if xlsx.is_set(row, "hidden"):
-                    self.doubts.add("row", number, _HIDDEN)
+                if xlsx.is_set(row, "hidden") and self._reads_hidden:
+                    self.doubts.add("row", number, _READ_ANYWAY)
+                elif xlsx.is_set(row, "hidden"):
+                    self.hidden_rows.add(number)
                 yield number, cells
+
+    def _hidden(self, text: str, column: int) -> str:
+        """A cell of a hidden column, which breaks a row that needs it unless it is to be read."""
+        letter = get_column_letter(column)
+        if not self._reads_hidden:
+            return _unusable(text, text, f"column {letter} is {HIDDEN}")
+        if column not in self._named_columns:
+            self._named_columns.add(column)
+            self.doubts.add("column", letter, _READ_ANYWAY)
+        return text
 
     def _shown(self, cell: Element, column: int, row: int) -> str:
         kind, value = cell.get("t", "n"), cell.findtext("v")
@@ -112,33 +132,52 @@ class Worksheet:
         if not value:
             if cell.find("f") is None or (kind == "str" and value == ""):  # as ="" saves
                 return ""
-            self.doubts.add("cell", name, UNSAVED)
-            unsaved = Unsaved()
-            unsaved.cell = name
-            return unsaved
+            self.doubts.add("cell", name, _UNSAVED)
+            return _unusable("", f"={cell.findtext('f')}", f"cell {name} is {_UNSAVED}")
         if kind == "s":
             return shown_text(self._book.strings[int(value)].decode(), style)
         if kind == "str":
             return shown_text(xlsx.unescaped(value), style)
         if kind == "b":
-            return "TRUE" if value in ("1", "true") else "FALSE"
+            is_true = value in ("1", "true")
+            text = str(is_true).upper()
+            return Cell.of(text, is_true) if self._verbatim else text
         if kind == "e":
-            self.doubts.add("cell", name, "an error such as #N/A or #REF!, which is read as empty")
-            return ""
+            return _unusable(
+                "", value, f"its cell in column {get_column_letter(column)} is {value}"
+            )
+        epoch = CALENDAR_MAC_1904 if self._book.is_1904 else WINDOWS_EPOCH
         if kind == "d":
-            epoch = CALENDAR_MAC_1904 if self._book.is_1904 else WINDOWS_EPOCH
             number = to_excel(from_ISO8601(value), epoch)  # type: ignore[no-untyped-call]
         else:
             number = int(value) if value.lstrip("-").isdecimal() else float(value)
         text, warning = shown_number(number, style, self._book.is_1904)
         if warning:
             self.doubts.add("cell", name, warning)
-        return text
+        return _with_value(text, number, code_of(style), epoch) if self._verbatim else text
 
     def _check_size(self, characters: int, row: int) -> None:
         if characters > records.MAX_CHARACTERS:
             what = f"over {records.MAX_CHARACTERS:,} characters in a row"
             raise self._book.past_limit(what, self._where, f"row {row}")
+
+
+def _unusable(text: str, value: str, problem: str) -> Cell:
+    cell = Cell.of(text, value)
+    cell.problem = problem
+    return cell
+
+
+def _with_value(text: str, number: float, code: str, epoch: object) -> Cell:
+    """A cell that keeps the number, or the date or time that the number stands for."""
+    cell = Cell.of(text, number)
+    cell.number_format = code
+    if is_date_format(code) and number >= 0:
+        with suppress(OverflowError):
+            cell.value = from_excel(number, epoch, is_timedelta_format(code))
+    if isinstance(cell.value, datetime.datetime) and not number % 1:
+        cell.value = cell.value.date()
+    return cell
 
 
 def _dense(cells: dict[int, str]) -> list[str]:

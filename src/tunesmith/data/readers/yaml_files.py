@@ -8,7 +8,7 @@ import yaml
 
 from tunesmith.data.readers import qna, records
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import Hints, LimitError, Notice, Records, Spelled
+from tunesmith.data.readers.records import Doubt, Hints, LimitError, Notice, Records, Spelled
 from tunesmith.errors import DataError, gist
 
 MAX_CHARACTERS = 2**25  # it is read whole
@@ -55,15 +55,13 @@ def read_yaml(file: File, hints: Hints) -> Records:
     documents, cut_lines = _load(text, file.name)
     if cut_lines:
         more = " and more" * (len(cut_lines) > _MOST_LISTED)
-        yield Notice(
+        yield Doubt(
             f"line {', '.join(map(str, cut_lines[:_MOST_LISTED]))}{more}: YAML takes ` #` for the "
             "start of a comment, so the text ends there. To keep the rest, put the whole text in "
             "quotes; if it is a comment, put two spaces before the `#` and one after it"
         )
     for document in documents:
         yield from map(Notice, qna.remarks(document))
-        if isinstance(document, Mapping) and records.splits_of(document, hints):
-            yield from records.wrapper_notices(document)
     for row, (value, where) in enumerate(_entries(documents, hints), 1):
         try:
             yield records.record_of(row, value, where)
