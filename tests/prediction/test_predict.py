@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import openpyxl
@@ -74,6 +75,7 @@ def test_each_row_gets_the_reply_of_stock_peft(run, stock, rows, file, tmp_path,
     for row, written in zip(rows, lines(out), strict=True):
         ids, stop = prompt_of(tokenizer, row["body"]), tokenizer.encode("<|im_end|>")[-1]
         new = model.generate(torch.tensor([ids]), eos_token_id=stop, **SHORT)[0, len(ids) :]
+        assert written.pop("prediction_cut", False) == (stop not in new)
         assert written == row | {"prediction": tokenizer.decode(new[new != stop])}
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
 
@@ -157,8 +159,8 @@ def test_a_stopped_job_goes_on_to_the_same_file(run, file, tmp_path, monkeypatch
     options, out, add = {"temperature": 1, "seed": 3, **SHORT}, tmp_path / "out.jsonl", Journal.add
     run.predict(file, tmp_path / "whole.jsonl", **options)
 
-    def add_four(self, number, outcome):
-        add(self, number, outcome)
+    def add_four(self, *arguments):
+        add(self, *arguments)
         if len(self) == 4:
             raise KeyboardInterrupt
 
@@ -180,11 +182,13 @@ def test_a_journal_of_the_first_format_opens(tmp_path):
 
 
 def test_predictions_outlive_a_type_that_cannot_hold_them(run, tmp_path, monkeypatch):
-    file = tiny.write_rows(tmp_path / "in.jsonl", [{"body": "sea", "x": x} for x in (1, "a")])
+    file = tiny.write_rows(tmp_path / "in.jsonl", [{"body": "sea"}] * 2)
+    options = {"labels": ["the sea", "the river"]}
+    monkeypatch.setattr(writers, "_CELL_CHARACTERS", 5)
     with pytest.raises(DataError, match=r"Name a \.jsonl file"):
-        run.predict(file, tmp_path / "out.parquet", **SHORT)
+        run.predict(file, tmp_path / "out.xlsx", **options)
     monkeypatch.setattr(PackedForward, "read_prompts", None)
-    assert run.predict(file, tmp_path / "out.jsonl", **SHORT).resumed == 2
+    assert run.predict(file, tmp_path / "out.jsonl", **options).resumed == 2
 
 
 def test_a_row_with_no_usable_prompt_keeps_its_place(run, tmp_path):
@@ -197,6 +201,45 @@ def test_a_row_with_no_usable_prompt_keeps_its_place(run, tmp_path):
     assert long["prediction"] is empty["prediction"] is None
     assert "row 2: The prompt has" in long["prediction_error"]
     assert "row 4" in empty["prediction_error"]
+
+
+@pytest.mark.parametrize("text", ["moon " * 5000, ""], ids=["too long", "empty"])
+def test_a_job_that_would_mostly_fail_is_refused_unless_it_is_allowed(run, tmp_path, request, text):
+    rows, out = [{"id": 1, "body": "sea"}, *[{"id": 2, "body": text}] * 3], tmp_path / "out.jsonl"
+    assert run.predict(rows, tmp_path / "all.jsonl", max_broken=1, **SHORT).failed == 3
+    request.getfixturevalue("no_weights")
+    with pytest.raises(DataError, match=r"3 of 4 rows .*row 2.*\n.*--max-broken 1"):
+        tunesmith.predict(run.path, rows, out)
+    with pytest.raises(DataError, match="3 of 3 rows"):
+        tunesmith.predict(run.path, rows[1:], out, max_broken=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["all.jsonl"]
+
+
+def test_saving_the_input_in_mid_job_moves_no_prediction(run, rows, file, tmp_path, monkeypatch):
+    run.predict(file, tmp_path / "calm.jsonl", **SHORT)
+    add = Journal.add
+
+    def save_and_add(*arguments):
+        tiny.write_rows(file, rows[::-1])
+        add(*arguments)
+
+    monkeypatch.setattr(Journal, "add", save_and_add)
+    run.predict(file, tmp_path / "out.jsonl", **SHORT)
+    assert lines(tmp_path / "out.jsonl") == lines(tmp_path / "calm.jsonl")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
+def test_the_output_and_the_journal_are_no_more_open_than_the_input(run, file, monkeypatch):
+    file.chmod(0o600)
+    out, commit, modes = file.with_name("out.csv"), Journal.commit, set()
+
+    def look_and_commit(journal):
+        modes.add(out.with_suffix(".unfinished.sqlite").stat().st_mode & 0o777)
+        commit(journal)
+
+    monkeypatch.setattr(Journal, "commit", look_and_commit)
+    run.predict(file, out, **SHORT)
+    assert modes == {out.stat().st_mode & 0o777} == {0o600}
 
 
 @pytest.mark.usefixtures("no_weights")

@@ -2,7 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.options import DataOptions, DeviceOptions, ReplyOptions, as_list
+from tunesmith.config.options import DataOptions, DeviceOptions, ReplyOptions, as_list, as_text
 from tunesmith.config.parsing import Options
 
 _DATA = DataOptions.model_fields
@@ -29,12 +29,15 @@ class RowOptions(ReplyOptions):
     subset: str | None = _DATA["subset"]  # type: ignore[assignment]
     split: str | None = _DATA["split"]  # type: ignore[assignment]
     encoding: str | None = _DATA["encoding"]  # type: ignore[assignment]
+    as_is: bool = _DATA["as_is"]  # type: ignore[assignment]
+    data_root: str | None = _DATA["data_root"]  # type: ignore[assignment]
     max_broken: float = _DATA["max_broken"]  # type: ignore[assignment]
     overwrite: bool = Field(
         False, description="Replace the output, and any unfinished predictions with other options."
     )
 
     _list_labels = field_validator("labels", mode="before")(as_list)
+    _may_be_a_path = field_validator("data_root", mode="before")(as_text)
 
     @field_validator("labels")
     @classmethod

@@ -1,6 +1,7 @@
 """The passes of `predict`: check the rows, answer those that are left, and write them all."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tunesmith import progress, storage
 from tunesmith.config import RowOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import SkippedRowError
+from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompting
 from tunesmith.inference.choices import Choices
@@ -20,13 +22,17 @@ from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Request
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.targets import Target
+from tunesmith.ops.sequence import images_in
+from tunesmith.prediction.failures import Failure, Failures, described
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
 from tunesmith.prediction.rows import PromptRows, Row
-from tunesmith.prediction.writers import WRITERS
+from tunesmith.prediction.writers import MAY_REFUSE, WRITERS
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("prediction", "prediction_probability", "prediction_error")
+_COLUMNS = ("prediction", "prediction_probability", "prediction_error", "prediction_cut")
+# Options that change no prediction which has been made
+_NOT_DECISIVE = {"overwrite", "max_broken", "as_is", "data_root"}
 _ROWS_AT_ONCE = 2048  # among which those that share a prefix are batched together
 _ROWS_WITH_IMAGES = 128  # whose files are all in memory
 _MOST_WARNINGS = 5
@@ -39,7 +45,7 @@ class Predictions:
     output: str
     rows: int
     failed: int  # rows that have a `prediction_error` in place of a prediction
-    cut: int  # replies that reached `max_new_tokens`
+    cut: int  # replies that reached `max_new_tokens`, which `prediction_cut` marks
     resumed: int  # rows that an earlier call had done
     seconds: float
 
@@ -61,25 +67,35 @@ class PredictJob:
     def run(self, engine: Callable[[], Engine], output: Path) -> Predictions:
         """Write `output`. All that can be refused is refused before `engine` is called."""
         began = time.monotonic()
-        with storage.explained(output, "then run the command again"):
+        with (
+            storage.explained(output, "then run the command again"),
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        ):
             self._check_free(output)
-            count, columns = self.rows.survey()
-            if taken := [name for name in _COLUMNS if name in columns]:
-                problem = f"{self.rows.sources[0].name} has a column {taken[0]} already."
-                raise DataError(problem, "Rename it, or name the original data.")
+            with storage.explained(scratch, "or point TMPDIR at another folder"):
+                data = self.rows.copy_into(Path(scratch))
+                count, blank, columns = self._survey()
+                if (write := WRITERS[output.suffix.lower()]) in MAY_REFUSE:
+                    write(Path(scratch, "trial"), columns, lambda: (r.stored for r in self.rows))
             output.parent.mkdir(parents=True, exist_ok=True)
-            with journal_for(output, self._digest(), self.options.overwrite) as journal:
-                if resumed := len(journal):
-                    log.info(f"Going on after {resumed:,} of {count:,} rows.")
+            allowed = permissions_for(self.rows.sources, output)
+            with journal_for(
+                output, self._digest(data), self.options.overwrite, allowed
+            ) as journal:
                 try:
-                    self._answer(engine, journal, count)
+                    resumed = self._answer(engine, journal, count)
                 except KeyboardInterrupt:
                     done = f"Stopped and saved after {len(journal):,} of {count:,} rows."
                     raise Interrupted(f"{done}\nThe same command goes on from there.") from None
-                failed, cut = self._write(output, columns, journal)
+                failed, cut = self._write(output, columns, journal, allowed)
         if cut:
-            log.warning(f"{cut:,} replies were cut before the model stopped; see --max-new-tokens.")
-        return Predictions(str(output), count, failed, cut, resumed, time.monotonic() - began)
+            log.warning(
+                f"{cut:,} replies were cut before the model stopped, as prediction_cut shows. "
+                "For longer ones, raise --max-new-tokens."
+            )
+        return Predictions(
+            str(output), count + blank, failed, cut, resumed, time.monotonic() - began
+        )
 
     def _check_free(self, output: Path) -> None:
         if output.suffix.lower() not in WRITERS:
@@ -92,33 +108,82 @@ class PredictJob:
         if output.exists() and not self.options.overwrite:
             raise StorageError(f"{output} already exists.", "Name another, or add --overwrite.")
 
-    def _digest(self) -> str:
-        """A hash of all that decides the predictions."""
-        data = [source.fingerprint() for source in self.rows.sources]
-        options = self.options.model_dump(exclude={"overwrite", "max_broken"})
+    def _digest(self, data: list[str]) -> str:
+        """A hash of all that decides the predictions, but for the images that rows name."""
+        options = self.options.model_dump(exclude=_NOT_DECISIVE)
         return storage.digest(self.target.identity, self.chat.source, data, options)
 
-    def _answer(self, engine: Callable[[], Engine], journal: Journal, count: int) -> None:
-        left = (pair for pair in enumerate(self.rows) if pair[0] not in journal)
-        failures, at_once = 0, _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
-        with progress.task("Predicting", count, len(journal), MOST_ROWS["cpu"]) as task:
+    def _survey(self) -> tuple[int, int, list[str]]:
+        """The numbers of filled and of blank rows, and the columns. Raises if too many fail."""
+        count, blank, failures, name = 0, 0, Failures(), self.rows.sources[0].name
+        columns: dict[str, None] = {}
+        for row in self.rows.with_warnings():
+            columns |= dict.fromkeys(row.stored)
+            if row.is_blank:
+                blank += 1
+                continue
+            try:
+                if not (self.options.fetch_images and self.rows.prompt_of(row).chat.images):
+                    self._request(count, row)  # images are downloaded only once, to be answered
+            except (SkippedRowError, DataError) as error:
+                failures.add(row, error)
+            count += 1
+        if not count:
+            raise DataError(f"{name} has no rows.", "Name another file.")
+        failures.check(count, self.options.max_broken)
+        if taken := [column for column in _COLUMNS if column in columns]:
+            problem = f"{name} has a column {taken[0]} already."
+            raise DataError(problem, "Rename it, or name the original data.")
+        return count, blank, list(columns)
+
+    def _answer(self, engine: Callable[[], Engine], journal: Journal, count: int) -> int:
+        """Give each row its outcome. Returns the number that an earlier call had done."""
+        if resumed := len(journal):
+            log.info(f"Going on after {resumed:,} of {count:,} rows.")
+        failures, at_once = Failures(), _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
+        with progress.task("Predicting", count, resumed, MOST_ROWS["cpu"]) as task:
+
+            def record(number: int, outcome: Outcome, images: str | None = None) -> None:
+                nonlocal resumed
+                if before := journal.get(number):
+                    resumed -= not (before.error and outcome.error)
+                else:
+                    task.advance()
+                journal.add(number, outcome, images)
+
+            def fail(number: int, row: Row, failure: Failure) -> None:
+                failures.add(row, failure)
+                record(number, Outcome(None, error=described(row, failure)))
+                if failures.count <= _MOST_WARNINGS:
+                    log.warning(f"No prediction for {described(row, failure)}")
+
+            left = self._requests_left(journal, fail)
             while some := list(islice(left, at_once)):
-                requests = {}
-                for number, row in some:
-                    try:
-                        requests[number] = self._request(number, row)
-                    except (SkippedRowError, DataError) as error:
-                        reason = getattr(error, "problem", str(error)).rstrip(".")
-                        journal.add(number, Outcome(None, error=f"{row.where}: {reason}."))
-                        if (failures := failures + 1) <= _MOST_WARNINGS:
-                            log.warning(f"No prediction for {row.where}: {reason}.")
-                        task.advance()
-                numbers, asked = list(requests), list(requests.values())
+                asked = [request for _, request in some]
                 found = batched.as_finished(engine(), self.chat.tokenizer, asked, journal.commit)
                 for index, reply in found:
+                    number, request = some[index]
                     outcome = Outcome(reply.text, reply.probability, is_cut=not reply.stopped)
-                    journal.add(numbers[index], outcome)
-                    task.advance()
+                    record(number, outcome, _images_of(request))
+        failures.check(count, self.options.max_broken)  # an image may have gone since the survey
+        return resumed
+
+    def _requests_left(
+        self, journal: Journal, fail: Callable[[int, Row, Failure], None]
+    ) -> Iterator[tuple[int, Request]]:
+        """Yield the rows that have no prediction, or one for images that have been replaced."""
+        for number, row in enumerate(row for row in self.rows if not row.is_blank):
+            before = journal.get(number)
+            is_done = before is not None and before.error is None
+            if is_done and not self.chat.processor:
+                continue
+            try:
+                request = self._request(number, row)
+            except (SkippedRowError, DataError) as error:
+                fail(number, row, error)
+                continue
+            if not (is_done and journal.images_of(number) == _images_of(request)):
+                yield number, request
 
     def _request(self, number: int, row: Row) -> Request:
         prompt, options = self.rows.prompt_of(row), prompting.for_row(self.options, number)
@@ -130,17 +195,30 @@ class PredictJob:
         request = Request.of(self.chat, asked, options, self.target.base.context)
         return replace(request, choices=self.choices)
 
-    def _write(self, output: Path, columns: list[str], journal: Journal) -> tuple[int, int]:
+    def _write(
+        self, output: Path, columns: list[str], journal: Journal, allowed: int
+    ) -> tuple[int, int]:
         """Write the rows with their outcomes. Returns the numbers that failed and were cut."""
         failed = sum(outcome.error is not None for outcome in journal)
-        is_added = dict(zip(_COLUMNS, (True, self.choices, failed), strict=True))
+        cut = sum(outcome.is_cut for outcome in journal)
+        is_added = dict(zip(_COLUMNS, (True, self.choices, failed, cut), strict=True))
 
         def rows() -> Iterator[Mapping[str, object]]:
-            for row, outcome in zip(self.rows, journal, strict=True):
-                added = zip(_COLUMNS, outcome, strict=False)
-                yield {**row.columns, **{name: value for name, value in added if is_added[name]}}
+            outcomes = iter(journal)
+            for row in self.rows:
+                added = zip(
+                    _COLUMNS, Outcome(None) if row.is_blank else next(outcomes), strict=True
+                )
+                yield {**row.stored, **{name: value for name, value in added if is_added[name]}}
 
         with storage.staged_files(output.parent, [output.name]) as folder:
+            storage.restrict(folder, allowed)
             columns = columns + [name for name in _COLUMNS if is_added[name]]
             WRITERS[output.suffix.lower()](folder / output.name, columns, rows)
-        return failed, sum(outcome.is_cut for outcome in journal)
+            storage.restrict(folder, allowed)
+        return failed, cut
+
+
+def _images_of(request: Request) -> str | None:
+    """A hash of a prompt's images, if it has any. Their ids spell a hash of each file."""
+    return storage.digest(images_in(request.ids)) if request.images else None

@@ -1,6 +1,7 @@
-"""Reading data as rows that each hold a prompt. It is read again for each pass, never held."""
+"""Reading data as rows that each hold a prompt. Each pass reads a copy of it; none holds it."""
 
 import logging
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +11,16 @@ from tunesmith.data.formats import prompts
 from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.readers.json_values import parsed
-from tunesmith.data.readers.records import LimitError, Notice, Passage, Unreadable
-from tunesmith.data.sources.find import Data, require_sources
+from tunesmith.data.readers.json_values import JsonText, parsed
+from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
+from tunesmith.data.readers.tables import BLANK
+from tunesmith.data.sources.find import Data, Source, require_sources
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)
 
-_READING = {"prompt_column", "system", "subset", "split", "encoding"}
+_READING = {"prompt_column", "system", "subset", "split", "encoding", "data_root"}
+_UNREAD = "unread_row"  # the column for a row that has no columns of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +28,11 @@ class Row:
     """A row as it was written, and where it is."""
 
     where: str
-    columns: Mapping[str, object]
+    columns: Mapping[str, object]  # as a prompt is made of them
+    stored: Mapping[str, object]  # as they are written out again
     flaw: SkippedRowError | None = None  # if it could not even be read
     folder: Path = Path()  # where the paths of its images count from
+    is_blank: bool = False  # it only keeps its place
 
 
 class PromptRows:
@@ -38,17 +43,37 @@ class PromptRows:
     ) -> None:
         """`runs_column` is the prompt's column in training, which is taken if a row has it."""
         reading = DataOptions.parse(options.model_dump(include=_READING))
-        self.sources, self._max_broken = require_sources(data, reading), options.max_broken
+        self.sources = self._copies = require_sources(data, reading)
         if prepared := next((source for source in self.sources if source.prepared), None):
             raise DataError(f"{prepared.name} is tokenised already.", "Name the original data.")
         self._readings = [reading]
         if runs_column and not reading.prompt_column:
             self._readings.insert(0, reading.model_copy(update={"prompt_column": runs_column}))
         self._formats = RowFormats(self._readings[0], reads_images)
-        self._hints = replace(self._formats.hints, is_header=self._is_header)
+        self._hints = replace(
+            self._formats.hints, is_header=self._is_header, as_is=options.as_is, verbatim=True
+        )
 
     def __iter__(self) -> Iterator[Row]:
         return (row for row in self._read() if isinstance(row, Row))
+
+    def copy_into(self, folder: Path) -> list[str]:
+        """Read from copies from now on, which no edit can reach. Returns their fingerprints."""
+        self._copies = [_copied(source, folder / str(n)) for n, source in enumerate(self.sources)]
+        fingerprints = [copy.fingerprint() for copy in self._copies]
+        for source, fingerprint in zip(self.sources, fingerprints, strict=True):
+            if source.fingerprint() != fingerprint:
+                problem = f"{source.name} changed while it was read."
+                raise DataError(problem, "Run the command again once it has been written.")
+        return fingerprints
+
+    def with_warnings(self) -> Iterator[Row]:
+        """Yield the rows, and log what the readers have to say about them."""
+        for row in self._read():
+            if isinstance(row, Row):
+                yield row
+            else:
+                log.warning(row)
 
     def prompt_of(self, row: Row) -> Prompt:
         """A row's prompt, without any answer. Raises SkippedRowError if it has none."""
@@ -61,53 +86,41 @@ class PromptRows:
         except LimitError as error:
             raise BrokenRowError(str(error)) from None
 
-    def survey(self) -> tuple[int, list[str]]:
-        """The number of rows, and all their columns. Raises if too many rows have no prompt."""
-        count, broken, first = 0, 0, None
-        columns: dict[str, None] = {}
-        for row in self._read():
-            if isinstance(row, str):
-                log.warning(row)
-                continue
-            count += 1
-            columns |= dict.fromkeys(row.columns)
-            try:
-                self.prompt_of(row)
-            except SkippedRowError as error:
-                broken += isinstance(error, BrokenRowError)
-                first = first or (row.where, error)
-        if not count:
-            raise DataError(f"{self.sources[0].name} has no rows.", "Name another file.")
-        if first and broken > max(count > 1, self._max_broken * count):
-            where, flaw = first
-            others = " With --max-broken 1 the others are answered." * (broken < count)
-            raise DataError(
-                f"{broken:,} of {count:,} rows have no prompt that can be read. {where}: {flaw}.",
-                f"{flaw.remedy or 'Correct them.'}{others}",
-            )
-        return count, list(columns)
-
     def _is_header(self, names: Iterable[str]) -> bool:
         row = dict.fromkeys(map(key_of, names), "?")
         return any(prompts.has_prompt(row, reading.prompt_column) for reading in self._readings)
 
     def _read(self) -> Iterator[Row | str]:
-        for source in self.sources:
+        for source, copy in zip(self.sources, self._copies, strict=True):
             folder = source.folder
-            for record in source.read(self._hints):
+            for record in copy.read(self._hints):
                 if isinstance(record, Notice):
                     yield f"{source.name}: {record}."
                 elif not isinstance(record.value, Passage) or record.value.is_first:
-                    row = self._row(f"{source.name}, row {record.row}", parsed(record.value))
-                    yield replace(row, folder=folder)
+                    where = filter(None, (source.name, record.where, f"row {record.row}"))
+                    yield replace(self._row(", ".join(where), record), folder=folder)
 
-    def _row(self, where: str, value: object) -> Row:
+    def _row(self, where: str, record: Record) -> Row:
+        value = parsed(record.value)
         if isinstance(value, Code):
-            return Row(where, {"path": value.path, "text": value.text})
-        if isinstance(value, Unreadable | Passage):
-            reason = value.reason if isinstance(value, Unreadable) else "it is too long a document"
-            return Row(where, {}, BrokenRowError(reason))
+            value = {"path": value.path, "text": value.text}
+        elif isinstance(value, Passage):
+            value = Unreadable("it is too long a document")
+        line = record.value.strip() if isinstance(record.value, JsonText) else None
         try:
-            return Row(where, self._formats.as_record(value))
+            columns = self._formats.as_record(value)
         except SkippedRowError as error:
-            return Row(where, {}, error)
+            unread = line or (None if isinstance(value, Unreadable) else value)
+            stored = record.stored or ({} if unread is None else {_UNREAD: unread})
+            return Row(where, {}, stored, error, is_blank=value is BLANK)
+        if line and any(isinstance(field, Unreadable) for field in columns.values()):
+            return Row(where, columns, {**columns, _UNREAD: line})
+        return Row(where, columns, record.stored or columns)
+
+
+def _copied(source: Source, folder: Path) -> Source:
+    """The source, reading from a copy of its file. Rows that are in no file need none."""
+    if source.rows or not source.path:
+        return source
+    folder.mkdir()
+    return replace(source, path=str(shutil.copyfile(source.path, folder / Path(source.path).name)))
