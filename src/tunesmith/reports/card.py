@@ -31,6 +31,10 @@ _VERDICTS = {
     "learned": "It does better than the model that it began from.",
     "unproven": "It was not shown to do better than the model that it began from.",
 }
+_GGUF_ENGINES = (
+    "llama.cpp and Ollama load it, as shown below. The file is the language model alone, with no "
+    "encoder and no layers for multi-token prediction."
+)
 _MODEL_USAGE = """\
 import transformers
 
@@ -96,7 +100,7 @@ class Card:
         sections = {
             "Training": list(self._training()),
             "Results": [*self._results(), *map(str, checks)],
-            "Engines": engines,
+            "Engines": [_GGUF_ENGINES] if self.kind == "gguf" else engines,
         }
         parts = [
             f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",

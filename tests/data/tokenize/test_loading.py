@@ -58,6 +58,16 @@ def test_a_sentencepiece_file_gives_its_own_ids_here_and_once_saved(tmp_path, ki
     assert "SentencePiece" not in told.text
 
 
+def test_a_sentencepiece_file_that_transformers_splits_otherwise_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(KINDS, "suffix", {"treat_whitespace_as_suffix": True})
+    save_model(tmp_path, "suffix")
+    with pytest.raises(ModelError, match=r"(?s)otherwise than SentencePiece.*save_pretrained"):
+        tiny.chat_of(tmp_path)
+    (stock := transformers.AutoTokenizer.from_pretrained(tmp_path)).save_pretrained(tmp_path)
+    expected = stock.encode(PROBE, add_special_tokens=False)
+    assert tiny.chat_of(tmp_path).tokenizer.encode(PROBE) == expected
+
+
 def test_a_sentencepiece_model_trains_resumes_and_exports(train, tmp_path):
     expected = save_model(model := tmp_path / "model").encode(PROBE, add_bos=True)
     assert transformers.AutoTokenizer.from_pretrained(model).encode(PROBE) == expected
