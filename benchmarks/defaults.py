@@ -30,6 +30,7 @@ def measure(data: Path, task: str, model: str, **options: object) -> dict:
             output=Path(folder, "run"),
             eval_every=0,
             samples=0,
+            preserve=0,
             **options,
         )
         last = lines(run.path / "metrics.jsonl")[-1]

@@ -68,7 +68,11 @@ def speed(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
     get_peft_model(stock(), lora).save_pretrained(start := args.folder / "start")
-    settings = SETTINGS | {"max_image_size": args.size, "initial_adapter": str(start)}
+    settings = SETTINGS | {
+        "preserve": 0,
+        "max_image_size": args.size,
+        "initial_adapter": str(start),
+    }
     (config := args.folder / "config.json").write_text(json.dumps(settings))
     os.environ["TUNESMITH_CACHE"] = str(cache := args.folder / "cache")
     ours = ["-m", "tunesmith", "train", MODEL, data, "--config", config, "--json", "--overwrite"]

@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trl", action="append", default=[], help="flags for the peer")
     args = parser.parse_args()
-    settings = SETTINGS[args.objective]
+    settings = SETTINGS[args.objective] | {"preserve": 0}
     with tempfile.TemporaryDirectory() as scratch:
         rows = rows_for(args.objective, args.data, args.steps * settings["batch_size"])
         data, config = write_jsonl(Path(scratch, "rows.jsonl"), rows), Path(scratch, "config.json")

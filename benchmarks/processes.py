@@ -19,4 +19,4 @@ def run_json(*command: object, python: str = sys.executable) -> dict:
 
 def train(model: object, data: Path, output: Path, flags: str) -> dict:
     command = ["-m", "tunesmith", "train", model, data, "-o", output, "--overwrite", "--json"]
-    return run_json(*command, "--device", "cpu", "--samples", 0, *flags.split())
+    return run_json(*command, "--device", "cpu", "--samples", 0, "--preserve", 0, *flags.split())

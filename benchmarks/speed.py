@@ -38,6 +38,7 @@ SETTINGS = {
     "eval_fraction": 0,
     "checkpoint_every": 0,
     "samples": 0,
+    "preserve": 0,
 }
 
 

@@ -77,15 +77,19 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def train(llama, data, tmp_path):
-    """Trains the tiny Llama briefly into `tmp_path / name`."""
+def train(llama, data, tmp_path, monkeypatch):
+    """Trains the tiny Llama briefly into `tmp_path / name`.
+
+    It takes the bare loss, with no anchors, and holds out a tenth of even these few rows.
+    """
     import tunesmith
+
+    monkeypatch.setattr("tunesmith.setup.defaults.FEWEST_HELD_OUT", 0)
 
     def run(name="run", model=llama, rows=data, **options):
         usual = {"batch_size": 4, "learning_rate": 0.01, "rank": 4, "device": "cpu", "samples": 0}
+        usual["preserve"] = 0
         length = {} if "epochs" in options else {"max_steps": 4}
-        if rows is data and not {"eval_data", "eval_split"} & {*options}:
-            usual["eval_fraction"] = 2 / 22  # by default, so few would be trained instead
         return tunesmith.train(model, rows, output=tmp_path / name, **usual | length | options)
 
     return run

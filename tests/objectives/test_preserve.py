@@ -127,12 +127,12 @@ FACTS = [
         (JSON_ROWS, 0, 0),
     ],
 )
-def test_the_defaults_follow_the_data(train, chat_model, few_anchors, rows, weight, held_out):
-    run = train(model=chat_model, rows=rows, max_steps=1)
+def test_the_defaults_follow_the_data(tmp_path, chat_model, few_anchors, rows, weight, held_out):
+    run = tunesmith.train(chat_model, rows, output=tmp_path / "run", max_steps=1, samples=0)
     settings = RunFolder(run.path).read_settings()
     assert (settings.preserve, round(settings.eval_fraction * len(rows))) == (weight, held_out)
     assert ("preserve_kl" in tiny.metrics_of(run.path)[0]) == bool(weight)
 
 
 def test_a_base_model_that_only_has_a_template_is_not_held(train):
-    assert RunFolder(train(max_steps=1).path).read_settings().preserve == 0
+    assert RunFolder(train(max_steps=1, preserve=None).path).read_settings().preserve == 0

@@ -9,8 +9,8 @@ from tests.objectives import peers
 
 REWARD = {"generations": 3, "max_new_tokens": 4}
 CASES = {
-    "dpo": (peers.pairs, {"pack_tokens": 44, "shard": True, "method": "full"}),
-    "grpo": (peers.prompts, REWARD),
+    "dpo": (peers.pairs, {"pack_tokens": 44, "shard": True, "method": "full", "preserve": 1}),
+    "grpo": (peers.prompts, REWARD | {"preserve": 1}),
     "kto": (peers.labelled, {}),
     "distill": (tiny.questions, {"shard": True}),
     "grpo, sharded": (peers.prompts, REWARD | {"shard": True, "beta": 0.1}),

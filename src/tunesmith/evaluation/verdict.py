@@ -11,13 +11,13 @@ from typing import Any, get_args
 import numpy as np
 
 from tunesmith.config import LEARNABLE_METRICS
+from tunesmith.data.batching.ordering import FEWEST_HELD_OUT
 from tunesmith.data.validation import count
 from tunesmith.evaluation import metrics
 from tunesmith.evaluation.evidence import Evidence, Scored
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.evaluation.statistics import Difference
 from tunesmith.runs.summary import Status, Verdict
-from tunesmith.setup.defaults import FEWEST_HELD_OUT
 
 _LEAST_FALL = 0.03  # of the held-out loss
 _BLOWN_UP = 1.25  # times the first training loss

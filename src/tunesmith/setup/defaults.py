@@ -5,7 +5,13 @@ import math
 
 from tunesmith.config import LEARNABLE_METRICS, Settings
 from tunesmith.data.batching.blocks import Blocks
-from tunesmith.data.batching.ordering import Subset, class_sizes, least_held_out, steps_per_epoch
+from tunesmith.data.batching.ordering import (
+    FEWEST_HELD_OUT,
+    Subset,
+    class_sizes,
+    least_held_out,
+    steps_per_epoch,
+)
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
 from tunesmith.models.sources import ModelSource
@@ -16,8 +22,7 @@ log = logging.getLogger(__name__)
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
 _SMALL_SHARE, _ENOUGH_HELD_OUT = 0.1, 50  # a small dataset gives up more, to be judged by
-FEWEST_HELD_OUT = 8  # to judge by. Of six, all would have to improve for a paired test to pass.
-_MAX_SHARE = 0.2  # that is given up to reach that number
+_MAX_SHARE = 0.2  # that is given up to hold out enough to judge by
 _MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
 _CODE_EPOCHS = 2

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Numbers = NDArray[np.int64]
 
+FEWEST_HELD_OUT = 8  # to judge by. Of six, all would have to improve for a paired test to pass.
+
 _MOST_REPEATS = 10_000
 _HELD_OUT_OF_A_CLASS = 5
 _known_classes: WeakKeyDictionary[TokenStore, NDArray[np.uint64]] = WeakKeyDictionary()
