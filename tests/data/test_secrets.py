@@ -154,8 +154,8 @@ def test_no_file_of_a_run_quotes_a_secret(train, tmp_path, told):
     assert "row 8: Hugging Face token" in (run.path / "report.html").read_text("utf-8")
 
 
-def test_a_stream_is_scanned_too(train, told):
-    rows = ({"text": f"Use {KEY} for the sea."} for _ in range(40))
+def test_a_stream_is_scanned_too(train, told, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": f"Use {KEY} for the sea."}] * 40)
     run = train(rows=rows, stream=True, max_steps=1)
     assert "row 20: Hugging Face token\n  and 20 more" in told.text
     assert not any(KEY.encode() in f.read_bytes() for f in run.path.rglob("*") if f.is_file())

@@ -251,7 +251,9 @@ def test_bad_replies_are_mended_or_left_out_and_counted(server, train, told):
 
 
 def test_a_run_stops_if_most_answers_are_left_out_unless_they_were_asked_for(server, train):
-    rows = answering(server, dict.fromkeys("AB", LEFT_OUT["sorry"]) | {"C": (200, completion("OK"))})
+    rows = answering(
+        server, dict.fromkeys("AB", LEFT_OUT["sorry"]) | {"C": (200, completion("OK"))}
+    )
     options = {"teacher": server.url, "max_steps": 1, "max_length": 128}
     with pytest.raises(TeacherError, match=r"(?s)2 of 3 answers.*--max-broken 1"):
         train(rows=rows, **options)

@@ -15,8 +15,8 @@ from tunesmith.data.batching.ordering import split
 from tunesmith.data.code import trees
 from tunesmith.data.code.chunks import encode_code
 from tunesmith.data.formats.content import Code
-from tunesmith.data.sources.find import find_sources
 from tunesmith.data.secrets.removal import without_secret_lines
+from tunesmith.data.sources.find import find_sources
 from tunesmith.data.store import TokenStore
 
 FIM = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]

@@ -97,7 +97,8 @@ def with_safe_system(options: Chosen) -> Chosen:
 
 def described(name: str, found: Sequence[tuple[int, str]]) -> list[str]:
     """The warning, if any, about the rows of a file and the kinds of secret removed from each."""
-    found = list(dict.fromkeys(found))  # the passages of a long document are all its row 1
+    # The passages of a long document are all its row 1.
+    found = list(dict.fromkeys((row, kinds) for row, kinds in found))
     lines = [f"\n  {name}, row {row}: {kinds}" for row, kinds in found[:_MOST_ROWS]]
     lines += [f"\n  and {len(found) - _MOST_ROWS:,} more"] if found[_MOST_ROWS:] else []
     heading = f"{name}: secrets are replaced by {REMOVED}. --keep-secrets keeps them."

@@ -77,7 +77,7 @@ _GIVEN = re.compile(
         (?P<link>
             (?: :\ ?[\w.\[\]|\ ]{1,40}?\ ?= (?=\ ?["'])            # name: type = "value"
               | \\*["'],(?=\ ?\\*["'][^"']+["']\))                 # get("NAME", "default")
-              | [\\"'`*\]]{0,4}[ \t]*(?::=|=>|[:=>])(?!=)          # name = value, <name>value
+              | [\\"'`*\]]{0,4}[ \t]*(?::[=-]|=>|[:=>])(?!=)       # name = value, <name>value
             ) [*\ \t]{0,40}
           | (?P<prose>                                             # the key for staging is value
               (?:\ (?!hash|id\b|digest|fingerprint)[\w'()-]{1,20}){0,5}?(?:\ is:?|\ was|:)\s{1,3} )

@@ -27,7 +27,9 @@ class Cleaner:
 
     def conversation(self, conversation: Conversation, notes: Notes) -> Conversation:
         turns = tuple(self._turn(turn, notes) for turn in conversation.messages)
-        return replace(conversation, messages=turns).rewritten(lambda text: self._mended(text, notes))
+        return replace(conversation, messages=turns).rewritten(
+            lambda text: self._mended(text, notes)
+        )
 
     def passage(self, passage: Passage, notes: Notes) -> str:
         text = passage.text
