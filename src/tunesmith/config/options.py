@@ -105,7 +105,7 @@ class DataOptions(Options):
     )
     code: bool | None = Field(
         None,
-        description="Read DATA as source code, with paths as headings and secrets removed. "
+        description="Read DATA as source code, with paths as headings. "
         "Default: on if a file is code, or a folder is mostly code or has a project's manifest.",
     )
     fill_in_middle: float = Field(
@@ -119,9 +119,6 @@ class DataOptions(Options):
         None,
         description="The character encoding of text files, as `cp1251` or `shift_jis`. Default: "
         "UTF-8, or what the file's byte-order mark says.",
-    )
-    remove_secrets: bool = Field(
-        False, description="Remove keys and passwords from documents, as is always done for code."
     )
     keep_secrets: bool = Field(
         False, description="Train the keys and passwords that are found, and do not remove them."

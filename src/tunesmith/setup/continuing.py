@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 Reading = TypeVar("Reading", bound=DataOptions)
 
 
-def as_the_run_read(options: Reading, _: object, target: Target, sources: list[Source]) -> Reading:
-    return as_trained(options, target, sources)
-
-
 def as_trained(
     options: Reading, target: Target, sources: list[Source], trained: Prompting | None = None
 ) -> Reading:
