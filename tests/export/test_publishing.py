@@ -42,8 +42,8 @@ def test_an_upload_quotes_nothing_private(hub, llama, tmp_path, train, told, kin
     assert "chat template holds the run's system prompt" in told.text
 
 
-def test_a_failed_run_takes_a_flag_to_upload_also_once_exported(hub, train, tmp_path):  # noqa: F811
-    run = train(learning_rate=30.0, keep="last")
+def test_a_failed_run_takes_a_flag_to_upload_also_once_exported(hub, train, data, tmp_path):  # noqa: F811
+    run = train(learning_rate=30.0, keep="last", eval_data=data)
     assert (status := run.summary.verdict.status) in ("worse", "diverged")
     local = run.export(tmp_path / "out", check=False)
     for target in (run, local):

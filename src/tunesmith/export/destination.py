@@ -11,7 +11,7 @@ from typing import Any
 from tunesmith import storage
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ExportError
-from tunesmith.export.job import ExportJob, Origin
+from tunesmith.export.job import ExportJob
 from tunesmith.models.adapters import lora
 from tunesmith.version import __version__
 
@@ -80,13 +80,6 @@ def read_record(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / RECORD).read_bytes()))
     return {}
-
-
-def origin_of(folder: Path) -> Origin | None:
-    """The base model that an export's record names, or None if it has none."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return Origin(**json.loads((folder / RECORD).read_bytes())["tuned_from"])
-    return None
 
 
 def hide_private(folder: Path) -> None:

@@ -30,8 +30,8 @@ def placed(
     output: str,
     kind: str,
     options: ExportOptions,
-    verdict: str | None = None,
-    trained: Prompting | None = None,
+    verdict: str | None,
+    trained: Prompting,
 ) -> Iterator[Path]:
     """Yield the local path to write to, and upload it afterwards if `output` is a URL.
 
@@ -58,7 +58,7 @@ def placed(
         ours = [*_listed(store, RECORD), *_listed(store, _UNFINISHED)]
         check_names(output, store.names(), ours, options.overwrite)
     store.check_writable()
-    held = {"system prompt": trained and trained.system, "tools": trained and trained.tools}
+    held = {"system prompt": trained.system, "tools": trained.tools}
     if named := " and ".join(name for name, value in held.items() if value):
         log.warning(
             f"The chat template holds the run's {named}, for all to see who can read "

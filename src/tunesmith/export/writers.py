@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from tunesmith import extras, storage
+from tunesmith import storage
 from tunesmith.errors import ExportError
 from tunesmith.export import agreement, destination, engines, merging, readback
 from tunesmith.export.job import ExportJob
@@ -56,8 +56,7 @@ def write_model(job: ExportJob) -> None:
 
 
 def write_gguf(job: ExportJob) -> None:
-    """Write a GGUF file. Its writer is imported only now, since `gguf` is an extra."""
-    extras.require("gguf", "gguf", "--to gguf")
+    """Write a GGUF file. Its writer is imported only now, to keep start-up short."""
     from tunesmith.export.gguf import writer
 
     writer.write_gguf(job)

@@ -4,7 +4,6 @@ import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,20 +11,16 @@ import yaml
 
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import ModelError
 from tunesmith.evaluation.metrics import TITLES
 from tunesmith.export.agreement import Agreement
 from tunesmith.export.destination import CARD_MARK
 from tunesmith.export.job import Origin
-from tunesmith.models.sources import LOCAL, Repository
+from tunesmith.models.sources import LOCAL
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 
-_FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
-_LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
-_SHELL_ESCAPES = {"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 _VERDICTS = {
     "learned": "It does better than the model that it began from.",
@@ -66,15 +61,6 @@ _ABOUT_AN_IMAGE = """\
 ]}]"""
 
 
-def licence_of(repository: Repository) -> str | None:
-    """The licence that a model's card names, if any."""
-    with suppress(ModelError, OSError):
-        text = repository.fetch("README.md")[0].read_text("utf-8-sig", "replace")
-        if (front := _FRONT_MATTER.match(text)) and (found := _LICENCE.search(front[1])):
-            return found[1]
-    return None
-
-
 @dataclass(frozen=True, slots=True)
 class Card:
     """A model card, rendered as Markdown once the export's files and checks are known."""
@@ -86,7 +72,7 @@ class Card:
     is_the_result: bool  # rather than a checkpoint, for which the run's figures do not hold
     chats: bool
     has_images: bool  # among its training data
-    verdict: str | None = None  # of its run
+    verdict: str | None  # of its run
 
     def __call__(
         self, files: Sequence[str], checks: Sequence[Agreement], engines: Sequence[str] = ()
@@ -177,7 +163,7 @@ class Card:
 
     def _usage(self, files: Sequence[str]) -> str:
         if self.kind == "gguf":
-            file, modelfile, *projector = map(_shell_word, files)
+            file, modelfile, *projector = map(shlex.quote, files)
             program = "llama-cli" if self.chats else "llama-completion -p Once"
             program += "".join(f" --mmproj {one}" for one in projector)
             remark = "  # text only" * bool(projector)
@@ -203,16 +189,3 @@ def _plain(text: str) -> str:
     """Text on one line, escaped so that neither Markdown nor a terminal interprets it."""
     line = printable(" ".join(text.split())).encode(errors="backslashreplace").decode()
     return re.sub(r"([\\`*<>\[\]&~]|(?<!\w)_)", r"\\\1", line)
-
-
-def _shell_word(text: str) -> str:
-    """Text quoted for a shell, on one printable line, so that it cannot leave a code block."""
-    if text.isprintable():
-        return shlex.quote(text)
-    return "$'" + "".join(map(_shell_escaped, text)) + "'"
-
-
-def _shell_escaped(character: str) -> str:
-    if character in _SHELL_ESCAPES or character.isprintable():
-        return _SHELL_ESCAPES.get(character, character)
-    return "".join(f"\\{byte:03o}" for byte in character.encode(errors="surrogateescape"))
