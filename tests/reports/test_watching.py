@@ -2,6 +2,7 @@
 
 import json
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -151,3 +152,11 @@ def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(train, told, monkeyp
     monkeypatch.setattr(trackers, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match="pip install trackio"):
         train("other", report_to="trackio")
+
+
+def test_a_tracker_is_not_sent_the_system_prompt(train, monkeypatch):
+    monkeypatch.setitem(CLIENTS, "wandb", client := Mock(return_value=Mock(record="record")))
+    train(report_to="wandb", system="Our margin is thin.", max_steps=1)
+    (opening,) = client.call_args.args
+    assert "'rank': 4" in str(opening)
+    assert "margin is thin" not in str(opening)

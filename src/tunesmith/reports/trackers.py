@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 POLL_SECONDS, PATIENCE_SECONDS = 2, 60
+_PRIVATE = {"system", "teacher_extra_body"}  # settings that may quote the data, or hold a key
 
 
 def require(asked: Settings) -> None:
@@ -84,7 +85,7 @@ class _Sender(threading.Thread):
 
     def _open(self) -> Client:
         settings, name = self._settings, self._folder.last_seen.name
-        config = settings.model_dump(exclude_none=True, exclude={"teacher_extra_body"})
+        config = settings.model_dump(exclude_none=True, exclude=_PRIVATE)
         opening = Opening(
             settings.project, name, uuid.uuid4().hex[:8], self._note["record"], config
         )
