@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -9,8 +10,10 @@ from cyclopts import CycloptsError
 
 from tunesmith.cli.aliases import take_aliases
 from tunesmith.cli.commands import app
-from tunesmith.errors import TunesmithError
+from tunesmith.errors import RewardError, TunesmithError
 from tunesmith.reports import terminal
+
+_GRACE_SECONDS = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command = "".join(f"{name} " for name in error.command_chain or ())
             return _fail(f"Error: {error}\nSee `tunesmith {command}--help`.", 2)
         except TunesmithError as error:
+            if isinstance(error, RewardError) and arguments is None:
+                _exit_soon(2)
             return _fail(f"Error: {error}", 2)
         except KeyboardInterrupt as stop:
             return _fail(str(stop) or "Stopped.", 1)
@@ -42,6 +47,13 @@ def _run(words: list[str]) -> None:
     words, aliases = take_aliases(app, words)
     command, bound, unparsed = app.parse_args(words, exit_on_error=False, print_error=False)
     command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, aliases))
+
+
+def _exit_soon(status: int) -> None:
+    """At exit, Python would wait for ever for a thread in which the user's code hangs."""
+    timer = threading.Timer(_GRACE_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def _fail(message: str, status: int) -> int:
