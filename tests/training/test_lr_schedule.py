@@ -1,6 +1,8 @@
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tunesmith.config import Settings
 from tunesmith.training.lr_schedule import LRSchedule
@@ -43,3 +45,20 @@ def test_no_step_is_wasted_or_above_the_peak_however_short_the_run(name, warmup,
     assert all(
         0 < rate <= 2 + 1e-12 for rate in rates(steps, schedule=name, warmup=warmup, decay=9)
     )
+
+
+@given(st.sampled_from(["constant", "linear", "cosine", "wsd"]), st.data())
+def test_any_changes_of_length_keep_the_rates_of_the_steps_taken(shape, data):
+    settings = Settings.parse({"learning_rate": 2.0, "schedule": shape})
+    schedule, passed = LRSchedule.of(settings, data.draw(st.integers(1, 60))), 0
+    for _ in range(3):
+        passed = data.draw(st.integers(passed, schedule.steps))
+        steps, old = data.draw(st.integers(max(passed, 1), passed + 60)), schedule
+        if steps < old.steps:
+            schedule = old.shortened(settings, passed, steps)
+        else:
+            schedule = old.lengthened(settings, steps)
+        new = [schedule.rate(step) for step in range(1, steps + 1)]
+        assert new[:passed] == [old.rate(step) for step in range(1, passed + 1)]
+        assert all(0 < rate <= 2.0 + 1e-9 for rate in new)
+        assert sum(phase.cut_after or phase.steps for phase in schedule.phases) == steps

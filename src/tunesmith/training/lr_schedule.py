@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tunesmith.config import Phase, RunSettings
 
@@ -41,27 +42,60 @@ class LRSchedule:
 
     def lengthened(self, settings: RunSettings, steps: int) -> "LRSchedule":
         """This schedule, and then a new cycle of the settings' shape, up to `steps` in all."""
-        done = sum(phase.steps for phase in self.phases)
-        phases, rate = list(self.phases), self.phases[-1].end
+        done = sum(map(_length, self.phases))
+        phases, rate = list(self.phases), self.rate(done + 1)
         if done < self.steps:
             phases.append(Phase(curve="constant", steps=self.steps - done, start=rate, end=rate))
-        if (left := steps - max(done, self.steps)) > 0:
-            has_fallen = rate < settings.learning_rate
-            warmup = min(_count(settings.warmup, left), left // 2) if has_fallen else 0
-            cycle = settings.model_copy(update={"phases": None, "warmup": warmup})
-            phases += LRSchedule.of(cycle, left).phases
-        return LRSchedule(phases, steps)
+        return LRSchedule(phases + _cycle(settings, rate, steps - max(done, self.steps)), steps)
+
+    def shortened(self, settings: RunSettings, passed: int, steps: int) -> "LRSchedule":
+        """This schedule's first `passed` steps, and then a new cycle, up to `steps` in all.
+
+        An earlier cycle that ends in time is kept whole. The new one peaks no higher than this
+        schedule still would have.
+        """
+        ends = list(accumulate(map(_length, self.phases)))
+        phases = list(zip([0, *ends], ends, self.phases, strict=False))
+        floor = settings.final_learning_rate
+        cycle_ends = [end for _, end, phase in phases if phase.end <= floor and end <= steps]
+        kept = max([passed, *cycle_ends])
+        past = [
+            phase if end <= kept else phase.model_copy(update={"cut_after": kept - begin})
+            for begin, end, phase in phases
+            if begin < kept
+        ]
+        rate = self.rate(kept + 1)
+        peak = max([rate, *(phase.start for begin, _, phase in phases if begin > kept)])
+        lower = settings.model_copy(update={"learning_rate": peak})
+        return LRSchedule(past + _cycle(lower, rate, steps - min(kept, ends[-1])), steps)
 
     def rate(self, step: int) -> float:
         """The rate of a step, counted from 1. After the last phase, it stays where that left it."""
         done = step - 1
         for phase in self.phases:
-            if done < phase.steps:
-                return phase.end + (phase.start - phase.end) * _LEFT[phase.curve](
-                    done / phase.steps
-                )
-            done -= phase.steps
-        return self.phases[-1].end
+            if done < _length(phase):
+                return _rate_in(phase, done)
+            done -= _length(phase)
+        last = self.phases[-1]
+        return _rate_in(last, last.cut_after) if last.cut_after else last.end
+
+
+def _cycle(settings: RunSettings, rate: float, steps: int) -> list[Phase]:
+    """A schedule of the settings' shape to follow `rate`. It warms up if that is below its peak."""
+    if steps <= 0:
+        return []
+    is_below = rate < settings.learning_rate
+    warmup = min(_count(settings.warmup, steps), steps // 2) if is_below else 0
+    cycle = settings.model_copy(update={"phases": None, "warmup": warmup})
+    return list(LRSchedule.of(cycle, steps).phases)
+
+
+def _length(phase: Phase) -> int:
+    return phase.cut_after or phase.steps
+
+
+def _rate_in(phase: Phase, done: int) -> float:
+    return phase.end + (phase.start - phase.end) * _LEFT[phase.curve](done / phase.steps)
 
 
 def _count(amount: float, steps: int) -> int:
