@@ -72,14 +72,18 @@ def permissions_of(originals: Iterable[str | os.PathLike[str]], copy: Path) -> i
     return allowed
 
 
-def restrict(path: Path, allowed: int) -> None:
-    """Take the permissions that are not `allowed` from a file, or a folder and all that is in it."""
+def restrict(path: Path, allowed: int, only: Iterable[str] | None = None) -> None:
+    """Take the permissions that are not `allowed` from a file, or from a folder and its contents.
+
+    With `only`, the folder's other entries are left alone.
+    """
     if allowed == UNRESTRICTED:
         return
-    for one in (path, *path.rglob("*")):
-        with suppress(OSError):  # as on a volume that has no permissions
-            if not one.is_symlink():
-                one.chmod(one.stat().st_mode & ~(UNRESTRICTED ^ allowed))
+    with suppress(OSError):  # as on a volume that has no permissions
+        path.chmod(path.stat().st_mode & ~(UNRESTRICTED ^ allowed))
+    for entry in path.glob("*") if only is None else (path / name for name in only):
+        if not entry.is_symlink():
+            restrict(entry, allowed)
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:

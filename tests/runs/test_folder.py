@@ -1,3 +1,4 @@
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -103,3 +104,36 @@ def test_the_working_folder_is_filled_in_place(train, tmp_path, monkeypatch):
     inode = here.stat().st_ino
     run.export(".")
     assert (here.stat().st_ino, (here / "config.json").exists()) == (inode, True)
+
+
+def test_overwriting_never_destroys_what_the_new_run_needs(train, llama, data, tmp_path):
+    run = train(method="full", max_steps=1).path
+    child = train("child", run, max_steps=1).path
+    tiny.link(tmp_path / "alias", run)
+    rows = shutil.copy(data, run / "model")
+    for name in ("own.py", "own.jinja"):
+        (run / "model" / name).touch()
+    needs = [
+        {"teacher": run},
+        {"teacher": tmp_path / "alias"},
+        {"teacher": run / "checkpoints/step-1"},
+        {"teacher": child},
+        {"model": child},
+        {"model": run, "from_scratch": True},
+        {"tokenizer": run, "from_scratch": True},
+        {"rows": run / "tokens/train"},
+        {"eval_data": f"named={rows}"},
+        {"questions": rows},
+        {"tasks": f"winogrande={rows}"},
+        {"chat_template": f"{run}/model/own.jinja"},
+        {"task_folder": run / "model"},
+        *({name: f"{run}/model/own.py:f"} for name in ("reward", "metric", "callbacks")),
+    ]
+    before = storage.files_under(run)
+    for options in needs:
+        with pytest.raises(RunError, match="would replace it"):
+            train(overwrite=True, **options)
+    with pytest.raises(RunError, match="would replace it"):
+        tunesmith.teach(llama, data, teacher=run, output=run, overwrite=True)
+    assert storage.files_under(run) == before
+    assert train("other", teacher=run, max_steps=1).summary.objective == "distill"

@@ -1,7 +1,8 @@
-"""Training an adapter further, and lengthening a run."""
+"""Training an adapter further, and changing a run's length."""
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -9,8 +10,13 @@ import torch
 
 import tunesmith
 from tests import tiny
+from tunesmith import storage
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import ConfigError, ModelError, RunError
+from tunesmith.distributed.launcher import InProcessLauncher
+from tunesmith.errors import ConfigError, ModelError, RunError, TunesmithError
+from tunesmith.runs.folder import RunFolder
+from tunesmith.setup.run_data import RunData
+from tunesmith.training.trainer import Trainer
 
 
 @pytest.fixture
@@ -104,17 +110,73 @@ def test_a_lengthened_run_keeps_its_past_and_is_repeated_by_its_config(train, to
 
 def test_a_run_that_cannot_be_lengthened_is_left_whole(train):
     run = train(checkpoint_every=0)
-    with pytest.raises(ConfigError, match="4 steps long, and this would make it 2"):
+    with pytest.raises(ConfigError, match="has taken 4 steps, and this would end it at 2"):
         tunesmith.resume(run.path, max_steps=2)
     with pytest.raises(RunError, match=r"no checkpoint.*\n.*tunesmith train"):
         tunesmith.resume(run.path, max_steps=8)
     assert tunesmith.resume(run.path).summary == run.summary
 
 
-def test_rows_that_an_earlier_run_trained_on_are_never_held_out(train):
-    from tunesmith.runs.folder import RunFolder
-    from tunesmith.setup.run_data import RunData
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in storage.files_under(folder)}
 
+
+def test_a_refused_lengthening_changes_nothing(train, tmp_path, monkeypatch):
+    (hook := tmp_path / "hook.py").write_text("def watch(record): pass")
+    run = train(callbacks=f"{hook}:watch")
+    before = contents(run.path)
+    with pytest.raises(TunesmithError, match="memory"):
+        tunesmith.resume(run.path, epochs=3, memory="1MiB")
+    with pytest.raises(ConfigError, match="its own copy of the data"):
+        tunesmith.resume(run.path, epochs=3, data=tiny.questions(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(InProcessLauncher, "load", Mock(side_effect=ModelError("Damaged.", "Mend.")))
+        with pytest.raises(ModelError, match="Damaged"):
+            tunesmith.resume(run.path, epochs=3)
+    hook.unlink()
+    with pytest.raises(ConfigError, match="no such file"):
+        tunesmith.resume(run.path, epochs=3)
+    assert contents(run.path) == before
+
+
+@pytest.mark.parametrize("steps", [7, 12])
+def test_a_run_may_end_at_any_step_that_it_has_not_passed(stopped, tmp_path, steps):
+    folder = stopped(7, max_steps=4000, warmup=2, eval_every=400)
+    before = tiny.metrics_of(folder)
+    with pytest.raises(ConfigError, match="--max-steps 7 or more"):
+        tunesmith.resume(folder, max_steps=6)
+    run = tunesmith.resume(folder, max_steps=steps)
+    after = tiny.metrics_of(folder)
+    assert (run.summary.steps, after[:7]) == (steps, before)
+    assert steps == 7 or after[-1]["learning_rate"] < before[-1]["learning_rate"] / 5
+    again = tunesmith.train(config=folder / "config.yaml", output=tmp_path / "again")
+    torch.testing.assert_close(tiny.weights_of(again.path), tiny.weights_of(folder), atol=0, rtol=0)
+
+
+def test_a_lengthening_that_never_began_can_be_taken_back(train, monkeypatch):
+    run = train()
+    weights = tiny.weights_of(run.path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            tunesmith.resume(run.path, epochs=800)
+    assert RunFolder(run.path).weights().name == "result-4"
+    assert tunesmith.resume(run.path, max_steps=4).summary.steps == 4
+    torch.testing.assert_close(tiny.weights_of(run.path), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_lengthening_leaves_the_runs_that_began_from_it_as_they_were(train, more, method):
+    first = train("first", method=method)
+    second = train("second", first.path, more, max_steps=2)
+    loss = tunesmith.evaluate(second.path, more, samples=0).loss
+    tunesmith.resume(first.path, max_steps=8)
+    assert tunesmith.evaluate(second.path, more, samples=0).loss == loss
+    again = tunesmith.train(config=second.path / "config.yaml", output=more.with_name("again"))
+    torch.testing.assert_close(tiny.weights_of(again.path), tiny.weights_of(second.path))
+
+
+def test_rows_that_an_earlier_run_trained_on_are_never_held_out(train):
     rows, options = tiny.questions(60), {"max_steps": 1, "eval_fraction": 0.5}
     first = train("first", rows=rows[:20], max_steps=1, eval_fraction=0)
     second = train("second", first.path, rows[20:40], max_steps=1, eval_fraction=0)

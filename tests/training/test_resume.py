@@ -13,7 +13,7 @@ import tunesmith
 from tests import tiny
 from tests.tiny import STOPPABLE
 from tunesmith.config import MemoryOptions
-from tunesmith.errors import DataError, RunError, StorageError
+from tunesmith.errors import DataError, ModelError, RunError, StorageError
 from tunesmith.memory import workload
 from tunesmith.training.optimizer import Optimizer
 
@@ -126,10 +126,10 @@ def test_changed_data_is_named(train, stopped, data):
 
 
 def test_a_changed_model_is_named(stopped, tmp_path):
-    model = tiny.save_model(tmp_path / "model")
+    model = tiny.save_model(tmp_path / "model", initializer_range=0.07)  # it has no twin nearby
     folder = stopped(3, model=model)
     tiny.save_model(model, initializer_range=0.1)
-    with pytest.raises(RunError, match=re.escape(f"{model} has changed")):
+    with pytest.raises(ModelError, match=re.escape(f"{model} has changed")):
         tunesmith.resume(folder)
 
 
@@ -155,6 +155,10 @@ def test_an_unfinished_run_is_protected_and_usable(train, stopped, told, data):
     checkpoint = folder / "checkpoints" / "step-7"
     assert tunesmith.evaluate(folder, data) == tunesmith.evaluate(checkpoint, data)
     assert "has not finished; using its checkpoint step-7" in told.text
+    for start in ({"model": folder}, {"teacher": folder}):
+        with pytest.raises(RunError, match=f"has no result.*\n.*{re.escape(str(checkpoint))}"):
+            train("next", **start)
+    assert train("next", model=checkpoint, max_steps=1).summary.steps == 1
 
 
 def test_resume_with_less_memory_plans_again(train, stopped, monkeypatch):

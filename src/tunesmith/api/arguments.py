@@ -1,10 +1,13 @@
 """From the arguments of a public function to settings and sources."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tunesmith.config import FROM_PYTHON, Settings, combine
+from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import (
     Data,
     PathLike,
@@ -15,20 +18,31 @@ from tunesmith.data.sources.find import (
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.reports import terminal
+from tunesmith.runs import trust
+from tunesmith.training import start
 
 
 @terminal.showing()  # for the notices about other trainers' options
 def settings_of(
-    model: PathLike | None, config: PathLike | None, options: Mapping[str, Any]
+    model: PathLike | None,
+    config: PathLike | None,
+    options: Mapping[str, Any],
+    trust_config: bool,
+    acted_on: Collection[str] = trust.ALL,
 ) -> Settings:
-    """The keywords over the config file. A YAML file that names an architecture is a MODEL too."""
+    """The keywords over the config file. A YAML file that names an architecture is a MODEL too.
+
+    Without `trust_config`, the file is refused if a setting among `acted_on` needs trust.
+    """
     name = None if model is None else model_name(model)
     if config is None and name and name.lower().endswith((".yaml", ".yml")):
         name, config = None, name
-    settings = combine(config, {**options, "model": name})
+    check = None if trust_config else partial(trust.check_config, names=acted_on)
+    settings = combine(config, {**options, "model": name}, check=check)
     if settings.model is None and settings.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
-    return settings
+    settings = with_safe_system(settings)
+    return start.with_the_same_start(settings, Path(config).expanduser()) if config else settings
 
 
 def sources_of(

@@ -23,6 +23,7 @@ from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.reports import data_page, pages, terminal
 from tunesmith.reports.inspection import Inspection, inspect_store
+from tunesmith.runs import trust
 from tunesmith.setup import run_spec
 from tunesmith.setup.run_data import tokens_to_train
 
@@ -34,6 +35,7 @@ def inspect(
     *,
     limit: int = 3,
     html: PathLike | None = None,
+    trust_config: bool = False,
     map_record: MapRecord | None = None,
     **options: Unpack[PrepareKeywords],
 ) -> Inspection:
@@ -43,7 +45,7 @@ def inspect(
     """
     if limit < 0:
         raise ConfigError(f"limit cannot be {limit}.", "Give a count of examples, or 0 for all.")
-    chosen = _data_settings(model, options)
+    chosen = _data_settings(model, options, trust_config)
     page = None if html is None else pages.check_free(storage.local_path(html))
     sources = find_training_sources(data, chosen, map_record)
     target = run_spec.open_start(chosen, sources)
@@ -62,11 +64,12 @@ def prepare(
     output: PathLike,
     *,
     overwrite: bool = False,
+    trust_config: bool = False,
     map_record: MapRecord | None = None,
     **options: Unpack[PrepareKeywords],
 ) -> Path:
     """Tokenise `data` once. The folder is then DATA for any model with that tokenizer."""
-    chosen, folder = _data_settings(model, options), storage.local_path(output)
+    chosen, folder = _data_settings(model, options, trust_config), storage.local_path(output)
     with storage.explained(folder, "then prepare again"):
         preparing.check_free(folder, overwrite)
         sources = require_sources(data, chosen, map_record)
@@ -79,7 +82,8 @@ def prepare(
     return folder
 
 
-def _data_settings(model: PathLike, options: Mapping[str, Any]) -> Settings:
+def _data_settings(model: PathLike, options: Mapping[str, Any], trust_config: bool) -> Settings:
     chosen = PrepareOptions.parse(options)
     is_new = True if chosen.tokenizer or chosen.vocab_size else None
-    return settings_of(model, None, {**options, "from_scratch": is_new})
+    given = {**options, "from_scratch": is_new}
+    return settings_of(model, None, given, trust_config, trust.READING)

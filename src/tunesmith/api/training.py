@@ -31,6 +31,7 @@ from tunesmith.config import (
     combine,
 )
 from tunesmith.config.keywords import PlanKeywords, ResumeKeywords, TeachKeywords, TrainKeywords
+from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.distributed import open_launcher, torchrun
@@ -40,16 +41,16 @@ from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.memory.plan import Plan
 from tunesmith.reports import live_page, terminal, trackers
-from tunesmith.runs import run_log
+from tunesmith.runs import run_log, trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
 from tunesmith.setup.machine import NamedHardware
-from tunesmith.teach import answering
+from tunesmith.teach import answering, endpoint
 from tunesmith.training import resume as resuming
 from tunesmith.training import start, teacher
 from tunesmith.training.announce import announce
 from tunesmith.training.callbacks import Callback
-from tunesmith.training.lengthening import lengthen
+from tunesmith.training.lengthening import with_new_length
 from tunesmith.training.questions import questions_for
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def train(
     eval_data: Data | None = None,
     config: PathLike | None = None,
     overwrite: bool = False,
+    trust_config: bool = False,
     map_record: MapRecord | None = None,
     **options: Unpack[TrainKeywords],
 ) -> Run:
@@ -70,11 +72,13 @@ def train(
 
     `options` are those of `tunesmith train --help`, and beat the `config` file's. `map_record`
     turns each record into one or more of a known format, or into None to leave it out.
+    `trust_config` lets a config file name code to run, and servers to send data to.
     """
     given, function = without_function(options)
     given, rewards = without_rewards(given)
     given, callbacks = without_callbacks(given)
-    asked = settings_of(model, config, {**given, "output": output and os.fspath(output)})
+    given["output"] = output and os.fspath(output)
+    asked = settings_of(model, config, given, trust_config)
     asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
     placement, folder = _placement(asked), _folder(asked)
     if torchrun.follows():
@@ -88,6 +92,7 @@ def train(
     ):
         trackers.require(asked)
         sources, eval_sources = sources_of(data, eval_data, asked, map_record)
+        start.check_inputs(folder, asked, [*sources, *eval_sources], _if_local(asked.teacher))
         with (
             start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
             open_launcher(asked) as launcher,
@@ -95,7 +100,9 @@ def train(
             # Resolve the run, and refuse it now if it cannot work.
             tasks, remote = load_tasks(asked), launcher.remote_machine
             own_metric = user_metric.open_function(function or asked.metric)
+            allowed = start.permissions(folder, asked, [*sources, *eval_sources])
             if answering.is_needed(asked, sources):
+                until_judged.enter_context(folder.protected(allowed))
                 found = answering.with_answers(asked, sources, eval_sources, folder.lessons)
                 asked, sources, eval_sources = found
             spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
@@ -115,6 +122,8 @@ def train(
 
             # An earlier run goes only now, when nothing is left that could refuse this one.
             folder.clear()
+            allowed &= start.permissions(folder, asked, [], *spec.data.stores)
+            until_judged.enter_context(folder.protected(allowed))
             messages.write_to(folder.log)
             start.fill_folder(folder, spec, questions)
             teacher.store_in(folder.teacher, logits, spec)
@@ -132,13 +141,15 @@ def resume(
     map_record: MapRecord | None = None,
     reward: RewardFunction | Sequence[RewardFunction] = (),
     callbacks: Callback | Sequence[Callback] = (),
+    trust_config: bool = False,
     **options: Unpack[ResumeKeywords],
 ) -> Run:
     """Finish a run that was stopped or killed, with the result that it would have had.
 
-    `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` lengthen it. A run on
-    a stream that came from Python needs that stream again as `data`, with its `map_record`, and
-    one whose `reward` was a callable needs that. `callbacks` that were callables are not stored.
+    `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` change its length. A
+    run on a stream that came from Python needs that stream again as `data`, with its `map_record`,
+    and one whose `reward` was a callable needs that. `callbacks` that were callables are not
+    stored. `trust_config` lets a run that you did not make here name code and servers.
     """
     chosen = ResumeOptions.parse(options)
     chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
@@ -148,48 +159,59 @@ def resume(
     if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
         given = chosen.model_dump(exclude={"keep_data"}, exclude_none=True)
         given |= {"callbacks": callbacks} if callbacks else {}
-        return train(config=folder.request, output=folder.name, overwrite=True, **given)
+        given |= {"overwrite": True, "trust_config": trust_config}
+        return train(config=folder.request, output=folder.name, **given)
 
     with (
         terminal.showing(),
         torchrun.leading(folder),
         _with_gradients(),
+        run_log.keeping() as messages,
         ExitStack() as until_judged,
     ):
-        settings = folder.read_settings()
-        if chosen.epochs or chosen.max_steps:
-            with run_log.keeping() as messages, folder.resumable(), folder.locked():
-                messages.write_to(folder.log)
-                if not chosen.keep_data:
-                    resuming.check_data_unchanged(folder)
-                settings = lengthen(folder, settings, chosen)
-        if summary := folder.read_summary():
+        stored = folder.read_settings()
+        if not trust_config:
+            trust.check_config(folder.config, stored.model_dump(), chosen.changes)
+            trust.check_links(folder.path)
+        summary, settings = folder.read_summary(), with_new_length(folder, stored, chosen)
+        allowed, own_metric = folder.permissions, None
+        if summary and settings is stored:
             log.info(f"{folder.name} has already finished.")
+            until_judged.enter_context(folder.protected(allowed))
         else:
             changes = {k: v for k, v in chosen.changes.items() if v != getattr(settings, k)}
             settings = settings.model_copy(update=changes)
-            with (
-                run_log.keeping() as messages,
-                folder.resumable(),
-                folder.locked(),
-                open_launcher(settings) as launcher,
-            ):
-                messages.write_to(folder.log)
+            with folder.resumable(), folder.locked(), open_launcher(settings) as launcher:
+                # Make the run ready, and refuse it now if it cannot go on.
                 folder.sweep()
+                trackers.require(settings)
+                own_metric = user_metric.open_function(settings.metric)
                 stream = resuming.reopen_stream(folder, settings, data, map_record)
                 resuming.repair_tokens(folder, settings)
                 if not chosen.keep_data:
                     resuming.check_data_unchanged(folder)
-                spec = resuming.replan(folder, settings, launcher.remote_machine, bool(changes))
+                is_moved = bool(changes.keys() & {"device", "devices", "ray", "memory"})
+                spec = resuming.replan(folder, settings, launcher.remote_machine, is_moved)
                 spec = start.with_rewards(spec, without_rewards({"reward": reward})[1])
                 spec = start.with_callbacks(spec, without_callbacks({"callbacks": callbacks})[1])
                 announce(spec)
-                teacher.store_in(folder.teacher, teacher.score(spec, folder.teacher), spec)
+                logits = teacher.score(spec, folder.teacher)
+                if summary:
+                    folder.fetch_checkpoint()
                 launcher.load(folder, spec, load_tasks(settings))
+
+                # The run changes only now, when nothing is left that could refuse it.
+                messages.write_to(folder.log)
+                until_judged.enter_context(folder.protected(allowed))
+                if summary := folder.read_summary():
+                    log.info(f"Its result so far is kept in {folder.reopen(summary)}.")
+                trust.record_named(folder.path, settings, chosen.changes)
+                folder.write_pinned(spec.pinned)
+                teacher.store_in(folder.teacher, logits, spec)
                 until_judged.enter_context(trackers.reporting(folder, spec.settings))
                 with live_page.kept_up(folder, spec):
                     summary = launcher.launch(folder, spec, stream)
-        summary = conclude(folder, summary, None)
+        summary = conclude(folder, summary, own_metric)
     return Run(folder, summary, **placement)
 
 
@@ -201,6 +223,7 @@ def teach(
     output: PathLike | None = None,
     config: PathLike | None = None,
     overwrite: bool = False,
+    trust_config: bool = False,
     **options: Unpack[TeachKeywords],
 ) -> Run | Path:
     """Write lessons from `docs`, train on them, and measure recall on wordings that were kept out.
@@ -213,9 +236,10 @@ def teach(
     given, function = without_function(options)
     given, callbacks = without_callbacks(given)
     given |= {"model": model_name(model), "output": output and os.fspath(output)}
-    values = combine(config, given, TeachSettings).model_dump(exclude_unset=True)
+    check = None if trust_config else trust.check_config
+    values = combine(config, given, TeachSettings, check).model_dump(exclude_unset=True)
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
-    settings = Settings.parse(values)
+    settings = with_safe_system(Settings.parse(values))
     if settings.objective not in ("auto", "sft") or settings.reward:
         raise ConfigError(
             "teach trains by SFT.", "Leave --objective out, or use `tunesmith train`."
@@ -228,7 +252,12 @@ def teach(
     if not (lessons := course.named_lessons(docs)):
         sources = course.find_documents(docs, settings)
         lessons = folder.lessons if folder.is_remote else Path(folder.name, "lessons")
-        with storage.explained(folder.name, "then teach again"), folder.claimed(overwrite):
+        start.check_inputs(folder, settings, sources, _if_local(writing.teacher))
+        with (
+            storage.explained(folder.name, "then teach again"),
+            folder.claimed(overwrite),
+            folder.protected(start.permissions(folder, settings, sources)),
+        ):
             course.write_lessons(sources, settings, writing, lessons.expanduser())
     if writing.write_only:
         return lessons
@@ -246,6 +275,7 @@ def plan(
     hardware: str | None = None,
     eval_data: Data | None = None,
     config: PathLike | None = None,
+    trust_config: bool = False,
     map_record: MapRecord | None = None,
     **options: Unpack[PlanKeywords],
 ) -> Plan:
@@ -254,7 +284,7 @@ def plan(
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
     given = without_callbacks(without_rewards(without_function(options)[0])[0])[0]
-    asked = settings_of(model, config, given)
+    asked = settings_of(model, config, given, trust_config, trust.READING)
     remote = NamedHardware(hardware) if hardware else None
     if data is None and not asked.data:
         return run_spec.plan_without_data(asked, remote)
@@ -270,6 +300,10 @@ def plan(
         log.warning("The teacher has yet to write the answers, so each takes `max_length` tokens.")
         return run_spec.plan_without_data(asked, remote)
     return run_spec.resolve_run(sources, eval_sources, asked, remote).plan
+
+
+def _if_local(teacher: str | None) -> str | None:
+    return None if teacher and endpoint.is_a_url(teacher) else teacher
 
 
 def _with_gradients() -> torch.inference_mode:

@@ -91,6 +91,13 @@ ConfigFile = Annotated[
 OverwriteRun = Annotated[
     bool, Parameter(help="Replace an earlier run in the run folder.", group=_OTHER)
 ]
+TrustConfig = Annotated[
+    bool,
+    Parameter(
+        help="Let a config file or a run folder name code to run, and servers to send data to.",
+        group=_OTHER,
+    ),
+]
 
 
 def _usage(arguments: str) -> str:
@@ -105,6 +112,7 @@ def train(
     output: RunFolder = None,
     config_file: ConfigFile = None,
     overwrite: OverwriteRun = False,
+    trust_config: TrustConfig = False,
     options: TrainFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -120,7 +128,13 @@ def train(
     """
     keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
     with _only_json_on_stdout(as_json):
-        run = _api().train(output=output, config=config_file, overwrite=overwrite, **keywords)
+        run = _api().train(
+            output=output,
+            config=config_file,
+            overwrite=overwrite,
+            trust_config=trust_config,
+            **keywords,
+        )
     _report_run(run, as_json)
 
 
@@ -136,6 +150,7 @@ def teach(
         str | None, Parameter(name="--config", help="YAML with options. Flags override it.")
     ] = None,
     overwrite: OverwriteRun = False,
+    trust_config: TrustConfig = False,
     options: TeachFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -149,7 +164,7 @@ def teach(
     tunesmith teach Qwen/Qwen3-0.6B handbook.md -o runs/handbook
     ```
     """
-    keywords = given(options) | aliases
+    keywords = given(options) | aliases | {"trust_config": trust_config}
     with _only_json_on_stdout(as_json):
         result = _api().teach(
             model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
@@ -165,11 +180,12 @@ def resume(
     run: Annotated[str, Parameter(help="The run folder.")],
     /,
     *,
+    trust_config: TrustConfig = False,
     options: ResumeFlags = None,
     aliases: Aliases,
     as_json: Json = False,
 ) -> None:
-    """Finish a run that was stopped or killed, or lengthen one, from its last checkpoint.
+    """Finish a run that was stopped or killed, or change its length, from its last checkpoint.
 
     ```
     tunesmith resume runs/first
@@ -177,7 +193,8 @@ def resume(
     ```
     """
     with _only_json_on_stdout(as_json):
-        result = _api().resume(run, **_translated("resume", options, aliases))
+        keywords = _translated("resume", options, aliases)
+        result = _api().resume(run, trust_config=trust_config, **keywords)
     _report_run(result, as_json)
 
 
@@ -195,6 +212,7 @@ def plan(
     ] = None,
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,
     config_file: ConfigFile = None,
+    trust_config: TrustConfig = False,
     options: PlanFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -206,7 +224,9 @@ def plan(
     ```
     """
     keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
-    result = _api().plan(hardware=hardware, config=config_file, **keywords)
+    result = _api().plan(
+        hardware=hardware, config=config_file, trust_config=trust_config, **keywords
+    )
     if as_json:
         _print_json(dataclasses.asdict(result))
     else:
@@ -222,6 +242,7 @@ def inspect(
     *data: Files,
     limit: Annotated[int, Parameter(help="Examples to show; 0 shows all.", show_default=True)] = 3,
     html: Annotated[str | None, Parameter(help="Write a page with a sample of them.")] = None,
+    trust_config: TrustConfig = False,
     options: DataFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -232,7 +253,7 @@ def inspect(
     tunesmith inspect Qwen/Qwen3-0.6B faq.csv --limit 5
     ```
     """
-    keywords = _translated("inspect", options, aliases)
+    keywords = _translated("inspect", options, aliases) | {"trust_config": trust_config}
     inspection = _api().inspect(model, data, limit=limit, html=html, **keywords)
     _show(inspection, as_json, soft_wrap=True)
 
@@ -244,6 +265,7 @@ def prepare(
     *data: Files,
     output: Annotated[str, Parameter(alias="-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, Parameter(help="Replace data that was prepared there.")] = False,
+    trust_config: TrustConfig = False,
     options: DataFlags = None,
     aliases: Aliases,
     as_json: Json = False,
@@ -254,7 +276,7 @@ def prepare(
     tunesmith prepare Qwen/Qwen3-0.6B corpus/ -o tokens
     ```
     """
-    keywords = _translated("prepare", options, aliases)
+    keywords = _translated("prepare", options, aliases) | {"trust_config": trust_config}
     folder = _api().prepare(model, data, output, overwrite=overwrite, **keywords)
     _report_folder(folder, as_json, ". Name it as DATA")
 

@@ -1,7 +1,7 @@
 """Reading config files, and overriding them with flags."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,20 @@ _EXAMPLE = "Write one option to a line, as `rank: 16`."
 
 
 def combine(
-    file: str | os.PathLike[str] | None, flags: Mapping[str, Any], kind: type[Settings] = Settings
+    file: str | os.PathLike[str] | None,
+    flags: Mapping[str, Any],
+    kind: type[Settings] = Settings,
+    check: Callable[[Path, Mapping[str, Any], Collection[str]], None] | None = None,
 ) -> Settings:
-    """The settings of a config file, overridden by the flags that are not None."""
+    """The settings of a config file, overridden by the flags that are not None.
+
+    `check` may refuse the file. It gets its path, its values, and the names that flags override.
+    """
     saved = read_config(Path(file).expanduser(), kind) if file else {}
     typed = {name: value for name, value in flags.items() if value is not None}
     given = translate(typed, kind.model_fields, beneath=saved)
+    if file and check:
+        check(Path(file).expanduser(), saved, given)
     overridden = {other for name in given for other in _OVERRIDES.get(name, ())}
     saved = {name: value for name, value in saved.items() if name not in overridden}
     if given.get("model", saved.get("model")) != saved.get("model", given.get("model")):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,13 +15,15 @@ from filelock import FileLock, Timeout
 from tunesmith import remote, storage
 from tunesmith.config import FORMAT, MEMORY_OPTIONS, RunSettings, Settings, read_config
 from tunesmith.errors import RunError, shell_word
-from tunesmith.runs import checkpoints
+from tunesmith.runs import checkpoints, trust
 from tunesmith.runs.layout import (
     BEST,
     CHECKPOINTS,
     CONFIG,
     EARLIER,
+    GITIGNORE,
     INITIAL_ADAPTER,
+    LESSONS,
     LOCK,
     MARKER,
     OURS,
@@ -36,7 +39,7 @@ from tunesmith.runs.mirror import Mirror
 from tunesmith.runs.summary import Summary
 from tunesmith.runs.tracking import Tracker
 
-__all__ = ["RunFolder", "Summary", "fetch_target", "find_weights", "run_around"]
+__all__ = ["RunFolder", "Summary", "fetch_target", "find_weights", "require_finished", "run_around"]
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,7 @@ class RunFolder:
     rollouts = _Inside(ROLLOUTS)  # some of GRPO's sampled replies, for the report
     answers = _Inside("answers.json")
     report = _Inside("report.html")
-    lessons = _Inside("lessons")  # the user may edit them, so no new run clears them
+    lessons = _Inside(LESSONS)
     log = _Inside("run.log")
 
     def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
@@ -165,9 +168,40 @@ class RunFolder:
         root = self._url.rstrip("/") if self._url and for_other_hosts else self.path
         return f"{root}/{WINDOWS}"
 
-    def would_replace(self, path: Path) -> bool:
-        """Whether a new run here would delete `path`."""
-        return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in OURS)
+    def would_replace(self, name: str | Path) -> bool:
+        """Whether a new run here would delete this path or URL, or a link that leads to it."""
+        if remote.is_url(name):
+            inside = str(name).removeprefix(f"{self.name.rstrip('/')}/")
+            return inside.partition("/")[0] in OURS
+        path = Path(name).expanduser().absolute()
+        ways = {path.resolve(), *(p.parent.resolve() / p.name for p in (path, *path.parents))}
+        run = self.path.resolve()
+        return any(way.is_relative_to(run / own) for way in ways for own in OURS)
+
+    def is_named(self, name: str) -> bool:
+        """Whether a path or a URL is this folder itself."""
+        if remote.is_url(name):
+            return name.rstrip("/") == self.name.rstrip("/")
+        return self.path.exists() and Path(name).expanduser().resolve() == self.path.resolve()
+
+    @property
+    def permissions(self) -> int:
+        """The folder's own permissions, as a limit for the files in it."""
+        return stat.S_IRWXU | self.path.stat().st_mode & storage.UNRESTRICTED
+
+    @contextmanager
+    def protected(self, allowed: int) -> Iterator[None]:
+        """Keep the run out of git, and allow it only these permissions.
+
+        The folder's own hide what the block writes, and the files get theirs at the end.
+        """
+        with suppress(OSError), (self.path / GITIGNORE).open("x") as file:
+            file.write("# A tunesmith run, which quotes its training data.\n*\n")
+        storage.restrict(self.path, allowed, only=())
+        try:
+            yield
+        finally:
+            storage.restrict(self.path, allowed, only=(*OURS, LESSONS, GITIGNORE, MARKER, LOCK))
 
     @contextmanager
     def requested(self, settings: Settings | None) -> Iterator[None]:
@@ -179,8 +213,10 @@ class RunFolder:
         was_ours = self.is_ours
         with ExitStack() as unlocked, self.locked():
             try:
-                (self.path / MARKER).touch()
+                if not (self.path / MARKER).exists():
+                    (self.path / MARKER).write_text(uuid.uuid4().hex, "ascii")
                 if settings:
+                    trust.record_own(self.path, settings)
                     storage.write_text(self.request, settings.to_yaml())
                 yield
             finally:
@@ -188,7 +224,7 @@ class RunFolder:
                 has_weights = self._result() or checkpoints.listed(self.checkpoints)
                 if not (was_ours or has_weights or self.config.exists() or self.lessons.exists()):
                     with suppress(OSError):
-                        for name in (*OURS, MARKER):
+                        for name in (*OURS, GITIGNORE, MARKER):
                             storage.remove(self.path / name)
                         if os.name == "nt":  # which deletes no lock while anyone holds it
                             unlocked.callback(self._remove_lock_and, made)
@@ -312,6 +348,17 @@ class RunFolder:
         uploaded = self._mirror is not None and self._mirror.has_checkpoint
         return uploaded or checkpoints.newest(self.checkpoints) is not None
 
+    @property
+    def saved_step(self) -> int:
+        """The step of the newest whole checkpoint, or 0."""
+        newest = checkpoints.newest(self.checkpoints)
+        return checkpoints.read_state(newest)["step"] if newest else 0
+
+    def fetch_checkpoint(self) -> None:
+        """Download the newest checkpoint of a finished run at a URL, which `fetch` leaves there."""
+        if self._mirror:
+            self._mirror.fetch_checkpoint()
+
     def reopen(self, summary: Summary) -> Path:
         """Make a finished run unfinished, to train on. Returns where its result is now kept."""
         result, kept = self.weights(), self.path / f"{EARLIER}{summary.steps}"
@@ -322,20 +369,25 @@ class RunFolder:
             self._mirror.remote.delete([SUMMARY, self.report.name])
         for path in (self.report, self.path / SUMMARY, result):
             storage.remove(path)
-        self.fetch()
         return kept
 
     def weights(self) -> Path:
-        """The result, or until there is one, the newest checkpoint's weights."""
+        """The result, or until there is one, the latest weights."""
         if result := self._result():
             return result
-        if newest := checkpoints.newest(self.checkpoints):
-            log.warning(f"{self.name} has not finished; using its checkpoint {newest.name}.")
-            return Path(find_weights(str(newest)))
-        raise RunError(
-            f"{self.name} has no result and no checkpoint yet.",
-            f"Finish it with `{self.resume_command}`.",
-        )
+        latest = self.latest()
+        log.warning(f"{self.name} has not finished; using its checkpoint {latest.name}.")
+        return Path(find_weights(str(latest)))
+
+    def latest(self) -> Path:
+        """The newest checkpoint, or the result that the run had at that step, if it had one."""
+        if not (newest := checkpoints.newest(self.checkpoints)):
+            raise RunError(
+                f"{self.name} has no result and no checkpoint yet.",
+                f"Finish it with `{self.resume_command}`.",
+            )
+        earlier = self.path / f"{EARLIER}{checkpoints.read_state(newest)['step']}"
+        return earlier if earlier.is_dir() else newest
 
     def is_its_result(self, weights: str) -> bool:
         """Whether `weights` is the run's result, and not one of its checkpoints."""
@@ -375,6 +427,17 @@ def find_weights(target: str) -> str:
     if (run.path / checkpoints.MANIFEST).exists():
         return str(run._result() or target)
     return target
+
+
+def require_finished(target: str) -> None:
+    """Raise if `target` is a run with no result. Whatever is made from it would pass for that."""
+    local = fetch_target(target)
+    if (run := run_around(local)) and run.is_named(local) and not run._result():
+        raise RunError(
+            f"{target} has not finished, and so has no result.",
+            f"Finish it with `tunesmith resume {shell_word(target)}`, or to use it as it is, "
+            f"name its checkpoint instead: {shell_word(str(run.latest()))}",
+        )
 
 
 def run_around(target: str) -> RunFolder | None:

@@ -3,7 +3,8 @@
 RESULTS = {"lora": "adapter", "full": "model"}
 CONFIG, SUMMARY = "config.yaml", "summary.json"
 MARKER = ".tunesmith-run"  # it holds a name that no other run has
-LOCK = ".tunesmith-lock"
+LOCK, GITIGNORE = ".tunesmith-lock", ".gitignore"
+LESSONS = "lessons"  # the user may edit them, so no new run clears them
 CHECKPOINTS, PINNED = "checkpoints", "pinned.json"
 WINDOWS = "tokens/windows"
 INITIAL_ADAPTER = "initial_adapter"

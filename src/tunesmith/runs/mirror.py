@@ -17,7 +17,9 @@ from tunesmith.runs import checkpoints
 from tunesmith.runs.layout import (
     CONFIG,
     EARLIER,
+    GITIGNORE,
     INITIAL_ADAPTER,
+    LESSONS,
     LOCK,
     MARKER,
     OURS,
@@ -85,6 +87,11 @@ class Mirror:
                 return
             if not (self.path / SUMMARY).exists():
                 self._fetch_checkpoint(self.path, uploaded, sizes)
+
+    def fetch_checkpoint(self) -> None:
+        """Download the newest whole checkpoint, whether or not the run has finished."""
+        sizes = self.remote.sizes()
+        self._fetch_checkpoint(self.path, _uploaded_checkpoints(sizes), sizes)
 
     def _fetch_checkpoint(self, run: Path, uploaded: list[str], sizes: dict[str, int]) -> None:
         """Download checkpoints into `run`, newest first, until it has one that is whole.
@@ -256,7 +263,7 @@ def _is_needed(name: str, checkpoint: str | None, finished: bool) -> bool:
         return name.startswith((f"{checkpoint}/", EARLIER))
     if first in RESULTS.values():
         return finished
-    return first in (*OURS, MARKER, "lessons") and not name.startswith(WINDOWS)
+    return first in (*OURS, MARKER, LESSONS, GITIGNORE) and not name.startswith(WINDOWS)
 
 
 def _upload_order(name: str) -> int:

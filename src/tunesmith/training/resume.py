@@ -19,11 +19,12 @@ from tunesmith.data.sources.streams import Stream
 from tunesmith.data.store import Recipe, TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
-from tunesmith.errors import ConfigError, DataError, RunError
+from tunesmith.errors import ConfigError, DataError
 from tunesmith.hardware import matmul
 from tunesmith.hardware.devices import DTYPES, Compute, choose_device
 from tunesmith.hardware.memory import CPU
-from tunesmith.models.targets import Target, find_target
+from tunesmith.models.targets import Target, find_base, find_target
+from tunesmith.runs import trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import from_scratch
 from tunesmith.setup.machine import RemoteMachine
@@ -47,7 +48,6 @@ def replan(
         left_open = dict.fromkeys(MEMORY_OPTIONS.difference(pinned))
         spec = reopen(folder, settings.model_copy(update=left_open), remote)
         spec.plan.require_fit()
-    folder.write_pinned(pinned)
     return replace(spec, pinned=pinned)
 
 
@@ -94,7 +94,9 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
     """Rebuild the run's damaged tokens from its data. Any that stay damaged are refused on use."""
 
     def rebuild(sources: list[Source], recipe: Recipe) -> TokenStore:
-        options = DataOptions.parse(recipe.options)
+        # Only the settings have been checked for what needs the user's trust.
+        reading = settings.model_dump(include=set(trust.READING))
+        options = DataOptions.parse({**recipe.options, **reading})
         chat = chat_format(
             starting_model(folder, settings), recipe.template, options.max_image_size
         )
@@ -130,12 +132,7 @@ def starting_model(folder: RunFolder, settings: RunSettings) -> Target:
     if settings.initial_adapter:
         target = find_target(str(folder.initial_adapter))
     else:
-        target = find_target(str(settings.model), settings.revision)
-    if target.base.revision() != settings.revision:
-        raise RunError(
-            f"{settings.model} has changed since {folder.name} started.",
-            "Restore that model, or start a new run.",
-        )
+        target = find_base(str(settings.model), settings.revision, folder.config)
     return with_added_tokens(target, settings.add_tokens)
 
 

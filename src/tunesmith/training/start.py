@@ -1,25 +1,32 @@
 """Starting a new run in its folder. All that can be refused is refused before the weights load."""
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunesmith import storage
-from tunesmith.config import Settings
+from tunesmith import remote, storage
+from tunesmith.config import Settings, read_yaml
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.sources.find import Source, as_given
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, RunError
 from tunesmith.evaluation.rewards import RewardFunction, Rewards
 from tunesmith.export.metadata import Metadata
 from tunesmith.models.adapters import lora
-from tunesmith.runs import answers, run_log
+from tunesmith.models.sources import ModelSource
+from tunesmith.models.targets import find_target
+from tunesmith.runs import answers, run_log, trust
 from tunesmith.runs.answers import Answer
-from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.folder import RunFolder, require_finished
+from tunesmith.runs.layout import EARLIER, OURS
+from tunesmith.setup import from_scratch
 from tunesmith.setup.resolve import portable
 from tunesmith.setup.run_spec import RunSpec
-from tunesmith.training import callbacks
+from tunesmith.training import callbacks, teacher
 
 
 @contextmanager
@@ -40,19 +47,58 @@ def new_run(
             yield log
 
 
+def with_the_same_start(asked: Settings, config: Path) -> Settings:
+    """The settings of a run's config, with the very adapter that the run began from.
+
+    The run that this adapter came from may since have been lengthened, replaced or deleted.
+    """
+    copy, named = RunFolder(config.parent).initial_adapter, Path(asked.initial_adapter or "")
+    is_local_start = copy.is_dir() and named.is_absolute()
+    if not (is_local_start and str(named) == read_yaml(config).get("initial_adapter")):
+        return asked
+    wanted = find_target(str(copy)).identity
+    for path in (named, *named.parent.glob(f"{EARLIER}*")):
+        if (path / lora.CONFIG).exists() and find_target(str(path)).identity == wanted:
+            return asked.model_copy(update={"initial_adapter": str(path)})
+    return asked.model_copy(update={"initial_adapter": str(copy)})
+
+
+def check_inputs(
+    folder: RunFolder, asked: Settings, sources: list[Source], local_teacher: str | None
+) -> None:
+    """Raise if a model that the run needs is unfinished, or the run would replace what it needs."""
+    model = None if from_scratch.named_size(asked) else asked.model
+    models = [name for name in (model, asked.initial_adapter, local_teacher) if name]
+    functions = [asked.metric, *(asked.reward or ()), *(asked.callbacks or ())]
+    files = [asked.chat_template, asked.task_folder, *_question_files(asked)]
+    files += [function.rpartition(":")[0] for function in functions if function]
+    files += [task.partition("=")[2] for task in asked.tasks or ()]
+    files += [name for source in sources for name in (source.name, source.path)]
+    _refuse_to_replace(folder, [*models, asked.tokenizer, *files])
+    if own := next(filter(folder.is_named, filter(None, [*models, asked.tokenizer])), None):
+        raise _replaced(own, folder)
+    for name in models:
+        require_finished(name)
+    if local_teacher and folder.config.exists():
+        _refuse_to_replace(folder, _files_of(teacher.open_teacher(local_teacher).base))
+
+
 def check_room(folder: RunFolder, spec: RunSpec) -> None:
-    """Raise unless the run fits in memory and on the disk, and would replace none of its inputs."""
-    inputs = [spec.base.name, *(report.path for s in spec.data.stores for report in s.files)]
-    inputs += [*(spec.settings.data or ()), *(spec.settings.eval_data or ())]
-    inputs += [spec.settings.initial_adapter]
-    if doomed := next((name for name in inputs if name and folder.would_replace(Path(name))), None):
-        raise RunError(
-            f"{doomed} is inside {folder.name}, and the new run would replace it.",
-            "Name another folder with -o.",
-        )
+    """Raise unless the run fits in memory and on the disk, and would leave its base and images."""
+    reports = [report for store in spec.data.stores for report in store.files]
+    images = [path for report in reports for path in report.image_files]
+    _refuse_to_replace(folder, [*_files_of(spec.base), *images])
     spec.plan.require_fit()
     remedy = "Free some space, name another disk with -o, or use --checkpoint-every 0."
     storage.require_space(folder.path, spec.plan.disk_bytes["run"], "The run", remedy)
+
+
+def permissions(
+    folder: RunFolder, asked: Settings, sources: list[Source], *stores: TokenStore
+) -> int:
+    """The most permissions that the run may have, to be no more open than what it quotes."""
+    of_data = permissions_for(sources, folder.path, *stores)
+    return of_data & storage.permissions_of(_question_files(asked), folder.path)
 
 
 def with_rewards(spec: RunSpec, functions: Sequence[RewardFunction]) -> RunSpec:
@@ -64,9 +110,11 @@ def with_rewards(spec: RunSpec, functions: Sequence[RewardFunction]) -> RunSpec:
             "A reward that is a callable cannot reach other workers.",
             "Put it in a file, and name it as reward='FILE.py:FUNCTION'.",
         )
-    rewards = Rewards(settings.reward or (), functions, spec.chat)
+    rewards = Rewards(settings.reward, functions, spec.chat, settings.reward_timeout)
     for store in spec.data.stores:
         rewards.check(Subset.whole(store))
+    if settings.check_reward and not spec.has_begun:
+        rewards.check_direction(Subset.whole(spec.data.train), spec.batches.steps)
     return replace(spec, reward_functions=functions)
 
 
@@ -83,6 +131,7 @@ def with_callbacks(spec: RunSpec, functions: Sequence[callbacks.Callback]) -> Ru
 
 def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> None:
     """Write all that resuming will need, so that the run depends on neither data nor cache."""
+    trust.record_own(folder.path, spec.settings)
     answers.write(folder.answers, questions)
     places = (folder.train_tokens, folder.eval_tokens)
     for store, place in zip(spec.data.stores, places, strict=False):
@@ -98,6 +147,32 @@ def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> No
             lora.continued(spec.initial_adapter, spec.base, spec.settings).save(copy)
             Metadata(spec.base, spec.chat, spec.is_a_chat_model).write_for_adapter(copy)
     folder.write_pinned(spec.pinned)
+
+
+def _question_files(asked: Settings) -> list[str]:
+    return [*(asked.questions or ()), *(asked.other_questions or ()), *(asked.passages or ())]
+
+
+def _files_of(model: ModelSource) -> list[str]:
+    """A model's folder, and the files in it, since those may be links to another."""
+    folder = model.repository.folder
+    return [str(path) for path in (folder, *folder.iterdir())]
+
+
+def _refuse_to_replace(folder: RunFolder, names: Sequence[str | None]) -> None:
+    if not (folder.is_remote or storage.contents(folder.path).intersection(OURS)):
+        return
+    for name in filter(None, names):
+        is_there = remote.is_url(name) or os.path.exists(Path(name).expanduser())  # noqa: PTH110
+        if is_there and folder.would_replace(name):
+            raise _replaced(name, folder)
+
+
+def _replaced(name: str, folder: RunFolder) -> RunError:
+    return RunError(
+        f"The new run needs {name}, and would replace it by writing to {folder.name}.",
+        "Name another folder with -o.",
+    )
 
 
 def _request(asked: Settings, sources: list[Source], eval_sources: list[Source]) -> Settings | None:

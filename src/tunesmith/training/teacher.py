@@ -23,7 +23,7 @@ from tunesmith.models.targets import Target, find_target
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.runs.folder import fetch_target, find_weights
+from tunesmith.runs.folder import fetch_target, find_weights, require_finished
 from tunesmith.runs.scores import TeacherScores
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_spec import RunSpec
@@ -35,6 +35,7 @@ _IN_A_FILE = 256  # sequences
 
 def open_teacher(name: str) -> Target:
     """A local teacher: a model, an adapter or a run."""
+    require_finished(name)
     return find_target(find_weights(fetch_target(name)))
 
 
@@ -60,7 +61,9 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
     _check_vocabulary(teacher, spec)
     vocabulary = spec.chat.tokenizer.size
     k = min(settings.top_logits, vocabulary - 1)
-    name = storage.digest(teacher.identity, k, vocabulary, settings.temperature, settings.precision)
+    stop = _stop_to_teach(teacher, spec)
+    shape = (k, vocabulary, stop)
+    name = storage.digest(teacher.identity, shape, settings.temperature, settings.precision)
     folder = storage.private_cache("tokens") / f"teacher-{name}"
     with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +83,7 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
         )
         loaded.expect_images(spec.data.image_tokens)
         missing = (sequence for sequence, _ in _views(spec) if sizes.pop(sequence.key, None))
-        _score_all(loaded, missing, lengths, scores, settings, (k, vocabulary))
+        _score_all(loaded, missing, lengths, scores, settings, (k, vocabulary), stop)
     loaded.unload()
     memory.keep_freed_pages(False)
     memory.release_after_failure(loaded.compute.device)
@@ -101,6 +104,7 @@ def _score_all(
     scores: TeacherScores,
     settings: RunSettings,
     top: tuple[int, int],
+    stop: int | None,
 ) -> None:
     with (
         teacher.for_evaluation(max(lengths), sum(lengths)) as (forward, packer),
@@ -111,7 +115,10 @@ def _score_all(
             for group in replace(packer, longest=0).group(some):
                 pack = Pack.of(group, longest=0)
                 outputs = forward(pack.to(forward.compute.device)).tempered(settings.temperature)
-                ids, logprobs, vocabulary = outputs.top_k(*top)
+                said = outputs.top_k(*top)
+                if stop is not None:
+                    said = said.certain_of(stop, pack.labels.to(said.ids.device) == stop)
+                ids, logprobs, vocabulary = said
                 order, counts = pack.owners.argsort(stable=True), [s.targets for s in group]
                 parts = (x.cpu()[order].split(counts) for x in (ids, logprobs))
                 found |= {
@@ -119,6 +126,13 @@ def _score_all(
                 }
                 task.advance(len(group))
             scores.add(found, time.monotonic() - began)
+
+
+def _stop_to_teach(teacher: Target, spec: RunSpec) -> int | None:
+    """The student's stop token, if the teacher has another chat format and would not predict it."""
+    ours, theirs = spec.chat, chat_format(teacher)
+    is_alike = (ours.stop_id, ours.source) == (theirs.stop_id, theirs.source)
+    return None if is_alike else ours.stop_id
 
 
 def _views(spec: RunSpec) -> Iterator[tuple[TokenSequence, TokenStore]]:
