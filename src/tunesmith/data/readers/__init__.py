@@ -125,9 +125,10 @@ def _require_text(file: File) -> None:
             "Name its folder, or a file of rows that has its path in an `image` column.",
         )
     if file.is_binary or (file.suffix in _NEVER_TEXT and file.start):
+        why = " (it holds NUL bytes)" * file.is_binary
         raise DataError(
-            f"{file.name}: this is not a text file, nor xlsx, docx, Parquet, Arrow or PDF that "
-            "can be read.",
+            f"{file.name}: this is not a text file{why}, nor xlsx, docx, Parquet, Arrow or PDF "
+            "that can be read.",
             "Save it as one of those, or as CSV or JSONL in UTF-8. If it is UTF-16 with no "
             "byte-order mark, add --encoding utf-16-le, or for UTF-32, --encoding utf-32.",
         )
