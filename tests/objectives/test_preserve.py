@@ -124,6 +124,7 @@ FACTS = [
         (FACTS, 1, 0),
         (PAIRS, 1, 0),
         (tiny.tickets(90), 0, 15),
+        (tiny.tickets(90, ("I am a song of the sea, " * 4, "Goodbye")), 1, 10),
         (JSON_ROWS, 0, 0),
     ],
 )

@@ -545,6 +545,12 @@ class ResumeOptions(Options):
         le=86400,
         description="Wait this many seconds for a reward function from now on.",
     )
+    max_broken: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="For a stream: the fraction of rows that may be broken, too long or cut.",
+    )
     keep_data: bool = Field(
         False, description="If the data has changed, resume with the tokens that the run stored."
     )

@@ -15,6 +15,7 @@ _CALLS_SHARE = 0.3  # the other rows teach when not to call
 _FEWEST_IN_A_CLASS = 3
 _IMAGES_TO_A_REQUEST = 3  # at least, in transcription
 _SHORT_ANSWER_WORDS, _SHORT_QUESTION_WORDS = 5, 30
+_LABEL_TOKENS = 20  # on average, at most. Longer answers that repeat are a chatbot's.
 _ROWS_OF_A_LABEL = 8  # on average, at least. Fewer are wordings of a fact.
 
 
@@ -61,7 +62,8 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
 def is_narrow(metric: str, tokens: TokenStore) -> bool:
     """Whether the result is a classifier, an extractor or a transcriber, which need not chat."""
     if metric in ("exact_match", "macro_f1") and has_labels(tokens):
-        return len(tokens) >= _ROWS_OF_A_LABEL * len(class_sizes(tokens))
+        is_short = sum(file.trained_tokens for file in tokens.files) <= _LABEL_TOKENS * len(tokens)
+        return is_short and len(tokens) >= _ROWS_OF_A_LABEL * len(class_sizes(tokens))
     return metric in ("field_f1", "json_valid", "edit_similarity")
 
 
