@@ -95,7 +95,7 @@ def test_tables_and_datasets_give_the_same_tokens(smolvlm, folder, expected):
     rows.save_to_disk(folder / "saved")
     opened = [PAIR | {"image": folder / "in/a.png"}]
     for data in (folder / "in", folder / "rows.parquet", folder / "saved", rows, opened):
-        assert ids_of(smolvlm, data) == [expected], data
+        assert ids_of(smolvlm, data, data_root=folder) == [expected], data
 
 
 @pytest.mark.parametrize("place", ["sea", "train/sea"])
@@ -168,6 +168,41 @@ def test_a_bad_image_is_named_with_its_row_and_mending_it_is_noticed(
     assert len(ids_of(smolvlm, data)) == 2
 
 
+@pytest.mark.parametrize("way", ["../own/a.png", "{}/own/a.png", "~/own/a.png", "link/a.png"])
+def test_a_row_reaches_no_image_outside_its_folder_without_a_root(
+    smolvlm, folder, expected, tmp_path, monkeypatch, way
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    (own := tmp_path / "own").mkdir()
+    (own / "a.png").write_bytes(PNG)
+    tiny.link(folder / "link", own)
+    data = tiny.write_rows(folder / "rows.jsonl", [PAIR | {"image": way.format(tmp_path)}])
+    assert ids_of(smolvlm, data, data_root=own) == [expected]
+    with pytest.raises(DataError, match=r"(?s)row 1: .* outside the data's folder.*-root \S*own"):
+        ids_of(smolvlm, data)
+
+
+def test_a_row_reaches_all_of_the_folder_that_was_named(smolvlm, folder, expected):
+    (folder / "in/a.png").rename(folder / "~scan.png")
+    tiny.write_rows(folder / "in/rows.jsonl", [PAIR | {"image": "../~scan.png"}])
+    assert ids_of(smolvlm, folder) == [expected]
+    beside = tiny.write_rows(folder / "rows.jsonl", [PAIR | {"image": "~scan.png"}])
+    assert ids_of(smolvlm, beside) == [expected]
+
+
+def test_each_command_keeps_rows_to_their_folder_but_not_the_user(smolvlm, folder, tmp_path):
+    (own := tmp_path / "own.png").write_bytes(PNG)
+    data = tiny.write_rows(folder / "rows.jsonl", [PAIR | {"image": str(own)}])
+    model, short = tunesmith.load(smolvlm), {"max_new_tokens": 2}
+    predict = partial(model.predict, data, tmp_path / "out.jsonl", overwrite=True, **short)
+    for command in (partial(model.evaluate, data), predict):
+        with pytest.raises(DataError, match="--data-root"):
+            command()
+        command(data_root=tmp_path)
+    assert model.generate(ASKED, images=own, **short) == model.generate(ASKED, images=PNG, **short)
+
+
 def test_marks_that_do_not_match_the_images_are_refused(smolvlm):
     with pytest.raises(DataError, match="mark 2 images, and it has 1"):
         ids_of(smolvlm, [turns("<image> or <image>?") | {"images": [PNG]}])
@@ -196,10 +231,10 @@ def test_a_url_is_fetched_only_if_that_is_allowed(smolvlm, folder, expected):
             server.shutdown()
 
 
-def test_an_image_counts_in_the_length_and_is_never_cut(smolvlm, folder, expected):
+def test_an_image_counts_in_the_length_and_is_never_cut(smolvlm, expected):
     ((_, start, stop),) = images_in(expected)
     with pytest.raises(DataError, match=r"(?s)row 1.*--max-image-size"):
-        ids_of(smolvlm, [PAIR | {"image": folder / "in/a.png"}], max_length=stop - 2)
+        ids_of(smolvlm, [PAIR | {"image": PNG}], max_length=stop - 2)
     rows = [{"messages": vlms.chat("Who?", ANSWER, [vlms.picture(0), ASKED], ANSWER)}]
     (whole,) = ids_of(smolvlm, rows)
     ((_, start, stop),) = images_in(whole)

@@ -50,7 +50,9 @@ def _black_and_white(image: Image.Image) -> tuple[float, float]:
 
 def _scaled(black: float, white: float, strip: Image.Image) -> Image.Image:
     greys = (np.asarray(strip, np.float64) - black) * (255 / (white - black))
-    return Image.fromarray(np.nan_to_num(greys.clip(0, 255)).round().astype(np.uint8)).convert("RGB")
+    return Image.fromarray(np.nan_to_num(greys.clip(0, 255)).round().astype(np.uint8)).convert(
+        "RGB"
+    )
 
 
 def _background(image: Image.Image) -> str:

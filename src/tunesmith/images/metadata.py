@@ -18,7 +18,10 @@ def _png(data: bytes) -> Iterator[bytes]:
     yield data[: (start := 8)]
     kind = b""
     while start < len(data) and kind != b"IEND":
-        kind, end = data[start + 4 : start + 8], start + 12 + int.from_bytes(data[start : start + 4])
+        kind, end = (
+            data[start + 4 : start + 8],
+            start + 12 + int.from_bytes(data[start : start + 4]),
+        )
         if kind in _PNG_PIXELS:
             yield data[start:end]
         start = end

@@ -12,8 +12,9 @@ import pytest
 import tunesmith
 from tests import tiny
 from tests.data.rows import turn
-from tunesmith.config import DataOptions
-from tunesmith.data.sources.find import find_sources
+from tunesmith.config import DataOptions, Settings
+from tunesmith.data.sources import named
+from tunesmith.data.sources.find import find_run_sources, find_sources
 from tunesmith.errors import DataError
 
 ROWS = tiny.questions(6)
@@ -257,3 +258,31 @@ def test_a_hub_dataset_is_read_by_id_subset_and_split_and_nothing_counts_it(seen
         with pytest.raises(DataError, match=message):
             seen(name, **options)
     assert not [path for path in hub if path.startswith("/counter")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "name", ["data/faq", "clients/fqa", "cleints/faq", "ferries/faq.jsonl", "~faq", "a/b/c", "faq"]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(seen, hub, tmp_path, monkeypatch, name, stream):
+    monkeypatch.chdir(fill(tmp_path / "work", {"clients/faq/a.jsonl": ROWS}))
+    with pytest.raises(DataError, match=r"no such file\.|cannot be read on"):
+        find_run_sources(name, None, Settings.parse({"stream": stream}))
+    assert not hub
+
+
+def test_a_hub_dataset_names_no_local_file_and_its_unused_split(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (source,), held_out = find_run_sources("ferries/faq", None, Settings.parse({"subset": "ferry"}))
+    assert not source.folder.allows(tmp_path / "photo.png")
+    assert source.folder.allows(tmp_path / "cache/datasets--ferries--faq/blobs/0")
+    assert not held_out
+    assert "'test' is not used. To measure on it, add --eval-split test" in source.notices[0]
+
+
+def test_an_example_is_found_in_the_package_unless_there_is_one_here(seen, tmp_path, monkeypatch):
+    monkeypatch.setattr(named, "EXAMPLES", fill(tmp_path / "package", {"ferry.jsonl": ROWS[:2]}))
+    monkeypatch.chdir(tmp_path)
+    assert seen("examples/ferry.jsonl") == seen(ROWS[:2])
+    fill(tmp_path, {"examples/ferry.jsonl": ROWS[2:]})
+    assert seen("examples/ferry.jsonl") == seen(ROWS[2:])

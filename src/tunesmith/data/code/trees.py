@@ -28,6 +28,7 @@ _VENDORED = re.compile(
 _BUILT = re.compile(r"__pycache__|__MACOSX|__snapshots__|dist|_*generated_*|.*\.(egg|dist)-info")
 _GENERATED = re.compile(
     r".*(\.lock|-lock\.(json|yaml)|\.map|_pb2(_grpc)?\.pyi?|\.pb\.\w+|\.(generated|g)\.\w+)|go\.sum"
+    r"|repomix-output\.\w+|digest\.txt"  # the whole tree again, in one file
 )
 _SAYS_GENERATED = re.compile(
     rb"(?im)^\W.*(@generated|\bdo not (edit|modify)\b|(auto-?|automatically )generated\b)"
@@ -52,14 +53,20 @@ class Entry:
 
 def is_a_tree(folder: Path) -> bool:
     """Return whether a folder has code, and a project's manifest, a `.git` or little else."""
-    names = [entry.path.name for entry in _walk(folder, []) if not entry.left_out]
+    names = [entry.heading for entry in _walk(folder, []) if not entry.left_out]
     code, top = sum(map(languages.is_code, names)), set(map(Path, storage.contents(folder)))
     if code and top & set(map(Path, _MANIFESTS)):
         return True
     if code <= _FEW_SCRIPTS * any(map(is_surely_data, top)):
         return False
+    return is_mostly_code(names) or Path(".git") in top
+
+
+def is_mostly_code(names: list[str]) -> bool:
+    """Return whether files have code among them, and a manifest or fewer documents and tables."""
+    code = sum(map(languages.is_code, names))
     rest = sum(Path(name).suffix.lower() in _PROSE | ROW_SUFFIXES | {".pdf"} for name in names)
-    return code > rest or Path(".git") in top
+    return code > rest or bool(code and _MANIFESTS.intersection(names))
 
 
 def entries_of(folder: Path) -> list[Entry]:
@@ -79,7 +86,21 @@ def entries_of(folder: Path) -> list[Entry]:
 def judged(entries: Iterable[Entry]) -> list[Entry]:
     """Give each file that is not worth learning its reason. Of several copies, the first stays."""
     seen: set[bytes] = set()
-    return [Entry(e.path, e.heading, e.left_out or _fault(e.path, seen)) for e in entries]
+    return [Entry(e.path, e.heading, e.left_out or _file_fault(e.path, seen)) for e in entries]
+
+
+def fault_in_text(heading: str, text: str, seen: set[bytes]) -> str | None:
+    """Return why a file that is known only by its path and its text is not worth learning."""
+    path, content = Path(heading), text.encode()
+    if any(part.startswith(".") and part != ".." for part in path.parts):
+        return "hidden"
+    by_folder = filter(None, map(_folder_name_fault, path.parent.parts))
+    return next(by_folder, None) or _fault(path, content, len(content), seen)
+
+
+def place_of(heading: str) -> tuple[tuple[str, ...], str]:
+    """Return a key that sorts paths as a tree is read: a folder's files, and then its folders."""
+    return Path(heading).parent.parts, Path(heading).name
 
 
 def _walk(root: Path, passed_over: list[str]) -> Iterator[Entry]:
@@ -108,9 +129,17 @@ def _walk(root: Path, passed_over: list[str]) -> Iterator[Entry]:
 def _folder_fault(folder: Path) -> str | None:
     if not os.access(folder, os.R_OK | os.X_OK):
         return "unreadable"
-    if _VENDORED.fullmatch(folder.name) or (folder / "pyvenv.cfg").exists():
+    if (folder / "pyvenv.cfg").exists():
         return "vendored"
-    return "generated" if _BUILT.fullmatch(folder.name) or litter.is_our_output(folder) else None
+    return _folder_name_fault(folder.name) or (
+        "generated" if litter.is_our_output(folder) else None
+    )
+
+
+def _folder_name_fault(name: str) -> str | None:
+    if _VENDORED.fullmatch(name):
+        return "vendored"
+    return "generated" if _BUILT.fullmatch(name) else None
 
 
 def _kind_fault(path: Path) -> str | None:
@@ -120,10 +149,14 @@ def _kind_fault(path: Path) -> str | None:
     return None if os.access(path, os.R_OK) else "unreadable"
 
 
-def _fault(path: Path, seen: set[bytes]) -> str | None:
-    suffix, size = path.suffix.lower(), path.stat().st_size
+def _file_fault(path: Path, seen: set[bytes]) -> str | None:
+    size = path.stat().st_size
     with path.open("rb") as file:
-        content = file.read(MOST_BYTES if size <= MOST_BYTES else 4096)
+        return _fault(path, file.read(MOST_BYTES if size <= MOST_BYTES else 4096), size, seen)
+
+
+def _fault(path: Path, content: bytes, size: int, seen: set[bytes]) -> str | None:
+    suffix = path.suffix.lower()
     lines, digest = content.splitlines(), hashlib.sha256(b" ".join(content.split())).digest()
     is_wide = len(content) > _WIDEST_LINES * len(lines) and suffix not in _PROSE
     faults = {

@@ -3,11 +3,14 @@
 import logging
 import os
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tunesmith.config import DataOptions
 from tunesmith.data.code.languages import is_code
 from tunesmith.data.readers import (
     DOCUMENT_SUFFIXES,
@@ -18,6 +21,8 @@ from tunesmith.data.readers import (
 )
 from tunesmith.data.readers.files import File, is_our_page, suffix_of
 from tunesmith.data.sources import litter
+from tunesmith.data.sources.reach import Reach
+from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +35,10 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|attribution|notice|sources)(\.
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
 _KEY = re.compile(rb"\s*(-----BEGIN [A-Z ]*PRIVATE KEY|PuTTY-User-Key-File)")
 
-_LINKED, _UNREADABLE, _NO_READER = "a linked folder", "unreadable", "a format with no reader"
+_UNREADABLE, _NO_READER = "unreadable", "a format with no reader"
 _IMAGE = "an image"
-# What may well be data gets a warning, with one of these.
+# What may well be data is not left out quietly.
 _REMEDIES = {
-    _LINKED: "To read it, name it as DATA too",
     _UNREADABLE: "Check its permissions, or where the link leads",
     _NO_READER: "Unpack it, or save it as .docx, .xlsx, PDF or UTF-8 text",
 }
@@ -43,13 +47,14 @@ _REMEDIES = {
 class Listing:
     """The files below a folder that are data, and the reason for each one that is left out."""
 
-    def __init__(self, root: Path, encoding: str | None) -> None:
-        self.root, self._encoding = root, encoding
+    def __init__(self, root: Path, options: DataOptions) -> None:
+        self.root, self._options = root, options
         self.files: list[Path] = []
+        self.splits: list[str] = []
         self._left_out: dict[str, list[Path]] = defaultdict(list)
 
     def report(self) -> list[str]:
-        """Log what was left out. Return warnings instead for whatever may be data."""
+        """Log what was left out, or return warnings if it may be data. Raises if that is much."""
         warnings = []
         for reason, names in self.left_out().items():
             if reason in _REMEDIES:
@@ -58,6 +63,14 @@ class Listing:
                 )
             elif reason != _IMAGE:
                 log.info(f"{self.root}: left out, as {reason}: {names}")
+        lost = sum(len(self._left_out.get(reason, ())) for reason in _REMEDIES)
+        total = lost + (len(self.files) or len(self.images))
+        if lost > self._options.max_broken * total and not self._options.as_is:
+            raise DataError(
+                f"{self.root}: {lost:,} of {total:,} files that may be data cannot be read."
+                + "".join(f"\n  {warning[0].upper()}{warning[1:]}." for warning in warnings),
+                "To go on without them, add --as-is.",
+            )
         return warnings
 
     @property
@@ -83,14 +96,17 @@ class Listing:
 
     def add_files(self, paths: Iterable[Path]) -> None:
         """Take in those of the files that can be read and are not litter, in a fixed order."""
-        reasons = {
-            path: litter.reason_for(path, self.root) or _fault(path, self._encoding)
-            for path in sorted(paths, key=lambda path: path.parts)
-        }
+        paths = sorted(paths, key=lambda path: path.parts)
+        reasons = {path: litter.reason_for(path, self.root) for path in paths}
         # Where there is nothing else, logs or backups must be what was meant.
-        last_resorts = [] if None in reasons.values() else [litter.LOG, litter.BACKUP]
+        for wanted in ([None], [litter.LOG, litter.BACKUP]):
+            tried = [path for path in paths if reasons[path] in wanted]
+            require_within_reach(self.root, tried, self._options)
+            reasons |= {path: _fault(path, self._options.encoding) for path in tried}
+            if None in reasons.values():
+                break
         for path, reason in reasons.items():
-            if reason := _fault(path, self._encoding) if reason in last_resorts else reason:
+            if reason:
                 self.leave_out(path, reason)
             else:
                 self.files.append(path)
@@ -99,16 +115,23 @@ class Listing:
         return path.relative_to(self.root).as_posix() + "/" * os.path.isdir(path)  # noqa: PTH112
 
 
-def list_folder(folder: Path, split: str | None, encoding: str | None) -> Listing:
+def list_folder(folder: Path, options: DataOptions) -> Listing:
     """Return the data files of one split in a folder and its subfolders."""
-    listing, found = Listing(folder, encoding), []
-    for parent, folders, names in os.walk(folder):
+    listing, found, entered = Listing(folder, options), [], [folder.resolve()]
+    for parent, folders, names in os.walk(folder, followlinks=True):
         found += [Path(parent, name) for name in names]
-        reasons = {name: _folder_fault(Path(parent, name), folder) for name in folders}
-        folders[:] = [name for name in folders if not reasons[name]]
-        for name, reason in reasons.items():
+        folders.sort()
+        for path in [Path(parent, name) for name in folders]:
+            reason = _folder_fault(path, folder)
+            if not reason and path.is_symlink():
+                require_within_reach(folder, [path], options)
+                real = path.resolve()
+                if any(real.is_relative_to(one) or one.is_relative_to(real) for one in entered):
+                    reason = "a link to what is read already"
+                entered += [] if reason else [real]
             if reason:
-                listing.leave_out(Path(parent, name), reason)
+                listing.leave_out(path, reason)
+                folders.remove(path.name)
     listing.add_files(found)
 
     rows = [path for path in listing.files if suffix_of(path.name) in ROW_SUFFIXES]
@@ -120,14 +143,16 @@ def list_folder(folder: Path, split: str | None, encoding: str | None) -> Listin
         listing.keep_only((p for p in others if not is_code(p.name)), "a script beside rows")
     if shards := [path for path in rows if suffix_of(path.name) in SHARD_SUFFIXES]:
         listing.keep_only(shards, "beside shards")
-    listing.keep_only(_of_split(listing.files, folder, split), "of another split")
+    splits = _splits(listing.files, folder, options.split or "train")
+    listing.splits = list(splits)
+    listing.keep_only(splits[options.split or "train"], "of another split")
     return listing
 
 
-def list_matches(pattern: Path, matches: list[Path], encoding: str | None) -> Listing:
+def list_matches(pattern: Path, matches: list[Path], options: DataOptions) -> Listing:
     """Return the data files among the matches of a pattern."""
     root = next(folder for folder in pattern.parents if not re.search(r"[*?\[]", str(folder)))
-    listing, files = Listing(root, encoding), []
+    listing, files = Listing(root, options), []
     reason_for = cache(lambda folder: litter.reason_for(folder, root))
     for path in matches:
         folders = [root / name for name in path.relative_to(root).parents[-2::-1]]
@@ -141,30 +166,42 @@ def list_matches(pattern: Path, matches: list[Path], encoding: str | None) -> Li
     return listing
 
 
+def require_within_reach(folder: Path, paths: Iterable[Path], options: DataOptions) -> None:
+    """Raise if a link among a folder's paths leads out of it. A broken link leads nowhere."""
+    reach = Reach.of(folder, options.data_root)
+    if outside := [path for path in paths if not reach.allows(path) and os.path.exists(path)]:  # noqa: PTH110
+        raise DataError(
+            f"{outside[0]} is a link that leads out of the data's folder, to "
+            f"{outside[0].resolve()}.",
+            reach.remedy_for(*outside),
+        )
+
+
 def is_surely_data(path: Path) -> bool:
     """Return whether a file's name says that it holds rows, so that a fault in it is an error."""
     return suffix_of(path.name) in ROW_SUFFIXES - _MAYBE_SETTINGS or path.stem == "qna"
 
 
-def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
-    """Return the files of one split. Training on a dataset's test rows would be a leak."""
+def _splits(files: list[Path], folder: Path, asked: str) -> dict[str, list[Path]]:
+    """Return the files of each split. Training on a dataset's test rows would be a leak."""
     names = {path: path.relative_to(folder).as_posix().lower() for path in files}
-    if split not in (None, "train"):
-        word = re.compile(rf"(?<![a-z]){re.escape(str(split).lower())}(?![a-z])")
-        return [path for path in files if word.search(names[path])]
     # A held-out file is named as one for training is, but for that word and its numbers.
     words = {path: set(_SPLIT.findall(name)) for path, name in names.items()}
     stems = {path: _SPLIT.sub("", re.sub(r"\d|\.[^/]*$", "", name)) for path, name in names.items()}
     trained = {stems[path] for path in files if words[path] == {"train"}}
-    return [path for path in files if not (words[path] - {"train"} and stems[path] in trained)]
+    splits: dict[str, list[Path]] = {"train": []}
+    for path in files:
+        held_out = words[path] - {"train"} if stems[path] in trained else set()
+        splits.setdefault(min(held_out, default="train"), []).append(path)
+    word = re.compile(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])")
+    splits.setdefault(asked, [path for path in files if word.search(names[path])])
+    return splits
 
 
 def _folder_fault(folder: Path, root: Path) -> str | None:
-    """Return why a folder is not entered. A link could lead anywhere, or in a circle."""
+    """Return why a folder is not entered."""
     if reason := litter.reason_for(folder, root):
         return reason
-    if folder.is_symlink():
-        return _LINKED
     return None if os.access(folder, os.R_OK | os.X_OK) else _UNREADABLE
 
 
@@ -181,4 +218,15 @@ def _fault(path: Path, encoding: str | None) -> str | None:
         return None
     if file.suffix in IMAGE_SUFFIXES:
         return _IMAGE
+    if file.suffix == ".zip" and _is_unpacked(path):
+        return "unpacked already"
     return _NO_READER if file.suffix in _DATA_SUFFIXES else "binary"
+
+
+def _is_unpacked(archive: Path) -> bool:
+    """Return whether a zip archive's files stand beside it, or in a folder of its name."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(archive) as opened:
+        names = [name for name in opened.namelist() if not name.startswith("__MACOSX")]
+        places = (archive.parent, archive.with_suffix(""))
+        return any(all(os.path.exists(place / name) for name in names) for place in places)  # noqa: PTH110
+    return False

@@ -21,8 +21,6 @@ def rows_of(folder: Path, images: Sequence[Path], split: str | None) -> Rows | N
     ]
     records = [Record(number, row, len(str(row))) for number, row in enumerate(rows, 1)]
     size = sum(record.size for record in records)
-    return (
-        Rows(storage.digest(str(folder.absolute()), rows), size, lambda: iter(records))
-        if rows
-        else None
-    )
+    tops = sorted({name.parts[0] for name in names if name.parent.parts}) if top.parts else []
+    fingerprint = storage.digest(str(folder.absolute()), rows)
+    return Rows(fingerprint, size, lambda: iter(records), splits=tuple(tops)) if rows else None

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tunesmith import storage
@@ -30,6 +32,7 @@ class Rows:
     size: int
     read: Callable[[], Records]
     on_ray: bool = False  # they are tokenised on the cluster that they came from
+    splits: tuple[str, ...] = ()  # all those that their dataset has
 
 
 def holds_rows(value: object) -> bool:
@@ -103,12 +106,35 @@ def load_dataset(name: str, hints: Hints) -> Rows:
     hub_id = name.removeprefix("hf://").removeprefix("datasets/")
     with explained(hub_id):
         if not name.startswith("hf://"):
-            return rows_of(datasets.load_from_disk(name), name, hints)
+            saved = datasets.load_from_disk(name)
+            return replace(rows_of(saved, name, hints), splits=tuple(splits_in(saved, hints)))
         builder = datasets.load_dataset_builder(hub_id, subset)
-        known = list(builder.config.data_files or builder.info.splits or ["train"])
+        known = tuple(map(str, builder.config.data_files or builder.info.splits or ["train"]))
         if split is None or split.isidentifier():  # and not a slice, as train[:100]
-            split = _choose_split([str(key) for key in known], split, hub_id)
-        return _of_dataset(datasets.load_dataset(hub_id, subset, split=split))
+            split = _choose_split(list(known), split, hub_id)
+        rows = _of_dataset(datasets.load_dataset(hub_id, subset, split=split))
+        return replace(rows, splits=known)
+
+
+def caches() -> list[Path]:
+    """Return the folders of downloaded files, into which a dataset's image paths may lead."""
+    if not (datasets := sys.modules.get("datasets")):
+        return []
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return [Path(HF_HUB_CACHE), Path(datasets.config.DOWNLOADED_DATASETS_PATH)]
+
+
+def no_such_file(name: str) -> DataError:
+    """Return the error for DATA that is not on disk, and is not surely on the Hub."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    remedy = f"Check the path; the working folder is {Path.cwd()}."
+    if os.path.isdir(path.parent):  # noqa: PTH112
+        guess = suggest(path.name, os.listdir(path.parent))  # noqa: PTH208
+        remedy = guess if guess.startswith("Did") else remedy
+    if name.count("/") == 1 and name[0].isalnum() and not path.suffix:
+        remedy += f" If it is on the Hugging Face Hub, write hf://datasets/{name[:200]}"
+    return DataError(f"{name[:200]}: no such file.", remedy)
 
 
 def mapped(found: Records, function: MapRecord, name: str) -> Rows:

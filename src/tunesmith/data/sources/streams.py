@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunesmith import remote
+from tunesmith.data import class_labels
 from tunesmith.data.readers import records
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.readers.json_files import parse
@@ -58,7 +59,7 @@ class Stream:
     map_record: MapRecord | None = None
     given: str | None = None  # its DATA, if it has a name
     on_ray: bool = False
-    has_splits: bool = False  # so the options `split` and `subset` chose these rows
+    splits: tuple[str, ...] = ()  # all those that its dataset has
 
     def windows(self, place: Place) -> Iterator[Window]:
         """Yield windows from `place` on, without end. The first must match its fingerprint."""
@@ -123,7 +124,7 @@ def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream
     if objects.is_streaming(data):
         dataset = objects.of_split(data, _UNNAMED, hints)
         opener = partial(_open_dataset, dataset)
-        return Stream(_UNNAMED, opener, map_record, has_splits=dataset is not data)
+        return Stream(_UNNAMED, opener, map_record, splits=tuple(objects.splits_in(data, hints)))
     if not isinstance(data, str | os.PathLike):
         raise DataError(
             "This data is in memory, and no stream.",
@@ -132,14 +133,14 @@ def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream
     name = os.fspath(data)
     if remote.is_url(name) and remote.Remote(name).url != name.rstrip("/"):
         raise DataError("A link with a query cannot be streamed.", "Leave --stream out.")
-    where = name if "://" in name else str(Path(name).expanduser().absolute())
+    where = name if "://" in name else str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
     if suffix_of(name) in (".jsonl", ".ndjson"):
         return Stream(
             name, partial(_open_lines, where, hints.encoding or "utf-8"), map_record, where
         )
     dataset, given = _load(name, where, hints)
     opener = partial(_open_dataset, objects.of_split(dataset, name, hints))
-    return Stream(name, opener, map_record, given, has_splits=True)
+    return Stream(name, opener, map_record, given, splits=tuple(objects.splits_in(dataset, hints)))
 
 
 def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
@@ -153,10 +154,10 @@ def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
                 f"{name} cannot be streamed.",
                 "Name a Hub dataset, or JSONL or Parquet files, as `folder/*.jsonl` in quotes.",
             )
-        hub_id = name.removeprefix("hf://").removeprefix("datasets/")
-        return datasets.load_dataset(
-            hub_id, hints.subset, streaming=True
-        ), f"hf://datasets/{hub_id}"
+        if not (hub_id := (remote.hub_id_of(name) or "").removeprefix("datasets/")):
+            raise objects.no_such_file(name)
+        dataset = datasets.load_dataset(hub_id, hints.subset, streaming=True)
+        return dataset, f"hf://datasets/{hub_id}"
 
 
 def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
@@ -188,7 +189,7 @@ def _parsed(line: bytes, encoding: str) -> object:
     try:
         return parse(line.decode(encoding)) if line.strip() else _BLANK
     except UnicodeDecodeError:
-        return Unreadable(f"it is not {encoding.upper()}")
+        return Unreadable(f"it is not valid {encoding.upper()}; name its encoding with --encoding")
 
 
 def _open_dataset(dataset: Any, state: State) -> Reading:
@@ -197,7 +198,8 @@ def _open_dataset(dataset: Any, state: State) -> Reading:
     if state:
         logging.getLogger("datasets.iterable_dataset").addFilter(_is_news)
         dataset.load_state_dict(state)
-    return map(records.without_nulls, dataset), dataset.state_dict
+    named = map(class_labels.for_features(dataset.features), dataset)
+    return map(records.without_nulls, named), dataset.state_dict
 
 
 def _is_news(record: logging.LogRecord) -> bool:
