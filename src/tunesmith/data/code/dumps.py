@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunesmith.data.code import trees
+from tunesmith.data.code import languages, trees
 from tunesmith.data.formats.content import Code
 from tunesmith.data.readers.documents import whole_text
 from tunesmith.data.readers.files import File, suffix_of
@@ -57,14 +57,17 @@ _PLACEHOLDER = re.compile(r"\[(Binary|Non-text|Empty) file\]\s*")  # gitingest's
 _INNER_FOLDERS = {"app", "lib", "src"}
 
 _DEFINITION = re.compile(
-    r"(?m)^\s*(#include\b|import [\w{*(\"]\S*( as \w+| from .*|;)?$|from \S+ import |using \S+;"
+    r"(?m)^\s*(#include\b|import [\w{*(\"]\S*( as \w+| from .*|;)?$|from \S+ import |us(e|ing) \S+;"
     r"|(\w+ )*(def|fn|func|function|class|struct|interface) [\w(].*[:{(;)]$|(public|private) .*\()"
 )
-_STATEMENT = re.compile(r"\w\(|\w\]? [-+:|]?= |\w=\S|[{(\[]$|^\s*([})\]]|return\b|end$|else\b)")
+_STATEMENT = re.compile(r"\w\(|\w\]? [-+:|]?= |\w=\S|[{(\[;]$|^\s*([})\]]|return\b|end$|else\b)")
+_FENCE = re.compile(r"^```")
 _COMMENT = re.compile(r'(?ms)""".*?"""|/\*.*?\*/|^[ \t]*(#(?!include)|//)[^\n]*')
 
 _SAMPLE = 2**20
 _FEWEST_LINES = 20
+# Shares of a text's lines. Statements are 0.6 to 0.9 of Python or C, and under 0.1 of a manual.
+_RARE, _FEW_STATEMENTS, _MANY_STATEMENTS = 0.005, 0.2, 0.4
 
 
 def is_one(name: str, encoding: str | None) -> bool:
@@ -78,8 +81,11 @@ def is_one(name: str, encoding: str | None) -> bool:
     except DataError:
         return False
     if parts := _parts(start):
-        return trees.is_mostly_code([part.path for part in parts])
-    return suffix in ("", ".txt") and _reads_as_code(start[: _SAMPLE // 8])
+        # A manual may have a section for each source file too, but under those is prose.
+        code = "".join(part.text for part in parts if languages.is_code(part.path))
+        is_code = _share(_STATEMENT, code) > _FEW_STATEMENTS and _share(_FENCE, code) < _RARE
+        return is_code and trees.is_mostly_code([part.path for part in parts])
+    return suffix == ".txt" and _reads_as_code(start[: _SAMPLE // 8])
 
 
 def read(file: File) -> Iterator[Record]:
@@ -149,12 +155,16 @@ def _as_written(body: str) -> str:
 
 
 def _reads_as_code(text: str) -> bool:
-    """Whether a text with no paths in it is source code, going by its lines outside comments."""
-    code = _COMMENT.sub("", text)
-    lines = [line[:200] for line in code.splitlines() if line.strip()]
-    if len(lines) < _FEWEST_LINES or 2 * sum(map(bool, map(_STATEMENT.search, lines))) < len(lines):
+    """Whether a text with no paths in it is source code."""
+    if text.count("\n") < _FEWEST_LINES or _share(_STATEMENT, text) < _MANY_STATEMENTS:
         return False
-    return 200 * sum(map(bool, map(_DEFINITION.match, lines))) > len(lines)
+    return _share(_FENCE, text) < _RARE < _share(_DEFINITION, text)
+
+
+def _share(pattern: re.Pattern[str], text: str) -> float:
+    """The share of a text's lines that match, leaving aside blank lines and comments."""
+    lines = [line[:200] for line in _COMMENT.sub("", text).splitlines() if line.strip()]
+    return sum(bool(pattern.search(line)) for line in lines) / max(len(lines), 1)
 
 
 def _unnamed(text: str, name: str) -> Iterator[Record]:
