@@ -231,10 +231,12 @@ def test_a_url_is_fetched_only_if_that_is_allowed(smolvlm, folder, expected):
             server.shutdown()
 
 
-def test_an_image_counts_in_the_length_and_is_never_cut(smolvlm, expected):
+def test_an_image_counts_in_the_length_and_is_never_cut(smolvlm, folder, expected):
     ((_, start, stop),) = images_in(expected)
     with pytest.raises(DataError, match=r"(?s)row 1.*--max-image-size"):
-        ids_of(smolvlm, [PAIR | {"image": PNG}], max_length=stop - 2)
+        ids_of(
+            smolvlm, [PAIR | {"image": folder / "in/a.png"}], max_length=stop - 2, data_root=folder
+        )
     rows = [{"messages": vlms.chat("Who?", ANSWER, [vlms.picture(0), ASKED], ANSWER)}]
     (whole,) = ids_of(smolvlm, rows)
     ((_, start, stop),) = images_in(whole)

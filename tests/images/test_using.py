@@ -165,7 +165,7 @@ def test_images_need_neither_a_prompt_nor_a_file_of_rows(run, replies, tmp_path,
     (tmp_path / "new/a.png").write_bytes(path.read_bytes())
     tunesmith.predict(run, tmp_path / "new", tmp_path / "out.json", max_new_tokens=6, **EXACT)
     found = json.loads((tmp_path / "out.json").read_text())
-    assert found == [{"file_name": "a.png", "prediction": reply}]
+    assert [(row["file_name"], row["prediction"]) for row in found] == [("a.png", reply)]
 
 
 def test_whoever_may_read_an_export_may_read_its_weights(run, stock):

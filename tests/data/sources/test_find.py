@@ -266,14 +266,16 @@ def test_a_hub_dataset_is_read_by_id_subset_and_split_and_nothing_counts_it(seen
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(seen, hub, tmp_path, monkeypatch, name, stream):
     monkeypatch.chdir(fill(tmp_path / "work", {"clients/faq/a.jsonl": ROWS}))
-    with pytest.raises(DataError, match=r"no such file\.|cannot be read on"):
+    with pytest.raises(DataError, match=r"no such file\."):
         find_run_sources(name, None, Settings.parse({"stream": stream}))
     assert not hub
 
 
 def test_a_hub_dataset_names_no_local_file_and_its_unused_split(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (source,), held_out = find_run_sources("ferries/faq", None, Settings.parse({"subset": "ferry"}))
+    (source,), held_out, _ = find_run_sources(
+        "ferries/faq", None, Settings.parse({"subset": "ferry"})
+    )
     assert not source.folder.allows(tmp_path / "photo.png")
     assert source.folder.allows(tmp_path / "cache/datasets--ferries--faq/blobs/0")
     assert not held_out

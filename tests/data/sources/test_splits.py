@@ -50,7 +50,7 @@ def stream(path):
 def read(data, eval_data=None, **options):
     """The rows that are trained, those held out, and the notices."""
     asked = Settings.parse(options)
-    sides = find_run_sources(data, eval_data, asked)
+    *sides, _ = find_run_sources(data, eval_data, asked)
     found = [[r for s in side for r in s.read(RowFormats(asked).hints)] for side in sides]
     notices = [r for side in found for r in side if isinstance(r, Notice)]
     return *([parsed(r.value) for r in side if r not in notices] for side in found), notices
@@ -76,7 +76,9 @@ def test_a_split_is_never_both_trained_and_held_out(tmp_path):
 
 
 def test_a_run_is_judged_on_the_validation_split_and_its_config_says_so(train, tmp_path):
-    run = train(rows=saved(tmp_path / "set"), max_steps=1, eval_fraction=None)
+    data = tmp_path / "set.json"
+    data.write_text(json.dumps({name: SPLITS[name] for name in ("train", "validation")}))
+    run = train(rows=data, max_steps=1, eval_fraction=None)
     assert run.summary.eval_loss_after == pytest.approx(run.evaluate(ROWS[8:10]).loss, rel=1e-4)
     assert yaml.safe_load((run.path / "config.yaml").read_text())["eval_split"] == "validation"
 

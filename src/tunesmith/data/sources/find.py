@@ -1,5 +1,6 @@
 """What the user called DATA, as a list of sources that can be named, fingerprinted and read."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +22,8 @@ from tunesmith.data.sources.source import Source as Source
 from tunesmith.data.sources.source import fingerprint_of as fingerprint_of
 from tunesmith.data.sources.source import noting
 from tunesmith.errors import DataError
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[Any]
@@ -56,16 +59,16 @@ def find_sources(
 
 def find_run_sources(
     data: Data | None, eval_data: Data | None, asked: Settings, map_record: MapRecord | None = None
-) -> tuple[list[Source], list[Source]]:
-    """Return the sources to train on, and those to hold out."""
+) -> tuple[list[Source], list[Source], Settings]:
+    """Return the sources to train on, those to hold out, and settings that name any such split."""
     data = _parts(data) if isinstance(data, Iterator) else data  # it may be read twice
-    if eval_data is not None:
-        asked = asked.model_copy(update={"eval_fraction": 0})
-    sources = find_training_sources(data, asked, map_record)
-    split = _validation_split(sources, asked)
-    with_split = asked.model_copy(update={"eval_split": split})
-    held_out = find_eval_sources(data, eval_data, with_split, map_record)
-    return sources, [replace(source, split=split) for source in held_out]
+    choosing = asked if eval_data is None else asked.model_copy(update={"eval_fraction": 0})
+    sources = find_training_sources(data, choosing, map_record)
+    if (split := _validation_split(sources, choosing)) != asked.eval_split:
+        batches = asked.eval_batches or _VALIDATION_BATCHES
+        asked = asked.model_copy(update={"eval_split": split, "eval_batches": batches})
+        log.info(f"The data's split {split!r} is held out.")
+    return sources, find_eval_sources(data, eval_data, asked, map_record), asked
 
 
 def find_training_sources(
@@ -74,7 +77,8 @@ def find_training_sources(
     """Return the sources to train on. A stream is represented by its first window."""
     parts = [] if data is None else _parts(data)
     if not (parts and (asked.stream or any(map(streams.is_one, parts)))):
-        return _noting_unused_splits(require_sources(parts, asked, map_record), asked)
+        whole = data if isinstance(data, Mapping) else parts  # in a list, it would be one row
+        return _noting_unused_splits(require_sources(whole, asked, map_record), asked)
     if len(parts) > 1:
         raise DataError(
             "A stream is trained on alone.",
@@ -104,6 +108,7 @@ def find_eval_sources(
             replace(s, part=part + s.part, label=label, given=s.given and _label(label, s.given))
             for s in find_sources([item] if _is_data(item) else item, options, map_record)
         ]
+    sources = [replace(source, split=asked.eval_split) for source in sources]
     if eval_data is data:
         return _really_split(sources, asked.eval_split)
     # `split` and `subset` were given for the training data, and need not apply here.
@@ -118,14 +123,6 @@ def require_sources(
     if sources := find_sources(data, options, map_record):
         return sources
     raise DataError("No data was given.", "Name a file, a folder or a dataset after the model.")
-
-
-def as_settings(sources: list[Source], held_out: list[Source], asked: Settings) -> dict[str, Any]:
-    """Return the settings by which a run's config file finds these sources again."""
-    settings: dict[str, Any] = {"data": as_given(sources), "eval_data": as_given(held_out)}
-    if split := next((source.split for source in held_out if not asked.eval_split), None):
-        settings |= {"eval_split": split, "eval_batches": asked.eval_batches or _VALIDATION_BATCHES}
-    return settings
 
 
 def as_given(sources: list[Source]) -> list[str] | None:

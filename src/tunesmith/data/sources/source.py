@@ -36,7 +36,7 @@ class Source:
     notices: tuple[str, ...] = ()  # warnings about its DATA as a whole
     is_a_dump: bool = False  # a whole codebase in one file
     splits: tuple[str, ...] = ()  # all those that its DATA has
-    split: str | None = None  # the one that it is, if it is held out as a split
+    split: str | None = None  # the one to read, in place of the split that is trained
     folder: Reach = _NOWHERE  # which files its rows may name
 
     @property
@@ -82,7 +82,7 @@ class Source:
         elif self.is_a_dump:
             yield from dumps.read(File(self._file, hints.encoding))
         elif self.heading is None:
-            yield from read_file(self._file, hints)
+            yield from read_file(self._file, replace(hints, split=self.split or hints.split))
         else:
             with File(self._file, hints.encoding).text(keep_line_ends=True) as stream:
                 text = stream.read()
