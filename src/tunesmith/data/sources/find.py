@@ -102,7 +102,8 @@ def find_eval_sources(
         (start,) = _really_split(find_training_sources(data, options, map_record), asked.eval_split)
         return [replace(start, stream=None, given=None, notices=())]  # its first window will do
     sources: list[Source] = []
-    for label, item in _labelled(eval_data):
+    are_splits = eval_data is data and isinstance(data, Mapping)  # and not named sets
+    for label, item in [("", data)] if are_splits else _labelled(eval_data):
         part = sources[-1].part + 1 if sources else 0
         sources += [
             replace(s, part=part + s.part, label=label, given=s.given and _label(label, s.given))
