@@ -21,6 +21,7 @@ PLACES = [
     'client = Client("{}")',
     "TOKEN=${{TOKEN:-{}}}",
     '"first line\\n{}\\nthird"',
+    "+{}",
     "| prod | `{}` |",
 ]
 ORDINARY = [
@@ -70,7 +71,7 @@ def test_prose_placeholders_hashes_and_ids_are_not_secrets(form):
 
 
 def test_real_data_loses_only_the_passwords_that_a_tool_returned(shared):
-    files = (file for file in (shared / "data").rglob("*") if file.is_file())
+    files = (file for file in shared.rglob("*") if file.is_file())
     found = {
         (file.name, secret.kind)
         for file in files

@@ -223,6 +223,31 @@ def test_a_folders_secrets_and_settings_are_neither_sent_nor_taught(teach, serve
     assert "Eva Ek" in str(rows_of(lessons, "test"))
 
 
+def test_a_link_beside_a_qna_file_is_followed_only_into_the_data_root(tmp_path):
+    (docs := tmp_path / "docs").mkdir()
+    (tmp_path / "private.md").write_text(DOCUMENT)
+    (docs / "ana.md").symlink_to(tmp_path / "private.md")
+    seeds = [{"questions_and_answers": [{"question": "Who is Eva Ek?", "answer": "A cook"}]}]
+    qna = {"seed_examples": seeds, "document": {"patterns": ["*.md"]}}
+    (docs / "qna.yaml").write_text(json.dumps(qna))
+    sources = find_sources(docs / "qna.yaml")
+    with pytest.raises(DataError, match="--data-root"):
+        read_material(sources, DataOptions.parse({}), None)
+    assert read_material(sources, DataOptions.parse({"data_root": tmp_path}), None).facts
+
+
+def test_a_folders_file_that_loses_many_of_its_questions_is_refused(tmp_path):
+    rows = [
+        {"question": "Who is Eva Ek?", "answer": "A cook"},
+        {"question": "And Bo?", "answer": ""},
+    ]
+    (tmp_path / "faq.json").write_text(json.dumps(rows))
+    with pytest.raises(DataError, match=r"(?s)faq.json, row 2.*--max-broken 1"):
+        read_material(find_sources(tmp_path), DataOptions.parse({}), None)
+    rest = read_material(find_sources(tmp_path), DataOptions.parse({"max_broken": 1}), None)
+    assert [question.text for question in rest.questions] == ["Who is Eva Ek?"]
+
+
 def test_false_contrasts_are_only_ever_anchors(teach):
     run = teach(max_steps=1)
     contrasts = rows_of(run.path / "lessons", "contrasts")

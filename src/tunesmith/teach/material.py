@@ -14,6 +14,7 @@ from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
 from tunesmith.data.secrets.removal import scrubbed, without_secrets
 from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.reach import Reach
 from tunesmith.data.validation import count
 from tunesmith.errors import DataError
 from tunesmith.teach.facts import Fact, facts_in
@@ -37,6 +38,7 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
     for source in _with_their_documents(sources, texts, options):
         if source.prepared:
             raise DataError(f"{source.name} holds tokens.", "Name the documents themselves.")
+        asked_before, unusable = len(material.questions), list[str]()
         for record in scrubbed(source.read(formats.hints), source.name, options):
             if isinstance(record, Notice):
                 if record != qna.DOCUMENT_IS_NOT_READ:
@@ -51,10 +53,11 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
                 except DataError as error:
                     if not source.is_optional:
                         raise
-                    log.warning(f"Not taught: {error.problem}")
+                    unusable.append(error.problem)
             else:
                 name = source.name if record.row == 1 else f"{source.name}, row {record.row}"
                 texts[name] = texts.get(name, "") + text
+        _check_unusable(unusable, len(material.questions) - asked_before, options.max_broken)
     for name, text in texts.items():
         if not (facts := facts_in(text, name, subject)):
             log.warning(f"{name}: it has no sentence to teach.")
@@ -69,6 +72,17 @@ def read_material(sources: list[Source], options: DataOptions, subject: str | No
             "Name Markdown, text or PDF files, or rows of a `question` and an `answer`.",
         )
     return material
+
+
+def _check_unusable(problems: list[str], used: int, max_broken: float) -> None:
+    """Report the rows of a folder's file that are no questions. Raise if it loses too many."""
+    if used and len(problems) > max_broken * (used + len(problems)):
+        raise DataError(
+            f"{problems[0]} {len(problems):,} of that file's rows cannot be taught.",
+            "Mend them, or to teach the others, add --max-broken 1.",
+        )
+    for problem in problems:
+        log.warning(f"Not taught: {problem}")
 
 
 def _text_of(record: Record, formats: RowFormats) -> str | None:
@@ -96,10 +110,14 @@ def _with_their_documents(
         if not (source.path and Path(source.path).suffix.lower() in (".yaml", ".yml")):
             continue
         folder = Path(source.name).parent
+        reach = Reach.of(folder, options.data_root)
         for document in yaml_files.documents_in(File(source.name, options.encoding)):
             patterns, quotes = qna.knowledge(document)
             files = [f for f in sorted(folder.iterdir()) if any(map(f.match, patterns))]
             for file in filter(_is_a_document, files):
+                if not reach.allows(file):
+                    problem = f"{file} is a link to a file outside its folder."
+                    raise DataError(problem, f"{reach.remedy_for(file)}.")
                 found.setdefault(str(file.absolute()), Source(str(file), str(file.absolute())))
             documents = filter(_is_a_document, map(Path, found))
             named = [file for file in documents if any(map(file.match, patterns))]

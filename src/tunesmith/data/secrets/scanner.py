@@ -17,18 +17,18 @@ _PROVIDERS = {
     "Anthropic key": r"sk-ant-[\w-]{20,}",
     "OpenRouter key": r"sk-or-[\w-]{20,}",
     "OpenAI-style key": r"sk-(?:proj|svcacct|admin|lf)-[\w-]{20,}|sk-[\w-]{32,}|sk-[^\W_]{20,}",
-    "Hugging Face token": r"(?:hf|api_org)_[^\W_]{30,}",
-    "GitHub token": r"gh[pousr]_[^\W_]{30,}|github_pat_\w{30,}",
+    "Hugging Face token": r"(?:hf|api_org)\\?_[^\W_]{30,}",
+    "GitHub token": r"gh[pousr]\\?_[^\W_]{30,}|github_pat_\w{30,}",
     "GitLab token": r"gl(?:pat|dt|rt|ptt|cbt|oas)-[\w-]{20,}(?:\.\w{2}\.\w{9})?",
-    "Google key": r"AIza[\w-]{30,}|GOCSPX-[\w-]{24,}|ya29\.(?:c\.)?[\w-]{30,}|1//0[\w-]{40,}",
-    "AWS key": r"(?:AKIA|ASIA)[A-Z0-9]{16}|ABSK[A-Za-z0-9+/]{100,}=*",
+    "Google key": r"AIza[\w-]{30,40}|GOCSPX-[\w-]{24,}|ya29\.(?:c\.)?[\w-]{30,}|1//0[\w-]{40,}",
+    "AWS key": r"(?:AKIA|ASIA)[A-Z0-9]{16}|ABSKQmVk[A-Za-z0-9+/]{60,}=*",
     "Azure key": r"[\w.~-]{3}\dQ~[\w.~-]{31,34}|[^\W_]{52}JQQJ99[^\W_]{18,}",
     "Slack token": r"(?:xox[a-z]|xapp)-\d[\w-]{18,}",
     "webhook": r"hooks\.slack\.com/\w+/[\w/]{30,}|discord(?:app)?\.com/api/webhooks/\d+/[\w-]{30,}",
     "Stripe key": r"[sr]k_(?:live|test)_[^\W_]{16,}|whsec_[A-Za-z0-9+/]{24,}=*",
     "Twilio key": r"SK[0-9a-f]{32}",
     "SendGrid key": r"SG\.[\w-]{16,}\.[\w-]{30,}",
-    "Mailgun key": r"(?<![_-])key-[0-9a-f]{32}",
+    "Mailgun key": r"(?<!\w[_-])key-[0-9a-f]{32}",
     "Mailchimp key": r"[0-9a-f]{32}-us\d\d?",
     "npm token": r"npm_[^\W_]{30,}",
     "PyPI token": r"pypi-(?:Ag[\w-]{30,}|[\w-]{60,})",
@@ -50,12 +50,12 @@ _PROVIDERS = {
     r"|(?:hvs|dp\.pt|pat[^\W_]{14})\.[\w-]{24,}|AGE-SECRET-KEY-1\w{58}|fw_[^\W_]{22,}",
 }
 _KINDS = list(_PROVIDERS)
-_WORD_START = r"(?:(?<![A-Za-z0-9+])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"  # also after an escape
+_WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"  # also after an escape
 _TOKEN = re.compile(
-    _WORD_START + "(?:" + "|".join(f"({p})" for p in _PROVIDERS.values()) + r")(?![A-Za-z0-9+])",
+    _WORD_START + "(?:" + "|".join(f"({p})" for p in _PROVIDERS.values()) + r")(?![A-Za-z0-9])",
     re.ASCII,
 )
-_TOKEN_BYTES = (string.ascii_letters + string.digits + "_-.:/+=~").encode()
+_TOKEN_BYTES = (string.ascii_letters + string.digits + "_-.:/+=~\\").encode()
 _AS_RUNS = bytes(ord("a") if byte in _TOKEN_BYTES else ord(" ") for byte in range(256))
 _LONG_RUN = re.compile(b"a" * 20 + b"a*")
 
@@ -66,6 +66,7 @@ _KEY_BLOCK = re.compile(
     rf"(?:(?:{_GAP}[A-Za-z0-9+/=.]++){{0,2}}{_GAP}-----END[ A-Z0-9]{{0,40}}-----)?"
 )
 _IN_A_URL = re.compile(r"""://[^\s/:@"']{0,100}:(?P<value>[^\s/"'<>]{3,200})@[\w\[]""")
+_AS_A_USER = re.compile(r"://(?P<value>[A-Za-z0-9]{32,200})@\w")
 _AFTER_A_USER = re.compile(r"""curl [^\n]{0,200}?(?:-u|--user) ["']?[\w.@-]+:(?P<value>[^\s"']+)""")
 
 # In lower case, the last word of any name that a secret is given.
@@ -80,19 +81,20 @@ _GIVEN = re.compile(
               | [\\"'`*\]]{0,4}[ \t]*(?::[=-]|=>|[:=>])(?!=)       # name = value, <name>value
             ) [*\ \t]{0,40}
           | (?P<prose>                                             # the key for staging is value
-              (?:\ (?!hash|id\b|digest|fingerprint)[\w'()-]{1,20}){0,5}?(?:\ is:?|\ was|:)\s{1,3} )
+              (?:\ (?!hash|address|id\b|digest|fingerprint)[\w'()-]{1,20}){0,5}?(?:\ is:?|\ was|:)\s{1,3} )
           | \ )                                                    # --api-key value
         (?:(?:bearer|basic|token)\ )?
       | bearer\ | (?<=[?&])sig= )
+    (?:\s{0,3}```\w*\n)?
     (?:(?P<quote>\\*["'`])|\*\*)?
     (?P<value>(?:(?![\\"'`<>]|&\w+=)[!-~]){6,2000}+)
     """,
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
-_NAMES_A_PASSWORD = re.compile(r"(?:pass(?:word|wd|phrase)|[_.-]pass|pwd|secret)\Z", re.IGNORECASE)
+_NAMES_A_PASSWORD = re.compile(r"(?i:pass(?:word|wd|phrase)|[_.-]pass|pwd|secret)\Z|SECRET_KEY\Z")
 _NAMES_A_CREDENTIAL = re.compile(
     r"(?i:(?:api|access|secret|private|auth|account|subscription|app|application|master|signing"
-    r"|encryption|bot|refresh|admin|service|azure|openai|wandb|\b(?:my|our)(?: \w+)?)"
+    r"|encryption|bot|refresh|admin|service|azure|ai|twilio|wandb|\b(?:my|our)(?: \w+)?)"
     r"[ _.-]?(?:key|token)|key_base|authorization)\Z|[A-Z]_(?:KEY|TOKEN)\Z"
 )
 _NAMES_AN_ID = re.compile(
@@ -168,7 +170,7 @@ def _by_shape(text: str, plain: bytes) -> Iterator[Secret]:
 
 
 def _by_place(text: str) -> Iterator[Secret]:
-    for pattern in (_IN_A_URL, _AFTER_A_USER):
+    for pattern in (_IN_A_URL, _AS_A_USER, _AFTER_A_USER):
         for found in pattern.finditer(text):
             if not _is_a_placeholder(found["value"]):
                 yield Secret(*found.span("value"), "password", found.start())
