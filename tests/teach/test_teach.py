@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -267,3 +268,11 @@ def test_a_taught_adapter_is_taught_further_at_its_own_alpha(teach, server, tmp_
     assert [config["alpha"] for config in configs] == [20, 20, 32]
     rates = [config["learning_rate"] for config in configs]
     assert rates[0] == rates[1] != rates[2]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such permissions")
+def test_lessons_are_as_private_as_the_documents(teach, tmp_path):
+    (tmp_path / "ana.md").chmod(0o600)
+    run = teach(write_only=True).parent
+    assert (run / ".gitignore").exists()
+    assert not [path for path in (run, *run.rglob("*")) if path.stat().st_mode & 0o077]

@@ -81,7 +81,8 @@ _GIVEN = re.compile(
               | [\\"'`*\]]{0,4}[ \t]*(?::[=-]|=>|[:=>])(?!=)       # name = value, <name>value
             ) [*\ \t]{0,40}
           | (?P<prose>                                             # the key for staging is value
-              (?:\ (?!hash|address|id\b|digest|fingerprint)[\w'()-]{1,20}){0,5}?(?:\ is:?|\ was|:)\s{1,3} )
+              (?:\ (?!hash|address|id\b|digest|fingerprint)[\w'()-]{1,20}){0,5}?
+              (?:\ is:?|\ was|:)\s{1,3} )
           | \ )                                                    # --api-key value
         (?:(?:bearer|basic|token)\ )?
       | bearer\ | (?<=[?&])sig= )
