@@ -14,9 +14,8 @@ TRAINS = {
     "double.jsonl": ("A$", None),
     "dupkey.jsonl": ("C$", "stands twice"),
     "end_token_by_hand.jsonl": ("Gate 2.$", "typed by hand"),
-    "formula_context.xlsx": ("Yes$", "cell A2"),
+    "formula_context.xlsx": ("No$", "cell A2"),
     "gemini_one_row.jsonl": ("Gate 2.$", None),
-    "hash.yaml": ("Use pier$", "line 2"),
     "joined.csv": ("A$", "row 3: read as a new header"),
     "loss_false.jsonl": ("Gate 2.$", None),
     "one_empty_turn.jsonl": ("Gate 2.$", "turn 2 is empty"),
@@ -28,6 +27,7 @@ TRAINS = {
     "text_label.csv": ("billing$", None),
 }
 REFUSED = {
+    "hash.yaml": "line 2: YAML takes",
     "image_beside_text.jsonl": "examples with images",
     "nested_answer_bad_hint.jsonl": "--answer-column extra.answer",
 }

@@ -1,17 +1,26 @@
 """Counts of what became of a source's rows. Rows read = used + skipped."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunesmith.data.formats import columns
 from tunesmith.data.formats.columns import Columns
 from tunesmith.data.formats.content import Conversation
 
-OTHER_TEXTS = "\0"  # counts the system prompts or lists of tools after the first few distinct ones
+OTHER_TEXTS = "\0"  # counts the texts that come after the first distinct ones
 
 _MOST_NAMES, _MOST_TEXTS = 20, 8
-_COUNTS = ("used", "chats", "broken", "unknown", "examples", "tokens", "trained_tokens")
+_MOST_LABELS, _LONGEST_LABEL = 1000, 80
+_COUNTS = (
+    *("used", "chats", "labelled", "broken", "unknown", "misread", "too_long", "incomplete"),
+    *("beyond_context", "examples", "tokens", "trained_tokens"),
+)
 _COUNTS_BY_KEY = ("shapes", "remedies", "prompt_fields")
+_COUNTS_BY_TEXT = {  # and how many distinct texts each keeps
+    **dict.fromkeys(("systems", "tool_lists"), _MOST_TEXTS),
+    **dict.fromkeys(("labels", "lost_labels"), _MOST_LABELS),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +43,15 @@ class Tally:
     chats: int = 0  # among the used; the others are documents
     broken: int = 0  # among the skipped
     unknown: int = 0  # among the broken: in no known format
+    misread: int = 0  # among the broken: with a field that could give the row another meaning
+    too_long: int = 0  # among the skipped
+    beyond_context: int = 0  # among the too long and the cut: longer than the model's context
+    incomplete: int = 0  # among the skipped: with only a part of an example
+    labelled: int = 0  # among the used: marked as a good answer
     examples: int = 0
     tokens: int = 0
     trained_tokens: int = 0
-    needed_length: int = 0  # the least `max_length` that holds one of the too-long rows whole
+    needed_length: int = 0  # the `max_length` that its chats need, within the model's context
     shapes: dict[str, int] = field(default_factory=dict)  # rows in each format
     remedies: dict[str, int] = field(default_factory=dict)  # and the broken rows that each mends
     flaws: dict[str, list[int]] = field(default_factory=dict)  # of used rows: count, first row
@@ -52,9 +66,20 @@ class Tally:
     image_files: dict[str, str] = field(default_factory=dict)  # a hash of each, or "" if unread
     prompt_fields: dict[str, int] = field(default_factory=dict)  # used rows with each in the prompt
     secrets: list[tuple[int, str]] = field(default_factory=list)  # row, and the kinds removed
+    held_out_rows: list[int] = field(default_factory=list)  # by what their `split` says
+    labels: dict[str, int] = field(default_factory=dict)  # used rows with each short answer
+    lost_labels: dict[str, int] = field(default_factory=dict)  # the same of unusable rows
     # The chats, anchors aside, with each system prompt and each list of tools as JSON. "" is none.
     systems: dict[str, int] = field(default_factory=dict)
     tool_lists: dict[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(parts: Iterable["Tally"]) -> "Tally":
+        """The counts of all these together."""
+        total = Tally()
+        for part in parts:
+            total.add(part)
+        return total
 
     @property
     def read(self) -> int:
@@ -82,8 +107,10 @@ class Tally:
         tools = json.dumps(chat.tools, ensure_ascii=False) if chat.tools else ""
         _count_text(self.tool_lists, tools)
 
-    def need_length(self, length: int) -> None:
-        self.needed_length = min(filter(None, (length, self.needed_length)), default=0)
+    def count_label(self, answer: str, is_lost: bool) -> None:
+        """Count a row's answer, if it is short enough to be the name of a class."""
+        if len(answer) <= _LONGEST_LABEL and (label := answer.strip()):
+            _count_text(self.lost_labels if is_lost else self.labels, label, 1, _MOST_LABELS)
 
     def add(self, later: "Tally") -> None:
         for name in _COUNTS:
@@ -91,16 +118,17 @@ class Tally:
         for name in _COUNTS_BY_KEY:
             ours, theirs = getattr(self, name), getattr(later, name)
             ours |= {key: ours.get(key, 0) + count for key, count in theirs.items()}
-        for ours, theirs in ((self.systems, later.systems), (self.tool_lists, later.tool_lists)):
-            for text, count in theirs.items():
-                _count_text(ours, text, count)
+        for name, most in _COUNTS_BY_TEXT.items():
+            for text, count in getattr(later, name).items():
+                _count_text(getattr(self, name), text, count, most)
         for flaw, (count, row) in later.flaws.items():
             self.flag(flaw, row, count, later.details.get(flaw, ""))
         for task, (count, row) in later.tasks.items():
             self.refuse(task, row, count)
         columns.merge(self.unknown_columns, later.unknown_columns)
         columns.merge(self.named_columns, later.named_columns)
-        self.need_length(later.needed_length)
+        self.needed_length = max(self.needed_length, later.needed_length)
+        self.held_out_rows += later.held_out_rows
         self.leave_unused(later.unused_fields, later.dropped_fields)
         self.image_files |= later.image_files
         self.notices += later.notices
@@ -108,8 +136,12 @@ class Tally:
         self.skipped += later.skipped
 
 
-def _count_text(counts: dict[str, int], text: str, count: int = 1) -> None:
-    key = text if text in counts or len(counts) < _MOST_TEXTS else OTHER_TEXTS
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _count_text(counts: dict[str, int], text: str, count: int = 1, most: int = _MOST_TEXTS) -> None:
+    key = text if text in counts or len(counts) < most else OTHER_TEXTS
     counts[key] = counts.get(key, 0) + count
 
 

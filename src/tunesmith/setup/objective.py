@@ -3,7 +3,7 @@
 import logging
 
 from tunesmith.config import PAIRWISE, Settings
-from tunesmith.data import validation
+from tunesmith.data import objections
 from tunesmith.data.formats.tasks import OBJECTIVES
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
@@ -39,8 +39,8 @@ def by_data(sources: list[Source], preprocessor: Preprocessor) -> tuple[TokenSto
     if preprocessor.options.objective != "auto":
         return prepare(sources, preprocessor), preprocessor
     try:
-        validation.require_no_judgements(tokens := prepare(sources, preprocessor))
-    except validation.OtherTaskError as error:
+        objections.require_no_judgements(tokens := prepare(sources, preprocessor))
+    except objections.OtherTaskError as error:
         if error.task not in OBJECTIVES:
             raise
         preprocessor = preprocessor.reading_for(OBJECTIVES[error.task])

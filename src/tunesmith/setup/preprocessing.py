@@ -23,6 +23,7 @@ from tunesmith.setup import defaults, objective
 
 log = logging.getLogger(__name__)
 
+_ANY_CONTEXT = 2**15  # for a model with no limit, such as a state-space one
 # Prepared data has no columns left, so only these must agree with how it was made.
 _FIXED_BY_PREPARING = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
 _FIXED_BY_PREPARING |= {"system", "fix_text", "max_image_size"}
@@ -86,7 +87,8 @@ def encoding(
             "Prepare it again for this model.",
         )
     chat = chat.with_template(template, chosen.max_image_size)
-    return Preprocessor(chat, length, chosen).on(chosen.template_date if chat.writes_date else None)
+    preprocessor = Preprocessor(chat, length, chosen, context=target.base.context or _ANY_CONTEXT)
+    return preprocessor.on(chosen.template_date if chat.writes_date else None)
 
 
 def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:

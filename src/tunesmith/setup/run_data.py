@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith.config import DataOptions, Settings
-from tunesmith.data import validation
+from tunesmith.data import objections, validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, mix, split
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -32,7 +32,7 @@ class RunData:
 
     train: TokenStore
     eval: TokenStore | None
-    # The `content` of each example that the starting model was trained on. None is held out.
+    # The `content` of examples that are trained, by this run or an earlier one. None is held out.
     seen: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
@@ -41,6 +41,19 @@ class RunData:
         held_out = TokenStore(folder.eval_tokens) if folder.eval_tokens.exists() else None
         seen = np.frombuffer(folder.seen.read_bytes() if folder.seen.exists() else b"", "<u8")
         return cls(TokenStore(folder.train_tokens), held_out, seen)
+
+    @classmethod
+    def with_eval(cls, train: TokenStore, held_out: TokenStore) -> "RunData":
+        """Data with its own evaluation set. The part of that set which is trained is not scored."""
+        content = held_out.column("content")
+        trained = train.column("content")[~marked_as_held_out(train)]
+        leaked = content[np.isin(content, trained)]
+        return cls(train, held_out, leaked if len(leaked) < len(content) else leaked[:0])
+
+    @property
+    def max_length(self) -> int:
+        """The length that holds the sequences of all its stores."""
+        return max(int(store.recipe.options["max_length"]) for store in self.stores)
 
     def trained_on(self, settings: Settings) -> NDArray[np.uint64]:
         """The `content` of each example that a run's result has seen, in earlier runs too."""
@@ -58,8 +71,16 @@ class RunData:
 
     def split(self, settings: Settings) -> tuple[Subset, Subset]:
         """The examples to train on, and those to hold out."""
+        is_marked = marked_as_held_out(self.train)
+        is_marked &= not is_marked.all()  # then the user has chosen to train on that split
+        train = Subset(self.train, np.flatnonzero(~is_marked))
         if self.eval is not None:
-            return Subset.whole(self.train), Subset.whole(self.eval)
+            is_seen = np.isin(self.eval.column("content"), self.seen)
+            return train, Subset(self.eval, np.flatnonzero(~is_seen))
+        if is_marked.any():
+            content = self.train.column("content")
+            is_seen = np.isin(content, np.union1d(self.seen, content[~is_marked]))
+            return train, Subset(self.train, np.flatnonzero(is_marked & ~is_seen))
         fraction, stratify = settings.eval_fraction or 0, bool(settings.stratify)
         return split(self.train, fraction, settings.seed, stratify, self.seen)
 
@@ -71,6 +92,16 @@ class RunData:
         if settings.weights:
             train = mix(train, settings.weights, seed)
         return arranged(train, settings, tokenizer), held_out
+
+
+def marked_as_held_out(tokens: TokenStore) -> NDArray[np.bool_]:
+    """For each example, whether its row's `split` says test or validation."""
+    files, rows = tokens.column("file"), tokens.column("row")
+    is_marked = np.zeros(len(tokens), bool)
+    for number, report in enumerate(tokens.files):
+        if report.held_out_rows:
+            is_marked |= (files == number) & np.isin(rows, report.held_out_rows)
+    return is_marked
 
 
 def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subset | Blocks:
@@ -93,11 +124,16 @@ def tokens_to_train(
             other := learnable(target.base, preprocessor, is_fixed, learns_rows)
         ) is not preprocessor:
             tokens, preprocessor = prepare(sources, other), other
+    fitted = preprocessor.fitted_to(tokens.files)
+    if fitted.max_length > preprocessor.max_length:
+        log.info(f"The chats need {fitted.max_length:,} tokens, so that is the --max-length.")
+        if any(report.used > report.chats for report in tokens.files):
+            tokens = prepare(sources, fitted)  # documents are split at the same length
     if len(tokens) and not all(source.prepared for source in sources):
-        validation.require_columns(tokens, options)
+        objections.require_columns(tokens, options)
     if day := tokens.recipe.options["template_date"] if preprocessor.chat.writes_date else None:
         log.info(f"The chat template writes a date, which is fixed at {day} (--template-date).")
-    return tokens, preprocessor.on(day)
+    return tokens, fitted.on(day)
 
 
 def resolved_objective(preprocessor: Preprocessor) -> str:
@@ -130,7 +166,7 @@ def tokens_to_score(
     if not (is_quiet and len(tokens)):
         validation.checked(tokens, options)
     if not all(source.prepared for source in sources):
-        validation.require_columns(tokens, options)
+        objections.require_columns(tokens, options)
     return tokens, preprocessor.chat
 
 

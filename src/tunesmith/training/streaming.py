@@ -16,7 +16,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import StorageError
 from tunesmith.remote import Remote
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.run_data import arranged
+from tunesmith.setup.run_data import arranged, marked_as_held_out
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.signals import StopSignal
 from tunesmith.training.step import TrainState
@@ -54,8 +54,10 @@ def windows_for(folder: RunFolder, spec: RunSpec, state: TrainState, stop: StopS
     unseen = held_out.store.column("content")[drawn]
 
     def arrange(tokens: TokenStore) -> Subset | Blocks:
-        numbers = np.flatnonzero(~np.isin(tokens.column("content"), unseen))
-        return arranged(Subset(tokens, numbers), settings, spec.chat.tokenizer)
+        is_held_out = np.isin(tokens.column("content"), unseen)
+        if not marked_as_held_out(spec.data.train).all():
+            is_held_out |= marked_as_held_out(tokens)
+        return arranged(Subset(tokens, np.flatnonzero(~is_held_out)), settings, spec.chat.tokenizer)
 
     start = Place(fingerprint=spec.data.train.files[0].fingerprint)
     return Windows(

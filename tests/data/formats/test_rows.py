@@ -193,13 +193,6 @@ def test_tools_in_any_form_are_the_same_chat(tmp_path, tools, call, reply):
     assert [m.is_answer for m in chat.messages] == [False, True, False, True]
 
 
-def test_replies_find_their_calls_by_id():
-    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
-    replies = [turn("tool", name, tool_call_id=name) for name in "gf"]
-    (chat,) = contents([turn("user", "Q"), turn("assistant", None, tool_calls=calls), *replies])
-    assert [message.replies_to.name for message in chat.messages[2:]] == ["g", "f"]
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -215,11 +208,11 @@ def test_flags_name_the_columns(options, expected):
     assert meaning(record, **options) == expected
 
 
-def test_a_field_that_cannot_be_carried_is_listed_and_other_columns_are_a_warning(llama, told):
+def test_a_field_that_cannot_be_carried_is_listed_and_no_other_answer_is_read(llama, told):
     rows = [{"question": "Q", "fr": "F", "context": {"id": 1}}, {"question": "Q", "answer": "A"}]
     tunesmith.inspect(llama, rows, answer_column="fr")
     assert "fields not used: context" in told.text
-    assert "row 2: the named columns are not there" in told.text
+    assert "row 2: it has no `fr`" in told.text
 
 
 def test_reasoning_beside_messages_or_a_call_is_kept():
@@ -250,7 +243,7 @@ def test_unknown_columns_are_listed_with_flags_that_work(llama, tmp_path):
 
 
 def test_a_misspelt_column_is_an_error_even_beside_a_known_shape(llama):
-    with pytest.raises(DataError, match=r"no row was read from lnog.\n.*question, answer, long"):
+    with pytest.raises(DataError, match=r"it has no `lnog`\n.*question, answer, long"):
         tunesmith.inspect(
             llama, [{"question": "Q", "answer": "A", "long": "L"}], answer_column="lnog"
         )
@@ -259,8 +252,63 @@ def test_a_misspelt_column_is_an_error_even_beside_a_known_shape(llama):
 def test_each_example_in_the_docs_is_read(llama, tmp_path):
     page = (Path(__file__).parents[3] / "docs" / "formats.md").read_text("utf-8")
     blocks = re.findall(r"```(json|csv|yaml)\n(.*?)```", page, re.DOTALL)
-    assert len(blocks) == 16
+    assert len(blocks) == 17
     for kind, text in blocks:
         (path := tmp_path / f"example.{kind}").write_text(text)
         found = tunesmith.inspect(llama, path, chat_template="builtin", max_length=256)
         assert (found.used, len(text.splitlines())) == (found.read, 3), text
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"choices": ["trout", "whale"]},
+        {"choices": "['trout', 'whale']"},
+        {"options": ["A. trout", "B. whale"]},
+        {"options": {"A": "trout", "B": "whale"}},
+        {"choices": {"text": ["trout", "whale"], "label": ["A", "B"]}},
+        {"choices": [{"label": "A", "text": "trout"}, {"label": "B", "text": "whale"}]},
+    ],
+)
+def test_a_passage_precedes_the_question_and_its_choices_follow(choices):
+    row = {"answer": "B", **choices, "question": "Which?", "passage": "Whales nurse."}
+    assert meaning(row) == [("u", "Whales nurse.\n\nWhich?\n\nA. trout\nB. whale"), ("a*", "B")]
+
+
+def test_the_separator_and_stop_sequence_of_a_completion_model_are_removed():
+    row = {"prompt": "Where?\n\n###\n\n", "completion": " At the quay. END"}
+    assert meaning(row) == [("u", "Where?"), ("a*", "At the quay.")]
+    assert meaning({"prompt": "Last words?", "completion": "THE END"})[1] == ("a*", "THE END")
+
+
+@pytest.mark.parametrize(
+    "review", [{"answer": "reject"}, {"status": "Ignored"}, {"correct": False}]
+)
+def test_a_label_that_its_reviewer_turned_down_is_left_out(review):
+    with pytest.raises(SkippedRowError, match="not to be trained"):
+        meaning({"text": "T", "label": "urgent"} | review)
+    assert meaning({"text": "T", "label": "urgent", "answer": "accept"})[1] == ("a*", "urgent")
+
+
+def chat_with_replies(ids):
+    calls = [{"id": id_, "name": "tide", "arguments": {"port": id_}} for id_ in "abc"]
+    replies = [turn("tool", f"of {id_}", tool_call_id=id_) for id_ in ids]
+    asked = [turn("user", "Q"), turn("assistant", "", tool_calls=calls)]
+    return {"messages": [*asked, *replies, turn("assistant", "A")]}
+
+
+@pytest.mark.parametrize("ids", ["abc", "cab", "cba", "baac"])
+def test_tool_replies_are_put_in_the_order_of_their_calls(ids):
+    assert meaning(chat_with_replies(ids))[2:-1] == [("t", f"of {id_}") for id_ in sorted(ids)]
+
+
+@pytest.mark.parametrize("ids", ["bc", "abx"])
+def test_a_reply_that_would_pass_for_another_calls_breaks_the_row(ids):
+    with pytest.raises(BrokenRowError):
+        meaning(chat_with_replies(ids))
+
+
+def test_a_box_placeholder_is_never_trained():
+    turns = [turn("user", "Find the <ref-object>."), turn("assistant", "<bbox>")]
+    with pytest.raises(BrokenRowError, match="placeholders"):
+        meaning({"messages": turns, "objects": {"ref": ["buoy"]}}, answer_column="messages")

@@ -169,8 +169,8 @@ def test_labelled_answers_are_for_kto_and_sft_leaves_out_the_bad_only_if_asked(
 )
 def test_media_is_refused_by_name_and_the_remedy_trains_the_other_rows(llama, row, kind):
     assert f"examples with {kind}" in refusal(tunesmith.inspect, llama, [row]).problem
-    error = refusal(tunesmith.inspect, llama, [row, QA])
-    found = tunesmith.inspect(llama, [row, QA], **flags_in(error.remedy, "answer_column"))
+    error = refusal(tunesmith.inspect, llama, [row, QA], answer_column="answer")
+    found = tunesmith.inspect(llama, [row, QA], **flags_in(error.remedy, "max_broken"))
     assert [example.row for example in found.examples] == [2]
 
 
@@ -272,32 +272,33 @@ def test_metadata_and_empty_fields_raise_no_alarm(llama, beside):
     assert tunesmith.inspect(llama, [QA | beside]).warnings == []
 
 
-@pytest.mark.parametrize(
-    ("row", "name"),
-    [
-        (QA | {"choices": ["good", "bad"]}, "choices"),
-        (QA | {"passage": "Boats float."}, "passage"),
-        (QA | {"rating": 2}, "rating"),
-        ({"messages": [ASK, GOOD | {"weight": 0.5}]}, "messages[].weight"),
-        ({"messages": [ASK, GOOD | {"mood": "ironic"}]}, "messages[].mood"),
-        ({"text": "Boats float.", "summary": "Floating."}, "summary"),
-    ],
-)
-def test_a_dropped_field_that_could_carry_meaning_is_a_warning(llama, row, name):
-    (warning,) = tunesmith.inspect(llama, [row | {"id": 1}]).warnings
-    assert f"fields not used: {name}." in warning
-
-
 def test_a_warning_reaches_the_terminal_the_json_the_page_and_the_report(
     llama, train, tmp_path, capsys
 ):
     path = tiny.write_rows(tmp_path / "d.jsonl", [row | {"hint": "H"} for row in tiny.questions(4)])
+    named = ["--answer-column", "answer"]
     page = tmp_path / "data.html"
-    assert main(["inspect", str(llama), str(path), "--json", "--html", str(page)]) == 0
+    assert main(["inspect", str(llama), str(path), *named, "--json", "--html", str(page)]) == 0
     out, terminal = capsys.readouterr()
     found = json.loads(out)
     assert {example["role"] for example in found["examples"]} == {"target"}
-    report = train(rows=path, max_steps=1).path / "report.html"
+    report = train(rows=path, answer_column="answer", max_steps=1).path / "report.html"
     for text in (terminal, *found["warnings"], page.read_text(), report.read_text()):
         assert "fields not used: hint" in " ".join(text.split())
     assert len(found["warnings"]) == 1
+
+
+def test_both_answers_of_a_pair_follow_the_tool_exchange_that_they_share(llama):
+    call = turn("assistant", "", tool_calls=[{"name": "tide", "arguments": {}}])
+    history = [ASK, call, turn("tool", "six")]
+    alone = [{"messages": [ASK, call | {"weight": 0}, history[2], last]} for last in (GOOD, BAD)]
+    expected = tunesmith.inspect(llama, alone, chat_template="builtin").examples
+    rows = [
+        {"messages": [*history, GOOD], "rejected_response": "bad"},
+        {
+            "chosen": json.dumps({"messages": [*history, GOOD]}),
+            "rejected": json.dumps({"messages": [*history, BAD]}),
+        },
+    ]
+    found = tunesmith.inspect(llama, rows, chat_template="builtin").examples
+    assert [(e.ids, e.trained) for e in found] == [(e.ids, e.trained) for e in expected] * 2

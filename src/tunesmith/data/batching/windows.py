@@ -9,6 +9,7 @@ import json
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from tunesmith import progress, storage
-from tunesmith.data import validation
+from tunesmith.data import objections, validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Numbers, Subset, shuffled
 from tunesmith.data.sources.find import Source
@@ -57,6 +58,7 @@ class Feeder:
 
     def __init__(self, shelf: Remote, stream: Stream, encoding: Preprocessor) -> None:
         self._shelf, self._stream, self._encoding = shelf, stream, encoding
+        self._losses = Counter[str]()  # since the run began or was resumed
         self._shelved: set[int] = set()
         self._coming: Iterator[Window] = iter(())
         self._next: int | None = None  # the number that `_coming` gives next
@@ -105,6 +107,9 @@ class Feeder:
                 self._shelf.put(folder / name, f"{number}-{name}")
         if number and not window.place.epoch:  # the first was described when the run began
             validation.warn(report)
+        if not window.place.epoch:
+            self._losses += objections.losses(report)
+            objections.require_sound_stream(self._losses, report, self._encoding.options.max_broken)
         label = {"place": asdict(window.place), "after": asdict(window.after), "files": names}
         self._shelf.write(f"{number}-{_LABEL}", json.dumps(label).encode())
         self._shelved.add(number)

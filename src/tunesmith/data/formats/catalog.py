@@ -28,8 +28,7 @@ class RowFormat:
 
     def uses(self, key: str, value: object) -> bool:
         """Whether a field that is not blank goes into the row's content."""
-        reader = {"context": layouts.context, "history": layouts.has_history}.get(key)
-        return key in self.keys or (key in self.optional and (not reader or bool(reader(value))))
+        return key in self.keys or (key in self.optional and layouts.enters_prompt(key, value))
 
 
 def chat(key: str) -> RowFormat:
@@ -37,9 +36,9 @@ def chat(key: str) -> RowFormat:
 
 
 def pair(prompt: str, answer: str) -> RowFormat:
-    parts = layouts.prompt_parts(prompt)
-    build = partial(layouts.classification if answer in LABELS else layouts.exchange, parts, answer)
-    return RowFormat((prompt, answer), (*parts, *BESIDE_PAIR), build, is_pair=True)
+    layout = layouts.classification if answer in LABELS else layouts.exchange
+    build, optional = partial(layouts.usual, layout, prompt, answer), layouts.prompt_parts(prompt)
+    return RowFormat((prompt, answer), (*BESIDE_PAIR, *optional), build, is_pair=True)
 
 
 def continued(key: str, answer: str) -> RowFormat:
@@ -104,18 +103,18 @@ def _are_segments(fields: Fields) -> bool:
 
 def _is_class(label: str, fields: Fields) -> bool:
     """Whether a field holds the class to predict, rather than token ids or a document's filing."""
-    if label in _FILING_LABELS:
+    if label in FILING_LABELS:
         others = [key for key in fields if key != label and not metadata.is_id(key)]
         return len({*others} - {"split"}) == 1
     return "input_ids" not in fields
 
 
 _ASKERS = ("user", "human")
-_FILING_LABELS = ("category", "class")  # a corpus has these too, beside titles, URLs and dates
+FILING_LABELS = ("category", "class")  # a corpus has these too, beside titles, URLs and dates
 LABEL_NAMES = ("label_text", "label_name", "text_label")  # these spell out a numbered `label`
 LABELS = (
     *(*LABEL_NAMES, "label", "labels", "intent", "sentiment", "emotion"),
-    *("class_label", "class_name", "classification", *_FILING_LABELS),
+    *("class_label", "class_name", "classification", *FILING_LABELS),
 )
 CLASSIFIED = ("text", "sentence", "utterance", "review", "tweet", *messages.PROMPT_KEYS)
 

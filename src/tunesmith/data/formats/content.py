@@ -114,6 +114,8 @@ class Notes:
     flaws: dict[str, str] = field(default_factory=dict)  # name in `validation`: a detail, or ""
     prompt_fields: list[str] = field(default_factory=list)  # the fields that went into its prompt
     chat: Conversation | None = None  # as it was rendered, unless the row is an anchor
+    length: int = 0  # the tokens that its longest chat needs
+    is_labelled: bool = False  # as a good answer
 
 
 class SkippedRowError(Exception):
@@ -125,8 +127,16 @@ class SkippedRowError(Exception):
         self.task = task
 
 
+class IncompleteRowError(SkippedRowError):
+    """A row holds a part of an example, such as a question without its answer."""
+
+
 class BrokenRowError(SkippedRowError):
     """A row is not what its author meant to write, or holds what the template cannot render."""
+
+
+class MisreadRowError(BrokenRowError):
+    """A row is in a known format, but has a field that could give it another meaning."""
 
 
 class UnknownFormatError(BrokenRowError):

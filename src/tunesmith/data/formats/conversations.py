@@ -1,15 +1,29 @@
 """Completing a row's turns into a Conversation: its system prompt, tools and trained answers."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunesmith.data.formats import images, messages, tasks, tools
-from tunesmith.data.formats.content import Conversation, Message, Notes, SkippedRowError, Task
+from tunesmith.data.formats.content import (
+    Conversation,
+    IncompleteRowError,
+    Message,
+    MisreadRowError,
+    Notes,
+    SkippedRowError,
+    Task,
+)
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, text_of
 from tunesmith.data.formats.layouts import BESIDE_CHAT, SYSTEM_KEYS, TOOL_KEYS
 from tunesmith.data.formats.parts import read_parts
 
 _AS_DOCUMENTS = "To train lone answers as documents, add --text-column messages.0.content."
+_GROUNDED = re.compile("<ref-object>|<bbox>")  # ms-swift's
+_FILL_IN = (
+    "Each model has its own way to write boxes. Put the names and the boxes in the text, in place "
+    "of <ref-object> and <bbox>, as `map_record` can from Python."
+)
 
 
 def conversation_of(
@@ -21,6 +35,8 @@ def conversation_of(
     """
     if shown is None and any(turn.images for turn in turns):
         raise tasks.Decision(Task.IMAGES, "content").refusal()
+    if fields.get("objects") and any(_GROUNDED.search(turn.content) for turn in turns):
+        raise MisreadRowError("it has placeholders that stand for its `objects`", _FILL_IN)
     turns = _with_answers_checked(images.placed(turns, shown or ()), fields, notes)
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
     own = _system_prompt(first_of(fields, *SYSTEM_KEYS))
@@ -65,13 +81,15 @@ def _with_answers_checked(turns: list[Message], fields: Fields, notes: Notes) ->
     if any(turn.is_answer for turn in checked):
         return checked
     if problems:
-        raise SkippedRowError(problems[0])
+        is_blank_row = len(problems) == len(turns)
+        raise (SkippedRowError if is_blank_row else IncompleteRowError)(problems[0])
     if is_asked and turns[-1].role == "assistant":
         raise SkippedRowError("no answer in it is marked to be trained")
     if len(turns) == 1 and turns[0].role == "assistant" and "messages" in fields:  # as in ms-swift
         raise SkippedRowError("no answer follows a user turn", _AS_DOCUMENTS)
     is_prompt = is_asked and turns[-1].role == "user"
-    raise SkippedRowError("no answer follows a user turn", task=Task.PROMPTS if is_prompt else None)
+    task = Task.PROMPTS if is_prompt else None
+    raise IncompleteRowError("no answer follows a user turn", task=task)
 
 
 def _emptiness(turn: Message, number: int, turns: int) -> str:

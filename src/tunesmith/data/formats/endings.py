@@ -1,5 +1,6 @@
-"""Removing an end token that was typed by hand after an answer or a document."""
+"""Finding the special tokens that were typed into a text: an end token, or a chat's markers."""
 
+import re
 from collections.abc import Iterable
 
 # The end tokens of well-known model families. Data is often written for another model.
@@ -9,6 +10,17 @@ _KNOWN = (
     *("<|END_OF_TURN_TOKEN|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
 _MOST_REPEATS = 8
+# The first marker of a chat in a well-known template, after any start token.
+_FIRST_TURN = re.compile(
+    r"\s*(<[^<>\s]{1,30}>\s*)?"
+    r"(<\|(im_start|start_header_id|start|system|user)\|>|<start_of_turn>|<\|turn>|\[INST\]"
+    "|<\uff5cUser\uff5c>)"
+)
+
+
+def opens_a_chat(text: str) -> bool:
+    """Whether a text begins as a chat does once a well-known template has rendered it."""
+    return bool(_FIRST_TURN.match(text))
 
 
 def end_tokens(own: Iterable[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from tunesmith.data.formats import messages
+from tunesmith.data.formats import choices, messages, metadata
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Document,
@@ -25,21 +25,26 @@ from tunesmith.data.formats.fields import (
     unpacked,
 )
 from tunesmith.data.formats.parts import read_parts
-from tunesmith.data.readers.records import as_json
+from tunesmith.data.readers.records import Unreadable, as_json
 
 Chats = list[list[Message]]
+Layout = Callable[[tuple[str, ...], str, Fields, Notes], Chats]
 
 SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
 BESIDE_CHAT = (*SYSTEM_KEYS, *TOOL_KEYS)
 BESIDE_PAIR = (*BESIDE_CHAT, *messages.REASONING_KEYS, "tool_calls", "history")
 
+PASSAGES = ("context", "contexts", "passage", "passages", "paragraph")
+
+_AROUND_A_QUESTION = frozenset((*PASSAGES, *choices.LISTS, *choices.COLUMNS))
 _SPELLS_TURNS = re.compile(
     r"""\s*(array\()?\[\s*\{\s*['"](role|from|content|value|type)['"]:.{0,4000}?"""
     r"""['"](role|from|content|value|text)['"]:""",
     re.DOTALL,
 )
 # OpenAI's guide for its completion models told users to end each prompt and completion so.
-_LEGACY_SEPARATORS, _LEGACY_STOPS = ("###\n\n", "->"), (" END", "###")
+_LEGACY_SEPARATOR = "\n\n###\n\n"
+_LEGACY_ANSWER = re.compile(r"\s?(.*\S)\s(END|###)\s*", re.DOTALL)
 
 
 def chat(key: str, fields: Fields, notes: Notes) -> Chats:
@@ -57,7 +62,7 @@ def chat(key: str, fields: Fields, notes: Notes) -> Chats:
 def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes) -> Chats:
     """A prompt, which is made of the fields named in `prompt`, and its answer."""
     turns, reply = _history(fields.get("history"), notes), fields[answer]
-    keys = [key for key in prompt if not is_blank(fields.get(key))]
+    keys = [key for key in prompt if key in fields and not is_blank(fields[key])]
     notes.prompt_fields += ["history"] * bool(turns) + keys
     if given := keys and _prompt_turns(keys[-1], fields[keys[-1]]):
         asked = messages.read_turns(given, keys[-1], notes)
@@ -70,12 +75,13 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
         parts = (k for k in keys if k != "context" and isinstance(fields[k], list))
         shown = [i for k in parts for i in read_parts(fields[k], k, True).images.values()]
         question = "\n\n".join(text for text in texts if text.strip())
-        turns.append(Message("user", question, images=tuple(shown)))
+        reply = _without_stop_sequence(reply, question, notes)
+        turns.append(Message("user", question.removesuffix(_LEGACY_SEPARATOR), images=tuple(shown)))
     if isinstance(reply, str):
         reply = _answer_turns(reply, turns, bool(given) or answer == "chosen") or reply
     beside = {key: fields[key] for key in BESIDE_PAIR if key in fields and key != answer}
     if not messages.holds_turns(reply):
-        _note_text(reply, answer, turns[-1].content if turns else "", notes)
+        _note_text(reply, answer, notes)
         return [turns + messages.read_content("assistant", reply, answer, beside, notes)]
     replies = messages.read_turns(reply, answer, notes)
     if replies[0].role in ("system", "user") and _repeats(replies, turns):
@@ -92,7 +98,34 @@ def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes)
 
 def prompt_parts(key: str) -> tuple[str, ...]:
     """The fields that make up a prompt, in their order, given the one that holds its question."""
-    return ("context", key, *["input"] * (key == "instruction"))
+    return (*PASSAGES, key, *["input"] * (key == "instruction"), *choices.LISTS, *choices.COLUMNS)
+
+
+def usual(layout: Layout, key: str, answer: str, fields: Fields, notes: Notes) -> Chats:
+    """`layout`, for the prompt in `key`, with the row's passages before it and choices after it."""
+    if _AROUND_A_QUESTION.isdisjoint(fields.keys()):
+        return layout((key, "input") if key == "instruction" else (key,), answer, fields, notes)
+    parts = [k for k in prompt_parts(key) if k in fields and k != answer]
+    around = [k for k in parts if k in _AROUND_A_QUESTION and enters_prompt(k, fields[k])]
+    is_a_lone_choice = sum(k in choices.COLUMNS for k in around) == 1
+    if is_a_lone_choice or _prompt_turns(key, fields[key]):
+        notes.unused |= {k: True for k in around if not is_blank(fields[k])}
+        around = []  # turns have no place for them, and one column such as `b` is no choice
+    texts = {k: context(fields[k]) for k in around if k in PASSAGES}
+    texts |= choices.as_text({k: fields[k] for k in around})
+    used = tuple(k for k in parts if k in texts or k not in _AROUND_A_QUESTION)
+    return layout(used, answer, fields | texts, notes)
+
+
+def enters_prompt(key: str, value: object) -> bool:
+    """Whether a field that is named as a part of a prompt holds one. `paragraph: 3` does not."""
+    if key in PASSAGES:
+        return bool(context(value)) and (key == "context" or not metadata.is_metadata(key, value))
+    if key in choices.LISTS:
+        return choices.are_choices(value)
+    if key in choices.COLUMNS:
+        return not isinstance(value, list | Mapping)
+    return key != "history" or isinstance(unpacked(value), list)
 
 
 def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: Notes) -> Chats:
@@ -107,7 +140,7 @@ def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: N
 
 
 def joined(
-    layout: Callable[[tuple[str, ...], str, Fields, Notes], Chats],
+    layout: Layout,
     prompt: tuple[str, ...],
     answer: str,
     fields: Fields,
@@ -170,13 +203,8 @@ def context(value: object) -> str:
     """The text of one passage or of several. Any other value under that name gives ""."""
     passages = listed if isinstance(listed := unpacked(value), list) else [value]
     if not all(isinstance(passage, str) for passage in passages):
-        return text_of(value, "context") if isinstance(value, str) else ""
+        return text_of(value, "context") if isinstance(value, str | Unreadable) else ""
     return "\n\n".join(text_of(passage, "context") for passage in passages)
-
-
-def has_history(value: object) -> bool:
-    """Whether a `history` field lists earlier turns."""
-    return isinstance(unpacked(value), list)
 
 
 def _written_out(value: object) -> object:
@@ -226,18 +254,25 @@ def _repeats(replies: list[Message], prompt: list[Message]) -> bool:
 
 def _text(fields: Fields, key: str, notes: Notes) -> str:
     text = "".join(turn.content for turn in messages.read_content("user", fields[key], key, {}))
-    _note_text(text, key, "", notes)
+    _note_text(text, key, notes)
     return text
 
 
-def _note_text(text: object, key: str, prompt: str, notes: Notes) -> None:
+def _note_text(text: object, key: str, notes: Notes) -> None:
     """Note what will be trained as text, though it was probably not meant as text."""
-    if not isinstance(text, str):
-        return
-    if _SPELLS_TURNS.match(text):
+    if isinstance(text, str) and _SPELLS_TURNS.match(text):
         notes.flaws.setdefault("structure", key)
-    if prompt.endswith(_LEGACY_SEPARATORS) and text.rstrip().endswith(_LEGACY_STOPS):
-        notes.flaws.setdefault("stop_sequence", text.split()[-1][-3:])
+
+
+def _without_stop_sequence(reply: object, question: str, notes: Notes) -> object:
+    """A completion less the space before it and the stop sequence after it, if it has those."""
+    if not isinstance(reply, str):
+        return reply
+    is_separated = question.endswith((_LEGACY_SEPARATOR, "->"))
+    if (is_separated or reply.startswith(" ")) and (found := _LEGACY_ANSWER.fullmatch(reply)):
+        notes.flaws.setdefault("stop_removed", found[2])
+        return found[1]
+    return reply
 
 
 def _history(value: object, notes: Notes) -> list[Message]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 
 from tunesmith.data.formats import images, marks, metadata, tasks
 from tunesmith.data.formats.content import BrokenRowError, Call, Message, Notes, Task
@@ -41,7 +43,7 @@ _READ_KEYS = {
 # The two halves of an exchange that is given as one object, as Firefly and XTuner give it.
 _ASKING = ("human", "user", "input", "question", "prompt", "query", "instruction")
 _ANSWERING = ("assistant", "bot", "gpt", "output", "answer", "response", "completion")
-_NO_PREFIX = ("prefix", False)  # Mistral's client writes this on every answer
+_PLAIN = (("prefix", False), ("finish_reason", "stop"))  # as clients write on every answer
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -64,11 +66,13 @@ def holds_chat(value: object) -> bool:
 def read_turns(value: object, where: str, notes: Notes | None = None) -> list[Message]:
     """A list of turns as Messages. The fields of a turn that are left out go into `notes`."""
     turns: list[Message] = []
-    notes = notes or Notes()
+    notes, speakers = notes or Notes(), set[tuple[str, str]]()
     for place, fields in _turn_fields(value if isinstance(value, list) else [value], where, notes):
         role = _role(fields, place)
         found = _read_turn(fields, role, place, notes)
         _note_unread(fields, role, where, notes)
+        if role in ("user", "assistant") and fields.get("name"):
+            speakers.add((role, str(fields["name"])))
         if role == "call" and turns and turns[-1].role == "assistant":  # ShareGPT sets it apart
             last, (call,) = turns[-1], found
             turns[-1] = replace(
@@ -79,6 +83,8 @@ def read_turns(value: object, where: str, notes: Notes | None = None) -> list[Me
             )
         else:
             turns += found
+    if len(speakers) > len(dict(speakers)):  # only their names tell two speakers in one role apart
+        notes.unused[f"{where}[].name"] = True
     return turns
 
 
@@ -128,22 +134,34 @@ def read_transcript(text: object) -> list[Fields] | None:
 
 
 def link_replies(turns: list[Message]) -> list[Message]:
-    """The turns, with each tool reply linked to its call: by id, else by name, else in order."""
+    """The turns, with each tool's reply linked to its call, and in the order of the calls.
+
+    Most chat templates write no ids, so only its place says which call a reply answers.
+    """
     linked: list[Message] = []
-    calls: list[Call] = []
-    for number, turn in enumerate(turns, 1):
-        if turn.role != "tool":
-            calls = list(turn.calls)
-        elif not calls:
-            raise BrokenRowError(f"turn {number} is a tool's reply that does not follow a call")
-        else:
-            named = turn.replies_to or Call("", {})
-            call = max(calls, key=lambda c: (c.id == named.id is not None, c.name == named.name))
-            if len(calls) > 1:  # the last may have several replies
-                calls.remove(call)
-            turn = replace(turn, replies_to=call)
-        linked.append(turn)
+    for are_replies, group in groupby(turns, lambda turn: turn.role == "tool"):
+        calls, following = linked[-1].calls if linked else (), list(group)
+        linked += _in_order_of(calls, following, len(linked) + 1) if are_replies else following
     return linked
+
+
+def _in_order_of(calls: tuple[Call, ...], replies: list[Message], number: int) -> list[Message]:
+    """Replies that begin at turn `number`, each matched by id, else by name, else by its place."""
+    if not calls:
+        raise BrokenRowError(f"turn {number} is a tool's reply that does not follow a call")
+    places: list[int] = []
+    for reply in replies:
+        named = reply.replies_to or Call("", {})
+        fitting = [n for n, call in enumerate(calls) if call.id == named.id is not None]
+        if not fitting and named.id and len(calls) > 1 and all(call.id for call in calls):
+            raise BrokenRowError(f"a reply from turn {number} on has an id that no call has")
+        fitting = fitting or [n for n, call in enumerate(calls) if call.name == named.name]
+        fitting = fitting or list(range(len(calls)))
+        places.append(next((n for n in fitting if n not in places), fitting[-1]))
+    if max(places) >= len(set(places)):
+        raise BrokenRowError(f"turn {number - 1} has a call with no reply, before one that has")
+    ordered = sorted(zip(places, replies, strict=True), key=itemgetter(0))
+    return [replace(reply, replies_to=calls[place]) for place, reply in ordered]
 
 
 def _has_role(item: Mapping[str, object]) -> bool:
@@ -229,8 +247,6 @@ def _note_unread(fields: Fields, role: str, where: str, notes: Notes) -> None:
     for decision in tasks.decide({}, unread, Task.SFT if is_trained else None):
         raise decision._replace(key=f"{where}[].{decision.key}").refusal()
     for key, value in unread.items():
-        is_plain = key != "name" and (
-            metadata.is_metadata(key, value) or (key, value) == _NO_PREFIX
-        )
+        is_plain = metadata.is_metadata(key, value) or (key, value) in _PLAIN
         name = f"{where}[].{key}"
         notes.unused[name] = notes.unused.get(name, False) or not is_plain

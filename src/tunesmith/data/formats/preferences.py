@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from tunesmith.config import DataOptions
 from tunesmith.data.formats import messages, tasks, vendors
+from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Conversation,
+    IncompleteRowError,
     Judged,
     Message,
     Notes,
-    SkippedRowError,
+    UnknownFormatError,
 )
 from tunesmith.data.formats.fields import Fields, fields_of, is_blank, key_of, unpacked
 from tunesmith.data.formats.rows import RowFormats
@@ -22,13 +25,16 @@ _NO_PAIR = (
     "false `label`, use --objective kto, and for answers alone, leave --objective out."
 )
 _NO_LABEL = "Give each row a `label` that is true for a good answer and false for a bad one."
+_NAME_THE_PROMPT = (
+    "A pair needs a prompt, which --prompt-column can name, or else a whole chat as each answer."
+)
 _SAME_PROMPT = "Give both answers the same system prompt and history."
 # Beside a pair, such fields only say how it was judged, or hold the answer that it was made from.
 _JUDGING = ("chosen", "rejected", "score", "rating", "model", "output")
 
 
 class JudgedReading(NamedTuple):
-    format: str
+    format: RowFormat
     content: Judged
     notes: Notes
 
@@ -56,28 +62,32 @@ class JudgedRows:
         reading = self._usual.read({k: item for k, item in record.items() if k not in labels})
         chat = _last_answer(reading.contents[0] if len(reading.contents) == 1 else None)
         judged = Judged(chat, None) if any(labels.values()) else Judged(None, chat)
-        return JudgedReading(reading.format.name, judged, reading.notes)
+        return JudgedReading(reading.format, judged, reading.notes)
 
     def _pair(self, record: Mapping[str, object], fields: Fields, rejected: str) -> JudgedReading:
         chosen = vendors.chosen_key(fields)
         for key in (chosen, rejected):
             if is_blank(fields.get(key)):
-                raise SkippedRowError(f"`{key}` is empty")
-        better = self._of_pairs.read(record)
+                raise IncompleteRowError(f"`{key}` is empty")
+        try:
+            better = self._of_pairs.read(record)
+        except UnknownFormatError as error:
+            raise UnknownFormatError(str(error), _NAME_THE_PROMPT) from None
         first = _last_answer(better.contents[0])
         worse = unpacked(fields[rejected])
         if chosen == "messages" and not messages.holds_turns(worse):  # ms-swift's has no history
             turns = messages.read_content("assistant", fields[rejected], rejected, {})
-            second = replace(first, messages=(*_prompt(first), *turns))
+            second = replace(first, messages=(*first.messages[:-1], *turns))
         else:
             swapped = fields | {chosen: fields[rejected], rejected: fields[chosen]}
             second = _last_answer(self._of_pairs.read(swapped).contents[0])
         if _prompt(first) != _prompt(second):
             raise BrokenRowError("its two answers follow different prompts", _SAME_PROMPT)
+        first, second = _from_where_they_differ(first, second)
         unused = better.notes.unused
         unused |= {key: False for key in unused if any(word in key for word in _JUDGING)}
         unused.pop(rejected, None)
-        return JudgedReading(better.format.name, Judged(first, second), better.notes)
+        return JudgedReading(better.format, Judged(first, second), better.notes)
 
 
 def _label(name: str, value: object) -> bool | None:
@@ -88,6 +98,16 @@ def _prompt(chat: Conversation) -> tuple[Message, ...]:
     return chat.messages[: next(n for n, turn in enumerate(chat.messages) if turn.is_answer)]
 
 
+def _from_where_they_differ(*pair: Conversation) -> list[Conversation]:
+    """Both chats, with the turns that they share as context, such as a tool call and its reply."""
+    turns = zip(*(chat.messages for chat in pair), strict=False)
+    differing = (n for n, (ours, theirs) in enumerate(turns) if ours != theirs)
+    last_answers = (max(n for n, t in enumerate(c.messages) if t.is_answer) for c in pair)
+    shared = min(*last_answers, *islice(differing, 1))
+    context = [replace(turn, is_answer=False) for turn in pair[0].messages[:shared]]
+    return [replace(chat, messages=(*context, *chat.messages[shared:])) for chat in pair]
+
+
 def _last_answer(chat: object) -> Conversation:
     """The chat with only its last exchange trained, since a judgement is of that alone."""
     if not isinstance(chat, Conversation):
@@ -95,6 +115,6 @@ def _last_answer(chat: object) -> Conversation:
     turns = list(chat.messages)
     last = max(n for n, turn in enumerate(turns) if turn.role == "user")
     if not any(turn.is_answer for turn in turns[last:]):
-        raise SkippedRowError("its last answer is empty")
+        raise IncompleteRowError("its last answer is empty")
     history = (replace(turn, is_answer=False) for turn in turns[:last])
     return replace(chat, messages=(*history, *turns[last:]))

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from tunesmith.config import DataOptions
 from tunesmith.data.formats import catalog, layouts, messages, tasks, vendors
@@ -47,7 +46,8 @@ def read_prompt(
     """The name of a record's format, its prompt, and what to tell the user about it."""
     record, notes = formats.as_record(value), Notes()
     fields = formats.fields(record)
-    if tasks.rejected_key(fields) and not _prompt_keys(fields, options.prompt_column):
+    is_a_pair = "chosen" in fields or tasks.rejected_key(fields)
+    if is_a_pair and not _prompt_keys(fields, options.prompt_column):
         fields = vendors.with_chosen(fields)
     others, shown = formats.images_among(fields, notes)
     for decision in tasks.media_in(others):
@@ -61,7 +61,7 @@ def read_prompt(
     if not (keys or chat_key or (shown and not is_by_name)):
         raise _no_prompt(record, is_by_name)
     turns = _turns(keys, chat_key, fields, is_by_name, notes)
-    right = _answer(fields, options.answer_column)
+    right = right_answer(fields, options.answer_column)
     if right is None and turns and turns[-1].role == "assistant":
         # As in the verdict, a chat is asked for its first tool call, or else for its last answer.
         first_call = next((n for n, t in enumerate(turns) if t.calls and t.is_answer), len(turns))
@@ -74,7 +74,7 @@ def read_prompt(
     chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes, shown)
     chat = replace(chat, messages=chat.messages[:-1])
     answer, calls = (right.content, right.calls) if right else (None, ())
-    name = chat_key or next((key for key in keys if is_by_name or key in _PROMPTS), "image")
+    name = chat_key or (keys[-1] if keys else "image")
     is_text = not (chat.images or chat_key or messages.holds_turns(unpacked(fields[name])))
     notes.prompt_fields = vendors.own_names(notes.prompt_fields, record)
     return name, Prompt(chat, answer, as_json(record), is_text, calls), notes
@@ -99,7 +99,7 @@ def _prompt_keys(fields: Fields, named: str | None) -> tuple[str, ...]:
         return keys if fields.keys() >= set(keys) else ()
     key = next((key for key in _PROMPTS if not is_blank(fields.get(key))), None)
     is_chat = key in ("text", "contents") and _chat_key({key: fields[key]})
-    return layouts.prompt_parts(key) if key and not is_chat else ()
+    return (key,) if key and not is_chat else ()
 
 
 def _chat_key(fields: Fields) -> str:
@@ -127,8 +127,14 @@ def _turns(
         return layouts.chat(chat_key, fields, notes)[0]
     whole = (key for key in (*tasks.CHOSEN_KEYS, *catalog.ANSWERS) if key in fields)
     answer = next((key for key in whole if _opens_a_chat(fields[key])), "?")
-    layout = partial(layouts.joined, layouts.exchange) if is_by_name else layouts.exchange
-    (turns,) = layout(keys, answer, fields | {"?": _AWAITED.content}, notes)
+    is_a_chat = len(keys) == 1 and keys[0] in messages.CHAT_KEYS and _opens_a_chat(fields[keys[0]])
+    if is_a_chat and answer == "?":
+        return layouts.chat(keys[0], fields, notes)[0]
+    fields = fields | {"?": _AWAITED.content}
+    if keys and not is_by_name:
+        (turns,) = layouts.usual(layouts.exchange, keys[0], answer, fields, notes)
+    else:
+        (turns,) = layouts.joined(layouts.exchange, keys, answer, fields, notes)
     return turns[:-1] if answer == "?" else turns
 
 
@@ -141,7 +147,7 @@ def _no_prompt(record: Mapping[str, object], is_by_name: bool) -> SkippedRowErro
     return UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
 
 
-def _answer(fields: Fields, named: str | None) -> Message | None:
+def right_answer(fields: Fields, named: str | None) -> Message | None:
     """The right answer that a column holds: a text, the last of some turns, or else JSON."""
     structured = None
     for path in [key_of(named)] if named else _ANSWERS:

@@ -10,9 +10,8 @@ from tunesmith.data.formats import (
     catalog,
     images,
     layouts,
-    marks,
+    left_out,
     messages,
-    metadata,
     tasks,
     vendors,
 )
@@ -20,9 +19,9 @@ from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
     Content,
     Document,
+    IncompleteRowError,
     Message,
     Notes,
-    SkippedRowError,
     Task,
     UnknownFormatError,
 )
@@ -31,7 +30,6 @@ from tunesmith.data.formats.fields import Fields, at_path, fields_of, is_blank, 
 from tunesmith.data.readers.records import Hints
 
 _MOST_LISTED = 30
-_ROW_MARKS = ("weight", "train", "trainable", "do_not_train")
 _ONE_TURN = 'Each row is one turn. Put the turns of a chat in one row, as {"messages": [...]}.'
 _TOKENIZED = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids", "length"}
 _TOKEN_IDS = (
@@ -88,6 +86,10 @@ class RowFormats:
         if format_ is None or rivals:
             raise _unknown(record, fields, [format_, *rivals] if format_ else [])
 
+        if not is_asked and format_.is_pair and self._lacks_named_answer(fields):
+            listed = ", ".join(map(str, record))
+            remedy = f"--answer-column must name a column that the rows have, among: {listed}."
+            raise IncompleteRowError(f"it has no `{self._answer}`", remedy)
         built = format_.build(fields, notes)
         contents: list[Content]
         if isinstance(built, Document):
@@ -97,7 +99,8 @@ class RowFormats:
             contents = [conversation_of(t, fields, self._system, notes, shown) for t in chats]
         for key, item in unread.items():
             if not any(path.startswith(f"{key}.") for path in format_.keys):
-                notes.unused[key] = _could_matter(key, item, format_, fields, contents[0])
+                notes.unused[key] = left_out.could_matter(key, item, format_, fields, contents[0])
+        notes.is_labelled = any(tasks.verdict(key, item) for key, item in unread.items())
         notes.prompt_fields = vendors.own_names(notes.prompt_fields, record)
         return Reading(format_, contents, notes, is_asked)
 
@@ -136,6 +139,11 @@ class RowFormats:
             return vendors.with_chosen(fields)
         return fields if tasks.rejected_key(fields) else named | fields
 
+    def _lacks_named_answer(self, fields: Fields) -> bool:
+        """Whether a row has the prompt that the options ask for, and so only lacks their answer."""
+        has_prompt = any(fields.keys() >= {*f.keys[:-1]} for f in self.asked if f.keys[:-1])
+        return has_prompt and self._answer not in ("", "chosen")
+
     def _check_task(
         self, fields: Fields, unread: Fields, format_: RowFormat | None, is_asked: bool
     ) -> bool:
@@ -154,9 +162,8 @@ class RowFormats:
                 continue
             elif decision.task in tasks.NOT_FOR_SFT:
                 raise decision.refusal()
-        for key, is_learned in marks.marks_of(unread).items():
-            if format_ and key in _ROW_MARKS and not is_learned:
-                raise SkippedRowError(f"`{key}` marks it as not to be trained")
+        if format_:
+            left_out.require_wanted(unread, format_)
         return is_pair
 
 
@@ -174,7 +181,7 @@ def _asked_formats(options: DataOptions) -> list[RowFormat]:
         prompts = dict.fromkeys((*messages.PROMPT_KEYS, *messages.CHAT_KEYS, *catalog.CLASSIFIED))
         # A chat is the fuller prompt where a row has both, unless it has its answer already.
         asked += [catalog.continued(key, answer) for key in messages.CHAT_KEYS if key != answer]
-        known = (*catalog.COMMON, *catalog.OTHERS)
+        known = (*(f for f in catalog.COMMON if f is not catalog.TEXT), *catalog.OTHERS)
         asked += [replace(f, is_pair=True) for f in known if f.keys[-1] == answer and not f.is_pair]
         asked += [catalog.pair(prompt, answer) for prompt in prompts if prompt != answer]
         asked += [f for f in catalog.OTHERS if f.keys[-1] == answer and f.is_pair]
@@ -225,31 +232,6 @@ def _last_answer_only(turns: list[Message]) -> list[Message]:
     """A preference pair's turns. The history that both of its answers share is only context."""
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     return [replace(turn, is_answer=False) for turn in turns[:last]] + turns[last:]
-
-
-def _could_matter(
-    key: str, value: object, format_: RowFormat, fields: Fields, content: Content
-) -> bool:
-    """Whether a field that is left out says anything that the row's content does not."""
-    if isinstance(content, Document):
-        return key in catalog.LABELS or not metadata.is_metadata(key, value)
-    if (
-        key in tasks.REJECTED_KEYS
-        or tasks.verdict(key, value)
-        or marks.marks_of({key: value}).get(key)
-    ):
-        return False
-    if key in catalog.LABELS and format_.keys[-1] in catalog.LABEL_NAMES:
-        return False
-    if metadata.is_metadata(key, value) or key in (f"{used}_html" for used in format_.keys):
-        return False
-    if any(value == fields[used] for used in format_.keys) or unpacked(value) in ([], {}):
-        return False
-    texts = [turn.content.strip() for turn in content.messages]
-    if not isinstance(value, str):
-        return True
-    is_rendered = key == "text" and all(text[:40] in value for text in texts[-2:])
-    return not is_rendered and value.strip() not in texts
 
 
 def _unknown(record: Mapping[str, object], fields: Fields, rivals: list[RowFormat]) -> Exception:

@@ -11,8 +11,8 @@ _ALIASES = {"systeminstruction": "system", "system_instruction": "system"}
 _CHOSEN = (*tasks.CHOSEN_KEYS, "response", "output", "answer", "completion", "messages")
 _WRAPPERS = ("conversation", "input")  # Azure's and OpenAI's, around the messages and the tools
 _ORIGINS = {
-    "system": (*_ALIASES, *_WRAPPERS),
-    "tools": ("toolconfig", *_WRAPPERS),
+    "system": (*_ALIASES, *_WRAPPERS, *_CHOSEN),
+    "tools": ("toolconfig", *_WRAPPERS, *_CHOSEN),
     **dict.fromkeys(("messages", "functions"), _WRAPPERS),
     **dict.fromkeys(("chosen", "prompt"), _CHOSEN),
 }
@@ -66,9 +66,12 @@ def chosen_key(fields: Fields) -> str:
 
 def with_chosen(fields: Fields) -> Fields:
     """A preference pair's fields, with the better answer as `chosen`, whatever it was called."""
-    rejected, chosen = fields[tasks.rejected_key(fields)], fields.pop(chosen_key(fields), None)
+    rejected, chosen = fields.get(tasks.rejected_key(fields)), fields.pop(chosen_key(fields), None)
     if isinstance(chosen, str) and chosen.lstrip().startswith("Human:"):  # as in HH-RLHF
         chosen = messages.read_transcript(chosen) or chosen
+    if isinstance(side := unpacked(chosen), Mapping) and "messages" in side:  # a whole row
+        inner = fields_of(side)
+        chosen, fields = inner.pop("messages"), fields | inner
     is_text = isinstance(unpacked(chosen), str) and isinstance(rejected, str)
     if is_text and first_of(fields, *messages.PROMPT_KEYS, *messages.CHAT_KEYS) is None:
         # TRL's implicit prompt: the words with which both texts begin.

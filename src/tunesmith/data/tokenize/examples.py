@@ -33,6 +33,7 @@ class Encoded:
     examples: list[Example]
     cut: bool = False
     lost_reasoning: bool = False
+    length: int = 0  # of a chat, before it was cut
 
 
 class PromptTooLongError(SkippedRowError):
@@ -154,7 +155,7 @@ def _encode_turns(turns: Iterator[Turn], max_length: int, train_on_prompt: bool)
             )
     if not sequences:
         raise PromptTooLongError(first_prompt, longest, max_length)
-    return Encoded([tuple(sequences)], longest > max_length, branch.lost_reasoning)
+    return Encoded([tuple(sequences)], longest > max_length, branch.lost_reasoning, longest)
 
 
 def _branches(turns: Iterator[Turn]) -> Iterator[_Branch]:

@@ -11,11 +11,11 @@ from tunesmith.data.formats.content import (
     IMAGE,
     BrokenRowError,
     Conversation,
+    IncompleteRowError,
     Json,
     Judged,
     Message,
     Prompt,
-    SkippedRowError,
 )
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import (
@@ -46,7 +46,7 @@ def encode_judged(
         sequences.append(replace(sequence, role=role))
     if len({sequence.key for sequence in sequences}) < len(sequences):
         is_cut = judged.chosen != judged.rejected
-        raise SkippedRowError("its two answers are the same" + " within --max-length" * is_cut)
+        raise IncompleteRowError("its two answers are the same" + " within --max-length" * is_cut)
     return [tuple(sequences)] if as_pair else [(sequence,) for sequence in sequences]
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from filelock import FileLock
 
 from tunesmith import progress, storage
-from tunesmith.data import store, validation
+from tunesmith.data import objections, store
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.readers.records import Hints, Notice, Passage
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import Row, StoreWriter, TokenStore
-from tunesmith.data.tally import FileReport
+from tunesmith.data.tally import FileReport, count
 from tunesmith.data.tokenize import workers
 from tunesmith.data.tokenize.examples import Splitter
 from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch, count_examples
@@ -154,7 +154,7 @@ def _build(
                     unread[len(done)] = source
                 done += group
             _tokenise(unread, done, encoding, writer)
-        store.write_index(partial, done, encoding.recipe)
+        store.write_index(partial, done, encoding.fitted_to(done).recipe)
     return TokenStore(folder)
 
 
@@ -180,7 +180,7 @@ def _tokenise(
         for tokens, tallies, characters, pictures in results:
             for number, tally in tallies.items():
                 reports[number].add(tally)
-                validation.give_up_early(reports[number])
+                objections.give_up_early(reports[number])
                 rows += tally.read
             if isinstance(tokens, Stretch):
                 if tokens.is_first:
@@ -197,7 +197,7 @@ def _tokenise(
             size += characters
             if size // _MEGABYTE > total:  # it was compressed
                 task.total = None
-            task.advance(size // _MEGABYTE - task.done, validation.count(rows, "row"))
+            task.advance(size // _MEGABYTE - task.done, count(rows, "row"))
 
 
 def _chunks(

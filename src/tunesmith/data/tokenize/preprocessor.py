@@ -14,18 +14,21 @@ import numpy as np
 
 from tunesmith import storage
 from tunesmith.config import DataOptions
-from tunesmith.data import store
+from tunesmith.data import labels, store
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.pictures import ImageReader
 from tunesmith.data.code import chunks
-from tunesmith.data.formats import columns, layouts, prompts
+from tunesmith.data.formats import columns, endings, layouts, left_out, metadata, prompts
+from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Code,
     Content,
     Conversation,
     Document,
+    IncompleteRowError,
     Json,
+    MisreadRowError,
     Notes,
     SkippedRowError,
     Task,
@@ -36,7 +39,7 @@ from tunesmith.data.formats.preferences import JudgedRows
 from tunesmith.data.formats.rows import Reading, RowFormats
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.json_files import parsed
-from tunesmith.data.readers.records import Passage, Record
+from tunesmith.data.readers.records import Passage, Record, Unreadable
 from tunesmith.data.secrets import removal
 from tunesmith.data.sources.reach import Reach
 from tunesmith.data.store import CODE, Block, Recipe, Row
@@ -89,6 +92,7 @@ class Preprocessor:
     options: DataOptions = field(default_factory=lambda: DataOptions.parse({}))
     folders: Mapping[int, Reach] = field(default_factory=dict)  # where each source's paths begin
     trained: Prompting = field(default_factory=Prompting)  # of the model that will be scored
+    context: int | None = None  # the model's, which chats may fill unless the user set a length
     _images: ImageReader | None = None  # for the source that is being read
 
     @cached_property
@@ -114,6 +118,11 @@ class Preprocessor:
         options = self.options.model_copy(update={"template_date": day})
         return replace(self, chat=self.chat.on(date.fromisoformat(day)), options=options)
 
+    def fitted_to(self, reports: Sequence[Tally]) -> "Preprocessor":
+        """A copy whose `max_length` holds these files' chats, unless the user has set it."""
+        needed = max(self.max_length, *(report.needed_length for report in reports))
+        return replace(self, max_length=min(needed, self._chat_length))
+
     def reading_for(self, objective: str) -> "Preprocessor":
         """A copy that reads rows for that objective."""
         return replace(self, options=self.options.model_copy(update={"objective": objective}))
@@ -123,7 +132,7 @@ class Preprocessor:
         written = [chat.template, chat.stop_ids, chat.tokenizer.rows, chat.tokenizer.chat_template]
         written.append(chat.processor and chat.processor.fingerprint())
         written += [self.trained.tools, self.trained.columns and asdict(self.trained.columns)]
-        versions = [storage.code_digest(), store.FORMAT]
+        versions = [storage.code_digest(), store.FORMAT, self.context, self._chat_length]
         return storage.digest(versions, chat.tokenizer.fingerprint(), written, self._decisive)
 
     def encode_chunk(self, chunk: Chunk) -> Result:
@@ -166,6 +175,11 @@ class Preprocessor:
         return self._images.with_pictures(chat) if self._images else chat
 
     @property
+    def _chat_length(self) -> int:
+        """The length at which a chat is cut."""
+        return self.max_length if self.options.max_length else self.context or self.max_length
+
+    @property
     def _decisive(self) -> dict[str, object]:
         """The options that can change a token. The template's text covers `chat_template`."""
         names = DataOptions.model_fields.keys() - {"chat_template", "max_broken"}
@@ -177,12 +191,15 @@ class Preprocessor:
         try:
             row = self._encode_for_objective(value, tally)
         except SkippedRowError as error:
-            self._count_skipped(record._replace(value=value), error, tally)
+            self._count_skipped(record, value, error, tally)
             return None
         tally.used += 1
         tally.shapes[row.format] = tally.shapes.get(row.format, 0) + 1
         count_examples(row.examples, tally)
         _count_notes(row.notes, record.row, tally)
+        self._count_length(row.notes.length, tally)
+        if metadata.is_held_out(value):
+            tally.held_out_rows.append(record.row)
         return row
 
     def _without_secrets(self, value: T, row: int, tally: Tally) -> T:
@@ -203,13 +220,15 @@ class Preprocessor:
         if objective == "grpo":
             name, prompt, notes = prompts.read_prompt(value, self.options, self.shapes)
             prompt = replace(prompt, chat=self._ready(prompt.chat, notes))
-            example, extras = objectives.encode_prompt(prompt, self.chat, self.max_length)
+            example, extras = objectives.encode_prompt(prompt, self.chat, self._chat_length)
+            notes.length = min(2 * len(example[0]), self._chat_length)  # with room for a reply
             row = _EncodedRow(name, [example], notes, [extras])
         else:
-            name, judged, notes = self._judged.read(value)
+            format_, judged, notes = self._judged.read(value)
+            self._require_understood(format_, notes)
             encode = partial(self._encode, notes=notes)
             found = objectives.encode_judged(judged, encode, as_pair=objective != "kto")
-            row = _EncodedRow(name, found, notes)
+            row = _EncodedRow(format_.name, found, notes)
         tally.chats += 1
         return row
 
@@ -238,18 +257,27 @@ class Preprocessor:
         if isinstance(value, Code):
             return _EncodedRow(CODE, self._encode_code(value, notes, tally).examples, notes)
         reading = self.shapes.read(value)
-        found, notes = self._encode_contents(reading), reading.notes
-        if _ANCHOR in notes.unused and (flag := flag_of(fields_of(value)[_ANCHOR])) is not None:
+        notes, is_an_anchor = reading.notes, None
+        if _ANCHOR in notes.unused:
+            is_an_anchor = flag_of(fields_of(value)[_ANCHOR])
+        if is_an_anchor is not None:
             del notes.unused[_ANCHOR]
-            if flag:
-                found, notes.chat = list(map(_as_anchor, found)), None
+        self._require_understood(reading.format, notes)
+        found = self._encode_contents(reading)
+        if is_an_anchor:
+            found, notes.chat = list(map(_as_anchor, found)), None
         if isinstance(first := reading.contents[0], Conversation):
             tally.chats += 1
             if reading.is_asked:
                 columns.merge(tally.named_columns, _profile(first))
-            elif reading.format.is_pair and self.shapes.names_a_pair:
+            elif self.shapes.names_a_pair and reading.format.is_pair:
                 notes.flaws["other_columns"] = ""
         return _EncodedRow(reading.format.name, found, notes)
+
+    def _require_understood(self, format_: RowFormat, notes: Notes) -> None:
+        known = self.trained.columns  # a run's record of them is as good as naming them
+        if not (known and {*known.used, *known.answers}.issuperset(format_.keys)):
+            left_out.require_understood(format_, notes, self.options)
 
     def _encode_contents(self, reading: Reading) -> list[Example]:
         """A row's examples. Where it has several, one that is too long does not lose the rest."""
@@ -260,6 +288,7 @@ class Preprocessor:
             except PromptTooLongError as error:
                 errors.append(error)
                 reading.notes.flaws.setdefault("too_long", str(error.needed))
+                reading.notes.length = max(reading.notes.length, error.needed)
         if not found and errors:
             raise errors[0]
         return found
@@ -269,16 +298,17 @@ class Preprocessor:
         if isinstance(content, Conversation):
             chat = self._ready(content, notes)
             encoded = examples.encode_conversation(
-                chat, self.chat, self.max_length, options.train_on_prompt
+                chat, self.chat, self._chat_length, options.train_on_prompt
             )
         elif content.segments:
             segments = self._cleaner.segments(content.segments, notes)
             encoded = encode_segments(segments, self.chat, self.max_length)
         else:
-            document = Document(self._cleaner.passage(Passage(content.text, True, True), notes))
+            document = Document(self._cleaned(Passage(content.text, True, True), notes))
             encoded = examples.encode_document(
                 document, self.chat.tokenizer, self.max_length, options.keep_special_tokens
             )
+        notes.length = max(notes.length, encoded.length)
         if encoded.cut:
             notes.flaws["cut"] = ""
         if encoded.lost_reasoning:
@@ -299,14 +329,30 @@ class Preprocessor:
 
     def _encode_passage(self, passage: Passage, tally: Tally) -> Ids:
         notes, passage = Notes(), self._without_secrets(passage, 1, tally)
-        passage = replace(passage, text=self._cleaner.passage(passage, notes))
+        passage = replace(passage, text=self._cleaned(passage, notes))
         _count_notes(notes, 1, tally)
         if passage.is_first:
             tally.used, tally.shapes = 1, {"text": 1}
         keep = self.options.keep_special_tokens
         return examples.encode_passage(passage, self.chat.tokenizer, keep)
 
-    def _count_skipped(self, record: Record, error: SkippedRowError, tally: Tally) -> None:
+    def _cleaned(self, passage: Passage, notes: Notes) -> str:
+        text = self._cleaner.passage(passage, notes)
+        is_ours = "rendered" in notes.flaws and text.startswith(("<", "["))
+        is_a_chat = passage.is_first and (is_ours or endings.opens_a_chat(text))
+        if is_a_chat and not self.options.keep_special_tokens:
+            notes.flaws.pop("rendered", None)
+            notes.flaws["rendered_chat"] = ""
+        return text
+
+    def _count_length(self, needed: int, tally: Tally) -> None:
+        possible = min(needed, self.context or needed)
+        tally.needed_length = max(tally.needed_length, possible)
+        tally.beyond_context += needed > possible
+
+    def _count_skipped(
+        self, record: Record, value: object, error: SkippedRowError, tally: Tally
+    ) -> None:
         if error.task is Task.IMAGES and self._images:  # the model is not what stands in the way
             error = BrokenRowError(str(error), _MISPLACED_IMAGE)
         reason = f"{record.where}: {error}" if record.where else str(error)
@@ -319,9 +365,16 @@ class Preprocessor:
         if error.remedy:
             tally.remedies[error.remedy] = tally.remedies.get(error.remedy, 0) + 1
         elif is_unknown or error.task is Task.PROMPTS:
-            columns.merge(tally.unknown_columns, columns.profile(record.value))
+            columns.merge(tally.unknown_columns, columns.profile(value))
+        tally.misread += isinstance(error, MisreadRowError)
+        is_damaged = isinstance(value, Unreadable) and bool(value.remains) and not value.is_broken
+        tally.incomplete += is_damaged or isinstance(error, IncompleteRowError)
         if isinstance(error, PromptTooLongError):
-            tally.need_length(error.needed)
+            tally.too_long += 1
+            self._count_length(error.needed, tally)
+        if is_damaged or type(error) is not SkippedRowError:  # which leaves a row out on purpose
+            label = labels.of_skipped(record.value, value, self.options.answer_column)
+            tally.count_label(self._without_secrets(label, record.row, Tally()), is_lost=True)
 
 
 def _as_anchor(example: Example) -> Example:
@@ -351,6 +404,9 @@ def _count_notes(notes: Notes, row: int, tally: Tally) -> None:
         tally.prompt_fields[key] = tally.prompt_fields.get(key, 0) + 1
     if notes.chat:
         tally.count_chat(notes.chat)
+        if (last := notes.chat.messages[-1]).is_answer:
+            tally.count_label(last.content, is_lost="cut" in notes.flaws)
+    tally.labelled += notes.is_labelled
     if notes.unused:
         tally.leave_unused(
             [*notes.unused], [key for key, matters in notes.unused.items() if matters]
