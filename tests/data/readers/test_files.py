@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.data.rows import meaning, read
+from tests.data.rows import meaning, read, turn
 from tunesmith.data.readers import json_files, records
 from tunesmith.data.readers.records import Unreadable
 from tunesmith.errors import DataError
@@ -297,10 +297,12 @@ def test_a_cover_a_logo_and_a_rare_illustration_are_no_scans(tmp_path):
 @pytest.mark.parametrize(("dump", "name"), [(json.dumps, "x.json"), (yaml.safe_dump, "x.yaml")])
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_system_prompt_beside_the_rows_is_that_of_each(tmp_path, dump, name, is_first):
-    fields = [("system", "In French."), ("data", [ROWS[0], ROWS[1] | {"system": "Its own."}])]
+    chat = [turn("system", "Its turn."), turn("user", "Q"), turn("assistant", "A")]
+    rows = [ROWS[0], ROWS[1] | {"system": "Its own."}, {"messages": chat}]
+    fields = [("system", "In French."), ("tools", [{"name": "f"}]), ("data", rows)]
     text = dump(dict(fields if is_first else fields[::-1]), sort_keys=False)
     found = [meaning(record.value)[0] for record in read(tmp_path, text, name)]
-    assert found == [("s", "In French."), ("s", "Its own.")]
+    assert found == [("s", "In French."), ("s", "Its own."), ("s", "Its turn.")]
 
 
 @pytest.mark.parametrize(

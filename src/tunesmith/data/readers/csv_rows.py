@@ -94,7 +94,8 @@ class RowReader:
                 is_short = len(cells) < max(self._widths, default=0)
                 is_header = self._widths[len(cells)] < 2  # the first row of its width
                 if is_short or (following is _TAIL and not is_header):
-                    cells, self._unread[number] = _HEAD, self._dialect.separator.join(cells)
+                    self._unread[number] = self._dialect.separator.join(cells)
+                    cells = _HEAD
             if isinstance(cells, Unreadable):
                 loose = self._dialect.split(self._unread.pop(number))
                 yield number, Damaged(cells.reason, cells.is_broken, cells=loose)

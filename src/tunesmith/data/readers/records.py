@@ -180,6 +180,8 @@ def splits_of(value: object, hints: Hints) -> dict[str, list[Any]]:
     if not isinstance(value, Mapping) or hints.is_header(value):
         return {}
     lists = {key: item for key, item in value.items() if are_rows(item)}
+    if len(lists) > 1:
+        lists.pop("tools", None)  # which the rows share
     return {} if any(_is_part_of_a_row(*entry) for entry in lists.items()) else lists
 
 
@@ -192,8 +194,15 @@ def with_shared_fields(rows: Iterable[object], wrapper: Mapping[Any, object]) ->
     }
     for row in rows:
         if shared and isinstance(row, Mapping):
-            row = {**row, **{name: item for name, item in shared.items() if not row.get(name)}}
+            own = {str(name).lower() for name, item in row.items() if item}
+            if any(map(_opens_with_a_system_turn, row.values())):
+                own |= {"system", "system_prompt"}
+            row = {**row, **{k: item for k, item in shared.items() if str(k).lower() not in own}}
         yield row
+
+
+def _opens_with_a_system_turn(turns: Any) -> bool:
+    return are_rows(turns) and "system" in (turns[0].get("role"), turns[0].get("from"))
 
 
 def _is_part_of_a_row(name: object, items: list[Any]) -> bool:

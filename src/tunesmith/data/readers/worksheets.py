@@ -168,7 +168,7 @@ def _unusable(text: str, value: str, problem: str) -> Cell:
     return cell
 
 
-def _with_value(text: str, number: float, code: str, epoch: object) -> Cell:
+def _with_value(text: str, number: float, code: str, epoch: datetime.datetime) -> Cell:
     """A cell that keeps the number, or the date or time that the number stands for."""
     cell = Cell.of(text, number)
     cell.number_format = code
