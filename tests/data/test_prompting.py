@@ -12,13 +12,14 @@ from tunesmith.data.prompting import RECORD, Prompting
 from tunesmith.errors import DataError, ModelError
 
 ROWS, NEW = tiny.tickets(14)[:12], tiny.tickets(14)[12:]
+A = [{"text": "A"}]
 OTHERS = {"question": "How did we do?", "system": "Shout.", "context": "A survey.", "notes": "Hm"}
 
 
 @pytest.fixture(scope="module")
 def classifier(llama, tmp_path_factory):
     options = {"max_steps": 1, "samples": 0, "output": tmp_path_factory.mktemp("classifier")}
-    return tunesmith.train(llama, [row | {"system": "Sort it."} for row in ROWS], **options)
+    return tunesmith.train(llama, ROWS, system="Sort it.", rank=4, **options)
 
 
 @pytest.fixture
@@ -90,14 +91,14 @@ def test_a_run_on_chats_takes_a_tables_one_text_column(train, prompts):
 
 
 def test_another_system_prompt_or_none_can_be_given(classifier, prompts, tmp_path):
-    assert prompts(classifier, ["A"], system="") == [chatml("", "A")]
+    assert prompts(classifier, A, system="") == [chatml("", "A")]
     for name, system in {"other": "Shout.", "none": ""}.items():
         exported = classifier.export(tmp_path / name, system=system, check=False)
         render = transformers.AutoTokenizer.from_pretrained(exported).apply_chat_template
         text = render(
             [{"role": "user", "content": "A"}], add_generation_prompt=True, tokenize=False
         )
-        assert [text] == prompts(exported, ["A"]) == [chatml(system, "A")]
+        assert [text] == prompts(exported, A) == [chatml(system, "A")]
 
 
 def test_system_prompts_that_differ_are_said_to_and_none_is_added(train, prompts, told):
@@ -106,19 +107,19 @@ def test_system_prompts_that_differ_are_said_to_and_none_is_added(train, prompts
     assert "rows have different system prompts" in told.text
     assert prompts(run, rows[:1]) == [chatml("You are number 0.", rows[0]["text"])]
     assert "so none is added" not in told.text
-    assert prompts(run, ["A"]) == [chatml("", "A")]
+    assert prompts(run, A) == [chatml("", "A")]
     assert "so none is added" in told.text
 
 
 def test_one_mistyped_system_prompt_does_not_lose_the_rest(train, prompts):
     rows = [row | {"system": "Sort it." if n else "Sort ti."} for n, row in enumerate(ROWS)]
-    assert prompts(train(rows=rows, max_steps=1), ["A"]) == [chatml("Sort it.", "A")]
+    assert prompts(train(rows=rows, max_steps=1), A) == [chatml("Sort it.", "A")]
 
 
 @pytest.mark.parametrize("kind", ["adapter", "hf"])
 def test_training_further_keeps_the_system_prompt_once(classifier, train, prompts, tmp_path, kind):
     run = train(model=classifier.export(tmp_path / "start", to=kind), rows=NEW, max_steps=1)
-    assert prompts(run, ["A"]) == [chatml("Sort it.", "A")]
+    assert prompts(run, A) == [chatml("Sort it.", "A")]
     assert (run.path / "adapter/chat_template.jinja").read_text().count("Sort it.") == 1
 
 
@@ -136,7 +137,7 @@ def test_a_run_of_an_earlier_release_gets_its_record_from_its_tokens(train, prom
     rows = [row | {"system": "Sort it.\n\nNow.", "tools": TOOLS} for row in ROWS]
     base = tiny.save_model(tmp_path / "base", max_position_embeddings=1024)
     run = train(model=base, rows=rows, max_steps=1, chat_template="builtin")
-    survey = [OTHERS | row for row in NEW]
+    survey = [OTHERS | row | {"system": None} for row in NEW]
     (first, _) = expected = prompts(run, survey)
     assert "Sort it.\n\nNow." in first
     assert json.dumps(TOOLS[0]) in first

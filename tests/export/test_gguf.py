@@ -344,14 +344,13 @@ def test_a_file_name_that_would_add_a_line_to_the_modelfile_is_refused(llama, tm
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash, and an escape in a file's name")
-def test_a_system_prompt_and_a_name_stay_text_in_the_card(train, tmp_path):
+def test_a_name_stays_text_in_the_card_and_the_system_prompt_stays_out(train, tmp_path):
     folder = train(system=ODD_TEXT).export(tmp_path / "a\x1b[2J&lt;", to="gguf", check=False)
     card = (folder / "README.md").read_bytes().decode()
     assert all(line.isprintable() for line in card.split("\n"))
     (block,) = (t for t in MarkdownIt().parse(card) if t.type == "code_block")
-    command = block.content.splitlines()[0].replace("llama-cli -sys", "printf '%s\\0'")
-    words = subprocess.run(["bash", "-c", command], check=True, capture_output=True).stdout
-    assert words.decode().split("\0")[:2] == [ODD_TEXT, "-m"]
+    assert block.content.splitlines()[0] == "llama-cli -m a-2J-lt-.gguf"
+    assert "$HOME" not in card
     assert r"<h1>a\x1b[2J&amp;lt;</h1>" in MarkdownIt().render(card)
 
 

@@ -53,7 +53,14 @@ from tunesmith.prediction.rows import PromptRows
 from tunesmith.reports import chatting, notebook, terminal
 from tunesmith.reports.card import Card
 from tunesmith.reports.evaluating import Evaluation
-from tunesmith.runs.folder import RunFolder, Summary, fetch_target, find_weights, run_around
+from tunesmith.runs.folder import (
+    RunFolder,
+    Summary,
+    fetch_target,
+    find_weights,
+    require_finished,
+    run_around,
+)
 from tunesmith.setup import continuing, task
 from tunesmith.setup import prompting as run_prompting
 from tunesmith.setup.preprocessing import chat_format
@@ -157,13 +164,12 @@ class Model:
 
         If it is stopped, the same call goes on from there.
         """
+        require_finished(self._name)
         chosen = RowOptions.parse(options)
         trained = self._prompting.with_system(chosen.system)
         chosen = chosen.model_copy(update={"system": trained.system})
         choices = labels.choices_for(chosen, self._chat, run_around(self._name))
-        rows = PromptRows(
-            data, chosen, trained.reading.get("prompt_column"), self._chat.processor is not None
-        )
+        rows = PromptRows(data, chosen, trained, self._chat.processor is not None)
         job = PredictJob(self._target, self._chat, rows, chosen, choices)
         return job.run(lambda: self._loaded, storage.local_path(output))
 
@@ -231,6 +237,7 @@ class Model:
 
         Returns the path, or the URL if `output` is one.
         """
+        require_finished(self._name)
         chosen, output = ExportOptions.parse(options), os.fspath(output)
         kind = chosen.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
         if chosen.quantize and kind != "gguf":

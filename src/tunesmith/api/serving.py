@@ -13,7 +13,7 @@ from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
 from tunesmith.reports import terminal
-from tunesmith.runs.folder import run_around
+from tunesmith.runs.folder import require_finished, run_around
 from tunesmith.server.models import Served
 from tunesmith.server.running import Server
 from tunesmith.setup.preprocessing import chat_format
@@ -48,6 +48,7 @@ def _served(models: dict[str, Model], with_bases: bool) -> Iterator[Served]:
     bases = {given: model._base() if with_bases else None for given, model in models.items()}
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
+        require_finished(model._name)
         run, base = run_around(model._name), bases[given]
         report = run.report if run and run.report.exists() else None
         parent = names[base.base.name] if base else None

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tunesmith.data.formats import catalog, layouts, messages
+from tunesmith.data.formats import catalog, layouts, messages, metadata
 from tunesmith.data.formats.fields import key_of
 from tunesmith.errors import DataError
 
@@ -14,7 +14,7 @@ TEXTS = (
     *("message", "body", "content", "description", "comment", "document", "email", "ticket"),
 )
 _BESIDE_A_TEXT = (*layouts.BESIDE_CHAT, "history")
-_COULD_ENTER = {
+COULD_ENTER = {  # a prompt, by their names alone
     *(*messages.CHAT_KEYS, *catalog.CLASSIFIED, *_BESIDE_A_TEXT),
     *layouts.prompt_parts("instruction"),
 }
@@ -53,12 +53,12 @@ class PromptColumns:
         beside = {_root(key) for key in self.used} - of_texts
         if named:
             return Selection(frozenset({key_of(named), *_roots(named), *beside}), named)
-        if self._has_layout(present):
-            is_a_request = not present.keys().isdisjoint({*messages.CHAT_KEYS} & {*self.used})
+        if self.has_layout(present):
+            is_a_request = is_a_chat(present.keys() & self.used)
             keys = {*self.used, *map(_root, self.used), *layouts.BESIDE_CHAT * is_a_request}
             return Selection(frozenset(keys), self.named)
-        if not present.keys().isdisjoint(messages.CHAT_KEYS):
-            return Selection()  # a chat is a whole prompt
+        if is_a_chat(present):
+            return Selection()
         texts = [key for key in present if key in TEXTS]
         if texts == ["instruction", "input"] and self._is_of_chats:
             return Selection(frozenset({*texts, *beside}))
@@ -69,11 +69,11 @@ class PromptColumns:
 
     def without_others(self, row: object) -> object:
         """A row that has the run's columns, less any others that would enter its prompt."""
-        if not isinstance(row, Mapping) or not self._has_layout(keys := {*map(key_of, row)}):
+        if not isinstance(row, Mapping) or not self.has_layout(keys := {*map(key_of, row)}):
             return row
-        if not keys.isdisjoint({*messages.CHAT_KEYS} & {*self.used}):
+        if is_a_chat(keys.intersection(self.used)):
             return row
-        others = _COULD_ENTER.difference(self.used, self.answers)
+        others = COULD_ENTER.difference(self.used, self.answers)
         return {name: value for name, value in row.items() if key_of(name) not in others}
 
     @property
@@ -82,7 +82,8 @@ class PromptColumns:
         whole = {*messages.CHAT_KEYS, *(one.keys[0] for one in catalog.RARE_CHATS), "chosen"}
         return any(not layout or not whole.isdisjoint(layout) for layout in self.required)
 
-    def _has_layout(self, keys: Iterable[str]) -> bool:
+    def has_layout(self, keys: Iterable[str]) -> bool:
+        """Whether these columns include all that made the prompts of some of the run's rows."""
         present = {*keys}
         return any(
             layout and all(key in present or _root(key) in present for key in layout)
@@ -91,7 +92,9 @@ class PromptColumns:
 
     def _misfit(self, source: str, present: Mapping[str, str], texts: list[str]) -> DataError:
         listed = ", ".join(present.values())
-        likely = shlex.quote(present[next(iter(texts or present))]) if present else "NAME"
+        is_filing = (metadata.is_id, metadata.has_metadata_name, self.answers.__contains__)
+        others = [key for key in present if not any(test(key) for test in is_filing)]
+        likely = shlex.quote(present[[*texts, *others, *present][0]])
         remedy = f"Name the column that holds the prompt, as --prompt-column {likely}."
         if len(present) == 1 and not texts:
             remedy += " If that is no header, add a first line `text`."
@@ -102,6 +105,11 @@ class PromptColumns:
             f"{source}: the run read its prompts from {wanted}, and the columns here are {listed}.",
             remedy,
         )
+
+
+def is_a_chat(names: Iterable[str]) -> bool:
+    """Whether a row with these columns holds a chat, which is a whole prompt in any run."""
+    return any(key_of(name) in messages.CHAT_KEYS for name in names)
 
 
 def _root(key: str) -> str:

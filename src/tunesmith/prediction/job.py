@@ -73,7 +73,7 @@ class PredictJob:
         ):
             self._check_free(output)
             with storage.explained(scratch, "or point TMPDIR at another folder"):
-                data = self.rows.copy_into(Path(scratch))
+                data = [*self.rows.copy_into(Path(scratch)), *self.rows.choose_columns()]
                 count, blank, columns = self._survey()
                 if (write := WRITERS[output.suffix.lower()]) in MAY_REFUSE:
                     write(Path(scratch, "trial"), columns, lambda: (r.stored for r in self.rows))
@@ -108,7 +108,7 @@ class PredictJob:
         if output.exists() and not self.options.overwrite:
             raise StorageError(f"{output} already exists.", "Name another, or add --overwrite.")
 
-    def _digest(self, data: list[str]) -> str:
+    def _digest(self, data: list[object]) -> str:
         """A hash of all that decides the predictions, but for the images that rows name."""
         options = self.options.model_dump(exclude=_NOT_DECISIVE)
         return storage.digest(self.target.identity, self.chat.source, data, options)

@@ -5,12 +5,15 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tunesmith.config import DataOptions, RowOptions
 from tunesmith.data.formats import prompts
 from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
+from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, Selection, is_a_chat
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.json_values import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
 from tunesmith.data.readers.tables import BLANK
@@ -33,23 +36,33 @@ class Row:
     flaw: SkippedRowError | None = None  # if it could not even be read
     folder: Path = Path()  # where the paths of its images count from
     is_blank: bool = False  # it only keeps its place
+    source: int = 0  # the number of its file
+
+
+class _Reader(NamedTuple):
+    """How the rows of one file become prompts."""
+
+    selection: Selection
+    options: DataOptions
+    formats: RowFormats
 
 
 class PromptRows:
     """The rows of DATA, in their order."""
 
     def __init__(
-        self, data: Data, options: RowOptions, runs_column: str | None, reads_images: bool
+        self, data: Data, options: RowOptions, trained: Prompting, reads_images: bool
     ) -> None:
-        """`runs_column` is the prompt's column in training, which is taken if a row has it."""
-        reading = DataOptions.parse(options.model_dump(include=_READING))
+        """`trained` says how rows became prompts when the model was trained."""
+        self._reading = reading = DataOptions.parse(options.model_dump(include=_READING))
         self.sources = self._copies = require_sources(data, reading)
         if prepared := next((source for source in self.sources if source.prepared), None):
             raise DataError(f"{prepared.name} is tokenised already.", "Name the original data.")
-        self._readings = [reading]
-        if runs_column and not reading.prompt_column:
-            self._readings.insert(0, reading.model_copy(update={"prompt_column": runs_column}))
-        self._formats = RowFormats(self._readings[0], reads_images)
+        self._trained, self._reads_images, self._has_remarked = trained, reads_images, False
+        named = reading.prompt_column or trained.reading.get("prompt_column")
+        self._formats = self._reader(Selection(None, named)).formats
+        self._by_name = self._reader(Selection(None, reading.prompt_column))
+        self._readers = [self._by_name] * len(self.sources)
         self._hints = replace(
             self._formats.hints, is_header=self._is_header, as_is=options.as_is, verbatim=True
         )
@@ -67,6 +80,28 @@ class PromptRows:
                 raise DataError(problem, "Run the command again once it has been written.")
         return fingerprints
 
+    def choose_columns(self) -> list[object]:
+        """Settle which columns of each file make its prompts. Raises if one does not fit the run.
+
+        Returns what the run's record changes about the prompts: tools, and columns kept out.
+        """
+        if not (columns := self._trained.columns):
+            return []
+        names: list[dict[str, None]] = [{} for _ in self.sources]
+        for row in self:
+            names[row.source] |= dict.fromkeys(row.columns)
+        changes: list[object] = [*self._trained.tools]
+        for number, (source, own) in enumerate(zip(self.sources, names, strict=True)):
+            if own:
+                selection = columns.select(own, source.name, self._reading.prompt_column)
+                self._readers[number], read = self._reader(selection), selection.of(own)
+                if left := [n for n in own if n not in read and key_of(n) in COULD_ENTER]:
+                    log.info(
+                        f"{source.name}: as in training, the prompts leave out {', '.join(left)}."
+                    )
+                    changes.append(left)
+        return changes
+
     def with_warnings(self) -> Iterator[Row]:
         """Yield the rows, and log what the readers have to say about them."""
         for row in self._read():
@@ -79,26 +114,39 @@ class PromptRows:
         """A row's prompt, without any answer. Raises SkippedRowError if it has none."""
         if row.flaw:
             raise row.flaw
-        fitting = (r for r in self._readings if prompts.has_prompt(row.columns, r.prompt_column))
-        reading = next(fitting, self._readings[-1])
+        selection, reading, formats = self._readers[row.source]
+        if not selection.of(row.columns) and is_a_chat(row.columns):
+            selection, reading, formats = self._by_name
         try:
-            return prompts.read_prompt(row.columns, reading, self._formats)[1]
+            prompt = prompts.read_prompt(selection.of(row.columns), reading, formats)[1]
         except LimitError as error:
             raise BrokenRowError(str(error)) from None
+        chat = self._trained.completed(prompt.chat.messages, prompt.chat.tools or None)
+        if chat.messages[0].role != "system" and not self._has_remarked:
+            self._has_remarked = True
+            self._trained.remark_on_system("this model")
+        return replace(prompt, chat=chat)
+
+    def _reader(self, selection: Selection) -> _Reader:
+        reading = self._reading.model_copy(update={"prompt_column": selection.named})
+        return _Reader(selection, reading, RowFormats(reading, self._reads_images))
 
     def _is_header(self, names: Iterable[str]) -> bool:
-        row = dict.fromkeys(map(key_of, names), "?")
-        return any(prompts.has_prompt(row, reading.prompt_column) for reading in self._readings)
+        row, columns = dict.fromkeys(map(key_of, names), "?"), self._trained.columns
+        if self._reading.prompt_column or not columns:
+            return prompts.has_prompt(row, self._reading.prompt_column)
+        is_known = columns.has_layout(row) or not row.keys().isdisjoint(TEXTS)
+        return is_known or prompts.has_prompt(row, None)
 
     def _read(self) -> Iterator[Row | str]:
-        for source, copy in zip(self.sources, self._copies, strict=True):
+        for number, (source, copy) in enumerate(zip(self.sources, self._copies, strict=True)):
             folder = source.folder
             for record in copy.read(self._hints):
                 if isinstance(record, Notice):
                     yield f"{source.name}: {record}."
                 elif not isinstance(record.value, Passage) or record.value.is_first:
                     where = filter(None, (source.name, record.where, f"row {record.row}"))
-                    yield replace(self._row(", ".join(where), record), folder=folder)
+                    yield replace(self._row(", ".join(where), record), folder=folder, source=number)
 
     def _row(self, where: str, record: Record) -> Row:
         value = parsed(record.value)
