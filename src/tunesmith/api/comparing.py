@@ -16,7 +16,7 @@ from tunesmith.api.arguments import model_name, without_function, without_reward
 from tunesmith.api.results import Model
 from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
-from tunesmith.data import validation
+from tunesmith.data import tally
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
@@ -139,7 +139,7 @@ def _unseen(tuned: dict[str, Model], rows: dict[str, Rows]) -> dict[str, Rows]:
             "Name other rows, or score these all the same with --trained-rows.",
         )
     if count := max(len(stores[name]) - len(left[name]) for name in rows):
-        log.info(f"Left out, since they were trained on: {validation.count(count, 'example')}.")
+        log.info(f"Left out, since they were trained on: {tally.count(count, 'example')}.")
     return {name: (Subset(stores[name], left[name]), chat) for name, (_, chat) in rows.items()}
 
 

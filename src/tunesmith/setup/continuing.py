@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tunesmith.config import DataOptions, Settings
-from tunesmith.data import validation
+from tunesmith.data.objections import require_columns
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
@@ -47,7 +47,7 @@ def as_trained(
             return options
     named = options.model_copy(update=columns)
     try:
-        validation.require_columns(tokens := read(named), named)
+        require_columns(tokens := read(named), named)
     except DataError:
         return options
     if not len(tokens):
