@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from dataclasses import replace
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from tests.export.test_export import peft_adapter
 from tests.test_remote import hub  # noqa: F401
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError
+from tunesmith.runs.folder import RunFolder
 
 
 def card_of(folder):
@@ -42,9 +44,11 @@ def test_an_upload_quotes_nothing_private(hub, llama, tmp_path, train, told, kin
     assert "chat template holds the run's system prompt" in told.text
 
 
-def test_a_failed_run_takes_a_flag_to_upload_also_once_exported(hub, train, data, tmp_path):  # noqa: F811
-    run = train(learning_rate=30.0, keep="last", eval_data=data)
-    assert (status := run.summary.verdict.status) in ("worse", "diverged")
+@pytest.mark.parametrize("status", ["worse", "diverged"])
+def test_a_failed_run_or_its_export_takes_a_flag_to_upload(hub, train, tmp_path, status):  # noqa: F811
+    run = train(max_steps=1)
+    verdict = replace(run.summary.verdict, status=status)
+    RunFolder(run.path).write_summary(replace(run.summary, verdict=verdict))
     local = run.export(tmp_path / "out", check=False)
     for target in (run, local):
         with pytest.raises(ExportError, match=f"(?s)`{status}`.*--allow-failed"):
