@@ -16,7 +16,7 @@ from tunesmith.runs.folder import RunFolder
 
 NOWHERE = "http://127.0.0.1:9/v1"  # which no test may reach
 ACTING = {
-    "metric": "own.py:score",
+    "metric": "python:own.py:score",
     "callbacks": ["own.py:watch"],
     "reward": ["exact_match", "own.py:reward"],
     "task_folder": "tasks",

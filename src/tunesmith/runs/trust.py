@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from tunesmith import remote, storage
-from tunesmith.config import FROM_PYTHON, METRICS, Settings
+from tunesmith.config import Settings
 from tunesmith.errors import ConfigError
 from tunesmith.runs.layout import LESSONS, LOCK, MARKER, OURS
 
 
 def _is_a_file(function: str) -> bool:
-    return function not in METRICS and not function.startswith(FROM_PYTHON)
+    return function.rpartition(":")[0].endswith(".py")
 
 
 # For each setting: which of its values need trust, and what those do.

@@ -24,7 +24,7 @@ from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.folder import fetch_target, find_weights, require_finished
-from tunesmith.runs.scores import TeacherScores
+from tunesmith.runs.scores import TeacherScores, by_sequence
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_spec import RunSpec
 
@@ -118,12 +118,7 @@ def _score_all(
                 said = outputs.top_k(*top)
                 if stop is not None:
                     said = said.certain_of(stop, pack.labels.to(said.ids.device) == stop)
-                ids, logprobs, vocabulary = said
-                order, counts = pack.owners.argsort(stable=True), [s.targets for s in group]
-                parts = (x.cpu()[order].split(counts) for x in (ids, logprobs))
-                found |= {
-                    s.key: TopK(a, b, vocabulary) for s, a, b in zip(group, *parts, strict=True)
-                }
+                found |= by_sequence(said, pack)
                 task.advance(len(group))
             scores.add(found, time.monotonic() - began)
 
