@@ -41,6 +41,7 @@ def code(tmp_path):
 
 
 def has_run(code):
+    code.write_text(code.read_text() + "\n")  # a process runs each version of a file only once
     mark = code.with_name("own.py.ran")
     was_there = mark.exists()
     mark.unlink(missing_ok=True)

@@ -8,13 +8,7 @@ from typing import Any
 
 from tunesmith.config import FROM_PYTHON, Settings, combine
 from tunesmith.data.secrets.removal import with_safe_system
-from tunesmith.data.sources.find import (
-    Data,
-    PathLike,
-    Source,
-    find_eval_sources,
-    find_training_sources,
-)
+from tunesmith.data.sources.find import Data, PathLike, Source, find_run_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.reports import terminal
@@ -47,12 +41,11 @@ def settings_of(
 
 def sources_of(
     data: Data | None, eval_data: Data | None, settings: Settings, map_record: MapRecord | None
-) -> tuple[list[Source], list[Source]]:
+) -> tuple[list[Source], list[Source], Settings]:
     """The sources to train on and to evaluate on: the arguments, or else the config file's."""
     data = settings.data if data is None else data
     eval_data = settings.eval_data if eval_data is None else eval_data
-    sources = find_training_sources(data, settings, map_record)
-    return sources, find_eval_sources(data, eval_data, settings, map_record)
+    return find_run_sources(data, eval_data, settings, map_record)
 
 
 def without_function(

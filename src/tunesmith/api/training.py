@@ -45,7 +45,7 @@ from tunesmith.runs import run_log, trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
 from tunesmith.setup.machine import NamedHardware
-from tunesmith.teach import answering, endpoint
+from tunesmith.teach import answering, writers
 from tunesmith.training import resume as resuming
 from tunesmith.training import start, teacher
 from tunesmith.training.announce import announce
@@ -91,7 +91,7 @@ def train(
         ExitStack() as until_judged,
     ):
         trackers.require(asked)
-        sources, eval_sources = sources_of(data, eval_data, asked, map_record)
+        sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
         start.check_inputs(folder, asked, [*sources, *eval_sources], _if_local(asked.teacher))
         with (
             start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
@@ -289,7 +289,7 @@ def plan(
     if data is None and not asked.data:
         return run_spec.plan_without_data(asked, remote)
     try:
-        sources, eval_sources = sources_of(data, eval_data, asked, map_record)
+        sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
     except DataError as error:
         if data is not None:
             raise
@@ -303,7 +303,7 @@ def plan(
 
 
 def _if_local(teacher: str | None) -> str | None:
-    return None if teacher and endpoint.is_a_url(teacher) else teacher
+    return None if teacher and writers.is_a_url(teacher) else teacher
 
 
 def _with_gradients() -> torch.inference_mode:
