@@ -169,7 +169,8 @@ def test_parquet_keeps_every_type(carried, tmp_path):
     pa.parquet.write_table(pa.table(columns), path := tmp_path / "in.parquet")
     found = pa.parquet.read_table(carried(path.name, None, ".parquet"))
     assert found.select(list(columns)).equals(pa.parquet.read_table(path))
-    first, _ = objects(carried(path.name, None, ".jsonl"))
+    first, second = objects(carried(path.name, None, ".jsonl"))
+    assert (first["counts"], second["counts"]) == ({"a": 1}, {})
     assert [first[name] for name in ("id", "share", "price", "seen", "raw", "parts")] == [
         *(2**63 + 5, 0.1, "1.10", "2023-11-14T22:13:20.123456789+00:00"),
         *("AP8=", {"a": 1, "b": None}),

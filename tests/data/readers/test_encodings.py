@@ -8,7 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.rows import meaning, read
+from tunesmith.config import DataOptions
+from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers import files
+from tunesmith.data.sources.find import find_sources
 from tunesmith.errors import DataError
 
 FORMS = {
@@ -58,6 +61,20 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding)
 @pytest.mark.parametrize("encoding", ["utf-32", "utf-32-be", "utf-7", "iso2022_jp", "utf-8-sig"])
 def test_any_of_python_s_codecs_can_be_named(tmp_path, encoding):
     assert texts(tmp_path, "世界".encode(encoding), "x.txt", encoding=encoding) == ["世界"]
+
+
+def test_a_folder_does_not_lose_a_document_in_another_encoding(tmp_path):
+    (tmp_path / "a.txt").write_text("The ferry")
+    (tmp_path / "b.txt").write_bytes("Le café".encode("cp1252"))
+
+    def found(**options):
+        chosen = DataOptions.parse(options)
+        sources, hints = find_sources(tmp_path, chosen), RowFormats(chosen).hints
+        return [record.value["text"] for source in sources for record in source.read(hints)]
+
+    with pytest.raises(DataError, match=r"b\.txt, line 1: .*\n.*--encoding cp1252"):
+        found()
+    assert found(encoding="cp1252") == ["The ferry", "Le café"]
 
 
 def test_utf32_is_not_taken_for_utf16(tmp_path):

@@ -187,7 +187,7 @@ def _converter(kind: Any, keeps_nulls: bool) -> Callable[[Any], object]:
         )
     if types.is_map(kind):
         convert = _converter(kind.item_type, keeps_nulls)
-        return lambda pairs: pairs and {key: convert(item) for key, item in pairs}
+        return lambda pairs: None if pairs is None else {key: convert(item) for key, item in pairs}
     if _is_list(kind):
         convert = _converter(kind.value_type, keeps_nulls)
         return lambda items: items and [convert(item) for item in items]
