@@ -112,7 +112,7 @@ def test_code_that_cat_joined_with_no_paths_is_code_too(tmp_path):
     "text",
     [
         "==> monday.txt <==\nIt sailed.\n\n==> tuesday.txt <==\nIt stayed.\n",
-        "## File: a.py\n```py\nx = 1\n```\nThat sets x. Next:\n\n## File: b.py\n```py\ny = 2\n```\n",
+        "## File: a.py\n```py\nx = 1\n```\nThat sets x.\n\n## File: b.py\n```py\ny = 2\n```\n",
         "This chapter builds a timetable, in two files.\n\n# a.py\nx = 1\n\n# b.py\ny = 2\n",
         "The function f(x) = 2x doubles x.\n" * 40,
         '{"text": "def f(x):\\n    return g(x)"}\n' * 40,

@@ -56,12 +56,15 @@ class Listing:
     def report(self) -> list[str]:
         """Log what was left out, or return warnings if it may be data. Raises if that is much."""
         warnings = []
+        are_images_used = not self.files or any(
+            suffix_of(f.name) in ROW_SUFFIXES for f in self.files
+        )
         for reason, names in self.left_out().items():
             if reason in _REMEDIES:
                 warnings.append(
                     f"left out of its folder, as {reason}: {names}. {_REMEDIES[reason]}"
                 )
-            elif reason != _IMAGE:
+            elif reason != _IMAGE or not are_images_used:
                 log.info(f"{self.root}: left out, as {reason}: {names}")
         lost = sum(len(self._left_out.get(reason, ())) for reason in _REMEDIES)
         total = lost + (len(self.files) or len(self.images))
