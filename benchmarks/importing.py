@@ -48,7 +48,7 @@ def wanted(theirs: dict) -> dict:
 
 def outcome(path: Path, theirs: dict, output: Path, lost: Counter) -> str:
     try:
-        imported = tunesmith.import_config(path, output, overwrite=True)
+        imported = tunesmith.import_config(path, output, overwrite=True, as_is=True)
     except tunesmith.TunesmithError as error:
         return f"refused: {error.problem.removeprefix(f'{path}: ')}"
     changing = {re.sub(r"\[\d+\]", "", one.key) for one in imported.dropped if one.changes_result}
@@ -57,7 +57,10 @@ def outcome(path: Path, theirs: dict, output: Path, lost: Counter) -> str:
     differing = [name for name, value in wanted(theirs).items() if getattr(ours, name) != value]
     differing += [key for key in changing if key.startswith(("lora", "pissa", "peft", "relora"))]
     differing += ["data"] * bool(imported.missing)
-    return f"differs in {', '.join(differing)}" if differing else "same"
+    if differing:
+        return f"differs in {', '.join(differing)}"
+    stopping = sorted({re.sub(r"\[\d+\]", "", d.key) for d in imported.dropped if d.stops_import})
+    return f"needs --as-is for {', '.join(stopping)}" if stopping else "same"
 
 
 def main() -> None:

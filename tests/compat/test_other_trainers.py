@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -17,7 +18,13 @@ FACTORY = {"model_name_or_path": "org/model", "template": "qwen", "dataset": "fa
 INFO = {
     "faq": {"file_name": "faq.jsonl", "columns": {"prompt": "q", "response": "a"}},
     "hub": {"hf_hub_url": "org/chats", "formatting": "sharegpt", "tags": {"user_tag": "client"}},
+    "plain": {"hf_hub_url": "org/chats"},
+    "sampled": {"hf_hub_url": "org/chats", "num_samples": 5},
 }
+
+
+def of_chats(**keys):
+    return AXOLOTL | {"datasets": [AXOLOTL["datasets"][0] | keys]}
 
 
 @pytest.fixture
@@ -26,9 +33,9 @@ def imported(tmp_path):
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(INFO, indent="\t"))
     (tmp_path / "examples").mkdir()
 
-    def run(config):
+    def run(config, **options):
         (path := tmp_path / "examples/theirs.yaml").write_text(yaml.safe_dump(config))
-        return tunesmith.import_config(path, tmp_path / "out.yaml", overwrite=True)
+        return tunesmith.import_config(path, tmp_path / "out.yaml", overwrite=True, **options)
 
     return run
 
@@ -76,6 +83,14 @@ def test_a_llama_factory_config_reads_its_dataset_by_the_description(imported, l
             {"data": ["hf://datasets/a/b/c.json"], "text_column": "text"},
         ),
         (FACTORY | {"stage": "dpo", "pref_loss": "simpo"}, {"objective": "simpo", "beta": 0.1}),
+        (AXOLOTL | {"rl": "simpo", "cpo_alpha": 0}, {"objective": "simpo", "beta": 0.1}),
+        (AXOLOTL | {"rl": "dpo", "rl_beta": 0.3, "trl": {"beta": 0.2}}, {"beta": 0.2}),
+        (AXOLOTL | {"curriculum_sampling": True}, {"shuffle": False, "preserve": 0}),
+        (
+            of_chats(roles_to_train=["assistant"], roles={"user": ["human"]}, shards=None),
+            {"epochs": 1},
+        ),
+        (FACTORY | {"dataset": "plain", "max_samples": 9}, {"split": "train[:9]"}),
         (FACTORY | {"stage": "pt"}, {"text_column": "q"}),
         (FACTORY | {"quantization_bit": 4, "lora_rank": 5}, {"quantize": "nf4", "alpha": 10}),
     ],
@@ -88,14 +103,45 @@ def test_what_changes_the_result_is_never_dropped_quietly(imported, tmp_path):
     keys = {"sample_packing": True, "neftune_noise_alpha": 5, "optimizer": "muon", "new\nkey": 1}
     keys |= {"plugins": ["my.Plugin"], "lora_target_modules": r".*\.(3|7)\.self_attn\.(q|k)_proj"}
     dataset = {"path": "a.json", "type": "alpaca", "roles_to_train": ["user"]}
-    result = imported(AXOLOTL | LORA | keys | {"datasets": [dataset], "relora": False})
+    result = imported(AXOLOTL | LORA | keys | {"datasets": [dataset], "relora": False}, as_is=True)
     assert changing(result) == {*keys, "datasets[0].type", "datasets[0].roles_to_train"}
     text = (tmp_path / "out.yaml").read_text()
     assert text.count("# Not imported: ") == 8
     assert yaml.safe_load(text) == {"format": 1} | result.config
 
-    result = imported(FACTORY | {"dataset": "hub", "max_samples": 9, "quantization_bit": 8})
-    assert changing(result) == {"template", "max_samples", "quantization_bit", "hub.tags.user_tag"}
+    result = imported(FACTORY | {"dataset": "hub", "quantization_bit": 8}, as_is=True)
+    assert changing(result) == {"template", "quantization_bit", "hub.tags.user_tag"}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "key"),
+    [
+        (of_chats(roles_to_train=["user", "assistant"]), "datasets[0].roles_to_train"),
+        (of_chats(roles_to_train=[]), "datasets[0].roles_to_train"),
+        (of_chats(train_on_eos="none"), "datasets[0].train_on_eos"),
+        (of_chats(roles={"user": ["gpt"]}), "datasets[0].roles.user"),
+        (of_chats(shards=10), "datasets[0].shards"),
+        (AXOLOTL | {"rl": "simpo"}, "cpo_alpha"),
+        (AXOLOTL | {"rl": "simpo", "cpo_alpha": 0.5}, "cpo_alpha"),
+        (AXOLOTL | {"unfrozen_parameters": ["lm_head"]}, "unfrozen_parameters"),
+        (FACTORY | {"mask_history": True}, "mask_history"),
+        (FACTORY | {"enable_thinking": False}, "enable_thinking"),
+        (FACTORY | {"stage": "dpo", "pref_ftx": 0.1}, "pref_ftx"),
+        (FACTORY | {"dataset": "sampled"}, "sampled.num_samples"),
+    ],
+)
+def test_a_key_that_decides_what_is_learned_stops_the_import(imported, theirs, key, tmp_path):
+    with pytest.raises(ConfigError, match=rf"(?s)\n  {re.escape(key)}: .*--as-is"):
+        imported(theirs)
+    assert not (tmp_path / "out.yaml").exists()
+    assert [one.key for one in imported(theirs, as_is=True).dropped if one.stops_import] == [key]
+
+
+def test_max_samples_stops_the_import_only_if_a_file_has_more(imported, tmp_path):
+    tiny.write_rows(tmp_path / "data/faq.jsonl", [{"q": "Q", "a": "A"}] * 4)
+    assert "max_samples" not in changing(imported(FACTORY | {"max_samples": 4}))
+    with pytest.raises(ConfigError, match=r"max_samples: .*its first 3"):
+        imported(FACTORY | {"max_samples": 3})
 
 
 @pytest.mark.parametrize(

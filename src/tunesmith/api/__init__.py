@@ -44,10 +44,17 @@ def doctor() -> Diagnosis:
 
 
 def import_config(
-    files: PathLike | Iterable[PathLike], output: PathLike, *, overwrite: bool = False
+    files: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    as_is: bool = False,
 ) -> Imported:
-    """Convert a config of Axolotl, LLaMA-Factory or Model Zoo, and list what was left out."""
+    """Convert a config of Axolotl, LLaMA-Factory or Model Zoo, and list what was left out.
+
+    A key that decides what is learned and cannot be honoured raises ConfigError, unless `as_is`.
+    """
     names = [files] if isinstance(files, str | os.PathLike) else list(files)
     return importing.import_files(
-        [Path(n).expanduser() for n in names], storage.local_path(output), overwrite
+        [Path(n).expanduser() for n in names], storage.local_path(output), overwrite, as_is
     )

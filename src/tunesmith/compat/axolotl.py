@@ -5,7 +5,14 @@ import re
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
-from tunesmith.compat.conversion import Changes, Conversion, Values, dropped_from
+from tunesmith.compat.conversion import (
+    Changes,
+    Conversion,
+    Stops,
+    Values,
+    dropped_from,
+    pass_over_idle_keys,
+)
 from tunesmith.compat.keys import Section
 from tunesmith.config.parsing import brief
 
@@ -16,13 +23,18 @@ _READ_ALIKE = {  # keys of a dataset, and the values that are recognised without
     "field_messages": {"messages", "conversations", "conversation"},
     "message_field_role": {"role", "from"},
     "message_field_content": {"content", "value"},
-    "message_property_mappings": {"role", "from", "content", "value"},
+    "message_property_mappings": {"role: role", "role: from", "content: content", "content: value"},
+    "message_field_training": {"train", "training", "weight"},
+    "message_field_training_detail": {"train_detail"},
     "field_chosen": {"chosen"},
     "field_rejected": {"rejected"},
     "field_tools": {"tools"},
     "field_thinking": {"thinking", "reasoning_content"},
     "template_thinking_key": {"thinking", "reasoning_content"},
-    "roles": {"system", "user", "human", "assistant", "gpt", "tool"},
+    "roles": {
+        *("system: system", "user: user", "user: human", "tool: tool"),
+        *("assistant: assistant", "assistant: gpt"),
+    },
     "roles_to_train": {"assistant", "gpt"},
     "train_on_eos": {"turn"},
     "train_on_eot": {"turn"},
@@ -33,7 +45,7 @@ _REASONS = hf_trainer.REASONS | {
     r"|lora_fan_in_fan_out|base_model_ignore_patterns|is_\w+_derived_model": (
         "it is found from the model's own files"
     ),
-    r"lora_\w+_kernel|use_(kernels|scattermoe|sonicmoe)|experts_implementation|cut_cross_entropy"
+    r"lora_\w+_kernel|use_(\w*kernels|scattermoe|sonicmoe)|experts_implementation|cut_cross_entropy"
     r"|fused_attn_kernel|gemma4_hybrid_attn_impl|flash_optimum|experimental_skip_move_to_device"
     r"|chunked_cross_entropy.*|qlora_sharded_model_loading": "kernels are chosen for the device",
     r"eot_tokens": "the token that ends a turn is found from the chat template",
@@ -42,10 +54,15 @@ _REASONS = hf_trainer.REASONS | {
     r"strict": "it only says how Axolotl checks its config",
     r"freeze_mm_modules": "the vision tower trains only with train_vision",
     r"resize_token_embeddings_to_32x": "it only adds rows that no token uses",
-    r"sample_packing": Changes(
+    r"sample_packing.*": Changes(
         "the batch size here counts examples, where Axolotl's counts packed sequences. For steps "
         "as large as those, multiply it by the examples that fit in max_length"
     ),
+    r"chat_template(_jinja)?": Changes("the model's own chat template is used"),
+    r"roles_to_train": Stops("the assistant's turns are trained, or all with train_on_prompt"),
+    r"train_on_eo[st]": Stops("the end of each trained turn is trained, and no other"),
+    r"excess_length_strategy": Changes("long rows are cut or skipped; see max_broken"),
+    r"tokens": Changes("the tokenizer keeps its own"),
     r"load_in_8bit": Changes("the base is not rounded to 8 bits; to save memory, see quantize"),
 }
 
@@ -57,7 +74,7 @@ def convert(file: Section) -> Conversion:
         "model": file.need("base_model", str),
         "revision": file.take("revision_of_model") and str(file.peek("revision_of_model")),
         "objective": objective,
-        "beta": file.take("rl_beta", float) or file.take(_beta_key(objective), float),
+        "beta": _beta(file) if objective else None,
         "simpo_gamma": file.take("simpo_gamma", float),
     }
     values |= (data := _data(file)) | _method(file) | _template(file)
@@ -72,6 +89,7 @@ def convert(file: Section) -> Conversion:
         "final_learning_rate": rate * file.take("cosine_min_lr_ratio", float, 0) or None,
         "epochs": file.take("num_epochs", float, 1),
         "eval_fraction": file.take("val_set_size", float, 0),
+        "shuffle": False if file.take("curriculum_sampling", bool) else None,
         "patience": file.take("early_stopping_patience", int),
     }
     values |= hf_trainer.options_of(file, "optimizer", "lr_scheduler", "cosine") | _trackers(file)
@@ -87,7 +105,7 @@ def convert(file: Section) -> Conversion:
         if file.peek("plugins"):
             file.drop("plugins", "these are for speed or logging")
     else:
-        file.drop("plugins", Changes("plugins are not run"))
+        file.drop("plugins", Stops("plugins are not run"))
     return Conversion(values, dropped_from(file, _REASONS), [] if data else ["`data`"])
 
 
@@ -103,20 +121,29 @@ def _objective(file: Section) -> str | None:
             f"only {', '.join(_OBJECTIVES)} are imported",
             "For GRPO, remove `rl` and `trl`, import the rest, and train with --reward.",
         )
+    if name == "simpo" and file.take("cpo_alpha", float, 1.0):
+        reason = "Axolotl's SimPO adds an SFT loss unless this is 0, and tunesmith's adds none"
+        file.drop("cpo_alpha", Stops(reason))
     return name and str(name)
 
 
-def _beta_key(objective: str | None) -> str:
-    return "orpo_alpha" if objective == "orpo" else "dpo_beta"
+def _beta(file: Section) -> float:
+    """The first beta in Axolotl's order, or else TRL's, which is 0.1 for SimPO too."""
+    keys = [
+        (file.section("trl"), "beta"),
+        (file, "rl_beta"),
+        (file, "dpo_beta"),
+        (file, "orpo_alpha"),
+    ]
+    given = [section.take(key, float) for section, key in keys]
+    return next((beta for beta in given if beta is not None), 0.1)
 
 
 def _method(file: Section) -> Values:
     if (adapter := file.take("adapter", str) or None) not in (None, "lora", "qlora"):
         raise file.refusal("adapter", "tunesmith has LoRA and QLoRA", "Use lora or qlora.")
     if adapter is None:
-        for key in file.values:
-            if str(key).startswith("lora_") and file.peek(key):
-                file.drop(key, "with no adapter, every weight trains")
+        hf_trainer.drop_lora_keys(file)
         return {"method": "full"}
     return {
         "method": "lora",
@@ -200,8 +227,9 @@ def _dataset(entry: Section) -> Values:
     values = {"data": names, "split": None if split == "train" else split}
     values["subset"] = entry.take("name", str)
     for key, known in _READ_ALIKE.items():
-        if _texts_in(entry.peek(key)) <= known:
+        if _texts_in(entry.peek(key)) <= known and entry.peek(key) != []:
             entry.take(key)
+    pass_over_idle_keys(entry, _READ_ALIKE)
     return values | _columns(entry)
 
 
@@ -226,7 +254,9 @@ def _columns(entry: Section) -> Values:
 
 
 def _texts_in(value: object) -> set[str]:
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return {text for item in items for text in _texts_in(item)}
+    """The texts in a value. Those of a mapping come after their key, as `user: human`."""
+    if isinstance(value, dict):
+        return {f"{key}: {text}" for key, item in value.items() for text in _texts_in(item)}
+    if isinstance(value, list):
+        return {text for item in value for text in _texts_in(item)}
     return set() if value is None else {str(value)}

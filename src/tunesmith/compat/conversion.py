@@ -1,7 +1,7 @@
 """What comes of another tool's config: our options, and each key that is not among them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Dropped:
     key: str
     reason: str
     changes_result: bool = False  # whether the run will differ for want of it, or may
+    stops_import: bool = False  # whether the model would learn something else, or may
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +33,37 @@ class Conversion:
 
 
 class Changes(str):
-    """The reason for dropping a key that changes the result."""
+    """The reason for dropping a key that changes how the model learns its data."""
 
 
-_UNKNOWN = Changes("tunesmith has no such setting")
+class Stops(Changes):
+    """The reason why a key cannot be honoured that decides the rows, the tokens or the loss."""
+
+
+_UNKNOWN = Stops("tunesmith has no such setting")
+
+
+def dropped(file: str, key: str, reason: str) -> Dropped:
+    """A dropped key, as grave as the class of its reason says."""
+    return Dropped(file, key, str(reason), isinstance(reason, Changes), isinstance(reason, Stops))
+
+
+def pass_over_idle_keys(section: Section, but: Container[str] = ()) -> None:
+    """Mark the keys that are empty or off as used, since they ask for nothing."""
+    for name, value in section.values.items():
+        if value in _OFF and name not in but and not section.is_marked(str(name)):
+            section.take(str(name))
 
 
 def dropped_from(file: Section, reasons: Mapping[str, str]) -> list[Dropped]:
     """Each unused key that asks for something. The first pattern that is its name gives the reason.
 
-    A key that nothing explains is taken to change the result.
+    A dataset's key goes by its own name. A key that nothing explains stops the import.
     """
-    for name, value in file.values.items():
-        if value in _OFF:
-            file.outcomes.setdefault(str(name), None)
-    dropped = []
+    pass_over_idle_keys(file)
+    found = []
     for key, own in file.left():
-        name = re.split(r"[.\[]", key)[0]
+        name = re.split(r"[.\[]", key.partition("].")[2] if "datasets[" in key else key)[0]
         usual = (why for pattern, why in reasons.items() if re.fullmatch(pattern, name))
-        reason = own or next(usual, _UNKNOWN)
-        dropped.append(Dropped(file.file, key, str(reason), isinstance(reason, Changes)))
-    return dropped
+        found.append(dropped(file.file, key, own or next(usual, _UNKNOWN)))
+    return found

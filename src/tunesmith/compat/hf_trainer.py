@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunesmith.compat.conversion import Changes, Values
+from tunesmith.compat.conversion import Changes, Stops, Values
 from tunesmith.compat.keys import Section
 from tunesmith.errors import ConfigError
 
@@ -11,7 +11,7 @@ REASONS = {
     r"(disable_)?gradient_checkpointing.*|activation_offloading|use_unsloth.*|low_cpu_mem_usage": (
         "the memory plan turns on as little as fits"
     ),
-    r"deepspeed|fsdp.*|ddp.*|device_map|ray_.*|\w+_parallel_size|dp_\w+_size": (
+    r"deepspeed|fsdp.*|ddp.*|device_map|(use_)?ray.*|\w+_parallel_\w+|dp_\w+_size": (
         "the batch size is for each device; add --devices N, and the plan picks DDP or FSDP"
     ),
     r"(fl(ash|ex)|sdp|xformers)_?att.*|attn_implementation|.*liger.*|torch_compile.*|tf32": (
@@ -33,6 +33,13 @@ REASONS = {
     r"(use_)?(swanlab|comet|otel|wandb|mlflow|trackio).*|run_name": (
         "see --report-to, and the tracker's own environment variables"
     ),
+    r"group_by_length|shuffle_\w+_datasets|(streaming_multipack_)?buffer_size": (
+        "all examples are shuffled together"
+    ),
+    r"fp8.*|bnb_config_kwargs|double_quantization|upcast_.*": Changes(
+        "weights are rounded otherwise; see precision and quantize"
+    ),
+    r"kto_\w+_weight": Changes("the rarer label is weighted up to match the other"),
     r"trust_remote_code": "a model's own code is never run, so transformers must know its family",
     r"overwrite_output_dir": "add --overwrite to the command",
     r"(auto_)?resume_from_checkpoints?": "`tunesmith resume` goes on with a run of its own",
@@ -55,7 +62,8 @@ def options_of(file: Section, optimizer: str, schedule: str, usual_schedule: str
     if curve not in _SCHEDULES:
         file.drop(schedule, Changes("tunesmith has no such schedule, and cosine takes its place"))
     if (name := file.take(optimizer, str, "adamw_torch")) not in _OPTIMIZERS:
-        file.drop(optimizer, Changes("tunesmith has no such optimizer, and AdamW takes its place"))
+        kind = Changes if "adam" in name else Stops  # another's learning rate does not suit AdamW
+        file.drop(optimizer, kind("tunesmith has no such optimizer, and AdamW takes its place"))
     ratio, steps = file.take("warmup_ratio", float, 0), file.take("warmup_steps", float, 0)
     betas = [file.take("adam_beta1", float, 0.9), file.take("adam_beta2", float, 0.999)]
     values = {
@@ -112,6 +120,13 @@ def names_in(file: Section, key: str) -> list[str]:
     value = file.take(key) or []
     parts = value if isinstance(value, list) else str(value).split(",")
     return [str(part).strip() for part in parts]
+
+
+def drop_lora_keys(file: Section) -> None:
+    """Drop the keys that a run with no adapter ignores."""
+    for key in file.values:
+        if str(key).startswith("lora_") and file.peek(key):
+            file.drop(key, "with no adapter, every weight trains")
 
 
 def trains_embeddings(file: Section, key: str) -> bool | None:

@@ -35,14 +35,22 @@ class Imported:
         yield Text(f"Wrote {_escaped(self.output)}. Check it with: {check}")
 
 
-def import_files(paths: list[Path], output: Path, overwrite: bool) -> Imported:
+def import_files(paths: list[Path], output: Path, overwrite: bool, as_is: bool) -> Imported:
     """Convert the files of one run into a config, and write it to `output`."""
     if output.exists() and (not overwrite or any(map(output.samefile, filter(Path.exists, paths)))):
         raise ConfigError(f"{output} already exists.", "Name another, or add --overwrite.")
     if not paths:
         raise ConfigError("No file was given.", "Name the other tool's YAML config.")
     found = _converted(paths)
+    if not as_is and (stopping := [one for one in found.dropped if one.stops_import]):
+        raise ConfigError(
+            f"{_escaped(stopping[0].file)}: these keys cannot be honoured, and without them the "
+            "model may learn something else:" + "".join(f"\n  {_line(one)}" for one in stopping),
+            "To import the rest all the same, add --as-is.",
+        )
     values = {key: value for key, value in found.values.items() if value is not None}
+    if not values.get("from_scratch"):
+        values["preserve"] = 0  # the other tools' loss has no such term
     Settings.parse(values, where=", ".join(map(str, paths)))
     lost = [f"# Not imported: {_line(one)}\n" for one in found.dropped if one.changes_result]
     text = yaml.safe_dump({"format": FORMAT} | values, sort_keys=False, allow_unicode=True)

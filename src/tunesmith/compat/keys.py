@@ -54,6 +54,10 @@ class Section:
         """Mark a key as ignored, with the reason to show the user."""
         self.outcomes[self._path(name)] = reason
 
+    def is_marked(self, name: str) -> bool:
+        """Whether a key has been used or dropped."""
+        return self._path(name) in self.outcomes
+
     def section(self, name: str) -> "Section":
         """The mapping under a key, which is empty if there is none."""
         value = self.peek(name)
@@ -76,6 +80,9 @@ class Section:
     def left(self) -> Iterator[tuple[str, str | None]]:
         """Yield the path of each unused key, with the reason if it was dropped explicitly."""
         stack: list[tuple[str, Any, int]] = [(self.path, self.values, 0)]
+        for path, reason in self.outcomes.items():  # a default may be what cannot be honoured
+            if reason and not self.path and path.isidentifier() and path not in self.values:
+                yield path, reason
         for _ in range(_MAX_KEYS):
             if not stack:
                 return

@@ -2,13 +2,25 @@
 
 import json
 import math
+from itertools import islice
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
-from tunesmith.compat.conversion import Changes, Conversion, Dropped, Values, dropped_from
+from tunesmith.compat.conversion import (
+    Changes,
+    Conversion,
+    Dropped,
+    Stops,
+    Values,
+    dropped,
+    dropped_from,
+)
 from tunesmith.compat.keys import Section
-from tunesmith.config import suggest
-from tunesmith.errors import ConfigError, gist
+from tunesmith.config import DataOptions, suggest
+from tunesmith.data.formats.rows import RowFormats
+from tunesmith.data.readers.records import Record
+from tunesmith.data.sources.find import find_sources
+from tunesmith.errors import ConfigError, DataError, gist
 
 INFO = "dataset_info.json"
 
@@ -34,7 +46,7 @@ _REASONS = hf_trainer.REASONS | {
     r"image_.*": Changes("images are as the model's processor makes them; see max_image_size"),
     r"(video|audio)_.*": Changes("tunesmith trains on text and images alone"),
     r"template": Changes("the model's own chat template is used, which may differ from this one"),
-    r"max_samples": Changes("every row is trained; to shorten a run, see max_steps"),
+    r"mask_history": Stops("every answer is trained, but for turns that are marked `weight: 0`"),
     r"(neat_)?packing": Changes(
         "the batch size here counts examples, where LLaMA-Factory's counts packed sequences"
     ),
@@ -59,6 +71,7 @@ def convert(file: Section, info: Path | None) -> Conversion:
         "simpo_gamma": file.take("simpo_gamma", float),
     }
     values |= (data := hf_trainer.agreed(catalog.datasets("dataset"), file)) | _method(file)
+    values |= _first_rows(file, data)
     accumulated = file.take("per_device_train_batch_size", int, 8)
     accumulated *= file.take("gradient_accumulation_steps", int, 1)
     trackers = hf_trainer.names_in(file, "report_to")
@@ -72,6 +85,7 @@ def convert(file: Section, info: Path | None) -> Conversion:
         "train_vision": not file.take("freeze_vision_tower", bool, True) or None,
         "max_image_size": math.isqrt(file.take("image_max_pixels", int, 0)) or None,
         "stream": file.take("streaming", bool) or None,
+        "shuffle": False if file.take("disable_shuffling", bool) else None,
         "per_device_batch_size": accumulated,
         "learning_rate": file.take("learning_rate", float, 5e-5),
         "epochs": file.take("num_train_epochs", float, 3),
@@ -85,6 +99,8 @@ def convert(file: Section, info: Path | None) -> Conversion:
     if (values["eval_fraction"] or 0) >= 1:
         values["eval_fraction"] = None
         file.drop("val_size", Changes("a share of the rows is held out, not a count"))
+    if not file.take("enable_thinking", bool, True):
+        file.drop("enable_thinking", Stops("a row's reasoning is trained if it has any"))
     missing = [] if data else [f"`data`. To have it filled in, name {INFO} after the config"]
     return Conversion(values, dropped_from(file, _REASONS) + catalog.dropped, missing)
 
@@ -97,8 +113,31 @@ def _objective(file: Section) -> str | None:
     return _LOSSES[loss] if stage == "dpo" else "kto" if stage == "kto" else None
 
 
+def _first_rows(file: Section, data: Values) -> Values:
+    """The options for `max_samples`, by which only the first rows of each dataset are trained."""
+    if (most := file.take("max_samples", int)) is None or not data:
+        return {}
+    if all(Path(name).is_absolute() for name in data["data"]):  # and so local
+        if all(_has_at_most(most, name) for name in data["data"]):
+            return {}
+    elif not any(Path(name).is_absolute() or "://" in name for name in data["data"]):
+        return {"split": f"{data.get('split') or 'train'}[:{most}]"}
+    file.drop("max_samples", Stops(f"every row is trained, so cut each file to its first {most:,}"))
+    return {}
+
+
+def _has_at_most(rows: int, path: str) -> bool:
+    hints = RowFormats(DataOptions.parse({})).hints
+    try:
+        found = (one for source in find_sources(path) for one in source.read(hints))
+        return not any(islice((one for one in found if isinstance(one, Record)), rows, None))
+    except DataError:  # it is on another machine
+        return False
+
+
 def _method(file: Section) -> Values:
     if (kind := file.take("finetuning_type", str, "lora")) == "full":
+        hf_trainer.drop_lora_keys(file)
         return {"method": "full"}
     if kind != "lora":
         raise file.refusal("finetuning_type", "tunesmith has no such method", "Use lora or full.")
@@ -174,10 +213,8 @@ class _Catalog:
             for part, known in _READ_ALIKE.items():
                 if str(section.peek(part)) in known:
                     section.take(part)
-        reason = (
-            "tunesmith does not read the dataset by it; check the rows with `tunesmith inspect`"
-        )
-        self.dropped += [Dropped(entry.file, path, reason, True) for path, _ in entry.left()]
+        reason = Stops("tunesmith cannot read the dataset by it")
+        self.dropped += [dropped(entry.file, path, reason) for path, _ in entry.left()]
         return values
 
     def _columns(self, entry: Section) -> Values:

@@ -6,7 +6,7 @@ A hook or a callback that a file names is only ever compared as text, and never 
 import re
 from pathlib import Path
 
-from tunesmith.compat.conversion import Conversion, Dropped, Values
+from tunesmith.compat.conversion import Changes, Conversion, Stops, Values, dropped
 from tunesmith.compat.keys import Section
 from tunesmith.compat.zoo_models import architecture_of
 from tunesmith.compat.zoo_schedules import schedule_of
@@ -36,7 +36,7 @@ _REASONS = {
     r"val_dataloader.*shuffle": "the order does not change a held-out loss",
     r"output_dir": "tokens are cached; `tunesmith prepare` writes them to a folder",
     r"callbacks": "callbacks are not run",
-    r"": "tunesmith has no such setting",
+    r"": Changes("tunesmith has no such setting"),
 }
 
 
@@ -57,17 +57,13 @@ def convert(files: list[Section]) -> Conversion:
         _merge(values, _trainer_options(trainer.section("init")), trainer)
     fit = trainers[0] if trainers else Section("", "", {})
     values |= _data_options([file for file in files if file.section("setup")], fit)
-    dropped = [
-        Dropped(file.file, key, reason or _reason(key))
-        for file in files
-        for key, reason in file.left()
-    ]
+    left = [dropped(f.file, key, why or _reason(key)) for f in files for key, why in f.left()]
     needs = {
         "architecture": "a `model` or an `architecture`",
         "tokenizer": "a `tokenizer`, unless one is to be trained on the text",
         "data": "`data`",
     }
-    return Conversion(values, dropped, [needs[k] for k in needs if values.get(k) is None])
+    return Conversion(values, left, [needs[k] for k in needs if values.get(k) is None])
 
 
 def _merge(values: Values, more: Values, trainer: Section) -> None:
@@ -151,7 +147,7 @@ def _data_options(files: list[Section], trainer: Section) -> Values:
     if "ckpt_path" in fit:
         fit.drop(
             "ckpt_path",
-            "it is a pickle; convert it to Hugging Face's form and name that as `model`",
+            Stops("it is a pickle; convert it to Hugging Face's form and name that as `model`"),
         )
     for name in ("validate", "validate_all"):
         trainer.drop(name, "`tunesmith evaluate` does this on its own")
@@ -204,7 +200,8 @@ def _columns(processing: Section) -> Values:
     hook = processing.take("read_hook", str, "").rpartition(":")[2]
     if hook not in _HOOKS:
         processing.drop(
-            "read_hook", "hooks are not imported; name columns with --text-column and the like"
+            "read_hook",
+            Changes("hooks are not imported; name columns with --text-column and the like"),
         )
         return {}
     keys = processing.section("read_hook_kwargs")
