@@ -110,3 +110,14 @@ def test_a_huge_image_is_shrunk_once_and_a_strip_at_a_time(monkeypatch):
     grey = vlms.picture(0).convert("L")
     stored = Image.open(io.BytesIO(Picture.of(encoded(grey), {}).file))
     assert np.array_equal(stored, grey.reduce(3).convert("RGB"))
+
+
+def test_an_image_in_a_row_that_is_stored_loses_its_metadata_too():
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010E] = 6, PRIVATE
+    url = decoding.as_data_url(file := encoded(vlms.picture(0), "JPEG", exif=exif))
+    row = reading.without_metadata({"images": [url, url.partition(",")[2]], "id": 7})
+    assert row["id"] == 7
+    for source in row["images"]:
+        assert PRIVATE.encode() not in (clean := reading.read(source, None, False))
+        assert np.array_equal(seen(clean), seen(file))

@@ -3,9 +3,12 @@
 import base64
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tunesmith import remote
+from tunesmith.images import decoding
 from tunesmith.images.decoding import MAX_BYTES, ImageError
 
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
@@ -52,6 +55,22 @@ def read(source: str, folder: Path | None, may_fetch: bool) -> bytes:
     if len(data) > MAX_BYTES:
         raise ImageError(f"has over {MAX_BYTES // 2**20} MiB", "Scale it down, or save it as JPEG.")
     return data
+
+
+def without_metadata(value: Any) -> Any:
+    """A copy of a row's JSON in which each embedded image is upright, and has only its pixels."""
+    if isinstance(value, dict):
+        return {key: without_metadata(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_metadata, value))
+    if isinstance(value, str) and is_embedded(value):
+        with suppress(ImageError):
+            file, orientation = decoding.without_metadata(read(value, None, may_fetch=False))
+            if orientation != decoding.UPRIGHT:
+                file = decoding.as_png(decoding.decode(file, orientation))
+            url = str(decoding.as_data_url(file))
+            return url if _DATA_URL.match(value) else url.partition(",")[2]
+    return value
 
 
 def fingerprint(path: str) -> str:
