@@ -47,7 +47,7 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         flat = [report for group in reports for report in group]
         contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
         contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
-        contents += [(source.heading, source.notices) for source in sources]
+        contents += [(source.heading, source.notices, source.split) for source in sources]
         if encoding.chat.processor:  # the same rows may name other images in another folder
             contents += [str(source.folder) for source in sources]
         if encoding.chat.writes_date and not encoding.options.template_date:
