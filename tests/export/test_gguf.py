@@ -416,8 +416,9 @@ def test_teach_takes_a_real_llama_server_as_its_writer(tuned, tmp_path):
             (row["answer"], True) for row in rows
         ]
         assert not cut.stopped
-        with pytest.raises(tunesmith.TunesmithError, match=r"answered 400.*context"):
-            written(writer, [Order((Message("user", "7 " * 5000),), 5)], "")
+        (too_long,) = written(writer, [Order((Message("user", "7 " * 5000),), 5)], "")
+        assert (too_long, "answered 400" in too_long.reason) == ("", True)
+        assert "context" in too_long.reason
 
 
 @pytest.mark.parametrize(("rows", "extra"), [(448, []), (340, ["[PAD]"])], ids=["spare", "short"])
