@@ -119,9 +119,11 @@ def test_a_fraction_is_right_only_if_it_is_equal(wanted, other, frame):
 def test_formulas_are_compared_from_any_thread_and_an_endless_one_is_wrong(monkeypatch):
     right = [(r"3\sqrt{2}", r"It is $\sqrt{18}$."), (r"3\sqrt{2}", "3√2"), ("x+1", "1 + x")]
     wrong = [(r"3\sqrt{2}", r"5\sqrt{2}"), (r"3\sqrt{2}", "2"), ("3", "2^3"), (r"2\pi", "2")]
+    right += [(r"(3,\frac{\pi}{2})", r"So $\left( 3, \pi/2 \right)$ it is.")]
+    wrong += [(r"(3,\frac{\pi}{2})", r"So (4, \frac{\pi}{2})"), (r"1, \sqrt{2}", r"\sqrt{2}")]
     with ThreadPoolExecutor(1) as pool:
         assert (
-            pool.submit(scored, "final_number", *right, *wrong).result().rows == [1] * 3 + [0] * 4
+            pool.submit(scored, "final_number", *right, *wrong).result().rows == [1] * 4 + [0] * 6
         )
     monkeypatch.setattr(mathematics, "_SECONDS", 0.5)
     assert scored("final_number", ("3", r"\boxed{9^{9^{9^9}}}")).rows == [0]

@@ -26,13 +26,14 @@ _SPELLINGS = [
         (r"\\(?:text|mathrm|mathbf|textbf)\{([^{}]*)\}", r" \1 "),
         (r"\\?[$€£¥%°]|\^\{?\\circ\}?|\\(?:left|right)\b|(?<!\\)\\[!,]|[\u2009\u202f]", ""),
         (r"(?<!\\)\\[()\[\]]", " "),
+        (r"(?<=[(\[{]) +|(?<! ) ++(?=[)\]}])", ""),
         (r"\{,\}", ","),
         (r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)", lambda m: m[0].replace(",", "")),
         (r"(?<=\d) *(?:\\times|\\cdot|[*x\u00d7]) *10\^(?:\{(-?\d+)\}|(-?\d+))", r"e\1\2"),
         (r"[¼-¾⅐-⅞]", lambda m: " " + unicodedata.normalize("NFKC", m[0]).replace("\u2044", "/")),
         (r"(?<=\d)\\[dt]?frac(?=\{\d+\}\{\d+\})", r" \\frac"),
         (r"√(\d+)|(?:√|\bsqrt)\(([^()]*)\)", r"\\sqrt{\1\2}"),
-        (r"π|(?<![a-zA-Z\\])pi\b", r"\\pi "),
+        (r"π|(?<=[\d*/])pi\b|(?<![\w\\])pi(?=[*/^])", r"\\pi "),
     )
 ]
 """Ways to write the same thing, each with the one way that the patterns below know."""
@@ -41,9 +42,13 @@ _NUMBER = r"(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _TERM = rf"(?:{_NUMBER}|\\[a-zA-Z]+ ?|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])|[(){{}}\[\]²³])++"
 _JOIN = (
     r" *(?:\*\*|[-+*/^\u00d7÷·]) *|(?<=\d)[:.,](?=\d)| +(?=\\|\d+/\d)"
-    r"|, *(?=[^a-zA-Z(\[\n]{1,99}[)\]]|[-\d., ]{1,99}\Z)"  # within brackets, or a closing list
+    r"|, *(?=(?:\\[a-zA-Z]+|[a-zA-Z]\b|[^a-zA-Z()\[\]\n]){1,99}+[)\]])"  # a comma within brackets
+    r"|, *(?=[-\d., ]{1,99}\Z)"  # or in a list of numbers that ends the text
 )
 _EXPRESSION = re.compile(rf"(?:(?<![\w)])-)?{_TERM}(?:(?:{_JOIN})-?{_TERM})*")
+_ONLY_LATEX = re.compile(
+    r"(?:\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|[a-zA-Z](?![a-zA-Z])|[\d!-<>?\[-`{-~ ])++"
+)
 _SIMPLE_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{(-?[\d.]+)\}")
 _PLAIN = re.compile(rf"([-+]?)(?:(\d+) +(?=\d+/))?(-?{_NUMBER})(?: */ *(-?{_NUMBER}))?")
 _ARITHMETIC = re.compile(r"[-+*/\u00d7÷·:.,()\[\]\d ]+")
@@ -58,6 +63,8 @@ def final_result(text: str) -> str | None:
         text = pattern.sub(plain, text)
     if "\\boxed{" in text:
         return _within_braces(text.rpartition("\\boxed{")[2]).strip() or None
+    if "\\" in text and _ONLY_LATEX.fullmatch(text.strip()):
+        return text.strip().removesuffix(".")
     for spelling in (text, with_digits(text)):
         for found in reversed(_EXPRESSION.findall(spelling)):
             if re.search(r"[\d\\]", found):
@@ -90,10 +97,10 @@ def _within_braces(text: str) -> str:
 def _without_spare_brackets(found: str) -> str:
     """An expression without the brackets of the sentence around it."""
     opened, closed = (sum(map(found.count, marks)) for marks in ("([{", ")]}"))
-    if opened > closed:
-        return found.lstrip("([{")
-    if opened < closed:
-        return found.rstrip(")]}")
+    if opened > closed and found[0] in "([{":
+        found = found[1:]
+    elif opened < closed and found[-1] in ")]}":
+        found = found[:-1]
     return inner if _value(inner := found.strip("()[]{}")) is not None else found
 
 
