@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +12,16 @@ import tunesmith
 from tests import tiny
 from tests.objectives import peers
 from tests.objectives.peers import OURS, letters, prompts
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat import templates
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation import rewards
+from tunesmith.evaluation.rewards import Attempt, Rewards
 from tunesmith.inference import waves
+from tunesmith.inference.generate import Reply
 from tunesmith.objectives.grpo import GRPO
 from tunesmith.runs import checkpoints
 
@@ -162,6 +170,67 @@ def test_it_learns_a_reward_and_shows_its_samples(train, model):
     compared = tunesmith.compare(run.path, reward=letters)
     assert compared.models[1].metrics == pytest.approx(summary.metrics)
     assert run.evaluate(rows, reward=letters).metrics["reward"] > summary.metrics_before["reward"]
+
+
+ASKED = {"role": "user", "content": "Tide?"}
+TIDE = {"name": "tide", "arguments": {"port": "Arden", "high": True}}
+CALLED = {"role": "assistant", "tool_calls": [{"type": "function", "function": TIDE}]}
+EXCHANGE = [ASKED, CALLED, {"role": "tool", "content": "6"}, {"role": "assistant", "content": "6"}]
+
+
+def rewarded(model, rows, folder, reward, replies, **options):
+    """The reward of each reply to the first row."""
+    tunesmith.prepare(
+        model, rows, output=folder, objective="grpo", chat_template="builtin", **options
+    )
+    chat = ChatFormat(Tokenizer(model, 10**6)).with_template(templates.CHATML)
+    store, scorer = TokenStore(folder), Rewards([reward], [], chat)
+    scorer.check(Subset.whole(store))
+    return scorer.score([Attempt("", store.extras(0), Reply(r, True)) for r in replies]).totals
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASKED, CALLED]},
+        {"messages": EXCHANGE},
+        {"prompt": [ASKED], "completion": [CALLED]},
+    ],
+)
+def test_the_tool_rewards_pay_for_the_right_call_alone(model, tmp_path, row):
+    right = f"<tool_call>\n{json.dumps(TIDE)}\n</tool_call>"
+    replies = [right, right.replace("Arden", "Brill"), right.replace("true", "1"), "noise", ""]
+    for reward, expected in {"tool_call": [1, 0, 0, 0, 0], "tool_name": [1, 1, 1, 0, 0]}.items():
+        found = rewarded(model, [row], tmp_path / reward, reward, replies)
+        assert found == expected
+
+
+def test_the_answer_after_a_tool_call_is_checked_if_the_chat_is_named_as_the_answer(
+    model, tmp_path
+):
+    rows, replies = [{"messages": EXCHANGE}], ["6", "7"]
+    check = partial(rewarded, model, rows, reward="final_number", replies=replies)
+    with pytest.raises(DataError, match="--answer-column messages"):
+        check(tmp_path / "call")
+    assert check(tmp_path / "last", answer_column="messages") == [1, 0]
+
+
+@pytest.mark.parametrize("reward", ["final_number", "field_f1", "tool_call"])
+def test_a_reward_that_cannot_tell_the_right_answers_stops_the_run(train, model, tmp_path, reward):
+    rows = [{"prompt": "Which sea?", "answer": "Baltic"}]
+    with pytest.raises(DataError, match=f"{reward} pays no more for the right answers"):
+        train("run", model, rows, **SHORT | {"reward": reward}, chat_template="builtin")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_function_that_prefers_silence_needs_a_flag(train, model):
+    def inverted(completions, answer, **kwargs):
+        return [text != right for text, right in zip(completions, answer, strict=True)]
+
+    rows, options = tiny.questions(4), SHORT | {"reward": inverted, "max_steps": 1}
+    with pytest.raises(ConfigError, match=r"(?s)pays 1 more for an empty reply.*--no-check-reward"):
+        train("run", model, rows, **options)
+    assert train("run", model, rows, **options, check_reward=False).summary.steps == 1
 
 
 def test_equal_rewards_are_a_warning_and_the_verdicts_cause(train, model, told):
