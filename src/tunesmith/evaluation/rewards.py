@@ -206,7 +206,7 @@ class Rewards:
         try:
             return self._call(name, attempts, state)
         except _RaisedError as error:
-            what = f"raised {_described(error.__cause__)}"
+            what = f"raised {_described(error.__cause__ or error)}"
             if culprit := self._culprit(name, attempts, state):
                 raise _failure(name, culprit, what) from error.__cause__
             problem = f"{error.problem} It did so {len(_PAUSES) + 1} times, and for no one row."
