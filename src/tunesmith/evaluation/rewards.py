@@ -44,7 +44,7 @@ _NONSENSE = "lorem ipsum"
 _OWN_FIGURES = {
     *("step", "loss", "learning_rate", "grad_norm", "param_norm", "loss_scale", "skipped", "kl"),
     *("tokens", "trained_tokens", "tokens_per_second", "matmul_share", "preference_accuracy"),
-    *("reward", "flat_groups", "reply_tokens", "unstopped", "unscored"),
+    *("reward", "flat_groups", "reply_tokens", "unstopped", "unscored", "preserve_kl"),
 }
 _OWN_PREFIXES = ("eval_", "tasks/", "reward/")
 
