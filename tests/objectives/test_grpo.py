@@ -162,7 +162,8 @@ def test_it_learns_a_reward_and_shows_its_samples(train, model):
     options = SHORT | {"max_steps": 16, "eval_fraction": 0.3, "generations": 8, "method": "full"}
     run = train("run", model, rows, **options | {"learning_rate": 3e-3, "samples": 2})
     summary = run.summary
-    assert (summary.objective, summary.verdict.status) == ("grpo", "learned")
+    assert (summary.objective, summary.verdict.status) == ("grpo", "unproven")
+    assert summary.verdict.causes[0] == "unstopped"  # this reward pays for every further letter
     assert summary.metrics["reward"] > summary.metrics_before["reward"] + 1
     assert "Step 16: What is" in (run.path / "report.html").read_text()
     with pytest.raises(ConfigError, match="run only if you name it"):
