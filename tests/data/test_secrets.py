@@ -125,7 +125,7 @@ ROWS = {
 def test_no_objective_stores_a_secret_unless_it_is_kept(llama, tmp_path, told, objective):
     def stored(name, row, **options):
         path = tiny.write_rows(tmp_path / "rows.jsonl", [row])
-        options |= {"objective": objective, "max_length": 512, "chat_template": "builtin"}
+        options |= {"objective": objective, "max_broken": 1, "chat_template": "builtin"}
         folder = tunesmith.prepare(llama, path, tmp_path / name, **options)
         assert options.get("keep_secrets") or KEY not in (folder / "store.json").read_text("utf-8")
         return {file.name: file.read_bytes() for file in folder.glob("*.bin")}

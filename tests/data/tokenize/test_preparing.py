@@ -162,7 +162,7 @@ def test_a_process_that_tokenises_imports_neither_torch_nor_transformers():
 def test_a_long_file_read_in_passages_gives_the_examples_of_one_row(
     store, tmp_path, monkeypatch, kind
 ):
-    text = "".join(tiny.CORPUS).replace("? ", "?\n") * 5
+    text = "".join(tiny.CORPUS).replace("? ", "?\n").replace("def f(x):\n    return", "sea") * 5
     folder = tiny.save_tokenizer(tmp_path / "model", kind=kind, start=True)
     whole = store([{"text": text}], 32, folder)
     (tmp_path / "book.txt").write_text(text)

@@ -24,6 +24,7 @@ from tunesmith.data.tokenize.examples import (
     PromptTooLongError,
     encode_conversation,
 )
+from tunesmith.images import reading
 from tunesmith.ops.sequence import Role, TokenSequence
 
 _MAX_TEACHER_LENGTH = 2**20  # the teacher's own limit is checked once it is known
@@ -66,7 +67,9 @@ def encode_prompt(prompt: Prompt, chat: ChatFormat, max_length: int) -> tuple[Ex
         "has_tools": bool(prompt.chat.tools or prompt.calls) or any(turn.calls for turn in turns),
         "is_text": prompt.is_text,
         "answer": answer,
-        "columns": prompt.columns,
+        "columns": reading.without_metadata(prompt.columns)
+        if prompt.chat.images
+        else prompt.columns,
     }
     return (TokenSequence(ids, np.zeros(len(ids), bool), Role.PROMPT),), extras
 

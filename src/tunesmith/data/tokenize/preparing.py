@@ -19,8 +19,9 @@ from tunesmith.data.sources.find import Source
 from tunesmith.data.store import Row, StoreWriter, TokenStore
 from tunesmith.data.tally import FileReport, count
 from tunesmith.data.tokenize import workers
+from tunesmith.data.tokenize.counting import count_examples
 from tunesmith.data.tokenize.examples import Splitter
-from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch, count_examples
+from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
 from tunesmith.images import reading

@@ -10,8 +10,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from tunesmith import storage
 from tunesmith.config import DataOptions
 from tunesmith.data import labels, store
@@ -28,11 +26,9 @@ from tunesmith.data.formats.content import (
     Document,
     IncompleteRowError,
     Json,
-    MisreadRowError,
     Notes,
     SkippedRowError,
     Task,
-    UnknownFormatError,
 )
 from tunesmith.data.formats.fields import fields_of, flag_of
 from tunesmith.data.formats.preferences import JudgedRows
@@ -44,7 +40,7 @@ from tunesmith.data.secrets import removal
 from tunesmith.data.sources.reach import Reach
 from tunesmith.data.store import CODE, Block, Recipe, Row
 from tunesmith.data.tally import Tally
-from tunesmith.data.tokenize import examples, objectives
+from tunesmith.data.tokenize import counting, examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
 from tunesmith.data.tokenize.segments import encode_segments
@@ -195,9 +191,9 @@ class Preprocessor:
             return None
         tally.used += 1
         tally.shapes[row.format] = tally.shapes.get(row.format, 0) + 1
-        count_examples(row.examples, tally)
-        _count_notes(row.notes, record.row, tally)
-        self._count_length(row.notes.length, tally)
+        counting.count_examples(row.examples, tally)
+        counting.count_notes(row.notes, record.row, tally)
+        counting.count_length(row.notes.length, self.context, tally)
         if metadata.is_held_out(value):
             tally.held_out_rows.append(record.row)
         return row
@@ -330,7 +326,7 @@ class Preprocessor:
     def _encode_passage(self, passage: Passage, tally: Tally) -> Ids:
         notes, passage = Notes(), self._without_secrets(passage, 1, tally)
         passage = replace(passage, text=self._cleaned(passage, notes))
-        _count_notes(notes, 1, tally)
+        counting.count_notes(notes, 1, tally)
         if passage.is_first:
             tally.used, tally.shapes = 1, {"text": 1}
         keep = self.options.keep_special_tokens
@@ -345,34 +341,16 @@ class Preprocessor:
             notes.flaws["rendered_chat"] = ""
         return text
 
-    def _count_length(self, needed: int, tally: Tally) -> None:
-        possible = min(needed, self.context or needed)
-        tally.needed_length = max(tally.needed_length, possible)
-        tally.beyond_context += needed > possible
-
     def _count_skipped(
         self, record: Record, value: object, error: SkippedRowError, tally: Tally
     ) -> None:
         if error.task is Task.IMAGES and self._images:  # the model is not what stands in the way
             error = BrokenRowError(str(error), _MISPLACED_IMAGE)
-        reason = f"{record.where}: {error}" if record.where else str(error)
-        tally.skipped.append((record.row, reason))
-        is_unknown = isinstance(error, UnknownFormatError)
-        tally.unknown += is_unknown
-        tally.broken += is_unknown or (isinstance(error, BrokenRowError) and not error.task)
-        if error.task:
-            tally.refuse(error.task.value, record.row)
-        if error.remedy:
-            tally.remedies[error.remedy] = tally.remedies.get(error.remedy, 0) + 1
-        elif is_unknown or error.task is Task.PROMPTS:
-            columns.merge(tally.unknown_columns, columns.profile(value))
-        tally.misread += isinstance(error, MisreadRowError)
-        is_damaged = isinstance(value, Unreadable) and bool(value.remains) and not value.is_broken
-        tally.incomplete += is_damaged or isinstance(error, IncompleteRowError)
-        if isinstance(error, PromptTooLongError):
-            tally.too_long += 1
-            self._count_length(error.needed, tally)
-        if is_damaged or type(error) is not SkippedRowError:  # which leaves a row out on purpose
+        if isinstance(value, Unreadable) and value.remains and not value.is_broken:
+            error = IncompleteRowError(str(error))  # it has too few cells
+        counting.count_skipped(record._replace(value=value), error, self.context, tally)
+        is_on_purpose = type(error) is SkippedRowError or error.task is Task.LABELLED
+        if not is_on_purpose:
             label = labels.of_skipped(record.value, value, self.options.answer_column)
             tally.count_label(self._without_secrets(label, record.row, Tally()), is_lost=True)
 
@@ -387,27 +365,3 @@ def _profile(chat: Conversation) -> columns.Columns:
         f"{turn.content}{turn.calls or ''}{turn.images or ''}" for turn in chat.messages
     )
     return {"prompt": columns.column_of("".join(prompt)), "answer": columns.column_of(answer)}
-
-
-def count_examples(found: list[Example], tally: Tally) -> None:
-    tally.examples += len(found)
-    for example in found:
-        for sequence in example:
-            tally.tokens += len(sequence)
-            tally.trained_tokens += int(np.count_nonzero(sequence.trained))
-
-
-def _count_notes(notes: Notes, row: int, tally: Tally) -> None:
-    for flaw, detail in sorted(notes.flaws.items()):
-        tally.flag(flaw, row, detail=detail)
-    for key in notes.prompt_fields:
-        tally.prompt_fields[key] = tally.prompt_fields.get(key, 0) + 1
-    if notes.chat:
-        tally.count_chat(notes.chat)
-        if (last := notes.chat.messages[-1]).is_answer:
-            tally.count_label(last.content, is_lost="cut" in notes.flaws)
-    tally.labelled += notes.is_labelled
-    if notes.unused:
-        tally.leave_unused(
-            [*notes.unused], [key for key, matters in notes.unused.items() if matters]
-        )
