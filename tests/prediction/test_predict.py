@@ -245,7 +245,8 @@ def test_the_output_and_the_journal_are_no_more_open_than_the_input(run, file, m
 @pytest.mark.usefixtures("no_weights")
 def test_refusals_come_before_the_model_loads(run, llama, file, tmp_path):
     (table := tmp_path / "in.csv").write_text("id,Frage\n1,Wer?\n2,Wo?\n")
-    with pytest.raises(DataError, match=r"(?s)in.csv, row 2: .*id, Frage.*--prompt-column"):
+    unfit = r"(?s)in.csv: the run read its prompts from body.*id, Frage.*--prompt-column Frage"
+    with pytest.raises(DataError, match=unfit):
         run.predict(table, tmp_path / "out.csv")
     with pytest.raises(StorageError, match="the data itself"):
         run.predict(file, file, overwrite=True)

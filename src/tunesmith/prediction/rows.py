@@ -18,6 +18,7 @@ from tunesmith.data.readers.json_values import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
 from tunesmith.data.readers.tables import BLANK
 from tunesmith.data.sources.find import Data, Source, require_sources
+from tunesmith.data.sources.reach import Reach
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Row:
     columns: Mapping[str, object]  # as a prompt is made of them
     stored: Mapping[str, object]  # as they are written out again
     flaw: SkippedRowError | None = None  # if it could not even be read
-    folder: Path = Path()  # where the paths of its images count from
+    folder: Reach | None = None  # where the paths of its images count from
     is_blank: bool = False  # it only keeps its place
     source: int = 0  # the number of its file
 
