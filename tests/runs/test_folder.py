@@ -113,7 +113,10 @@ def test_overwriting_never_destroys_what_the_new_run_needs(train, llama, data, t
     rows = shutil.copy(data, run / "model")
     for name in ("own.py", "own.jinja"):
         (run / "model" / name).touch()
+    (run / "lessons").mkdir()
+    answers = shutil.copy(data, run / "lessons/answers-1.jsonl")
     needs = [
+        {"rows": answers, "teacher": llama, "teacher_writes": True},
         {"teacher": run},
         {"teacher": tmp_path / "alias"},
         {"teacher": run / "checkpoints/step-1"},

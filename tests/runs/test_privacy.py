@@ -31,12 +31,13 @@ def test_private_data_stays_private_everywhere(train, llama, data, tmp_path, mon
         assert (tmp_path / "run").stat().st_mode & 0o077 == 0
         add(metrics, row)
 
-    monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Metrics, "add", add)
-    data.chmod(0o600)
+    tiny.write_rows(data, [{"question": "What is the code?", "answer": "4711"}]).chmod(0o600)
+    cached = {*(cache := storage.cache_folder() / "tokens").glob("*")}
     tunesmith.inspect(llama, data, html=tmp_path / "data.html")
-    stores = [path for path in (tmp_path / "cache/tokens").iterdir() if path.is_dir()]
+    stores = [path for path in {*cache.iterdir()} - cached if path.is_dir()]
     assert stores
+    assert cache.stat().st_mode & 0o077 == 0
     assert not open_to_others(tmp_path / "data.html", *stores)
     prepared = tunesmith.prepare(llama, data, tmp_path / "prepared")
     run = train(rows=prepared, max_steps=1)

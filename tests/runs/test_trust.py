@@ -1,6 +1,7 @@
 """A config or a run folder runs code, or sends data away, only if the user has asked for it."""
 
 import json
+import os
 import shlex
 import shutil
 
@@ -9,9 +10,12 @@ import yaml
 
 import tunesmith
 from tests import tiny
+from tunesmith import storage
 from tunesmith.cli import main
+from tunesmith.config import Settings
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.runs import trust
 from tunesmith.runs.folder import RunFolder
 
 NOWHERE = "http://127.0.0.1:9/v1"  # which no test may reach
@@ -46,6 +50,11 @@ def has_run(code):
     was_there = mark.exists()
     mark.unlink(missing_ok=True)
     return was_there
+
+
+def as_another_user():
+    """Another user has the whole of the run's folder, and not the maker's cache."""
+    shutil.rmtree(storage.cache_folder() / "own-runs")
 
 
 @pytest.fixture
@@ -106,9 +115,9 @@ def test_ones_own_run_needs_no_flag_wherever_it_is_moved(train, code, tmp_path):
         assert (main(shlex.split(command)[1:]), has_run(code)) == (0, True)
 
 
-def test_another_users_run_is_not_judged_lengthened_or_repeated(train, code, tmp_path, monkeypatch):
+def test_another_users_run_is_not_judged_lengthened_or_repeated(train, code, tmp_path):
     run = train(metric=f"{code}:score", max_steps=1).path
-    monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "another-user"))
+    as_another_user()
     (run / "report.html").unlink()
     has_run(code)
     assert main(["resume", str(run)]) == 2
@@ -129,9 +138,20 @@ def test_ones_own_run_is_not_trusted_with_what_was_put_into_it_later(train, code
         tunesmith.resume(folder.path, max_steps=2)
 
 
-def test_another_users_run_writes_through_no_link(train, tmp_path, monkeypatch):
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no user ids")
+def test_a_shared_cache_vouches_for_no_one_else(tmp_path, monkeypatch):
+    settings, config = Settings.parse({"run_code": True}), tmp_path / "config.yaml"
+    (tmp_path / ".tunesmith-run").write_text("an id")
+    trust.record_own(tmp_path, settings)
+    trust.check_config(config, settings.model_dump(), ())
+    monkeypatch.setattr(os, "getuid", lambda: 12345)
+    with pytest.raises(ConfigError, match="--trust-config"):
+        trust.check_config(config, settings.model_dump(), ())
+
+
+def test_another_users_run_writes_through_no_link(train, tmp_path):
     run = train(max_steps=1).path
-    monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "another-user"))
+    as_another_user()
     (notes := tmp_path / "notes.txt").write_text("mine")
     (run / "run.log").unlink()
     tiny.link(run / "run.log", notes)

@@ -442,6 +442,9 @@ def import_config(
     *files: Annotated[str, Parameter(help="The other tool's config, and any files that it needs.")],
     output: Annotated[str, Parameter(alias="-o", help="The config file to write.")],
     overwrite: Annotated[bool, Parameter(help="Replace that file.")] = False,
+    as_is: Annotated[
+        bool, Parameter(help="Import it even if keys that decide what is learned are left out.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Convert a config of Axolotl, LLaMA-Factory or Cerebras Model Zoo.
@@ -450,7 +453,8 @@ def import_config(
     tunesmith import-config params.yaml -o config.yaml
     ```
     """
-    _show(_api().import_config(files, output, overwrite=overwrite), as_json, soft_wrap=True)
+    imported = _api().import_config(files, output, overwrite=overwrite, as_is=as_is)
+    _show(imported, as_json, soft_wrap=True)
 
 
 @app.command(sort_key=11, usage=_usage("doctor"))

@@ -77,6 +77,10 @@ def check_inputs(
     _refuse_to_replace(folder, [*models, asked.tokenizer, *files])
     if own := next(filter(folder.is_named, filter(None, [*models, asked.tokenizer])), None):
         raise _replaced(own, folder)
+    if asked.teacher and (asked.teacher_writes or not local_teacher):  # its answers go to `lessons`
+        for path in filter(None, (source.path for source in sources)):
+            if Path(path).resolve().parent == folder.lessons.resolve():
+                raise _replaced(path, folder)
     for name in models:
         require_finished(name)
     if local_teacher and folder.config.exists():
