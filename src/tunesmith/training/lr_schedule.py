@@ -45,7 +45,8 @@ class LRSchedule:
         done = sum(map(_length, self.phases))
         phases, rate = list(self.phases), self.rate(done + 1)
         if done < self.steps:
-            phases.append(Phase(curve="constant", steps=self.steps - done, start=rate, end=rate))
+            flat = {"curve": "constant", "steps": self.steps - done, "start": rate, "end": rate}
+            phases.append(Phase.parse(flat))
         return LRSchedule(phases + _cycle(settings, rate, steps - max(done, self.steps)), steps)
 
     def shortened(self, settings: RunSettings, passed: int, steps: int) -> "LRSchedule":
