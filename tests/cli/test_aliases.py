@@ -30,7 +30,7 @@ class ParsedError(Exception):
 def typed(monkeypatch):
     """The settings that a command line of `train` gives."""
 
-    def stop(*, config, overwrite, **keywords):
+    def stop(*, config, overwrite, trust_config, **keywords):
         raise ParsedError(combine(config, keywords))
 
     def settings(line):
