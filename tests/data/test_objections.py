@@ -198,3 +198,11 @@ def test_a_stream_stops_once_too_many_of_its_later_rows_are_broken(train, tmp_pa
     error = refusal(train, **options)
     assert "4 of its first 16 rows" in error.problem
     assert tunesmith.resume(tmp_path / "run", max_broken=1).summary.steps == 2
+
+
+def test_a_teacher_is_not_asked_a_prompt_that_lacks_a_field(llama, train):
+    rows = [{"question": "Q", "article": "Boats float.", "id": 1}]
+    error = refusal(train, rows=rows, teacher=llama)
+    assert "would not see `article`" in error.problem
+    assert "--prompt-column article,question" in error.remedy
+    assert "would be left out" in refusal(train, rows=[rows[0] | QA], teacher=llama).problem

@@ -87,7 +87,7 @@ def test_text_is_continued_and_evaluated_after_the_model_s_own_start(tmp_path, s
 
 def test_evaluation_leaves_out_and_counts_rows_whose_answer_is_cut_away(llama, told):
     model, long = tunesmith.load(llama), {"question": "sea " * 99, "answer": "x"}
-    found = model.evaluate([*tiny.questions(3), long], max_length=64)
+    found = model.evaluate([*tiny.questions(3), long], max_length=64, max_broken=1)
     assert "4 read, 3 used" in told.text
     loss = tiny.stock_loss(
         tiny.load_stock(llama), tunesmith.inspect(llama, tiny.questions(3)).examples

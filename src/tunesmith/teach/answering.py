@@ -3,13 +3,14 @@
 import json
 import logging
 import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import Settings
 from tunesmith.data import validation
-from tunesmith.data.formats import layouts, prompts
+from tunesmith.data.formats import layouts, metadata, prompts
 from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.data.sources.find import Source, find_eval_sources, find_training_sources
 from tunesmith.data.store import TokenStore
@@ -42,7 +43,9 @@ def is_needed(asked: Settings, sources: list[Source]) -> bool:
     if not asked.teacher or asked.teacher_writes or is_a_url(asked.teacher):
         return bool(asked.teacher)
     with suppress(DataError):
-        return not len(_read(asked, sources, "distill")) and len(_read(asked, sources, "grpo")) > 0
+        answered = _read(asked, sources, "distill").files
+        has_answers = any(report.used or report.misread or report.too_long for report in answered)
+        return not has_answers and len(_read(asked, sources, "grpo")) > 0
     with suppress(DataError):  # reading gave up, after thousands of rows with no answer
         return len(_read(asked, sources, "grpo")) > 0
     return False
@@ -56,6 +59,8 @@ def with_answers(
     stores = [
         validation.checked(_read(asked, s, "grpo"), asked) for s in (sources, eval_sources) if s
     ]
+    for store in stores if not (asked.prompt_column or asked.answer_column) else ():
+        _require_whole_prompts(store)
     writer: writers.Writer
     if is_a_url(asked.teacher):
         from tunesmith.teach.endpoint import Endpoint  # its client takes a while to import
@@ -83,6 +88,21 @@ def with_answers(
 def _read(asked: Settings, sources: list[Source], objective: str) -> TokenStore:
     reading = asked.model_copy(update={"objective": objective})
     return tokens_to_train(run_spec.open_start(asked, sources), sources, reading)[0]
+
+
+def _require_whole_prompts(store: TokenStore) -> None:
+    """Raise if the rows have a field that could belong to their prompts, and is left out."""
+    used = [*validation.total_of(store).prompt_fields]
+    for number in range(len(store)):
+        if unread := prompts.unread_fields(store.extras(number)["columns"], used):
+            asked = [key for key in used if key not in layouts.BESIDE_PAIR]
+            without, with_it = (shlex.quote(",".join(keys)) for keys in (asked, unread + asked))
+            raise DataError(
+                f"{store.origin(number)}: the teacher would not see `{unread[0]}`, which could "
+                "change what the prompt means.",
+                f"To leave it out, add --prompt-column {without}. To put it in the prompt, add "
+                f"--prompt-column {with_it}.",
+            )
 
 
 def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Path) -> list[str]:
@@ -121,6 +141,7 @@ def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Pat
         history = [t | {"weight": 0} if t["role"] == "assistant" else t for t in row["messages"]]
         line = {"messages": [*history, {"role": "assistant", "content": answer}]}
         own = {prompts.TEACHER_CONTEXT: context} if context else {}
+        own |= {"split": "test"} if metadata.is_held_out(row["columns"]) else {}
         report = store.files[store.examples["file"][number]]
         files.setdefault((report.part, report.label), []).append(json.dumps(line | own) + "\n")
     if left_out:

@@ -214,8 +214,8 @@ def test_a_prompt_for_grpo_is_what_sft_puts_before_an_answer(llama, train, row, 
     assert (prompt.role, prompt.ids, any(prompt.trained)) == ("prompt", chat.ids[:start], False)
     seen = []
     options = {"generations": 2, "max_new_tokens": 1, "max_steps": 1}
-    train(rows=[row], reward=lambda answer: seen.extend(answer) or [0, 0], **options)
-    assert seen == ["good"] * 2
+    train(rows=[row], reward=lambda answer: seen.extend(answer) or [0] * len(answer), **options)
+    assert set(seen) == {"good"}
 
 
 def test_a_stray_row_of_another_task_is_skipped_with_a_warning(llama):

@@ -1,7 +1,7 @@
 """Reading rows as prompts: for GRPO to sample replies to, or for a teacher to answer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,11 +19,13 @@ from tunesmith.data.formats.conversations import conversation_of
 from tunesmith.data.formats.fields import (
     Fields,
     at_path,
+    fields_of,
     is_blank,
     key_of,
     text_of,
     unpacked,
 )
+from tunesmith.data.formats.metadata import is_metadata
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.records import as_json
 
@@ -83,6 +85,13 @@ def read_prompt(
 def has_prompt(record: Mapping[str, object], named: str | None) -> bool:
     """Whether a record has the `named` columns, or without that, a prompt under a usual name."""
     return bool(_prompt_keys({key_of(str(key)): value for key, value in record.items()}, named))
+
+
+def unread_fields(record: Mapping[str, object], used: Collection[str]) -> list[str]:
+    """The fields that could carry meaning, and are neither `used` for the prompt nor its answer."""
+    known = {*used, *_ANSWERS, *tasks.CHOSEN_KEYS, *tasks.REJECTED_KEYS, TEACHER_CONTEXT}
+    fields = {key: value for key, value in fields_of(record).items() if key not in known}
+    return [k for k, value in fields.items() if not (is_blank(value) or is_metadata(k, value))]
 
 
 def with_context(chat: Conversation, context: str) -> Conversation:
