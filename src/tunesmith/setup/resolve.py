@@ -29,7 +29,7 @@ def resolve(
     lists_facts = facts.are_listed(data.train, preprocessor.chat, metric)
     fraction = defaults.eval_fraction(asked.eval_fraction, data.train, stratify, lists_facts)
     resolved = preprocessor.options.model_dump(exclude={"objective"}) | {
-        "max_length": preprocessor.max_length,
+        "max_length": data.max_length,
         "eval_fraction": 0.0 if data.eval else fraction,
         "stratify": stratify,
         "metric": asked.metric or metric,
@@ -69,6 +69,7 @@ def resolve(
 def portable(asked: Settings) -> Settings:
     """The settings with paths that work from any folder."""
     paths = {"tokenizer": asked.tokenizer, "task_folder": asked.task_folder}
+    paths["data_root"] = asked.data_root
     paths |= {"initial_adapter": asked.initial_adapter, "teacher": asked.teacher}
     paths["model"] = None if from_scratch.named_size(asked) else asked.model
     changes: dict[str, object] = {name: _absolute(path) for name, path in paths.items() if path}

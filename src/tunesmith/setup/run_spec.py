@@ -108,7 +108,7 @@ def resolve_run(
     )
     base, data = target.base, RunData(validation.checked(train, asked), None)
     if eval_sources:
-        data = RunData(train, tokens_to_evaluate(eval_sources, preprocessor))
+        data = RunData.with_eval(train, tokens_to_evaluate(eval_sources, preprocessor))
         validation.compare(*data.stores)
     elif run and target.adapter:
         with suppress(DataError):  # it has lost its tokens
