@@ -158,6 +158,13 @@ def test_an_unfinished_run_is_protected_and_usable(train, stopped, told, data):
     for start in ({"model": folder}, {"teacher": folder}):
         with pytest.raises(RunError, match=f"has no result.*\n.*{re.escape(str(checkpoint))}"):
             train("next", **start)
+    for make in (
+        lambda: tunesmith.export(folder, folder.with_name("export")),
+        lambda: tunesmith.predict(folder, data, folder.with_name("out.jsonl")),
+        lambda: tunesmith.serve(folder, block=False, port=0),
+    ):
+        with pytest.raises(RunError, match="has no result"):
+            make()
     assert train("next", model=checkpoint, max_steps=1).summary.steps == 1
 
 
