@@ -114,6 +114,8 @@ def test_code_that_cat_joined_with_no_paths_is_code_too(tmp_path):
         "==> monday.txt <==\nIt sailed.\n\n==> tuesday.txt <==\nIt stayed.\n",
         "## File: a.py\n```py\nx = 1\n```\nThat sets x.\n\n## File: b.py\n```py\ny = 2\n```\n",
         "This chapter builds a timetable, in two files.\n\n# a.py\nx = 1\n\n# b.py\ny = 2\n",
+        f"{'The tide turns twice a day, and the ferry waits for it. ' * 3}\ndef f(x):\n  return x\n"
+        * 20,
         "The function f(x) = 2x doubles x.\n" * 40,
         '{"text": "def f(x):\\n    return g(x)"}\n' * 40,
         "Ferry\n---\nIt sails.\n\n---\nTide\n---\nIt turns.\n",

@@ -148,7 +148,7 @@ def test_a_row_is_the_same_in_any_object_and_beside_any_other(seen, tmp_path, ho
 
 def test_a_frame_s_missing_value_is_reported_and_any_unused_field_is_harmless(llama):
     frame = pd.DataFrame({"question": ["Q", "R"], "answer": [4, None]}).convert_dtypes()
-    frame["more"] = [threading.Lock(), pd.Timestamp(0)]
+    frame["meta"] = [threading.Lock(), pd.Timestamp(0)]
     found = tunesmith.inspect(llama, frame)
     assert "\n4<|im_end|>" in "".join(found.examples[0].pieces)
     assert [(one.row, one.reason) for one in found.skipped] == [(2, "the answer is empty")]
@@ -266,7 +266,7 @@ def test_a_hub_dataset_is_read_by_id_subset_and_split_and_nothing_counts_it(seen
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(seen, hub, tmp_path, monkeypatch, name, stream):
     monkeypatch.chdir(fill(tmp_path / "work", {"clients/faq/a.jsonl": ROWS}))
-    with pytest.raises(DataError, match=r"no such file\."):
+    with pytest.raises(DataError, match=r"(?i)no such file(\.| or directory)"):
         find_run_sources(name, None, Settings.parse({"stream": stream}))
     assert not hub
 

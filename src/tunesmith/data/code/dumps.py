@@ -61,13 +61,12 @@ _DEFINITION = re.compile(
     r"|(\w+ )*(def|fn|func|function|class|struct|interface) [\w(].*[:{(;)]$|(public|private) .*\()"
 )
 _STATEMENT = re.compile(r"\w\(|\w\]? [-+:|]?= |\w=\S|[{(\[;]$|^\s*([})\]]|return\b|end$|else\b)")
-_FENCE = re.compile(r"^```")
 _COMMENT = re.compile(r'(?ms)""".*?"""|/\*.*?\*/|^[ \t]*(#(?!include)|//)[^\n]*')
 
 _SAMPLE = 2**20
 _FEWEST_LINES = 20
-# Shares of a text's lines. Statements are 0.6 to 0.9 of Python or C, and under 0.1 of a manual.
-_RARE, _FEW_STATEMENTS, _MANY_STATEMENTS = 0.005, 0.2, 0.4
+# Shares of a text. Statements are 0.6 to 0.95 of Python or C, and under 0.1 of a manual.
+_RARE, _FEW_STATEMENTS, _MANY_STATEMENTS = 0.005, 0.2, 0.55
 
 
 def is_one(name: str, encoding: str | None) -> bool:
@@ -83,7 +82,7 @@ def is_one(name: str, encoding: str | None) -> bool:
     if parts := _parts(start):
         # A manual may have a section for each source file too, but under those is prose.
         code = "".join(part.text for part in parts if languages.is_code(part.path))
-        is_code = _share(_STATEMENT, code) > _FEW_STATEMENTS and _share(_FENCE, code) < _RARE
+        is_code = _share(_STATEMENT, code) > _FEW_STATEMENTS and not _has_fences(code)
         return is_code and trees.is_mostly_code([part.path for part in parts])
     return suffix == ".txt" and _reads_as_code(start[: _SAMPLE // 8])
 
@@ -158,13 +157,19 @@ def _reads_as_code(text: str) -> bool:
     """Whether a text with no paths in it is source code."""
     if text.count("\n") < _FEWEST_LINES or _share(_STATEMENT, text) < _MANY_STATEMENTS:
         return False
-    return _share(_FENCE, text) < _RARE < _share(_DEFINITION, text)
+    return _share(_DEFINITION, text) > 0 and not _has_fences(text)
+
+
+def _has_fences(text: str) -> bool:
+    """Whether a text has more of Markdown's code fences than a README among code would give it."""
+    return text.count("\n```") > _RARE * text.count("\n")
 
 
 def _share(pattern: re.Pattern[str], text: str) -> float:
-    """The share of a text's lines that match, leaving aside blank lines and comments."""
-    lines = [line[:200] for line in _COMMENT.sub("", text).splitlines() if line.strip()]
-    return sum(bool(pattern.search(line)) for line in lines) / max(len(lines), 1)
+    """The share of a text's characters, comments aside, that are in lines that match."""
+    lines = [line.strip() for line in _COMMENT.sub("", text).splitlines()]
+    matching = sum(len(line) for line in lines if pattern.search(line, 0, 200))
+    return matching / max(sum(map(len, lines)), 1)
 
 
 def _unnamed(text: str, name: str) -> Iterator[Record]:

@@ -128,8 +128,8 @@ def _folder(path: Path, options: DataOptions) -> list[Source]:
     if listing.files:
         found = _all_found(listing.files, options)
         splits = tuple(listing.splits)
-    elif rows := image_folders.rows_of(path, listing.images, options.split):
-        found, splits = [Source(str(path), rows=rows)], rows.splits
+    elif images := image_folders.rows_of(path, listing.images, options.split):
+        found, splits = [Source(str(path), rows=images)], images.splits
     else:
         which = f" of the split {options.split!r}" if options.split else ""
         raise DataError(
