@@ -11,6 +11,7 @@ from tests.data.remedies import flags_in, refusal, trained
 from tests.data.rows import turn
 from tunesmith.config import Settings
 from tunesmith.data.store import TokenStore
+from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_data import RunData
 
 QA = {"question": "Q", "answer": "good"}
@@ -206,3 +207,13 @@ def test_a_teacher_is_not_asked_a_prompt_that_lacks_a_field(llama, train):
     assert "would not see `article`" in error.problem
     assert "--prompt-column article,question" in error.remedy
     assert "would be left out" in refusal(train, rows=[rows[0] | QA], teacher=llama).problem
+
+
+def test_a_run_holds_out_its_test_rows_at_the_length_that_they_need(train, roomy):
+    long = {"question": "sea " * 2100, "answer": "good"}
+    rows = [*tiny.questions(4), QA | {"split": "test"}]
+    run = train(model=roomy, rows=rows, eval_data=[long, rows[0]], max_steps=1, samples=0)
+    settings = (folder := RunFolder(str(run.path))).read_settings()
+    examples, held_out = RunData.of_run(folder).split(settings)
+    assert (rows_of(examples), rows_of(held_out)) == ([1, 2, 3, 4], [1])
+    assert settings.max_length == held_out.longest > 2100

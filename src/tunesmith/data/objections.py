@@ -270,6 +270,7 @@ def remedy_for(report: FileReport) -> str:
     if long := losses(report)["long"]:
         smaller = ", or a smaller --max-image-size" * bool(report.image_files)
         longer = f"Use --max-length {report.needed_length} or more{smaller}."
+        longer = longer if report.needed_length else "Use a larger --max-length."
         beyond = f"Shorten those rows, or use a model with a longer context{smaller}."
         remedies[beyond if 2 * report.beyond_context > long else longer] = long
     if report.unknown and (report.unknown_columns or not remedies):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
+from typing import Any
 
 from tunesmith.data.formats import messages, tasks
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, key_of, unpacked
@@ -66,7 +67,8 @@ def chosen_key(fields: Fields) -> str:
 
 def with_chosen(fields: Fields) -> Fields:
     """A preference pair's fields, with the better answer as `chosen`, whatever it was called."""
-    rejected, chosen = fields.get(tasks.rejected_key(fields)), fields.pop(chosen_key(fields), None)
+    rejected: Any = fields.get(tasks.rejected_key(fields))
+    chosen = fields.pop(chosen_key(fields), None)
     if isinstance(chosen, str) and chosen.lstrip().startswith("Human:"):  # as in HH-RLHF
         chosen = messages.read_transcript(chosen) or chosen
     if isinstance(side := unpacked(chosen), Mapping) and "messages" in side:  # a whole row
