@@ -2,17 +2,17 @@
 
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tunesmith.config import DataOptions, RowOptions
-from tunesmith.data.formats import prompts
-from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
+from tunesmith.data.formats import catalog, metadata, prompts, tasks
+from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError, Task
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, Selection, is_a_chat
+from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, PromptColumns, Selection, is_a_chat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.json_values import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
@@ -89,12 +89,16 @@ class PromptRows:
         if not (columns := self._trained.columns):
             return []
         names: list[dict[str, None]] = [{} for _ in self.sources]
+        images: list[set[str]] = [set() for _ in self.sources]
         for row in self:
             names[row.source] |= dict.fromkeys(row.columns)
+            if self._reads_images:
+                media = tasks.media_in({key_of(name): v for name, v in row.columns.items()})
+                images[row.source] |= {found.key for found in media if found.task is Task.IMAGES}
         changes: list[object] = [*self._trained.tools]
         for number, (source, own) in enumerate(zip(self.sources, names, strict=True)):
             if own:
-                selection = columns.select(own, source.name, self._reading.prompt_column)
+                selection = self._selection(columns, own, images[number], source.name)
                 self._readers[number], read = self._reader(selection), selection.of(own)
                 if left := [n for n in own if n not in read and key_of(n) in COULD_ENTER]:
                     log.info(
@@ -102,6 +106,16 @@ class PromptRows:
                     )
                     changes.append(left)
         return changes
+
+    def _selection(
+        self, columns: PromptColumns, names: Collection[str], images: set[str], source: str
+    ) -> Selection:
+        """The run's columns and those of images, which may also be asked no question."""
+        others = {*map(key_of, names)} - images - {*catalog.LABELS, *columns.answers}
+        if images and not self._reading.prompt_column and all(map(metadata.is_id, others)):
+            return Selection(frozenset(images))
+        selection = columns.select(names, source, self._reading.prompt_column)
+        return replace(selection, keys=selection.keys and selection.keys | images)
 
     def with_warnings(self) -> Iterator[Row]:
         """Yield the rows, and log what the readers have to say about them."""
