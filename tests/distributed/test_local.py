@@ -108,6 +108,7 @@ def test_torchrun_gives_one_result_and_one_report(train, llama, data, tmp_path):
     where = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = [sys.executable, "-m", "torch.distributed.run", *where, "-m", "tunesmith", "train"]
     flags = [*FLAGS[:2], *FLAGS[4:], "--per-device-batch-size", 2, "--rank", 4, "--max-steps", 4]
+    flags += ["--preserve", 0, "--eval-fraction", 0.1]
     done = subprocess.run(
         isolated([*command, llama, data, "-o", tmp_path / "torchrun", *flags, "--json"]),
         capture_output=True,
@@ -118,7 +119,7 @@ def test_torchrun_gives_one_result_and_one_report(train, llama, data, tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["steps"] == 4
     assert done.stderr.count("Held-out loss before") == 1
-    assert_same_result(train().path, tmp_path / "torchrun")
+    assert_same_result(train(eval_fraction=0.1).path, tmp_path / "torchrun")
 
 
 def test_a_workers_error_is_raised_here_as_itself(train):

@@ -66,8 +66,9 @@ def test_a_closed_terminal_saves_the_run_unless_it_is_under_nohup(train, stopped
     assert len(tiny.metrics_of(folder)) == 20
 
 
-def test_kill_9_at_any_moment_changes_nothing(train, llama, data, tmp_path):
+def test_kill_9_at_any_moment_changes_nothing(llama, data, tmp_path):
     options = {"max_steps": 60, "checkpoint_every": 2, "dropout": 0.1, "device": "cpu"}
+    options["eval_fraction"] = 0.1
     whole = tunesmith.train(llama, data, output=tmp_path / "whole", **options)
     folder, rng = tmp_path / "killed", random.Random(0)
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
