@@ -34,7 +34,7 @@ class DataKeywords(TypedDict, total=False):
     labelled true or false, grpo with a `reward`, distill with a `teacher`, and otherwise sft."""
     max_length: int | Auto | None
     """The maximum sequence length, in tokens. Longer chats are truncated and longer documents are
-    split. Default: 2048, or the model's context length if that is shorter."""
+    split. Default: 2048, or more if the chats need it, within the model's context length."""
     train_on_prompt: bool | None
     """Compute the loss on prompts too. Without it, they are masked and only answers are trained."""
     keep_special_tokens: bool | None
@@ -59,16 +59,22 @@ class DataKeywords(TypedDict, total=False):
     """The date for a chat template that writes one, as 2026-01-31. Default: the day on which this
     data was first read."""
     code: bool | Auto | None
-    """Read DATA as source code, with paths as headings and secrets removed. Default: on if a file
-    is code, or a folder is mostly code or has a project's manifest."""
+    """Read DATA as source code, with paths as headings. Default: on if a file is code, or a folder
+    is mostly code or has a project's manifest."""
     fill_in_middle: float | None
     """The fraction of code that is rearranged for fill-in-the-middle (FIM), if the tokenizer has
     FIM tokens."""
     encoding: str | None
-    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, UTF-16,
-    UTF-32 or Windows-1252, whichever the file is."""
-    remove_secrets: bool | None
-    """Remove keys and passwords from documents, as is always done for code."""
+    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, or what the
+    file's byte-order mark says."""
+    keep_secrets: bool | None
+    """Train the keys and passwords that are found, and do not remove them."""
+    data_root: str | None
+    """A folder whose files the data may name, by an image's path or by a link. Default: only the
+    data's own folder."""
+    as_is: bool | None
+    """Read a file as it is where tunesmith doubts it: a workbook's hidden rows and columns, a
+    quoted cell that looks like rows, a PDF without its scanned pages."""
     fix_text: bool | None
     """Repair mojibake, such as `cafÃ©`."""
     max_image_size: int | Auto | None
@@ -77,7 +83,7 @@ class DataKeywords(TypedDict, total=False):
     fetch_images: bool | None
     """Download the images that rows name by a URL."""
     max_broken: float | None
-    """Stop if more than this fraction of a file's rows is broken."""
+    """Stop if more than this fraction of a file's rows is broken, too long or cut."""
 
 
 class TaskKeywords(TypedDict, total=False):
@@ -114,13 +120,20 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     max_new_tokens: int | Auto | None
     """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
     256, or for a teacher 512."""
+    reward_timeout: float | None
+    """Seconds to wait for a reward function to score one batch of replies."""
+    check_reward: bool | None
+    """Stop before a run if its reward functions pay more for an empty reply than for the data's
+    right answers."""
     teacher: PathLike | Auto | None
     """The model to distil from, or the URL of an OpenAI-compatible server, which is then sent the
     prompts."""
     teacher_model: str | None
     """The model to ask the teacher's server for, if it has several."""
     teacher_timeout: float | None
-    """Seconds to wait for each reply from the teacher's server."""
+    """Seconds to wait while the teacher's server is silent."""
+    teacher_concurrency: int | None
+    """How many requests the teacher's server is sent at once."""
     teacher_extra_body: Mapping[str, Any] | str | None
     """More fields for each request to the teacher's server, as a JSON object such as
     `{"reasoning_effort": "low"}`. A field that is null is left out."""
@@ -175,13 +188,17 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     train_vision: bool | None
     """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
     it they are frozen, and run only once for each image."""
+    preserve: float | Auto | None
+    """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
+    built-in ordinary chats. 0 is off. Default: 1 for a chat model, but 0 for a narrow task such as
+    labels or JSON."""
     quantize: Literal["nf4", "int8"] | Auto | None
     """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
     memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
     optimizer: Literal["adamw", "adamw8bit"] | None
     """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
     epochs: float | Auto | None
-    """The number of passes over the data, which may be a fraction. Default: 1 to 15, more for less
+    """The number of passes over the data, which may be a fraction. Default: 1 to 40, more for less
     data and for labels."""
     max_steps: int | Auto | None
     """Train for this many optimizer steps. It overrides `epochs` and `max_tokens`."""
@@ -229,7 +246,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     DATA."""
     eval_fraction: float | Auto | None
     """The fraction of the data to hold out for validation when there is no `eval_data`; 0 holds
-    nothing out. Default: 5 to 10%, up to 200 examples, and for labels up to five of each class."""
+    nothing out. Default: 5 to 10%, up to 200 examples, and for labels up to five of each class. Of
+    chats it is at least 8, or else none."""
     stratify: bool | Auto | None
     """Hold out rows of every class, where each distinct answer is a class. Default: on if the
     answers are labels."""
@@ -339,9 +357,11 @@ class ResumeKeywords(TypedDict, total=False):
     """The keywords of `resume`."""
 
     epochs: float | Auto | None
-    """Lengthen the run, finished or not, to this many epochs in all."""
+    """Change the run's length to this many epochs in all. It may be any point that the run has not
+    passed."""
     max_steps: int | Auto | None
-    """Lengthen the run, finished or not, to this many steps in all."""
+    """Change the run's length to this many steps in all. It may be any step that the run has not
+    passed."""
     device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
     """Resume on this kind of device. Default: the run's own."""
     devices: int | Auto | None
@@ -350,6 +370,10 @@ class ResumeKeywords(TypedDict, total=False):
     """Resume on the Ray cluster at this address, or with `none` on this machine."""
     memory: str | None
     """Plan the memory options again, for this budget, as `3GiB`."""
+    reward_timeout: float | Auto | None
+    """Wait this many seconds for a reward function from now on."""
+    max_broken: float | Auto | None
+    """For a stream: the fraction of rows that may be broken, too long or cut."""
     keep_data: bool | None
     """If the data has changed, resume with the tokens that the run stored."""
 
@@ -372,6 +396,11 @@ class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
     max_new_tokens: int | Auto | None
     """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
     256, or for a teacher 512."""
+    reward_timeout: float | None
+    """Seconds to wait for a reward function to score one batch of replies."""
+    check_reward: bool | None
+    """Stop before a run if its reward functions pay more for an empty reply than for the data's
+    right answers."""
 
 
 class EvaluateKeywords(MeasureKeywords, DeviceKeywords, total=False):
@@ -394,6 +423,13 @@ class CompareKeywords(DataKeywords, DeviceKeywords, total=False):
     max_new_tokens: int | Auto | None
     """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
     256, or for a teacher 512."""
+    reward_timeout: float | None
+    """Seconds to wait for a reward function to score one batch of replies."""
+    check_reward: bool | None
+    """Stop before a run if its reward functions pay more for an empty reply than for the data's
+    right answers."""
+    trained_rows: bool | None
+    """Also score rows that a model was trained on, which flatter it."""
 
 
 class ReplyKeywords(TypedDict, total=False):
@@ -434,10 +470,16 @@ class RowKeywords(ReplyKeywords, total=False):
     split: str | None
     """The split of a dataset to read. Default: train."""
     encoding: str | None
-    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, UTF-16,
-    UTF-32 or Windows-1252, whichever the file is."""
+    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, or what the
+    file's byte-order mark says."""
+    as_is: bool | None
+    """Read a file as it is where tunesmith doubts it: a workbook's hidden rows and columns, a
+    quoted cell that looks like rows, a PDF without its scanned pages."""
+    data_root: str | None
+    """A folder whose files the data may name, by an image's path or by a link. Default: only the
+    data's own folder."""
     max_broken: float | None
-    """Stop if more than this fraction of a file's rows is broken."""
+    """Stop if more than this fraction of a file's rows is broken, too long or cut."""
     overwrite: bool | None
     """Replace the output, and any unfinished predictions with other options."""
 
@@ -500,3 +542,8 @@ class ExportKeywords(TypedDict, total=False):
     """Replace an earlier export."""
     public: bool | None
     """Allow a public repository on the Hub. Without it, a new one is private."""
+    system: str | None
+    """The system prompt that the export uses when a chat has none. Default: the one that the run
+    was trained with."""
+    allow_failed: bool | None
+    """Upload a run whose verdict says that training failed."""
