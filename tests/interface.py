@@ -124,7 +124,7 @@ def json_keys(model, folder):
     asked = tiny.write_rows(folder / "asked.jsonl", rows[:1])
     (folder / "zoo.yaml").write_text(ZOO_CONFIG)
     lines = {
-        "train": [model, data, "-o", run, "--max-steps", 1, "--samples", 0],
+        "train": [model, data, "-o", run, "--max-steps", 1, "--samples", 0, "--eval-fraction", 0.1],
         "resume": [run],
         "plan": [model, data],
         "inspect": [model, data],

@@ -145,6 +145,21 @@ def test_a_run_of_an_earlier_release_gets_its_record_from_its_tokens(train, prom
     assert prompts(tunesmith.export(old, tmp_path / "hf", check=False), survey) == expected
 
 
+def test_shared_tools_are_offered_unless_others_or_none_are_given(train, asked, tmp_path):  # noqa: F811
+    base = tiny.save_model(tmp_path / "base", max_position_embeddings=1024)
+    rows = [row | {"tools": TOOLS} for row in ROWS]
+    run = train(model=base, rows=rows, max_steps=1, chat_template="builtin")
+    other = json.loads(json.dumps(TOOLS).replace("Where", "Whither"))
+
+    def prompt(**given):
+        (ids,) = asked(run.generate, "A", max_new_tokens=1, **given)
+        return tiny.chat_of(base).tokenizer.decode(ids)
+
+    assert json.dumps(TOOLS[0]) in prompt()
+    assert prompt(tools=other) == prompt().replace("Where", "Whither")
+    assert prompt(tools=[]) == chatml("", "A")
+
+
 def test_an_export_decodes_greedily_as_its_verdict_did(train, tmp_path):
     base = tiny.save_model(tmp_path / "base")
     sampling = transformers.GenerationConfig(

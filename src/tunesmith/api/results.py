@@ -43,7 +43,7 @@ from tunesmith.export.job import ExportJob
 from tunesmith.export.metadata import Metadata
 from tunesmith.export.origin import base_of, origin_of, verdict_of
 from tunesmith.export.writers import WRITERS
-from tunesmith.inference import batched, generate, prompting
+from tunesmith.inference import batched, generate, prompts
 from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target, find_target
@@ -61,8 +61,7 @@ from tunesmith.runs.folder import (
     require_finished,
     run_around,
 )
-from tunesmith.setup import continuing, task
-from tunesmith.setup import prompting as run_prompting
+from tunesmith.setup import continuing, prompting, task
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_data import tokens_to_score
 from tunesmith.training.resume import starting_model
@@ -73,7 +72,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]] | None
+Tools = Sequence[Mapping[str, Any]]
 
 
 class Model:
@@ -100,7 +99,7 @@ class Model:
         self,
         prompt: Prompt,
         *,
-        tools: Tools = None,
+        tools: Tools = (),
         images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
@@ -110,7 +109,7 @@ class Model:
         self,
         prompt: Sequence[Prompt],
         *,
-        tools: Tools = None,
+        tools: Tools = (),
         **options: Unpack[ReplyKeywords],
     ) -> list[Reply]: ...
     @terminal.showing()
@@ -118,7 +117,7 @@ class Model:
         self,
         prompt: Any,
         *,
-        tools: Tools = None,
+        tools: Tools = (),
         images: object = (),
         on_text: OnText | None = None,
         **options: Unpack[ReplyKeywords],
@@ -128,26 +127,27 @@ class Model:
         A list of such prompts is answered in batches, and gives a list. A model with no chat
         template continues a text prompt instead. `images` go with one prompt: each is a path, a
         data URL, a file's bytes or one of Pillow's images. A message may have image parts too.
-        A chat with no system prompt or `tools` gets those that the run's rows shared.
+        A chat with no system prompt or `tools` gets those that the run's rows shared. With
+        `system=""` or `tools=[]` it gets none.
         """
         chosen, chat = ReplyOptions.parse(options), self._chat
         trained = self._prompting.with_system(chosen.system)
         chosen = chosen.model_copy(update={"system": trained.system})
 
         def request(one: Prompt, options: ReplyOptions) -> Request:
-            if isinstance(one, str) and not images and prompting.continues_text(chat, options):
+            if isinstance(one, str) and not images and prompts.continues_text(chat, options):
                 return Request.of(chat, str(one), options, self._target.base.context)
-            asked = prompting.conversation(one, trained, tools, images)
+            asked = prompts.conversation(one, trained, None if tools == () else tools, images)
             self._remark_on_system(trained, asked)
-            asked = prompting.with_pictures(asked, chat, Path(), options.fetch_images)
+            asked = prompts.with_pictures(asked, chat, Path(), options.fetch_images)
             return Request.of(chat, asked, options, self._target.base.context)
 
-        if not isinstance(prompt, str | Mapping) and prompting.are_prompts(prompt := list(prompt)):
+        if not isinstance(prompt, str | Mapping) and prompts.are_prompts(prompt := list(prompt)):
             if on_text:
                 raise ConfigError("on_text follows one reply.", "Give one prompt, or leave it out.")
             if images:
                 raise ConfigError("images go with one prompt.", "Give each prompt image parts.")
-            requests = [request(p, prompting.for_row(chosen, n)) for n, p in enumerate(prompt)]
+            requests = [request(p, prompts.for_row(chosen, n)) for n, p in enumerate(prompt)]
             return batched.write_all(self._loaded, chat.tokenizer, requests)
         if (asked := request(prompt, chosen)).images:  # which only the fast path takes
             ((_, reply),) = batched.as_finished(
@@ -245,7 +245,7 @@ class Model:
         trained = self._prompting.with_system(chosen.system)
         trained.remark_on_system(self._name)
         if chosen.system:  # which the template may refuse
-            generate.prompt_ids(self._chat, prompting.conversation("?", trained), None)
+            generate.prompt_ids(self._chat, prompts.conversation("?", trained), None)
         run, chats = run_around(self._name), bool(chosen.system) or not self._chat.is_plain
         verdict = verdict_of(self._target, run)
         with (
@@ -310,7 +310,7 @@ class Model:
         quiet: bool = False,
     ) -> tuple[TokenStore, ChatFormat]:
         """Data to score this model on, whose rows become prompts as those of `trained` did."""
-        if any(getattr(options, name) for name in run_prompting.COLUMN_OPTIONS):
+        if any(getattr(options, name) for name in prompting.COLUMN_OPTIONS):
             trained = replace(trained, columns=None)
         reading = continuing.as_trained(options, self._target, sources, trained)
         return tokens_to_score(self._target, sources, reading, quiet, trained)
@@ -346,7 +346,7 @@ class Model:
 
     @cached_property
     def _prompting(self) -> Prompting:
-        return run_prompting.of_target(self._target)
+        return prompting.of_target(self._target)
 
     @cached_property
     def _loaded(self) -> LoadedModel:

@@ -16,7 +16,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import SkippedRowError
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
-from tunesmith.inference import batched, prompting
+from tunesmith.inference import batched, prompts
 from tunesmith.inference.choices import Choices
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Request
@@ -186,9 +186,9 @@ class PredictJob:
                 yield number, request
 
     def _request(self, number: int, row: Row) -> Request:
-        prompt, options = self.rows.prompt_of(row), prompting.for_row(self.options, number)
-        is_text = prompt.is_text and prompting.continues_text(self.chat, options)
-        turns = prompting.with_pictures(prompt.chat, self.chat, row.folder, options.fetch_images)
+        prompt, options = self.rows.prompt_of(row), prompts.for_row(self.options, number)
+        is_text = prompt.is_text and prompts.continues_text(self.chat, options)
+        turns = prompts.with_pictures(prompt.chat, self.chat, row.folder, options.fetch_images)
         asked = turns.messages[-1].content if is_text and not self.choices else turns
         if self.choices:
             options = options.model_copy(update={"max_new_tokens": self.choices.longest})

@@ -11,7 +11,7 @@ from functools import partial
 
 from tunesmith.data.formats.content import Json
 from tunesmith.errors import DataError
-from tunesmith.inference import prompting
+from tunesmith.inference import prompts
 from tunesmith.inference.generate import ContextError, ReplyStream, Request
 from tunesmith.server.models import Served
 from tunesmith.server.protocol import ApiError, Body, ChatBody, TextBody
@@ -84,7 +84,7 @@ class Answer:
         self._prompt_tokens = sum(len(request.ids) for request in requests)
         self.jobs: list[Job] = []
         for index, request in enumerate(r for r in requests for _ in range(body.n or 1)):
-            options = prompting.for_row(request.options, index) if index else request.options
+            options = prompts.for_row(request.options, index) if index else request.options
             own = replace(request, options=options, until=body.stops)
             text = ReplyStream(own, model.chat.tokenizer, partial(self._tell, index))
             self.jobs.append(Job(model, text, partial(self._end, index)))
@@ -167,8 +167,8 @@ def _requests(body: Body, model: Served, max_length: int) -> tuple[list[Request]
             return [Request.of(model.chat, text, options, max_length) for text in texts], ()
         assert isinstance(body, ChatBody)
         tools = () if body.other("tool_choice") == "none" else body.tools
-        chat = prompting.conversation(body.messages, model.prompting, tools)
-        chat = prompting.with_pictures(chat, model.chat, folder=None)  # a client names no file
+        chat = prompts.conversation(body.messages, model.prompting, tools)
+        chat = prompts.with_pictures(chat, model.chat, folder=None)  # a client names no file
         return [Request.of(model.chat, chat, options, max_length)], chat.tools
     except ContextError as error:
         message = f"{error.problem} Shorten it, or raise the server's --max-length."
