@@ -61,6 +61,7 @@ def main() -> None:
     base, tokenizer = stock(MODEL), AutoTokenizer.from_pretrained(MODEL)
     chats = ordinary_chats(args.data)
     before = chat_loss(base, tokenizer, chats)
+    print("The base:", replies(base, [turn("user", probe) for probe in PROBES], 32), flush=True)
     for task in args.tasks:
         if task in ("ferry", "dpo"):
             train, test = {"ferry": ferry, "dpo": polite_pairs}[task](args.data)

@@ -157,6 +157,7 @@ CASES = {
     "memorised": (lambda e: as_text(e, after=2.6, losses=(2, 0.1)), "worse", "overfit"),
     "replies that go on": (lambda e: as_text(e, samples=RAMBLING), "unproven", "unstopped"),
     "blown up": (lambda e: as_text(e, 10.8, 97.8, losses=(10.8, 95)), "diverged", "rate"),
+    "skipped steps": (lambda e: changed(e, skipped_steps=20), "unproven", "skipped"),
     "leaked rows": (lambda e: replace(e, leaked=0.9), "unproven", "leaked"),
     "no replies": (lambda e: replace(e, held_out=None, trained=None), "unproven", "unmeasured"),
     "nothing held out": (

@@ -97,7 +97,11 @@ def test_every_class_is_held_out_and_still_trained(llama, sizes, seed):
     parts = split(store, defaults.eval_fraction(None, store, True), seed, stratify=True)
     trained, held = (Counter(labels[n] for n in part.numbers) for part in parts)
     assert [trained[c] + held[c] for c in range(len(sizes))] == sizes
-    assert all(min(5, size // 4) <= held[c] <= size / 3 for c, size in enumerate(sizes))
+    least = [min(5, size // 4) for size in sizes]
+    if sum(least) < 8 and sum(sizes) < 40:  # too few to judge by
+        assert not held
+    else:
+        assert all(least[c] <= held[c] <= size / 3 for c, size in enumerate(sizes))
 
 
 def test_a_long_right_answer_has_room_and_a_run_remembers_its_columns(train, llama, tmp_path):

@@ -14,6 +14,7 @@ from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.metrics import rows_through
+from tunesmith.runs.summary import Status
 from tunesmith.setup.task import asks_a_fact, is_narrow
 
 
@@ -55,6 +56,16 @@ class Evidence:
     def scored(self) -> Scored | None:
         """The scores that the run is judged by, unless that is the loss."""
         return self.questions or self.held_out
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What one check has found. `at_best` is the best verdict that it leaves open."""
+
+    at_best: Status
+    reason: str
+    cause: str | None = None
+    next: str | None = None
 
 
 def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Evidence:

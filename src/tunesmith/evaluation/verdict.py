@@ -5,7 +5,6 @@ grave ones the first, so a check for a cause stands before those for its symptom
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
@@ -13,8 +12,8 @@ import numpy as np
 from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import FEWEST_HELD_OUT
 from tunesmith.data.validation import count
-from tunesmith.evaluation import metrics
-from tunesmith.evaluation.evidence import Evidence, Scored
+from tunesmith.evaluation import damage, metrics
+from tunesmith.evaluation.evidence import Evidence, Finding, Scored
 from tunesmith.evaluation.next_steps import NextSteps
 from tunesmith.evaluation.statistics import Difference
 from tunesmith.runs.summary import Status, Verdict
@@ -23,22 +22,13 @@ _LEAST_FALL = 0.03  # of the held-out loss
 _BLOWN_UP = 1.25  # times the first training loss
 _HIGH_RATE = 4  # times the default
 _FAILING, _MASTERED = 0.5, 0.9  # scores on the training rows
-_FORGETTING, _RUINED = 1.25, 2.5  # times the loss on ordinary chats
+_RUINED = 2.5  # times the loss on ordinary chats
 _LEAKY = 0.2
+_MOST_SKIPPED = 0.05  # of the steps
 _FEWEST_FACTS = 4
 _RETRIEVALS_LEAD = 0.1  # of open-book recall over the trained model's
 _SYMPTOMS_OF_THE_RATE = ("undertrained", "overfit", "forgetting")
 _MOSTLY_FLAT = 0.9
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """What one check has found. `at_best` is the best verdict that it leaves open."""
-
-    at_best: Status
-    reason: str
-    cause: str | None = None
-    next: str | None = None
 
 
 Check = Callable[[Evidence, NextSteps], Finding | None]
@@ -184,6 +174,17 @@ def _rate(evidence: Evidence, steps: NextSteps) -> Finding | None:
     )
 
 
+def _skipped_steps(evidence: Evidence, steps: NextSteps) -> Finding | None:
+    if not (skipped := evidence.summary.skipped_steps):
+        return None
+    reason = (
+        f"{skipped:,} of {evidence.summary.steps:,} steps were not finite, and trained nothing."
+    )
+    if skipped > _MOST_SKIPPED * evidence.summary.steps:
+        return Finding("unproven", reason, "skipped", steps.lower_rate())
+    return Finding("learned", reason)
+
+
 def _no_signal(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if (evidence.flat_groups or 0) < _MOSTLY_FLAT or _has_gained(evidence):
         return None
@@ -276,57 +277,6 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
     return Finding("unproven", reason, "few_rows", steps.hold_out_more())
 
 
-def _replies_go_on(evidence: Evidence, steps: NextSteps) -> Finding | None:
-    if scored := evidence.held_out:
-        cut, rows, limit = scored.after.unstopped, len(scored.after.rows), scored.limit
-    else:
-        samples = [one for one in evidence.samples if one.should_stop]
-        cut, rows = sum(not one.stopped_after for one in samples), len(samples)
-        limit = max((one.limit for one in samples), default=0)
-    if not rows and (share := evidence.unstopped_rollouts or 0) > 1 / 2:
-        reason = f"In its last step, {share:.0%} of the sampled replies did not stop."
-        return Finding("unproven", reason, "unstopped", steps.allow_longer_replies())
-    if not cut:
-        return None
-    reason = f"{cut:,} of {rows:,} replies did not stop within {limit:,} tokens."
-    if not evidence.summary.metric_change:
-        if cut > rows / 2:
-            return Finding("unproven", reason, "unstopped", steps.train_longer())
-        return Finding("learned", reason)
-    # No loss on an answer's end is there to teach it to stop.
-    before = scored.before.unstopped if scored else sum(not one.stopped_before for one in samples)
-    reason = f"{reason} Before training, {before or 'none'} ran on like that."
-    if cut - before > rows / 4:
-        return Finding("unproven", reason, "unstopped", steps.lower_rate())
-    if cut <= rows / 2:
-        return Finding("learned", reason)
-    if evidence.settings.objective == "grpo":
-        reason += " Give them more room, or have the reward ask for an end."
-        return Finding("unproven", reason, "unstopped", steps.allow_longer_replies())
-    reason += " Read them whole. If they never end, first train by SFT on the good answers."
-    return Finding("unproven", reason, "unstopped", steps.compare())
-
-
-def _degenerate_replies(evidence: Evidence, steps: NextSteps) -> Finding | None:
-    """A reward or a margin can rise while the replies turn into noise, or into nothing."""
-    if not evidence.summary.metric_change:
-        return None
-    samples, likeness = evidence.samples, evidence.likeness
-    blank = sum(one.stopped_after and not (one.after or "").strip() for one in samples)
-    if blank > len(samples) / 2:
-        reason = f"{blank} of {len(samples)} replies are empty."
-    elif likeness and likeness.change.is_lower and likeness.after.value < likeness.before.value / 2:
-        reason = (
-            f"Its replies have {likeness.after.value:.0%} of the terms in the data's answers, and "
-            f"had {likeness.before.value:.0%} before training."
-        )
-    else:
-        return None
-    if evidence.settings.objective == "grpo":
-        reason += " Check that the reward pays for the right answers, and for nothing else."
-    return Finding("worse", reason, "degenerate", steps.lower_rate())
-
-
 def _retrieval_is_better(evidence: Evidence, _: NextSteps) -> Finding | None:
     taught, open_book = evidence.summary.recall_after, evidence.summary.recall_open_book
     if taught is None or open_book is None or open_book < taught + _RETRIEVALS_LEAD:
@@ -336,18 +286,6 @@ def _retrieval_is_better(evidence: Evidence, _: NextSteps) -> Finding | None:
         f"{open_book:.0%}. Retrieval would serve better, if you have room for it."
     )
     return Finding("learned", reason)
-
-
-def _forgetting(evidence: Evidence, steps: NextSteps) -> Finding | None:
-    before, after = evidence.summary.chat_loss_before, evidence.summary.chat_loss_after
-    if not (before and after and after > _FORGETTING * before):
-        return None
-    reason = f"It has got worse at ordinary chat, where its loss rose by {after / before - 1:.0%}."
-    if evidence.is_narrow:
-        return Finding(
-            "learned", f"{reason} If it must still chat, add --preserve 1.", "forgetting"
-        )
-    return Finding("unproven", reason, "forgetting", steps.preserve_more())
 
 
 def _stopped_early(evidence: Evidence, steps: NextSteps) -> Finding | None:
@@ -393,15 +331,16 @@ def _last_loss(evidence: Evidence) -> float:
 
 _CHECKS: tuple[Check, ...] = (
     _rate,
+    _skipped_steps,
     _no_signal,
-    _degenerate_replies,
+    damage.degenerate_replies,
     _facts,
     _style_only,
     _too_little_training,
     _unsound_rows,
     _overfitting,
-    _replies_go_on,
-    _forgetting,
+    damage.unstopped_replies,
+    damage.lost_chat,
     _retrieval_is_better,
     _stopped_early,
 )
