@@ -48,7 +48,10 @@ def chat_loss(model: torch.nn.Module, tokenizer: object, chats: list[list[dict]]
 
 def right_answers(model: torch.nn.Module, rows: Rows) -> int:
     written = replies(model, [turn("user", row["question"]) for row in rows], 40)
-    return sum(text == row["answer"] for (text, _), row in zip(written, rows, strict=True))
+    pairs = zip(written, rows, strict=True)
+    wrong = [(row["question"], text) for (text, _), row in pairs if text != row["answer"]]
+    print("Wrong:", *wrong, sep="\n  ")
+    return len(rows) - len(wrong)
 
 
 def main() -> None:

@@ -122,7 +122,7 @@ FACTS = [
         (tiny.questions(22), 1, 0),
         (tiny.questions(50), 1, 8),
         (FACTS, 1, 0),
-        (PAIRS, 1, 0),
+        (PAIRS, 3, 0),
         (tiny.tickets(90), 0, 15),
         (tiny.tickets(90, ("I am a song of the sea, " * 4, "Goodbye")), 1, 10),
         (JSON_ROWS, 0, 0),

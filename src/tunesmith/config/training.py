@@ -111,8 +111,8 @@ class _TuningOptions(DeviceOptions, MetricOptions, RecallOptions, TaskOptions, P
         None,
         ge=0,
         description="How strongly to hold the model to how it chatted before: the weight of a KL "
-        "divergence on built-in ordinary chats. 0 is off. Default: 1 for a chat model, but 0 for a "
-        "narrow task such as labels or JSON.",
+        "divergence on built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with "
+        "DPO, SimPO and KTO, but 0 for a narrow task such as labels or JSON.",
     )
 
     quantize: Literal["nf4", "int8"] | None = Field(

@@ -35,6 +35,7 @@ _EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
 _LEARNING_RATES = {"lora": (2e-4, 1.0), "full": (2e-5, 0.5)}
 # Of SFT's rate. A loss on whole answers moves their probabilities much further for the same step.
 _RATE_SHARES = {"dpo": 0.1, "kto": 0.1, "simpo": 0.1, "orpo": 0.5, "grpo": 0.2}
+_RANKING_PRESERVE = 3.0  # at 1, DPO still raised the loss on ordinary chats by 7%
 _BETAS = {"dpo": 0.1, "kto": 0.1, "orpo": 0.1, "simpo": 2.0, "grpo": 0.0}
 REPLY_TOKENS, TEACHER_TOKENS = 256, 512
 PROMPTS_IN_A_STEP = 8
@@ -79,12 +80,14 @@ def eval_fraction(
 
 
 def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore) -> float:
-    """The weight of the anchors: 1 for a model that can chat, unless its task is a narrow one."""
+    """The weight of the anchors. A model that can chat has them, unless its task is a narrow one."""
     # A base model may have a template too, but does not stop where that ends a turn.
     can_chat = chat.tokenizer.chat_template and chat.stop_id in chat.declared_stops
     if not can_chat or asked.from_scratch or asked.device == "xla":
         return 0.0
-    return 0.0 if task.is_narrow(metric, tokens) else 1.0
+    if task.is_narrow(metric, tokens):
+        return 0.0
+    return _RANKING_PRESERVE if asked.objective in _RANKING else 1.0
 
 
 def batch_size(examples: int) -> int:
