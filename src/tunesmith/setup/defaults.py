@@ -80,7 +80,7 @@ def eval_fraction(
 
 
 def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore) -> float:
-    """The weight of the anchors. A model that can chat has them, unless its task is a narrow one."""
+    """The weight of the anchors. A model that can chat has them, unless its task is narrow."""
     # A base model may have a template too, but does not stop where that ends a turn.
     can_chat = chat.tokenizer.chat_template and chat.stop_id in chat.declared_stops
     if not can_chat or asked.from_scratch or asked.device == "xla":
