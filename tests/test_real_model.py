@@ -51,7 +51,11 @@ def test_gpt2_s_old_file_layout_merges(tmp_path):
 
 def test_real_files_with_oddities_are_accounted_for(shared):
     found = tunesmith.inspect(tiny.SMOL, shared / "toy_chat_fine_tuning.jsonl")
-    assert (found.read, found.used, found.cut) == (5, 4, 1)
+    assert (found.read, found.used, found.cut) == (5, 4, 0)
+    assert (
+        tunesmith.inspect(tiny.SMOL, shared / "toy_chat_fine_tuning.jsonl", max_length=2048).cut
+        == 1
+    )
     assert [(s.row, s.reason) for s in found.skipped] == [(4, "no answer follows a user turn")]
 
     play = shared / "tinyshakespeare.txt"

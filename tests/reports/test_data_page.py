@@ -38,7 +38,7 @@ def test_each_token_is_marked_and_tells_its_id_label_and_position(opened):
 
 def test_markup_in_rows_fields_and_names_is_shown_as_text(opened, tmp_path):
     rows = [{"question": SCRIPT, "answer": "x", SCRIPT: 1}, {SCRIPT: 1}]
-    page, _ = opened(tiny.write_rows(tmp_path / "<img src=y>.jsonl", rows))
+    page, _ = opened(tiny.write_rows(tmp_path / "<img src=y>.jsonl", rows), answer_column="answer")
     expect(page.locator("article")).to_contain_text(SCRIPT)
     expect(page.locator("#skipped-rows")).to_contain_text(SCRIPT)
     assert (page.title(), page.locator("img").count()) == ("What the model will learn", 0)

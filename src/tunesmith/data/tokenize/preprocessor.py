@@ -262,6 +262,7 @@ class Preprocessor:
         found = self._encode_contents(reading)
         if is_an_anchor:
             found, notes.chat = list(map(_as_anchor, found)), None
+            notes.flaws.pop("replaced", None)  # a model wrote it, and its text is not learned
         if isinstance(first := reading.contents[0], Conversation):
             tally.chats += 1
             if reading.is_asked:
