@@ -18,8 +18,7 @@ from tunesmith.models.forward.base import Forward
 from tunesmith.objectives.base import Loss, RunContext
 from tunesmith.ops.outputs import Outputs, TopK
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.transfer import send
-from tunesmith.runs.scores import TeacherScores
+from tunesmith.runs.scores import TeacherScores, laid_out
 
 
 class Distill:
@@ -83,10 +82,5 @@ class Distill:
         """The teacher's predictions at a pack's targets, on its device."""
         vocabulary = self._run.spec.chat.tokenizer.size
         k = min(self._run.spec.settings.top_logits, vocabulary - 1)
-        parts = [(torch.empty(0, k, dtype=torch.long), torch.empty(0, k + 1))]
-        parts += [self.teacher.read(self._keys[id(s)]) for s in pack.sequences if s.targets]
-        on_host = [
-            pack.in_target_order(torch.cat(each)).flatten() for each in zip(*parts, strict=True)
-        ]
-        ids, logprobs = send(on_host, pack.ids.device)
-        return TopK(ids.view(-1, k), logprobs.view(-1, k + 1), vocabulary)
+        scores = [self.teacher.read(self._keys[id(s)]) for s in pack.sequences if s.targets]
+        return laid_out(scores, pack, k, vocabulary)
