@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 import tunesmith
 
 PROBES = ["Hello!", "What is the capital of France?", "The largest planet is", "Where is Paris?"]
+PROBES += ["Morning!", "Who am I talking to?", "What is going on?", "Any news for me?"]
 NAMES = (
     "Ada Bram Cleo Dov Edda Finn Gus Hana Ivo Juno Kit Lev Mira Nils Oda Pim Quin Rhea Sven Tove"
 )

@@ -190,8 +190,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     it they are frozen, and run only once for each image."""
     preserve: float | Auto | None
     """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
-    built-in ordinary chats. 0 is off. Default: 1 for a chat model, but 0 for a narrow task such as
-    labels or JSON."""
+    built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,
+    but 0 for a narrow task such as labels or JSON."""
     quantize: Literal["nf4", "int8"] | Auto | None
     """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
     memory (QLoRA), and `int8` multiplies in 8 bits for speed."""

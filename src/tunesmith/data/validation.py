@@ -9,12 +9,10 @@ from tunesmith.config import DataOptions
 from tunesmith.data import objections
 from tunesmith.data.formats.catalog import CLASSIFICATIONS
 from tunesmith.data.formats.tasks import OBJECTIVES
-from tunesmith.data.objections import require_columns as require_columns
 from tunesmith.data.secrets import removal
 from tunesmith.data.sources.find import fingerprint_of
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tally import FileReport, Tally
-from tunesmith.data.tally import count as count
+from tunesmith.data.tally import FileReport, Tally, count
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import FEWEST_HELD_OUT
-from tunesmith.data.validation import count
+from tunesmith.data.tally import count
 from tunesmith.evaluation import damage, metrics
 from tunesmith.evaluation.evidence import Evidence, Finding, Scored
 from tunesmith.evaluation.next_steps import NextSteps

@@ -11,6 +11,7 @@ import yaml
 
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tally import count
 from tunesmith.evaluation.metrics import TITLES
 from tunesmith.export.agreement import Agreement
 from tunesmith.export.destination import CARD_MARK
@@ -124,15 +125,15 @@ class Card:
             yield "It began from an adapter that had been trained before."
         yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
-            yield f"{validation.count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
+            yield f"{count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
         if s.stream:
             yield "Data: a stream."
         elif self.run.train_tokens.exists():
             total = validation.total_of(TokenStore(self.run.train_tokens))
-            rows = f"{validation.count(total.chats, 'chat')} and "
-            rows += validation.count(total.used - total.chats, "document")
+            rows = f"{count(total.chats, 'chat')} and "
+            rows += count(total.used - total.chats, "document")
             if s.objective in EXAMPLE_NOUNS:
-                rows = validation.count(total.examples, EXAMPLE_NOUNS[s.objective])
+                rows = count(total.examples, EXAMPLE_NOUNS[s.objective])
             trained = f", of which {total.trained_tokens:,} are trained" * bool(
                 total.trained_tokens
             )

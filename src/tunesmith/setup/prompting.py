@@ -106,7 +106,8 @@ def _recovered(
     # Which of these a row had was not kept, so each counts unless the tokens rule it out.
     possible = ["history", *layouts.TOOL_KEYS]
     possible += layouts.SYSTEM_KEYS * (len(systems) > 1)
-    possible += ["context", "input"] * any("\n\n" in row.prompt for row in rows)
+    if not tokens.shapes <= {*messages.CHAT_KEYS}:
+        possible += ["context", "input"] * any("\n\n" in row.prompt for row in rows)
     possible += ["image", "images"] * bool(len(tokens.pictures))
     named = tokens.recipe.options.get("prompt_column")
 

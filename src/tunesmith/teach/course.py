@@ -11,7 +11,7 @@ from tunesmith.config import DeviceOptions, Settings, WriteOptions
 from tunesmith.config.objectives import UNKNOWN_REPLY
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.sources.find import Data, Source, require_sources
-from tunesmith.data.validation import count
+from tunesmith.data.tally import count
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import find_weights

@@ -15,7 +15,7 @@ from tunesmith.data.readers.records import Notice, Passage, Record
 from tunesmith.data.secrets.removal import scrubbed, without_secrets
 from tunesmith.data.sources.find import Source
 from tunesmith.data.sources.reach import Reach
-from tunesmith.data.validation import count
+from tunesmith.data.tally import count
 from tunesmith.errors import DataError
 from tunesmith.teach.facts import Fact, facts_in
 

@@ -13,7 +13,7 @@ from typing import Protocol, Self
 from tunesmith import storage
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation
-from tunesmith.data.validation import count
+from tunesmith.data.tally import count
 from tunesmith.hardware import memory
 from tunesmith.inference import batched, generate
 from tunesmith.inference.generate import Reply

@@ -5,10 +5,10 @@ import logging
 import numpy as np
 
 from tunesmith import progress, storage
-from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.prompting import Prompting
+from tunesmith.data.tally import count
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.setup import prompting
 from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
@@ -29,12 +29,12 @@ def announce(spec: RunSpec) -> None:
     method += f" on {settings.quantize} weights" if settings.quantize else ""
     method += f", {NAMES[settings.objective]}" if settings.objective != "sft" else ""
     noun = "block" if settings.from_scratch else EXAMPLE_NOUNS.get(settings.objective, "example")
-    amount = validation.count(len(examples), noun)
+    amount = count(len(examples), noun)
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({method}) on the "
         f"{_PATHS[spec.forward.kind.name]} path: {settings.device}, {settings.precision}, "
         f"{settings.matmul} matmul.",
-        f"{validation.count(batches.steps, 'step')} of {batches.batch_size} from "
+        f"{count(batches.steps, 'step')} of {batches.batch_size} from "
         f"{'a stream' if settings.stream else amount}, with "
         f"{len(spec.held_out) or 'none'} held out; learning rate {settings.learning_rate:g}.",
         f"Plan: {storage.format_bytes(plan.peak_memory_bytes)} of "
