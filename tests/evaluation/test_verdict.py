@@ -55,6 +55,13 @@ def test_a_classifier_is_judged_by_its_accuracy_with_no_flags(good, tickets):
     assert tunesmith.resume(good.path).summary == summary
 
 
+def test_too_few_samples_are_named_and_its_command_answers_the_rest(llama, tickets, tmp_path):
+    run = tunesmith.train(llama, tickets, output=tmp_path / "run", samples=2, **LEARNS)
+    verdict = run.summary.verdict
+    assert "--samples had only those answered" in " ".join(verdict.reasons)
+    assert verdict.next == f"tunesmith compare {run.output}"
+
+
 def test_the_chat_loss_is_the_stock_models(good, llama):
     for model, ours in ((llama, "chat_loss_before"), (good, "chat_loss_after")):
         theirs = tunesmith.evaluate(model, ordinary_chats(), metric="loss").loss

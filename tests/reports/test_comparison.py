@@ -61,6 +61,11 @@ def test_rows_that_a_run_was_trained_on_are_left_out(runs, told):
     assert "trained on: 105 examples" in told.text
 
 
+def test_rows_that_all_change_alike_get_no_interval(runs):
+    (finding,) = tunesmith.compare(runs[0], samples=3).findings()
+    assert finding.endswith("+0.0 points (alike on every row; p = 1).")
+
+
 def test_only_trained_rows_are_refused_unless_they_are_asked_for(train, data):
     run = train(eval_fraction=0)
     with pytest.raises(ConfigError, match="--trained-rows"):

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _MOST_FILES = 12  # past this, those that are sound are described together
 _FEWEST_ALIKE = 3  # examples, for it to mean anything that they are the same
 _FLAWS = {
-    "cut": "cut short, with no stop token to learn. A larger --max-length avoids that.",
+    "cut": "cut short at --max-length, with no stop token to learn.",
     "rendered": "`text` holds a chat that is already rendered, and its markers will be trained "
     "as plain text. Use --keep-special-tokens, or better, give the chats as `messages`.",
     "rendered_chat": "a chat that is already rendered, whose markers are trained as plain text.",
@@ -34,7 +34,7 @@ _FLAWS = {
     "lost_reasoning": "a turn that is only context has reasoning, and the template leaves that "
     "out. --chat-template builtin keeps it.",
     "too_long": "some of a row's examples are left out, since their prompts leave no room for an "
-    "answer. The first needs --max-length {}.",
+    "answer. The first needs {} tokens.",
     "empty_turn": "{} is empty. It stays as context, and the chat's other answers are trained.",
     "partly_masked": "part of `{}` is marked as not to be trained. A turn is trained whole or not "
     "at all, so that turn is only context.",

@@ -27,7 +27,10 @@ def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
     """The function that `FILE.py:FUNCTION` names. `flag` and `signature` are for the remedies."""
     file, _, name = named.rpartition(":")
     if not (path := Path(file).expanduser().resolve()).is_file():
-        raise ConfigError(f"{file}: there is no such file.", f"Check the path in {flag}.")
+        raise ConfigError(
+            f"{file}: there is no such file.",
+            f"Check the path in {flag}. In a config file too, it counts from the working folder.",
+        )
     try:
         module = _module(path, path.read_bytes())
     except (Exception, SystemExit) as error:

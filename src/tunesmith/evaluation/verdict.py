@@ -270,6 +270,9 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if evidence.questions:
         reason = f"{reason} Write more in a file, and measure them with --questions."
         return Finding("unproven", reason, "few_rows", steps.use(is_a_chat_model=True))
+    if change and int(change["rows"]) >= FEWEST_HELD_OUT and rows == evidence.settings.samples:
+        reason = f"{reason} More were held out, but --samples had only those answered."
+        return Finding("unproven", reason, "few_rows", steps.compare())
     if steps.examples < 2 * FEWEST_HELD_OUT:
         return Finding(
             "unproven", f"{reason} Add more rows, or name some with --eval-data.", "few_rows"

@@ -88,6 +88,11 @@ class PredictJob:
                     done = f"Stopped and saved after {len(journal):,} of {count:,} rows."
                     raise Interrupted(f"{done}\nThe same command goes on from there.") from None
                 failed, cut = self._write(output, columns, journal, allowed)
+                empty = sum(not one.error and not (one.prediction or "").strip() for one in journal)
+        if empty:
+            log.warning(
+                f"{empty:,} of {count:,} replies are empty. For a classifier, add --known-labels."
+            )
         if cut:
             log.warning(
                 f"{cut:,} replies were cut before the model stopped, as prediction_cut shows. "

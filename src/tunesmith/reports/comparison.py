@@ -123,7 +123,9 @@ class Comparison:
             p = "p < 0.001" if test.p < 0.001 else f"p = {test.p:.2g}"
             outcome = {test.second: "is better than", test.first: "is worse than"}
             verb = outcome.get(test.better or "", "is not significantly different from")
-            yield f"{test.second} {verb} {test.first}: {change} {unit} (95%: {low} to {high}; {p})."
+            # Where every row changes alike, nothing shows how much that varies.
+            span = f"95%: {low} to {high}" if test.low < test.high else "alike on every row"
+            yield f"{test.second} {verb} {test.first}: {change} {unit} ({span}; {p})."
         if len(self.tests) < len(list(combinations(self.models, 2))):
             yield "Losses under different tokenizers or templates cannot be compared."
 

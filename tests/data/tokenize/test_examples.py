@@ -126,7 +126,7 @@ def test_a_cut_answer_gets_no_end_token_and_a_cut_prompt_names_the_limit(chats):
     cut = encode(chat, "Who wrote this song?", "It runs to the sea", max_length=len(whole) - 2)
     assert cut.cut
     assert cut.examples[0][0].ids.tolist() == whole.ids[:-2].tolist()
-    with pytest.raises(PromptTooLongError, match=f"--max-length {len(whole)}"):
+    with pytest.raises(PromptTooLongError, match=f"it needs {len(whole)}$"):
         encode(chat, "Who wrote this song?", "It runs to the sea", max_length=6)
 
 

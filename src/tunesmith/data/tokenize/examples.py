@@ -42,7 +42,7 @@ class PromptTooLongError(SkippedRowError):
     def __init__(self, prompt: int, needed: int, max_length: int) -> None:
         super().__init__(
             f"its prompt of {prompt} tokens leaves no room for an answer in {max_length}; "
-            f"it needs --max-length {needed}"
+            f"it needs {needed}"
         )
         self.needed = needed
 
