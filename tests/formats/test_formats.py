@@ -44,4 +44,5 @@ def test_a_stopped_run_goes_on_from_its_checkpoint_to_the_same_loss(stored, told
 def test_a_config_repeats_its_run(stored, tmp_path, name):
     root, expected = stored
     run = tunesmith.train(config=root / name, output=tmp_path / "again", **USUAL)
+    assert "preserve: 0" in (run.path / "config.yaml").read_text()
     assert run.summary.eval_loss_after == pytest.approx(expected["eval_loss_after"], rel=1e-5)

@@ -62,6 +62,8 @@ def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
             f"{path}: this is a config of {tool}.",
             f"Convert it with `tunesmith import-config {shell_word(str(path))} -o config.yaml`.",
         )
+    if "format" in values:  # a stored config names every option, so without this one it had none
+        values.setdefault("preserve", 0)
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise ConfigError(
             f"{path}: its format is {brief(version)}, and this tunesmith reads format {FORMAT}.",
