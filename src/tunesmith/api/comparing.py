@@ -87,8 +87,9 @@ def compare(
         loaded.unload()
     result = Comparison.of(measured, set(bases), metric)
     if page:
-        allowed = preparing.permissions_for(sources, Path(page))
-        if not sources:
+        if sources:
+            allowed = preparing.permissions_for(sources, Path(page))
+        else:
             allowed = storage.permissions_of([rows[first][0].store.folder], Path(page))
         result.write_page(Path(page), allowed)
         log.info(f"Wrote {page}.")

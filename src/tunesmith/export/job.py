@@ -43,10 +43,5 @@ class ExportJob:
     verdict: str | None = None  # the status that the run was given
 
     @property
-    def system(self) -> str | None:
-        """The system prompt that the exported template holds."""
-        return self.metadata.prompting.system
-
-    @property
     def name(self) -> str:
         return self.to.resolve().name.removesuffix(".gguf")

@@ -50,7 +50,7 @@ class Anchors:
         """Every other anchor has the run's system prompt, so that chat survives with or without."""
         chats, chat, length = anchor_chats(), self._run.spec.chat, self._settings.max_length
         bare = encode_chats(chats[::2], chat, length)
-        return bare + encode_chats(chats[1::2], chat, length, self._run.spec.system)
+        return bare + encode_chats(chats[1::2], chat, length, self._run.spec.prompting.system)
 
     def load(self) -> bool:
         """Read the run's stored scores. Returns whether every worker has all of them."""

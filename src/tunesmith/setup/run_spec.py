@@ -13,6 +13,7 @@ from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.hardware.devices import Compute
@@ -31,9 +32,10 @@ from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
-from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective, prompting
+from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
 from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
+from tunesmith.setup.prompting import of_tokens
 from tunesmith.setup.resolve import resolve
 from tunesmith.setup.run_data import (
     RunData,
@@ -65,9 +67,9 @@ class RunSpec:
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
-    def system(self) -> str | None:
-        """The system prompt that the result gets in use, since its training rows share it."""
-        return prompting.of_tokens(self.data.train, self.chat).system
+    def prompting(self) -> Prompting:
+        """How its rows became prompts, which is how the result is prompted in use."""
+        return of_tokens(self.data.train, self.chat)
 
     @property
     def is_a_chat_model(self) -> bool:

@@ -10,7 +10,6 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.tally import count
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.setup import prompting
 from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 from tunesmith.setup.run_spec import RunSpec
 
@@ -54,7 +53,7 @@ def announce(spec: RunSpec) -> None:
         lines.append(f"The adapter starts as {settings.initial_adapter}.")
     if spec.is_a_chat_model and spec.chat.is_plain:
         lines.append("The model has no chat template. It gets a plain one, saved with the result.")
-    lines += _describe_prompts(prompting.of_tokens(spec.data.train, spec.chat))
+    lines += _describe_prompts(spec.prompting)
     if settings.weights:
         lines += _describe_mix(examples.source if isinstance(examples, Blocks) else examples)
     log.info("\n".join(lines + plan.suggestions))

@@ -98,7 +98,7 @@ class Evaluator:
         could_chat = spec.chat.tokenizer.chat_template and not spec.settings.from_scratch
         if not could_chat or spec.settings.samples == 0 or spec.job.machine.chips:
             return None
-        length, system = spec.settings.max_length, spec.system
+        length, system = spec.settings.max_length, spec.prompting.system
         return engine.plan.fitted(
             lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length, system)
         )

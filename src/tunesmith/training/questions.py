@@ -39,7 +39,8 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
         rows = _samples(spec, count, has_facts=subject is not None)
     if subject:
         rows = [replace(row, facts=subject.facts_in(row.expected[0], row.ids)) for row in rows]
-    settings = settings.model_copy(update={"system": spec.system})  # as they will be asked in use
+    # Questions are asked as they will be in use.
+    settings = settings.model_copy(update={"system": spec.prompting.system})
     files, passages = settings.questions, read_passages(settings.passages, settings.keep_secrets)
     return [
         *rows,

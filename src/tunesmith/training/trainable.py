@@ -25,7 +25,6 @@ from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
 from tunesmith.models.weights.writing import as_stored, write_tensors
-from tunesmith.setup import prompting
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.optimizer import Optimizer
 
@@ -37,8 +36,7 @@ class TrainableModel:
         """A `saved` adapter decides what is adapted, whatever today's default is."""
         settings, is_full = spec.settings, spec.settings.method == "full"
         self._settings, self._world, self._saved = settings, world, saved
-        trained = prompting.of_tokens(spec.data.train, spec.chat)
-        self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model, trained)
+        self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model, spec.prompting)
         adapter = spec.initial_adapter and lora.continued(spec.initial_adapter, spec.base, settings)
         if saved and not is_full:
             adapter = self._read_adapter(saved)
