@@ -6,9 +6,9 @@ JOBS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that other environments run. They need neither Ray, lm-eval, a browser nor a cloud.
-WINDOWS_TESTS := tests/data tests/export tests/formats tests/runs tests/training/test_resume.py \
+WINDOWS_TESTS := tests/data tests/exporters tests/formats tests/runs tests/training/test_resume.py \
 	tests/test_shell.py tests/test_storage.py
-CORE_TESTS := tests/cli tests/data tests/export tests/formats tests/inference tests/memory \
+CORE_TESTS := tests/cli tests/data tests/exporters tests/formats tests/inference tests/memory \
 	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 
@@ -79,7 +79,7 @@ test-windows: .venv-windows/installed
 	touch $@
 
 test-vision: .venv-vision/installed
-	OMP_NUM_THREADS=1 .venv-vision/bin/pytest --numprocesses $(JOBS) -m '' tests/images
+	OMP_NUM_THREADS=1 .venv-vision/bin/pytest --numprocesses $(JOBS) -m '' tests/vision
 
 # torch_xla needs its own version of torch, so it has an environment of its own, of about 7 GB.
 .venv-xla/installed: pyproject.toml

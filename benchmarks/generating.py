@@ -9,8 +9,8 @@ import transformers
 from speed import MODEL
 from workloads import read_chats
 
+from tunesmith.backends.devices import DTYPES
 from tunesmith.config import DeviceOptions, ReplyOptions
-from tunesmith.hardware.devices import DTYPES
 from tunesmith.inference import batched
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target

@@ -25,8 +25,8 @@ import torch
 from processes import GIB, HERE
 from random_models import SHAPES, random_model
 
-from tunesmith.hardware import memory
-from tunesmith.hardware.devices import Compute, choose_compute
+from tunesmith.backends import memory
+from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.ops.kernels.choice import judge

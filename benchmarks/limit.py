@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import tunesmith
-from tunesmith.hardware import matmul, memory
-from tunesmith.hardware.devices import DTYPES
+from tunesmith.backends import matmul, memory
+from tunesmith.backends.devices import DTYPES
 from tunesmith.memory import model_shape
 from tunesmith.models.targets import find_target
 from tunesmith.ops.pack import Pack

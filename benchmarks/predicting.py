@@ -25,7 +25,7 @@ def with_pipeline(folder: Path, batch: int) -> tuple[float, list[str]]:
     import torch
     from transformers import pipeline
 
-    from tunesmith.hardware import memory
+    from tunesmith.backends import memory
 
     memory.keep_freed_pages(True)  # tunesmith's setting helps the pipeline too
     began = time.perf_counter()

@@ -9,8 +9,8 @@ import transformers
 from speed import MODEL
 from workloads import read_chats
 
+from tunesmith.backends.devices import choose_compute
 from tunesmith.config import MemoryOptions
-from tunesmith.hardware.devices import choose_compute
 from tunesmith.models.forward.probe import choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.targets import find_target

@@ -19,7 +19,7 @@ from tasks import Rows, lines
 from workloads import write_jsonl
 
 import tunesmith
-from tunesmith.teach.facts import facts_in
+from tunesmith.synthesis.facts import facts_in
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SUBJECTS = {  # and the real ones that its test questions are also asked about

@@ -16,7 +16,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from tunesmith.hardware import memory
+from tunesmith.backends import memory
 
 
 class Stopwatch(TrainerCallback):

@@ -11,8 +11,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import SFTConfig, SFTTrainer
 from trl_peer import Stopwatch
 
-from tunesmith.hardware import memory
-from tunesmith.hardware.devices import DTYPES
+from tunesmith.backends import memory
+from tunesmith.backends.devices import DTYPES
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from tasks import lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_peer import Stopwatch
 
-from tunesmith.hardware import memory
-from tunesmith.hardware.devices import DTYPES
+from tunesmith.backends import memory
+from tunesmith.backends.devices import DTYPES
 
 
 def main() -> None:

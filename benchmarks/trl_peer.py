@@ -12,8 +12,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from tunesmith.hardware import memory
-from tunesmith.hardware.devices import DTYPES
+from tunesmith.backends import memory
+from tunesmith.backends.devices import DTYPES
 
 
 class Stopwatch(TrainerCallback):

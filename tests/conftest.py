@@ -20,8 +20,8 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
+from tunesmith.backends.native.matmul import objection
 from tunesmith.errors import ConfigError, Interrupted
-from tunesmith.hardware.native.matmul import objection
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.runs.metrics import Metrics
 

@@ -5,10 +5,10 @@ import torch
 
 from tests import tiny
 from tunesmith import storage
+from tunesmith.backends import matmul
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.errors import FitError
-from tunesmith.hardware import matmul
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import tunesmith
 from tests import tiny
+from tunesmith.backends import machines, memory
+from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, choose_compute
 from tunesmith.memory import estimate, model_shape, search, timing
 from tunesmith.memory.activations import Setup
 from tunesmith.memory.job import Job

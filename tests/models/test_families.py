@@ -11,9 +11,9 @@ import transformers
 import tunesmith
 from tests import families, servers, tiny
 from tests.families import FAMILIES
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.errors import ExportError
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward.probe import prove
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.ops.pack import Pack

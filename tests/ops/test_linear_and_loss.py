@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests import tiny
-from tunesmith.hardware import matmul
+from tunesmith.backends import matmul
 from tunesmith.ops import loss
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.dropout import keep_mask

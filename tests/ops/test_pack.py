@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import sequence
+from tunesmith.backends.world import World
 from tunesmith.data.batching.packing import Packer, divide
-from tunesmith.hardware.world import World
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import tunesmith
-from tests.images import vlms
-from tests.images.conftest import smolvlm  # noqa: F401
+from tests.vision import vlms
+from tests.vision.conftest import smolvlm  # noqa: F401
 from tunesmith.errors import Interrupted
 from tunesmith.prediction.job import PredictJob
 

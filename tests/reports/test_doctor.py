@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tunesmith
+from tunesmith.backends import installation, matmul
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
-from tunesmith.hardware import installation, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def test_a_device_that_computes_wrong_numbers(monkeypatch):
     matmul.rates(torch.device("cpu"), torch.float32)
     for name in matmul.BACKENDS:
         monkeypatch.setitem(matmul.BACKENDS, name, lambda x, weight, _: x @ weight.T * 1.01)
-    monkeypatch.setattr("tunesmith.hardware.devices.has_native_bf16", lambda _: False)
+    monkeypatch.setattr("tunesmith.backends.devices.has_native_bf16", lambda _: False)
     ok, found = finding("cpu")
     assert not ok
     assert "gradients differ" in found.detail

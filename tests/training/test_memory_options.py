@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import tunesmith
 from tests import tiny
+from tunesmith.backends import matmul, memory
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.hardware import matmul, memory
 from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops import products
 from tunesmith.ops.nf4 import bitsandbytes

@@ -8,10 +8,10 @@ import torch
 
 import tunesmith
 from tests import tiny
+from tunesmith.backends.devices import Compute, choose_compute
+from tunesmith.backends.memory import CPU
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.devices import Compute, choose_compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.xla import XlaForward
 from tunesmith.ops.pack import Pack

@@ -38,11 +38,11 @@ from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import RewardFunction
-from tunesmith.export import agreement, uploading
-from tunesmith.export.job import ExportJob
-from tunesmith.export.metadata import Metadata
-from tunesmith.export.origin import base_of, origin_of, verdict_of
-from tunesmith.export.writers import WRITERS
+from tunesmith.exporters import agreement, uploading
+from tunesmith.exporters.job import ExportJob
+from tunesmith.exporters.metadata import Metadata
+from tunesmith.exporters.origin import base_of, origin_of, verdict_of
+from tunesmith.exporters.writers import WRITERS
 from tunesmith.inference import batched, generate, prompts
 from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel

@@ -45,7 +45,7 @@ from tunesmith.runs import run_log, trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
 from tunesmith.setup.machine import NamedHardware
-from tunesmith.teach import answering, writers
+from tunesmith.synthesis import answering, writers
 from tunesmith.training import resume as resuming
 from tunesmith.training import start, teacher
 from tunesmith.training.announce import announce
@@ -231,7 +231,7 @@ def teach(
     `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
     returned and nothing is trained.
     """
-    from tunesmith.teach import course  # no other command should wait for its libraries
+    from tunesmith.synthesis import course  # no other command should wait for its libraries
 
     given, function = without_function(options)
     given, callbacks = without_callbacks(given)

@@ -20,9 +20,9 @@ from tunesmith.data.formats.content import Json
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
-from tunesmith.images import pictures
-from tunesmith.images.pictures import Picture, StoredPictures
 from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.vision import pictures
+from tunesmith.vision.pictures import Picture, StoredPictures
 
 FORMAT = 2  # adds images. A store with none is written as 1, which earlier versions read.
 INDEX, TOKENIZER = "store.json", "tokenizer"

@@ -7,11 +7,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from threading import Event
 from typing import TYPE_CHECKING
 
+from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.data.sources.streams import Stream
 from tunesmith.errors import Interrupted, ModelError, RunError, StorageError, TunesmithError
 from tunesmith.evaluation.harness import load_tasks
-from tunesmith.hardware.world import World
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.runs.folder import RunFolder, Summary

@@ -16,14 +16,14 @@ import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
+from tunesmith.backends import machines
+from tunesmith.backends.devices import choose_compute
+from tunesmith.backends.machines import Machine
+from tunesmith.backends.world import TIMEOUT, World, backend_for
 from tunesmith.config import RunSettings, Settings
 from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
 from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
-from tunesmith.hardware import machines
-from tunesmith.hardware.devices import choose_compute
-from tunesmith.hardware.machines import Machine
-from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.machine import NamedHardware
 from tunesmith.training import signals

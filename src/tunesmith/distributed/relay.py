@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunesmith import errors, progress
+from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.distributed.launcher import run_worker
 from tunesmith.errors import Interrupted, TunesmithError
-from tunesmith.hardware.world import World
 from tunesmith.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import torch
 from torch import distributed as dist
 
 from tunesmith import storage
+from tunesmith.backends.world import World
 from tunesmith.distributed import hosts
-from tunesmith.hardware.world import World
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import MARKER
 from tunesmith.runs.mirror import needed_files

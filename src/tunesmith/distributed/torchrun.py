@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import distributed as dist
 
+from tunesmith.backends.world import TIMEOUT, World, backend_for
 from tunesmith.config import RunSettings
 from tunesmith.distributed import hosts, relay, replica
 from tunesmith.distributed.launcher import WorkersLauncher, run_worker
 from tunesmith.errors import ConfigError, Interrupted, RunError
-from tunesmith.hardware.world import TIMEOUT, World, backend_for
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.setup.run_spec import RunSpec
 

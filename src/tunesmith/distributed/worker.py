@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 
+from tunesmith.backends import world
 from tunesmith.distributed import relay
-from tunesmith.hardware import world
 from tunesmith.runs.folder import RunFolder
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import RewardError
 from tunesmith.evaluation.rewards import Attempt, Rewarded, Rewards
-from tunesmith.hardware.world import SINGLE, World
 from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Reply

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import nn
 
+from tunesmith.backends.devices import Compute
 from tunesmith.data.batching.packing import Packer
-from tunesmith.hardware.devices import Compute
 from tunesmith.models.forward.base import Forward
 
 

@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 import transformers
 
+from tunesmith.backends.devices import Compute
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
-from tunesmith.hardware.devices import Compute
 from tunesmith.inference.choices import Choices, Choosing
 from tunesmith.models.build import quietly
 from tunesmith.ops.sequence import images_in

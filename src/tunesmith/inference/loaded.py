@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
+from tunesmith.backends import machines, memory
+from tunesmith.backends.devices import Compute, choose_compute, choose_device, is_native
 from tunesmith.config import DeviceOptions, MemoryOptions, Precision
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, choose_compute, choose_device, is_native
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import Job
 from tunesmith.memory.plan import Plan, cache_limit, make_plan

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from tunesmith import storage
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.config import Precision
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models import experts, layers, structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly

@@ -7,8 +7,8 @@ What a layer saves is measured, in `activations`. The other terms are formulas.
 import sys
 from dataclasses import astuple, dataclass
 
+from tunesmith.backends.world import BUCKET_VALUES
 from tunesmith.config import MemoryOptions, Precision
-from tunesmith.hardware.world import BUCKET_VALUES
 from tunesmith.memory.activations import Saved, Setup
 from tunesmith.memory.job import FP32, Job
 from tunesmith.memory.model_shape import Matrices

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from tunesmith.backends.devices import DTYPES
+from tunesmith.backends.machines import Machine
 from tunesmith.config import MemoryOptions
-from tunesmith.hardware.devices import DTYPES
-from tunesmith.hardware.machines import Machine
 from tunesmith.memory.model_shape import ModelShape
 from tunesmith.memory.vision import VisionShape
 from tunesmith.memory.workload import Workload

@@ -4,9 +4,9 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from tunesmith.backends.machines import GIB
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
-from tunesmith.hardware.machines import GIB
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.estimate import Memory
 from tunesmith.memory.job import FP32, Job

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tunesmith.images.families import family_of
 from tunesmith.models import structure
+from tunesmith.vision.families import family_of
 
 
 @dataclass(frozen=True, slots=True)

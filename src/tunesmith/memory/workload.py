@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer, weight_of
 from tunesmith.data.tokenize.examples import Example
-from tunesmith.hardware.world import World
 from tunesmith.ops.recurrence import STRIDE
 from tunesmith.ops.sequence import TokenSequence
 

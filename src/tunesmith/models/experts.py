@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunesmith.hardware.matmul import Matmul
+from tunesmith.backends.matmul import Matmul
 from tunesmith.models.structure import stack_names
 from tunesmith.ops.linear import Lora, Projection, linear
 from tunesmith.ops.quantized import Quantized

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tunesmith.backends.devices import Compute
 from tunesmith.errors import ModelError
-from tunesmith.hardware.devices import Compute
 from tunesmith.models import bases
 from tunesmith.models.adapters import lora, reading
 from tunesmith.models.adapters.lora import Adapter

@@ -6,10 +6,10 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from tunesmith.backends.world import World
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.hardware.world import World
 from tunesmith.inference.engine import Engine
 from tunesmith.models.forward.base import Forward
 from tunesmith.ops.outputs import Outputs

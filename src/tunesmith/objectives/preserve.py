@@ -13,11 +13,11 @@ from importlib import resources
 import torch
 from torch import Tensor
 
+from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.ordering import places_in_step
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation.forgetting import encode_chats
-from tunesmith.hardware.world import SINGLE
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives.base import RunContext
 from tunesmith.ops.outputs import TopK

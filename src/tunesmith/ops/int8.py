@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.hardware.matmul import Matmul
+from tunesmith.backends.matmul import Matmul
 
 INT8_BYTES = 2  # per weight: the forward and the backward pass each need their own copy
 

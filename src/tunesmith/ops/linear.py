@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.hardware.matmul import Matmul
+from tunesmith.backends.matmul import Matmul
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.nodes import run_node

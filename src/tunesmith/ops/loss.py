@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.hardware.matmul import Matmul
+from tunesmith.backends.matmul import Matmul
 from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.outputs import TopK, top_k_of

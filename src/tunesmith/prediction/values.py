@@ -11,7 +11,7 @@ from typing import Any
 from tunesmith.data.readers.json_values import JsonNumber
 from tunesmith.data.readers.records import Spelled, Unreadable
 from tunesmith.data.readers.tables import Cell
-from tunesmith.images.decoding import as_data_url
+from tunesmith.vision.decoding import as_data_url
 
 _PADDED = re.compile(r"0\d[\d -]*")  # as a format shows a postcode or a phone number
 

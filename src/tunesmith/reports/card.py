@@ -13,9 +13,9 @@ from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import count
 from tunesmith.evaluation.metrics import TITLES
-from tunesmith.export.agreement import Agreement
-from tunesmith.export.destination import CARD_MARK
-from tunesmith.export.job import Origin
+from tunesmith.exporters.agreement import Agreement
+from tunesmith.exporters.destination import CARD_MARK
+from tunesmith.exporters.job import Origin
 from tunesmith.models.sources import LOCAL
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable

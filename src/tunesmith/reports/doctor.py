@@ -15,11 +15,11 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesmith import storage
+from tunesmith.backends import installation, memory
+from tunesmith.backends.devices import Compute, choose_compute, present_devices
+from tunesmith.backends.native import matmul as native
+from tunesmith.backends.native.library import REMEDY
 from tunesmith.errors import gist
-from tunesmith.hardware import installation, memory
-from tunesmith.hardware.devices import Compute, choose_compute, present_devices
-from tunesmith.hardware.native import matmul as native
-from tunesmith.hardware.native.library import REMEDY
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.storage import format_bytes

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tunesmith.images import decoding, pictures
 from tunesmith.ops.sequence import images_in
+from tunesmith.vision import decoding, pictures
 
 _MOST = 200  # on a page, at about 10 kB each
 

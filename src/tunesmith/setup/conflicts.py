@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
+from tunesmith.backends.machines import Machine
 from tunesmith.config import MEMORY_OPTIONS, PAIRWISE, RunSettings, Settings
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.machines import Machine
 from tunesmith.setup import from_scratch, objective
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from typing import Protocol
 
 import torch
 
+from tunesmith.backends import machines, memory
+from tunesmith.backends.devices import Compute, check_count, choose_compute
+from tunesmith.backends.machines import Machine
 from tunesmith.config import Settings
-from tunesmith.hardware import machines, memory
-from tunesmith.hardware.devices import Compute, check_count, choose_compute
-from tunesmith.hardware.machines import Machine
 from tunesmith.models.sources import ModelSource
 from tunesmith.ops.nf4 import bitsandbytes
 

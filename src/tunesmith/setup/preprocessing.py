@@ -14,12 +14,12 @@ from tunesmith.data.store import Recipe, TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
-from tunesmith.images.families import family_of
-from tunesmith.images.processor import Processor, has_files
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import embeddings
 from tunesmith.setup import defaults, objective
+from tunesmith.vision.families import family_of
+from tunesmith.vision.processor import Processor, has_files
 
 log = logging.getLogger(__name__)
 

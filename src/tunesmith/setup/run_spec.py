@@ -8,6 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.machines import Machine
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.data import validation
 from tunesmith.data.batching.ordering import Subset
@@ -16,9 +19,6 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.machines import Machine
-from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import Job
 from tunesmith.memory.plan import Plan, make_plan

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tunesmith.backends.world import World
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import user_code
-from tunesmith.hardware.world import World
 from tunesmith.setup.run_spec import RunSpec
 
 Callback = Callable[[dict[str, Any]], object]

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from tunesmith import storage
-from tunesmith.hardware import memory, xla
-from tunesmith.hardware.world import World
+from tunesmith.backends import memory, xla
+from tunesmith.backends.world import World
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import BEST, CHECKPOINTS, RESULTS

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.world import SINGLE
 from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
@@ -15,8 +17,6 @@ from tunesmith.evaluation import forgetting, loss, recall
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import Spans, measure_loss
 from tunesmith.evaluation.metrics import Scores
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.world import SINGLE
 from tunesmith.inference.generate import Reply
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import TypeVar
 
+from tunesmith.backends import matmul, memory, xla
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
-from tunesmith.hardware import matmul, memory, xla
 from tunesmith.memory import estimate, search
 from tunesmith.memory.job import Job
 from tunesmith.memory.plan import cache_limit

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunesmith.hardware import xla
-from tunesmith.hardware.world import SINGLE, World
+from tunesmith.backends import xla
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.stored import mapped_tensors

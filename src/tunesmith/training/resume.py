@@ -5,6 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tunesmith.backends import matmul
+from tunesmith.backends.devices import DTYPES, Compute, choose_device
+from tunesmith.backends.memory import CPU
 from tunesmith.config import MEMORY_OPTIONS, DataOptions, RunSettings
 from tunesmith.data import store, validation
 from tunesmith.data.sources.find import (
@@ -20,9 +23,6 @@ from tunesmith.data.store import Recipe, TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.hardware import matmul
-from tunesmith.hardware.devices import DTYPES, Compute, choose_device
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.targets import Target, find_base, find_target
 from tunesmith.runs import trust
 from tunesmith.runs.folder import RunFolder

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.errors import Interrupted
-from tunesmith.hardware.world import SINGLE, World
 
 
 @dataclass(frozen=True, slots=True)

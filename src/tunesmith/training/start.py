@@ -15,7 +15,7 @@ from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, RunError
 from tunesmith.evaluation.rewards import RewardFunction, Rewards
-from tunesmith.export.metadata import Metadata
+from tunesmith.exporters.metadata import Metadata
 from tunesmith.models.adapters import lora
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import find_target

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunesmith.backends import xla
+from tunesmith.backends.memory import is_out_of_memory
+from tunesmith.backends.world import World
 from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import TrainingError
-from tunesmith.hardware import xla
-from tunesmith.hardware.memory import is_out_of_memory
-from tunesmith.hardware.world import World
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
 from tunesmith.objectives import Objective

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tunesmith import progress, storage
+from tunesmith.backends import memory
 from tunesmith.config import DeviceOptions, RunSettings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.store import TokenStore
@@ -17,7 +18,6 @@ from tunesmith.data.tokenize.examples import Example
 from tunesmith.data.tokenize.objectives import as_the_teacher_sees
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
-from tunesmith.hardware import memory
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target, find_target
 from tunesmith.ops.outputs import TopK

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import MemoryOptions
-from tunesmith.export.metadata import Metadata
-from tunesmith.hardware.world import SINGLE, World
+from tunesmith.exporters.metadata import Metadata
 from tunesmith.models.adapters import lora, parts
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton

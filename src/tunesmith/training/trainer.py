@@ -11,12 +11,12 @@ from threading import Event
 from typing import TYPE_CHECKING
 
 from tunesmith import objectives, progress, storage
+from tunesmith.backends import memory
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.evaluation.loss import merged
-from tunesmith.hardware import memory
-from tunesmith.hardware.world import SINGLE, World
 from tunesmith.memory import timing
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.objectives.reference import Reference

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
+from tunesmith.backends.world import World
 from tunesmith.data.batching.packing import Packer, weight_of
-from tunesmith.hardware.world import World
 from tunesmith.ops.sequence import Role
 
 IDS = st.lists(st.integers(0, 2), min_size=1, max_size=12)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tunesmith
 from tests import tiny
-from tests.export.test_export import peft_adapter
+from tests.exporters.test_export import peft_adapter
 from tunesmith.errors import ModelError
 
 

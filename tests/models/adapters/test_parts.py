@@ -7,10 +7,10 @@ import transformers
 
 import tunesmith
 from tests import families, tiny
-from tests.export.test_export import peft_adapter
+from tests.exporters.test_export import peft_adapter
 from tests.models.adapters.test_lora import assert_exports_as
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.models.adapters.parts import tensors_of, with_tensors
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout

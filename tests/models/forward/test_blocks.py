@@ -7,8 +7,8 @@ import transformers
 
 from tests import tiny
 from tests.models.forward.test_paths import assert_same, packed_loss
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.blocks import BLOCKS

@@ -7,9 +7,9 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from tests import tiny
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.data.batching.packing import Packer
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.xla import XlaForward

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests import tiny
+from tunesmith.backends import matmul
+from tunesmith.backends.devices import Compute
 from tunesmith.data.batching.packing import Packer
-from tunesmith.hardware import matmul
-from tunesmith.hardware.devices import Compute
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.forward.packed import PackedForward

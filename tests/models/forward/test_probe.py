@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from tests import tiny
+from tunesmith.backends.devices import Compute, choose_compute
+from tunesmith.backends.memory import CPU
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.devices import Compute, choose_compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models import layers
 from tunesmith.models.forward import blocks, mixers, probe
 from tunesmith.models.forward.packed import PackedForward

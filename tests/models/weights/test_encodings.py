@@ -11,10 +11,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tunesmith
 from tests import families, tiny
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models.targets import find_target
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tunesmith
-from tests.export.test_export import peft_adapter
+from tests.exporters.test_export import peft_adapter
 from tunesmith.errors import ModelError
 from tunesmith.models.weights import finite
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests import tiny
+from tunesmith.backends.devices import DTYPES, Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
-from tunesmith.hardware.devices import DTYPES, Compute
 from tunesmith.models.targets import find_target
 from tunesmith.models.weights import convert
 from tunesmith.models.weights.placement import Placement

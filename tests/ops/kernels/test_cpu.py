@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.test_pack import sequence
-from tunesmith.hardware.memory import CPU
+from tunesmith.backends.memory import CPU
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.delta_rule import delta_rule

@@ -9,10 +9,10 @@ from itertools import pairwise, zip_longest
 
 import numpy as np
 
+from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, places_in_step, steps_per_epoch
 from tunesmith.data.tokenize.examples import Example, is_pair
-from tunesmith.hardware.world import SINGLE, World
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
 

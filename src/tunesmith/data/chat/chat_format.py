@@ -26,8 +26,8 @@ from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import IMAGE, BrokenRowError, Conversation, Json, Message
 from tunesmith.data.tokenize.tokenizer import ESCAPE, Tokenizer
 from tunesmith.errors import ModelError
-from tunesmith.images.pictures import Picture
-from tunesmith.images.processor import Processor
+from tunesmith.vision.pictures import Picture
+from tunesmith.vision.processor import Processor
 
 _TURN_MARKER = re.compile(r"(?!</?think>)[<\[].+[>\]]")
 _OPENS_REASONING = re.compile(r"<think>(\s*)\Z")

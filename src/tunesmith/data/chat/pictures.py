@@ -7,11 +7,11 @@ from pathlib import Path
 from tunesmith.data.chat.rendering import UncarriedError
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
 from tunesmith.data.sources.reach import Reach
-from tunesmith.images import reading
-from tunesmith.images.decoding import ImageError
-from tunesmith.images.pictures import Picture
-from tunesmith.images.processor import Processor
 from tunesmith.ops.sequence import image_ids
+from tunesmith.vision import reading
+from tunesmith.vision.decoding import ImageError
+from tunesmith.vision.pictures import Picture
+from tunesmith.vision.processor import Processor
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from tunesmith.images.pictures import Picture
+from tunesmith.vision.pictures import Picture
 
 IMAGE = "\ufdd1"  # a Unicode noncharacter, which marks an image's place in a message
 

@@ -8,7 +8,7 @@ from tunesmith.data.formats import tasks
 from tunesmith.data.formats.content import IMAGE, BrokenRowError, Message, Task
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, is_blank, kind_of, unpacked
 from tunesmith.data.readers.records import Unreadable
-from tunesmith.images.reading import is_embedded
+from tunesmith.vision.reading import is_embedded
 
 MARK = "<image>"
 IN_A_COLUMN = ""  # the source of an image part that only marks a place

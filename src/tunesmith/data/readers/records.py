@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tunesmith.errors import DataError
-from tunesmith.images.decoding import as_data_url
+from tunesmith.vision.decoding import as_data_url
 
 MAX_CHARACTERS = 2**26
 MAX_VALUES = 10**6

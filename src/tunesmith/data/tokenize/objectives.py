@@ -24,8 +24,8 @@ from tunesmith.data.tokenize.examples import (
     PromptTooLongError,
     encode_conversation,
 )
-from tunesmith.images import reading
 from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.vision import reading
 
 _MAX_TEACHER_LENGTH = 2**20  # the teacher's own limit is checked once it is known
 

@@ -24,8 +24,8 @@ from tunesmith.data.tokenize.examples import Splitter
 from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
-from tunesmith.images import reading
-from tunesmith.images.pictures import Picture
+from tunesmith.vision import reading
+from tunesmith.vision.pictures import Picture
 
 CHUNK_CHARACTERS = 2**17
 

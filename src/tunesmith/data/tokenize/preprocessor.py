@@ -44,8 +44,8 @@ from tunesmith.data.tokenize import counting, examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
 from tunesmith.data.tokenize.segments import encode_segments
-from tunesmith.images import reading as image_files
 from tunesmith.ops.sequence import Role, TokenSequence, images_in
+from tunesmith.vision import reading as image_files
 
 T = TypeVar("T")
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source

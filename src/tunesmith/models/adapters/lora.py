@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tunesmith.backends import xla
+from tunesmith.backends.devices import Compute
 from tunesmith.config import TrainOptions
 from tunesmith.errors import ConfigError, ModelError
-from tunesmith.hardware import xla
-from tunesmith.hardware.devices import Compute
 from tunesmith.models import structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, Part, TokenRows, with_tensors

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends.devices import Compute
 from tunesmith.models import layers
 from tunesmith.models.experts import stack_of
 from tunesmith.models.layers import Dropout, TrainedRows

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from tunesmith import shell
 from tunesmith.errors import ModelError
-from tunesmith.images.families import family_of
 from tunesmith.models import structure
 from tunesmith.models.adapters import mlx, targeting
 from tunesmith.models.adapters.lora import CONFIG, NOTES, WEIGHTS, Adapter
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, Part, TokenRows
 from tunesmith.models.sources import Repository, open_tensors
 from tunesmith.models.weights import finite, keys, selection
+from tunesmith.vision.families import family_of
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends.devices import Compute
 from tunesmith.models.build import quietly
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_of, largest

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends.devices import Compute
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_layers
 from tunesmith.ops.attention import AttentionSpec

@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.models.forward import blocks, tiny_config
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.ops.pack import Pack

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith import progress, storage
+from tunesmith.backends import memory
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.identity import identify
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
-from tunesmith.hardware import memory
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.identity import identify
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.structure import decoder_layers

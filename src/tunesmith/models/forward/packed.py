@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends.devices import Compute
 from tunesmith.models import experts, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec, sizes_of

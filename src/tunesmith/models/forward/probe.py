@@ -12,10 +12,10 @@ import transformers
 from torch import nn
 
 from tunesmith import storage
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.identity import identify
+from tunesmith.backends.memory import CPU, is_out_of_memory
 from tunesmith.errors import FitError, ModelError, TunesmithError, gist
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.identity import identify
-from tunesmith.hardware.memory import CPU, is_out_of_memory
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward import formulas, tiny_config
 from tunesmith.models.forward.base import Forward, sizes_of

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tunesmith import progress
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import CPU
 from tunesmith.config import MemoryOptions, Precision
 from tunesmith.errors import ConfigError
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import CPU
 from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward import tiny_config

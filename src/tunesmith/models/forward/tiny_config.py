@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from tunesmith.hardware.memory import CPU
+from tunesmith.backends.memory import CPU
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
 from tunesmith.models.structure import ROUTES, drop_towers, is_multimodal
 from tunesmith.models.weights.files import tied_names

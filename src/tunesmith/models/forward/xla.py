@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from tunesmith.hardware import xla
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends import xla
+from tunesmith.backends.devices import Compute
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.plain import kl_of

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from tunesmith.hardware.devices import Compute
+from tunesmith.backends.devices import Compute
 from tunesmith.models import layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import sizes_of

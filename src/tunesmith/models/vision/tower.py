@@ -14,17 +14,17 @@ import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tunesmith.backends.devices import Compute
 from tunesmith.errors import ModelError
-from tunesmith.hardware.devices import Compute
-from tunesmith.images import pictures
-from tunesmith.images.pictures import Picture
-from tunesmith.images.processor import Processor
 from tunesmith.models import structure
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.vision import kernels
 from tunesmith.models.vision.features import FeatureCache, Features
 from tunesmith.models.weights.files import WeightSource
+from tunesmith.vision import pictures
+from tunesmith.vision.pictures import Picture
+from tunesmith.vision.processor import Processor
 
 _RECENT = 4  # images of prompts, so that a chat's next turn does not run the tower again
 

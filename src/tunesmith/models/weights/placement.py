@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tunesmith import progress
+from tunesmith.backends import xla
+from tunesmith.backends.devices import Compute
+from tunesmith.backends.memory import MpsCacheLimit
 from tunesmith.config import MemoryOptions
-from tunesmith.hardware import xla
-from tunesmith.hardware.devices import Compute
-from tunesmith.hardware.memory import MpsCacheLimit
-from tunesmith.images.families import family_of
 from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
@@ -33,6 +32,7 @@ from tunesmith.models.weights.streaming import LayerStreamer
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.offloading import offloading
+from tunesmith.vision.families import family_of
 
 _TIE_SAMPLE = 2**16
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from tunesmith import storage
+from tunesmith.backends.identity import identify
+from tunesmith.backends.memory import CPU, is_out_of_memory, release
+from tunesmith.backends.native.library import REMEDY
+from tunesmith.backends.native.matmul import objection
 from tunesmith.errors import ConfigError, gist
-from tunesmith.hardware.identity import identify
-from tunesmith.hardware.memory import CPU, is_out_of_memory, release
-from tunesmith.hardware.native.library import REMEDY
-from tunesmith.hardware.native.matmul import objection
 from tunesmith.ops.delta_rule import by_fla
 from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kernels.table import REFERENCE, Kernels

@@ -1,0 +1,133 @@
+"""Whether an export predicts the next token as the trained model does."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunesmith.backends import memory
+from tunesmith.backends.devices import Compute
+from tunesmith.config import MemoryOptions
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import Message
+from tunesmith.data.store import TokenStore
+from tunesmith.exporters.readback import fail
+from tunesmith.models.build import quietly
+from tunesmith.models.structure import decoder_layers
+from tunesmith.models.targets import Target
+from tunesmith.models.vision.inputs import ImageInputs
+from tunesmith.models.vision.tower import tower_of
+from tunesmith.models.weights.files import WeightSource
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import TokenSequence
+
+CHAT = (
+    Message("user", "What is 12 + 30?"),
+    Message("assistant", "It is 42."),
+    Message("user", "Name a river, in one word."),
+)
+# The mean divergence, in nats, past which an export is broken. Rounding gives a hundredth of it.
+LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2}
+
+_TEXT = "In the year 1871, the river froze from the old mill down to the sea, and nobody"
+_PROMPTS, _LOOKED_AT = 3, 64
+_LENGTH, _POSITIONS = 48, 8  # tokens of each prompt, and the last of them that are compared
+
+
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    """How closely an export's next-token distributions match the trained model's."""
+
+    runtime: str
+    format: str
+    divergence: float  # the mean KL divergence over the positions, in nats
+    same_choice: int  # positions at which the top tokens agree
+    positions: int
+
+    def __str__(self) -> str:
+        return (
+            f"In {self.runtime}, {self.format} picks the trained model's token at "
+            f"{self.same_choice} of {self.positions} positions; its probabilities are "
+            f"{self.divergence:.2g} nats away (KL)."
+        )
+
+    def required(self) -> "Agreement":
+        """Return itself, or raise if the divergence is past its format's limit."""
+        if not self.divergence <= LIMITS[self.format]:
+            fail(f"it is not the trained model. {str(self).rstrip('.')}")
+        return self
+
+
+def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> list[list[int]]:
+    """The prompts to check on: the shortest of a run's first examples, or a built-in one."""
+    if trained is None:
+        own = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
+        return [chat.prompt_ids(CHAT) if chats else own]
+    shortest = _shortest_first(trained)[:_PROMPTS]
+    return [sequence.ids[sequence.ids >= 0].tolist() for sequence in shortest]  # with no images
+
+
+def contexts_with_images(trained: TokenStore | None) -> list[list[int]]:
+    """The last few prefixes of a run's shortest example that has an image, if it has one."""
+    for sequence in _shortest_first(trained) if trained is not None else ():
+        if len(in_images := np.flatnonzero(sequence.ids < 0)):
+            ends = range(in_images[-1] + 2, len(sequence))[-_POSITIONS:]
+            return [sequence.ids[:end].tolist() for end in ends]
+    return []
+
+
+def _shortest_first(trained: TokenStore) -> list[TokenSequence]:
+    return sorted((trained[n][0] for n in range(min(len(trained), _LOOKED_AT))), key=len)
+
+
+def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[list[list[int]]]:
+    """For each prompt, the prefixes whose next token is compared: the last few, in its answer."""
+    tails = [ids[:-1][-min(_LENGTH, limit or _LENGTH) :] for ids in prompts]
+    return [[ids[:end] for end in range(1, len(ids) + 1)][-_POSITIONS:] for ids in tails]
+
+
+@torch.no_grad()
+def predictions(
+    target: Target, contexts: list[list[list[int]]], weights: WeightSource | None = None
+) -> Tensor:
+    """Next-token log-probabilities [contexts, vocabulary], in fp32, streaming layer by layer.
+
+    A single prompt may have images, if the model takes those as embeddings and nothing more.
+    """
+    memory.keep_freed_pages(False)
+    placement = target.place(Compute(memory.CPU, "fp32"), weights)
+    depth = len(decoder_layers(placement.model))
+    placement.apply(MemoryOptions(narrow_weights=True, stream_layers=depth), 1)
+    longest = [torch.tensor(group[-1]) for group in contexts]
+    # Padding comes last, where no token that is compared can see it.
+    ids = torch.nn.utils.rnn.pad_sequence(longest, batch_first=True)
+    with quietly(), ExitStack() as stack:
+        if ids.min() < 0:
+            prompt = TokenSequence(ids[0].int().numpy(), np.zeros(ids.shape[1], bool))
+            images = ImageInputs.of(Pack.of([prompt]), tower_of(placement.model), 0)
+            stack.enter_context(images.embedded(placement.model.get_input_embeddings()))
+            ids = images.ids[None]
+        logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
+    del placement  # its layers refer back to it, so only the collector frees its embeddings
+    memory.release(memory.CPU)
+    rows = [logits[n, len(context) - 1] for n, group in enumerate(contexts) for context in group]
+    return torch.stack(rows).float().log_softmax(-1)
+
+
+def compare(
+    expected: Tensor, found: Tensor | Sequence[Mapping[int, float]], runtime: str, format_: str
+) -> Agreement:
+    """Measure KL(expected || found). If `found` has only the top tokens, the rest count as one."""
+    divergence, same = 0.0, 0
+    for ours, theirs in zip(expected.double(), found, strict=True):
+        if isinstance(theirs, Tensor):
+            ids, q = torch.arange(len(theirs)), theirs.double().exp()
+        else:
+            ids, q = torch.tensor([*theirs]), torch.tensor([*theirs.values()]).double().exp()
+        same += int(ids[q.argmax()] == ours.argmax())
+        p, q = (torch.cat([x, 1 - x.sum()[None]]).clamp(1e-6) for x in (ours[ids].exp(), q))
+        divergence += float((p * (p / q).log() - p + q).sum()) / len(expected)
+    return Agreement(runtime, format_, divergence, same, len(expected))

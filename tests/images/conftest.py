@@ -1,8 +1,0 @@
-import pytest
-
-from tests.images import vlms
-
-
-@pytest.fixture(scope="session")
-def smolvlm(tmp_path_factory):
-    return vlms.save("smolvlm", tmp_path_factory.mktemp("smolvlm"))
