@@ -7,7 +7,7 @@ from tunesmith import storage
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.pictures import ImageReader
-from tunesmith.data.formats import images, messages
+from tunesmith.data.formats import media, messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.formats.tools import read_tools
 from tunesmith.data.prompting import Prompting
@@ -27,7 +27,7 @@ def conversation(
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
-        turns = images.placed(turns, images.sources_of(as_json(shown), "images"))
+        turns = media.placed(turns, media.sources_of(as_json(shown), "images"))
         listed = None if tools is None else read_tools(as_json(tools), "tools")
         return trained.completed(turns, listed)
     except (BrokenRowError, LimitError) as error:

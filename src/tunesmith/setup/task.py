@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tunesmith.data import replies
 from tunesmith.data.batching.ordering import Subset, class_sizes
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats import images
+from tunesmith.data.formats import media
 from tunesmith.data.references import Reference, References
 from tunesmith.data.store import TokenStore
 
@@ -53,7 +53,7 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
     if is_short:
         return "exact_match"
     # One request about many images is transcription, where the loss can fall as replies get worse.
-    has_images = share(lambda row: images.MARK in row.prompt) >= _NEARLY_ALL
+    has_images = share(lambda row: media.MARK in row.prompt) >= _NEARLY_ALL
     if has_images and len({row.prompt for row in rows}) * _IMAGES_TO_A_REQUEST <= len(rows):
         return "edit_similarity"
     return "fact_recall" if has_facts else "loss"
@@ -70,7 +70,7 @@ def is_narrow(metric: str, tokens: TokenStore) -> bool:
 def asks_a_fact(prompt: str, answer: str) -> bool:
     """Whether a row is a short question whose answer cannot be read from it."""
     is_a_question = prompt.rstrip().endswith(("?", "\uff1f", "\u061f"))
-    is_short = len(prompt.split()) <= _SHORT_QUESTION_WORDS and images.MARK not in prompt
+    is_short = len(prompt.split()) <= _SHORT_QUESTION_WORDS and media.MARK not in prompt
     return is_a_question and is_short and bool(replies.new_terms(prompt, answer))
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tunesmith.data.formats import images, messages, tasks, tools
+from tunesmith.data.formats import media, messages, tasks, tools
 from tunesmith.data.formats.content import (
     Conversation,
     IncompleteRowError,
@@ -37,7 +37,7 @@ def conversation_of(
         raise tasks.Decision(Task.IMAGES, "content").refusal()
     if fields.get("objects") and any(_GROUNDED.search(turn.content) for turn in turns):
         raise MisreadRowError("it has placeholders that stand for its `objects`", _FILL_IN)
-    turns = _with_answers_checked(images.placed(turns, shown or ()), fields, notes)
+    turns = _with_answers_checked(media.placed(turns, shown or ()), fields, notes)
     turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
     own = _system_prompt(first_of(fields, *SYSTEM_KEYS))
     if turns[0].role == "system":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
-from tunesmith.data.formats import images, marks, metadata, tasks
+from tunesmith.data.formats import marks, media, metadata, tasks
 from tunesmith.data.formats.content import BrokenRowError, Call, Message, Notes, Task
 from tunesmith.data.formats.fields import (
     Fields,
@@ -229,8 +229,8 @@ def _read_turn(fields: Fields, role: str, where: str, notes: Notes) -> list[Mess
     if role == "tool":
         return [read_reply(content, fields, where)]
     *replies, turn = read_content(role, content, f"{where}.content", fields, notes)
-    if role == "user" and (sources := images.sources_of(fields.get("images"), f"{where}.images")):
-        (turn,) = images.placed([turn], sources)  # as Ollama lists them
+    if role == "user" and (sources := media.sources_of(fields.get("images"), f"{where}.images")):
+        (turn,) = media.placed([turn], sources)  # as Ollama lists them
     return [*replies, turn]
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tunesmith.data.formats import images, marks, tasks
+from tunesmith.data.formats import marks, media, tasks
 from tunesmith.data.formats.content import IMAGE, BrokenRowError, Call, Message, Task
 from tunesmith.data.formats.fields import Fields, fields_of, first_of, key_of, kind_of, text_of
 from tunesmith.data.formats.tools import read_calls
@@ -108,7 +108,7 @@ def _add_part(parts: Parts, fields: Fields, where: str, takes_images: bool) -> N
     elif kind == "reply":
         parts.replies.append(_wrapped_reply(fields_of(body, f"`{where}`"), where))
     elif takes_images and tasks.media_of(_type_of(fields, name)) is Task.IMAGES:
-        parts.images[len(parts.texts)] = images.source_of(fields | {"type": None}, where)
+        parts.images[len(parts.texts)] = media.source_of(fields | {"type": None}, where)
         parts.texts.append("")
     else:
         _refuse_part(fields, name, where)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from tunesmith.config import DataOptions
 from tunesmith.data.formats import (
     catalog,
-    images,
     layouts,
     left_out,
+    media,
     messages,
     tasks,
     vendors,
@@ -108,7 +108,7 @@ class RowFormats:
         """The other fields, and the images that these hold, or None if the model reads none."""
         if not self.reads_images:
             return fields, None
-        keys, sources = images.in_columns(fields)
+        keys, sources = media.in_columns(fields)
         notes.prompt_fields += keys
         return {key: value for key, value in fields.items() if key not in keys}, sources
 

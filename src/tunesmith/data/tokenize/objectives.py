@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats import images
+from tunesmith.data.formats import media
 from tunesmith.data.formats.content import (
     IMAGE,
     BrokenRowError,
@@ -102,5 +102,5 @@ def _as_json(turn: Message) -> Json:
         {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.calls
     ]
-    content = turn.content.replace(IMAGE, images.MARK) if turn.images else turn.content
+    content = turn.content.replace(IMAGE, media.MARK) if turn.images else turn.content
     return {"role": turn.role, "content": content} | ({"tool_calls": calls} if calls else {})
