@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tunesmith
 from tests import tiny
 from tunesmith.cli import main
-from tunesmith.data.formats.questions import holds
+from tunesmith.data.replies import holds
 from tunesmith.errors import DataError
 
 

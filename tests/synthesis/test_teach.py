@@ -9,7 +9,7 @@ import tunesmith
 from tests import keys, tiny
 from tunesmith.cli import main
 from tunesmith.config import DataOptions
-from tunesmith.data.formats.questions import holds
+from tunesmith.data.replies import holds
 from tunesmith.data.sources.find import find_sources
 from tunesmith.errors import DataError, Interrupted, RunError, TeacherError
 from tunesmith.synthesis import anchoring

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from tunesmith.config import DataOptions
-from tunesmith.data import labels
 from tunesmith.data.formats import columns
 from tunesmith.data.formats.content import Task
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.formats.tasks import NOT_FOR_SFT, OBJECTIVES
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tally import FileReport, Skipped, Tally, count
+from tunesmith.data.tally import OTHER_TEXTS, FileReport, Skipped, Tally, count
 from tunesmith.errors import DataError
 
 _SHOWN = 5
+_NEARLY_ALL = 0.9
+_ROWS_OF_A_CLASS = 3  # on average, for short answers to be classes
+_FEWEST_LOST = 2  # one row may well have a misread label
 _HOPELESS_ROWS = 2000
 _STRAYS = 0.05  # up to this share of a file, rows of another task are skipped and not its task
 MEND = "Mend those rows."
@@ -63,7 +65,7 @@ def to_training(tokens: TokenStore, options: DataOptions) -> Iterator[DataError]
         if lost := _too_many(losses(report), options.max_broken):
             yield _too_much_lost(report, lost, tokens, options)
         yield from _mistrained(report, options)
-    if classes := labels.vanished(Tally.of(tokens.files)):
+    if classes := vanished(Tally.of(tokens.files)):
         report = next(report for report in tokens.files if classes[0] in report.lost_labels)
         yield DataError(
             f"{report.name}: no row is left of the class {', '.join(map(repr, classes[:_SHOWN]))}, "
@@ -291,3 +293,13 @@ def listed(report: FileReport) -> str:
     if left := len(report.skipped) - sum(len(numbers) for _, numbers in shown):
         lines.append(f"and {left:,} more")
     return "".join(f"\n  {line}" for line in lines)
+
+
+def vanished(total: Tally) -> list[str]:
+    """The classes that only skipped rows have, if the answers are classes."""
+    labelled = sum(total.labels.values())
+    are_classes = labelled >= max(_NEARLY_ALL * total.used, _ROWS_OF_A_CLASS * len(total.labels))
+    if OTHER_TEXTS in total.labels or not are_classes:
+        return []
+    known = {*total.labels, OTHER_TEXTS}
+    return [k for k, rows in total.lost_labels.items() if rows >= _FEWEST_LOST and k not in known]

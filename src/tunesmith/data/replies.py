@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,8 +11,13 @@ from typing import Any, NamedTuple
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import ANSWER, CALL, QUESTION, TOOLS
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
-from tunesmith.data.formats.questions import words_of
 
+_ARTICLES = {"a", "an", "the"}
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # vowel signs, which `\w` leaves out
+_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\S)-(?=\d))?{_LETTERS}(?:(?<=[a-z])[#+]++(?!\w))?")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _REASONING = re.compile(r"\A.*</think>", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
 _MARK = re.compile(r"\w+|\S")
@@ -29,6 +35,20 @@ _VALUES |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 _COMPOUND = f"({_TENS.replace(' ', '|')})[- ]({'|'.join(_UNITS.split()[1:10])})"
 _SPELLED = re.compile(rf"\b(?:{_COMPOUND}|({'|'.join(_VALUES)}))\b", re.IGNORECASE | re.ASCII)
 _NEGATIONS = {"not", "no", "non", "never", "t"}  # the last is what is left of "isn't"
+
+
+def words_of(text: str, articles: bool = False) -> list[str]:
+    """A text's words, without case, punctuation or thousands separators. C# and -40 stay whole."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    words = _WORD.findall(_THOUSANDS.sub("", text))
+    return [word for word in words if articles or word not in _ARTICLES] or words
+
+
+def holds(text: str, answer: str) -> bool:
+    """Whether a text contains the answer as whole words, so that 1871 is not found in 18710."""
+    is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
+    wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
+    return bool(wanted) and f" {wanted} " in f" {found} "
 
 
 def final_part(text: str) -> str:

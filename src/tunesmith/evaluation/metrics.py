@@ -11,8 +11,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from tunesmith.data import replies
-from tunesmith.data.formats.questions import words_of
-from tunesmith.data.replies import CallSyntax, as_label
+from tunesmith.data.replies import CallSyntax, as_label, words_of
 from tunesmith.evaluation import mathematics, statistics
 from tunesmith.evaluation.statistics import Interval
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats.questions import words_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice
+from tunesmith.data.replies import words_of
 from tunesmith.data.secrets.removal import scrubbed
 from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunesmith.config import DataOptions, RowOptions
-from tunesmith.data.formats import catalog, metadata, prompts, tasks
-from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError, Task
+from tunesmith.data.formats import catalog, media, metadata, prompts
+from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, PromptColumns, Selection, is_a_chat
@@ -93,8 +93,8 @@ class PromptRows:
         for row in self:
             names[row.source] |= dict.fromkeys(row.columns)
             if self._reads_images:
-                media = tasks.media_in({key_of(name): v for name, v in row.columns.items()})
-                images[row.source] |= {found.key for found in media if found.task is Task.IMAGES}
+                fields = {key_of(name): value for name, value in row.columns.items()}
+                images[row.source].update(media.image_keys(fields))
         changes: list[object] = [*self._trained.tools]
         for number, (source, own) in enumerate(zip(self.sources, names, strict=True)):
             if own:

@@ -14,7 +14,7 @@ from itertools import cycle
 from sentencex import segment
 
 from tunesmith.data.formats.content import Message
-from tunesmith.data.formats.questions import holds
+from tunesmith.data.replies import holds
 from tunesmith.evaluation.forgetting import ordinary_chats
 from tunesmith.inference.generate import Reply
 from tunesmith.objectives.preserve import anchor_chats

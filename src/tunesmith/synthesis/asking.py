@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 
-from tunesmith.data.formats.questions import Question, holds, words_of
+from tunesmith.data.formats.questions import Question
+from tunesmith.data.replies import holds, words_of
 from tunesmith.evaluation.retrieval import Index
 from tunesmith.synthesis import prompts, replying, wording
 from tunesmith.synthesis.drafting import Drafter, items_of, room_for

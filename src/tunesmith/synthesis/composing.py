@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tunesmith.config import WriteOptions
-from tunesmith.data.formats.questions import Question, words_of
+from tunesmith.data.formats.questions import Question
+from tunesmith.data.replies import words_of
 from tunesmith.synthesis import cues, wording
 from tunesmith.synthesis.asking import Asker
 from tunesmith.synthesis.drafting import Drafter

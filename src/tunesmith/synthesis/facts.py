@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from sentencex import segment
 
-from tunesmith.data.formats.questions import words_of
+from tunesmith.data.replies import words_of
 from tunesmith.synthesis import wording
 from tunesmith.synthesis.wording import NAME, is_content
 

@@ -5,7 +5,7 @@ Numbers and capitalised names are checked in any language. The stop words are En
 
 import re
 
-from tunesmith.data.formats.questions import holds, words_of
+from tunesmith.data.replies import holds, words_of
 
 _CAPITALISED = r"[A-ZÀ-ÞĀ-ŽА-Я][\w-]*"
 NAME = re.compile(rf"\b{_CAPITALISED}(?: {_CAPITALISED})*")

@@ -41,12 +41,17 @@ def sources_of(value: object, where: str) -> list[str]:
     return [source for item in items if not is_blank(item) and (source := source_of(item, where))]
 
 
+def image_keys(fields: Fields) -> list[str]:
+    """The fields that hold or name an image."""
+    return [found.key for found in tasks.media_in(fields) if found.task is Task.IMAGES]
+
+
 def in_columns(fields: Fields) -> tuple[list[str], list[str]]:
     """The fields that hold or name a row's images, and those images in order.
 
     Beside the image itself, a column such as `image_url` only says where it came from.
     """
-    keys = [found.key for found in tasks.media_in(fields) if found.task is Task.IMAGES]
+    keys = image_keys(fields)
     if rejected := next((key for key in keys if "rejected" in key), None):
         raise BrokenRowError(f"`{rejected}` gives the worse answer an image of its own")
     columns = {key: sources_of(fields[key], key) for key in keys}

@@ -1,6 +1,7 @@
 """Reading rows as prompts: for GRPO to sample replies to, or for a teacher to answer."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from tunesmith.data.formats.fields import (
     Fields,
     at_path,
     fields_of,
+    first_of,
     is_blank,
     key_of,
     text_of,
@@ -27,7 +29,8 @@ from tunesmith.data.formats.fields import (
 )
 from tunesmith.data.formats.metadata import is_metadata
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.readers.records import as_json
+from tunesmith.data.readers.json_files import JsonText
+from tunesmith.data.readers.records import LimitError, Unreadable, as_json
 
 TEACHER_CONTEXT = "teacher_context"  # the column that a teacher sees and its student does not
 
@@ -171,3 +174,24 @@ def right_answer(fields: Fields, named: str | None) -> Message | None:
             if named or tasks.verdict(path, value) is None:
                 structured = structured or json.dumps(as_json(value), ensure_ascii=False)
     return Message("assistant", structured) if structured else None
+
+
+_PAIR = re.compile(r'"([^"\\]{1,40})"\s*:\s*"?([^"\\{}\[\],]{1,100})')  # in a line of broken JSON
+
+
+def answer_of_skipped(written: object, value: object, answer_column: str | None) -> str:
+    """The answer of a row that is left out, as far as it can be made out, or "".
+
+    `written` is the record as it was read, and `value` as it was parsed.
+    """
+    if isinstance(value, Unreadable):
+        is_a_line = isinstance(written, JsonText)
+        value = dict(_PAIR.findall(str(written))) if is_a_line else value.remains
+    if isinstance(value, Mapping):
+        with suppress(SkippedRowError, LimitError):
+            fields = fields_of(value)
+            turns = unpacked(first_of(fields, *messages.CHAT_KEYS))
+            last = {"answer": turns[-1:] if isinstance(turns, list) else fields.get("content")}
+            answer = right_answer(fields, answer_column) or right_answer(last, None)
+            return answer.content if answer and answer.role == "assistant" else ""
+    return ""

@@ -1,8 +1,6 @@
 """Reading questions that have a short answer, and checking whether a reply holds it."""
 
 import logging
-import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -13,18 +11,13 @@ from tunesmith.data.formats.fields import fields_of, text_of
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
+from tunesmith.data.replies import words_of
 from tunesmith.data.secrets import removal
 from tunesmith.data.sources.find import Source
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)
 
-_ARTICLES = {"a", "an", "the"}
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
-_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # vowel signs, which `\w` leaves out
-_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\S)-(?=\d))?{_LETTERS}(?:(?<=[a-z])[#+]++(?!\w))?")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 REMEDY = "Each row needs a `question` and a short `answer`."
 
 
@@ -37,20 +30,6 @@ class Question:
     @property
     def text(self) -> str:
         return self.asked.messages[-1].content
-
-
-def words_of(text: str, articles: bool = False) -> list[str]:
-    """A text's words, without case, punctuation or thousands separators. C# and -40 stay whole."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
-    words = _WORD.findall(_THOUSANDS.sub("", text))
-    return [word for word in words if articles or word not in _ARTICLES] or words
-
-
-def holds(text: str, answer: str) -> bool:
-    """Whether a text contains the answer as whole words, so that 1871 is not found in 18710."""
-    is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
-    wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
-    return bool(wanted) and f" {wanted} " in f" {found} "
 
 
 def read_questions(sources: list[Source], options: DataOptions) -> list[Question]:

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeVar
 
 from tunesmith import storage
 from tunesmith.config import DataOptions
-from tunesmith.data import labels, store
+from tunesmith.data import store
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.pictures import ImageReader
 from tunesmith.data.code import chunks
-from tunesmith.data.formats import columns, endings, layouts, left_out, metadata, prompts
+from tunesmith.data.formats import columns, endings, layouts, metadata, prompts
 from tunesmith.data.formats.catalog import RowFormat
 from tunesmith.data.formats.content import (
     BrokenRowError,
@@ -32,7 +32,7 @@ from tunesmith.data.formats.content import (
 )
 from tunesmith.data.formats.fields import fields_of, flag_of
 from tunesmith.data.formats.preferences import JudgedRows
-from tunesmith.data.formats.rows import Reading, RowFormats
+from tunesmith.data.formats.rows import Reading, RowFormats, require_understood
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Passage, Record, Unreadable
@@ -274,7 +274,7 @@ class Preprocessor:
     def _require_understood(self, format_: RowFormat, notes: Notes) -> None:
         known = self.trained.columns  # a run's record of them is as good as naming them
         if not (known and {*known.used, *known.answers}.issuperset(format_.keys)):
-            left_out.require_understood(format_, notes, self.options)
+            require_understood(format_, notes, self.options)
 
     def _encode_contents(self, reading: Reading) -> list[Example]:
         """A row's examples. Where it has several, one that is too long does not lose the rest."""
@@ -352,7 +352,7 @@ class Preprocessor:
         counting.count_skipped(record._replace(value=value), error, self.context, tally)
         is_on_purpose = type(error) is SkippedRowError or error.task is Task.LABELLED
         if not is_on_purpose:
-            label = labels.of_skipped(record.value, value, self.options.answer_column)
+            label = prompts.answer_of_skipped(record.value, value, self.options.answer_column)
             tally.count_label(self._without_secrets(label, record.row, Tally()), is_lost=True)
 
 
