@@ -27,9 +27,9 @@ from random_models import SHAPES, random_model
 
 from tunesmith.backends import memory
 from tunesmith.backends.devices import Compute, choose_compute
+from tunesmith.backends.kernels import judge
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward.base import sizes_of
-from tunesmith.ops.kernels.choice import judge
 
 H100_TARGETS = {"qwen3-0.6b": 60_000, "qwen3-1.7b": 40_000, "qwen3-8b": 14_000}  # tokens a second
 STEPS, WARM_STEPS = 7, 2

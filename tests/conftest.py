@@ -20,7 +20,7 @@ import transformers
 from hypothesis import settings
 
 from tests import tiny
-from tunesmith.backends.native.matmul import objection
+from tunesmith.backends.cpu.matmul import objection
 from tunesmith.errors import ConfigError, Interrupted
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.runs.metrics import Metrics

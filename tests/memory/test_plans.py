@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import tunesmith
 from tests import tiny
 from tunesmith.backends import machines, memory
+from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.devices import Compute, choose_compute
+from tunesmith.backends.kernels import choose_kernels
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import estimate, model_shape, search, timing
@@ -27,9 +29,7 @@ from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.structure import decoder_layers
-from tunesmith.ops.kernels.choice import choose_kernels
 from tunesmith.ops.kernels.table import Kernels
-from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.pack import Pack
 
 GIB = 2**30

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import tiny
+from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.ops import attention
 from tunesmith.ops.attention import AttentionSpec, attend
-from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 

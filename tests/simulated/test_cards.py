@@ -10,7 +10,7 @@ from tests.simulated.cards import CARDS
 # A T4 differs from an H100 in its attention and in fp16, which these have no more to say about.
 SKIPPED = {
     "t4": [
-        "tests/ops/kernels/test_triton.py",
+        "tests/backends/cuda/test_triton.py",
         "tests/training/test_memory_options.py",
         "tests/models/forward/test_probe.py",
     ]

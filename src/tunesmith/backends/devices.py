@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from tunesmith.backends import installation, matmul, xla
+from tunesmith.backends.cpu import compiler
+from tunesmith.backends.cpu.matmul import objection
 from tunesmith.backends.identity import cpu_features
 from tunesmith.backends.matmul import Matmul
-from tunesmith.backends.native import library
-from tunesmith.backends.native.matmul import objection
 from tunesmith.config import Precision
 from tunesmith.errors import ConfigError
 
@@ -141,7 +141,7 @@ def _require_int16(device: torch.device, backend: str) -> None:
     if reason := objection():
         raise ConfigError(
             f"int16 needs tunesmith's CPU kernels, but {reason}.",
-            f"Use --precision auto. {library.REMEDY}",
+            f"Use --precision auto. {compiler.REMEDY}",
         )
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from tunesmith.backends import matmul, memory, xla
+from tunesmith.backends.cpu.matmul import objection
 from tunesmith.backends.devices import Compute, has_native_bf16
-from tunesmith.backends.native.matmul import objection
 from tunesmith.config import Precision, suggest
 from tunesmith.errors import ConfigError
 

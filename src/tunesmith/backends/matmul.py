@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith import storage
+from tunesmith.backends.cpu import matmul as native
 from tunesmith.backends.identity import cpu_features, identify
 from tunesmith.backends.memory import is_out_of_memory
-from tunesmith.backends.native import matmul as native
 from tunesmith.errors import ConfigError, FitError
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two

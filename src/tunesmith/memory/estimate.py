@@ -7,6 +7,8 @@ What a layer saves is measured, in `activations`. The other terms are formulas.
 import sys
 from dataclasses import astuple, dataclass
 
+from tunesmith.backends.cpu.kernels import MOST_HEAD_DIM
+from tunesmith.backends.cuda.offloading import PIECE_BYTES
 from tunesmith.backends.world import BUCKET_VALUES
 from tunesmith.config import MemoryOptions, Precision
 from tunesmith.memory.activations import Saved, Setup
@@ -14,10 +16,8 @@ from tunesmith.memory.job import FP32, Job
 from tunesmith.memory.model_shape import Matrices
 from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
-from tunesmith.ops.kernels.cpu_ops import MOST_HEAD_DIM
 from tunesmith.ops.loss import CHUNK_LOGITS
 from tunesmith.ops.nf4 import NF4_BYTES
-from tunesmith.ops.pinned import PIECE_BYTES
 from tunesmith.ops.products import BLOCK_VALUES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tunesmith import storage
+from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.matmul import Matmul
-from tunesmith.backends.native.matmul import NativeMatmul
 from tunesmith.models.experts import Stack
 from tunesmith.models.structure import decoder_of, expert_stacks, linear_layers, shape_of
 from tunesmith.ops.dropout import MaskKernel, keep_mask

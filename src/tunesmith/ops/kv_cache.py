@@ -8,8 +8,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from tunesmith.backends.cpu import kernels as cpu_ops
 from tunesmith.ops.attention import AttentionSpec, weights_of
-from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kv_slots import SlotCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import State

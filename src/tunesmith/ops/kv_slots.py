@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from tunesmith.backends.cpu import kernels as cpu_ops
 from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.indices import Spans
-from tunesmith.ops.kernels import cpu_ops
 
 
 class SlotCache:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from tunesmith import storage
-from tunesmith.ops.pinned import CopyStream, Pinned, Transfer, new_piece
+from tunesmith.backends.cuda.offloading import CopyStream, Pinned, Transfer, new_piece
 
 
 def offloading(device: torch.device) -> saved_tensors_hooks:

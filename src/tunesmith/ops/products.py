@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.matmul import Matmul
-from tunesmith.backends.native.matmul import NativeMatmul
 
 # Values of a weight that are upcast at once. oneDNN copies the weight that it is given, so on a
 # CPU this also bounds that copy.

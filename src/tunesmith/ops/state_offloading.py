@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tunesmith.ops.pinned import CopyStream, Pinned, Transfer
+from tunesmith.backends.cuda.offloading import CopyStream, Pinned, Transfer
 
 GROUP_WEIGHTS = 2**24  # small parameters travel together, up to so many weights
 _NEIGHBOUR_WEIGHTS = 2**26  # of an 8B model's largest linear layer

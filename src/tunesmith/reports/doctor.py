@@ -16,9 +16,9 @@ from rich.text import Text
 
 from tunesmith import storage
 from tunesmith.backends import installation, memory
+from tunesmith.backends.cpu import matmul as native
+from tunesmith.backends.cpu.compiler import REMEDY
 from tunesmith.backends.devices import Compute, choose_compute, present_devices
-from tunesmith.backends.native import matmul as native
-from tunesmith.backends.native.library import REMEDY
 from tunesmith.errors import gist
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.rehearsal import Recipe

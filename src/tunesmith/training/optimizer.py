@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.backends import xla
+from tunesmith.backends.cuda.offloading import Pinned
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.stored import mapped_tensors
 from tunesmith.models.weights.writing import write_tensors
 from tunesmith.ops.nf4 import bitsandbytes
-from tunesmith.ops.pinned import Pinned
 from tunesmith.ops.state_offloading import OffloadedState, State
 
 _HOST = torch.device("cpu")

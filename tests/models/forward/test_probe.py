@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests import tiny
+from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.memory import CPU
 from tunesmith.errors import ConfigError
@@ -17,7 +18,6 @@ from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
 from tunesmith.models.weights import placement
 from tunesmith.ops import linear
-from tunesmith.ops.kernels.varlen import Varlen
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.recurrence import State

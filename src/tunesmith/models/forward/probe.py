@@ -14,6 +14,7 @@ from torch import nn
 from tunesmith import storage
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.identity import identify
+from tunesmith.backends.kernels import choose_kernels
 from tunesmith.backends.memory import CPU, is_out_of_memory
 from tunesmith.errors import FitError, ModelError, TunesmithError, gist
 from tunesmith.models.build import build_skeleton
@@ -24,7 +25,6 @@ from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import DECODED, Recipe, Rehearsal, errors
 from tunesmith.models.forward.xla import XlaForward
 from tunesmith.models.structure import drop_towers, experts_per_token, mixers_of
-from tunesmith.ops.kernels.choice import choose_kernels
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from tunesmith.backends.cpu import kernels as cpu_ops
 from tunesmith.backends.devices import Compute
+from tunesmith.backends.kernels import choose_kernels
 from tunesmith.models import layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import sizes_of
-from tunesmith.ops.kernels import cpu_ops
-from tunesmith.ops.kernels.choice import choose_kernels
 
 _ATTENTION = "tunesmith_tower"
 

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from tunesmith.backends.cuda.offloading import CopyStream, Pinned, Transfer
 from tunesmith.models.weights.files import WeightSource
-from tunesmith.ops.pinned import CopyStream, Pinned, Transfer
 
 Weights = dict[str, Tensor]
 

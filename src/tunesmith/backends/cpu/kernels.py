@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunesmith.backends.native.library import load
+from tunesmith.backends.cpu.compiler import load
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.delta_rule import normalized

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.backends.native.library import DTYPES, Library, UnavailableError, as_struct, load
+from tunesmith.backends.cpu.compiler import DTYPES, Library, UnavailableError, as_struct, load
 
 SOURCE = Path(__file__).with_name("matmul.c")
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunesmith.backends.native.matmul import NativeMatmul
+from tunesmith.backends.cpu.matmul import NativeMatmul
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -104,7 +104,7 @@ def test_operands_that_do_not_fit_raise_as_in_torch():
     reason="these have run as AVX2 or NEON already",
 )
 def test_the_kernels_pass_as_avx2_too(pytestconfig):
-    tests = [__file__, "tests/ops/kernels/test_cpu.py"]
+    tests = [__file__, "tests/backends/cpu/test_kernels.py"]
     child = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
         cwd=pytestconfig.rootpath,

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from tunesmith.backends.kernels import TOLERANCE, error_of
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.kernels.choice import TOLERANCE, error_of
 from tunesmith.ops.kernels.trials import TRIALS, Sizes
 
-triton_ops = pytest.importorskip("tunesmith.ops.kernels.triton_ops")
+triton_ops = pytest.importorskip("tunesmith.backends.cuda.triton_ops")
 
 OPERATIONS = [name for name in TRIALS if name not in ("attention", "delta_rule")]
 # No size is a power of two. The first has many rows to a tile, and the second many tiles to a row.

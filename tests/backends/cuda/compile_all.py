@@ -6,7 +6,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tunesmith.ops.kernels import triton_ops
+from tunesmith.backends.cuda import triton_ops
 from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
 
 LLAMA = Sizes(4096, 14336, 32, 8, 128, 128, 128256)

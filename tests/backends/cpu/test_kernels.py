@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.test_pack import sequence
+from tunesmith.backends.cpu import kernels as cpu_ops
+from tunesmith.backends.kernels import TOLERANCE, error_of
 from tunesmith.backends.memory import CPU
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.delta_rule import delta_rule
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.kernels import cpu_ops
-from tunesmith.ops.kernels.choice import TOLERANCE, error_of
 from tunesmith.ops.kernels.trials import TRIALS, Sizes
 from tunesmith.ops.pack import Pack
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from tunesmith.backends.cuda import triton_kernels as kernels
 from tunesmith.ops import dropout
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.kernels import triton_kernels as kernels
 from tunesmith.ops.norm import NormKernel, NormSpec
 
 _TILE_VALUES = 4096  # that one program works on at a time, unless a row is longer

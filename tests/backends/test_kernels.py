@@ -11,9 +11,9 @@ import pytest
 import torch
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
+from tunesmith.backends import kernels as choice
 from tunesmith.errors import ConfigError
 from tunesmith.ops.delta_rule import by_fla
-from tunesmith.ops.kernels import choice
 from tunesmith.ops.kernels.table import REFERENCE
 from tunesmith.ops.kernels.trials import Sizes
 from tunesmith.ops.rope import rotate

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from tunesmith import storage
+from tunesmith.backends.cpu import kernels as cpu_ops
+from tunesmith.backends.cpu.compiler import REMEDY
+from tunesmith.backends.cpu.matmul import objection
+from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.identity import identify
 from tunesmith.backends.memory import CPU, is_out_of_memory, release
-from tunesmith.backends.native.library import REMEDY
-from tunesmith.backends.native.matmul import objection
 from tunesmith.errors import ConfigError, gist
 from tunesmith.ops.delta_rule import by_fla
-from tunesmith.ops.kernels import cpu_ops
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
-from tunesmith.ops.kernels.varlen import Varlen
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ def _may_be_slower(operation: str, device: torch.device, dtype: torch.dtype) -> 
 
 
 def _by_triton(operation: str) -> Any:
-    return getattr(importlib.import_module("tunesmith.ops.kernels.triton_ops"), operation)
+    return getattr(importlib.import_module("tunesmith.backends.cuda.triton_ops"), operation)
 
 
 def _speedup(verdict: Verdict, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> float:
