@@ -7,7 +7,7 @@ from typing import Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from tunesmith import config
-from tunesmith.config.parsing import takes_auto
+from tunesmith.config.base import takes_auto
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 

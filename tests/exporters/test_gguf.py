@@ -400,7 +400,7 @@ def test_the_card_describes_the_run_and_shows_none_of_its_data(tuned, tmp_path):
 
 
 def test_teach_takes_a_real_llama_server_as_its_writer(tuned, tmp_path):
-    from tunesmith.config.objectives import TeacherOptions
+    from tunesmith.config.objective import TeacherOptions
     from tunesmith.data.formats.content import Message
     from tunesmith.synthesis.endpoint import Endpoint
     from tunesmith.synthesis.writers import Order, written

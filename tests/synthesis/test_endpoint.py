@@ -9,7 +9,7 @@ from openai._constants import INITIAL_RETRY_DELAY
 import tunesmith
 from tests import keys, servers
 from tests.data.remedies import trained
-from tunesmith.config.objectives import TEACHER_KEY, TeacherOptions
+from tunesmith.config.objective import TEACHER_KEY, TeacherOptions
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.synthesis import endpoint, prompts
 from tunesmith.synthesis.endpoint import RETRIES, Endpoint

@@ -18,7 +18,7 @@ from tunesmith.config.aliases import (
     Switch,
     aliases_for,
 )
-from tunesmith.config.parsing import misspelt
+from tunesmith.config.base import misspelt
 from tunesmith.errors import ConfigError
 
 # With a config file these need no MODEL or DATA in place, so either may come as a flag.

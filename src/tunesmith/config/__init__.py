@@ -1,8 +1,8 @@
 """The settings: what they are, how they are checked, and where they come from."""
 
-from tunesmith.config.files import combine, read_config, read_yaml
-from tunesmith.config.objectives import WriteOptions
-from tunesmith.config.options import (
+from tunesmith.config.base import Options, suggest
+from tunesmith.config.commands import PredictOptions, RowOptions, ServeOptions
+from tunesmith.config.data import (
     FROM_PYTHON,
     LEARNABLE_METRICS,
     METRICS,
@@ -20,8 +20,9 @@ from tunesmith.config.options import (
     ReplyOptions,
     TaskOptions,
 )
-from tunesmith.config.parsing import Options, suggest
-from tunesmith.config.training import (
+from tunesmith.config.files import combine, read_config, read_yaml
+from tunesmith.config.objective import WriteOptions
+from tunesmith.config.settings import (
     FORMAT,
     LEVERS,
     MEMORY_OPTIONS,
@@ -35,7 +36,6 @@ from tunesmith.config.training import (
     TeachSettings,
     TrainOptions,
 )
-from tunesmith.config.using import PredictOptions, RowOptions, ServeOptions
 
 __all__ = [
     "FORMAT",

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tunesmith.config.aliases import ACCUMULATION
-from tunesmith.config.parsing import in_file
-from tunesmith.config.training import FORMAT, MEMORY_OPTIONS, Settings
+from tunesmith.config.base import in_file
+from tunesmith.config.settings import FORMAT, MEMORY_OPTIONS, Settings
 from tunesmith.config.translating import brief, translate
 from tunesmith.errors import ConfigError, gist, shell_word
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import DeviceOptions, Settings, WriteOptions
-from tunesmith.config.objectives import UNKNOWN_REPLY
+from tunesmith.config.objective import UNKNOWN_REPLY
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.sources.find import Data, Source, require_sources
 from tunesmith.data.tally import count

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import openai
 
 from tunesmith import progress
-from tunesmith.config.objectives import TEACHER_KEY, TeacherOptions
+from tunesmith.config.objective import TEACHER_KEY, TeacherOptions
 from tunesmith.data.formats.content import Message
 from tunesmith.data.secrets.scanner import find_secrets
 from tunesmith.errors import ConfigError, TeacherError

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.options import RewardOptions, as_text
-from tunesmith.config.parsing import Options
+from tunesmith.config.base import Options
+from tunesmith.config.data import RewardOptions, as_text
 from tunesmith.errors import ConfigError
 
 UNKNOWN_REPLY = "I don't know."

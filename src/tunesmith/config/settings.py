@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from tunesmith.config.objectives import ObjectiveOptions, WriteOptions
-from tunesmith.config.options import (
+from tunesmith.config.base import Options
+from tunesmith.config.data import (
     Device,
     DeviceOptions,
     MetricOptions,
@@ -20,7 +20,7 @@ from tunesmith.config.options import (
     as_list,
     as_text,
 )
-from tunesmith.config.parsing import Options
+from tunesmith.config.objective import ObjectiveOptions, WriteOptions
 
 FORMAT = 1
 _SMALLEST, _LARGEST = 1e-37, 1e37  # just inside what fp32 can hold

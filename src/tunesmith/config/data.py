@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator
 
-from tunesmith.config.parsing import Options
+from tunesmith.config.base import Options
 
 Precision = Literal["fp32", "bf16", "fp16", "int16"]
 Quantization = Literal[

@@ -2,8 +2,8 @@
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.options import DataOptions, DeviceOptions, ReplyOptions, as_list, as_text
-from tunesmith.config.parsing import Options
+from tunesmith.config.base import Options
+from tunesmith.config.data import DataOptions, DeviceOptions, ReplyOptions, as_list, as_text
 
 _DATA = DataOptions.model_fields
 
