@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tunesmith.config import TrainOptions
+from tunesmith.config import Settings
 from tunesmith.models.adapters.lora import new_adapter
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.targets import find_target
@@ -108,7 +108,7 @@ def random_model(shape: str, parent: Path, tokenizer: str | None = None) -> Path
 def random_adapter(base: Path, folder: Path) -> Path:
     """Of rank 16 on all linear layers, as after a light tune."""
     source = find_target(str(base)).base
-    adapter = new_adapter(build_skeleton(source.config), source, TrainOptions.parse({}))
+    adapter = new_adapter(build_skeleton(source.config), source, Settings.parse({}))
     for branch in adapter.branches.values():
         branch.b.normal_(std=0.01)
     folder.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ from typing import Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from tunesmith import config
-from tunesmith.config.base import takes_auto
+from tunesmith.config.base import description, takes_auto
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 
@@ -74,7 +74,7 @@ def source() -> str:
     for name, (taker, model, parameters) in KEYWORDS.items():
         entries = [
             _entry(option, field)
-            for option, field in model.model_fields.items()
+            for option, field in model.fields().items()
             if option not in parameters
         ]
         left, bases = set(entries), []
@@ -93,7 +93,7 @@ def _entry(name: str, field: FieldInfo) -> str:
     kind = WIDER.get(name) or _spelled(field.annotation)
     auto = " | Auto" if takes_auto(name, field) and "str" not in kind.split() else ""
     text = textwrap.fill(
-        f'"""{field.description}"""', 100, initial_indent="    ", subsequent_indent="    "
+        f'"""{description(field)}"""', 100, initial_indent="    ", subsequent_indent="    "
     )
     return f"    {name}: {kind}{auto} | None\n{text}"
 

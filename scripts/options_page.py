@@ -7,8 +7,7 @@ from pydantic.fields import FieldInfo
 
 from scripts.markdown import codes, page, table
 from tunesmith import config
-from tunesmith.cli import groups
-from tunesmith.cli.flags import OPTIONS, as_flag, described, has_negative
+from tunesmith.cli.flags import OPTIONS, as_flag, described, flag_fields, has_negative, sections
 from tunesmith.config.files import MAX_CONFIG_BYTES
 
 INTRODUCTION = f"""
@@ -36,19 +35,19 @@ _KINDS = {int: "integer", float: "number", str: "text", bool: "switch", dict: "m
 
 def source() -> str:
     """The page's text."""
-    blocks, train = [INTRODUCTION, "## `train` and `plan`"], config.TrainOptions.model_fields
-    for title, names in groups.sections("train", list(train)).items():
+    blocks, train = [INTRODUCTION, "## `train` and `plan`"], flag_fields("train")
+    for title, names in sections("train").items():
         blocks += [f"### {title}", _table({name: train[name] for name in names})]
-    in_files = {k: v for k, v in config.Settings.model_fields.items() if k not in train}
+    in_files = {k: v for k, v in config.Settings.fields().items() if k not in train}
     rows = ([codes([name]), described(field)] for name, field in in_files.items())
     blocks += ["### In a config file", table(["Key", "Meaning"], rows)]
 
     for kind in dict.fromkeys(OPTIONS.values()):
-        if kind is config.TrainOptions:
+        if kind is config.Settings:
             continue
         commands = [f"`{command}`" for command, its in OPTIONS.items() if its is kind]
         blocks.append(f"## {' and '.join(commands)}")
-        fields = kind.model_fields
+        fields = flag_fields(commands[0].strip("`"))
         shared = [k for k, v in fields.items() if k in train and _row(k, v) == _row(k, train[k])]
         if shared:
             listed = "every option" if len(shared) == len(train) else codes(map(as_flag, shared))

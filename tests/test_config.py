@@ -1,6 +1,6 @@
 import pytest
 
-from tunesmith.config import GenerateOptions, TeachOptions, TrainOptions, combine
+from tunesmith.config import GenerateOptions, Settings, TeachSettings, combine
 from tunesmith.errors import ConfigError
 
 
@@ -9,7 +9,7 @@ def test_flags_beat_the_file_and_the_file_beats_defaults(tmp_path):
     text += "precision: BF16\n"
     (tmp_path / "c.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     settings = combine(tmp_path / "c.yaml", {"rank": 2, "alpha": None})
-    assert settings.model_dump(exclude_defaults=True) == {
+    assert settings.flat(exclude_defaults=True) == {
         "rank": 2,
         "alpha": 4,
         "learning_rate": 1e-4,
@@ -63,7 +63,7 @@ def test_a_bad_config_names_the_file_and_the_fault(tmp_path, text, message):
 
 @pytest.mark.parametrize("value", ["q_proj,v_proj", "q_proj v_proj", ("q_proj", "v_proj")])
 def test_target_modules_may_be_a_list_or_a_string(value):
-    assert TrainOptions.parse({"target_modules": value}).target_modules == ["q_proj", "v_proj"]
+    assert Settings.parse({"target_modules": value}).lora.target_modules == ["q_proj", "v_proj"]
 
 
 def test_the_shared_alias_bomb_is_refused(shared):
@@ -76,8 +76,8 @@ def test_a_config_may_use_yaml_aliases_and_merge_keys(tmp_path):
     text += "- &first {curve: linear, steps: 2, start: 0, end: 1}\n- {<<: *first, steps: 3}\n"
     (tmp_path / "c.yaml").write_text(text)
     settings = combine(tmp_path / "c.yaml", {})
-    assert settings.eval_data == ["a.csv", "b.csv"]
-    assert [(phase.steps, phase.end) for phase in settings.phases] == [(2, 1), (3, 1)]
+    assert settings.evaluation.data == ["a.csv", "b.csv"]
+    assert [(phase.steps, phase.end) for phase in settings.optimizer.phases] == [(2, 1), (3, 1)]
 
 
 def test_a_config_that_never_ends_is_refused():
@@ -87,8 +87,8 @@ def test_a_config_that_never_ends_is_refused():
 
 NUMBERS = [
     (kind, name)
-    for kind in (TeachOptions, GenerateOptions)
-    for name, field in kind.model_fields.items()
+    for kind in (TeachSettings, GenerateOptions)
+    for name, field in kind.fields().items()
     if field.annotation in (int, float, int | None, float | None)
 ]
 
@@ -102,12 +102,12 @@ def test_no_option_takes_what_is_not_a_usable_number(value):
 
 @pytest.mark.parametrize("value", [1e308, 10**400, 1e-320], ids=["huge", "huge integer", "tiny"])
 def test_training_refuses_numbers_beyond_fp32(value):
-    names = {name for _, name in NUMBERS if name in TrainOptions.model_fields} - {"max_grad_norm"}
+    names = {name for _, name in NUMBERS if name in Settings.fields()} - {"max_grad_norm"}
     for values in [*({name: value} for name in names), {"weights": [1, value]}]:
         with pytest.raises(ConfigError, match=f"{next(iter(values))} cannot be"):
-            TrainOptions.parse(values)
+            Settings.parse(values)
 
 
 def test_the_usual_ways_to_say_no_limit_are_accepted():
     values = {"max_length": int(1e30), "max_steps": 2**63 - 1, "max_grad_norm": 1e308}
-    assert TrainOptions.parse(values).model_dump(exclude_defaults=True) == values
+    assert Settings.parse(values).flat(exclude_defaults=True) == values

@@ -2,7 +2,7 @@ import pytest
 
 import tunesmith
 from scripts.generate import GENERATED, ROOT
-from tunesmith.cli.flags import OPTIONS, as_flag
+from tunesmith.cli.flags import OPTIONS, as_flag, flag_fields
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -18,5 +18,5 @@ def test_the_python_reference_has_every_public_name():
 
 def test_the_options_reference_has_every_option():
     page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
-    flags = {as_flag(name) for model in OPTIONS.values() for name in model.model_fields}
+    flags = {as_flag(name) for command in OPTIONS for name in flag_fields(command)}
     assert [flag for flag in flags if f"| `{flag}`" not in page] == []

@@ -37,7 +37,7 @@ def typed(monkeypatch):
         monkeypatch.setattr(commands, "_api", lambda: SimpleNamespace(train=stop))
         with pytest.raises(ParsedError) as stopped:
             main(["train", *shlex.split(line)])
-        return stopped.value.args[0].model_dump(exclude_defaults=True)
+        return stopped.value.args[0].flat(exclude_defaults=True)
 
     return settings
 
@@ -77,8 +77,8 @@ def typed(monkeypatch):
 )
 def test_an_alias_means_the_same_in_each_place(typed, tmp_path, theirs, ours):
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(theirs))
-    assert combine(tmp_path / "c.yaml", {}).model_dump(exclude_defaults=True) == ours
-    assert combine(None, theirs).model_dump(exclude_defaults=True) == ours
+    assert combine(tmp_path / "c.yaml", {}).flat(exclude_defaults=True) == ours
+    assert combine(None, theirs).flat(exclude_defaults=True) == ours
     assert typed(" ".join(f"--{name} {value}" for name, value in theirs.items())) == ours
     assert typed(" ".join(f"--{k.replace('_', '-')}={v}" for k, v in theirs.items())) == ours
 
@@ -188,7 +188,7 @@ def test_an_unrelated_option_is_never_suggested(command, name):
 
 def test_the_table_names_only_options_that_exist():
     models = (*OPTIONS.values(), Settings)
-    options = {name for model in models for name in model.model_fields}
+    options = {name for model in models for name in model.fields()}
     assert {alias.option for alias in ALIASES.values()} - {None} <= options
     texts = [alias.notice for alias in ALIASES.values() if isinstance(alias, Needless)]
     texts += [alias.remedy for alias in ALIASES.values() if isinstance(alias, Refused)]
@@ -198,7 +198,7 @@ def test_the_table_names_only_options_that_exist():
 
 
 def test_an_alias_never_shadows_an_option():
-    assert config.TrainOptions.parse({"max_tokens": 5}).max_tokens == 5
+    assert config.Settings.parse({"max_tokens": 5}).optimizer.max_tokens == 5
     assert config.GenerateOptions.parse({"max_tokens": 5}).max_new_tokens == 5
     assert config.DeviceOptions.parse({"dtype": torch.bfloat16}).precision == "bf16"
     assert config.ExportOptions.parse({"dtype": torch.bfloat16}).dtype == "bf16"
@@ -245,8 +245,8 @@ def test_the_guides_config_and_keywords_are_accepted(tmp_path):
     call = ast.parse(*examples("python")).body[0].value
     keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     for settings in (combine(tmp_path / "c.yaml", {}), combine(None, keywords)):
-        assert (settings.quantize, settings.max_length) == ("nf4", 2048)
-        assert settings.per_device_batch_size == 8
+        assert (settings.model.quantize, settings.data.max_length) == ("nf4", 2048)
+        assert settings.optimizer.per_device_batch_size == 8
 
 
 def test_the_aliases_of_transformers_and_peft_are_their_real_names():
@@ -257,5 +257,9 @@ def test_the_aliases_of_transformers_and_peft_are_their_real_names():
     # Their own defaults are accepted, so a script that spells them out still runs.
     del known["eval_strategy"]  # whose default, `no`, is refused with its remedy
     settings = Settings.parse(known)
-    assert (settings.rank, settings.epochs, settings.betas) == (8, 3, [0.9, 0.999])
-    assert (settings.schedule, settings.per_device_batch_size) == ("linear", 8)
+    assert (settings.lora.rank, settings.optimizer.epochs, settings.optimizer.betas) == (
+        8,
+        3,
+        [0.9, 0.999],
+    )
+    assert (settings.optimizer.schedule, settings.optimizer.per_device_batch_size) == ("linear", 8)

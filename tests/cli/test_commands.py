@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests import tiny
-from tunesmith.config import TrainOptions
+from tunesmith.cli.flags import flag_fields
 
 
 def test_help_imports_nothing_heavy():
@@ -14,7 +14,7 @@ def test_help_imports_nothing_heavy():
         "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     )
     out = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
-    assert all(f"--{name.replace('_', '-')}" in out.stdout for name in TrainOptions.model_fields)
+    assert all(f"--{name.replace('_', '-')}" in out.stdout for name in flag_fields("train"))
 
 
 def test_each_command_gives_one_json_object(as_json, llama, data, tmp_path):

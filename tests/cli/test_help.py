@@ -3,10 +3,9 @@ import shlex
 
 import pytest
 
-from tunesmith.cli import groups
 from tunesmith.cli.aliases import take_aliases
 from tunesmith.cli.commands import app
-from tunesmith.cli.flags import OPTIONS
+from tunesmith.cli.flags import COMMON, OPTIONS, flag_fields, sections
 
 COMMANDS = [name for name in app if not name.startswith("-")]
 
@@ -25,13 +24,14 @@ def test_help_shows_an_example_that_parses(command, monkeypatch, name):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_option_has_a_section(name):
-    assert groups.OTHER not in groups.sections(name, list(OPTIONS[name].model_fields))
+    listed = [option for options in sections(name).values() for option in options]
+    assert sorted(listed) == sorted(flag_fields(name))
 
 
 def test_help_begins_with_a_dozen_options(command):
     _, out, _ = command("train", "--help")
-    common = out.partition(groups.COMMON)[2].partition("╰")[0]
+    common = out.partition(COMMON)[2].partition("╰")[0]
     flags = re.findall(r"^│ (--[a-z-]+)", common, re.MULTILINE)
     assert len(flags) == 12
     assert {"--output", "--epochs", "--learning-rate", "--batch-size"} <= set(flags)
-    assert out.index(groups.COMMON) < out.index("--alpha")
+    assert out.index(COMMON) < out.index("--alpha")

@@ -216,4 +216,4 @@ def test_a_run_holds_out_its_test_rows_at_the_length_that_they_need(train, roomy
     settings = (folder := RunFolder(str(run.path))).read_settings()
     examples, held_out = RunData.of_run(folder).split(settings)
     assert (rows_of(examples), rows_of(held_out)) == ([1, 2, 3, 4], [1])
-    assert settings.max_length == held_out.longest > 2100
+    assert settings.data.max_length == held_out.longest > 2100

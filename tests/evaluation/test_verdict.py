@@ -139,7 +139,7 @@ def as_text(found, before=2.0, after=1.5, p=0.001, rows=40, losses=(2.0, 1.4), *
     """The evidence of a run on free text."""
     test = {"change": after - before, "low": -1.0, "high": 1.0, "p": p, "rows": rows}
     found = changed(found, eval_loss_before=before, eval_loss_after=after, eval_loss_change=test)
-    settings = found.settings.model_copy(update={"metric": "loss"})
+    settings = found.settings.replace(metric="loss")
     return replace(
         found, settings=settings, held_out=None, trained=None, losses=list(losses), **others
     )
@@ -150,7 +150,7 @@ def as_rewarded(found, **others):
     test = {"change": 0.8, "low": 0.6, "high": 1.0, "p": 0.001, "rows": 40}
     rewards = {"metrics_before": {"reward": 0.1}, "metrics": {"reward": 0.9}}
     found = changed(found, metric_change=test, intervals={"reward": [0.8, 1]}, **rewards)
-    settings = found.settings.model_copy(update={"objective": "grpo", "max_new_tokens": 32})
+    settings = found.settings.replace(objective="grpo", max_new_tokens=32)
     plain = {"held_out": None, "trained": None, "losses": [], "is_narrow": False}
     return replace(found, settings=settings, **plain | others)
 

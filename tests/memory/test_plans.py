@@ -207,7 +207,7 @@ def saved_by_a_layer(family, method, compute):
     model = tiny.random_model(family, **sizes).requires_grad_(method == "full").to(compute.device)
     source, fusion = source_of(model.config), Fusion()
     if method == "lora":
-        options = tunesmith.config.TrainOptions(rank=1)
+        options = tunesmith.config.Settings.parse({"rank": 1})
         lora.new_adapter(model.to(compute.dtype), source, options).attach(model, compute, Dropout())
     if compute.device.type != "mps":
         kernels = Kernels(Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32"))

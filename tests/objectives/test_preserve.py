@@ -131,9 +131,12 @@ FACTS = [
 def test_the_defaults_follow_the_data(tmp_path, chat_model, few_anchors, rows, weight, held_out):
     run = tunesmith.train(chat_model, rows, output=tmp_path / "run", max_steps=1, samples=0)
     settings = RunFolder(run.path).read_settings()
-    assert (settings.preserve, round(settings.eval_fraction * len(rows))) == (weight, held_out)
+    assert (settings.objective.preserve, round(settings.evaluation.fraction * len(rows))) == (
+        weight,
+        held_out,
+    )
     assert ("preserve_kl" in tiny.metrics_of(run.path)[0]) == bool(weight)
 
 
 def test_a_base_model_that_only_has_a_template_is_not_held(train):
-    assert RunFolder(train(max_steps=1, preserve=None).path).read_settings().preserve == 0
+    assert RunFolder(train(max_steps=1, preserve=None).path).read_settings().objective.preserve == 0

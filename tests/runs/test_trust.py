@@ -143,10 +143,10 @@ def test_a_shared_cache_vouches_for_no_one_else(tmp_path, monkeypatch):
     settings, config = Settings.parse({"run_code": True}), tmp_path / "config.yaml"
     (tmp_path / ".tunesmith-run").write_text("an id")
     trust.record_own(tmp_path, settings)
-    trust.check_config(config, settings.model_dump(), ())
+    trust.check_config(config, settings.flat(), ())
     monkeypatch.setattr(os, "getuid", lambda: 12345)
     with pytest.raises(ConfigError, match="--trust-config"):
-        trust.check_config(config, settings.model_dump(), ())
+        trust.check_config(config, settings.flat(), ())
 
 
 def test_another_users_run_writes_through_no_link(train, tmp_path):

@@ -33,7 +33,7 @@ def settings_of(
         name, config = None, name
     check = None if trust_config else partial(trust.check_config, names=acted_on)
     settings = combine(config, {**options, "model": name}, check=check)
-    if settings.model is None and settings.architecture is None:
+    if settings.model.name is None and settings.model.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
     settings = with_safe_system(settings)
     return start.with_the_same_start(settings, Path(config).expanduser()) if config else settings
@@ -43,8 +43,8 @@ def sources_of(
     data: Data | None, eval_data: Data | None, settings: Settings, map_record: MapRecord | None
 ) -> tuple[list[Source], list[Source], Settings]:
     """The sources to train on and to evaluate on: the arguments, or else the config file's."""
-    data = settings.data if data is None else data
-    eval_data = settings.eval_data if eval_data is None else eval_data
+    data = settings.data.sources if data is None else data
+    eval_data = settings.evaluation.data if eval_data is None else eval_data
     return find_run_sources(data, eval_data, settings, map_record)
 
 

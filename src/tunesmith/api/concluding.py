@@ -33,15 +33,15 @@ def conclude(folder: RunFolder, summary: Summary, own_metric: Metric | None) -> 
 
 def _judge_and_report(folder: RunFolder, summary: Summary, metric: Metric | None) -> Summary:
     settings, result = folder.read_settings(), find_target(str(folder.weights()))
-    metric = metric or user_metric.open_function(settings.metric)
-    if metric is None and settings.metric != "loss":
-        metric = user_metric.built_in(settings.metric, lambda: chat_format(result))
+    metric = metric or user_metric.open_function(settings.evaluation.metric)
+    if metric is None and settings.evaluation.metric != "loss":
+        metric = user_metric.built_in(settings.evaluation.metric, lambda: chat_format(result))
     try:
         found = evidence.gather(folder, summary, metric)
     except ConfigError as error:  # from the user's own metric
         then = f"The result is saved, and `{folder.resume_command}` gives its verdict."
         raise ConfigError(error.problem, f"{error.remedy} {then}") from error
-    usual_rate = defaults.learning_rate(settings.method, result.base, settings.objective)
+    usual_rate = defaults.learning_rate(settings.model.method, result.base, settings.objective.name)
     summary = replace(
         summary, verdict=verdict.judge(found, _next_steps(folder, settings, summary, usual_rate))
     )
@@ -67,8 +67,8 @@ def _next_steps(
         if folder.is_remote
         else f"{folder.name.rstrip('/')}/{folder.config.name}"
     )
-    rate = settings.learning_rate if settings.from_scratch else usual_rate
-    start = settings.initial_adapter and run_around(settings.initial_adapter)
+    rate = settings.optimizer.learning_rate if settings.model.from_scratch else usual_rate
+    start = settings.model.initial_adapter and run_around(settings.model.initial_adapter)
     return NextSteps(
         folder.name,
         config,

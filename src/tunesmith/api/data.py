@@ -50,11 +50,11 @@ def inspect(
     sources = find_training_sources(data, chosen, map_record)
     target = run_spec.open_start(chosen, sources)
     tokens, preprocessor = tokens_to_train(target, sources, chosen)
-    validation.shown(tokens, chosen)
+    validation.shown(tokens, chosen.reading)
     if page:
         allowed = preparing.permissions_for(sources, page, tokens)
         data_page.write(page, tokens, preprocessor, target.base, allowed)
-    return inspect_store(tokens, preprocessor.chat.tokenizer, limit, chosen)
+    return inspect_store(tokens, preprocessor.chat.tokenizer, limit, chosen.reading)
 
 
 @terminal.showing()
@@ -72,11 +72,11 @@ def prepare(
     chosen, folder = _data_settings(model, options, trust_config), storage.local_path(output)
     with storage.explained(folder, "then prepare again"):
         preparing.check_free(folder, overwrite)
-        sources = require_sources(data, chosen, map_record)
+        sources = require_sources(data, chosen.reading, map_record)
         tokens, preprocessor = tokens_to_train(
             run_spec.open_start(chosen, sources), sources, chosen
         )
-        tokens = validation.checked(tokens, chosen)
+        tokens = validation.checked(tokens, chosen.reading)
         allowed = preparing.permissions_for(sources, folder, tokens)
         preparing.save(tokens, preprocessor.chat.tokenizer, folder, overwrite, allowed)
     return folder

@@ -20,21 +20,23 @@ def with_the_runs_reward(options: MeasureOptions, run: RunSettings | None) -> Me
     A run's own Python file is never run unasked.
     """
     is_open = options.objective in ("auto", "grpo") and not (options.reward or options.metric)
-    if is_open and run and run.reward:
-        if own := [name for name in run.reward if name not in METRICS]:
+    if is_open and run and run.objective.reward:
+        if own := [name for name in run.objective.reward if name not in METRICS]:
             how = (
                 "`reward=`"
                 if own[0].startswith(FROM_PYTHON)
-                else f"--reward {' '.join(run.reward)}"
+                else f"--reward {' '.join(run.objective.reward)}"
             )
             raise ConfigError(
                 "This run was rewarded by Python code, which is run only if you name it.",
                 f"Add {how}, or to score rows that have answers, --objective sft.",
             )
-        options = options.model_copy(update={"reward": run.reward})
+        options = options.model_copy(update={"reward": run.objective.reward})
     if not options.reward:
         return options
-    limit = options.max_new_tokens or (run and run.max_new_tokens) or defaults.REPLY_TOKENS
+    limit = (
+        options.max_new_tokens or (run and run.objective.max_new_tokens) or defaults.REPLY_TOKENS
+    )
     return options.model_copy(update={"objective": "grpo", "max_new_tokens": limit})
 
 

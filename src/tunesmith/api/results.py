@@ -84,7 +84,7 @@ class Model:
         self._name = fetch_target(model_name(target))
         self._target: Target = find_target(find_weights(self._name))
         self._run = run.read_settings() if (run := run_around(self._name)) else None
-        self._precision = self._run.precision if self._run else None
+        self._precision = self._run.parallel.precision if self._run else None
         self._has_remarked = False
 
     def __repr__(self) -> str:
@@ -297,7 +297,7 @@ class Model:
     def _reference(self) -> LoadedModel | None:
         """The model that this one's preferences are relative to, if DPO or KTO trained it."""
         run = run_around(self._name)
-        if not (run and self._run and self._run.objective in ("dpo", "kto")):
+        if not (run and self._run and self._run.objective.name in ("dpo", "kto")):
             return None
         self._loaded.unload()  # both need not fit at once
         return self._load(starting_model(run, self._run))
@@ -329,10 +329,15 @@ class Model:
         name, run = options.metric, run_around(self._name)
         if not measuring.has_answers_alone(examples):
             return None
-        if not name and run and self._run and self._run.metric in set(METRICS) - {"loss"}:
+        if (
+            not name
+            and run
+            and self._run
+            and self._run.evaluation.metric in set(METRICS) - {"loss"}
+        ):
             is_kept = run.train_tokens.exists()
             is_alike = is_kept and examples.store.shapes == TokenStore(run.train_tokens).shapes
-            name = self._run.metric if is_alike else None
+            name = self._run.evaluation.metric if is_alike else None
         name = name or task.default_metric(examples.store, chat)
         return None if name == "loss" else user_metric.built_in(name, lambda: chat)
 

@@ -79,7 +79,7 @@ def train(
     given, callbacks = without_callbacks(given)
     given["output"] = output and os.fspath(output)
     asked = settings_of(model, config, given, trust_config)
-    asked = asked.model_copy(update={"devices": torchrun.count(asked.devices)})
+    asked = asked.replace(devices=torchrun.count(asked.parallel.devices))
     placement, folder = _placement(asked), _folder(asked)
     if torchrun.follows():
         return Run(*torchrun.follow(), **placement)
@@ -92,14 +92,16 @@ def train(
     ):
         trackers.require(asked)
         sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
-        start.check_inputs(folder, asked, [*sources, *eval_sources], _if_local(asked.teacher))
+        start.check_inputs(
+            folder, asked, [*sources, *eval_sources], _if_local(asked.objective.teacher)
+        )
         with (
             start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
             open_launcher(asked) as launcher,
         ):
             # Resolve the run, and refuse it now if it cannot work.
-            tasks, remote = load_tasks(asked), launcher.remote_machine
-            own_metric = user_metric.open_function(function or asked.metric)
+            tasks, remote = load_tasks(asked.evaluation), launcher.remote_machine
+            own_metric = user_metric.open_function(function or asked.evaluation.metric)
             allowed = start.permissions(folder, asked, [*sources, *eval_sources])
             if answering.is_needed(asked, sources):
                 until_judged.enter_context(folder.protected(allowed))
@@ -111,7 +113,7 @@ def train(
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
             if run_spec.overflows_fp16(spec, asked):
-                asked = asked.model_copy(update={"precision": "fp32"})
+                asked = asked.replace(precision="fp32")
                 spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
                 start.check_room(folder, spec)
             questions = questions_for(spec, own_metric)
@@ -171,7 +173,7 @@ def resume(
     ):
         stored = folder.read_settings()
         if not trust_config:
-            trust.check_config(folder.config, stored.model_dump(), chosen.changes)
+            trust.check_config(folder.config, stored.flat(), chosen.changes)
             trust.check_links(folder.path)
         summary, settings = folder.read_summary(), with_new_length(folder, stored, chosen)
         allowed, own_metric = folder.permissions, None
@@ -179,13 +181,13 @@ def resume(
             log.info(f"{folder.name} has already finished.")
             until_judged.enter_context(folder.protected(allowed))
         else:
-            changes = {k: v for k, v in chosen.changes.items() if v != getattr(settings, k)}
-            settings = settings.model_copy(update=changes)
+            changes = {k: v for k, v in chosen.changes.items() if v != settings[k]}
+            settings = settings.replace(**changes)
             with folder.resumable(), folder.locked(), open_launcher(settings) as launcher:
                 # Make the run ready, and refuse it now if it cannot go on.
                 folder.sweep()
                 trackers.require(settings)
-                own_metric = user_metric.open_function(settings.metric)
+                own_metric = user_metric.open_function(settings.evaluation.metric)
                 stream = resuming.reopen_stream(folder, settings, data, map_record)
                 resuming.repair_tokens(folder, settings)
                 if not chosen.keep_data:
@@ -198,7 +200,7 @@ def resume(
                 logits = teacher.score(spec, folder.teacher)
                 if summary:
                     folder.fetch_checkpoint()
-                launcher.load(folder, spec, load_tasks(settings))
+                launcher.load(folder, spec, load_tasks(settings.evaluation))
 
                 # The run changes only now, when nothing is left that could refuse it.
                 messages.write_to(folder.log)
@@ -237,10 +239,10 @@ def teach(
     given, callbacks = without_callbacks(given)
     given |= {"model": model_name(model), "output": output and os.fspath(output)}
     check = None if trust_config else trust.check_config
-    values = combine(config, given, TeachSettings, check).model_dump(exclude_unset=True)
+    values = combine(config, given, TeachSettings, check).given()
     writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
     settings = with_safe_system(Settings.parse(values))
-    if settings.objective not in ("auto", "sft") or settings.reward:
+    if settings.objective.name not in ("auto", "sft") or settings.objective.reward:
         raise ConfigError(
             "teach trains by SFT.", "Leave --objective out, or use `tunesmith train`."
         )
@@ -261,7 +263,7 @@ def teach(
             course.write_lessons(sources, settings, writing, lessons.expanduser())
     if writing.write_only:
         return lessons
-    values = course.settings_for(lessons.expanduser(), settings).model_dump(exclude_unset=True)
+    values = course.settings_for(lessons.expanduser(), settings).given()
     values |= {"output": folder.name} | ({"metric": function} if function else {})
     values["callbacks"] = [*(values.get("callbacks") or ()), *callbacks] or None
     return train(overwrite=overwrite, **values)
@@ -286,7 +288,7 @@ def plan(
     given = without_callbacks(without_rewards(without_function(options)[0])[0])[0]
     asked = settings_of(model, config, given, trust_config, trust.READING)
     remote = NamedHardware(hardware) if hardware else None
-    if data is None and not asked.data:
+    if data is None and not asked.data.sources:
         return run_spec.plan_without_data(asked, remote)
     try:
         sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
@@ -313,10 +315,10 @@ def _with_gradients() -> torch.inference_mode:
 
 def _placement(options: Options) -> dict[str, Any]:
     """Where the result will be used, which is on this machine wherever it was trained."""
-    values = options.model_dump(include=set(DeviceOptions.model_fields))
+    values = options.select(DeviceOptions).flat()
     DeviceOptions.parse(values)
-    return {} if getattr(options, "ray", None) or values["device"] == "xla" else values
+    return {} if options["ray"] or values["device"] == "xla" else values
 
 
 def _folder(settings: Settings) -> RunFolder:
-    return RunFolder(settings.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))
+    return RunFolder(settings.run.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))

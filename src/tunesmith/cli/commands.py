@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Group, Parameter
 
 import tunesmith
-from tunesmith.cli import groups
-from tunesmith.cli.flags import GROUPS, OPTIONS, flags, given
+from tunesmith.cli.flags import COMMON, OPTIONS, OTHER, flags, group
 from tunesmith.config.aliases import aliases_for
 from tunesmith.config.translating import translate
 from tunesmith.errors import ConfigError, shell_word
@@ -37,7 +36,7 @@ app = App(
     version=tunesmith.__version__,
     default_parameter=Parameter(negative=(), show_default=False),
     group_arguments=Group("Arguments", sort_key=0),
-    group_parameters=GROUPS[groups.COMMON],
+    group_parameters=group(COMMON),
 )
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ else:
 _MODEL = Parameter(
     help="A Hub id, a folder, a run, an adapter, a YAML config, or a size such as `llama-10m`."
 )
-_OTHER = GROUPS[groups.OTHER]
+_OTHER = group(OTHER)
 _ALIASES_NOTE = (
     "Flags of transformers, TRL, Axolotl and Unsloth work too, or say what takes their place: "
     "`--load-in-4bit`, `--bf16`, `--gradient-accumulation-steps`, `--packing` and the like."
@@ -468,10 +467,16 @@ def doctor(*, as_json: Json = False) -> None:
     _show(_api().doctor(), as_json)
 
 
+def given(parsed: Any) -> dict[str, Any]:
+    """Only the flags that were typed, so that the rest do not override a config file."""
+    values = dataclasses.asdict(parsed) if parsed else {}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _translated(command: str, options: Any, aliases: dict[str, Any]) -> dict[str, Any]:
     """The flags under their own names. With a config file, the API has to do this."""
     with terminal.showing():
-        return translate(given(options) | aliases, OPTIONS[command].model_fields)
+        return translate(given(options) | aliases, OPTIONS[command].fields())
 
 
 def _with_arguments(keywords: dict[str, Any], **arguments: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tunesmith.compat.conversion import (
     pass_over_idle_keys,
 )
 from tunesmith.compat.keys import Section
-from tunesmith.config.base import brief
+from tunesmith.config.translating import brief
 
 _OBJECTIVES = ("dpo", "orpo", "simpo", "kto")
 _CHAT_TYPES = re.compile(r"chat_template(\.\w+)?|sharegpt.*|input_output")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunesmith.config.base import brief
+from tunesmith.config.translating import brief
 from tunesmith.errors import ConfigError
 
 _MAX_KEYS, _MAX_DEPTH = 10_000, 30

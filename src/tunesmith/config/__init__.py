@@ -1,50 +1,37 @@
 """The settings: what they are, how they are checked, and where they come from."""
 
 from tunesmith.config.base import Options, suggest
-from tunesmith.config.commands import PredictOptions, RowOptions, ServeOptions
-from tunesmith.config.data import (
-    FROM_PYTHON,
-    LEARNABLE_METRICS,
-    METRICS,
-    PAIRWISE,
+from tunesmith.config.commands import (
+    UNKNOWN_REPLY,
     CompareOptions,
     DataOptions,
-    Device,
-    DeviceOptions,
     EvaluateOptions,
     ExportOptions,
     GenerateOptions,
     MeasureOptions,
-    Precision,
+    PredictOptions,
     PrepareOptions,
     ReplyOptions,
-    TaskOptions,
-)
-from tunesmith.config.files import combine, read_config, read_yaml
-from tunesmith.config.objective import WriteOptions
-from tunesmith.config.settings import (
-    FORMAT,
-    LEVERS,
-    MEMORY_OPTIONS,
-    Levers,
-    MemoryOptions,
-    Phase,
     ResumeOptions,
-    RunSettings,
-    Settings,
-    TeachOptions,
-    TeachSettings,
-    TrainOptions,
+    RowOptions,
+    ServeOptions,
+    WriteOptions,
 )
+from tunesmith.config.evaluation import LEARNABLE_METRICS, METRICS, TaskOptions
+from tunesmith.config.files import combine, read_config, read_yaml
+from tunesmith.config.machine import MEMORY_OPTIONS, Device, DeviceOptions, MemoryOptions, Precision
+from tunesmith.config.objective import FROM_PYTHON, PAIRWISE
+from tunesmith.config.optimizer import Phase
+from tunesmith.config.settings import FORMAT, RunSettings, Settings, TeachSettings
 
 __all__ = [
     "FORMAT",
     "FROM_PYTHON",
     "LEARNABLE_METRICS",
-    "LEVERS",
     "MEMORY_OPTIONS",
     "METRICS",
     "PAIRWISE",
+    "UNKNOWN_REPLY",
     "CompareOptions",
     "DataOptions",
     "Device",
@@ -52,7 +39,6 @@ __all__ = [
     "EvaluateOptions",
     "ExportOptions",
     "GenerateOptions",
-    "Levers",
     "MeasureOptions",
     "MemoryOptions",
     "Options",
@@ -67,9 +53,7 @@ __all__ = [
     "ServeOptions",
     "Settings",
     "TaskOptions",
-    "TeachOptions",
     "TeachSettings",
-    "TrainOptions",
     "WriteOptions",
     "combine",
     "read_config",

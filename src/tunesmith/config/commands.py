@@ -1,43 +1,166 @@
-"""The options of `predict` and `serve`."""
+"""The options of the commands other than `train`: flat sets, made of the groups' parts."""
+
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.base import Options
-from tunesmith.config.data import DataOptions, DeviceOptions, ReplyOptions, as_list, as_text
+from tunesmith.config.base import Names, Options, PathText
+from tunesmith.config.data import FileOptions, TokenOptions
+from tunesmith.config.evaluation import MetricOptions, RecallOptions, TaskOptions
+from tunesmith.config.machine import Device, DeviceOptions
+from tunesmith.config.model import TokenizerOptions
+from tunesmith.config.objective import ObjectiveChoice, RewardOptions, TeacherOptions
 
-_DATA = DataOptions.model_fields
+UNKNOWN_REPLY = "I don't know."
+
+Quantization = Literal[
+    "q8_0",
+    "q6_k",
+    "q5_k_m",
+    "q5_k_s",
+    "q4_k_m",
+    "q4_k_s",
+    "q4_0",
+    "q3_k_l",
+    "q3_k_m",
+    "q3_k_s",
+    "q2_k",
+]
 
 
-class RowOptions(ReplyOptions):
+class DataOptions(TokenOptions):
+    """The options for reading data and tokenising it."""
+
+    title = RewardOptions.title
+
+    objective: ObjectiveChoice = "auto"
+
+
+class PrepareOptions(TokenizerOptions, DataOptions):
+    """The options of `prepare` and `inspect`."""
+
+
+class WriteOptions(TeacherOptions):
+    """The options for the lessons that `teach` writes."""
+
+    teacher: PathText = None
+    """The model that writes the lessons, or the URL of an OpenAI-compatible server, which is then
+    sent the documents. Default: MODEL itself."""
+
+    subject: str | None = None
+    """What the documents are about. Default: each one's title."""
+
+    wordings: int | None = Field(None, ge=1, le=100)
+    """About how many questions to write for a sentence. Default: 12, and down to 6 for long
+    documents."""
+
+    unknown_reply: str = UNKNOWN_REPLY
+    """What the model learns to say to a question that the documents do not answer. With an empty
+    text, it is not taught to decline."""
+
+    write_only: bool = False
+    """Write the lessons and stop before training, so that you can read or edit them."""
+
+
+class ResumeOptions(Options):
+    """The options of `resume`. Changing where it runs plans the memory options again."""
+
+    epochs: float | None = Field(None, gt=0, le=1e9)
+    """Change the run's length to this many epochs in all. It may be any point that the run has not
+    passed."""
+
+    max_steps: int | None = Field(None, ge=1, le=2**40)
+    """Change the run's length to this many steps in all. It may be any step that the run has not
+    passed."""
+
+    device: Device | None = None
+    """Resume on this kind of device. Default: the run's own."""
+
+    devices: int | None = Field(None, ge=1, le=2**16)
+    """Resume with this many workers. Default: as many as before."""
+
+    ray: str | None = None
+    """Resume on the Ray cluster at this address, or with `none` on this machine."""
+
+    memory: str | None = None
+    """Plan the memory options again, for this budget, as `3GiB`."""
+
+    reward_timeout: float | None = Field(None, gt=0, le=86400)
+    """Wait this many seconds for a reward function from now on."""
+
+    max_broken: float | None = Field(None, ge=0, le=1)
+    """For a stream: the fraction of rows that may be broken, too long or cut."""
+
+    keep_data: bool = False
+    """If the data has changed, resume with the tokens that the run stored."""
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The options that were given and that replace the run's own settings."""
+        return self.flat(exclude={"keep_data", "epochs", "max_steps"}, exclude_none=True)
+
+
+class MeasureOptions(RewardOptions, MetricOptions, RecallOptions, TaskOptions, DataOptions):
+    """The options of `Model.evaluate`."""
+
+
+class EvaluateOptions(DeviceOptions, MeasureOptions):
+    """The options of `evaluate`."""
+
+
+class CompareOptions(DeviceOptions, RewardOptions, MetricOptions, DataOptions):
+    """The options of `compare`."""
+
+    trained_rows: bool = False
+    """Also score rows that a model was trained on, which flatter it."""
+
+
+class ReplyOptions(Options):
+    """The options for generating a reply."""
+
+    title = "The reply"
+
+    system: str | None = None
+    """The system prompt. Default: the one that a run was trained with."""
+
+    max_new_tokens: int = Field(512, ge=1)
+    """The maximum number of tokens in a reply."""
+
+    temperature: float = Field(0.0, ge=0)
+    """The sampling temperature. 0, or anything below 1e-6, is greedy decoding."""
+
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling: sample from the likeliest tokens whose probabilities add up to this."""
+
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """The random seed, which makes sampling repeatable."""
+
+    raw: bool = False
+    """Continue the prompt as plain text, without the chat template."""
+
+    fetch_images: bool = False
+    """Download the images that are named by a URL."""
+
+
+class GenerateOptions(DeviceOptions, ReplyOptions):
+    """The options of `generate` and `chat`."""
+
+
+class RowOptions(ReplyOptions, FileOptions):
     """The options of `Model.predict`."""
 
-    prompt_column: str | None = Field(
-        None,
-        description="The column that holds the prompt, or several, as `title,body`. Default: the "
-        "run's own, or else found by its name.",
-    )
-    known_labels: bool = Field(
-        False,
-        description="Keep each reply to the labels that the run was trained on, and add its "
-        "probability.",
-    )
-    labels: list[str] | None = Field(
-        None,
-        min_length=2,
-        description="Keep each reply to these labels, and add its probability.",
-    )
-    subset: str | None = _DATA["subset"]  # type: ignore[assignment]
-    split: str | None = _DATA["split"]  # type: ignore[assignment]
-    encoding: str | None = _DATA["encoding"]  # type: ignore[assignment]
-    as_is: bool = _DATA["as_is"]  # type: ignore[assignment]
-    data_root: str | None = _DATA["data_root"]  # type: ignore[assignment]
-    max_broken: float = _DATA["max_broken"]  # type: ignore[assignment]
-    overwrite: bool = Field(
-        False, description="Replace the output, and any unfinished predictions with other options."
-    )
+    prompt_column: str | None = None
+    """The column that holds the prompt, or several, as `title,body`. Default: the run's own, or
+    else found by its name."""
 
-    _list_labels = field_validator("labels", mode="before")(as_list)
-    _may_be_a_path = field_validator("data_root", mode="before")(as_text)
+    known_labels: bool = False
+    """Keep each reply to the labels that the run was trained on, and add its probability."""
+
+    labels: Names = Field(None, min_length=2)
+    """Keep each reply to these labels, and add its probability."""
+
+    overwrite: bool = False
+    """Replace the output, and any unfinished predictions with other options."""
 
     @field_validator("labels")
     @classmethod
@@ -51,35 +174,64 @@ class PredictOptions(DeviceOptions, RowOptions):
     """The options of `predict`."""
 
 
-class _ServerOptions(Options):
-    port: int = Field(8000, ge=0, lt=2**16, description="The port; 0 takes any that is free.")
-    host: str = Field(
-        "127.0.0.1",
-        min_length=1,
-        description="The address to listen on. Any but this machine's loopback needs `api_key`.",
-    )
-    api_key: str | None = Field(
-        None,
-        min_length=1,
-        description="The key that clients must send. Default: $TUNESMITH_API_KEY, or none.",
-    )
-    base: bool = Field(True, description="Also serve the model that each TARGET was tuned from.")
-    max_length: int | None = Field(
-        None,
-        ge=4,
-        description="The most tokens in a prompt and its reply together. Default: 4096, or the "
-        "model's context length if that is shorter.",
-    )
-    max_batch: int = Field(
-        32,
-        ge=1,
-        le=512,
-        description="The most replies that one base model writes at once, if memory allows.",
-    )
-    max_queue: int = Field(
-        256, ge=1, description="The most replies that may wait. Requests beyond that get a 429."
-    )
-
-
-class ServeOptions(DeviceOptions, _ServerOptions):
+class ServeOptions(DeviceOptions):
     """The options of `serve`."""
+
+    port: int = Field(8000, ge=0, lt=2**16)
+    """The port; 0 takes any that is free."""
+
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address to listen on. Any but this machine's loopback needs `api_key`."""
+
+    api_key: str | None = Field(None, min_length=1)
+    """The key that clients must send. Default: $TUNESMITH_API_KEY, or none."""
+
+    base: bool = True
+    """Also serve the model that each TARGET was tuned from."""
+
+    max_length: int | None = Field(None, ge=4)
+    """The most tokens in a prompt and its reply together. Default: 4096, or the model's context
+    length if that is shorter."""
+
+    max_batch: int = Field(32, ge=1, le=512)
+    """The most replies that one base model writes at once, if memory allows."""
+
+    max_queue: int = Field(256, ge=1)
+    """The most replies that may wait. Requests beyond that get a 429."""
+
+
+class ExportOptions(Options):
+    """The options of `export`."""
+
+    to: Literal["hf", "adapter", "gguf"] | None = None
+    """The format: `hf` is a merged model for transformers, `adapter` the LoRA adapter alone for
+    PEFT, and `gguf` a file for llama.cpp and Ollama. Default: gguf if the destination ends in
+    `.gguf`, or else hf."""
+
+    dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] = "auto"
+    """The dtype of the exported weights. `auto` keeps the stored dtype, unless rounding to it would
+    lose part of the fine-tune; for GGUF it is fp16."""
+
+    quantize: Quantization | None = None
+    """Quantise a GGUF file's weights. All types but q8_0 need `llama-quantize`."""
+
+    check: bool = True
+    """Compare the export's outputs with the trained model's on a few prompts."""
+
+    overwrite: bool = False
+    """Replace an earlier export."""
+
+    public: bool = False
+    """Allow a public repository on the Hub. Without it, a new one is private."""
+
+    system: str | None = None
+    """The system prompt that the export uses when a chat has none. Default: the one that the run
+    was trained with."""
+
+    allow_failed: bool = False
+    """Upload a run whose verdict says that training failed."""
+
+    @field_validator("dtype")
+    @classmethod
+    def _takes_llama_cpps_names(cls, value: str) -> str:
+        return {"f32": "fp32", "f16": "fp16"}.get(value, value)

@@ -7,7 +7,8 @@ from typing import Any
 
 from tunesmith.config.aliases import ACCUMULATION
 from tunesmith.config.base import in_file
-from tunesmith.config.settings import FORMAT, MEMORY_OPTIONS, Settings
+from tunesmith.config.machine import MEMORY_OPTIONS
+from tunesmith.config.settings import FORMAT, Settings
 from tunesmith.config.translating import brief, translate
 from tunesmith.errors import ConfigError, gist, shell_word
 
@@ -43,7 +44,7 @@ def combine(
     """
     saved = read_config(Path(file).expanduser(), kind) if file else {}
     typed = {name: value for name, value in flags.items() if value is not None}
-    given = translate(typed, kind.model_fields, beneath=saved)
+    given = translate(typed, kind.fields(), beneath=saved)
     if file and check:
         check(Path(file).expanduser(), saved, given)
     overridden = {other for name in given for other in _OVERRIDES.get(name, ())}
@@ -70,10 +71,10 @@ def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
             "Upgrade tunesmith.",
         )
     with in_file(str(path)):
-        values = translate(values, kind.model_fields)
+        values = translate(values, kind.fields())
         # A flag may yet give the batch size that this multiplies.
         factor = {ACCUMULATION: values.pop(ACCUMULATION)} if ACCUMULATION in values else {}
-        return kind.parse(values).model_dump(exclude_unset=True) | factor
+        return kind.parse(values).given() | factor
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:

@@ -29,61 +29,61 @@ class DeviceKeywords(TypedDict, total=False):
 class DataKeywords(TypedDict, total=False):
     """The keywords of every function that reads data."""
 
-    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | None
-    """The loss, which also says how rows are read. `auto` takes dpo for pairs, kto for answers
-    labelled true or false, grpo with a `reward`, distill with a `teacher`, and otherwise sft."""
-    max_length: int | Auto | None
-    """The maximum sequence length, in tokens. Longer chats are truncated and longer documents are
-    split. Default: 2048, or more if the chats need it, within the model's context length."""
-    train_on_prompt: bool | None
-    """Compute the loss on prompts too. Without it, they are masked and only answers are trained."""
-    keep_special_tokens: bool | None
-    """Tokenise special tokens that are spelled out in `text` rows as special tokens, and not as
-    plain text."""
+    subset: str | int | None
+    """The subset (config) of a Hub dataset, or the sheet of a workbook."""
+    split: str | None
+    """The split of a dataset to read. Default: train."""
+    encoding: str | None
+    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, or what the
+    file's byte-order mark says."""
+    as_is: bool | None
+    """Read a file as it is where tunesmith would stop and ask: a workbook's hidden rows and
+    columns, a quoted cell that looks like rows, a PDF without its scanned pages."""
+    data_root: str | None
+    """A folder whose files the data may name, by an image's path or by a link. Default: only the
+    data's own folder."""
+    max_broken: float | None
+    """Stop if more than this fraction of a file's rows is broken, too long or cut."""
     prompt_column: str | int | None
     """The column that holds the prompt, or several, as `title,body`. Default: found by its name."""
     answer_column: str | int | None
     """The column that holds the answer. Default: found by its name."""
     text_column: str | int | None
     """The column that holds plain text, all of which is trained."""
-    system: str | None
-    """A system prompt for each chat that has none."""
-    subset: str | int | None
-    """The subset (config) of a Hub dataset, or the sheet of a workbook."""
-    split: str | None
-    """The split of a dataset to read. Default: train."""
-    chat_template: PathLike | Auto | None
-    """The chat template: a Jinja file, or `builtin`, which supports tools, system turns and
-    reasoning, or `plain`, `chatml`, `thinking` or `own`. Default: the model's own."""
-    template_date: str | datetime.date | None
-    """The date for a chat template that writes one, as 2026-01-31. Default: the day on which this
-    data was first read."""
     code: bool | Auto | None
     """Read DATA as source code, with paths as headings. Default: on if a file is code, or a folder
     is mostly code or has a project's manifest."""
     fill_in_middle: float | None
     """The fraction of code that is rearranged for fill-in-the-middle (FIM), if the tokenizer has
     FIM tokens."""
-    encoding: str | None
-    """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, or what the
-    file's byte-order mark says."""
     keep_secrets: bool | None
     """Train the keys and passwords that are found, and do not remove them."""
-    data_root: str | None
-    """A folder whose files the data may name, by an image's path or by a link. Default: only the
-    data's own folder."""
-    as_is: bool | None
-    """Read a file as it is where tunesmith doubts it: a workbook's hidden rows and columns, a
-    quoted cell that looks like rows, a PDF without its scanned pages."""
     fix_text: bool | None
     """Repair mojibake, such as `cafÃ©`."""
+    max_length: int | Auto | None
+    """The maximum sequence length, in tokens. Longer chats are truncated and longer documents are
+    split. Default: 2048, or more if the chats need it, within the model's context length."""
+    system: str | None
+    """A system prompt for each chat that has none."""
+    chat_template: PathLike | Auto | None
+    """The chat template: a Jinja file, or `builtin`, which supports tools, system turns and
+    reasoning, or `plain`, `chatml`, `thinking` or `own`. Default: the model's own."""
+    template_date: str | datetime.date | None
+    """The date for a chat template that writes one, as 2026-01-31. Default: the day on which this
+    data was first read."""
+    train_on_prompt: bool | None
+    """Compute the loss on prompts too. Without it, they are masked and only answers are trained."""
+    keep_special_tokens: bool | None
+    """Tokenise special tokens that are spelled out in `text` rows as special tokens, and not as
+    plain text."""
     max_image_size: int | Auto | None
     """Cap the resolution of images: their longer side, in pixels, or for Qwen and Gemma 4 the side
     of a square of the same area. Default: the model's own."""
     fetch_images: bool | None
     """Download the images that rows name by a URL."""
-    max_broken: float | None
-    """Stop if more than this fraction of a file's rows is broken, too long or cut."""
+    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | None
+    """The loss, which also says how rows are read. `auto` takes dpo for pairs, kto for answers
+    labelled true or false, grpo with a `reward`, distill with a `teacher`, and otherwise sft."""
 
 
 class TaskKeywords(TypedDict, total=False):
@@ -114,6 +114,49 @@ class PrepareKeywords(DataKeywords, total=False):
 class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The keywords of `train`."""
 
+    revision: str | None
+    """The base model's branch, tag or commit on the Hub."""
+    initial_adapter: PathLike | Auto | None
+    """The adapter to train further. Naming it as `model` sets this, and makes its base the
+    `model`."""
+    architecture: Mapping[str, Any] | Auto | None
+    """The values of a transformers config, for a model to pre-train from scratch."""
+    from_scratch: bool | None
+    """Pre-train from random weights, taking only MODEL's architecture and tokenizer. It implies
+    `--method full`."""
+    method: Literal["lora", "qlora", "full"] | None
+    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is accepted
+    too, for LoRA with `--quantize nf4`."""
+    quantize: Literal["nf4", "int8"] | Auto | None
+    """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
+    memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
+    add_tokens: Sequence[str] | Auto | None
+    """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
+    train_vision: bool | None
+    """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
+    it they are frozen, and run only once for each image."""
+    weights: Sequence[float] | Auto | None
+    """Mixing weights, one for each DATA, as `3 1`: each source's share of an epoch's examples.
+    Smaller sources repeat to fill theirs. Default: each example once."""
+    shuffle: bool | None
+    """Shuffle the examples anew in each epoch."""
+    stream: bool | None
+    """Stream DATA while training, rather than tokenising all of it first. It needs `max_steps`."""
+    rank: int | None
+    """The LoRA rank, r."""
+    alpha: float | None
+    """The LoRA alpha: the update is scaled by alpha / rank."""
+    dropout: float | None
+    """The dropout probability on LoRA's input."""
+    target_modules: str | Sequence[str] | None
+    """The layers that LoRA adapts, as `q_proj,v_proj`, or `experts` for a mixture's experts.
+    Default: all linear layers and experts, but no router."""
+    dora: bool | None
+    """Use DoRA: LoRA with a trained length for each row."""
+    rslora: bool | None
+    """Use rank-stabilised LoRA: scale the update by alpha / sqrt(rank)."""
+    train_embeddings: bool | None
+    """With LoRA, train the whole of the embeddings and the LM head too."""
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
     with TRL's signature. Several are added up."""
@@ -137,6 +180,10 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     teacher_extra_body: Mapping[str, Any] | str | None
     """More fields for each request to the teacher's server, as a JSON object such as
     `{"reasoning_effort": "low"}`. A field that is null is left out."""
+    preserve: float | Auto | None
+    """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
+    built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,
+    but 0 for a narrow task such as labels or JSON."""
     beta: float | Auto | None
     """The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, and 0 for GRPO,
     where it weighs a KL penalty."""
@@ -148,55 +195,11 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The temperature that GRPO samples at, or that distillation softens both models' predictions
     by."""
     top_logits: int | None
-    """How many of the teacher's likeliest tokens to store for each trained token. The others count
-    as one."""
+    """For distillation, how many of the teacher's likeliest tokens to store for each trained token.
+    The others count as one."""
     teacher_writes: bool | None
     """Have the teacher write the answers, and train on those as text. Default: on for a server, and
     for rows that have only prompts."""
-    questions: Paths | Auto | None
-    """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
-    metric: str | Callable[..., float] | None
-    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
-    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
-    Default: by the data."""
-    samples: int | Auto | None
-    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
-    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
-    method: Literal["lora", "qlora", "full"] | None
-    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is accepted
-    too, for LoRA with `--quantize nf4`."""
-    from_scratch: bool | None
-    """Pre-train from random weights, taking only MODEL's architecture and tokenizer. It implies
-    `--method full`."""
-    rank: int | None
-    """The LoRA rank, r."""
-    alpha: float | None
-    """The LoRA alpha: the update is scaled by alpha / rank."""
-    dropout: float | None
-    """The dropout probability on LoRA's input."""
-    target_modules: str | Sequence[str] | None
-    """The layers that LoRA adapts, as `q_proj,v_proj`, or `experts` for a mixture's experts.
-    Default: all linear layers and experts, but no router."""
-    dora: bool | None
-    """Use DoRA: LoRA with a trained length for each row."""
-    rslora: bool | None
-    """Use rank-stabilised LoRA: scale the update by alpha / sqrt(rank)."""
-    add_tokens: Sequence[str] | Auto | None
-    """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
-    train_embeddings: bool | None
-    """With LoRA, train the whole of the embeddings and the LM head too."""
-    train_vision: bool | None
-    """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
-    it they are frozen, and run only once for each image."""
-    preserve: float | Auto | None
-    """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
-    built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,
-    but 0 for a narrow task such as labels or JSON."""
-    quantize: Literal["nf4", "int8"] | Auto | None
-    """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
-    memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
-    optimizer: Literal["adamw", "adamw8bit"] | None
-    """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
     epochs: float | Auto | None
     """The number of passes over the data, which may be a fraction. Default: 1 to 40, more for less
     data and for labels."""
@@ -212,6 +215,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     per_device_batch_size: int | Auto | None
     """The examples in one optimizer step on each device, so that `batch_size` is this times
     `devices`."""
+    optimizer: Literal["adamw", "adamw8bit"] | None
+    """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
     learning_rate: float | Auto | None
     """The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning at hidden size
     4096, higher for narrower models, and lower for preferences and rewards."""
@@ -224,6 +229,9 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The number of warm-up steps, or if below 1, their fraction of the run."""
     decay: float | None
     """The number of decay steps of the `wsd` schedule, or if below 1, their fraction of the run."""
+    phases: Sequence[Mapping[str, Any]] | Auto | None
+    """A learning rate schedule spelled out, as a list of phases that each have `curve`, `steps`,
+    `start` and `end`."""
     weight_decay: float | Auto | None
     """AdamW's weight decay, which applies to matrices only. Default: 0, or from scratch 0.1."""
     betas: Sequence[float] | Auto | None
@@ -232,15 +240,15 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """AdamW's epsilon."""
     max_grad_norm: float | None
     """Clip the gradient's global norm to this; 0 turns clipping off."""
-    seed: int | None
-    """The random seed for the held-out split, the order of the examples and new weights."""
-    shuffle: bool | None
-    """Shuffle the examples anew in each epoch."""
-    stream: bool | None
-    """Stream DATA while training, rather than tokenising all of it first. It needs `max_steps`."""
-    weights: Sequence[float] | Auto | None
-    """Mixing weights, one for each DATA, as `3 1`: each source's share of an epoch's examples.
-    Smaller sources repeat to fill theirs. Default: each example once."""
+    metric: str | Callable[..., float] | None
+    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
+    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
+    Default: by the data."""
+    samples: int | Auto | None
+    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
+    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
+    questions: Paths | Auto | None
+    """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
     eval_split: str | None
     """The dataset split to measure held-out loss on: of `eval_data` if that is given, or else of
     DATA."""
@@ -267,6 +275,8 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     that the last is worse. Default: best, or from scratch last."""
     patience: int | Auto | None
     """Early stopping: end the run after this many evaluations with no gain."""
+    seed: int | None
+    """The random seed for the held-out split, the order of the examples and new weights."""
     checkpoint_every: int | Auto | None
     """Save a checkpoint every this many steps; 0 saves one only when the run is stopped. Default:
     every two minutes, or less often if saving is slow."""
@@ -281,8 +291,6 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     callbacks: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     """Functions, as `FILE.py:FUNCTION`, that get each step's record with its evaluation. One that
     returns True ends the run there, with a result."""
-    revision: str | None
-    """The base model's branch, tag or commit on the Hub."""
     devices: int | Auto | None
     """The number of data-parallel workers (DDP or FSDP), each with a GPU or a share of the cores.
     Default: 1, or torchrun's world size."""
@@ -295,37 +303,24 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the one that was
     timed fastest."""
     pack_tokens: int | Auto | None
-    """Sample packing: the maximum number of tokens in one micro-batch. Default: by the memory
-    plan."""
+    """Sample packing: the maximum number of tokens in one micro-batch."""
     narrow_weights: bool | Auto | None
-    """Keep frozen weights in their stored 16-bit dtype, and upcast them at each use. Default: by
-    the memory plan."""
+    """Keep frozen weights in their stored 16-bit dtype, and upcast them at each use."""
     recompute_layers: int | Auto | None
     """Gradient checkpointing: how many layers recompute their activations in the backward pass.
     Default: as few as fit."""
     offload_activations: bool | Auto | None
-    """Activation offloading: move the inputs of checkpointed layers to host memory or disk.
-    Default: by the memory plan."""
+    """Activation offloading: move the inputs of checkpointed layers to host memory or disk."""
     offload_optimizer: bool | Auto | None
-    """Optimizer offloading: keep the optimizer's state in host memory. Default: by the memory
-    plan."""
+    """Optimizer offloading: keep the optimizer's state in host memory."""
     stream_layers: int | Auto | None
     """Weight offloading: how many layers fetch their frozen weights for each use. They also use
-    gradient checkpointing. Default: by the memory plan."""
+    gradient checkpointing."""
     stream_from: Literal["files", "host"] | Auto | None
-    """Where streamed layers' weights are kept: in the model's files, or in host memory. Default: by
-    the memory plan."""
+    """Where streamed layers' weights are kept: in the model's files, or in host memory."""
     shard: bool | Auto | None
     """Shard the weights, gradients and optimizer state over the workers (FSDP), rather than
-    replicating them (DDP). Default: by the memory plan."""
-    architecture: Mapping[str, Any] | Auto | None
-    """The values of a transformers config, for a model to pre-train from scratch."""
-    phases: Sequence[Mapping[str, Any]] | Auto | None
-    """A learning rate schedule spelled out, as a list of phases that each have `curve`, `steps`,
-    `start` and `end`."""
-    initial_adapter: PathLike | Auto | None
-    """The adapter to train further. Naming it as `model` sets this, and makes its base the
-    `model`."""
+    replicating them (DDP)."""
 
 
 class PlanKeywords(TrainKeywords, total=False):
@@ -335,9 +330,219 @@ class PlanKeywords(TrainKeywords, total=False):
     """The run folder."""
 
 
-class TeachKeywords(TrainKeywords, total=False):
+class TeachKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     """The keywords of `teach`."""
 
+    revision: str | None
+    """The base model's branch, tag or commit on the Hub."""
+    initial_adapter: PathLike | Auto | None
+    """The adapter to train further. Naming it as `model` sets this, and makes its base the
+    `model`."""
+    architecture: Mapping[str, Any] | Auto | None
+    """The values of a transformers config, for a model to pre-train from scratch."""
+    from_scratch: bool | None
+    """Pre-train from random weights, taking only MODEL's architecture and tokenizer. It implies
+    `--method full`."""
+    method: Literal["lora", "qlora", "full"] | None
+    """Which weights train: a LoRA adapter, or all of them (full fine-tuning). `qlora` is accepted
+    too, for LoRA with `--quantize nf4`."""
+    quantize: Literal["nf4", "int8"] | Auto | None
+    """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
+    memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
+    add_tokens: Sequence[str] | Auto | None
+    """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
+    train_vision: bool | None
+    """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
+    it they are frozen, and run only once for each image."""
+    weights: Sequence[float] | Auto | None
+    """Mixing weights, one for each DATA, as `3 1`: each source's share of an epoch's examples.
+    Smaller sources repeat to fill theirs. Default: each example once."""
+    shuffle: bool | None
+    """Shuffle the examples anew in each epoch."""
+    stream: bool | None
+    """Stream DATA while training, rather than tokenising all of it first. It needs `max_steps`."""
+    rank: int | None
+    """The LoRA rank, r."""
+    alpha: float | None
+    """The LoRA alpha: the update is scaled by alpha / rank."""
+    dropout: float | None
+    """The dropout probability on LoRA's input."""
+    target_modules: str | Sequence[str] | None
+    """The layers that LoRA adapts, as `q_proj,v_proj`, or `experts` for a mixture's experts.
+    Default: all linear layers and experts, but no router."""
+    dora: bool | None
+    """Use DoRA: LoRA with a trained length for each row."""
+    rslora: bool | None
+    """Use rank-stabilised LoRA: scale the update by alpha / sqrt(rank)."""
+    train_embeddings: bool | None
+    """With LoRA, train the whole of the embeddings and the LM head too."""
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
+    with TRL's signature. Several are added up."""
+    max_new_tokens: int | Auto | None
+    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
+    256, or for a teacher 512."""
+    reward_timeout: float | None
+    """Seconds to wait for a reward function to score one batch of replies."""
+    check_reward: bool | None
+    """Stop before a run if its reward functions pay more for an empty reply than for the data's
+    right answers."""
+    teacher: PathLike | Auto | None
+    """The model that writes the lessons, or the URL of an OpenAI-compatible server, which is then
+    sent the documents. Default: MODEL itself."""
+    teacher_model: str | None
+    """The model to ask the teacher's server for, if it has several."""
+    teacher_timeout: float | None
+    """Seconds to wait while the teacher's server is silent."""
+    teacher_concurrency: int | None
+    """How many requests the teacher's server is sent at once."""
+    teacher_extra_body: Mapping[str, Any] | str | None
+    """More fields for each request to the teacher's server, as a JSON object such as
+    `{"reasoning_effort": "low"}`. A field that is null is left out."""
+    preserve: float | Auto | None
+    """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
+    built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,
+    but 0 for a narrow task such as labels or JSON."""
+    beta: float | Auto | None
+    """The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, and 0 for GRPO,
+    where it weighs a KL penalty."""
+    simpo_gamma: float | None
+    """SimPO's target margin between the two answers' rewards."""
+    generations: int | None
+    """For GRPO, the number of replies sampled for each prompt."""
+    temperature: float | None
+    """The temperature that GRPO samples at, or that distillation softens both models' predictions
+    by."""
+    top_logits: int | None
+    """For distillation, how many of the teacher's likeliest tokens to store for each trained token.
+    The others count as one."""
+    teacher_writes: bool | None
+    """Have the teacher write the answers, and train on those as text. Default: on for a server, and
+    for rows that have only prompts."""
+    epochs: float | Auto | None
+    """The number of passes over the data, which may be a fraction. Default: 1 to 40, more for less
+    data and for labels."""
+    max_steps: int | Auto | None
+    """Train for this many optimizer steps. It overrides `epochs` and `max_tokens`."""
+    max_tokens: float | Auto | None
+    """Train on this many tokens. It overrides `epochs`. Default from scratch: 20 for each
+    parameter, in at most 4 epochs."""
+    batch_size: int | Auto | None
+    """The global batch size: examples in one optimizer step over all devices. A pair is one
+    example, and so is a prompt with its sampled replies, or from scratch a block of `max_length`
+    tokens. Gradient accumulation is automatic. Default: by the amount of data."""
+    per_device_batch_size: int | Auto | None
+    """The examples in one optimizer step on each device, so that `batch_size` is this times
+    `devices`."""
+    optimizer: Literal["adamw", "adamw8bit"] | None
+    """The optimizer. `adamw8bit` holds AdamW's state in 8 bits, which changes the result."""
+    learning_rate: float | Auto | None
+    """The peak learning rate. Default: 2e-4 for LoRA and 2e-5 for full fine-tuning at hidden size
+    4096, higher for narrower models, and lower for preferences and rewards."""
+    final_learning_rate: float | None
+    """The learning rate that the schedule decays towards."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] | Auto | None
+    """The learning rate schedule after warm-up. `wsd` (warmup-stable-decay) holds the peak and then
+    decays linearly. Default: cosine, or from scratch wsd."""
+    warmup: float | None
+    """The number of warm-up steps, or if below 1, their fraction of the run."""
+    decay: float | None
+    """The number of decay steps of the `wsd` schedule, or if below 1, their fraction of the run."""
+    phases: Sequence[Mapping[str, Any]] | Auto | None
+    """A learning rate schedule spelled out, as a list of phases that each have `curve`, `steps`,
+    `start` and `end`."""
+    weight_decay: float | Auto | None
+    """AdamW's weight decay, which applies to matrices only. Default: 0, or from scratch 0.1."""
+    betas: Sequence[float] | Auto | None
+    """AdamW's beta1 and beta2. Default: 0.9 and 0.999, or from scratch 0.9 and 0.95."""
+    epsilon: float | None
+    """AdamW's epsilon."""
+    max_grad_norm: float | None
+    """Clip the gradient's global norm to this; 0 turns clipping off."""
+    metric: str | Callable[..., float] | None
+    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
+    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
+    Default: by the data."""
+    samples: int | Auto | None
+    """The number of rows that the model answers; 0 measures only the loss. Default in training: the
+    held-out rows, or as many as are cheap, and 4 of free text. Elsewhere: every row."""
+    questions: Paths | Auto | None
+    """Files whose rows have a `question` and a short `answer`, to measure recall of facts on."""
+    eval_data: Paths | Mapping[str, Paths] | Auto | None
+    """Validation data, to measure held-out loss on. `NAME=DATA` also reports that set's own
+    loss."""
+    eval_split: str | None
+    """The dataset split to measure held-out loss on: of `eval_data` if that is given, or else of
+    DATA."""
+    eval_fraction: float | Auto | None
+    """The fraction of the data to hold out for validation when there is no `eval_data`; 0 holds
+    nothing out. Default: 5 to 10%, up to 200 examples, and for labels up to five of each class. Of
+    chats it is at least 8, or else none."""
+    stratify: bool | Auto | None
+    """Hold out rows of every class, where each distinct answer is a class. Default: on if the
+    answers are labels."""
+    eval_every: int | Auto | None
+    """Evaluate every this many steps; 0 evaluates only before and after training. Default: up to 10
+    times in a run."""
+    eval_batches: int | Auto | None
+    """Evaluate on at most this many batches of each held-out set."""
+    other_questions: Paths | Auto | None
+    """Files of questions and answers about other subjects. An answer that turns up in a reply is
+    counted as a leak."""
+    passages: Sequence[str] | Auto | None
+    """Files with rows of `text`. Before training, each of `questions` is also asked with the
+    passage that suits it best, which shows what retrieval would score."""
+    keep: Literal["best", "last"] | Auto | None
+    """Which weights become the result. `best` takes an earlier step's if the held-out rows show
+    that the last is worse. Default: best, or from scratch last."""
+    patience: int | Auto | None
+    """Early stopping: end the run after this many evaluations with no gain."""
+    seed: int | None
+    """The random seed for the held-out split, the order of the examples and new weights."""
+    checkpoint_every: int | Auto | None
+    """Save a checkpoint every this many steps; 0 saves one only when the run is stopped. Default:
+    every two minutes, or less often if saving is slow."""
+    keep_checkpoints: int | None
+    """How many of the newest checkpoints to keep."""
+    report_to: str | Sequence[str] | None
+    """The trackers that get the config, the metrics and the verdict: `wandb`, `mlflow` or
+    `trackio`. TensorBoard's files are always written."""
+    project: str | None
+    """The trackers' project, or MLflow's experiment. Default: $WANDB_PROJECT or
+    $MLFLOW_EXPERIMENT_NAME, or else `tunesmith`."""
+    callbacks: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    """Functions, as `FILE.py:FUNCTION`, that get each step's record with its evaluation. One that
+    returns True ends the run there, with a result."""
+    devices: int | Auto | None
+    """The number of data-parallel workers (DDP or FSDP), each with a GPU or a share of the cores.
+    Default: 1, or torchrun's world size."""
+    ray: str | None
+    """Run the workers on a Ray cluster: its address, `auto`, or `local` to start one."""
+    path: Literal["auto", "plain"] | None
+    """The forward pass. `auto` uses sample packing and fused kernels once they have been checked
+    against transformers; `plain` runs stock transformers on one example at a time."""
+    matmul: Literal["auto", "torch", "onednn", "native"] | None
+    """The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the one that was
+    timed fastest."""
+    pack_tokens: int | Auto | None
+    """Sample packing: the maximum number of tokens in one micro-batch."""
+    narrow_weights: bool | Auto | None
+    """Keep frozen weights in their stored 16-bit dtype, and upcast them at each use."""
+    recompute_layers: int | Auto | None
+    """Gradient checkpointing: how many layers recompute their activations in the backward pass.
+    Default: as few as fit."""
+    offload_activations: bool | Auto | None
+    """Activation offloading: move the inputs of checkpointed layers to host memory or disk."""
+    offload_optimizer: bool | Auto | None
+    """Optimizer offloading: keep the optimizer's state in host memory."""
+    stream_layers: int | Auto | None
+    """Weight offloading: how many layers fetch their frozen weights for each use. They also use
+    gradient checkpointing."""
+    stream_from: Literal["files", "host"] | Auto | None
+    """Where streamed layers' weights are kept: in the model's files, or in host memory."""
+    shard: bool | Auto | None
+    """Shard the weights, gradients and optimizer state over the workers (FSDP), rather than
+    replicating them (DDP)."""
     subject: str | None
     """What the documents are about. Default: each one's title."""
     wordings: int | Auto | None
@@ -348,9 +553,6 @@ class TeachKeywords(TrainKeywords, total=False):
     text, it is not taught to decline."""
     write_only: bool | None
     """Write the lessons and stop before training, so that you can read or edit them."""
-    eval_data: Paths | Mapping[str, Paths] | Auto | None
-    """Validation data, to measure held-out loss on. `NAME=DATA` also reports that set's own
-    loss."""
 
 
 class ResumeKeywords(TypedDict, total=False):
@@ -458,13 +660,6 @@ class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):
 class RowKeywords(ReplyKeywords, total=False):
     """The keywords of `Model.predict`."""
 
-    prompt_column: str | int | None
-    """The column that holds the prompt, or several, as `title,body`. Default: the run's own, or
-    else found by its name."""
-    known_labels: bool | None
-    """Keep each reply to the labels that the run was trained on, and add its probability."""
-    labels: Sequence[str] | Auto | None
-    """Keep each reply to these labels, and add its probability."""
     subset: str | int | None
     """The subset (config) of a Hub dataset, or the sheet of a workbook."""
     split: str | None
@@ -473,13 +668,20 @@ class RowKeywords(ReplyKeywords, total=False):
     """The character encoding of text files, as `cp1251` or `shift_jis`. Default: UTF-8, or what the
     file's byte-order mark says."""
     as_is: bool | None
-    """Read a file as it is where tunesmith doubts it: a workbook's hidden rows and columns, a
-    quoted cell that looks like rows, a PDF without its scanned pages."""
+    """Read a file as it is where tunesmith would stop and ask: a workbook's hidden rows and
+    columns, a quoted cell that looks like rows, a PDF without its scanned pages."""
     data_root: str | None
     """A folder whose files the data may name, by an image's path or by a link. Default: only the
     data's own folder."""
     max_broken: float | None
     """Stop if more than this fraction of a file's rows is broken, too long or cut."""
+    prompt_column: str | int | None
+    """The column that holds the prompt, or several, as `title,body`. Default: the run's own, or
+    else found by its name."""
+    known_labels: bool | None
+    """Keep each reply to the labels that the run was trained on, and add its probability."""
+    labels: Sequence[str] | Auto | None
+    """Keep each reply to these labels, and add its probability."""
     overwrite: bool | None
     """Replace the output, and any unfinished predictions with other options."""
 

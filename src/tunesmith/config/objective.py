@@ -1,43 +1,81 @@
-"""The options of the objectives other than SFT, and of the teachers that write for them."""
+"""The `objective` group: the loss, and the rewards and teachers that some losses need."""
 
 import json
 import re
 from collections.abc import Mapping
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.base import Options
-from tunesmith.config.data import RewardOptions, as_text
+from tunesmith.config.base import Group, Names, Options, PathText
+from tunesmith.config.evaluation import metric_name
 from tunesmith.errors import ConfigError
 
-UNKNOWN_REPLY = "I don't know."
+Objective = Literal["sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"]
+PAIRWISE = ("dpo", "orpo", "simpo")
+FROM_PYTHON = "python:"  # and a name: stands in a config for a reward that was a callable
 TEACHER_KEY = "TUNESMITH_TEACHER_KEY"  # the environment variable
+
+ObjectiveChoice = Annotated[
+    Literal["auto", Objective],
+    Field(
+        description="The loss, which also says how rows are read. `auto` takes dpo for pairs, kto "
+        "for answers labelled true or false, grpo with a `reward`, distill with a `teacher`, and "
+        "otherwise sft."
+    ),
+]
+
+
+class RewardOptions(Options):
+    """The options for scoring replies by rewards."""
+
+    title = "Objective and rewards"
+
+    reward: Names = Field(None, min_length=1)
+    """For GRPO, what scores a reply: a built-in metric, as `final_number`, or `FILE.py:FUNCTION`
+    with TRL's signature. Several are added up."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
+    256, or for a teacher 512."""
+
+    reward_timeout: float = Field(300, gt=0, le=86400)
+    """Seconds to wait for a reward function to score one batch of replies."""
+
+    check_reward: bool = True
+    """Stop before a run if its reward functions pay more for an empty reply than for the data's
+    right answers."""
+
+    @field_validator("reward")
+    @classmethod
+    def _are_rewards(cls, value: list[str]) -> list[str]:
+        names = [one if one.startswith(FROM_PYTHON) else metric_name(one) for one in value]
+        if unsuited := {"loss", "macro_f1"}.intersection(names):
+            raise ValueError(f"{unsuited.pop()} is no score of a single reply")
+        return names
 
 
 class TeacherOptions(Options):
     """The options for a teacher: a local model, or a server."""
 
-    teacher: str | None = Field(
-        None,
-        description="The model to distil from, or the URL of an OpenAI-compatible server, which is "
-        "then sent the prompts.",
-    )
-    teacher_model: str | None = Field(
-        None, description="The model to ask the teacher's server for, if it has several."
-    )
-    teacher_timeout: float = Field(
-        120, gt=0, le=86400, description="Seconds to wait while the teacher's server is silent."
-    )
-    teacher_concurrency: int = Field(
-        4, ge=1, le=512, description="How many requests the teacher's server is sent at once."
-    )
-    teacher_extra_body: str | None = Field(
-        None,
-        description="More fields for each request to the teacher's server, as a JSON object such "
-        'as `{"reasoning_effort": "low"}`. A field that is null is left out.',
-    )
+    title = "Teacher"
 
-    _teacher_may_be_a_path = field_validator("teacher", mode="before")(as_text)
+    teacher: PathText = None
+    """The model to distil from, or the URL of an OpenAI-compatible server, which is then sent the
+    prompts."""
+
+    teacher_model: str | None = None
+    """The model to ask the teacher's server for, if it has several."""
+
+    teacher_timeout: float = Field(120, gt=0, le=86400)
+    """Seconds to wait while the teacher's server is silent."""
+
+    teacher_concurrency: int = Field(4, ge=1, le=512)
+    """How many requests the teacher's server is sent at once."""
+
+    teacher_extra_body: str | None = None
+    """More fields for each request to the teacher's server, as a JSON object such as
+    `{"reasoning_effort": "low"}`. A field that is null is left out."""
 
     @field_validator("teacher")
     @classmethod
@@ -58,67 +96,36 @@ class TeacherOptions(Options):
         return json.dumps(dict(fields), default=str)
 
 
-class ObjectiveOptions(TeacherOptions, RewardOptions):
-    """The options of the objectives other than SFT."""
+class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
+    """What a run minimises."""
 
-    beta: float | None = Field(
-        None,
-        ge=0,
-        le=1e6,
-        description="The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, "
-        "and 0 for GRPO, where it weighs a KL penalty.",
-    )
-    simpo_gamma: float = Field(
-        0.5, ge=0, le=1e6, description="SimPO's target margin between the two answers' rewards."
-    )
-    generations: int = Field(
-        8, ge=2, le=1024, description="For GRPO, the number of replies sampled for each prompt."
-    )
-    temperature: float = Field(
-        1.0,
-        ge=0.01,
-        le=100,
-        description="The temperature that GRPO samples at, or that distillation softens both "
-        "models' predictions by.",
-    )
-    top_logits: int = Field(
-        32,
-        ge=1,
-        description="How many of the teacher's likeliest tokens to store for each trained token. "
-        "The others count as one.",
-    )
-    teacher_writes: bool = Field(
-        False,
-        description="Have the teacher write the answers, and train on those as text. Default: on "
-        "for a server, and for rows that have only prompts.",
-    )
+    title = "Objective and rewards"
 
+    name: ObjectiveChoice = Field("auto", alias="objective")
 
-class WriteOptions(TeacherOptions):
-    """The options for the lessons that `teach` writes."""
+    preserve: float | None = Field(None, ge=0)
+    """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
+    built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,
+    but 0 for a narrow task such as labels or JSON."""
 
-    teacher: str | None = Field(
-        None,
-        description="The model that writes the lessons, or the URL of an OpenAI-compatible server, "
-        "which is then sent the documents. Default: MODEL itself.",
-    )
-    subject: str | None = Field(
-        None, description="What the documents are about. Default: each one's title."
-    )
-    wordings: int | None = Field(
-        None,
-        ge=1,
-        le=100,
-        description="About how many questions to write for a sentence. Default: 12, and down to 6 "
-        "for long documents.",
-    )
-    unknown_reply: str = Field(
-        UNKNOWN_REPLY,
-        description="What the model learns to say to a question that the documents do not answer. "
-        "With an empty text, it is not taught to decline.",
-    )
-    write_only: bool = Field(
-        False,
-        description="Write the lessons and stop before training, so that you can read or edit "
-        "them.",
-    )
+    beta: float | None = Field(None, ge=0, le=1e6)
+    """The objective's own beta. Default: 0.1 for DPO, KTO and ORPO, 2 for SimPO, and 0 for GRPO,
+    where it weighs a KL penalty."""
+
+    simpo_gamma: float = Field(0.5, ge=0, le=1e6)
+    """SimPO's target margin between the two answers' rewards."""
+
+    generations: int = Field(8, ge=2, le=1024)
+    """For GRPO, the number of replies sampled for each prompt."""
+
+    temperature: float = Field(1.0, ge=0.01, le=100)
+    """The temperature that GRPO samples at, or that distillation softens both models' predictions
+    by."""
+
+    top_logits: int = Field(32, ge=1)
+    """For distillation, how many of the teacher's likeliest tokens to store for each trained token.
+    The others count as one."""
+
+    teacher_writes: bool = False
+    """Have the teacher write the answers, and train on those as text. Default: on for a server, and
+    for rows that have only prompts."""

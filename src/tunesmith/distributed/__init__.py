@@ -14,7 +14,10 @@ from tunesmith.errors import ConfigError
 
 def open_launcher(asked: Settings) -> AbstractContextManager[Launcher]:
     """The launcher for these settings. A Ray cluster stays connected for the whole block."""
-    is_on_ray, has_workers = asked.ray not in (None, "none"), (asked.devices or 1) > 1
+    is_on_ray, has_workers = (
+        asked.parallel.ray not in (None, "none"),
+        (asked.parallel.devices or 1) > 1,
+    )
     if sys.platform == "win32" and has_workers and (asked.ray == "local" or not is_on_ray):
         raise ConfigError(
             f"Windows trains on one device, not on {asked.devices}: it has no NCCL, and no way to "
@@ -24,7 +27,7 @@ def open_launcher(asked: Settings) -> AbstractContextManager[Launcher]:
     if torchrun.workers():
         return nullcontext(torchrun.TorchrunLauncher())
     if is_on_ray:
-        if asked.ray == "local":  # Ray reads this once, when it is imported
+        if asked.parallel.ray == "local":  # Ray reads this once, when it is imported
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         extras.require("ray.train.torch", "'ray[train]'", "--ray")
         from tunesmith.distributed import ray_train

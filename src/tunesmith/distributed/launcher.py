@@ -50,7 +50,7 @@ class InProcessLauncher(Launcher):
         del self._trainer  # so that the model is freed with the run
         with folder.resumable():
             trainer.plan.record_in(folder)
-            folder.send(spec.settings.keep_checkpoints)
+            folder.send(spec.settings.run.keep_checkpoints)
             with _uploading(folder), feeding(folder, spec, stream):
                 return trainer.run()
 
@@ -59,7 +59,7 @@ class WorkersLauncher(Launcher):
     """Trains in worker processes, each of which calls `run_worker` on the run folder."""
 
     def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
-        if not (self.remote_machine or spec.settings.from_scratch):
+        if not (self.remote_machine or spec.settings.model.from_scratch):
             WeightFiles(spec.base, build_skeleton(spec.base.config))  # downloads and checks them
 
     def launch(self, folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Summary:
@@ -87,10 +87,10 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
         folder.fetch(exactly=True).check_started()
     if summary := folder.read_summary():
         return summary
-    settings = settings.model_copy(update={"devices": world.size})
+    settings = settings.replace(devices=world.size)
     with folder.resumable(), folder.tracked():
         with _on_every_worker(world):
-            spec, tasks = resume.reopen(folder, settings, None), load_tasks(settings)
+            spec, tasks = resume.reopen(folder, settings, None), load_tasks(settings.evaluation)
         trainer = Trainer(folder, spec, tasks, world, stop)
         world.begin_work(spec.compute.device)
         if world.size == 1:  # only a lone worker can change its plan

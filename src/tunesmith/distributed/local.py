@@ -29,14 +29,20 @@ class LocalLauncher(WorkersLauncher):
     """Trains in one new process for each device."""
 
     def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
-        stop, size = threading.Event(), settings.devices
+        stop, size = threading.Event(), settings.parallel.devices
         with ExitStack() as stack:
             # They meet in a file, so nothing but gloo's own sockets listens, and on loopback.
             meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
             stack.enter_context(signals.deferred(stop))
             workers = []
             for rank in range(size):
-                arguments = [folder.name, str(meeting), settings.device, str(rank), str(size)]
+                arguments = [
+                    folder.name,
+                    str(meeting),
+                    settings.parallel.device,
+                    str(rank),
+                    str(size),
+                ]
                 workers.append(stack.enter_context(_start(arguments, size)))
                 stack.callback(workers[-1].kill)
             listener = Listener()
@@ -50,7 +56,7 @@ class LocalLauncher(WorkersLauncher):
         if stop.is_set():
             raise Interrupted(f"Stopped.\nGo on with: {resume}")
         if killed := [worker.returncode for worker in failed if worker.returncode < 0]:
-            if settings.device == "cuda" and killed[0] == -signal.SIGABRT:
+            if settings.parallel.device == "cuda" and killed[0] == -signal.SIGABRT:
                 raise TrainingError(
                     "A worker was ended by SIGABRT, as when NCCL gives up waiting for another GPU.",
                     f"Go on from the last checkpoint with `{resume}`. NCCL_DEBUG=INFO says more.",

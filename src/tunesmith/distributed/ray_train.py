@@ -38,11 +38,13 @@ _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 @contextmanager
 def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
     """Connect to the cluster, and check that it has room for the workers."""
-    with ray_cluster.connected(str(asked.ray)):
-        each = ray_cluster.worker_resources(asked.device, workers := asked.devices or 1)
+    with ray_cluster.connected(str(asked.parallel.ray)):
+        each = ray_cluster.worker_resources(
+            asked.parallel.device, workers := asked.parallel.devices or 1
+        )
         if each.free < workers:
             problem = f"The cluster has room for {each.free} of {workers} workers on {each.device}."
-            if asked.ray == "local":
+            if asked.parallel.ray == "local":
                 raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
             log.warning(f"{problem} Unless it grows, the run may wait for ever.")
         yield RayLauncher(each)
@@ -59,14 +61,14 @@ class RayLauncher(WorkersLauncher):
     def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
         """What a task with a worker's resources finds, since the head need not have a GPU."""
         if self._each.device == "xla":  # one host of a pod cannot start its chips alone
-            chips = int(self._each.resources["TPU"]) * (asked.devices or 1)
-            pod = asked.model_copy(update={"devices": chips})
+            chips = int(self._each.resources["TPU"]) * (asked.parallel.devices or 1)
+            pod = asked.replace(devices=chips)
             return NamedHardware("tpu-v5e").describe(pod, stored)
         if self._machine is None:
             each = self._each
-            wanted = (each.device, asked.precision, stored, asked.matmul)
+            wanted = (each.device, asked.parallel.precision, stored, asked.parallel.matmul)
             survey = ray.remote(**_reserving(each.resources))(_survey)
-            pending = survey.remote(wanted, asked.memory_bytes, each.on_a_node)
+            pending = survey.remote(wanted, asked.placement.memory_bytes, each.on_a_node)
             if not ray.wait([pending], timeout=_SLOW_SECONDS)[0]:
                 log.info(f"Waiting for the cluster to have {each.resources} free.")
             found = ray.get(pending)
@@ -110,16 +112,22 @@ class RayLauncher(WorkersLauncher):
 
     def _trainer(self, run: "_Run", settings: RunSettings, mailbox: Any, scratch: str) -> Any:
         # Unless the weights are divided, those workers that are left can go on alone.
-        is_elastic = not settings.shard and settings.devices > 1 and settings.device != "xla"
+        is_elastic = (
+            not settings.memory.shard
+            and settings.parallel.devices > 1
+            and settings.parallel.device != "xla"
+        )
         return TorchTrainer(
             _work,
-            train_loop_config={"run": run, "settings": settings.model_dump(), "mailbox": mailbox},
+            train_loop_config={"run": run, "settings": settings.flat(), "mailbox": mailbox},
             torch_config=_TorchConfig(
-                backend_for(settings.device), timeout_s=int(TIMEOUT.total_seconds())
+                backend_for(settings.parallel.device), timeout_s=int(TIMEOUT.total_seconds())
             ),
             scaling_config=ScalingConfig(
-                num_workers=(1, settings.devices) if is_elastic else settings.devices,
-                use_gpu=settings.device == "cuda",
+                num_workers=(1, settings.parallel.devices)
+                if is_elastic
+                else settings.parallel.devices,
+                use_gpu=settings.parallel.device == "cuda",
                 resources_per_worker=self._each.resources,
             ),
             # Checkpoints are ours. Ray keeps only its own notes here.

@@ -84,7 +84,7 @@ class TorchrunLauncher(WorkersLauncher):
     others_listen = False  # for a broadcast; in mid-run they could not hear one
 
     def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
-        if spec.settings.stream:
+        if spec.settings.data.stream:
             (world := World.joined()).broadcast({"look": folder.name})
             if not all(sees := replica.who_sees(folder, world)):
                 raise RunError(
@@ -97,7 +97,7 @@ class TorchrunLauncher(WorkersLauncher):
 
     def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
         world = World.joined()
-        world.broadcast({"run": folder.name, "settings": settings.model_dump()})
+        world.broadcast({"run": folder.name, "settings": settings.flat()})
         TorchrunLauncher.others_listen = False
         replica.shared_or_copied(folder, world)
         try:

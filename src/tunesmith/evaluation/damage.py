@@ -31,7 +31,7 @@ def unstopped_replies(evidence: Evidence, steps: NextSteps) -> Finding | None:
         return Finding("unproven", reason, "unstopped", steps.lower_rate())
     if cut <= rows / 2:
         return Finding("learned", reason)
-    if evidence.settings.objective == "grpo":
+    if evidence.settings.objective.name == "grpo":
         reason += " Give them more room, or have the reward ask for an end."
         return Finding("unproven", reason, "unstopped", steps.allow_longer_replies())
     reason += " Read them whole. If they never end, first train by SFT on the good answers."
@@ -53,7 +53,7 @@ def degenerate_replies(evidence: Evidence, steps: NextSteps) -> Finding | None:
         )
     else:
         return None
-    if evidence.settings.objective == "grpo":
+    if evidence.settings.objective.name == "grpo":
         reason += " Check that the reward pays for the right answers, and for nothing else."
     return Finding("worse", reason, "degenerate", steps.lower_rate())
 

@@ -84,7 +84,7 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
     flat = [share for row in steps if (share := row.get("flat_groups")) is not None]
     losses = [] if flat else [row.get("loss") for row in steps]  # GRPO's stays near 0
     settings = folder.read_settings()
-    is_own_task = bool(metric and metric.function and not settings.preserve)
+    is_own_task = bool(metric and metric.function and not settings.objective.preserve)
     answered = [one for one in samples if one.expected[0]]
     return Evidence(
         settings,
@@ -99,7 +99,8 @@ def gather(folder: RunFolder, summary: Summary, metric: Metric | None) -> Eviden
         leaked=leaked,
         flat_groups=float(np.mean(flat)) if flat else None,
         unstopped_rollouts=steps[-1].get("unstopped") if steps else None,
-        is_narrow=not summary.metric_change and (is_own_task or is_narrow(settings.metric, tokens)),
+        is_narrow=not summary.metric_change
+        and (is_own_task or is_narrow(settings.evaluation.metric, tokens)),
         facts_known=[states(a.after or "", fact) for a in held_out + samples for fact in a.facts],
         likeness=_scored(Metric("fact_recall"), answered) if answered else None,
     )

@@ -40,9 +40,9 @@ class NextSteps:
 
     def train_longer(self) -> str:
         """Train for longer, or if the rate was far too low for that to help, at the usual rate."""
-        if self.settings.learning_rate < self.usual_rate / _RATE_DIVISOR:
+        if self.settings.optimizer.learning_rate < self.usual_rate / _RATE_DIVISOR:
             return self.again(learning_rate=self.usual_rate)
-        epochs = self.settings.epochs
+        epochs = self.settings.optimizer.epochs
         name, value = ("epochs", math.ceil(2 * epochs)) if epochs else ("max_steps", 3 * self.steps)
         if not self.can_lengthen:
             return self.again(**{name: value})
@@ -52,38 +52,38 @@ class NextSteps:
 
     def lower_rate(self) -> str:
         """Start again at a quarter of the rate, or at the usual one if that is lower."""
-        rate = min(self.usual_rate, self.settings.learning_rate / _RATE_DIVISOR)
+        rate = min(self.usual_rate, self.settings.optimizer.learning_rate / _RATE_DIVISOR)
         return self.again(learning_rate=float(f"{rate:.2g}"))
 
     def hold_out_more(self) -> str:
         """Start again with a larger share held out."""
-        share = max(0.2, 2 * self.settings.eval_fraction, _ENOUGH_ROWS / self.examples)
+        share = max(0.2, 2 * self.settings.evaluation.fraction, _ENOUGH_ROWS / self.examples)
         return self.again(eval_fraction=min(0.5, round(share, 2)))
 
     def preserve_more(self) -> str:
         """Start again with the model held to its ordinary chat, or held more strongly."""
-        return self.again(preserve=max(1, 4 * self.settings.preserve))
+        return self.again(preserve=max(1, 4 * self.settings.objective.preserve))
 
     def allow_longer_replies(self) -> str:
         """Start again with more room for each sampled reply."""
-        return self.again(max_new_tokens=4 * (self.settings.max_new_tokens or 0))
+        return self.again(max_new_tokens=4 * (self.settings.objective.max_new_tokens or 0))
 
     def teach(self) -> str:
         """Have questions written in many wordings for each fact, and train on those."""
         settings = self.settings
-        columns = {name: getattr(settings, name) for name in ("prompt_column", "answer_column")}
-        if not settings.data:
-            return f"tunesmith.teach({settings.model!r}, DATA, output={self._new_folder!r})"
+        columns = {name: settings[name] for name in ("prompt_column", "answer_column")}
+        if not settings.data.sources:
+            return f"tunesmith.teach({settings.model.name!r}, DATA, output={self._new_folder!r})"
         flags = [word for k, v in columns.items() if v for word in (_flag(k), v)]
-        words = [str(settings.model), *settings.data, *flags]
+        words = [str(settings.model.name), *settings.data.sources, *flags]
         return f"tunesmith teach {shell.join(words)} -o {shell_word(self._new_folder)}"
 
     def again(self, **changes: float) -> str:
         """Repeat the run in a new folder, with some changes. Data from Python has no name."""
-        if not self.settings.data or self._reward:
+        if not self.settings.data.sources or self._reward:
             values = {"config": self.config, **changes, "output": self._new_folder}
             keywords = ", ".join(f"{name}={value!r}" for name, value in values.items())
-            data = "" if self.settings.data else "data=DATA, "
+            data = "" if self.settings.data.sources else "data=DATA, "
             return f"tunesmith.train({data}{keywords}{self._reward})"
         flags = " ".join(f"{_flag(name)} {value:g}" for name, value in changes.items())
         config, output = shell_word(self.config), shell_word(self._new_folder)
@@ -93,7 +93,7 @@ class NextSteps:
     def _reward(self) -> str:
         """The keyword that a run needs again if its reward was a callable."""
         return ", reward=REWARD" * any(
-            r.startswith(FROM_PYTHON) for r in self.settings.reward or ()
+            r.startswith(FROM_PYTHON) for r in self.settings.objective.reward or ()
         )
 
     @property

@@ -109,7 +109,7 @@ def _by_objective(evidence: Evidence, steps: NextSteps) -> Finding:
 
 
 def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
-    summary, metric = evidence.summary, evidence.settings.metric
+    summary, metric = evidence.summary, evidence.settings.evaluation.metric
     before, after = summary.eval_loss_before, summary.eval_loss_after
     if before is None or after is None:
         reason = "Nothing was held out, so nothing shows what it does on new rows."
@@ -121,7 +121,7 @@ def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
             "unproven", reason, "few_rows", steps.hold_out_more() if can_hold_out else None
         )
     settings, change = evidence.settings, _difference(summary.eval_loss_change)
-    is_kl = settings.objective == "distill" and not settings.teacher_writes
+    is_kl = settings.objective.name == "distill" and not settings.objective.teacher_writes
     name = "The KL divergence from the teacher on held-out rows" if is_kl else "Held-out loss"
     said = f"{name} went from {before:.3f} to {after:.3f}"
     if change:
@@ -131,7 +131,7 @@ def _by_loss(evidence: Evidence, steps: NextSteps) -> Finding:
     if metric != "loss":
         reason = f"{said}, but no replies were written, so the task's own metric is unknown."
         return Finding("unproven", reason, "unmeasured", steps.compare())
-    if change is None and settings.objective == "kto":
+    if change is None and settings.objective.name == "kto":
         reason = f"{said}, but the held-out answers all have the same label."
         return Finding("unproven", reason, "few_rows", steps.hold_out_more())
     if change is None:
@@ -148,7 +148,7 @@ def _rate(evidence: Evidence, steps: NextSteps) -> Finding | None:
     """A rate that is too high shows as a training loss that ends, or peaks, far above its start."""
     if len(losses := evidence.losses) < 2:
         return None
-    rate, window = evidence.settings.learning_rate, max(1, len(losses) // 10)
+    rate, window = evidence.settings.optimizer.learning_rate, max(1, len(losses) // 10)
     means = np.convolve(losses, np.ones(window) / window, "valid")
     # Batches differ, and the first steps may be harmed already, so take the harder of two starts.
     start = max(losses[0], evidence.summary.eval_loss_before or 0)
@@ -193,7 +193,7 @@ def _no_signal(evidence: Evidence, steps: NextSteps) -> Finding | None:
         "teaches nothing. Check the reward on the report's sampled replies. If none is ever right, "
         "first train on some answers."
     )
-    more = steps.again(generations=2 * evidence.settings.generations)
+    more = steps.again(generations=2 * evidence.settings.objective.generations)
     return Finding("unproven", reason, "flat_groups", more)
 
 
@@ -270,7 +270,11 @@ def _unsound_rows(evidence: Evidence, steps: NextSteps) -> Finding | None:
     if evidence.questions:
         reason = f"{reason} Write more in a file, and measure them with --questions."
         return Finding("unproven", reason, "few_rows", steps.use(is_a_chat_model=True))
-    if change and int(change["rows"]) >= FEWEST_HELD_OUT and rows == evidence.settings.samples:
+    if (
+        change
+        and int(change["rows"]) >= FEWEST_HELD_OUT
+        and rows == evidence.settings.evaluation.samples
+    ):
         reason = f"{reason} More were held out, but --samples had only those answered."
         return Finding("unproven", reason, "few_rows", steps.compare())
     if steps.examples < 2 * FEWEST_HELD_OUT:
@@ -296,7 +300,7 @@ def _stopped_early(evidence: Evidence, steps: NextSteps) -> Finding | None:
         return None
     if evidence.summary.stopped_by_callback:
         return Finding("learned", f"A callback stopped it at step {evidence.summary.steps:,}.")
-    waited = count(evidence.settings.patience or 0, "evaluation")
+    waited = count(evidence.settings.evaluation.patience or 0, "evaluation")
     return Finding(
         "learned", f"It stopped at step {evidence.summary.steps:,}, after {waited} with no gain."
     )

@@ -53,8 +53,8 @@ def _start(target: Target, run: RunFolder | None) -> tuple[str, str | None, Path
         return target.base.name, target.base.revision(), None
     if run:
         settings = run.read_settings()
-        is_tuned = settings.model and not settings.from_scratch
-        return (str(settings.model), settings.revision, run.config) if is_tuned else None
+        is_tuned = settings.model.name and not settings.model.from_scratch
+        return (str(settings.model.name), settings.model.revision, run.config) if is_tuned else None
     folder = target.base.repository.folder
     record = destination.read_record(folder)
     if not (name := (origin := record.get("tuned_from") or {}).get("name")):

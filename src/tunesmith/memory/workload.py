@@ -63,14 +63,18 @@ def packer(
 
 def as_trained(examples: Sequence[Example], settings: RunSettings) -> Sequence[Example]:
     """A step's examples. For GRPO, each prompt has replies that are all long and all different."""
-    if not (new := settings.objective == "grpo" and settings.max_new_tokens):
+    if not (new := settings.objective.name == "grpo" and settings.objective.max_new_tokens):
         return examples
 
     def with_reply(prompt: TokenSequence, token: int) -> TokenSequence:
-        ids = np.append(prompt.ids, np.full(min(new, settings.max_length - len(prompt)), token))
+        ids = np.append(
+            prompt.ids, np.full(min(new, settings.data.max_length - len(prompt)), token)
+        )
         return TokenSequence(ids.astype(np.int32), np.arange(len(ids)) >= len(prompt))
 
-    return [tuple(with_reply(p, n) for n in range(settings.generations)) for (p,) in examples]
+    return [
+        tuple(with_reply(p, n) for n in range(settings.objective.generations)) for (p,) in examples
+    ]
 
 
 def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSettings) -> Workload:
@@ -85,10 +89,10 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
     packers = [replace(batches.packer, world=world) for world in worlds]
     packs = [pack for one in packers for examples in steps for pack in one.pack(examples)]
     tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
-    new = settings.max_new_tokens or 0 if settings.objective == "grpo" else 0
+    new = settings.objective.max_new_tokens or 0 if settings.objective.name == "grpo" else 0
 
     def with_reply(length: int) -> int:
-        return min(length + new, settings.max_length) if new else length
+        return min(length + new, settings.data.max_length) if new else length
 
     longest = max(lengths) if sampled == batches.steps else with_reply(batches.examples.longest)
     # The steps' worth of forward passes with no gradient: a reference's, a baseline's or sampling.
@@ -98,7 +102,7 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
         "kto": 2 * epoch + batches.steps,
         "grpo": _SAMPLING_COST * batches.steps,
     }
-    scored = passes.get(settings.objective, 0) * tokens // sampled // len(worlds)
+    scored = passes.get(settings.objective.name, 0) * tokens // sampled // len(worlds)
     fullest = max(map(weight_of, packs))
     large = [pack for pack in packs if weight_of(pack) > 0.8 * fullest]
     return Workload(

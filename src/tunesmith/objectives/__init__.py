@@ -15,13 +15,13 @@ __all__ = ["SFT", "Distill", "HasOwnMeasure", "Loss", "Objective", "RunContext",
 def choose_objective(run: RunContext) -> Objective:
     """The objective of a run."""
     settings = run.spec.settings
-    if settings.objective in PAIRWISE:
+    if settings.objective.name in PAIRWISE:
         return Pairwise(run)
-    if settings.objective == "kto":
+    if settings.objective.name == "kto":
         return KTO(run)
-    if settings.objective == "grpo":
+    if settings.objective.name == "grpo":
         return GRPO(run)
-    if settings.objective == "distill" and not settings.teacher_writes:
+    if settings.objective.name == "distill" and not settings.objective.teacher_writes:
         return Distill(run)
     # Full training has no base model left to hold anchors to.
-    return AnchoredSFT() if settings.method == "lora" else SFT()
+    return AnchoredSFT() if settings.model.method == "lora" else SFT()

@@ -31,7 +31,7 @@ class Distill:
     measure: str | None = None
 
     def __init__(self, run: RunContext) -> None:
-        self._run, self._temperature = run, run.spec.settings.temperature
+        self._run, self._temperature = run, run.spec.settings.objective.temperature
         self._keys: dict[int, int] = {}  # of the teacher's view, by `id` of the student's sequence
 
     @cached_property
@@ -81,6 +81,6 @@ class Distill:
     def _top_k(self, pack: Pack) -> TopK:
         """The teacher's predictions at a pack's targets, on its device."""
         vocabulary = self._run.spec.chat.tokenizer.size
-        k = min(self._run.spec.settings.top_logits, vocabulary - 1)
+        k = min(self._run.spec.settings.objective.top_logits, vocabulary - 1)
         scores = [self.teacher.read(self._keys[id(s)]) for s in pack.sequences if s.targets]
         return laid_out(scores, pack, k, vocabulary)

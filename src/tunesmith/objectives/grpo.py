@@ -61,15 +61,20 @@ class GRPO:
 
     def __init__(self, run: RunContext) -> None:
         spec, settings = run.spec, run.spec.settings
-        assert settings.reward
-        assert settings.max_new_tokens
+        assert settings.objective.reward
+        assert settings.objective.max_new_tokens
         self._run, self._settings = run, settings
         self._sampler = Sampler(
             run.engine,
             spec.chat,
-            Rewards(settings.reward, spec.reward_functions, spec.chat, settings.reward_timeout),
-            settings.max_new_tokens,
-            settings.max_length,
+            Rewards(
+                settings.objective.reward,
+                spec.reward_functions,
+                spec.chat,
+                settings.objective.reward_timeout,
+            ),
+            settings.objective.max_new_tokens,
+            settings.data.max_length,
             run.world,
             spec.plan.levers.shard,
             run.between,
@@ -83,7 +88,7 @@ class GRPO:
         seeds = [self._seeds(batch.step, prompt) for prompt in prompts]
         with progress.hidden():
             groups, figures = self._sampler.roll_out(
-                store, prompts, settings.temperature, seeds, (batch.step - 1, steps)
+                store, prompts, settings.objective.temperature, seeds, (batch.step - 1, steps)
             )
         rewards = np.array([[one.reward for one in group] for group in groups])
         advantages, scored = advantages_of(rewards), rewards[~np.isnan(rewards)]
@@ -93,13 +98,19 @@ class GRPO:
 
         # A flat group has no gradient. One reply stays if all are flat, so that AdamW still steps.
         has_signal = np.asarray(advantages.any(1))
-        kept = [g for g, signal in zip(sampled, has_signal, strict=True) if signal or settings.beta]
+        kept = [
+            g
+            for g, signal in zip(sampled, has_signal, strict=True)
+            if signal or settings.objective.beta
+        ]
         packs = batch.packer.pack(kept or [sampled[0][:1]])
         self._note(batch.step, prompts, groups, has_signal)
         return replace(
             batch,
             examples=sampled,
-            packs=(_with_reference(pack, model) for pack in packs) if settings.beta else packs,
+            packs=(_with_reference(pack, model) for pack in packs)
+            if settings.objective.beta
+            else packs,
             tokens=sum(map(len, sequences)),
             trained_tokens=sum(sequence.targets for sequence in sequences),
             metrics=figures
@@ -116,7 +127,9 @@ class GRPO:
         return batch.trained_tokens
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
-        temperature = self._settings.temperature  # replies are scored as they were sampled
+        temperature = (
+            self._settings.objective.temperature
+        )  # replies are scored as they were sampled
         of_sequences = torch.tensor([self._advantages.get(id(s), 0.0) for s in pack.sequences])
         (advantages,) = send([of_sequences[pack.owners]], pack.ids.device)
         # The loss is -advantage x ratio, whose value is -advantage.
@@ -127,7 +140,7 @@ class GRPO:
             reference = pack.reference.tempered(temperature).logprobs()
         logprobs = outputs.tempered(temperature).logprobs()
         ratios, divergence = (logprobs - logprobs.detach()).exp(), kl_estimate(logprobs, reference)
-        losses = ratios * ((self._settings.beta or 0) * divergence - advantages)
+        losses = ratios * ((self._settings.objective.beta or 0) * divergence - advantages)
         return Loss(losses.sum(), {"kl": divergence.sum()})
 
     def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
@@ -143,9 +156,9 @@ class GRPO:
 
     def _seeds(self, step: int, prompt: TokenSequence) -> list[int]:
         """A seed for each reply, from nothing but the run's seed, the step and the row."""
-        draws = range(self._settings.generations)
+        draws = range(self._settings.objective.generations)
         return [
-            int(storage.digest(self._settings.seed, step, prompt.example, n)[:15], 16)
+            int(storage.digest(self._settings.run.seed, step, prompt.example, n)[:15], 16)
             for n in draws
         ]
 

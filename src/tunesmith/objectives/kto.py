@@ -44,7 +44,7 @@ class KTO:
     measure: str | None = "preference_accuracy"
 
     def __init__(self, run: RunContext) -> None:
-        self._run, self._beta = run, run.spec.settings.beta or 0.0
+        self._run, self._beta = run, run.spec.settings.objective.beta or 0.0
         self.reference = Reference(run, self._mismatched)
         self._baseline = 0.0
 
@@ -123,7 +123,7 @@ class KTO:
             if other := next(
                 (s for s in others if not np.array_equal(_prompt_of(s), prompt)), None
             ):
-                start, limit = len(_prompt_of(other)), self._run.spec.settings.max_length
+                start, limit = len(_prompt_of(other)), self._run.spec.settings.data.max_length
                 ids = np.concatenate([prompt, other.ids[start:]])
                 trained = np.concatenate([own.trained[: len(prompt)], other.trained[start:]])
                 found.append((TokenSequence(ids[:limit], trained[:limit]),))

@@ -53,14 +53,14 @@ class Pairwise:
 
     def __init__(self, run: RunContext) -> None:
         settings = run.spec.settings
-        self._run, self._beta = run, settings.beta or 0.0
+        self._run, self._beta = run, settings.objective.beta or 0.0
         self._pair_loss = {
             "dpo": partial(dpo_loss, beta=self._beta),
             "orpo": partial(odds_ratio_loss, beta=self._beta),
-            "simpo": partial(simpo_loss, beta=self._beta, gamma=settings.simpo_gamma),
-        }[settings.objective]
-        self.reference = Reference(run) if settings.objective == "dpo" else None
-        self._has_sft_term = settings.objective == "orpo"
+            "simpo": partial(simpo_loss, beta=self._beta, gamma=settings.objective.simpo_gamma),
+        }[settings.objective.name]
+        self.reference = Reference(run) if settings.objective.name == "dpo" else None
+        self._has_sft_term = settings.objective.name == "orpo"
         self._apart: dict[tuple[int, Role], float] = {}  # the standings from the scoring pass
         self._sft_weight = 0.0
 

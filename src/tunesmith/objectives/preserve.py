@@ -48,7 +48,7 @@ class Anchors:
     @cached_property
     def _examples(self) -> list[Example]:
         """Every other anchor has the run's system prompt, so that chat survives with or without."""
-        chats, chat, length = anchor_chats(), self._run.spec.chat, self._settings.max_length
+        chats, chat, length = anchor_chats(), self._run.spec.chat, self._settings.data.max_length
         bare = encode_chats(chats[::2], chat, length)
         return bare + encode_chats(chats[1::2], chat, length, self._run.spec.prompting.system)
 
@@ -76,7 +76,9 @@ class Anchors:
         turn, wait = divmod(step, _interval(step))
         if wait or not self._examples:
             return None
-        places = places_in_step(turn, len(self._examples), _ANCHORS_IN_A_STEP, self._settings.seed)
+        places = places_in_step(
+            turn, len(self._examples), _ANCHORS_IN_A_STEP, self._settings.run.seed
+        )
         return Batch.of(step, [self._examples[place] for place in places], packer)
 
     def divergence(self, model: Forward, pack: Pack) -> Tensor:
@@ -87,7 +89,7 @@ class Anchors:
 
     def weight(self, step: int) -> float:
         """What a step's mean divergence counts for, which makes up for the steps without any."""
-        return self._settings.preserve * _interval(step)
+        return self._settings.objective.preserve * _interval(step)
 
 
 def _interval(step: int) -> int:

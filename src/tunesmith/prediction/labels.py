@@ -40,7 +40,7 @@ def _known_labels(run: RunFolder | None, chat: ChatFormat) -> dict[str, list[int
         labels = _labels_in(run, chat)
         if not known or known.keys() & labels.keys():
             known = labels | known
-        start = run.read_settings().initial_adapter
+        start = run.read_settings().model.initial_adapter
         run = run_around(start) if start else None
     return known
 

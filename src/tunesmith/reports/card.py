@@ -117,23 +117,30 @@ class Card:
         if self.run is None:
             return
         s = self.run.read_settings()
-        adapter = f"{'DoRA' if s.dora else 'LoRA'} of rank {s.rank} and alpha {s.alpha:g}"
-        method = adapter if s.method == "lora" else "All weights"
-        method += f", by {NAMES[s.objective]}" if s.objective != "sft" else ""
-        yield method + (f", on {s.quantize} weights" if s.quantize else "") + f", in {s.precision}."
-        if s.initial_adapter:
+        adapter = (
+            f"{'DoRA' if s.lora.dora else 'LoRA'} of rank {s.lora.rank} and alpha {s.lora.alpha:g}"
+        )
+        method = adapter if s.model.method == "lora" else "All weights"
+        method += f", by {NAMES[s.objective.name]}" if s.objective.name != "sft" else ""
+        yield (
+            method
+            + (f", on {s.model.quantize} weights" if s.model.quantize else "")
+            + f", in {s.parallel.precision}."
+        )
+        if s.model.initial_adapter:
             yield "It began from an adapter that had been trained before."
-        yield f"Batches of {s.batch_size}, and a peak learning rate of {s.learning_rate:g}."
+        batch, rate = s.optimizer.batch_size, s.optimizer.learning_rate
+        yield f"Batches of {batch}, and a peak learning rate of {rate:g}."
         if summary := self.is_the_result and self.run.read_summary():
             yield f"{count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
-        if s.stream:
+        if s.data.stream:
             yield "Data: a stream."
         elif self.run.train_tokens.exists():
             total = validation.total_of(TokenStore(self.run.train_tokens))
             rows = f"{count(total.chats, 'chat')} and "
             rows += count(total.used - total.chats, "document")
-            if s.objective in EXAMPLE_NOUNS:
-                rows = count(total.examples, EXAMPLE_NOUNS[s.objective])
+            if s.objective.name in EXAMPLE_NOUNS:
+                rows = count(total.examples, EXAMPLE_NOUNS[s.objective.name])
             trained = f", of which {total.trained_tokens:,} are trained" * bool(
                 total.trained_tokens
             )
@@ -150,7 +157,9 @@ class Card:
         if not (self.run and (summary := self.run.read_summary())):
             return
         settings = self.run.read_settings()
-        has_own_tasks = settings.task_folder or any("=" in task for task in settings.tasks or ())
+        has_own_tasks = settings.evaluation.task_folder or any(
+            "=" in task for task in settings.evaluation.tasks or ()
+        )
         private = ("eval_loss/", "tasks/") if has_own_tasks else ("eval_loss/",)
         public = replace(
             summary,
@@ -175,7 +184,7 @@ class Card:
         reader = "tokenizer=tokenizer"
         if self.has_images:
             prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=folder"
-        rounding = _IN_NF4 if self.run and self.run.read_settings().quantize == "nf4" else ""
+        rounding = _IN_NF4 if self.run and self.run.read_settings().model.quantize == "nf4" else ""
         code = code.format(
             name=repr(self.name), task=self._task, prompt=prompt, reader=reader, rounding=rounding
         )

@@ -62,7 +62,7 @@ class _Page:
             name=run.name,
             state=state,
             settings=self._settings,
-            objective=NAMES[self._settings.objective],
+            objective=NAMES[self._settings.objective.name],
             step=self._step,
             steps=self._steps,
             left=state == "Training" and left and progress.rough(left),

@@ -88,6 +88,6 @@ def _styles(scores: Scores) -> list[str]:
 
 def _command(folder: RunFolder, settings: RunSettings) -> str:
     """The command that repeats the run. It has a placeholder for data that came from Python."""
-    data = [] if settings.data else [settings.model or "MODEL", "DATA"]
+    data = [] if settings.data.sources else [settings.model.name or "MODEL", "DATA"]
     config, again = str(folder.config), f"{folder.path}-again"
     return shell.join(["tunesmith", "train", *data, "--config", config, "-o", again])

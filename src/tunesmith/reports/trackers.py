@@ -27,7 +27,7 @@ _PRIVATE = {"system", "teacher_extra_body"}  # settings that may quote the data,
 
 def require(asked: Settings) -> None:
     """Raise unless each tracker's library is installed."""
-    for name in asked.report_to or ():
+    for name in asked.run.report_to or ():
         if not find_spec(name):
             remedy = f"Install it with: pip install {name}"
             raise ConfigError(f"--report-to {name} needs {name}, which is not installed.", remedy)
@@ -36,7 +36,7 @@ def require(asked: Settings) -> None:
 @contextmanager
 def reporting(folder: RunFolder, settings: RunSettings) -> Iterator[None]:
     """Send the steps of the block, and then the verdict if the run has one."""
-    senders = [_Sender(name, folder, settings) for name in settings.report_to or ()]
+    senders = [_Sender(name, folder, settings) for name in settings.run.report_to or ()]
     for sender in senders:
         sender.start()
     try:
@@ -85,9 +85,9 @@ class _Sender(threading.Thread):
 
     def _open(self) -> Client:
         settings, name = self._settings, self._folder.last_seen.name
-        config = settings.model_dump(exclude_none=True, exclude=_PRIVATE)
+        config = settings.flat(exclude_none=True, exclude=_PRIVATE)
         opening = Opening(
-            settings.project, name, uuid.uuid4().hex[:8], self._note["record"], config
+            settings.run.project, name, uuid.uuid4().hex[:8], self._note["record"], config
         )
         client = CLIENTS[self.name](opening)
         self._save(record=client.record)

@@ -160,7 +160,7 @@ class RunFolder:
     def send_and_wait(self) -> None:
         """Upload a run at a URL, and wait until it is there."""
         if self._mirror and self.config.exists():
-            self._mirror.send(self.read_settings().keep_checkpoints)
+            self._mirror.send(self.read_settings().run.keep_checkpoints)
             self._mirror.wait()
 
     def windows(self, for_other_hosts: bool) -> str:

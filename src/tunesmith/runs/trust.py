@@ -80,7 +80,7 @@ def record_own(run: Path, settings: Settings) -> None:
 
 def record_named(run: Path, settings: Settings, names: Collection[str]) -> None:
     """Note that this user has given a run these of its settings."""
-    values = settings.model_dump()
+    values = settings.flat()
     for name, value in _needing_trust(values):
         if name in names:
             _record(_proof(run, values, name, value))

@@ -24,37 +24,37 @@ _OF_OBJECTIVES = {
 def reconciled(asked: Settings) -> Settings:
     """The settings with the batch size and the method that they imply. Raises on a conflict."""
     asked = objective.by_options(asked)
-    if each := asked.per_device_batch_size:
-        if asked.batch_size not in (None, batch := each * (asked.devices or 1)):
+    if each := asked.optimizer.per_device_batch_size:
+        if asked.optimizer.batch_size not in (None, batch := each * (asked.parallel.devices or 1)):
             raise ConfigError(
                 f"per_device_batch_size makes a batch of {batch}, and batch_size is "
-                f"{asked.batch_size}.",
+                f"{asked.optimizer.batch_size}.",
                 "Leave one of them out.",
             )
-        asked = asked.model_copy(update={"batch_size": batch, "per_device_batch_size": None})
+        asked = asked.replace(batch_size=batch, per_device_batch_size=None)
     if from_scratch.is_asked(asked):
-        if asked.method == "lora" and "method" in asked.model_fields_set:
+        if asked.model.method == "lora" and "method" in asked.given():
             raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
-        asked = asked.model_copy(update={"from_scratch": True, "method": "full"})
-    elif asked.tokenizer or asked.vocab_size:
+        asked = asked.replace(from_scratch=True, method="full")
+    elif asked.model.tokenizer or asked.model.vocab_size:
         raise ConfigError(
             "A model that has been trained needs its own tokenizer.",
             "Add --from-scratch, or leave --tokenizer and --vocab-size out.",
         )
-    if asked.method == "full" and (asked.target_modules or asked.dropout):
+    if asked.model.method == "full" and (asked.lora.target_modules or asked.lora.dropout):
         raise ConfigError(
             "target_modules and dropout belong to LoRA, and --method full trains every weight.",
             "Leave them out, or use --method lora.",
         )
-    if asked.from_scratch and asked.add_tokens:
+    if asked.model.from_scratch and asked.model.add_tokens:
         raise ConfigError(
             "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
         )
-    if asked.from_scratch and asked.preserve:
+    if asked.model.from_scratch and asked.objective.preserve:
         raise ConfigError("A model from scratch has no chat to preserve.", "Leave --preserve out.")
-    if asked.from_scratch and asked.initial_adapter:
+    if asked.model.from_scratch and asked.model.initial_adapter:
         raise ConfigError("A model from scratch has no adapter.", "Leave initial_adapter out.")
-    if asked.dora and asked.quantize == "int8":
+    if asked.lora.dora and asked.model.quantize == "int8":
         raise ConfigError(
             "DoRA needs weights that int8 does not keep.", "Use --quantize nf4, or none."
         )
@@ -63,11 +63,11 @@ def reconciled(asked: Settings) -> Settings:
 
 def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None:
     """Refuse what does not work with images, and what needs them."""
-    if asked.train_vision and not has_images and not asked.initial_adapter:
+    if asked.model.train_vision and not has_images and not asked.model.initial_adapter:
         raise ConfigError(
             "No row has an image, so the tower cannot train.", "Leave --train-vision out."
         )
-    if has_images and asked.stream:
+    if has_images and asked.data.stream:
         raise ConfigError("A stream cannot have images.", "Save its rows, and train on the files.")
     if has_images and not is_packed:
         raise ConfigError(
@@ -88,8 +88,8 @@ def _check_for_xla(asked: Settings) -> None:
     unsuited += ["add_tokens", "train_embeddings", "preserve"]
     unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
     others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
-    given = [name for name in unsuited if getattr(asked, name)]
-    if given := given + [f"{n} {v}" for n, v in others.items() if getattr(asked, n) == v]:
+    given = [name for name in unsuited if asked[name]]
+    if given := given + [f"{n} {v}" for n, v in others.items() if asked[n] == v]:
         raise ConfigError(
             f"{_flag(given[0])} does not work with --device xla.",
             "Leave it out. Ask and score the result afterwards, with `tunesmith evaluate`.",
@@ -98,9 +98,9 @@ def _check_for_xla(asked: Settings) -> None:
 
 def _check_for_mps(asked: Settings) -> None:
     """Refuse the options that have no kernel on a Mac's GPU."""
-    if asked.quantize == "int8":
+    if asked.model.quantize == "int8":
         raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
-    if asked.optimizer == "adamw8bit":
+    if asked.optimizer.name == "adamw8bit":
         raise ConfigError(
             "bitsandbytes has no 8-bit AdamW for MPS.",
             "Leave --optimizer out, or use --device cpu.",
@@ -123,12 +123,13 @@ def warn_of_idle_options(
     for names, reason in _idle(asked, run, steps, held_out, has_images):
         for name in names:
             # A run's own config.yaml names every option, most at a value that asks for nothing.
-            if getattr(asked, name) not in (Settings.model_fields[name].default, 0):
+            if asked[name] not in (Settings.fields()[name].default, 0):
                 log.warning(f"{_flag(name)} has no effect: {reason}.")
-    if not run.phases and run.warmup > steps:
+    warmup = run.optimizer.warmup
+    if not run.optimizer.phases and warmup > steps:
         log.warning(
-            f"--warmup is {run.warmup:,.0f} steps and the run has only {steps:,}, so the learning "
-            f"rate reaches just {steps / run.warmup:.2g} of its peak. Give the warm-up as a share "
+            f"--warmup is {warmup:,.0f} steps and the run has only {steps:,}, so the learning "
+            f"rate reaches just {steps / warmup:.2g} of its peak. Give the warm-up as a share "
             "of the run, as --warmup 0.05."
         )
 
@@ -136,47 +137,52 @@ def warn_of_idle_options(
 def _idle(
     asked: Settings, run: RunSettings, steps: int, held_out: int, has_images: bool
 ) -> Iterator[tuple[list[str], str]]:
-    if run.method == "full":
+    if run.model.method == "full":
         yield (
             ["rank", "alpha", "dora", "rslora", "train_embeddings"],
             "it belongs to LoRA, and this run trains every weight",
         )
-    of_others = [name for name, users in _OF_OBJECTIVES.items() if run.objective not in users]
-    yield of_others, f"the objective is {run.objective}"
-    if run.objective == "distill":
-        unused = ["top_logits", "temperature"] if run.teacher_writes else ["max_new_tokens"]
-        yield unused, f"the teacher gives {'text' if run.teacher_writes else 'logits'}"
-    if asked.max_steps:
+    of_others = [name for name, users in _OF_OBJECTIVES.items() if run.objective.name not in users]
+    yield of_others, f"the objective is {run.objective.name}"
+    if run.objective.name == "distill":
+        unused = (
+            ["top_logits", "temperature"] if run.objective.teacher_writes else ["max_new_tokens"]
+        )
+        yield unused, f"the teacher gives {'text' if run.objective.teacher_writes else 'logits'}"
+    if asked.optimizer.max_steps:
         yield ["epochs", "max_tokens"], "--max-steps says how long to train"
-    elif asked.max_tokens and asked.epochs != run.epochs:
+    elif asked.optimizer.max_tokens and asked.optimizer.epochs != run.optimizer.epochs:
         yield ["epochs"], "--max-tokens says how long to train"
-    if run.phases:
+    if run.optimizer.phases:
         yield ["warmup", "decay", "final_learning_rate"], "`phases` spell out the schedule"
-    elif run.schedule != "wsd":
+    elif run.optimizer.schedule != "wsd":
         yield ["decay"], "it belongs to --schedule wsd"
-    if run.schedule == "constant" and not run.phases:
+    if run.optimizer.schedule == "constant" and not run.optimizer.phases:
         yield ["final_learning_rate"], "a constant schedule does not fall"
-    if asked.eval_data or asked.eval_split:
+    if asked.evaluation.data or asked.evaluation.split:
         yield ["eval_fraction"], "the held-out data is named"
     if not held_out:
-        yield ["eval_batches", *([] if run.tasks else ["eval_every"])], "nothing is held out"
-    if not (held_out and run.eval_every):
+        yield (
+            ["eval_batches", *([] if run.evaluation.tasks else ["eval_every"])],
+            "nothing is held out",
+        )
+    if not (held_out and run.evaluation.every):
         yield ["patience"], "no held-out loss is measured in mid-run"
     if not has_images:
         yield ["max_image_size", "fetch_images"], "no row has an image"
-    if not run.questions:
+    if not run.evaluation.questions:
         yield ["passages"], "there are no --questions"
-    if not run.report_to:
+    if not run.run.report_to:
         yield ["project"], "there is no --report-to"
-    if not run.tasks:
+    if not run.evaluation.tasks:
         yield ["few_shot", "task_limit", "task_folder", "run_code"], "there are no --tasks"
-    if run.checkpoint_every == 0:
+    if run.run.checkpoint_every == 0:
         yield ["keep_checkpoints"], "--checkpoint-every is 0"
-    elif (run.checkpoint_every or 0) > steps:
+    elif (run.run.checkpoint_every or 0) > steps:
         yield ["checkpoint_every"], f"the run has only {steps:,} steps, so none is saved"
-    if asked.stream_from == "host" and not run.stream_layers:
+    if asked.memory.stream_from == "host" and not run.memory.stream_layers:
         yield ["stream_from"], "no layer is streamed"
-    if not (run.recompute_layers or run.stream_layers):
+    if not (run.memory.recompute_layers or run.memory.stream_layers):
         yield ["offload_activations"], "no layer uses gradient checkpointing (--recompute-layers)"
 
 

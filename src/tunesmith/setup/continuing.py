@@ -61,22 +61,22 @@ def with_adapter(asked: Settings, target: Target) -> Settings:
     if (adapter := target.adapter) is None:
         return asked
     merge = f"merge it with `tunesmith export {shell_word(adapter.name)} -o DIR`, and train DIR."
-    if asked.method == "full":
+    if asked.model.method == "full":
         raise ModelError(
             f"{adapter.name} is an adapter, and --method full starts from a whole model.",
             f"Leave --method out to train the adapter further, or {merge}",
         )
     fixed = _fixed_by(adapter)
     for name, value in fixed.items():
-        given = getattr(asked, name)
+        given = asked[name]
         is_same = {*given} == {*value} if isinstance(given, list) and value else given == value
-        if name in asked.model_fields_set and given and not is_same:
+        if name in asked.given() and given and not is_same:
             raise ConfigError(
                 f"{adapter.name} has {name} {value}, which training it further cannot change.",
                 f"Leave --{name.replace('_', '-')} out, or {merge}",
             )
-    taken = {"quantize": asked.quantize or adapter.quantize, "revision": None}
-    return asked.model_copy(update=fixed | taken | {"initial_adapter": adapter.name})
+    taken = {"quantize": asked.model.quantize or adapter.quantize, "revision": None}
+    return asked.replace(**fixed | taken | {"initial_adapter": adapter.name})
 
 
 def _fixed_by(adapter: Adapter) -> dict[str, Any]:

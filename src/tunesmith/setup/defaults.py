@@ -83,11 +83,11 @@ def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore)
     """The weight of the anchors. A model that can chat has them, unless its task is narrow."""
     # A base model may have a template too, but does not stop where that ends a turn.
     can_chat = chat.tokenizer.chat_template and chat.stop_id in chat.declared_stops
-    if not can_chat or asked.from_scratch or asked.device == "xla":
+    if not can_chat or asked.model.from_scratch or asked.parallel.device == "xla":
         return 0.0
     if task.is_narrow(metric, tokens):
         return 0.0
-    return _RANKING_PRESERVE if asked.objective in _RANKING else 1.0
+    return _RANKING_PRESERVE if asked.objective.name in _RANKING else 1.0
 
 
 def batch_size(examples: int) -> int:

@@ -28,16 +28,18 @@ class NamedHardware:
     name: str
 
     def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
-        precision = None if asked.precision == "auto" else asked.precision
-        one = machines.other_machine(self.name, precision, asked.memory_bytes)
-        return replace(one, chips=one.chips * (asked.devices or 1))
+        precision = None if asked.parallel.precision == "auto" else asked.parallel.precision
+        one = machines.other_machine(self.name, precision, asked.placement.memory_bytes)
+        return replace(one, chips=one.chips * (asked.parallel.devices or 1))
 
 
 def compute_for(asked: Settings, base: ModelSource, remote: RemoteMachine | None) -> Compute:
     """The device and precision in this process, which for a remote run only runs the probe."""
     if remote:
         return Compute(memory.CPU, "fp32")
-    return choose_compute(asked.device, asked.precision, _stored(asked, base), asked.matmul)
+    return choose_compute(
+        asked.parallel.device, asked.parallel.precision, _stored(asked, base), asked.parallel.matmul
+    )
 
 
 def frozen_place(
@@ -55,13 +57,13 @@ def machine_for(
     """The memory and speed that one worker of the run will have."""
     if remote:
         return remote.describe(asked, _stored(asked, base))
-    if asked.quantize == "nf4" or asked.optimizer != "adamw":
+    if asked.model.quantize == "nf4" or asked.optimizer.name != "adamw":
         bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
     # torchrun and Ray tell each worker how many share its host.
-    workers = min(asked.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
+    workers = min(asked.parallel.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
     check_count(compute.device, workers)
-    return machines.this_machine(compute, asked.memory_bytes, workers)
+    return machines.this_machine(compute, asked.placement.memory_bytes, workers)
 
 
 def _stored(asked: Settings, base: ModelSource) -> torch.dtype | None:
-    return torch.bfloat16 if asked.from_scratch else base.stored_dtype  # nothing to round yet
+    return torch.bfloat16 if asked.model.from_scratch else base.stored_dtype  # nothing to round yet

@@ -24,11 +24,11 @@ _SCORING = (*PAIRWISE, "kto", "grpo")
 def by_options(asked: Settings) -> Settings:
     """The settings with the objective that a reward or a teacher implies. Raises on a conflict."""
     for option, objective in (("reward", "grpo"), ("teacher", "distill")):
-        if getattr(asked, option) and asked.objective == "auto":
-            asked = asked.model_copy(update={"objective": objective})
-        if getattr(asked, option) and asked.objective != objective:
+        if asked[option] and asked.objective.name == "auto":
+            asked = asked.replace(objective=objective)
+        if asked[option] and asked.objective.name != objective:
             raise ConfigError(
-                f"--{option} belongs to {NAMES[objective]}, not to {NAMES[asked.objective]}.",
+                f"--{option} belongs to {NAMES[objective]}, not to {NAMES[asked.objective.name]}.",
                 "Leave one of them out.",
             )
     return asked
@@ -63,26 +63,30 @@ def of_prepared(name: str, tokens: TokenStore, asked: str) -> str:
 
 def check(asked: Settings, tokens: TokenStore) -> None:
     """Raise if the objective lacks something that it needs, or cannot work with an option."""
-    objective, name = asked.objective, NAMES[asked.objective]
+    objective, name = asked.objective.name, NAMES[asked.objective.name]
     for option, needed_by in (("reward", "grpo"), ("teacher", "distill")):
-        if objective == needed_by and not getattr(asked, option):
+        if objective == needed_by and not asked[option]:
             raise ConfigError(f"A {option} is needed for {name}.", f"Name one with --{option}.")
     unsuited = ["from_scratch", "stream"] if objective != "sft" else []
     unsuited += ["dropout", "train_on_prompt"] if objective in _SCORING else []
-    if given := next((option for option in unsuited if getattr(asked, option)), None):
+    if given := next((option for option in unsuited if asked[option]), None):
         flag = f"--{given.replace('_', '-')}"
         raise ConfigError(f"{flag} does not work with {name}.", "Leave it out.")
-    if objective != "sft" and asked.device == "xla":
+    if objective != "sft" and asked.parallel.device == "xla":
         raise ConfigError(f"--device xla does only SFT, and not {name}.", "Use another device.")
-    if asked.beta == 0 and objective in ("dpo", "simpo", "kto"):
+    if asked.objective.beta == 0 and objective in ("dpo", "simpo", "kto"):
         raise ConfigError(f"With a beta of 0, {name} has no gradient.", "Leave --beta out.")
-    if objective == "grpo" and asked.beta and (asked.method == "full" or asked.initial_adapter):
-        merged = f"`tunesmith export {shell_word(asked.initial_adapter or '')} -o DIR`"
+    if (
+        objective == "grpo"
+        and asked.objective.beta
+        and (asked.model.method == "full" or asked.model.initial_adapter)
+    ):
+        merged = f"`tunesmith export {shell_word(asked.model.initial_adapter or '')} -o DIR`"
         raise ConfigError(
             "GRPO's KL penalty needs the starting model at every step, which only a new adapter "
             "leaves at hand.",
             f"Leave --beta out, or train a new adapter on the result of {merged}."
-            if asked.initial_adapter
+            if asked.model.initial_adapter
             else "Leave --beta out, or use --method lora.",
         )
     if objective == "kto" and len(roles := set(tokens.column("role").tolist())) == 1:

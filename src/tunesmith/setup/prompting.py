@@ -56,7 +56,7 @@ def of_target(target: Target) -> Prompting:
     chat = chat_format(target)
     with suppress(DataError):  # it has lost its tokens
         return of_tokens(TokenStore(run.train_tokens), chat)
-    return _of_options(run.read_settings().model_dump(), chat)
+    return _of_options(run.read_settings().flat(), chat)
 
 
 def _of_options(options: Mapping[str, Any], chat: ChatFormat) -> Prompting:

@@ -81,16 +81,18 @@ class RunData:
             content = self.train.column("content")
             is_seen = np.isin(content, np.union1d(self.seen, content[~is_marked]))
             return train, Subset(self.train, np.flatnonzero(is_marked & ~is_seen))
-        fraction, stratify = settings.eval_fraction or 0, bool(settings.stratify)
-        return split(self.train, fraction, settings.seed, stratify, self.seen)
+        fraction, stratify = settings.evaluation.fraction or 0, bool(settings.evaluation.stratify)
+        return split(self.train, fraction, settings.run.seed, stratify, self.seen)
 
     def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
         """The examples to train on, mixed and arranged, and those to evaluate on."""
-        seed, (train, held_out) = settings.seed, self.split(settings)
-        if settings.eval_batches and settings.batch_size:
-            held_out = held_out.capped(settings.eval_batches * settings.batch_size, seed)
-        if settings.weights:
-            train = mix(train, settings.weights, seed)
+        seed, (train, held_out) = settings.run.seed, self.split(settings)
+        if settings.evaluation.batches and settings.optimizer.batch_size:
+            held_out = held_out.capped(
+                settings.evaluation.batches * settings.optimizer.batch_size, seed
+            )
+        if settings.data.weights:
+            train = mix(train, settings.data.weights, seed)
         return arranged(train, settings, tokenizer), held_out
 
 
@@ -106,19 +108,20 @@ def marked_as_held_out(tokens: TokenStore) -> NDArray[np.bool_]:
 
 def arranged(examples: Subset, settings: Settings, tokenizer: Tokenizer) -> Subset | Blocks:
     """The examples as a batch counts them: in pre-training, full blocks of documents."""
-    if not (settings.from_scratch and settings.max_length):
+    if not (settings.model.from_scratch and settings.data.max_length):
         return examples
-    order = settings.seed if settings.shuffle else None
-    return Blocks(examples, settings.max_length, tokenizer.start_ids, order)
+    order = settings.run.seed if settings.data.shuffle else None
+    return Blocks(examples, settings.data.max_length, tokenizer.start_ids, order)
 
 
 def tokens_to_train(
-    target: Target, sources: list[Source], options: DataOptions, learns_rows: bool = True
+    target: Target, sources: list[Source], asked: Settings, learns_rows: bool = True
 ) -> tuple[TokenStore, Preprocessor]:
     """Tokenise the training data, with a template that the model can learn. It is not validated."""
+    options = asked.reading
     preprocessor = encoding(target, chat_format(target), options, sources)
     tokens, preprocessor = objective.by_data(sources, preprocessor)
-    if tokens.has_chats and not (target.adapter or getattr(options, "train_embeddings", False)):
+    if tokens.has_chats and not (target.adapter or asked.lora.train_embeddings):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
         if (
             other := learnable(target.base, preprocessor, is_fixed, learns_rows)

@@ -74,21 +74,25 @@ class RunSpec:
     @property
     def is_a_chat_model(self) -> bool:
         """Whether the result is saved with a chat template."""
-        return self.data.train.has_chats or not (self.chat.is_plain or self.settings.from_scratch)
+        return self.data.train.has_chats or not (
+            self.chat.is_plain or self.settings.model.from_scratch
+        )
 
 
 def open_start(asked: Settings, sources: list[Source]) -> Target:
     """The model that training starts from."""
     asked = conflicts.reconciled(asked)
-    if asked.from_scratch:
+    if asked.model.from_scratch:
         return from_scratch.new_target(asked, sources)
-    if asked.initial_adapter:  # which names its own base
-        target = find_target(find_weights(fetch_target(asked.initial_adapter)))
+    if asked.model.initial_adapter:  # which names its own base
+        target = find_target(find_weights(fetch_target(asked.model.initial_adapter)))
         if target.adapter is None:
-            raise ConfigError(f"{asked.initial_adapter} is no adapter.", "Name it as `model`.")
+            raise ConfigError(
+                f"{asked.model.initial_adapter} is no adapter.", "Name it as `model`."
+            )
         return target
-    target = find_target(find_weights(fetch_target(str(asked.model))), asked.revision)
-    return target if target.adapter else with_added_tokens(target, asked.add_tokens)
+    target = find_target(find_weights(fetch_target(str(asked.model.name))), asked.model.revision)
+    return target if target.adapter else with_added_tokens(target, asked.model.add_tokens)
 
 
 def resolve_run(
@@ -98,17 +102,17 @@ def resolve_run(
     remote: RemoteMachine | None = None,
 ) -> RunSpec:
     """Tokenise the data, settle every setting that was left open, and plan the memory."""
-    check_weights(asked.weights, sources)
+    check_weights(asked.data.weights, sources)
     asked = conflicts.reconciled(asked)
     target = open_start(asked, sources)
     asked = conflicts.reconciled(continuing.with_adapter(asked, target))
-    run = None if asked.from_scratch else run_around(target.tokenizer.name)
-    if not asked.from_scratch:
-        asked = continuing.as_trained(asked, target, sources)
+    run = None if asked.model.from_scratch else run_around(target.tokenizer.name)
+    if not asked.model.from_scratch:
+        asked = asked.replace(**continuing.as_trained(asked.reading, target, sources).given())
     train, preprocessor = tokens_to_train(
-        target, sources, asked, learns_rows=asked.method == "full"
+        target, sources, asked, learns_rows=asked.model.method == "full"
     )
-    base, data = target.base, RunData(validation.checked(train, asked), None)
+    base, data = target.base, RunData(validation.checked(train, asked.reading), None)
     if eval_sources:
         data = RunData.with_eval(train, tokens_to_evaluate(eval_sources, preprocessor))
         validation.compare(*data.stores)
@@ -119,7 +123,7 @@ def resolve_run(
     given = {"data": as_given(sources), "eval_data": as_given(eval_sources)}
     given_here = given | frozen_place(asked, base, compute, remote)
     found = {"stream": sources[0].stream is not None, "objective": resolved_objective(preprocessor)}
-    asked = asked.model_copy(update=given_here | found)
+    asked = asked.replace(**given_here | found)
     objective.check(asked, train)
     settings = resolve(asked, base, preprocessor, data)
     spec = plan_run(settings, base, preprocessor.chat, data, compute, remote)
@@ -134,7 +138,7 @@ def has_unlearned_markers(spec: RunSpec) -> bool:
 
     If this is true, the run must be resolved again, and then takes a template that it can learn.
     """
-    is_known = spec.settings.from_scratch or spec.base.is_downloaded or spec.initial_adapter
+    is_known = spec.settings.model.from_scratch or spec.base.is_downloaded or spec.initial_adapter
     if is_known or not spec.data.train.has_chats:
         return False
     spec.base.weight_files()
@@ -146,20 +150,24 @@ def overflows_fp16(spec: RunSpec, asked: Settings) -> bool:
 
     If this is true, the run must be resolved again in fp32.
     """
-    if asked.precision != "auto" or spec.compute.precision != "fp16" or spec.settings.from_scratch:
+    if (
+        asked.parallel.precision != "auto"
+        or spec.compute.precision != "fp16"
+        or spec.settings.model.from_scratch
+    ):
         return False
     packer = replace(spec.batches.packer, world=SINGLE).limited_to(spec.plan.levers.pack_tokens)
     pack = packer.pack(workload.as_trained(spec.batches.of_step(1), spec.settings))[0]
-    return needs_fp32(spec.base, spec.compute, spec.forward, pack, spec.settings.method == "full")
+    return needs_fp32(
+        spec.base, spec.compute, spec.forward, pack, spec.settings.model.method == "full"
+    )
 
 
 def with_revision(spec: RunSpec) -> RunSpec:
     """The spec with the base model's exact revision, by which resuming notices a change."""
-    if spec.settings.from_scratch:
+    if spec.settings.model.from_scratch:
         return spec
-    return replace(
-        spec, settings=spec.settings.model_copy(update={"revision": spec.base.revision()})
-    )
+    return replace(spec, settings=spec.settings.replace(revision=spec.base.revision()))
 
 
 def plan_run(
@@ -173,54 +181,61 @@ def plan_run(
     """Lay out the batches, and choose the memory options that `settings` leave open."""
     train, held_out = data.divide(settings, chat.tokenizer)
     steps = defaults.total_steps(
-        settings.max_steps, settings.epochs, len(train), settings.batch_size
+        settings.optimizer.max_steps,
+        settings.optimizer.epochs,
+        len(train),
+        settings.optimizer.batch_size,
     )
-    conflicts.check_for_device(settings.device, settings)
+    conflicts.check_for_device(settings.parallel.device, settings)
     recipe = Recipe()
-    if settings.method == "lora":
-        quantize = None if remote else settings.quantize  # the other machine rehearses that itself
-        recipe = Recipe(lora=True, dropout=settings.dropout > 0, quantize=quantize)
-    forward = choose_forward(base.config, compute, settings.path, recipe)
+    if settings.model.method == "lora":
+        quantize = (
+            None if remote else settings.model.quantize
+        )  # the other machine rehearses that itself
+        recipe = Recipe(lora=True, dropout=settings.lora.dropout > 0, quantize=quantize)
+    forward = choose_forward(base.config, compute, settings.parallel.path, recipe)
     conflicts.check_for_images(settings, bool(data.image_tokens), forward.kind is PackedForward)
-    shape = model_shape.measure(base, settings.target_modules)
+    shape = model_shape.measure(base, settings.lora.target_modules)
     machine = machine_for(settings, base, compute, remote)
     packer = replace(
-        _packer(base, machine, forward, settings.pack_tokens),
-        longest=settings.max_length,
-        world=World(0, machine.chips or settings.devices),
+        _packer(base, machine, forward, settings.memory.pack_tokens),
+        longest=settings.data.max_length,
+        world=World(0, machine.chips or settings.parallel.devices),
     )
-    seed = settings.seed if settings.shuffle else None
-    batches = Batches(train, packer, settings.batch_size, steps, seed)
+    seed = settings.run.seed if settings.data.shuffle else None
+    batches = Batches(train, packer, settings.optimizer.batch_size, steps, seed)
 
-    evaluations = 2 + (settings.eval_every and (steps - 1) // settings.eval_every)
+    evaluations = 2 + (settings.evaluation.every and (steps - 1) // settings.evaluation.every)
     work = workload.of_run(batches, held_out, evaluations, settings)
     images = sum(int(store.pictures.index["tokens"].sum()) for store in data.stores)
     work = replace(work, image_tokens=data.image_tokens, images=images)
-    if settings.stream:  # what comes later may be longer than its start
-        work = replace(work, longest=settings.max_length, trained_share=1)
+    if settings.data.stream:  # what comes later may be longer than its start
+        work = replace(work, longest=settings.data.max_length, trained_share=1)
     job, plan = _plan(settings, base, shape, work, machine, forward)
-    settings = settings.model_copy(update=asdict(plan.levers))
+    settings = settings.replace(**asdict(plan.levers))
     return RunSpec(settings, base, chat, data, batches, held_out, compute, forward, job, plan)
 
 
 def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
     asked = conflicts.reconciled(asked)
-    if asked.from_scratch:
+    if asked.model.from_scratch:
         base = from_scratch.without_tokenizer(asked)
     else:
         target = open_start(asked, [])
         base, asked = target.base, continuing.with_adapter(asked, target)
     compute = compute_for(asked, base, remote)
-    forward = choose_forward(base.config, compute, asked.path, Recipe(asked.method == "lora"))
-    shape = model_shape.measure(base, asked.target_modules)
+    forward = choose_forward(
+        base.config, compute, asked.parallel.path, Recipe(asked.model.method == "lora")
+    )
+    shape = model_shape.measure(base, asked.lora.target_modules)
     machine = machine_for(asked, base, compute, remote)
     conflicts.check_for_device(machine.kind, asked)
     work = workload.of_length(
-        defaults.max_length(asked.max_length, base),
-        -(-(asked.batch_size or defaults.batch_size(0)) // (asked.devices or 1)),
-        asked.max_steps,
-        _packer(base, machine, forward, asked.pack_tokens),
+        defaults.max_length(asked.data.max_length, base),
+        -(-(asked.optimizer.batch_size or defaults.batch_size(0)) // (asked.parallel.devices or 1)),
+        asked.optimizer.max_steps,
+        _packer(base, machine, forward, asked.memory.pack_tokens),
     )
     return _plan(asked, base, shape, work, machine, forward)[1]
 
@@ -233,7 +248,7 @@ def _packer(
 
 
 def _pins(asked: Settings) -> dict[str, object]:
-    return asked.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
+    return asked.memory.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
 
 
 def _plan(
@@ -249,22 +264,22 @@ def _plan(
         shape,
         work,
         machine,
-        asked.method,
+        asked.model.method,
         tuned=forward.kind is PackedForward,
-        rank=asked.rank,
-        dropout=asked.dropout > 0,
-        quantize=asked.quantize,
-        optimizer=asked.optimizer,
-        is_new=asked.from_scratch,
-        workers=machine.chips or asked.devices or 1,
+        rank=asked.lora.rank,
+        dropout=asked.lora.dropout > 0,
+        quantize=asked.model.quantize,
+        optimizer=asked.optimizer.name,
+        is_new=asked.model.from_scratch,
+        workers=machine.chips or asked.parallel.devices or 1,
         blocks=forward.fusion.blocks,
-        trains_vision=asked.train_vision,
+        trains_vision=asked.model.train_vision,
         trained_rows=shape.tables
-        if asked.train_embeddings
+        if asked.lora.train_embeddings
         else len(base.trained_ids) * shape.width * 2,
     )
     # A checkpoint is written before an older one goes.
-    every, at_once = asked.checkpoint_every, asked.keep_checkpoints + 1
+    every, at_once = asked.run.checkpoint_every, asked.run.keep_checkpoints + 1
     if every is not None:
         at_once = every and min(at_once, (work.steps or every * at_once) // every)
-    return job, make_plan(job, _pins(asked), at_once, keeps_best=asked.keep == "best")
+    return job, make_plan(job, _pins(asked), at_once, keeps_best=asked.evaluation.keep == "best")

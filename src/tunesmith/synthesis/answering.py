@@ -40,8 +40,12 @@ _ASKS_TO_DECLINE = re.compile(r"refus|declin|off.topic|can(?:'t|not) (?:help|ass
 
 def is_needed(asked: Settings, sources: list[Source]) -> bool:
     """Whether the teacher has to write: it is asked to, it is a server, or no row has an answer."""
-    if not asked.teacher or asked.teacher_writes or is_a_url(asked.teacher):
-        return bool(asked.teacher)
+    if (
+        not asked.objective.teacher
+        or asked.objective.teacher_writes
+        or is_a_url(asked.objective.teacher)
+    ):
+        return bool(asked.objective.teacher)
     with suppress(DataError):
         answered = _read(asked, sources, "distill").files
         has_answers = any(report.used or report.misread or report.too_long for report in answered)
@@ -55,19 +59,21 @@ def with_answers(
     asked: Settings, sources: list[Source], eval_sources: list[Source], folder: Path
 ) -> tuple[Settings, list[Source], list[Source]]:
     """Have each prompt answered into files in `folder`. Returns the run that trains on those."""
-    assert asked.teacher
+    assert asked.objective.teacher
     stores = [
-        validation.checked(_read(asked, s, "grpo"), asked) for s in (sources, eval_sources) if s
+        validation.checked(_read(asked, s, "grpo"), asked.reading)
+        for s in (sources, eval_sources)
+        if s
     ]
-    for store in stores if not (asked.prompt_column or asked.answer_column) else ():
+    for store in stores if not (asked.data.prompt_column or asked.data.answer_column) else ():
         _require_whole_prompts(store)
     writer: writers.Writer
-    if is_a_url(asked.teacher):
+    if is_a_url(asked.objective.teacher):
         from tunesmith.synthesis.endpoint import Endpoint  # its client takes a while to import
 
-        writer = Endpoint(asked)
+        writer = Endpoint(asked.objective)
     else:
-        writer = writers.LocalWriter(open_teacher(asked.teacher), placement_of(asked))
+        writer = writers.LocalWriter(open_teacher(asked.objective.teacher), placement_of(asked))
     log.info(f"{writer.name} writes the answers, which are then trained as text.")
     folder.mkdir(parents=True, exist_ok=True)
     train, *held_out = (
@@ -76,7 +82,7 @@ def with_answers(
     )
     if isinstance(writer, writers.LocalWriter):
         writer.unload()
-    asked = asked.model_copy(update=dict.fromkeys(_READING) | {"teacher_writes": True})
+    asked = asked.replace(**dict.fromkeys(_READING) | {"teacher_writes": True})
     eval_data = held_out[0] if held_out else None
     return (
         asked,
@@ -86,7 +92,7 @@ def with_answers(
 
 
 def _read(asked: Settings, sources: list[Source], objective: str) -> TokenStore:
-    reading = asked.model_copy(update={"objective": objective})
+    reading = asked.replace(objective=objective)
     return tokens_to_train(run_spec.open_start(asked, sources), sources, reading)[0]
 
 
@@ -107,7 +113,7 @@ def _require_whole_prompts(store: TokenStore) -> None:
 
 def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Path) -> list[str]:
     """Write one file of chats for each DATA, and return their names as DATA."""
-    limit = asked.max_new_tokens or defaults.TEACHER_TOKENS
+    limit = asked.objective.max_new_tokens or defaults.TEACHER_TOKENS
     rows = [store.extras(number) for number in range(len(store))]
     contexts = [
         layouts.context(row["columns"].get(prompts.TEACHER_CONTEXT)).strip() for row in rows
@@ -145,7 +151,7 @@ def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Pat
         report = store.files[store.examples["file"][number]]
         files.setdefault((report.part, report.label), []).append(json.dumps(line | own) + "\n")
     if left_out:
-        _report(left_out, len(rows), limit, max(_MOST_LEFT_OUT, asked.max_broken))
+        _report(left_out, len(rows), limit, max(_MOST_LEFT_OUT, asked.data.max_broken))
     names = []
     for (part, label), lines in files.items():
         storage.write_text(path := Path(f"{stem}-{part + 1}.jsonl"), "".join(lines))

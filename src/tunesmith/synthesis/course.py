@@ -7,8 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tunesmith import storage
-from tunesmith.config import DeviceOptions, Settings, WriteOptions
-from tunesmith.config.objective import UNKNOWN_REPLY
+from tunesmith.config import UNKNOWN_REPLY, DeviceOptions, Settings, WriteOptions
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.sources.find import Data, Source, require_sources
 from tunesmith.data.tally import count
@@ -40,7 +39,7 @@ def named_lessons(docs: Data) -> Path | None:
 
 def find_documents(docs: Data, settings: Settings) -> list[Source]:
     """The sources that `docs` names, read as prose rather than as a codebase."""
-    return require_sources(docs, settings.model_copy(update={"code": False}))
+    return require_sources(docs, settings.reading.replace(code=False))
 
 
 def write_lessons(
@@ -50,28 +49,24 @@ def write_lessons(
 
     The documents and the memory plan are checked before any model loads.
     """
-    material = read_material(sources, settings.model_copy(update={"system": None}), options.subject)
+    material = read_material(sources, settings.reading.replace(system=None), options.subject)
     student = _student(settings)
-    short = settings.model_copy(
-        update={"max_length": min(_LESSON_LENGTH, student.base.context or 512)}
-    )
+    short = settings.replace(max_length=min(_LESSON_LENGTH, student.base.context or 512))
     run_spec.plan_without_data(short, None).require_fit()
     items = len(material.facts) + len(material.questions)
     wordings = options.wordings or max(_MIN_WORDINGS, min(_MAX_WORDINGS, _TOTAL_WORDINGS // items))
     teacher = [options.teacher, options.teacher_model, *filter(None, [options.teacher_extra_body])]
-    inputs = [student.base.name, teacher, wordings, settings.seed, settings.system]
+    inputs = [student.base.name, teacher, wordings, settings.run.seed, settings.data.system]
     inputs += [] if options.unknown_reply == UNKNOWN_REPLY else [options.unknown_reply]
     key = storage.digest(_contents(material), inputs)
     if lessons.are_current(to, key):
         log.info(f"The lessons in {to} are taught as they are, with any edits.")
         return
 
-    device_options = DeviceOptions.parse(
-        settings.model_dump(include=set(DeviceOptions.model_fields))
-    )
-    student_writer = LocalWriter(student, device_options, settings.chat_template)
+    device_options = settings.placement
+    student_writer = LocalWriter(student, device_options, settings.data.chat_template)
     writer = _teacher(options, device_options) or student_writer
-    composer = Composer(Drafter(writer, settings.seed), wordings)
+    composer = Composer(Drafter(writer, settings.run.seed), wordings)
     composer.compose(material, options, student_writer.common_words)
     if not (composer.trained or material.questions):
         reasons = Counter(row["reason"] for row in composer.lessons.dropped)
@@ -83,7 +78,7 @@ def write_lessons(
     similar = anchoring.find_similar_subjects(composer, material.facts)
     if isinstance(writer, LocalWriter) and writer is not student_writer:
         writer.unload()  # both need not fit at once
-    anchoring.anchor(composer, similar, student_writer, settings.system)
+    anchoring.anchor(composer, similar, student_writer, settings.data.system)
     student_writer.unload()
     lessons.save(composer.lessons, to, key)
     _log_summary(composer.lessons, to)
@@ -94,28 +89,31 @@ def settings_for(folder: Path, settings: Settings) -> Settings:
     lessons.read_index(folder)
     student = _student(settings)
     teach_defaults: dict[str, object] = {"epochs": _EPOCHS, "batch_size": _BATCH}
-    has_a_scale = student.adapter or settings.rslora or "alpha" in settings.model_fields_set
-    if settings.method == "full" or has_a_scale:
-        teach_defaults["learning_rate"] = defaults.teaching_rate(settings.method, student.base)
+    has_a_scale = student.adapter or settings.lora.rslora or "alpha" in settings.given()
+    if settings.model.method == "full" or has_a_scale:
+        teach_defaults["learning_rate"] = defaults.teaching_rate(
+            settings.model.method, student.base
+        )
     else:
-        teach_defaults["alpha"] = _LORA_SCALE * settings.rank
+        teach_defaults["alpha"] = _LORA_SCALE * settings.lora.rank
     teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0, "metric": "loss"}
-    if settings.method == "lora":  # the lessons have the anchors already, as rows
+    if settings.model.method == "lora":  # the lessons have the anchors already, as rows
         teach_defaults["preserve"] = 0
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
-    contrasts = lessons.file_of(folder, "contrasts") if settings.method == "lora" else None
-    questions = settings.questions or lessons.file_of(folder, "test")
+    contrasts = lessons.file_of(folder, "contrasts") if settings.model.method == "lora" else None
+    questions = settings.evaluation.questions or lessons.file_of(folder, "test")
     files: dict[str, object] = {
         "data": [str(folder / "train.jsonl"), *(contrasts or ())],
-        "eval_data": [*ordinary, *(settings.eval_data or ())] or None,
+        "eval_data": [*ordinary, *(settings.evaluation.data or ())] or None,
         "questions": questions,
-        "other_questions": settings.other_questions or lessons.file_of(folder, "others"),
-        "passages": settings.passages or (questions and lessons.file_of(folder, "passages")),
+        "other_questions": settings.evaluation.other_questions or lessons.file_of(folder, "others"),
+        "passages": settings.evaluation.passages
+        or (questions and lessons.file_of(folder, "passages")),
     }
     # These named the columns of DOCS, which the lessons do not have.
     docs_options = {"prompt_column", "answer_column", "text_column", "subset", "split"}
-    given = settings.model_dump(exclude_unset=True, exclude_none=True, exclude=docs_options)
-    if settings.max_steps or settings.max_tokens:
+    given = settings.flat(exclude_unset=True, exclude_none=True, exclude=docs_options)
+    if settings.optimizer.max_steps or settings.optimizer.max_tokens:
         del teach_defaults["epochs"]
     return Settings.parse(teach_defaults | given | files)
 

@@ -53,7 +53,7 @@ class Checkpointer:
 
     def is_due(self, is_last: bool) -> bool:
         """Whether to save after this step: by `checkpoint_every`, or else by the clock."""
-        step, every = self.state.step, self.spec.settings.checkpoint_every
+        step, every = self.state.step, self.spec.settings.run.checkpoint_every
         if every is not None:
             return every > 0 and step % every == 0
         self._save_at = self._save_at or time.monotonic() + _SAVE_SECONDS
@@ -67,7 +67,7 @@ class Checkpointer:
         state.peak_memory_bytes = self.peak_memory()
         self._write(self._write_checkpoint)
         if self.world.is_main:
-            self.folder.send(self.spec.settings.keep_checkpoints)
+            self.folder.send(self.spec.settings.run.keep_checkpoints)
         self._saved_step, now = state.step, time.monotonic()
         self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
 
@@ -102,7 +102,7 @@ class Checkpointer:
 
     @property
     def _weights(self) -> str:
-        return RESULTS[self.spec.settings.method]
+        return RESULTS[self.spec.settings.model.method]
 
     def _write(self, write: Callable[[Path | None], None]) -> None:
         """Write into the run folder, and again if that was moved or deleted in mid-write."""
@@ -116,7 +116,7 @@ class Checkpointer:
             write(self.folder.path)
 
     def _write_checkpoint(self, run: Path | None) -> None:
-        step, keep = self.state.step, self.spec.settings.keep_checkpoints
+        step, keep = self.state.step, self.spec.settings.run.keep_checkpoints
         saving = run and checkpoints.saving(run / CHECKPOINTS, step, asdict(self.state), keep)
         with saving or nullcontext() as checkpoint:
             self.trainable.save(checkpoint and checkpoint / self._weights)

@@ -95,10 +95,10 @@ class Evaluator:
     def chat_loss(self) -> float | None:
         """The loss on ordinary chats, if the model could chat before and checks are wanted."""
         spec, engine = self.spec, self.engine
-        could_chat = spec.chat.tokenizer.chat_template and not spec.settings.from_scratch
-        if not could_chat or spec.settings.samples == 0 or spec.job.machine.chips:
+        could_chat = spec.chat.tokenizer.chat_template and not spec.settings.model.from_scratch
+        if not could_chat or spec.settings.evaluation.samples == 0 or spec.job.machine.chips:
             return None
-        length, system = spec.settings.max_length, spec.prompting.system
+        length, system = spec.settings.data.max_length, spec.prompting.system
         return engine.plan.fitted(
             lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length, system)
         )
@@ -145,7 +145,7 @@ class Evaluator:
         """The name of what the held-out spans' scores are, if they count."""
         if isinstance(self.objective, HasOwnMeasure):
             return self.objective.measure
-        return "exact_match" if self.spec.settings.metric in LEARNABLE_METRICS else None
+        return "exact_match" if self.spec.settings.evaluation.metric in LEARNABLE_METRICS else None
 
     def _own_results(self, before: Spans, after: Spans) -> dict[str, Any]:
         """The Summary's fields for the objective's own measure."""

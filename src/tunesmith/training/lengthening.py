@@ -24,10 +24,12 @@ def with_new_length(folder: RunFolder, settings: RunSettings, asked: ResumeOptio
         return settings
     if asked.epochs and asked.max_steps:
         raise ConfigError("--epochs and --max-steps both say how long to train.", "Leave one out.")
-    if asked.epochs and settings.stream:
+    if asked.epochs and settings.data.stream:
         raise ConfigError("A stream has no epochs.", "Say how long to train with --max-steps.")
-    examples, batch = resume.count_examples(folder, settings), settings.batch_size
-    steps = defaults.total_steps(settings.max_steps, settings.epochs, examples, batch)
+    examples, batch = resume.count_examples(folder, settings), settings.optimizer.batch_size
+    steps = defaults.total_steps(
+        settings.optimizer.max_steps, settings.optimizer.epochs, examples, batch
+    )
     wanted = defaults.total_steps(asked.max_steps, asked.epochs, examples, batch)
     summary = folder.read_summary()
     if wanted == steps or (summary and wanted == summary.steps):
@@ -54,9 +56,9 @@ def with_new_length(folder: RunFolder, settings: RunSettings, asked: ResumeOptio
             f"The run shrinks from {steps:,} steps to {wanted:,}. The {passed:,} that it has taken "
             f"keep their learning rates, and it ends at {schedule.rate(wanted):.1e}."
         )
-        if settings.eval_every > wanted:  # or there would be no best step to choose
+        if settings.evaluation.every > wanted:  # or there would be no best step to choose
             changes["eval_every"] = math.ceil(wanted / _FEWEST_EVALUATIONS)
-    return settings.model_copy(update=changes | {"phases": list(schedule.phases)})
+    return settings.replace(**changes | {"phases": list(schedule.phases)})
 
 
 def _describe(schedule: LRSchedule, old_steps: int) -> str:

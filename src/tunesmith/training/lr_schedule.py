@@ -25,16 +25,16 @@ class LRSchedule:
     @classmethod
     def of(cls, settings: RunSettings, steps: int) -> "LRSchedule":
         """Warm-up and decay as phases. No step has a rate of 0, which would waste its batch."""
-        if settings.phases:
-            return cls(settings.phases, steps)
-        peak, final = settings.learning_rate, settings.final_learning_rate
-        warmup = _count(settings.warmup, steps)
-        is_wsd, rest = settings.schedule == "wsd", max(steps - warmup, 0)
-        falling = min(rest, _count(settings.decay, steps)) if is_wsd else rest
+        if settings.optimizer.phases:
+            return cls(settings.optimizer.phases, steps)
+        peak, final = settings.optimizer.learning_rate, settings.optimizer.final_learning_rate
+        warmup = _count(settings.optimizer.warmup, steps)
+        is_wsd, rest = settings.optimizer.schedule == "wsd", max(steps - warmup, 0)
+        falling = min(rest, _count(settings.optimizer.decay, steps)) if is_wsd else rest
         stretches = [
             ("linear", warmup, peak / max(warmup, 1), peak + peak / max(warmup, 1)),
             ("constant", rest - falling, peak, peak),
-            ("linear" if is_wsd else settings.schedule, falling, peak, final),
+            ("linear" if is_wsd else settings.optimizer.schedule, falling, peak, final),
         ]
         names = ("curve", "steps", "start", "end")
         values = (dict(zip(names, one, strict=True)) for one in stretches if one[1])
@@ -57,7 +57,7 @@ class LRSchedule:
         """
         ends = list(accumulate(map(_length, self.phases)))
         phases = list(zip([0, *ends], ends, self.phases, strict=False))
-        floor = settings.final_learning_rate
+        floor = settings.optimizer.final_learning_rate
         cycle_ends = [end for _, end, phase in phases if phase.end <= floor and end <= steps]
         kept = max([passed, *cycle_ends])
         past = [
@@ -67,7 +67,7 @@ class LRSchedule:
         ]
         rate = self.rate(kept + 1)
         peak = max([rate, *(phase.start for begin, _, phase in phases if begin > kept)])
-        lower = settings.model_copy(update={"learning_rate": peak})
+        lower = settings.replace(learning_rate=peak)
         return LRSchedule(past + _cycle(lower, rate, steps - min(kept, ends[-1])), steps)
 
     def rate(self, step: int) -> float:
@@ -85,9 +85,9 @@ def _cycle(settings: RunSettings, rate: float, steps: int) -> list[Phase]:
     """A schedule of the settings' shape to follow `rate`. It warms up if that is below its peak."""
     if steps <= 0:
         return []
-    is_below = rate < settings.learning_rate
-    warmup = min(_count(settings.warmup, steps), steps // 2) if is_below else 0
-    cycle = settings.model_copy(update={"phases": None, "warmup": warmup})
+    is_below = rate < settings.optimizer.learning_rate
+    warmup = min(_count(settings.optimizer.warmup, steps), steps // 2) if is_below else 0
+    cycle = settings.replace(phases=None, warmup=warmup)
     return list(LRSchedule.of(cycle, steps).phases)
 
 

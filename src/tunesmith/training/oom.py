@@ -46,7 +46,7 @@ class LivePlan:
     @property
     def settings(self) -> RunSettings:
         """The run's settings, with the memory options in force."""
-        return self._spec.settings.model_copy(update=asdict(self.current.levers))
+        return self._spec.settings.replace(**asdict(self.current.levers))
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -26,13 +26,16 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
     """Rows of the data, and the user's questions. Raises if the metric cannot score such a row."""
     settings, chat, context = spec.settings, spec.chat, spec.base.context
     is_slow = spec.plan.levers.stream_layers or spec.plan.levers.shard
-    count = 0 if settings.samples is None and is_slow else settings.samples
-    may_state_facts = count != 0 and settings.objective in ("sft", "distill")
-    may_state_facts &= spec.data.train.has_chats and settings.metric in ("loss", "fact_recall")
+    count = 0 if settings.evaluation.samples is None and is_slow else settings.evaluation.samples
+    may_state_facts = count != 0 and settings.objective.name in ("sft", "distill")
+    may_state_facts &= spec.data.train.has_chats and settings.evaluation.metric in (
+        "loss",
+        "fact_recall",
+    )
     subject = Subject.of(spec.data.train, chat) if may_state_facts else None
-    if count != 0 and (own_metric or settings.metric != "loss"):
+    if count != 0 and (own_metric or settings.evaluation.metric != "loss"):
         rows = _scored_rows(spec, count)
-        metric = own_metric or user_metric.built_in(settings.metric, lambda: chat)
+        metric = own_metric or user_metric.built_in(settings.evaluation.metric, lambda: chat)
         for row in rows[:1]:
             score(metric, [Row(row.prompt, row.expected[0], row.expected[0])])
     else:
@@ -40,13 +43,16 @@ def questions_for(spec: RunSpec, own_metric: Metric | None) -> list[Answer]:
     if subject:
         rows = [replace(row, facts=subject.facts_in(row.expected[0], row.ids)) for row in rows]
     # Questions are asked as they will be in use.
-    settings = settings.model_copy(update={"system": spec.prompting.system})
-    files, passages = settings.questions, read_passages(settings.passages, settings.keep_secrets)
+    reading = settings.reading.replace(system=spec.prompting.system)
+    files, passages = (
+        settings.evaluation.questions,
+        read_passages(settings.evaluation.passages, settings.data.keep_secrets),
+    )
     return [
         *rows,
-        *recall.from_files("question", files, chat, settings, context),
-        *recall.from_files("open_book", passages and files, chat, settings, context, passages),
-        *recall.from_files("other", settings.other_questions, chat, settings, context),
+        *recall.from_files("question", files, chat, reading, context),
+        *recall.from_files("open_book", passages and files, chat, reading, context, passages),
+        *recall.from_files("other", settings.evaluation.other_questions, chat, reading, context),
     ]
 
 
@@ -54,11 +60,11 @@ def _samples(spec: RunSpec, count: int | None, has_facts: bool) -> list[Answer]:
     """Prompts of a run that has no metric. A reply must stop if the data's own answer would."""
     settings, chat = spec.settings, spec.chat
     examples = spec.held_out if len(spec.held_out) else Subset.whole(spec.data.train)
-    may_drift = settings.objective not in ("sft", "distill")
+    may_drift = settings.objective.name not in ("sft", "distill")
     usual = _CHECKED_SAMPLES if may_drift or has_facts else _SAMPLES
     rows = recall.samples(examples, usual if count is None else count, chat)
-    if settings.objective == "grpo":
-        return [replace(row, limit=settings.max_new_tokens or row.limit) for row in rows]
+    if settings.objective.name == "grpo":
+        return [replace(row, limit=settings.objective.max_new_tokens or row.limit) for row in rows]
     if may_drift:
         rows = [replace(row, limit=_DRIFTING_TOKENS) for row in rows]
     lengths = (recall.room_for(len(chat.tokenizer.encode(row.expected[0]))) for row in rows)

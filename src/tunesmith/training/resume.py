@@ -46,7 +46,7 @@ def replan(
     spec = None if is_moved else reopen(folder, settings, remote)
     if spec is None or spec.plan.peak_memory_bytes > spec.plan.budget_bytes:
         left_open = dict.fromkeys(MEMORY_OPTIONS.difference(pinned))
-        spec = reopen(folder, settings.model_copy(update=left_open), remote)
+        spec = reopen(folder, settings.replace(**left_open), remote)
         spec.plan.require_fit()
     return replace(spec, pinned=pinned)
 
@@ -60,8 +60,8 @@ def reopen(folder: RunFolder, settings: RunSettings, remote: RemoteMachine | Non
     else:
         compute = _compute(settings)
         place = {"device": compute.device.type, "matmul": compute.matmul}
-    chat = chat_format(target, data.train.recipe.template, settings.max_image_size)
-    spec = plan_run(settings.model_copy(update=place), target.base, chat, data, compute, remote)
+    chat = chat_format(target, data.train.recipe.template, settings.data.max_image_size)
+    spec = plan_run(settings.replace(**place), target.base, chat, data, compute, remote)
     return replace(
         spec, pinned=folder.read_pinned(), initial_adapter=target.adapter, has_begun=True
     )
@@ -77,16 +77,16 @@ def reopen_stream(
     folder: RunFolder, settings: RunSettings, data: Data | None, map_record: MapRecord | None
 ) -> Stream | None:
     """The stream that the run trains on, if any. `data` gives one that came from Python again."""
-    if not settings.stream:
+    if not settings.data.stream:
         if data is not None:
             raise ConfigError(f"{folder.name} has its own copy of the data.", "Leave `data` out.")
         return None
-    if data is None and not settings.data:
+    if data is None and not settings.data.sources:
         raise DataError(
             f"{folder.name} trains on a stream that came from Python.",
             f"Give the same one again: tunesmith.resume({folder.name!r}, data=stream)",
         )
-    given = settings.data if data is None else data
+    given = settings.data.sources if data is None else data
     return find_training_sources(given, settings, map_record)[0].stream
 
 
@@ -95,7 +95,7 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
 
     def rebuild(sources: list[Source], recipe: Recipe) -> TokenStore:
         # Only the settings have been checked for what needs the user's trust.
-        reading = settings.model_dump(include=set(trust.READING))
+        reading = settings.data.model_dump(include=set(trust.READING))
         options = DataOptions.parse({**recipe.options, **reading})
         chat = chat_format(
             starting_model(folder, settings), recipe.template, options.max_image_size
@@ -104,11 +104,13 @@ def repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
         return prepare(sources, preprocessor.on(options.template_date))
 
     finders = {
-        folder.train_tokens: partial(find_sources, settings.data, settings),
-        folder.eval_tokens: partial(find_eval_sources, settings.data, settings.eval_data, settings),
+        folder.train_tokens: partial(find_sources, settings.data.sources, settings.reading),
+        folder.eval_tokens: partial(
+            find_eval_sources, settings.data.sources, settings.evaluation.data, settings
+        ),
     }
     for tokens, find in finders.items():
-        if tokens.exists() and not settings.stream and not store.is_intact(tokens):
+        if tokens.exists() and not settings.data.stream and not store.is_intact(tokens):
             with suppress(DataError):  # the data is gone too
                 if (sources := find()) and store.repair(tokens, partial(rebuild, sources)):
                     log.warning(f"{tokens} was damaged, and has been rebuilt from the data.")
@@ -127,19 +129,21 @@ def check_data_unchanged(folder: RunFolder) -> None:
 
 def starting_model(folder: RunFolder, settings: RunSettings) -> Target:
     """The model as it was when the run began."""
-    if settings.from_scratch:
+    if settings.model.from_scratch:
         return from_scratch.open_target(folder.architecture, settings)
-    if settings.initial_adapter:
+    if settings.model.initial_adapter:
         target = find_target(str(folder.initial_adapter))
     else:
-        target = find_base(str(settings.model), settings.revision, folder.config)
-    return with_added_tokens(target, settings.add_tokens)
+        target = find_base(str(settings.model.name), settings.model.revision, folder.config)
+    return with_added_tokens(target, settings.model.add_tokens)
 
 
 def _compute(settings: RunSettings) -> Compute:
     """The run's frozen device and precision, with the default matmul if its own fails here."""
-    place = choose_device(settings.device)
-    if settings.matmul in matmul.rates(place, DTYPES[settings.precision]):
-        return Compute(place, settings.precision, settings.matmul)
+    place = choose_device(settings.parallel.device)
+    if settings.parallel.matmul in matmul.rates(place, DTYPES[settings.parallel.precision]):
+        return Compute(place, settings.parallel.precision, settings.parallel.matmul)
     # int16 only stands in for fp32, so a run goes on where its kernels cannot be compiled.
-    return Compute(place, "fp32" if settings.precision == "int16" else settings.precision)
+    return Compute(
+        place, "fp32" if settings.parallel.precision == "int16" else settings.parallel.precision
+    )

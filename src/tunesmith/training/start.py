@@ -38,7 +38,7 @@ def new_run(
     overwrite: bool,
 ) -> Iterator[run_log.RunLog]:
     """Lock the folder for a new run, and note the request so that `resume` can repeat it."""
-    if sources[0].stream and not asked.max_steps:
+    if sources[0].stream and not asked.optimizer.max_steps:
         raise ConfigError("A stream has no known end.", "Say how long to train with --max-steps.")
     with run_log.keeping() as log, storage.explained(folder.name, "then run the command again"):
         folder.check_free(overwrite)
@@ -52,32 +52,38 @@ def with_the_same_start(asked: Settings, config: Path) -> Settings:
 
     The run that this adapter came from may since have been lengthened, replaced or deleted.
     """
-    copy, named = RunFolder(config.parent).initial_adapter, Path(asked.initial_adapter or "")
+    copy, named = RunFolder(config.parent).initial_adapter, Path(asked.model.initial_adapter or "")
     is_local_start = copy.is_dir() and named.is_absolute()
     if not (is_local_start and str(named) == read_yaml(config).get("initial_adapter")):
         return asked
     wanted = find_target(str(copy)).identity
     for path in (named, *named.parent.glob(f"{EARLIER}*")):
         if (path / lora.CONFIG).exists() and find_target(str(path)).identity == wanted:
-            return asked.model_copy(update={"initial_adapter": str(path)})
-    return asked.model_copy(update={"initial_adapter": str(copy)})
+            return asked.replace(initial_adapter=str(path))
+    return asked.replace(initial_adapter=str(copy))
 
 
 def check_inputs(
     folder: RunFolder, asked: Settings, sources: list[Source], local_teacher: str | None
 ) -> None:
     """Raise if a model that the run needs is unfinished, or the run would replace what it needs."""
-    model = None if from_scratch.named_size(asked) else asked.model
-    models = [name for name in (model, asked.initial_adapter, local_teacher) if name]
-    functions = [asked.metric, *(asked.reward or ()), *(asked.callbacks or ())]
-    files = [asked.chat_template, asked.task_folder, *_question_files(asked)]
+    model = None if from_scratch.named_size(asked) else asked.model.name
+    models = [name for name in (model, asked.model.initial_adapter, local_teacher) if name]
+    functions = [
+        asked.evaluation.metric,
+        *(asked.objective.reward or ()),
+        *(asked.run.callbacks or ()),
+    ]
+    files = [asked.data.chat_template, asked.evaluation.task_folder, *_question_files(asked)]
     files += [function.rpartition(":")[0] for function in functions if function]
-    files += [task.partition("=")[2] for task in asked.tasks or ()]
+    files += [task.partition("=")[2] for task in asked.evaluation.tasks or ()]
     files += [name for source in sources for name in (source.name, source.path)]
-    _refuse_to_replace(folder, [*models, asked.tokenizer, *files])
-    if own := next(filter(folder.is_named, filter(None, [*models, asked.tokenizer])), None):
+    _refuse_to_replace(folder, [*models, asked.model.tokenizer, *files])
+    if own := next(filter(folder.is_named, filter(None, [*models, asked.model.tokenizer])), None):
         raise _replaced(own, folder)
-    if asked.teacher and (asked.teacher_writes or not local_teacher):  # its answers go to `lessons`
+    if asked.objective.teacher and (
+        asked.objective.teacher_writes or not local_teacher
+    ):  # its answers go to `lessons`
         for path in filter(None, (source.path for source in sources)):
             if Path(path).resolve().parent == folder.lessons.resolve():
                 raise _replaced(path, folder)
@@ -107,24 +113,26 @@ def permissions(
 
 def with_rewards(spec: RunSpec, functions: Sequence[RewardFunction]) -> RunSpec:
     """The spec with the rewards that came from Python. Raises if a reward cannot score the data."""
-    if not (settings := spec.settings).reward:
+    if not (settings := spec.settings).objective.reward:
         return spec
-    if functions and (settings.devices > 1 or settings.ray):
+    if functions and (settings.parallel.devices > 1 or settings.parallel.ray):
         raise ConfigError(
             "A reward that is a callable cannot reach other workers.",
             "Put it in a file, and name it as reward='FILE.py:FUNCTION'.",
         )
-    rewards = Rewards(settings.reward, functions, spec.chat, settings.reward_timeout)
+    rewards = Rewards(
+        settings.objective.reward, functions, spec.chat, settings.objective.reward_timeout
+    )
     for store in spec.data.stores:
         rewards.check(Subset.whole(store))
-    if settings.check_reward and not spec.has_begun:
+    if settings.objective.check_reward and not spec.has_begun:
         rewards.check_direction(Subset.whole(spec.data.train), spec.batches.steps)
     return replace(spec, reward_functions=functions)
 
 
 def with_callbacks(spec: RunSpec, functions: Sequence[callbacks.Callback]) -> RunSpec:
     """The spec with the callbacks that came from Python. Raises if one cannot be called."""
-    if functions and (spec.settings.devices > 1 or spec.settings.ray):
+    if functions and (spec.settings.parallel.devices > 1 or spec.settings.parallel.ray):
         raise ConfigError(
             "A callback that is a callable cannot reach other workers.",
             "Put it in a file, and name it as callbacks='FILE.py:FUNCTION'.",
@@ -143,7 +151,7 @@ def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> No
             store.copy_to(copy)
     if len(spec.data.seen):
         folder.seen.write_bytes(spec.data.seen.astype("<u8").tobytes())
-    if spec.settings.from_scratch:
+    if spec.settings.model.from_scratch:
         with storage.staged(folder.architecture) as copy:
             shutil.copytree(spec.base.repository.folder, copy, dirs_exist_ok=True)
     if spec.initial_adapter:
@@ -154,7 +162,11 @@ def fill_folder(folder: RunFolder, spec: RunSpec, questions: list[Answer]) -> No
 
 
 def _question_files(asked: Settings) -> list[str]:
-    return [*(asked.questions or ()), *(asked.other_questions or ()), *(asked.passages or ())]
+    return [
+        *(asked.evaluation.questions or ()),
+        *(asked.evaluation.other_questions or ()),
+        *(asked.evaluation.passages or ()),
+    ]
 
 
 def _files_of(model: ModelSource) -> list[str]:
@@ -184,4 +196,4 @@ def _request(asked: Settings, sources: list[Source], eval_sources: list[Source])
     data, eval_data = as_given(sources), as_given(eval_sources)
     if data is None or (eval_sources and eval_data is None):
         return None
-    return portable(asked).model_copy(update={"data": data, "eval_data": eval_data})
+    return portable(asked).replace(data=data, eval_data=eval_data)

@@ -32,8 +32,10 @@ def feeding(folder: RunFolder, spec: RunSpec, stream: Stream | None) -> Iterator
         return
     shelf, settings, done = _shelf(folder, spec), spec.settings, threading.Event()
     shelf.delete(shelf.sizes())
-    options = DataOptions.parse(settings.model_dump(include=set(DataOptions.model_fields)))
-    preprocessor = Preprocessor(spec.chat, settings.max_length, options).on(settings.template_date)
+    options = DataOptions.parse(settings.select(DataOptions).flat())
+    preprocessor = Preprocessor(spec.chat, settings.data.max_length, options).on(
+        settings.data.template_date
+    )
     thread = threading.Thread(
         target=Feeder(shelf, stream, preprocessor).run, args=(done,), daemon=True
     )
@@ -63,7 +65,7 @@ def windows_for(folder: RunFolder, spec: RunSpec, state: TrainState, stop: StopS
     return Windows(
         _shelf(folder, spec),
         arrange,
-        settings.batch_size,
+        settings.optimizer.batch_size,
         spec.batches.shuffle_seed,
         stop.world.is_main,
         stop.check,
@@ -73,4 +75,6 @@ def windows_for(folder: RunFolder, spec: RunSpec, state: TrainState, stop: StopS
 
 
 def _shelf(folder: RunFolder, spec: RunSpec) -> Remote:
-    return Remote(folder.windows(spec.settings.devices > 1 or spec.settings.ray is not None))
+    return Remote(
+        folder.windows(spec.settings.parallel.devices > 1 or spec.settings.parallel.ray is not None)
+    )

@@ -11,7 +11,7 @@ import torch
 
 from tunesmith import progress, storage
 from tunesmith.backends import memory
-from tunesmith.config import DeviceOptions, RunSettings
+from tunesmith.config import DeviceOptions, RunSettings, Settings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import Example
@@ -39,10 +39,9 @@ def open_teacher(name: str) -> Target:
     return find_target(find_weights(fetch_target(name)))
 
 
-def placement_of(settings: DeviceOptions) -> DeviceOptions:
+def placement_of(settings: Settings) -> DeviceOptions:
     """Where a teacher runs, which is on this machine wherever the student trains."""
-    values = settings.model_dump(include=set(DeviceOptions.model_fields))
-    return DeviceOptions.parse({} if getattr(settings, "ray", None) else values)
+    return DeviceOptions() if settings.parallel.ray else settings.placement
 
 
 def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
@@ -51,19 +50,21 @@ def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
     Returns None if the run has no use for its logits, or has all of them in `stored`.
     """
     settings = spec.settings
-    if not settings.teacher or settings.teacher_writes:
+    if not settings.objective.teacher or settings.objective.teacher_writes:
         return None
     if stored:
         own = TeacherScores(stored)
         if all(sequence.key in own for sequence, _ in _views(spec)):
             return None
-    teacher = open_teacher(settings.teacher)
+    teacher = open_teacher(settings.objective.teacher)
     _check_vocabulary(teacher, spec)
     vocabulary = spec.chat.tokenizer.size
-    k = min(settings.top_logits, vocabulary - 1)
+    k = min(settings.objective.top_logits, vocabulary - 1)
     stop = _stop_to_teach(teacher, spec)
     shape = (k, vocabulary, stop)
-    name = storage.digest(teacher.identity, shape, settings.temperature, settings.precision)
+    name = storage.digest(
+        teacher.identity, shape, settings.objective.temperature, settings.parallel.precision
+    )
     folder = storage.private_cache("tokens") / f"teacher-{name}"
     with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,7 +115,9 @@ def _score_all(
             began, found = time.monotonic(), dict[int, TopK]()
             for group in replace(packer, longest=0).group(some):
                 pack = Pack.of(group, longest=0)
-                outputs = forward(pack.to(forward.compute.device)).tempered(settings.temperature)
+                outputs = forward(pack.to(forward.compute.device)).tempered(
+                    settings.objective.temperature
+                )
                 said = outputs.top_k(*top)
                 if stop is not None:
                     said = said.certain_of(stop, pack.labels.to(said.ids.device) == stop)

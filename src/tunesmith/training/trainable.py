@@ -34,7 +34,7 @@ class TrainableModel:
 
     def __init__(self, spec: RunSpec, world: World, saved: Path | None = None) -> None:
         """A `saved` adapter decides what is adapted, whatever today's default is."""
-        settings, is_full = spec.settings, spec.settings.method == "full"
+        settings, is_full = spec.settings, spec.settings.model.method == "full"
         self._settings, self._world, self._saved = settings, world, saved
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model, spec.prompting)
         adapter = spec.initial_adapter and lora.continued(spec.initial_adapter, spec.base, settings)
@@ -44,13 +44,13 @@ class TrainableModel:
             spec.base,
             spec.compute,
             learns=is_full,
-            quantize=settings.quantize,
+            quantize=settings.model.quantize,
             quantize_experts=adapter is None or adapter.quantize_experts,
         )
         self.model: Any = self.placement.model
-        if settings.train_vision:
+        if settings.model.train_vision:
             tower_of(self.model).join(self.model)
-        self.dropout = Dropout(settings.dropout, settings.seed)
+        self.dropout = Dropout(settings.lora.dropout, settings.run.seed)
         self.adapter: lora.Adapter | None = None
         if not is_full:
             adapter = adapter or lora.new_adapter(
@@ -70,10 +70,10 @@ class TrainableModel:
         settings = self._settings
         return Optimizer(
             {name: p for name, p in self._parameters().items() if p.requires_grad},
-            settings.weight_decay,
-            settings.optimizer,
-            settings.betas,
-            settings.epsilon,
+            settings.optimizer.weight_decay,
+            settings.optimizer.name,
+            settings.optimizer.betas,
+            settings.optimizer.epsilon,
             self._world,
         )
 
@@ -90,7 +90,7 @@ class TrainableModel:
         """
         if not (self._saved and self.adapter):
             yield
-        elif not self._settings.initial_adapter:
+        elif not self._settings.model.initial_adapter:
             with adapter_disabled(self.model):
                 yield
         else:

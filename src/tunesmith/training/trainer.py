@@ -61,24 +61,24 @@ class Trainer:
         )
         self.stop = signals.StopSignal(world, stop or Event())
         self.state = TrainState(
-            loss_scale=FIRST_FP16_SCALE if settings.precision == "fp16" else 1.0
+            loss_scale=FIRST_FP16_SCALE if settings.parallel.precision == "fp16" else 1.0
         )
         self._checkpoint = checkpoints.newest(folder.checkpoints) if spec.has_begun else None
-        saved = self._checkpoint and self._checkpoint / RESULTS[settings.method]
+        saved = self._checkpoint and self._checkpoint / RESULTS[settings.model.method]
         self.trainable = TrainableModel(spec, peers, saved)
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
         engine = TrainingEngine(self.forward, self.plan)
         context = objectives.RunContext(spec, folder, engine, peers, self.stop.check)
         self.objective = objectives.choose_objective(context)
-        self.anchors = Anchors(context) if settings.preserve else None
+        self.anchors = Anchors(context) if settings.objective.preserve else None
         self.train_step = TrainStep(
             self.forward,
             self.objective,
             self.trainable.dropout,
             self.trainable.optimizer,
             LRSchedule.of(settings, spec.batches.steps),
-            settings.max_grad_norm,
+            settings.optimizer.max_grad_norm,
             self.state,
             peers,
             self.stop,
@@ -99,7 +99,7 @@ class Trainer:
         elif isinstance(self.objective, objectives.Distill):
             scoring_seconds = self.objective.teacher.seconds
         state.seconds += scoring_seconds
-        if self.spec.settings.stream:
+        if self.spec.settings.data.stream:
             self._windows = streaming.windows_for(self.folder, self.spec, state, self.stop)
         with signals.deferred(self.stop.event):
             try:
@@ -154,7 +154,11 @@ class Trainer:
 
     def _train(self, metrics: Metrics | None) -> Measured | None:
         """Take the remaining steps. Returns the evaluation of the last one, if there was any."""
-        state, steps, every = self.state, self.spec.batches.steps, self.spec.settings.eval_every
+        state, steps, every = (
+            self.state,
+            self.spec.batches.steps,
+            self.spec.settings.evaluation.every,
+        )
         began, measured = time.monotonic() - state.seconds, None
         with progress.task("Training", steps, state.step) as task:
             for step in range(state.step + 1, steps + 1):
@@ -192,7 +196,7 @@ class Trainer:
             measured, best = self.evaluator.evaluate(step), self._best
         is_finite = measured.spans and math.isfinite(measured.figures.get("eval_loss", 0))
         if is_finite and (best is None or measured.beats(best)):
-            if self.spec.settings.keep == "best" and len(measured.spans) >= FEWEST_SPANS:
+            if self.spec.settings.evaluation.keep == "best" and len(measured.spans) >= FEWEST_SPANS:
                 self.checkpointer.save_best()
             self.state.best = asdict(measured)
         return measured
@@ -203,7 +207,7 @@ class Trainer:
 
     def _is_out_of_patience(self) -> bool:
         state, settings = self.state, self.spec.settings
-        patience, every = settings.patience, settings.eval_every
+        patience, every = settings.evaluation.patience, settings.evaluation.every
         if not (patience and every and state.best):
             return False
         return bool(state.step - state.best["step"] >= patience * every)
@@ -242,7 +246,11 @@ class Trainer:
             raise self.train_step.diverged("the weights or the held-out loss are not finite")
         best = best if (best := self._best) and best.is_proved_better(last) else None
         kept = last
-        if best and self.spec.settings.keep == "best" and self.checkpointer.go_back_to_best():
+        if (
+            best
+            and self.spec.settings.evaluation.keep == "best"
+            and self.checkpointer.go_back_to_best()
+        ):
             log.info(f"Step {best.step:,} did better on the held-out rows, and is the result.")
             kept = best
         with self._checking():
@@ -250,7 +258,7 @@ class Trainer:
             results = self.evaluator.results(start, kept)
         self.checkpointer.save_result()
         summary = Summary(
-            objective=self.spec.settings.objective,
+            objective=self.spec.settings.objective.name,
             steps=state.step,
             tokens=state.tokens,
             train_seconds=state.seconds,
@@ -288,7 +296,7 @@ class Trainer:
         if "preference_accuracy" in row:
             text += "accuracy {preference_accuracy:.0%}  "
         text += "lr {learning_rate:.1e}  grad norm {grad_norm:.2f}  "
-        if self.spec.settings.precision == "fp16":
+        if self.spec.settings.parallel.precision == "fp16":
             text += "loss scale {loss_scale:g}  "
         text += "{tokens_per_second:,.0f} tokens/s  MFU {matmul_share:.0%}  "
         peak = memory.peak_bytes(self.spec.compute.device)

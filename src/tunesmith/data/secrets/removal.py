@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tunesmith.config import DataOptions
+from tunesmith.config import DataOptions, Options
 from tunesmith.data.formats.content import Code
 from tunesmith.data.readers.json_values import parsed
 from tunesmith.data.readers.records import Notice, Passage, Records
@@ -14,7 +14,7 @@ from tunesmith.data.secrets.scanner import PRIVATE_KEY, Secret, find_secrets
 
 log = logging.getLogger(__name__)
 
-Chosen = TypeVar("Chosen", bound=DataOptions)
+Chosen = TypeVar("Chosen", bound=Options)
 
 REMOVED = "[removed]"
 
@@ -88,11 +88,11 @@ def scrubbed(records: Records, name: str, options: DataOptions) -> Records:
 
 def with_safe_system(options: Chosen) -> Chosen:
     """The options without any secret in their system prompt, which a run stores and exports."""
-    system, kinds = without_secrets(options.system)
-    if options.keep_secrets or not kinds:
+    system, kinds = without_secrets(options["system"])
+    if options["keep_secrets"] or not kinds:
         return options
     log.warning(f"--system: a secret is replaced by {REMOVED} ({kinds}). {_KEEP}.")
-    return options.model_copy(update={"system": system})
+    return options.replace(system=system)
 
 
 def described(name: str, found: Sequence[tuple[int, str]]) -> list[str]:

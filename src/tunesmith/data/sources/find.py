@@ -62,11 +62,11 @@ def find_run_sources(
 ) -> tuple[list[Source], list[Source], Settings]:
     """Return the sources to train on, those to hold out, and settings that name any such split."""
     data = _parts(data) if isinstance(data, Iterator) else data  # it may be read twice
-    choosing = asked if eval_data is None else asked.model_copy(update={"eval_fraction": 0})
+    choosing = asked if eval_data is None else asked.replace(eval_fraction=0)
     sources = find_training_sources(data, choosing, map_record)
-    if (split := _validation_split(sources, choosing)) != asked.eval_split:
-        batches = asked.eval_batches or _VALIDATION_BATCHES
-        asked = asked.model_copy(update={"eval_split": split, "eval_batches": batches})
+    if (split := _validation_split(sources, choosing)) != asked.evaluation.split:
+        batches = asked.evaluation.batches or _VALIDATION_BATCHES
+        asked = asked.replace(eval_split=split, eval_batches=batches)
         log.info(f"The data's split {split!r} is held out.")
     return sources, find_eval_sources(data, eval_data, asked, map_record), asked
 
@@ -76,30 +76,32 @@ def find_training_sources(
 ) -> list[Source]:
     """Return the sources to train on. A stream is represented by its first window."""
     parts = [] if data is None else _parts(data)
-    if not (parts and (asked.stream or any(map(streams.is_one, parts)))):
+    if not (parts and (asked.data.stream or any(map(streams.is_one, parts)))):
         whole = data if isinstance(data, Mapping) else parts  # in a list, it would be one row
-        return _noting_unused_splits(require_sources(whole, asked, map_record), asked)
+        return _noting_unused_splits(require_sources(whole, asked.reading, map_record), asked)
     if len(parts) > 1:
         raise DataError(
             "A stream is trained on alone.",
             "Mix them first, as with `datasets.interleave_datasets`.",
         )
-    stream = streams.open_stream(parts[0], RowFormats(asked).hints, map_record)
+    stream = streams.open_stream(parts[0], RowFormats(asked.reading).hints, map_record)
     rows = next(stream.windows(streams.Place())).rows
     given = None if map_record else stream.given
     sources = [Source(stream.name, rows=rows, given=given, stream=stream, splits=stream.splits)]
-    return _noting_unused_splits(_noting_idle_options(sources, asked), asked)
+    return _noting_unused_splits(_noting_idle_options(sources, asked.reading), asked)
 
 
 def find_eval_sources(
     data: Data | None, eval_data: Data | None, asked: Settings, map_record: MapRecord | None = None
 ) -> list[Source]:
     """Return the held-out sources. `eval_split` alone names another split of the training data."""
-    options = asked.model_copy(update={"split": asked.eval_split or asked.split})
-    if eval_data is None and asked.eval_split:
+    options = asked.replace(split=asked.evaluation.split or asked.data.split)
+    if eval_data is None and asked.evaluation.split:
         eval_data = data
-    if asked.eval_split and eval_data is data and (asked.stream or streams.is_one(data)):
-        (start,) = _really_split(find_training_sources(data, options, map_record), asked.eval_split)
+    if asked.evaluation.split and eval_data is data and (asked.data.stream or streams.is_one(data)):
+        (start,) = _really_split(
+            find_training_sources(data, options, map_record), asked.evaluation.split
+        )
         return [replace(start, stream=None, given=None, notices=())]  # its first window will do
     sources: list[Source] = []
     are_splits = eval_data is data and isinstance(data, Mapping)  # and not named sets
@@ -107,13 +109,13 @@ def find_eval_sources(
         part = sources[-1].part + 1 if sources else 0
         sources += [
             replace(s, part=part + s.part, label=label, given=s.given and _label(label, s.given))
-            for s in find_sources([item] if _is_data(item) else item, options, map_record)
+            for s in find_sources([item] if _is_data(item) else item, options.reading, map_record)
         ]
-    sources = [replace(source, split=asked.eval_split) for source in sources]
+    sources = [replace(source, split=asked.evaluation.split) for source in sources]
     if eval_data is data:
-        return _really_split(sources, asked.eval_split)
+        return _really_split(sources, asked.evaluation.split)
     # `split` and `subset` were given for the training data, and need not apply here.
-    inherited = (_NO_SPLIT.format(asked.split), _NO_SUBSET.format(asked.subset))
+    inherited = (_NO_SPLIT.format(asked.data.split), _NO_SUBSET.format(asked.data.subset))
     return [replace(s, notices=tuple(n for n in s.notices if n not in inherited)) for s in sources]
 
 
@@ -194,9 +196,11 @@ def _noting_idle_options(sources: list[Source], options: DataOptions) -> list[So
 
 def _validation_split(sources: list[Source], asked: Settings) -> str | None:
     """Return the split to hold out: the one asked for, or else one that every DATA sets aside."""
-    is_open = not (asked.eval_split or asked.eval_data) and asked.eval_fraction is None
-    if not (is_open and _split_read(asked) == "train"):
-        return asked.eval_split
+    is_open = (
+        not (asked.evaluation.split or asked.evaluation.data) and asked.evaluation.fraction is None
+    )
+    if not (is_open and _split_read(asked.reading) == "train"):
+        return asked.evaluation.split
     shared = set.intersection(*({*source.splits} for source in sources))
     return next((name for name in _VALIDATION if shared >= {"train", name}), None)
 
@@ -206,7 +210,7 @@ def _split_read(options: DataOptions) -> str:
 
 
 def _noting_unused_splits(sources: list[Source], asked: Settings) -> list[Source]:
-    used, noted = (_split_read(asked), _validation_split(sources, asked)), []
+    used, noted = (_split_read(asked.reading), _validation_split(sources, asked)), []
     for _, group in groupby(sources, lambda source: source.part):
         part = list(group)
         splits = part[0].splits if used[0] in part[0].splits else ()

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith.backends import xla
 from tunesmith.backends.devices import Compute
-from tunesmith.config import TrainOptions
+from tunesmith.config import Settings
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.models import structure
 from tunesmith.models.adapters import targeting
@@ -85,7 +85,7 @@ class Adapter:
 
 
 def new_adapter(
-    model: Any, base: ModelSource, options: TrainOptions, read: Read | None = None
+    model: Any, base: ModelSource, settings: Settings, read: Read | None = None
 ) -> Adapter:
     """An adapter initialised as in PEFT, so that the model is unchanged.
 
@@ -93,11 +93,11 @@ def new_adapter(
     """
     if not structure.linear_layers(model):
         raise ModelError(f"{base.name} has no linear layer to adapt.", "Use --method full.")
-    layers, rank = targeting.choose_layers(model, options.target_modules), options.rank
-    on_vision = structure.vision_layers(model) if options.train_vision else {}
+    layers, rank = targeting.choose_layers(model, settings.lora.target_modules), settings.lora.rank
+    on_vision = structure.vision_layers(model) if settings.model.train_vision else {}
     layers |= on_vision
-    scale = options.alpha / (math.sqrt(rank) if options.rslora else rank)
-    generator = torch.Generator().manual_seed(options.seed)
+    scale = settings.lora.alpha / (math.sqrt(rank) if settings.lora.rslora else rank)
+    generator = torch.Generator().manual_seed(settings.run.seed)
 
     def matrices(*experts: int, outputs: int, inputs: int, rank: int) -> tuple[Tensor, Tensor]:
         a = torch.empty(*experts, rank, inputs).uniform_(-1, 1, generator=generator)
@@ -106,7 +106,7 @@ def new_adapter(
     branches: dict[str, Part] = {}
     for name, layer in layers.items():
         (outputs, inputs), magnitude = structure.shape_of(layer), None
-        if options.dora:
+        if settings.lora.dora:
             assert read
             magnitude = (
                 read(f"{name}.weight").float().norm(dim=0 if isinstance(layer, Conv1D) else 1)
@@ -119,22 +119,22 @@ def new_adapter(
         "base_model_name_or_path": base.name,
         "revision": base.repository.commit,
         "r": rank,
-        "lora_alpha": _plain(options.alpha),
-        "lora_dropout": options.dropout,
+        "lora_alpha": _plain(settings.lora.alpha),
+        "lora_dropout": settings.lora.dropout,
         "target_modules": targeting.target_modules(model, list(layers)),
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
         "bias": "none",
         "inference_mode": True,
     }
-    config |= {"use_dora": True} if options.dora else {}
-    config |= {"use_rslora": True} if options.rslora else {}
+    config |= {"use_dora": True} if settings.lora.dora else {}
+    config |= {"use_rslora": True} if settings.lora.rslora else {}
 
     modules, stacks = (
         structure.expert_stacks(model),
-        targeting.choose_stacks(model, options.target_modules),
+        targeting.choose_stacks(model, settings.lora.target_modules),
     )
-    if stacks and options.dora:
-        if options.target_modules:
+    if stacks and settings.lora.dora:
+        if settings.lora.target_modules:
             problem = "target_modules names the experts, and PEFT has no DoRA for them."
             raise ConfigError(problem, "Add --no-dora, or leave the experts out.")
         log.warning("The experts stay frozen, since PEFT has no DoRA for them.")
@@ -146,21 +146,21 @@ def new_adapter(
             is_inner = modules.get(following) is modules[name]
             branches[name] = ExpertLora(*pair, scale, modules[name].is_transposed, is_inner)
         endings = sorted({".".join(name.split(".")[-2:]) for name in stacks})
-        alpha = _plain(scale * (math.sqrt(each) if options.rslora else each))
+        alpha = _plain(scale * (math.sqrt(each) if settings.lora.rslora else each))
         config |= {"target_parameters": stacks, "lora_dropout": 0.0}  # PEFT takes none with those
         config |= {
             "rank_pattern": dict.fromkeys(endings, each),
             "alpha_pattern": dict.fromkeys(endings, alpha),
         }
 
-    if options.train_embeddings or base.trained_ids:
+    if settings.lora.train_embeddings or base.trained_ids:
         assert read
-        rows, settings = _token_rows(
-            model, None if options.train_embeddings else base.trained_ids, read
+        rows, of_rows = _token_rows(
+            model, None if settings.lora.train_embeddings else base.trained_ids, read
         )
-        branches, config = branches | rows, config | settings
+        branches, config = branches | rows, config | of_rows
     # 8-bit arithmetic only stands in for the exact kind, so its adapter suits the base as it is.
-    rounded = options.quantize if options.quantize == "nf4" else None
+    rounded = settings.model.quantize if settings.model.quantize == "nf4" else None
     adapter = Adapter(
         "The new adapter", config, branches, base.revision(), rounded, bool(rounded and modules)
     )
@@ -168,12 +168,12 @@ def new_adapter(
     return replace(adapter, on_vision=in_tower, base_hash=_hash_if_on_the_hub(base))
 
 
-def continued(adapter: Adapter, base: ModelSource, options: TrainOptions) -> Adapter:
+def continued(adapter: Adapter, base: ModelSource, settings: Settings) -> Adapter:
     """An adapter to train further on `base`, with its own copy of the tensors in fp32."""
     config = adapter.config | {"base_model_name_or_path": base.name}
     config |= {"revision": base.repository.commit}
-    config |= {} if config.get("target_parameters") else {"lora_dropout": options.dropout}
-    rounded = options.quantize if options.quantize == "nf4" else None
+    config |= {} if config.get("target_parameters") else {"lora_dropout": settings.lora.dropout}
+    rounded = settings.model.quantize if settings.model.quantize == "nf4" else None
     # Experts that the adapter has learned beside unrounded stay so.
     experts = adapter.quantize_experts if adapter.quantize else bool(rounded)
     branches = adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)).branches
