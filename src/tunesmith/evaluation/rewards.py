@@ -34,11 +34,10 @@ _SIGNATURE = (
     "completion. It also gets `prompts`, and each of the data's other columns by its name."
 )
 _GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_RESUME = "Once it is corrected, a run goes on with `tunesmith resume`."
+_RESUME = "Once the reward is corrected, the run goes on with `tunesmith resume`."
 _PAUSES = (1, 4)  # seconds before each new try of a function that has raised
 _CHECKED_ROWS = 200  # on which a built-in reward is tried before a run
 _CALLED_ROWS = 16  # the same for functions, whose calls may cost money
-_NONSENSE = "lorem ipsum"
 
 # The names in `metrics.jsonl` that are the run's own, which `log_metric` may not replace.
 _OWN_FIGURES = {
@@ -59,7 +58,7 @@ class Attempt(NamedTuple):
 
 @dataclass(slots=True)
 class Rewarded:
-    """The summed reward of each attempt, and the figures that each function has to log."""
+    """The summed reward of each attempt, and the figures that the functions have logged."""
 
     totals: list[float]  # NaN where every function gave None
     figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -79,7 +78,7 @@ class Rewards:
         chat: ChatFormat,
         timeout: float = 300,
     ) -> None:
-        """`functions` are the callables that `names` stand in for. A file's code is run.
+        """`functions` are the callables that `names` stand in for. A named file's code is run.
 
         `timeout` is the seconds that a function has for one call.
         """
@@ -99,9 +98,10 @@ class Rewards:
     def check(self, examples: Subset) -> None:
         """Raise if a reward needs something that the rows lack."""
         store, columns = examples.store, set[str]()
-        checking = [one for one in self._metrics.values() if one.name != "json_valid"]
+        checking = [metric for metric in self._metrics.values() if metric.name != "json_valid"]
         for number in examples.numbers.tolist():
-            columns.update(_columns(row := store.extras(number)))
+            row = store.extras(number)
+            columns.update(_columns(row))
             if checking and not row["answer"]:
                 raise DataError(
                     f"{store.origin(number)}: it has no right answer for {checking[0].name} to "
@@ -109,7 +109,8 @@ class Rewards:
                     "Give each row an `answer`, or name its column with --answer-column.",
                 )
         for metric in checking:
-            self._check_metric(metric, self._right_answers(examples, _CHECKED_ROWS))
+            if right := self._right_answers(examples, _CHECKED_ROWS):
+                self._check_metric(metric, right)
         for name, function in self._functions.items():
             try:
                 keywords = _accepted(function, dict.fromkeys([*_GIVEN, *columns]))
@@ -117,7 +118,7 @@ class Rewards:
             except TypeError as error:
                 problem = f"The reward `{name}` cannot be called: {error}."
                 listed = ", ".join(sorted(columns)) or "none"
-                raise ConfigError(problem, f"{_SIGNATURE} Those are: {listed}.") from None
+                raise ConfigError(problem, f"{_SIGNATURE} The columns are: {listed}.") from None
 
     def check_direction(self, examples: Subset, steps: int) -> None:
         """Raise if the functions make an empty reply worth more than the rows' right answers.
@@ -141,7 +142,7 @@ class Rewards:
 
     def score(self, attempts: Sequence[Attempt], step: int = 0, steps: int = 0) -> Rewarded:
         """Reward each attempt. As in TRL, a None adds nothing, and all None is no score."""
-        return self._score(attempts, step, steps, self._call_patiently)
+        return self._score(attempts, step, steps, self._call_with_retries)
 
     def _score(
         self, attempts: Sequence[Attempt], step: int, steps: int, call: Callable[..., Rewarded]
@@ -163,8 +164,6 @@ class Rewards:
 
     def _check_metric(self, metric: Metric, right: list[Attempt]) -> None:
         """Raise unless the right answers score higher than an empty reply, and than nonsense."""
-        if not right:
-            return
         syntax = None if metric.syntax else CallSyntax.of(self._chat)
         if call := next((one for one in right if syntax and syntax.calls_in(one.reply.text)), None):
             raise DataError(
@@ -173,14 +172,14 @@ class Rewards:
                 "column, as in --answer-column messages.",
             )
         earned = sum(_by_metric(metric, right))
-        for text, what in (("", "an empty reply"), (_NONSENSE, "nonsense")):
+        for text, what in (("", "an empty reply"), ("lorem ipsum", "nonsense")):
             wrong = Reply(text, True)
             if sum(_by_metric(metric, [one._replace(reply=wrong) for one in right])) >= earned:
                 raise DataError(
                     f"{metric.name} pays no more for the right answers than for {what}, so it "
                     f"would teach nothing. In {right[0].origin}, the answer is "
                     f"{right[0].reply.text[:200]!r}.",
-                    "Choose a --reward that suits such answers, as exact_match does any, or name "
+                    "Choose a --reward that suits such answers (exact_match suits any), or name "
                     "another column with --answer-column.",
                 )
 
@@ -195,7 +194,7 @@ class Rewards:
     def _as_reply(self, text: str) -> Reply:
         return Reply(text, True, [*self._chat.tokenizer.encode(text), self._chat.stop_id])
 
-    def _call_patiently(self, name: str, attempts: Sequence[Attempt], state: object) -> Rewarded:
+    def _call_with_retries(self, name: str, attempts: Sequence[Attempt], state: object) -> Rewarded:
         """Call a function, and again if it raises, since a judge's timeout may pass."""
         for pause in _PAUSES:
             try:
@@ -209,7 +208,7 @@ class Rewards:
             what = f"raised {_described(error.__cause__ or error)}"
             if culprit := self._culprit(name, attempts, state):
                 raise _failure(name, culprit, what) from error.__cause__
-            problem = f"{error.problem} It did so {len(_PAUSES) + 1} times, and for no one row."
+            problem = f"{error.problem} It did so {len(_PAUSES) + 1} times, whatever the row."
             raise RewardError(problem, _remedy(attempts[0])) from error.__cause__
 
     def _culprit(self, name: str, attempts: Sequence[Attempt], state: object) -> Attempt | None:

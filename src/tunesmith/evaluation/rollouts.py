@@ -1,5 +1,6 @@
 """Rollouts: replies to prompts, written in batches and then rewarded."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from tunesmith.ops.sequence import TokenSequence
 
 
 class Rollout(NamedTuple):
+    """One sampled reply and its reward."""
+
     reply: Reply
     reward: float  # NaN if every reward function gave None
 
@@ -32,7 +35,7 @@ class Rollouts(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Sampler:
-    """Writes and rewards replies. Each worker takes some prompts, and hands its replies round."""
+    """Writes and rewards replies. Each worker takes some prompts, and all get every reply."""
 
     engine: Engine
     chat: ChatFormat
@@ -53,33 +56,35 @@ class Sampler:
     ) -> Rollouts:
         """One reply for each of a prompt's `seeds`, or without them the greedy one.
 
-        `progress` is the steps that are done and that there are, for reward functions to read.
+        `progress` is the number of steps done and their total, for reward functions to read.
         """
         world, seeds = self.world, seeds or [[0]] * len(prompts)
-        asked = [(n, seed) for n in range(len(prompts)) for seed in seeds[n]]
-        own = [(n, seed) for n, seed in asked if n % world.size == world.rank]
-        written = asked if self.is_sharded else own
-        requests = [self._request(prompts[n], temperature, seed) for n, seed in written]
+        draws = [(place, seed) for place in range(len(prompts)) for seed in seeds[place]]
+        own = [(place, seed) for place, seed in draws if place % world.size == world.rank]
+        written = draws if self.is_sharded else own
+        requests = [self._request(prompts[place], temperature, seed) for place, seed in written]
         replies = batched.write_all(self.engine, self.chat.tokenizer, requests, self.between)
-        by_draw = dict(zip(written, replies, strict=True))
-        attempts = [
-            Attempt(store.origin(number), store.extras(number), by_draw[n, seed])
-            for n, seed in own
-            for number in [prompts[n].example]
-        ]
+        reply_to = dict(zip(written, replies, strict=True))
+
+        attempts = []
+        for place, seed in own:
+            row = prompts[place].example
+            attempts.append(Attempt(store.origin(row), store.extras(row), reply_to[place, seed]))
         rewarded = self._reward(attempts, progress)
-        rows = [
-            [n, one.reply.text, one.reply.stopped, one.reply.ids, reward]
-            for (n, _), one, reward in zip(own, attempts, rewarded.totals, strict=True)
+        as_json = [
+            [place, reply.text, reply.stopped, reply.ids, reward]
+            for (place, _), (*_, reply), reward in zip(own, attempts, rewarded.totals, strict=True)
         ]
+
         groups: list[list[Rollout]] = [[] for _ in prompts]
-        logged: dict[str, list[float]] = {}
-        for theirs, figures in world.gather([rows, rewarded.figures]):
-            for n, text, stopped, ids, reward in theirs:
-                groups[n].append(Rollout(Reply(text, stopped, ids), reward))
+        logged: dict[str, list[float]] = defaultdict(list)
+        for share, figures in world.gather([as_json, rewarded.figures]):
+            for place, text, stopped, ids, reward in share:
+                groups[place].append(Rollout(Reply(text, stopped, ids), reward))
             for name, values in figures.items():
-                logged.setdefault(name, []).extend(values)
-        return Rollouts(groups, {name: float(np.mean(v)) for name, v in logged.items() if v})
+                logged[name] += values
+        means = {name: float(np.mean(values)) for name, values in logged.items() if values}
+        return Rollouts(groups, means)
 
     def _reward(self, attempts: Sequence[Attempt], progress: tuple[int, int]) -> Rewarded:
         """If a reward fails on one worker, all raise its error, and can then save together."""

@@ -20,11 +20,11 @@ from tunesmith.errors import ConfigError, gist
 
 
 class Overdue(BaseException):
-    """A call has used up its time. It is no Exception, so that the user's `except` lets it pass."""
+    """A call has used up its time. The user's `except Exception` does not catch this."""
 
 
 def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
-    """The function that `FILE.py:FUNCTION` names. `flag` and `signature` are for the remedies."""
+    """The function or class that `FILE.py:NAME` names. `flag` and `signature` are for remedies."""
     file, _, name = named.rpartition(":")
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise ConfigError(
@@ -72,7 +72,7 @@ def _module(path: Path, source: bytes) -> ModuleType:
 
 
 def _call_here(function: Callable[[], Any], seconds: float) -> Any:
-    """Call it on the main thread, where it may set alarms of its own, as math-verify does."""
+    """Call a function on the main thread, where it may set alarms, as math-verify does."""
     is_done, is_late = threading.Event(), threading.Event()
 
     def watch(caller: int) -> None:
@@ -98,11 +98,11 @@ def _call_here(function: Callable[[], Any], seconds: float) -> Any:
 
 
 def _call_in_a_thread(function: Callable[[], Any]) -> futures.Future[Any]:
-    """Call it in a thread that, unlike an executor's, cannot keep the process from ending."""
+    """Call a function in a daemon thread. An executor's would keep the process from ending."""
     future = futures.Future[Any]()
 
     def run() -> None:
-        with suppress(futures.InvalidStateError):  # it was given up on
+        with suppress(futures.InvalidStateError):  # the call was given up on
             try:
                 future.set_result(function())
             except BaseException as error:
