@@ -5,21 +5,22 @@ import torch
 
 import tunesmith
 from tests import tiny
-from tunesmith import objectives
+from tunesmith.objectives.base import Loss
+from tunesmith.objectives.sft import SFT
 
 
-class Focal(objectives.SFT):
+class Focal(SFT):
     """Focal loss (Lin et al., 2017): a token counts less the likelier it already is."""
 
     def loss(self, outputs, pack):
         logprobs = outputs.logprobs()
         total = -((1 - logprobs.exp()) ** 2 * logprobs).sum()
-        return objectives.Loss(total, {"probability": logprobs.exp().sum()})
+        return Loss(total, {"probability": logprobs.exp().sum()})
 
 
 @pytest.mark.parametrize("options", [{"pack_tokens": 70}, {"path": "plain"}], ids=str)
 def test_an_objective_is_one_small_class(train, llama, data, monkeypatch, options):
-    monkeypatch.setattr(objectives, "choose_objective", lambda settings: Focal())
+    monkeypatch.setattr("tunesmith.training.trainer.choose_objective", lambda run: Focal())
     run = train(method="full", batch_size=22, max_steps=1, eval_fraction=0, **options)
 
     model, chances = tiny.load_stock(llama), []

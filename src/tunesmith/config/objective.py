@@ -13,7 +13,7 @@ from tunesmith.errors import ConfigError
 
 Objective = Literal["sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"]
 PAIRWISE = ("dpo", "orpo", "simpo")
-FROM_PYTHON = "python:"  # and a name: stands in a config for a reward that was a callable
+FROM_PYTHON = "python:"  # and a name: stands in a config for an object that came from Python
 TEACHER_KEY = "TUNESMITH_TEACHER_KEY"  # the environment variable
 
 ObjectiveChoice = Annotated[
@@ -102,6 +102,9 @@ class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
     title = "Objective and rewards"
 
     name: ObjectiveChoice = Field("auto", alias="objective")
+
+    custom_objective: str | None = None
+    """Your own subclass of `objective`, as `FILE.py:CLASS`. Naming it as `objective` sets this."""
 
     preserve: float | None = Field(None, ge=0)
     """How strongly to hold the model to how it chatted before: the weight of a KL divergence on

@@ -12,6 +12,8 @@ from tunesmith.config.machine import DeviceOptions, MemoryGroup, ParallelGroup, 
 from tunesmith.config.model import LoraGroup, ModelGroup
 from tunesmith.config.objective import Objective, ObjectiveGroup
 from tunesmith.config.optimizer import OptimizerGroup, Schedule
+from tunesmith.objectives import traits
+from tunesmith.objectives.traits import Traits
 
 FORMAT = 1
 
@@ -77,6 +79,11 @@ class Settings(Options):
     run: RunGroup
     parallel: ParallelGroup
     memory: MemoryGroup
+
+    @property
+    def traits(self) -> Traits:
+        """The objective's rows, defaults and measure."""
+        return traits.named(self.objective.name, self.objective.custom_objective)
 
     @property
     def reading(self) -> PrepareOptions:

@@ -20,6 +20,8 @@ from tunesmith.data.formats.content import Json
 from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
+from tunesmith.objectives import traits
+from tunesmith.objectives.traits import Traits
 from tunesmith.ops.sequence import Role, TokenSequence
 from tunesmith.vision import pictures
 from tunesmith.vision.pictures import Picture, StoredPictures
@@ -143,7 +145,12 @@ class TokenStore:
     @property
     def objective(self) -> str:
         """The objective that its rows were read for."""
-        return str(self.recipe.options.get("objective", "sft"))
+        return str(self.recipe.options.get("objective", traits.SFT.name))
+
+    @property
+    def traits(self) -> Traits:
+        """What that objective needs of its rows."""
+        return traits.named(self.objective)
 
     def column(self, name: str) -> NDArray[Any]:
         """Return one field of every example's record."""

@@ -4,6 +4,7 @@ Other packages read these values, and never compare an objective's name. Any lay
 module, so it imports nothing of tunesmith's, and no torch.
 """
 
+import re
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -29,6 +30,7 @@ class Traits:
     rows: RowKind = RowKind.ANSWERS
     measure: str | None = None  # the held-out score that judges it, if the loss does not
     loss_title: str = "Held-out loss"
+    is_custom: bool = False  # a user's subclass of the objective `name`, with a loss of its own
 
     # Its options.
     chosen_by: str | None = None  # an option that it needs, and that makes `auto` choose it
@@ -49,9 +51,14 @@ class Traits:
     passes_in_step: int = 0  # by the model in training, over each step's tokens
 
     @property
+    def is_supervised(self) -> bool:
+        """Whether it learns the data's own text, with no teacher: SFT, or a user's variant."""
+        return self.learns_text and not self.has_teacher
+
+    @property
     def is_default(self) -> bool:
         """Whether it is plain SFT, which needs no flag and no mention."""
-        return self.rows is RowKind.ANSWERS and not self.chosen_by
+        return self.is_supervised and not self.is_custom
 
     @property
     def learns_text(self) -> bool:
@@ -161,9 +168,15 @@ ALL = (SFT, DPO, ORPO, SIMPO, KTO, DISTILL, GRPO)
 _BY_NAME = {objective.name: objective for objective in ALL} | {"auto": SFT}
 
 
-def named(name: str) -> Traits:
-    """The objective that a config or a token store names. `auto` reads rows as SFT does."""
-    return _BY_NAME[name]
+def named(name: str, custom: str | None = None) -> Traits:
+    """The objective that a config or a token store names. `auto` reads rows as SFT does.
+
+    `custom` is the config's `custom_objective`, whose class then gives the title.
+    """
+    if not custom:
+        return _BY_NAME[name]
+    found = re.search(r":(\w+)(\(.*\))?$", custom)  # FILE.py:CLASS, or python:CLASS(ARGUMENTS)
+    return replace(_BY_NAME[name], title=found[1] if found else custom, is_custom=True)
 
 
 def default_for(rows: RowKind) -> Traits:

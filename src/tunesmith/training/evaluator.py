@@ -20,7 +20,7 @@ from tunesmith.evaluation.metrics import Scores
 from tunesmith.inference.generate import Reply
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
-from tunesmith.objectives import HasOwnMeasure, Objective
+from tunesmith.objectives.base import HasOwnMeasure, Objective
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder

@@ -17,7 +17,7 @@ from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import TrainingError
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
-from tunesmith.objectives import Objective
+from tunesmith.objectives.base import Objective
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule

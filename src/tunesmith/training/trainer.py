@@ -10,7 +10,7 @@ from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING
 
-from tunesmith import objectives, progress, storage
+from tunesmith import progress, storage
 from tunesmith.backends import memory
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
@@ -18,6 +18,9 @@ from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.evaluation.loss import merged
 from tunesmith.memory import timing
+from tunesmith.objectives.base import RunContext
+from tunesmith.objectives.choice import choose_objective
+from tunesmith.objectives.distill import Distill
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.objectives.reference import Reference
 from tunesmith.runs import checkpoints
@@ -69,8 +72,8 @@ class Trainer:
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
         engine = TrainingEngine(self.forward, self.plan)
-        context = objectives.RunContext(spec, folder, engine, peers, self.stop.check)
-        self.objective = objectives.choose_objective(context)
+        context = RunContext(spec, folder, engine, peers, self.stop.check)
+        self.objective = choose_objective(context)
         self.anchors = Anchors(context) if settings.objective.preserve else None
         self.train_step = TrainStep(
             self.forward,
@@ -96,7 +99,7 @@ class Trainer:
         scoring_seconds = self._score_the_reference()
         if self._checkpoint:
             self.checkpointer.restore(self._checkpoint)
-        elif isinstance(self.objective, objectives.Distill):
+        elif isinstance(self.objective, Distill):
             scoring_seconds = self.objective.teacher.seconds
         state.seconds += scoring_seconds
         if self.spec.settings.data.stream:
