@@ -19,7 +19,7 @@ from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import estimate, model_shape, search, timing
 from tunesmith.memory.activations import Setup
-from tunesmith.memory.job import Job
+from tunesmith.memory.inputs import Job
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
 from tunesmith.models.forward import tiny_config

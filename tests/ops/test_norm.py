@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tunesmith.ops.norm import NormKernel, NormSpec, rms_norm
+from tunesmith.ops.rowwise import NormKernel, NormSpec, rms_norm
 
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])

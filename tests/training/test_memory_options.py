@@ -16,7 +16,7 @@ from tests import tiny
 from tunesmith.backends import matmul, memory
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.models.weights.streaming import LayerStreamer
-from tunesmith.ops import products
+from tunesmith.ops import matmul as products
 from tunesmith.ops.nf4 import bitsandbytes
 from tunesmith.training import trainer
 from tunesmith.training.step import TrainStep

@@ -15,7 +15,7 @@ from tunesmith.config import DeviceOptions, MemoryOptions, Precision
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.job import Job
+from tunesmith.memory.inputs import Job
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.ops.transfer import send
+from tunesmith.ops.device import send
 
 _USUAL_NUCLEUS = 256  # tokens; on a CPU, sorting the vocabulary can take longer than the model does
 

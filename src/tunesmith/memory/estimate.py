@@ -12,13 +12,13 @@ from tunesmith.backends.cuda.offloading import PIECE_BYTES
 from tunesmith.backends.world import BUCKET_VALUES
 from tunesmith.config import MemoryOptions, Precision
 from tunesmith.memory.activations import Saved, Setup
-from tunesmith.memory.job import FP32, Job
+from tunesmith.memory.inputs import FP32, Job
 from tunesmith.memory.model_shape import Matrices
 from tunesmith.ops.dropout import BLOCK_VALUES as HASHED_VALUES
 from tunesmith.ops.int8 import INT8_BYTES
 from tunesmith.ops.loss import CHUNK_LOGITS
+from tunesmith.ops.matmul import BLOCK_VALUES
 from tunesmith.ops.nf4 import NF4_BYTES
-from tunesmith.ops.products import BLOCK_VALUES
 from tunesmith.ops.state_offloading import most_visiting
 from tunesmith.ops.tiles import LONGEST_TILED
 from tunesmith.storage import SHARD_BYTES

@@ -9,7 +9,7 @@ from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.estimate import Memory
-from tunesmith.memory.job import FP32, Job
+from tunesmith.memory.inputs import FP32, Job
 from tunesmith.storage import format_bytes
 
 _KEPT_PAGES_HEADROOM = 1.25  # fragmentation is harder to predict than tensors

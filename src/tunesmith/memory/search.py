@@ -9,7 +9,7 @@ from typing import Any
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ConfigError
 from tunesmith.memory import estimate, timing
-from tunesmith.memory.job import Job
+from tunesmith.memory.inputs import Job
 
 # The estimate may be this much too low, and the budget is a promise.
 MARGIN = 0.05

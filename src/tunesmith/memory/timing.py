@@ -12,7 +12,7 @@ from tunesmith.memory.estimate import (
     streamed_bytes,
     training,
 )
-from tunesmith.memory.job import FP32, Job
+from tunesmith.memory.inputs import FP32, Job
 
 _INT8_OVERHEAD = 0.5  # of the exact matmul's time, to rotate and round its operands
 _LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer

@@ -20,10 +20,10 @@ from tunesmith.evaluation.rollouts import Rollout, Sampler
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import adapter_disabled
 from tunesmith.objectives.base import Loss, RunContext
+from tunesmith.ops.device import send
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.ops.transfer import send
 from tunesmith.runs import rollouts
 
 log = logging.getLogger(__name__)

@@ -20,10 +20,10 @@ from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives.base import Loss, RunContext
 from tunesmith.objectives.reference import Reference
+from tunesmith.ops.device import send
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
-from tunesmith.ops.transfer import send
 
 _BALANCED = 4 / 3  # the paper's limit on the ratio of the two labels' total weights
 _MOST_SKIPPED = 64  # neighbours with the same prompt

@@ -15,10 +15,10 @@ from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives.base import Loss, RunContext
 from tunesmith.objectives.reference import Reference
+from tunesmith.ops.device import send
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
-from tunesmith.ops.transfer import send
 
 _SUREST = -1e-6  # mean log-probability. The odds of a memorised answer would be infinite.
 

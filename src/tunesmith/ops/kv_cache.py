@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tunesmith.backends.cpu import kernels as cpu_ops
 from tunesmith.ops.attention import AttentionSpec, weights_of
+from tunesmith.ops.device import send
 from tunesmith.ops.kv_slots import SlotCache
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import State
-from tunesmith.ops.transfer import send
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,8 @@ from torch import Tensor
 from tunesmith.backends.matmul import Matmul
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.int8 import Int8
+from tunesmith.ops.matmul import Term, prepared, sum_of
 from tunesmith.ops.nodes import run_node
-from tunesmith.ops.products import Term, prepared, sum_of
 
 Weight = Tensor | Callable[[], Tensor] | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from tunesmith.backends.matmul import Matmul
 from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.indices import Targets
+from tunesmith.ops.matmul import Term, multiply, sum_of
 from tunesmith.ops.outputs import TopK, top_k_of
-from tunesmith.ops.products import Term, multiply, sum_of
 
 # Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tunesmith.ops.device import send
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.sequence import Role, TokenSequence
-from tunesmith.ops.transfer import send
 
 
 @dataclass(frozen=True, slots=True)

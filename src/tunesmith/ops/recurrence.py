@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tunesmith.ops.device import send
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.transfer import send
 
 # A shared prefix is resumed at a multiple of this, so that sequences which part at nearly the same
 # token share one state. The few tokens between go through the mixer again.

@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tunesmith import storage
+from tunesmith.ops.device import send
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.transfer import send
 
 FORMAT = "1"
 

@@ -20,7 +20,7 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source, as_given
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.job import Job
+from tunesmith.memory.inputs import Job
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.forward.base import rope_thresholds

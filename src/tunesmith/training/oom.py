@@ -11,7 +11,7 @@ from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search
-from tunesmith.memory.job import Job
+from tunesmith.memory.inputs import Job
 from tunesmith.memory.plan import cache_limit
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec

@@ -14,8 +14,8 @@ from tunesmith.ops.delta_rule import normalized
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.nodes import run_node
-from tunesmith.ops.norm import NormKernel, NormSpec
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.rowwise import NormKernel, NormSpec
 
 ATTENTION, DELTA_RULE, ROWWISE = (
     Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "delta_rule", "rowwise")

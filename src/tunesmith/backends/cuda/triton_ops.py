@@ -11,7 +11,7 @@ from tunesmith.ops import dropout
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.norm import NormKernel, NormSpec
+from tunesmith.ops.rowwise import NormKernel, NormSpec
 
 _TILE_VALUES = 4096  # that one program works on at a time, unless a row is longer
 _VALUES_PER_WARP = 512  # sixteen a thread

@@ -20,8 +20,8 @@ from tunesmith.ops.gating import ACTIVATIONS
 from tunesmith.ops.int8 import Int8
 from tunesmith.ops.kernels.table import Kernels
 from tunesmith.ops.linear import CastLora, Gate, Lora, linear
-from tunesmith.ops.norm import NormKernel, NormSpec, rms_norm
 from tunesmith.ops.rope import rope
+from tunesmith.ops.rowwise import NormKernel, NormSpec, rms_norm
 
 BLOCKS = ("attention", "mlp", "residual")
 

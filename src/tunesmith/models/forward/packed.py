@@ -24,13 +24,13 @@ from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
+from tunesmith.ops.device import send
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import JoinedCaches, KVCache
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import STATE_BYTES
 from tunesmith.ops.sequence import Role, TokenSequence
-from tunesmith.ops.transfer import send
 
 T = TypeVar("T")
 

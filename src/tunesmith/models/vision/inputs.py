@@ -14,9 +14,9 @@ from tunesmith.errors import ModelError
 from tunesmith.models.vision.features import Features
 from tunesmith.models.vision.tower import Tower
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend_both_ways
+from tunesmith.ops.device import send
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import images_in
-from tunesmith.ops.transfer import send
 
 
 @dataclass(frozen=True, slots=True)

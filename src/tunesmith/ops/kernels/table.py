@@ -8,8 +8,8 @@ from tunesmith.ops.cross_entropy import CrossEntropyKernel, chunk_cross_entropy
 from tunesmith.ops.delta_rule import DeltaRuleKernel, delta_rule
 from tunesmith.ops.dropout import MaskKernel, keep_mask
 from tunesmith.ops.gating import GateKernel
-from tunesmith.ops.norm import NormKernel
 from tunesmith.ops.rope import RopeKernel, rotate
+from tunesmith.ops.rowwise import NormKernel
 
 
 @dataclass(frozen=True, slots=True)

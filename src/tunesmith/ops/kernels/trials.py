@@ -12,9 +12,9 @@ from torch import Tensor
 from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.gating import ACTIVATIONS
-from tunesmith.ops.norm import NormSpec, rms_norm
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.rope import rope
+from tunesmith.ops.rowwise import NormSpec, rms_norm
 from tunesmith.ops.sequence import TokenSequence
 
 _WINDOW = 7
