@@ -17,9 +17,9 @@ from tunesmith.ops.nodes import run_node
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.rowwise import NormKernel, NormSpec
 
-ATTENTION, DELTA_RULE, ROWWISE = (
-    Path(__file__).with_name(f"cpu_{name}.c") for name in ("attention", "delta_rule", "rowwise")
-)
+ATTENTION = Path(__file__).with_name("attention.c")
+DELTA_RULE = Path(__file__).with_name("delta_rule.c")
+ROWWISE = Path(__file__).with_name("rowwise.c")
 MOST_HEAD_DIM = 256  # as in the C
 
 _WORTH_A_THREAD = 2**14  # values
