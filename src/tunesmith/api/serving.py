@@ -1,24 +1,85 @@
-"""`serve`: naming the models, with the bases that they were tuned from, and starting the server."""
+"""`serve`: naming the models and their bases, and starting and stopping the server."""
 
 import logging
 import os
+import socket
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Unpack
+from typing import Self, Unpack
 
 from tunesmith.api.results import Model
 from tunesmith.config import ServeOptions
 from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
+from tunesmith.models.forward.base import rope_thresholds
+from tunesmith.models.targets import Target
 from tunesmith.reports import terminal
 from tunesmith.runs.folder import require_finished, run_around
-from tunesmith.server.models import Served
-from tunesmith.server.running import Server
+from tunesmith.server.scheduler import Scheduler, ServedModel
 from tunesmith.setup.preprocessing import chat_format
 
 log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2  # for open connections, once the server is told to stop
+_USUAL_LENGTH = 4096
+
+
+class Server:
+    """A running server. It stops at `close()`, or at the end of a `with` block."""
+
+    url: str  # of the chat page; OpenAI's clients take it with `/v1` added
+    models: list[str]
+
+    def __init__(self, models: list[ServedModel], options: ServeOptions) -> None:
+        import uvicorn  # no other command should wait for the web libraries
+
+        from tunesmith.server.routes import is_loopback, make_app
+
+        if not (options.api_key or is_loopback(options.host)):
+            raise ConfigError(
+                f"On {options.host}, anyone who can reach this machine could use the models.",
+                "Set TUNESMITH_API_KEY or --api-key to a secret, or leave --host out.",
+            )
+        with ExitStack() as stack:
+            listener = stack.enter_context(_listen(options.host, options.port))
+            scheduler = Scheduler(models, options, stack)
+            config = uvicorn.Config(
+                make_app(models, scheduler, options),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_graceful_shutdown=_GRACE_SECONDS,
+            )
+            http = uvicorn.Server(config)
+            self._http = threading.Thread(target=http.run, args=([listener],), daemon=True)
+            for thread in (self._http, threading.Thread(target=scheduler.run, daemon=True)):
+                thread.start()
+                stack.callback(thread.join)
+            stack.callback(setattr, http, "should_exit", True)
+            stack.callback(scheduler.stop)
+            self._stack = stack.pop_all()
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        self.url = f"http://{host}:{listener.getsockname()[1]}"
+        self.models = [model.name for model in models]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def wait(self) -> None:
+        """Block until the server has stopped."""
+        while self._http.is_alive():
+            self._http.join(0.5)  # Windows would not let Ctrl-C end a wait with no limit
+
+    def close(self) -> None:
+        """Stop serving. Replies that are being written end with an error."""
+        self._stack.close()
 
 
 @terminal.showing()
@@ -33,7 +94,7 @@ def serve(
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
     if not names:
         raise ConfigError("No model was named.", "Name a run, an adapter or a model.")
-    models = _served({os.fspath(name): Model(name) for name in names}, chosen.base)
+    models = _served({os.fspath(name): Model(name) for name in names}, chosen)
     server = Server(list(models), chosen)
     log.info(f"Models: {', '.join(server.models)}")
     log.info(f"Chat:   {server.url}\nAPI:    {server.url}/v1" + "\nCtrl-C stops it." * block)
@@ -43,30 +104,55 @@ def serve(
     return server
 
 
-def _served(models: dict[str, Model], with_bases: bool) -> Iterator[Served]:
-    """Each model, and then each base, which is prompted as its first tuned model is."""
-    bases = {given: model._base() if with_bases else None for given, model in models.items()}
+def _served(models: dict[str, Model], options: ServeOptions) -> Iterator[ServedModel]:
+    """Each model, and then each base. A base is prompted like the first model tuned from it."""
+    bases = {given: model._base() if options.base else None for given, model in models.items()}
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
         require_finished(model._name)
         run, base = run_around(model._name), bases[given]
         report = run.report if run and run.report.exists() else None
         parent = names[base.base.name] if base else None
-        trained, precision = model._prompting, model._precision
+        name, target, trained = names[given], model._target, model._prompting
         trained.remark_on_system(given)
-        yield Served(names[given], model._target, model._chat, trained, report, parent, precision)
+        length = _max_length(name, target, options.max_length)
+        yield ServedModel(
+            name, target, model._chat, trained, model._precision, length, report, parent
+        )
     taken = {names[given] for given in models}
     for given, base in bases.items():
         if base and (name := names[base.base.name]) not in taken:
             taken.add(name)
             trained, precision = models[given]._prompting, models[given]._precision
-            chat = trained.dated(chat_format(base))
-            yield Served(name, base, chat, trained, precision=precision)
+            length = _max_length(name, base, options.max_length)
+            yield ServedModel(
+                name, base, trained.dated(chat_format(base)), trained, precision, length
+            )
 
 
 def _names(given: list[str]) -> dict[str, str]:
-    """A Hub id stays as it is, and a folder goes by its last name unless another shares that."""
+    """A Hub id stays as it is. A folder goes by its last name, unless another folder shares it."""
     folders = {n: Path(n).expanduser().resolve() for n in given if Path(n).expanduser().is_dir()}
     last = [path.name for path in set(folders.values())]
     short = {name: path.name for name, path in folders.items() if last.count(path.name) == 1}
     return {name: short.get(name, name) for name in given}
+
+
+def _max_length(name: str, target: Target, asked: int | None) -> int:
+    """The most tokens in a prompt and its reply. The default stops before RoPE would rescale."""
+    context = target.base.context
+    if context and asked and asked > context:
+        raise ConfigError(f"{name} has room for {context:,} tokens.", "Lower --max-length.")
+    limits = [_USUAL_LENGTH, context or _USUAL_LENGTH, *rope_thresholds(target.base.text_config)]
+    return asked or min(limits)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise ConfigError(
+            f"Port {port} of {host} cannot be used: {error.strerror}.",
+            "Name another with --port, or check --host.",
+        ) from None

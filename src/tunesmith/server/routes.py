@@ -1,9 +1,11 @@
-"""The server's routes."""
+"""The server's routes, and who may use them."""
 
 import asyncio
+import ipaddress
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
@@ -13,64 +15,60 @@ from starlette.requests import ClientDisconnect
 from tunesmith.config import ServeOptions
 from tunesmith.data.formats.content import Json
 from tunesmith.reports import pages
-from tunesmith.server.access import Access
-from tunesmith.server.answers import Answer
-from tunesmith.server.models import Served
-from tunesmith.server.protocol import ApiError, Body, ChatBody, TextBody
-from tunesmith.server.scheduler import QueueFullError, Scheduler
+from tunesmith.server.completion import ApiError, ChatBody, Completion, TextBody
+from tunesmith.server.scheduler import Scheduler, ServedModel
 
-MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES = 2**20, 2**24
+_BODY_BYTES, _BODY_BYTES_WITH_IMAGES = 2**20, 2**24
 
 
-def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptions) -> FastAPI:
-    """The application. The page needs no key, and only `/v1/models` tells a report's address."""
-    access, by_name = Access(options.api_key), {model.name: model for model in models}
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address can only mean this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: ServeOptions) -> FastAPI:
+    """The application. Only `/v1` needs the key, so a report's address is a secret token."""
+    key, by_name = options.api_key, {model.name: model for model in models}
     tokens = {model: secrets.token_urlsafe() for model in models}
     page, created, tokenizing = pages.render("chat"), int(time.time()), asyncio.Lock()
     reads_images = any(model.chat.processor for model in models)
+    body_limit = _BODY_BYTES_WITH_IMAGES if reads_images else _BODY_BYTES
 
-    async def from_here(request: Request) -> None:
-        access.check_origin(request.headers)
+    async def check_origin(request: Request) -> None:
+        """Any web page can reach loopback, directly or by DNS rebinding, and must be refused."""
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        try:
+            is_known = bool(key) or is_loopback(urlsplit(f"//{host}").hostname or "")
+        except ValueError:
+            is_known = False
+        if not is_known:
+            message = "This server answers only to localhost. For other names, set its --api-key."
+            raise ApiError(403, message, "host_not_allowed")
+        if origin not in (None, f"http://{host}", f"https://{host}"):
+            raise ApiError(403, "Other sites may not call this server.", "origin_not_allowed")
 
-    async def with_the_key(request: Request) -> None:
-        access.check_key(request.headers)
+    async def check_key(request: Request) -> None:
+        sent = request.headers.get("authorization", "").partition(" ")[2].encode("latin-1")
+        if key and not secrets.compare_digest(sent, key.encode()):
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(from_here)])
-    api = APIRouter(prefix="/v1", dependencies=[Depends(with_the_key)])
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_origin)])
+    api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
-    def named(name: str | None) -> Served:
+    def named(name: str | None) -> ServedModel:
         if name and name not in by_name:
             message = f"There is no model {name[:200]!r}. Choose among: {', '.join(by_name)}."
             raise ApiError(404, message, "model_not_found", "model")
         return by_name[name] if name else models[0]
 
-    def described(model: Served) -> Json:
+    def described(model: ServedModel) -> Json:
         usual = {"id": model.name, "object": "model", "created": created, "owned_by": "tunesmith"}
         report = model.report and f"reports/{tokens[model]}"
-        length = model.max_length(options)
         own = {"parent": model.parent, "report": report, "vision": bool(model.chat.processor)}
-        return usual | {"max_model_len": length} | own
-
-    async def complete(request: Request, kind: type[Body]) -> Response:
-        body = kind.parse(
-            await _content(request, MAX_BODY_BYTES_WITH_IMAGES if reads_images else MAX_BODY_BYTES)
-        )
-        model, loop = named(body.model), asyncio.get_running_loop()
-        async with tokenizing:
-            answer = await asyncio.to_thread(Answer, body, model, model.max_length(options), loop)
-        try:
-            scheduler.submit(answer.jobs)
-        except QueueFullError:
-            message = f"At most {options.max_queue:,} replies may wait. Try again shortly."
-            raise ApiError(429, message, "rate_limit_exceeded") from None
-        if body.stream:
-            return StreamingResponse(_streamed(answer), media_type="text/event-stream")
-        watching = asyncio.create_task(_abandon_on_disconnect(request, answer))
-        try:
-            return JSONResponse(await answer.whole())
-        finally:
-            watching.cancel()
-            answer.abandon()
+        return usual | {"max_model_len": model.max_length} | own
 
     @api.get("/models")
     async def list_models() -> Response:
@@ -81,12 +79,24 @@ def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptio
         return JSONResponse(described(named(name)))
 
     @api.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await complete(request, ChatBody)
-
     @api.post("/completions")
-    async def text(request: Request) -> Response:
-        return await complete(request, TextBody)
+    async def complete(request: Request) -> Response:
+        kind = ChatBody if request.scope["path"].endswith("/chat/completions") else TextBody
+        body = kind.parse(await _content(request, body_limit))
+        model, loop = named(body.model), asyncio.get_running_loop()
+        async with tokenizing:
+            completion = await asyncio.to_thread(Completion, body, model, loop)
+        if not scheduler.submit(completion.replies):
+            message = f"At most {options.max_queue:,} replies may wait. Try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
+        if body.stream:
+            return StreamingResponse(completion.events(), media_type="text/event-stream")
+        watching = asyncio.create_task(_abandon_on_disconnect(request, completion))
+        try:
+            return JSONResponse(await completion.whole())
+        finally:
+            watching.cancel()
+            completion.abandon()
 
     @app.get("/")
     async def root() -> Response:
@@ -94,7 +104,7 @@ def make_app(models: Sequence[Served], scheduler: Scheduler, options: ServeOptio
 
     @app.get("/reports/{token}")
     def report(token: str) -> Response:
-        path = next((model.report for model, its in tokens.items() if its == token), None)
+        path = next((model.report for model in models if tokens[model] == token), None)
         if not (path and path.exists()):
             raise ApiError(404, "There is no such report.")
         sandbox = {"Content-Security-Policy": "sandbox allow-scripts"}
@@ -115,18 +125,10 @@ async def _content(request: Request, limit: int) -> bytes:
     return bytes(content)
 
 
-async def _streamed(answer: Answer) -> AsyncIterator[str]:
-    try:
-        async for event in answer.events():
-            yield event
-    finally:
-        answer.abandon()
-
-
-async def _abandon_on_disconnect(request: Request, answer: Answer) -> None:
+async def _abandon_on_disconnect(request: Request, completion: Completion) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    answer.abandon()
+    completion.abandon()
 
 
 async def _refused(request: Request, error: Exception) -> Response:

@@ -1,7 +1,6 @@
 """What is sent of a reply, however its text is cut into pieces."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tunesmith.data.chat.tool_calls import CallReader
-from tunesmith.server.answers import Choice
+from tunesmith.server.completion import Choice
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)
 ARGUMENTS = {"port": "Oslo, days: 9\n", "days": 3, "deep": True, "at": [1, 2]}
@@ -43,7 +42,7 @@ def test_nothing_of_a_stop_string_is_sent(pieces, stops):
         pieces = pieces[:-1]  # the model is stopped there
     text = "".join(pieces)
     end = min((text.index(stop) for stop in stops if stop in text), default=None)
-    assert sent(Choice(None, stops, ()), pieces) == text[:end]
+    assert sent(Choice(stops), pieces) == text[:end]
 
 
 @pytest.mark.parametrize("syntax", CALLS)
@@ -53,10 +52,10 @@ def test_calls_are_read_back_from_the_templates_own_text(syntax, tmp_path):
     turn = {"role": "assistant", "content": "1 < 2. ", "tool_calls": [call, call]}
     text = AutoTokenizer.from_pretrained(folder).apply_chat_template([turn], tokenize=False)
     text = text.partition("assistant\n")[2].removesuffix("<|im_end|>\n")
-    model = SimpleNamespace(calls=CallReader.of(tiny.chat_of(folder)))
+    reader = CallReader.of(tiny.chat_of(folder))
 
-    assert sent(choice := Choice(model, (), TOOLS), text) == "1 < 2."
+    assert sent(choice := Choice((), reader, TOOLS), text) == "1 < 2."
     assert [json.loads(one["function"]["arguments"]) for one in choice.calls] == [ARGUMENTS] * 2
     broken = text[: text.index("Oslo")]
-    assert sent(choice := Choice(model, (), TOOLS), broken) == broken
+    assert sent(choice := Choice((), reader, TOOLS), broken) == broken
     assert not choice.calls
