@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 import tunesmith
 from tests import tiny
 from tunesmith.cli import main
-from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters import merging
 from tunesmith.models.targets import Target

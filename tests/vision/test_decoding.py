@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin
 
 from tests.vision import vlms
-from tunesmith.vision import colours, decoding, reading
+from tunesmith.vision import decoding
 from tunesmith.vision.decoding import ImageError
 from tunesmith.vision.pictures import Picture
 
@@ -38,7 +38,7 @@ def seen(file):
 def test_deep_greys_run_from_black_to_white(low, high, kind):
     values = low + RAMP * (high - low)
     image = Image.fromarray((values if kind == "f4" else values.round()).astype(kind))
-    for file in (encoded(image, "TIFF"), reading.read(decoding.as_data_url(image), None, False)):
+    for file in (encoded(image, "TIFF"), decoding.from_base64(decoding.as_data_url(image))):
         assert abs(seen(file)[..., 0] - RAMP * 255).max() <= 1
 
 
@@ -106,7 +106,7 @@ def test_a_changed_byte_gives_an_image_or_a_reason(kind, place, byte):
 
 def test_a_huge_image_is_shrunk_once_and_a_strip_at_a_time(monkeypatch):
     monkeypatch.setattr(decoding, "_SHRUNK_PIXELS", 150)
-    monkeypatch.setattr(colours, "_STRIP_PIXELS", 200)
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 200)
     grey = vlms.picture(0).convert("L")
     stored = Image.open(io.BytesIO(Picture.of(encoded(grey), {}).file))
     assert np.array_equal(stored, grey.reduce(3).convert("RGB"))
@@ -116,8 +116,8 @@ def test_an_image_in_a_row_that_is_stored_loses_its_metadata_too():
     exif = Image.Exif()
     exif[0x0112], exif[0x010E] = 6, PRIVATE
     url = decoding.as_data_url(file := encoded(vlms.picture(0), "JPEG", exif=exif))
-    row = reading.without_metadata({"images": [url, url.partition(",")[2]], "id": 7})
+    row = decoding.with_clean_images({"images": [url, url.partition(",")[2]], "id": 7})
     assert row["id"] == 7
     for source in row["images"]:
-        assert PRIVATE.encode() not in (clean := reading.read(source, None, False))
+        assert PRIVATE.encode() not in (clean := decoding.from_base64(source))
         assert np.array_equal(seen(clean), seen(file))

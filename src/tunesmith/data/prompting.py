@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tunesmith import storage
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.defaults import with_defaults
+from tunesmith.data.chat.templates import with_defaults
 from tunesmith.data.formats.content import Conversation, Json, Message
 from tunesmith.data.prompt_columns import PromptColumns
 from tunesmith.errors import ModelError

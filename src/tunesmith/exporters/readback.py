@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 import transformers
 
-from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters.merging import Merge
 from tunesmith.exporters.metadata import Metadata

@@ -6,7 +6,7 @@ from pathlib import Path
 from tunesmith import storage
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.pictures import ImageReader
+from tunesmith.data.chat.images import ImageReader
 from tunesmith.data.formats import media, messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.formats.tools import read_tools

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.recovery import Recovery
+from tunesmith.data.chat.tool_calls import system_and_tools
 from tunesmith.data.formats import catalog, layouts, messages
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.prompt_columns import PromptColumns
@@ -99,8 +99,8 @@ def _recovered(
     tokens: TokenStore, chat: ChatFormat, reports: list[FileReport]
 ) -> tuple[Counter[str], Counter[str], list[FileReport]]:
     """The system prompts and tools in a sample of a store, and its reports with their columns."""
-    rows, recovery = References(chat).sample(Subset.whole(tokens), _EXAMINED), Recovery(chat)
-    openings = [recovery.opening(row.ids) for row in rows]
+    rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
+    openings = [system_and_tools(chat, row.ids) for row in rows]
     systems = Counter(system for system, _ in openings)
     tools = Counter(json.dumps(listed) if listed else "" for _, listed in openings)
     # Which of these a row had was not kept, so each counts unless the tokens rule it out.

@@ -1,42 +1,38 @@
-"""From an image file's bytes to the RGB pixels that a model sees, and to a thumbnail."""
+"""From an image file to 8-bit RGB pixels as a person sees them, and to and from data URLs."""
 
 import base64
 import io
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tunesmith.vision import metadata
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 MAX_BYTES, MAX_PIXELS = 2**25, 2**27
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # EPS would run Ghostscript
+UPRIGHT, SIDEWAYS = 1, range(5, 9)  # EXIF's orientations
 
 _SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8[79]a)"
     rb"|(?P<bmp>BM....\0\0\0\0)|(?P<tiff>II\*\0|MM\0\*)|(?P<avif>....ftypavif)",
     re.DOTALL,
 )
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
+_BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{40}")  # PNG, JPEG, GIF, WebP
 _THUMBNAIL = (480, 160)
 _SHRUNK_PIXELS = 2**24  # the most that any family's processor keeps
-
-UPRIGHT, _FIRST_SIDEWAYS, _ORIENTATION_TAG = 1, 5, 0x0112
-_TO_UPRIGHT = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
+_STRIP_PIXELS = 2**20
+_PREVIEW_SIDE = 2048
+_USUAL_WHITES = (255, 4095, 65535)  # files of 16 bits often hold 8 or 12
+_FEWEST_GREYS = 64
+_NEARLY_WHITE, _NEARLY_BLACK = 230, 25
 
 
 class ImageError(Exception):
@@ -47,54 +43,73 @@ class ImageError(Exception):
         self.remedy = remedy
 
 
-def decode(data: bytes, orientation: int | None = None) -> "Image":
-    """A file's image as a person sees it: upright, and in RGB.
-
-    `orientation` is EXIF's, for a file that no longer has its own.
-    """
+def decode(data: bytes, orientation: int | None = None) -> Image.Image:
+    """A file's image, upright and in RGB. `orientation` is for a file that has lost its EXIF."""
     with _loaded(data) as image:
         return _as_seen(image, orientation or _orientation(image))
 
 
 def without_metadata(data: bytes) -> tuple[bytes, int]:
-    """A file that holds only this one's pixels, and the orientation to decode it with.
+    """Return a file with only the pixels, and the orientation to decode it with.
 
     Raises ImageError unless the whole file can be decoded.
     """
+    if len(data) > MAX_BYTES:
+        raise ImageError(f"has over {MAX_BYTES // 2**20} MiB", "Scale it down, or save it as JPEG.")
     with _loaded(data) as image:
         orientation = _orientation(image)
-        if _shrinkage(image) == 1 and (file := metadata.removed(data, image.format)):
-            return file, orientation
+        if _shrinkage(image) == 1 and (strip := metadata.STRIPPERS.get(image.format or "")):
+            return b"".join(strip(data)), orientation
         seen = _as_seen(image, orientation)
     return as_png(seen), UPRIGHT
 
 
-def size_of(data: bytes, orientation: int) -> tuple[int, int]:
-    """The width and height of a result of `without_metadata`, from its header."""
-    from PIL import Image
+def with_clean_images(value: Any) -> Any:
+    """A copy of a row's JSON in which each embedded image is upright, and has no metadata."""
+    if isinstance(value, dict):
+        return {key: with_clean_images(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_clean_images, value))
+    if isinstance(value, str) and is_embedded(value):
+        with suppress(ImageError):
+            file, orientation = without_metadata(from_base64(value))
+            if orientation != UPRIGHT:
+                file = as_png(decode(file, orientation))
+            url = str(as_data_url(file))
+            return url if _DATA_URL.match(value) else url.partition(",")[2]
+    return value
 
-    width, height = Image.open(io.BytesIO(data)).size
-    return (height, width) if orientation >= _FIRST_SIDEWAYS else (width, height)
+
+def is_embedded(source: str) -> bool:
+    """Whether a text is the image itself, in base64."""
+    return bool(_DATA_URL.match(source) or _BARE_BASE64.match(source))
+
+
+def from_base64(source: str) -> bytes:
+    """The file that a data URL or bare base64 holds."""
+    try:
+        return base64.b64decode(source.rpartition(",")[2])
+    except ValueError:
+        raise ImageError("is not valid base64", "Encode it again.") from None
 
 
 def as_data_url(value: object) -> str | None:
     """An image file's bytes or one of Pillow's images as a data URL. Anything else gives None."""
-    if type(value).__module__.startswith("PIL.") and hasattr(value, "getexif"):
-        image = cast("Image", value)
-        image.load()
-        value = as_png(_as_seen(image, _orientation(image)))
+    if isinstance(value, Image.Image):
+        value.load()
+        value = as_png(_as_seen(value, _orientation(value)))
     if not (isinstance(value, bytes) and (kind := _SIGNATURE.match(value))):
         return None
     return f"data:image/{kind.lastgroup};base64,{base64.b64encode(value).decode()}"
 
 
-def as_png(image: "Image") -> bytes:
+def as_png(image: Image.Image) -> bytes:
     """A decoded image as a file, with no loss."""
     image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
 
-def thumbnail(image: "Image") -> str:
+def thumbnail(image: Image.Image) -> str:
     """Shrink a decoded image, and return it as a data URL for a page."""
     image.thumbnail(_THUMBNAIL)
     image.save(file := io.BytesIO(), "JPEG", quality=80)
@@ -102,17 +117,14 @@ def thumbnail(image: "Image") -> str:
 
 
 @contextmanager
-def _loaded(data: bytes) -> Iterator["Image"]:
+def _loaded(data: bytes) -> Iterator[Image.Image]:
     """Open a file's image, and free its pixels afterwards. Raises ImageError."""
-    from PIL import Image, UnidentifiedImageError
-
     Image.init()
-    too_large = ImageError(f"has over {MAX_PIXELS:,} pixels", "Scale it down.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=[*{*FORMATS} & {*Image.OPEN}])
+            image = Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise Image.DecompressionBombError
             is_deep_colour = re.search(r"RGB.?;16[BLN]", str(image.tile))
             image.load()
             # Of 16-bit colour Pillow keeps the high bytes, in which 12-bit data is below 16.
@@ -121,7 +133,7 @@ def _loaded(data: bytes) -> Iterator["Image"]:
             with closing(image):
                 yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise ImageError(f"has over {MAX_PIXELS:,} pixels", "Scale it down.") from None
     except UnidentifiedImageError:
         raise ImageError(f"is none of {', '.join(FORMATS)}", "Save it as one of those.") from None
     except (ImageError, MemoryError):
@@ -130,25 +142,76 @@ def _loaded(data: bytes) -> Iterator["Image"]:
         raise ImageError(f"is damaged ({error})", "Replace each damaged image.") from None
 
 
-def _orientation(image: "Image") -> int:
+def _orientation(image: Image.Image) -> int:
     """EXIF's orientation. Like a photo viewer, this ignores EXIF that cannot be read."""
     with suppress(Exception):
-        if (value := image.getexif().get(_ORIENTATION_TAG)) in _TO_UPRIGHT:
+        if (value := image.getexif()[ExifTags.Base.Orientation]) in range(1, 9):
             return int(value)
     return UPRIGHT
 
 
-def _shrinkage(image: "Image") -> int:
+def _shrinkage(image: Image.Image) -> int:
     """What to divide each side by. A model's processor takes several full copies of an image."""
     pixels = image.width * image.height
     return math.ceil(math.sqrt(pixels / _SHRUNK_PIXELS)) if pixels > 2 * _SHRUNK_PIXELS else 1
 
 
-def _as_seen(image: "Image", orientation: int) -> "Image":
-    from PIL.Image import Transpose
+def _as_seen(image: Image.Image, orientation: int) -> Image.Image:
+    """A copy in RGB with no metadata, turned upright, and shrunk if it is huge."""
+    convert: Callable[[Image.Image], Image.Image] = partial(Image.Image.convert, mode="RGB")
+    if image.mode.startswith(("I", "F")):  # which `convert` would clip at 255
+        convert = partial(_scaled, *_black_and_white(image))
+    elif image.has_transparency_data:
+        convert = partial(_on_background, _background(image))
+    shrink = _shrinkage(image)
+    seen = Image.new("RGB", (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
+    for top, strip in _strips(image, shrink):
+        seen.paste(convert(strip).reduce(shrink), (0, top // shrink))
+    seen.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(seen, in_place=True)
+    return seen
 
-    from tunesmith.vision import colours
 
-    seen = colours.to_rgb(image, _shrinkage(image))
-    seen.info = {}  # or saving it would write comments and profiles back
-    return seen if orientation == UPRIGHT else seen.transpose(Transpose[_TO_UPRIGHT[orientation]])
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Yield a few rows at a time, since a second copy of a large image may not fit in memory."""
+    rows = multiple * max(1, _STRIP_PIXELS // image.width // multiple)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _black_and_white(image: Image.Image) -> tuple[float, float]:
+    """The values to show as black and white: a usual range if it fits, or else the image's own."""
+    low, high = np.inf, -np.inf
+    for _, strip in _strips(image):
+        values = np.asarray(strip, np.float64)
+        finite = values[np.isfinite(values)]
+        low, high = finite.min(initial=low), finite.max(initial=high)
+    whites = (1, *_USUAL_WHITES) if image.mode == "F" else _USUAL_WHITES
+    white = next((white for white in whites if high <= white), high)
+    is_clear = low >= 0 and (high - low) * 255 >= _FEWEST_GREYS * white
+    return (0, white) if is_clear or high <= low else (low, high)
+
+
+def _scaled(black: float, white: float, strip: Image.Image) -> Image.Image:
+    greys = (np.asarray(strip, np.float64) - black) * (255 / (white - black))
+    pixels = np.nan_to_num(greys.clip(0, 255)).round().astype(np.uint8)
+    return Image.fromarray(pixels).convert("RGB")
+
+
+def _background(image: Image.Image) -> str:
+    """White, unless the content's outline would vanish on it, as white lettering does."""
+    size = min(image.width, _PREVIEW_SIDE), min(image.height, _PREVIEW_SIDE)
+    preview = image.resize(size, Image.Resampling.NEAREST).convert("RGBA")
+    alpha, greys = np.asarray(preview.getchannel("A")), np.asarray(preview.convert("L"))
+    clear = np.pad(alpha < 255, 1)
+    outline = clear[:-2, 1:-1] | clear[2:, 1:-1] | clear[1:-1, :-2] | clear[1:-1, 2:]
+    weights, greys = alpha[outline], greys[outline]
+    quarter = weights.sum() / 4
+    if weights[greys > _NEARLY_WHITE].sum() <= quarter:
+        return "white"
+    return "grey" if weights[greys < _NEARLY_BLACK].sum() > quarter else "black"
+
+
+def _on_background(colour: str, strip: Image.Image) -> Image.Image:
+    background = Image.new("RGBA", strip.size, colour)
+    return Image.alpha_composite(background, strip.convert("RGBA")).convert("RGB")

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Settings = dict[str, Any]
-"""Arguments of a stock image processor, as its JSON file names them."""
+from tunesmith.vision.pictures import Settings
 
 _GEMMA4_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that its processor takes
 
 
-class Family(NamedTuple):
-    """What differs between families, beyond what their own code is asked for."""
+class VisionFamily(NamedTuple):
+    """What tunesmith must know of a family, because the family's own code cannot be asked."""
 
     # From a stock image processor and a side in pixels, the settings that keep within both.
     resolution: Callable[[Any, float], Settings]
@@ -37,18 +36,18 @@ def _gemma3_patches(config: Any) -> int:
     return int(side**2 // config.mm_tokens_per_image)
 
 
-_SMOLVLM = Family(_by_side, lambda config: config.scale_factor**2)
-_QWEN = Family(_by_area, lambda config: config.vision_config.spatial_merge_size**2)
+_SMOLVLM = VisionFamily(_by_side, lambda config: config.scale_factor**2)
+_QWEN = VisionFamily(_by_area, lambda config: config.vision_config.spatial_merge_size**2)
 
 FAMILIES = {
     **dict.fromkeys(("idefics3", "smolvlm"), _SMOLVLM),
     **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
-    "gemma3": Family(lambda processor, side: {}, _gemma3_patches),  # its size is fixed
-    "gemma4": Family(_by_tokens, lambda config: config.vision_config.pooling_kernel_size**2),
-    "mistral3": Family(_by_side, lambda config: config.spatial_merge_size**2),
+    "gemma3": VisionFamily(lambda processor, side: {}, _gemma3_patches),  # its size is fixed
+    "gemma4": VisionFamily(_by_tokens, lambda config: config.vision_config.pooling_kernel_size**2),
+    "mistral3": VisionFamily(_by_side, lambda config: config.spatial_merge_size**2),
 }
 
 
-def family_of(config: Any) -> Family | None:
+def family_of(config: Any) -> VisionFamily | None:
     """The family of a model that can be given images, or None for any other model."""
     return FAMILIES.get(config.model_type) if getattr(config, "vision_config", None) else None

@@ -1,7 +1,7 @@
-"""Removing EXIF, XMP, comments and thumbnails from an image file, and changing no pixel.
+"""Removing EXIF, XMP, comments and thumbnails from an image file without changing a pixel.
 
 A photo's metadata says where and by whom it was taken. Encoding its pixels again as PNG would drop
-that too, but takes about ten times the room.
+the metadata too, but takes about ten times the room.
 """
 
 import re
@@ -15,21 +15,19 @@ _JFIF, _ADOBE, _START_OF_SCAN, _END = 0xE0, 0xEE, 0xDA, 0xD9
 
 
 def _png(data: bytes) -> Iterator[bytes]:
-    yield data[: (start := 8)]
-    kind = b""
+    yield data[:8]
+    start, kind = 8, b""
     while start < len(data) and kind != b"IEND":
-        kind, end = (
-            data[start + 4 : start + 8],
-            start + 12 + int.from_bytes(data[start : start + 4]),
-        )
+        kind = data[start + 4 : start + 8]
+        end = start + 12 + int.from_bytes(data[start : start + 4])
         if kind in _PNG_PIXELS:
             yield data[start:end]
         start = end
 
 
 def _jpeg(data: bytes) -> Iterator[bytes]:
-    yield data[: (end := 2)]
-    in_a_scan = False
+    yield data[:2]
+    end, in_a_scan = 2, False
     while marker := _JPEG_MARKER.search(data, end):
         start, kind = marker.start(), marker[0][1]
         if in_a_scan:
@@ -51,7 +49,8 @@ def _webp(data: bytes) -> Iterator[bytes]:
     body, start = bytearray(b"WEBP"), 12
     while start < min(len(data), 8 + int.from_bytes(data[4:8], "little")):
         size = int.from_bytes(data[start + 4 : start + 8], "little")
-        chunk = data[start : (start := start + 8 + size + size % 2)]
+        chunk = data[start : start + 8 + size + size % 2]
+        start += len(chunk)
         if chunk[:4] == b"VP8X":
             body += chunk[:8] + bytes([chunk[8] & ~_WEBP_METADATA_FLAGS]) + chunk[9:]
         elif chunk[:4] in _WEBP_PIXELS:
@@ -59,10 +58,5 @@ def _webp(data: bytes) -> Iterator[bytes]:
     yield b"RIFF" + len(body).to_bytes(4, "little") + body
 
 
-_PARTS_WITH_PIXELS = {"PNG": _png, "JPEG": _jpeg, "MPO": _jpeg, "WEBP": _webp}
-
-
-def removed(data: bytes, format: str | None) -> bytes | None:
-    """The file without its metadata, or None if it is of another of Pillow's formats than these."""
-    parts = _PARTS_WITH_PIXELS.get(str(format))
-    return b"".join(parts(data)) if parts else None
+# By Pillow's name for a format: a function that yields the parts of a file to keep.
+STRIPPERS = {"PNG": _png, "JPEG": _jpeg, "MPO": _jpeg, "WEBP": _webp}

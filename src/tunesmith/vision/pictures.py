@@ -1,32 +1,30 @@
-"""The Picture, and finding one by the key that stands for it in a sequence's ids.
+"""Pictures, and finding one by the key that stands for it in a sequence's ids.
 
-A key is a hash of the content, so it means the same wherever it is found: in a prompt that is being
-answered, or in any token store that is open.
+A key is a hash of the content, so it means the same in any prompt and in any token store.
 """
 
 import hashlib
+import io
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from tunesmith.errors import DataError
 from tunesmith.ops.sequence import IMAGE_KEYS
 from tunesmith.vision import decoding
-from tunesmith.vision.families import Settings
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+Settings = dict[str, Any]  # arguments of a stock image processor, as its JSON file names them
 
 _ORIENTATION = "exif_orientation"
-
 INDEX = np.dtype([("key", "<i8"), ("start", "<i8"), ("size", "<i8"), ("tokens", "<i8")])
 
 
@@ -47,7 +45,7 @@ class Picture:
 
     @cached_property
     def key(self) -> int:
-        """The hash that its tokens are made from."""
+        """The hash from which the picture's token ids are made."""
         return int.from_bytes(hashlib.sha256(self.record).digest()[:8]) % IMAGE_KEYS
 
     @property
@@ -57,15 +55,16 @@ class Picture:
 
     @property
     def file(self) -> bytes:
-        """The image file."""
         return self.record.partition(b"\n")[2]
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """Its width and height."""
-        return decoding.size_of(self.file, self._header.get(_ORIENTATION, decoding.UPRIGHT))
+        """The width and height when upright."""
+        width, height = Image.open(io.BytesIO(self.file)).size
+        is_sideways = self._header.get(_ORIENTATION) in decoding.SIDEWAYS
+        return (height, width) if is_sideways else (width, height)
 
-    def decoded(self) -> "Image":
+    def decoded(self) -> Image.Image:
         """The pixels that a model's processor is given."""
         return decoding.decode(self.file, self._header.get(_ORIENTATION))
 
@@ -80,8 +79,8 @@ class StoredPictures:
     def __init__(self, path: Path, index: NDArray[np.void]) -> None:
         self._path, self.index = path, np.sort(index, order="key")
         self._keys = np.array(self.index["key"])
-        if len(index):
-            _stored.add(self)
+        self.most_tokens = int(index["tokens"].max(initial=0))  # of any one image
+        _stored.add(self)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -89,11 +88,6 @@ class StoredPictures:
     def __iter__(self) -> Iterator[tuple[Picture, int]]:
         """Each picture, with its number of tokens."""
         return ((self._read(n), int(self.index["tokens"][n])) for n in range(len(self)))
-
-    @property
-    def most_tokens(self) -> int:
-        """The tokens of its largest image, or 0 if it has none."""
-        return int(self.index["tokens"].max(initial=0))
 
     def get(self, key: int) -> Picture | None:
         """The picture, unless this store never had it or has since been replaced."""
@@ -119,7 +113,7 @@ def find_stored(key: int) -> Picture | None:
 
 
 def find(key: int) -> Picture:
-    """The picture with this key."""
+    """The picture with this key, from a prompt that is being answered or from a token store."""
     if picture := _held.get(key) or find_stored(key):
         return picture
     raise DataError(

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from tunesmith import storage
 from tunesmith.errors import ModelError, gist
+from tunesmith.ops.sequence import image_ids
 from tunesmith.vision.decoding import ImageError
-from tunesmith.vision.families import FAMILIES, Settings
-from tunesmith.vision.pictures import Picture
+from tunesmith.vision.families import FAMILIES
+from tunesmith.vision.pictures import Picture, Settings
 
 FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
@@ -28,7 +29,7 @@ class Processed(NamedTuple):
     after: str
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """An image's place in a prompt: its number of tokens, and the text around those."""
 
     before: str
@@ -43,7 +44,7 @@ class Processor:
     folder: Path
     model_type: str
     max_size: int | None = None
-    _layouts: dict[tuple[int, int], Layout] = field(default_factory=dict, compare=False)
+    _layouts: dict[tuple[int, int], ImageLayout] = field(default_factory=dict, compare=False)
 
     def capped(self, max_size: int | None) -> "Processor":
         """The processor with this cap, if one is given."""
@@ -67,21 +68,25 @@ class Processor:
 
     @property
     def identity(self) -> str:
-        """A cache key for the pixels that it makes, which differ with and without torchvision."""
+        """A cache key for the processed pixels, which differ with and without torchvision."""
         return storage.digest(self._files(), type(self.image_processor).__name__)
 
     def fingerprint(self) -> str:
-        """A cache key for the tokens that it makes. Nothing is loaded for this."""
+        """A cache key for an image's tokens. The processor is not loaded for this."""
         return storage.digest(self._files(), self.max_size)
 
-    def layout(self, picture: Picture) -> Layout:
+    def layout(self, picture: Picture) -> ImageLayout:
         """A picture's tokens, which follow from its size. Raises ImageError."""
         if (layout := self._layouts.get(picture.size)) is None:
             before, inputs, after = self.process(picture)
-            layout = Layout(before, inputs["input_ids"].shape[1], after)
+            layout = ImageLayout(before, inputs["input_ids"].shape[1], after)
             if len(self._layouts) < _MOST_SIZES:
                 self._layouts[picture.size] = layout
         return layout
+
+    def ids(self, picture: Picture) -> list[int]:
+        """The ids that stand for a picture in a sequence."""
+        return image_ids(picture.key, self.layout(picture).tokens)
 
     def process(self, picture: Picture) -> Processed:
         """Run the stock processor on one picture. Raises ImageError."""
@@ -99,11 +104,12 @@ class Processor:
         if stop - start < 2:
             raise ImageError("is too small for the model")
         for name in ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"):
-            inputs |= {name: inputs[name][:, start:stop]} if name in inputs else {}
+            if name in inputs:
+                inputs[name] = inputs[name][:, start:stop]
         return Processed(before, inputs, after)
 
     def save(self, folder: Path) -> None:
-        """Write its files with the cap in them, so that transformers too keeps to that."""
+        """Write the processor's files with the cap in them, so that transformers applies it too."""
         files = self._files()
         if self.max_size:
             nested = files.get(FILES[1], {}).get("image_processor")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.data.chat.test_templates import ALL, FUNCTION, chat_with, folder, stock  # noqa: F401
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.recovery import Recovery
+from tunesmith.data.chat.tool_calls import system_and_tools
 from tunesmith.data.formats.content import BrokenRowError, Message
 from tunesmith.data.prompting import Prompting
 
@@ -37,7 +37,7 @@ def test_every_stock_template_adds_the_defaults_and_gives_them_back(chat_with, s
             continue
         text = rendered(stock, trained.exported_template(chat), [chat.turn_of(*QUESTION)])
         assert text == chat.tokenizer.decode(ids), name
-        system, listed = Recovery(chat).opening(ids)
+        system, listed = system_and_tools(chat, ids)
         again = Prompting(system=system, tools=listed).completed(QUESTION, None)
         is_exact = chat.prompt_ids(again.messages, again.tools) == ids
         assert is_exact or (system in ("", trained.system) and (tools or not system)), name
@@ -47,7 +47,8 @@ def test_every_stock_template_adds_the_defaults_and_gives_them_back(chat_with, s
 
 def test_a_templates_own_system_prompt_is_not_taken_for_the_rows(chat_with):  # noqa: F811
     for name in ALL:
-        assert Recovery(chat := chat_with(name)).opening(chat.prompt_ids(QUESTION)) == ("", [])
+        chat = chat_with(name)
+        assert system_and_tools(chat, chat.prompt_ids(QUESTION)) == ("", [])
 
 
 @pytest.fixture(scope="module")

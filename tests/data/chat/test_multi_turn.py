@@ -1,3 +1,4 @@
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import trl
 from tests import tiny
 from tunesmith.data.chat import multi_turn, rendering, templates
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import Call, Conversation, Message
 from tunesmith.data.tokenize import examples
 from tunesmith.data.tokenize.examples import encode_conversation
@@ -52,8 +53,13 @@ def long_chat(length, rounds=(0,), reasoning=False):
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "gptoss", "llama3_1", "glm4moe"])
 @pytest.mark.parametrize("rounds", [(0,), (1, 0, 15, 2)])
 def test_a_window_gives_the_turns_that_the_whole_history_gives(chat_with, name, rounds):
-    arguments = chat_with(name), long_chat(60, rounds, reasoning=True), ANY_LENGTH
-    assert list(multi_turn.windowed_turns(*arguments)) == list(multi_turn.whole_turns(*arguments))
+    chat = chat_with(name)
+    history = chat.history(long_chat(60, rounds, reasoning=True))
+    windowed, whole = (
+        list(map(deepcopy, multi_turn.branches(chat, history, ANY_LENGTH, slide)))
+        for slide in (True, False)
+    )
+    assert windowed == whole
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, NUMBERED])
@@ -84,7 +90,7 @@ def test_the_messages_rendered_grow_in_step_with_the_chat(
 
 def test_a_template_that_drops_old_messages_is_noticed(chat_with):
     chat = chat_with(tiny.CHATML.replace("in messages", "in messages[-40:]"))
-    with pytest.raises(UncarriedError, match="drops or rewrites its system turn"):
+    with pytest.raises(RenderError, match="drops or rewrites its system turn"):
         encode_conversation(long_chat(60), chat, ANY_LENGTH, False)
 
 
@@ -93,7 +99,7 @@ def test_what_cannot_be_linear_has_a_limit_and_remedies_that_work(chat_with, mon
     monkeypatch.setattr(multi_turn, "MAX_MESSAGES_WITHOUT_WINDOW", 40)
     monkeypatch.setattr(examples, "MAX_BRANCH_TOKENS", 9000)
     chat, conversation = chat_with(template), long_chat(80)
-    with pytest.raises(UncarriedError, match=r"limited to 40|over 9,000") as refusal:
+    with pytest.raises(RenderError, match=r"limited to 40|over 9,000") as refusal:
         encode_conversation(conversation, chat, ANY_LENGTH, False)
     assert "lower --max-length, or use --chat-template builtin" in refusal.value.remedy
     assert encode_conversation(conversation, chat, 200, False).cut

@@ -13,7 +13,7 @@ from tests import tiny
 from tests.data.rows import contents, turn
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.replies import CallSyntax
 from tunesmith.data.tokenize.examples import encode_conversation
 from tunesmith.errors import ConfigError, DataError
@@ -143,7 +143,7 @@ def test_each_stock_template_passes_or_is_refused_by_name(chat_with, stock, kind
         chat = chat_with(name)
         try:
             turns = trained_turns(chat, row)
-        except UncarriedError as error:
+        except RenderError as error:
             refused.append((name, error.remedy))
             continue
         with subtests.test(name):
@@ -240,7 +240,7 @@ def test_reasoning_that_is_left_out_of_the_context_is_counted(tmp_path, told):
     ],
 )
 def test_what_a_template_drops_from_one_row_is_reported(chat_with, name, messages, reason):
-    with pytest.raises(UncarriedError, match=reason):
+    with pytest.raises(RenderError, match=reason):
         trained_turns(chat_with(name), {"messages": messages})
     assert trained_turns(chat_with("our_plain"), {"messages": messages})
 

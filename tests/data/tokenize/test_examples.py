@@ -15,7 +15,7 @@ from tunesmith.data.tokenize.examples import (
     encode_conversation,
     encode_document,
 )
-from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ModelError
 from tunesmith.models.sources import find_repository
 

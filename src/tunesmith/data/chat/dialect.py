@@ -3,34 +3,28 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
-from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import IMAGE, Call, Json, Message
 
-Render = Callable[[list[Json], list[Json] | None, bool], str]
-
+# The probes. Each text is numbered, so that no template has it already.
 QUESTION, ANSWER = Message("user", "Which0?"), Message("assistant", "This1")
 THOUGHT = replace(ANSWER, reasoning="Because2")
 CALL = Message("assistant", "", calls=(Call("tool3", {"key4": "Value5"}, "call_6"),))
 REPLY = Message("tool", "Reply7", replies_to=CALL.calls[0])
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"key4": {"type": "string", "description": "A key"}},
-    "required": ["key4"],
-}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "tool3", "description": "Does8", "parameters": _PARAMETERS},
-    }
-]
+_PROPERTIES = {"key4": {"type": "string", "description": "A key"}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["key4"]}
+_FUNCTION = {"name": "tool3", "description": "Does8", "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": _FUNCTION}]
+
 _CLOSES_REASONING = re.compile(r"(</think>|<channel\|>)\s*\Z")
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class ChatDialect:
     """How a template takes content, reasoning and tool calls."""
 
     parts: bool = False  # content is a list of parts, as some templates for images need
@@ -41,12 +35,36 @@ class Dialect:
     carries_tools: bool = False
     image: str | None = None  # the text for an image, if the template takes no image parts
 
+    @classmethod
+    def find(cls, render: Callable[[list[Json], Sequence[Json], bool], str]) -> "ChatDialect":
+        """Return the first dialect in which the probes' text reaches the template's output."""
+
+        def written(dialect: ChatDialect, *answer: Message) -> str:
+            tools = TOOLS if CALL in answer else ()
+            with suppress(RenderError):
+                return render(dialect.turns([QUESTION, *answer]), tools, not answer)
+            return ""
+
+        dialect = cls(parts=ANSWER.content not in written(cls(), ANSWER))
+        if _CLOSES_REASONING.search(written(dialect)):
+            dialect = replace(dialect, reasoning="off")
+        elif str(THOUGHT.reasoning) in written(replace(dialect, reasoning="field"), THOUGHT):
+            dialect = replace(dialect, reasoning="field")
+
+        for quoted, bare, numbered in product((False, True), repeat=3):
+            tried = cls(dialect.parts, dialect.reasoning, quoted, bare, numbered, True)
+            call = written(tried, CALL).rpartition(QUESTION.content)[2]
+            is_mangled = "{'key4'" in call or '\\"Value5' in call
+            if "Value5" in call and not is_mangled:
+                return tried
+        return dialect
+
     def turns(self, messages: Sequence[Message]) -> list[Json]:
         """Return the `messages` variable to render the template with."""
-        ids: dict[int, str] = {}
+        ids: dict[str, str] = {}
         return [self._turn(message, ids) for message in messages]
 
-    def _turn(self, message: Message, ids: dict[int, str]) -> Json:
+    def _turn(self, message: Message, ids: dict[str, str]) -> Json:
         turn: Json = {"role": message.role, "content": message.content}
         if message.reasoning and self.reasoning == "inline":
             turn["content"] = f"<think>\n{message.reasoning}\n</think>\n\n{message.content}"
@@ -58,61 +76,26 @@ class Dialect:
                 return turn | {"content": None}
         if call := message.replies_to:
             turn |= {"name": call.name, "tool_call_id": self._id(call, ids)}
-        if message.images and self.image is None:
-            first, *rest = message.content.split(IMAGE)
-            parts = [{"type": "text", "text": first}]
-            parts += [
-                p for text in rest for p in ({"type": "image"}, {"type": "text", "text": text})
-            ]
-            return turn | {"content": [part for part in parts if part.get("text") != ""]}
-        if message.images:
-            turn["content"] = message.content.replace(IMAGE, str(self.image))
+        if message.images and self.image is not None:
+            turn["content"] = message.content.replace(IMAGE, self.image)
+        elif message.images:
+            pieces = filter(None, re.split(f"({IMAGE})", message.content))
+            return turn | {"content": list(map(_part, pieces))}
         if self.parts:
-            turn["content"] = [{"type": "text", "text": turn["content"]}]
+            turn["content"] = [_part(turn["content"])]
         return turn
 
-    def _call(self, call: Call, ids: dict[int, str]) -> Json:
+    def _call(self, call: Call, ids: dict[str, str]) -> Json:
         arguments = call.arguments
         given = json.dumps(arguments, ensure_ascii=False) if self.quoted_arguments else arguments
         function = {"name": call.name, "arguments": given}
         return {"id": self._id(call, ids), "type": "function", "function": function}
 
-    def _id(self, call: Call, ids: dict[int, str]) -> str:
+    def _id(self, call: Call, ids: dict[str, str]) -> str:
         if call.id and not self.numbered_calls:
             return call.id
-        return ids.setdefault(hash(repr(call)), f"call{len(ids):05}")
+        return ids.setdefault(repr(call), f"call{len(ids):05}")
 
 
-def find_dialect(render: Render) -> Dialect:
-    """Return the first dialect in which the probes' text reaches the template's output."""
-
-    def written(dialect: Dialect, *messages: Message, tools: bool = False) -> str:
-        prompt = messages[-1].role != "assistant"
-        try:
-            return render(dialect.turns(messages), TOOLS if tools else None, prompt)
-        except UncarriedError:
-            return ""
-
-    dialect = Dialect()
-    if ANSWER.content not in written(dialect, QUESTION, ANSWER):
-        dialect = Dialect(parts=True)
-
-    prompt, with_field = written(dialect, QUESTION), replace(dialect, reasoning="field")
-    if _CLOSES_REASONING.search(prompt):
-        dialect = replace(dialect, reasoning="off")
-    elif str(THOUGHT.reasoning) in written(with_field, QUESTION, THOUGHT):
-        dialect = with_field
-
-    for quoted, bare, numbered in product((False, True), repeat=3):
-        tried = replace(
-            dialect,
-            quoted_arguments=quoted,
-            bare_calls=bare,
-            numbered_calls=numbered,
-            carries_tools=True,
-        )
-        call = written(tried, QUESTION, CALL, tools=True).rpartition(QUESTION.content)[2]
-        is_mangled = "{'key4'" in call or '\\"Value5' in call
-        if "Value5" in call and not is_mangled:
-            return tried
-    return dialect
+def _part(text: str) -> Json:
+    return {"type": "image"} if text == IMAGE else {"type": "text", "text": text}

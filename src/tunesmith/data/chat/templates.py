@@ -1,12 +1,16 @@
-"""Choosing a chat template: the model's own, a built-in one, or one from a file."""
+"""A chat template's source: choosing it, and writing a run's defaults into it."""
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 
 from tunesmith.data.chat import rendering
+from tunesmith.data.formats.content import Json
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import DoubtError
 from tunesmith.data.tokenize.tokenizer import Tokenizer
@@ -15,68 +19,86 @@ from tunesmith.errors import ConfigError
 MAX_CHARACTERS = 2**20
 
 _BODY = resources.files(__package__).joinpath("builtin.jinja").read_text("utf-8").rstrip()
+_NAMES = ("own", "builtin", "chatml", "plain", "thinking")
 _MARKERS = ("<|im_start|>", "<|im_end|>")
+_DATE_DIRECTIVE = re.compile(r"%-?[aAbBdejmyYHIMSp]")
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 START = "{{ bos_token }}"
-
-# Made of plain text and the end token, all of which any model knows.
-PLAIN = "{%- set chatml = false -%}\n" + _BODY
+PLAIN = "{%- set chatml = false -%}\n" + _BODY  # only text and EOS, which any model knows
 CHATML = "{%- set chatml = true -%}\n" + _BODY
+_THINKING = "{%- set enable_thinking = true %}{% set thinking = true %}"
 
 
 def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
     """Return the Jinja source for a value of `--chat-template`."""
-    if asked is None:
-        return tokenizer.chat_template or PLAIN
-    return _BY_NAME[asked](tokenizer) if asked in _BY_NAME else _read(asked)
+    own = tokenizer.chat_template
+    has_markers = tokenizer.added_ids.keys() >= set(_MARKERS)
+    match asked:
+        case None:
+            return own or PLAIN
+        case "plain":
+            return PLAIN
+        case "builtin":
+            return CHATML if has_markers and all(m in (own or "") for m in _MARKERS) else PLAIN
+        case "chatml" if has_markers:
+            return CHATML
+        case "chatml":
+            problem = f"The model has no tokens {' and '.join(_MARKERS)}."
+            raise ConfigError(problem, "Use --chat-template plain.")
+        case "own" | "thinking" if own:
+            return _THINKING + own if asked == "thinking" else own
+        case "own" | "thinking":
+            problem = "The model has no chat template of its own."
+            raise ConfigError(problem, "Leave --chat-template out.")
+    return _read(asked)
 
 
 def portable(asked: str | None) -> str | None:
     """Return a value of `--chat-template` that works from any working directory."""
-    return asked if asked is None or asked in _BY_NAME else str(Path(asked).expanduser().absolute())
+    return asked if asked is None or asked in _NAMES else str(Path(asked).expanduser().absolute())
 
 
-def _own(tokenizer: Tokenizer) -> str:
-    if tokenizer.chat_template is None:
-        raise ConfigError(
-            "The model has no chat template of its own.", "Leave --chat-template out."
+def with_defaults(
+    template: str, system: Json | None, tools: Sequence[Json], day: date | None
+) -> str:
+    """Make a template add `system` and `tools` to a chat that has none, and fix its date.
+
+    The result keeps to the part of Jinja that llama.cpp and transformers.js also understand.
+    """
+    header = ""
+    if system:
+        header += (
+            "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}"
+            f"{{%- set messages = [{_literal(system)}] + messages | list %}}{{%- endif %}}"
         )
-    return tokenizer.chat_template
-
-
-def _builtin(tokenizer: Tokenizer) -> str:
-    uses_chatml = all(marker in (tokenizer.chat_template or "") for marker in _MARKERS)
-    return CHATML if uses_chatml and _has_markers(tokenizer) else PLAIN
-
-
-def _chatml(tokenizer: Tokenizer) -> str:
-    if not _has_markers(tokenizer):
-        raise ConfigError(
-            f"The model has no tokens {' and '.join(_MARKERS)}.", "Use --chat-template plain."
+    if tools:
+        header += (
+            "{%- if tools is not defined or tools is none %}"
+            f"{{%- set tools = {_literal(tools)} %}}{{%- endif %}}"
         )
-    return CHATML
+    if day:
+        directives = sorted(set(_DATE_DIRECTIVE.findall(template)))
+        filled = "".join(f'.replace("{one}", "{day.strftime(one)}")' for one in directives)
+        header += f"{{%- macro strftime_now(format) %}}{{{{- format{filled} -}}}}{{%- endmacro %}}"
+    # After a block's end tag, Jinja would drop a newline that the template begins with.
+    return f'{header}{{{{- "" }}}}{template}' if header else template
 
 
-def _thinking(tokenizer: Tokenizer) -> str:
-    """Return the model's template with reasoning switched on, for inference as for training."""
-    return "{%- set enable_thinking = true %}{% set thinking = true %}" + _own(tokenizer)
-
-
-_BY_NAME: dict[str, Callable[[Tokenizer], str]] = {
-    "own": _own,
-    "builtin": _builtin,
-    "chatml": _chatml,
-    "plain": lambda _: PLAIN,
-    "thinking": _thinking,
-}
-
-
-def _has_markers(tokenizer: Tokenizer) -> bool:
-    return {token.content for token in tokenizer.added.values()}.issuperset(_MARKERS)
+def _literal(value: object) -> str:
+    """A JSON value as a Jinja expression, in which text stays text."""
+    if isinstance(value, str):
+        return f'"{value.translate(_ESCAPES)}"'
+    if isinstance(value, Mapping):
+        pairs = (f"{_literal(key)}: {_literal(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, Sequence):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value)
 
 
 def _read(name: str) -> str:
-    remedy = f"Name a file that holds a Jinja chat template, or one of: {', '.join(_BY_NAME)}."
+    remedy = f"Name a file that holds a Jinja chat template, or one of: {', '.join(_NAMES)}."
     try:
         with File(str(Path(name).expanduser())).text() as file:
             template = file.read(MAX_CHARACTERS + 1)

@@ -1,10 +1,10 @@
 """Verifying that everything in a chat is in the text that the template rendered from it."""
 
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
 
-from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import IMAGE, Json, Message
 from tunesmith.data.formats.tools import properties_of
 from tunesmith.data.tokenize.tokenizer import ESCAPE
@@ -22,7 +22,6 @@ class Rendered:
 
     def __init__(self, text: str) -> None:
         self._text, self._cursor = text, 0
-        self._counts: dict[str, int] = {}
 
     def has_text(self, text: str) -> bool:
         """Whether `text` is there, apart from white space, which templates may change."""
@@ -30,55 +29,53 @@ class Rendered:
 
     def has_words(self, text: str) -> bool:
         """Whether each word of `text` is there. Templates quote and escape JSON in many ways."""
-        if ESCAPE in text and self.count(ascii(ESCAPE).strip("'")):
-            return False  # the mark that keeps a control token's spelling text has been spelled out
-        return self._has_near(text) or all(map(self._has, _WORD.findall(text)))
+        if ESCAPE in text and self._count("\\ufdd0"):
+            return False  # JSON has spelled out the escape mark, which would be trained as text
+        return self._has(text, only_near=True) or all(map(self._has, _WORD.findall(text)))
 
-    def count(self, text: str) -> int:
-        if text not in self._counts:
-            self._counts[text] = self._text.count(text)
-        return self._counts[text]
+    def require_calls(self, message: Message) -> None:
+        """Raise unless the name and the arguments of each of a message's tool calls are there."""
+        names = [call.name for call in message.calls]
+        for call in message.calls:
+            is_whole = all(map(self.has_words, _texts(call.arguments)))
+            if not is_whole or self._count(call.name) < names.count(call.name):
+                raise RenderError("drops a tool call, or part of one")
+
+    @cached_property
+    def _count(self) -> Callable[[str], int]:
+        return cache(self._text.count)
 
     @cached_property
     def _without_spaces(self) -> str:
         return "".join(self._text.split())
 
-    def _has(self, text: str) -> bool:
-        if self._has_near(text):
-            return True
-        for start in (self._cursor, 0):
-            if (found := self._text.find(text, start)) >= 0:
-                self._cursor = found + len(text)
-                return True
-        return False
-
-    def _has_near(self, text: str) -> bool:
-        found = self._text.find(
-            text, max(self._cursor - _NEAR, 0), self._cursor + len(text) + _NEAR
-        )
+    def _has(self, text: str, only_near: bool = False) -> bool:
+        end = self._cursor + len(text) + _NEAR if only_near else None
+        found = self._text.find(text, max(self._cursor - _NEAR, 0), end)
         if found >= 0:
             self._cursor = max(self._cursor, found + len(text))
+        elif not only_near and (found := self._text.find(text)) >= 0:
+            self._cursor = found + len(text)
         return found >= 0
 
 
 def check_prompt(history: Sequence[Message], tools: Sequence[Json], prompt: str) -> None:
     """Raise if a tool or a message is missing from `prompt`. Earlier reasoning may be left out."""
     rendered = Rendered(prompt)
-    for tool in tools:
-        function = tool["function"]
+    for function in (tool["function"] for tool in tools):
         if function["name"] not in prompt:
-            raise UncarriedError("cannot carry a list of tools")
+            raise RenderError("cannot carry a list of tools")
         described = _texts([function.get("description"), *properties_of(function)])
         if not all(map(rendered.has_words, described)):
-            raise UncarriedError("drops part of a tool's description")
+            raise RenderError("drops part of a tool's description")
     for message in history:
         if message.role == "tool":
             if not rendered.has_words(message.content):
-                raise UncarriedError("drops a tool's reply")
+                raise RenderError("drops a tool's reply")
         elif message.calls:
-            _check_calls(message, rendered)
+            rendered.require_calls(message)
         elif not all(map(rendered.has_text, message.content.split(IMAGE))):
-            raise UncarriedError(f"drops or rewrites its {message.role} turn")
+            raise RenderError(f"drops or rewrites its {message.role} turn")
 
 
 def check_answer(answer: Message, text: str) -> None:
@@ -86,21 +83,14 @@ def check_answer(answer: Message, text: str) -> None:
     rendered = Rendered(text)
     if not rendered.has_text(answer.content):
         part = "the text beside a tool call" if answer.calls else "part of its answer"
-        raise UncarriedError(f"drops {part}")
+        raise RenderError(f"drops {part}")
     if answer.reasoning and not rendered.has_text(answer.reasoning):
-        raise UncarriedError("drops its reasoning")
-    _check_calls(answer, rendered)
-
-
-def _check_calls(message: Message, rendered: Rendered) -> None:
-    names = [call.name for call in message.calls]
-    for call in message.calls:
-        is_whole = all(map(rendered.has_words, _texts(call.arguments)))
-        if not is_whole or rendered.count(call.name) < names.count(call.name):
-            raise UncarriedError("drops a tool call, or part of one")
+        raise RenderError("drops its reasoning")
+    rendered.require_calls(answer)
 
 
 def _texts(value: object) -> Iterator[str]:
+    """Yield every key, string and integer in a JSON value."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):

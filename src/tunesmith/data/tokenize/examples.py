@@ -1,18 +1,17 @@
 """Turning chats and documents into token sequences with loss masks."""
 
 import bisect
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith.data.chat import multi_turn
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.multi_turn import Turn
-from tunesmith.data.chat.rendering import UncarriedError
+from tunesmith.data.chat.multi_turn import Branch
+from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, SkippedRowError
 from tunesmith.data.readers.records import Passage
 from tunesmith.data.tokenize.tokenizer import Tokenizer
@@ -76,12 +75,35 @@ def encode_conversation(
     conversation: Conversation, chat: ChatFormat, max_length: int, train_on_prompt: bool
 ) -> Encoded:
     """Return a chat as one example, with the loss on its answers or on all of it."""
+    branches = partial(multi_turn.branches, chat, chat.history(conversation), max_length)
     try:
-        turns = multi_turn.windowed_turns(chat, conversation, max_length)
-        return _encode_turns(turns, max_length, train_on_prompt)
+        return _encode_branches(branches(slide=True), max_length, train_on_prompt)
     except multi_turn.NeedsWholeHistoryError:
-        turns = multi_turn.whole_turns(chat, conversation, max_length)
-        return _encode_turns(turns, max_length, train_on_prompt)
+        return _encode_branches(branches(slide=False), max_length, train_on_prompt)
+
+
+def encode_segments(
+    segments: Sequence[tuple[str, bool]], tokenizer: Tokenizer, max_length: int
+) -> Encoded:
+    """Join text whose author marked each segment as trained or not, with one BOS and one EOS.
+
+    No template is applied, so the control tokens that the text spells are real ones.
+    """
+    ids, trained = list[int](), list[bool]()
+    for text, is_trained in segments:
+        own = tokenizer.encode(text, continuing=bool(ids))
+        ids += own
+        trained += [is_trained] * len(own)
+    if ids[:1] != tokenizer.start_ids:
+        ids, trained = tokenizer.start_ids + ids, [False] * len(tokenizer.start_ids) + trained
+    ending = "".join(text for text, _ in segments).rstrip()
+    if segments[-1][1] and not ending.endswith(tuple(tokenizer.control)):
+        ids, trained = [*ids, tokenizer.end_id], [*trained, True]
+    mask = np.array([False, *trained[1:]])  # nothing comes before the first token to predict it
+    if not mask[:max_length].any():
+        raise PromptTooLongError(int(mask.argmax()), len(ids), max_length)
+    sequence = TokenSequence(np.array(ids[:max_length], np.int32), mask[:max_length])
+    return Encoded([(sequence,)], cut=len(ids) > max_length)
 
 
 def encode_document(
@@ -123,56 +145,36 @@ def encode_passage(passage: Passage, tokenizer: Tokenizer, keep_special_tokens: 
     return np.array(ids, np.int32)
 
 
-class _Branch(NamedTuple):
-    """Consecutive answers whose prompts each continue the answer before."""
-
-    ids: "array[int]"  # valid only until the next branch is asked for
-    answers: list[slice]
-    lost_reasoning: bool
-
-
-def _encode_turns(turns: Iterator[Turn], max_length: int, train_on_prompt: bool) -> Encoded:
+def _encode_branches(branches: Iterator[Branch], max_length: int, train_on_prompt: bool) -> Encoded:
     sequences: list[TokenSequence] = []
-    earlier: list[bytes] = []
+    by_ids: list[TokenSequence] = []  # sorted, so that neighbours share the longest prefixes
     first_prompt = longest = tokens = 0
-    for branch in _branches(turns):
+    for branch in branches:
         first_prompt = first_prompt or branch.answers[0].start
         longest = max(longest, len(branch.ids))
         if (sequence := _truncated(branch, max_length, train_on_prompt)) is None:
             continue
         if train_on_prompt:  # history that an earlier branch has trained is not trained again
-            sequence.trained[max(_longest_shared(sequence.ids, earlier), 1) :] = True
+            place = bisect.bisect(by_ids, sequence.ids.tobytes(), key=lambda s: s.ids.tobytes())
+            neighbours = by_ids[max(place - 1, 0) : place + 1]
+            sequence.trained[max([1, *map(sequence.shared_with, neighbours)]) :] = True
             sequence.trained[sequence.ids < 0] = False  # an image is never predicted
             if not sequence.trained.any():
                 continue
-            bisect.insort(earlier, sequence.ids.tobytes())
+            by_ids.insert(place, sequence)
         sequences.append(sequence)
         if (tokens := tokens + len(sequence)) > MAX_BRANCH_TOKENS:
-            raise UncarriedError(
+            raise RenderError(
                 "rewrites earlier turns, so each answer needs its own copy of the history, "
                 f"and these come to over {MAX_BRANCH_TOKENS:,} tokens",
-                "Split the chat, lower --max-length, or use --chat-template builtin.",
+                multi_turn.TOO_LONG_REMEDY,
             )
     if not sequences:
         raise PromptTooLongError(first_prompt, longest, max_length)
     return Encoded([tuple(sequences)], longest > max_length, branch.lost_reasoning, longest)
 
 
-def _branches(turns: Iterator[Turn]) -> Iterator[_Branch]:
-    """Yield one branch, and another wherever the template rewrites an earlier turn."""
-    ids = array("i")
-    answers: list[slice] = []
-    for turn in turns:
-        if turn.kept < len(ids):
-            yield _Branch(ids, answers, False)
-            del ids[turn.kept :]
-            answers = []
-        ids.extend(turn.prompt + turn.answer)
-        answers.append(slice(len(ids) - len(turn.answer), len(ids)))
-    yield _Branch(ids, answers, turn.lost_reasoning)
-
-
-def _truncated(branch: _Branch, max_length: int, train_on_prompt: bool) -> TokenSequence | None:
+def _truncated(branch: Branch, max_length: int, train_on_prompt: bool) -> TokenSequence | None:
     """Return what fits, up to its last trained token. A cut answer gets no false end token."""
     answers = [span for span in branch.answers if span.start < max_length]
     if not answers and not train_on_prompt:
@@ -186,18 +188,8 @@ def _truncated(branch: _Branch, max_length: int, train_on_prompt: bool) -> Token
     return TokenSequence(np.array(branch.ids[:end], np.int32), trained)
 
 
-def _longest_shared(ids: Ids, others: list[bytes]) -> int:
-    """Return the longest prefix that `ids` shares with any of `others`, which are sorted."""
-    place, longest = bisect.bisect(others, ids.tobytes()), 0
-    for neighbour in others[max(place - 1, 0) : place + 1]:
-        other = np.frombuffer(neighbour, np.int32)[: len(ids)]
-        differences = np.flatnonzero(other != ids[: len(other)])
-        longest = max(longest, int(differences[0]) if len(differences) else len(other))
-    return longest
-
-
 def _own_end(ids: list[int], tokenizer: Tokenizer) -> int:
-    """Where the end token is, if only white space follows it."""
+    """The place of an end token that only white space follows, or else the length of `ids`."""
     for place in reversed(range(max(len(ids) - 3, len(tokenizer.start_ids)), len(ids))):
         if ids[place] == tokenizer.end_id:
             return place

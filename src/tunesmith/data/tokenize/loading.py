@@ -1,11 +1,18 @@
 """Loading a model's tokenizer files with transformers, which converts the older formats."""
 
+import json
+import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from tunesmith import extras
 from tunesmith.errors import ModelError, gist
+
+log = logging.getLogger(__name__)
 
 SENTENCEPIECE = "tokenizer.model"
 PROBE = "def f(x):\n\tif x:\n\n\n        return  12345 + 3.14\n\n1. 你好，世界 🙂\r\n"  # noqa: RUF001
@@ -24,6 +31,43 @@ def load_stock(folder: Path) -> Any:
             extras.require("tiktoken", "tiktoken", f"Reading {file}")
             return _load(folder, "AutoTokenizer")
     return _load_sentencepiece(file)
+
+
+def load_backend(
+    folder: Path, stock: Any, rows: int, added: Sequence[str]
+) -> tuple[tokenizers.Tokenizer, set[str]]:
+    """Return the `tokenizers` tokenizer, and the added tokens left out for having no embedding."""
+    file = folder / "tokenizer.json"
+    source = file.read_text("utf-8") if file.exists() else stock.backend_tokenizer.to_str()
+    backend = tokenizers.Tokenizer.from_str(source)
+    backend.no_padding()
+    backend.no_truncation()
+    declared = [token for _, token in sorted(stock.added_tokens_decoder.items())]
+    for tokens in (declared, [tokenizers.AddedToken(text, normalized=False) for text in added]):
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_tokens([token for token in tokens if token.content not in known])
+
+    rowless = {t.content for id_, t in backend.get_added_tokens_decoder().items() if id_ >= rows}
+    if rowless:
+        log.info("Left out tokens that have no embedding: %s", " ".join(sorted(rowless)))
+        spec = json.loads(backend.to_str())
+        spec["added_tokens"] = [t for t in spec["added_tokens"] if t["content"] not in rowless]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return backend, rowless
+
+
+def chat_template(folder: Path, stock: Any) -> str | None:
+    """Return the model's chat template. Several named ones become one that chooses by `tools`."""
+    found = stock.chat_template
+    file = folder / "chat_template.json"  # where an older vision-language model keeps it
+    if not found and file.is_file():
+        found = json.loads(file.read_bytes()).get("chat_template")
+    if not isinstance(found, dict):
+        return found or None
+    usual, for_tools = (found.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))
+    if usual and for_tools:
+        return f"{{% if tools %}}\n{for_tools}{{% else %}}\n{usual}{{% endif %}}"
+    return usual or for_tools or None
 
 
 def _load_sentencepiece(file: Path) -> Any:
@@ -47,7 +91,7 @@ def _load_sentencepiece(file: Path) -> Any:
         if stock(probes, add_special_tokens=False).input_ids == processor.encode(probes):
             return stock
     raise ModelError(
-        f"{file}: transformers splits text otherwise than SentencePiece does, so the model would "
+        f"{file}: transformers splits text differently from SentencePiece, so the model would "
         "get tokens that it was not trained on.",
         "Put the model's tokenizer.json in that folder, or try the newest transformers. To accept "
         "transformers' tokens, write one with `AutoTokenizer.from_pretrained(folder)"

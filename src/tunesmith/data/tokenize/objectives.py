@@ -25,7 +25,7 @@ from tunesmith.data.tokenize.examples import (
     encode_conversation,
 )
 from tunesmith.ops.sequence import Role, TokenSequence
-from tunesmith.vision import reading
+from tunesmith.vision.decoding import with_clean_images
 
 _MAX_TEACHER_LENGTH = 2**20  # the teacher's own limit is checked once it is known
 
@@ -67,9 +67,7 @@ def encode_prompt(prompt: Prompt, chat: ChatFormat, max_length: int) -> tuple[Ex
         "has_tools": bool(prompt.chat.tools or prompt.calls) or any(turn.calls for turn in turns),
         "is_text": prompt.is_text,
         "answer": answer,
-        "columns": reading.without_metadata(prompt.columns)
-        if prompt.chat.images
-        else prompt.columns,
+        "columns": with_clean_images(prompt.columns) if prompt.chat.images else prompt.columns,
     }
     return (TokenSequence(ids, np.zeros(len(ids), bool), Role.PROMPT),), extras
 

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from tunesmith import progress, storage
 from tunesmith.data import objections, store
+from tunesmith.data.chat import images
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.readers.records import Hints, Notice, Passage
 from tunesmith.data.sources.find import Source
@@ -24,7 +25,6 @@ from tunesmith.data.tokenize.examples import Splitter
 from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
-from tunesmith.vision import reading
 from tunesmith.vision.pictures import Picture
 
 CHUNK_CHARACTERS = 2**17
@@ -76,8 +76,8 @@ def tokenise_into(folder: Path, source: Source, encoding: Preprocessor) -> Token
 
 def permissions_for(sources: list[Source], copy: Path, *stores: TokenStore) -> int:
     """The most permissions for a `copy` that quotes the sources, or the images in their stores."""
-    images = [path for tokens in stores for report in tokens.files for path in report.image_files]
-    return storage.permissions_of([*(s.path or s.name for s in sources), *images], copy)
+    pictures = [path for tokens in stores for report in tokens.files for path in report.image_files]
+    return storage.permissions_of([*(s.path or s.name for s in sources), *pictures], copy)
 
 
 def save(
@@ -124,7 +124,7 @@ def _cached(folder: Path) -> TokenStore | None:
     except DataError:
         return None
     files = (pair for report in tokens.files for pair in report.image_files.items())
-    if any(reading.fingerprint(path) != was for path, was in files):
+    if any(images.fingerprint(path) != was for path, was in files):
         return None
     if tokens.recipe.options.get("fetch_images") and any(r.broken for r in tokens.files):
         return None  # a download may work this time

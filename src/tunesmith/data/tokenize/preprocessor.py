@@ -14,7 +14,7 @@ from tunesmith import storage
 from tunesmith.config import DataOptions
 from tunesmith.data import store
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.pictures import ImageReader
+from tunesmith.data.chat.images import ImageReader, fingerprint
 from tunesmith.data.code import chunks
 from tunesmith.data.formats import columns, endings, layouts, metadata, prompts
 from tunesmith.data.formats.catalog import RowFormat
@@ -43,9 +43,7 @@ from tunesmith.data.tally import Tally
 from tunesmith.data.tokenize import counting, examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
-from tunesmith.data.tokenize.segments import encode_segments
 from tunesmith.ops.sequence import Role, TokenSequence, images_in
-from tunesmith.vision import reading as image_files
 
 T = TypeVar("T")
 Chunk = list[tuple[int, Record]]  # each record, after the number of its source
@@ -151,7 +149,7 @@ class Preprocessor:
                 if (found := own._encode_row(record, tally))
             ]
             if images := own._images:
-                tally.image_files |= {path: image_files.fingerprint(path) for path in images.files}
+                tally.image_files |= {path: fingerprint(path) for path in images.files}
                 pictures |= {picture.key: picture.record for picture in images.read.values()}
         block = store.block_of(rows)
         used = images_in(block.ids) if pictures else []
@@ -299,7 +297,7 @@ class Preprocessor:
             )
         elif content.segments:
             segments = self._cleaner.segments(content.segments, notes)
-            encoded = encode_segments(segments, self.chat, self.max_length)
+            encoded = examples.encode_segments(segments, self.chat.tokenizer, self.max_length)
         else:
             document = Document(self._cleaned(Passage(content.text, True, True), notes))
             encoded = examples.encode_document(

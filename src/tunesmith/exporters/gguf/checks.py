@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import cast
 
-from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError
 from tunesmith.exporters import agreement
 from tunesmith.exporters.agreement import Agreement

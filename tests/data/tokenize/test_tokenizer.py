@@ -6,6 +6,32 @@ from tokenizers import decoders
 
 from tests import tiny
 
+BITS = [
+    *"ae1.,:[='()>\n\t\xa0\u0301\x1c你。🙂",
+    " ",
+    " ",
+    " ",
+    "  ",
+    "'s",
+    "the",
+    "</",
+    "</s>",
+    "\r\n",
+]
+texts = st.lists(st.sampled_from(BITS), max_size=14).map("".join)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "legacy"])
+def test_a_tokenizer_s_ids_are_those_of_its_file(tmp_path, kind):
+    ours = tiny.chat_of(tiny.save_tokenizer(tmp_path, kind=kind)).tokenizer
+    stock = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+
+    @given(st.lists(texts, min_size=8, max_size=8))
+    def check(several):
+        assert list(map(ours.encode, several)) == [one.ids for one in stock.encode_batch(several)]
+
+    check()
+
 
 def streamed(tokenizer, ids):
     detokenizer = tokenizer.detokenizer()

@@ -2,7 +2,7 @@ import pytest
 
 import tunesmith
 from tests import tiny
-from tunesmith.data.chat import limits
+from tunesmith.data.chat import rendering
 from tunesmith.data.formats.content import Message
 from tunesmith.errors import ModelError
 
@@ -25,7 +25,7 @@ RUNAWAYS = [
 
 @pytest.mark.parametrize(("program", "limit"), RUNAWAYS)
 def test_a_runaway_template_is_refused_and_another_works(tmp_path, monkeypatch, program, limit):
-    monkeypatch.setattr(limits, "SECONDS", 0.05)
+    monkeypatch.setattr(rendering, "SECONDS", 0.05)
     model = tiny.save_model(tmp_path, template=program + tiny.CHATML)
     with pytest.raises(ModelError, match=f"{limit}.*\n.*--chat-template builtin"):
         tunesmith.inspect(model, tiny.questions(2))
@@ -33,5 +33,5 @@ def test_a_runaway_template_is_refused_and_another_works(tmp_path, monkeypatch, 
 
 
 def test_a_long_message_is_no_runaway(tmp_path):
-    text = "the sea " * limits.CHARACTERS
+    text = "the sea " * rendering.CHARACTERS
     assert text in tiny.chat_of(tiny.save_tokenizer(tmp_path)).prompt_text([Message("user", text)])
