@@ -50,27 +50,13 @@ COLUMNS = {
     "list": pa.array([[1], [0] * 101, None]),
     "struct": pa.array([{"a": ["b"]}, {"a": [LONG]}, None]),
     "map": pa.array([{"a": "b"}, {"a": LONG}, None], pa.map_(pa.string(), pa.string())),
-    "json": pa.array(["1", f'"{LONG}"', None], pa.json_()),
+    "json": pa.array(["1", f'["{LONG}"]', None], pa.json_()),
 }
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
-def test_a_row_past_a_limit_is_found_before_it_is_built(monkeypatch, kind):
+def test_a_row_past_a_limit_costs_only_itself(monkeypatch, kind):
     monkeypatch.setattr(records, "MAX_CHARACTERS", 100)
     monkeypatch.setattr(records, "MAX_VALUES", 100)
-    found = rows_in([pa.record_batch({"x": COLUMNS[kind]})])
-    assert [type(row) for row in found] == [dict, Unreadable, dict]
-
-
-@pytest.mark.parametrize("huge", ["x" * 5000, [0] * 5000], ids=["text", "list"])
-def test_parquet_s_metadata_refuses_huge_rows_until_the_column_is_left_out(
-    tmp_path, monkeypatch, huge
-):
-    monkeypatch.setattr(records, "MAX_CHARACTERS", 100)
-    monkeypatch.setattr(records, "MAX_VALUES", 100)
-    table = pa.table({"text": ["a"], "raw": [huge]})
-    pa.parquet.write_table(table, tmp_path / "x.parquet")
-    with pytest.raises(DataError, match=r"from row 1: rows of .*\nLeave out the columns"):
-        read(tmp_path, None, "x.parquet")
-    pa.parquet.write_table(table.drop_columns("raw"), tmp_path / "x.parquet")
-    assert [record.value for record in read(tmp_path, None, "x.parquet")] == [{"text": "a"}]
+    found = records.numbered(rows_in([pa.record_batch({"x": COLUMNS[kind]})]))
+    assert [type(row.value) for row in found] == [dict, Unreadable, dict]

@@ -78,8 +78,7 @@ def test_a_folder_does_not_lose_a_document_in_another_encoding(tmp_path):
 
 
 def test_utf32_is_not_taken_for_utf16(tmp_path):
-    with pytest.raises(DataError, match="--encoding utf-32"):
-        read(tmp_path, "Où?".encode("utf-32"), "x.txt")
+    assert texts(tmp_path, "Où?".encode("utf-32"), "x.txt") == ["Où?"]
 
 
 @pytest.mark.parametrize("block", [16, 2**16])

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.data.rows import meaning, read, turn
-from tunesmith.data.readers import json_files, records
+from tunesmith.data.readers import files, json_files, records
 from tunesmith.data.readers.records import Unreadable
 from tunesmith.errors import DataError
 
@@ -45,7 +45,6 @@ SAVED = {
     "wrapped lines": '{"data": [\n' + ",\n".join(LINES.splitlines()) + "\n]}",
     "comments": "// rows\n" + LINES + "# end\n",
     "fence": f"```json\n{json.dumps(ROWS, indent=1)}\n```\n",
-    "last comma": json.dumps(ROWS, indent=1).replace("}\n]", "},\n]"),
     "wrapped, with more": json.dumps({"data": ROWS, "about": {"version": [1]}}),
     "wrapped, after more": json.dumps({"version": 1, "data": ROWS}),
     "columns": json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]}),
@@ -112,6 +111,7 @@ def test_a_broken_line_costs_only_itself(tmp_path, place):
     [
         ('[\n{"a": 1},\n{"a" 2}\n]', "x.json", r"x.json, line 3: not valid JSON"),
         (LINES.encode() + b'{"text": "\xff"}', "x.jsonl", r"x.jsonl, line 3: .* not valid UTF-8"),
+        ('[\n{"a": 1},\n]', "x.json", r"x.json, line \d: not valid JSON"),
         (b"\x89PNG\0\0", "x.txt", "not a text file"),
         ("[" * 100_000, "x.json", "nested too deeply"),
         ("a,b\n1,2\n", "x.docx", "not a text file"),
@@ -127,15 +127,6 @@ def test_an_overlong_line_is_refused_but_an_array_on_one_line_is_not(tmp_path, m
     with pytest.raises(DataError, match="line 3: a row that is longer than 60"):
         read(tmp_path, LINES + json.dumps({"text": "x" * 99}))
     assert len(read(tmp_path, json.dumps(ROWS * 9))) == 18
-
-
-@given(st.lists(st.dictionaries(st.text(max_size=4), st.text() | st.integers()), min_size=1))
-def test_an_array_is_the_same_through_a_small_window(tmp_path_factory, rows):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_BLOCK", 7)
-        patch.setattr(json_files, "_LOOKAHEAD", 14)
-        found = read(tmp_path_factory.mktemp("rows"), json.dumps(rows, indent=1), "x.json")
-    assert [record.value for record in found] == rows
 
 
 def test_a_row_that_is_nested_past_the_limit_costs_only_itself(tmp_path):
@@ -195,7 +186,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("- question: a\n\tanswer: b\n", "line 2: not valid YAML"),
         ("- !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("[" * 100_000, "line 1: not valid YAML: .*nest"),
-        ("- &a {text: *a}", "row 1: .* nested too deeply"),
+        ("- &a {text: *a}", "line 1: its aliases"),
         ("text: x\n" + BOMB, r"line \d+: its aliases make the file over 100 times"),
     ],
     ids=lambda value: value[:20],
@@ -305,17 +296,29 @@ def test_a_system_prompt_beside_the_rows_is_that_of_each(tmp_path, dump, name, i
     assert found == [("s", "In French."), ("s", "Its own."), ("s", "Its turn.")]
 
 
-@pytest.mark.parametrize(
-    ("content", "name", "problem"),
-    [
-        ("- question: Q\n  answer: Use pier #4\n", "x.yaml", "line 2: YAML takes ` #`"),
-        (json.dumps({"data": ROWS[:1], "more": ROWS}), "x.json", "`more` holds rows too"),
-    ],
-)
-def test_a_file_that_would_lose_text_is_read_only_as_is(tmp_path, content, name, problem):
-    with pytest.raises(DataError, match=f"{problem}.*\n.*--as-is"):
-        read(tmp_path, content, name)
-    assert len(read(tmp_path, content, name, as_is=True)) == 1
+def test_yaml_that_would_lose_text_is_read_only_as_is(tmp_path):
+    content = "- question: Q\n  answer: Use pier #4\n"
+    with pytest.raises(DataError, match=r"line 2: YAML takes ` #`.*\n.*--as-is"):
+        read(tmp_path, content, "x.yaml")
+    assert len(read(tmp_path, content, "x.yaml", as_is=True)) == 1
+
+
+def test_two_lists_of_rows_need_a_choice_and_a_list_of_something_else_does_not(tmp_path):
+    content = json.dumps({"data": ROWS[:1], "more": ROWS})
+    (record,) = read(tmp_path, content)
+    assert "(data, more); name one with --split" in record.value.reason
+    assert len(read(tmp_path, content, split="data")) == 1
+    assert len(read(tmp_path, json.dumps({"data": ROWS, "links": [{"next": 2}]}))) == 2
+
+
+def test_json_that_is_parsed_whole_is_refused_past_its_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_WHOLE_VALUES", 100)
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
+    assert len(read(tmp_path, json.dumps(ROWS * 100))) == 200
+    with pytest.raises(DataError, match=r"over \d+ values.\n.*JSONL"):
+        read(tmp_path, json.dumps([{"text": [1] * 1000}]))
+    with pytest.raises(DataError, match=r"the limit for compressed JSON.\n.*JSONL"):
+        read(tmp_path, gzip.compress(json.dumps([{"text": "a" * 10**6}]).encode()))
 
 
 def test_files_read_the_same_where_the_locale_is_ascii(tmp_path):

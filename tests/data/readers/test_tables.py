@@ -11,7 +11,7 @@ from tests.data.rows import meaning, read
 from tunesmith.data.formats.content import BrokenRowError
 from tunesmith.data.readers import records
 from tunesmith.data.readers.records import Hints, Unreadable
-from tunesmith.data.readers.tables import read_table
+from tunesmith.data.readers.tables import TableRow, read_table
 from tunesmith.errors import DataError
 
 HEADER = ["question", "answer"]
@@ -142,8 +142,7 @@ SOUND = {
     "a table in a cell": ('Q,"a,b\n1,2\n3,4"\n', [["Q", "a,b\n1,2\n3,4"]]),
     "inches": ('Q,It is 12"\nR,B\n', [["Q", 'It is 12"'], ["R", "B"]]),
     "every row ends with a comma": ("Q,A,\nR,B,\n", [["Q", "A"], ["R", "B"]]),
-    "one row ends with a comma": ("Q,A\nR,B,\n", [["Q", "A"], ["R", "B"]]),
-    "answers start with a space": ("Q, A\nR, B,\n", [["Q", " A"], ["R", " B"]]),
+    "answers start with a space": ("Q, A\nR, B\n", [["Q", " A"], ["R", " B"]]),
     "a known name as a cell": ("Type?,text\nR,answer\n", [["Type?", "text"], ["R", "answer"]]),
     "a path": ("Q,C:\\\nR,B\n", [["Q", "C:\\"], ["R", "B"]]),
     "no last line break": ("Q,A", [["Q", "A"]]),
@@ -169,7 +168,6 @@ def test_roles_in_other_columns_and_tabs_in_code_are_data(tmp_path):
         ("Hello, when?,At six,", '"Hello, when?",At six,', "b?,B,"),
         ("Is 1,000 much?,Yes,", '"Is 1,000 much?",Yes,', "b?,B,"),
         ("When?,At six, or so,", 'When?,"At six, or so",', "b?,B,a note"),
-        ("Hello, when?,At six", '"Hello, when?",At six', "b?,B"),
     ],
 )
 def test_an_empty_last_column_does_not_hide_a_stray_separator(tmp_path, row, mended, other):
@@ -178,18 +176,6 @@ def test_an_empty_last_column_does_not_hide_a_stray_separator(tmp_path, row, men
     assert "needs quotes around it" in reasons[2]
     rows, reasons, _ = outcome(tmp_path, f"{NOTES}{mended}\n{other}\n")
     assert (rows[0][:2], reasons) == (next(csv.reader([mended]))[:2], {})
-
-
-def test_a_short_row_is_judged_by_its_neighbours(tmp_path):
-    _, reasons, _ = outcome(tmp_path, NOTES + "Q,A,n\n" * 3 + "Q A,n\nQ\n")
-    assert [reason[:30] for reason in reasons.values()] == [
-        "it has 2 cells and the header ",
-        "it has 1 cell and the header 3",
-    ]
-    assert outcome(tmp_path, NOTES + "Q,A\nR,B,\n") == ([["Q", "A", ""], ["R", "B", ""]], {}, [])
-    rows, reasons, (notice,) = outcome(tmp_path, NOTES + "Q,A\nR,B,n\n")
-    assert (len(rows), reasons, notice[:18]) == (2, {}, "row 2: fewer cells")
-    assert outcome(tmp_path, NOTES + "Q,A,\nR,B,n\n") == (rows, {}, [])
 
 
 SWALLOWED = [["Start it.", '"To be or not'], ["Who?", "Shakespeare"], ["How wide?", 'It is 12"']]
@@ -257,12 +243,6 @@ def test_a_joined_file_s_rows_follow_their_own_header(tmp_path, second):
     assert notices == ["row 3: read as a new header, for the rows below it"]
 
 
-def test_files_joined_with_no_line_break_lose_only_the_row_at_the_joint(tmp_path):
-    joint, last = read(tmp_path, "question,answer\na?,Aanswer,question\nB,b?\n", "x.csv")
-    assert "put a line break between them" in joint.value.reason
-    assert last.value == {"question": "b?", "answer": "B"}
-
-
 def test_a_joined_file_with_another_separator_is_refused_until_it_is_apart(tmp_path):
     first, second = "question,answer\na?,A\n", "question;answer\nb?;Well, B\n"
     with pytest.raises(DataError, match="row 3: a second header, with another separator"):
@@ -285,29 +265,6 @@ def test_a_file_that_ends_inside_a_quoted_cell_says_so(tmp_path, separator):
     rows, reasons, _ = outcome(tmp_path, 'question,answer\nQ,A\nR,"At si'.replace(",", separator))
     assert rows == [["Q", "A"]]
     assert "cut short" in reasons[3]
-
-
-def test_a_last_row_that_is_short_and_has_no_line_break_may_be_cut(tmp_path):
-    rows, reasons, _ = outcome(tmp_path, NOTES + "Q,A,\nR,At si")
-    assert (len(rows), "ends in the middle of this row" in reasons[3]) == (1, True)
-    assert outcome(tmp_path, NOTES + "Q,A,\nR,At si\n") == ([*rows, ["R", "At si", ""]], {}, [])
-
-
-def test_a_lost_opening_quote_takes_out_both_halves_of_its_row(tmp_path):
-    rows, reasons, _ = outcome(tmp_path, 'question,answer\nQ,two\nlines"\nR,B\n')
-    assert rows == [["R", "B"]]
-    assert ("go on" in reasons[2], "nothing opened" in reasons[3]) == (True, True)
-
-
-def test_no_line_of_a_cell_that_lost_its_quotes_is_a_row(tmp_path):
-    sound = [["Q", "two\nlines"], ["R", "B"]]
-    row = ["Sum?", "Add them.\nThat is 3.\nSo, it is odd.\nThus, no.\n#### 3"]
-    text = written([HEADER, *sound]) + ",".join(row) + "\n" + written(sound)
-    found, reasons, _ = outcome(tmp_path, text)
-    assert (found, list(reasons)) == (sound * 2, [4, 5, 6, 7, 8])
-    assert all("line break needs quotes" in reason for reason in reasons.values())
-    mended = [*sound, row, *sound]
-    assert outcome(tmp_path, written([HEADER, *mended])) == (mended, {}, [])
 
 
 @st.composite
@@ -349,9 +306,8 @@ def test_a_damaged_table_gives_the_right_rows_or_a_report(tmp_path_factory, tabl
     meant = [row[:2] for row in rows]
     for question, answer, _ in found:
         if question and answer and [question, answer] not in meant:
-            # A quote that is left in a cell may be meant: as inches, or in a TSV with no quoting.
-            assert '"' in question + answer
-            assert reasons or notices or "\t" in text or re.search(r'\d"', question + answer)
+            # A quote inside an unquoted cell is text: inches, say, or a TSV with no quoting.
+            assert reasons or notices or '"' in question + answer
 
 
 @given(pairs, pairs, st.permutations(range(3)), st.booleans())
@@ -379,7 +335,7 @@ def test_ten_times_the_columns_cost_about_ten_times_as_much():
 
         more = [f"c{column}" for column in range(columns)]
         rows = [[*HEADER, *more], ["prompt", "completion", *["x"] * columns]]
-        (notice,) = read_table(enumerate(rows, 1), Hints(is_header))
+        (notice,) = read_table(map(TableRow, (1, 2), rows), Hints(is_header))
         assert "new header" in notice
         return sum(sizes)
 
@@ -391,3 +347,17 @@ def test_a_row_s_limit_counts_all_of_its_lines(tmp_path, monkeypatch):
     with pytest.raises(DataError, match="line 2: a row that is longer than 100 characters"):
         read(tmp_path, written([["text"], ["line\n" * 30]]), "x.csv")
     assert len(read(tmp_path, written([["text"], *[["line\n" * 15]] * 2]), "x.csv")) == 2
+
+
+@pytest.mark.parametrize(
+    ("row", "count"), [("Q,A", "2 cells"), ("Q", "1 cell"), ("Q,A,,", "4 cells")]
+)
+def test_a_row_of_the_wrong_width_is_reported_and_not_repaired(tmp_path, row, count):
+    rows, reasons, _ = outcome(tmp_path, f"{NOTES}R,B,\n{row}\n")
+    assert rows == [["R", "B", ""]]
+    assert reasons[3].startswith(f"it has {count} and the header 3")
+
+
+def test_files_joined_with_no_line_break_are_refused(tmp_path):
+    with pytest.raises(DataError, match=r"row 2: a second header, .* no line of its own"):
+        read(tmp_path, "question,answer\na?,Aanswer,question\nB,b?\n", "x.csv")

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from tests.data.rows import meaning, read
 from tunesmith.data.formats.content import BrokenRowError
-from tunesmith.data.readers import records, worksheets, xlsx
+from tunesmith.data.readers import workbooks
 from tunesmith.errors import DataError
 
 HEADER = ["question", "answer"]
@@ -60,14 +61,8 @@ def test_a_cell_is_the_text_that_excel_shows(tmp_path):
         (-4.5, '"$"#,##0.00', "-$4.50"),
         (-1234.5, r"#,##0.00_);[Red]\(#,##0.00\)", "(1,234.50)"),
         (4.5, r"[$€-407]\ #,##0.00", "€ 4.50"),
-        (1234567, '0.0,,"M"', "1.2M"),
-        (5551234567, "[<=9999999]###-####;(###) ###-####", "(555) 123-4567"),
-        (2.75, "# ?/?", "2 3/4"),
-        (0.25, "0 ?/8", "0 2/8"),
         (-0.004, "0.00", "0.00"),
         (1234.5, "#,##0.00_)", "1,234.50 "),
-        (9.9996, "0.0E+0", "1.0E+1"),
-        (46085, "##0.0E+0", "46.1E+3"),
         (12345, "0.00E+00", "1.23E+04"),
         (0.00001234, "General", "0.00001234"),
         (0, '"Yes";"Yes";"No"', "No"),
@@ -75,7 +70,6 @@ def test_a_cell_is_the_text_that_excel_shows(tmp_path):
         ("n/a", '_(* #,##0_);_(* (#,##0);_(* "-"_);_(@_)', "n/a"),
         (datetime.time(18, 30), "h:mm AM/PM", "6:30 PM"),
         (datetime.timedelta(hours=36, minutes=5), "[h]:mm", "36:05"),
-        (datetime.timedelta(seconds=205.5), "mm:ss.0", "03:25.5"),
         (datetime.date(2026, 3, 4), "DD.MM.YYYY", "04.03.2026"),
         (datetime.date(2026, 3, 4), "[$-409]dddd, mmmm d", "Wednesday, March 4"),
         (True, "General", "TRUE"),
@@ -119,15 +113,21 @@ def add_rows(tmp_path, rows):
 
 
 def add_strings(tmp_path, strings):
-    link = '<Relationship Id="s" Type="x/sharedStrings" Target="strings.xml"/></Relationships>'
-    rewrite(tmp_path, "xl/_rels/workbook.xml.rels", lambda x: x.replace("</Relationships>", link))
-    rewrite(tmp_path, "xl/strings.xml", lambda _: f"<sst>{strings}</sst>")
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    entry = f'<Override PartName="/xl/strings.xml" ContentType="{kind}"/>'
+    rewrite(
+        tmp_path, "[Content_Types].xml", lambda x: x.replace("<Override", entry + "<Override", 1)
+    )
+    rewrite(tmp_path, "xl/strings.xml", lambda _: f'<sst xmlns="{SHEET_MAIN_NS}">{strings}</sst>')
 
 
-def test_number_formats_read_as_libreoffice_shows_them(shared):
+def test_number_formats_read_as_libreoffice_shows_them_or_are_named(shared):
     with (shared.parent / "cases/formats_as_shown.csv").open(encoding="utf-8") as file:
         shown = list(csv.DictReader(file))
-    assert [record.value for record in read(shared.parent / "cases", None, "formats.xlsx")] == shown
+    found = read(shared.parent / "cases", None, "formats.xlsx", notices := [])
+    others = [r.row for r, row in zip(found, shown, strict=True) if r.value != row]
+    assert [notice.partition(":")[0] for notice in notices] == [f"cell B{row}" for row in others]
+    assert [shown[row - 2]["question"] for row in others] == ["phone", "fraction"]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,10 @@ def test_number_formats_read_as_libreoffice_shows_them(shared):
         (46085, "[$-407]d. mmmm yyyy", "4. March 2026", "English names"),
         (46085, '[$-411]ggge"年"m"月"', "2026-03-04", "cannot be applied"),
         (12, "[DBNum1]General", "12", "cannot be applied"),
-        (-3, "yyyy-mm-dd", "-3", "cannot be applied"),
+        (-3, "yyyy-mm-dd", "1899-12-27", "cannot be applied"),
+        (2.75, "# ?/?", "2.75", "cannot be applied"),
+        (1234567, '0.0,,"M"', "1234567", "cannot be applied"),
+        (123456789, "000-00-0000", "123456789", "cannot be applied"),
         (-3, "[<1]0.00;0", "-3", "cannot be applied"),
     ],
 )
@@ -165,9 +168,9 @@ def test_a_merged_cell_serves_all_of_its_rows(tmp_path):
     assert found == [["Ferry", "Q", "A"], ["Ferry", "R", "B"], ["Ferry", "S", "B"], ["", "T", "D"]]
 
 
-def test_a_merged_range_adds_no_rows_however_large(tmp_path):
+def test_a_merged_range_adds_no_rows(tmp_path):
     found = workbook(tmp_path, Data=[[*HEADER, "context"], ["Q", "A", "Ferry"], ["R", "B"]])
-    merged = '</sheetData><mergeCells><mergeCell ref="C2:XFD1048576"/></mergeCells>'
+    merged = '</sheetData><mergeCells><mergeCell ref="C2:E99"/></mergeCells>'
     rewrite(tmp_path, "xl/worksheets/sheet1.xml", lambda xml: xml.replace("</sheetData>", merged))
     assert outcome(found) == ([["Q", "A", "Ferry"], ["R", "B", "Ferry"]], [])
 
@@ -238,7 +241,9 @@ def test_a_second_table_on_a_sheet_follows_its_own_header(tmp_path):
 def test_shared_strings_join_their_runs_without_phonetic_guides(tmp_path):
     found = workbook(tmp_path, Data=[HEADER])
     runs = "<r><rPr><b/></rPr><t>At </t></r><r><t>six</t></r>"
-    add_strings(tmp_path, f"<si><t>東京</t><rPh><t>トウキョウ</t></rPh></si><si>{runs}</si>")
+    add_strings(
+        tmp_path, f"<si><t>東京</t><rPh sb='0' eb='1'><t>トウキョウ</t></rPh></si><si>{runs}</si>"
+    )
     add_rows(tmp_path, '<row><c t="s"><v>0</v></c><c t="s"><v>1</v></c></row>')
     assert outcome(found) == ([["東京", "At six"]], [])
 
@@ -283,35 +288,35 @@ def test_a_far_row_number_adds_no_rows(tmp_path):
     ("rows", "problem"),
     [
         (f"<row r='9'><c t='str'><v>{'x' * 1001}</v></c></row>", "row 9: over 1,000 characters"),
-        ("<row r='9'>" + "<c t='s'><v>0</v></c>" * 3 + "</row>", "row 9: over 1,000 characters"),
-        ("<row r='9'>" + "<c/>" * 16_385 + "</row>", "row 9: over 16,384 columns"),
-        ("<row r='9'>" + "<c/>" * 2**19 + "</row>", "row 9: over 262,144 XML elements"),
-        ("<a>" * 101, "over 100 levels"),
-        (f"<row a='{'x' * 2**24}'/>", "tag of over 8 MiB"),
-        ("<mergeCell ref='D1:D2'/>" * 11, "over 10 merged ranges"),
-        ("<row><c t='s'><v>1</v></c></row>", "damaged"),
+        ("<row r='9'><c r='XFE9'><v>1</v></c></row>", "row 9: over 16,384 cells in a row"),
+        ("<row>" + "<c></c>" * 16_385 + "</row>", "xlsx: over 16,384 cells in a row"),
+        ("<a/>" * 10**5, "over 100,000 XML tags"),
+        (" " * 10**6, "over 1,000,000 bytes unpacked"),
+        ("<mergeCell ref='D1:D2'/>" * 11, "over 10 merged or linked ranges"),
+        ("<mergeCell ref='C2:XFD1048576'/>", "merged or linked cells"),
+        ("<hyperlink ref='C2:XFD1048576'/>", "merged or linked cells"),
+        ("<row><c t='s'><v>99</v></c></row>", "damaged"),
         ("<row>", "damaged"),
     ],
     ids=lambda text: text[:30],
 )
 def test_a_sheet_past_a_limit_is_refused(tmp_path, monkeypatch, rows, problem):
-    monkeypatch.setattr(records, "MAX_CHARACTERS", 1000)
-    monkeypatch.setattr(worksheets, "MAX_MERGED_RANGES", 10)
+    lowered = {
+        "characters in a row": 1000,
+        "XML tags": 10**5,
+        "bytes unpacked": 10**6,
+        "merged or linked ranges": 10,
+    }
+    monkeypatch.setattr(workbooks, "LIMITS", workbooks.LIMITS | lowered)
     found = workbook(tmp_path, Data=[HEADER, *CELLS])
-    add_strings(tmp_path, f"<si><t>{'x' * 400}</t></si>")
     assert len(found()) == 4
     add_rows(tmp_path, rows)
     with pytest.raises(DataError, match=problem):
         found()
 
 
-def test_too_many_strings_and_xml_entities_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(xlsx, "MAX_STRINGS_BYTES", 100)
+def test_xml_entities_are_refused(tmp_path):
     found = workbook(tmp_path, Data=[HEADER])
-    add_strings(tmp_path, "<si/>" * 100)
-    add_rows(tmp_path, "<row><c t='s'><v>0</v></c></row>")
-    with pytest.raises(DataError, match="MiB of text"):
-        found()
     rewrite(tmp_path, "xl/workbook.xml", lambda xml: '<!DOCTYPE a [<!ENTITY b "c">]>' + xml)
     with pytest.raises(DataError, match="XML entities"):
         found()

@@ -334,8 +334,8 @@ def test_ten_times_the_corpus_is_prepared_and_read_in_about_the_same_memory(
     monkeypatch.setattr(cutting, "PASSAGE", 2000)
     monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 2000)
     monkeypatch.setattr("tunesmith.data.code.dumps._SAMPLE", 2**13)
-    for reader in ("files", "json_files", "documents"):
-        monkeypatch.setattr(f"tunesmith.data.readers.{reader}._BLOCK", 2**13)
+    monkeypatch.setattr("tunesmith.data.readers.files._BLOCK", 2**13)
+    monkeypatch.setattr("tunesmith.data.readers.documents._SAMPLE", 2**13)
     text, rules = "".join(tiny.CORPUS) * 3, Preprocessor(tiny.chat_of(llama), 1024)
     line = text if name.endswith(".txt") else json.dumps({"text": text}) + "\n"
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tunesmith.data.code import languages, trees
 from tunesmith.data.formats.content import Code
-from tunesmith.data.readers.documents import whole_text
 from tunesmith.data.readers.files import File, suffix_of
 from tunesmith.data.readers.records import Record, Unreadable
 from tunesmith.errors import DataError
@@ -89,7 +88,7 @@ def is_one(name: str, encoding: str | None) -> bool:
 
 def read(file: File) -> Iterator[Record]:
     """Yield each source file as its folder would, numbered by the line of its header."""
-    text = whole_text(file, "a codebase in one file")
+    text = file.whole_text("a codebase in one file")
     if not (parts := _parts(text)):
         yield from _unnamed(text, os.path.basename(file.name))  # noqa: PTH119
         return

@@ -5,23 +5,12 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from tunesmith.data.readers import json_values, records
+from tunesmith.data.readers import json_files, records
 from tunesmith.data.readers.cutting import passages
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import (
-    Doubt,
-    DoubtError,
-    Hints,
-    LimitError,
-    Notice,
-    Passage,
-    Record,
-    Records,
-)
+from tunesmith.data.readers.records import Doubt, Hints, LimitError, Notice, Passage, Record
 from tunesmith.errors import DataError, gist
 
 MAX_PAGE_BYTES = 2**24  # of a PDF page's drawing instructions, unpacked
@@ -30,29 +19,27 @@ _MOST_GROWTH = 100  # of all pages' instructions, over the PDF's size
 _MOST_SCANS = 0.05  # of a PDF's pages: so few are taken for illustrations
 _STAMP = 100  # characters: a scan may bear a page number, or its scanner's name
 _OUTLINES = 2**14  # bytes of drawing instructions that may be text, turned into curves
-_BLOCK = 2**16
+_SAMPLE = 2**16  # characters that are searched for tags
 _CLOSING_TAG = re.compile(r"</[\w:.-]+>")
 _FEW_TAGS = 2
 _MAY_HOLD_TAGS = {".md", ".markdown", ".mdx"}
 
 
-def read_text(file: File, hints: Hints) -> Records:
+def read_text(file: File, hints: Hints) -> records.Records:
     """Yield a text file as it is."""
-    with file.text() as text:
-        start = text.read(_BLOCK)
-        if _is_markup(start) and file.suffix not in _MAY_HOLD_TAGS:
-            yield Doubt(
-                "it holds XML or HTML, whose tags would be trained as text. If it is HTML, name it "
-                ".html to train only its text; otherwise save its text as .txt or its rows as JSONL"
-            )
-        yield from as_document(chain([start], iter(lambda: text.read(_BLOCK), "")))
+    if file.suffix not in _MAY_HOLD_TAGS and _is_markup(file.head(_SAMPLE)):
+        yield Doubt(
+            "it holds XML or HTML, whose tags would be trained as text. If it is HTML, name it "
+            ".html to train only its text; otherwise save its text as .txt or its rows as JSONL"
+        )
+    yield from as_document(file.blocks())
 
 
-def read_notebook(file: File, hints: Hints) -> Records:
+def read_notebook(file: File, hints: Hints) -> records.Records:
     """Yield a Jupyter notebook as one Markdown document, with its code in fences."""
-    source = whole_text(file, "a notebook")
+    source = file.whole_text("a notebook")
     try:
-        json_values.check_size(source, records.MAX_VALUES)
+        json_files.check_size(source, records.MAX_VALUES)
         cells = json.loads(source)["cells"]
         texts = [(cell["cell_type"], "".join(cell["source"]).strip("\n")) for cell in cells]
     except LimitError as error:
@@ -65,7 +52,7 @@ def read_notebook(file: File, hints: Hints) -> Records:
     yield from as_document(["\n\n".join(parts)])
 
 
-def read_pdf(file: File, hints: Hints) -> Records:
+def read_pdf(file: File, hints: Hints) -> records.Records:
     """Yield the text of a PDF's pages, with a blank line between them."""
     import pypdf
 
@@ -88,7 +75,7 @@ def read_pdf(file: File, hints: Hints) -> Records:
         except Exception as error:  # a damaged file can fail anywhere in the parser
             raise file.damaged(error) from None
     if not any(pages):
-        raise (DataError if hints.as_is else DoubtError)(
+        raise (DataError if hints.as_is else records.DoubtError)(
             f"{file.name}: no page holds text, so it may be a scan.",
             "Run it through OCR first, as with `ocrmypdf`. In a folder, --as-is passes over it.",
         )
@@ -101,18 +88,6 @@ def read_pdf(file: File, hints: Hints) -> Records:
         )
     text = "\n\n".join(filter(None, pages))
     yield from as_document([text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")])
-
-
-def whole_text(file: File, kind: str) -> str:
-    """Return all the text of a file whose format cannot be read as a stream."""
-    with file.text() as stream:
-        text = stream.read(records.MAX_CHARACTERS + 1)
-    if len(text) > records.MAX_CHARACTERS:
-        raise DataError(
-            f"{file.name}: over {records.MAX_CHARACTERS:,} characters, the limit for {kind}.",
-            "Split it, or save its text as .txt, which has no limit.",
-        )
-    return text
 
 
 def as_document(blocks: Iterable[str]) -> Iterator[Record]:
@@ -147,11 +122,12 @@ def _is_a_scan(page: Any, text: str) -> bool:
 
 def _check_page_sizes(pages: Iterable[Any], file: File) -> None:
     """Raise LimitError before any page is parsed, which takes far longer than unpacking it."""
-    room = MAX_PAGE_BYTES + _MOST_GROWTH * Path(file.name).stat().st_size
+    room = MAX_PAGE_BYTES + _MOST_GROWTH * file.size
     for number, page in enumerate(pages, 1):
         contents = page.get_contents()
         size = 0 if contents is None else len(contents.get_data())
         if size > MAX_PAGE_BYTES:
             raise LimitError(f"page {number} unpacks to over {MAX_PAGE_BYTES:,} bytes")
-        if (room := room - size) < 0:
+        room -= size
+        if room < 0:
             raise LimitError(f"its pages unpack to over {_MOST_GROWTH} times its size")

@@ -11,15 +11,15 @@ import io
 import lzma
 import tempfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
-import webencodings
-
+from tunesmith.data.readers import records
 from tunesmith.data.readers.records import DoubtError
 from tunesmith.errors import DataError, gist
 
@@ -28,19 +28,16 @@ MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 2**28, 100
 
 _BLOCK = 2**16
 _COMPRESSED = {".bz2", ".gz", ".gzip", ".xz", ".zst", ".zstd"}
-
-
-def _open_zstd(name: str) -> Any:
-    import pyarrow
-
-    return pyarrow.input_stream(name, compression="zstd")
-
-
 _OPENERS: dict[bytes, Callable[[str], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x28\xb5\x2f\xfd": lambda name: import_module("pyarrow").input_stream(name, "zstd"),
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 }
 
 
@@ -61,69 +58,90 @@ def is_our_page(start: bytes) -> bool:
 
 def is_binary(start: bytes, encoding: str | None = None) -> bool:
     """Return whether a file that begins with these bytes holds something other than text."""
-    try:
-        return "\0" in "".join(_decoded([start], encoding or "utf-8", "ignore"))
-    except UnicodeError:  # reading it as text will say what is wrong
-        return False
+    return "\0" in start.decode(_encoding_of(start, encoding), "ignore")
 
 
-def _decoded(blocks: Iterable[bytes], encoding: str, errors: str = "strict") -> Iterable[str]:
-    """Decode by the byte-order mark if there is one, and otherwise by any of Python's codecs."""
-    codec = codecs.lookup(encoding)
-    if codec.name.startswith("utf-32"):  # webencodings would take its mark for that of UTF-16
-        return codecs.iterdecode(blocks, encoding, errors)
-    texts, _ = webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codec), errors)
-    return texts  # type: ignore[no-any-return]
-
-
-class _Utf8Stream(io.RawIOBase):
-    """Pieces of text as a stream of UTF-8, which `io.TextIOWrapper` can split into lines."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._blocks = (text.encode(errors="surrogatepass") for text in texts)
-        self._block = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if size := self._block.readinto(buffer):
-            return size
-        self._block = io.BytesIO(next(self._blocks, b""))
-        return self._block.readinto(buffer)
+def _encoding_of(start: bytes, named: str | None) -> str:
+    marked = (encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+    return next(marked, named or "utf-8")
 
 
 class File:
     """A file on disk, which can be opened any number of times as text or as bytes."""
 
     def __init__(self, name: str, encoding: str | None = None) -> None:
-        self.name, self.suffix = name, suffix_of(name)
+        self.name, self.suffix, self.size = name, suffix_of(name), Path(name).stat().st_size
+        self.max_unpacked = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * self.size)
         with Path(name).open("rb") as file:
             magic = file.read(8)
         self._opener = next((o for m, o in _OPENERS.items() if magic.startswith(m)), None)
         with self._open() as file:
             self.start: bytes = file.read(4096)
         self.is_binary = is_binary(self.start, encoding)
-        self._encoding = encoding or "utf-8"
+        self._encoding = _encoding_of(self.start, encoding)
 
     @contextmanager
     def text(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
         """Open the file as text. CRLF and CR become LF, and no other character ends a line."""
-        with self._open() as file:
-            stream = io.BufferedReader(_Utf8Stream(self._texts(file)))
-            yield io.TextIOWrapper(stream, "utf-8", "surrogatepass", "" if keep_line_ends else None)
+        try:
+            with self._open() as file:
+                yield io.TextIOWrapper(file, self._encoding, newline="" if keep_line_ends else None)
+        except UnicodeError:
+            raise DoubtError(
+                f"{self.name}, line {self._first_invalid_line()}: bytes that are not valid "
+                f"{self._encoding.removesuffix('-sig').upper()}.",
+                "Mend that line, or if the whole file is in another encoding, name it: --encoding "
+                "cp1252 for Western Europe's, cp1250 for Central Europe's, cp1251 for Cyrillic, "
+                "or utf-16-le for UTF-16 with no byte-order mark.",
+            ) from None
+
+    def head(self, characters: int) -> str:
+        """Return the start of the text."""
+        with self.text() as text:
+            return text.read(characters)
+
+    def blocks(self) -> Iterator[str]:
+        """Yield the text a block at a time."""
+        with self.text() as text:
+            yield from iter(partial(text.read, _BLOCK), "")
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Yield each line with its number from 1, and refuse one that is past a row's limit."""
+        limit = records.MAX_CHARACTERS
+        with self.text() as text:
+            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+                if len(line) > limit:
+                    raise DataError(
+                        f"{self.name}, line {number}: a row that is longer than {limit:,} "
+                        "characters.",
+                        "Split it into several. A text file may hold a document of any length.",
+                    )
+                yield number, line
+
+    def whole_text(self, kind: str, limit: int | None = None, unlimited: str = "plain text") -> str:
+        """Return all the text, for a format (`kind`) that cannot be read as a stream."""
+        limit = limit or records.MAX_CHARACTERS
+        blocks, size = [], 0
+        for block in self.blocks():
+            blocks.append(block)
+            size += len(block)
+            if size > limit:
+                raise DataError(
+                    f"{self.name}: over {limit:,} characters, the limit for {kind}.",
+                    f"Split it, or save it as {unlimited}, which has no limit.",
+                )
+        return "".join(blocks)
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
         """Open the file's bytes for random access, through a temporary copy if it is compressed."""
-        limit = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * Path(self.name).stat().st_size)
         with self._open() as file:
             if not self._opener:
                 yield file
                 return
             with tempfile.TemporaryFile() as copy:
                 while copy.write(file.read(_BLOCK)):
-                    if copy.tell() > limit:
+                    if copy.tell() > self.max_unpacked:
                         raise DataError(
                             f"{self.name}: it unpacks to over {MAX_UNPACKED_RATIO} times its size.",
                             "Decompress it yourself, and name the result.",
@@ -133,9 +151,8 @@ class File:
 
     def damaged(self, error: BaseException) -> DataError:
         """Return the error to raise when a parser fails on this file."""
-        return DataError(
-            f"{self.name}: damaged or cut short ({gist(error)}).", "Copy or save it again."
-        )
+        problem = f"{self.name}: damaged or cut short ({gist(error)})."
+        return DataError(problem, "Copy or save it again.")
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -147,27 +164,13 @@ class File:
                 raise
             raise self.damaged(error) from None
 
-    def _texts(self, file: IO[bytes]) -> Iterator[str]:
-        """Yield the text a block at a time. Raises DoubtError at the first invalid byte."""
-        line_ends, encoding = Counter[str](), self._encoding
-        try:
-            for text in _decoded(iter(partial(file.read, _BLOCK), b""), encoding):
-                line_ends += _line_ends(text)
-                yield text
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                before = error.object[: error.start].decode(error.encoding, "ignore")
-                line_ends += _line_ends(before)
-                # A byte-order mark may have named another. Code pages all go by "charmap".
-                encoding = encoding if error.encoding == "charmap" else error.encoding
-            line = 1 + (line_ends["\n"] or line_ends["\r"])
-            raise DoubtError(
-                f"{self.name}, line {line}: bytes that are not valid {encoding.upper()}.",
-                "Mend that line, or if the whole file is in another encoding, name it: --encoding "
-                "cp1252 for Western Europe's, cp1250 for Central Europe's, cp1251 for Cyrillic, "
-                "or utf-16-le for UTF-16 with no byte-order mark.",
-            ) from None
+    def _first_invalid_line(self) -> int:
+        """Find the first line that reads differently when bad bytes are dropped and replaced."""
 
+        def lines(errors: str) -> Iterator[str]:
+            with self._open() as file, suppress(UnicodeError):  # as UTF-16 with no mark raises
+                text = io.TextIOWrapper(file, self._encoding, errors)
+                yield from iter(partial(text.readline, records.MAX_CHARACTERS), "")
 
-def _line_ends(text: str) -> Counter[str]:
-    return Counter({end: text.count(end) for end in "\n\r"})
+        pairs = enumerate(zip_longest(lines("ignore"), lines("replace")), 1)
+        return next((number for number, (dropped, replaced) in pairs if dropped != replaced), 1)

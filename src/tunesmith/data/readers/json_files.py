@@ -1,79 +1,141 @@
-"""Reading JSONL and JSON a record at a time. The content decides which of the two a file is.
-
-Arrays are scanned with the standard decoder. ijson cannot take its place: it respells `1e5`,
-refuses NaN, raw tabs and trailing commas, and names no line for an error.
-"""
+"""JSON and JSONL. The content decides which of the two a file is. JSONL is read as a stream."""
 
 import json
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
-from typing import IO
+from typing import Any
 
-from tunesmith.data.readers import json_values, records
+from tunesmith.data.readers import records
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.json_values import JsonText, parse, parsed
-from tunesmith.data.readers.lines import numbered_lines, too_long
-from tunesmith.data.readers.records import (
-    Doubt,
-    Hints,
-    LimitError,
-    Notice,
-    Record,
-    Records,
-    Unreadable,
-)
+from tunesmith.data.readers.records import Hints, LimitError, Record, Records, Spelled, Unreadable
 from tunesmith.errors import DataError
 
-__all__ = ["JsonText", "parse", "parsed", "read_json", "splits_in"]
-
-MAX_WHOLE_VALUES = 4 * 10**6  # in an object of columns, rows or splits, which is read whole
+# A file that is parsed whole may hold this many values, or one for every 8 bytes on disk.
+MAX_WHOLE_VALUES = 4 * 10**6
 
 # Between records: the byte-order marks of joined files, commas, comments and Markdown's fences.
 _BETWEEN = re.compile(r"(?:[\s\ufeff,]+|(?://|#|```)[^\n]*)*+")
-_OPENS_A_LIST = re.compile(r'\[|\{\s*"(data|records|rows)"\s*:\s*\[(?=\s*\{)')
-_HELD_OUT = re.compile(r"(?i)test|val|dev")
-_BLOCK = 2**20
-_LOOKAHEAD = 2**12
+_OPENS_A_RECORD = re.compile(r'[\s\ufeff]*+"?(?:\[\s*+)?\{\s*+\\?"[^"\n]*"\s*:')
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_FOR_EACH_ROW = {"context", "instruction", "instructions", "system", "system_prompt", "tools"}
+
+
+class JsonText(str):
+    """A record that is yet to be parsed, by whichever process takes it."""
+
+
+class JsonNumber(Spelled):
+    """A number with a fraction or an exponent, whose spelling is valid JSON."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RepeatedKey(Unreadable):
+    """The value of a key that an object gives twice, with different values."""
 
 
 def read_json(file: File, hints: Hints) -> Records:
     """Yield the rows of a JSONL file unparsed, or those of a JSON file parsed."""
-    if _has_a_record_to_a_line(file):
-        with file.text() as text:
-            for number, line in numbered_lines(text, file.name):
-                if not _BETWEEN.fullmatch(line):
-                    yield Record(number, JsonText(line), len(line))
-        return
-    with file.text() as text:
-        scanner = _Scanner(text, file.name, hints)
-        rows = records.with_shared_fields(scanner.rows(), _fields_after_the_rows(file, hints))
-        yield from records.numbered(rows)
-        yield from scanner.notices
+    if _is_jsonl(file):
+        for number, line in file.lines():
+            if not _BETWEEN.fullmatch(line):
+                yield Record(number, JsonText(line), len(line))
+    else:
+        yield from records.numbered(_rows(file, hints))
 
 
 def splits_in(file: File, hints: Hints) -> list[str]:
     """Return the names of the lists of rows that a file wraps."""
-    if _has_a_record_to_a_line(file):
+    if file.start.startswith(b"[") or _is_jsonl(file):
         return []
-    with file.text() as text:
-        scanner = _Scanner(text, file.name, hints)
-        next(scanner.rows(), None)
-        return scanner.splits
+    return list(splits_of(next(_documents(file), None), hints))
 
 
-def _fields_after_the_rows(file: File, hints: Hints) -> dict[object, object]:
-    """Return the fields that follow an array which is read as a stream, in a pass of their own."""
-    with file.text() as text:
-        scanner = _Scanner(text, file.name, hints)
-        if scanner.opens_a_wrapper():
-            deque(scanner.rows(), maxlen=0)
-        return scanner.later_fields
+def looks_like_json(start: str) -> bool:
+    """Return whether a text opens an object or a list of objects, even one encoded twice."""
+    return bool(_OPENS_A_RECORD.match(start))
 
 
-def _has_a_record_to_a_line(file: File) -> bool:
-    """Return whether a file is JSONL, judging by a few lines, since the first may be broken."""
+def parse(text: str) -> object:
+    """Return the one value in a text, or an `Unreadable` that says why there is none."""
+    value = _parse_row(text)
+    return repeated_key_in(value) or value
+
+
+def parsed(value: object) -> object:
+    """Return a record's value, parsing it if it came as text or was encoded twice."""
+    if isinstance(value, JsonText):
+        value = _parse_row(value)
+    while isinstance(value, str) and looks_like_json(value):
+        inner = _parse_row(value)
+        if isinstance(inner, Unreadable) and not value.rstrip().endswith(("}", "]")):
+            break  # prose that begins with some JSON
+        value = inner
+    return value
+
+
+def repeated_key_in(value: object) -> RepeatedKey | None:
+    """Return the mark of a repeated key, if it is the value or one of its fields."""
+    fields = value.values() if isinstance(value, dict) else [value]
+    return next((field for field in fields if isinstance(field, RepeatedKey)), None)
+
+
+def check_size(text: str, limit: int) -> None:
+    """Raise LimitError if the JSON holds over `limit` values, before they fill the memory."""
+    if len(text) > limit and sum(map(text.count, ",[{")) > limit:
+        without_strings = _STRING.sub("", text, count=2 * limit)
+        if sum(map(without_strings.count, ",[{")) > limit:
+            raise LimitError(f"it holds over {limit:,} values")
+
+
+def rows_of(value: object, hints: Hints) -> list[Any]:
+    """Return the rows of a list, of an object that wraps one, or of an object of columns."""
+    if not isinstance(value, Mapping):
+        return value if isinstance(value, list) else [value]
+    if lists := splits_of(value, hints):
+        known = [name for name, rows in lists.items() if hints.is_header(rows[0])]
+        wanted = hints.split or "train"
+        names = [wanted] if wanted in lists else known or list(lists)
+        if len(names) == 1:
+            return list(_with_shared_fields(lists[names[0]], value))
+        listed = ", ".join(map(str, names))
+        return [Unreadable(f"it holds several lists of rows ({listed}); name one with --split")]
+    columns = list(value.values())
+    if not hints.is_header(value):
+        if _are_objects(columns) and all(map(hints.is_header, columns)):  # rows by their ids
+            return columns
+        if _is_pandas_split(value):
+            return [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+    if _are_pandas_columns(columns):
+        # By label and not by position, so that a missing cell cannot shift the others.
+        labels = dict.fromkeys(label for column in columns for label in column)
+        if len(labels) * len(columns) <= 2 * sum(map(len, columns)):
+            return [{name: cells.get(label) for name, cells in value.items()} for label in labels]
+    if all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return [value]
+
+
+def splits_of(value: object, hints: Hints) -> dict[str, list[Any]]:
+    """Return the lists of rows that an object wraps, by name. A row's own lists do not count."""
+    if not isinstance(value, Mapping) or hints.is_header(value):
+        return {}
+    lists = {k: item for k, item in value.items() if type(item) is list and _are_objects(item[:1])}
+    if len(lists) > 1:
+        lists.pop("tools", None)  # which the rows share
+    for name, items in lists.items():
+        keys = items[0].keys()
+        is_a_chat = keys & {"role", "from"} and keys & {"content", "value", "parts"}
+        if is_a_chat or (name == "segments" and keys == {"label", "text"}):
+            return {}
+    return lists
+
+
+def _is_jsonl(file: File) -> bool:
+    """Return whether a file has a record on each line. The first line may be a broken one."""
     with file.text() as text:
         starts = iter(lambda: text.readline(records.MAX_CHARACTERS), "")
         lines = islice((line for line in starts if not _BETWEEN.fullmatch(line)), 8)
@@ -81,145 +143,151 @@ def _has_a_record_to_a_line(file: File) -> bool:
         if len(first) >= records.MAX_CHARACTERS or not (second := next(lines, "")):
             return False
         first = first.strip()
-        if first.startswith("["):
-            return isinstance(parsed(JsonText(first)), list)
-        if _is_an_object(first):
+        if isinstance(parsed(JsonText(first)), list if first.startswith("[") else dict):
             return True
-        if first.endswith(tuple("{[,:")):  # it opens one value that goes on over many lines
+        if first.startswith("[") or first.endswith(tuple("{[,:")):  # a value of many lines
             return False
-        last = second
-        for line in lines:
-            last = line
-        return _is_an_object(second) or _is_an_object(last)
+        last = [second, *lines][-1]
+        return any(isinstance(parsed(JsonText(line)), dict) for line in (second, last))
 
 
-def _is_an_object(line: str) -> bool:
-    return isinstance(parsed(JsonText(line)), dict)
-
-
-class _Scanner:
-    """Reads values through a window, so that an array of any size takes little memory."""
-
-    def __init__(self, text: IO[str], name: str, hints: Hints) -> None:
-        self._text, self._name, self._hints = text, name, hints
-        self._window, self._at, self._lines_before = "", 0, 0
-        self._has_repeats = False
-        self.splits: list[str] = []
-        self.notices: list[Notice] = []
-        self.later_fields: dict[object, object] = {}  # those that follow a wrapped array
-
-    def opens_a_wrapper(self) -> bool:
-        return self._peek() == "{" and bool(_OPENS_A_LIST.match(self._window, self._at))
-
-    def rows(self) -> Iterator[object]:
-        """Yield the rows of an array, of a wrapped array, or of objects that follow one another."""
-        for row in self._rows():
-            if self._has_repeats:
-                is_known = isinstance(row, dict) and self._hints.is_header(row)
-                row = json_values.with_repeats_lifted(row)
-                row = row if is_known else json_values.repeated_key_in(row) or row
-            yield row
-
-    def _rows(self) -> Iterator[object]:
-        while self._peek():
-            if opening := _OPENS_A_LIST.match(self._window, self._at):
-                self._at = opening.end()
-                self.splits += filter(None, opening.groups())
-                while self._peek() != "]":
-                    yield self._value(records.MAX_VALUES)
-                self._at += 1
-                if opening[1]:
-                    yield from self._other_fields(opening[1])
-                continue
-            value = json_values.unwrapped(self._value(MAX_WHOLE_VALUES))
-            if _is_a_row(value, self._hints):
-                yield value
-                continue
-            self.splits += (splits := records.splits_of(value, self._hints))
-            if splits and (repeated := json_values.repeated_key_in(value)):
-                yield repeated
-            yield from records.rows_of(value, self._hints)
-
-    def _other_fields(self, wrapper: str) -> Iterator[Unreadable]:
-        """Pass over the fields that follow a wrapped array, and report any that holds rows."""
-        while self._peek() != "}":
-            key = self._value(records.MAX_VALUES)
-            if self._peek() != ":":
-                raise self._invalid(self._at, "expecting ':' delimiter")
-            self._at += 1
-            self._peek()
-            value = self._value(MAX_WHOLE_VALUES)
-            first = value[0] if isinstance(value, list) and records.are_rows(value) else ()
-            self.later_fields[str(key)] = value
-            if key == wrapper:
-                yield Unreadable(f"`{key}` stands twice in one object, and the second is not read")
-            elif self._hints.is_header(first):
-                kind = Notice if _HELD_OUT.search(str(key)) else Doubt
-                self.notices.append(kind(f"only `{wrapper}` is read, and `{key}` holds rows too"))
-        self._at += 1
-
-    def _peek(self) -> str:
-        """Return the first character of the next value, or nothing at the end of the file."""
-        while True:
-            end = _BETWEEN.match(self._window, self._at).end()  # type: ignore[union-attr]
-            if len(self._window) - end > _LOOKAHEAD or not self._widen():
-                self._at = end
-                return self._window[end : end + 1]
-
-    def _value(self, limit: int) -> object:
-        """Return the next value. One of over `limit` values is refused before it is built."""
-        try:
-            if len(self._window) - self._at > 2 * _BLOCK:
-                self._take_in(limit)
-            try:
-                value, self._at, self._has_repeats = json_values.decode(self._window, self._at)
-            except json.JSONDecodeError:
-                self._take_in(limit)
-                value, self._at, self._has_repeats = json_values.decode(self._window, self._at)
-            return value
-        except json.JSONDecodeError as error:
-            raise self._invalid(error.pos, json_values.describe(error)) from None
-        except LimitError as error:
-            problem, remedy = str(error), "Write the rows as JSONL, or as one array of small rows."
-        except (RecursionError, ValueError):
-            problem = "it is nested too deeply, or holds a number with thousands of digits"
-            remedy = "Remove that record."
-        where = f"{self._name}, line {self._line(self._at)}"
-        raise DataError(f"{where}: a record cannot be read: {problem}.", remedy)
-
-    def _take_in(self, limit: int) -> None:
-        """Widen the window until it holds the whole of the next value."""
-        while True:
-            try:
-                end = json_values.end_of(self._window, self._at)
-                return json_values.check_size(self._window[self._at : end], limit)
-            except json.JSONDecodeError as error:
-                if "Unterminated" not in error.msg and len(self._window) - error.pos >= _LOOKAHEAD:
-                    raise
-                json_values.check_size(self._window[self._at :], limit)
-                if not self._widen():
-                    raise
-
-    def _widen(self) -> bool:
-        held = len(self._window) - self._at
-        if (room := records.MAX_CHARACTERS + 2 * _LOOKAHEAD - held) <= 0:
-            raise too_long(self._name, self._line(self._at))
-        if more := self._text.read(min(max(_BLOCK, held), room)):
-            self._lines_before = self._line(self._at) - 1
-            self._window, self._at = self._window[self._at :] + more, 0
-        return bool(more)
-
-    def _invalid(self, place: int, problem: str) -> DataError:
-        return DataError(
-            f"{self._name}, line {self._line(place)}: not valid JSON: {problem}.",
+def _documents(file: File) -> Iterator[object]:
+    """Yield the value in a JSON file, or each of several that follow one another."""
+    text = file.whole_text("compressed JSON", file.max_unpacked, unlimited="JSONL")
+    end = 0
+    try:
+        check_size(text, max(MAX_WHOLE_VALUES, file.size // 8))
+        while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            value, end = _MARKING.raw_decode(text, start)
+            yield parsed(value)
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{file.name}, line {error.lineno}: {_describe(error)}.",
             "Mend that line. A file holds one array of records, or one to a line.",
-        )
+        ) from None
+    except (LimitError, RecursionError, ValueError) as error:
+        remedy = "Write the rows as JSONL, where a row that cannot be read costs only itself."
+        raise DataError(f"{file.name}: {_describe(error)}.", remedy) from None
 
-    def _line(self, place: int) -> int:
-        return self._lines_before + self._window.count("\n", 0, place) + 1
+
+def _rows(file: File, hints: Hints) -> Iterator[object]:
+    for document in _documents(file):
+        fields = document if isinstance(document, dict) else {}
+        if hints.is_header(fields) and any(isinstance(item, str) for item in fields.values()):
+            yield _with_repeats_lifted(document)  # one row, and not columns
+        elif repeated := repeated_key_in(document):
+            yield repeated
+        else:
+            yield from map(_with_repeats_lifted, rows_of(document, hints))
 
 
-def _is_a_row(value: object, hints: Hints) -> bool:
-    if not (isinstance(value, dict) and hints.is_header(value)):
+def _parse_row(text: str) -> object:
+    text = text.strip().lstrip("\ufeff").removesuffix(",").strip()
+    try:
+        check_size(text, records.MAX_VALUES)
+        try:
+            value = _DECODER.decode(text)
+        except KeyError:
+            value = _with_repeats_lifted(_MARKING.decode(text))
+        if text.count("[") + text.count("{") > records.MAX_DEPTH:
+            records.record_of(0, value)  # which checks the depth
+        return value
+    except (LimitError, RecursionError, ValueError) as error:
+        return Unreadable(_describe(error))
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        problem = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
+        return f"not valid JSON: {problem} at column {error.colno}"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return str(error) if type(error) is LimitError else "it holds a number with thousands of digits"
+
+
+def _refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise KeyError
+    return fields
+
+
+def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    for key, value in pairs:
+        if fields[key] != value and value == value:  # NaN differs from itself
+            fields[key] = RepeatedKey(f"`{key}` stands twice in one object, with different values")
+    return fields
+
+
+def _spelled(text: str) -> Spelled:
+    return JsonNumber.of(text, float(text))
+
+
+# With `strict` off, strings may hold raw tabs and line ends. Few rows need the slower decoder.
+_DECODER = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_refusing_repeats, strict=False)
+_MARKING = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_marking_repeats, strict=False)
+
+
+def _with_repeats_lifted(row: object) -> object:
+    """Mark each field that holds a repeated key at any depth. An unused one is then harmless."""
+    if isinstance(row, dict):
+        return {key: _first_repeat(field) or field for key, field in row.items()}
+    return _first_repeat(row) or row
+
+
+def _first_repeat(value: object) -> RepeatedKey | None:
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, RepeatedKey):
+            return item
+        if isinstance(item, dict | list):
+            waiting += item.values() if isinstance(item, dict) else item
+    return None
+
+
+def _with_shared_fields(rows: list[Any], wrapper: Mapping[Any, object]) -> Iterable[object]:
+    """Give each row the fields beside its list that are meant for every row, if it lacks them."""
+    shared = {
+        name: item
+        for name, item in wrapper.items()
+        if item and item is not rows and str(name).lower() in _FOR_EACH_ROW
+    }
+    for row in rows:
+        if shared and isinstance(row, Mapping):
+            own = {str(name).lower() for name, item in row.items() if item}
+            first_turns = [turns[0] for turns in row.values() if _are_objects(turns)]
+            if any("system" in (turn.get("role"), turn.get("from")) for turn in first_turns):
+                own |= {"system", "system_prompt"}
+            row = {**row, **{k: item for k, item in shared.items() if str(k).lower() not in own}}
+        yield row
+
+
+def _is_pandas_split(value: Mapping[Any, Any]) -> bool:
+    """Return whether this is a table as `to_json(orient="split")` writes it."""
+    names, rows = value.get("columns"), value.get("data")
+    return (
+        isinstance(names, list)
+        and isinstance(rows, list)
+        and all(isinstance(name, str) for name in names)
+        and len(set(names)) == len(names)
+        and all(isinstance(cells, list) and len(cells) == len(names) for cells in rows)
+    )
+
+
+def _are_pandas_columns(columns: list[Any]) -> bool:
+    """Return whether each of these columns maps the index to its cells, as pandas writes them."""
+    if not _are_objects(columns):
         return False
-    return any(isinstance(item, str) for item in value.values())
+    index = columns[0].keys()
+    is_shared = min(len(columns), len(index) - 1) > 1 and all(c.keys() == index for c in columns)
+    return is_shared or all(str(label).isdigit() for column in columns for label in column)
+
+
+def _are_objects(items: object) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(i, Mapping) for i in items)
+
+
+def _is_column(cells: object) -> bool:
+    return isinstance(cells, list) and not any(isinstance(cell, Mapping) for cell in cells)

@@ -9,7 +9,7 @@ import lxml.etree
 import lxml.html
 import mammoth
 
-from tunesmith.data.readers.documents import as_document, whole_text
+from tunesmith.data.readers.documents import as_document
 from tunesmith.data.readers.files import File, is_our_page
 from tunesmith.data.readers.records import Doubt, Hints, Records
 from tunesmith.errors import DataError
@@ -37,8 +37,8 @@ _HIDE, _RESTORE = str.maketrans(_SPACES, _STAND_INS), str.maketrans(_STAND_INS, 
 def read_html(file: File, hints: Hints) -> Records:
     """Yield the text that a web page shows."""
     if is_our_page(file.start):
-        yield Doubt("it is a page that tunesmith wrote, and hardly data. Leave it out of DATA")
-    yield from as_document([_text_of(whole_text(file, "HTML"), file)])
+        yield Doubt("it is a report that tunesmith wrote, and not data. Leave it out of DATA")
+    yield from as_document([_text_of(file.whole_text("HTML"), file)])
 
 
 def read_docx(file: File, hints: Hints) -> Records:
@@ -102,12 +102,14 @@ def _text_of(html: str, file: File) -> str:
 def _mark_layout(page: Any) -> None:
     """Write into the text what only the tags say: cells, list markers and preformatted space."""
     for row in page.iter("tr"):
-        for cell in (cells := list(row.iterchildren("td", "th"))):
+        cells = list(row.iterchildren("td", "th"))
+        for cell in cells:
             _inline_first_paragraph(cell)
             if cell is not cells[-1]:
                 cell.tail = _CELL_SEPARATOR + (cell.tail or "")
     for items in page.iter("ol", "ul"):
-        first = int(start) if re.fullmatch(r"\d{1,9}", start := items.get("start", "")) else 1
+        start = items.get("start", "")
+        first = int(start) if re.fullmatch(r"\d{1,9}", start) else 1
         for number, item in enumerate(items.iterchildren("li"), first):
             _inline_first_paragraph(item)
             item.text = (f"{number}. " if items.tag == "ol" else "- ") + (item.text or "")

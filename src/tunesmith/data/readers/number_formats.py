@@ -1,99 +1,122 @@
-"""The text that a cell shows in its style, with a warning where that cannot be known."""
+"""A spreadsheet's common number formats (ECMA-376, 18.8.31), which openpyxl does not apply.
 
+Digits, percentages, currencies, dates and times are applied, in English. Any other format raises
+ValueError, so that the caller can warn.
+"""
+
+import datetime
 import re
-from contextlib import suppress
+from decimal import ROUND_HALF_UP, Decimal
 from functools import lru_cache
-from typing import NamedTuple
 
-from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format
+Moment = datetime.datetime | datetime.time | datetime.timedelta
+Section = list[tuple[str, str]]  # each piece's code in lower case (empty for a literal), and text
 
-from tunesmith.data.readers.format_codes import format_number, format_text, general
-
-_MAX_CODE = 255  # characters, as in Excel
-_ISO_DATE, _ISO_TIME = "yyyy-mm-dd", "hh:mm:ss"
-# The file holds only an id for these, and each computer shows them in its own region's way.
-_REGIONAL_IDS = {
-    **dict.fromkeys([14, *range(27, 32), 36, *range(50, 55), 57, 58], _ISO_DATE),
-    **dict.fromkeys([*range(32, 36), 55, 56], _ISO_TIME),
-    22: f"{_ISO_DATE} {_ISO_TIME}",
-}
-_REGIONAL_CODES = {
-    re.compile(r"\[\$-(F800|x-sysdate)\]", re.IGNORECASE): _ISO_DATE,
-    re.compile(r"\[\$-(F400|x-systime)\]", re.IGNORECASE): _ISO_TIME,
-}
-# openpyxl's table has no semicolons in the first, and no colon in the second.
-_BUILT_IN = BUILTIN_FORMATS | {
-    44: r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)',
-    47: "mm:ss.0",
-}
-_LITERAL = re.compile(r'"[^"]*"|[\\_*].')
-_LOCALE = re.compile(r"\[\$[^-\]]*-([^\]]+)\]")
-_ENGLISH = re.compile(r"0*[0-9a-f]{0,2}09|en\b.*", re.IGNORECASE)
-_WORDS = re.compile(r"mmm|ddd|am/pm", re.IGNORECASE)
-# A locale id of over four digits also chooses a calendar and numerals.
-_NOT_WESTERN = re.compile(r"0*[1-9a-f][0-9a-f]{4,}", re.IGNORECASE)
-_SAVE_AS_CSV = "To keep what the sheet shows, save it as CSV"
+_PIECE = re.compile(
+    r'"(?P<quoted>[^"]*)"|\\(?P<escaped>.)|\[\$(?P<currency>[^-\]]*)[^\]]*\]|(?P<pad>_.)|\*.'
+    r"|\[(?:black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)\]"
+    r"|(?P<code>general|am/pm|\[h+\]|y+|m+|d+|h+|s+|[#0][#0,.]*(?:e\+00)?|\.[#0]+|\?+|[%@;\[beg])"
+    r"|(?P<plain>.)",
+    re.IGNORECASE | re.DOTALL,
+)
+_DIGITS = re.compile(r"(?P<whole>[#0]*(,[#0]+)*)(?P<point>\.(?P<fixed>0*)#*)?")
+_STRFTIME = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A"}
 
 
-class Shown(NamedTuple):
-    """A cell's text, and a warning if the sheet may show something else."""
-
-    text: str
-    warning: str = ""
-
-
-def shown_number(value: int | float, style: str | int, is_1904: bool) -> Shown:
-    """Formats a number or a date's serial number. `style` is a format code or a built-in id."""
-    code, warning = _resolve(style)
-    if code.lower() in ("general", ""):  # Excel would round it to the column's width
-        return Shown(general(value), warning)
-    with suppress(ArithmeticError, ValueError):
-        return Shown(format_number(value, code, is_1904), warning)
-    if is_date_format(code):
-        with suppress(ArithmeticError, ValueError):
-            iso = f"{_ISO_DATE} {_ISO_TIME}" if value % 1 else _ISO_DATE
-            return Shown(format_number(value, iso, is_1904), _cannot_apply(code))
-    return Shown(general(value), _cannot_apply(code))
+def general(value: float) -> str:
+    """Return a number to the 15 digits that a spreadsheet keeps, as General spells it."""
+    if isinstance(value, int):
+        return str(value)
+    digits = f"{value:.15G}"
+    return f"{Decimal(digits):f}" if 1e-9 <= abs(value) < 1 else digits
 
 
-def shown_text(text: str, style: str | int) -> str:
-    """Formats text, which only a format with a section for text changes."""
-    code, _ = _resolve(style)
-    if text and "@" in code:
-        with suppress(ValueError):
-            return format_text(text, code)
-    return text
+def format_text(text: str, code: str) -> str:
+    """Return a text with whatever the format puts around it, apart from padding."""
+    template = "".join("\0" if kind == "@" else part for kind, part in _sections(code)[-1])
+    return template.strip().replace("\0", text) if "\0" in template else text
 
 
-def code_of(style: str | int) -> str:
-    """The format code that stands for a style in a new workbook."""
-    if isinstance(style, str):
-        return style
-    return _BUILT_IN.get(style) or _REGIONAL_IDS.get(style, "General")
+def format_number(value: float, code: str) -> str:
+    """Return the text for a number, padded as in the sheet's CSV export."""
+    sections = _sections(code)  # for positive numbers, negative numbers, zero and text
+    if any(kind == "[" for section in sections for kind, _ in section):
+        raise ValueError("a condition, or other numerals")
+    index = 1 if value < 0 else 2 if value == 0 else 0
+    if index >= len(sections) or ("@", "@") in sections[index]:
+        index = 0
+    section = sections[index]
+    number = abs(Decimal(general(value))).scaleb(2 * section.count(("%", "%")))
+    kinds = [kind for kind, _ in section if kind not in ("", "%")]
+    if len(kinds) > 1:
+        raise ValueError("a fraction, or digits in several places")
+    digits = _digits(number, kinds[0]) if kinds else ""
+    is_signed = value < 0 and index == 0 and not re.fullmatch(r"[0.,]+", digits)
+    return "-" * is_signed + "".join(digits if kind in kinds else text for kind, text in section)
+
+
+def format_moment(value: Moment, code: str) -> str:
+    """Return the text for a date, a time or a duration, to the nearest second."""
+    if not isinstance(value, datetime.datetime):
+        is_time = isinstance(value, datetime.time)
+        start = datetime.datetime.min  # of the day or the duration
+        value = start.combine(start, value) if is_time else start + value  # type: ignore[arg-type,operator]
+    moment = value + datetime.timedelta(milliseconds=500)
+    section = _sections(code)[0]
+    kinds = [kind for kind, _ in section if kind]
+    hour = (moment.hour % 12 or 12) if "am/pm" in kinds else moment.hour
+    numbers = {"m": moment.month, "d": moment.day, "h": hour, "s": moment.second}
+    texts = []
+    for index, kind in enumerate(kinds):
+        follows_hours = index > 0 and "h" in kinds[index - 1]
+        precedes_seconds = kinds[index + 1 : index + 2] in (["s"], ["ss"])
+        if kind in ("m", "mm") and (follows_hours or precedes_seconds):
+            texts.append(f"{moment.minute:0{len(kind)}}")
+        elif kind in ("[h]", "[hh]"):
+            hours = (moment - datetime.datetime.min) // datetime.timedelta(hours=1)
+            texts.append(f"{hours:0{len(kind) - 2}}")
+        elif kind == "am/pm":
+            texts.append("AM" if moment.hour < 12 else "PM")
+        elif kind[0] in "ymd" and moment.year < 1900:
+            raise ValueError("no date")
+        elif kind in _STRFTIME:
+            texts.append(moment.strftime(_STRFTIME[kind]))
+        elif kind[0] in numbers and len(kind) <= 2:
+            texts.append(f"{numbers[kind[0]]:0{len(kind)}}")
+        else:
+            raise ValueError(f"an unusual code, {kind}")
+    return "".join(texts.pop(0) if kind else text for kind, text in section)
 
 
 @lru_cache(maxsize=1024)
-def _resolve(style: str | int) -> tuple[str, str]:
-    """The format code to apply for a style, and a warning if it is not quite the sheet's."""
-    if isinstance(style, int):
-        iso, code = _REGIONAL_IDS.get(style), _BUILT_IN.get(style)
-    else:
-        iso = next((iso for mark, iso in _REGIONAL_CODES.items() if mark.match(style)), None)
-        code = style
-    if iso:
-        return iso, (
-            f"shown in each computer's regional format, and read as {iso}. To choose, give such "
-            "cells a custom number format"
-        )
-    if code is None or len(code) > _MAX_CODE:
-        return "General", _cannot_apply(str(style)[:_MAX_CODE])
-    bare = _LITERAL.sub(" ", code)
-    foreign = [locale for locale in _LOCALE.findall(bare) if not _ENGLISH.fullmatch(locale)]
-    if any(_WORDS.search(bare) or _NOT_WESTERN.fullmatch(locale) for locale in foreign):
-        applied = f"the number format {code} is applied with English names, digits and dates"
-        return code, f"{applied}. {_SAVE_AS_CSV}"
-    return code, ""
+def _sections(code: str) -> list[Section]:
+    sections: list[Section] = [[]]
+    for found in _PIECE.finditer(code):
+        if found["code"] == ";":
+            sections.append([])
+        elif found["code"]:
+            sections[-1].append((found["code"].lower(), found["code"]))
+        elif found.lastgroup:  # colours and fills leave no text
+            sections[-1].append(("", " " if found["pad"] else found[found.lastgroup]))
+    return sections
 
 
-def _cannot_apply(code: str) -> str:
-    return f"the number format {code} cannot be applied, so the plain value is read. {_SAVE_AS_CSV}"
+def _digits(number: Decimal, code: str) -> str:
+    """Return a number in one run of placeholders, such as `#,##0.00`."""
+    if code in ("general", "@"):
+        return general(int(number) if number == int(number) else float(number))
+    if code == "0.00e+00":
+        return f"{float(number):.2E}"
+    if code.startswith("?") and not number:  # as accounting formats pad their dash
+        return " " * len(code)
+    if not (shape := _DIGITS.fullmatch(code)):
+        raise ValueError(f"an unusual code, {code}")
+    places = len(shape["point"] or ".") - 1
+    rounded = number.scaleb(places).to_integral_value(ROUND_HALF_UP).scaleb(-places)
+    whole, _, decimals = f"{rounded:f}".partition(".")
+    whole = whole.lstrip("0").zfill(shape["whole"].count("0"))
+    if "," in shape["whole"]:
+        whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole)
+    if not shape["point"]:
+        return whole
+    return f"{whole}.{decimals.rstrip('0').ljust(len(shape['fixed']), '0')}"

@@ -19,6 +19,7 @@ def is_qna(document: Mapping[Any, object]) -> bool:
 
 
 def remarks(document: object) -> Iterator[str]:
+    """Yield what the user should know about how a knowledge file is trained."""
     fields = _fields(document)
     seeds = fields.get(_SEEDS)
     if isinstance(seeds, list) and any(_PAIRS in _fields(seed) for seed in seeds):
@@ -33,7 +34,7 @@ def knowledge(document: object) -> tuple[list[str], list[str]]:
     patterns, seeds = _fields(top.get("document")).get("patterns"), top.get(_SEEDS)
     names = [str(p).rpartition("/")[2] for p in patterns] if isinstance(patterns, list) else []
     seeds = [s for s in map(_fields, seeds) if _PAIRS in s] if isinstance(seeds, list) else []
-    quotes = [quote for seed in seeds if isinstance(quote := seed.get("context"), str)]
+    quotes = [str(seed["context"]) for seed in seeds if isinstance(seed.get("context"), str)]
     return [name.replace("**", "*") for name in names if name.strip(".")], quotes
 
 

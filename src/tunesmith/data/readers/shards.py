@@ -1,4 +1,4 @@
-"""Reads Cerebras Model Zoo's HDF5 shards, whose rows hold ids, a loss mask and shifted labels."""
+"""Cerebras Model Zoo's HDF5 shards, whose rows hold ids, a loss mask and shifted labels."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ _MAX_PACKING = 10_000  # gzip reaches 1,032; beyond that, rows were declared but
 
 
 def read_shard(file: File, hints: Hints) -> Records:
-    """Yields a token sequence for each row of a shard."""
+    """Yield a token sequence for each row of a shard."""
     h5py = extras.require("h5py", "h5py", "Reading HDF5 shards")
     with file.seekable() as stream:
         try:
@@ -34,7 +34,7 @@ def read_shard(file: File, hints: Hints) -> Records:
 
 
 def _check(rows: Any, name: str) -> None:
-    """Refuses a dataset of another shape, one that lives in other files, or one past a limit."""
+    """Refuse a dataset of another shape, one that lives in other files, or one past a limit."""
     shape: Any = getattr(rows, "shape", None) or ()
     is_shaped = len(shape) == 3 and shape[1] == 3 and 0 < shape[2] <= MAX_VALUES
     if not is_shaped or rows.dtype.kind not in "iu" or rows.external or rows.is_virtual:
@@ -56,8 +56,9 @@ def _check(rows: Any, name: str) -> None:
 
 
 def _sequence(ids: np.ndarray, mask: np.ndarray, labels: np.ndarray) -> TokenSequence | Unreadable:
-    """A row's tokens up to its last trained label, so that no padding is left."""
-    if not len(counted := np.flatnonzero(mask)):
+    """Return a row's tokens up to its last trained label, so that no padding is left."""
+    counted = np.flatnonzero(mask)
+    if not len(counted):
         return Unreadable("its loss mask is all zero", is_broken=False)
     last = counted[-1]
     if (ids[counted[:-1] + 1] != labels[counted[:-1]]).any():

@@ -1,146 +1,112 @@
-"""Turns a table's rows of cells into records: finds the header, and names each cell by it."""
+"""From the rows of a CSV file or a worksheet to records: find the header, and name each cell."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice, pairwise
+from itertools import chain
+from typing import NamedTuple
 
 from tunesmith.data.readers import records
-from tunesmith.data.readers.doubts import Doubts
-from tunesmith.data.readers.records import (
-    Doubt,
-    Hints,
-    Notice,
-    Record,
-    Records,
-    Spelled,
-    Unreadable,
-)
-from tunesmith.data.readers.row_widths import Cells, WidthCheck
+from tunesmith.data.readers.records import Doubt, Hints, Notice, Record, Records, Unreadable
 
-MAX_COLUMNS = 2**14  # as in Excel
+MAX_COLUMNS, SHEET_ROWS = 2**14, 2**20  # as in Excel
 TOP_ROWS = 30  # the header is among these
-SHEET_ROWS = 2**20  # as in Excel
+BLANK = Unreadable("it is blank", is_broken=False)
 
 _NAME = re.compile(r"\s*[^\W\d][\w -]{0,40}\s*")
-_MOST_TITLES = 5  # rows above the header that are as wide as it is
-BLANK = Unreadable("it is blank", is_broken=False)
+_MOST_TITLES = 5  # rows above the header that are as wide as the header
+
+
+class TableRow(NamedTuple):
+    number: int  # from 1, as a spreadsheet shows it
+    cells: Sequence[str]
+    problem: str = ""  # why the row cannot be trained on
 
 
 class Heading(str):
-    """A column's distinct name, and its cell in the header, which may be empty or repeated."""
+    """A column's distinct name."""
 
-    written: str
+    written = ""  # its cell in the header, which may be empty or repeated
 
 
-class Cell(Spelled):
-    """The text that a workbook's cell shows, with the value that it holds."""
+class Cell(records.Spelled):
+    """The text that a workbook's cell shows, with the value that the cell holds."""
 
     number_format = "General"
-    problem = ""  # why a row that needs the cell cannot be used
+    problem = ""  # why a row that needs the cell cannot be trained on
 
 
-@dataclass(frozen=True, slots=True)
-class Damaged(Unreadable):
-    """A row of CSV that cannot be trusted, with its cells as far as they can be told."""
+def read_table(
+    rows: Iterator[TableRow], hints: Hints, *, where: str = "", separator: str = ""
+) -> Records:
+    """Yield a record for each row under the header, and follow the headers of joined tables.
 
-    cells: Cells = ()
+    A worksheet has no `separator`. Its cells cannot slip sideways, so its widths go unchecked.
+    """
+    top = top_rows(rows)
+    start = _header_index(top, hints)
+    if start is None:
+        return
+    header, first_rows = top[start], top[start + 1 :]
+    if titles := [_filled(row.cells) for row in top[:start] if _filled(row.cells)]:
+        as_wide = sum(width >= _filled(header.cells) for width in titles)
+        kind = Doubt if as_wide > _MOST_TITLES else Notice
+        yield kind(f"the header is row {header.number}, and what is above it is not used")
+
+    table, previous = _Table(header.cells, hints, separator), header.number
+    table.allow_last_separator([row.cells for row in first_rows if _filled(row.cells)])
+    for number, cells, problem in chain(first_rows, rows):
+        if hints.verbatim:
+            for empty_row in range(previous + 1, number)[:SHEET_ROWS]:
+                yield Record(empty_row, BLANK, 0, where, table.stored(()))
+            previous = number
+        stored = table.stored(cells) if hints.verbatim else None
+        if not _filled(cells):
+            if hints.verbatim:
+                yield Record(number, BLANK, 0, where, stored)
+        elif table.is_header(cells):
+            if _keys(cells) != table.keys:
+                place = f"{where}, row {number}" if where else f"row {number}"
+                yield Notice(f"{place}: read as a new header, for the rows below it")
+                table = _Table(cells, hints, separator)
+        else:
+            if separator and table.hides_a_header(cells):
+                yield Doubt(
+                    f"row {number}: a second header, with another separator or no line of its "
+                    "own. Put the rows from there on in a file of their own, and name both files"
+                )
+            yield Record(number, table.fields(cells, problem), sum(map(len, cells)), where, stored)
 
 
-Row = tuple[int, Cells | Damaged]  # with its number, from 1
-
-
-def top_rows(rows: Iterator[Row]) -> list[Row]:
-    """Takes the first `TOP_ROWS` rows from the iterator, or fewer if they are very long."""
+def top_rows(rows: Iterator[TableRow]) -> list[TableRow]:
+    """Take the first TOP_ROWS rows from the iterator, or fewer if they are very long."""
     top, size = [], 0
-    for number, cells in islice(rows, TOP_ROWS):
-        top.append((number, cells))
-        size += 0 if isinstance(cells, Unreadable) else sum(map(len, cells))
-        if size > records.MAX_CHARACTERS:
+    for row in rows:
+        top.append(row)
+        size += sum(map(len, row.cells))
+        if len(top) == TOP_ROWS or size > records.MAX_CHARACTERS:
             break
     return top
 
 
-def known_header(top: Sequence[Row], hints: Hints) -> int | None:
-    """The index of the first row whose cells name the columns of a dataset format."""
-    widths = [_filled(cells) for _, cells in top]
-    for index, (_, cells) in enumerate(top):
-        if isinstance(cells, Unreadable) or not hints.is_header(cells):
+def known_header(top: Sequence[TableRow], hints: Hints) -> int | None:
+    """Return the index of the first row whose cells name the columns of a dataset format."""
+    widths = [_filled(row.cells) for row in top]
+    for index, (_, cells, _) in enumerate(top):
+        if not hints.is_header(cells):
             continue
-        # One known name may as well be a title, or a label in the data.
+        # A lone `text` may as well be a title, or a label in the data.
         is_sure = hints.is_header(cell for cell in cells if cell.strip().lower() != "text")
         is_first = widths[index] > max(widths[:index], default=0)
         has_index = not index and len(cells) > 1 and not cells[0]  # pandas gives it no name
-        if (is_sure or is_first) and (widths[index] > 1 or has_index or _usual_width(top) <= 1):
+        if (is_sure or is_first) and (widths[index] > 1 or has_index or _usual_width(top) == 1):
             return index
     return None
 
 
-def read_table(
-    rows: Iterator[Row], hints: Hints, *, where: str = "", separator: str | None = None
-) -> Records:
-    """Yields a record for each row under the header, and follows the headers of joined tables.
-
-    With no `separator` it is a grid, such as a worksheet, whose cells cannot slip into other
-    columns, so widths go unchecked.
-    """
-    top = top_rows(rows)
-    if (start := _header_index(top, hints)) is None:
-        damaged = [(n, row) for n, row in top if isinstance(row, Unreadable)]
-        yield from (Record(n, Unreadable(row.reason), 0, where) for n, row in damaged)
-        return
-    number, header = top[start]
-    assert not isinstance(header, Unreadable)
-    doubts = Doubts(where)
-    if any(isinstance(cells, Unreadable) or _filled(cells) for _, cells in top[:start]):
-        as_wide = sum(_filled(cells) >= _filled(header) for _, cells in top[:start])
-        kind = Doubt if as_wide > _MOST_TITLES else Notice
-        yield kind(f"the header is row {number}, and what is above it is not used")
-    last = previous = number  # the last row that is no empty line, and the last that was handled
-
-    def filled_rows() -> Iterator[Row]:
-        nonlocal last
-        for number, cells in chain(top[start + 1 :], rows):
-            last = number if cells else last
-            if isinstance(cells, Unreadable) or any(map(str.strip, cells)):
-                yield number, cells
-
-    def blank_rows(stop: int) -> Iterator[Record]:
-        numbers = range(previous + 1, stop if separator else min(stop, SHEET_ROWS))
-        return (Record(n, BLANK, 0, where, table.stored(())) for n in numbers)
-
-    rest = filled_rows()
-    ahead = top_rows(rest)
-    table = _Table(header, hints, doubts, separator, [cells for _, cells in ahead])
-    is_damaged = False  # whether the last row was
-    for (number, cells), (_, following) in pairwise(chain(ahead, rest, [(0, ())])):
-        stored, loose = None, cells.cells if isinstance(cells, Damaged) else cells
-        if hints.verbatim:
-            yield from blank_rows(number)
-            previous, stored = number, table.stored(loose)
-        if isinstance(cells, Damaged):
-            is_damaged = True
-            yield Record(number, table.unreadable(cells, loose), 0, where, stored)
-        elif not (header := table.header_in(cells, following)):
-            fields = table.fields(number, cells, is_damaged, following)
-            is_damaged = isinstance(fields, Unreadable)
-            yield Record(number, fields, sum(map(len, cells)), where, stored)
-        else:
-            if len(header) < len(cells):
-                reason = "a header follows it on the same line; put a line break between them"
-                yield Record(number, Unreadable(reason), 0, where, stored)
-            if _keys(header) != table.keys:
-                doubts.add("row", number, "read as a new header, for the rows below it")
-                table = _Table(header, hints, doubts, separator, [following])
-    if hints.verbatim:
-        yield from blank_rows(last + 1)
-    yield from doubts.notices()
-
-
-def distinct_names(header: Cells) -> list[str]:
-    """The header's names, with spaces after a repeated one so that no column hides another."""
+def distinct_names(header: Sequence[str]) -> list[str]:
+    """Return the header's names, with spaces after a repeated one so that no column is hidden."""
     seen: Counter[str] = Counter()
     names = []
     for column, cell in enumerate(header, 1):
@@ -151,88 +117,88 @@ def distinct_names(header: Cells) -> list[str]:
 
 
 class _Table:
-    """One header, and what it makes of the rows below it."""
+    """One header, and how the rows below it become fields."""
 
-    def __init__(
-        self,
-        header: Cells,
-        hints: Hints,
-        doubts: Doubts,
-        separator: str | None,
-        first_rows: Iterable[Cells | Unreadable],
-    ) -> None:
+    def __init__(self, header: Sequence[str], hints: Hints, separator: str) -> None:
         self.keys = _keys(header)
-        self._names = distinct_names(header[: len(self.keys)])
-        self._headings = list(map(Heading, self._names))
-        for heading, cell in zip(self._headings, header, strict=False):
-            heading.written = str(cell)
         self._known = set(self.keys) - {""}
-        self._hints, self._width, self._separator = hints, len(header), separator
-        neighbours = [
-            cells
-            for cells in first_rows
-            if not isinstance(cells, Unreadable) and not self.header_in(cells, ())
-        ]
-        self._check = WidthCheck(self._names, len(header), neighbours, hints, doubts)
+        self._names = distinct_names(header[: len(self.keys)])
+        self._header, self._width = header, len(header)
+        self._hints, self._separator = hints, separator
 
-    def fields(
-        self, number: int, cells: Cells, follows_damage: bool, following: Cells | Unreadable
-    ) -> dict[str, str] | Unreadable:
-        """The row's cells by their names, or the reason why they may be in the wrong columns."""
-        if self._separator and self._width == 1:  # a list, whose commas need no quotes
-            cells = [self._separator.join(cells)]
-        elif self._separator:
-            if isinstance(following, Sequence) and len(following) != len(cells):  # a new table?
-                following = () if self.header_in(following, following) else following
-            if problem := self._check.problem(number, cells, follows_damage, following):
-                return self.unreadable(problem, cells)
-        return dict.fromkeys(self._names, "") | dict(zip(self._names, cells, strict=False))
+    def allow_last_separator(self, rows: list[Sequence[str]]) -> None:
+        """Expect one more cell if every row but the header ends with a separator."""
+        if len(rows) > 1 and all(len(cells) == self._width + 1 and not cells[-1] for cells in rows):
+            self._width += 1
 
-    def unreadable(self, problem: Unreadable, cells: Cells) -> Unreadable:
-        """A damaged row. Its first and last cells are the likeliest to be in their columns."""
-        ends = {self._names[0]: cells[0], self._names[-1]: cells[-1]} if cells else {}
-        return Unreadable(problem.reason, problem.is_broken, ends)
+    def fields(self, cells: Sequence[str], problem: str) -> dict[str, str] | Unreadable:
+        """Return a row's cells by name, or the reason why they may be in the wrong columns."""
+        cells, names = self._aligned(cells), self._names
+        is_too_wide = len(cells) > self._width or _filled(cells[len(names) :])
+        if self._separator and not problem and (is_too_wide or len(cells) < len(names)):
+            problem = (
+                f"it has {len(cells)} cell{'s' * (len(cells) > 1)} and the header {len(names)}; "
+                "a cell that holds the separator or a line break needs quotes around it, and an "
+                "empty cell needs its separator"
+            )
+        if problem:  # the first and last cells are the likeliest to be in their columns
+            return Unreadable(problem, remains={names[0]: cells[0], names[-1]: cells[-1]})
+        return dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
-    def stored(self, cells: Cells) -> dict[str, object]:
-        """All of a row's cells, sound or not. Those past the last name go by their numbers."""
-        if self._separator and self._width == 1:
-            cells = [self._separator.join(cells)]
+    def stored(self, cells: Sequence[str]) -> dict[str, object]:
+        """Return all of a row's cells, sound or not. Those past the last name go by number."""
         empty = "" if self._separator else None  # a workbook's empty cell is no text
         row: dict[str, object] = dict.fromkeys(self._headings, empty)
-        for heading, cell in zip(self._headings, cells, strict=False):
-            row[heading] = cell if cell or isinstance(cell, Cell) else empty
-        for column, cell in enumerate(cells[len(row) :], len(row) + 1):
-            if cell:
-                heading = Heading(f"column {column}")
-                heading.written, row[heading] = "", cell
+        for column, cell in enumerate(self._aligned(cells)):
+            if cell or isinstance(cell, Cell):
+                is_named = column < len(self._names)
+                row[self._headings[column] if is_named else Heading(f"column {column + 1}")] = cell
         return row
 
-    def header_in(self, cells: Cells, following: Cells | Unreadable) -> Cells:
-        """The header that this row is or ends with, where files were joined. Empty for data."""
-        if len(cells) == 2 * self._width - 1 > 1 and (glued := self._glued_header(cells)):
-            return glued
+    def is_header(self, cells: Sequence[str]) -> bool:
+        """Return whether a row is itself a header, as where two files were joined."""
         names = [c for c in cells if _NAME.fullmatch(c) or c.strip().lower() in self._known]
         if not names:
-            return ()
-        keys = {name.strip().lower() for name in names}
+            return False
+        keys, filled = {name.strip().lower() for name in names}, _filled(cells)
         shared = len(keys & self._known)
-        if (keys == self._known and len(names) == _filled(cells)) or (
-            shared >= 2 and 2 * shared >= _filled(cells)
-        ):
-            return cells
-        if len(names) < _filled(cells) or not self._hints.is_header(names):
-            return ()
-        if self._separator and len(cells) != self._width:
-            return cells if isinstance(following, Sequence) and len(following) == len(cells) else ()
+        if (keys == self._known and len(names) == filled) or shared >= max(2, filled / 2):
+            return True
+        if len(names) < filled or not self._hints.is_header(names):
+            return False
         # Known names are common words. One alone, or a pair in columns that are not trained on
         # (`user` and `assistant` as roles), is data.
         if any(self._hints.is_header([name]) for name in names):
-            return ()
-        trained = {cells[column] for column in self._needed if column < len(cells)}
-        return () if self._hints.is_header(set(names) - trained) else cells
+            return False
+        trained = {cells[column] for column in self._needed_columns if column < len(cells)}
+        is_reshaped = bool(self._separator) and len(cells) != self._width
+        return is_reshaped or not self._hints.is_header(set(names) - trained)
+
+    def hides_a_header(self, cells: Sequence[str]) -> bool:
+        """Return whether a row is a header with another separator, or ends with a header."""
+        if self._width == 1:
+            return False
+        if len(cells) == 1:
+            names = [name.strip('"') for name in re.split(r"[,;\t|]", cells[0][:4096])]
+            return len(names) > 1 and self._hints.is_header(names)
+        if len(cells) != 2 * self._width - 1:
+            return False
+        joint, *others = (cell.strip('" ').lower() for cell in cells[self._width - 1 :])
+        return joint.endswith(tuple(self._known)) and self._known.issuperset(others)
+
+    def _aligned(self, cells: Sequence[str]) -> Sequence[str]:
+        """Return a row's cells. A table of one column is a list, whose commas need no quotes."""
+        return [self._separator.join(cells)] if self._separator and self._width == 1 else cells
 
     @cached_property
-    def _needed(self) -> Sequence[int]:
+    def _headings(self) -> list[Heading]:
+        headings = list(map(Heading, self._names))
+        for heading, cell in zip(headings, self._header, strict=False):
+            heading.written = str(cell)
+        return headings
+
+    @cached_property
+    def _needed_columns(self) -> Sequence[int]:
         """The columns without which the header would name no dataset format."""
         names = self._names
 
@@ -244,35 +210,27 @@ class _Table:
 
         return search(0, len(names)) if self._hints.is_header(names) else range(len(names))
 
-    def _glued_header(self, cells: Cells) -> Cells:
-        """The header at the end of a row, if the file before it had no final line break."""
-        joint, *tail = cells[self._width - 1 :]
-        missing = self._known - set(_keys(tail))
-        if len(missing) == 1 and joint[1:].lower().rstrip('"').endswith(first := missing.pop()):
-            return [next(name for name in self._names if name.lower() == first), *tail]
-        return ()
 
-
-def _keys(header: Cells) -> list[str]:
-    """The header's names in lower case, up to the last one."""
+def _keys(header: Sequence[str]) -> list[str]:
+    """Return the header's names in lower case, without the empty cells at its end."""
     keys = [cell.strip().lower() for cell in header]
     while keys and not keys[-1]:
         keys.pop()
     return keys
 
 
-def _header_index(top: Sequence[Row], hints: Hints) -> int | None:
-    """The row with known names or, failing that, the first that is as wide as most."""
+def _header_index(top: Sequence[TableRow], hints: Hints) -> int | None:
+    """Return the row with known names or, failing that, the first that is as wide as most."""
     if (known := known_header(top, hints)) is not None:
         return known
-    width = max(_usual_width(top), 1)
-    return next((index for index, (_, cells) in enumerate(top) if _filled(cells) >= width), None)
+    width = _usual_width(top)
+    return next((index for index, row in enumerate(top) if _filled(row.cells) >= width), None)
 
 
-def _usual_width(top: Sequence[Row]) -> int:
-    widths = Counter(width for _, cells in top if (width := _filled(cells)))
-    return max(widths, key=lambda width: (widths[width], width), default=0)
+def _usual_width(top: Sequence[TableRow]) -> int:
+    widths = Counter(filter(None, (_filled(row.cells) for row in top)))
+    return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def _filled(cells: Cells | Unreadable) -> int:
-    return 0 if isinstance(cells, Unreadable) else sum(1 for cell in cells if cell.strip())
+def _filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())

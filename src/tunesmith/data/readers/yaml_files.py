@@ -6,23 +6,21 @@ from typing import Any
 
 import yaml
 
-from tunesmith.data.readers import qna, records
+from tunesmith import yaml_text
+from tunesmith.data.readers import json_files, qna, records
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Doubt, Hints, LimitError, Notice, Records, Spelled
 from tunesmith.errors import DataError, gist
 
-MAX_CHARACTERS = 2**25  # it is read whole
+MAX_CHARACTERS = 2**25
 MAX_VALUES = 15 * 10**5
 
 _MOST_GROWTH = 100  # by aliases, of the file's size
-_VALUE_SIZE = 8  # in characters, so that aliases of empty values count too
 _MOST_LISTED = 10
-_USE_JSONL = "Split it, or write it as JSONL, which has no limit."
 _FENCES = re.compile(r"\A\s*```.*\n((?s:.*)\n)```\s*\Z")
-_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-class _Loader(_Base):  # type: ignore[misc]
+class _Loader(yaml_text.FastLoader):  # type: ignore[misc]
     """Keeps how each value was written: an answer of `no` or `007` is not False or 7."""
 
     def construct_spelled(self, node: yaml.ScalarNode) -> str:
@@ -51,8 +49,7 @@ for _tag in ("timestamp", "value"):
 
 def read_yaml(file: File, hints: Hints) -> Records:
     """Yield the rows of each document in a YAML file."""
-    text = _text_of(file)
-    documents, cut_lines = _load(text, file.name)
+    documents, cut_lines = _load(file)
     if cut_lines:
         more = " and more" * (len(cut_lines) > _MOST_LISTED)
         yield Doubt(
@@ -71,77 +68,38 @@ def read_yaml(file: File, hints: Hints) -> Records:
 
 def documents_in(file: File) -> list[object]:
     """Return the YAML documents in a file, apart from empty ones."""
-    return _load(_text_of(file), file.name)[0]
+    return _load(file)[0]
 
 
 def splits_in(file: File, hints: Hints) -> list[str]:
     """Return the names of the lists of rows that a file wraps."""
-    return [name for document in documents_in(file) for name in records.splits_of(document, hints)]
+    return [name for one in documents_in(file) for name in json_files.splits_of(one, hints)]
 
 
-def _text_of(file: File) -> str:
-    with file.text() as stream:
-        text = stream.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise DataError(
-            f"{file.name}: over {MAX_CHARACTERS:,} characters, the limit for YAML.", _USE_JSONL
-        )
-    return _FENCES.sub(r"\n\1", text)
-
-
-def _load(text: str, name: str) -> tuple[list[object], list[int]]:
+def _load(file: File) -> tuple[list[object], list[int]]:
     """Return the documents, and the lines on which a comment seems to cut a text short."""
+    text = _FENCES.sub(r"\n\1", file.whole_text("YAML", MAX_CHARACTERS, unlimited="JSONL"))
+    events = yaml_text.bounded_events(text, _MOST_GROWTH * len(text) + 2**20, value_size=8)
+    values, cut_lines = 0, []
     try:
-        cut_lines = [
-            event.end_mark.line + 1
-            for event in _checked_events(text, name)
-            if event.end_mark
-            and isinstance(event, yaml.ScalarEvent)
-            and _is_cut_by_a_comment(event, text)
-        ]
+        for event in events:
+            values += not isinstance(event, yaml.CollectionEndEvent)
+            if values > MAX_VALUES:
+                problem = f"{file.name}: over {MAX_VALUES:,} keys and values, the limit for YAML."
+                raise DataError(problem, "Split it, or save it as JSONL, which has no limit.")
+            if type(event) is yaml.ScalarEvent and _is_cut_by_a_comment(event, text):
+                cut_lines.append(event.end_mark.line + 1)  # type: ignore[union-attr]
         return [value for value in yaml.load_all(text, _Loader) if value is not None], cut_lines
     except yaml.YAMLError as error:
         mark: Any = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None)
+        where = f"{file.name}, line {mark.line + 1}" if mark else file.name
+        if isinstance(error, yaml_text.YamlTooLargeError):
+            problem = f"{where}: its aliases make the file over {_MOST_GROWTH} times as large."
+            raise DataError(problem, "Remove the aliases, or save the rows as JSONL.") from None
         raise DataError(
-            f"{name}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: "
-            f"{problem or gist(error)}.",
+            f"{where}: not valid YAML: {getattr(error, 'problem', None) or gist(error)}.",
             "Mend that line. Indent with spaces, and put quotes around text that holds `: `.",
         ) from None
-
-
-def _checked_events(text: str, name: str) -> Iterator[Any]:
-    """Yield the parser's events, and enforce the limits, of which the loader itself has none."""
-    size, values, room = 0, 0, _MOST_GROWTH * len(text) + 2**20
-    anchored: dict[str | None, int] = {}  # the size of each anchor's value, aliases expanded
-    opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and `size` before it
-    event: Any
-    for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchored[anchor] = size - before
-            continue
-        if isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = _VALUE_SIZE + len(event.value)
-            size += anchored[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, size))
-            size += _VALUE_SIZE
-        elif isinstance(event, yaml.AliasEvent):
-            size += anchored.get(event.anchor, 0)
-        mark: Any = event.start_mark
-        if len(opened) > records.MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=mark)
-        if (values := values + 1) > MAX_VALUES:
-            problem = f"over {MAX_VALUES:,} keys and values, the limit for YAML"
-            raise DataError(f"{name}: {problem}.", _USE_JSONL)
-        if size > room:
-            raise DataError(
-                f"{name}, line {mark.line + 1}: its aliases make the file over "
-                f"{_MOST_GROWTH} times as large.",
-                "Remove the aliases, or write the rows out as JSONL.",
-            )
-        yield event
 
 
 def _is_cut_by_a_comment(scalar: Any, text: str) -> bool:
@@ -157,4 +115,4 @@ def _entries(documents: list[object], hints: Hints) -> Iterator[tuple[object, st
         if isinstance(document, Mapping) and qna.is_qna(document):
             yield from qna.entries(document)
         else:
-            yield from ((row, "") for row in records.rows_of(document, hints))
+            yield from ((row, "") for row in json_files.rows_of(document, hints))

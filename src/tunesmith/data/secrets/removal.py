@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tunesmith.config import DataOptions, Options
 from tunesmith.data.formats.content import Code
-from tunesmith.data.readers.json_values import parsed
+from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Records
 from tunesmith.data.secrets.scanner import PRIVATE_KEY, Secret, find_secrets
 

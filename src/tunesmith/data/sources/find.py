@@ -13,7 +13,8 @@ from tunesmith import storage
 from tunesmith.config import DataOptions, Settings
 from tunesmith.data.formats.messages import holds_turns
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.readers import has_subsets
+from tunesmith.data.readers import binary_format
+from tunesmith.data.readers.files import File
 from tunesmith.data.sources import objects, streams
 from tunesmith.data.sources.named import sources_named
 from tunesmith.data.sources.objects import MapRecord
@@ -189,7 +190,7 @@ def _noting_idle_options(sources: list[Source], options: DataOptions) -> list[So
     if options.split not in (None, "train", *first.splits):
         notices.append(_NO_SPLIT.format(options.split))
     files = [source.path for source in sources if source.path and source.heading is None]
-    if options.subset and not any(map(has_subsets, files)):
+    if options.subset and not any(binary_format(File(path)) == "xlsx" for path in files):
         notices.append(_NO_SUBSET.format(options.subset))
     return noting(sources, notices)
 

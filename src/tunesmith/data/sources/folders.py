@@ -14,9 +14,9 @@ from tunesmith.config import DataOptions
 from tunesmith.data.code.languages import is_code
 from tunesmith.data.readers import (
     DOCUMENT_SUFFIXES,
+    FORMATS,
     IMAGE_SUFFIXES,
     ROW_SUFFIXES,
-    SHARD_SUFFIXES,
     is_readable,
 )
 from tunesmith.data.readers.files import File, is_our_page, suffix_of
@@ -144,7 +144,7 @@ def list_folder(folder: Path, options: DataOptions) -> Listing:
     if any(map(is_surely_data, rows)) or (rows and others == rows):
         listing.keep_only(others, "about the data")
         listing.keep_only((p for p in others if not is_code(p.name)), "a script beside rows")
-    if shards := [path for path in rows if suffix_of(path.name) in SHARD_SUFFIXES]:
+    if shards := [path for path in rows if suffix_of(path.name) in FORMATS["HDF5"].suffixes]:
         listing.keep_only(shards, "beside shards")
     splits = _splits(listing.files, folder, options.split or "train")
     listing.splits = list(splits)
@@ -217,7 +217,7 @@ def _fault(path: Path, encoding: str | None) -> str | None:
         return "a private key"
     if is_our_page(file.start):
         return "tunesmith's own"
-    if is_readable(file) and file.suffix != ".rtf":
+    if is_readable(file):
         return None
     if file.suffix in IMAGE_SUFFIXES:
         return _IMAGE

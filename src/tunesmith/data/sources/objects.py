@@ -15,7 +15,7 @@ from typing import Any
 from tunesmith import storage
 from tunesmith.config import suggest
 from tunesmith.data.formats.messages import holds_turns
-from tunesmith.data.readers import json_values, records
+from tunesmith.data.readers import json_files, records
 from tunesmith.data.readers.json_files import JsonText, parsed
 from tunesmith.data.readers.records import Hints, Notice, Passage, Record, Records, Unreadable
 from tunesmith.data.readers.tables import distinct_names
@@ -53,7 +53,7 @@ def is_streaming(value: object) -> bool:
 
 def splits_in(value: Any, hints: Hints) -> list[str]:
     """Return the names that `split` can choose between in a dataset or a dict."""
-    return list(value if _has_splits(value) else records.splits_of(value, hints))
+    return list(value if _has_splits(value) else json_files.splits_of(value, hints))
 
 
 def of_split(value: Any, name: str, hints: Hints) -> Any:
@@ -89,7 +89,7 @@ def rows_of(value: Any, name: str, hints: Hints) -> Rows:
 
         value = rows_in(value.to_batches())
     elif isinstance(value, Mapping):
-        value = records.rows_of(value, hints)
+        value = json_files.rows_of(value, hints)
     elif not isinstance(value, Iterable):
         raise DataError(
             f"The data is of the type {type(value).__name__}.",
@@ -187,7 +187,7 @@ def _mapped(found: Records, function: MapRecord, name: str) -> Records:
             if not value.is_last:
                 continue
             value = {"text": "".join(passages)}
-        value = json_values.repeated_key_in(value) or value
+        value = json_files.repeated_key_in(value) or value
         if isinstance(value, Unreadable):
             yield record._replace(value=value)
             continue

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunesmith import remote
-from tunesmith.data import class_labels
 from tunesmith.data.readers import records
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.readers.json_files import parse
@@ -193,12 +192,15 @@ def _parsed(line: bytes, encoding: str) -> object:
 
 
 def _open_dataset(dataset: Any, state: State) -> Reading:
+    from tunesmith.data.readers.columnar import class_features, with_class_names
+
     dataset = copy.copy(dataset)
     dataset.__dict__ = dict(vars(dataset))  # else shared, and it would begin at `state` ever after
     if state:
         logging.getLogger("datasets.iterable_dataset").addFilter(_is_news)
         dataset.load_state_dict(state)
-    named = map(class_labels.for_features(dataset.features), dataset)
+    features = class_features(dataset.features.arrow_schema) if dataset.features else {}
+    named = (with_class_names(row, features) for row in dataset)
     return map(records.without_nulls, named), dataset.state_dict
 
 
