@@ -71,7 +71,7 @@ def test_a_lost_bracket_quote_or_comma_gives_the_right_rows_or_a_report(
     assert len(whole) == len(rows) or len(whole) < len(found)
 
 
-@pytest.mark.parametrize("wrap", ["{}\n{}\n", "[{},\n {}]"])
+@pytest.mark.parametrize("wrap", ["{}\n{}\n", "[{},\n {}]", '{{"data": [{}, {}]}}'])
 def test_a_repeated_key_is_reported_and_loses_no_pair_in_silence(llama, tmp_path, wrap):
     twice = '{"question": "a", "answer": "A", "question": "b", "answer": "B"}'
     (path := tmp_path / "a.json").write_text(wrap.format(twice, '{"question": "c", "answer": "C"}'))

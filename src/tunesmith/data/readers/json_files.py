@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tunesmith.data.readers import records
@@ -32,9 +31,32 @@ class JsonNumber(Spelled):
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True)
-class RepeatedKey(Unreadable):
-    """The value of a key that an object gives twice, with different values."""
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build an object for the decoder, which would otherwise keep only a key's last value."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value and value == value:  # NaN differs from itself
+                raise LimitError(f"`{key}` stands twice in one object, with different values")
+    return fields
+
+
+def _object_or_error(pairs: list[tuple[str, Any]]) -> object:
+    try:
+        return _object_of(pairs)
+    except LimitError as error:
+        return error  # `records.numbered` raises it for the one row that holds it
+
+
+def _spelled(text: str) -> Spelled:
+    return JsonNumber.of(text, float(text))
+
+
+# With `strict` off, strings may hold raw tabs and line ends.
+_ROW_DECODER = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_object_of, strict=False)
+_FILE_DECODER = json.JSONDecoder(
+    parse_float=_spelled, object_pairs_hook=_object_or_error, strict=False
+)
 
 
 def read_json(file: File, hints: Hints) -> Records:
@@ -44,7 +66,7 @@ def read_json(file: File, hints: Hints) -> Records:
             if not _BETWEEN.fullmatch(line):
                 yield Record(number, JsonText(line), len(line))
     else:
-        yield from records.numbered(_rows(file, hints))
+        yield from records.numbered(row for one in _documents(file) for row in rows_of(one, hints))
 
 
 def splits_in(file: File, hints: Hints) -> list[str]:
@@ -61,26 +83,27 @@ def looks_like_json(start: str) -> bool:
 
 def parse(text: str) -> object:
     """Return the one value in a text, or an `Unreadable` that says why there is none."""
-    value = _parse_row(text)
-    return repeated_key_in(value) or value
+    text = text.strip().lstrip("\ufeff").removesuffix(",").strip()
+    try:
+        check_size(text, records.MAX_VALUES)
+        value = _ROW_DECODER.decode(text)
+        if text.count("[") + text.count("{") > records.MAX_DEPTH:
+            records.record_of(0, value)  # which checks the depth
+        return value
+    except (LimitError, RecursionError, ValueError) as error:
+        return Unreadable(_describe(error))
 
 
 def parsed(value: object) -> object:
     """Return a record's value, parsing it if it came as text or was encoded twice."""
     if isinstance(value, JsonText):
-        value = _parse_row(value)
+        value = parse(value)
     while isinstance(value, str) and looks_like_json(value):
-        inner = _parse_row(value)
+        inner = parse(value)
         if isinstance(inner, Unreadable) and not value.rstrip().endswith(("}", "]")):
             break  # prose that begins with some JSON
         value = inner
     return value
-
-
-def repeated_key_in(value: object) -> RepeatedKey | None:
-    """Return the mark of a repeated key, if it is the value or one of its fields."""
-    fields = value.values() if isinstance(value, dict) else [value]
-    return next((field for field in fields if isinstance(field, RepeatedKey)), None)
 
 
 def check_size(text: str, limit: int) -> None:
@@ -96,7 +119,7 @@ def rows_of(value: object, hints: Hints) -> list[Any]:
     if not isinstance(value, Mapping):
         return value if isinstance(value, list) else [value]
     if lists := splits_of(value, hints):
-        known = [name for name, rows in lists.items() if hints.is_header(rows[0])]
+        known = [name for name, rows in lists.items() if hints.is_header(_first_object(rows))]
         wanted = hints.split or "train"
         names = [wanted] if wanted in lists else known or list(lists)
         if len(names) == 1:
@@ -114,7 +137,9 @@ def rows_of(value: object, hints: Hints) -> list[Any]:
         labels = dict.fromkeys(label for column in columns for label in column)
         if len(labels) * len(columns) <= 2 * sum(map(len, columns)):
             return [{name: cells.get(label) for name, cells in value.items()} for label in labels]
-    if all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
+    are_lists = all(isinstance(cells, list) for cells in columns)
+    has_objects = are_lists and any(isinstance(cell, Mapping) for cell in chain(*columns))
+    if are_lists and not has_objects and len(set(map(len, columns))) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [value]
 
@@ -123,11 +148,11 @@ def splits_of(value: object, hints: Hints) -> dict[str, list[Any]]:
     """Return the lists of rows that an object wraps, by name. A row's own lists do not count."""
     if not isinstance(value, Mapping) or hints.is_header(value):
         return {}
-    lists = {k: item for k, item in value.items() if type(item) is list and _are_objects(item[:1])}
+    lists = {k: item for k, item in value.items() if type(item) is list and _first_object(item)}
     if len(lists) > 1:
         lists.pop("tools", None)  # which the rows share
     for name, items in lists.items():
-        keys = items[0].keys()
+        keys = _first_object(items).keys()
         is_a_chat = keys & {"role", "from"} and keys & {"content", "value", "parts"}
         if is_a_chat or (name == "segments" and keys == {"label", "text"}):
             return {}
@@ -158,7 +183,7 @@ def _documents(file: File) -> Iterator[object]:
     try:
         check_size(text, max(MAX_WHOLE_VALUES, file.size // 8))
         while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-            value, end = _MARKING.raw_decode(text, start)
+            value, end = _FILE_DECODER.raw_decode(text, start)
             yield parsed(value)
     except json.JSONDecodeError as error:
         raise DataError(
@@ -170,32 +195,6 @@ def _documents(file: File) -> Iterator[object]:
         raise DataError(f"{file.name}: {_describe(error)}.", remedy) from None
 
 
-def _rows(file: File, hints: Hints) -> Iterator[object]:
-    for document in _documents(file):
-        fields = document if isinstance(document, dict) else {}
-        if hints.is_header(fields) and any(isinstance(item, str) for item in fields.values()):
-            yield _with_repeats_lifted(document)  # one row, and not columns
-        elif repeated := repeated_key_in(document):
-            yield repeated
-        else:
-            yield from map(_with_repeats_lifted, rows_of(document, hints))
-
-
-def _parse_row(text: str) -> object:
-    text = text.strip().lstrip("\ufeff").removesuffix(",").strip()
-    try:
-        check_size(text, records.MAX_VALUES)
-        try:
-            value = _DECODER.decode(text)
-        except KeyError:
-            value = _with_repeats_lifted(_MARKING.decode(text))
-        if text.count("[") + text.count("{") > records.MAX_DEPTH:
-            records.record_of(0, value)  # which checks the depth
-        return value
-    except (LimitError, RecursionError, ValueError) as error:
-        return Unreadable(_describe(error))
-
-
 def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         problem = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
@@ -203,48 +202,6 @@ def _describe(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
     return str(error) if type(error) is LimitError else "it holds a number with thousands of digits"
-
-
-def _refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise KeyError
-    return fields
-
-
-def _marking_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    for key, value in pairs:
-        if fields[key] != value and value == value:  # NaN differs from itself
-            fields[key] = RepeatedKey(f"`{key}` stands twice in one object, with different values")
-    return fields
-
-
-def _spelled(text: str) -> Spelled:
-    return JsonNumber.of(text, float(text))
-
-
-# With `strict` off, strings may hold raw tabs and line ends. Few rows need the slower decoder.
-_DECODER = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_refusing_repeats, strict=False)
-_MARKING = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_marking_repeats, strict=False)
-
-
-def _with_repeats_lifted(row: object) -> object:
-    """Mark each field that holds a repeated key at any depth. An unused one is then harmless."""
-    if isinstance(row, dict):
-        return {key: _first_repeat(field) or field for key, field in row.items()}
-    return _first_repeat(row) or row
-
-
-def _first_repeat(value: object) -> RepeatedKey | None:
-    waiting = [value]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, RepeatedKey):
-            return item
-        if isinstance(item, dict | list):
-            waiting += item.values() if isinstance(item, dict) else item
-    return None
 
 
 def _with_shared_fields(rows: list[Any], wrapper: Mapping[Any, object]) -> Iterable[object]:
@@ -257,7 +214,7 @@ def _with_shared_fields(rows: list[Any], wrapper: Mapping[Any, object]) -> Itera
     for row in rows:
         if shared and isinstance(row, Mapping):
             own = {str(name).lower() for name, item in row.items() if item}
-            first_turns = [turns[0] for turns in row.values() if _are_objects(turns)]
+            first_turns = [_first_object(turns) for turns in row.values() if type(turns) is list]
             if any("system" in (turn.get("role"), turn.get("from")) for turn in first_turns):
                 own |= {"system", "system_prompt"}
             row = {**row, **{k: item for k, item in shared.items() if str(k).lower() not in own}}
@@ -285,9 +242,9 @@ def _are_pandas_columns(columns: list[Any]) -> bool:
     return is_shared or all(str(label).isdigit() for column in columns for label in column)
 
 
+def _first_object(items: list[Any]) -> Mapping[Any, Any]:
+    return next((item for item in items if isinstance(item, Mapping)), {})
+
+
 def _are_objects(items: object) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(i, Mapping) for i in items)
-
-
-def _is_column(cells: object) -> bool:
-    return isinstance(cells, list) and not any(isinstance(cell, Mapping) for cell in cells)

@@ -90,7 +90,7 @@ Records = Iterator[Record | Notice]
 
 
 class LimitError(Exception):
-    """A row is past one of the limits."""
+    """A row is past one of the limits, or cannot be held without losing part of it."""
 
 
 def record_of(row: int, value: object, where: str = "") -> Record:
@@ -175,6 +175,8 @@ class _Copier:
             return self.copy(without_nulls(value.tolist()), depth + 1)
         if isinstance(value, Unreadable):
             return value
+        if isinstance(value, LimitError):  # a parser left it in place of a value
+            raise value
         if isinstance(value, (*_SPELLABLE, _Decimal)):
             return str(value)
         if text := os.fspath(value) if isinstance(value, os.PathLike) else as_data_url(value):

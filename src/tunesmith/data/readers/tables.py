@@ -57,15 +57,14 @@ def read_table(
     table, previous = _Table(header.cells, hints, separator), header.number
     table.allow_last_separator([row.cells for row in first_rows if _filled(row.cells)])
     for number, cells, problem in chain(first_rows, rows):
-        if hints.verbatim:
-            for empty_row in range(previous + 1, number)[:SHEET_ROWS]:
-                yield Record(empty_row, BLANK, 0, where, table.stored(()))
+        is_blank = not _filled(cells)
+        if hints.verbatim:  # blank rows keep their place, apart from empty lines at the end
+            for blank in range(previous + 1, number + is_blank)[:SHEET_ROWS]:
+                yield Record(blank, BLANK, 0, where, table.stored(()))
             previous = number
-        stored = table.stored(cells) if hints.verbatim else None
-        if not _filled(cells):
-            if hints.verbatim:
-                yield Record(number, BLANK, 0, where, stored)
-        elif table.is_header(cells):
+        if is_blank:
+            continue
+        if table.is_header(cells):
             if _keys(cells) != table.keys:
                 place = f"{where}, row {number}" if where else f"row {number}"
                 yield Notice(f"{place}: read as a new header, for the rows below it")
@@ -76,6 +75,7 @@ def read_table(
                     f"row {number}: a second header, with another separator or no line of its "
                     "own. Put the rows from there on in a file of their own, and name both files"
                 )
+            stored = table.stored(cells) if hints.verbatim else None
             yield Record(number, table.fields(cells, problem), sum(map(len, cells)), where, stored)
 
 

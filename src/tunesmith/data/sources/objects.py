@@ -187,7 +187,6 @@ def _mapped(found: Records, function: MapRecord, name: str) -> Records:
             if not value.is_last:
                 continue
             value = {"text": "".join(passages)}
-        value = json_files.repeated_key_in(value) or value
         if isinstance(value, Unreadable):
             yield record._replace(value=value)
             continue
