@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from openpyxl.utils.escape import unescape
 
 import tunesmith
-from tunesmith.data.readers.json_values import parse
+from tunesmith.data.readers.json_files import parse
 from tunesmith.errors import DataError
 from tunesmith.prediction.values import as_json
 
@@ -85,7 +85,8 @@ def test_flawed_rows_keep_their_place_and_what_they_hold(carried):
     assert [row[0] for row in rows] == ["id", "1", "2", "3", "", "5"]
     assert (rows[2], answered) == (["2", "Hi", " you"], [True, False, False, False, True])
     cut, twice = '{"id": 2, "text": "cu', '{"text": "sea", "x": 1, "x": 2}'
-    found = objects(carried("in.jsonl", f'{{"text": "song"}}\n{cut}\n{twice}\n', ".jsonl"))
+    lines = f'{{"text": "song"}}\n{cut}\n{twice}\n'
+    found = objects(carried("in.jsonl", lines, ".jsonl", max_broken=1))
     assert [row.get("unread_row") for row in found] == [None, cut, twice]
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tunesmith.data.readers.json_values import JsonNumber
+from tunesmith.data.readers.json_files import JsonNumber
 from tunesmith.data.readers.records import Spelled, Unreadable
 from tunesmith.data.readers.tables import Cell
 from tunesmith.vision.decoding import as_data_url

@@ -10,8 +10,8 @@ import tunesmith
 from tests import tiny
 from tests.data.remedies import trained
 from tunesmith.config import Settings
-from tunesmith.data import class_labels
 from tunesmith.data.formats.rows import RowFormats
+from tunesmith.data.readers.columnar import class_features, with_class_names
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice
 from tunesmith.data.sources.find import find_run_sources
@@ -106,7 +106,7 @@ def test_a_class_label_trains_as_its_name(llama, tmp_path, holder):
 def test_class_labels_are_named_at_any_depth_and_minus_one_is_no_label():
     features = datasets.Features(one=LABELS, many=[LABELS], inner={"sea": LABELS}, other=LABELS)
     row = {"one": -1, "many": [1, 0], "inner": {"sea": 1}, "other": None, "count": 1}
-    assert class_labels.for_features(features)(row) == row | {
+    assert with_class_names(row, class_features(features.arrow_schema)) == row | {
         "one": None,
         "many": ["rough", "calm"],
         "inner": {"sea": "rough"},
