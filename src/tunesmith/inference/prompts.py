@@ -9,7 +9,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.images import ImageReader
 from tunesmith.data.formats import media, messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation
-from tunesmith.data.formats.tools import read_tools
+from tunesmith.data.formats.tools import link_replies, read_tools
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.records import LimitError, as_json
 from tunesmith.data.sources.reach import Reach
@@ -26,7 +26,7 @@ def conversation(
     """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
-        turns = messages.link_replies(messages.read_turns(as_json(given), "prompt"))
+        turns = link_replies(messages.read_turns(as_json(given), "prompt"))
         turns = media.placed(turns, media.sources_of(as_json(shown), "images"))
         listed = None if tools is None else read_tools(as_json(tools), "tools")
         return trained.completed(turns, listed)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunesmith.config import DataOptions, RowOptions
-from tunesmith.data.formats import catalog, media, metadata, prompts
+from tunesmith.data.formats import layouts, media, metadata, prompts
 from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
@@ -111,7 +111,7 @@ class PromptRows:
         self, columns: PromptColumns, names: Collection[str], images: set[str], source: str
     ) -> Selection:
         """The run's columns and those of images, which may also be asked no question."""
-        others = {*map(key_of, names)} - images - {*catalog.LABELS, *columns.answers}
+        others = {*map(key_of, names)} - images - {*layouts.LABELS, *columns.answers}
         if images and not self._reading.prompt_column and all(map(metadata.is_id, others)):
             return Selection(frozenset(images))
         selection = columns.select(names, source, self._reading.prompt_column)

@@ -12,7 +12,7 @@ import tunesmith
 from tests.data.remedies import flags_in, refusal, trained
 from tests.data.rows import contents, meaning, read, turn
 from tunesmith.data.formats.content import SkippedRowError
-from tunesmith.data.formats.reprs import parse_repr
+from tunesmith.data.formats.fields import parse_repr
 
 TURNS = [turn("user", "Q"), turn("assistant", "A")]
 PAIR = [("u", "Q"), ("a*", "A")]

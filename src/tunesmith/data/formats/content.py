@@ -1,7 +1,7 @@
 """The content of a row: a Conversation or a Document, or the reason why it is skipped."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -10,11 +10,10 @@ from tunesmith.vision.pictures import Picture
 IMAGE = "\ufdd1"  # a Unicode noncharacter, which marks an image's place in a message
 
 Json = dict[str, Any]
-Rewrite = Callable[[str], str]
 
 
 class Task(StrEnum):
-    """What a row is meant to teach. `tasks.decide` works it out, and token stores keep the name."""
+    """What a row is meant to teach. Token stores keep these names."""
 
     SFT = "sft"
     CLASSIFICATION = "classification"
@@ -29,6 +28,8 @@ class Task(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A call of a tool."""
+
     name: str
     arguments: Json
     id: str | None = None
@@ -41,18 +42,9 @@ class Message:
     is_answer: bool = False  # an assistant turn to learn, rather than one that is context
     reasoning: str | None = None
     calls: tuple[Call, ...] = ()
-    replies_to: Call | None = None
+    replies_to: Call | None = None  # for the role `tool`
     # One for each IMAGE in `content`: its path or URL, and once it has been read, the picture.
     images: tuple[str | Picture, ...] = ()
-
-    def rewritten(self, rewrite: Rewrite) -> "Message":
-        calls = tuple(_rewrite_call(call, rewrite) for call in self.calls)
-        reasoning = self.reasoning and rewrite(self.reasoning)
-        replies_to = self.replies_to and _rewrite_call(self.replies_to, rewrite)
-        content = rewrite(self.content)
-        return Message(
-            self.role, content, self.is_answer, reasoning, calls, replies_to, self.images
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +57,9 @@ class Conversation:
         """The images of all its messages, in order."""
         return [image for message in self.messages for image in message.images]
 
-    def rewritten(self, rewrite: Rewrite) -> "Conversation":
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Conversation":
         """A copy with `rewrite` applied to every text that its author supplied."""
-        messages = tuple(message.rewritten(rewrite) for message in self.messages)
-        return Conversation(messages, tuple(_rewrite_json(tool, rewrite) for tool in self.tools))
+        return Conversation(_rewritten(self.messages, rewrite), _rewritten(self.tools, rewrite))
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +102,7 @@ class Notes:
     """How a row that is trained was read, and what the user should be told about it."""
 
     unused: dict[str, bool] = field(default_factory=dict)  # field: whether it could carry meaning
-    flaws: dict[str, str] = field(default_factory=dict)  # name in `validation`: a detail, or ""
+    flaws: dict[str, str] = field(default_factory=dict)  # key of `validation.FLAWS`: a detail
     prompt_fields: list[str] = field(default_factory=list)  # the fields that went into its prompt
     chat: Conversation | None = None  # as it was rendered, unless the row is an anchor
     length: int = 0  # the tokens that its longest chat needs
@@ -119,7 +110,7 @@ class Notes:
 
 
 class SkippedRowError(Exception):
-    """A row gives nothing to train on. It has a `task` if that task cannot be trained yet."""
+    """A row gives nothing to train on. `task` is set if the row is meant for another one."""
 
     def __init__(self, reason: str, remedy: str = "", task: Task | None = None) -> None:
         super().__init__(reason)
@@ -143,14 +134,18 @@ class UnknownFormatError(BrokenRowError):
     """Nothing says which of a row's fields to train on."""
 
 
-def _rewrite_call(call: Call, rewrite: Rewrite) -> Call:
-    name, arguments, id_ = _rewrite_json([call.name, call.arguments, call.id], rewrite)
-    return replace(call, name=name, arguments=arguments, id=id_)
-
-
-def _rewrite_json(value: Any, rewrite: Rewrite) -> Any:
-    if isinstance(value, str):
-        return rewrite(value)
-    if isinstance(value, dict):
-        return {rewrite(key): _rewrite_json(item, rewrite) for key, item in value.items()}
-    return [_rewrite_json(item, rewrite) for item in value] if isinstance(value, list) else value
+def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
+    match value:
+        case str():
+            return rewrite(value)
+        case Message():
+            written = [value.content, value.reasoning, value.calls, value.replies_to]
+            text, thought, calls, call = _rewritten(written, rewrite)
+            return Message(value.role, text, value.is_answer, thought, calls, call, value.images)
+        case Call():
+            return Call(*_rewritten([value.name, value.arguments, value.id], rewrite))
+        case dict():
+            return {rewrite(key): _rewritten(item, rewrite) for key, item in value.items()}
+        case list() | tuple():
+            return type(value)(_rewritten(item, rewrite) for item in value)
+    return value

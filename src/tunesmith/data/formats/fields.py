@@ -1,18 +1,20 @@
 """Reading a record's fields as text, flags or structure, however they were typed and stored."""
 
+import ast
+import json
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
-from tunesmith.data.formats.reprs import parse_repr
 from tunesmith.data.readers import json_files
-from tunesmith.data.readers.records import Unreadable
+from tunesmith.data.readers.records import LimitError, Unreadable, as_json
 
-Fields = dict[str, Any]
+Fields = dict[str, Any]  # a record's values, under the `key_of` their names
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _OPENS_STRUCTURE = re.compile(r"""\s*(\[\s*([\[({'"\]]|array\(|list\()|\{\s*['"]|array\(\[)""")
@@ -20,6 +22,13 @@ _FLAGS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
 }
+_LONGEST_REPR = 2**20
+_REPR_TOKEN = re.compile(
+    r"""(?P<numpy>,\s*dtype=(?:\w+|'[^']*')\s*(?=\))|(?:array|list|np\.\w+)(?=\())"""
+    r"""|(?P<value>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]+)"""
+    r"""|\S""",
+    re.DOTALL,
+)
 
 
 @lru_cache(maxsize=4096)
@@ -30,7 +39,7 @@ def key_of(name: object) -> str:
 
 
 def fields_of(value: object, where: str = "it") -> Fields:
-    """An object's values by `key_of` their names."""
+    """An object's fields. Two different values under one key make that field unreadable."""
     if isinstance(value, Unreadable):
         raise (BrokenRowError if value.is_broken else SkippedRowError)(value.reason)
     if not isinstance(value, Mapping):
@@ -38,9 +47,11 @@ def fields_of(value: object, where: str = "it") -> Fields:
     fields = {key_of(name): item for name, item in value.items()}
     if len(fields) < len(value):
         for name, item in value.items():
-            if not is_blank(item) and (other := fields[key := key_of(name)]) != item:
-                twice = Unreadable(f"two fields are named `{key}`")
-                fields[key] = item if is_blank(other) else twice
+            key = key_of(name)
+            if is_blank(fields[key]) and not is_blank(item):
+                fields[key] = item
+            elif fields[key] != item and not is_blank(item):
+                fields[key] = Unreadable(f"two fields are named `{key}`")
     return fields
 
 
@@ -84,6 +95,19 @@ def structure_of(value: object, where: str) -> Any:
     return value
 
 
+def list_of(value: object, where: str) -> list[Any]:
+    """The list that a field must hold, parsed if it was stored as a string."""
+    items = structure_of(value, where)
+    if not isinstance(items, list):
+        raise BrokenRowError(f"`{where}` is {kind_of(items)}, not a list")
+    return items
+
+
+def as_list(value: object) -> list[Any]:
+    """A list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def unpacked(value: object) -> Any:
     """The list or object that a string spells as JSON or as a Python repr, or else the value."""
     if not (isinstance(value, str) and _OPENS_STRUCTURE.match(value)):
@@ -91,6 +115,29 @@ def unpacked(value: object) -> Any:
     parsed = json_files.parse(value)
     parsed = parse_repr(value) if isinstance(parsed, Unreadable) else parsed
     return value if parsed is None else parsed
+
+
+def parse_repr(text: str) -> object:
+    """The list or dict in a Python or numpy repr, as pandas writes, or None. No code is run."""
+    if len(text) > _LONGEST_REPR:
+        return None
+    tokens, after_value = [], False
+    for match in _REPR_TOKEN.finditer(text):
+        token, is_value = match[0], match.lastgroup == "value"
+        if token in ("'", '"', "..."):  # a string never closes, or numpy left items out
+            return None
+        if match.lastgroup == "numpy":
+            continue
+        if after_value and (is_value or token in "[{("):
+            tokens.append(",")  # which numpy omits
+        tokens.append("None" if token == "nan" else token)
+        after_value = is_value or token in "]})"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes in strings
+            value = ast.literal_eval("".join(tokens))
+        return as_json(value) if isinstance(value, list | dict) else None
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, LimitError):
+        return None
 
 
 def flag_of(value: object) -> bool | None:
@@ -110,6 +157,10 @@ def at_path(fields: Fields, path: str) -> Any:
         else:
             raise LookupError(path)
     return value
+
+
+def json_text(value: object) -> str:
+    return json.dumps(as_json(value), ensure_ascii=False)
 
 
 def kind_of(value: object) -> str:

@@ -1,42 +1,59 @@
-"""Building turns or a document from a row's fields: one function for each layout of a row."""
+"""One function for each layout of a row, which builds its chats or its document.
 
-import json
+Each takes the keys of its entry in `catalog`, the row's fields, and the row's Notes to fill in.
+"""
+
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from string import ascii_uppercase
 
-from tunesmith.data.formats import choices, messages, metadata
+from tunesmith.data.formats import media, messages, metadata
 from tunesmith.data.formats.content import (
     BrokenRowError,
     Document,
     Message,
     Notes,
     SkippedRowError,
+    Task,
 )
 from tunesmith.data.formats.fields import (
     Fields,
+    as_list,
     fields_of,
     first_of,
     flag_of,
     is_blank,
-    kind_of,
-    structure_of,
+    json_text,
+    list_of,
     text_of,
     unpacked,
 )
-from tunesmith.data.formats.parts import read_parts
-from tunesmith.data.readers.records import Unreadable, as_json
+from tunesmith.data.readers.records import Unreadable
 
+Keys = tuple[str, ...]
 Chats = list[list[Message]]
-Layout = Callable[[tuple[str, ...], str, Fields, Notes], Chats]
 
-SYSTEM_KEYS, TOOL_KEYS = ("system", "system_prompt"), ("tools", "functions")
+SYSTEM_KEYS = ("system", "system_prompt")
+TOOL_KEYS = ("tools", "functions")
 BESIDE_CHAT = (*SYSTEM_KEYS, *TOOL_KEYS)
 BESIDE_PAIR = (*BESIDE_CHAT, *messages.REASONING_KEYS, "tool_calls", "history")
+FILING_LABELS = ("category", "class")  # a corpus has these too, beside titles, URLs and dates
+LABEL_NAMES = ("label_text", "label_name", "text_label")  # these spell out a numbered `label`
+LABELS = (
+    *(*LABEL_NAMES, "label", "labels", "intent", "sentiment", "emotion"),
+    *("class_label", "class_name", "classification", *FILING_LABELS),
+)
 
-PASSAGES = ("context", "contexts", "passage", "passages", "paragraph")
-
-_AROUND_A_QUESTION = frozenset((*PASSAGES, *choices.LISTS, *choices.COLUMNS))
+_PASSAGES = ("context", "contexts", "passage", "passages", "paragraph")
+_CHOICE_LISTS = ("choices", "options", "answer_choices")
+_CHOICE_COLUMNS = {  # each holds one choice, as `option_b` does, and this is its label
+    f"{prefix}{label}": label.upper()
+    for prefix in ("", "option", "option_", "choice", "choice_")
+    for label in ("abcdef123456" if prefix else "abcdef")
+}
+_AROUND_A_QUESTION = frozenset((*_PASSAGES, *_CHOICE_LISTS, *_CHOICE_COLUMNS))
+_LABELLED_CHOICE = re.compile(r"\(?([Aa1][.):]) ")
 _SPELLS_TURNS = re.compile(
     r"""\s*(array\()?\[\s*\{\s*['"](role|from|content|value|type)['"]:.{0,4000}?"""
     r"""['"](role|from|content|value|text)['"]:""",
@@ -47,175 +64,173 @@ _LEGACY_SEPARATOR = "\n\n###\n\n"
 _LEGACY_ANSWER = re.compile(r"\s?(.*\S)\s(END|###)\s*", re.DOTALL)
 
 
-def chat(key: str, fields: Fields, notes: Notes) -> Chats:
-    """The turns that one field lists."""
-    if is_blank(value := fields[key]):
+def chat(keys: Keys, fields: Fields, notes: Notes) -> Chats:
+    """The turns that one field lists, or that it spells as a transcript."""
+    (key,) = keys
+    if is_blank(fields[key]):
         raise SkippedRowError(f"`{key}` is empty")
-    turns = unpacked(value)
-    turns = messages.read_transcript(turns) or structure_of(turns, key)
-    if not isinstance(turns, list):
-        raise BrokenRowError(f"`{key}` is {kind_of(turns)}, not a list")
+    turns = unpacked(fields[key])
     notes.prompt_fields.append(key)
-    return [messages.read_turns(turns, key, notes)]
+    return [messages.read_turns(messages.read_transcript(turns) or list_of(turns, key), key, notes)]
 
 
-def exchange(prompt: tuple[str, ...], answer: str, fields: Fields, notes: Notes) -> Chats:
-    """A prompt, which is made of the fields named in `prompt`, and its answer."""
-    turns, reply = _history(fields.get("history"), notes), fields[answer]
-    keys = [key for key in prompt if key in fields and not is_blank(fields[key])]
-    notes.prompt_fields += ["history"] * bool(turns) + keys
-    if given := keys and _prompt_turns(keys[-1], fields[keys[-1]]):
-        asked = messages.read_turns(given, keys[-1], notes)
-        turns += [replace(turn, is_answer=False) for turn in asked]
-        notes.unused |= dict.fromkeys(keys[:-1], True)
-        if isinstance(reply, str) and isinstance(unpacked(fields[keys[-1]]), str):
-            reply = reply.removeprefix(" ")  # the space after a transcript's `Assistant:`
-    else:
-        texts = (context(fields[k]) if k == "context" else _text(fields, k, notes) for k in keys)
-        parts = (k for k in keys if k != "context" and isinstance(fields[k], list))
-        shown = [i for k in parts for i in read_parts(fields[k], k, True).images.values()]
-        question = "\n\n".join(text for text in texts if text.strip())
-        reply = _without_stop_sequence(reply, question, notes)
-        turns.append(Message("user", question.removesuffix(_LEGACY_SEPARATOR), images=tuple(shown)))
-    if isinstance(reply, str):
-        reply = _answer_turns(reply, turns, bool(given) or answer == "chosen") or reply
-    beside = {key: fields[key] for key in BESIDE_PAIR if key in fields and key != answer}
-    if not messages.holds_turns(reply):
-        _note_text(reply, answer, notes)
-        return [turns + messages.read_content("assistant", reply, answer, beside, notes)]
-    replies = messages.read_turns(reply, answer, notes)
-    if replies[0].role in ("system", "user") and _repeats(replies, turns):
-        if [turn.content for turn in replies[:-1]] != [turn.content for turn in turns]:
-            notes.prompt_fields.append(answer)  # it holds more of the prompt than the others do
-        return [replies]
-    first, *others = replies
-    (extra,) = messages.read_content("assistant", "", answer, beside)
-    first = replace(
-        first, reasoning=first.reasoning or extra.reasoning, calls=first.calls or extra.calls
-    )
-    return [[*turns, first, *others]]
-
-
-def prompt_parts(key: str) -> tuple[str, ...]:
-    """The fields that make up a prompt, in their order, given the one that holds its question."""
-    return (*PASSAGES, key, *["input"] * (key == "instruction"), *choices.LISTS, *choices.COLUMNS)
-
-
-def usual(layout: Layout, key: str, answer: str, fields: Fields, notes: Notes) -> Chats:
-    """`layout`, for the prompt in `key`, with the row's passages before it and choices after it."""
-    if _AROUND_A_QUESTION.isdisjoint(fields.keys()):
-        return layout((key, "input") if key == "instruction" else (key,), answer, fields, notes)
-    parts = [k for k in prompt_parts(key) if k in fields and k != answer]
-    around = [k for k in parts if k in _AROUND_A_QUESTION and enters_prompt(k, fields[k])]
-    is_a_lone_choice = sum(k in choices.COLUMNS for k in around) == 1
-    if is_a_lone_choice or _prompt_turns(key, fields[key]):
-        notes.unused |= {k: True for k in around if not is_blank(fields[k])}
+def pair(keys: Keys, fields: Fields, notes: Notes) -> Chats:
+    """A question and its answer. The row's passages go before the question, and choices after."""
+    question, answer = keys
+    if _AROUND_A_QUESTION.isdisjoint(fields):
+        prompt = (question, "input") if question == "instruction" else (question,)
+        return [_exchange(prompt, answer, fields, notes)]
+    parts = [key for key in prompt_parts(question) if key in fields and key != answer]
+    around = [key for key in parts if key in _AROUND_A_QUESTION and enters_prompt(key, fields[key])]
+    is_a_lone_choice = sum(key in _CHOICE_COLUMNS for key in around) == 1
+    around = [key for key in around if not is_blank(fields[key])]
+    if is_a_lone_choice or _prompt_turns(question, fields[question]):
+        notes.unused |= dict.fromkeys(around, True)
         around = []  # turns have no place for them, and one column such as `b` is no choice
-    texts = {k: context(fields[k]) for k in around if k in PASSAGES}
-    texts |= choices.as_text({k: fields[k] for k in around})
-    used = tuple(k for k in parts if k in texts or k not in _AROUND_A_QUESTION)
-    return layout(used, answer, fields | texts, notes)
+    texts = {key: _beside_question(key, fields[key]) for key in around}
+    used = tuple(key for key in parts if key in texts or key not in _AROUND_A_QUESTION)
+    return [_exchange(used, answer, fields | texts, notes)]
 
 
-def enters_prompt(key: str, value: object) -> bool:
-    """Whether a field that is named as a part of a prompt holds one. `paragraph: 3` does not."""
-    if key in PASSAGES:
-        return bool(context(value)) and (key == "context" or not metadata.is_metadata(key, value))
-    if key in choices.LISTS:
-        return choices.are_choices(value)
-    if key in choices.COLUMNS:
-        return not isinstance(value, list | Mapping)
-    return key != "history" or isinstance(unpacked(value), list)
-
-
-def classification(prompt: tuple[str, ...], label: str, fields: Fields, notes: Notes) -> Chats:
-    """A text as the prompt, and its label as the answer. Several labels are joined by commas."""
-    value = unpacked(fields[label])
-    labels = value if isinstance(value, list) else [value]
-    if any(isinstance(one, list | dict) for one in labels):
-        remedy = f"To train on the text alone, add --text-column {prompt[-1]}."
-        raise BrokenRowError(f"`{label}` holds nested values, not the name of a class", remedy)
-    names = (str(one).lower() if isinstance(one, bool) else text_of(one, label) for one in labels)
-    return exchange(prompt, label, fields | {label: ", ".join(names)}, notes)
-
-
-def joined(
-    layout: Layout,
-    prompt: tuple[str, ...],
-    answer: str,
-    fields: Fields,
-    notes: Notes,
-) -> Chats:
-    """`layout`, for columns that the user named. Among several, a list or an object is text too."""
+def named_pair(keys: Keys, fields: Fields, notes: Notes) -> Chats:
+    """A prompt of just the columns that the user named, and the answer, which is the last key."""
+    prompt, answer = keys[:-1], keys[-1]
     if len(prompt) > 1:
         fields = fields | {key: _written_out(fields[key]) for key in prompt}
     notes.prompt_fields += prompt  # also those that are blank, since a row must have them
-    return layout(prompt, answer, fields, notes)
+    return [_exchange(prompt, answer, fields, notes)]
 
 
-def instances(fields: Fields, notes: Notes) -> Chats:
+def instances(keys: Keys, fields: Fields, notes: Notes) -> Chats:
     """Self-Instruct's instruction, with each of its inputs and outputs."""
-    items = structure_of(fields["instances"] or [], "instances")
-    if not isinstance(items, list) or not items:
+    if not fields["instances"] or not (items := _objects_in(fields, "instances")):
         raise SkippedRowError("`instances` is empty")
-    rows = ({"output": None} | fields | fields_of(item, "an instance") for item in items)
-    parts = ("instruction", "input")
-    return [turns for row in rows for turns in exchange(parts, "output", row, notes)]
+    rows = ({"output": None} | fields | item for item in items)
+    return [_exchange(("instruction", "input"), "output", row, notes) for row in rows]
 
 
-def squad(fields: Fields, notes: Notes) -> Chats:
+def squad(keys: Keys, fields: Fields, notes: Notes) -> Chats:
     """SQuAD's questions, each after its context: of an article, of a paragraph, or just one."""
-    chats: Chats = []
-    for paragraph in _listed(fields, "paragraphs"):
-        for question in _listed(paragraph, "qas"):
+    chats = []
+    for paragraph in _objects_in(fields, "paragraphs"):
+        for question in _objects_in(paragraph, "qas"):
             answer = None if flag_of(question.get("is_impossible")) else _first_span(question)
             if is_blank(answer):
                 notes.flaws["unanswerable"] = ""
             else:
                 row = paragraph | question | {"answers": answer}
-                chats += exchange(("context", "question"), "answers", row, notes)
+                chats.append(_exchange(("context", "question"), "answers", row, notes))
     if not chats:
         raise SkippedRowError("the question is unanswerable, so there is no answer to train")
     return chats
 
 
-def segments(fields: Fields, notes: Notes) -> Document:
+def segments(keys: Keys, fields: Fields, notes: Notes) -> Document:
     """Axolotl's template-free text, in which each segment's `label` says whether it is trained."""
     pieces = tuple(
         (text_of(segment.get("text"), "segments"), bool(flag_of(segment.get("label"))))
-        for segment in _listed(fields, "segments")
+        for segment in _objects_in(fields, "segments")
     )
     if not any(is_trained and text for text, is_trained in pieces):
         raise SkippedRowError("no segment is labelled to be trained")
     return Document("".join(text for text, _ in pieces), pieces)
 
 
-def document(key: str, fields: Fields, notes: Notes) -> Document:
+def document(keys: Keys, fields: Fields, notes: Notes) -> Document:
     """The text of one field."""
-    if isinstance(fields[key], list):
-        read_parts(fields[key], key)  # which refuses an image
-    if is_blank(text := _text(fields, key, notes)):
+    (key,) = keys
+    read = _as_user_turn(key, fields[key], notes)
+    if read.images:
+        raise media.refusal(Task.IMAGES, key)
+    if is_blank(read.content):
         raise SkippedRowError("the text is empty")
-    return Document(text)
+    return Document(read.content)
+
+
+def prompt_parts(question: str) -> Keys:
+    """The fields that make up a prompt, in their order, given the one that holds its question."""
+    own = (question, "input") if question == "instruction" else (question,)
+    return (*_PASSAGES, *own, *_CHOICE_LISTS, *_CHOICE_COLUMNS)
+
+
+def enters_prompt(key: str, value: object) -> bool:
+    """Whether a field that is named as a part of a prompt holds one. `paragraph: 3` does not."""
+    if key in _PASSAGES:
+        return bool(context(value)) and (key == "context" or not metadata.is_metadata(key, value))
+    if key in _CHOICE_LISTS:
+        listed = unpacked(value)
+        if isinstance(listed, Mapping):  # `options` may also be settings
+            return "text" in listed or all(len(str(label)) == 1 for label in listed)
+        return isinstance(listed, list | str)
+    if key in _CHOICE_COLUMNS:
+        return not isinstance(value, list | Mapping)
+    return key != "history" or isinstance(unpacked(value), list)
 
 
 def context(value: object) -> str:
     """The text of one passage or of several. Any other value under that name gives ""."""
-    passages = listed if isinstance(listed := unpacked(value), list) else [value]
-    if not all(isinstance(passage, str) for passage in passages):
-        return text_of(value, "context") if isinstance(value, str | Unreadable) else ""
-    return "\n\n".join(text_of(passage, "context") for passage in passages)
+    listed = unpacked(value)
+    if isinstance(listed, list) and all(isinstance(passage, str) for passage in listed):
+        return "\n\n".join(text_of(passage, "context") for passage in listed)
+    return text_of(value, "context") if isinstance(value, str | Unreadable) else ""
 
 
-def _written_out(value: object) -> object:
-    """A list of plain values as a line for each, and other structure as JSON. Turns stay turns."""
-    if not (value and isinstance(value, list | Mapping)) or messages.holds_turns(value):
-        return value
-    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-        return "\n".join(map(str, value))
-    first = value[0] if isinstance(value, list) else None
-    are_parts = isinstance(first, Mapping) and (first.keys() == {"text"} or "type" in first)
-    return value if are_parts else json.dumps(as_json(value), ensure_ascii=False)
+def _exchange(prompt: Keys, answer: str, fields: Fields, notes: Notes) -> list[Message]:
+    """The row's history, a prompt that is made of the fields in `prompt`, and its answer."""
+    reply = _class_names(fields[answer], answer) if answer in LABELS else fields[answer]
+    turns = _history(fields.get("history"), notes)
+    keys = [key for key in prompt if not is_blank(fields.get(key))]
+    notes.prompt_fields += ["history", *keys] if turns else keys
+    listed = _prompt_turns(keys[-1], fields[keys[-1]]) if keys else None
+    if listed:
+        asked = messages.read_turns(listed, keys[-1], notes)
+        turns += [replace(turn, is_answer=False) for turn in asked]
+        notes.unused |= dict.fromkeys(keys[:-1], True)
+        if isinstance(reply, str) and isinstance(unpacked(fields[keys[-1]]), str):
+            reply = reply.removeprefix(" ")  # the space after a transcript's `Assistant:`
+    else:
+        values = {key: context(fields[key]) if key == "context" else fields[key] for key in keys}
+        parts = [_as_user_turn(key, value, notes) for key, value in values.items()]
+        question = "\n\n".join(part.content for part in parts if part.content.strip())
+        images = tuple(image for part in parts for image in part.images)
+        reply = _without_stop_sequence(reply, question, notes)
+        turns.append(Message("user", question.removesuffix(_LEGACY_SEPARATOR), images=images))
+    if isinstance(reply, str):
+        reply = _answer_turns(reply, turns, bool(listed) or answer == "chosen") or reply
+    return _answered(turns, reply, answer, fields, notes)
+
+
+def _answered(
+    prompt: list[Message], reply: object, key: str, fields: Fields, notes: Notes
+) -> list[Message]:
+    """The whole chat. `reply` came from the field `key`, and is a message's content or turns."""
+    beside = {name: fields[name] for name in BESIDE_PAIR if name in fields and name != key}
+    if not messages.holds_turns(reply):
+        _note_spelled_turns(reply, key, notes)
+        return prompt + messages.read_answer(reply, key, beside, notes)
+    turns = messages.read_turns(reply, key, notes)
+    repeated = {turn.content.strip() for turn in turns if turn.role == "user"}
+    questions = {turn.content.strip() for turn in prompt if turn.role == "user" and turn.content}
+    if turns[0].role in ("system", "user") and questions <= repeated:  # as in UltraFeedback
+        if [turn.content for turn in turns[:-1]] != [turn.content for turn in prompt]:
+            notes.prompt_fields.append(key)  # it holds more of the prompt than the others do
+        return turns
+    first, (extra,) = turns[0], messages.read_answer("", key, beside, notes)
+    reasoning, calls = first.reasoning or extra.reasoning, first.calls or extra.calls
+    return [*prompt, replace(first, reasoning=reasoning, calls=calls), *turns[1:]]
+
+
+def _as_user_turn(key: str, value: object, notes: Notes) -> Message:
+    turns = messages.read_content("user", value, key)
+    text = "".join(turn.content for turn in turns)
+    _note_spelled_turns(text, key, notes)
+    return Message("user", text, images=turns[-1].images)
+
+
+def _note_spelled_turns(text: object, key: str, notes: Notes) -> None:
+    """Note a text that looks like a list of messages, since it will be trained as text."""
+    if isinstance(text, str) and _SPELLS_TURNS.match(text):
+        notes.flaws.setdefault("structure", key)
 
 
 def _prompt_turns(key: str, value: object) -> object:
@@ -233,10 +248,8 @@ def _prompt_turns(key: str, value: object) -> object:
 def _answer_turns(text: str, prompt: list[Message], expects_turns: bool) -> object:
     """The turns that a cell spells, or None if it is an answer that is itself written in JSON."""
     listed = unpacked(text)
-    if not messages.holds_turns(listed):
-        return None
-    items = listed if isinstance(listed, list) else [listed]
-    if not messages.holds_chat(items):
+    items = as_list(listed)
+    if not (messages.holds_turns(items) and messages.holds_chat(items)):
         return None
     if expects_turns:
         return items
@@ -246,22 +259,56 @@ def _answer_turns(text: str, prompt: list[Message], expects_turns: bool) -> obje
     return items if isinstance(listed, list) and (is_reply or is_repeat) else None
 
 
-def _repeats(replies: list[Message], prompt: list[Message]) -> bool:
-    """Whether an answer field holds the whole chat, prompt included, as UltraFeedback's does."""
-    asked = {turn.content.strip() for turn in replies if turn.role == "user"}
-    return all(t.content.strip() in asked for t in prompt if t.role == "user" and t.content)
+def _class_names(value: object, key: str) -> str:
+    """A label as an answer. Several labels are joined by commas."""
+    labels = as_list(unpacked(value))
+    if any(isinstance(label, list | dict) for label in labels):
+        remedy = "To train on the text alone, name its column with --text-column."
+        raise BrokenRowError(f"`{key}` holds nested values, not the name of a class", remedy)
+    names = (json_text(label) if isinstance(label, bool) else label for label in labels)
+    return ", ".join(text_of(name, key) for name in names)
 
 
-def _text(fields: Fields, key: str, notes: Notes) -> str:
-    text = "".join(turn.content for turn in messages.read_content("user", fields[key], key, {}))
-    _note_text(text, key, notes)
-    return text
+def _beside_question(key: str, value: object) -> str:
+    """The text of a field of passages or of choices. A choice is a line such as `B. whale`."""
+    if key in _PASSAGES:
+        return context(value)
+    if key in _CHOICE_COLUMNS:
+        return f"{_CHOICE_COLUMNS[key]}. {_choice_text(value, key)}"
+    listed = unpacked(value)
+    if isinstance(listed, list):
+        objects = [fields_of(item) for item in listed if isinstance(item, Mapping)]
+        labels = [first_of(one, "label", "key", "id") for one in objects]
+        items = [first_of(one, "text", "value", "content") for one in objects] or listed
+    elif not isinstance(listed, Mapping):
+        return text_of(value, key)
+    elif "text" in listed:  # ARC's object of two lists
+        labels, items = listed.get("label") or [], listed["text"]
+    else:
+        labels, items = list(listed), list(listed.values())
+    if not (isinstance(items, list) and isinstance(labels, list)) or all(map(is_blank, items)):
+        raise BrokenRowError(f"`{key}` does not list the text of each choice")
+    texts = [_choice_text(item, key) for item in items]
+    if len(labels) != len(texts) or None in labels:
+        if _LABELLED_CHOICE.match(texts[0]) or len(texts) > len(ascii_uppercase):
+            return "\n".join(texts)
+        labels = list(ascii_uppercase)
+    return "\n".join(f"{label}. {text}" for label, text in zip(labels, texts, strict=False) if text)
 
 
-def _note_text(text: object, key: str, notes: Notes) -> None:
-    """Note what will be trained as text, though it was probably not meant as text."""
-    if isinstance(text, str) and _SPELLS_TURNS.match(text):
-        notes.flaws.setdefault("structure", key)
+def _choice_text(choice: object, key: str) -> str:
+    return str(choice) if isinstance(choice, bool) else text_of(choice, key)
+
+
+def _written_out(value: object) -> object:
+    """A list of plain values as a line for each, and other structure as JSON. Turns stay turns."""
+    if not (value and isinstance(value, list | Mapping)) or messages.holds_turns(value):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        return "\n".join(map(str, value))
+    first = value[0] if isinstance(value, list) else None
+    are_parts = isinstance(first, Mapping) and (first.keys() == {"text"} or "type" in first)
+    return value if are_parts else json_text(value)
 
 
 def _without_stop_sequence(reply: object, question: str, notes: Notes) -> object:
@@ -277,26 +324,21 @@ def _without_stop_sequence(reply: object, question: str, notes: Notes) -> object
 
 def _history(value: object, notes: Notes) -> list[Message]:
     """The turns of Alpaca's `history`, which lists earlier questions and answers."""
-    if not isinstance(items := unpacked(value), list):
+    items = unpacked(value)
+    if not isinstance(items, list):
         return []
-    if messages.holds_turns(items) or all(isinstance(item, Mapping) for item in items):
-        return messages.read_turns(items, "history", notes)
-    turns = []
-    for pair in items:
-        if not (isinstance(pair, list) and len(pair) == 2):
+    if not (messages.holds_turns(items) or all(isinstance(item, Mapping) for item in items)):
+        if not all(isinstance(item, list) and len(item) == 2 for item in items):
             raise BrokenRowError("`history` is not a list of pairs of a question and an answer")
-        for role, content in zip(("user", "assistant"), pair, strict=True):
-            turns += messages.read_content(role, content, "history", {})
-    return turns
+        items = [{"user": question, "assistant": answer} for question, answer in items]
+    return messages.read_turns(items, "history", notes)
 
 
-def _listed(fields: Fields, key: str) -> list[Fields]:
+def _objects_in(fields: Fields, key: str) -> list[Fields]:
     """The objects that a field lists, or the row itself if it has no such field."""
     if key not in fields:
         return [fields]
-    if not isinstance(items := structure_of(fields[key], key), list):
-        raise BrokenRowError(f"`{key}` is {kind_of(items)}, not a list")
-    return [fields_of(item, f"`{key}[{index}]`") for index, item in enumerate(items)]
+    return [fields_of(item, f"`{key}[{n}]`") for n, item in enumerate(list_of(fields[key], key))]
 
 
 def _first_span(question: Fields) -> object:
@@ -304,5 +346,5 @@ def _first_span(question: Fields) -> object:
     answers = unpacked(question.get("answers"))
     if isinstance(answers, Mapping):
         answers = answers.get("text", answers)
-    first = next(iter(answers), None) if isinstance(answers, list) else answers
+    first = next(iter(as_list(answers)), None)
     return first.get("text", first) if isinstance(first, Mapping) else first

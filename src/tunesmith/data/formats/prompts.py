@@ -1,13 +1,12 @@
-"""Reading rows as prompts: for GRPO to sample replies to, or for a teacher to answer."""
+"""Reading rows as prompts: to sample replies to, to predict for, or for a teacher to answer."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from tunesmith.config import DataOptions
-from tunesmith.data.formats import catalog, layouts, messages, tasks, vendors
+from tunesmith.data.formats import catalog, layouts, media, messages, metadata, vendors
 from tunesmith.data.formats.content import (
     Conversation,
     Message,
@@ -16,57 +15,56 @@ from tunesmith.data.formats.content import (
     SkippedRowError,
     UnknownFormatError,
 )
-from tunesmith.data.formats.conversations import conversation_of
 from tunesmith.data.formats.fields import (
     Fields,
     at_path,
     fields_of,
     first_of,
     is_blank,
+    json_text,
     key_of,
     text_of,
     unpacked,
 )
-from tunesmith.data.formats.metadata import is_metadata
-from tunesmith.data.formats.rows import RowFormats
+from tunesmith.data.formats.rows import RowFormats, conversation_of
 from tunesmith.data.readers.json_files import JsonText
 from tunesmith.data.readers.records import LimitError, Unreadable, as_json
 
 TEACHER_CONTEXT = "teacher_context"  # the column that a teacher sees and its student does not
 
 _RARE_PROMPTS = [format_.keys[0] for format_ in catalog.OTHERS if format_.is_pair]
-_PROMPTS = tuple(
-    dict.fromkeys((*messages.CHAT_KEYS, *messages.PROMPT_KEYS, *catalog.CLASSIFIED, *_RARE_PROMPTS))
-)
+_PROMPTS = (*messages.CHAT_KEYS, *messages.PROMPT_KEYS, *catalog.CLASSIFIED, *_RARE_PROMPTS)
 _ANSWERS = (
     *("answer", "ground_truth", "reward_model.ground_truth", "reference_answer"),
-    *(*catalog.ANSWERS, "target", *catalog.LABELS),
+    *(*catalog.ANSWERS, "target", *layouts.LABELS),
 )
-_AWAITED = Message("assistant", "?", is_answer=True)
+_AWAITED = "?"  # stands in for the answer, so that a prompt is built exactly as in training
+_KEY_AND_VALUE = re.compile(r'"([^"\\]{1,40})"\s*:\s*"?([^"\\{}\[\],]{1,100})')  # in broken JSON
 
 
 def read_prompt(
     value: object, options: DataOptions, formats: RowFormats
 ) -> tuple[str, Prompt, Notes]:
     """The name of a record's format, its prompt, and what to tell the user about it."""
-    record, notes = formats.as_record(value), Notes()
+    record, notes, named = formats.as_record(value), Notes(), options.prompt_column
     fields = formats.fields(record)
-    is_a_pair = "chosen" in fields or tasks.rejected_key(fields)
-    if is_a_pair and not _prompt_keys(fields, options.prompt_column):
+    is_a_pair = "chosen" in fields or vendors.rejected_key(fields)
+    if is_a_pair and not _prompt_keys(fields, named):
         fields = vendors.with_chosen(fields)
-    others, shown = formats.images_among(fields, notes)
-    for decision in tasks.media_in(others):
-        raise decision.refusal()
-    keys = _prompt_keys(fields, options.prompt_column)
-    is_by_name = bool(options.prompt_column)
-    is_caption = shown and "text" in keys and others.keys().isdisjoint(catalog.LABELS)
-    if is_caption and not is_by_name:
-        keys = ()  # it is the image's caption, which is the answer
-    chat_key = "" if keys or is_by_name else _chat_key(others)
-    if not (keys or chat_key or (shown and not is_by_name)):
-        raise _no_prompt(record, is_by_name)
-    turns = _turns(keys, chat_key, fields, is_by_name, notes)
-    right = right_answer(fields, options.answer_column)
+    others, images = formats.images_among(fields, notes)
+    media.refuse_media(others)
+    keys = _prompt_keys(fields, named)
+    if images and not named and "text" in keys and others.keys().isdisjoint(layouts.LABELS):
+        keys = ()  # the text is the image's caption, which is the answer
+    chat_key = "" if keys or named else _chat_key(others)
+    if chat_key:
+        (turns,) = layouts.chat((chat_key,), fields, notes)
+    elif keys or (images and not named):
+        turns = _turns(keys, fields, bool(named), notes)
+    else:
+        raise _no_prompt(record, bool(named))
+
+    right = _right_answer(fields, options.answer_column)
     if right is None and turns and turns[-1].role == "assistant":
         # As in the verdict, a chat is asked for its first tool call, or else for its last answer.
         first_call = next((n for n, t in enumerate(turns) if t.calls and t.is_answer), len(turns))
@@ -75,9 +73,11 @@ def read_prompt(
     last = max((n for n, t in enumerate(turns) if t.role in ("user", "tool")), default=None)
     if last is None:
         raise SkippedRowError("it has no user turn")
-    asked = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
-    chat = conversation_of([*asked, _AWAITED], fields, options.system or "", notes, shown)
+    turns = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
+    turns.append(Message("assistant", _AWAITED, is_answer=True))
+    chat = conversation_of(turns, fields, options.system or "", notes, images)
     chat = replace(chat, messages=chat.messages[:-1])
+
     answer, calls = (right.content, right.calls) if right else (None, ())
     name = chat_key or (keys[-1] if keys else "image")
     is_text = not (chat.images or chat_key or messages.holds_turns(unpacked(fields[name])))
@@ -87,14 +87,14 @@ def read_prompt(
 
 def has_prompt(record: Mapping[str, object], named: str | None) -> bool:
     """Whether a record has the `named` columns, or without that, a prompt under a usual name."""
-    return bool(_prompt_keys({key_of(str(key)): value for key, value in record.items()}, named))
+    return bool(_prompt_keys(fields_of(record), named))
 
 
 def unread_fields(record: Mapping[str, object], used: Collection[str]) -> list[str]:
     """The fields that could carry meaning, and are neither `used` for the prompt nor its answer."""
-    known = {*used, *_ANSWERS, *tasks.CHOSEN_KEYS, *tasks.REJECTED_KEYS, TEACHER_CONTEXT}
-    fields = {key: value for key, value in fields_of(record).items() if key not in known}
-    return [k for k, value in fields.items() if not (is_blank(value) or is_metadata(k, value))]
+    known = {*used, *_ANSWERS, *vendors.CHOSEN_KEYS, *vendors.REJECTED_KEYS, TEACHER_CONTEXT}
+    fields = {k: v for k, v in fields_of(record).items() if k not in known and not is_blank(v)}
+    return [key for key, value in fields.items() if not metadata.is_metadata(key, value)]
 
 
 def with_context(chat: Conversation, context: str) -> Conversation:
@@ -105,7 +105,41 @@ def with_context(chat: Conversation, context: str) -> Conversation:
     return replace(chat, messages=tuple(turns))
 
 
-def _prompt_keys(fields: Fields, named: str | None) -> tuple[str, ...]:
+def answer_of_skipped(written: object, value: object, answer_column: str | None) -> str:
+    """The answer of a skipped row, as far as it can be made out, to notice if a class is lost.
+
+    `written` is the record as it was read, and `value` as it was parsed.
+    """
+    if isinstance(value, Unreadable):
+        is_a_line = isinstance(written, JsonText)
+        value = dict(_KEY_AND_VALUE.findall(str(written))) if is_a_line else value.remains
+    with suppress(SkippedRowError, LimitError):
+        fields = fields_of(value)
+        turns = unpacked(first_of(fields, *messages.CHAT_KEYS))
+        last = {"answer": turns[-1:] if isinstance(turns, list) else fields.get("content")}
+        answer = _right_answer(fields, answer_column) or _right_answer(last, None)
+        return answer.content if answer and answer.role == "assistant" else ""
+    return ""
+
+
+def _right_answer(fields: Fields, named: str | None) -> Message | None:
+    """The right answer that a column holds: a text, the last of some turns, or else JSON."""
+    structured = None
+    for path in [key_of(named)] if named else _ANSWERS:
+        with suppress(LookupError):
+            value = fields[path] if path in fields else at_path(fields, path)
+            if messages.holds_turns(value):
+                return messages.read_turns(value, path)[-1]
+            if is_blank(value):
+                continue
+            if not isinstance(value, list | Mapping | bool):
+                return Message("assistant", text_of(value, path))
+            if named or metadata.judgement(path, value) is None:
+                structured = structured or json_text(value)
+    return Message("assistant", structured) if structured else None
+
+
+def _prompt_keys(fields: Fields, named: str | None) -> layouts.Keys:
     if named:
         keys = (key_of(named),) if key_of(named) in fields else tuple(map(key_of, named.split(",")))
         return keys if fields.keys() >= set(keys) else ()
@@ -131,67 +165,22 @@ def _opens_a_chat(value: object) -> bool:
     return messages.read_turns(turns[:1], "messages")[0].role in ("system", "user")
 
 
-def _turns(
-    keys: tuple[str, ...], chat_key: str, fields: Fields, is_by_name: bool, notes: Notes
-) -> list[Message]:
-    """A row's turns, built by the same layouts as for training. They may end with an answer."""
-    if chat_key:
-        return layouts.chat(chat_key, fields, notes)[0]
-    whole = (key for key in (*tasks.CHOSEN_KEYS, *catalog.ANSWERS) if key in fields)
-    answer = next((key for key in whole if _opens_a_chat(fields[key])), "?")
-    is_a_chat = len(keys) == 1 and keys[0] in messages.CHAT_KEYS and _opens_a_chat(fields[keys[0]])
-    if is_a_chat and answer == "?":
-        return layouts.chat(keys[0], fields, notes)[0]
-    fields = fields | {"?": _AWAITED.content}
-    if keys and not is_by_name:
-        (turns,) = layouts.usual(layouts.exchange, keys[0], answer, fields, notes)
-    else:
-        (turns,) = layouts.joined(layouts.exchange, keys, answer, fields, notes)
-    return turns[:-1] if answer == "?" else turns
+def _turns(keys: layouts.Keys, fields: Fields, are_named: bool, notes: Notes) -> list[Message]:
+    """The turns of the prompt in `keys`, and of any answer field that repeats it as a chat."""
+    layout = layouts.pair if keys and not are_named else layouts.named_pair
+    for answer in (*vendors.CHOSEN_KEYS, *catalog.ANSWERS):
+        if answer in fields and _opens_a_chat(fields[answer]):
+            return layout((*keys, answer), fields, notes)[0]
+    if len(keys) == 1 and keys[0] in messages.CHAT_KEYS and _opens_a_chat(fields[keys[0]]):
+        return layouts.chat(keys, fields, notes)[0]
+    (turns,) = layout((*keys, _AWAITED), fields | {_AWAITED: _AWAITED}, notes)
+    return turns[:-1]
 
 
-def _no_prompt(record: Mapping[str, object], is_by_name: bool) -> SkippedRowError:
-    blank = next((key for key in record if has_prompt({key: "?"}, None)), None)
-    if blank and not is_by_name:
+def _no_prompt(record: Mapping[str, object], are_named: bool) -> SkippedRowError:
+    blank = next((name for name in record if key_of(name) in _PROMPTS), None)
+    if blank and not are_named:
         return SkippedRowError(f"its `{blank}` is empty")
     problem = f"no prompt found among its columns: {', '.join(map(str, record))}"
-    headless = " If that is no header, add a first line `text`." * (len(record) == 1)
+    headless = " If the file has no header, add a first line `text`." if len(record) == 1 else ""
     return UnknownFormatError(problem, f"Name it with --prompt-column.{headless}")
-
-
-def right_answer(fields: Fields, named: str | None) -> Message | None:
-    """The right answer that a column holds: a text, the last of some turns, or else JSON."""
-    structured = None
-    for path in [key_of(named)] if named else _ANSWERS:
-        with suppress(LookupError):
-            value = fields[path] if path in fields else at_path(fields, path)
-            if messages.holds_turns(value):
-                return messages.read_turns(value, path, Notes())[-1]
-            if is_blank(value):
-                continue
-            if not isinstance(value, list | Mapping | bool):
-                return Message("assistant", text_of(value, path))
-            if named or tasks.verdict(path, value) is None:
-                structured = structured or json.dumps(as_json(value), ensure_ascii=False)
-    return Message("assistant", structured) if structured else None
-
-
-_PAIR = re.compile(r'"([^"\\]{1,40})"\s*:\s*"?([^"\\{}\[\],]{1,100})')  # in a line of broken JSON
-
-
-def answer_of_skipped(written: object, value: object, answer_column: str | None) -> str:
-    """The answer of a row that is left out, as far as it can be made out, or "".
-
-    `written` is the record as it was read, and `value` as it was parsed.
-    """
-    if isinstance(value, Unreadable):
-        is_a_line = isinstance(written, JsonText)
-        value = dict(_PAIR.findall(str(written))) if is_a_line else value.remains
-    if isinstance(value, Mapping):
-        with suppress(SkippedRowError, LimitError):
-            fields = fields_of(value)
-            turns = unpacked(first_of(fields, *messages.CHAT_KEYS))
-            last = {"answer": turns[-1:] if isinstance(turns, list) else fields.get("content")}
-            answer = right_answer(fields, answer_column) or right_answer(last, None)
-            return answer.content if answer and answer.role == "assistant" else ""
-    return ""
