@@ -1,6 +1,7 @@
-"""Counts of what became of a source's rows. Rows read = used + skipped."""
+"""Counts of what became of a source's rows, and of their flaws. Rows read = used + skipped."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,15 +10,51 @@ from tunesmith.data.formats.columns import Columns
 from tunesmith.data.formats.content import Conversation
 
 OTHER_TEXTS = "\0"  # counts the texts that come after the first distinct ones
+# What may be wrong with a row that is trained all the same. `{}` takes the flaw's detail.
+FLAWS = {
+    "cut": "cut short at --max-length, with no stop token to learn.",
+    "split": "longer than --max-length, and so split. Raise it to the length of the shards.",
+    "too_long": "some examples are left out, since their prompts are too long ({} tokens needed).",
+    "other_columns": "the named columns are not there, so others with known names were read.",
+    "rendered": "`text` has chat markers, which are trained as plain text. Give chats as "
+    "`messages`, or add --keep-special-tokens.",
+    "rendered_chat": "a chat that is already rendered, whose markers are trained as plain text.",
+    "structure": "`{}` spells a list of messages or parts, and is trained as that text.",
+    "no_roles": "`{}` lists texts with no roles, read as the user's and the assistant's in turn.",
+    "empty_turn": "{} is empty. It stays as context, and the chat's other answers are trained.",
+    "partly_masked": "part of `{}` is marked as not to be trained, so none of that turn is.",
+    "unanswerable": "questions that have no answer are left out.",
+    "lost_reasoning": "the template leaves out the reasoning of a turn that is only context. "
+    "--chat-template builtin keeps it.",
+    "garbled": "text that was once decoded wrongly, as `cafÃ©`.",
+    "mended": "text that was once decoded wrongly has been mended.",
+    "replaced": "the character U+FFFD, which stands for one that some program has lost.",
+    "folded": "this model's tokenizer does not keep the white space of code.",
+    "end_token": "the text ends with {}, typed by hand. The model's own end token replaces it.",
+    "stop_removed": "the answer ends with the stop sequence {}, which the end token replaces.",
+    # Only the token stores of earlier releases have these.
+    "stop_sequence": "the answer ends with the stop sequence {}. Remove it, or it is learned.",
+    "secret": "it holds a secret ({}), which a model could repeat.",
+    "secret_removed": "a secret has been taken out ({}).",
+}
+# The flaws that stop a run if too many rows have them, and their remedies.
+STOPPING_FLAWS = {
+    "rendered_chat": "Give the chats as `messages`, or if the template was this model's, add "
+    "--keep-special-tokens.",
+    "structure": "If it is a chat, save the data as JSONL, with each chat under `messages`.",
+    "partly_masked": "Mark whole turns.",
+    "garbled": "Add --fix-text to mend it.",
+    "replaced": "Export the data again as UTF-8.",
+    "folded": "Use a model for code.",
+}
 
-_MOST_NAMES, _MOST_TEXTS = 20, 8
+_MOST_NAMES, _MOST_TEXTS, _MOST_REASONS = 20, 8, 5
 _MOST_LABELS, _LONGEST_LABEL = 1000, 80
-_COUNTS = (
+_SUMS = (
     *("used", "chats", "labelled", "broken", "unknown", "misread", "too_long", "incomplete"),
     *("beyond_context", "examples", "tokens", "trained_tokens"),
 )
-_COUNTS_BY_KEY = ("shapes", "remedies", "prompt_fields")
-_COUNTS_BY_TEXT = {  # and how many distinct texts each keeps
+_MOST_DISTINCT = {  # of the counts whose keys are texts from the data
     **dict.fromkeys(("systems", "tool_lists"), _MOST_TEXTS),
     **dict.fromkeys(("labels", "lost_labels"), _MOST_LABELS),
 }
@@ -103,9 +140,9 @@ class Tally:
 
     def count_chat(self, chat: Conversation) -> None:
         first = chat.messages[0]
-        _count_text(self.systems, first.content if first.role == "system" else "")
+        _count_text(self.systems, first.content if first.role == "system" else "", 1, _MOST_TEXTS)
         tools = json.dumps(chat.tools, ensure_ascii=False) if chat.tools else ""
-        _count_text(self.tool_lists, tools)
+        _count_text(self.tool_lists, tools, 1, _MOST_TEXTS)
 
     def count_label(self, answer: str, is_lost: bool) -> None:
         """Count a row's answer, if it is short enough to be the name of a class."""
@@ -113,14 +150,12 @@ class Tally:
             _count_text(self.lost_labels if is_lost else self.labels, label, 1, _MOST_LABELS)
 
     def add(self, later: "Tally") -> None:
-        for name in _COUNTS:
+        """Add the counts of later rows."""
+        for name in _SUMS:
             setattr(self, name, getattr(self, name) + getattr(later, name))
-        for name in _COUNTS_BY_KEY:
-            ours, theirs = getattr(self, name), getattr(later, name)
-            ours |= {key: ours.get(key, 0) + count for key, count in theirs.items()}
-        for name, most in _COUNTS_BY_TEXT.items():
-            for text, count in getattr(later, name).items():
-                _count_text(getattr(self, name), text, count, most)
+        for name in ("shapes", "remedies", "prompt_fields", *_MOST_DISTINCT):
+            for key, rows in getattr(later, name).items():
+                _count_text(getattr(self, name), key, rows, _MOST_DISTINCT.get(name, math.inf))
         for flaw, (count, row) in later.flaws.items():
             self.flag(flaw, row, count, later.details.get(flaw, ""))
         for task, (count, row) in later.tasks.items():
@@ -128,9 +163,9 @@ class Tally:
         columns.merge(self.unknown_columns, later.unknown_columns)
         columns.merge(self.named_columns, later.named_columns)
         self.needed_length = max(self.needed_length, later.needed_length)
-        self.held_out_rows += later.held_out_rows
         self.leave_unused(later.unused_fields, later.dropped_fields)
         self.image_files |= later.image_files
+        self.held_out_rows += later.held_out_rows
         self.notices += later.notices
         self.secrets += later.secrets
         self.skipped += later.skipped
@@ -140,7 +175,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _count_text(counts: dict[str, int], text: str, count: int = 1, most: int = _MOST_TEXTS) -> None:
+def _count_text(counts: dict[str, int], text: str, count: int, most: float) -> None:
     key = text if text in counts or len(counts) < most else OTHER_TEXTS
     counts[key] = counts.get(key, 0) + count
 
@@ -155,3 +190,17 @@ class FileReport(Tally):
     part: int = 0  # which DATA it came from
     label: str = ""  # the name of its evaluation set
     is_optional: bool = False  # it was found in a folder, and may not be data at all
+
+    def reasons(self) -> str:
+        """An indented line for each of the first reasons for skipping, with its rows."""
+        rows: dict[str, list[int]] = {}
+        for row, reason in self.skipped:
+            rows.setdefault(reason, []).append(row)
+        text, left = "", len(self.skipped)
+        for reason, (first, *others) in list(rows.items())[:_MOST_REASONS]:
+            text += f"\n  {Skipped(self.name, first, reason)}"
+            if others:
+                more = f" and {len(others[5:]):,} more" if others[5:] else ""
+                text += f" (also {', '.join(map(str, others[:5]))}{more})"
+            left -= 1 + len(others)
+        return f"{text}\n  and {left:,} more" if left else text

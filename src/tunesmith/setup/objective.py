@@ -4,12 +4,12 @@ import logging
 
 from tunesmith.config import PAIRWISE, Settings
 from tunesmith.data import objections
-from tunesmith.data.formats.tasks import OBJECTIVES
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError, shell_word
+from tunesmith.objectives import traits
 from tunesmith.ops.sequence import Role
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ def by_data(sources: list[Source], preprocessor: Preprocessor) -> tuple[TokenSto
     try:
         objections.require_no_judgements(tokens := prepare(sources, preprocessor))
     except objections.OtherTaskError as error:
-        if error.task not in OBJECTIVES:
+        if error.rows is None:
             raise
-        preprocessor = preprocessor.reading_for(OBJECTIVES[error.task])
+        preprocessor = preprocessor.reading_for(traits.default_for(error.rows).name)
         tokens = prepare(sources, preprocessor)
     return tokens, preprocessor
 

@@ -102,7 +102,7 @@ class Notes:
     """How a row that is trained was read, and what the user should be told about it."""
 
     unused: dict[str, bool] = field(default_factory=dict)  # field: whether it could carry meaning
-    flaws: dict[str, str] = field(default_factory=dict)  # key of `validation.FLAWS`: a detail
+    flaws: dict[str, str] = field(default_factory=dict)  # key of `tally.FLAWS`: a detail
     prompt_fields: list[str] = field(default_factory=list)  # the fields that went into its prompt
     chat: Conversation | None = None  # as it was rendered, unless the row is an anchor
     length: int = 0  # the tokens that its longest chat needs
