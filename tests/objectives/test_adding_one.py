@@ -20,7 +20,10 @@ class Focal(SFT):
 
 @pytest.mark.parametrize("options", [{"pack_tokens": 70}, {"path": "plain"}], ids=str)
 def test_an_objective_is_one_small_class(train, llama, data, monkeypatch, options):
-    monkeypatch.setattr("tunesmith.training.trainer.choose_objective", lambda run: Focal())
+    monkeypatch.setattr(
+        "tunesmith.training.trainer.objective_for",
+        lambda run: setattr(f := Focal(), "run", run) or f,
+    )
     run = train(method="full", batch_size=22, max_steps=1, eval_fraction=0, **options)
 
     model, chances = tiny.load_stock(llama), []

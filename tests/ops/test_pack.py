@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +7,6 @@ from tests.tiny import sequence
 from tunesmith.backends.world import World
 from tunesmith.data.batching.packing import Packer, divide
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import Role
 
 rows = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=9)
 
@@ -44,17 +42,15 @@ def test_one_pack_computes_each_distinct_prefix_once(rows):
     assert len(pack.ids) == len({tuple(r[: i + 1]) for r in rows for i in range(len(r))})
 
 
-@given(rows, st.lists(st.sampled_from(Role), min_size=9, max_size=9))
-def test_one_role_of_a_pack_is_the_pack_of_those_sequences(rows, roles):
-    marked = [replace(sequence(ids), role=r) for ids, r in zip(sorted(rows), roles, strict=False)]
-    whole = Pack.of(marked)
-    ours = whole.only(Role.ANCHOR)
-    assert ours.labels.tolist() == whole.labels[whole.targets_with(Role.ANCHOR)].tolist()
-    if anchors := [one for one in marked if one.role is Role.ANCHOR]:
-        alone = Pack.of(anchors)
-        assert ours.segments == alone.segments
-        for name in ("ids", "positions", "lineage", "target_rows", "labels", "owners"):
-            assert getattr(ours, name).tolist() == getattr(alone, name).tolist()
+@given(rows)
+def test_values_at_the_targets_split_by_sequence_and_join_again(rows):
+    pack = Pack.of([sequence(ids) for ids in sorted(rows)])
+    parts = pack.split(pack.labels)
+    assert [part.tolist() for part in parts] == [
+        one.ids[1:][one.trained[1:]].tolist() for one in pack.sequences
+    ]
+    assert pack.join(parts).tolist() == pack.labels.tolist()
+    assert pack.at_targets(range(len(rows))).tolist() == pack.owners.tolist()
 
 
 @given(rows)

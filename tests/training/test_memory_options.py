@@ -103,8 +103,8 @@ def test_running_out_of_memory_in_mid_step_changes_only_rounding(
     options = EXACT | options | {"batch_size": 8, "pack_tokens": 150}
     usual, accumulate, left = train("usual", **options), TrainStep.accumulate, [failures]
 
-    def failing(self, pack, batch):
-        loss = accumulate(self, pack, batch)  # so part of a gradient is there to be thrown away
+    def failing(self, pack, batch, loss_of):
+        loss = accumulate(self, pack, batch, loss_of)  # so there is a gradient to throw away
         if batch.step == 2 and left[0]:
             left[0] -= 1
             torch.empty(2**60, dtype=torch.uint8)

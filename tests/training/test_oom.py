@@ -7,7 +7,7 @@ import yaml
 import tunesmith
 from tests import tiny
 from tunesmith.errors import FitError
-from tunesmith.training import evaluator
+from tunesmith.objectives import base
 from tunesmith.training.step import TrainStep
 
 OPTIONS = {"batch_size": 16, "eval_every": 2, "eval_fraction": 0.1, "precision": "fp32"}
@@ -25,7 +25,7 @@ def config_of(folder):
 
 def test_training_follows_the_plan_that_an_evaluation_has_tightened(train, monkeypatch):
     usual = train("usual", **OPTIONS | PINS)
-    measure, accumulate, largest = evaluator.measure_loss, TrainStep.accumulate, {}
+    measure, accumulate, largest = base.measure_loss, TrainStep.accumulate, {}
 
     def failing_after_step_2(*arguments):
         if len(largest) == 2 and not failed:
@@ -33,12 +33,12 @@ def test_training_follows_the_plan_that_an_evaluation_has_tightened(train, monke
             run_out_of_memory()
         return measure(*arguments)
 
-    def noting(self, pack, batch):
+    def noting(self, pack, batch, loss_of):
         largest[batch.step] = max(largest.get(batch.step, 0), len(pack.ids))
-        return accumulate(self, pack, batch)
+        return accumulate(self, pack, batch, loss_of)
 
     failed = []
-    monkeypatch.setattr(evaluator, "measure_loss", failing_after_step_2)
+    monkeypatch.setattr(base, "measure_loss", failing_after_step_2)
     monkeypatch.setattr(TrainStep, "accumulate", noting)
     run = train(**OPTIONS | PINS)
     config = config_of(run.path)
@@ -50,10 +50,10 @@ def test_training_follows_the_plan_that_an_evaluation_has_tightened(train, monke
 def test_pins_that_stand_in_the_way_are_named_and_outlive_a_resume(train, tmp_path, monkeypatch):
     pins, accumulate = PINS | {"pack_tokens": 400}, TrainStep.accumulate
 
-    def failing(self, pack, batch):
+    def failing(self, pack, batch, loss_of):
         if batch.step == 3:
             run_out_of_memory()
-        return accumulate(self, pack, batch)
+        return accumulate(self, pack, batch, loss_of)
 
     with monkeypatch.context() as patch:
         patch.setattr(TrainStep, "accumulate", failing)

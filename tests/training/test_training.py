@@ -91,8 +91,8 @@ def test_a_model_that_cannot_be_packed_takes_the_plain_path_and_says_so(
 def poison(monkeypatch, steps):
     accumulate = TrainStep.accumulate
 
-    def poisoned(self, pack, batch):
-        loss = accumulate(self, pack, batch)
+    def poisoned(self, pack, batch, loss_of):
+        loss = accumulate(self, pack, batch, loss_of)
         if batch.step in steps:
             next(p for p in self.forward.model.parameters() if p.requires_grad).grad[0, 0] = (
                 math.nan

@@ -1,74 +1,89 @@
-"""The seam between the training loop and the loss."""
+"""`Objective`, the seam between the training loop and the loss, and the values that cross it."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from tunesmith.backends.world import World
+from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.inference.engine import Engine
+from tunesmith.evaluation.loss import measure_loss
 from tunesmith.models.forward.base import Forward
+from tunesmith.objectives.scorers import RunContext, Scorer
+from tunesmith.objectives.traits import SFT, Traits
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
-from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.run_spec import RunSpec
-
-
-@dataclass(frozen=True, slots=True)
-class RunContext:
-    """What an objective may use of its run. The folder is filled only when training begins."""
-
-    spec: RunSpec
-    folder: RunFolder
-    engine: Engine  # the model in training, to sample from
-    world: World
-    between: Callable[[], None]  # to call between passes; it raises if the run is to stop
-
-    @property
-    def examples(self) -> Subset:
-        """The examples that the run trains on."""
-        examples = self.spec.batches.examples
-        assert isinstance(examples, Subset)
-        return examples
 
 
 @dataclass(frozen=True, slots=True)
 class Loss:
     """One pack's loss and named metrics, all as sums.
 
-    The step adds each up over its packs and workers, and divides it by the normalizer. The metrics
-    then go into `metrics.jsonl` and TensorBoard under their names.
+    The step adds each up over its packs and workers, and divides it by the objective's normalizer.
+    The metrics then go into `metrics.jsonl` and TensorBoard under their names.
     """
 
     total: Tensor
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-class Objective(Protocol):
-    """A training loss. How a batch is packed or divided among workers must not change it."""
+LossFunction = Callable[[Outputs, Pack], Loss]
 
-    def prepare(self, batch: Batch, model: Forward) -> Batch:
-        """The batch with whatever the loss needs beside the data, such as reference outputs.
 
-        It is called again if the step is, after running out of memory or overflowing fp16.
-        """
+class Pass(NamedTuple):
+    """One forward and backward pass of a step: a pack, and the loss to take of its outputs."""
 
-    def normalizer(self, batch: Batch) -> float:
-        """What the summed loss is divided by: the whole step's trained tokens, or its pairs."""
+    pack: Pack
+    loss: LossFunction
 
+
+class Objective(ABC):
+    """A training loss. A subclass needs only `loss`, and has SFT's rows and defaults.
+
+    How a step is divided into packs, or among workers, must not change the result. So `loss`
+    returns a sum, and the step divides by the `normalizer` of the whole batch.
+    """
+
+    traits: ClassVar[Traits] = SFT
+    run: RunContext  # set before the first step, so that a subclass has `__init__` to itself
+
+    @abstractmethod
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
         """The summed loss of one pack, from the outputs of the model that is being trained."""
 
+    def normalizer(self, batch: Batch) -> float:
+        """What the summed loss is divided by: the step's trained tokens, or its pairs or rows."""
+        return len(batch.examples) if self.traits.ranks_answers else batch.trained_tokens
 
-@runtime_checkable
-class HasOwnMeasure(Protocol):
-    """An objective that is not judged by the held-out cross-entropy."""
+    def prepare(self, batch: Batch, model: Forward) -> Batch:
+        """The batch to train on, with whatever the loss needs set on its sequences.
 
-    measure: str | None  # the name of its spans' scores, if they have any
+        It is called again if the step is repeated, after running out of memory or overflowing fp16.
+        """
+        return batch
+
+    @property
+    def scorer(self) -> Scorer | None:
+        """The source of another model's log-probabilities, if the loss needs any."""
+        return None
+
+    def passes(self, batch: Batch) -> Iterator[Pass]:
+        """This worker's passes. Each pack is scored while no activations are held."""
+        scorer = self.scorer
+        for pack in batch.packs:
+            yield Pass(scorer.score(pack) if scorer else pack, self.loss)
 
     def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
-        """Its loss on held-out examples, with a span for each row that two models can differ on."""
+        """The loss on held-out examples, with a span for each row. By default, cross-entropy."""
+        return measure_loss(model, packer, examples, self.run.spec.chat.tokenizer, self.run.between)
+
+    @property
+    def measure(self) -> str | None:
+        """The name of the scores in the spans that `evaluate` returns, if they mean anything."""
+        if self.traits.measure:
+            return self.traits.measure
+        return "exact_match" if self.run.settings.evaluation.metric in LEARNABLE_METRICS else None

@@ -3,9 +3,10 @@
 import logging
 import math
 from dataclasses import replace
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,9 +19,9 @@ from tunesmith.evaluation.loss import Span
 from tunesmith.evaluation.rewards import Rewards
 from tunesmith.evaluation.rollouts import Rollout, Sampler
 from tunesmith.models.forward.base import Forward
-from tunesmith.models.layers import adapter_disabled
-from tunesmith.objectives.base import Loss, RunContext
-from tunesmith.ops.device import send
+from tunesmith.objectives import traits
+from tunesmith.objectives.base import Loss, Objective
+from tunesmith.objectives.scorers import FrozenBase
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
@@ -33,168 +34,161 @@ _SHOWN_STEPS = 8  # of which one group is kept for the report
 
 
 def advantages_of(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """GRPO (Shao et al., 2024): `rewards` [groups, replies], normalised within each group.
+    """GRPO (Shao et al., 2024): one group's rewards, normalised.
 
-    As in TRL, a reply with no reward (NaN) has no advantage, and is outside its group's mean.
+    As in TRL, a reply with no reward (NaN) has no advantage, and is outside the group's mean.
     """
-    advantages = np.zeros_like(rewards)
-    for group, out in zip(rewards, advantages, strict=True):
-        scored = group[is_scored := ~np.isnan(group)]
-        if len(scored) and np.ptp(scored):  # a flat group's mean may be off by a rounding
-            out[is_scored] = (scored - scored.mean()) / (scored.std(ddof=1) + 1e-4)
-    return advantages
+    scored = rewards[~np.isnan(rewards)]
+    if not (len(scored) and np.ptp(scored)):  # a flat group's mean may be off by a rounding
+        return np.zeros_like(rewards)
+    spread = float(scored.std(ddof=1)) + 1e-4
+    return np.nan_to_num((rewards - float(scored.mean())) / spread)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """KL(policy || reference) at each sampled token, by Schulman's estimator k3."""
+    """KL(policy || reference) at each sampled token, by the estimator k3 (Schulman, 2020)."""
     return (reference - logprobs).expm1() - (reference - logprobs)
 
 
-class GRPO:
+class GRPO(Objective):
     """One update for each batch of samples, as the mean over all their tokens (as in DAPO).
 
     The samples come from the very weights that are updated, so the probability ratio is 1 and needs
     no clipping. The gradient is then a cross-entropy's, weighted by the advantages.
     """
 
-    measure: str | None = "reward"
+    traits = traits.GRPO
 
-    def __init__(self, run: RunContext) -> None:
-        spec, settings = run.spec, run.spec.settings
-        assert settings.objective.reward
-        assert settings.objective.max_new_tokens
-        self._run, self._settings = run, settings
-        self._sampler = Sampler(
-            run.engine,
-            spec.chat,
-            Rewards(
-                settings.objective.reward,
-                spec.reward_functions,
-                spec.chat,
-                settings.objective.reward_timeout,
-            ),
-            settings.objective.max_new_tokens,
-            settings.data.max_length,
-            run.world,
-            spec.plan.levers.shard,
-            run.between,
-        )
-        self._advantages: dict[int, float] = {}  # by `id` of each sampled sequence
-        self._last_signal: int | None = None  # the last step at which some group's rewards differed
+    @cached_property
+    def beta(self) -> float:
+        return self.run.settings.objective.beta or 0.0
+
+    @cached_property
+    def temperature(self) -> float:
+        return self.run.settings.objective.temperature
+
+    @cached_property
+    def scorer(self) -> FrozenBase | None:
+        return FrozenBase(self.run.model, self.temperature) if self.beta else None
 
     def prepare(self, batch: Batch, model: Forward) -> Batch:
-        settings, store = self._settings, self._run.examples.store
-        prompts, steps = [prompt for (prompt,) in batch.examples], self._run.spec.batches.steps
+        """Sample a group of replies to each prompt, and set each reply's `advantage`."""
+        run = self.run
+        prompts = [prompt for (prompt,) in batch.examples]
         seeds = [self._seeds(batch.step, prompt) for prompt in prompts]
+        steps = (batch.step - 1, run.spec.batches.steps)
         with progress.hidden():
-            groups, figures = self._sampler.roll_out(
-                store, prompts, settings.objective.temperature, seeds, (batch.step - 1, steps)
+            groups, logged = self._sampler.roll_out(
+                run.examples.store, prompts, self.temperature, seeds, steps
             )
-        rewards = np.array([[one.reward for one in group] for group in groups])
-        advantages, scored = advantages_of(rewards), rewards[~np.isnan(rewards)]
-        sampled = [_sequences(*pair) for pair in zip(prompts, groups, strict=True)]
-        sequences = [sequence for group in sampled for sequence in group]
-        self._advantages = dict(zip(map(id, sequences), advantages.flatten().tolist(), strict=True))
+        examples = [_example(*pair) for pair in zip(prompts, groups, strict=True)]
+        has_signal = [any(reply.advantage for reply in example) for example in examples]
+        shown = int(np.argmax(has_signal))
+        self._keep_for_the_report(batch.step, prompts[shown], groups[shown])
+        self._warn_if_flat(batch.step, any(has_signal), groups[0][0])
 
-        # A flat group has no gradient. One reply stays if all are flat, so that AdamW still steps.
-        has_signal = np.asarray(advantages.any(1))
-        kept = [
-            g
-            for g, signal in zip(sampled, has_signal, strict=True)
-            if signal or settings.objective.beta
-        ]
-        packs = batch.packer.pack(kept or [sampled[0][:1]])
-        self._note(batch.step, prompts, groups, has_signal)
-        return replace(
-            batch,
-            examples=sampled,
-            packs=(_with_reference(pack, model) for pack in packs)
-            if settings.objective.beta
-            else packs,
-            tokens=sum(map(len, sequences)),
-            trained_tokens=sum(sequence.targets for sequence in sequences),
-            metrics=figures
-            | {
-                "reward": float(scored.mean()) if len(scored) else math.nan,
-                "unscored": 1 - len(scored) / rewards.size,
-                "flat_groups": float(1 - has_signal.mean()),
-                "reply_tokens": float(np.mean([sequence.targets for sequence in sequences])),
-                "unstopped": float(np.mean([not one.reply.stopped for g in groups for one in g])),
-            },
-        )
-
-    def normalizer(self, batch: Batch) -> float:
-        return batch.trained_tokens
+        # A flat group has no gradient but the KL penalty's. If all are flat, one reply stays, so
+        # that AdamW still steps. The loss is divided by the tokens of all groups.
+        kept = examples if self.beta else list(compress(examples, has_signal))
+        sampled = Batch.of(batch.step, examples, batch.packer)
+        metrics = logged | _metrics(groups) | {"flat_groups": 1 - float(np.mean(has_signal))}
+        return replace(sampled, examples=kept or [examples[0][:1]], metrics=metrics)
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
-        temperature = (
-            self._settings.objective.temperature
-        )  # replies are scored as they were sampled
-        of_sequences = torch.tensor([self._advantages.get(id(s), 0.0) for s in pack.sequences])
-        (advantages,) = send([of_sequences[pack.owners]], pack.ids.device)
-        # The loss is -advantage x ratio, whose value is -advantage.
-        if pack.reference is None:
-            weighted = outputs.tempered(temperature).cross_entropy(advantages)
+        """The loss is -advantage x ratio. Its value is -advantage, since the ratio is 1."""
+        outputs = outputs.tempered(self.temperature)  # replies are scored as they were sampled
+        advantages = pack.at_targets([reply.advantage for reply in pack.sequences])
+        if not self.beta:
+            weighted = outputs.cross_entropy(advantages)
             return Loss(weighted - weighted.detach() - advantages.sum())
-        with torch.no_grad():
-            reference = pack.reference.tempered(temperature).logprobs()
-        logprobs = outputs.tempered(temperature).logprobs()
-        ratios, divergence = (logprobs - logprobs.detach()).exp(), kl_estimate(logprobs, reference)
-        losses = ratios * ((self._settings.objective.beta or 0) * divergence - advantages)
-        return Loss(losses.sum(), {"kl": divergence.sum()})
+        logprobs = outputs.logprobs()
+        ratios = (logprobs - logprobs.detach()).exp()
+        parts = [reply.reference_logprobs for reply in pack.sequences]
+        reference = pack.join([part for part in parts if part is not None])
+        divergences = kl_estimate(logprobs, reference)
+        losses = ratios * (self.beta * divergences - advantages)
+        return Loss(losses.sum(), {"kl": divergences.sum()})
 
     def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
         """The reward of the greedy reply to each prompt, as a span's score. There is no loss."""
         prompts = [prompt for (prompt,) in examples.take(slice(None))]
         groups = self._sampler.roll_out(examples.store, prompts).groups
         spans = {
-            f"{prompt.key ^ prompt.example:x}": Span(0, 0, one.reward)
-            for prompt, (one,) in zip(prompts, groups, strict=True)
-            if not math.isnan(one.reward)
+            f"{prompt.key ^ prompt.example:x}": Span(0, 0, rollout.reward)
+            for prompt, (rollout,) in zip(prompts, groups, strict=True)
+            if not math.isnan(rollout.reward)
         }
         return HeldOutLoss.of(spans, len(examples))
 
+    @cached_property
+    def _sampler(self) -> Sampler:
+        spec, options = self.run.spec, self.run.settings.objective
+        assert options.reward
+        assert options.max_new_tokens
+        return Sampler(
+            self.run.engine,
+            spec.chat,
+            Rewards(options.reward, spec.reward_functions, spec.chat, options.reward_timeout),
+            options.max_new_tokens,
+            spec.settings.data.max_length,
+            self.run.world,
+            self.run.model.is_sharded,
+            self.run.between,
+        )
+
+    @cached_property
+    def _flat_steps(self) -> set[int]:
+        """The steps in which no group's rewards differed, since the last in which some did."""
+        return set()
+
     def _seeds(self, step: int, prompt: TokenSequence) -> list[int]:
         """A seed for each reply, from nothing but the run's seed, the step and the row."""
-        draws = range(self._settings.objective.generations)
-        return [
-            int(storage.digest(self._settings.run.seed, step, prompt.example, n)[:15], 16)
-            for n in draws
-        ]
+        settings = self.run.settings
+        draws = range(settings.objective.generations)
+        digests = [storage.digest(settings.run.seed, step, prompt.example, n) for n in draws]
+        return [int(digest[:15], 16) for digest in digests]
 
-    def _note(
-        self,
-        step: int,
-        prompts: list[TokenSequence],
-        groups: list[list[Rollout]],
-        has_signal: NDArray[np.bool_],
-    ) -> None:
-        """Keep a group for the report now and then, and warn if no group has anything to teach."""
-        run, steps = self._run, self._run.spec.batches.steps
-        if run.world.is_main and (step in (1, steps) or step % -(-steps // _SHOWN_STEPS) == 0):
-            place = int(has_signal.argmax())
-            asked = run.examples.store.extras(prompts[place].example)["messages"][-1]["content"]
-            scored = (one for one in groups[place] if not math.isnan(one.reward))
+    def _keep_for_the_report(self, step: int, prompt: TokenSequence, group: list[Rollout]) -> None:
+        run, steps = self.run, self.run.spec.batches.steps
+        is_shown = step in (1, steps) or step % math.ceil(steps / _SHOWN_STEPS) == 0
+        if run.world.is_main and is_shown:
+            asked = run.examples.store.extras(prompt.example)["messages"][-1]["content"]
+            scored = [one for one in group if not math.isnan(one.reward)]
             replies = [(one.reply.text, one.reward, one.reply.stopped) for one in scored]
             rollouts.add(run.folder.rollouts, rollouts.Group(step, asked, replies))
-        if has_signal.any() or self._last_signal is None:
-            self._last_signal = step - (not has_signal.any())
-        if step - self._last_signal == min(_FLAT_STEPS, steps):
-            reply, reward = groups[0][0]
-            shown = "None" if math.isnan(reward) else f"{reward:g}"
+
+    def _warn_if_flat(self, step: int, has_signal: bool, example: Rollout) -> None:
+        if has_signal:
+            self._flat_steps.clear()
+            return
+        self._flat_steps.add(step)
+        if len(self._flat_steps) == min(_FLAT_STEPS, self.run.spec.batches.steps):
+            reward = "None" if math.isnan(example.reward) else f"{example.reward:g}"
             log.warning(
-                f"For {step - self._last_signal} steps, all replies to each prompt got the same "
-                f"reward, which teaches nothing. The last was {shown}, for "
-                f"{reply.text[:200]!r}. Check the reward, --max-new-tokens and "
+                f"For {len(self._flat_steps)} steps, all replies to each prompt got the same "
+                f"reward, which teaches nothing. The last was {reward}, for "
+                f"{example.reply.text[:200]!r}. Check the reward, --max-new-tokens and "
                 "--temperature, or first train on some answers."
             )
 
 
-def _sequences(prompt: TokenSequence, group: list[Rollout]) -> Example:
-    joined = (np.concatenate([prompt.ids, np.array(one.reply.ids, np.int32)]) for one in group)
-    return tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined)
+def _example(prompt: TokenSequence, group: list[Rollout]) -> Example:
+    """The prompt followed by each of its replies, which alone are trained."""
+    advantages = advantages_of(np.array([rollout.reward for rollout in group]))
+    sequences = []
+    for rollout, advantage in zip(group, advantages.tolist(), strict=True):
+        ids = np.concatenate([prompt.ids, np.array(rollout.reply.ids, np.int32)])
+        trained = np.arange(len(ids)) >= len(prompt)
+        sequences.append(TokenSequence(ids, trained, advantage=advantage))
+    return tuple(sequences)
 
 
-def _with_reference(pack: Pack, model: Forward) -> Pack:
-    with adapter_disabled(model.model):
-        return replace(pack, reference=model(pack.to(model.compute.device)))
+def _metrics(groups: list[list[Rollout]]) -> dict[str, float]:
+    sampled = [rollout for group in groups for rollout in group]
+    rewards = [rollout.reward for rollout in sampled if not math.isnan(rollout.reward)]
+    return {
+        "reward": float(np.mean(rewards)) if rewards else math.nan,
+        "unscored": 1 - len(rewards) / len(sampled),
+        "reply_tokens": float(np.mean([len(rollout.reply.ids) for rollout in sampled])),
+        "unstopped": float(np.mean([not rollout.reply.stopped for rollout in sampled])),
+    }

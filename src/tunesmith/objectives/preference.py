@@ -1,6 +1,9 @@
 """DPO, ORPO and SimPO: losses on pairs of a chosen and a rejected answer."""
 
-from functools import partial
+from abc import abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,19 +11,21 @@ from torch.nn import functional as F
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
+from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation import preferences
 from tunesmith.evaluation.loss import Loss as HeldOutLoss
 from tunesmith.evaluation.loss import Span
+from tunesmith.evaluation.preferences import LogProbs
 from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
-from tunesmith.objectives.base import Loss, RunContext
-from tunesmith.objectives.reference import Reference
-from tunesmith.ops.device import send
+from tunesmith.objectives import traits
+from tunesmith.objectives.base import Loss, Objective
+from tunesmith.objectives.scorers import StoredReference
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
 
-_SUREST = -1e-6  # mean log-probability. The odds of a memorised answer would be infinite.
+_MAX_LOGPROB = -1e-6  # the odds of a memorised answer would be infinite
 
 
 def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
@@ -37,93 +42,172 @@ def odds_ratio_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     """The term that ORPO (Hong et al., 2024) adds to SFT, from the mean log-probabilities."""
 
     def log_odds(logprob: Tensor) -> Tensor:
-        return logprob - (-logprob.clamp(max=_SUREST).expm1()).log()
+        return logprob - (-logprob.clamp(max=_MAX_LOGPROB).expm1()).log()
 
     return -beta * F.logsigmoid(log_odds(chosen) - log_odds(rejected))
 
 
-class Pairwise:
-    """The mean loss of a step's pairs. Both answers follow one pass over their prompt.
+def wins(margins: Tensor) -> Tensor:
+    """1 for each margin above 0, 0 for one below, and a half for a tie."""
+    return (margins.sign() + 1) / 2
 
-    Each answer takes the gradient of its pair's loss with the other answer held constant. So where
-    a pair fits no pack, all that one pack needs of the other is a number, from a scoring pass.
+
+def span_name(chosen: TokenSequence, rejected: TokenSequence) -> str:
+    """The name under which two models' results on a held-out pair are matched."""
+    return f"{chosen.key ^ rejected.key >> 1:x}"
+
+
+class Pairs(NamedTuple):
+    """The pairs in a pack, by their answers' rewards.
+
+    A reward is log p - log p_reference for DPO, and the mean log-probability for ORPO and SimPO.
+    A pair that is too long for one pack appears in two, each time with one reward held constant.
     """
 
-    measure: str | None = "preference_accuracy"
+    chosen: Tensor  # [pairs]
+    rejected: Tensor  # [pairs]
+    shares: Tensor  # [pairs] a half if the pair appears in two packs, and otherwise 1
+    logprobs: Tensor  # [sequences] each answer's summed log-probability
 
-    def __init__(self, run: RunContext) -> None:
-        settings = run.spec.settings
-        self._run, self._beta = run, settings.objective.beta or 0.0
-        self._pair_loss = {
-            "dpo": partial(dpo_loss, beta=self._beta),
-            "orpo": partial(odds_ratio_loss, beta=self._beta),
-            "simpo": partial(simpo_loss, beta=self._beta, gamma=settings.objective.simpo_gamma),
-        }[settings.objective.name]
-        self.reference = Reference(run) if settings.objective.name == "dpo" else None
-        self._has_sft_term = settings.objective.name == "orpo"
-        self._apart: dict[tuple[int, Role], float] = {}  # the standings from the scoring pass
-        self._sft_weight = 0.0
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of `values` [pairs], in which a pair counts once over all of its packs."""
+        return (values - (1 - self.shares) * values.detach()).sum()
+
+
+class Pairwise(Objective):
+    """The mean loss of a step's pairs. Both answers follow one pass over their prompt."""
+
+    @abstractmethod
+    def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """Each pair's loss, from its answers' rewards. Held-out pairs are scored by it too."""
+
+    @cached_property
+    def beta(self) -> float:
+        return self.run.settings.objective.beta or 0.0
+
+    @cached_property
+    def scorer(self) -> StoredReference | None:
+        return StoredReference(self.run) if self.traits.has_reference else None
 
     def prepare(self, batch: Batch, model: Forward) -> Batch:
-        apart = [pair for pair in batch.examples if not batch.packer.keeps_together(pair)]
-        scored = logprobs.by_key(model, batch.packer, apart, self._run.between) if apart else {}
-        self._apart = {
-            (side.example, side.role): preferences.standing(side, scored, self._reference)
-            for pair in apart
-            for side in pair
-        }
-        if self._has_sft_term:  # which is a mean over the chosen tokens, and not over the pairs
-            self._sft_weight = len(batch.examples) / sum(pair[0].targets for pair in batch.examples)
-        return batch
+        """Where a pair fits no pack, give each answer the other's reward as its `baseline`."""
+        too_long = [pair for pair in batch.examples if not batch.packer.keeps_together(pair)]
+        if not too_long:
+            return batch
+        policy = logprobs.by_key(model, batch.packer, too_long, self.run.between)
 
-    def normalizer(self, batch: Batch) -> float:
-        return len(batch.examples)
+        def with_baselines(pair: Example) -> Example:
+            if batch.packer.keeps_together(pair):
+                return pair
+            chosen, rejected = pair
+            return (
+                replace(chosen, baseline=self._reward(rejected, policy)),
+                replace(rejected, baseline=self._reward(chosen, policy)),
+            )
+
+        return replace(batch, examples=[with_baselines(pair) for pair in batch.examples])
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
+        return self._ranking_loss(self.pairs(outputs, pack))
+
+    def pairs(self, outputs: Outputs, pack: Pack) -> Pairs:
+        """The rewards of each pair that has an answer in the pack."""
+        answers = pack.sequences
         sums = pack.sum_by_sequence(outputs.logprobs())
-        if not len(pack.labels):
-            return Loss(sums.sum())
-        columns = zip(*(self._constants(pack, n) for n in range(len(sums))), strict=True)
-        offset, divisor, is_chosen, place, apart = send([*map(torch.tensor, columns)], sums.device)
-        own = (sums - offset) / divisor
-        other = torch.where(place < 0, apart, own.detach()[place])
-        chosen, rejected = torch.where(is_chosen, own, other), torch.where(is_chosen, other, own)
-        losses = self._pair_loss(chosen, rejected)
-        total = (losses - losses.detach() / 2).sum()  # each pair is here twice
-        margins = (chosen - rejected).detach()
-        return Loss(
-            total - self._sft_weight * (sums * is_chosen).sum(),
-            {
-                "preference_accuracy": ((margins.sign() + 1) / 2).sum() / 2,
-                "margin": self._beta * margins.sum() / 2,
-                "chosen_reward": self._beta * (own * is_chosen).sum(),
-                "rejected_reward": self._beta * (own * ~is_chosen).sum(),
-            },
+        if self.traits.has_reference:
+            rewards = sums - pack.tensor([answer.reference for answer in answers])
+        else:
+            rewards = sums / pack.tensor([max(answer.targets, 1) for answer in answers])
+
+        # An answer from another pack stands in as a constant, after this pack's own.
+        rewards = torch.cat([rewards, pack.tensor([answer.baseline or 0.0 for answer in answers])])
+        chosen, rejected, shares = [], [], []
+        for own, answer in enumerate(answers):
+            is_split = answer.baseline is not None
+            other = len(answers) + own if is_split else own + 1
+            if answer.role is Role.CHOSEN or is_split:
+                chosen.append(own if answer.role is Role.CHOSEN else other)
+                rejected.append(other if answer.role is Role.CHOSEN else own)
+                shares.append(0.5 if is_split else 1.0)
+        return Pairs(
+            chosen=rewards[pack.tensor(chosen, torch.long)],
+            rejected=rewards[pack.tensor(rejected, torch.long)],
+            shares=pack.tensor(shares),
+            logprobs=sums,
         )
 
     def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
-        policy = preferences.logprobs_of(model, packer, examples, self._run.between)
-        pairs, reference = preferences.contests(examples.take(slice(None))), self._reference
-        standings = [[preferences.standing(s, policy, reference) for s in pair] for pair in pairs]
-        losses = self._pair_loss(*torch.tensor(standings).T)
-        if self._has_sft_term:
-            sums = torch.tensor([policy[chosen.key] for chosen, _ in pairs])
-            losses -= sums * len(pairs) / sum(chosen.targets for chosen, _ in pairs)
-        rows = zip(pairs, losses.tolist(), preferences.wins(pairs, policy, reference), strict=True)
-        spans = {f"{a.key ^ b.key >> 1:x}": Span(loss, 1, win) for (a, b), loss, win in rows}
+        policy = preferences.logprobs_of(model, packer, examples, self.run.between)
+        pairs = examples.take(slice(None))
+        losses = self._held_out_losses(pairs, policy)
+        spans = {}
+        for (chosen, rejected), loss in zip(pairs, losses.tolist(), strict=True):
+            margin = self._reward(chosen, policy) - self._reward(rejected, policy)
+            spans[span_name(chosen, rejected)] = Span(loss, 1, wins(torch.tensor(margin)).item())
         return HeldOutLoss.of(spans, len(examples))
 
-    @property
-    def _reference(self) -> preferences.LogProbs | None:
-        return self.reference.logprobs if self.reference else None
+    def _ranking_loss(self, pairs: Pairs) -> Loss:
+        chosen, rejected = pairs.chosen.detach(), pairs.rejected.detach()
+        metrics = {
+            "preference_accuracy": pairs.sum(wins(chosen - rejected)),
+            "margin": self.beta * pairs.sum(chosen - rejected),
+            "chosen_reward": self.beta * pairs.sum(chosen),
+            "rejected_reward": self.beta * pairs.sum(rejected),
+        }
+        return Loss(pairs.sum(self.pair_loss(pairs.chosen, pairs.rejected)), metrics)
 
-    def _constants(self, pack: Pack, place: int) -> tuple[float, int, bool, int, float]:
-        """What makes a sequence's log-probability its standing, and where the other answer's is."""
-        sequence: TokenSequence = pack.sequences[place]
-        is_chosen, reference = sequence.role is Role.CHOSEN, self._reference
-        offset, divisor = (
-            (0.0, sequence.targets) if reference is None else (reference[sequence.key], 1)
-        )
-        apart = self._apart.get((sequence.example, Role.REJECTED if is_chosen else Role.CHOSEN))
-        beside = place + 1 if is_chosen else place - 1
-        return offset, divisor, is_chosen, beside if apart is None else -1, apart or 0.0
+    def _held_out_losses(self, pairs: list[Example], policy: LogProbs) -> Tensor:
+        rewards = torch.tensor([[self._reward(one, policy) for one in pair] for pair in pairs])
+        return self.pair_loss(rewards[:, 0], rewards[:, 1])
+
+    def _reward(self, answer: TokenSequence, policy: LogProbs) -> float:
+        return preferences.standing(answer, policy, self.scorer.logprobs if self.scorer else None)
+
+
+class DPO(Pairwise):
+    """Direct preference optimization, against the model that the run starts from."""
+
+    traits = traits.DPO
+
+    def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return dpo_loss(chosen, rejected, self.beta)
+
+
+class SimPO(Pairwise):
+    """Simple preference optimization, which needs no reference model."""
+
+    traits = traits.SIMPO
+
+    def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return simpo_loss(chosen, rejected, self.beta, self.run.settings.objective.simpo_gamma)
+
+
+class ORPO(Pairwise):
+    """Odds ratio preference optimization: SFT on the chosen answers, plus a term for each pair."""
+
+    traits = traits.ORPO
+
+    def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return odds_ratio_loss(chosen, rejected, self.beta)
+
+    def prepare(self, batch: Batch, model: Forward) -> Batch:
+        """Set each answer's `weight` in the SFT term."""
+        weight = _sft_weight(list(batch.examples))
+        weighted = [(replace(chosen, weight=weight), other) for chosen, other in batch.examples]
+        return super().prepare(replace(batch, examples=weighted), model)
+
+    def loss(self, outputs: Outputs, pack: Pack) -> Loss:
+        pairs = self.pairs(outputs, pack)
+        ranking = self._ranking_loss(pairs)
+        weights = [one.weight if one.role is Role.CHOSEN else 0.0 for one in pack.sequences]
+        cross_entropy = -(pack.tensor(weights) * pairs.logprobs).sum()
+        return Loss(ranking.total + cross_entropy, ranking.metrics)
+
+    def _held_out_losses(self, pairs: list[Example], policy: LogProbs) -> Tensor:
+        cross_entropies = -torch.tensor([policy[chosen.key] for chosen, _ in pairs])
+        return super()._held_out_losses(pairs, policy) + _sft_weight(pairs) * cross_entropies
+
+
+def _sft_weight(pairs: list[Example]) -> float:
+    """The loss is divided by the pairs, but the SFT term is a mean over the chosen tokens."""
+    return len(pairs) / sum(chosen.targets for chosen, _ in pairs)

@@ -7,7 +7,6 @@ so full fine-tuning needs no second model, and a step no second pass.
 
 import json
 from dataclasses import replace
-from functools import cached_property
 from importlib import resources
 
 import torch
@@ -16,13 +15,11 @@ from torch import Tensor
 from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.ordering import places_in_step
 from tunesmith.data.batching.packing import Batch, Packer
-from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation.forgetting import encode_chats
-from tunesmith.models.forward.base import Forward
-from tunesmith.objectives.base import RunContext
+from tunesmith.objectives.scorers import RunContext
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
-from tunesmith.runs.scores import TeacherScores, by_sequence, laid_out
+from tunesmith.runs.scores import TopLogits, by_key
 
 _TOP_LOGITS = 64
 _ANCHORS_IN_A_STEP = 4
@@ -37,59 +34,56 @@ def anchor_chats() -> list[dict[str, str]]:
 
 
 class Anchors:
-    """A run's anchors, and the starting model's top logits on them."""
+    """A run's anchors, with the starting model as their teacher."""
 
     def __init__(self, run: RunContext) -> None:
-        self._run, self._settings = run, run.spec.settings
-        self._vocabulary = run.spec.chat.tokenizer.size
-        self._k = min(_TOP_LOGITS, self._vocabulary - 1)
-        self._scores: dict[int, tuple[Tensor, Tensor]] = {}  # by each sequence's `key`
+        """Read the starting model's top logits on the anchors, or have it score them now."""
+        self._run = run
+        # Every other anchor has the run's system prompt, so that chat survives with or without.
+        chats, chat, length = anchor_chats(), run.spec.chat, run.settings.data.max_length
+        self._examples = encode_chats(chats[::2], chat, length)
+        self._examples += encode_chats(chats[1::2], chat, length, run.spec.prompting.system)
 
-    @cached_property
-    def _examples(self) -> list[Example]:
-        """Every other anchor has the run's system prompt, so that chat survives with or without."""
-        chats, chat, length = anchor_chats(), self._run.spec.chat, self._settings.data.max_length
-        bare = encode_chats(chats[::2], chat, length)
-        return bare + encode_chats(chats[1::2], chat, length, self._run.spec.prompting.system)
-
-    def load(self) -> bool:
-        """Read the run's stored scores. Returns whether every worker has all of them."""
-        stored = TeacherScores(self._run.folder.path / "tokens/anchors")
-        keys = [sequence.key for (sequence,) in self._examples]
-        self._scores = {key: stored.read(key) for key in keys if key in stored}
-        return not self._run.world.any(any(key not in stored for key in keys))
-
-    @torch.no_grad()
-    def score(self, model: Forward, packer: Packer) -> None:
-        """Score the anchors with `model`, which must have the weights that the run started with."""
-        found: dict[int, TopK] = {}
-        for pack in replace(packer, world=SINGLE).pack(self._examples):  # each worker needs all
-            self._run.between()
-            outputs = model(pack.to(model.compute.device))
-            found |= by_sequence(outputs.top_k(self._k, self._vocabulary), pack)
-        self._scores = {key: (top.ids, top.logprobs) for key, top in found.items()}
-        if self._run.world.is_main:
-            TeacherScores(self._run.folder.path / "tokens/anchors").add(found, seconds=0)
+        self._stored = TopLogits(
+            run.folder.path / "tokens/anchors", _TOP_LOGITS, chat.tokenizer.size
+        )
+        keys = [anchor.key for (anchor,) in self._examples]
+        self._logits = {key: self._stored.read(key) for key in keys if key in self._stored}
+        if run.world.any(any(key not in self._logits for key in keys)):
+            with run.starting_weights():
+                run.fitted(self._score)
 
     def batch(self, step: int, packer: Packer) -> Batch | None:
         """The anchors of a step, if it has any. They follow from the seed and the step alone."""
         turn, wait = divmod(step, _interval(step))
         if wait or not self._examples:
             return None
-        places = places_in_step(
-            turn, len(self._examples), _ANCHORS_IN_A_STEP, self._settings.run.seed
-        )
+        seed = self._run.settings.run.seed
+        places = places_in_step(turn, len(self._examples), _ANCHORS_IN_A_STEP, seed)
         return Batch.of(step, [self._examples[place] for place in places], packer)
 
-    def divergence(self, model: Forward, pack: Pack) -> Tensor:
+    def divergence(self, pack: Pack) -> Tensor:
         """KL(starting model || model), summed over a pack's targets."""
-        scores = [self._scores[sequence.key] for sequence in pack.sequences if sequence.targets]
-        pack = pack.to(model.compute.device)
-        return model(pack).kl(laid_out(scores, pack, self._k, self._vocabulary))
+        model, empty = self._run.model, self._stored.empty
+        logits = [self._logits[one.key] if one.targets else empty for one in pack.sequences]
+        pack = pack.carrying(teacher=logits).to(model.compute.device)
+        return model(pack).kl(pack.teacher())
 
     def weight(self, step: int) -> float:
         """What a step's mean divergence counts for, which makes up for the steps without any."""
-        return self._settings.objective.preserve * _interval(step)
+        return self._run.settings.objective.preserve * _interval(step)
+
+    @torch.no_grad()
+    def _score(self, packer: Packer) -> None:
+        model, stored = self._run.model, self._stored
+        found: dict[int, TopK] = {}
+        for pack in replace(packer, world=SINGLE).pack(self._examples):  # each worker needs all
+            self._run.between()
+            outputs = model(pack.to(model.compute.device))
+            found |= by_key(outputs.top_k(stored.k, stored.vocabulary), pack)
+        self._logits = found
+        if self._run.world.is_main:
+            stored.add(found, seconds=0)
 
 
 def _interval(step: int) -> int:

@@ -10,14 +10,14 @@ _IMPOSSIBLE = -1e4  # as a log-probability. With -inf, the divergence would be N
 
 
 class TopK(NamedTuple):
-    """A model's predictions in brief: some tokens' log-probabilities, and that of all the rest."""
+    """A model's predictions in brief: the log-probabilities of k tokens, and of all the rest."""
 
     ids: Tensor  # [targets, k]
     logprobs: Tensor  # [targets, k + 1]
     vocabulary: int  # rows of the head past this are spare, and are left out of the softmax
 
     def kl_to(self, student: "TopK") -> Tensor:
-        """KL(self || student) for each target. Both must be of the same tokens."""
+        """KL(self || student) for each target. Both must have the same `ids`."""
         return (self.logprobs.exp() * (self.logprobs - student.logprobs)).sum(-1)
 
     def certain_of(self, token: int, targets: Tensor) -> "TopK":
@@ -47,7 +47,7 @@ class Outputs(Protocol):
         """Each target's log-probability, as [targets], with a gradient."""
 
     def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
-        """KL(other || self), summed over the targets that `other` was asked for.
+        """KL(other || self), summed over the targets.
 
         `other` comes from the same pack, and gets no gradient. `symmetric` adds KL(self || other).
         """

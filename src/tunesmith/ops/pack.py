@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tunesmith.ops.device import send
 from tunesmith.ops.indices import Spans, Targets
-from tunesmith.ops.outputs import Outputs
-from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.ops.outputs import TopK
+from tunesmith.ops.sequence import TokenSequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,6 @@ class Segment:
     inherited: int
     own: int
     trained: int  # its number of targets
-    role: Role = Role.TARGET
 
     @property
     def length(self) -> int:
@@ -55,7 +54,6 @@ class Pack:
     sequences: tuple[TokenSequence, ...] = ()  # what it was made of, one for each segment
     origin: "Pack | None" = None  # if this is a copy on a device, the pack on the host
     lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among XLA's chips
-    reference: Outputs | None = None  # another model's, if the objective has prepared them
     # What attention derives from the tree: made by the first layer, and used by all.
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
 
@@ -76,29 +74,25 @@ class Pack:
             trained = np.flatnonzero(sequence.trained[1:])
             ids.append(sequence.ids[inherited:length])
             positions.append(np.arange(inherited, length))
-            segments.append(Segment(inherited, own, len(trained), sequence.role))
+            segments.append(Segment(inherited, own, len(trained)))
             lineages.append(lineage)
             rows.append(lineage[trained])
             labels.append(sequence.ids[trained + 1])
             size += own
         target_rows, order = _joined(rows).sort(stable=True)
-        return cls._indexed(
+        ordered_labels = _joined(labels)[order]
+        return cls(
             ids=_joined(ids),
             positions=_joined(positions),
             segments=tuple(segments),
             sequences=tuple(sequences),
             lineage=_joined(lineages),
             target_rows=target_rows,
-            labels=_joined(labels)[order],
+            labels=ordered_labels,
             owners=_joined([np.full(len(part), i) for i, part in enumerate(labels)])[order],
+            spans=Spans.of([one.own for one in segments], list(map(torch.from_numpy, lineages))),
+            targets=Targets.of(target_rows, ordered_labels),
         )
-
-    @classmethod
-    def _indexed(cls, segments: tuple[Segment, ...], **tensors: Any) -> Self:
-        lineages = tensors["lineage"].split([segment.length for segment in segments])
-        spans = Spans.of([segment.own for segment in segments], lineages)
-        targets = Targets.of(tensors["target_rows"], tensors["labels"])
-        return cls(segments=segments, spans=spans, targets=targets, **tensors)
 
     @classmethod
     def empty(cls) -> Self:
@@ -130,47 +124,45 @@ class Pack:
         }
         return replace(self, **own, **derived, origin=self, masks={})
 
-    def targets_with(self, role: Role) -> Tensor:
-        """Which targets belong to a sequence of that role, as [targets] of bool."""
-        chosen = torch.tensor([segment.role is role for segment in self.segments])
-        return send([chosen[self.owners]], self.labels.device)[0]
+    def carrying(self, **values: Sequence[Any]) -> Self:
+        """A copy with these fields set on its sequences. Each list has one value for each."""
+        sequences = (
+            replace(sequence, **{name: column[place] for name, column in values.items()})
+            for place, sequence in enumerate(self.sequences)
+        )
+        return replace(self, sequences=tuple(sequences))
+
+    def tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        """The numbers as a tensor on the pack's device."""
+        return send([torch.tensor(values, dtype=dtype)], self.ids.device)[0]
+
+    def at_targets(self, values: Sequence[float]) -> Tensor:
+        """One number for each sequence, repeated at each of its targets, as [targets]."""
+        return send([torch.tensor(values, dtype=torch.float32)[self.owners]], self.ids.device)[0]
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
-        """Each sequence's sum of `values` [targets]. A GPU's `index_add` would not repeat."""
+        """Each sequence's sum of `values` [targets]. A GPU's `index_add` is not deterministic."""
         (owners,) = send([self.owners], values.device)
         is_own = owners == torch.arange(len(self.segments), device=values.device)[:, None]
         return torch.where(is_own, values, 0).sum(1)
 
-    def in_target_order(self, values: Tensor) -> Tensor:
-        """`values` [targets, ...] of one sequence after another, in the order of `labels`."""
-        return values[self.owners.argsort(stable=True).argsort()]
+    def split(self, values: Tensor) -> list[Tensor]:
+        """Each sequence's part of `values` [targets, ...]."""
+        (order,) = send([self.owners.argsort(stable=True)], values.device)
+        return list(values[order].split([segment.trained for segment in self.segments]))
 
-    def only(self, role: Role) -> "Pack":
-        """The pack of just the sequences of that role. Their targets keep their order."""
-        if self.origin:
-            return self.origin.only(role).to(self.ids.device)
-        numbers = [n for n, segment in enumerate(self.segments) if segment.role is role]
-        if not numbers:
-            return Pack.empty()
-        lineages = self.lineage.split(self.lengths)
-        rows, lineage = torch.cat([lineages[n] for n in numbers]).unique(return_inverse=True)
-        segments, size = [], 0
-        kept = [self.segments[n] for n in numbers]
-        for segment, own_rows in zip(kept, lineage.split([s.length for s in kept]), strict=True):
-            own = int((own_rows >= size).sum())  # with what it inherited from one that has gone
-            segments.append(replace(segment, inherited=segment.length - own, own=own))
-            size += own
-        targets = self.targets_with(role)
-        return Pack._indexed(
-            ids=self.ids[rows],
-            positions=self.positions[rows],
-            segments=tuple(segments),
-            sequences=tuple(self.sequences[n] for n in numbers),
-            lineage=lineage,
-            target_rows=torch.searchsorted(rows, self.target_rows[targets]),
-            labels=self.labels[targets],
-            owners=torch.searchsorted(torch.tensor(numbers), self.owners[targets]),
-        )
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        (order,) = send([self.owners.argsort(stable=True).argsort()], parts[0].device)
+        return torch.cat(list(parts))[order]
+
+    def teacher(self) -> TopK:
+        """The predictions that its sequences carry, at its targets and on its device."""
+        parts = [sequence.teacher for sequence in self.sequences if sequence.teacher]
+        ids = self.join([part.ids for part in parts])
+        logprobs = self.join([part.logprobs for part in parts])
+        sent = send([ids.flatten(), logprobs.flatten()], self.ids.device)
+        return TopK(sent[0].view(ids.shape), sent[1].view(logprobs.shape), parts[0].vocabulary)
 
 
 def _joined(arrays: Sequence[NDArray[np.integer]]) -> Tensor:

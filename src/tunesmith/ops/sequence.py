@@ -4,12 +4,17 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_HALF = 2**30
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tunesmith.ops.outputs import TopK
+
+_HALF = 2**30  # an image's key is spelled in two ids, each of which holds a number below this
 IMAGE_KEYS = _HALF**2
 
 
@@ -25,9 +30,9 @@ class Role(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
-    """Token ids and their loss mask.
+    """Token ids, their loss mask, and what an objective needs to know of them.
 
-    `trained[i]` says whether the model learns to predict `ids[i]`. The first never is.
+    `trained[i]` says whether the model learns to predict `ids[i]`. The first id is never trained.
 
     An image's tokens have negative ids that spell its key. So whatever hashes, sorts or shares ids
     tells two images apart, and takes two copies of one for the same.
@@ -38,6 +43,14 @@ class TokenSequence:
     role: Role = Role.TARGET
     example: int = -1  # its example's number, if it comes from a token store
 
+    # An objective and its Scorer set these for one step. No token store holds them.
+    weight: float = 1.0  # of its loss
+    advantage: float = 0.0  # of a sampled reply, over the others to its prompt
+    baseline: float | None = None  # the reward that its own is compared with
+    reference: float = 0.0  # the reference model's log-probability of all its trained tokens
+    reference_logprobs: "Tensor | None" = None  # the same, for each trained token
+    teacher: "TopK | None" = None  # a teacher's predictions at each trained token
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -45,6 +58,11 @@ class TokenSequence:
     def targets(self) -> int:
         """The number of its trained tokens."""
         return int(np.count_nonzero(self.trained[1:]))
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first that is trained."""
+        return int(self.trained.argmax())
 
     @property
     def key(self) -> int:
@@ -70,7 +88,7 @@ class ImageSpan(NamedTuple):
 
 
 def image_ids(key: int, tokens: int) -> list[int]:
-    """The ids of an image of two tokens or more. The first has one half of the key."""
+    """The ids of an image of two tokens or more. The first holds the key's high half."""
     high, low = divmod(key, _HALF)
     return [-1 - _HALF - high, *[-1 - low] * (tokens - 1)]
 

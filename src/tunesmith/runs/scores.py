@@ -16,7 +16,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tunesmith import storage
-from tunesmith.ops.device import send
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 
@@ -26,11 +25,9 @@ FORMAT = "1"
 def read_reference(path: Path) -> dict[int, float]:
     """The reference model's log-probability of each answer that it has scored."""
     tensors = _read(path)
-    return (
-        dict(zip(tensors["keys"].tolist(), tensors["logprobs"].tolist(), strict=True))
-        if tensors
-        else {}
-    )
+    if not tensors:
+        return {}
+    return dict(zip(tensors["keys"].tolist(), tensors["logprobs"].tolist(), strict=True))
 
 
 def write_reference(path: Path, scores: Mapping[int, float]) -> None:
@@ -38,11 +35,13 @@ def write_reference(path: Path, scores: Mapping[int, float]) -> None:
     _write(path, {"keys": torch.tensor([*scores]), "logprobs": torch.tensor([*scores.values()])})
 
 
-class TeacherScores:
-    """A folder of a teacher's top logits, in files of a few hundred sequences each."""
+class TopLogits:
+    """A folder of a model's top `k` logits, in files of a few hundred sequences each."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, k: int, vocabulary: int) -> None:
+        self.folder, self.k, self.vocabulary = folder, min(k, vocabulary - 1), vocabulary
+        # What a sequence with no trained token gets.
+        self.empty = TopK(torch.empty(0, self.k).long(), torch.empty(0, self.k + 1), vocabulary)
         self._places: dict[int, tuple[Path, slice]] = {}
         self._seconds: dict[Path, float] = {}
         for path in sorted(folder.glob("*.safetensors")):
@@ -53,17 +52,18 @@ class TeacherScores:
 
     @property
     def seconds(self) -> float:
-        """The time that the teacher took."""
+        """The time that scoring took."""
         return sum(self._seconds.values())
 
-    def read(self, key: int) -> tuple[Tensor, Tensor]:
-        """The `ids` and `logprobs` of a TopK, for each of a sequence's trained tokens."""
+    def read(self, key: int) -> TopK:
+        """The predictions at each of a sequence's trained tokens."""
         path, rows = self._places[key]
         with safe_open(path, "pt") as file:
-            return file.get_slice("ids")[rows].long(), file.get_slice("logprobs")[rows]
+            ids, logprobs = file.get_slice("ids")[rows], file.get_slice("logprobs")[rows]
+        return TopK(ids.long(), logprobs, self.vocabulary)
 
     def add(self, scores: Mapping[int, TopK], seconds: float) -> None:
-        """Store these in a file of their own."""
+        """Store some sequences' predictions in a file of their own."""
         tensors = {
             "keys": torch.tensor([*scores]),
             "ends": torch.tensor([len(one.ids) for one in scores.values()]).cumsum(0),
@@ -71,7 +71,8 @@ class TeacherScores:
             "logprobs": torch.cat([one.logprobs for one in scores.values()]),
             "seconds": torch.tensor([seconds]),
         }
-        _write(path := self.folder / f"{storage.digest([*scores])}.safetensors", tensors)
+        path = self.folder / f"{storage.digest([*scores])}.safetensors"
+        _write(path, tensors)
         self._index(path)
 
     def link_into(self, folder: Path, keys: Iterable[int]) -> None:
@@ -89,20 +90,11 @@ class TeacherScores:
             self._seconds[path] = tensors["seconds"].item()
 
 
-def by_sequence(top: TopK, pack: Pack) -> dict[int, TopK]:
+def by_key(top: TopK, pack: Pack) -> dict[int, TopK]:
     """The predictions at a pack's targets, on the host, under each sequence's `key`."""
-    order, counts = pack.owners.argsort(stable=True), [s.targets for s in pack.sequences]
-    ids, logprobs = (x.cpu()[order].split(counts) for x in (top.ids, top.logprobs))
+    ids, logprobs = pack.split(top.ids.cpu()), pack.split(top.logprobs.cpu())
     parts = zip(pack.sequences, ids, logprobs, strict=True)
     return {sequence.key: TopK(a, b, top.vocabulary) for sequence, a, b in parts}
-
-
-def laid_out(scores: list[tuple[Tensor, Tensor]], pack: Pack, k: int, vocabulary: int) -> TopK:
-    """Each sequence's stored ids and log-probabilities, at the pack's targets and on its device."""
-    parts = [(torch.empty(0, k, dtype=torch.long), torch.empty(0, k + 1)), *scores]
-    on_host = [pack.in_target_order(torch.cat(each)).flatten() for each in zip(*parts, strict=True)]
-    ids, logprobs = send(on_host, pack.ids.device)
-    return TopK(ids.view(-1, k), logprobs.view(-1, k + 1), vocabulary)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

@@ -10,17 +10,15 @@ from torch import nn
 
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.world import SINGLE
-from tunesmith.config import LEARNABLE_METRICS
-from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import forgetting, loss, recall
 from tunesmith.evaluation.harness import with_errors
-from tunesmith.evaluation.loss import Spans, measure_loss
+from tunesmith.evaluation.loss import Spans
 from tunesmith.evaluation.metrics import Scores
 from tunesmith.inference.generate import Reply
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
-from tunesmith.objectives.base import HasOwnMeasure, Objective
+from tunesmith.objectives.base import Objective
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
 from tunesmith.runs.folder import RunFolder
@@ -140,17 +138,10 @@ class Evaluator:
             "chat_loss_after": self.chat_loss(),
         }
 
-    @property
-    def _measure(self) -> str | None:
-        """The name of what the held-out spans' scores are, if they count."""
-        if isinstance(self.objective, HasOwnMeasure):
-            return self.objective.measure
-        return "exact_match" if self.spec.settings.evaluation.metric in LEARNABLE_METRICS else None
-
     def _own_results(self, before: Spans, after: Spans) -> dict[str, Any]:
         """The Summary's fields for the objective's own measure."""
         change = loss.compare(before, after, by_score=True)
-        if not (isinstance(self.objective, HasOwnMeasure) and (name := self._measure) and change):
+        if not ((name := self.objective.traits.measure) and change):
             return {}
         first, last = (Scores.of({name: [s.score for s in x.values()]}) for x in (before, after))
         return {
@@ -170,19 +161,14 @@ class Evaluator:
         shares = world.gather([[reply.text, reply.stopped] for reply in own])
         return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
 
-    def _loss(self, examples: Subset, packer: Packer) -> loss.Loss:
-        forward = self.engine.forward
-        if isinstance(self.objective, HasOwnMeasure):
-            return self.objective.evaluate(examples, forward, packer)
-        return measure_loss(forward, packer, examples, self.spec.chat.tokenizer, self.stop.check)
-
     def _losses(self, packer: Packer) -> tuple[Figures, Spans]:
         sets = self.spec.held_out.by_label()
-        losses = {name: self._loss(examples, packer) for name, examples in sets.items()}
+        forward = self.engine.forward
+        losses = {name: self.objective.evaluate(one, forward, packer) for name, one in sets.items()}
         figures, spans = {}, loss.merged([one.spans for one in losses.values()])
         if tokens := sum(one.tokens for one in losses.values()):
             figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
-        if spans and (measure := self._measure):
+        if spans and (measure := self.objective.measure):
             figures[f"eval_{measure}"] = sum(one.score for one in spans.values()) / len(spans)
         figures |= {f"eval_loss/{n}": one.loss for n, one in losses.items() if n and one.tokens}
         if lines := sum(one.lines or 0 for one in losses.values()):

@@ -17,7 +17,8 @@ from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import TrainingError
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
-from tunesmith.objectives.base import Objective
+from tunesmith.objectives.base import LossFunction, Objective
+from tunesmith.objectives.checks import LossChecker
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule
@@ -68,6 +69,12 @@ class StepRecord:
     metrics: dict[str, float]  # the objective's own
 
 
+# The names in a line of `metrics.jsonl` that no objective's metric may take.
+OWN_FIGURES = frozenset(
+    [*StepRecord.__annotations__, "preserve_kl", "tokens_per_second", "matmul_share"]
+)
+
+
 @dataclass(slots=True)
 class TrainStep:
     """Takes optimizer steps on an objective, with loss scaling for fp16.
@@ -85,6 +92,7 @@ class TrainStep:
     state: TrainState
     world: World
     stop: StopSignal
+    checker: LossChecker | None = None  # for an objective of the user's own
     anchors: Anchors | None = None
 
     def run(self, batch: Batch) -> StepRecord:
@@ -121,13 +129,13 @@ class TrainStep:
             metrics={**batch.metrics, **sums},
         )
 
-    def accumulate(self, pack: Pack, batch: Batch) -> dict[str, Tensor]:
+    def accumulate(self, pack: Pack, batch: Batch, loss_of: LossFunction) -> dict[str, Tensor]:
         """Add one pack's share of the gradient, and return its share of the loss and metrics."""
         pack, normalizer = pack.to(self.forward.compute.device), self.objective.normalizer(batch)
         self.dropout.step, self.dropout.positions = batch.step, pack.positions
         try:
             outputs = self.forward(pack)
-            loss = self.objective.loss(outputs, pack)
+            loss = self.checker(loss_of, outputs, pack) if self.checker else loss_of(outputs, pack)
             # Divide by the whole step's count, so that how it was split into packs cannot matter.
             total = loss.total / normalizer + outputs.router_loss() / batch.trained_tokens
             del outputs  # on the plain path it holds logits that the backward pass does not need
@@ -165,13 +173,13 @@ class TrainStep:
 
     def _passes(self, batch: Batch) -> Iterator[tuple[Pack, dict[str, Tensor]]]:
         """Add the gradient of each of the step's packs, and then of its anchors' packs."""
-        for pack in batch.packs:
+        for pack, loss_of in self.objective.passes(batch):
             self.stop.check()
-            yield pack, self.accumulate(pack, batch)
+            yield pack, self.accumulate(pack, batch, loss_of)
         if self.anchors and (held := self.anchors.batch(batch.step, batch.packer)):
             for pack in held.packs:
                 self.stop.check()
-                share = self.anchors.divergence(self.forward, pack) / held.trained_tokens
+                share = self.anchors.divergence(pack) / held.trained_tokens
                 (share * self.anchors.weight(batch.step) * self.state.loss_scale).backward()
                 yield pack, {"preserve_kl": share.detach()}
 

@@ -4,17 +4,15 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
 
 from tunesmith import progress, storage
 from tunesmith.backends import memory
-from tunesmith.config import DeviceOptions, RunSettings, Settings
+from tunesmith.config import DeviceOptions, Settings
 from tunesmith.data.batching.ordering import Subset
-from tunesmith.data.store import TokenStore
-from tunesmith.data.tokenize.examples import Example
 from tunesmith.data.tokenize.objectives import as_the_teacher_sees
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
@@ -24,7 +22,7 @@ from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.folder import fetch_target, find_weights, require_finished
-from tunesmith.runs.scores import TeacherScores, by_sequence
+from tunesmith.runs.scores import TopLogits, by_key
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_spec import RunSpec
 
@@ -44,86 +42,73 @@ def placement_of(settings: Settings) -> DeviceOptions:
     return DeviceOptions() if settings.parallel.ray else settings.placement
 
 
-def score(spec: RunSpec, stored: Path | None = None) -> TeacherScores | None:
+def score(spec: RunSpec, stored: Path | None = None) -> TopLogits | None:
     """Have the teacher score what the run will meet, into the cache, where a killed job goes on.
 
     Returns None if the run has no use for its logits, or has all of them in `stored`.
     """
-    settings = spec.settings
-    if not settings.objective.teacher or settings.objective.teacher_writes:
+    options, vocabulary = spec.settings.objective, spec.chat.tokenizer.size
+    if not options.teacher or options.teacher_writes:
         return None
     if stored:
-        own = TeacherScores(stored)
-        if all(sequence.key in own for sequence, _ in _views(spec)):
+        own = TopLogits(stored, options.top_logits, vocabulary)
+        if all(sequence.key in own for sequence in _sequences(spec)):
             return None
-    teacher = open_teacher(settings.objective.teacher)
+    teacher = open_teacher(options.teacher)
     _check_vocabulary(teacher, spec)
-    vocabulary = spec.chat.tokenizer.size
-    k = min(settings.objective.top_logits, vocabulary - 1)
-    stop = _stop_to_teach(teacher, spec)
-    shape = (k, vocabulary, stop)
-    name = storage.digest(
-        teacher.identity, shape, settings.objective.temperature, settings.parallel.precision
-    )
+    k, stop = min(options.top_logits, vocabulary - 1), _stop_to_teach(teacher, spec)
+    precision = spec.settings.parallel.precision
+    name = storage.digest(teacher.identity, (k, vocabulary, stop), options.temperature, precision)
     folder = storage.private_cache("tokens") / f"teacher-{name}"
     with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
         folder.mkdir(parents=True, exist_ok=True)
         folder.touch()
-        scores = TeacherScores(folder)
-        sizes = {
-            s.key: (len(s), s.targets) for s, _ in _checked(spec, teacher) if s.key not in scores
-        }
-        if not sizes:
-            return scores
-        size = sum(targets for _, targets in sizes.values()) * (8 * k + 4)
-        storage.require_space(folder, size, "The teacher's logits", "Lower --top-logits.")
-        log.info(f"{teacher.base.name} scores the data once, and its top {k} logits are stored.")
-        loaded, lengths = (
-            LoadedModel(teacher, placement_of(settings)),
-            [n for n, _ in sizes.values()],
-        )
-        loaded.expect_images(spec.data.image_tokens)
-        missing = (sequence for sequence, _ in _views(spec) if sizes.pop(sequence.key, None))
-        _score_all(loaded, missing, lengths, scores, settings, (k, vocabulary), stop)
-    loaded.unload()
+        logits = TopLogits(folder, k, vocabulary)
+        model = LoadedModel(teacher, placement_of(spec.settings))
+        _score_missing(model, teacher, spec, logits, stop)
+    model.unload()
     memory.keep_freed_pages(False)
-    memory.release_after_failure(loaded.compute.device)
-    return scores
+    memory.release_after_failure(model.compute.device)
+    return logits
 
 
-def store_in(folder: Path, scores: TeacherScores | None, spec: RunSpec) -> None:
-    """Give a run its own copy of the scores, so that it needs neither the teacher nor the cache."""
-    if scores:
-        scores.link_into(folder, (sequence.key for sequence, _ in _views(spec)))
+def store_in(folder: Path, logits: TopLogits | None, spec: RunSpec) -> None:
+    """Give a run its own copy of the logits, so that it needs neither the teacher nor the cache."""
+    if logits:
+        logits.link_into(folder, (sequence.key for sequence in _sequences(spec)))
 
 
 @torch.no_grad()
-def _score_all(
-    teacher: LoadedModel,
-    sequences: Iterator[TokenSequence],
-    lengths: list[int],
-    scores: TeacherScores,
-    settings: RunSettings,
-    top: tuple[int, int],
-    stop: int | None,
+def _score_missing(
+    model: LoadedModel, teacher: Target, spec: RunSpec, logits: TopLogits, stop: int | None
 ) -> None:
+    lengths, targets = {}, {}  # by `key`, so that a repeated sequence is scored once
+    for sequence in _sequences(spec, teacher.base.context):
+        if (key := sequence.key) not in logits:
+            lengths[key], targets[key] = len(sequence), sequence.targets
+    if not lengths:
+        return
+    size = sum(targets.values()) * (8 * logits.k + 4)
+    storage.require_space(logits.folder, size, "The teacher's logits", "Lower --top-logits.")
+    log.info(f"{teacher.base.name} scores the data once, and its top {logits.k} logits are stored.")
+    model.expect_images(spec.data.image_tokens)
+    temperature = spec.settings.objective.temperature
     with (
-        teacher.for_evaluation(max(lengths), sum(lengths)) as (forward, packer),
+        model.for_evaluation(max(lengths.values()), sum(lengths.values())) as (forward, packer),
         progress.task("Scoring with the teacher", len(lengths)) as task,
     ):
-        while some := list(islice(sequences, _IN_A_FILE)):
+        missing = (sequence for sequence in _sequences(spec) if lengths.pop(sequence.key, None))
+        while some := list(islice(missing, _IN_A_FILE)):
             began, found = time.monotonic(), dict[int, TopK]()
             for group in replace(packer, longest=0).group(some):
                 pack = Pack.of(group, longest=0)
-                outputs = forward(pack.to(forward.compute.device)).tempered(
-                    settings.objective.temperature
-                )
-                said = outputs.top_k(*top)
+                outputs = forward(pack.to(forward.compute.device))
+                top = outputs.tempered(temperature).top_k(logits.k, logits.vocabulary)
                 if stop is not None:
-                    said = said.certain_of(stop, pack.labels.to(said.ids.device) == stop)
-                found |= by_sequence(said, pack)
+                    top = top.certain_of(stop, pack.labels.to(top.ids.device) == stop)
+                found |= by_key(top, pack)
                 task.advance(len(group))
-            scores.add(found, time.monotonic() - began)
+            logits.add(found, time.monotonic() - began)
 
 
 def _stop_to_teach(teacher: Target, spec: RunSpec) -> int | None:
@@ -133,28 +118,22 @@ def _stop_to_teach(teacher: Target, spec: RunSpec) -> int | None:
     return None if is_alike else ours.stop_id
 
 
-def _views(spec: RunSpec) -> Iterator[tuple[TokenSequence, TokenStore]]:
-    """Every sequence that the run will meet, as the teacher sees it, and where it is stored."""
-    trained = spec.batches.examples
-    assert isinstance(trained, Subset)
-    parts: list[tuple[Iterator[list[Example]], TokenStore]] = [
-        (spec.batches.first_epoch(), trained.store),
+def _sequences(spec: RunSpec, context: int | None = None) -> Iterator[TokenSequence]:
+    """Every sequence that the run will meet, as the teacher sees it. Raises past its `context`."""
+    assert isinstance(spec.batches.examples, Subset)
+    for groups, store in (
+        (spec.batches.first_epoch(), spec.batches.examples.store),
         (preferences.windows(spec.held_out), spec.held_out.store),
-    ]
-    for batches, store in parts:
-        for example in (example for examples in batches for example in examples):
-            yield from ((sequence, store) for sequence in as_the_teacher_sees(example, store))
-
-
-def _checked(spec: RunSpec, teacher: Target) -> Iterator[tuple[TokenSequence, TokenStore]]:
-    for sequence, store in _views(spec):
-        if (context := teacher.base.context) and len(sequence) - 1 > context:
-            raise DataError(
-                f"{store.origin(sequence.example)}: the teacher would read {len(sequence):,} "
-                f"tokens, and has room for {context:,}.",
-                "Lower --max-length, or shorten the row's `teacher_context`.",
-            )
-        yield sequence, store
+    ):
+        for example in chain.from_iterable(groups):
+            for sequence in as_the_teacher_sees(example, store):
+                if context and len(sequence) - 1 > context:
+                    raise DataError(
+                        f"{store.origin(sequence.example)}: the teacher would read "
+                        f"{len(sequence):,} tokens, and has room for {context:,}.",
+                        "Lower --max-length, or shorten the row's `teacher_context`.",
+                    )
+                yield sequence
 
 
 def _check_vocabulary(teacher: Target, spec: RunSpec) -> None:
@@ -166,6 +145,6 @@ def _check_vocabulary(teacher: Target, spec: RunSpec) -> None:
     if odd := [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= rows]:
         raise ModelError(
             f"{teacher.base.name} has another vocabulary than {spec.base.name}: {len(odd):,} of "
-            f"{len(ours):,} tokens differ, such as {min(odd)!r}. Their logits do not compare.",
+            f"{len(ours):,} tokens differ, such as {min(odd)!r}. Their logits cannot be compared.",
             f"Use a teacher of the same family, or {writing} to train on its answers as text.",
         )

@@ -25,6 +25,7 @@ from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
 from tunesmith.models.weights.writing import as_stored, write_tensors
+from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.optimizer import Optimizer
 
@@ -83,7 +84,7 @@ class TrainableModel:
         return sum(w.nbytes for w in weights if not w.is_meta) + self.optimizer.state_bytes()
 
     @contextmanager
-    def as_at_the_start(self, initial_adapter: Path) -> Iterator[None]:
+    def as_at_the_start(self, folder: RunFolder) -> Iterator[None]:
         """Within the block, the model is the one that the run began with.
 
         A checkpoint's adapter is read with the model, but its full weights only by `restore`.
@@ -94,7 +95,7 @@ class TrainableModel:
             with adapter_disabled(self.model):
                 yield
         else:
-            self.restore(initial_adapter)
+            self.restore(folder.initial_adapter)
             try:
                 yield
             finally:

@@ -18,11 +18,10 @@ from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.evaluation.loss import merged
 from tunesmith.memory import timing
-from tunesmith.objectives.base import RunContext
-from tunesmith.objectives.choice import choose_objective
-from tunesmith.objectives.distill import Distill
+from tunesmith.objectives.checks import LossChecker
+from tunesmith.objectives.choice import objective_for
 from tunesmith.objectives.preserve import Anchors
-from tunesmith.objectives.reference import Reference
+from tunesmith.objectives.scorers import RunContext
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder, Summary
 from tunesmith.runs.layout import RESULTS
@@ -35,7 +34,7 @@ from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.evaluator import Evaluator, TrainingEngine
 from tunesmith.training.lr_schedule import LRSchedule
 from tunesmith.training.oom import LivePlan
-from tunesmith.training.step import FIRST_FP16_SCALE, StepRecord, TrainState, TrainStep
+from tunesmith.training.step import FIRST_FP16_SCALE, OWN_FIGURES, StepRecord, TrainState, TrainStep
 from tunesmith.training.trainable import TrainableModel
 
 if TYPE_CHECKING:
@@ -72,9 +71,18 @@ class Trainer:
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
         engine = TrainingEngine(self.forward, self.plan)
-        context = RunContext(spec, folder, engine, peers, self.stop.check)
-        self.objective = choose_objective(context)
-        self.anchors = Anchors(context) if settings.objective.preserve else None
+        self._context = RunContext(
+            spec=spec,
+            folder=folder,
+            world=peers,
+            model=self.forward,
+            engine=engine,
+            is_resumed=self._checkpoint is not None,
+            between=self.stop.check,
+            fitted=self.plan.fitted,
+            starting_weights=partial(self.trainable.as_at_the_start, folder),
+        )
+        self.objective = objective_for(self._context)
         self.train_step = TrainStep(
             self.forward,
             self.objective,
@@ -85,7 +93,7 @@ class Trainer:
             self.state,
             peers,
             self.stop,
-            self.anchors,
+            LossChecker(settings.traits.title, OWN_FIGURES) if settings.traits.is_custom else None,
         )
         self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop, self.objective)
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
@@ -95,12 +103,12 @@ class Trainer:
     def run(self) -> Summary:
         """Train to the last step and save the result. On a signal, save and raise Interrupted."""
         state = self.state
-        self._score_the_anchors()
-        scoring_seconds = self._score_the_reference()
+        # Frozen models score first, since a checkpoint may then replace the starting weights.
+        if self.spec.settings.objective.preserve:
+            self.train_step.anchors = Anchors(self._context)
+        scoring_seconds = self.objective.scorer.prepare() if self.objective.scorer else 0.0
         if self._checkpoint:
             self.checkpointer.restore(self._checkpoint)
-        elif isinstance(self.objective, Distill):
-            scoring_seconds = self.objective.teacher.seconds
         state.seconds += scoring_seconds
         if self.spec.settings.data.stream:
             self._windows = streaming.windows_for(self.folder, self.spec, state, self.stop)
@@ -126,26 +134,6 @@ class Trainer:
                     f"Stopped and saved after step {state.step} of {self.spec.batches.steps}.\n"
                     f"Go on with: {self.folder.resume_command}"
                 ) from None
-
-    def _score_the_anchors(self) -> None:
-        if self.anchors and not self.anchors.load():
-            with self.trainable.as_at_the_start(self.folder.initial_adapter):
-                self.plan.fitted(partial(self.anchors.score, self.forward))
-
-    def _score_the_reference(self) -> float:
-        """Have the starting model score what it has not yet. Returns the seconds that took."""
-        reference: Reference | None = getattr(self.objective, "reference", None)
-        began = time.monotonic()
-        with progress.hidden():
-            if reference is None or not any(reference.unscored()):
-                return 0.0
-        try:
-            with self.trainable.as_at_the_start(self.folder.initial_adapter):
-                for examples in reference.unscored():
-                    self.plan.fitted(partial(reference.score, examples, self.forward))
-        finally:
-            reference.save()
-        return time.monotonic() - began
 
     def _measure_the_start(self) -> None:
         state = self.state

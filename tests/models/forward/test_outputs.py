@@ -1,7 +1,5 @@
 """Every forward's Outputs against plain torch on the logits of stock transformers."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
@@ -13,10 +11,9 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.xla import XlaForward
-from tunesmith.ops.sequence import Role
 
 PACKERS = {PackedForward: Packer(60), PlainForward: Packer(0), XlaForward: Packer(60, lanes=2)}
-ROWS = [replace(row, role=Role(n % 2)) for n, row in enumerate(tiny.sequences())]
+ROWS = tiny.sequences()
 
 pytestmark = pytest.mark.parametrize("kind", PACKERS, ids=lambda kind: kind.name)
 
@@ -62,20 +59,18 @@ def test_logprobs_follow_the_labels_and_have_a_gradient(kind):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.parametrize("only", [None, Role.ANCHOR])
-def test_kl_is_from_another_model_on_the_targets_it_was_asked_for(kind, only, symmetric):
-    rows = [row for row in ROWS if only in (None, row.role)]
+def test_kl_is_from_another_model(kind, symmetric):
     with torch.no_grad():
-        q, _ = stock(tiny.random_model("llama"), rows)
+        q, _ = stock(tiny.random_model("llama"))
     reference = kind(tiny.random_model("llama"), Compute(CPU, "fp32"))
 
     def expected(model):
-        p, _ = stock(model, rows)
+        p, _ = stock(model)
         return (kl_divergence(q, p) + symmetric * kl_divergence(p, q)).sum()
 
     def found(outputs, pack):
         with torch.no_grad():
-            other = reference(pack, only)
+            other = reference(pack)
         return outputs.kl(other, symmetric)
 
     check(kind, found, expected)

@@ -136,23 +136,27 @@ def weight_of(pack: Pack) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One optimizer step's examples over all workers, and this worker's micro-batches of them."""
+    """One optimizer step's examples over all workers, and the packer that divides them."""
 
     step: int
     examples: Sequence[Example]
-    packs: Iterable[Pack]  # once an objective has prepared them, they may serve only once
     tokens: int  # as the user counts them: a shared prefix once for each example that has it
     trained_tokens: int
-    packer: Packer  # that made the packs
+    packer: Packer
     metrics: Mapping[str, float] = field(default_factory=dict)  # that preparing it has measured
 
     @classmethod
     def of(cls, step: int, examples: Sequence[Example], packer: Packer) -> "Batch":
-        """Count and pack the examples of a step."""
+        """Count the tokens in the examples of a step."""
         sequences = [sequence for example in examples for sequence in example]
         tokens = sum(len(s) - (len(s) > packer.longest) for s in sequences)
         trained = sum(sequence.targets for sequence in sequences)
-        return cls(step, examples, packer.pack(examples), tokens, trained, packer)
+        return cls(step, examples, tokens, trained, packer)
+
+    @property
+    def packs(self) -> list[Pack]:
+        """This worker's micro-batches, packed anew from the examples."""
+        return self.packer.pack(self.examples)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,6 @@ from tunesmith.ops.kernels.trials import Sizes
 from tunesmith.ops.loss import Head
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import Role
 
 
 class Forward(ABC):
@@ -33,14 +32,10 @@ class Forward(ABC):
         self.decoder = decoder_of(model)
         self.config = model.config.get_text_config(decoder=True)
 
-    def __call__(self, pack: Pack, only: Role | None = None) -> Outputs:
-        """Run the model on a pack, which is on its device.
-
-        With `only`, the outputs are needed for just the sequences of that role, as the reference
-        in `Outputs.kl`, and the others may be left out of the pass.
-        """
+    def __call__(self, pack: Pack) -> Outputs:
+        """Run the model on a pack, which is on its device."""
         with quietly(), self.compute.autocast():
-            return self._outputs(pack, only)
+            return self._outputs(pack)
 
     @torch.no_grad()
     def scores(self, pack: Pack) -> tuple[Tensor, Tensor]:
@@ -75,7 +70,7 @@ class Forward(ABC):
         return getattr(self.config, "router_aux_loss_coef", None) or 0.0
 
     @abstractmethod
-    def _outputs(self, pack: Pack, only: Role | None) -> Outputs: ...
+    def _outputs(self, pack: Pack) -> Outputs: ...
 
 
 def attention_spec(query: Tensor, options: dict[str, Any]) -> AttentionSpec:

@@ -24,13 +24,12 @@ from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
-from tunesmith.ops.device import send
 from tunesmith.ops.kernels.table import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import JoinedCaches, KVCache
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import STATE_BYTES
-from tunesmith.ops.sequence import Role, TokenSequence
+from tunesmith.ops.sequence import TokenSequence
 
 T = TypeVar("T")
 
@@ -114,14 +113,10 @@ class PackedForward(Forward):
         """Decode: add one token to each row of the KV cache, and return the logits after it."""
         return self._next_logits(*cache.begin_step(ids), None, cache, slice(None))
 
-    def _outputs(self, pack: Pack, only: Role | None) -> "PackedOutputs":
-        asked = None
-        if only is not None:
-            (asked,) = send([pack.on_host.targets_with(only).nonzero()[:, 0]], pack.ids.device)
-            pack = pack.only(only)
+    def _outputs(self, pack: Pack) -> "PackedOutputs":
         self._blocks.cast_adapter()
         hidden, routers = self._decoder(pack.ids, pack.positions, pack, None, self._images(pack))
-        return PackedOutputs(self, pack, hidden, routers, asked)
+        return PackedOutputs(self, pack, hidden, routers)
 
     def _images(self, pack: Pack) -> ImageInputs | None:
         if pack.on_host.ids.numpy().min() >= 0:
@@ -175,7 +170,6 @@ class PackedOutputs:
     pack: Pack
     hidden: Tensor  # [tokens, width]
     routers: tuple[Tensor, ...]  # each [tokens, experts]
-    asked: Tensor | None  # if `pack` is a part of another, the numbers of its targets in that one
     temperature: float = 1.0
 
     def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
@@ -187,11 +181,10 @@ class PackedOutputs:
         return self._with_head(lambda head: loss.logprobs(self.hidden, head, self.pack.targets))
 
     def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
+        ours = self.hidden[self.pack.target_rows]
         if isinstance(other, TopK):
-            hidden = self.hidden[self.pack.target_rows]
-            return self._with_head(lambda head: loss.kl_from_top_k(hidden, head, other))
-        rows = self.pack.target_rows if other.asked is None else self.pack.target_rows[other.asked]
-        ours, theirs = self.hidden[rows], other.hidden.detach()[other.pack.target_rows]
+            return self._with_head(lambda head: loss.kl_from_top_k(ours, head, other))
+        theirs = other.hidden.detach()[other.pack.target_rows]
         return self._with_head(
             lambda head: loss.kl_divergence(ours, head, theirs, other.forward.head, symmetric)
         )

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from tunesmith.models.forward.base import Forward
 from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import Role
 
 
 class PlainForward(Forward):
@@ -17,8 +16,7 @@ class PlainForward(Forward):
 
     name = "plain"
 
-    def _outputs(self, pack: Pack, only: Role | None) -> "PlainOutputs":
-        pack = pack if only is None else pack.only(only)
+    def _outputs(self, pack: Pack) -> "PlainOutputs":
         (segment,) = pack.segments
         output = self.model(input_ids=pack.ids[None], use_cache=False)
         balance = getattr(output, "aux_loss", None)
@@ -47,8 +45,7 @@ class PlainOutputs:
     def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
         if isinstance(other, TopK):
             return other.kl_to(top_k_of(self.logits, other.ids, other.vocabulary)).sum()
-        logits = self.logits[: len(other.logits)]  # the one sequence was asked for, or none was
-        return kl_of(logits.log_softmax(-1), other.logits.log_softmax(-1), symmetric).sum()
+        return kl_of(self.logits.log_softmax(-1), other.logits.log_softmax(-1), symmetric).sum()
 
     def tempered(self, temperature: float) -> Self:
         return replace(self, logits=self.logits / temperature)

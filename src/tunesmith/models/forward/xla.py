@@ -15,7 +15,6 @@ from tunesmith.models.forward.plain import kl_of
 from tunesmith.ops.grid import Grid
 from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.sequence import Role
 
 _ATTENTION = "tunesmith-grid"
 
@@ -31,7 +30,7 @@ class XlaForward(Forward):
         with quietly():
             self.decoder.set_attn_implementation(_ATTENTION)
 
-    def _outputs(self, pack: Pack, only: Role | None) -> "XlaOutputs":
+    def _outputs(self, pack: Pack) -> "XlaOutputs":
         device = self.compute.device
         layout = Grid.of(pack, xla.chips() if device.type == "xla" else max(1, len(pack.lanes)))
         grid, (scale, softcap) = (
@@ -45,8 +44,7 @@ class XlaForward(Forward):
         logits = self.model.get_output_embeddings()(rows).float() * scale
         if softcap is not None:
             logits = torch.tanh(logits / softcap) * softcap
-        asked = torch.ones(len(pack.labels)) if only is None else pack.targets_with(only).float()
-        return XlaOutputs(logits.log_softmax(-1), grid.labels, layout.targets, asked)
+        return XlaOutputs(logits.log_softmax(-1), grid.labels, layout.targets)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +54,9 @@ class XlaOutputs:
     log_probs: Tensor  # [lanes, size, vocabulary]
     labels: Tensor  # [lanes, size]
     targets: Tensor  # [lanes, size] on the host: as in the Grid
-    asked: Tensor  # [targets] on the host
 
     def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
-        return -(self._picked() * self._on_grid(self.asked if weights is None else weights)).sum()
+        return -(self._picked() * self._on_grid(weights)).sum()
 
     def logprobs(self) -> Tensor:
         """On the host, where a shape that differs from pack to pack compiles nothing."""
@@ -69,7 +66,7 @@ class XlaOutputs:
         if isinstance(other, TopK):
             return other.kl_to(top_k_of(self._on_host(), other.ids, other.vocabulary)).sum()
         divergences = kl_of(self.log_probs, other.log_probs, symmetric)
-        return (divergences * self._on_grid(other.asked)).sum()
+        return (divergences * self._on_grid()).sum()
 
     def tempered(self, temperature: float) -> Self:
         return replace(self, log_probs=(self.log_probs / temperature).log_softmax(-1))
@@ -92,7 +89,10 @@ class XlaOutputs:
     def _picked(self) -> Tensor:
         return self.log_probs.gather(-1, self.labels[..., None])[..., 0]
 
-    def _on_grid(self, weights: Tensor) -> Tensor:
+    def _on_grid(self, weights: Tensor | None = None) -> Tensor:
+        """Each target's weight, which is 1 by default, and 0 for the padding."""
+        if weights is None:
+            weights = torch.ones(int((self.targets >= 0).sum()))
         padded = torch.cat([weights.detach().cpu().float(), torch.zeros(1)])  # padding is at -1
         return xla.divide(padded[self.targets].to(self.labels.device))
 
