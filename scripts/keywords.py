@@ -1,17 +1,17 @@
 """Writes `config/keywords.py`: the options models as TypedDicts, for `**options: Unpack[...]`."""
 
-import textwrap
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from tunesmith import config
-from tunesmith.config.base import description, takes_auto
+from tunesmith.config.base import takes_auto
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 
-Generated from the options models by `python -m scripts.generate`. Do not edit.
+Each is described where `config` declares it, and in docs/options.md.
+Generated from those declarations by `python -m scripts.generate`. Do not edit.
 """
 
 import datetime
@@ -51,7 +51,8 @@ WIDER = {
         ("chat_template", "task_folder", "teacher", "tokenizer", "output", "initial_adapter"),
         "PathLike",
     ),
-    **dict.fromkeys(("questions", "other_questions"), "Paths"),
+    "data_root": "PathLike",
+    **dict.fromkeys(("questions", "other_questions", "passages"), "Paths"),
     **dict.fromkeys(("prompt_column", "answer_column", "text_column", "subset"), "str | int"),
     **dict.fromkeys(("tasks", "target_modules", "report_to"), "str | Sequence[str]"),
     "eval_data": "Paths | Mapping[str, Paths]",
@@ -92,10 +93,7 @@ def source() -> str:
 def _entry(name: str, field: FieldInfo) -> str:
     kind = WIDER.get(name) or _spelled(field.annotation)
     auto = " | Auto" if takes_auto(name, field) and "str" not in kind.split() else ""
-    text = textwrap.fill(
-        f'"""{description(field)}"""', 100, initial_indent="    ", subsequent_indent="    "
-    )
-    return f"    {name}: {kind}{auto} | None\n{text}"
+    return f"    {name}: {kind}{auto} | None"
 
 
 def _spelled(annotation: object) -> str:

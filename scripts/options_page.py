@@ -25,8 +25,8 @@ between 1e-37 and 1e37. The names that transformers, TRL, Axolotl and Unsloth us
 A config file is YAML or JSON, of at most {MAX_CONFIG_BYTES // 2**20} MiB. With its YAML aliases
 written out, it may hold about 100,000 values or 8 MiB, nested at most 100 deep.
 
-`tunesmith COMMAND --help` also lists each command's own arguments, such as `--output`, `--config`,
-`--overwrite` and `--json`.
+`tunesmith COMMAND --help-all` also lists each command's own arguments, such as `--output`,
+`--config`, `--overwrite` and `--json`.
 """
 
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

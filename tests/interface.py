@@ -1,4 +1,4 @@
-"""Describes the public interface of whichever tunesmith is imported.
+"""Describes the public interface of whichever tunesmith is imported: what its user docs show.
 
 To pin a release: `PYTHONPATH=RELEASE/src python -m tests.interface > tests/released_interface.yaml`
 """
@@ -8,6 +8,7 @@ import inspect
 import io
 import json
 import os
+import re
 import sys
 import tempfile
 import typing
@@ -15,14 +16,13 @@ from pathlib import Path
 from unittest import mock
 
 import yaml
-from pydantic import BaseModel
 
 import tunesmith
 from tests import tiny
-from tunesmith import config, errors
+from tunesmith import errors
 from tunesmith.cli import main
 from tunesmith.cli.commands import app
-from tunesmith.runs.folder import Summary
+from tunesmith.cli.flags import OPTIONS
 
 ZOO_CONFIG = """
 trainer:
@@ -37,18 +37,13 @@ trainer:
 def names():
     """The names in each public module."""
     raised = [name for name, value in vars(errors).items() if inspect.isclass(value)]
-    return {
-        "tunesmith": list(tunesmith.__all__),
-        "tunesmith.config": list(config.__all__),
-        "tunesmith.errors": raised,
-    }
+    return {"tunesmith": list(tunesmith.__all__), "tunesmith.errors": raised}
 
 
 def functions():
     """The public functions, and the methods of `Model`, by name."""
     found = {name: getattr(tunesmith, name) for name in tunesmith.__all__}
     found |= {f"Model.{k}": v for k, v in vars(tunesmith.Model).items() if k[0] != "_"}
-    found["Model.__init__"] = tunesmith.Model.__init__
     return {name: value for name, value in found.items() if inspect.isfunction(value)}
 
 
@@ -63,38 +58,21 @@ def signature(function):
 
 
 def result_types():
-    """The classes of ours that the public functions return, and that those hold in turn."""
-    pending = [Summary, *map(_returned, functions().values())]  # `Run.summary` is set by `__init__`
-    found = set()
-    while pending:
-        kind = pending.pop()
-        pending += typing.get_args(kind)
-        if inspect.isclass(kind) and kind.__module__.startswith("tunesmith") and kind not in found:
-            found.add(kind)
-            pending += typing.get_type_hints(kind).values()
-            public = [value for name, value in vars(kind).items() if name[0] != "_"]
-            pending += [_returned(value.fget) for value in public if isinstance(value, property)]
-    return found
-
-
-def attributes(kind):
-    """A class's public fields, properties and methods, other than those of a library's base."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("tunesmith")]
-    found = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(name for name in found if name[0] != "_")
+    """Each result type's attributes, from the Python reference, which the code generates."""
+    page = Path(tunesmith.__file__).parents[2] / "docs" / "python.md"
+    table = page.read_text(encoding="utf-8").partition("## Results")[2].partition("## Errors")[0]
+    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\| (.*) \|$", table)
+    return {name: re.findall(r"`(\w+)`", attributes) for name, attributes in rows}
 
 
 def options():
-    """For each options model, its options' defaults and the choices of those that have some."""
-    kinds = {name: getattr(config, name) for name in config.__all__ if name.endswith("Options")}
-    kinds |= {"Settings": config.Settings}
+    """Each command's options: the default, followed by the choices if there are any."""
     return {
-        name: {
-            option: [field.default, *_choices(field.annotation)]
-            for option, field in kind.model_fields.items()
+        command: {
+            name: [field.default, *_choices(field.annotation)]
+            for name, field in kind.fields().items()
         }
-        for name, kind in kinds.items()
-        if issubclass(kind, BaseModel)
+        for command, kind in OPTIONS.items()
     }
 
 
@@ -131,6 +109,8 @@ def json_keys(model, folder):
         "prepare": [model, data, "-o", folder / "tokens"],
         "evaluate": [run, "--data", data, "--questions", asked],
         "generate": [run, "Who?", "--max-new-tokens", 1],
+        "compare": [run, "--data", data, "--samples", 1],
+        "predict": [run, asked, "-o", folder / "answered.jsonl", "--max-new-tokens", 1],
         "export": [run, "-o", folder / "out", "--no-check"],
         "import-config": [folder / "zoo.yaml", "-o", folder / "config.yaml"],
         "doctor": [],
@@ -141,10 +121,6 @@ def json_keys(model, folder):
             assert main([command, *map(str, words), "--json"]) == 0
         found[command] = sorted(set(_keys(json.loads(out.getvalue()))))
     return found
-
-
-def _returned(function):
-    return typing.get_type_hints(function).get("return")
 
 
 def _choices(annotation):
@@ -167,11 +143,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TUNESMITH_CACHE"] = f"{scratch}/cache"
         keys = json_keys(tiny.save_model(Path(scratch, "model")), Path(scratch))
-    types = {f"{kind.__module__}:{kind.__name__}": attributes(kind) for kind in result_types()}
     described = {
         "names": names(),
         "signatures": {name: signature(function) for name, function in functions().items()},
-        "types": dict(sorted(types.items())),
+        "types": result_types(),
         "options": options(),
         "commands": commands(),
         "json": keys,

@@ -3,12 +3,9 @@
 Each command of the command line is a function of the same name here.
 """
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tunesmith._moved import MovedModules
 from tunesmith.errors import Interrupted, TunesmithError
 from tunesmith.version import __version__
 
@@ -68,15 +65,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _Package(ModuleType):
-    """Keeps `teach` and `export` functions: importing a subpackage would rebind its name here."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
-sys.meta_path.append(MovedModules())

@@ -5,7 +5,6 @@ import dataclasses
 import re
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -34,7 +33,7 @@ def typed(monkeypatch):
         raise ParsedError(combine(config, keywords))
 
     def settings(line):
-        monkeypatch.setattr(commands, "_api", lambda: SimpleNamespace(train=stop))
+        monkeypatch.setattr(commands, "_api", lambda _: stop)
         with pytest.raises(ParsedError) as stopped:
             main(["train", *shlex.split(line)])
         return stopped.value.args[0].flat(exclude_defaults=True)
@@ -180,7 +179,7 @@ UNRELATED = "min_length max_prompt_length tf32 port num_beams save_only_model ev
 @pytest.mark.parametrize("name", UNRELATED.split())
 def test_an_unrelated_option_is_never_suggested(command, name):
     _, _, err = command("train", "m", "d", f"--{name}", 1)
-    assert err == f"Error: Unknown option: --{name}.\nSee `tunesmith train --help`.\n"
+    assert err == f"Error: Unknown option: --{name}.\nSee `tunesmith train --help-all`.\n"
     with pytest.raises(ConfigError) as error:
         Settings.parse({name: 1})
     assert "Did you mean" not in str(error.value)

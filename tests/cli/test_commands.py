@@ -10,7 +10,7 @@ from tunesmith.cli.flags import flag_fields
 
 def test_help_imports_nothing_heavy():
     script = (
-        "import sys; from tunesmith.cli import main; main(['train', '--help']);"
+        "import sys; from tunesmith.cli import main; main(['train', '--help-all']);"
         "assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     )
     out = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)

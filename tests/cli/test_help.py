@@ -34,4 +34,7 @@ def test_help_begins_with_a_dozen_options(command):
     flags = re.findall(r"^│ (--[a-z-]+)", common, re.MULTILINE)
     assert len(flags) == 12
     assert {"--output", "--epochs", "--learning-rate", "--batch-size"} <= set(flags)
-    assert out.index(COMMON) < out.index("--alpha")
+    assert "--alpha" not in out
+    assert "--help-all" in out
+    _, everything, _ = command("train", "--help-all")
+    assert everything.index(COMMON) < everything.index("--alpha")

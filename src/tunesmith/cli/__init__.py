@@ -5,11 +5,16 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
 
 from cyclopts import CycloptsError
+from cyclopts.help import DefaultFormatter
 
 from tunesmith.cli.aliases import take_aliases
 from tunesmith.cli.commands import app
+from tunesmith.cli.flags import OPTIONS, TRAINING, CommonHelp
+from tunesmith.config.translating import translate
 from tunesmith.errors import RewardError, TunesmithError
 from tunesmith.reports import terminal
 
@@ -44,9 +49,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> None:
+    app.help_formatter = DefaultFormatter() if "--help-all" in words else CommonHelp()
+    words = ["--help" if word == "--help-all" else word for word in words]
     words, aliases = take_aliases(app, words)
-    command, bound, unparsed = app.parse_args(words, exit_on_error=False, print_error=False)
-    command(*bound.args, **bound.kwargs, **dict.fromkeys(unparsed, aliases))
+    command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+    if "options" in bound.signature.parameters:
+        bound.arguments["options"] = _keywords(words[0], bound.arguments.get("options"), aliases)
+    command(*bound.args, **bound.kwargs)
+
+
+def _keywords(command: str, parsed: Any, aliases: dict[str, Any]) -> dict[str, Any]:
+    """Only the flags that were typed, so that the rest do not override a config file."""
+    values = asdict(parsed) if parsed else {}
+    typed = {name: value for name, value in values.items() if value is not None} | aliases
+    if command in TRAINING:  # what an alias stands for can depend on the config file
+        return typed
+    with terminal.showing():
+        return translate(typed, OPTIONS[command].fields())
 
 
 def _exit_soon(status: int) -> None:

@@ -92,7 +92,7 @@ def _value(
 
 
 def _unknown(flag: str, name: str, command: str, own: Mapping[str, Argument]) -> ConfigError:
-    remedy = f"See `tunesmith {command} --help`."
+    remedy = f"See `tunesmith {command} --help-all`."
     alias = ALIASES.get(name)
     if (alias.option if isinstance(alias, Same) else name) in (*_ARGUMENTS, "prompt"):
         remedy = f"Give it as an argument, with no flag. {remedy}"

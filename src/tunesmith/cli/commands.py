@@ -1,4 +1,4 @@
-"""The commands. Their options are the fields of the models in `config`."""
+"""The commands: each one's arguments and help, and what it prints. `flags` adds its options."""
 
 import dataclasses
 import gc
@@ -6,15 +6,16 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import App, Group, Parameter
 
 import tunesmith
-from tunesmith.cli.flags import COMMON, OPTIONS, OTHER, flags, group
+from tunesmith.cli.flags import COMMON, OPTIONS, OTHER, TRAINING, flags, group, sections
 from tunesmith.config.aliases import aliases_for
 from tunesmith.config.translating import translate
 from tunesmith.errors import ConfigError, shell_word
@@ -22,6 +23,10 @@ from tunesmith.reports import terminal
 from tunesmith.storage import format_bytes
 
 log = logging.getLogger(__name__)
+
+Command = Callable[..., None]
+Keywords = Mapping[str, Any]
+NO_OPTIONS: Keywords = {}
 
 app = App(
     name="tunesmith",
@@ -39,41 +44,11 @@ app = App(
     group_parameters=group(COMMON),
 )
 
-if TYPE_CHECKING:
-    TrainFlags = Any
-    TeachFlags = Any
-    ResumeFlags = Any
-    PlanFlags = Any
-    DataFlags = Any
-    EvaluateFlags = Any
-    CompareFlags = Any
-    GenerateFlags = Any
-    PredictFlags = Any
-    ServeFlags = Any
-    ExportFlags = Any
-else:
-    TrainFlags = flags("train")
-    TeachFlags = flags("teach")
-    ResumeFlags = flags("resume")
-    PlanFlags = flags("plan")
-    DataFlags = flags("inspect")
-    EvaluateFlags = flags("evaluate")
-    CompareFlags = flags("compare")
-    GenerateFlags = flags("generate")
-    PredictFlags = flags("predict")
-    ServeFlags = flags("serve")
-    ExportFlags = flags("export")
-
 _MODEL = Parameter(
     help="A Hub id, a folder, a run, an adapter, a YAML config, or a size such as `llama-10m`."
 )
 _OTHER = group(OTHER)
-_ALIASES_NOTE = (
-    "Flags of transformers, TRL, Axolotl and Unsloth work too, or say what takes their place: "
-    "`--load-in-4bit`, `--bf16`, `--gradient-accumulation-steps`, `--packing` and the like."
-)
 
-Aliases = Annotated[dict[str, Any], Parameter(parse=False)]
 Json = Annotated[
     bool, Parameter(name="--json", help="Print one JSON object on stdout.", group=_OTHER)
 ]
@@ -99,11 +74,25 @@ TrustConfig = Annotated[
 ]
 
 
-def _usage(arguments: str) -> str:
-    return f"Usage: tunesmith {arguments} [OPTIONS]"
+def command(usage: str) -> Callable[[Command], Command]:
+    """Register a command. Its parameter `options` stands for its flags in `OPTIONS`."""
+    name = usage.split()[0]
+
+    def register(function: Command) -> Command:
+        epilogue = ""
+        if name in OPTIONS:
+            function.__annotations__["options"] = flags(name)
+            if len(sections(name)) > 1:
+                epilogue = f"For every option, run `tunesmith {name} --help-all`."
+        if name in TRAINING:
+            epilogue += " Flags of transformers, TRL, Axolotl and Unsloth work too, as `--bf16`."
+        line = f"Usage: tunesmith {usage} [OPTIONS]"
+        return app.command(function, usage=line, sort_key=len([*app]), help_epilogue=epilogue)
+
+    return register
 
 
-@app.command(sort_key=0, usage=_usage("train MODEL DATA..."), help_epilogue=_ALIASES_NOTE)
+@command("train MODEL DATA...")
 def train(
     model: Annotated[str | None, _MODEL] = None,
     /,
@@ -112,8 +101,7 @@ def train(
     config_file: ConfigFile = None,
     overwrite: OverwriteRun = False,
     trust_config: TrustConfig = False,
-    options: TrainFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model by SFT, on preferences, from a teacher or by rewards, or pre-train one.
@@ -125,9 +113,9 @@ def train(
     tunesmith train runs/first prompts.jsonl --reward rewards.py:score
     ```
     """
-    keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
+    keywords = _with_arguments(options, model=model, data=list(data) or None)
     with _only_json_on_stdout(as_json):
-        run = _api().train(
+        run = _api("train")(
             output=output,
             config=config_file,
             overwrite=overwrite,
@@ -137,7 +125,7 @@ def train(
     _report_run(run, as_json)
 
 
-@app.command(sort_key=1, usage=_usage("teach MODEL DOCS..."), help_epilogue=_ALIASES_NOTE)
+@command("teach MODEL DOCS...")
 def teach(
     model: Annotated[str, Parameter(help="A Hub id or a folder.")],
     /,
@@ -150,8 +138,7 @@ def teach(
     ] = None,
     overwrite: OverwriteRun = False,
     trust_config: TrustConfig = False,
-    options: TeachFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Teach a model the facts in documents, and measure its recall.
@@ -163,9 +150,9 @@ def teach(
     tunesmith teach Qwen/Qwen3-0.6B handbook.md -o runs/handbook
     ```
     """
-    keywords = given(options) | aliases | {"trust_config": trust_config}
+    keywords = {**options, "trust_config": trust_config}
     with _only_json_on_stdout(as_json):
-        result = _api().teach(
+        result = _api("teach")(
             model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
         )
     if isinstance(result, Path):
@@ -174,14 +161,13 @@ def teach(
         _report_run(result, as_json)
 
 
-@app.command(sort_key=2, usage=_usage("resume RUN"))
+@command("resume RUN")
 def resume(
     run: Annotated[str, Parameter(help="The run folder.")],
     /,
     *,
     trust_config: TrustConfig = False,
-    options: ResumeFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Finish a run that was stopped or killed, or change its length, from its last checkpoint.
@@ -192,12 +178,11 @@ def resume(
     ```
     """
     with _only_json_on_stdout(as_json):
-        keywords = _translated("resume", options, aliases)
-        result = _api().resume(run, trust_config=trust_config, **keywords)
+        result = _api("resume")(run, trust_config=trust_config, **options)
     _report_run(result, as_json)
 
 
-@app.command(sort_key=3, usage=_usage("plan MODEL [DATA...]"), help_epilogue=_ALIASES_NOTE)
+@command("plan MODEL [DATA...]")
 def plan(
     model: Annotated[str | None, _MODEL] = None,
     /,
@@ -212,8 +197,7 @@ def plan(
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,
     config_file: ConfigFile = None,
     trust_config: TrustConfig = False,
-    options: PlanFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Estimate a run's memory and time, without downloading the weights.
@@ -222,8 +206,8 @@ def plan(
     tunesmith plan Qwen/Qwen3-8B --hardware t4 --method qlora
     ```
     """
-    keywords = _with_arguments(given(options) | aliases, model=model, data=list(data) or None)
-    result = _api().plan(
+    keywords = _with_arguments(options, model=model, data=list(data) or None)
+    result = _api("plan")(
         hardware=hardware, config=config_file, trust_config=trust_config, **keywords
     )
     if as_json:
@@ -234,7 +218,7 @@ def plan(
         terminal.show(show_plan(result))
 
 
-@app.command(sort_key=4, usage=_usage("inspect MODEL DATA..."))
+@command("inspect MODEL DATA...")
 def inspect(
     model: ModelName,
     /,
@@ -242,8 +226,7 @@ def inspect(
     limit: Annotated[int, Parameter(help="Examples to show; 0 shows all.", show_default=True)] = 3,
     html: Annotated[str | None, Parameter(help="Write a page with a sample of them.")] = None,
     trust_config: TrustConfig = False,
-    options: DataFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Show the tokens as training will see them, and which ones carry loss.
@@ -252,12 +235,13 @@ def inspect(
     tunesmith inspect Qwen/Qwen3-0.6B faq.csv --limit 5
     ```
     """
-    keywords = _translated("inspect", options, aliases) | {"trust_config": trust_config}
-    inspection = _api().inspect(model, data, limit=limit, html=html, **keywords)
+    inspection = _api("inspect")(
+        model, data, limit=limit, html=html, trust_config=trust_config, **options
+    )
     _show(inspection, as_json, soft_wrap=True)
 
 
-@app.command(sort_key=5, usage=_usage("prepare MODEL DATA... -o FOLDER"))
+@command("prepare MODEL DATA... -o FOLDER")
 def prepare(
     model: ModelName,
     /,
@@ -265,8 +249,7 @@ def prepare(
     output: Annotated[str, Parameter(alias="-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, Parameter(help="Replace data that was prepared there.")] = False,
     trust_config: TrustConfig = False,
-    options: DataFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Tokenise data once, into a folder that can then be given as DATA.
@@ -275,12 +258,13 @@ def prepare(
     tunesmith prepare Qwen/Qwen3-0.6B corpus/ -o tokens
     ```
     """
-    keywords = _translated("prepare", options, aliases) | {"trust_config": trust_config}
-    folder = _api().prepare(model, data, output, overwrite=overwrite, **keywords)
+    folder = _api("prepare")(
+        model, data, output, overwrite=overwrite, trust_config=trust_config, **options
+    )
     _report_folder(folder, as_json, ". Name it as DATA")
 
 
-@app.command(sort_key=6, usage=_usage("evaluate TARGET"))
+@command("evaluate TARGET")
 def evaluate(
     target: Target,
     /,
@@ -288,8 +272,7 @@ def evaluate(
     data: Annotated[
         list[str] | None, Parameter(consume_multiple=True, help="The data to score it on.")
     ] = None,
-    options: EvaluateFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Measure accuracy or another metric, loss, recall of facts, or scores on benchmarks.
@@ -298,11 +281,11 @@ def evaluate(
     tunesmith evaluate runs/first --data test.jsonl --tasks winogrande
     ```
     """
-    keywords = _with_arguments(_translated("evaluate", options, aliases), data=data)
-    _show(_api().evaluate(target, **keywords), as_json)
+    keywords = _with_arguments(options, data=data)
+    _show(_api("evaluate")(target, **keywords), as_json)
 
 
-@app.command(sort_key=6.5, usage=_usage("compare TARGET..."))
+@command("compare TARGET...")
 def compare(
     *targets: Target,
     data: Annotated[
@@ -313,8 +296,7 @@ def compare(
         ),
     ] = None,
     html: Annotated[str | None, Parameter(help="Write a page with the rows that differ.")] = None,
-    options: CompareFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Put runs and their base side by side, with a paired test of each difference.
@@ -323,11 +305,11 @@ def compare(
     tunesmith compare runs/first runs/second --data test.csv --html compare.html
     ```
     """
-    keywords = _with_arguments(_translated("compare", options, aliases), data=data)
-    _show(_api().compare(targets, html=html, **keywords), as_json)
+    keywords = _with_arguments(options, data=data)
+    _show(_api("compare")(targets, html=html, **keywords), as_json)
 
 
-@app.command(sort_key=7, usage=_usage("generate TARGET PROMPT"))
+@command("generate TARGET PROMPT")
 def generate(
     target: Target,
     prompt: Annotated[str | None, Parameter(help="A question, or text to continue.")] = None,
@@ -336,8 +318,7 @@ def generate(
     image: Annotated[
         list[str] | None, Parameter(help="An image to show with the prompt. It may be repeated.")
     ] = None,
-    options: GenerateFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Write one reply.
@@ -348,7 +329,7 @@ def generate(
     """
     if prompt is None and not image:
         raise ConfigError("generate needs a PROMPT.", "Put it after the model, in quotes.")
-    keywords, api = _translated("generate", options, aliases), _api()
+    write = _api("generate")
     prompt = prompt or ""
     from tunesmith.reports import chatting
 
@@ -361,7 +342,7 @@ def generate(
                 "-o answers.jsonl"
             )
         on_text = None if as_json else chatting.show_text
-        reply = api.generate(target, prompt, images=image or (), on_text=on_text, **keywords)
+        reply = write(target, prompt, images=image or (), on_text=on_text, **options)
         if as_json:
             _print_json({"text": reply.text, "stopped": reply.stopped})
         else:
@@ -369,18 +350,18 @@ def generate(
             chatting.warn_if_cut(reply)
 
 
-@app.command(sort_key=8, usage=_usage("chat TARGET"))
-def chat(target: Target, /, *, options: GenerateFlags = None, aliases: Aliases) -> None:
+@command("chat TARGET")
+def chat(target: Target, /, *, options: Keywords = NO_OPTIONS) -> None:
     """Talk to a model in the terminal.
 
     ```
     tunesmith chat runs/first --temperature 0.7
     ```
     """
-    _api().chat(target, **_translated("chat", options, aliases))
+    _api("chat")(target, **options)
 
 
-@app.command(sort_key=8.3, usage=_usage("predict TARGET FILE... -o OUTPUT"))
+@command("predict TARGET FILE... -o OUTPUT")
 def predict(
     target: Target,
     /,
@@ -388,8 +369,7 @@ def predict(
     output: Annotated[
         str, Parameter(alias="-o", help="A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
     ],
-    options: PredictFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Answer each row of a file, and write the rows again with a `prediction`.
@@ -398,22 +378,21 @@ def predict(
     tunesmith predict runs/first tickets.csv -o routed.csv --known-labels
     ```
     """
-    keywords = _translated("predict", options, aliases)
-    _show(_api().predict(target, data, output, **keywords), as_json, soft_wrap=True)
+    _show(_api("predict")(target, data, output, **options), as_json, soft_wrap=True)
 
 
-@app.command(sort_key=8.6, usage=_usage("serve TARGET..."))
-def serve(*targets: Target, options: ServeFlags = None, aliases: Aliases) -> None:
+@command("serve TARGET...")
+def serve(*targets: Target, options: Keywords = NO_OPTIONS) -> None:
     """Serve models through OpenAI's API, with a page that chats with two side by side.
 
     ```
     tunesmith serve runs/first runs/second --port 8000
     ```
     """
-    _api().serve(targets, **_translated("serve", options, aliases))
+    _api("serve")(targets, **options)
 
 
-@app.command(sort_key=9, usage=_usage("export TARGET -o OUTPUT"))
+@command("export TARGET -o OUTPUT")
 def export(
     target: Target,
     /,
@@ -421,8 +400,7 @@ def export(
     output: Annotated[
         str, Parameter(alias="-o", help="A folder, a .gguf file, a URL or hf://user/repo.")
     ],
-    options: ExportFlags = None,
-    aliases: Aliases,
+    options: Keywords = NO_OPTIONS,
     as_json: Json = False,
 ) -> None:
     """Write a merged model for transformers, GGUF for llama.cpp and Ollama, or a PEFT adapter.
@@ -432,11 +410,11 @@ def export(
     tunesmith export runs/first -o my-model.gguf --quantize q8_0
     ```
     """
-    folder = _api().export(target, output, **_translated("export", options, aliases))
+    folder = _api("export")(target, output, **options)
     _report_folder(folder, as_json, ", and read it back")
 
 
-@app.command(sort_key=10, usage=_usage("import-config FILES... -o CONFIG"))
+@command("import-config FILES... -o CONFIG")
 def import_config(
     *files: Annotated[str, Parameter(help="The other tool's config, and any files that it needs.")],
     output: Annotated[str, Parameter(alias="-o", help="The config file to write.")],
@@ -452,11 +430,11 @@ def import_config(
     tunesmith import-config params.yaml -o config.yaml
     ```
     """
-    imported = _api().import_config(files, output, overwrite=overwrite, as_is=as_is)
+    imported = _api("import_config")(files, output, overwrite=overwrite, as_is=as_is)
     _show(imported, as_json, soft_wrap=True)
 
 
-@app.command(sort_key=11, usage=_usage("doctor"))
+@command("doctor")
 def doctor(*, as_json: Json = False) -> None:
     """Check the installation and the machine.
 
@@ -464,22 +442,10 @@ def doctor(*, as_json: Json = False) -> None:
     tunesmith doctor --json
     ```
     """
-    _show(_api().doctor(), as_json)
+    _show(_api("doctor")(), as_json)
 
 
-def given(parsed: Any) -> dict[str, Any]:
-    """Only the flags that were typed, so that the rest do not override a config file."""
-    values = dataclasses.asdict(parsed) if parsed else {}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _translated(command: str, options: Any, aliases: dict[str, Any]) -> dict[str, Any]:
-    """The flags under their own names. With a config file, the API has to do this."""
-    with terminal.showing():
-        return translate(given(options) | aliases, OPTIONS[command].fields())
-
-
-def _with_arguments(keywords: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+def _with_arguments(keywords: Keywords, **arguments: Any) -> dict[str, Any]:
     """Adds MODEL and DATA, which may also have come as `--model`, `--dataset` and the like."""
     typed = {name for name in keywords if name in arguments or name in aliases_for(arguments)}
     named = translate({name: keywords[name] for name in typed}, arguments)
@@ -490,16 +456,15 @@ def _with_arguments(keywords: dict[str, Any], **arguments: Any) -> dict[str, Any
 
 
 @cache
-def _api() -> Any:
-    """The API, imported with the garbage collector off: torch makes a million lasting objects."""
+def _api(name: str) -> Any:
+    """A public function, imported with the garbage collector off: torch makes a million objects."""
     gc.disable()
     try:
-        import tunesmith.api
-
+        function = getattr(tunesmith, name)
         gc.freeze()
     finally:
         gc.enable()
-    return tunesmith.api
+    return function
 
 
 def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:

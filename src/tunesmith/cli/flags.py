@@ -8,7 +8,9 @@ from functools import cache
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
+from cyclopts.help import DefaultFormatter, HelpPanel
 from pydantic.fields import FieldInfo
+from rich.console import Console, ConsoleOptions
 
 from tunesmith import config
 from tunesmith.config.aliases import Same, aliases_for
@@ -33,6 +35,8 @@ OPTIONS: dict[str, type[config.Options]] = {
     "export": config.ExportOptions,
 }
 
+TRAINING = ("train", "teach", "plan")  # the commands that take a config file
+
 # What `--help` shows. A command that is not listed shows all of its options.
 _READING = "prompt_column answer_column text_column max_length system"
 _COMMON = {
@@ -48,6 +52,14 @@ _COMMON = {
 }
 # These settings are a command's arguments, or have a structure that only a config file can hold.
 _NOT_FLAGS = {"model", "data", "output", "initial_adapter", "architecture", "phases"}
+
+
+class CommonHelp(DefaultFormatter):
+    """Prints a command's help without the sections that are left to `--help-all`."""
+
+    def __call__(self, console: Console, options: ConsoleOptions, panel: HelpPanel) -> None:
+        if panel.title in ("Commands", "Arguments", COMMON, OTHER):
+            super().__call__(console, options, panel)
 
 
 def flag_fields(command: str) -> dict[str, FieldInfo]:

@@ -15,7 +15,6 @@ from tunesmith.errors import ConfigError, gist, shell_word
 MAX_CONFIG_BYTES = 2**20
 _MAX_EXPANDED = 8 * MAX_CONFIG_BYTES  # characters, with YAML's aliases written out
 _VALUE_COST = 80  # characters that each value counts for, so that about 100,000 values fit
-_MAX_DEPTH = 100
 
 # A flag also overrides the options in the file that say the same thing in another way.
 _OVERRIDES: dict[str, Iterable[str]] = {
@@ -81,18 +80,27 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     """The mapping in a YAML file, which is refused if it is or expands to more than a config."""
     import yaml
 
+    from tunesmith.yaml_text import YamlTooLargeError, bounded_events
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path}: too large for a config file (over 1 MiB).", _EXAMPLE)
-        _check_expanded_size(content, path)
+        for _ in bounded_events(content, _MAX_EXPANDED, _VALUE_COST):
+            pass  # loading would expand the aliases with no limit
         loaded = yaml.safe_load(content)
         repr(loaded)  # raises for an integer too long to be shown in a message
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.", "Check the config file's path.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if isinstance(error, YamlTooLargeError):
+            raise ConfigError(
+                f"{path}{line}: too large for a config file, with its aliases written out "
+                "(over 100,000 values or 8 MiB).",
+                "Remove the aliases (`*name`) that repeat other aliases, or shorten its lists.",
+            ) from None
         raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}.", _EXAMPLE) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!int ''`
         raise ConfigError(f"{path}: not valid YAML: {gist(error)}.", _EXAMPLE) from None
@@ -109,42 +117,3 @@ def _other_tool(values: Mapping[str, Any]) -> str | None:
         return "Axolotl"
     is_its_own = "template" in values or ("stage" in values and "finetuning_type" in values)
     return "LLaMA-Factory" if "model_name_or_path" in values and is_its_own else None
-
-
-def _check_expanded_size(content: bytes, path: Path) -> None:
-    """Adds up the size and depth that the file has with its aliases written out.
-
-    It works on the parser's events, since loading already expands merge keys.
-    """
-    import yaml
-
-    anchors: dict[str | None, tuple[int, int]] = {}  # each one's size and depth
-    unclosed: list[tuple[str | None, int]] = []  # each collection's anchor, and the total before it
-    deepest = [0]  # of the values so far in each of those
-    total = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        mark: Any = event.start_mark
-        depth = 0
-        if isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = (_MAX_EXPANDED, 0)  # an alias inside its own anchor is endless
-            unclosed.append((event.anchor, total))
-            deepest.append(0)
-            total += _VALUE_COST
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), depth = unclosed.pop(), deepest.pop() + 1
-            anchors[anchor] = (total - before, depth)
-        elif isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = (size := _VALUE_COST + len(event.value), 0)
-            total += size
-        elif isinstance(event, yaml.AliasEvent):
-            size, depth = anchors.get(event.anchor, (0, 0))
-            total += size
-        deepest[-1] = max(deepest[-1], depth)
-        if len(unclosed) + depth > _MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem="nested too deeply", problem_mark=mark)
-        if total > _MAX_EXPANDED:
-            raise ConfigError(
-                f"{path}, line {mark.line + 1}: too large for a config file, with its "
-                "aliases written out (over 100,000 values or 8 MiB).",
-                "Remove the aliases (`*name`) that repeat other aliases, or shorten its lists.",
-            )

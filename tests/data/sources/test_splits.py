@@ -51,7 +51,7 @@ def read(data, eval_data=None, **options):
     """The rows that are trained, those held out, and the notices."""
     asked = Settings.parse(options)
     *sides, _ = find_run_sources(data, eval_data, asked)
-    found = [[r for s in side for r in s.read(RowFormats(asked).hints)] for side in sides]
+    found = [[r for s in side for r in s.read(RowFormats(asked.reading).hints)] for side in sides]
     notices = [r for side in found for r in side if isinstance(r, Notice)]
     return *([parsed(r.value) for r in side if r not in notices] for side in found), notices
 
