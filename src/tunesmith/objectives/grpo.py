@@ -2,9 +2,9 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from tunesmith.evaluation.rewards import Rewards
 from tunesmith.evaluation.rollouts import Rollout, Sampler
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
-from tunesmith.objectives.base import Loss, Objective
+from tunesmith.objectives.base import Loss, Objective, Pass
 from tunesmith.objectives.scorers import FrozenBase
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
@@ -82,17 +82,22 @@ class GRPO(Objective):
                 run.examples.store, prompts, self.temperature, seeds, steps
             )
         examples = [_example(*pair) for pair in zip(prompts, groups, strict=True)]
-        has_signal = [any(reply.advantage for reply in example) for example in examples]
+        has_signal = [_has_signal(example) for example in examples]
         shown = int(np.argmax(has_signal))
         self._keep_for_the_report(batch.step, prompts[shown], groups[shown])
         self._warn_if_flat(batch.step, any(has_signal), groups[0][0])
-
-        # A flat group has no gradient but the KL penalty's. If all are flat, one reply stays, so
-        # that AdamW still steps. The loss is divided by the tokens of all groups.
-        kept = examples if self.beta else list(compress(examples, has_signal))
-        sampled = Batch.of(batch.step, examples, batch.packer)
         metrics = logged | _metrics(groups) | {"flat_groups": 1 - float(np.mean(has_signal))}
-        return replace(sampled, examples=kept or [examples[0][:1]], metrics=metrics)
+        return replace(Batch.of(batch.step, examples, batch.packer), metrics=metrics)
+
+    def passes(self, batch: Batch) -> Iterator[Pass]:
+        """Leave out the flat groups, which have no gradient unless there is a KL penalty.
+
+        If all are flat, one reply stays, so that AdamW still steps.
+        """
+        if not self.beta:
+            kept = [group for group in batch.examples if _has_signal(group)]
+            batch = replace(batch, examples=kept or [batch.examples[0][:1]])
+        return super().passes(batch)
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
         """The loss is -advantage x ratio. Its value is -advantage, since the ratio is 1."""
@@ -181,6 +186,10 @@ def _example(prompt: TokenSequence, group: list[Rollout]) -> Example:
         trained = np.arange(len(ids)) >= len(prompt)
         sequences.append(TokenSequence(ids, trained, advantage=advantage))
     return tuple(sequences)
+
+
+def _has_signal(group: Example) -> bool:
+    return any(reply.advantage for reply in group)
 
 
 def _metrics(groups: list[list[Rollout]]) -> dict[str, float]:
