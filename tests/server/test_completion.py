@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tunesmith.data.chat.tool_calls import CallReader
+from tunesmith.data.chat.parsing import CallReader
 from tunesmith.server.completion import Choice
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)

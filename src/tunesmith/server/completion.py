@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tunesmith.config import ReplyOptions
-from tunesmith.data.chat.tool_calls import CallReader
+from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.formats.content import Conversation, Json
 from tunesmith.errors import DataError
 from tunesmith.inference import prompts

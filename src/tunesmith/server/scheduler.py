@@ -15,7 +15,7 @@ from typing import cast
 
 from tunesmith.config import Precision, ServeOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.tool_calls import CallReader
+from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import gist
 from tunesmith.inference import generate, waves

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.tool_calls import system_and_tools
+from tunesmith.data.chat.parsing import system_and_tools
 from tunesmith.data.formats import catalog, layouts, messages
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.prompt_columns import PromptColumns

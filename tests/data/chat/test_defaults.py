@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.data.chat.test_templates import ALL, FUNCTION, chat_with, folder, stock  # noqa: F401
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.tool_calls import system_and_tools
+from tunesmith.data.chat.parsing import system_and_tools
 from tunesmith.data.formats.content import BrokenRowError, Message
 from tunesmith.data.prompting import Prompting
 
