@@ -11,7 +11,7 @@ from workloads import read_chats
 
 from tunesmith.backends.devices import DTYPES
 from tunesmith.config import DeviceOptions, ReplyOptions
-from tunesmith.inference import batched
+from tunesmith.inference import batched, generate
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
@@ -42,7 +42,7 @@ def main() -> None:
     options = ReplyOptions.parse({"max_new_tokens": NEW})
 
     def ours(rows: list[list[int]]) -> list[str]:
-        requests = [batched.Request(ids, chat.stop_ids, options) for ids in rows]
+        requests = [generate.Request(ids, chat.stop_ids, options) for ids in rows]
         return [str(reply) for reply in batched.write_all(loaded, chat.tokenizer, requests)]
 
     def theirs(size: int) -> list[str]:

@@ -9,8 +9,8 @@ from tests import tiny
 from tests.simulated.counts import counted
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation, Message
-from tunesmith.inference.batched import Request, write_all
-from tunesmith.inference.generate import ReplyStream
+from tunesmith.inference.batched import write_all
+from tunesmith.inference.generate import ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.memory import workload
 from tunesmith.models.targets import find_target

@@ -17,8 +17,8 @@ import tunesmith
 from tests import tiny
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
-from tunesmith.inference.choices import Choices, Choosing
 from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.sampling import Choices
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
@@ -95,7 +95,7 @@ def test_a_label_has_the_probability_that_stock_peft_gives(
     run, stock, file, tmp_path, asked, in_waves, monkeypatch
 ):
     if not in_waves:
-        monkeypatch.setattr("tunesmith.inference.waves.in_waves", lambda *_: None)
+        monkeypatch.setattr("tunesmith.inference.batched.in_waves", lambda *_: None)
     run.predict(file, tmp_path / "out.jsonl", **asked)
     model, tokenizer = stock
     every = {label: tokenizer.encode(f"{label}<|im_end|>") for label in LABELS}
@@ -114,13 +114,14 @@ def test_a_label_has_the_probability_that_stock_peft_gives(
 @given(st.sets(st.lists(st.integers(1, 3), max_size=4).map(tuple), min_size=2), st.integers(0, 99))
 def test_any_logits_lead_to_one_of_the_choices(sequences, seed):
     tokens = {str(ids): [*ids, 0] for ids in sequences}
-    choosing, written = Choosing(Choices.of(tokens)), []
+    node, written = Choices.of(tokens), []
     generator = torch.Generator().manual_seed(seed)
-    while not choosing.is_decided:
-        written.append(choosing.step(torch.randn(5, generator=generator)))
-    (text,) = choosing.node.texts
+    while not node.is_decided:
+        token, probability = node.likeliest(torch.randn(5, generator=generator))
+        assert 0 < probability <= 1
+        node, written = node.following[token], [*written, token]
+    (text,) = node.texts
     assert tokens[text][: len(written)] == written
-    assert 0 < choosing.probability <= 1
 
 
 @pytest.mark.parametrize("suffix", writers.WRITERS)

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError
-from tunesmith.inference import waves
+from tunesmith.inference import batched
 from tunesmith.models.targets import Target
 
 EXACT = {"precision": "fp32", "device": "cpu", "block": False, "port": 0}
@@ -51,14 +51,14 @@ def expected(runs, llama):
 @pytest.fixture
 def slowly(monkeypatch):
     """Makes each step take a while, and notes how many waves and rows it had."""
-    steps, decode = [], waves.decode
+    steps, decode = [], batched.decode
 
     def noted(forward, some):
         steps.append((len(some), sum(len(wave.rows) for wave in some)))
         time.sleep(0.01)
         return decode(forward, some)
 
-    monkeypatch.setattr(waves, "decode", noted)
+    monkeypatch.setattr(batched, "decode", noted)
     return steps
 
 
@@ -111,7 +111,7 @@ def test_requests_join_a_running_batch_and_keep_their_replies(server, client, ex
 def test_other_kinds_of_model_are_served(family, tmp_path, connect, monkeypatch):
     """A hybrid's waves take their steps apart, and a model with no KV cache of ours goes alone."""
     if family == "gpt2":
-        monkeypatch.setattr(waves, "in_waves", lambda *_: None)
+        monkeypatch.setattr(batched, "in_waves", lambda *_: None)
     model = tunesmith.load(tiny.save_model(tmp_path, family), precision="fp32")
     wanted = [model.generate(question, max_new_tokens=10) for question in QUESTIONS]
     with tunesmith.serve(model, **EXACT) as server, ThreadPoolExecutor(6) as pool:
@@ -214,7 +214,7 @@ def test_a_dropped_request_stops_being_written(server, llama, slowly, stream):
 
 def test_a_failed_step_fails_only_its_requests(client, expected, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(waves, "decode", lambda *_: torch.empty(2**60))
+        patch.setattr(batched, "decode", lambda *_: torch.empty(2**60))
         with pytest.raises(openai.InternalServerError):
             ask(client, "first", QUESTIONS[0])
         with pytest.raises(openai.APIError, match="The model has failed"):
@@ -224,9 +224,9 @@ def test_a_failed_step_fails_only_its_requests(client, expected, monkeypatch):
 
 
 def test_a_full_queue_gives_a_429(llama, connect, monkeypatch):
-    began, may_go_on, decode = threading.Event(), threading.Event(), waves.decode
+    began, may_go_on, decode = threading.Event(), threading.Event(), batched.decode
     monkeypatch.setattr(
-        waves, "decode", lambda *a: began.set() or (may_go_on.wait(30) and decode(*a))
+        batched, "decode", lambda *a: began.set() or (may_go_on.wait(30) and decode(*a))
     )
     with tunesmith.serve(llama, max_batch=1, max_queue=1, **EXACT) as server:
         client = connect(server)

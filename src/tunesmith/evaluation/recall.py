@@ -105,7 +105,7 @@ def ask(
     for answer in answers:
         max_new_tokens = min(answer.limit, context - len(answer.ids)) if context else answer.limit
         options = ReplyOptions.parse({"max_new_tokens": max(1, max_new_tokens)})
-        requests.append(batched.Request(answer.ids, answer.stops, options))
+        requests.append(generate.Request(answer.ids, answer.stops, options))
     return batched.write_all(engine, chat.tokenizer, requests, between)
 
 

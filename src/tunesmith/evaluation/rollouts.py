@@ -15,7 +15,7 @@ from tunesmith.errors import RewardError
 from tunesmith.evaluation.rewards import Attempt, Rewarded, Rewards
 from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.generate import Reply, Request
 from tunesmith.ops.sequence import TokenSequence
 
 
@@ -97,9 +97,9 @@ class Sampler:
             raise RewardError(*failure)
         return rewarded
 
-    def _request(self, prompt: TokenSequence, temperature: float, seed: int) -> batched.Request:
+    def _request(self, prompt: TokenSequence, temperature: float, seed: int) -> Request:
         room = min(self.max_new_tokens, self.max_length - len(prompt))
         options = ReplyOptions.model_construct(
             max_new_tokens=room, temperature=temperature, seed=seed
         )
-        return batched.Request(prompt.ids.tolist(), self.chat.stop_ids, options)
+        return Request(prompt.ids.tolist(), self.chat.stop_ids, options)

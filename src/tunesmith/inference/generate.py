@@ -1,9 +1,10 @@
-"""Writing a reply, with the prompt that training used."""
+"""Requests and replies, and writing one reply with transformers' own `generate`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 import transformers
 
@@ -13,9 +14,9 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
-from tunesmith.inference.choices import Choices, Choosing
+from tunesmith.inference.sampling import Choices, Draw
 from tunesmith.models.build import quietly
-from tunesmith.ops.sequence import images_in
+from tunesmith.ops.sequence import TokenSequence, images_in
 
 OnText = Callable[[str], object]
 
@@ -27,7 +28,7 @@ class ContextError(DataError):
 
 
 class Reply(str):
-    """The text, which also knows whether the model ended its own turn."""
+    """A model's reply, as text. `stopped` says whether the model ended its own turn."""
 
     stopped: bool
     ids: tuple[int, ...]  # as they were drawn, with the stop token
@@ -56,14 +57,14 @@ class Request:
     ids: list[int]
     stops: list[int]
     options: ReplyOptions
-    until: Sequence[str] = ()  # it also ends once it has written one of these
-    choices: Choices | None = None  # the only replies that it may give
-    images: Sequence[object] = ()  # the pictures that `ids` refer to, which it keeps alive
+    until: Sequence[str] = ()  # the reply also ends after any of these texts
+    choices: Choices | None = None  # the only replies that are allowed
+    images: Sequence[object] = ()  # the pictures that `ids` refer to, kept alive here
     is_spaced: bool = False  # a first space is the template's, and no part of the reply
 
     @property
     def image_tokens(self) -> int:
-        """The tokens of its largest image, or 0 if it has none."""
+        """The tokens of the prompt's largest image, or 0 if there is none."""
         return max((stop - start for _, start, stop in images_in(self.ids)), default=0)
 
     @classmethod
@@ -84,7 +85,7 @@ class Request:
 
 
 def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
-    """Messages go through the template, and text is there to be continued."""
+    """A prompt's ids. Messages go through the chat template, and text is taken as it is."""
     tokenizer = chat.tokenizer
     if isinstance(prompt, str):
         ids = [*tokenizer.start_ids, *tokenizer.encode(tokenizer.escape(prompt))]
@@ -105,10 +106,72 @@ def is_greedy(options: ReplyOptions) -> bool:
     return options.temperature < _LOWEST_TEMPERATURE
 
 
+class ReplyStream:
+    """A reply as it is written, token by token. Its draws depend on its own seed alone."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, on_text: OnText | None = None
+    ) -> None:
+        self.request, self.max_new_tokens = request, request.options.max_new_tokens
+        ids = np.array(request.ids, np.int32)
+        self.prompt = TokenSequence(ids, np.zeros(len(ids), bool))
+        self.ids: list[int] = []
+        self.choices = request.choices  # those that are still open
+        self.has_ended = self.stopped = False
+        self.is_abandoned = False  # any thread may set it, to end the reply at its next token
+        self._text, self._probability, self._awaits_a_space = "", 1.0, request.is_spaced
+        self._detokenizer, self._on_text = tokenizer.detokenizer(), on_text
+        self._random = np.random.default_rng(request.options.seed)
+
+    @property
+    def reply(self) -> Reply:
+        if self.choices and self.choices.is_decided:
+            return Reply(self.choices.texts[0], True, self.ids, self._probability)
+        return Reply(self._text, self.stopped, self.ids)
+
+    def draw(self) -> Draw | None:
+        """How the next token is sampled, or None to take the likeliest."""
+        options = self.request.options
+        if is_greedy(options):
+            return None
+        return Draw(options.temperature, options.top_p, self._random.random())
+
+    def choose(self, logits: torch.Tensor) -> int:
+        """Return the likeliest token that leads to one of the open choices, and narrow them."""
+        assert self.choices
+        token, probability = self.choices.likeliest(logits)
+        self.choices = self.choices.following[token]
+        self._probability *= probability
+        return token
+
+    def add(self, id_: int) -> None:
+        """Take the next token, and end the reply if no other may follow."""
+        self.ids.append(id_)
+        self.stopped = id_ in self.request.stops
+        if not self.stopped:
+            self._append(self._detokenizer.step(id_))
+        self.has_ended = (
+            self.stopped
+            or self.is_abandoned
+            or len(self.ids) >= self.max_new_tokens
+            or any(text in self._text for text in self.request.until)
+            or bool(self.choices and self.choices.is_decided)
+        )
+        if self.has_ended:
+            self._append(self._detokenizer.flush())
+
+    def _append(self, text: str) -> None:
+        if text and self._awaits_a_space:
+            text, self._awaits_a_space = text.removeprefix(" "), False
+        self._text += text
+        if text and self._on_text:
+            self._on_text(text)
+
+
 @torch.no_grad()
-def write(model: Any, compute: Compute, text: "ReplyStream") -> Reply:
+def write(model: Any, compute: Compute, stream: ReplyStream) -> Reply:
     """Write one reply with transformers' own `generate`, which works for every model."""
-    request, options = text.request, text.request.options
+    request, options = stream.request, stream.request.options
     if request.image_tokens:
         raise ModelError(
             "Images need batched generation, which this model does not have here.",
@@ -124,11 +187,15 @@ def write(model: Any, compute: Compute, text: "ReplyStream") -> Reply:
         **({} if is_greedy(options) else {"top_k": 0, **sampling}),
     )
 
-    def kept_to_the_choices(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        assert text.choosing
+    def keep_to_the_choices(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         only = torch.full_like(logits, -torch.inf)
-        only[0, text.choosing.step(logits[0].cpu())] = 0
+        only[0, stream.choose(logits[0].cpu())] = 0
         return only
+
+    def take_last_token(ids: torch.Tensor, *_: object, **__: object) -> bool:
+        if not stream.has_ended:
+            stream.add(int(ids[0, -1]))
+        return stream.has_ended
 
     inputs = torch.tensor([request.ids], device=compute.device)
     seeded = options.seed is not None
@@ -142,63 +209,7 @@ def write(model: Any, compute: Compute, text: "ReplyStream") -> Reply:
         model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            streamer=text,
-            stopping_criteria=[lambda *_, **__: text.is_done],
-            logits_processor=[kept_to_the_choices] if text.choosing else [],
+            stopping_criteria=[take_last_token],
+            logits_processor=[keep_to_the_choices] if stream.choices else [],
         )
-    return text.reply
-
-
-class ReplyStream:
-    """A reply as it is written. It is also a streamer for `model.generate`."""
-
-    def __init__(
-        self, request: Request, tokenizer: Tokenizer, on_text: OnText | None = None
-    ) -> None:
-        self.request, self.written, self.stopped = request, "", False
-        self.is_abandoned = False  # any thread may set it, to end the reply at its next token
-        self.choosing = Choosing(request.choices) if request.choices else None
-        self._detokenizer, self._on_text = tokenizer.detokenizer(), on_text
-        self._seen_prompt, self._awaits_a_space = False, request.is_spaced
-        self._ids: list[int] = []
-
-    @property
-    def reply(self) -> Reply:
-        if (choosing := self.choosing) and choosing.is_decided:
-            return Reply(choosing.node.texts[0], True, self._ids, choosing.probability)
-        return Reply(self.written, self.stopped, self._ids)
-
-    @property
-    def is_done(self) -> bool:
-        """Whether no token follows those that it has."""
-        return (
-            self.stopped
-            or self.is_abandoned
-            or len(self._ids) >= self.request.options.max_new_tokens
-            or any(text in self.written for text in self.request.until)
-            or bool(self.choosing and self.choosing.is_decided)
-        )
-
-    def put(self, ids: torch.Tensor) -> None:
-        """Take ids from transformers, whose first call gives the prompt."""
-        if self._seen_prompt:
-            for id_ in ids.flatten().tolist():
-                self.add(id_)
-        self._seen_prompt = True
-
-    def add(self, id_: int) -> None:
-        if not self.stopped:
-            self._ids.append(id_)
-        self.stopped = self.stopped or id_ in self.request.stops
-        if not self.stopped:
-            self._append(self._detokenizer.step(id_))
-
-    def end(self) -> None:
-        self._append(self._detokenizer.flush())
-
-    def _append(self, text: str) -> None:
-        if text and self._awaits_a_space:
-            text, self._awaits_a_space = text.removeprefix(" "), False
-        self.written += text
-        if text and self._on_text:
-            self._on_text(text)
+    return stream.reply

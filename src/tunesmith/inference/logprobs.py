@@ -1,4 +1,4 @@
-"""How likely a model finds given continuations, through the packed path."""
+"""How likely a model finds given continuations, with shared prefixes computed once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,11 +30,8 @@ def by_key(
 def score(
     engine: Engine, sequences: Sequence[TokenSequence], between: Callable[[], None] = lambda: None
 ) -> list[tuple[float, bool]]:
-    """For each, the log-probability of its trained tokens, and whether greedy decoding gives them.
-
-    The choices of one question share its tokens, which are computed once.
-    """
-    found = {id(sequence): (0.0, True) for sequence in sequences}
+    """Each sequence's log-probability, and whether greedy decoding gives its trained tokens."""
+    found = {sequence.key: (0.0, True) for sequence in sequences}
     scored = [sequence for sequence in sequences if sequence.trained.any()]
     longest, tokens = max(map(len, scored), default=1), sum(map(len, scored))
     with (
@@ -47,8 +44,7 @@ def score(
             log_probs, likeliest = (x.cpu() for x in path.scores(pack.to(path.compute.device)))
             sums = torch.bincount(pack.owners, log_probs.double(), len(group))
             misses = torch.bincount(pack.owners[likeliest != pack.labels], minlength=len(group))
-            found |= zip(
-                map(id, group), zip(sums.tolist(), (misses == 0).tolist(), strict=True), strict=True
-            )
+            for sequence, total, missed in zip(group, sums.tolist(), misses.tolist(), strict=True):
+                found[sequence.key] = (total, not missed)
             task.advance(len(group))
-    return [found[id(sequence)] for sequence in sequences]
+    return [found[sequence.key] for sequence in sequences]

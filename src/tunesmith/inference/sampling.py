@@ -1,7 +1,8 @@
-"""Choosing the next token of every row at once, with one wait for the device."""
+"""Choosing the next token: by sampling, or from a few allowed texts."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,39 @@ class Draw(NamedTuple):
     uniform: float
 
 
+@dataclass(slots=True)
+class Choices:
+    """A trie of tokens, for constrained decoding to a few texts such as a classifier's labels."""
+
+    texts: list[str] = field(default_factory=list)  # that can still be written from this node
+    following: dict[int, "Choices"] = field(default_factory=dict)
+    longest: int = 0  # at the root: the most tokens in a text
+
+    @classmethod
+    def of(cls, tokens: Mapping[str, Sequence[int]]) -> "Choices":
+        """The trie of each text's tokens, which end in a stop token."""
+        root = cls(list(tokens), longest=max(map(len, tokens.values())))
+        for text, ids in tokens.items():
+            node = root
+            for id_ in ids:
+                node = node.following.setdefault(id_, cls())
+                node.texts.append(text)
+        return root
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether one text is left, whose remaining tokens need not be written."""
+        return len(self.texts) == 1 or not self.following
+
+    def likeliest(self, logits: Tensor) -> tuple[int, float]:
+        """The likeliest allowed token, and its probability among the allowed ones."""
+        allowed = list(self.following)
+        probability, place = logits[allowed].float().softmax(0).max(0)
+        return allowed[place], float(probability)
+
+
 def next_tokens(logits: Tensor, draws: Sequence[Draw | None]) -> list[int]:
-    """One token for each row of fp32 `logits`: the likeliest where its draw is None."""
+    """One token for each row of fp32 `logits`, with one wait for the device. None is greedy."""
     # On a CPU, torch's argmax takes five times as long as NumPy's.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     for has_nucleus in (False, True):
@@ -29,27 +61,23 @@ def next_tokens(logits: Tensor, draws: Sequence[Draw | None]) -> list[int]:
             on_host = [torch.tensor(list(chosen)), torch.tensor(list(chosen.values())).flatten()]
             rows, values = send(on_host, logits.device)
             temperature, top_p, uniform = values.view(-1, 3, 1).unbind(1)
-            chances = logits[rows].div_(temperature).softmax(-1)
-            if has_nucleus:
-                chances, ids = _nucleus(chances, top_p)
-                tokens[rows] = ids.gather(1, _drawn(chances, uniform))[:, 0]
-            else:
-                tokens[rows] = _drawn(chances, uniform)[:, 0]
+            probs = logits[rows].div_(temperature).softmax(-1)
+            drawn = _nucleus(probs, top_p, uniform) if has_nucleus else _drawn(probs, uniform)
+            tokens[rows] = drawn[:, 0]
     return tokens.tolist()
 
 
-def _nucleus(chances: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
-    """The chances in falling order, at 0 once those before add up to `top_p`, and their tokens."""
-    top = chances.topk(min(_USUAL_NUCLEUS, chances.shape[1])) if chances.is_cpu else None
+def _nucleus(probs: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
+    """Draw a token [rows, 1] from the likeliest ones, whose probabilities add up to `top_p`."""
+    top: Any = probs.topk(min(_USUAL_NUCLEUS, probs.shape[1])) if probs.is_cpu else None
     if top is None or (top.values.sum(1, keepdim=True) < top_p).any():
-        top = chances.sort(descending=True)  # type: ignore[assignment]
-    assert top is not None
+        top = probs.sort(descending=True)
     is_past = top.values.cumsum(1) - top.values >= top_p
     is_past[:, 0].fill_(False)  # even if top_p rounds to zero
-    return top.values.masked_fill_(is_past, 0), top.indices
+    return torch.gather(top.indices, 1, _drawn(top.values.masked_fill_(is_past, 0), uniform))
 
 
-def _drawn(chances: Tensor, uniform: Tensor) -> Tensor:
+def _drawn(probs: Tensor, uniform: Tensor) -> Tensor:
     """The column [rows, 1] at which each row's running sum reaches that share of its total."""
-    sums = chances.cumsum(1)
-    return torch.searchsorted(sums, uniform * sums[:, -1:]).clamp_max_(chances.shape[1] - 1)
+    sums = probs.cumsum(1)
+    return torch.searchsorted(sums, uniform * sums[:, -1:]).clamp_max_(probs.shape[1] - 1)

@@ -17,9 +17,9 @@ from tunesmith.data.formats.content import SkippedRowError
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
-from tunesmith.inference.choices import Choices
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Request
+from tunesmith.inference.sampling import Choices
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.targets import Target
 from tunesmith.ops.sequence import images_in

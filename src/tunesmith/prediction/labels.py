@@ -8,8 +8,8 @@ from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.data.references import References
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
-from tunesmith.inference.choices import Choices
 from tunesmith.inference.generate import is_greedy
+from tunesmith.inference.sampling import Choices
 from tunesmith.runs.folder import RunFolder, run_around
 from tunesmith.setup import task
 

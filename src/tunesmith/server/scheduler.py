@@ -18,10 +18,10 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import gist
-from tunesmith.inference import generate, waves
+from tunesmith.inference import batched, generate
+from tunesmith.inference.batched import Wave
 from tunesmith.inference.generate import ReplyStream
 from tunesmith.inference.loaded import LoadedModel
-from tunesmith.inference.waves import Row, Wave
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout, remove_adapter
@@ -129,7 +129,7 @@ class _SharedBase:
             self._loaded.expect_images(min(first.max_length, _IMAGE_TOKENS))
         batches = self._loaded.for_batches(first.max_length - 1, 1, options.max_batch)
         forward, self._packer, self._room = stack.enter_context(batches)
-        self._in_waves = waves.in_waves(forward, self._packer, first.max_length) is not None
+        self._in_waves = batched.in_waves(forward, self._packer, first.max_length) is not None
         self._max_batch = options.max_batch if self._in_waves else 1
         self._state_tokens: int = getattr(forward, "state_tokens", 0)
         self._forwards = {first: forward}
@@ -151,7 +151,7 @@ class _SharedBase:
             for _ in range(_TURN_STEPS if len(models) > 1 else 1):
                 if own := [w for w, (owner, _) in self._waves.items() if owner is model and w.rows]:
                     with self._failing([row for wave in own for row in wave.rows]):
-                        self._end(waves.decode(cast(PackedForward, self._use(model)), own))
+                        self._end(batched.decode(cast(PackedForward, self._use(model)), own))
         self._waves = {wave: held for wave, held in self._waves.items() if wave.rows}
 
     def _use(self, model: ServedModel) -> Forward:
@@ -170,43 +170,43 @@ class _SharedBase:
             self._current = model
         return self._forwards[model]
 
-    def _admitted(self) -> dict[ServedModel, list[Row]]:
+    def _admitted(self) -> dict[ServedModel, list[ReplyStream]]:
         """The oldest waiting replies that the KV cache has room for. None may overtake another."""
         room = self._room - sum(tokens for _, tokens in self._waves.values())
-        taken: dict[ServedModel, list[Row]] = {}
+        taken: dict[ServedModel, list[ReplyStream]] = {}
         while self.waiting and len(self.begun) < self._max_batch:
             reply = self.waiting[0]
             if not reply.text.is_abandoned:
-                more = taken | {reply.model: [*taken.get(reply.model, ()), Row(reply.text)]}
+                more = taken | {reply.model: [*taken.get(reply.model, ()), reply.text]}
                 if self.begun and sum(map(self._tokens_for, more.values())) > room:
                     break
                 taken, self.begun[reply.text] = more, reply
             self.waiting.popleft()
         return taken
 
-    def _tokens_for(self, rows: list[Row]) -> int:
-        longest = max(len(row.prompt) for row in rows) + max(row.new for row in rows)
+    def _tokens_for(self, rows: list[ReplyStream]) -> int:
+        longest = max(len(row.prompt) for row in rows) + max(row.max_new_tokens for row in rows)
         return len(rows) * (longest + self._state_tokens)
 
-    def _begin(self, model: ServedModel, rows: list[Row]) -> None:
+    def _begin(self, model: ServedModel, rows: list[ReplyStream]) -> None:
         forward = self._use(model)
         if self._in_waves:
             forward = cast(PackedForward, forward)
-            wave = Wave(forward, waves.in_order(rows))
+            wave = Wave(forward, rows)
             self._waves[wave] = (model, self._tokens_for(rows))
-            self._end(wave.begin(forward, self._packer, lambda: None))
+            self._end(wave.prefill(forward, self._packer))
         else:
             forward.release()
-            generate.write(forward.model, forward.compute, rows[0].text)
+            generate.write(forward.model, forward.compute, rows[0])
             self._end(rows)
 
-    def _end(self, rows: list[Row], failure: str | None = None) -> None:
+    def _end(self, rows: list[ReplyStream], failure: str | None = None) -> None:
         for row in rows:
-            if reply := self.begun.pop(row.text, None):
+            if reply := self.begun.pop(row, None):
                 reply.on_end(failure)
 
     @contextmanager
-    def _failing(self, rows: list[Row]) -> Iterator[None]:
+    def _failing(self, rows: list[ReplyStream]) -> Iterator[None]:
         """An error in the block, such as an OOM, fails these rows and no others."""
         try:
             yield

@@ -112,13 +112,13 @@ class LocalWriter:
         gc.collect()
         memory.keep_freed_pages(False)
 
-    def _request(self, order: Order) -> batched.Request:
+    def _request(self, order: Order) -> generate.Request:
         context = self._target.base.context
         ids = generate.prompt_ids(self.chat, Conversation(order.prompt), context)
         new = min(order.tokens, context - len(ids)) if context else order.tokens
         sampling = {"temperature": order.temperature, "top_p": TOP_P, "seed": order.seed}
         options = ReplyOptions.parse({"max_new_tokens": new, **sampling})
-        return batched.Request(ids, self.chat.stop_ids, options)
+        return generate.Request(ids, self.chat.stop_ids, options)
 
     @cached_property
     def _loaded(self) -> LoadedModel:

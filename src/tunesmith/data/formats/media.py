@@ -17,7 +17,7 @@ from tunesmith.data.formats.fields import (
     unpacked,
 )
 from tunesmith.data.readers.records import Unreadable
-from tunesmith.vision.reading import is_embedded
+from tunesmith.vision.decoding import is_embedded
 
 MARK = "<image>"
 

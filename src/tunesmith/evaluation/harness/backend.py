@@ -9,8 +9,9 @@ from lm_eval.api.model import TemplateLM
 
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.inference.batched import Request, write_all
+from tunesmith.inference.batched import write_all
 from tunesmith.inference.engine import Engine
+from tunesmith.inference.generate import Request
 from tunesmith.inference.logprobs import score
 from tunesmith.ops.sequence import TokenSequence
 
