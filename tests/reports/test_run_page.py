@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import tunesmith
 from tests import tiny
 from tunesmith.cli import main
-from tunesmith.reports import curves
+from tunesmith.reports import charts
 
 SCRIPT = "</td><script>document.title='ran'</script><img src=x onerror=alert(1)>"
 
@@ -53,7 +53,7 @@ def test_resume_writes_a_report_that_a_kill_prevented(train):
 
 @given(st.lists(st.floats(0, 1e9, allow_subnormal=False, width=32), min_size=1, max_size=600))
 def test_any_curve_stays_inside_its_chart(values):
-    chart = curves.chart("", {"": list(enumerate(values, 1))}, len(values))
-    assert all(0 <= x <= curves.WIDTH and 0 <= y <= curves.HEIGHT for x, y in chart.lines[""])
+    chart = charts.chart("", {"": list(enumerate(values, 1))}, len(values))
+    assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y in chart.lines[""])
     assert 2 <= len({label for _, label in chart.up}) == len(chart.up) <= 8
-    assert chart.up[0][0] == pytest.approx(curves.HEIGHT)
+    assert chart.up[0][0] == pytest.approx(charts.HEIGHT)

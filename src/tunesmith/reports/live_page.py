@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunesmith import progress, storage
-from tunesmith.reports import curves, pages
+from tunesmith.reports import charts, pages
 from tunesmith.runs import metrics
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.objective import NAMES
 from tunesmith.setup.run_spec import RunSpec
 
 REFRESH_SECONDS = 5
-_MOST_ROWS = 2000  # that are kept for the curves, besides those with an evaluation
+_MOST_ROWS = 2000  # that are kept for the charts, besides those with an evaluation
 _MARK = b'<meta name="tunesmith-unfinished">'
 
 
@@ -66,8 +66,8 @@ class _Page:
             step=self._step,
             steps=self._steps,
             left=state == "Training" and left and progress.rough(left),
-            charts=curves.of_run(metrics.before(run) + self._rows, self._steps),
-            size=(curves.WIDTH, curves.HEIGHT),
+            charts=charts.of_run(metrics.before(run) + self._rows, self._steps),
+            size=(charts.WIDTH, charts.HEIGHT),
             resume=self._resume,
             refresh=REFRESH_SECONDS,
             written=int(time.time()),

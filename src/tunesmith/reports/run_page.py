@@ -1,4 +1,4 @@
-"""Writing a run's `report.html`, with its verdict, answers, curves, data and memory."""
+"""Writing a run's `report.html`, with its verdict, answers, charts, data and memory."""
 
 from typing import get_args
 
@@ -9,7 +9,7 @@ from tunesmith.data.store import TokenStore
 from tunesmith.evaluation.evidence import Evidence
 from tunesmith.evaluation.metrics import TITLES, Scores
 from tunesmith.evaluation.recall import is_right
-from tunesmith.reports import curves, outcome, pages
+from tunesmith.reports import charts, outcome, pages
 from tunesmith.reports.terminal import clock
 from tunesmith.reports.thumbnails import Thumbnails
 from tunesmith.runs import answers, metrics, rollouts
@@ -37,8 +37,8 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         summary=summary,
         time=clock(summary.train_seconds),
         changes=list(outcome.changes(summary)),
-        charts=curves.of_run(rows, summary.steps),
-        size=(curves.WIDTH, curves.HEIGHT),
+        charts=charts.of_run(rows, summary.steps),
+        size=(charts.WIDTH, charts.HEIGHT),
         asked=_marked(answers.read(folder.answers), evidence),
         objective=NAMES[summary.objective],
         groups=rollouts.read(folder.rollouts),
