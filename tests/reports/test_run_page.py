@@ -55,5 +55,5 @@ def test_resume_writes_a_report_that_a_kill_prevented(train):
 def test_any_curve_stays_inside_its_chart(values):
     chart = charts.chart("", {"": list(enumerate(values, 1))}, len(values))
     assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y in chart.lines[""])
-    assert 2 <= len({label for _, label in chart.up}) == len(chart.up) <= 8
-    assert chart.up[0][0] == pytest.approx(charts.HEIGHT)
+    assert 2 <= len({label for _, label in chart.y_ticks}) == len(chart.y_ticks) <= 8
+    assert chart.y_ticks[0][0] == pytest.approx(charts.HEIGHT)

@@ -10,7 +10,7 @@ import tunesmith
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
 from tunesmith.reports import live_page, trackers
-from tunesmith.reports.tracker_clients import CLIENTS
+from tunesmith.reports.trackers import CLIENTS
 from tunesmith.runs.metrics import Tail, rows_through
 from tunesmith.training.callbacks import CallbackError
 
@@ -143,8 +143,8 @@ def test_each_tracker_has_one_record_of_a_resumed_run(stopped, tmp_path, monkeyp
 
 
 def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(train, told, monkeypatch):
-    monkeypatch.setitem(CLIENTS, "wandb", lambda _: 1 / 0)
-    monkeypatch.setitem(CLIENTS, "mlflow", lambda _: time.sleep(3600))
+    monkeypatch.setitem(CLIENTS, "wandb", lambda *_: 1 / 0)
+    monkeypatch.setitem(CLIENTS, "mlflow", lambda *_: time.sleep(3600))
     monkeypatch.setattr(trackers, "PATIENCE_SECONDS", 0.5)
     assert train(report_to="wandb,mlflow").summary.steps == 4
     assert "wandb has failed" in told.text
@@ -157,6 +157,6 @@ def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(train, told, monkeyp
 def test_a_tracker_is_not_sent_the_system_prompt(train, monkeypatch):
     monkeypatch.setitem(CLIENTS, "wandb", client := Mock(return_value=Mock(record="record")))
     train(report_to="wandb", system="Our margin is thin.", max_steps=1)
-    (opening,) = client.call_args.args
-    assert "'rank': 4" in str(opening)
-    assert "margin is thin" not in str(opening)
+    _, config, _ = client.call_args.args
+    assert "'rank': 4" in str(config)
+    assert "margin is thin" not in str(config)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def conclude(folder: RunFolder, summary: Summary, own_metric: Metric | None) -> Summary:
     """The summary with its verdict. A run that has been concluded already is left as it is."""
-    is_new = not folder.report.exists() or live_page.is_one(folder.report)
+    is_new = not folder.report.exists() or live_page.is_unfinished(folder.report)
     if is_new and folder.train_tokens.exists():
         summary = _judge_and_report(folder, summary, own_metric)
     elif is_new:

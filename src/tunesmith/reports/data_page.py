@@ -17,7 +17,6 @@ from tunesmith.models.sources import ModelSource
 from tunesmith.models.structure import largest
 from tunesmith.reports import pages
 from tunesmith.reports.inspection import inspect_example
-from tunesmith.reports.thumbnails import Thumbnails
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ def write(
 ) -> None:
     """Write the page, with no more than the `allowed` permissions."""
     numbers, total = _sample(tokens), validation.total_of(tokens)
-    thumbnails = Thumbnails()
+    thumbnails = pages.Thumbnails()
     sequences = [
         asdict(sequence) | {"example": number + 1, "images": thumbnails(sequence.ids)}
         for number in sorted(numbers)

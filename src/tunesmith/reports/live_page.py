@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,31 +10,31 @@ from tunesmith import progress, storage
 from tunesmith.reports import charts, pages
 from tunesmith.runs import metrics
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.objective import NAMES
 from tunesmith.setup.run_spec import RunSpec
 
 REFRESH_SECONDS = 5
 _MOST_ROWS = 2000  # that are kept for the charts, besides those with an evaluation
-_MARK = b'<meta name="tunesmith-unfinished">'
+_RECENT_STEPS = 20  # whose mean time gives the time that is left
 
 
-def is_one(report: Path) -> bool:
+def is_unfinished(report: Path) -> bool:
     """Whether a report is that of an unfinished run."""
     with report.open("rb") as file:
-        return _MARK in file.read(1024)
+        return b'<meta name="tunesmith-unfinished">' in file.read(1024)
 
 
 @contextmanager
 def kept_up(folder: RunFolder, spec: RunSpec) -> Iterator[None]:
-    """Write the page now, every few seconds of the block, and as the block leaves the run."""
-    page, ended = _Page(folder, spec), threading.Event()
+    """Write the page at the start of the block, every few seconds within it, and at its end."""
+    page, ended = _LivePage(folder, spec), threading.Event()
 
     def keep_up() -> None:
         while not ended.wait(REFRESH_SECONDS):
             page.write("Training")
 
     page.write("Training")
-    (thread := threading.Thread(target=keep_up, daemon=True)).start()
+    thread = threading.Thread(target=keep_up, daemon=True)
+    thread.start()
     state = "Stopped"
     try:
         yield
@@ -45,29 +45,27 @@ def kept_up(folder: RunFolder, spec: RunSpec) -> Iterator[None]:
         page.write(state)
 
 
-class _Page:
+class _LivePage:
     def __init__(self, folder: RunFolder, spec: RunSpec) -> None:
         self._folder, self._settings, self._steps = folder, spec.settings, spec.batches.steps
         self._name, self._resume = folder.report.name, folder.resume_command
         self._tail, self._stride = metrics.Tail(), 1 + self._steps // _MOST_ROWS
-        self._rows: list[metrics.Row] = []
+        self._rows: list[Mapping[str, float | None]] = []
         self._step, self._step_seconds = 0, 0.0
 
     def write(self, state: str) -> None:
         run = self._folder.last_seen
-        self._read(run)
+        self._read_new_rows(run)
         left = self._step_seconds * (self._steps - self._step)
         page = pages.render(
             "live",
             name=run.name,
             state=state,
             settings=self._settings,
-            objective=NAMES[self._settings.objective.name],
             step=self._step,
             steps=self._steps,
             left=state == "Training" and left and progress.rough(left),
             charts=charts.of_run(metrics.before(run) + self._rows, self._steps),
-            size=(charts.WIDTH, charts.HEIGHT),
             resume=self._resume,
             refresh=REFRESH_SECONDS,
             written=int(time.time()),
@@ -75,12 +73,12 @@ class _Page:
         with suppress(OSError):  # a moved folder or a full disk is the trainer's to report
             storage.write_text(run / self._name, page)
 
-    def _read(self, run: Path) -> None:
+    def _read_new_rows(self, run: Path) -> None:
         for row in self._tail.new_rows(run):
             if (step := int(row["step"] or 0)) <= self._step:  # the run has been rewound
                 self._rows = []
             seconds = (row.get("tokens") or 0) / (row.get("tokens_per_second") or 1)
             self._step = step
-            self._step_seconds += (seconds - self._step_seconds) / min(step, 20)
+            self._step_seconds += (seconds - self._step_seconds) / min(step, _RECENT_STEPS)
             if step % self._stride == 0 or any(key.startswith("eval_") for key in row):
                 self._rows.append(row)

@@ -11,7 +11,6 @@ from tunesmith.evaluation.metrics import TITLES, Scores
 from tunesmith.evaluation.recall import is_right
 from tunesmith.reports import charts, outcome, pages
 from tunesmith.reports.terminal import clock
-from tunesmith.reports.thumbnails import Thumbnails
 from tunesmith.runs import answers, metrics, rollouts
 from tunesmith.runs.answers import Answer, Kind
 from tunesmith.runs.folder import RunFolder, Summary
@@ -38,7 +37,6 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         time=clock(summary.train_seconds),
         changes=list(outcome.changes(summary)),
         charts=charts.of_run(rows, summary.steps),
-        size=(charts.WIDTH, charts.HEIGHT),
         asked=_marked(answers.read(folder.answers), evidence),
         objective=NAMES[summary.objective],
         groups=rollouts.read(folder.rollouts),
@@ -49,7 +47,7 @@ def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
         duplicates=validation.duplicates(tokens),
         skipped=tokens.skipped,
         most=_MOST_ROWS,
-        thumbnails=Thumbnails(),
+        thumbnails=pages.Thumbnails(),
         bytes=storage.format_bytes,
         command=_command(folder, settings),
         config=settings.to_yaml(),

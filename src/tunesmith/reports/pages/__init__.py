@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -9,8 +10,26 @@ import jinja2
 
 from tunesmith import storage
 from tunesmith.errors import StorageError
+from tunesmith.ops.sequence import images_in
+from tunesmith.reports.terminal import clock
+from tunesmith.vision import decoding, pictures
 
 _SIGNATURE = b'<meta name="generator" content="tunesmith">'
+_MOST_THUMBNAILS = 200  # on a page, at about 10 kB each
+
+
+class Thumbnails:
+    """Makes data URLs of the images in open token stores, until a page has its fill."""
+
+    def __init__(self) -> None:
+        self._left = _MOST_THUMBNAILS
+
+    def __call__(self, ids: Sequence[int]) -> list[str]:
+        """A thumbnail of each image among `ids`."""
+        keys = [span.key for span in images_in(ids)][: self._left]
+        self._left -= len(keys)
+        found = filter(None, map(pictures.find_stored, keys))
+        return [decoding.thumbnail(picture.decoded()) for picture in found]
 
 
 def check_free(path: Path) -> Path:
@@ -43,7 +62,7 @@ def render(name: str, /, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = "{:,}".format
+    environment.filters |= {"number": "{:,}".format, "bytes": storage.format_bytes, "clock": clock}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _read(f"{name}.js")
     signed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
