@@ -29,7 +29,7 @@ class Reference:
 
 
 class References:
-    """Reads examples that were tokenised with `chat`."""
+    """Reads the prompts and answers of examples that were tokenised with `chat`."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
@@ -43,7 +43,8 @@ class References:
         """The references of up to `count` examples, drawn alike each time, in their order."""
         numbers = np.unique(examples.numbers)
         drawn = np.sort(numbers[shuffled(len(numbers), 0)[:count]]).tolist()
-        return list(filter(None, (self._of(n, examples.store) for n in drawn)))
+        references = (self._of(number, examples.store) for number in drawn)
+        return [reference for reference in references if reference]
 
     def _of(self, number: int, store: TokenStore) -> Reference | None:
         """A chat's first tool call, or else its last answer. None if it has no whole answer."""
@@ -52,7 +53,7 @@ class References:
         if example[0].role is Role.PROMPT:
             ids, answer = example[0].ids.tolist(), store.extras(number)["answer"] or ""
             tokens = len(tokenizer.encode(answer))
-            return Reference(number, ids, self._last_turn(decode(ids)), answer, tokens)
+            return Reference(number, ids, self._last_turn(ids), answer, tokens)
         found = [
             (sequence.ids[:start], decode(sequence.ids[start : end - 1].tolist()), end - start)
             for sequence in example
@@ -67,14 +68,16 @@ class References:
         calls = (one for one in found if syntax and syntax.calls_in(one[1]))
         prompt, answer, tokens = next(calls, found[-1])
         ids = prompt.tolist()
-        return Reference(number, ids, self._last_turn(decode(ids)), answer, tokens)
+        return Reference(number, ids, self._last_turn(ids), answer, tokens)
 
-    def _last_turn(self, prompt: str) -> str:
+    def _last_turn(self, ids: list[int]) -> str:
+        """The text of a prompt's last user turn, without what the template puts around it."""
+        prompt = self._chat.tokenizer.decode(ids)
         opening, closing = self._frame
         if not opening.strip():
             return prompt.removesuffix(closing)
-        # Before an image, a template may leave its space out.
-        turn = prompt.rpartition(bare := opening.rstrip(" "))[2].removeprefix(opening[len(bare) :])
+        bare = opening.rstrip(" ")  # before an image, a template may leave its space out
+        turn = prompt.rpartition(bare)[2].removeprefix(opening[len(bare) :])
         return turn.removesuffix(closing)
 
     @cached_property

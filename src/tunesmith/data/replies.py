@@ -14,8 +14,8 @@ from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
 
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
-_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # vowel signs, which `\w` leaves out
-_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}]|(?<=\d)\.(?=\d))+"
+_VOWEL_SIGNS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # which `\w` leaves out
+_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[{_VOWEL_SIGNS}]|(?<=\d)\.(?=\d))+"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\S)-(?=\d))?{_LETTERS}(?:(?<=[a-z])[#+]++(?!\w))?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _REASONING = re.compile(r"\A.*</think>", re.DOTALL)
@@ -46,8 +46,8 @@ def words_of(text: str, articles: bool = False) -> list[str]:
 
 def holds(text: str, answer: str) -> bool:
     """Whether a text contains the answer as whole words, so that 1871 is not found in 18710."""
-    is_no_article = bool({*words_of(answer, True)[-1:]} & _ARTICLES)  # as in vitamin A
-    wanted, found = (" ".join(words_of(words, is_no_article)) for words in (answer, text))
+    ends_in_article = not _ARTICLES.isdisjoint(words_of(answer, True)[-1:])  # as in vitamin A
+    wanted, found = (" ".join(words_of(words, ends_in_article)) for words in (answer, text))
     return bool(wanted) and f" {wanted} " in f" {found} "
 
 
@@ -94,10 +94,11 @@ def ends_in_a_result(text: str) -> bool:
 
 
 def as_structure(text: str) -> dict[str, Any] | list[Any] | None:
-    """The JSON object or list that a reply is, in a code fence or not. None if it is no such."""
+    """The JSON object or list that a reply is, in a code fence or not. None for other text."""
     text = final_part(text)
+    fenced = _FENCED.fullmatch(text)
     with suppress(ValueError, RecursionError):
-        value = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
+        value = json.loads(fenced[1] if fenced else text)
         return value if isinstance(value, dict | list) else None
     return None
 
@@ -130,7 +131,8 @@ class CallSyntax:
         except BrokenRowError:
             return None
         before, _, after = call.partition(CALL.calls[0].name)
-        marks, name = _MARK.findall(before.removeprefix(common_start(before, plain))), r"([\w.-]+)"
+        marks = _MARK.findall(before.removeprefix(common_start(before, plain)))
+        name = r"([\w.-]+)"
         if not marks and (addressee := _MARK.findall(plain[len(before) :])):
             # Every answer names whom it is to, as `to=user`, and a call names the tool there.
             marks, name = _MARK.findall(before), rf"(?!{re.escape(addressee[0])}\b){name}"

@@ -7,7 +7,8 @@ import pytest
 
 import tunesmith
 from tests.data.rows import contents, meaning, read, turn
-from tunesmith.data.formats.content import BrokenRowError, Call, SkippedRowError
+from tunesmith.data.formats import catalog
+from tunesmith.data.formats.content import BrokenRowError, Call, Message, SkippedRowError
 from tunesmith.errors import DataError
 
 PAIR = [("u", "Q"), ("a*", "A")]
@@ -76,6 +77,18 @@ PAIR = [("u", "Q"), ("a*", "A")]
 )
 def test_each_shape_is_recognised(record, expected):
     assert meaning(record) == expected
+
+
+def test_a_new_shape_is_one_function_and_one_entry(monkeypatch):
+    def flashcard(keys, fields, notes):
+        front, back = fields["flashcard"].split("|")
+        return [[Message("user", front), Message("assistant", back, is_answer=True)]]
+
+    entry = catalog.RowFormat(("flashcard",), flashcard)
+    monkeypatch.setattr(catalog, "OTHERS", [entry, *catalog.OTHERS])
+    assert meaning({"flashcard": "Q|A", "system": "S"}) == [("s", "S"), *PAIR]
+    with pytest.raises(BrokenRowError, match="needs an image"):
+        meaning({"flashcard": "Q|A", "image": "front.png"})
 
 
 def test_numbers_keep_their_spelling(tmp_path):

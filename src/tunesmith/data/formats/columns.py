@@ -23,14 +23,12 @@ _ANSWERS = (
 _PROMPTS = (*messages.CHAT_KEYS, *messages.PROMPT_KEYS)
 _REASONING = (*messages.REASONING_KEYS, "chain_of_thought", "cot", "rationale", "explanation")
 _CHOICES = ("choices", "options", "endings", "candidates")
-_ADD_HEADER = (
-    "If its first row is data, put a header above it, such as `question,answer` or `text,label`. "
-)
+_ADD_HEADER = "If the first row is data, add a header such as `question,answer` or `text,label`. "
 MAP_RECORD = "From Python, `map_record` can turn each row into one example or several."
 
 
 class Column(TypedDict):
-    """What is known of one column's text. It is stored as JSON, and holds none of that text."""
+    """Statistics of one column. They are stored as JSON, and so hold none of its text."""
 
     rows: int
     characters: int
@@ -70,65 +68,60 @@ def suggestion(columns: Columns) -> str:
 def _flags(columns: Columns) -> str:
     rows = max((column["rows"] for column in columns.values()), default=0)
     common = {path: column for path, column in columns.items() if 2 * column["rows"] >= rows}
-    # A column that is named as an answer may well have few values, as a choice or a class does.
-    named = [p for p, c in common.items() if _is_answer(p) and len(c["values"]) >= min(2, rows)]
-    named.sort(key=lambda path: common[path]["characters"] <= _CODE * rows)
     varied = [path for path, column in common.items() if _is_varied_text(path, column)]
     if not varied:
         return "No column holds text that varies from row to row."
-    text = shlex.quote(max(varied, key=lambda path: common[path]["characters"]))
-    others = [path for path in varied if path not in named and not _is_named(path, _REASONING)]
-    choices = [path for path in others if _is_named(path, _CHOICES)]
+    longest = shlex.quote(max(varied, key=lambda path: common[path]["characters"]))
+    # A column that is named as an answer may well have few values, as a choice or a class does.
+    named = [p for p, c in common.items() if _is_answer(p) and len(c["values"]) >= min(2, rows)]
+    named.sort(key=lambda path: common[path]["characters"] <= _CODE * rows)
+    others = [path for path in varied if path not in named and _name(path) not in _REASONING]
+    choices = [path for path in others if _name(path) in _CHOICES]
+    prompts = [path for path in others if _name(path) in _PROMPTS]
     if choices and not named:
         return f"{choices[0]} lists choices, and no column spells out the right one."
-    prompts = [path for path in others if _is_named(path, _PROMPTS)]
-    after = others[others.index(prompts[0]) + 1 :] if prompts else others[1:]
-    earlier = [path for path in others if path not in prompts] if prompts else []
-    if not (others and (answers := named or after or earlier)):
-        use = "Add a column of answers" if prompts else f"For documents, use --text-column {text}"
-        return f"Only {text} holds text that varies from row to row. {use}."
+    if not others or not (named or others[1:]):
+        use = "Add a column of answers" if prompts else f"Use --text-column {longest} for documents"
+        return f"Only {longest} holds text that varies from row to row. {use}."
+
+    # With no telling name, the answer is the column after the prompt, or else the first.
+    answer = named[0] if named else others[(others.index((prompts or others)[0]) + 1) % len(others)]
     order = list(common)
-    before = [path for path in others if order.index(path) < order.index(answers[0])]
+    before = [path for path in others if order.index(path) < order.index(answer)]
+    parts = before[:_MOST_JOINED] or [path for path in others if path != answer][:1]
     chats = [path for path in prompts if key_of(path) in (*messages.CHAT_KEYS, "prompt")]
-    parts = chats[:1] or before[:_MOST_JOINED] or [p for p in others if p != answers[0]][:1]
-    parts += [path for path in choices if path not in parts and not chats]
-    answer = shlex.quote(answers[0])
+    prompt = ",".join(chats[:1] or dict.fromkeys(parts + choices))
+    flags = f"--prompt-column {shlex.quote(prompt)} --answer-column {shlex.quote(answer)}"
+    documents = "" if prompts else f", or for documents --text-column {longest}"
     doubt = "" if named else f" That is right only if {answer} holds the answers."
-    documents = "" if prompts else f", or for documents --text-column {text}"
-    prompt = shlex.quote(",".join(parts))
-    return f"Name them, as --prompt-column {prompt} --answer-column {answer}{documents}.{doubt}"
+    return f"Name them, as {flags}{documents}.{doubt}"
 
 
 def _texts(value: object, path: str, depth: int) -> Iterator[tuple[str, str]]:
+    """The path and the text of each value. A chat, or a list of choices, is one value."""
     value = unpacked(value)
     is_chat = isinstance(value, list) and messages.holds_chat(value) and messages.holds_turns(value)
-    if is_chat or (value and isinstance(value, Mapping | list) and _is_named(path, _CHOICES)):
+    if is_chat or (value and isinstance(value, Mapping | list) and _name(path) in _CHOICES):
         yield path, str(value)
     elif isinstance(value, Mapping | list):
         items = value.items() if isinstance(value, Mapping) else enumerate(value[:2])
         for name, item in items if depth < _MOST_DEPTH else ():
             yield from _texts(item, f"{path}.{name}" if path else str(name).strip(), depth + 1)
     elif isinstance(value, str | int | float) and (text := str(value).strip()):
-        is_text = not (
-            isinstance(value, bool) or _NUMBER.fullmatch(text) or metadata.is_reference(text)
-        )
-        if is_text or _is_answer(path):
+        is_plain = isinstance(value, bool) or _NUMBER.fullmatch(text) or metadata.is_reference(text)
+        if _is_answer(path) or not is_plain:
             yield path, text
 
 
-def _last_name(path: str) -> str:
+def _name(path: str) -> str:
     """The name that a path ends in, leaving aside its list positions and a last `text`."""
     steps = [step for step in key_of(path).split(".") if not step.isdecimal() and step != "text"]
     return steps[-1] if steps else ""
 
 
-def _is_named(path: str, names: tuple[str, ...]) -> bool:
-    return _last_name(path) in names
-
-
 def _is_answer(path: str) -> bool:
     """Whether a column is named as an answer, as `target` and `canonical_solution` are."""
-    name = _last_name(path)
+    name = _name(path)
     return name in _ANSWERS or name.rpartition("_")[2] in (*catalog.ANSWERS, "label")
 
 

@@ -139,8 +139,9 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
         case str():
             return rewrite(value)
         case Message():
-            written = [value.content, value.reasoning, value.calls, value.replies_to]
-            text, thought, calls, call = _rewritten(written, rewrite)
+            text, thought = rewrite(value.content), value.reasoning and rewrite(value.reasoning)
+            calls = value.calls and _rewritten(value.calls, rewrite)
+            call = value.replies_to and _rewritten(value.replies_to, rewrite)
             return Message(value.role, text, value.is_answer, thought, calls, call, value.images)
         case Call():
             return Call(*_rewritten([value.name, value.arguments, value.id], rewrite))

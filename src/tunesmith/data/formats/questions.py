@@ -1,4 +1,4 @@
-"""Reading questions that have a short answer, and checking whether a reply holds it."""
+"""Reading questions that have a short answer, for the recall check and for `teach`."""
 
 import logging
 from collections.abc import Iterator
@@ -18,13 +18,15 @@ from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)
 
-REMEDY = "Each row needs a `question` and a short `answer`."
+_REMEDY = "Each row needs a `question` and a short `answer`."
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    asked: Conversation  # up to the answer
-    answers: tuple[str, ...]  # any of them is right
+    """A chat up to its last answer, and the answers that count as right."""
+
+    asked: Conversation
+    answers: tuple[str, ...]
     where: str
 
     @property
@@ -37,18 +39,19 @@ def read_questions(sources: list[Source], options: DataOptions) -> list[Question
     formats, questions = RowFormats(options), list[Question]()
     for source in sources:
         if source.prepared:
-            raise DataError(f"{source.name} holds tokens, not questions.", REMEDY)
+            raise DataError(f"{source.name} holds tokens, not questions.", _REMEDY)
         for record in removal.scrubbed(source.read(formats.hints), source.name, options):
             if isinstance(record, Notice):
                 log.warning(f"{source.name}: {record}.")
             else:
                 questions += questions_in(record, source.name, formats)
     if not questions:
-        raise DataError(f"{sources[0].name}: it has no questions.", REMEDY)
+        raise DataError(f"{sources[0].name}: it has no questions.", _REMEDY)
     return questions
 
 
 def questions_in(record: Record, name: str, formats: RowFormats) -> Iterator[Question]:
+    """The questions in one record of the file `name`. Raises DataError if it has none."""
     where = f"{name}, row {record.row}"
     try:
         if isinstance(record.value, Passage):
@@ -66,7 +69,7 @@ def questions_in(record: Record, name: str, formats: RowFormats) -> Iterator[Que
         remedy = error.remedy or columns.suggestion(columns.profile(parsed(record.value)))
         raise DataError(f"{where}: {error}.", remedy) from None
     except SkippedRowError as error:
-        raise DataError(f"{where}: {error}.", error.remedy or REMEDY) from None
+        raise DataError(f"{where}: {error}.", error.remedy or _REMEDY) from None
 
 
 def _first_answer(value: object) -> tuple[object, list[str]]:

@@ -26,7 +26,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def without_secrets(value: Any) -> tuple[Any, str]:
-    """A row, a passage or a text with a mark in place of each secret, and the kinds of those.
+    """A row, a passage or a text with a mark in place of each secret, and the secrets' kinds.
 
     A copy of a secret goes too, wherever it stands in the row.
     """
@@ -52,7 +52,7 @@ def without_secrets(value: Any) -> tuple[Any, str]:
 
 
 def without_secret_lines(code: Code) -> tuple[str, list[str]]:
-    """A source file without the lines that hold secrets, and a notice for each of those.
+    """A source file without the lines that hold secrets, and a notice for each such line.
 
     Code gets no mark, since a model would learn to write it. A private key's file is left out.
     """
@@ -100,7 +100,8 @@ def described(name: str, found: Sequence[tuple[int, str]]) -> list[str]:
     # The passages of a long document are all its row 1.
     found = list(dict.fromkeys((row, kinds) for row, kinds in found))
     lines = [f"\n  {name}, row {row}: {kinds}" for row, kinds in found[:_MOST_ROWS]]
-    lines += [f"\n  and {len(found) - _MOST_ROWS:,} more"] if found[_MOST_ROWS:] else []
+    if len(found) > _MOST_ROWS:
+        lines.append(f"\n  and {len(found) - _MOST_ROWS:,} more")
     heading = f"{name}: secrets are replaced by {REMOVED}. --keep-secrets keeps them."
     return [heading + "".join(lines)] if found else []
 
@@ -118,6 +119,7 @@ def _labelled(field: object, text: str) -> str:
 
 
 def _texts(value: object, field: object = "") -> Iterator[str]:
+    """Each text in a row, after the name of its field. Images are not searched."""
     if isinstance(value, str):
         if not value.startswith("data:image/"):
             yield _labelled(field, value)
