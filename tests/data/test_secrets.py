@@ -164,4 +164,4 @@ def test_a_stream_is_scanned_too(train, told, tmp_path):
 
 @pytest.mark.parametrize("value", [True, False])
 def test_the_option_of_earlier_releases_keeps_no_secret(value):
-    assert Settings.parse({"remove_secrets": value}).keep_secrets is False
+    assert Settings.parse({"remove_secrets": value}).data.keep_secrets is False
