@@ -145,7 +145,7 @@ def _build(
                     unread = {}
                     for block in source.prepared.blocks():
                         block.examples["file"] += len(done)
-                        if encoding.options.objective == "distill" and not len(block.extras):
+                        if encoding.traits.has_teacher and not len(block.extras):
                             empty = np.frombuffer(b"{}\n" * len(block.examples), np.uint8)
                             block = block._replace(extras=empty)
                         writer.add(block)
@@ -189,7 +189,7 @@ def _tokenise(
                 report, pieces = reports[tokens.source], splitter.add(tokens.ids, tokens.is_last)
                 row = Row(list(pieces), tokens.source, 1, group=int(report.fingerprint[:16], 16))
                 count_examples(row.examples, report)
-                if encoding.options.objective == "distill":  # which has extras for every example
+                if encoding.traits.has_teacher:  # which has extras for every example
                     row = row._replace(extras=[{} for _ in row.examples])
                 tokens = store.block_of([row])
             writer.add(tokens)

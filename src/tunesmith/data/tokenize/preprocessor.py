@@ -43,6 +43,8 @@ from tunesmith.data.tally import Tally
 from tunesmith.data.tokenize import counting, examples, objectives
 from tunesmith.data.tokenize.cleaning import Cleaner
 from tunesmith.data.tokenize.examples import Encoded, Example, Ids, PromptTooLongError
+from tunesmith.objectives import traits
+from tunesmith.objectives.traits import RowKind, Traits
 from tunesmith.ops.sequence import Role, TokenSequence, images_in
 
 T = TypeVar("T")
@@ -117,6 +119,11 @@ class Preprocessor:
         needed = max(self.max_length, *(report.needed_length for report in reports))
         return replace(self, max_length=min(needed, self._chat_length))
 
+    @property
+    def traits(self) -> Traits:
+        """The objective that rows are read for."""
+        return traits.named(self.options.objective)
+
     def reading_for(self, objective: str) -> "Preprocessor":
         """A copy that reads rows for that objective."""
         return replace(self, options=self.options.model_copy(update={"objective": objective}))
@@ -134,7 +141,7 @@ class Preprocessor:
         size = sum(record.size for _, record in chunk)
         source, first = chunk[0]
         if isinstance(passage := first.value, Passage):
-            if self.options.objective not in ("auto", "sft", "distill"):
+            if not self.traits.learns_text:
                 if passage.is_first:
                     tallies[source].skipped.append((1, "it is a document, and has no prompt"))
                 return Result(store.block_of([]), tallies, size)
@@ -177,7 +184,7 @@ class Preprocessor:
     def _decisive(self) -> dict[str, object]:
         """The options that can change a token. The template's text covers `chat_template`."""
         names = DataOptions.model_fields.keys() - {"chat_template", "max_broken"}
-        names -= {"objective"} if self.options.objective in ("auto", "sft") else set()
+        names -= {"objective"} if self.traits.is_supervised else set()
         return self.options.model_dump(include=names) | {"max_length": self.max_length}
 
     def _encode_row(self, record: Record, tally: Tally) -> _EncodedRow | None:
@@ -204,14 +211,14 @@ class Preprocessor:
         return value
 
     def _encode_for_objective(self, value: object, tally: Tally) -> _EncodedRow:
-        objective = self.options.objective
-        if objective in ("auto", "sft"):
+        objective = self.traits
+        if objective.is_supervised:
             return self._encode_value(value, tally)
-        if objective == "distill":
+        if objective.has_teacher:
             return self._encode_with_context(value, tally)
         if isinstance(value, TokenSequence | Code):
-            raise BrokenRowError(f"it has no prompt, which {objective} needs")
-        if objective == "grpo":
+            raise BrokenRowError(f"it has no prompt, which {objective.name} needs")
+        if objective.samples:
             name, prompt, notes = prompts.read_prompt(value, self.options, self.shapes)
             prompt = replace(prompt, chat=self._ready(prompt.chat, notes))
             example, extras = objectives.encode_prompt(prompt, self.chat, self._chat_length)
@@ -221,7 +228,9 @@ class Preprocessor:
             format_, judged, notes = self._judged.read(value)
             self._require_understood(format_, notes)
             encode = partial(self._encode, notes=notes)
-            found = objectives.encode_judged(judged, encode, as_pair=objective != "kto")
+            found = objectives.encode_judged(
+                judged, encode, as_pair=objective.rows is RowKind.PAIRS
+            )
             row = _EncodedRow(format_.name, found, notes)
         tally.chats += 1
         return row
