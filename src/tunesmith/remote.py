@@ -1,14 +1,14 @@
-"""Files at an fsspec URL. An object store cannot rename, so callers write their marker last."""
+"""Files at an fsspec URL, such as `s3://bucket/run`, and telling URLs, Hub ids and paths apart."""
 
 import difflib
 import json
 import os
 import re
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 import tenacity
 from filelock import FileLock
@@ -16,13 +16,12 @@ from filelock import FileLock
 from tunesmith import progress, storage
 from tunesmith.errors import StorageError, gist
 
-T = TypeVar("T")
-
-RETRY_SECONDS = (1.0, 4.0, 15.0)
+RETRY_SECONDS = (1.0, 4.0, 15.0)  # the pauses between attempts to write
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _WEB = ("http://", "https://")
 _REMEDY = "Check the URL, the connection and your credentials."
+_FROM_FIRST_WILDCARD = re.compile(r"/?[^/]*[*?\[].*")
 # Of language models, only GPT-2's have no owner.
 _HUB_ID = re.compile(r"(?a)\w[\w.-]*/\w[\w.-]*|(distil)?gpt2(-medium|-large|-xl)?")
 _USUAL_FOLDER = re.compile(
@@ -48,11 +47,11 @@ def hub_id_of(name: str) -> str | None:
         return name.removeprefix("hf://")
     if not _HUB_ID.fullmatch(name) or _FILE_NAME.fullmatch(name):
         return None
-    first, _, rest = name.partition("/")
+    owner, _, rest = name.partition("/")
     here = storage.contents(Path())
-    alike = difflib.get_close_matches(first, here, n=len(here) + 1, cutoff=0.75)
-    is_a_slip = any(os.path.exists(Path(other, rest)) for other in alike)  # noqa: PTH110
-    return None if first in here or is_a_slip or _USUAL_FOLDER.fullmatch(first) else name
+    alike = difflib.get_close_matches(owner, here, n=len(here) + 1, cutoff=0.75)
+    is_a_typo = any(os.path.exists(Path(other, rest)) for other in alike)  # noqa: PTH110
+    return None if owner in here or is_a_typo or _USUAL_FOLDER.fullmatch(owner) else name
 
 
 def shown(url: str) -> str:
@@ -61,7 +60,10 @@ def shown(url: str) -> str:
 
 
 class Remote:
-    """A folder or a file at a URL. Names are relative to it, and the empty name is itself."""
+    """A folder, a file or a glob pattern at a URL. Its methods take names relative to the URL.
+
+    An object store cannot rename, so callers write the file that marks completion last.
+    """
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -74,85 +76,69 @@ class Remote:
                 "Leave it out, and put it in fsspec's config or in your client's own.",
             )
         try:
-            self._files, self._root = fsspec.core.url_to_fs(url.rstrip("/"))
+            self._files, self.path = fsspec.core.url_to_fs(url.rstrip("/"))
         except ImportError as error:
             package = _PACKAGES.get(scheme)
             remedy = f"Install it with: pip install {package}" if package else f"{gist(error)}."
             raise StorageError(f"{self.url} needs a library that is missing.", remedy) from None
         except Exception as error:
             raise StorageError(f"{self.url} cannot be opened: {gist(error)}.", _REMEDY) from None
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self._root).name or "root"
+        self._root = self.path if url.startswith(_WEB) else _FROM_FIRST_WILDCARD.sub("", self.path)
 
     def listing(self) -> dict[str, dict[str, Any]]:
-        """fsspec's details of each file under the URL or matching it, by name."""
+        """fsspec's details of each file, by name. If the URL is one file, its name is empty."""
 
-        def find() -> dict[str, dict[str, Any]]:
+        def find() -> Any:
             self._files.invalidate_cache()
-            if self._is_a_pattern:
-                return dict(self._files.glob(self._root, detail=True))
-            if self._is_on_the_web:
-                return {self._root: self._files.info(self._root)}
-            return dict(self._files.find(self._root, detail=True))
+            if self.url.startswith(_WEB):
+                return {self.path: self._files.info(self.path)}
+            search = self._files.find if self._root == self.path else self._files.glob
+            return search(self.path, detail=True)
 
-        found = self._try("listed", find, missing={})
-        base = re.sub(r"[^/]*[*?\[].*", "", self._root) if self._is_a_pattern else self._root
-        names = {
-            key.lstrip("/").removeprefix(base.strip("/")).lstrip("/"): about
-            for key, about in found.items()
-            if about["type"] == "file" and not key.endswith("/")
-        }
-        # A key is any text, and must not lead out of the folder that it is fetched into.
-        return {n: about for n, about in names.items() if ".." not in re.split(r"[/\\]", n)}
+        files = {}
+        for key, details in (self._retried("listed", find, may_be_missing=True) or {}).items():
+            name = key.lstrip("/").removeprefix(self._root.strip("/")).lstrip("/")
+            leaves_the_folder = ".." in re.split(r"[/\\]", name)  # a key can be any text
+            if details["type"] == "file" and not key.endswith("/") and not leaves_the_folder:
+                files[name] = details
+        return files
 
     def sizes(self) -> dict[str, int]:
-        return {name: about["size"] for name, about in self.listing().items()}
+        return {name: details["size"] for name, details in self.listing().items()}
 
     def read(self, name: str) -> bytes | None:
-        data: bytes | None = self._try("read", partial(self._files.cat_file, self._at(name)), None)
-        return data
+        read = partial(self._files.cat_file, self._at(name))
+        return self._retried("read", read, may_be_missing=True)  # type: ignore[no-any-return]
 
     def read_json(self, name: str) -> Any:
         """A file's JSON value, or None if it is missing or only partly written."""
-        try:
+        with suppress(ValueError):
             return json.loads(self.read(name) or b"")
-        except ValueError:
-            return None
 
     def get(self, name: str, path: Path) -> None:
         with storage.staged_files(path.parent, [path.name]) as staging:
-            to = str(staging / path.name)
-            self._try("read", lambda: self._files.get_file(self._at(name), to))
+            copy = str(staging / path.name)
+            self._retried("read", lambda: self._files.get_file(self._at(name), copy))
 
-    def write(self, name: str, data: bytes) -> None:
-        self._try("written", lambda: self._files.pipe_file(self._made(name), data))
+    def write(self, name: str, data: bytes, pauses: Sequence[float] | None = None) -> None:
+        self._retried("written", lambda: self._files.pipe_file(self._made(name), data), pauses)
 
     def put(self, path: Path, name: str) -> None:
-        self._try("written", lambda: self._files.put_file(str(path), self._made(name)))
+        self._retried("written", lambda: self._files.put_file(str(path), self._made(name)))
 
     def delete(self, names: Iterable[str]) -> None:
         """Delete these files in order, passing over any that is missing."""
         for name in names:
-            self._try("written", partial(self._files.rm_file, self._at(name)), missing=None)
+            remove = partial(self._files.rm_file, self._at(name))
+            self._retried("written", remove, may_be_missing=True)
 
-    def check_writable(self, name: str = "") -> None:
-        trial = f"{name or storage.PARTIAL}{uuid.uuid4().hex[:12]}"
-        self._try("written", lambda: self._files.pipe_file(self._made(trial), b"."), waits=())
+    def check_writable(self) -> None:
+        trial = storage.partial_name(Path()).name
+        self.write(trial, b".", pauses=())
         self.delete([trial])
 
-    @property
-    def _is_on_the_web(self) -> bool:
-        return self.url.startswith(_WEB)
-
-    @property
-    def _is_a_pattern(self) -> bool:
-        return not self._is_on_the_web and bool(re.search(r"[*?\[]", self._root))
-
     def _at(self, name: str) -> str:
-        base = re.sub(r"/?[^/]*[*?\[].*", "", self._root) if self._is_a_pattern else self._root
-        return f"{base}/{name}" if name else str(base)
+        return f"{self._root}/{name}" if name else str(self._root)
 
     def _made(self, name: str) -> str:
         """A file's path, with its folder made. On an object store that would create the bucket."""
@@ -160,15 +146,16 @@ class Remote:
             self._files.makedirs(self._files._parent(self._at(name)), exist_ok=True)
         return self._at(name)
 
-    def _try(
+    def _retried(
         self,
-        done: str,
-        work: Callable[[], T],
-        missing: Any = ...,
-        waits: Iterable[float] | None = None,
-    ) -> T:
-        """Call `work` with retries. `done` words the error; `missing` stands for a missing file."""
-        pauses = list(RETRY_SECONDS if waits is None else waits) if done == "written" else [1.0]
+        verb: str,
+        work: Callable[[], Any],
+        pauses: Sequence[float] | None = None,
+        may_be_missing: bool = False,
+    ) -> Any:
+        """Call `work`, and again after each pause if it fails. `verb` is for the error message."""
+        if pauses is None:
+            pauses = RETRY_SECONDS if verb == "written" else [1.0]
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Exception)
             & tenacity.retry_if_not_exception_type((FileNotFoundError, PermissionError)),
@@ -178,11 +165,11 @@ class Remote:
         )
         try:
             return retrying(work)
-        except Exception as error:  # each store's client has its own
-            if isinstance(error, FileNotFoundError) and missing is not ...:
-                return missing  # type: ignore[no-any-return]
-            said = gist(error).replace(self._root, shown(self._root))
-            raise StorageError(f"{self.url} cannot be {done}: {said}.", _REMEDY) from None
+        except Exception as error:  # each store's client has its own classes
+            if may_be_missing and isinstance(error, FileNotFoundError):
+                return None
+            cause = gist(error).replace(self.path, shown(self.path))
+            raise StorageError(f"{self.url} cannot be {verb}: {cause}.", _REMEDY) from None
 
 
 def download(url: str) -> Path | None:
@@ -191,34 +178,24 @@ def download(url: str) -> Path | None:
     if not (listing := remote.listing()):
         return None
     home = storage.private_cache("downloads") / storage.digest(url)
-    own_name = re.sub(r"[^\w.-]", "_", remote.name.partition("?")[0])[-100:].lstrip(".")
-    root, record = home / (own_name or "data"), home / ".versions.json"
-    with storage.explained(home, "or point TUNESMITH_CACHE at another folder"):
-        home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / ".lock"):
-            had = _read_record(record)
-            for name in {*had, *storage.files_under(root)} - listing.keys():
-                storage.remove(root / name)
-            versions = {}
-            with progress.task(f"Fetching {remote.url}", len(listing)) as task:
-                for name, about in listing.items():
-                    path = root / name
-                    versions[name] = name in had and path.exists() and _version(path, about)
-                    if not versions[name] or versions[name] != had[name]:
-                        remote.get(name, path)
-                        versions[name] = _version(path, about)
-                    task.advance()
-            storage.write_json(record, versions)
+    last_part = PurePosixPath(remote.path).name.partition("?")[0]
+    root = home / (re.sub(r"[^\w.-]", "_", last_part)[-100:].lstrip(".") or "data")
+    record = home / ".versions.json"
+    with storage.explained(home, storage.OTHER_CACHE), FileLock(home / ".lock"):
+        versions = storage.read_json(record) or {}
+        for name in {*versions, *storage.files_under(root)} - listing.keys():
+            storage.remove(root / name)
+        with progress.task(f"Fetching {remote.url}", len(listing)) as task:
+            for name, details in listing.items():
+                copy = root / name
+                if not (copy.exists() and versions.get(name) == _version(copy, details)):
+                    remote.get(name, copy)
+                    versions[name] = _version(copy, details)
+                task.advance()
+        storage.write_json(record, {name: versions[name] for name in listing})
     return root
 
 
-def _version(copy: Path, about: dict[str, Any]) -> str:
+def _version(copy: Path, details: dict[str, Any]) -> str:
     """A hash that changes when the remote file does, or when its local copy is damaged."""
-    return storage.digest(about, storage.checksum(copy))
-
-
-def _read_record(record: Path) -> dict[str, str]:
-    try:
-        return dict(json.loads(record.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
+    return storage.digest(details, storage.checksum(copy))

@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, who may read them, and the cache folder."""
+"""Local files: atomic writes, permissions, the cache folder, and errors of the disk."""
 
 import errno
 import gc
@@ -25,16 +25,25 @@ from tunesmith.errors import StorageError
 T = TypeVar("T")
 
 SHARD_BYTES = 2**29  # of weights in one file, which are in memory until it is written
-PARTIAL = ".partial-"
+PARTIAL = ".partial-"  # begins the name of whatever is still being written
 UNRESTRICTED = 0o777  # as a limit on permissions: the umask alone decides
+OTHER_CACHE = "or point TUNESMITH_CACHE at another folder"  # a remedy, for `explained`
 
 _IS_WINDOWS = sys.platform == "win32"
-_BUSY_SECONDS = 5
-
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _REFUSED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
 _WINDOWS_INVALID_NAME = 123  # one with a character such as ? or *
+
+# Windows refuses to rename or delete an open file. A virus scanner opens each new file for a
+# moment, and one of our own memory maps may be waiting for the garbage collector.
+_once_closed = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(PermissionError),
+    stop=tenacity.stop_after_delay(5 if _IS_WINDOWS else 0),
+    wait=tenacity.wait_exponential(0.05, max=1),
+    before_sleep=lambda _: cast(None, gc.collect()),
+    reraise=True,
+)
 
 
 def cache_folder() -> Path:
@@ -59,7 +68,7 @@ def permissions_of(originals: Iterable[str | os.PathLike[str]], copy: Path) -> i
     A file is also kept private by the folders above it, unless `copy` is in those too. Names that
     are not on this disk, such as URLs, set no limit.
     """
-    place = next(p for p in (copy.resolve(), *copy.resolve().parents) if os.path.exists(p))  # noqa: PTH110
+    place = _nearest_existing(copy.resolve())
     paths = {Path(name).resolve() for name in originals if os.path.exists(name)}  # noqa: PTH110
     paths |= {file for path in paths if path.is_dir() for file in path.rglob("*") if file.is_file()}
     above = {folder for path in paths for folder in path.parents} - {place, *place.parents}
@@ -102,9 +111,8 @@ def digest(*parts: object) -> str:
 @cache
 def code_digest() -> str:
     """A hash of tunesmith's own source, for the key of anything cached that the code decides."""
-    files = sorted(Path(__file__).parent.rglob("*.*"))
-    files = [path for path in files if path.suffix in (".py", ".c", ".h")]
-    return digest([checksum(path) for path in files])
+    paths = sorted(Path(__file__).parent.rglob("*.*"))
+    return digest([checksum(path) for path in paths if path.suffix in (".py", ".c", ".h")])
 
 
 def checksum(path: Path) -> int:
@@ -128,6 +136,12 @@ def remembered(kind: str, key: str, measure: Callable[[], T]) -> T:
     return value
 
 
+def read_json(path: Path) -> Any:
+    """A file's JSON value, or None if the file is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_bytes())
+
+
 def write_json(path: Path, value: Any) -> None:
     """Replace a file with JSON, atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
@@ -135,7 +149,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_text(path: Path, text: str, allowed: int = UNRESTRICTED) -> None:
     """Replace a file so that a reader finds the old text or the new, even after a crash."""
-    partial = _partial(path)
+    partial = partial_name(path.parent)
     try:
         partial.touch(0o666 & allowed)
         partial.write_bytes(text.encode())
@@ -152,36 +166,40 @@ def commit(partial: Path, path: Path) -> None:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A new folder to fill. It takes the place of `folder` only when the block ends well."""
+    """Yield a new folder to fill, which replaces `folder` only if the block succeeds."""
     folder = folder.resolve()
     # A mounted volume cannot be renamed, and the folder that a shell stands in should not be.
     in_place = os.path.ismount(folder) or folder == Path.cwd()
-    with _scratch(_partial(folder / "inside" if in_place else folder)) as partial:
+    with _scratch(folder if in_place else folder.parent) as partial:
         yield partial
-        for path in [*partial.rglob("*"), partial]:
-            _share(path, partial)
-            _sync(path)
-        (_move_into if in_place else _swap)(partial, folder)
+        _flush(partial)
+        if in_place:
+            for name in contents(folder):
+                remove(folder / name)
+            _move_into(partial, folder, contents(partial))
+        else:
+            _swap(partial, folder)
 
 
 @contextmanager
 def staged_files(folder: Path, names: list[str]) -> Iterator[Path]:
-    """A place to write these files in. When the block ends well they move to `folder`, in order."""
-    with _scratch(_partial(folder / "inside")) as partial:
+    """Yield a place to write these files. If the block succeeds they move to `folder`, in order."""
+    with _scratch(folder) as partial:
         yield partial
-        for name in names:
-            _share(partial / name, partial)
-            _sync(partial / name)
-        for name in names:
-            _rename(partial / name, folder / name)
-        _sync(folder)
+        _flush(partial)
+        _move_into(partial, folder, names)
+
+
+def partial_name(folder: Path) -> Path:
+    """A new name in `folder` for something unfinished, which `remove_partial` would delete."""
+    return folder / f"{PARTIAL}{uuid.uuid4().hex[:12]}"
 
 
 def remove(path: Path) -> None:
     """Delete a file or a folder, so that a crash cannot leave half of it under its name."""
     if path.is_dir() and not path.is_symlink():
         # What Windows will not delete, while it is mapped, is litter for `remove_partial`.
-        shutil.rmtree(_rename(path, _partial(path)), ignore_errors=_IS_WINDOWS)
+        shutil.rmtree(_rename(path, partial_name(path.parent)), ignore_errors=_IS_WINDOWS)
     else:
         _once_closed(path.unlink, missing_ok=True)
 
@@ -193,12 +211,12 @@ def remove_partial(folder: Path) -> None:
 
 
 def contents(folder: Path) -> set[str]:
-    """The names in a folder, without what systems and killed writers leave about."""
-    return without_litter(entry.name for entry in (folder.iterdir() if folder.exists() else ()))
+    """The names in a folder, without litter. A folder that does not exist has none."""
+    return without_litter(entry.name for entry in folder.iterdir()) if folder.exists() else set()
 
 
 def without_litter(names: Iterable[str]) -> set[str]:
-    """The names other than those that systems and killed writers leave about."""
+    """The names, without those such as `.DS_Store` and the leftovers of a killed writer."""
     return {name for name in names if name not in _LITTER and not name.startswith(PARTIAL)}
 
 
@@ -226,8 +244,7 @@ def link_all(source: Path, copy: Path) -> None:
 
 def free_space(folder: Path) -> int:
     """The free bytes on the disk under `folder`, which need not exist yet."""
-    folder = folder.absolute()
-    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    return shutil.disk_usage(_nearest_existing(folder.absolute())).free
 
 
 def require_space(folder: Path, size: int, purpose: str, remedy: str) -> None:
@@ -274,16 +291,23 @@ def _errno(error: Exception) -> int:
     return OSError(code, "", None, code).errno or 0  # on Windows, this translates its own codes
 
 
-def _share(path: Path, new_folder: Path) -> None:
-    """Let the umask decide who reads a safetensors file, which is written for its owner alone."""
-    if path.suffix == ".safetensors" and not path.is_symlink():
-        with suppress(OSError):  # as on a volume that has no permissions
-            path.chmod(new_folder.stat().st_mode & 0o666)
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.parents)))
+
+
+def _flush(folder: Path) -> None:
+    """Put a new folder's files on the disk, with the permissions that the umask gives."""
+    for path in [*folder.rglob("*"), folder]:
+        if path.suffix == ".safetensors" and not path.is_symlink():  # written for its owner alone
+            with suppress(OSError):  # as on a volume that has no permissions
+                path.chmod(folder.stat().st_mode & 0o666)
+        _sync(path)
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """A new folder, which is deleted after the block if it is still there."""
+def _scratch(parent: Path) -> Iterator[Path]:
+    """A new folder in `parent`, which is deleted after the block if it is still there."""
+    folder = partial_name(parent)
     folder.mkdir(parents=True)
     try:
         yield folder
@@ -296,32 +320,12 @@ def _scratch(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _once_closed(change: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """Rename or delete, with some patience on Windows, which refuses while a file is open.
-
-    A virus scanner opens each new file for a moment, and one of our own memory maps may be waiting
-    for the garbage collector.
-    """
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(PermissionError),
-        stop=tenacity.stop_after_delay(_BUSY_SECONDS if _IS_WINDOWS else 0),
-        wait=tenacity.wait_exponential(0.05, max=1),
-        before_sleep=_collect_garbage,
-        reraise=True,
-    )
-    return retrying(change, *arguments, **options)
-
-
-def _collect_garbage(_: object) -> None:
-    gc.collect()
-
-
 def _rename(source: Path, target: Path) -> Path:
     return _once_closed(source.replace, target)
 
 
 def _swap(partial: Path, folder: Path) -> None:
-    replaced = _partial(folder)
+    replaced = partial_name(folder.parent)
     if folder.exists():
         _rename(folder, replaced)
     _rename(partial, folder)
@@ -329,16 +333,10 @@ def _swap(partial: Path, folder: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _move_into(partial: Path, folder: Path) -> None:
-    for name in contents(folder):
-        remove(folder / name)
-    for path in list(partial.iterdir()):
-        _rename(path, folder / path.name)
+def _move_into(partial: Path, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        _rename(partial / name, folder / name)
     _sync(folder)
-
-
-def _partial(path: Path) -> Path:
-    return path.parent / f"{PARTIAL}{uuid.uuid4().hex[:12]}"
 
 
 def _sync(path: Path) -> None:

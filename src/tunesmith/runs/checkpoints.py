@@ -21,6 +21,7 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
+_Manifest = dict[str, Any]
 
 
 @contextmanager
@@ -37,15 +38,20 @@ def saving(root: Path, step: int, state: Mapping[str, Any], keep: int) -> Iterat
         }
         storage.write_json(folder / MANIFEST, manifest | {"digest": storage.digest(manifest)})
     # Those past this step were found damaged on resume, or the run would have started there.
-    kept = [old for old in listed(root) if _step(old) <= step][-keep:]
-    for old in listed(root):
-        if old not in kept:
-            storage.remove(old)
+    kept = [old for old in listed(root) if step_of(old) <= step][-keep:]
+    for old in set(listed(root)).difference(kept):
+        storage.remove(old)
 
 
 def listed(root: Path) -> list[Path]:
     """The checkpoint folders in `root`, oldest first, whether or not they are whole."""
-    return sorted((p for p in root.glob("step-*") if re.fullmatch(r"step-\d+", p.name)), key=_step)
+    folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(folders, key=step_of)
+
+
+def step_of(checkpoint: Path | str) -> int:
+    """The step in the name of a checkpoint's folder."""
+    return int(str(checkpoint).rpartition("-")[2])
 
 
 def newest(root: Path) -> Path | None:
@@ -75,13 +81,10 @@ def require_whole(path: Path) -> None:
     for name in manifest["files"]:
         is_weights = name.partition("/")[0] in RESULTS.values() and name.endswith(".safetensors")
         if is_weights and (reason := _file_damage(folder, name, manifest)):
-            other = next((one for one in reversed(listed(folder.parent)) if not damage(one)), None)
-            raise RunError(
-                f"{folder} is damaged ({reason}).",
-                f"Use the run's newest whole checkpoint: {shell.quote(str(other))}"
-                if other
-                else "Use the run's result if it has one, or restore this folder from a copy.",
-            )
+            remedy = "Use the run's result if it has one, or restore this folder from a copy."
+            if whole := [one for one in listed(folder.parent) if not damage(one)]:
+                remedy = f"Use the run's newest whole checkpoint: {shell.quote(str(whole[-1]))}"
+            raise RunError(f"{folder} is damaged ({reason}).", remedy)
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -99,9 +102,7 @@ def damage(folder: Path, *, read_files: bool = True) -> str | None:
     return next(filter(None, reasons), None)
 
 
-def _file_damage(
-    folder: Path, name: str, manifest: dict[str, Any], read: bool = True
-) -> str | None:
+def _file_damage(folder: Path, name: str, manifest: _Manifest, read: bool = True) -> str | None:
     path, checksum = folder / name, manifest.get("checksums", {}).get(name)
     try:
         stat = path.stat()
@@ -134,8 +135,8 @@ def _parse(path: Path) -> None:
         safe_open(path, framework="numpy")
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+def _manifest(folder: Path) -> _Manifest:
+    manifest: _Manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] != FORMAT:
         raise RunError(f"{folder}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
     if manifest.keys() != {"format", "state", "files"}:  # as first released, it had only these
@@ -143,7 +144,3 @@ def _manifest(folder: Path) -> dict[str, Any]:
         if digest != storage.digest(manifest):
             raise ValueError("the manifest does not match its digest")
     return manifest
-
-
-def _step(folder: Path) -> int:
-    return int(folder.name.removeprefix("step-"))

@@ -1,27 +1,19 @@
-"""The names in a run folder."""
+"""The names of the files and folders in a run folder."""
 
-RESULTS = {"lora": "adapter", "full": "model"}
-CONFIG, SUMMARY = "config.yaml", "summary.json"
-MARKER = ".tunesmith-run"  # it holds a name that no other run has
+CONFIG = "config.yaml"  # written when the run begins
+SUMMARY = "summary.json"  # written when it has finished
+MARKER = ".tunesmith-run"  # holds an id that no other run has
 LOCK, GITIGNORE = ".tunesmith-lock", ".gitignore"
+RESULTS = {"lora": "adapter", "full": "model"}  # by method
 LESSONS = "lessons"  # the user may edit them, so no new run clears them
 CHECKPOINTS, PINNED = "checkpoints", "pinned.json"
-WINDOWS = "tokens/windows"
-INITIAL_ADAPTER = "initial_adapter"
+INITIAL_ADAPTER, TRACKERS = "initial_adapter", "trackers"
 REFERENCE, TEACHER, ROLLOUTS = "reference.safetensors", "tokens/teacher", "rollouts.json"
-TRACKERS = "trackers"
+WINDOWS = "tokens/windows"  # a stream's tokens, on their way to the workers
 BEST = "best"  # in `checkpoints`, and in each checkpoint, so that one is enough to resume from
 EARLIER = f"{CHECKPOINTS}/result-"  # and a step: the result that a run had before it was lengthened
 
-# In the order of deletion: wherever that is cut short, what is left is no longer a run.
-OURS = (CONFIG, SUMMARY, *RESULTS.values(), CHECKPOINTS, "tokens", "architecture")
-OURS += (
-    "metrics.jsonl",
-    "before.jsonl",
-    "tensorboard",
-    "run.log",
-    "answers.json",
-    "report.html",
-    PINNED,
-)
-OURS += (INITIAL_ADAPTER, REFERENCE, ROLLOUTS, TRACKERS)
+_WEIGHTS_AND_DATA = (*RESULTS.values(), CHECKPOINTS, "tokens", "architecture", INITIAL_ADAPTER)
+_LOGS = ("metrics.jsonl", "before.jsonl", "tensorboard", "run.log", "answers.json", "report.html")
+# All that a new run deletes. The config goes first, so that what a crash leaves is no longer a run.
+OURS = (CONFIG, SUMMARY, *_WEIGHTS_AND_DATA, *_LOGS, PINNED, REFERENCE, ROLLOUTS, TRACKERS)

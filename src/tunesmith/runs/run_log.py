@@ -1,5 +1,6 @@
 """`run.log`: every message that the user was shown."""
 
+import io
 import logging
 import re
 from collections.abc import Iterator
@@ -16,35 +17,21 @@ class RunLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        self._buffered: list[str] = []
-        self._file: BinaryIO | None = None
+        self._buffer = io.BytesIO()
+        self.file: BinaryIO = self._buffer
 
     def write_to(self, path: Path) -> None:
         """Append to `path` from now on. It stays open, and so follows a folder that is renamed."""
-        self.close_file()
         with suppress(OSError):
-            self._file = path.open("ab", buffering=0)
-        self.flush()
+            self.file = path.open("ab", buffering=0)
+            self.file.write(self._buffer.getvalue())
 
     def emit(self, record: logging.LogRecord) -> None:
         # `tail` would obey an escape sequence, and a line at the margin would pass for a record.
         text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], self.format(record))
-        self._buffered.append(text.replace("\n", "\n  ") + "\n")
-        self.flush()
-
-    def flush(self) -> None:
-        if self._file is None:
-            return
-        text, self._buffered = "".join(self._buffered), []
+        indented = text.replace("\n", "\n  ") + "\n"
         with suppress(OSError):  # a full disk is reported by the next write that matters
-            self._file.write(text.encode(errors="backslashreplace"))
-
-    def close_file(self) -> None:
-        """Close the file. `close` does not: any library's `dictConfig` calls it in mid-run."""
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(OSError):
-                file.close()
+            self.file.write(indented.encode(errors="backslashreplace"))
 
 
 @contextmanager
@@ -60,4 +47,5 @@ def keeping() -> Iterator[RunLog]:
         raise
     finally:
         logger.removeHandler(handler)
-        handler.close_file()
+        with suppress(OSError):  # not in `close`, which a library's `dictConfig` calls in mid-run
+            handler.file.close()
