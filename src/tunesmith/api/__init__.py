@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.api.comparing import compare
-from tunesmith.api.data import inspect, prepare
+from tunesmith.api.inspect import inspect, prepare
 from tunesmith.api.models import chat, evaluate, export, generate, load, predict
 from tunesmith.api.results import Model, Run
 from tunesmith.api.serving import serve
-from tunesmith.api.training import plan, resume, teach, train
+from tunesmith.api.train import plan, resume, teach, train
 from tunesmith.compat import importing
 from tunesmith.compat.importing import Imported
 from tunesmith.data.sources.find import PathLike

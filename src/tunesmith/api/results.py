@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 from tunesmith import storage
 from tunesmith.api import measuring
 from tunesmith.api.arguments import model_name, without_function, without_rewards
+from tunesmith.api.resume import starting_model
 from tunesmith.config import (
     METRICS,
     DeviceOptions,
@@ -61,10 +62,9 @@ from tunesmith.runs.folder import (
     require_finished,
     run_around,
 )
-from tunesmith.setup import continuing, prompting, task
+from tunesmith.setup import continuation, prompting, task
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_data import tokens_to_score
-from tunesmith.training.resume import starting_model
 
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
@@ -312,7 +312,7 @@ class Model:
         """Data to score this model on, whose rows become prompts as those of `trained` did."""
         if any(getattr(options, name) for name in prompting.COLUMN_OPTIONS):
             trained = replace(trained, columns=None)
-        reading = continuing.as_trained(options, self._target, sources, trained)
+        reading = continuation.as_trained(options, self._target, sources, trained)
         return tokens_to_score(self._target, sources, reading, quiet, trained)
 
     def _remark_on_system(self, trained: Prompting, asked: Conversation) -> None:

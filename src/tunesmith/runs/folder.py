@@ -36,8 +36,8 @@ from tunesmith.runs.layout import (
     WINDOWS,
 )
 from tunesmith.runs.mirror import Mirror
+from tunesmith.runs.relocation import Tracker
 from tunesmith.runs.summary import Summary
-from tunesmith.runs.tracking import Tracker
 
 __all__ = ["RunFolder", "Summary", "fetch_target", "find_weights", "require_finished", "run_around"]
 

@@ -32,7 +32,7 @@ from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
-from tunesmith.setup import conflicts, continuing, defaults, from_scratch, objective
+from tunesmith.setup import conflicts, continuation, defaults, from_scratch, objective
 from tunesmith.setup.machine import RemoteMachine, compute_for, frozen_place, machine_for
 from tunesmith.setup.preprocessing import unlearned_markers, with_added_tokens
 from tunesmith.setup.prompting import of_tokens
@@ -105,10 +105,10 @@ def resolve_run(
     check_weights(asked.data.weights, sources)
     asked = conflicts.reconciled(asked)
     target = open_start(asked, sources)
-    asked = conflicts.reconciled(continuing.with_adapter(asked, target))
+    asked = conflicts.reconciled(continuation.with_adapter(asked, target))
     run = None if asked.model.from_scratch else run_around(target.tokenizer.name)
     if not asked.model.from_scratch:
-        asked = asked.replace(**continuing.as_trained(asked.reading, target, sources).given())
+        asked = asked.replace(**continuation.as_trained(asked.reading, target, sources).given())
     train, preprocessor = tokens_to_train(
         target, sources, asked, learns_rows=asked.model.method == "full"
     )
@@ -223,7 +223,7 @@ def plan_without_data(asked: Settings, remote: RemoteMachine | None) -> Plan:
         base = from_scratch.without_tokenizer(asked)
     else:
         target = open_start(asked, [])
-        base, asked = target.base, continuing.with_adapter(asked, target)
+        base, asked = target.base, continuation.with_adapter(asked, target)
     compute = compute_for(asked, base, remote)
     forward = choose_forward(
         base.config, compute, asked.parallel.path, Recipe(asked.model.method == "lora")

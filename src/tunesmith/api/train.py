@@ -41,6 +41,7 @@ from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.memory.plan import Plan
 from tunesmith.reports import live_page, terminal, trackers
+from tunesmith.reports.announcement import announce
 from tunesmith.runs import run_log, trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import run_spec
@@ -48,7 +49,6 @@ from tunesmith.setup.machine import NamedHardware
 from tunesmith.synthesis import answering, writers
 from tunesmith.training import resume as resuming
 from tunesmith.training import start, teacher
-from tunesmith.training.announce import announce
 from tunesmith.training.callbacks import Callback
 from tunesmith.training.lengthening import with_new_length
 from tunesmith.training.questions import questions_for
