@@ -34,6 +34,11 @@ class Task:
         self.detail = detail
         _show(self)
 
+    def finish(self) -> None:
+        """Take the bar away."""
+        self.finished = True
+        _show(self)
+
     @property
     def seconds_left(self) -> float | None:
         """The estimated time to completion, or None until there is a pace to go by."""
@@ -59,8 +64,7 @@ def task(name: str, total: int | None = None, done: int = 0, batch: int = 1) -> 
     try:
         yield running
     finally:
-        running.finished = True
-        _show(running)
+        running.finish()
 
 
 @contextmanager

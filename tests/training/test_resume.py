@@ -183,7 +183,7 @@ def test_a_run_killed_before_it_began_resumes_too(train, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("tunesmith.setup.run_spec.resolve_run", copy_as_a_kill_would_leave_it)
+        patch.setattr("tunesmith.setup.resolve.open_start", copy_as_a_kill_would_leave_it)
         with pytest.raises(KeyboardInterrupt):
             train(seed=3)
     assert not (tmp_path / "run").exists()

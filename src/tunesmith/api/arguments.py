@@ -1,22 +1,37 @@
-"""From the arguments of a public function to settings and sources."""
+"""From the arguments of a public function to settings, sources and callables."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunesmith.config import FROM_PYTHON, Settings, combine
+from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions, Settings, combine
 from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike, Source, find_run_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.errors import ConfigError, ModelError
-from tunesmith.reports import terminal
 from tunesmith.runs import trust
-from tunesmith.training import start
+from tunesmith.setup import continuation
+from tunesmith.setup.run_spec import Callables
 
 
-@terminal.showing()  # for the notices about other trainers' options
+def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callables]:
+    """Divide keywords into those that a config can hold, and the Python objects among them.
+
+    A reward that is a callable leaves its name behind, so that the config lists every reward.
+    """
+    rest = dict(options)
+    metric = rest.pop("metric") if callable(rest.get("metric")) else None
+    objective = None if isinstance(rest.get("objective"), str) else rest.pop("objective", None)
+    rewards, callbacks = _as_list(rest.get("reward")), _as_list(rest.get("callbacks"))
+    if own_rewards := [one for one in rewards if callable(one)]:
+        rest["reward"] = [_name_of_reward(one) if callable(one) else one for one in rewards]
+    if own_callbacks := [one for one in callbacks if callable(one)]:
+        rest["callbacks"] = [one for one in callbacks if not callable(one)] or None
+    return rest, Callables(metric, own_rewards, own_callbacks, objective)
+
+
 def settings_of(
     model: PathLike | None,
     config: PathLike | None,
@@ -32,11 +47,18 @@ def settings_of(
     if config is None and name and name.lower().endswith((".yaml", ".yml")):
         name, config = None, name
     check = None if trust_config else partial(trust.check_config, names=acted_on)
-    settings = combine(config, {**options, "model": name}, check=check)
+    settings = with_safe_system(combine(config, {**options, "model": name}, check=check))
     if settings.model.name is None and settings.model.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
-    settings = with_safe_system(settings)
-    return start.with_the_same_start(settings, Path(config).expanduser()) if config else settings
+    return continuation.with_same_start(settings, Path(config).expanduser()) if config else settings
+
+
+def data_settings(model: PathLike, options: Mapping[str, Any], trust_config: bool) -> Settings:
+    """The settings of a command that only reads and tokenises data."""
+    chosen = PrepareOptions.parse(options)
+    from_scratch = True if chosen.tokenizer or chosen.vocab_size else None
+    given = {**options, "from_scratch": from_scratch}
+    return settings_of(model, None, given, trust_config, trust.READING)
 
 
 def sources_of(
@@ -48,36 +70,11 @@ def sources_of(
     return find_run_sources(data, eval_data, settings, map_record)
 
 
-def without_function(
-    options: Mapping[str, Any],
-) -> tuple[dict[str, Any], Callable[..., Any] | None]:
-    """The keywords without a `metric` that is a callable, which no config can hold, and that."""
-    rest = dict(options)
-    return rest, rest.pop("metric") if callable(rest.get("metric")) else None
-
-
-def without_rewards(options: Mapping[str, Any]) -> tuple[dict[str, Any], list[Callable[..., Any]]]:
-    """The keywords with a name in place of each `reward` that is a callable, and those."""
-    given = options.get("reward")
-    rewards = [given] if callable(given) else given if isinstance(given, list | tuple) else []
-    if not (functions := [one for one in rewards if callable(one)]):
-        return dict(options), []
-    names = [
-        FROM_PYTHON + getattr(one, "__name__", "reward").strip("<>") if callable(one) else one
-        for one in rewards
-    ]
-    return {**options, "reward": names}, functions
-
-
-def without_callbacks(
-    options: Mapping[str, Any],
-) -> tuple[dict[str, Any], list[Callable[..., Any]]]:
-    """The keywords without the `callbacks` that are callables, and those."""
-    given = options.get("callbacks")
-    every = [given] if callable(given) else given if isinstance(given, list | tuple) else []
-    if not (functions := [one for one in every if callable(one)]):
-        return dict(options), []
-    return {**options, "callbacks": [one for one in every if not callable(one)] or None}, functions
+def placement_of(options: Options) -> dict[str, Any]:
+    """The keywords that load a run's result, which is used on this machine wherever it trained."""
+    values = options.select(DeviceOptions).flat()
+    DeviceOptions.parse(values)
+    return {} if options["ray"] or values["device"] == "xla" else values
 
 
 def model_name(model: PathLike) -> str:
@@ -89,3 +86,11 @@ def model_name(model: PathLike) -> str:
         "weights itself, so that they fit in memory.",
         "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
     )
+
+
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _name_of_reward(function: object) -> str:
+    return FROM_PYTHON + getattr(function, "__name__", "reward").strip("<>")

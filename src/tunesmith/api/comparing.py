@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tunesmith import storage
 from tunesmith.api import measuring
-from tunesmith.api.arguments import model_name, without_function, without_rewards
+from tunesmith.api.arguments import model_name, split_callables
 from tunesmith.api.results import Model
 from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
@@ -55,8 +55,8 @@ def compare(
     With no `data`, they are scored on the rows that the first of them held out. Rows that any of
     them was trained on are left out.
     """
-    given, function = without_function(options)
-    given, rewards = without_rewards(given)
+    given, callables = split_callables(options)
+    function, rewards = callables.metric, callables.rewards
     values = CompareOptions.parse(given).model_dump(exclude_unset=True)
     placement = {k: values.pop(k) for k in DeviceOptions.model_fields if k in values}
     with_trained = values.pop("trained_rows", False)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, overload
 
-from tunesmith.api.arguments import without_function
 from tunesmith.api.results import Model, Prompt, Tools
 from tunesmith.config import (
     DeviceOptions,
@@ -44,7 +43,8 @@ def evaluate(
     **options: Unpack[EvaluateKeywords],
 ) -> Evaluation:
     """Measure the loss and the metric on `data`, recall of `questions`, and lm-eval's `tasks`."""
-    given, function = without_function(options)
+    given = dict(options)
+    function = given.pop("metric") if callable(given.get("metric")) else None
     placement, rest = _divide(given, EvaluateOptions)
     rest |= {"metric": function} if function else {}
     return load(target, **placement).evaluate(data, map_record=map_record, **rest)

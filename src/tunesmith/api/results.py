@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from tunesmith import storage
 from tunesmith.api import measuring
-from tunesmith.api.arguments import model_name, without_function, without_rewards
-from tunesmith.api.resume import starting_model
+from tunesmith.api.arguments import model_name, split_callables
 from tunesmith.config import (
     METRICS,
     DeviceOptions,
@@ -56,14 +55,15 @@ from tunesmith.reports.card import Card
 from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import (
     RunFolder,
-    Summary,
     fetch_target,
     find_weights,
     require_finished,
     run_around,
 )
+from tunesmith.runs.summary import Summary
 from tunesmith.setup import continuation, prompting, task
 from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.resolve import starting_model
 from tunesmith.setup.run_data import tokens_to_score
 
 if TYPE_CHECKING:
@@ -201,8 +201,8 @@ class Model:
 
         The model that this one was tuned from is scored on the benchmark tasks too.
         """
-        given, function = without_function(options)
-        given, rewards = without_rewards(given)
+        given, callables = split_callables(options)
+        function, rewards = callables.metric, callables.rewards
         chosen = MeasureOptions.parse(given)
         trained = self._prompting.with_system(chosen.system)
         if data is None and not (chosen.tasks or chosen.questions):
@@ -254,7 +254,8 @@ class Model:
         ):
             tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
             origin, name = origin_of(self._target, run), to.resolve().name.removesuffix(".gguf")
-            is_the_result = run is not None and run.is_its_result(find_weights(self._name))
+            weights = Path(find_weights(self._name)).expanduser().resolve()
+            is_the_result = run is not None and run.is_named(str(weights.parent))
             job = ExportJob(
                 self._target,
                 Metadata(self._target.base, self._chat, chats, trained),

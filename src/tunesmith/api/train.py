@@ -1,61 +1,41 @@
-"""The functions that train: `train`, `teach` and `resume`, and `plan`, which says what it takes."""
+"""`train`: a new run, from the arguments to a folder that holds all that resuming needs."""
 
-import logging
 import os
+import shutil
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-import torch
-
-from tunesmith import storage
-from tunesmith.api.arguments import (
-    model_name,
-    settings_of,
-    sources_of,
-    without_callbacks,
-    without_function,
-    without_rewards,
-)
-from tunesmith.api.concluding import conclude
+from tunesmith import remote, storage
+from tunesmith.api.arguments import placement_of, settings_of, sources_of, split_callables
+from tunesmith.api.launch import launch
 from tunesmith.api.results import Run
-from tunesmith.config import (
-    DeviceOptions,
-    Options,
-    ResumeOptions,
-    Settings,
-    TeachSettings,
-    WriteOptions,
-    combine,
-)
-from tunesmith.config.keywords import PlanKeywords, ResumeKeywords, TeachKeywords, TrainKeywords
-from tunesmith.data.secrets.removal import with_safe_system
-from tunesmith.data.sources.find import Data, PathLike
+from tunesmith.config import Settings
+from tunesmith.config.keywords import TrainKeywords
+from tunesmith.data.sources.find import Data, PathLike, Source, as_given
 from tunesmith.data.sources.objects import MapRecord
-from tunesmith.distributed import open_launcher, torchrun
-from tunesmith.errors import ConfigError, DataError
-from tunesmith.evaluation import user_metric
-from tunesmith.evaluation.harness import load_tasks
-from tunesmith.evaluation.rewards import RewardFunction
-from tunesmith.memory.plan import Plan
-from tunesmith.reports import live_page, terminal, trackers
-from tunesmith.reports.announcement import announce
-from tunesmith.runs import run_log, trust
-from tunesmith.runs.folder import RunFolder
-from tunesmith.setup import run_spec
-from tunesmith.setup.machine import NamedHardware
+from tunesmith.data.tokenize.preparing import permissions_for
+from tunesmith.distributed import torchrun
+from tunesmith.errors import ConfigError, RunError
+from tunesmith.evaluation.metrics import Metric
+from tunesmith.exporters.metadata import Metadata
+from tunesmith.models.adapters import lora
+from tunesmith.models.sources import ModelSource
+from tunesmith.reports import terminal
+from tunesmith.runs import answers, run_log, trust
+from tunesmith.runs.folder import RunFolder, require_finished
+from tunesmith.runs.layout import OURS
+from tunesmith.setup import paths
+from tunesmith.setup.resolve import resolve_run
+from tunesmith.setup.run_spec import RemoteMachine, RunSpec
 from tunesmith.synthesis import answering, writers
-from tunesmith.training import resume as resuming
-from tunesmith.training import start, teacher
-from tunesmith.training.callbacks import Callback
-from tunesmith.training.lengthening import with_new_length
 from tunesmith.training.questions import questions_for
+from tunesmith.training.teacher import open_teacher
 
-log = logging.getLogger(__name__)
 
-
+@terminal.showing()
 def train(
     model: PathLike | None = None,
     data: Data | None = None,
@@ -74,251 +54,131 @@ def train(
     turns each record into one or more of a known format, or into None to leave it out.
     `trust_config` lets a config file name code to run, and servers to send data to.
     """
-    given, function = without_function(options)
-    given, rewards = without_rewards(given)
-    given, callbacks = without_callbacks(given)
-    given["output"] = output and os.fspath(output)
+    given, callables = split_callables({**options, "output": output})
     asked = settings_of(model, config, given, trust_config)
     asked = asked.replace(devices=torchrun.count(asked.parallel.devices))
-    placement, folder = _placement(asked), _folder(asked)
+    placement, folder = placement_of(asked), output_folder(asked)
     if torchrun.follows():
         return Run(*torchrun.follow(), **placement)
-
-    with (
-        terminal.showing(),
-        torchrun.leading(folder),
-        _with_gradients(),
-        ExitStack() as until_judged,
-    ):
-        trackers.require(asked)
+    with torchrun.leading(folder), run_log.keeping() as messages:
         sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
-        start.check_inputs(
-            folder, asked, [*sources, *eval_sources], _if_local(asked.objective.teacher)
-        )
+        run = NewRun(folder, asked, sources, eval_sources, overwrite)
+        return Run(folder, launch(run, callables, messages), **placement)
+
+
+class NewRun:
+    """A run that has yet to begin. Its steps are those of `PendingRun`."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        sources: list[Source],
+        eval_sources: list[Source],
+        overwrite: bool,
+    ) -> None:
+        check_inputs(folder, settings, [*sources, *eval_sources])
+        self.folder, self.settings, self.stream = folder, settings, sources[0].stream
+        self.permissions = permissions(folder, settings, [*sources, *eval_sources])
+        self._sources, self._eval_sources, self._overwrite = sources, eval_sources, overwrite
+        if self.stream and not settings.optimizer.max_steps:
+            raise ConfigError(
+                "A stream has no known end.", "Say how long to train with --max-steps."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        data, eval_data = as_given(self._sources), as_given(self._eval_sources)
+        request = None  # records from Python cannot be named in a file
+        if data and (eval_data or not self._eval_sources):
+            request = paths.portable(self.settings).replace(data=data, eval_data=eval_data)
         with (
-            start.new_run(folder, asked, sources, eval_sources, overwrite) as messages,
-            open_launcher(asked) as launcher,
+            storage.explained(self.folder.name, "then run the command again"),
+            self.folder.claimed(self._overwrite, request),
         ):
-            # Resolve the run, and refuse it now if it cannot work.
-            tasks, remote = load_tasks(asked.evaluation), launcher.remote_machine
-            own_metric = user_metric.open_function(function or asked.evaluation.metric)
-            allowed = start.permissions(folder, asked, [*sources, *eval_sources])
-            if answering.is_needed(asked, sources):
-                until_judged.enter_context(folder.protected(allowed))
-                found = answering.with_answers(asked, sources, eval_sources, folder.lessons)
-                asked, sources, eval_sources = found
-            spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
-            start.check_room(folder, spec)
-            if run_spec.has_unlearned_markers(spec):
-                spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
-                start.check_room(folder, spec)
-            if run_spec.overflows_fp16(spec, asked):
-                asked = asked.replace(precision="fp32")
-                spec = run_spec.resolve_run(sources, eval_sources, asked, remote)
-                start.check_room(folder, spec)
-            questions = questions_for(spec, own_metric)
-            spec = start.with_callbacks(start.with_rewards(spec, rewards), callbacks)
-            announce(spec)
-            spec, logits = run_spec.with_revision(spec), teacher.score(spec)
-            launcher.load(folder, spec, tasks)
+            yield
 
-            # An earlier run goes only now, when nothing is left that could refuse this one.
-            folder.clear()
-            allowed &= start.permissions(folder, asked, [], *spec.data.stores)
-            until_judged.enter_context(folder.protected(allowed))
-            messages.write_to(folder.log)
-            start.fill_folder(folder, spec, questions)
-            teacher.store_in(folder.teacher, logits, spec)
-            until_judged.enter_context(trackers.reporting(folder, spec.settings))
-            with live_page.kept_up(folder, spec):
-                summary = launcher.launch(folder, spec, sources[0].stream)
-        summary = conclude(folder, summary, own_metric)
-    return Run(folder, summary, **placement)
+    def resolve(self, remote: RemoteMachine | None, own_metric: Metric | None) -> RunSpec:
+        folder, inputs = self.folder, (self.settings, self._sources, self._eval_sources)
+        if answering.is_needed(self.settings, self._sources):
+            with folder.protected(self.permissions):
+                inputs = answering.with_answers(*inputs, folder.lessons)
+        spec = resolve_run(*inputs, remote, self._check_room)
+        self.permissions &= permissions_for([], folder.path, *spec.data.stores)
+        self._questions = questions_for(spec, own_metric)
+        return spec
 
+    def commit(self, spec: RunSpec) -> None:
+        """Replace any earlier run with a folder that depends on neither the data nor the cache."""
+        folder = self.folder
+        folder.clear()
+        trust.record_own(folder.path, spec.settings)
+        answers.write(folder.answers, self._questions)
+        spec.data.save(folder)
+        if spec.settings.model.from_scratch:
+            with storage.staged(folder.architecture) as copy:
+                shutil.copytree(spec.base.repository.folder, copy, dirs_exist_ok=True)
+        if spec.initial_adapter:
+            with storage.staged(folder.initial_adapter) as copy:
+                lora.continued(spec.initial_adapter, spec.base, spec.settings).save(copy)
+                Metadata(spec.base, spec.chat, spec.is_a_chat_model).write_for_adapter(copy)
 
-def resume(
-    run: PathLike,
-    *,
-    data: Data | None = None,
-    map_record: MapRecord | None = None,
-    reward: RewardFunction | Sequence[RewardFunction] = (),
-    callbacks: Callback | Sequence[Callback] = (),
-    trust_config: bool = False,
-    **options: Unpack[ResumeKeywords],
-) -> Run:
-    """Finish a run that was stopped or killed, with the result that it would have had.
-
-    `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` change its length. A
-    run on a stream that came from Python needs that stream again as `data`, with its `map_record`,
-    and one whose `reward` was a callable needs that. `callbacks` that were callables are not
-    stored. `trust_config` lets a run that you did not make here name code and servers.
-    """
-    chosen = ResumeOptions.parse(options)
-    chosen = chosen.model_copy(update={"devices": torchrun.count(chosen.devices)})
-    placement, folder = _placement(chosen), RunFolder(model_name(run))
-    if torchrun.follows():
-        return Run(*torchrun.follow(), **placement)
-    if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
-        given = chosen.model_dump(exclude={"keep_data"}, exclude_none=True)
-        given |= {"callbacks": callbacks} if callbacks else {}
-        given |= {"overwrite": True, "trust_config": trust_config}
-        return train(config=folder.request, output=folder.name, **given)
-
-    with (
-        terminal.showing(),
-        torchrun.leading(folder),
-        _with_gradients(),
-        run_log.keeping() as messages,
-        ExitStack() as until_judged,
-    ):
-        stored = folder.read_settings()
-        if not trust_config:
-            trust.check_config(folder.config, stored.flat(), chosen.changes)
-            trust.check_links(folder.path)
-        summary, settings = folder.read_summary(), with_new_length(folder, stored, chosen)
-        allowed, own_metric = folder.permissions, None
-        if summary and settings is stored:
-            log.info(f"{folder.name} has already finished.")
-            until_judged.enter_context(folder.protected(allowed))
-        else:
-            changes = {k: v for k, v in chosen.changes.items() if v != settings[k]}
-            settings = settings.replace(**changes)
-            with folder.resumable(), folder.locked(), open_launcher(settings) as launcher:
-                # Make the run ready, and refuse it now if it cannot go on.
-                folder.sweep()
-                trackers.require(settings)
-                own_metric = user_metric.open_function(settings.evaluation.metric)
-                stream = resuming.reopen_stream(folder, settings, data, map_record)
-                resuming.repair_tokens(folder, settings)
-                if not chosen.keep_data:
-                    resuming.check_data_unchanged(folder)
-                is_moved = bool(changes.keys() & {"device", "devices", "ray", "memory"})
-                spec = resuming.replan(folder, settings, launcher.remote_machine, is_moved)
-                spec = start.with_rewards(spec, without_rewards({"reward": reward})[1])
-                spec = start.with_callbacks(spec, without_callbacks({"callbacks": callbacks})[1])
-                announce(spec)
-                logits = teacher.score(spec, folder.teacher)
-                if summary:
-                    folder.fetch_checkpoint()
-                launcher.load(folder, spec, load_tasks(settings.evaluation))
-
-                # The run changes only now, when nothing is left that could refuse it.
-                messages.write_to(folder.log)
-                until_judged.enter_context(folder.protected(allowed))
-                if summary := folder.read_summary():
-                    log.info(f"Its result so far is kept in {folder.reopen(summary)}.")
-                trust.record_named(folder.path, settings, chosen.changes)
-                folder.write_pinned(spec.pinned)
-                teacher.store_in(folder.teacher, logits, spec)
-                until_judged.enter_context(trackers.reporting(folder, spec.settings))
-                with live_page.kept_up(folder, spec):
-                    summary = launcher.launch(folder, spec, stream)
-        summary = conclude(folder, summary, own_metric)
-    return Run(folder, summary, **placement)
+    def _check_room(self, spec: RunSpec) -> None:
+        """Raise unless the run fits in memory and on the disk, and spares its base and images."""
+        reports = [report for store in spec.data.stores for report in store.files]
+        images = [path for report in reports for path in report.image_files]
+        _refuse_to_replace(self.folder, [*_files_of(spec.base), *images])
+        spec.plan.require_fit()
+        remedy = "Free some space, name another disk with -o, or use --checkpoint-every 0."
+        storage.require_space(self.folder.path, spec.plan.disk_bytes["run"], "The run", remedy)
 
 
-@terminal.showing()
-def teach(
-    model: PathLike,
-    docs: Data,
-    *,
-    output: PathLike | None = None,
-    config: PathLike | None = None,
-    overwrite: bool = False,
-    trust_config: bool = False,
-    **options: Unpack[TeachKeywords],
-) -> Run | Path:
-    """Write lessons from `docs`, train on them, and measure recall on wordings that were kept out.
-
-    `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
-    returned and nothing is trained.
-    """
-    from tunesmith.synthesis import course  # no other command should wait for its libraries
-
-    given, function = without_function(options)
-    given, callbacks = without_callbacks(given)
-    given |= {"model": model_name(model), "output": output and os.fspath(output)}
-    check = None if trust_config else trust.check_config
-    values = combine(config, given, TeachSettings, check).given()
-    writing = WriteOptions.parse({key: values.pop(key, None) for key in WriteOptions.model_fields})
-    settings = with_safe_system(Settings.parse(values))
-    if settings.objective.name not in ("auto", "sft") or settings.objective.reward:
-        raise ConfigError(
-            "teach trains by SFT.", "Leave --objective out, or use `tunesmith train`."
-        )
-    if torchrun.workers():
-        raise ConfigError(
-            "teach writes its lessons in one process.", "Use --devices, not torchrun."
-        )
-    folder = _folder(settings)
-    if not (lessons := course.named_lessons(docs)):
-        sources = course.find_documents(docs, settings)
-        lessons = folder.lessons if folder.is_remote else Path(folder.name, "lessons")
-        start.check_inputs(folder, settings, sources, _if_local(writing.teacher))
-        with (
-            storage.explained(folder.name, "then teach again"),
-            folder.claimed(overwrite),
-            folder.protected(start.permissions(folder, settings, sources)),
-        ):
-            course.write_lessons(sources, settings, writing, lessons.expanduser())
-    if writing.write_only:
-        return lessons
-    values = course.settings_for(lessons.expanduser(), settings).given()
-    values |= {"output": folder.name} | ({"metric": function} if function else {})
-    values["callbacks"] = [*(values.get("callbacks") or ()), *callbacks] or None
-    return train(overwrite=overwrite, **values)
+def output_folder(asked: Settings) -> RunFolder:
+    """The folder that `output` names, or else a new one under `runs`."""
+    return RunFolder(asked.run.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))
 
 
-@terminal.showing()
-def plan(
-    model: PathLike | None = None,
-    data: Data | None = None,
-    *,
-    hardware: str | None = None,
-    eval_data: Data | None = None,
-    config: PathLike | None = None,
-    trust_config: bool = False,
-    map_record: MapRecord | None = None,
-    **options: Unpack[PlanKeywords],
-) -> Plan:
-    """Work out the memory and time of `train` with these arguments, without downloading weights.
-
-    `hardware` names another machine. With no data, every example is `max_length` tokens.
-    """
-    given = without_callbacks(without_rewards(without_function(options)[0])[0])[0]
-    asked = settings_of(model, config, given, trust_config, trust.READING)
-    remote = NamedHardware(hardware) if hardware else None
-    if data is None and not asked.data.sources:
-        return run_spec.plan_without_data(asked, remote)
-    try:
-        sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
-    except DataError as error:
-        if data is not None:
-            raise
-        # A config file may be for another machine, which has the data.
-        log.warning(f"{error.problem} So each example is taken to be `max_length` tokens.")
-        return run_spec.plan_without_data(asked, remote)
-    if answering.is_needed(asked, sources):
-        log.warning("The teacher has yet to write the answers, so each takes `max_length` tokens.")
-        return run_spec.plan_without_data(asked, remote)
-    return run_spec.resolve_run(sources, eval_sources, asked, remote).plan
+def permissions(folder: RunFolder, asked: Settings, sources: list[Source]) -> int:
+    """The most permissions that the run may have, to be no more open than what it quotes."""
+    questions = paths.named(asked, ("questions", "other_questions", "passages"))
+    return permissions_for(sources, folder.path) & storage.permissions_of(questions, folder.path)
 
 
-def _if_local(teacher: str | None) -> str | None:
-    return None if teacher and writers.is_a_url(teacher) else teacher
+def check_inputs(folder: RunFolder, asked: Settings, sources: list[Source]) -> None:
+    """Raise if a model that the run needs is unfinished, or the run would replace what it needs."""
+    teacher = asked.objective.teacher
+    is_a_server = bool(teacher and writers.is_a_url(teacher))
+    models = paths.named(asked, ("model", "initial_adapter", *([] if is_a_server else ["teacher"])))
+    data = [name for source in sources for name in (source.name, source.path)]
+    _refuse_to_replace(folder, [*paths.named(asked), asked.data.chat_template, *data])
+    for name in filter(folder.is_named, [*models, *paths.named(asked, ["tokenizer"])]):
+        raise _would_replace(name, folder)
+    if is_a_server or (teacher and asked.objective.teacher_writes):  # into `lessons`
+        for source in sources:
+            if source.path and Path(source.path).resolve().parent == folder.lessons.resolve():
+                raise _would_replace(source.path, folder)
+    for name in models:
+        require_finished(name)
+    if teacher and not is_a_server and folder.config.exists():
+        _refuse_to_replace(folder, _files_of(open_teacher(teacher).base))
 
 
-def _with_gradients() -> torch.inference_mode:
-    """Turn autograd on, also if the caller is inside `no_grad` or `inference_mode`."""
-    return torch.inference_mode(False)
+def _files_of(model: ModelSource) -> list[str]:
+    """A model's folder, and the files in it, since those may be links to another."""
+    folder = model.repository.folder
+    return [str(path) for path in (folder, *folder.iterdir())]
 
 
-def _placement(options: Options) -> dict[str, Any]:
-    """Where the result will be used, which is on this machine wherever it was trained."""
-    values = options.select(DeviceOptions).flat()
-    DeviceOptions.parse(values)
-    return {} if options["ray"] or values["device"] == "xla" else values
+def _refuse_to_replace(folder: RunFolder, names: Iterable[str | None]) -> None:
+    if folder.is_remote or storage.contents(folder.path).intersection(OURS):
+        for name in filter(None, names):
+            exists = remote.is_url(name) or os.path.exists(Path(name).expanduser())  # noqa: PTH110
+            if exists and folder.would_replace(name):
+                raise _would_replace(name, folder)
 
 
-def _folder(settings: Settings) -> RunFolder:
-    return RunFolder(settings.run.output or Path("runs", time.strftime("%Y-%m-%d-%H%M%S")))
+def _would_replace(name: str, folder: RunFolder) -> RunError:
+    return RunError(
+        f"The new run needs {name}, and would replace it by writing to {folder.name}.",
+        "Name another folder with -o.",
+    )

@@ -1,28 +1,32 @@
-"""`--devices N`: workers on this machine, started afresh and watched by this process."""
+"""`--devices N`: worker processes on this machine, whose standard output carries the relay."""
 
 import os
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import distributed as dist
 
+from tunesmith.backends.world import TIMEOUT, World, backend_for
 from tunesmith.config import RunSettings
+from tunesmith.distributed import relay
 from tunesmith.distributed.launcher import WorkersLauncher
-from tunesmith.distributed.relay import Listener
 from tunesmith.errors import Interrupted, TrainingError
 from tunesmith.runs.folder import RunFolder
 from tunesmith.training import signals
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
-Worker = subprocess.Popen[bytes]
+_PROGRAM = f"import sys, {__name__} as local; local.work(*sys.argv[1:])"
+_Process = subprocess.Popen[bytes]
 
 
 class LocalLauncher(WorkersLauncher):
@@ -36,82 +40,84 @@ class LocalLauncher(WorkersLauncher):
             stack.enter_context(signals.deferred(stop))
             workers = []
             for rank in range(size):
-                arguments = [
-                    folder.name,
-                    str(meeting),
-                    settings.parallel.device,
-                    str(rank),
-                    str(size),
-                ]
-                workers.append(stack.enter_context(_start(arguments, size)))
+                workers.append(stack.enter_context(_start(folder, meeting, rank, size)))
                 stack.callback(workers[-1].kill)
-            listener = Listener()
-            stack.callback(listener.end_tasks)
-            failed = _watch(workers, listener, stop)
-        if failed is None:
+            listener = stack.enter_context(relay.Listener())
+            statuses = _watch(workers, listener, stop)
+        if not any(statuses):
             return
-        if listener.verdict:
-            raise listener.verdict
+        listener.raise_our_error()
         resume = folder.resume_command
         if stop.is_set():
             raise Interrupted(f"Stopped.\nGo on with: {resume}")
-        if killed := [worker.returncode for worker in failed if worker.returncode < 0]:
-            if settings.parallel.device == "cuda" and killed[0] == -signal.SIGABRT:
-                raise TrainingError(
-                    "A worker was ended by SIGABRT, as when NCCL gives up waiting for another GPU.",
-                    f"Go on from the last checkpoint with `{resume}`. NCCL_DEBUG=INFO says more.",
+        if min(statuses) < 0:
+            name = signal.Signals(-min(statuses)).name
+            cause, advice = "the system runs out of memory", "A lower --memory may help."
+            if name == "SIGABRT" and "nccl" in backend_for(settings.parallel.device):
+                cause, advice = (
+                    "NCCL gives up waiting for another GPU",
+                    "NCCL_DEBUG=INFO says more.",
                 )
             raise TrainingError(
-                f"A worker was ended by {signal.Signals(-killed[0]).name}, as when the system runs "
-                "out of memory.",
-                f"Go on from the last checkpoint with `{resume}`, perhaps with a lower --memory.",
+                f"A worker was ended by {name}, as when {cause}.",
+                f"Go on from the last checkpoint with `{resume}`. {advice}",
             )
         raise next(iter(listener.failures), RuntimeError("A worker has failed."))
 
 
-def _start(arguments: Sequence[str], size: int) -> Worker:
-    environment = os.environ | {
-        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // size)),
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_SOCKET_IFNAME": LOOPBACK,
-        "LOCAL_WORLD_SIZE": str(size),
-    }
+def _start(folder: RunFolder, meeting: Path, rank: int, size: int) -> _Process:
+    threads = max(1, torch.get_num_threads() // size)
+    own = {"OMP_NUM_THREADS": str(threads), "LOCAL_WORLD_SIZE": str(size)}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "tunesmith.distributed.worker", *arguments],
+        [sys.executable, "-P", "-c", _PROGRAM, folder.name, meeting.as_uri(), str(rank)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=environment,
+        env=os.environ | ON_LOOPBACK | own,
         start_new_session=True,  # Ctrl-C is for this process to answer
     )
 
 
-def _watch(workers: list[Worker], listener: Listener, stop: threading.Event) -> list[Worker] | None:
-    """Relay the workers' messages until all end well (None), or one fails (those that ended)."""
-    lines: queue.SimpleQueue[bytes | Worker] = queue.SimpleQueue()
+def _watch(workers: list[_Process], listener: relay.Listener, stop: threading.Event) -> list[int]:
+    """Relay the workers' messages until all have ended, or one fails. Returns the exit statuses."""
 
-    def read(worker: Worker) -> None:
-        with suppress(ValueError):  # the pipe was closed under it
+    def read(worker: _Process) -> None:
+        with suppress(ValueError):  # the pipe was closed, or a kill has cut its last line short
             for line in worker.stdout or ():
-                lines.put(line if line.endswith(b"\n") else worker)
-        lines.put(worker)
+                listener.hear(line)
 
-    for worker in workers:
-        threading.Thread(target=read, args=(worker,), daemon=True).start()
-    running, told, failed = set(workers), False, False
-    while running:
-        if stop.is_set() and not told:
-            told = True
-            for worker in running:
+    readers = [threading.Thread(target=read, args=(one,), daemon=True) for one in workers]
+    for reader in readers:
+        reader.start()
+    statuses: list[int | None] = [None]
+    are_told = False
+    while None in statuses and not any(statuses):
+        if stop.is_set() and not are_told:
+            are_told = True
+            for worker in workers:
                 worker.terminate()
-        try:
-            heard = lines.get(timeout=1 if failed else 0.1)
-        except queue.Empty:
-            if failed:  # the others have had time to say why
-                break
-            continue
-        if isinstance(heard, bytes):
-            listener.hear(heard)
-        else:
-            running.discard(heard)
-            failed |= heard.wait() != 0
-    return [worker for worker in workers if worker not in running] if failed else None
+        time.sleep(0.1)
+        statuses = [worker.poll() for worker in workers]
+    for reader in readers:
+        reader.join(1 if any(statuses) else None)  # after a failure, a second to say why
+    return [worker.poll() or 0 for worker in workers]
+
+
+def work(run: str, meeting: str, rank: str) -> None:
+    """The program of one worker."""
+    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    folder = RunFolder(run)
+    settings = folder.read_settings()
+    world = World(int(rank), settings.parallel.devices)
+    if settings.parallel.device == "cuda":
+        torch.cuda.set_device(world.rank)
+    backend = backend_for(settings.parallel.device)
+    dist.init_process_group(backend, meeting, TIMEOUT, world.size, world.rank)
+    error = relay.work(folder, settings, world, threading.Event(), partial(print, file=channel))
+    os._exit(1 if error else 0)  # a polite exit would wait for workers that may be gone
+
+
+def _exit_with_the_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 
-from tunesmith.distributed.local import LOOPBACK
+from tunesmith.distributed.local import ON_LOOPBACK
 from tunesmith.errors import ConfigError, gist
 
 _RESOURCES = {"cuda": "GPU", "xla": "TPU", "cpu": "CPU"}  # the best first
@@ -65,8 +66,7 @@ def quiet() -> Iterator[AbstractContextManager[dict[str, str]]]:
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
         "RAY_worker_niceness": "0",
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "NCCL_SOCKET_IFNAME": LOOPBACK,
+        **ON_LOOPBACK,
     }
     with tempfile.TemporaryDirectory() as home, _environment(changes):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -83,12 +83,27 @@ def worker_resources(device: str, workers: int) -> WorkerResources:
         raise ConfigError(f"Ray does not schedule {device} devices.", "Use --device cpu.")
     name = _RESOURCES[device]
     sizes = [int(node[name]) for node in nodes if name in node] or [1]  # more may be on their way
-    each = {"cuda": 1, "xla": max(sizes)}.get(device) or max(
-        (n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= workers),
-        default=1,
-    )
+    if name == "CPU":
+        shares = range(1, max(sizes) + 1)
+        each = max((n for n in shares if sum(size // n for size in sizes) >= workers), default=1)
+    else:
+        each = 1 if name == "GPU" else max(sizes)
     free = sum(int(node.get(name, 0)) // each for node in nodes)
     return WorkerResources(device, {name: each}, min(workers, max(sizes) // each), free)
+
+
+def beside_the_driver(actor: type, **options: Any) -> Any:
+    """A Ray actor class whose instances run on this process's node."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here)(actor).options(**options)
+
+
+def result_of(call: Any) -> Any:
+    """Wait for a remote call. Its error is raised as itself, without Ray's traceback around it."""
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
 
 
 @contextmanager

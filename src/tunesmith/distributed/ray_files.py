@@ -6,6 +6,7 @@ treat it as they would a bucket: they keep a copy, and rank 0 uploads each check
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +14,54 @@ import fsspec
 import ray
 
 from tunesmith import storage
+from tunesmith.distributed import hosts, ray_cluster
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import MARKER, OURS
 
-PROTOCOL = "raydriver"
-CHUNK_BYTES = 2**24
-
+_PROTOCOL = "raydriver"
+_CHUNK_BYTES = 2**24
 _SERVED = {MARKER, *OURS} - {"run.log"}  # the driver is writing that itself
 
 
-def beside_the_driver(actor: type, **options: Any) -> Any:
-    """A Ray actor class whose instances run on this process's node."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(num_cpus=0, label_selector=here)(actor).options(**options)
+@dataclass(frozen=True, slots=True)
+class RunAddress:
+    """The ways for a worker to reach the run folder: by its name, or else through the driver."""
+
+    name: str
+    beacon: str = ""
+    served_at: str = ""
+
+    def open(self) -> RunFolder:
+        if hosts.sees(folder := RunFolder(self.name), self.beacon):
+            return folder
+        fsspec.register_implementation(_PROTOCOL, _FileSystem, clobber=True)
+        return RunFolder(self.name, self.served_at)
 
 
 @contextmanager
-def serving(folder: RunFolder) -> Iterator[str]:
-    """The URL at which this job's workers reach the folder, for as long as the block lasts."""
+def serving(folder: RunFolder) -> Iterator[RunAddress]:
+    """Let this job's workers reach the folder, for as long as the block lasts."""
+    if folder.is_remote:
+        yield RunAddress(folder.name)
+        return
     name = storage.digest(ray.get_runtime_context().get_node_id(), folder.path)
-    actor = beside_the_driver(_Folder, name=name).remote(folder.path)
+    actor = ray_cluster.beside_the_driver(_FolderActor, name=name).remote(folder.path)
     try:
-        yield f"{PROTOCOL}://{name}"
+        with hosts.beacon(folder) as beacon:
+            yield RunAddress(str(folder.path), beacon, f"{_PROTOCOL}://{name}")
     finally:
         ray.kill(actor)
         for parent in {path.parent for path in folder.path.rglob(f"{storage.PARTIAL}*")}:
             storage.remove_partial(parent)
 
 
-def open_served(path: str, url: str) -> RunFolder:
-    """On a worker: the folder that the driver knows as `path`, and serves at `url`."""
-    fsspec.register_implementation(PROTOCOL, _FileSystem, clobber=True)
-    return RunFolder(path, url)
-
-
-class _Folder:
-    """The actor. A file that is being written takes its name only once it is whole."""
+class _FolderActor:
+    """Reads and writes files in chunks. One that is short, or empty, is a file's last."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, _: str) -> dict[str, int]:
         sizes = {}
         for name in storage.files_under(self._root):
             if name.partition("/")[0] in _SERVED:
@@ -61,11 +69,10 @@ class _Folder:
                     sizes[name] = (self._root / name).stat().st_size
         return sizes
 
-    def read(self, name: str, start: int) -> bytes | None:
-        with suppress(FileNotFoundError), (self._root / name).open("rb") as file:
+    def read(self, name: str, start: int) -> bytes:
+        with (self._root / name).open("rb") as file:
             file.seek(start)
-            return file.read(CHUNK_BYTES)
-        return None
+            return file.read(_CHUNK_BYTES)
 
     def write(self, name: str, start: int, chunk: bytes) -> None:
         path = self._root / name
@@ -73,7 +80,7 @@ class _Folder:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("ab" if start else "wb") as file:
             file.write(chunk)
-        if len(chunk) < CHUNK_BYTES:
+        if len(chunk) < _CHUNK_BYTES:
             storage.commit(partial, path)
 
     def delete(self, name: str) -> None:
@@ -86,47 +93,41 @@ class _Folder:
 class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     """The calls that `Remote` makes. A path is the actor's name, and then a file's."""
 
-    protocol = PROTOCOL
+    protocol = _PROTOCOL
 
     def find(self, path: str, **_: Any) -> dict[str, dict[str, Any]]:
-        actor = path.partition("/")[0]
-        sizes = ray.get(ray.get_actor(actor).sizes.remote())
+        actor, sizes = path.partition("/")[0], _call("sizes", path)
         found = {f"{actor}/{name}": {"type": "file", "size": size} for name, size in sizes.items()}
-        return {name: about for name, about in found.items() if name.startswith(f"{path}/")}
+        return {name: details for name, details in found.items() if name.startswith(f"{path}/")}
 
     def cat_file(self, path: str) -> bytes:
-        return b"".join(_chunks(path))
+        return b"".join(_read(path))
 
     def get_file(self, path: str, local: str) -> None:
         with Path(local).open("wb") as file:
-            file.writelines(_chunks(path))
+            file.writelines(_read(path))
 
     def pipe_file(self, path: str, data: bytes) -> None:
-        for start in range(0, len(data) + 1, CHUNK_BYTES):
-            _call("write", path, start, data[start : start + CHUNK_BYTES])
+        for start in range(0, len(data) + 1, _CHUNK_BYTES):
+            _call("write", path, start, data[start : start + _CHUNK_BYTES])
 
     def put_file(self, local: str, path: str) -> None:
         with Path(local).open("rb") as file:
-            for start in range(0, Path(local).stat().st_size + 1, CHUNK_BYTES):
-                _call("write", path, start, file.read(CHUNK_BYTES))
+            for start in range(0, Path(local).stat().st_size + 1, _CHUNK_BYTES):
+                _call("write", path, start, file.read(_CHUNK_BYTES))
 
     def rm_file(self, path: str) -> None:
         _call("delete", path)
 
 
-def _chunks(path: str) -> Iterator[bytes]:
+def _read(path: str) -> Iterator[bytes]:
     start = 0
-    while (chunk := _call("read", path, start)) is not None:
+    while len(chunk := _call("read", path, start)) == _CHUNK_BYTES:
         yield chunk
-        if len(chunk) < CHUNK_BYTES:
-            return
-        start += CHUNK_BYTES
-    raise FileNotFoundError(path)
+        start += _CHUNK_BYTES
+    yield chunk
 
 
 def _call(method: str, path: str, *arguments: object) -> Any:
     actor, _, name = path.partition("/")
-    try:
-        return ray.get(getattr(ray.get_actor(actor), method).remote(name, *arguments))
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from None  # such as a full disk, which Ray wraps in a traceback
+    return ray_cluster.result_of(getattr(ray.get_actor(actor), method).remote(name, *arguments))

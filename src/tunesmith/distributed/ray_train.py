@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import ray
@@ -23,25 +22,23 @@ from tunesmith.backends.world import TIMEOUT, World, backend_for
 from tunesmith.config import RunSettings, Settings
 from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
-from tunesmith.errors import ConfigError, Interrupted, TrainingError, TunesmithError, gist
+from tunesmith.errors import ConfigError, Interrupted, TrainingError, gist
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.machine import NamedHardware
+from tunesmith.setup.run_spec import named_hardware
 from tunesmith.training import signals
 
 log = logging.getLogger(__name__)
 
-MOST_FAILURES = 10
-
+_MOST_RESTARTS = 10
 _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 
 
 @contextmanager
 def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
     """Connect to the cluster, and check that it has room for the workers."""
+    workers = asked.parallel.devices or 1
     with ray_cluster.connected(str(asked.parallel.ray)):
-        each = ray_cluster.worker_resources(
-            asked.parallel.device, workers := asked.parallel.devices or 1
-        )
+        each = ray_cluster.worker_resources(asked.parallel.device, workers)
         if each.free < workers:
             problem = f"The cluster has room for {each.free} of {workers} workers on {each.device}."
             if asked.parallel.ray == "local":
@@ -51,111 +48,87 @@ def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
 
 
 class RayLauncher(WorkersLauncher):
-    """Trains in Ray Train's workers. It is also the RemoteMachine that the run is planned for."""
+    """Trains in Ray Train's workers."""
 
     def __init__(self, each: ray_cluster.WorkerResources) -> None:
         self._each = each
         self._machine: Machine | None = None
-        self.remote_machine = self
+        self.remote_machine = self._survey
 
-    def describe(self, asked: Settings, stored: torch.dtype | None) -> Machine:
+    def _survey(self, asked: Settings, stored: torch.dtype | None) -> Machine:
         """What a task with a worker's resources finds, since the head need not have a GPU."""
-        if self._each.device == "xla":  # one host of a pod cannot start its chips alone
-            chips = int(self._each.resources["TPU"]) * (asked.parallel.devices or 1)
-            pod = asked.replace(devices=chips)
-            return NamedHardware("tpu-v5e").describe(pod, stored)
+        each, parallel = self._each, asked.parallel
+        if chips := int(each.resources.get("TPU", 0)):  # a pod's host cannot start its chips alone
+            pod = asked.replace(devices=chips * (parallel.devices or 1))
+            return named_hardware("tpu-v5e", pod, stored)
+
+        def measure() -> Machine:
+            compute = choose_compute(each.device, parallel.precision, stored, parallel.matmul)
+            return machines.this_machine(compute, asked.placement.memory_bytes, each.on_a_node)
+
         if self._machine is None:
-            each = self._each
-            wanted = (each.device, asked.parallel.precision, stored, asked.parallel.matmul)
-            survey = ray.remote(**_reserving(each.resources))(_survey)
-            pending = survey.remote(wanted, asked.placement.memory_bytes, each.on_a_node)
+            pending = ray.remote(
+                num_cpus=each.resources.get("CPU", 0),
+                num_gpus=each.resources.get("GPU", 0),
+                max_calls=1,  # its process then ends, and lets go of the device
+            )(measure).remote()
             if not ray.wait([pending], timeout=_SLOW_SECONDS)[0]:
                 log.info(f"Waiting for the cluster to have {each.resources} free.")
-            found = ray.get(pending)
-            if "failure" in found:
-                raise relay.revive(*found["failure"])
-            self._machine = Machine(**found)
+            self._machine = ray_cluster.result_of(pending)
         return self._machine
 
     def run_workers(self, folder: RunFolder, settings: RunSettings) -> None:
-        mailbox = ray_files.beside_the_driver(_Mailbox).remote()
-        stop, listener = threading.Event(), relay.Listener()
+        mailbox = ray_cluster.beside_the_driver(_Mailbox).remote()
+        stop = threading.Event()
         with (
             tempfile.TemporaryDirectory() as scratch,
-            _offering(folder) as run,
+            ray_files.serving(folder) as run,
             signals.deferred(stop),
+            relay.Listener() as listener,
         ):
-            fitting = _in_background(self._trainer(run, settings, mailbox, scratch))
+            config = {"run": run, "settings": settings.flat(), "mailbox": mailbox}
+            fitting = _in_background(self._trainer(config, settings, scratch))
             try:
-                while True:
+                is_last = False
+                while not is_last:
+                    time.sleep(_POLL_SECONDS)
                     is_waiting = stop.is_set() and not ray.get(mailbox.has_begun.remote())
                     is_last = fitting.done() or is_waiting
                     for line in ray.get(mailbox.exchange.remote(stop.is_set())):
                         listener.hear(line)
-                    if is_last:
-                        break
-                    time.sleep(_POLL_SECONDS)
             finally:
-                listener.end_tasks()
                 ray.kill(mailbox)
-        resume = folder.resume_command
-        if listener.verdict:
-            raise listener.verdict
+        listener.raise_our_error()
         if stop.is_set() and not folder.fetch().read_summary():
-            raise Interrupted(f"Stopped.\nGo on with: {resume}")
+            raise Interrupted(f"Stopped.\nGo on with: {folder.resume_command}")
         if error := fitting.exception():
+            cause = listener.failures[-1] if listener.failures else gist(error)
             raise TrainingError(
-                f"Ray has given up after {MOST_FAILURES} restarts. "
-                f"{next(reversed(listener.failures), gist(error))}",
-                f"Ray's logs say more. Go on from the last checkpoint with `{resume}`.",
+                f"Ray has given up after {_MOST_RESTARTS} restarts. {cause}",
+                "Ray's logs say more. Go on from the last checkpoint with "
+                f"`{folder.resume_command}`.",
             )
 
-    def _trainer(self, run: "_Run", settings: RunSettings, mailbox: Any, scratch: str) -> Any:
+    def _trainer(self, config: dict[str, Any], settings: RunSettings, scratch: str) -> Any:
+        workers, resources = settings.parallel.devices, self._each.resources
         # Unless the weights are divided, those workers that are left can go on alone.
-        is_elastic = (
-            not settings.memory.shard
-            and settings.parallel.devices > 1
-            and settings.parallel.device != "xla"
-        )
+        is_elastic = workers > 1 and not settings.memory.shard and "TPU" not in resources
         return TorchTrainer(
             _work,
-            train_loop_config={"run": run, "settings": settings.flat(), "mailbox": mailbox},
+            train_loop_config=config,
             torch_config=_TorchConfig(
                 backend_for(settings.parallel.device), timeout_s=int(TIMEOUT.total_seconds())
             ),
             scaling_config=ScalingConfig(
-                num_workers=(1, settings.parallel.devices)
-                if is_elastic
-                else settings.parallel.devices,
-                use_gpu=settings.parallel.device == "cuda",
-                resources_per_worker=self._each.resources,
+                num_workers=(1, workers) if is_elastic else workers,
+                use_gpu="GPU" in resources,
+                resources_per_worker=resources,
             ),
             # Checkpoints are ours. Ray keeps only its own notes here.
-            run_config=RunConfig("tunesmith", scratch, failure_config=FailureConfig(MOST_FAILURES)),
+            run_config=RunConfig(
+                "tunesmith", scratch, failure_config=FailureConfig(_MOST_RESTARTS)
+            ),
         )
-
-
-@dataclass(frozen=True, slots=True)
-class _Run:
-    """The ways for a worker to reach the run folder: by its name, or else through the driver."""
-
-    name: str
-    beacon: str = ""
-    served_at: str = ""
-
-    def open(self) -> RunFolder:
-        if hosts.sees(folder := RunFolder(self.name), self.beacon):
-            return folder
-        return ray_files.open_served(self.name, self.served_at)
-
-
-@contextmanager
-def _offering(folder: RunFolder) -> Iterator[_Run]:
-    if folder.is_remote:
-        yield _Run(folder.name)
-        return
-    with ray_files.serving(folder) as url, hosts.beacon(folder) as beacon:
-        yield _Run(str(folder.path), beacon, url)
 
 
 class _TorchBackend(TorchConfig().backend_cls):  # type: ignore[misc]
@@ -186,10 +159,12 @@ class _Mailbox:
 
     def put(self, line: str) -> None:
         self._lines.append(line)
-        self._is_over |= bool(json.loads(line).get("failure", [""])[0])  # no restart would mend it
+        is_our_error = bool(json.loads(line).get("failure", [""])[0])
+        self._is_over |= is_our_error  # no restart would mend it
 
     def exchange(self, stop: bool) -> list[str]:
-        lines, self._lines, self._is_over = self._lines, [], self._is_over or stop
+        self._is_over |= stop
+        lines, self._lines = self._lines, []
         return lines
 
     def has_begun(self) -> bool:
@@ -200,6 +175,7 @@ class _Mailbox:
 
 
 def _work(config: dict[str, Any]) -> None:
+    """The program of one worker."""
     world, mailbox, stop = World.joined(), config["mailbox"], threading.Event()
     if not world.broadcast(world.is_main and ray.get(mailbox.begin.remote(world.size))):
         return
@@ -213,26 +189,9 @@ def _work(config: dict[str, Any]) -> None:
         threading.Thread(target=watch, daemon=True).start()
     folder, settings = config["run"].open(), RunSettings.parse(config["settings"])
     error = relay.work(folder, settings, world, stop, mailbox.put.remote)
-    ray.get(mailbox.is_over.remote())  # it has all that was sent before
+    ray.get(mailbox.is_over.remote())  # once this is answered, it has all that was sent before
     if error and not isinstance(error, Interrupted):
         raise RuntimeError(gist(error))  # or the others would wait for this one
-
-
-def _survey(wanted: tuple[Any, ...], budget: int | None, workers: int) -> dict[str, Any]:
-    try:
-        return asdict(machines.this_machine(choose_compute(*wanted), budget, workers))
-    except TunesmithError as error:
-        return {"failure": relay.describe(error)}
-
-
-def _reserving(resources: dict[str, float]) -> dict[str, Any]:
-    others = dict(resources)
-    return {
-        "num_cpus": others.pop("CPU", 0),
-        "num_gpus": others.pop("GPU", 0),
-        "resources": others,
-        "max_calls": 1,  # its process then ends, and lets go of the device
-    }
 
 
 def _in_background(trainer: Any) -> "Future[object]":

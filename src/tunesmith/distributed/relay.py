@@ -1,4 +1,4 @@
-"""What workers tell the process that started them, as JSON: rank 0's log, and any failure."""
+"""What workers tell the process that started them, as lines of JSON: rank 0's log, and failures."""
 
 import json
 import logging
@@ -6,8 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 from tunesmith import errors, progress
 from tunesmith.backends.world import World
@@ -19,6 +18,8 @@ from tunesmith.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 Send = Callable[[str], object]
+
+_PROGRESS_FIELDS = ("name", "total", "done", "detail", "finished")
 
 
 def work(
@@ -53,39 +54,39 @@ def revive(kind: str, *texts: str) -> BaseException:
     return error
 
 
-@dataclass(slots=True)
 class Listener:
     """Repeats the workers' log and progress in this process, and collects their failures."""
 
-    failures: list[BaseException] = field(default_factory=list)
-    _tasks: dict[int, progress.Task] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.failures: list[BaseException] = []
+        self._tasks: dict[int, progress.Task] = {}
 
-    @property
-    def verdict(self) -> BaseException | None:
-        """A failure that trying again would not mend. Any other may only follow from it."""
-        return next((e for e in self.failures if not isinstance(e, RuntimeError)), None)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for task in self._tasks.values():  # a killed worker leaves its progress bars open
+            task.finish()
 
     def hear(self, line: str | bytes) -> None:
-        message: dict[str, Any] = json.loads(line)
-        if "failure" in message:
-            self.failures.append(revive(*message["failure"]))
-        elif "task" in message:
-            self._show(**message)
-        else:
-            log.log(message["level"], "%s", message["text"])
+        match json.loads(line):
+            case {"failure": failure}:
+                self.failures.append(revive(*failure))
+            case {"level": level, "text": text}:
+                log.log(level, "%s", text)
+            case {"task": key, "state": state}:
+                new = progress.Task(state["name"], state["total"], state["done"])
+                task = self._tasks.setdefault(key, new)
+                task.total, task.finished = state["total"], state["finished"]
+                task.advance(state["done"] - task.done, state["detail"])
+                if task.finished:
+                    del self._tasks[key]
 
-    def end_tasks(self) -> None:
-        for key, task in list(self._tasks.items()):
-            self._show(key, task.name, task.total, task.done, "", finished=True)
-
-    def _show(
-        self, task: int, name: str, total: int | None, done: int, detail: str, finished: bool
-    ) -> None:
-        shown = self._tasks.setdefault(task, progress.Task(name, total, done))
-        shown.total, shown.finished = total, finished
-        shown.advance(done - shown.done, detail)
-        if finished:
-            del self._tasks[task]
+    def raise_our_error(self) -> None:
+        """Raise a worker's TunesmithError or Interrupted. Other failures only follow from it."""
+        for failure in self.failures:
+            if not isinstance(failure, RuntimeError):
+                raise failure
 
 
 class _Forwarder(logging.Handler):
@@ -95,8 +96,8 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if isinstance(task := record.msg, progress.Task):
-            names = ("name", "total", "done", "detail", "finished")
-            self._send(json.dumps({"task": id(task)} | {n: getattr(task, n) for n in names}))
+            state = {name: getattr(task, name) for name in _PROGRESS_FIELDS}
+            self._send(json.dumps({"task": id(task), "state": state}))
         else:
             self._send(json.dumps({"level": record.levelno, "text": record.getMessage()}))
 

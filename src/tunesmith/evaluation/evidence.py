@@ -12,9 +12,9 @@ from tunesmith.evaluation import metrics, recall, statistics
 from tunesmith.evaluation.metrics import Metric, Row, Scores
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
-from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import rows_through
-from tunesmith.runs.summary import Status
+from tunesmith.runs.summary import Status, Summary
 from tunesmith.setup.task import asks_a_fact, is_narrow
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.loss import perplexity
 from tunesmith.evaluation.metrics import shown, shown_range, title
-from tunesmith.runs.folder import Summary
 from tunesmith.runs.metrics import named_losses, task_scores
+from tunesmith.runs.summary import Summary
 
 
 @dataclass(frozen=True, slots=True)

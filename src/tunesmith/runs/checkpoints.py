@@ -68,6 +68,11 @@ def newest(root: Path) -> Path | None:
     return whole
 
 
+def saved_step(root: Path) -> int:
+    """The step of the newest whole checkpoint, or 0."""
+    return step_of(newest(root) or "step-0")
+
+
 def require_whole(path: Path) -> None:
     """Raise if `path` is a checkpoint, or the adapter or model in one, with damaged weights.
 

@@ -1,9 +1,7 @@
-"""The run folder: whose it is, who may write it, and where things are in it."""
+"""The run folder: where things are in it, who may write it, and finding the run behind a TARGET."""
 
-import json
 import logging
 import os
-import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,33 +13,15 @@ from filelock import FileLock, Timeout
 from tunesmith import remote, storage
 from tunesmith.config import FORMAT, MEMORY_OPTIONS, RunSettings, Settings, read_config
 from tunesmith.errors import RunError, shell_word
-from tunesmith.runs import checkpoints, trust
-from tunesmith.runs.layout import (
-    BEST,
-    CHECKPOINTS,
-    CONFIG,
-    EARLIER,
-    GITIGNORE,
-    INITIAL_ADAPTER,
-    LESSONS,
-    LOCK,
-    MARKER,
-    OURS,
-    PINNED,
-    REFERENCE,
-    RESULTS,
-    ROLLOUTS,
-    SUMMARY,
-    TEACHER,
-    WINDOWS,
-)
+from tunesmith.runs import checkpoints, layout, trust
+from tunesmith.runs.layout import GITIGNORE, LOCK, MARKER, OURS, SUMMARY
 from tunesmith.runs.mirror import Mirror
-from tunesmith.runs.relocation import Tracker
+from tunesmith.runs.relocation import FolderHandle
 from tunesmith.runs.summary import Summary
 
-__all__ = ["RunFolder", "Summary", "fetch_target", "find_weights", "require_finished", "run_around"]
-
 log = logging.getLogger(__name__)
+
+_ANOTHER_FOLDER = "Name a new or empty folder with -o."
 
 
 class _Inside:
@@ -57,41 +37,38 @@ class _Inside:
 class RunFolder:
     """A run's folder on this machine, which for a run at a URL is its local copy."""
 
-    config = _Inside(CONFIG)
-    request = _Inside("request.yaml")
-    checkpoints = _Inside(CHECKPOINTS)
+    config = _Inside(layout.CONFIG)
+    request = _Inside("request.yaml")  # what `train` was asked, until the run has begun
+    checkpoints = _Inside(layout.CHECKPOINTS)
     train_tokens = _Inside("tokens/train")
     eval_tokens = _Inside("tokens/eval")
     seen = _Inside("tokens/seen.bin")  # hashes of what the starting model was trained on
     architecture = _Inside("architecture")  # of a model that starts from scratch
-    initial_adapter = _Inside(INITIAL_ADAPTER)  # of a run that trains one further
-    best = _Inside(f"{CHECKPOINTS}/{BEST}")  # the best weights so far
-    reference = _Inside(REFERENCE)  # the starting model's scores, for DPO and KTO
-    teacher = _Inside(TEACHER)  # its top logits, for distillation
-    rollouts = _Inside(ROLLOUTS)  # some of GRPO's sampled replies, for the report
+    initial_adapter = _Inside(layout.INITIAL_ADAPTER)  # of a run that trains one further
+    best = _Inside(f"{layout.CHECKPOINTS}/{layout.BEST}")  # the best weights so far
+    reference = _Inside(layout.REFERENCE)  # the starting model's scores, for DPO and KTO
+    teacher = _Inside(layout.TEACHER)  # its top logits, for distillation
+    rollouts = _Inside(layout.ROLLOUTS)  # some of GRPO's sampled replies, for the report
     answers = _Inside("answers.json")
     report = _Inside("report.html")
-    lessons = _Inside(LESSONS)
+    lessons = _Inside(layout.LESSONS)
     log = _Inside("run.log")
 
     def __init__(self, path: str | os.PathLike[str], url: str | None = None) -> None:
         """`path` is a folder or a URL. With `url`, it is another host's folder, reached there."""
         self._name = os.fspath(path)
-        self._url = self._name if remote.is_url(self._name) else url
-        self._mirror = Mirror(self._url) if self._url else None
-        self._path = self._mirror.path if self._mirror else storage.local_path(path).absolute()
-        self._tracker: Tracker | None = None
+        self.url = self._name if remote.is_url(self._name) else url
+        self.mirror = Mirror(self.url) if self.url else None
+        self.is_remote = self.mirror is not None
+        # Other threads read this in place of `path`, since they must not follow the folder.
+        self.last_seen = self.mirror.path if self.mirror else storage.local_path(path).absolute()
+        self._handle: FolderHandle | None = None
 
     @property
     def path(self) -> Path:
         """Where the folder is. While it is `tracked`, this follows it if it is moved."""
         self._follow()
-        return self._path
-
-    @property
-    def last_seen(self) -> Path:
-        """Where the folder was at the last look, for other threads, which must not follow it."""
-        return self._path
+        return self.last_seen
 
     @property
     def name(self) -> str:
@@ -105,68 +82,44 @@ class RunFolder:
         return f"tunesmith resume {shell_word(self.name)}"
 
     @property
-    def is_remote(self) -> bool:
-        return self._mirror is not None
-
-    @property
-    def has_unsent(self) -> bool:
-        return self._mirror is not None and self._mirror.has_unsent
-
-    @property
     def is_ours(self) -> bool:
         """Whether it is a tunesmith run. A copy without hidden files is known by its contents."""
         has_both = self.config.is_file() and (self.train_tokens / "store.json").is_file()
         return has_both or (self.path / MARKER).exists()
 
-    def check_free(self, overwrite: bool) -> None:
-        """Raise unless a new run may start here."""
-        if self.path.exists() and not self.path.is_dir():
-            raise RunError(f"{self.name} is a file.", "Name a new or empty folder with -o.")
-        there = self._mirror.remote.sizes() if self._mirror else {}
-        if self._mirror:
-            self._mirror.forget_if_gone(there)
-        names = storage.without_litter(name.partition("/")[0] for name in there)
-        is_foreign = not self.is_ours and storage.contents(self.path) - {LOCK}
-        if is_foreign or (names and MARKER not in names):
-            raise RunError(
-                f"{self.name} is not empty, and is not a tunesmith run.",
-                "Name a new or empty folder with -o.",
-            )
-        if not overwrite and (self._result() or SUMMARY in names):
-            raise RunError(
-                f"{self.name} holds the result of an earlier run.",
-                "Name another folder with -o, or replace that run with --overwrite.",
-            )
-        if not overwrite and (checkpoints.listed(self.checkpoints) or "checkpoints" in names):
-            raise RunError(
-                f"{self.name} holds a run that has not finished.",
-                f"Go on with `{self.resume_command}`, or start again with --overwrite.",
-            )
-        if self._mirror:
-            self._mirror.remote.check_writable()
+    @property
+    def result(self) -> Path | None:
+        """The folder of the trained adapter or model, once the run has finished."""
+        candidates = (self.path / name for name in layout.RESULTS.values())
+        return next(filter(Path.is_dir, candidates), None)
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether it has a checkpoint to go on from, here or at its URL."""
+        is_uploaded = self.mirror is not None and self.mirror.has_checkpoint
+        return is_uploaded or checkpoints.newest(self.checkpoints) is not None
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether the run is at a URL, which lacks some of the local copy."""
+        return self.mirror is not None and self.mirror.unsent.exists()
 
     def fetch(self, exactly: bool = False) -> "RunFolder":
         """Bring the local copy of a run at a URL up to date."""
-        if self._mirror:
-            with storage.explained(self.path, "or point TUNESMITH_CACHE at another folder"):
-                self._mirror.fetch(exactly)
+        if self.mirror:
+            self.mirror.fetch(exactly)
         return self
 
     def send(self, keep: int) -> None:
         """Begin to upload a run at a URL, after which `keep` checkpoints stay there."""
-        if self._mirror:
-            self._mirror.send(keep)
+        if self.mirror:
+            self.mirror.send(keep)
 
     def send_and_wait(self) -> None:
         """Upload a run at a URL, and wait until it is there."""
-        if self._mirror and self.config.exists():
-            self._mirror.send(self.read_settings().run.keep_checkpoints)
-            self._mirror.wait()
-
-    def windows(self, for_other_hosts: bool) -> str:
-        """The folder or URL in which a stream's tokens wait for the workers."""
-        root = self._url.rstrip("/") if self._url and for_other_hosts else self.path
-        return f"{root}/{WINDOWS}"
+        if self.mirror and self.config.exists():
+            self.mirror.send(self.read_settings().run.keep_checkpoints)
+            self.mirror.wait()
 
     def would_replace(self, name: str | Path) -> bool:
         """Whether a new run here would delete this path or URL, or a link that leads to it."""
@@ -184,16 +137,11 @@ class RunFolder:
             return name.rstrip("/") == self.name.rstrip("/")
         return self.path.exists() and Path(name).expanduser().resolve() == self.path.resolve()
 
-    @property
-    def permissions(self) -> int:
-        """The folder's own permissions, as a limit for the files in it."""
-        return stat.S_IRWXU | self.path.stat().st_mode & storage.UNRESTRICTED
-
     @contextmanager
     def protected(self, allowed: int) -> Iterator[None]:
         """Keep the run out of git, and allow it only these permissions.
 
-        The folder's own hide what the block writes, and the files get theirs at the end.
+        The folder is limited at once, which hides what the block writes, and the files at the end.
         """
         with suppress(OSError), (self.path / GITIGNORE).open("x") as file:
             file.write("# A tunesmith run, which quotes its training data.\n*\n")
@@ -201,79 +149,61 @@ class RunFolder:
         try:
             yield
         finally:
-            storage.restrict(self.path, allowed, only=(*OURS, LESSONS, GITIGNORE, MARKER, LOCK))
+            names = (*OURS, layout.LESSONS, GITIGNORE, MARKER, LOCK)
+            storage.restrict(self.path, allowed, only=names)
 
     @contextmanager
-    def requested(self, settings: Settings | None) -> Iterator[None]:
-        """Hold the lock while a run starts and goes on, and until it has begun, its request.
+    def claimed(self, overwrite: bool, request: Settings | None = None) -> Iterator[None]:
+        """Lock the folder for a new run. Remove it afterwards if nothing was written.
 
-        Resume repeats a request that was killed. One that is refused leaves no trace.
+        The `request` is kept until the run has begun, so that `resume` can repeat it after a kill.
         """
+        self._check_free(overwrite)
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         was_ours = self.is_ours
-        with ExitStack() as unlocked, self.locked():
+        with ExitStack() as after_unlocking, self.locked():
             try:
                 if not (self.path / MARKER).exists():
                     (self.path / MARKER).write_text(uuid.uuid4().hex, "ascii")
-                if settings:
-                    trust.record_own(self.path, settings)
-                    storage.write_text(self.request, settings.to_yaml())
+                self._check_free(overwrite)  # another process may have finished here meanwhile
+                if request:
+                    trust.record_own(self.path, request)
+                    storage.write_text(self.request, request.to_yaml())
                 yield
             finally:
                 self.request.unlink(missing_ok=True)
-                has_weights = self._result() or checkpoints.listed(self.checkpoints)
+                has_weights = self.result or checkpoints.listed(self.checkpoints)
                 if not (was_ours or has_weights or self.config.exists() or self.lessons.exists()):
-                    with suppress(OSError):
-                        for name in (*OURS, GITIGNORE, MARKER):
-                            storage.remove(self.path / name)
-                        if os.name == "nt":  # which deletes no lock while anyone holds it
-                            unlocked.callback(self._remove_lock_and, made)
-                        else:
-                            self._remove_lock_and(made)
-
-    def _remove_lock_and(self, empty_folders: list[Path]) -> None:
-        with suppress(OSError):
-            (self.path / LOCK).unlink(missing_ok=True)
-            for path in empty_folders:
-                path.rmdir()
-
-    @contextmanager
-    def claimed(self, overwrite: bool) -> Iterator[None]:
-        """Lock the folder for work that precedes a run. If that leaves nothing, nor does this."""
-        self.check_free(overwrite)
-        with self.requested(None):
-            yield
+                    if os.name == "nt":  # which deletes no lock while anyone holds it
+                        after_unlocking.callback(self._remove, made)
+                    else:
+                        self._remove(made)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The system frees the lock when its holder dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK, blocking=False)
         try:
-            lock.acquire()
+            lock = FileLock(self.path / LOCK, blocking=False).acquire()
         except Timeout:
             raise RunError(
                 f"{self.name} is being written by another tunesmith process.",
                 "Wait for it to end, or name another folder with -o.",
             ) from None
-        try:
-            with self.tracked():
-                yield
-        finally:
-            lock.release()
+        with lock, self.tracked():
+            yield
 
     @contextmanager
     def tracked(self) -> Iterator[None]:
         """Follow the folder if it is moved during the block, so that nothing trained is lost."""
-        if self._tracker or self._mirror:
+        if self._handle or self.mirror:
             yield
             return
-        self._tracker = Tracker(self._path)
+        self._handle = FolderHandle(self.last_seen)
         try:
             yield
         finally:
-            self._tracker.close()
-            self._tracker = None
+            self._handle.close()
+            self._handle = None
 
     def resumable(self) -> AbstractContextManager[None]:
         """Within the block, a full disk is reported with the command that goes on afterwards."""
@@ -282,53 +212,49 @@ class RunFolder:
     def clear(self) -> None:
         """Make room for a new run. Files that the user has put here stay."""
         marker, path = uuid.uuid4().hex, self.path
-        if self._mirror:
-            self._mirror.clear(marker)
+        if self.mirror:
+            self.mirror.clear(marker)
         for name in OURS:
             storage.remove(path / name)
         storage.write_text(path / MARKER, marker)
-        self._remember()
+        if self._handle:
+            self._handle.remember()
         self.sweep()
 
     def sweep(self) -> None:
         """Delete what a killed process left half-written."""
-        for folder in (self.path, self.checkpoints):
-            storage.remove_partial(folder)
-        if self._mirror:
-            self._mirror.sweep()
+        storage.remove_partial(self.path)
+        storage.remove_partial(self.checkpoints)
+        if self.mirror:
+            storage.remove_partial(self.mirror.home)
 
     def write_settings(self, settings: RunSettings) -> None:
         """Write `config.yaml`, with which the run has begun."""
         storage.write_text(self.config, settings.to_yaml())
-        self._remember()
+        if self._handle:
+            self._handle.remember()
         self.request.unlink(missing_ok=True)
 
-    def write_pinned(self, names: list[str]) -> None:
-        """Note which of the memory options in `config.yaml` are the user's, and not the plan's."""
-        if names:
-            storage.write_json(self.path / PINNED, {"format": FORMAT, "pinned": names})
-        else:
-            storage.remove(self.path / PINNED)
-
-    def read_pinned(self) -> list[str]:
-        """The memory options that the user has set, and that no later plan may change."""
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            names = json.loads((self.path / PINNED).read_bytes())["pinned"]
-            return sorted(MEMORY_OPTIONS.intersection(names))
-        return []
-
     def read_settings(self) -> RunSettings:
-        """The frozen settings in `config.yaml`."""
-        self.check_started()
-        return RunSettings.parse(read_config(self.config), where=str(self.config))
-
-    def check_started(self) -> None:
-        """Raise unless a run has begun here."""
+        """The frozen settings in `config.yaml`. Raises unless a run has begun here."""
         if not (self.is_ours and self.config.exists()):
             raise RunError(
                 f"{self.name}: no run has started there.",
                 "Name the folder that `tunesmith train` wrote, or run that command again.",
             )
+        return RunSettings.parse(read_config(self.config), where=str(self.config))
+
+    def write_pinned(self, names: list[str]) -> None:
+        """Note which of the memory options in `config.yaml` are the user's, and not the plan's."""
+        if names:
+            storage.write_json(self.path / layout.PINNED, {"format": FORMAT, "pinned": names})
+        else:
+            storage.remove(self.path / layout.PINNED)
+
+    def read_pinned(self) -> list[str]:
+        """The memory options that the user has set, and that no later plan may change."""
+        stored = storage.read_json(self.path / layout.PINNED) or {}
+        return sorted(MEMORY_OPTIONS.intersection(stored.get("pinned", ())))
 
     def write_summary(self, summary: Summary) -> None:
         """Write `summary.json`, with which the run has finished."""
@@ -336,45 +262,33 @@ class RunFolder:
 
     def read_summary(self) -> Summary | None:
         """The summary, if the run has finished and still has its result."""
-        try:
-            summary = Summary.from_json(json.loads((self.path / SUMMARY).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return None
-        return summary if self._result() else None
+        if self.result and (stored := storage.read_json(self.path / SUMMARY)):
+            with suppress(TypeError):  # it lacks a field
+                return Summary.from_json(stored)
+        return None
 
-    @property
-    def has_checkpoint(self) -> bool:
-        """Whether it has a checkpoint to go on from, here or at its URL."""
-        uploaded = self._mirror is not None and self._mirror.has_checkpoint
-        return uploaded or checkpoints.newest(self.checkpoints) is not None
-
-    @property
-    def saved_step(self) -> int:
-        """The step of the newest whole checkpoint, or 0."""
-        newest = checkpoints.newest(self.checkpoints)
-        return checkpoints.read_state(newest)["step"] if newest else 0
-
-    def fetch_checkpoint(self) -> None:
-        """Download the newest checkpoint of a finished run at a URL, which `fetch` leaves there."""
-        if self._mirror:
-            self._mirror.fetch_checkpoint()
+    def require_summary(self) -> Summary:
+        """The summary of a run that has just been trained to its end."""
+        summary = self.read_summary()
+        assert summary, f"{self.name} has no summary"
+        return summary
 
     def reopen(self, summary: Summary) -> Path:
         """Make a finished run unfinished, to train on. Returns where its result is now kept."""
-        result, kept = self.weights(), self.path / f"{EARLIER}{summary.steps}"
+        result, kept = self.weights(), self.path / f"{layout.EARLIER}{summary.steps}"
         with storage.staged(kept) as copy:
             storage.link_all(result, copy)
         self.send_and_wait()
-        if self._mirror:
-            self._mirror.remote.delete([SUMMARY, self.report.name])
+        if self.mirror:
+            self.mirror.remote.delete([SUMMARY, self.report.name])
         for path in (self.report, self.path / SUMMARY, result):
             storage.remove(path)
         return kept
 
     def weights(self) -> Path:
         """The result, or until there is one, the latest weights."""
-        if result := self._result():
-            return result
+        if self.result:
+            return self.result
         latest = self.latest()
         log.warning(f"{self.name} has not finished; using its checkpoint {latest.name}.")
         return Path(find_weights(str(latest)))
@@ -386,23 +300,41 @@ class RunFolder:
                 f"{self.name} has no result and no checkpoint yet.",
                 f"Finish it with `{self.resume_command}`.",
             )
-        earlier = self.path / f"{EARLIER}{checkpoints.read_state(newest)['step']}"
+        earlier = self.path / f"{layout.EARLIER}{checkpoints.step_of(newest)}"
         return earlier if earlier.is_dir() else newest
 
-    def is_its_result(self, weights: str) -> bool:
-        """Whether `weights` is the run's result, and not one of its checkpoints."""
-        return Path(weights).expanduser().resolve().parent == self.path.resolve()
+    def _check_free(self, overwrite: bool) -> None:
+        if self.path.is_file():
+            raise RunError(f"{self.name} is a file.", _ANOTHER_FOLDER)
+        files = self.mirror.list_files() if self.mirror else {}
+        at_url = storage.without_litter(name.partition("/")[0] for name in files)
+        is_foreign = not self.is_ours and storage.contents(self.path) - {LOCK}
+        if is_foreign or (at_url and MARKER not in at_url):
+            problem = f"{self.name} is not empty, and is not a tunesmith run."
+            raise RunError(problem, _ANOTHER_FOLDER)
+        if not overwrite and (self.result or SUMMARY in at_url):
+            raise RunError(
+                f"{self.name} holds the result of an earlier run.",
+                "Name another folder with -o, or replace that run with --overwrite.",
+            )
+        if not overwrite and (checkpoints.listed(self.checkpoints) or layout.CHECKPOINTS in at_url):
+            raise RunError(
+                f"{self.name} holds a run that has not finished.",
+                f"Go on with `{self.resume_command}`, or start again with --overwrite.",
+            )
+        if self.mirror:
+            self.mirror.remote.check_writable()
 
-    def _remember(self) -> None:
-        if self._tracker:
-            self._tracker.remember()
+    def _remove(self, made_folders: list[Path]) -> None:
+        with suppress(OSError):
+            for name in (*OURS, GITIGNORE, MARKER, LOCK):
+                storage.remove(self.path / name)
+            for path in made_folders:
+                path.rmdir()
 
     def _follow(self) -> None:
-        if self._tracker and (found := self._tracker.path()) != self._path:
-            self._path, self._name = found, str(found)
-
-    def _result(self) -> Path | None:
-        return next((p for name in RESULTS.values() if (p := self.path / name).is_dir()), None)
+        if self._handle and (found := self._handle.path()) != self.last_seen:
+            self.last_seen, self._name = found, str(found)
 
 
 def fetch_target(target: str) -> str:
@@ -420,19 +352,18 @@ def find_weights(target: str) -> str:
     """The adapter or model inside a run or a checkpoint. Any other target is left as it is."""
     if not os.path.isdir(Path(target).expanduser()):  # noqa: PTH112 (never raises)
         return target
-    run = RunFolder(target)
-    if run.is_ours:
-        return str(run.weights())
-    checkpoints.require_whole(run.path)
-    if (run.path / checkpoints.MANIFEST).exists():
-        return str(run._result() or target)
-    return target
+    folder = RunFolder(target)
+    if folder.is_ours:
+        return str(folder.weights())
+    checkpoints.require_whole(folder.path)
+    is_a_checkpoint = (folder.path / checkpoints.MANIFEST).exists()
+    return str(folder.result) if is_a_checkpoint and folder.result else target
 
 
 def require_finished(target: str) -> None:
-    """Raise if `target` is a run with no result. Whatever is made from it would pass for that."""
+    """Raise if `target` is a run with no result, so that its checkpoint cannot pass for one."""
     local = fetch_target(target)
-    if (run := run_around(local)) and run.is_named(local) and not run._result():
+    if (run := run_around(local)) and run.is_named(local) and not run.result:
         raise RunError(
             f"{target} has not finished, and so has no result.",
             f"Finish it with `tunesmith resume {shell_word(target)}`, or to use it as it is, "
@@ -442,9 +373,9 @@ def require_finished(target: str) -> None:
 
 def run_around(target: str) -> RunFolder | None:
     """The run that `target` is, or whose checkpoint or result it is."""
-    if not os.path.isdir(path := Path(target).expanduser()):  # noqa: PTH112
-        return None
-    runs = map(RunFolder, (path.absolute(), *path.absolute().parents[:3]))
-    run = next((run for run in runs if run.is_ours and run.config.exists()), None)
-    is_its_own = run and (run.path == path.absolute() or run.would_replace(path))
-    return run if is_its_own else None
+    path = Path(target).expanduser().absolute()
+    if os.path.isdir(path):  # noqa: PTH112
+        for run in map(RunFolder, (path, *path.parents[:3])):
+            if run.is_ours and run.config.exists():
+                return run if run.path == path or run.would_replace(path) else None
+    return None

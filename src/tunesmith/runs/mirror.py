@@ -37,6 +37,10 @@ class Mirror:
         self._uploader: threading.Thread | None = None
         self._failure: StorageError | None = None
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(_checkpoints_in(self.remote.sizes()))
+
     def list_files(self) -> dict[str, int]:
         """The size of each file at the URL. If the run was deleted there, so is the local copy."""
         sizes = self.remote.sizes()
@@ -57,14 +61,15 @@ class Mirror:
             elif not self.unsent.exists():
                 self.remote.get(CONFIG, self.path / CONFIG)
             if not (self.path / SUMMARY).exists():
-                self.fetch_checkpoint(sizes)
+                self.fetch_checkpoint()
 
-    def fetch_checkpoint(self, sizes: dict[str, int]) -> None:
+    def fetch_checkpoint(self) -> None:
         """Download checkpoints, newest first, until the copy has one that is whole.
 
         Damaged ones stay there, for `checkpoints.newest` to report.
         """
-        uploaded = listed_checkpoints(sizes)
+        sizes = self.remote.sizes()
+        uploaded = _checkpoints_in(sizes)
         local = [f"{CHECKPOINTS}/{one.name}" for one in checkpoints.listed(self.path / CHECKPOINTS)]
         for checkpoint in sorted({*uploaded, *local}, key=step_of, reverse=True):
             if checkpoint in uploaded and checkpoints.damage(self.path / checkpoint):
@@ -136,8 +141,8 @@ class Mirror:
         sizes, names = self.remote.sizes(), storage.files_under(snapshot)
         if self.remote.read(MARKER) not in (None, (snapshot / MARKER).read_bytes()):
             raise StorageError(f"{self.remote.url}: another run has taken it.", "Move that run.")
-        whole = {one for one in listed_checkpoints(sizes) if self._is_whole(one, sizes)}
-        sent = listed_checkpoints(names)
+        whole = {one for one in _checkpoints_in(sizes) if self._is_whole(one, sizes)}
+        sent = _checkpoints_in(names)
         for checkpoint in whole.intersection(sent):
             manifest = f"{checkpoint}/{MANIFEST}"
             if self.remote.read(manifest) != (snapshot / manifest).read_bytes():
@@ -172,7 +177,7 @@ class Mirror:
         if (self.path / SUMMARY).exists() or SUMMARY in sizes:
             return (self.path / SUMMARY).exists()
         ours = max(map(step_of, checkpoints.listed(self.path / CHECKPOINTS)), default=0)
-        theirs = max(map(step_of, listed_checkpoints(sizes)), default=0)
+        theirs = max(map(step_of, _checkpoints_in(sizes)), default=0)
         return ours == theirs if exactly else ours >= theirs
 
     def _replace_copy(self, sizes: dict[str, int]) -> None:
@@ -205,7 +210,7 @@ def needed_files(run: Path, *, verified: bool = False) -> list[str]:
     return [name for name in storage.files_under(run) if _is_needed(name, wanted, finished)]
 
 
-def listed_checkpoints(names: Iterable[str]) -> list[str]:
+def _checkpoints_in(names: Iterable[str]) -> list[str]:
     """The checkpoint folders among a run's file names that have their manifest, oldest first."""
     folders = [name.rpartition("/")[0] for name in names if name.endswith(f"/{MANIFEST}")]
     return sorted(filter(_CHECKPOINT.fullmatch, folders), key=step_of)

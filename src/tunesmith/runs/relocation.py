@@ -1,4 +1,4 @@
-"""Keeping track of a run folder that is renamed, moved or deleted while the run goes on."""
+"""Following a run folder that is renamed, moved or deleted while the run goes on."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from tunesmith.runs.layout import CONFIG, MARKER
 log = logging.getLogger(__name__)
 
 
-class Tracker:
+class FolderHandle:
     """Holds a run folder open, which lets the system say where it is now."""
 
     def __init__(self, path: Path) -> None:

@@ -4,20 +4,17 @@ import logging
 from collections.abc import Iterator
 
 from tunesmith.backends.machines import Machine
-from tunesmith.config import MEMORY_OPTIONS, PAIRWISE, RunSettings, Settings
+from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.errors import ConfigError
+from tunesmith.objectives import traits
 from tunesmith.setup import from_scratch, objective
 
 log = logging.getLogger(__name__)
 
-_OF_OBJECTIVES = {
-    "beta": (*PAIRWISE, "kto", "grpo"),
-    "simpo_gamma": ("simpo",),
-    "generations": ("grpo",),
-    **dict.fromkeys(("temperature", "max_new_tokens"), ("grpo", "distill")),
-    **dict.fromkeys(
-        ("top_logits", "teacher_writes", "teacher_model", "teacher_extra_body"), ("distill",)
-    ),
+_NOT_FROM_SCRATCH = {
+    "add_tokens": ("tokens to add to", "Put them in its --tokenizer."),
+    "preserve": ("chat to preserve", "Leave --preserve out."),
+    "initial_adapter": ("adapter", "Leave initial_adapter out."),
 }
 
 
@@ -25,16 +22,19 @@ def reconciled(asked: Settings) -> Settings:
     """The settings with the batch size and the method that they imply. Raises on a conflict."""
     asked = objective.by_options(asked)
     if each := asked.optimizer.per_device_batch_size:
-        if asked.optimizer.batch_size not in (None, batch := each * (asked.parallel.devices or 1)):
+        batch, given = each * (asked.parallel.devices or 1), asked.optimizer.batch_size
+        if given not in (None, batch):
             raise ConfigError(
-                f"per_device_batch_size makes a batch of {batch}, and batch_size is "
-                f"{asked.optimizer.batch_size}.",
+                f"per_device_batch_size makes a batch of {batch}, and batch_size is {given}.",
                 "Leave one of them out.",
             )
         asked = asked.replace(batch_size=batch, per_device_batch_size=None)
     if from_scratch.is_asked(asked):
         if asked.model.method == "lora" and "method" in asked.given():
             raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
+        for name, (lacking, remedy) in _NOT_FROM_SCRATCH.items():
+            if asked[name]:
+                raise ConfigError(f"A model from scratch has no {lacking}.", remedy)
         asked = asked.replace(from_scratch=True, method="full")
     elif asked.model.tokenizer or asked.model.vocab_size:
         raise ConfigError(
@@ -46,19 +46,16 @@ def reconciled(asked: Settings) -> Settings:
             "target_modules and dropout belong to LoRA, and --method full trains every weight.",
             "Leave them out, or use --method lora.",
         )
-    if asked.model.from_scratch and asked.model.add_tokens:
-        raise ConfigError(
-            "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
-        )
-    if asked.model.from_scratch and asked.objective.preserve:
-        raise ConfigError("A model from scratch has no chat to preserve.", "Leave --preserve out.")
-    if asked.model.from_scratch and asked.model.initial_adapter:
-        raise ConfigError("A model from scratch has no adapter.", "Leave initial_adapter out.")
-    if asked.lora.dora and asked.model.quantize == "int8":
-        raise ConfigError(
-            "DoRA needs weights that int8 does not keep.", "Use --quantize nf4, or none."
-        )
     return asked
+
+
+def check_weights(weights: list[float] | None, parts: int) -> None:
+    """Raise unless there is one mixing weight for each DATA."""
+    if weights and len(weights) != parts:
+        raise ConfigError(
+            f"There are {len(weights)} weights for {parts} DATA.",
+            "Give one for each. A folder counts as one, and so does a pattern in quotes.",
+        )
 
 
 def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None:
@@ -71,7 +68,7 @@ def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None
         raise ConfigError("A stream cannot have images.", "Save its rows, and train on the files.")
     if has_images and not is_packed:
         raise ConfigError(
-            "Images need the fast path, which this run does not take.",
+            "Images need tunesmith's own forward pass (the fast path), which this run lacks.",
             "Leave out --path plain and --device xla. `tunesmith doctor` checks the device.",
         )
 
@@ -135,54 +132,54 @@ def warn_of_idle_options(
 
 
 def _idle(
-    asked: Settings, run: RunSettings, steps: int, held_out: int, has_images: bool
+    asked: Settings, settings: RunSettings, steps: int, held_out: int, has_images: bool
 ) -> Iterator[tuple[list[str], str]]:
-    if run.model.method == "full":
-        yield (
-            ["rank", "alpha", "dora", "rslora", "train_embeddings"],
-            "it belongs to LoRA, and this run trains every weight",
-        )
-    of_others = [name for name, users in _OF_OBJECTIVES.items() if run.objective.name not in users]
-    yield of_others, f"the objective is {run.objective.name}"
-    if run.objective.name == "distill":
-        unused = (
-            ["top_logits", "temperature"] if run.objective.teacher_writes else ["max_new_tokens"]
-        )
-        yield unused, f"the teacher gives {'text' if run.objective.teacher_writes else 'logits'}"
-    if asked.optimizer.max_steps:
+    """The options that do nothing in this run, with the reason."""
+    optimizer, evaluation = settings.optimizer, settings.evaluation
+    memory, run = settings.memory, settings.run
+    if settings.model.method == "full":
+        of_lora = ["rank", "alpha", "dora", "rslora", "train_embeddings"]
+        yield of_lora, "it belongs to LoRA, and this run trains every weight"
+    of_objectives = {name for other in traits.ALL for name in other.options}
+    of_others = sorted(of_objectives.difference(settings.traits.options))
+    yield of_others, f"the objective is {settings.objective.name}"
+    if settings.traits.has_teacher and settings.objective.teacher_writes:
+        yield ["top_logits", "temperature"], "the teacher gives text"
+    elif settings.traits.has_teacher:
+        yield ["max_new_tokens"], "the teacher gives logits"
+    if optimizer.max_steps:
         yield ["epochs", "max_tokens"], "--max-steps says how long to train"
-    elif asked.optimizer.max_tokens and asked.optimizer.epochs != run.optimizer.epochs:
+    elif optimizer.max_tokens and asked.optimizer.epochs != optimizer.epochs:
         yield ["epochs"], "--max-tokens says how long to train"
-    if run.optimizer.phases:
+    if optimizer.phases:
         yield ["warmup", "decay", "final_learning_rate"], "`phases` spell out the schedule"
-    elif run.optimizer.schedule != "wsd":
+    elif optimizer.schedule != "wsd":
         yield ["decay"], "it belongs to --schedule wsd"
-    if run.optimizer.schedule == "constant" and not run.optimizer.phases:
+    if optimizer.schedule == "constant" and not optimizer.phases:
         yield ["final_learning_rate"], "a constant schedule does not fall"
-    if asked.evaluation.data or asked.evaluation.split:
+    if evaluation.data or evaluation.split:
         yield ["eval_fraction"], "the held-out data is named"
     if not held_out:
-        yield (
-            ["eval_batches", *([] if run.evaluation.tasks else ["eval_every"])],
-            "nothing is held out",
-        )
-    if not (held_out and run.evaluation.every):
+        yield ["eval_batches"], "nothing is held out"
+    if not (held_out or evaluation.tasks):
+        yield ["eval_every"], "nothing is held out"
+    if not (held_out and evaluation.every):
         yield ["patience"], "no held-out loss is measured in mid-run"
     if not has_images:
         yield ["max_image_size", "fetch_images"], "no row has an image"
-    if not run.evaluation.questions:
+    if not evaluation.questions:
         yield ["passages"], "there are no --questions"
-    if not run.run.report_to:
+    if not run.report_to:
         yield ["project"], "there is no --report-to"
-    if not run.evaluation.tasks:
+    if not evaluation.tasks:
         yield ["few_shot", "task_limit", "task_folder", "run_code"], "there are no --tasks"
-    if run.run.checkpoint_every == 0:
+    if run.checkpoint_every == 0:
         yield ["keep_checkpoints"], "--checkpoint-every is 0"
-    elif (run.run.checkpoint_every or 0) > steps:
+    elif (run.checkpoint_every or 0) > steps:
         yield ["checkpoint_every"], f"the run has only {steps:,} steps, so none is saved"
-    if asked.memory.stream_from == "host" and not run.memory.stream_layers:
+    if asked.memory.stream_from == "host" and not memory.stream_layers:
         yield ["stream_from"], "no layer is streamed"
-    if not (run.memory.recompute_layers or run.memory.stream_layers):
+    if not (memory.recompute_layers or memory.stream_layers):
         yield ["offload_activations"], "no layer uses gradient checkpointing (--recompute-layers)"
 
 

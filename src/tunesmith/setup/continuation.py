@@ -2,17 +2,20 @@
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
-from tunesmith.config import DataOptions, Settings
+from tunesmith.config import DataOptions, Settings, read_yaml
 from tunesmith.data.objections import require_columns
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
-from tunesmith.models.adapters.lora import Adapter
+from tunesmith.models.adapters.lora import CONFIG, Adapter
 from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, TokenRows
-from tunesmith.models.targets import Target
+from tunesmith.models.targets import Target, find_target
+from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.layout import EARLIER
 from tunesmith.setup import objective, prompting
 from tunesmith.setup.preprocessing import chat_format, encoding
 
@@ -32,34 +35,45 @@ def as_trained(
         return options
     trained = trained or prompting.of_target(target)
     always = {"system": trained.system, "template_date": trained.template_date}
-    left_open = {k: value for k, value in always.items() if value and getattr(options, k) is None}
-    options, columns = options.model_copy(update=left_open), trained.reading
-    if not columns or any(getattr(options, name) for name in prompting.COLUMN_OPTIONS):
+    left_open = {k: value for k, value in always.items() if value and options[k] is None}
+    options, columns = options.replace(**left_open), trained.reading
+    if not columns or any(options[name] for name in prompting.COLUMN_OPTIONS):
         return options
 
     def read(options: Reading) -> TokenStore:
-        return objective.by_data(sources, encoding(target, chat_format(target), options, sources))[
-            0
-        ]
+        preprocessor = encoding(target, chat_format(target), options, sources)
+        return objective.by_data(sources, preprocessor)[0]
 
     with suppress(DataError):  # after SFT on the chosen answers, the pairs are still pairs
-        if "answer_column" in columns and read(options).objective in ("dpo", "kto"):
+        if "answer_column" in columns and read(options).traits.ranks_answers:
             return options
-    named = options.model_copy(update=columns)
-    try:
+    with suppress(DataError):  # this data lacks those columns
+        named = options.replace(**columns)
         require_columns(tokens := read(named), named)
-    except DataError:
-        return options
-    if not len(tokens):
-        return options
-    log.info(f"Reading the columns that the run read: {', '.join(columns.values())}.")
-    return named
+        if len(tokens):
+            log.info(f"Reading the columns that the run read: {', '.join(columns.values())}.")
+            return named
+    return options
 
 
-def with_adapter(asked: Settings, target: Target) -> Settings:
-    """The settings of a run that trains `target`'s adapter further. Raises if they cannot."""
-    if (adapter := target.adapter) is None:
+def with_same_start(asked: Settings, config: Path) -> Settings:
+    """The settings of a run's `config`, with the very adapter that the run began from.
+
+    The run that this adapter came from may since have been lengthened, replaced or deleted.
+    """
+    copy, named = RunFolder(config.parent).initial_adapter, Path(asked.model.initial_adapter or "")
+    is_local_start = copy.is_dir() and named.is_absolute()
+    if not (is_local_start and str(named) == read_yaml(config).get("initial_adapter")):
         return asked
+    wanted = find_target(str(copy)).identity
+    for path in (named, *named.parent.glob(f"{EARLIER}*")):
+        if (path / CONFIG).exists() and find_target(str(path)).identity == wanted:
+            return asked.replace(initial_adapter=str(path))
+    return asked.replace(initial_adapter=str(copy))
+
+
+def with_adapter(asked: Settings, adapter: Adapter) -> Settings:
+    """The settings of a run that trains an adapter further. Raises if they would reshape it."""
     merge = f"merge it with `tunesmith export {shell_word(adapter.name)} -o DIR`, and train DIR."
     if asked.model.method == "full":
         raise ModelError(

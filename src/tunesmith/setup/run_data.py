@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tunesmith import storage
 from tunesmith.config import DataOptions, Settings
 from tunesmith.data import objections, validation
 from tunesmith.data.batching.blocks import Blocks
@@ -17,8 +18,8 @@ from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.errors import ConfigError
 from tunesmith.models.targets import Target
+from tunesmith.objectives import traits
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import objective
 from tunesmith.setup.preprocessing import chat_format, check_prepared, encoding, learnable
@@ -49,6 +50,15 @@ class RunData:
         trained = train.column("content")[~marked_as_held_out(train)]
         leaked = content[np.isin(content, trained)]
         return cls(train, held_out, leaked if len(leaked) < len(content) else leaked[:0])
+
+    def save(self, folder: RunFolder) -> None:
+        """Give a run its own copy of the tokens."""
+        places = (folder.train_tokens, folder.eval_tokens)
+        for store, place in zip(self.stores, places, strict=False):
+            with storage.staged(place) as copy:
+                store.copy_to(copy)
+        if len(self.seen):
+            folder.seen.write_bytes(self.seen.astype("<u8").tobytes())
 
     @property
     def max_length(self) -> int:
@@ -86,11 +96,10 @@ class RunData:
 
     def divide(self, settings: Settings, tokenizer: Tokenizer) -> tuple[Subset | Blocks, Subset]:
         """The examples to train on, mixed and arranged, and those to evaluate on."""
-        seed, (train, held_out) = settings.run.seed, self.split(settings)
-        if settings.evaluation.batches and settings.optimizer.batch_size:
-            held_out = held_out.capped(
-                settings.evaluation.batches * settings.optimizer.batch_size, seed
-            )
+        train, held_out = self.split(settings)
+        seed, batch = settings.run.seed, settings.optimizer.batch_size
+        if settings.evaluation.batches and batch:
+            held_out = held_out.capped(settings.evaluation.batches * batch, seed)
         if settings.data.weights:
             train = mix(train, settings.data.weights, seed)
         return arranged(train, settings, tokenizer), held_out
@@ -123,9 +132,8 @@ def tokens_to_train(
     tokens, preprocessor = objective.by_data(sources, preprocessor)
     if tokens.has_chats and not (target.adapter or asked.lora.train_embeddings):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
-        if (
-            other := learnable(target.base, preprocessor, is_fixed, learns_rows)
-        ) is not preprocessor:
+        other = learnable(target.base, preprocessor, is_fixed, learns_rows)
+        if other is not preprocessor:
             tokens, preprocessor = prepare(sources, other), other
     fitted = preprocessor.fitted_to(tokens.files)
     if fitted.max_length > preprocessor.max_length:
@@ -134,14 +142,15 @@ def tokens_to_train(
             tokens = prepare(sources, fitted)  # documents are split at the same length
     if len(tokens) and not all(source.prepared for source in sources):
         objections.require_columns(tokens, options)
-    if day := tokens.recipe.options["template_date"] if preprocessor.chat.writes_date else None:
+    day = tokens.recipe.options["template_date"] if preprocessor.chat.writes_date else None
+    if day:
         log.info(f"The chat template writes a date, which is fixed at {day} (--template-date).")
     return tokens, fitted.on(day)
 
 
 def resolved_objective(preprocessor: Preprocessor) -> str:
     """The objective that `tokens_to_train` has read the data for."""
-    return preprocessor.options.objective.replace("auto", "sft")
+    return traits.named(preprocessor.options.objective).name
 
 
 def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> TokenStore:
@@ -171,12 +180,3 @@ def tokens_to_score(
     if not all(source.prepared for source in sources):
         objections.require_columns(tokens, options)
     return tokens, preprocessor.chat
-
-
-def check_weights(weights: list[float] | None, sources: list[Source]) -> None:
-    """Raise unless there is one mixing weight for each DATA."""
-    if weights and len(weights) != (parts := sources[-1].part + 1):
-        raise ConfigError(
-            f"There are {len(weights)} weights for {parts} DATA.",
-            "Give one for each. A folder counts as one, and so does a pattern in quotes.",
-        )

@@ -1,6 +1,10 @@
-"""Which task a dataset is, judged by its answers, and so which metric suits it."""
+"""Which task a dataset is, judged by its answers: the metric that suits it, and its facts."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 from tunesmith.data import replies
 from tunesmith.data.batching.ordering import Subset, class_sizes
@@ -17,6 +21,12 @@ _IMAGES_TO_A_REQUEST = 3  # at least, in transcription
 _SHORT_ANSWER_WORDS, _SHORT_QUESTION_WORDS = 5, 30
 _LABEL_TOKENS = 20  # on average, at most. Longer answers that repeat are a chatbot's.
 _ROWS_OF_A_LABEL = 8  # on average, at least. Fewer are wordings of a fact.
+_LONGEST_LIST = 1000  # of facts, past which some are held out all the same
+_COMMON_SHARE = 0.4  # of the answers name their subject, and the others may say "she"
+_RECURRING = 3  # answers
+_WORD = re.compile(r"\w+")
+_MID_SENTENCE = re.compile(r"(?<=[\w,] )\w{3,}")
+_NUMBER = re.compile(r"\b\d{2,}\b")
 
 
 def has_labels(tokens: TokenStore) -> bool:
@@ -72,6 +82,57 @@ def asks_a_fact(prompt: str, answer: str) -> bool:
     is_a_question = prompt.rstrip().endswith(("?", "\uff1f", "\u061f"))
     is_short = len(prompt.split()) <= _SHORT_QUESTION_WORDS and media.MARK not in prompt
     return is_a_question and is_short and bool(replies.new_terms(prompt, answer))
+
+
+def lists_facts(tokens: TokenStore, chat: ChatFormat, metric: str) -> bool:
+    """Whether each row asks for a fact that no other has, so that a held-out row is a lost fact."""
+    if metric not in ("fact_recall", "exact_match", "final_number") or len(tokens) > _LONGEST_LIST:
+        return False
+    rows = References(chat).sample(Subset.whole(tokens), len(tokens))
+    asked = [row for row in rows if asks_a_fact(row.prompt, row.answer)]
+    if metric != "fact_recall":  # a short answer may be worked out from the question's numbers
+        asked = [row for row in asked if not any(map(str.isdigit, row.prompt))]
+    terms = [replies.new_terms(row.prompt, row.answer) for row in asked]
+    counts = Counter(term for own in terms for term in own)
+    unshared = [sum(counts[term] == 1 for term in own) / len(own) for own in terms]
+    return sum(share >= 1 / 2 for share in unshared) > _MOST * len(rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What a dataset's answers are about, such as one person or one company.
+
+    A lower loss cannot show that its facts are known, since learning the style lowers it too.
+    """
+
+    chat: ChatFormat
+    common: frozenset[str]  # the words that many answers have, which their style alone teaches
+
+    @classmethod
+    def of(cls, tokens: TokenStore, chat: ChatFormat) -> Self | None:
+        """The subject, if most answers state facts, and one name or the same facts keep coming."""
+        rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
+        counts = Counter(word for row in rows for word in set(_WORD.findall(row.answer)))
+        common = frozenset(word for word, n in counts.items() if n >= _COMMON_SHARE * len(rows))
+        subject = cls(chat, common)
+        facts = [subject.facts_in(row.answer, row.ids) for row in rows]
+        if sum(map(bool, facts)) <= len(rows) / 2:
+            return None
+        is_named = any(_names(row.answer) & common for row in rows)
+        recurring = [counts[word] >= _RECURRING for own in facts for word in own]
+        return subject if is_named or sum(recurring) > _MOST * len(recurring) else None
+
+    def facts_in(self, answer: str, prompt: list[int]) -> list[str]:
+        """An answer's names and numbers that neither its prompt nor its style gives away."""
+        if "```" in answer:  # the names in code are no facts
+            return []
+        answer, given = replies.final_part(answer), self.chat.tokenizer.decode(prompt)
+        stated = _names(answer) | set(_NUMBER.findall(answer))
+        return sorted(stated - self.common - set(_WORD.findall(given)))
+
+
+def _names(text: str) -> set[str]:
+    return {word for word in _MID_SENTENCE.findall(text) if word[0].isupper()}
 
 
 def _is_short(answer: str) -> bool:

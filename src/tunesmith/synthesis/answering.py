@@ -16,7 +16,8 @@ from tunesmith.data.sources.find import Source, find_eval_sources, find_training
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError, TeacherError
 from tunesmith.inference.generate import Reply
-from tunesmith.setup import defaults, run_spec
+from tunesmith.setup import defaults
+from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
 from tunesmith.synthesis import writers
 from tunesmith.synthesis.writers import is_a_url
@@ -93,7 +94,7 @@ def with_answers(
 
 def _read(asked: Settings, sources: list[Source], objective: str) -> TokenStore:
     reading = asked.replace(objective=objective)
-    return tokens_to_train(run_spec.open_start(asked, sources), sources, reading)[0]
+    return tokens_to_train(open_start(asked, sources)[1], sources, reading)[0]
 
 
 def _require_whole_prompts(store: TokenStore) -> None:

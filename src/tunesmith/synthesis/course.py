@@ -14,7 +14,7 @@ from tunesmith.data.tally import count
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import find_weights
-from tunesmith.setup import defaults, from_scratch, run_spec
+from tunesmith.setup import defaults, from_scratch, resolve
 from tunesmith.synthesis import anchoring, endpoint, lessons
 from tunesmith.synthesis.composing import Composer
 from tunesmith.synthesis.drafting import Drafter
@@ -52,7 +52,7 @@ def write_lessons(
     material = read_material(sources, settings.reading.replace(system=None), options.subject)
     student = _student(settings)
     short = settings.replace(max_length=min(_LESSON_LENGTH, student.base.context or 512))
-    run_spec.plan_without_data(short, None).require_fit()
+    resolve.plan_without_data(short).require_fit()
     items = len(material.facts) + len(material.questions)
     wordings = options.wordings or max(_MIN_WORDINGS, min(_MAX_WORDINGS, _TOTAL_WORDINGS // items))
     teacher = [options.teacher, options.teacher_model, *filter(None, [options.teacher_extra_body])]
@@ -121,7 +121,7 @@ def settings_for(folder: Path, settings: Settings) -> Settings:
 def _student(settings: Settings) -> Target:
     if from_scratch.is_asked(settings):
         raise ConfigError("teach needs a pretrained model.", "Use `tunesmith train`.")
-    return run_spec.open_start(settings, [])
+    return resolve.open_start(settings, [])[1]
 
 
 def _teacher(options: WriteOptions, device_options: DeviceOptions) -> Writer | None:

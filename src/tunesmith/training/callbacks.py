@@ -23,7 +23,8 @@ class CallbackError(Exception):
 def functions_of(spec: RunSpec) -> list[Callback]:
     """A run's callbacks. Their files are run, and one that cannot take a record is refused."""
     named = spec.settings.run.callbacks or ()
-    found = [*(user_code.from_file(n, "--callbacks", _SIGNATURE) for n in named), *spec.callbacks]
+    found = [user_code.from_file(name, "--callbacks", _SIGNATURE) for name in named]
+    found += spec.callables.callbacks
     for function in found:
         try:
             inspect.signature(function).bind({})
@@ -39,7 +40,10 @@ class Callbacks:
     """Calls them on the main worker, and has every worker learn what they say."""
 
     def __init__(self, spec: RunSpec, world: World) -> None:
-        self._world, self._are_any = world, bool(spec.callbacks or spec.settings.run.callbacks)
+        self._world, self._are_any = (
+            world,
+            bool(spec.callables.callbacks or spec.settings.run.callbacks),
+        )
         self._functions = functions_of(spec) if world.is_main else []
         self.have_stopped = False
 

@@ -9,8 +9,8 @@ from tunesmith.evaluation.metrics import Metric, Row, score
 from tunesmith.evaluation.retrieval import read_passages
 from tunesmith.runs.answers import Answer
 from tunesmith.setup import defaults
-from tunesmith.setup.facts import Subject
 from tunesmith.setup.run_spec import RunSpec
+from tunesmith.setup.task import Subject
 
 _SAMPLES = 4  # of free text, which are shown and not scored
 _CHECKED_SAMPLES = 12  # where the loss is not enough, to see if replies stop and know their facts

@@ -16,6 +16,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import StorageError
 from tunesmith.remote import Remote
 from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.layout import WINDOWS
 from tunesmith.setup.run_data import arranged, marked_as_held_out
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.signals import StopSignal
@@ -75,6 +76,7 @@ def windows_for(folder: RunFolder, spec: RunSpec, state: TrainState, stop: StopS
 
 
 def _shelf(folder: RunFolder, spec: RunSpec) -> Remote:
-    return Remote(
-        folder.windows(spec.settings.parallel.devices > 1 or spec.settings.parallel.ray is not None)
-    )
+    """The folder or URL in which a stream's tokens wait for the workers."""
+    has_workers = spec.settings.parallel.devices > 1 or spec.settings.parallel.ray
+    root = folder.url.rstrip("/") if folder.url and has_workers else folder.path
+    return Remote(f"{root}/{WINDOWS}")

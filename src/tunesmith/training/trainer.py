@@ -23,9 +23,10 @@ from tunesmith.objectives.choice import objective_for
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.objectives.scorers import RunContext
 from tunesmith.runs import checkpoints
-from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import RESULTS
 from tunesmith.runs.metrics import Figures, Metrics, recording
+from tunesmith.runs.summary import Summary
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training import signals, streaming
 from tunesmith.training.best import FEWEST_SPANS, Measured

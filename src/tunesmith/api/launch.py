@@ -1,0 +1,88 @@
+"""The path that every run takes, whether it is new or resumed. Start reading here."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from tunesmith.api.concluding import conclude
+from tunesmith.config import Settings
+from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.sources.streams import Stream
+from tunesmith.distributed import open_launcher
+from tunesmith.errors import ConfigError
+from tunesmith.evaluation import user_metric
+from tunesmith.evaluation.harness import load_tasks
+from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.rewards import Rewards
+from tunesmith.reports import live_page, trackers
+from tunesmith.reports.announcement import announce
+from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.run_log import RunLog
+from tunesmith.runs.summary import Summary
+from tunesmith.setup.run_spec import Callables, RemoteMachine, RunSpec
+from tunesmith.training import callbacks, teacher
+from tunesmith.training.streaming import feeding
+
+
+class PendingRun(Protocol):
+    """The steps in which a `NewRun` and a `ResumedRun` differ."""
+
+    folder: RunFolder
+    settings: Settings
+    stream: Stream | None  # the data, if it is tokenised as training goes
+    permissions: int  # the most that the run's files may have, once it is resolved
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other processes out of the folder."""
+
+    def resolve(self, remote: RemoteMachine | None, own_metric: Metric | None) -> RunSpec:
+        """Work out the run, or refuse it. A run that is in the folder stays as it is."""
+
+    def commit(self, spec: RunSpec) -> None:
+        """Make the folder ready for training."""
+
+
+@torch.inference_mode(False)  # the caller may have turned autograd off
+def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
+    """Resolve a run, train it to the end, and give its verdict."""
+    folder, settings = run.folder, run.settings
+    trackers.require(settings)
+    with run.locked(), open_launcher(settings) as launcher:
+        # Whatever could refuse the run comes first, so that a refusal changes nothing.
+        tasks = load_tasks(settings.evaluation)
+        own_metric = user_metric.open_function(callables.metric or settings.evaluation.metric)
+        spec = replace(run.resolve(launcher.remote_machine, own_metric), callables=callables)
+        _check_user_code(spec)
+        announce(spec)
+        logits = teacher.score(spec, folder.teacher if spec.has_begun else None)
+        launcher.load(folder, spec, tasks)
+
+        with folder.protected(run.permissions):
+            run.commit(spec)
+            messages.write_to(folder.log)
+            folder.write_pinned(spec.pinned)
+            teacher.store_in(folder.teacher, logits, spec)
+            with folder.resumable(), trackers.reporting(folder, spec.settings):
+                with live_page.kept_up(folder, spec), feeding(folder, spec, run.stream):
+                    launcher.launch(folder, spec)
+                return conclude(folder, folder.require_summary(), own_metric)
+
+
+def _check_user_code(spec: RunSpec) -> None:
+    """Raise if a callback or a reward cannot be called, or a reward cannot score the data."""
+    objective, parallel, callables = spec.settings.objective, spec.settings.parallel, spec.callables
+    for option, functions in (("reward", callables.rewards), ("callbacks", callables.callbacks)):
+        if functions and (parallel.devices > 1 or parallel.ray):
+            raise ConfigError(
+                f"A Python callable in `{option}` cannot reach other workers.",
+                f"Put it in a file, and name it as {option}='FILE.py:FUNCTION'.",
+            )
+    callbacks.functions_of(spec)
+    if objective.reward:
+        rewards = Rewards(objective.reward, callables.rewards, spec.chat, objective.reward_timeout)
+        for store in spec.data.stores:
+            rewards.check(Subset.whole(store))
+        if objective.check_reward and not spec.has_begun:
+            rewards.check_direction(Subset.whole(spec.data.train), spec.batches.steps)
