@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -11,21 +12,122 @@ from typing import Any, Self
 from tunesmith import storage
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.templates import with_defaults
+from tunesmith.data.formats import catalog, layouts, messages, metadata
 from tunesmith.data.formats.content import Conversation, Json, Message
-from tunesmith.data.prompt_columns import PromptColumns
-from tunesmith.errors import ModelError
+from tunesmith.data.formats.fields import key_of
+from tunesmith.errors import DataError, ModelError
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD = "tunesmith-prompting.json"  # beside the tokenizer, in a result, a checkpoint or an export
+# What a column of bare texts is usually called.
+TEXTS = (
+    *catalog.CLASSIFIED,
+    *("message", "body", "content", "description", "comment", "document", "email", "ticket"),
+)
+COULD_ENTER = {  # the columns whose names alone would put them in a prompt
+    *(*messages.CHAT_KEYS, *catalog.CLASSIFIED, *layouts.BESIDE_CHAT, "history"),
+    *layouts.prompt_parts("instruction"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnSelection:
+    """The columns of one file that its prompts are read from."""
+
+    keys: frozenset[str] | None = None  # None stands for all
+    named: str | None = None  # as for --prompt-column, if they are not found by their names
+
+    def of(self, row: Mapping[str, object]) -> Mapping[str, object]:
+        """A row with only those columns."""
+        if self.keys is None:
+            return row
+        return {name: value for name, value in row.items() if key_of(name) in self.keys}
+
+
+@dataclass(frozen=True, slots=True)
+class PromptColumns:
+    """The columns of a run's data, each as `key_of` spells it."""
+
+    required: list[list[str]]  # for each shape of row, the columns in all of its prompts
+    used: list[str]  # the columns that went into any prompt
+    answers: list[str]
+    named: str | None = None  # as --prompt-column gave them
+
+    def select(
+        self, names: Iterable[str], source: str, named: str | None = None
+    ) -> ColumnSelection:
+        """The columns to read from a file that has `names`. Raises if it does not fit the run.
+
+        `named` are columns that the user has named in place of the run's.
+        """
+        present = {key_of(name): name for name in names}
+        of_texts = {key for layout in self.required for key in layout}.intersection(TEXTS)
+        beside = {_root(key) for key in self.used} - of_texts
+        if named:
+            keys = {key_of(name) for name in (named, *named.split(","))}
+            return ColumnSelection(frozenset({*keys, *map(_root, keys), *beside}), named)
+        if self.has_layout(present):
+            keys = {*self.used, *map(_root, self.used)}
+            if is_a_chat(present.keys() & self.used):  # a chat may bring its own system and tools
+                keys.update(layouts.BESIDE_CHAT)
+            return ColumnSelection(frozenset(keys), self.named)
+        if is_a_chat(present):
+            return ColumnSelection()
+        texts = [key for key in present if key in TEXTS]
+        if texts == ["instruction", "input"] and self._is_of_chats:
+            return ColumnSelection(frozenset({*texts, *beside}))
+        is_alone = len(present) == 1 and any(len(layout) == 1 for layout in self.required)
+        if len(texts) == 1 and (is_alone or self._is_of_chats):
+            return ColumnSelection(frozenset({*texts, *beside}), texts[0])
+        raise self._misfit(source, present, texts)
+
+    @property
+    def _is_of_chats(self) -> bool:
+        """Whether some prompts came from a field of whole chats, which a table of texts lacks."""
+        whole = {*messages.CHAT_KEYS, *(one.keys[0] for one in catalog.RARE_CHATS), "chosen"}
+        return any(not layout or not whole.isdisjoint(layout) for layout in self.required)
+
+    def has_layout(self, keys: Iterable[str]) -> bool:
+        """Whether these columns include all that made the prompts of some of the run's rows."""
+        present = {*keys}
+        return any(
+            layout and all(key in present or _root(key) in present for key in layout)
+            for layout in self.required
+        )
+
+    def _misfit(self, source: str, present: Mapping[str, str], texts: list[str]) -> DataError:
+        listed = ", ".join(present.values())
+        others = [k for k in present if not (metadata.has_metadata_name(k) or k in self.answers)]
+        likely = shlex.quote(present[[*texts, *others, *present][0]])
+        remedy = f"Name the column that holds the prompt, as --prompt-column {likely}."
+        if len(present) == 1 and not texts:
+            remedy += " If the file has no header, add a first line `text`."
+        if self._is_of_chats:
+            return DataError(f"{source}: it is not clear which is the prompt: {listed}.", remedy)
+        wanted = " or ".join(" and ".join(layout) for layout in self.required)
+        return DataError(
+            f"{source}: the run read its prompts from {wanted}, and the columns here are {listed}.",
+            remedy,
+        )
+
+
+def is_a_chat(names: Iterable[str]) -> bool:
+    """Whether a row with these columns holds a chat, which is a whole prompt in any run."""
+    return any(key_of(name) in messages.CHAT_KEYS for name in names)
+
+
+def _root(key: str) -> str:
+    """The column that a dotted path begins in."""
+    return key.partition(".")[0]
 
 
 @dataclass(frozen=True, slots=True)
 class Prompting:
     """What a model's prompts were made of in training. The empty value adds nothing to a chat."""
 
-    template: str | None = None  # as it was trained. It is noted when the template is saved.
+    template: str | None = None  # as in training, before an export put defaults in front
     template_date: str | None = None
     system: str | None = None  # for a chat that has no system prompt of its own
     systems_differ: bool = False  # most chats had one, and none of them is the run's
@@ -82,7 +184,13 @@ class Prompting:
 
     def fitted(self, row: object) -> object:
         """A row to score, without columns that would enter its prompt and were not trained."""
-        return self.columns.without_others(row) if self.columns else row
+        if not (self.columns and isinstance(row, Mapping)):
+            return row
+        keys, used = set(map(key_of, row)), self.columns.used
+        if not self.columns.has_layout(keys) or is_a_chat(keys.intersection(used)):
+            return row
+        others = COULD_ENTER.difference(used, self.columns.answers)
+        return {name: value for name, value in row.items() if key_of(name) not in others}
 
     def exported_template(self, chat: ChatFormat) -> str:
         """The chat template with which other programs complete a chat as `completed` does."""

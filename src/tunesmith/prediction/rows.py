@@ -12,8 +12,14 @@ from tunesmith.data.formats import layouts, media, metadata, prompts
 from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, PromptColumns, Selection, is_a_chat
-from tunesmith.data.prompting import Prompting
+from tunesmith.data.prompting import (
+    COULD_ENTER,
+    TEXTS,
+    ColumnSelection,
+    PromptColumns,
+    Prompting,
+    is_a_chat,
+)
 from tunesmith.data.readers.json_values import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
 from tunesmith.data.readers.tables import BLANK
@@ -43,7 +49,7 @@ class Row:
 class _Reader(NamedTuple):
     """How the rows of one file become prompts."""
 
-    selection: Selection
+    selection: ColumnSelection
     options: DataOptions
     formats: RowFormats
 
@@ -61,8 +67,8 @@ class PromptRows:
             raise DataError(f"{prepared.name} is tokenised already.", "Name the original data.")
         self._trained, self._reads_images, self._has_remarked = trained, reads_images, False
         named = reading.prompt_column or trained.reading.get("prompt_column")
-        self._formats = self._reader(Selection(None, named)).formats
-        self._by_name = self._reader(Selection(None, reading.prompt_column))
+        self._formats = self._reader(ColumnSelection(None, named)).formats
+        self._by_name = self._reader(ColumnSelection(None, reading.prompt_column))
         self._readers = [self._by_name] * len(self.sources)
         self._hints = replace(
             self._formats.hints, is_header=self._is_header, as_is=options.as_is, verbatim=True
@@ -109,11 +115,11 @@ class PromptRows:
 
     def _selection(
         self, columns: PromptColumns, names: Collection[str], images: set[str], source: str
-    ) -> Selection:
+    ) -> ColumnSelection:
         """The run's columns and those of images, which may also be asked no question."""
         others = {*map(key_of, names)} - images - {*layouts.LABELS, *columns.answers}
         if images and not self._reading.prompt_column and all(map(metadata.is_id, others)):
-            return Selection(frozenset(images))
+            return ColumnSelection(frozenset(images))
         selection = columns.select(names, source, self._reading.prompt_column)
         return replace(selection, keys=selection.keys and selection.keys | images)
 
@@ -142,7 +148,7 @@ class PromptRows:
             self._trained.remark_on_system("this model")
         return replace(prompt, chat=chat)
 
-    def _reader(self, selection: Selection) -> _Reader:
+    def _reader(self, selection: ColumnSelection) -> _Reader:
         reading = self._reading.model_copy(update={"prompt_column": selection.named})
         return _Reader(selection, reading, RowFormats(reading, self._reads_images))
 

@@ -12,8 +12,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.parsing import system_and_tools
 from tunesmith.data.formats import catalog, layouts, messages
 from tunesmith.data.formats.fields import key_of
-from tunesmith.data.prompt_columns import PromptColumns
-from tunesmith.data.prompting import Prompting
+from tunesmith.data.prompting import PromptColumns, Prompting
 from tunesmith.data.references import References
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import OTHER_TEXTS, FileReport
