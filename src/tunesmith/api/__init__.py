@@ -1,13 +1,13 @@
 """The public functions. Each command of the command line calls the one of its name."""
 
-from tunesmith.api.comparing import compare
+from tunesmith.api.compare import compare
 from tunesmith.api.doctor import doctor
 from tunesmith.api.import_config import import_config
 from tunesmith.api.inspect import inspect
+from tunesmith.api.load import Model, Run
 from tunesmith.api.models import chat, evaluate, export, generate, load, predict
 from tunesmith.api.plan import plan
 from tunesmith.api.prepare import prepare
-from tunesmith.api.results import Model, Run
 from tunesmith.api.resume import resume
 from tunesmith.api.serving import serve
 from tunesmith.api.teach import teach

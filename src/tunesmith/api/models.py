@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, overload
 
-from tunesmith.api.results import Model, Prompt, Tools
+from tunesmith.api.load import Model, Prompt, Tools
 from tunesmith.config import (
     DeviceOptions,
     EvaluateOptions,
@@ -24,10 +24,10 @@ from tunesmith.data.sources.find import (
     PathLike,
 )
 from tunesmith.data.sources.objects import MapRecord
+from tunesmith.evaluation.result import Evaluation
 from tunesmith.inference.generate import OnText, Reply
 from tunesmith.prediction.job import Predictions
 from tunesmith.reports import chatting, terminal
-from tunesmith.reports.evaluating import Evaluation
 
 
 def load(target: PathLike, **options: Unpack[DeviceKeywords]) -> Model:

@@ -13,7 +13,7 @@ from tunesmith import storage
 from tunesmith.api.arguments import model_name, placement_of, split_callables
 from tunesmith.api.concluding import conclude
 from tunesmith.api.launch import launch
-from tunesmith.api.results import Run
+from tunesmith.api.load import Run
 from tunesmith.api.train import train
 from tunesmith.config import MEMORY_OPTIONS, DataOptions, ResumeOptions, RunSettings, Settings
 from tunesmith.config.keywords import ResumeKeywords

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from tunesmith.api.results import Model
+from tunesmith.api.load import Model
 from tunesmith.config import ServeOptions
 from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.sources.find import PathLike

@@ -5,7 +5,7 @@ from typing import Unpack
 
 from tunesmith import storage
 from tunesmith.api.arguments import model_name, split_callables
-from tunesmith.api.results import Run
+from tunesmith.api.load import Run
 from tunesmith.api.train import check_inputs, output_folder, permissions, train
 from tunesmith.config import Settings, TeachSettings, WriteOptions, combine
 from tunesmith.config.keywords import TeachKeywords

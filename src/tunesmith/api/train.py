@@ -11,7 +11,7 @@ from typing import Unpack
 from tunesmith import remote, storage
 from tunesmith.api.arguments import placement_of, settings_of, sources_of, split_callables
 from tunesmith.api.launch import launch
-from tunesmith.api.results import Run
+from tunesmith.api.load import Run
 from tunesmith.config import Settings
 from tunesmith.config.keywords import TrainKeywords
 from tunesmith.data.sources.find import Data, PathLike, Source, as_given

@@ -1,7 +1,7 @@
 """The verdict's checks for damage, which a run's own measure does not show."""
 
-from tunesmith.evaluation.evidence import Evidence, Finding
 from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.record import Evidence, Finding
 
 _FORGETTING = 1.25  # times the loss on ordinary chats
 

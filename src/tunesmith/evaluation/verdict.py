@@ -13,8 +13,8 @@ from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import FEWEST_HELD_OUT
 from tunesmith.data.tally import count
 from tunesmith.evaluation import damage, metrics
-from tunesmith.evaluation.evidence import Evidence, Finding, Scored
 from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.record import Evidence, Finding, Scored
 from tunesmith.evaluation.statistics import Difference
 from tunesmith.runs.summary import Status, Verdict
 

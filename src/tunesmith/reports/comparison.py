@@ -13,8 +13,8 @@ from rich.text import Text
 from tunesmith import storage
 from tunesmith.errors import DataError
 from tunesmith.evaluation import loss, metrics, statistics
+from tunesmith.evaluation.measure import Measurement
 from tunesmith.evaluation.metrics import Metric, Scores
-from tunesmith.evaluation.scoring import Measurement
 from tunesmith.evaluation.statistics import Difference
 from tunesmith.reports import pages
 from tunesmith.reports.terminal import shortened

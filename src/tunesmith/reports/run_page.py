@@ -6,9 +6,9 @@ from tunesmith import shell, storage
 from tunesmith.config import RunSettings
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
-from tunesmith.evaluation.evidence import Evidence
 from tunesmith.evaluation.metrics import TITLES, Scores
-from tunesmith.evaluation.recall import is_right
+from tunesmith.evaluation.questions import is_right
+from tunesmith.evaluation.record import Evidence
 from tunesmith.reports import charts, outcome, pages
 from tunesmith.reports.terminal import clock
 from tunesmith.runs import answers, metrics, rollouts

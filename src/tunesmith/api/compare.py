@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith import storage
-from tunesmith.api import measuring
+from tunesmith.evaluation import selection as measuring
 from tunesmith.api.arguments import model_name, split_callables
-from tunesmith.api.results import Model
+from tunesmith.api.load import Model
 from tunesmith.config import CompareOptions, DeviceOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
 from tunesmith.data import tally

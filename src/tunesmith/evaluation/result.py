@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesmith.evaluation.harness import Scores, with_errors
+from tunesmith.evaluation.measure import Measurement
 from tunesmith.evaluation.metrics import Confusion, Metric, score, shown, shown_range, title
-from tunesmith.evaluation.recall import is_right
-from tunesmith.evaluation.scoring import Measurement
+from tunesmith.evaluation.questions import is_right
 from tunesmith.reports.terminal import printable, shortened
 from tunesmith.runs.answers import Answer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from tunesmith import storage
-from tunesmith.api import measuring
+from tunesmith.evaluation import selection as measuring
 from tunesmith.api.arguments import model_name, split_callables
 from tunesmith.config import (
     METRICS,
@@ -37,6 +37,7 @@ from tunesmith.errors import ConfigError
 from tunesmith.evaluation import recall, user_metric
 from tunesmith.evaluation.harness import Scores, load_tasks
 from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.result import Evaluation
 from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.exporters import agreement, uploading
 from tunesmith.exporters.job import ExportJob
@@ -52,7 +53,6 @@ from tunesmith.prediction.job import Predictions, PredictJob
 from tunesmith.prediction.rows import PromptRows
 from tunesmith.reports import chatting, notebook, terminal
 from tunesmith.reports.card import Card
-from tunesmith.reports.evaluating import Evaluation
 from tunesmith.runs.folder import (
     RunFolder,
     fetch_target,
