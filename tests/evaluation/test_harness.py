@@ -15,7 +15,8 @@ from tests import tiny
 from tunesmith.config import DeviceOptions
 from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.evaluation.harness.backend import Backend
+from tunesmith.evaluation.harness.backend import HarnessModel
+from tunesmith.evaluation.measure import EvaluatedModel
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
@@ -72,7 +73,7 @@ def test_each_kind_of_request_gets_the_answer_of_lm_eval_s_own_back_end(
     tiny.save_tokenizer(model, start=start)
     target, theirs = find_target(str(model)), stock(model)
     engine = LoadedModel(target, DeviceOptions.parse({"device": "cpu"}))
-    ours = Backend(engine, chat_format(target), 24, lambda: None)
+    ours = HarnessModel(EvaluatedModel(engine, chat_format(target), 24))
 
     long, context = "".join(tiny.CORPUS[:3]), "Who wrote this"
     with torch.no_grad():
@@ -169,9 +170,13 @@ def test_a_stock_task_takes_its_rows_from_a_file_and_never_shows_an_item_its_ans
         {"sentence": f"{n}: _ ran.", "option1": "A", "option2": "B", "answer": "1"}
         for n in range(3)
     ]
-    path, prompts, score = tiny.write_rows(tmp_path / "dev.jsonl", rows), [], Backend.loglikelihood
+    path, prompts, score = (
+        tiny.write_rows(tmp_path / "dev.jsonl", rows),
+        [],
+        HarnessModel.loglikelihood,
+    )
     monkeypatch.setattr(
-        Backend, "loglikelihood", lambda lm, asked: prompts.extend(asked) or score(lm, asked)
+        HarnessModel, "loglikelihood", lambda lm, asked: prompts.extend(asked) or score(lm, asked)
     )
     found = tunesmith.evaluate(llama, tasks=[f"winogrande={path}"], few_shot=2)
     assert (found.base, set(found.tasks["winogrande"])) == (None, {"acc", "acc_stderr"})

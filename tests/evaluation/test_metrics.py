@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tunesmith.config.evaluation import BUILT_IN_METRICS
 from tunesmith.data.replies import states
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation import mathematics, metrics, user_metric
-from tunesmith.evaluation.metrics import Confusion, Metric, Row
+from tunesmith.evaluation import mathematics, metrics
+from tunesmith.evaluation.metrics import Confusion, Metric, Response
+from tunesmith.evaluation.result import Evaluation
+from tunesmith.evaluation.verdict import score_of_guessing
 
 LABELS = st.sampled_from(["urgent", "not urgent", "spam", "card_arrival"])
 JSON = st.recursive(
@@ -22,7 +25,8 @@ SWAPPED_AGES = '[{"name": "Ida", "age": 40}, {"name": "Bo", "age": 30}]'
 
 
 def scored(name, *pairs):
-    return metrics.score(Metric(name), [Row("Which?", *pair) for pair in pairs])
+    responses = {str(n): Response("Which?", *pair) for n, pair in enumerate(pairs)}
+    return Evaluation(responses=responses).scored_by(Metric(name))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ def scored(name, *pairs):
     ids=lambda value: str(value)[:20],
 )
 def test_a_reply_gets_the_score_worked_out_on_paper(name, answer, reply, value):
-    assert scored(name, (answer, reply)).value == pytest.approx(value)
+    assert scored(name, (answer, reply)).metrics[name] == pytest.approx(value)
 
 
 @pytest.mark.parametrize(
@@ -105,14 +109,14 @@ def test_numbers_and_fractions_are_compared_by_value_without_math_verify(
     monkeypatch, answer, right, wrong
 ):
     monkeypatch.delattr(mathematics, "_are_equal_formulas")
-    rows = scored("final_number", *((answer, reply) for reply in right + wrong)).rows
+    rows = scored("final_number", *((answer, reply) for reply in right + wrong)).row_scores
     assert rows == [1] * len(right) + [0] * len(wrong)
 
 
 @given(st.fractions(), st.fractions(), st.sampled_from(["{}", "So it is {}.", r"\boxed{{{}}}"]))
 def test_a_fraction_is_right_only_if_it_is_equal(wanted, other, frame):
     replies = [frame.format(one) for one in (wanted, other, -wanted)]
-    rows = scored("final_number", *((f"#### {wanted}", reply) for reply in replies)).rows
+    rows = scored("final_number", *((f"#### {wanted}", reply) for reply in replies)).row_scores
     assert rows == [1, other == wanted, wanted == 0]
 
 
@@ -123,10 +127,11 @@ def test_formulas_are_compared_from_any_thread_and_an_endless_one_is_wrong(monke
     wrong += [(r"(3,\frac{\pi}{2})", r"So (4, \frac{\pi}{2})"), (r"1, \sqrt{2}", r"\sqrt{2}")]
     with ThreadPoolExecutor(1) as pool:
         assert (
-            pool.submit(scored, "final_number", *right, *wrong).result().rows == [1] * 4 + [0] * 6
+            pool.submit(scored, "final_number", *right, *wrong).result().row_scores
+            == [1] * 4 + [0] * 6
         )
     monkeypatch.setattr(mathematics, "_SECONDS", 0.5)
-    assert scored("final_number", ("3", r"\boxed{9^{9^{9^9}}}")).rows == [0]
+    assert scored("final_number", ("3", r"\boxed{9^{9^{9^9}}}")).row_scores == [0]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +139,7 @@ def test_formulas_are_compared_from_any_thread_and_an_endless_one_is_wrong(monke
 )
 def test_a_reply_that_was_cut_is_counted_and_wrong(name, text):
     scores = scored(name, (text, text, False), (text, text, True))
-    assert (scores.rows, scores.unstopped) == ([0, 1], 1)
+    assert (scores.row_scores, scores.unstopped) == ([0, 1], 1)
 
 
 @given(st.lists(JSON, max_size=4), st.data())
@@ -161,7 +166,7 @@ def test_confusions_and_the_score_of_guessing():
         Confusion("b", "a", 2),
         Confusion("a", "b", 1),
     ]
-    assert metrics.of_guessing(Metric("exact_match"), [Row("", *pair) for pair in pairs]) == 6 / 8
+    assert score_of_guessing(scored("exact_match", *pairs), Metric("exact_match")) == 6 / 8
 
 
 @given(st.dictionaries(st.text("xyz"), JSON, max_size=3))
@@ -193,5 +198,11 @@ def test_a_broken_metric_is_refused_before_the_run_begins(train, tmp_path, sourc
 
 
 def test_a_function_that_names_the_prompt_gets_it():
-    metric = user_metric.open_function(lambda reply, answer, prompt: len(prompt + reply))
-    assert metrics.score(metric, [Row("abc", "", "de")]).metrics == {"lambda": 5}
+    metric = metrics.users_own(lambda reply, answer, prompt: len(prompt + reply))
+    assert (metric.name, metric(Response("abc", "", "de"))) == ("lambda", 5)
+
+
+@pytest.mark.parametrize("name", BUILT_IN_METRICS)
+def test_each_row_of_the_table_has_its_function(name):
+    assert callable(getattr(metrics, name))
+    assert set(BUILT_IN_METRICS[name].beside) <= BUILT_IN_METRICS.keys()

@@ -1,4 +1,4 @@
-"""Verdicts on real runs of a tiny model, good and bad, and on evidence that is made up."""
+"""Verdicts on real runs of a tiny model, good and bad, and on records that are made up."""
 
 import json
 import random
@@ -12,10 +12,9 @@ import yaml
 import tunesmith
 from tests import tiny
 from tunesmith.cli import main
-from tunesmith.evaluation import evidence
-from tunesmith.evaluation.forgetting import ordinary_chats
+from tunesmith.evaluation.loss import ordinary_chats
 from tunesmith.evaluation.metrics import Metric
-from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.record import RunRecord
 from tunesmith.evaluation.verdict import judge
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer
@@ -60,6 +59,11 @@ def test_too_few_samples_are_named_and_its_command_answers_the_rest(llama, ticke
     verdict = run.summary.verdict
     assert "--samples had only those answered" in " ".join(verdict.reasons)
     assert verdict.next == f"tunesmith compare {run.output}"
+
+
+def test_a_difference_that_is_not_significant_is_given_with_its_p_value(good):
+    reasons = verdict_on(as_text(record_of(good.path, good.summary), p=0.12)).reasons
+    assert reasons[0].endswith(". The difference is not significant (p = 0.12).")
 
 
 def test_the_chat_loss_is_the_stock_models(good, llama):
@@ -131,28 +135,49 @@ def test_a_function_of_the_users_is_the_measure(train, tickets, tmp_path):
     ) == ["same"]
 
 
-def changed(found, **summary):
-    return replace(found, summary=replace(found.summary, **summary))
-
-
-def as_text(found, before=2.0, after=1.5, p=0.001, rows=40, losses=(2.0, 1.4), **others):
-    """The evidence of a run on free text."""
-    test = {"change": after - before, "low": -1.0, "high": 1.0, "p": p, "rows": rows}
-    found = changed(found, eval_loss_before=before, eval_loss_after=after, eval_loss_change=test)
-    settings = found.settings.replace(metric="loss")
-    return replace(
-        found, settings=settings, held_out=None, trained=None, losses=list(losses), **others
+def record_of(path, summary, metric=None, usual_rate=0.003):
+    return changed(
+        RunRecord.read(RunFolder(path), summary, metric, usual_rate), chat_loss_before=None
     )
 
 
-def as_rewarded(found, **others):
-    """The evidence of a GRPO run whose held-out reward has clearly risen."""
+def verdict_on(run):
+    return judge(run.evaluation("before"), run.evaluation("after"), run)
+
+
+def changed(run, **summary):
+    return replace(run, summary=replace(run.summary, **summary))
+
+
+def asking(run, **kinds):
+    return replace(run, asked=run.asked | kinds)
+
+
+def as_text(run, before=2.0, after=1.5, p=0.001, rows=40, losses=(2.0, 1.4)):
+    """The record of a run on free text."""
+    test = {"change": after - before, "low": -1.0, "high": 1.0, "p": p, "rows": rows}
+    run = changed(run, eval_loss_before=before, eval_loss_after=after, eval_loss_change=test)
+    return replace(run, settings=run.settings.replace(metric="loss"), metric=None, losses=losses)
+
+
+def as_rewarded(run, **others):
+    """The record of a GRPO run whose held-out reward has clearly risen."""
     test = {"change": 0.8, "low": 0.6, "high": 1.0, "p": 0.001, "rows": 40}
     rewards = {"metrics_before": {"reward": 0.1}, "metrics": {"reward": 0.9}}
-    found = changed(found, metric_change=test, intervals={"reward": [0.8, 1]}, **rewards)
-    settings = found.settings.replace(objective="grpo", max_new_tokens=32)
-    plain = {"held_out": None, "trained": None, "losses": [], "is_narrow": False}
-    return replace(found, settings=settings, **plain | others)
+    run = changed(run, metric_change=test, intervals={"reward": [0.8, 1]}, **rewards)
+    settings = run.settings.replace(objective="grpo", max_new_tokens=32)
+    return replace(run, settings=settings, metric=None, losses=[], **others)
+
+
+def reversed_replies(run, unstopped=0):
+    """The record of a run that began with the right replies and ended with its base's."""
+    rows = [
+        replace(
+            a, before=a.after, after=a.before, stopped_before=True, stopped_after=n >= unstopped
+        )
+        for n, a in enumerate(run.asked["held_out"])
+    ]
+    return asking(run, held_out=rows, trained=[])
 
 
 RAMBLING = [Answer("sample", "Why?", ["So."], [1], [2], after="So so", stopped_after=False)] * 4
@@ -162,45 +187,25 @@ CASES = {
     "a sure fall of one percent": (lambda e: as_text(e, after=1.98), "unproven", "undertrained"),
     "three rows": (lambda e: as_text(e, rows=3), "unproven", "few_rows"),
     "memorised": (lambda e: as_text(e, after=2.6, losses=(2, 0.1)), "worse", "overfit"),
-    "replies that go on": (lambda e: as_text(e, samples=RAMBLING), "unproven", "unstopped"),
+    "replies that go on": (lambda e: asking(as_text(e), sample=RAMBLING), "unproven", "unstopped"),
     "blown up": (lambda e: as_text(e, 10.8, 97.8, losses=(10.8, 95)), "diverged", "rate"),
     "skipped steps": (lambda e: changed(e, skipped_steps=20), "unproven", "skipped"),
     "leaked rows": (lambda e: replace(e, leaked=0.9), "unproven", "leaked"),
-    "no replies": (lambda e: replace(e, held_out=None, trained=None), "unproven", "unmeasured"),
+    "no replies": (lambda e: asking(e, held_out=[], trained=[]), "unproven", "unmeasured"),
     "nothing held out": (
-        lambda e: changed(replace(e, held_out=None), eval_loss_before=None, eval_loss_change=None),
+        lambda e: changed(asking(e, held_out=[]), eval_loss_before=None, eval_loss_change=None),
         "unproven",
         "few_rows",
     ),
-    "less accurate than its base": (
-        lambda e: replace(
-            e,
-            held_out=replace(e.held_out, before=e.held_out.after, after=e.held_out.before),
-            trained=None,
-        ),
-        "worse",
-        None,
-    ),
-    "a lower loss, and replies that loop": (
-        lambda e: replace(
-            e,
-            held_out=replace(
-                e.held_out,
-                before=e.held_out.after,
-                after=replace(e.held_out.before, unstopped=2),
-            ),
-            trained=None,
-        ),
-        "worse",
-        "unstopped",
-    ),
+    "less accurate than its base": (reversed_replies, "worse", None),
+    "a lower loss, and replies that loop": (lambda e: reversed_replies(e, 2), "worse", "unstopped"),
     "forgetting": (
         lambda e: changed(e, chat_loss_before=2, chat_loss_after=3),
         "learned",
         "forgetting",
     ),
     "a lower loss, and no more chat": (
-        lambda e: changed(as_text(e, is_narrow=False), chat_loss_before=2, chat_loss_after=3),
+        lambda e: changed(as_text(e), chat_loss_before=2, chat_loss_after=3),
         "unproven",
         "forgetting",
     ),
@@ -211,7 +216,9 @@ CASES = {
         "forgetting",
     ),
     "a higher reward, and replies that never stopped": (
-        lambda e: as_rewarded(e, samples=[replace(a, stopped_before=False) for a in RAMBLING]),
+        lambda e: asking(
+            as_rewarded(e), sample=[replace(a, stopped_before=False) for a in RAMBLING]
+        ),
         "unproven",
         "unstopped",
     ),
@@ -221,7 +228,9 @@ CASES = {
         "unstopped",
     ),
     "a higher reward for saying nothing": (
-        lambda e: as_rewarded(e, samples=[Answer("sample", "Why?", [""], [1], [2], after="")] * 4),
+        lambda e: asking(
+            as_rewarded(e), sample=[Answer("sample", "Why?", [""], [1], [2], after="")] * 4
+        ),
         "worse",
         "degenerate",
     ),
@@ -229,28 +238,22 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_verdict_follows_the_evidence(good, case):
+def test_the_verdict_follows_the_record(good, case):
     change, status, cause = CASES[case]
-    found = evidence.gather(RunFolder(good.path), good.summary, Metric("exact_match"))
-    found = change(changed(found, chat_loss_before=None))
-    verdict = judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.003))
+    verdict = verdict_on(change(record_of(good.path, good.summary, Metric("exact_match"))))
     assert verdict.status == status
     assert verdict.causes[:1] == [cause] if cause else "overfit" not in verdict.causes
     assert verdict.next.startswith("tunesmith chat") == (status == "learned")
 
 
 def with_replies(run, reply, tmp_path):
-    """The evidence of a copy of a run in which each reply is `reply(its Answer)`."""
+    """The record of a copy of a run in which each reply is `reply(its Answer)`."""
     folder = RunFolder(shutil.copytree(run.path, tmp_path / "copy", dirs_exist_ok=True))
     asked = [
         replace(a, stopped_before=True, stopped_after=True) for a in answers.read(folder.answers)
     ]
     answers.write(folder.answers, [replace(one, **reply(one)) for one in asked])
-    return changed(evidence.gather(folder, run.summary, None), chat_loss_before=None)
-
-
-def verdict_on(found):
-    return judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.01))
+    return record_of(folder.path, run.summary, usual_rate=0.01)
 
 
 def test_the_style_of_facts_is_not_knowing_them(train, tmp_path):
@@ -266,7 +269,9 @@ def test_the_style_of_facts_is_not_knowing_them(train, tmp_path):
     ]
     run = train(rows=rows, samples=None, metric="loss", max_steps=1)
     knowing = with_replies(run, lambda one: {"after": one.expected[0]}, tmp_path)
-    assert len(knowing.facts_known) == 2 * 10  # a year and a town for each held-out row
+    assert (
+        sum(len(one.facts) for one in knowing.asked["sample"]) == 2 * 10
+    )  # a year and a town each
     assert verdict_on(as_text(knowing)).status == "learned"
     alike = "In 1850 the singer Ilsa left Paris for the sea."
     verdict = verdict_on(as_text(with_replies(run, lambda _: {"after": alike}, tmp_path)))
@@ -285,8 +290,7 @@ def test_a_reward_that_rose_on_noise_is_not_learning(train, tmp_path):
 
 @pytest.mark.parametrize(("open_book", "advised"), [(0.95, True), (0.85, False), (None, False)])
 def test_retrieval_is_advised_when_the_open_book_is_well_ahead(good, open_book, advised):
-    found = evidence.gather(RunFolder(good.path), good.summary, Metric("exact_match"))
-    found = changed(found, chat_loss_before=None, recall_after=0.8, recall_open_book=open_book)
-    verdict = judge(found, NextSteps("run", "run/config.yaml", found.settings, 100, True, 0.003))
+    found = record_of(good.path, good.summary, Metric("exact_match"))
+    verdict = verdict_on(changed(found, recall_after=0.8, recall_open_book=open_book))
     assert verdict.status == "learned"
     assert ("Retrieval would serve better" in str(verdict)) == advised

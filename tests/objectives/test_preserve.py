@@ -10,7 +10,7 @@ import yaml
 import tunesmith
 from tests import tiny
 from tunesmith.data.batching.ordering import places_in_step
-from tunesmith.evaluation.forgetting import ordinary_chats
+from tunesmith.evaluation.loss import ordinary_chats
 from tunesmith.objectives import preserve
 from tunesmith.objectives.preserve import anchor_chats
 from tunesmith.runs.folder import RunFolder

@@ -30,7 +30,7 @@ def test_the_report_follows_the_run_from_its_first_step(train, tmp_path, page, m
             page.get_by_role("img", name="Loss").wait_for()
 
     train(callbacks=look)
-    page.get_by_text("To repeat it").wait_for()
+    page.get_by_text("To repeat this run").wait_for()
 
 
 def test_a_stopped_runs_report_says_how_to_go_on(stopped):

@@ -14,7 +14,7 @@ from tunesmith import storage
 from tunesmith.cli import main
 from tunesmith.config import Settings
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation.next_steps import NextSteps
+from tunesmith.evaluation.record import NextSteps, RunRecord
 from tunesmith.runs import trust
 from tunesmith.runs.folder import RunFolder
 
@@ -109,7 +109,7 @@ def test_the_flag_or_the_command_line_names_the_code(config, code, tmp_path):
 def test_ones_own_run_needs_no_flag_wherever_it_is_moved(train, code, tmp_path):
     moved = shutil.move(train(metric=f"{code}:score", max_steps=1).path, tmp_path / "moved")
     folder = RunFolder(moved)
-    steps = NextSteps(folder.name, str(folder.config), folder.read_settings(), 1, True, 0.01)
+    steps = NextSteps(RunRecord.read(folder, folder.read_summary(), None, 0.01))
     for command in (steps.lower_rate(), steps.train_longer()):
         has_run(code)
         assert (main(shlex.split(command)[1:]), has_run(code)) == (0, True)

@@ -1,6 +1,5 @@
 """Keeping the best step, and stopping early. The model overfits answers that are only noise."""
 
-import json
 import random
 
 import pytest
@@ -8,7 +7,8 @@ import torch
 
 import tunesmith
 from tests import tiny
-from tunesmith.training.best import Measured
+from tunesmith.evaluation.result import Evaluation, Span
+from tunesmith.training.evaluator import is_proved_better
 
 OVERFITS = {"max_steps": 48, "eval_every": 4, "eval_fraction": 0.5, "batch_size": 16}
 OVERFITS |= {"learning_rate": 0.03, "rank": 16, "schedule": "constant", "metric": "loss"}
@@ -73,18 +73,15 @@ def test_sharded_workers_go_back_to_the_best_step_together(train, noise):
 
 
 def measured(losses, exact=None):
-    spans = {str(n): [loss, 1, bool(exact and exact[n])] for n, loss in enumerate(losses)}
-    figures = {"eval_loss": sum(losses) / len(losses)}
-    figures |= {"eval_exact_match": sum(exact) / len(exact)} if exact else {}
-    return Measured.from_json(
-        json.loads(json.dumps({"step": 1, "figures": figures, "spans": spans}))
-    )
+    spans = {str(n): Span(loss, 1, bool(exact and exact[n])) for n, loss in enumerate(losses)}
+    result = Evaluation.of_spans(spans, len(spans))
+    return result.with_scores({"exact_match": exact}) if exact else result
 
 
 def test_only_a_sound_set_that_shows_a_real_loss_counts():
-    assert measured([1] * 12).is_proved_better(measured([2] * 12))
-    assert not measured([1] * 9).is_proved_better(measured([2] * 9))
-    assert not measured([1] * 12).is_proved_better(measured([0, 2.1] * 6))
+    assert is_proved_better(measured([1] * 12), measured([2] * 12))
+    assert not is_proved_better(measured([1] * 9), measured([2] * 9))
+    assert not is_proved_better(measured([1] * 12), measured([0, 2.1] * 6))
     right, one_wrong = [True] * 12, [False] + [True] * 11
-    assert not measured([1] * 12, right).is_proved_better(measured([2] * 12, one_wrong))
-    assert measured([2] * 12, right).is_proved_better(measured([1] * 12, [False] * 12))
+    assert not is_proved_better(measured([1] * 12, right), measured([2] * 12, one_wrong))
+    assert is_proved_better(measured([2] * 12, right), measured([1] * 12, [False] * 12))

@@ -1,6 +1,5 @@
 """From the arguments of a public function to settings, sources and callables."""
 
-import os
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,10 +9,11 @@ from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions
 from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike, Source, find_run_sources
 from tunesmith.data.sources.objects import MapRecord
-from tunesmith.errors import ConfigError, ModelError
+from tunesmith.errors import ConfigError
 from tunesmith.runs import trust
 from tunesmith.setup import continuation
 from tunesmith.setup.run_spec import Callables
+from tunesmith.setup.saved_model import model_name
 
 
 def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callables]:
@@ -75,17 +75,6 @@ def placement_of(options: Options) -> dict[str, Any]:
     values = options.select(DeviceOptions).flat()
     DeviceOptions.parse(values)
     return {} if options["ray"] or values["device"] == "xla" else values
-
-
-def model_name(model: PathLike) -> str:
-    """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
-    if isinstance(model, str | os.PathLike):
-        return os.fspath(model)
-    raise ModelError(
-        f"The model is an object of the type {type(model).__name__}, and tunesmith loads the "
-        "weights itself, so that they fit in memory.",
-        "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
-    )
 
 
 def _as_list(value: object) -> list[Any]:

@@ -6,18 +6,18 @@ from typing import Protocol
 
 import torch
 
-from tunesmith.api.concluding import conclude
 from tunesmith.config import Settings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.sources.streams import Stream
 from tunesmith.distributed import open_launcher
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation import user_metric
+from tunesmith.evaluation import metrics
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import Rewards
 from tunesmith.reports import live_page, trackers
 from tunesmith.reports.announcement import announce
+from tunesmith.reports.run_page import conclude
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.run_log import RunLog
 from tunesmith.runs.summary import Summary
@@ -52,7 +52,7 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
     with run.locked(), open_launcher(settings) as launcher:
         # Whatever could refuse the run comes first, so that a refusal changes nothing.
         tasks = load_tasks(settings.evaluation)
-        own_metric = user_metric.open_function(callables.metric or settings.evaluation.metric)
+        own_metric = metrics.users_own(callables.metric or settings.evaluation.metric)
         spec = replace(run.resolve(launcher.remote_machine, own_metric), callables=callables)
         _check_user_code(spec)
         announce(spec)

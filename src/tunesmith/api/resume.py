@@ -10,8 +10,7 @@ from functools import partial
 from typing import Unpack
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, placement_of, split_callables
-from tunesmith.api.concluding import conclude
+from tunesmith.api.arguments import placement_of, split_callables
 from tunesmith.api.launch import launch
 from tunesmith.api.load import Run
 from tunesmith.api.train import train
@@ -29,6 +28,7 @@ from tunesmith.errors import ConfigError, DataError, RunError, shell_word
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import RewardFunction
 from tunesmith.reports import terminal
+from tunesmith.reports.run_page import conclude
 from tunesmith.runs import checkpoints, run_log, trust
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import defaults
@@ -36,6 +36,7 @@ from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.resolve import reopen_run, starting_model
 from tunesmith.setup.run_data import RunData
 from tunesmith.setup.run_spec import RemoteMachine, RunSpec
+from tunesmith.setup.saved_model import model_name
 from tunesmith.training.callbacks import Callback
 from tunesmith.training.lr_schedule import LRSchedule
 

@@ -9,17 +9,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, Unpack
 
-from tunesmith.api.load import Model
 from tunesmith.config import ServeOptions
 from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
+from tunesmith.exporters.origin import base_of
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.targets import Target
 from tunesmith.reports import terminal
-from tunesmith.runs.folder import require_finished, run_around
+from tunesmith.runs.folder import require_finished
 from tunesmith.server.scheduler import Scheduler, ServedModel
 from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def serve(
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
     if not names:
         raise ConfigError("No model was named.", "Name a run, an adapter or a model.")
-    models = _served({os.fspath(name): Model(name) for name in names}, chosen)
+    models = _served({os.fspath(name): SavedModel.open(name, chosen) for name in names}, chosen)
     server = Server(list(models), chosen)
     log.info(f"Models: {', '.join(server.models)}")
     log.info(f"Chat:   {server.url}\nAPI:    {server.url}/v1" + "\nCtrl-C stops it." * block)
@@ -104,26 +105,26 @@ def serve(
     return server
 
 
-def _served(models: dict[str, Model], options: ServeOptions) -> Iterator[ServedModel]:
+def _served(models: dict[str, SavedModel], options: ServeOptions) -> Iterator[ServedModel]:
     """Each model, and then each base. A base is prompted like the first model tuned from it."""
-    bases = {given: model._base() if options.base else None for given, model in models.items()}
+    bases = {n: base_of(m.target, m.run) if options.base else None for n, m in models.items()}
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
-        require_finished(model._name)
-        run, base = run_around(model._name), bases[given]
+        require_finished(model.name)
+        run, base = model.run, bases[given]
         report = run.report if run and run.report.exists() else None
         parent = names[base.base.name] if base else None
-        name, target, trained = names[given], model._target, model._prompting
+        name, target, trained = names[given], model.target, model.prompting
         trained.remark_on_system(given)
         length = _max_length(name, target, options.max_length)
         yield ServedModel(
-            name, target, model._chat, trained, model._precision, length, report, parent
+            name, target, model.chat, trained, model.precision, length, report, parent
         )
     taken = {names[given] for given in models}
     for given, base in bases.items():
         if base and (name := names[base.base.name]) not in taken:
             taken.add(name)
-            trained, precision = models[given]._prompting, models[given]._precision
+            trained, precision = models[given].prompting, models[given].precision
             length = _max_length(name, base, options.max_length)
             yield ServedModel(
                 name, base, trained.dated(chat_format(base)), trained, precision, length

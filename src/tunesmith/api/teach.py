@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Unpack
 
 from tunesmith import storage
-from tunesmith.api.arguments import model_name, split_callables
+from tunesmith.api.arguments import split_callables
 from tunesmith.api.load import Run
 from tunesmith.api.train import check_inputs, output_folder, permissions, train
 from tunesmith.config import Settings, TeachSettings, WriteOptions, combine
@@ -15,6 +15,7 @@ from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError
 from tunesmith.reports import terminal
 from tunesmith.runs import trust
+from tunesmith.setup.saved_model import model_name
 
 
 @terminal.showing()

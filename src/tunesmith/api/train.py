@@ -20,6 +20,7 @@ from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError, RunError
 from tunesmith.evaluation.metrics import Metric
+from tunesmith.evaluation.questions import questions_for
 from tunesmith.exporters.metadata import Metadata
 from tunesmith.models.adapters import lora
 from tunesmith.models.sources import ModelSource
@@ -31,7 +32,6 @@ from tunesmith.setup import paths
 from tunesmith.setup.resolve import resolve_run
 from tunesmith.setup.run_spec import RemoteMachine, RunSpec
 from tunesmith.synthesis import answering, writers
-from tunesmith.training.questions import questions_for
 from tunesmith.training.teacher import open_teacher
 
 

@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_chat = words[:1] == ["chat"]
     with terminal.outliving("stderr"), nullcontext() if is_chat else terminal.outliving("stdout"):
         try:
-            _run(words)
+            with terminal.withholding_outcome():
+                _run(words)
         except CycloptsError as error:
             command = "".join(f"{name} " for name in error.command_chain or ())
             return _fail(f"Error: {error}\nSee `tunesmith {command}--help`.", 2)

@@ -282,7 +282,10 @@ def evaluate(
     ```
     """
     keywords = _with_arguments(options, data=data)
-    _show(_api("evaluate")(target, **keywords), as_json)
+    result = _api("evaluate")(target, **keywords)
+    from tunesmith.reports.outcome import show_evaluation
+
+    _show(result if as_json else show_evaluation(result), as_json)
 
 
 @command("compare TARGET...")
@@ -474,7 +477,8 @@ def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
 
 def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:
     if as_json:
-        _print_json(dataclasses.asdict(result))
+        public = {field.name for field in dataclasses.fields(result) if field.repr}
+        _print_json({k: v for k, v in dataclasses.asdict(result).items() if k in public})
     else:
         terminal.show(result, soft_wrap)
 
@@ -493,25 +497,15 @@ def _report_folder(folder: Path | str, as_json: bool, ending: str) -> None:
 
 def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
     from tunesmith.distributed import torchrun
-    from tunesmith.reports.outcome import changes
+    from tunesmith.reports import outcome
 
     if torchrun.follows():
         return
     summary = run.summary
     if as_json:
         _print_json({"output": run.output, **dataclasses.asdict(summary)})
-        return
-    steps = f"{summary.steps:,} step{'s' * (summary.steps != 1)}"
-    print(
-        f"Trained {steps} on {summary.tokens:,} tokens in "
-        f"{terminal.clock(summary.train_seconds)}, in {format_bytes(summary.peak_memory_bytes)}."
-    )
-    for change in changes(summary):
-        print(terminal.printable(str(change)))
-    print(f"Report:    {terminal.one_line(run.path / 'report.html')}")
-    if verdict := summary.verdict:
-        print(f"Verdict:   {verdict.status}", *verdict.reasons, sep="\n  ")
-        print(f"Next:      {verdict.next}")
+    else:
+        print(outcome.describe(summary, run.path))
 
 
 def _print_json(value: dict[str, Any]) -> None:

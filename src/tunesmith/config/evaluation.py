@@ -1,23 +1,36 @@
 """The `evaluation` group: held-out data, metrics, benchmarks, and which weights are kept."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
 from tunesmith.config.base import Group, Names, Options, PathText, as_list
 
-# The metrics on which a model that has trained for long enough gets its own rows exactly right.
-LEARNABLE_METRICS = (
-    "exact_match",
-    "macro_f1",
-    "json_valid",
-    "field_f1",
-    "tool_name",
-    "tool_call",
-    "fact_recall",
-)
-METRICS = (*LEARNABLE_METRICS, "final_number", "edit_similarity", "loss")
+
+class MetricInfo(NamedTuple):
+    """A built-in metric. The function of its name in `evaluation/metrics.py` scores a reply."""
+
+    title: str
+    beside: tuple[str, ...] = ()  # the metrics that are reported with it
+    is_learnable: bool = (
+        True  # a model that has trained long enough gets its own rows exactly right
+    )
+
+
+BUILT_IN_METRICS = {
+    "exact_match": MetricInfo("Accuracy"),
+    "macro_f1": MetricInfo("Macro F1", beside=("exact_match",)),
+    "json_valid": MetricInfo("Valid JSON", beside=("field_f1", "exact_match")),
+    "field_f1": MetricInfo("Field F1", beside=("json_valid", "exact_match")),
+    "tool_name": MetricInfo("Right tool", beside=("tool_call",)),
+    "tool_call": MetricInfo("Right tool and arguments", beside=("tool_name",)),
+    "final_number": MetricInfo("Final number", is_learnable=False),
+    "fact_recall": MetricInfo("Recall of the answers' terms"),
+    "edit_similarity": MetricInfo("Edit similarity", is_learnable=False),
+}
+METRICS = (*BUILT_IN_METRICS, "loss")
+LEARNABLE_METRICS = tuple(name for name, info in BUILT_IN_METRICS.items() if info.is_learnable)
 
 
 def names_a_file(function: str) -> bool:
@@ -40,10 +53,11 @@ class MetricOptions(Options):
 
     title = "Evaluation"
 
-    metric: str | None = None
-    """What to judge by: `exact_match`, `macro_f1`, `json_valid`, `field_f1`, `tool_name`,
-    `tool_call`, `final_number`, `fact_recall`, `edit_similarity`, `loss`, or `FILE.py:FUNCTION`.
-    Default: by the data."""
+    metric: str | None = Field(
+        None,
+        description=f"What to judge by: `{'`, `'.join(METRICS)}`, or `FILE.py:FUNCTION`. Default: "
+        "by the data.",
+    )
 
     samples: int | None = Field(None, ge=0)
     """The number of rows that the model answers; 0 measures only the loss. Default in training: the

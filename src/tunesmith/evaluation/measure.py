@@ -1,104 +1,138 @@
-"""Scoring a model on a set of examples: its loss, and its replies by the task's metric."""
+"""`measure`: the one way in which a run, `evaluate` and `compare` measure a model on examples."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+from tunesmith.backends.world import SINGLE, World
+from tunesmith.config import ReplyOptions
 from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.batching.packing import Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.references import Reference, References
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.evaluation import preferences, recall
-from tunesmith.evaluation.loss import Loss, Span, measure_loss
-from tunesmith.evaluation.metrics import Row, Scores
+from tunesmith.evaluation import preferences, questions
+from tunesmith.evaluation.loss import measure_loss
+from tunesmith.evaluation.metrics import Response
+from tunesmith.evaluation.result import Evaluation, Span
 from tunesmith.evaluation.rollouts import Sampler
+from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.generate import Reply, Request
 from tunesmith.inference.loaded import LoadedModel
+from tunesmith.models.forward.base import Forward
 from tunesmith.ops.sequence import Role
-
-RowKey = tuple[int, int, int]
-"""An example's file, its row, and its place in that row. These are alike under every tokenizer."""
+from tunesmith.runs.answers import Answer
 
 
 @dataclass(frozen=True, slots=True)
-class Measurement:
-    """A model's loss on some examples, and its replies to them if it was asked for any."""
+class EvaluatedModel:
+    """A model to measure, whether it is in training or was loaded from a folder."""
 
-    loss: Loss | None  # prompts alone have none
-    rows: dict[RowKey, Row] = field(default_factory=dict)
-    scores: Scores | None = None  # of pairs, or of rewarded replies: by the data's own measure
+    engine: Engine
+    chat: ChatFormat
+    context: int | None  # its context length
+    between: Callable[[], None] = lambda: None  # called between forward passes, and may raise
+    world: World = SINGLE  # the workers that share the questions
+
+    def ask(self, asked: Sequence[Answer]) -> list[Reply]:
+        """The greedy reply to each question."""
+        world, requests = self.world, []
+        for one in asked[world.rank :: world.size]:
+            room = min(one.limit, self.context - len(one.ids)) if self.context else one.limit
+            options = ReplyOptions.parse({"max_new_tokens": max(1, room)})
+            requests.append(Request(one.ids, one.stops, options))
+        own = batched.write_all(self.engine, self.chat.tokenizer, requests, self.between)
+        shares = world.gather([[reply.text, reply.stopped] for reply in own])
+        return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
 
 
 def measure(
-    engine: Engine,
-    chat: ChatFormat,
+    model: EvaluatedModel,
     examples: Subset,
-    context: int | None,
-    replies: int | None,
-) -> Measurement:
-    """Measure the loss, and have that many examples answered: all of them if `replies` is None."""
-    references = References(chat).sample(examples, len(examples) if replies is None else replies)
-    if replies != 0 and not references:
+    *,
+    replies: int | None = 0,
+    own_loss: Callable[[Subset, Forward, Packer], Evaluation] | None = None,
+    reference: LoadedModel | None = None,
+    sampler: Sampler | None = None,
+) -> Evaluation:
+    """Measure the loss on `examples`, and have `replies` of them answered: all, if that is None.
+
+    A run passes its objective's `own_loss`. Otherwise text gets the cross-entropy, and judged
+    answers are ranked, against the `reference` model if there is one. Prompts alone have no loss,
+    and are answered and rewarded by `sampler`. `Evaluation.scored_by` then scores the replies.
+    """
+    model.engine.expect_images(examples.store.pictures.most_tokens)
+    if sampler:
+        return _reward(sampler, examples, replies or len(examples))
+    if examples.store.traits.ranks_answers and not own_loss:
+        return _rank(model.engine, examples, reference)
+
+    rows = References(model.chat).sample(examples, len(examples) if replies is None else replies)
+    if replies != 0 and not rows:
         raise ConfigError(
             "No row has a prompt and a whole answer, so no reply can be scored.",
             "Use --metric loss, or if the answers were cut, a larger --max-length.",
         )
-    longest = examples.store.recipe.options["max_length"]
-    with engine.for_evaluation(examples.longest, examples.tokens) as (forward, packer):
-        loss = measure_loss(forward, replace(packer, longest=longest), examples, chat.tokenizer)
-    written = recall.ask(
-        engine, chat, recall.from_references("held_out", references, chat), context
-    )
-    return Measurement(loss, _by_row(examples, references, written))
+    with model.engine.for_evaluation(examples.longest, examples.tokens) as (forward, packer):
+        if own_loss:
+            result = own_loss(examples, forward, packer)
+        else:
+            packer = replace(packer, longest=examples.store.recipe.options["max_length"])
+            result = measure_loss(forward, packer, examples, model.chat.tokenizer)
+    if not rows:
+        return result
+    written = model.ask(questions.from_references("held_out", rows, model.chat))
+    return replace(result, responses=_responses(examples, rows, written))
 
 
-def measure_preferences(
-    engine: Engine, examples: Subset, reference: LoadedModel | None
-) -> Measurement:
-    """Measure how often the chosen answer ranks higher, and the loss on the chosen answers.
-
-    `reference` is the model that DPO or KTO started from. It is scored first, and then unloaded.
-    """
+def _rank(engine: Engine, examples: Subset, reference: LoadedModel | None) -> Evaluation:
+    """How often the chosen answer ranks higher, and the loss on the chosen answers."""
 
     def logprobs(model: Engine) -> preferences.LogProbs:
+        model.expect_images(examples.store.pictures.most_tokens)
         with model.for_evaluation(examples.longest, examples.tokens) as (forward, packer):
             return preferences.logprobs_of(forward, packer, examples)
 
     rows = examples.take(slice(None))
     if not (pairs := preferences.contests(rows)):
         raise DataError("Every answer has the same label.", "Give both good answers and bad ones.")
-    before = logprobs(reference) if reference else None
+    before = None
     if reference:
-        reference.unload()
+        before = logprobs(reference)
+        reference.unload()  # both need not fit at once
     policy = logprobs(engine)
     wins = {
         "preference_accuracy": preferences.wins(pairs, policy, before),
         "likelihood_accuracy": preferences.wins(pairs, policy, None),
     }
-    chosen = (s for example in rows for s in example if s.role is Role.CHOSEN)
-    spans = {f"{s.key:x}": Span(-policy[s.key], s.targets, 0) for s in chosen}
-    return Measurement(Loss.of(spans, len(examples)), scores=Scores.of(wins))
+    chosen = [answer for row in rows for answer in row if answer.role is Role.CHOSEN]
+    spans = {f"{answer.key:x}": Span(-policy[answer.key], answer.targets, 0) for answer in chosen}
+    return Evaluation.of_spans(spans, len(examples)).with_scores(wins)
 
 
-def measure_rewards(sampler: Sampler, examples: Subset, replies: int | None) -> Measurement:
-    """Reward the greedy replies to that many prompts: to all of them if `replies` is None."""
-    references = References(sampler.chat).sample(examples, replies or len(examples))
-    prompts = [examples.store[one.number][0] for one in references]
-    rollouts = [one for (one,) in sampler.roll_out(examples.store, prompts).groups]
-    if all(math.isnan(one.reward) for one in rollouts):
+def _reward(sampler: Sampler, examples: Subset, count: int) -> Evaluation:
+    """The reward of the greedy replies to that many prompts."""
+    rows = References(sampler.chat).sample(examples, count)
+    prompts = [examples.store[row.number][0] for row in rows]
+    rollouts = [rollout for (rollout,) in sampler.roll_out(examples.store, prompts).groups]
+    if all(math.isnan(rollout.reward) for rollout in rollouts):
         raise DataError("The reward is None for every reply.", "Name a --reward that scores them.")
-    cut = sum(not one.reply.stopped for one in rollouts)
-    scores = Scores.of({"reward": [one.reward for one in rollouts]}, cut)
-    return Measurement(None, _by_row(examples, references, [one.reply for one in rollouts]), scores)
+    responses = _responses(examples, rows, [rollout.reply for rollout in rollouts])
+    result = Evaluation(examples=len(rows), responses=responses)
+    return result.with_scores({"reward": [rollout.reward for rollout in rollouts]})
 
 
-def _by_row(
-    examples: Subset, references: list[Reference], written: list[Reply]
-) -> dict[RowKey, Row]:
-    files, rows = (examples.store.column(name).tolist() for name in ("file", "row"))
-    found, seen = {}, Counter[tuple[int, int]]()
-    for one, reply in zip(references, written, strict=True):
-        seen[place := (files[one.number], rows[one.number])] += 1
-        found[(*place, seen[place])] = Row(one.prompt, one.answer, reply.text, reply.stopped)
-    return found
+def _responses(
+    examples: Subset, rows: list[Reference], replies: list[Reply]
+) -> dict[str, Response]:
+    """The replies by their file, row and place in that row, which are alike in every tokenizer."""
+    files, numbers = examples.store.column("file"), examples.store.column("row")
+    responses, seen = {}, Counter[str]()
+    for row, reply in zip(rows, replies, strict=True):
+        origin = f"{files[row.number]}.{numbers[row.number]}"
+        seen[origin] += 1
+        response = Response(row.prompt, row.answer, reply.text, reply.stopped)
+        responses[f"{origin}.{seen[origin]}"] = response
+    return responses

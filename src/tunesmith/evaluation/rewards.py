@@ -21,8 +21,8 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import Json
 from tunesmith.data.replies import CallSyntax
 from tunesmith.errors import ConfigError, DataError, RewardError, gist
-from tunesmith.evaluation import metrics, user_code, user_metric
-from tunesmith.evaluation.metrics import Metric, Row
+from tunesmith.evaluation import metrics, user_code
+from tunesmith.evaluation.metrics import Metric, Response
 from tunesmith.inference.generate import Reply
 
 log = logging.getLogger(__name__)
@@ -90,8 +90,8 @@ class Rewards:
             short = name.rpartition(":")[2]
             while short in self._metrics or short in self._functions:
                 short += "_"
-            if name in METRICS:
-                self._metrics[short] = user_metric.built_in(name, lambda: chat)
+            if name in METRICS and (metric := metrics.built_in(name, chat)):
+                self._metrics[short] = metric
             else:
                 self._functions[short] = _opened(name, given)
 
@@ -275,10 +275,10 @@ def _opened(name: str, given: Iterator[RewardFunction]) -> RewardFunction:
 
 def _by_metric(metric: Metric, attempts: Sequence[Attempt]) -> list[float]:
     rows = (
-        Row(row["messages"][-1]["content"], row["answer"] or "", reply.text, reply.stopped)
+        Response(row["messages"][-1]["content"], row["answer"] or "", reply.text, reply.stopped)
         for _, row, reply in attempts
     )
-    return [metrics.of_one_row(metric, row) for row in rows]
+    return [metric(row) for row in rows]
 
 
 def _columns(row: Json) -> Json:

@@ -1,8 +1,9 @@
 """Confidence intervals and paired tests. All are at 95%, and give the same figures every time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,10 @@ class Difference:
     high: float
     p: float  # two-sided: the chance of so large a change if the two were alike
     rows: int
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any] | None) -> Self | None:
+        return cls(**values) if values else None
 
     @property
     def is_higher(self) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from tunesmith.config import LEARNABLE_METRICS
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
-from tunesmith.evaluation.loss import Loss as HeldOutLoss
 from tunesmith.evaluation.loss import measure_loss
+from tunesmith.evaluation.result import Evaluation
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives.scorers import RunContext, Scorer
 from tunesmith.objectives.traits import SFT, Traits
@@ -77,7 +77,7 @@ class Objective(ABC):
         for pack in batch.packs:
             yield Pass(scorer.score(pack) if scorer else pack, self.loss)
 
-    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
+    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
         """The loss on held-out examples, with a span for each row. By default, cross-entropy."""
         return measure_loss(model, packer, examples, self.run.spec.chat.tokenizer, self.run.between)
 

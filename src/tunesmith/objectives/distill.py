@@ -8,8 +8,7 @@ from tunesmith import progress
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import preferences
-from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.evaluation.loss import Span, Spans
+from tunesmith.evaluation.result import Evaluation, Span, Spans
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
 from tunesmith.objectives.base import Loss, Objective
@@ -48,7 +47,7 @@ class Distill(Objective):
         return Loss(self.temperature**2 * divergence)
 
     @torch.no_grad()
-    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
+    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
         teacher = self.scorer.on(examples.store)
         own: Spans = {}
         with progress.task("Evaluating", len(examples)) as task:
@@ -62,7 +61,7 @@ class Distill(Objective):
                 task.advance(len(window))
         shares = packer.world.gather(own)
         spans = {name: Span(*span) for share in shares for name, span in share.items()}
-        return HeldOutLoss.of(spans, len(examples))
+        return Evaluation.of_spans(spans, len(examples))
 
     def _losses(self, pack: Pack, model: Forward) -> list[float]:
         """The summed loss of each of the pack's sequences."""

@@ -14,8 +14,7 @@ from tunesmith import progress, storage
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
-from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.evaluation.loss import Span
+from tunesmith.evaluation.result import Evaluation, Span
 from tunesmith.evaluation.rewards import Rewards
 from tunesmith.evaluation.rollouts import Rollout, Sampler
 from tunesmith.models.forward.base import Forward
@@ -114,7 +113,7 @@ class GRPO(Objective):
         losses = ratios * (self.beta * divergences - advantages)
         return Loss(losses.sum(), {"kl": divergences.sum()})
 
-    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
+    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
         """The reward of the greedy reply to each prompt, as a span's score. There is no loss."""
         prompts = [prompt for (prompt,) in examples.take(slice(None))]
         groups = self._sampler.roll_out(examples.store, prompts).groups
@@ -123,7 +122,7 @@ class GRPO(Objective):
             for prompt, (rollout,) in zip(prompts, groups, strict=True)
             if not math.isnan(rollout.reward)
         }
-        return HeldOutLoss.of(spans, len(examples))
+        return Evaluation.of_spans(spans, len(examples))
 
     @cached_property
     def _sampler(self) -> Sampler:

@@ -13,8 +13,7 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation import preferences
-from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.evaluation.loss import Span
+from tunesmith.evaluation.result import Evaluation, Span
 from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
@@ -80,7 +79,7 @@ class KTO(Objective):
         }
         return Loss((weights * kto_loss(margins, self.beta)).sum(), metrics)
 
-    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
+    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
         """The loss at a baseline of 0. Each span is a good answer and a bad one."""
         policy = preferences.logprobs_of(model, packer, examples, self.run.between)
         reference = self.scorer.logprobs
@@ -95,7 +94,7 @@ class KTO(Objective):
         for (good, bad), win in zip(pairs, preferences.wins(pairs, policy, reference), strict=True):
             spans[span_name(good, bad)] = Span(loss_of(good) + loss_of(bad), 2, win)
         mean = float(np.mean([loss_of(answer) for (answer,) in rows]))
-        return replace(HeldOutLoss.of(spans, len(rows)), loss=mean, tokens=len(rows))
+        return replace(Evaluation.of_spans(spans, len(rows)), loss=mean, tokens=len(rows))
 
     @cached_property
     def _weights(self) -> dict[Role, float]:

@@ -13,9 +13,8 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation import preferences
-from tunesmith.evaluation.loss import Loss as HeldOutLoss
-from tunesmith.evaluation.loss import Span
 from tunesmith.evaluation.preferences import LogProbs
+from tunesmith.evaluation.result import Evaluation, Span
 from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
@@ -136,7 +135,7 @@ class Pairwise(Objective):
             logprobs=sums,
         )
 
-    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> HeldOutLoss:
+    def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
         policy = preferences.logprobs_of(model, packer, examples, self.run.between)
         pairs = examples.take(slice(None))
         losses = self._held_out_losses(pairs, policy)
@@ -144,7 +143,7 @@ class Pairwise(Objective):
         for (chosen, rejected), loss in zip(pairs, losses.tolist(), strict=True):
             margin = self._reward(chosen, policy) - self._reward(rejected, policy)
             spans[span_name(chosen, rejected)] = Span(loss, 1, wins(torch.tensor(margin)).item())
-        return HeldOutLoss.of(spans, len(examples))
+        return Evaluation.of_spans(spans, len(examples))
 
     def _ranking_loss(self, pairs: Pairs) -> Loss:
         chosen, rejected = pairs.chosen.detach(), pairs.rejected.detach()

@@ -15,7 +15,7 @@ from torch import Tensor
 from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.ordering import places_in_step
 from tunesmith.data.batching.packing import Batch, Packer
-from tunesmith.evaluation.forgetting import encode_chats
+from tunesmith.evaluation.loss import encode_chats
 from tunesmith.objectives.scorers import RunContext
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack

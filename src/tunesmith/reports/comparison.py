@@ -2,24 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
-from pathlib import Path
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from tunesmith import storage
 from tunesmith.errors import DataError
-from tunesmith.evaluation import loss, metrics, statistics
-from tunesmith.evaluation.measure import Measurement
-from tunesmith.evaluation.metrics import Metric, Scores
-from tunesmith.evaluation.statistics import Difference
-from tunesmith.reports import pages
+from tunesmith.evaluation import metrics, statistics
+from tunesmith.evaluation.result import Evaluation, span_difference
 from tunesmith.reports.terminal import shortened
 
-_SHOWN_ROWS, _PAGE_ROWS = 5, 500
+_SHOWN_ROWS = 5
 _MARKS = {True: ("  + ", "green"), False: ("  - ", "red"), None: ("    ", "")}
 
 
@@ -45,7 +40,7 @@ class PairedTest:
     low: float
     high: float
     p: float
-    better: str | None  # the one that is, if chance is no likely explanation
+    better: str | None  # the better model, if the difference is significant
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +55,7 @@ class DifferingRow:
 
     def shown_score(self, place: int) -> str:
         """One model's score in brackets, unless right or wrong says all that there is to say."""
-        is_plain = not self.scores or (self.right and {*self.scores} <= {0, 1})
+        is_plain = not self.scores or (self.right and set(self.scores) <= {0, 1})
         return "" if is_plain else f" ({self.scores[place]:.3g})"
 
 
@@ -76,35 +71,29 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, measured: Mapping[str, Measurement], bases: set[str], metric: Metric | None
+        cls, results: Mapping[str, Evaluation], bases: set[str], metric: metrics.Metric | None
     ) -> "Comparison":
-        """Compare by `metric` on the rows that all have answered, or else by the loss."""
-        first, *others = measured.values()
-        keys = [key for key in first.rows if all(key in other.rows for other in others)]
-        rows = {name: [one.rows[key] for key in keys] for name, one in measured.items()}
-        scores = {n: metrics.score(metric, rows[n]) for n in rows} if metric and keys else {}
-        scores = scores or {name: one.scores for name, one in measured.items() if one.scores}
-        if len({len(one.rows) for one in scores.values()}) > 1:
+        """Compare by `metric` on the rows that all models have answered, or else by the loss."""
+        results = {name: _comparable(one, results, metric) for name, one in results.items()}
+        if len({len(one.row_scores) for one in results.values()}) > 1:
             raise DataError("Some rows fit only some of the models.", "Raise --max-length.")
-        models = [_figures(n, n in bases, one, scores.get(n)) for n, one in measured.items()]
-        tests = []
-        for a, b in combinations(measured, 2):
-            if scores:
-                tests.append(_test(a, b, statistics.paired(scores[a].rows, scores[b].rows), True))
-            elif change := loss.compare(_spans(measured[a]), _spans(measured[b])):
-                tests.append(_test(a, b, change, False))
-        judged = next(iter(scores.values()), None)
-        name = judged.name if judged else "loss"
-        count = len(judged.rows) if judged else first.loss.examples if first.loss else 0
-        return cls(name, count, models, tests, _differing(rows, scores, bases))
+        models = [
+            Compared(name, name in bases, one.loss, one.metrics, one.intervals, one.unstopped)
+            for name, one in results.items()
+        ]
+        tests = [test for pair in combinations(results, 2) if (test := _test(*pair, results))]
+        first = next(iter(results.values()))
+        rows = len(first.row_scores) or first.examples or 0
+        return cls(first.metric, rows, models, tests, _differing(results, bases))
 
     def columns(self) -> Iterator[tuple[str, list[str]]]:
         """Each figure's title, and its value for every model."""
         for name in self.models[0].metrics:
-            cells = [metrics.shown(name, one.metrics[name]) for one in self.models]
-            if name == self.metric:
-                ranges = (metrics.shown_range(name, one.intervals[name]) for one in self.models)
-                cells = [f"{cell} ({span})" for cell, span in zip(cells, ranges, strict=True)]
+            cells = []
+            for one in self.models:
+                interval = f" ({metrics.shown(name, *one.intervals[name])})"
+                cell = metrics.shown(name, one.metrics[name])
+                cells.append(cell + interval if name == self.metric else cell)
             yield metrics.title(name), cells
         if self.models[0].loss is not None:
             yield "Loss", [f"{one.loss:.4f}" for one in self.models]
@@ -113,25 +102,23 @@ class Comparison:
 
     def findings(self) -> Iterator[str]:
         """A sentence for each paired test."""
-        is_share = self.metric in metrics.TITLES
+        scale, style, unit = 1, "+.4g", f"in {self.metric}"
+        if self.metric in metrics.TITLES:
+            scale, style, unit = 100, "+.1f", "points"
         for test in self.tests:
             change, low, high = (
-                f"{100 * x:+.1f}" if is_share else f"{x:+.4g}"
-                for x in (test.change, test.low, test.high)
+                format(scale * x, style) for x in (test.change, test.low, test.high)
             )
-            unit = "points" if is_share else f"in {self.metric}"
             p = "p < 0.001" if test.p < 0.001 else f"p = {test.p:.2g}"
-            outcome = {test.second: "is better than", test.first: "is worse than"}
-            verb = outcome.get(test.better or "", "is not significantly different from")
-            # Where every row changes alike, nothing shows how much that varies.
-            span = f"95%: {low} to {high}" if test.low < test.high else "alike on every row"
+            verbs = {test.second: "is better than", test.first: "is worse than"}
+            verb = verbs.get(test.better or "", "is not significantly different from")
+            # Where every row changes alike, nothing shows how much the change varies.
+            span = (
+                f"95% interval: {low} to {high}" if test.low < test.high else "alike on every row"
+            )
             yield f"{test.second} {verb} {test.first}: {change} {unit} ({span}; {p})."
-        if len(self.tests) < len(list(combinations(self.models, 2))):
+        if len(self.tests) < math.comb(len(self.models), 2):
             yield "Losses under different tokenizers or templates cannot be compared."
-
-    def write_page(self, path: Path, allowed: int = storage.UNRESTRICTED) -> None:
-        """Write the comparison as one self-contained page, with at most those permissions."""
-        pages.write(path, "compare", allowed, result=self, most=_PAGE_ROWS)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         table = Table(f"On {self.rows:,} rows", box=None, pad_edge=False)
@@ -145,44 +132,53 @@ class Comparison:
             some = ", such as" if len(self.differences) > _SHOWN_ROWS else ""
             yield Text(f"\nRows on which they differ: {len(self.differences):,}{some}")
         for row in self.differences[:_SHOWN_ROWS]:
-            yield Text.assemble(
-                "\n", (shortened(row.prompt), "bold"), (f"  ({shortened(row.answer)})", "dim")
-            )
+            prompt, answer = shortened(row.prompt), shortened(row.answer)
+            yield Text.assemble("\n", (prompt, "bold"), (f"  ({answer})", "dim"))
             for place, (one, reply) in enumerate(zip(self.models, row.replies, strict=True)):
                 mark = _MARKS[row.right[place] if row.right else None]
                 name = f"{one.name}{row.shown_score(place)}: "
                 yield Text.assemble(mark, (name, "dim"), shortened(reply))
 
 
-def _figures(name: str, is_base: bool, measured: Measurement, scores: Scores | None) -> Compared:
-    mean = measured.loss.loss if measured.loss else None
-    if scores is None:
-        return Compared(name, is_base, mean, {}, {}, 0)
-    return Compared(name, is_base, mean, scores.metrics, scores.intervals, scores.unstopped)
+def _comparable(
+    result: Evaluation, results: Mapping[str, Evaluation], metric: metrics.Metric | None
+) -> Evaluation:
+    """One model's result, on the rows and by a measure that all of the models share."""
+    if result.metric == "preference_accuracy":  # with no reference model, it is just the likelihood
+        return result.with_scores({"likelihood_accuracy": result.row_scores})
+    first, *others = results.values()
+    shared = [row for row in first.responses if all(row in other.responses for other in others)]
+    return replace(result, responses={row: result.responses[row] for row in shared}).scored_by(
+        metric
+    )
 
 
-def _spans(measured: Measurement) -> loss.Spans:
-    return measured.loss.spans if measured.loss else {}
+def _test(first: str, second: str, results: Mapping[str, Evaluation]) -> PairedTest | None:
+    """None if the two have only losses, on tokens that differ."""
+    a, b = results[first], results[second]
+    change = statistics.paired(a.row_scores, b.row_scores) if a.metrics else span_difference(a, b)
+    if change is None:
+        return None
+    better = None
+    if change.is_higher or change.is_lower:
+        higher_is_better = bool(a.metrics)
+        better = second if change.is_higher == higher_is_better else first
+    return PairedTest(first, second, change.change, change.low, change.high, change.p, better)
 
 
-def _test(first: str, second: str, found: Difference, higher_is_better: bool) -> PairedTest:
-    is_clear = found.is_higher or found.is_lower
-    better = (second if found.is_higher == higher_is_better else first) if is_clear else None
-    return PairedTest(first, second, found.change, found.low, found.high, found.p, better)
-
-
-def _differing(
-    rows: Mapping[str, list[metrics.Row]], scores: Mapping[str, Scores], bases: set[str]
-) -> list[DifferingRow]:
-    """The rows with unlike scores, or unlike replies. Those that part the tuned models lead."""
-    tuned, found = [name not in bases for name in rows], []
-    is_a_share = all(one.name in metrics.TITLES for one in scores.values())
-    for place, alike in enumerate(zip(*rows.values(), strict=True)):
-        replies, values = [row.reply for row in alike], [s.rows[place] for s in scores.values()]
-        marks: list[object] = [*(values or replies)]
-        if len(set(marks)) > 1 and not any(map(math.isnan, values)):
-            of_tuned = {mark for mark, counts in zip(marks, tuned, strict=True) if counts}
-            right = [value == 1 for value in values] if is_a_share else []
-            row = DifferingRow(alike[0].prompt, alike[0].answer, replies, values, right)
-            found.append((len(of_tuned) < 2, row))
-    return [row for _, row in sorted(found, key=lambda pair: pair[0])]
+def _differing(results: Mapping[str, Evaluation], bases: set[str]) -> list[DifferingRow]:
+    """The rows whose scores, or else replies, differ. Differences of tuned models lead."""
+    first = next(iter(results.values()))
+    among_tuned: list[DifferingRow] = []
+    from_the_base: list[DifferingRow] = []
+    for place, (key, response) in enumerate(first.responses.items()):
+        replies = [one.responses[key].reply for one in results.values()]
+        scores = [one.row_scores[place] for one in results.values() if one.metrics]
+        marks = dict(zip(results, scores or replies, strict=True))
+        if len(set(marks.values())) < 2 or any(map(math.isnan, scores)):
+            continue
+        right = [score == 1 for score in scores] if first.metric in metrics.TITLES else []
+        row = DifferingRow(response.prompt, response.answer, replies, scores, right)
+        of_tuned = {mark for name, mark in marks.items() if name not in bases}
+        (among_tuned if len(of_tuned) > 1 else from_the_base).append(row)
+    return among_tuned + from_the_base

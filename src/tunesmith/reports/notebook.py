@@ -1,4 +1,4 @@
-"""What a notebook shows inline: progress bars, and a run's report."""
+"""What a notebook shows inline: progress bars, and a run's outcome or report."""
 
 import time
 from html import escape
@@ -6,6 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
+from tunesmith import storage
 from tunesmith.progress import Task
 
 _REDRAW_SECONDS = 0.5
@@ -39,9 +42,26 @@ class Bars:
             self._outputs = None  # so that the next bar comes below the messages before it
 
 
-def framed(page: Path) -> str | None:
-    """A page as HTML for a cell's output, kept apart from the notebook's own styles and scripts."""
-    if not page.exists():
+def show_outcome(text: str) -> None:
+    """Show the lines that a run ends with, in an output that `framed` can take away again."""
+    display = import_module("IPython.display").display
+    display({"text/plain": text}, raw=True, display_id=_output_id(text))
+
+
+def framed(report: Path, outcome: str) -> str | None:
+    """A run's report as HTML, kept apart from the notebook's own styles and scripts.
+
+    It has the verdict, and so replaces the run's `outcome` if the same cell has just shown that.
+    """
+    if not report.exists():
         return None
+    if Console().is_jupyter:
+        update = import_module("IPython.display").update_display
+        update({"text/plain": ""}, raw=True, display_id=_output_id(outcome))
     frame = 'title="Report" sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0"'
-    return f'<iframe {frame} srcdoc="{escape(page.read_text("utf-8"))}"></iframe>'
+    return f'<iframe {frame} srcdoc="{escape(report.read_text("utf-8"))}"></iframe>'
+
+
+def _output_id(text: str) -> str:
+    cell = import_module("IPython").get_ipython().execution_count
+    return storage.digest(cell, text)

@@ -1,91 +1,135 @@
-"""Writing a run's `report.html`, with its verdict, answers, charts, data and memory."""
+"""The end of every run: its verdict, and the `report.html` that shows it."""
 
-from typing import get_args
+import logging
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
 
-from tunesmith import shell, storage
-from tunesmith.config import RunSettings
+from tunesmith import shell
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
-from tunesmith.evaluation.metrics import TITLES, Scores
-from tunesmith.evaluation.questions import is_right
-from tunesmith.evaluation.record import Evidence
-from tunesmith.reports import charts, outcome, pages
-from tunesmith.reports.terminal import clock
-from tunesmith.runs import answers, metrics, rollouts
-from tunesmith.runs.answers import Answer, Kind
-from tunesmith.runs.folder import RunFolder, Summary
-from tunesmith.setup.objective import NAMES
+from tunesmith.errors import ConfigError
+from tunesmith.evaluation import metrics
+from tunesmith.evaluation.record import RunRecord
+from tunesmith.evaluation.result import Answered, Evaluation
+from tunesmith.evaluation.verdict import judge
+from tunesmith.models.targets import find_target
+from tunesmith.reports import charts, live_page, outcome, pages, terminal
+from tunesmith.runs import rollouts
+from tunesmith.runs.answers import Kind, When
+from tunesmith.runs.folder import RunFolder
+from tunesmith.runs.metrics import rows_through
+from tunesmith.runs.summary import Summary
+from tunesmith.setup import defaults
+from tunesmith.setup.preprocessing import chat_format
 
-_MOST_ROWS = 200  # in any one table
+log = logging.getLogger(__name__)
 
 
-def write(folder: RunFolder, summary: Summary, evidence: Evidence) -> None:
-    """Write the page of a run that has its verdict."""
-    settings, tokens = evidence.settings, TokenStore(folder.train_tokens)
+def conclude(folder: RunFolder, summary: Summary, own_metric: metrics.Metric | None) -> Summary:
+    """Judge a finished run, write its report and show its outcome. A verdict is given only once.
+
+    Workers only store replies. They are scored here, so that the user's metric need not travel.
+    """
+    is_new = not folder.report.exists() or live_page.is_unfinished(folder.report)
+    if is_new and folder.train_tokens.exists():
+        summary = _judge_and_report(folder, summary, own_metric)
+    elif is_new:
+        folder.report.unlink(missing_ok=True)
+        log.warning(f"{folder.name} has lost its tokens, and so gets no verdict and no report.")
+    if is_new or folder.has_unsent:
+        folder.send_and_wait()
+    path = folder.path if folder.is_remote else Path(folder.name)
+    terminal.outcome_log.info(outcome.describe(summary, path))
+    return summary
+
+
+def _judge_and_report(
+    folder: RunFolder, summary: Summary, metric: metrics.Metric | None
+) -> Summary:
+    settings, result = folder.read_settings(), find_target(str(folder.weights()))
+    name = settings.evaluation.metric
+    metric = metric or metrics.users_own(name) or metrics.built_in(name, chat_format(result))
+    usual_rate = settings.optimizer.learning_rate
+    if not settings.model.from_scratch:
+        usual_rate = defaults.learning_rate(
+            settings.model.method, result.base, settings.objective.name
+        )
+    run = RunRecord.read(folder, summary, metric, usual_rate)
+    try:
+        before, after = run.evaluation("before"), run.evaluation("after")
+        summary = replace(summary, verdict=judge(before, after, run))
+    except ConfigError as error:  # from the user's own metric
+        then = f"The result is saved, and `{folder.resume_command}` gives its verdict."
+        raise ConfigError(error.problem, f"{error.remedy} {then}") from error
+    if after.metrics:
+        if not summary.metric_change:  # then any metrics are from an earlier verdict
+            summary = replace(summary, metrics={}, metrics_before={})
+        summary = replace(
+            summary,
+            metrics_before=summary.metrics_before | before.metrics,
+            metrics=summary.metrics | after.metrics,
+            intervals=summary.intervals | {name: [*ends] for name, ends in after.intervals.items()},
+        )
+    folder.write_summary(summary)
+    _write_page(replace(run, summary=summary), before, after)
+    return summary
+
+
+def _write_page(run: RunRecord, before: Evaluation, after: Evaluation) -> None:
+    folder, settings, summary, tokens = run.folder, run.settings, run.summary, run.tokens
     warnings = validation.warnings_of(tokens)
     if folder.eval_tokens.exists():
         held_out = TokenStore(folder.eval_tokens)
         warnings += validation.warnings_of(held_out) + validation.mismatches(tokens, held_out)
-    first: metrics.Row = {"step": 0, **summary.scores_before}
-    rows = [first, *metrics.rows_through(folder.path, summary.steps)]
+    steps = [{"step": 0, **summary.scores_before}, *rows_through(folder.path, summary.steps)]
+    # Data that came from Python is in no config, so the command has a placeholder for it.
+    data = [] if settings.data.sources else [settings.model.name or "MODEL", "DATA"]
+    again = ["train", *data, "--config", str(folder.config), "-o", f"{folder.path}-again"]
     pages.write(
         folder.report,
         "run",
         name=folder.path.name,
         settings=settings,
         summary=summary,
-        time=clock(summary.train_seconds),
         changes=list(outcome.changes(summary)),
-        charts=charts.of_run(rows, summary.steps),
-        asked=_marked(answers.read(folder.answers), evidence),
-        objective=NAMES[summary.objective],
+        charts=charts.of_run(steps, summary.steps),
+        asked=_marked(run, before, after),
         groups=rollouts.read(folder.rollouts),
-        confusions=evidence.held_out.after.confusions if evidence.held_out else [],
+        confusions=after.confusions,
+        tokens=tokens,
         total=validation.total_of(tokens),
-        files=tokens.files,
         warnings=warnings,
         duplicates=validation.duplicates(tokens),
-        skipped=tokens.skipped,
-        most=_MOST_ROWS,
         thumbnails=pages.Thumbnails(),
-        bytes=storage.format_bytes,
-        command=_command(folder, settings),
-        config=settings.to_yaml(),
+        command=f"tunesmith {shell.join(again)}",
     )
 
 
-def _marked(asked: list[Answer], evidence: Evidence) -> dict[str, list[tuple[Answer, str, str]]]:
-    """Each kind's answers, with the style of the reply before and after. Wrong ones come first."""
-    kinds = {
-        kind: [a for a in asked if a.kind == kind and a.after is not None]
-        for kind in get_args(Kind)
+def _marked(run: RunRecord, before: Evaluation, after: Evaluation) -> dict[Kind, list[Any]]:
+    """The answers of each kind, with the CSS class of the reply before and after training."""
+
+    def by_recall(kind: Kind, when: When, stated: str, missed: str) -> list[str]:
+        answers = [Answered.of(one, one.reply(when)) for one in run.asked[kind]]
+        return [stated if answer.right else missed for answer in answers]
+
+    marks = {
+        "held_out": (_by_score(before), _by_score(after)),
+        "trained": ([], _by_score(run.on_training_rows())),
+        "question": [by_recall("question", when, "good", "bad") for when in ("before", "after")],
+        "other": [by_recall("other", when, "bad", "") for when in ("before", "after")],
     }
-    marks = {kind: [("", "")] * len(some) for kind, some in kinds.items()}
-    for kind, (holding, lacking) in {"question": ("good", "bad"), "other": ("bad", "")}.items():
-        marks[kind] = [
-            (
-                holding if is_right(a, a.before) else lacking,
-                holding if is_right(a, a.after) else lacking,
-            )
-            for a in kinds[kind]
-        ]
-    if scored := evidence.held_out:
-        marks["held_out"] = list(zip(_styles(scored.before), _styles(scored.after), strict=True))
-    if evidence.trained:
-        marks["trained"] = [("", style) for style in _styles(evidence.trained)]
-    rows = {k: [(a, *m) for a, m in zip(kinds[k], marks[k], strict=True)] for k in kinds}
-    return rows | {"held_out": sorted(rows["held_out"], key=lambda row: row[2] == "good")}
+    rows = {
+        kind: list(zip_longest(asked, *marks.get(kind, ([], [])), fillvalue=""))
+        for kind, asked in run.asked.items()
+    }
+    rows["held_out"].sort(key=lambda row: row[2] == "good")
+    return rows
 
 
-def _styles(scores: Scores) -> list[str]:
+def _by_score(result: Evaluation) -> list[str]:
     """Right or wrong. The user's own metric has no such thing, unless it gives only 0 and 1."""
-    if scores.name not in TITLES and not {*scores.rows} <= {0, 1}:
-        return [""] * len(scores.rows)
-    return ["good" if value == 1 else "bad" for value in scores.rows]
-
-
-def _command(folder: RunFolder, settings: RunSettings) -> str:
-    """The command that repeats the run. It has a placeholder for data that came from Python."""
-    data = [] if settings.data.sources else [settings.model.name or "MODEL", "DATA"]
-    config, again = str(folder.config), f"{folder.path}-again"
-    return shell.join(["tunesmith", "train", *data, "--config", config, "-o", again])
+    if result.metric not in metrics.TITLES and not set(result.row_scores) <= {0, 1}:
+        return []
+    return ["good" if score == 1 else "bad" for score in result.row_scores]

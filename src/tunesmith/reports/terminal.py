@@ -19,6 +19,9 @@ from rich.text import Text
 from tunesmith.progress import Task
 from tunesmith.reports import notebook
 
+outcome_log = logging.getLogger("tunesmith.outcome")
+"""Gets the lines that a run ends with, which hold its verdict."""
+
 _LINE_SECONDS = 10  # between lines of progress, where there is no terminal to draw a bar on
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -73,6 +76,16 @@ def showing() -> Iterator[None]:
         logger.removeHandler(display)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def withholding_outcome() -> Iterator[None]:
+    """Keeps a run's outcome out of the log, for the command line, which prints it on stdout."""
+    outcome_log.disabled = True
+    try:
+        yield
+    finally:
+        outcome_log.disabled = False
 
 
 @contextmanager
@@ -147,7 +160,9 @@ class _Display(logging.Handler):
         self._last_line = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not isinstance(record.msg, Task):
+        if record.name == outcome_log.name and self._console.is_jupyter:
+            notebook.show_outcome(record.getMessage())
+        elif not isinstance(record.msg, Task):
             warning = record.levelno >= logging.WARNING
             message = ("Warning: " if warning else "") + record.getMessage()
             self._print(message, "yellow" if warning else "")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from tunesmith import storage
 from tunesmith.config import FORMAT
@@ -13,8 +13,10 @@ from tunesmith.errors import RunError
 REPLY_TOKENS = 48
 
 Kind = Literal["held_out", "trained", "sample", "question", "other", "open_book"]
-"""Scored rows of the data, rows that are only shown, the user's two kinds of question, and the
-first kind again with a passage in the prompt."""
+"""Scored rows of the data (`held_out`, `trained`), rows that are only shown (`sample`), those of
+`--questions` and `--other-questions`, and `--questions` again with a passage in the prompt."""
+
+When = Literal["before", "after"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,16 @@ class Answer:
     stopped_before: bool = True
     stopped_after: bool = True
     facts: list[str] = field(default_factory=list)  # names and numbers that the model has to know
+
+    def reply(self, when: When) -> str:
+        return (self.before if when == "before" else self.after) or ""
+
+    def stopped(self, when: When) -> bool:
+        return self.stopped_before if when == "before" else self.stopped_after
+
+
+def by_kind(answers: Sequence[Answer]) -> dict[Kind, list[Answer]]:
+    return {kind: [one for one in answers if one.kind == kind] for kind in get_args(Kind)}
 
 
 def write(path: Path, answers: Sequence[Answer]) -> None:

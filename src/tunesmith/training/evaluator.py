@@ -1,30 +1,28 @@
-"""Evaluation in mid-run: the loss on each held-out set, benchmarks, and answers to questions."""
+"""Evaluating the model in training: before, every so many steps, and after. It keeps the best."""
 
 import logging
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.packing import Packer
-from tunesmith.evaluation import forgetting, loss, recall
+from tunesmith.evaluation import loss, metrics
 from tunesmith.evaluation.harness import with_errors
-from tunesmith.evaluation.loss import Spans
-from tunesmith.evaluation.metrics import Scores
-from tunesmith.inference.generate import Reply
+from tunesmith.evaluation.measure import EvaluatedModel, measure
+from tunesmith.evaluation.result import Answered, Evaluation, merged, span_difference
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
 from tunesmith.objectives.base import Objective
 from tunesmith.runs import answers
-from tunesmith.runs.answers import Answer
-from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import Figures, named_losses, task_scores
-from tunesmith.setup.run_spec import RunSpec
-from tunesmith.training.best import Measured
+from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.oom import LivePlan
 from tunesmith.training.signals import StopSignal
 
@@ -32,6 +30,8 @@ if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
 
 log = logging.getLogger(__name__)
+
+_FEWEST_SPANS = 10  # fewer held-out rows cannot show that a later step is worse
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,131 +72,226 @@ class TrainingEngine:
             self.forward.engage()
 
 
-@dataclass(frozen=True, slots=True)
 class Evaluator:
-    """Measures the model in training. All workers call it alike."""
+    """Measures the model in training, and notes the results in its state. All workers call it."""
 
-    folder: RunFolder
-    spec: RunSpec
-    tasks: "Tasks | None"
-    engine: TrainingEngine
-    stop: StopSignal
-    objective: Objective
+    def __init__(
+        self,
+        engine: TrainingEngine,
+        objective: Objective,
+        tasks: "Tasks | None",
+        checkpointer: Checkpointer,
+        stop: StopSignal,
+    ) -> None:
+        self._engine, self._objective, self._tasks = engine, objective, tasks
+        self._checkpointer, self._is_main = checkpointer, stop.world.is_main
+        self._spec, self._state = checkpointer.spec, checkpointer.state
+        self._options = self._spec.settings.evaluation
+        # With sharded weights every worker must take every pass, so none can take only a share.
+        world = SINGLE if engine.forward.is_sharded else stop.world
+        spec = self._spec
+        self._model = EvaluatedModel(engine, spec.chat, spec.base.context, stop.check, world)
+        self._latest_step, self._latest = 0, Evaluation()
 
-    def evaluate(self, step: int) -> Measured:
-        """Measure the held-out losses and benchmark scores, and log them."""
-        figures, spans = self.engine.plan.fitted(self._losses)
-        figures |= self.engine.plan.fitted(lambda _: self._scores())
-        _log(figures, step)
-        return Measured(step, figures, spans)
+    def measure_start(self) -> None:
+        """Measure the model before its first step."""
+        state = self._state
+        with self._timed():
+            result = self._measure(0)
+            state.scores_before, state.spans_before = _figures(result), result.spans
+            state.chat_loss_before = self._chat_loss()
+            self._answer("before")
 
-    def chat_loss(self) -> float | None:
+    def evaluate(self, step: int) -> Figures:
+        """Measure the model, and save its weights if they are the best so far and may be kept."""
+        with self._timed():
+            result = self._measure(step)
+        self._latest_step, self._latest = step, result
+        best, is_sound = self._best(), result.spans and math.isfinite(result.loss or 0)
+        if is_sound and (best is None or _rank(result) > _rank(best)):
+            if self._options.keep == "best" and len(result.spans) >= _FEWEST_SPANS:
+                self._checkpointer.save_best()
+            self._state.best = {"step": step, "figures": _figures(result), "spans": result.spans}
+        return _figures(result)
+
+    def is_out_of_patience(self) -> bool:
+        """Whether `patience` evaluations have passed since the best one."""
+        patience, every, best = self._options.patience, self._options.every, self._state.best
+        return bool(
+            patience and every and best and self._state.step >= best["step"] + patience * every
+        )
+
+    def final(self) -> Evaluation:
+        """The last step's result. It is measured now if a callback or a resume skipped it."""
+        if self._latest_step != self._state.step:
+            self.evaluate(self._state.step)
+        return self._latest
+
+    def conclude(self) -> dict[str, Any]:
+        """Go back to the best step if it is clearly better. Returns the `Summary`'s results."""
+        state, after, best = self._state, self.final(), self._best()
+        step, best_step = state.step, None
+        if state.best and best and is_proved_better(best, after):
+            best_step = state.best["step"]
+            if self._options.keep == "best" and self._checkpointer.go_back_to_best():
+                log.info(f"Step {best_step:,} did better on the held-out rows, and is the result.")
+                step, after = best_step, best
+        with self._timed():
+            asked, chat_loss = answers.by_kind(self._answer("after")), self._chat_loss()
+
+        before = self._restored(state.scores_before, state.spans_before)
+        loss_change = None if after.loss is None else span_difference(before, after)
+        results = {
+            "result_step": step,
+            "best_step": best_step,
+            "scores_before": state.scores_before,
+            "eval_loss_before": before.loss,
+            "eval_loss_after": after.loss,
+            "eval_loss_change": loss_change and asdict(loss_change),
+            "eval_losses": after.set_losses,
+            "tasks": after.tasks,
+            "recall_before": _recall(asked["question"], "before"),
+            "recall_after": _recall(asked["question"], "after"),
+            "recall_open_book": _recall(asked["open_book"], "before"),
+            "leaks_before": _recall(asked["other"], "before"),
+            "leaks_after": _recall(asked["other"], "after"),
+            "next_line_before": before.next_line,
+            "next_line_after": after.next_line,
+            "chat_loss_before": state.chat_loss_before,
+            "chat_loss_after": chat_loss,
+            "check_seconds": state.check_seconds,
+        }
+        if self._spec.settings.traits.measure and (change := span_difference(before, after, True)):
+            results |= {
+                "metrics_before": before.metrics,
+                "metrics": after.metrics,
+                "intervals": {name: list(ends) for name, ends in after.intervals.items()},
+                "metric_change": asdict(change),
+            }
+        return results
+
+    def _measure(self, step: int) -> Evaluation:
+        """The result on all held-out sets together, and on the benchmarks. It is logged too."""
+        fitted, model, tasks = self._engine.plan.fitted, self._model, self._tasks
+        sets, own_loss = self._spec.held_out.by_label(), self._objective.evaluate
+        parts = fitted(lambda _: {n: measure(model, sets[n], own_loss=own_loss) for n in sets})
+        result = replace(
+            _weighted_mean(list(parts.values())),
+            set_losses={name: one.loss or 0 for name, one in parts.items() if name and one.tokens},
+            tasks=fitted(lambda _: tasks.run(model)) if tasks else {},
+        )
+        result = self._with_span_scores(result)
+        _log(result, f"at step {step}" if step else "before training")
+        return result
+
+    def _best(self) -> Evaluation | None:
+        best = self._state.best
+        return self._restored(best["figures"], best["spans"]) if best else None
+
+    def _restored(self, figures: Figures, spans: dict[str, Any]) -> Evaluation:
+        """A result from the form that a checkpoint holds it in."""
+        result = Evaluation(
+            loss=figures.get("eval_loss"),
+            next_line=figures.get("eval_next_line"),
+            tasks=task_scores(figures),
+            set_losses=named_losses(figures),
+            spans=merged([spans]),
+        )
+        return self._with_span_scores(result)
+
+    def _with_span_scores(self, result: Evaluation) -> Evaluation:
+        """The result with the objective's measure, which the pass for the loss gives for free."""
+        name, scores = self._objective.measure, [span.score for span in result.spans.values()]
+        return result.with_scores({name: scores}) if name and scores else result
+
+    def _chat_loss(self) -> float | None:
         """The loss on ordinary chats, if the model could chat before and checks are wanted."""
-        spec, engine = self.spec, self.engine
+        spec, engine = self._spec, self._engine
         could_chat = spec.chat.tokenizer.chat_template and not spec.settings.model.from_scratch
-        if not could_chat or spec.settings.evaluation.samples == 0 or spec.job.machine.chips:
+        if not could_chat or self._options.samples == 0 or spec.job.machine.chips:
             return None
         length, system = spec.settings.data.max_length, spec.prompting.system
-        return engine.plan.fitted(
-            lambda packer: forgetting.chat_loss(engine.forward, packer, spec.chat, length, system)
-        )
+        if not (chats := loss.encode_chats(loss.ordinary_chats(), spec.chat, length, system)):
+            return None
+        return engine.plan.fitted(lambda packer: loss.chat_loss(engine.forward, packer, chats))
 
-    def answer(self, when: Literal["before", "after"]) -> list[Answer]:
+    def _answer(self, when: answers.When) -> list[answers.Answer]:
         """Have the model answer the run's questions, and note its replies in `answers.json`."""
+        path = self._checkpointer.folder.answers
         # XLA cannot generate, though a run that began elsewhere may have questions.
-        asked = [] if self.spec.job.machine.chips else answers.read(self.folder.answers)
+        stored = [] if self._spec.job.machine.chips else answers.read(path)
         left_out = "trained" if when == "before" else "open_book"
-        places = [n for n, one in enumerate(asked) if one.kind != left_out]
-        for place, reply in zip(places, self._replies([asked[n] for n in places]), strict=True):
+        places = [place for place, one in enumerate(stored) if one.kind != left_out]
+        replies = self._engine.plan.fitted(lambda _: self._model.ask([stored[n] for n in places]))
+        for place, reply in zip(places, replies, strict=True):
             changes: dict[str, Any] = {when: reply.text, f"stopped_{when}": reply.stopped}
-            asked[place] = replace(asked[place], **changes)
-        if self.stop.world.is_main:
-            answers.write(self.folder.answers, asked)
-        return asked
+            stored[place] = replace(stored[place], **changes)
+        if self._is_main:
+            answers.write(self._checkpointer.folder.answers, stored)
+        return stored
 
-    def results(self, before: Measured, after: Measured) -> dict[str, Any]:
-        """The fields of a run's Summary that say what it learned. The model answers once more."""
-        asked = self.answer("after")
-        change = loss.compare(before.spans, after.spans) if "eval_loss" in after.figures else None
-        recalled, leaked = (recall.shares(asked, kind) for kind in ("question", "other"))
-        first, last = before.figures, after.figures
-        return self._own_results(before.spans, after.spans) | {
-            "result_step": after.step,
-            "eval_loss_before": first.get("eval_loss"),
-            "eval_loss_after": last.get("eval_loss"),
-            "eval_loss_change": change and asdict(change),
-            "eval_losses": named_losses(last),
-            "tasks": task_scores(last),
-            "scores_before": first,
-            "recall_before": recalled[0],
-            "recall_after": recalled[1],
-            "recall_open_book": recall.shares(asked, "open_book")[0],
-            "leaks_before": leaked[0],
-            "leaks_after": leaked[1],
-            "next_line_before": first.get("eval_next_line"),
-            "next_line_after": last.get("eval_next_line"),
-            "chat_loss_after": self.chat_loss(),
-        }
-
-    def _own_results(self, before: Spans, after: Spans) -> dict[str, Any]:
-        """The Summary's fields for the objective's own measure."""
-        change = loss.compare(before, after, by_score=True)
-        if not ((name := self.objective.traits.measure) and change):
-            return {}
-        first, last = (Scores.of({name: [s.score for s in x.values()]}) for x in (before, after))
-        return {
-            "metrics_before": first.metrics,
-            "metrics": last.metrics,
-            "intervals": {name: list(last.intervals[name])},
-            "metric_change": asdict(change),
-        }
-
-    def _replies(self, asked: list[Answer]) -> list[Reply]:
-        """Each worker answers its share, unless sharding makes them all take every pass."""
-        spec, world = self.spec, SINGLE if self.engine.forward.is_sharded else self.stop.world
-        share = asked[world.rank :: world.size]
-        own = self.engine.plan.fitted(
-            lambda _: recall.ask(self.engine, spec.chat, share, spec.base.context, self.stop.check)
-        )
-        shares = world.gather([[reply.text, reply.stopped] for reply in own])
-        return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
-
-    def _losses(self, packer: Packer) -> tuple[Figures, Spans]:
-        sets = self.spec.held_out.by_label()
-        forward = self.engine.forward
-        losses = {name: self.objective.evaluate(one, forward, packer) for name, one in sets.items()}
-        figures, spans = {}, loss.merged([one.spans for one in losses.values()])
-        if tokens := sum(one.tokens for one in losses.values()):
-            figures["eval_loss"] = sum(one.loss * one.tokens for one in losses.values()) / tokens
-        if spans and (measure := self.objective.measure):
-            figures[f"eval_{measure}"] = sum(one.score for one in spans.values()) / len(spans)
-        figures |= {f"eval_loss/{n}": one.loss for n, one in losses.items() if n and one.tokens}
-        if lines := sum(one.lines or 0 for one in losses.values()):
-            right = sum((one.next_line or 0) * (one.lines or 0) for one in losses.values())
-            figures |= {"eval_next_line": right / lines, "eval_lines": lines}
-        return figures, spans
-
-    def _scores(self) -> Figures:
-        if not self.tasks:
-            return {}
-        spec = self.spec
-        scores = self.tasks.run(self.engine, spec.chat, spec.base.context, self.stop.check)
-        return {f"tasks/{t}/{m}": v for t, metrics in scores.items() for m, v in metrics.items()}
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._state.check_seconds += time.monotonic() - began
 
 
-def _log(figures: Figures, step: int) -> None:
-    when = f"at step {step}" if step else "before training"
-    if "eval_loss" in figures:
-        more = [f"{name} {value:.4f}" for name, value in named_losses(figures).items()]
-        shares = (
-            name for name in ("exact_match", "preference_accuracy") if f"eval_{name}" in figures
-        )
-        more += [f"{name.replace('_', ' ')} {figures[f'eval_{name}']:.1%}" for name in shares]
+def is_proved_better(best: Evaluation, last: Evaluation) -> bool:
+    """Whether a paired test shows that an earlier step beats the last, as chance often makes it.
+
+    A classifier's loss rises as it grows surer of its few mistakes, while its accuracy holds. So
+    where answers can be exactly right, and some are, the loss is not asked.
+    """
+    if len(best.spans) < _FEWEST_SPANS or _rank(best) <= _rank(last):
+        return False
+    if best.metrics.get(best.metric) or best.loss is None:
+        change = span_difference(last, best, by_score=True)
+    else:
+        change = span_difference(best, last)
+    return bool(change and change.is_higher)
+
+
+def _rank(result: Evaluation) -> tuple[float, float]:
+    """Steps rank by their accuracy or reward, and then by their loss."""
+    return result.metrics.get(result.metric, 0), -(result.loss or 0)
+
+
+def _weighted_mean(parts: list[Evaluation]) -> Evaluation:
+    """One result for several held-out sets."""
+    result = Evaluation(spans=merged(part.spans for part in parts))
+    if tokens := sum(part.tokens or 0 for part in parts):
+        total = sum((part.loss or 0) * (part.tokens or 0) for part in parts)
+        result = replace(result, loss=total / tokens)
+    if lines := sum(part.lines or 0 for part in parts):
+        right = sum((part.next_line or 0) * (part.lines or 0) for part in parts)
+        result = replace(result, next_line=right / lines, lines=lines)
+    return result
+
+
+def _recall(asked: list[answers.Answer], when: answers.When) -> float | None:
+    return Evaluation().with_answers([Answered.of(one, one.reply(when)) for one in asked]).recall
+
+
+def _figures(result: Evaluation) -> Figures:
+    """A result under the names that `metrics.jsonl` gives its figures."""
+    figures = {"eval_loss": result.loss}
+    figures |= {f"eval_{name}": value for name, value in result.metrics.items()}
+    figures |= {f"eval_loss/{name}": value for name, value in result.set_losses.items()}
+    figures |= {"eval_next_line": result.next_line, "eval_lines": result.lines}
+    for task, scores in result.tasks.items():
+        figures |= {f"tasks/{task}/{name}": value for name, value in scores.items()}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _log(result: Evaluation, when: str) -> None:
+    scores = [f"{n.replace('_', ' ')} {metrics.shown(n, x)}" for n, x in result.metrics.items()]
+    if result.loss is not None:
+        more = [f"{name} {value:.4f}" for name, value in result.set_losses.items()] + scores
         aside = f" ({', '.join(more)})" if more else ""
-        log.info(f"Held-out loss {when}: {figures['eval_loss']:.4f}{aside}")
-    if "eval_reward" in figures:
-        log.info(f"Held-out reward {when}: {figures['eval_reward']:.4f}")
-    for task, metrics in task_scores(figures).items():
-        log.info(
-            f"{task} {when}: " + ", ".join(f"{m} {v}" for m, v in with_errors(metrics).items())
-        )
+        log.info(f"Held-out loss {when}: {result.loss:.4f}{aside}")
+    elif result.metrics:
+        log.info(f"Held-out {result.metric} {when}: {result.metrics[result.metric]:.4f}")
+    for task, values in result.tasks.items():
+        shown = ", ".join(f"{name} {value}" for name, value in with_errors(values).items())
+        log.info(f"{task} {when}: {shown}")

@@ -3,8 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from threading import Event
@@ -16,7 +15,6 @@ from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
-from tunesmith.evaluation.loss import merged
 from tunesmith.memory import timing
 from tunesmith.objectives.checks import LossChecker
 from tunesmith.objectives.choice import objective_for
@@ -29,7 +27,6 @@ from tunesmith.runs.metrics import Figures, Metrics, recording
 from tunesmith.runs.summary import Summary
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training import signals, streaming
-from tunesmith.training.best import FEWEST_SPANS, Measured
 from tunesmith.training.callbacks import CallbackError, Callbacks
 from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.evaluator import Evaluator, TrainingEngine
@@ -96,8 +93,8 @@ class Trainer:
             self.stop,
             LossChecker(settings.traits.title, OWN_FIGURES) if settings.traits.is_custom else None,
         )
-        self.evaluator = Evaluator(folder, spec, tasks, engine, self.stop, self.objective)
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
+        self.evaluator = Evaluator(engine, self.objective, tasks, self.checkpointer, self.stop)
         self.callbacks = Callbacks(spec, world)
         self._windows: Windows | None = None
 
@@ -116,14 +113,14 @@ class Trainer:
         with signals.deferred(self.stop.event):
             try:
                 if not state.step:
-                    self._measure_the_start()
+                    self.evaluator.measure_start()
                 before = {"step": 0, **state.scores_before}
                 if state.scores_before and not state.step:
                     self.callbacks.tell(before)
                 writing = recording(self.folder.path, state.step, before)
                 with writing if self.world.is_main else nullcontext() as metrics:
-                    measured = self._train(metrics)
-                return self._finish(measured)
+                    self._train(metrics)
+                return self._finish()
             except (DataError, CallbackError) as error:  # between two updates
                 if self.world.size == 1 or isinstance(error, RewardError):  # all workers raise that
                     self.checkpointer.save_checkpoint()
@@ -136,27 +133,19 @@ class Trainer:
                     f"Go on with: {self.folder.resume_command}"
                 ) from None
 
-    def _measure_the_start(self) -> None:
-        state = self.state
-        with self._checking():
-            start = self.evaluator.evaluate(0)
-            state.scores_before, state.spans_before = start.figures, start.spans
-            state.chat_loss_before = self.evaluator.chat_loss()
-            self.evaluator.answer("before")
-
-    def _train(self, metrics: Metrics | None) -> Measured | None:
-        """Take the remaining steps. Returns the evaluation of the last one, if there was any."""
+    def _train(self, metrics: Metrics | None) -> None:
+        """Take the remaining steps."""
         state, steps, every = (
             self.state,
             self.spec.batches.steps,
             self.spec.settings.evaluation.every,
         )
-        began, measured = time.monotonic() - state.seconds, None
+        began = time.monotonic() - state.seconds
         with progress.task("Training", steps, state.step) as task:
             for step in range(state.step + 1, steps + 1):
-                if self._is_out_of_patience():
+                if self.evaluator.is_out_of_patience():
                     break
-                step_began, measured = time.perf_counter(), None
+                step_began = time.perf_counter()
                 record = self._step(step)
                 row = self._row(record, time.perf_counter() - step_began)
                 state.seconds = time.monotonic() - began
@@ -165,14 +154,15 @@ class Trainer:
 
                 try:
                     if (every and step % every == 0) or step == steps:
-                        row |= (measured := self._evaluate(step)).figures
+                        row |= self.evaluator.evaluate(step)
                 finally:  # the step is logged even if its evaluation is interrupted
                     if metrics:
                         metrics.add(row)
                 self.callbacks.tell(row)
 
                 # Weights that have just given a NaN must not push out the last good ones.
-                is_last = step == steps or self._is_out_of_patience() or self.callbacks.have_stopped
+                has_ended = self.evaluator.is_out_of_patience() or self.callbacks.have_stopped
+                is_last = step == steps or has_ended
                 if self.checkpointer.is_due(is_last) and not record.skipped:
                     if metrics:
                         metrics.sync()
@@ -180,35 +170,6 @@ class Trainer:
                 self.stop.check_together()
                 if is_last:
                     break
-        return measured
-
-    def _evaluate(self, step: int) -> Measured:
-        """Evaluate, and save the weights if they are the best so far and may become the result."""
-        with self._checking():
-            measured, best = self.evaluator.evaluate(step), self._best
-        is_finite = measured.spans and math.isfinite(measured.figures.get("eval_loss", 0))
-        if is_finite and (best is None or measured.beats(best)):
-            if self.spec.settings.evaluation.keep == "best" and len(measured.spans) >= FEWEST_SPANS:
-                self.checkpointer.save_best()
-            self.state.best = asdict(measured)
-        return measured
-
-    @property
-    def _best(self) -> Measured | None:
-        return Measured.from_json(self.state.best) if self.state.best else None
-
-    def _is_out_of_patience(self) -> bool:
-        state, settings = self.state, self.spec.settings
-        patience, every = settings.evaluation.patience, settings.evaluation.every
-        if not (patience and every and state.best):
-            return False
-        return bool(state.step - state.best["step"] >= patience * every)
-
-    @contextmanager
-    def _checking(self) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.state.check_seconds += time.monotonic() - began
 
     def _step(self, step: int) -> StepRecord:
         """Take one optimizer step, again under a tighter plan for as long as memory runs out."""
@@ -229,25 +190,13 @@ class Trainer:
                 "did not call them. Leave them out of --target-modules."
             )
 
-    def _finish(self, last: Measured | None) -> Summary:
+    def _finish(self) -> Summary:
         """Save the result, and then the summary that marks the run as finished."""
         state = self.state
-        last = last or self._evaluate(state.step)  # a callback ended it, or it was resumed there
-        is_finite = math.isfinite(last.figures.get("eval_loss", 0))
+        is_finite = math.isfinite(self.evaluator.final().loss or 0)
         if not (self.checkpointer.weights_are_finite() and is_finite):
             raise self.train_step.diverged("the weights or the held-out loss are not finite")
-        best = best if (best := self._best) and best.is_proved_better(last) else None
-        kept = last
-        if (
-            best
-            and self.spec.settings.evaluation.keep == "best"
-            and self.checkpointer.go_back_to_best()
-        ):
-            log.info(f"Step {best.step:,} did better on the held-out rows, and is the result.")
-            kept = best
-        with self._checking():
-            start = Measured(0, state.scores_before, merged([state.spans_before]))
-            results = self.evaluator.results(start, kept)
+        results = self.evaluator.conclude()
         self.checkpointer.save_result()
         summary = Summary(
             objective=self.spec.settings.objective.name,
@@ -260,11 +209,8 @@ class Trainer:
             skipped_steps=state.skipped,
             path=self.forward.name,
             memory_plan=self.plan.breakdown(),
-            best_step=best.step if best else None,
             stopped_early=state.step < self.spec.batches.steps,
             stopped_by_callback=self.callbacks.have_stopped,
-            chat_loss_before=state.chat_loss_before,
-            check_seconds=state.check_seconds,
             **results,
         )
         if self.world.is_main:

@@ -8,9 +8,6 @@ from tunesmith.config import TaskOptions
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
 
-Scores = dict[str, dict[str, float]]
-"""Each task's metrics. The standard error of `acc` is `acc_stderr`."""
-
 
 def load_tasks(options: TaskOptions) -> "Tasks | None":
     """Load the tasks that `options` name, with their data, or return None if there are none.

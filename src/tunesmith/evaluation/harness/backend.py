@@ -1,6 +1,6 @@
-"""lm-eval's model interface, implemented on a tunesmith `Engine`."""
+"""lm-eval's model interface, for a model that tunesmith evaluates."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,8 @@ from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 
 from tunesmith.config import ReplyOptions
-from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.evaluation.measure import EvaluatedModel
 from tunesmith.inference.batched import write_all
-from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import Request
 from tunesmith.inference.logprobs import score
 from tunesmith.ops.sequence import TokenSequence
@@ -19,15 +18,13 @@ from tunesmith.ops.sequence import TokenSequence
 _CONTEXT, _NEW_TOKENS = 2048, 256
 
 
-class Backend(TemplateLM):  # type: ignore[misc]
+class HarnessModel(TemplateLM):  # type: ignore[misc]
     """An lm-eval model. Prompts are plain text with no chat template, as in published scores."""
 
-    def __init__(
-        self, engine: Engine, chat: ChatFormat, context: int | None, between: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: EvaluatedModel) -> None:
         super().__init__()
-        self._engine, self._chat, self._between = engine, chat, between
-        self._context = context or _CONTEXT
+        self._engine, self._chat, self._between = model.engine, model.chat, model.between
+        self._context = model.context or _CONTEXT
 
     @property
     def eot_token_id(self) -> int:

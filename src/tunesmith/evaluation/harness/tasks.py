@@ -1,4 +1,4 @@
-"""Loading lm-eval's tasks once, and running them on any model."""
+"""Finding lm-eval's tasks by name, loading them once, and running them on any model."""
 
 import logging
 import math
@@ -6,26 +6,34 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import lm_eval.tasks
+import yaml
 from jinja2 import TemplateError
 from lm_eval import evaluator
+from lm_eval.tasks import TaskManager
 
-from tunesmith.config import TaskOptions
-from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith import storage
+from tunesmith.config import TaskOptions, suggest
+from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError, gist
-from tunesmith.evaluation.harness import Scores, catalogue
-from tunesmith.evaluation.harness.backend import Backend
-from tunesmith.inference.engine import Engine
+from tunesmith.evaluation.harness.backend import HarnessModel
+from tunesmith.evaluation.measure import EvaluatedModel
+from tunesmith.evaluation.result import TaskScores
 
 _SEED, _FEW_SHOT_SEED = 0, 1234  # lm-eval's defaults, so that its items are the same
 _ALLOWS_CODE = "HF_ALLOW_CODE_EVAL"  # the metric of HumanEval and MBPP asks for it
 _NO_FORKING = "DISABLE_MULTIPROC"  # a fork beside torch's threads hangs
 _RESAMPLES = 1000  # for the standard error of a metric that is not a mean
+_BUILT_IN = Path(lm_eval.tasks.__file__).parent
+_LOADERS = {".csv": "csv", ".parquet": "parquet"}
+_SPLITS = ("training_split", "validation_split", "test_split", "fewshot_split")
 
 
 class Tasks:
@@ -35,18 +43,16 @@ class Tasks:
         self._options = options
         files = dict(task.partition("=")[::2] for task in options.tasks or ())
         with self._isolated(), tempfile.TemporaryDirectory() as scratch:
-            manager = catalogue.find_manager(list(files), options.task_folder)
+            manager = _find_manager(list(files), options.task_folder)
             for name in files:
-                if catalogue.runs_code(manager, name) and not options.run_code:
+                if _runs_code(manager, name) and not options.run_code:
                     raise ConfigError(
                         f"{name} runs code that the model writes, on this machine and unconfined.",
                         "Allow that with --run-code, best in a container that has nothing to lose.",
                     )
             self._loaded: dict[str, Any] = {"tasks": {}, "groups": {}, "group_map": {}}
             for name, file in files.items():
-                spec = (
-                    catalogue.with_local_rows(manager, name, file, Path(scratch)) if file else name
-                )
+                spec = _with_local_rows(manager, name, file, Path(scratch)) if file else name
                 for kind, found in _load(manager, spec, name, file).items():
                     self._loaded[kind] |= found
         for task in self._loaded["tasks"].values():
@@ -54,19 +60,13 @@ class Tasks:
             asked = own if options.few_shot is None or own == 0 else options.few_shot
             task.set_config(key="num_fewshot", value=asked or 0)
 
-    def run(
-        self,
-        engine: Engine,
-        chat: ChatFormat,
-        context: int | None,
-        between: Callable[[], None] = lambda: None,
-    ) -> Scores:
-        """Score a model on every task. `between` is called between forward passes."""
+    def run(self, model: EvaluatedModel) -> TaskScores:
+        """Score a model on every task."""
         for task in self._loaded["tasks"].values():
             task.set_fewshot_seed(_FEW_SHOT_SEED)
         with self._isolated(), _as_data_errors():
             found = evaluator.evaluate(
-                Backend(engine, chat, context, between),
+                HarnessModel(model),
                 self._loaded,
                 limit=self._options.task_limit,
                 bootstrap_iters=_RESAMPLES,
@@ -126,3 +126,78 @@ def _numbers(metrics: dict[str, object]) -> dict[str, float]:
         for key, value in metrics.items()
         if "," in key and isinstance(value, int | float) and math.isfinite(value)
     }
+
+
+def _find_manager(names: list[str], folder: str | None) -> Any:
+    """An lm-eval `TaskManager` that has indexed at least the tasks in `names`."""
+    folders = [Path(folder).expanduser()] if folder else []
+    if folders and not folders[0].is_dir():
+        raise ConfigError(f"{folder}: no such folder.", "Check --task-folder.")
+    custom = TaskManager(include_path=folders, include_defaults=False)
+    if all(name in custom.all_subtasks for name in names):
+        return custom
+    # Reading all built-in YAML files takes many seconds, and a task needs only its folder.
+    task_folders = storage.remembered(
+        "tasks", storage.digest(metadata.version("lm-eval")), _task_folders
+    )
+    for name in names:
+        if name not in task_folders and name not in custom.all_tasks:
+            guess = suggest(name, [*task_folders, *custom.all_tasks])
+            remedy = "`lm-eval ls tasks` lists them, and --task-folder adds your own."
+            raise ConfigError(
+                f"lm-eval has no task {name!r}.", guess if guess.startswith("Did") else remedy
+            )
+    built_in = {task_folders.get(name, "") for name in names if name not in custom.all_subtasks}
+    roots = [_BUILT_IN] if "" in built_in else [_BUILT_IN / place for place in built_in]
+    return TaskManager(include_path=roots + folders, include_defaults=False)
+
+
+def _runs_code(manager: Any, name: str) -> bool:
+    """Whether a task executes generated code. Only its YAML is read, as loading it runs code."""
+    return any(config.get("unsafe_code") for config in _configs(manager, name, set()))
+
+
+def _with_local_rows(manager: Any, name: str, file: str, scratch: Path) -> str:
+    """Write a task YAML that reads every split from `file`, and return its path.
+
+    The few-shot examples come from that file too.
+    """
+    entry, rows = manager.task_index[name], Path(file).expanduser()
+    if name not in manager.all_subtasks:
+        raise ConfigError(f"{name} is a group, and a file holds one task's rows.", "Name a task.")
+    if not rows.is_file():
+        raise DataError(f"{file}: no such file.", f"Name the file that holds the rows of {name}.")
+    split = entry.cfg.get("test_split") or entry.cfg.get("validation_split")
+    config = {
+        "include": str(entry.yaml_path),
+        "dataset_path": _LOADERS.get(suffix_of(file), "json"),
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": {split: str(rows.absolute())}},
+        **{key: split for key in _SPLITS if entry.cfg.get(key)},
+        "fewshot_split": None if entry.cfg.get("fewshot_config", {}).get("samples") else split,
+        "test_split": split,  # lm-eval keeps an item out of its own shots only if these agree
+    }
+    path = scratch / f"{storage.digest(name)}.yaml"
+    path.write_text(yaml.safe_dump(config), "utf-8")
+    return str(path)
+
+
+def _task_folders() -> dict[str, str]:
+    """The folder of each built-in task, or "" for a group or a tag, which may span folders."""
+    manager = TaskManager()
+    tasks = ((name, manager.task_index[name].yaml_path) for name in manager.all_subtasks)
+    folders = {name: path.parent.relative_to(_BUILT_IN).as_posix() for name, path in tasks}
+    return dict.fromkeys(manager.all_tasks, "") | folders
+
+
+def _configs(manager: Any, member: Any, seen: set[str]) -> Iterator[dict[str, Any]]:
+    """Yield the config of a task, or of every member of a group or a tag."""
+    if isinstance(member, str):
+        if member in seen or not (entry := manager.task_index.get(member)):
+            return
+        seen.add(member)
+        member = entry.cfg or {"task": sorted(entry.tags)}
+    yield member
+    inner = member.get("task") or member.get("group") or []
+    for one in inner if isinstance(inner, list) else [inner]:
+        yield from _configs(manager, one, seen)

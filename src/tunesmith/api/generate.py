@@ -1,0 +1,85 @@
+"""`generate`: a model's reply to one prompt, or to each of a list."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack, overload
+
+from tunesmith.config import GenerateOptions, ReplyOptions
+from tunesmith.config.keywords import GenerateKeywords
+from tunesmith.data.sources.find import PathLike
+from tunesmith.errors import ConfigError
+from tunesmith.inference import batched, prompts
+from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request, write
+from tunesmith.reports import terminal
+from tunesmith.setup.saved_model import SavedModel
+
+Prompt = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+
+@overload
+def generate(  # type: ignore[overload-overlap]
+    target: PathLike,
+    prompt: Prompt,
+    *,
+    tools: Tools = (),
+    images: object = (),
+    on_text: OnText | None = None,
+    **options: Unpack[GenerateKeywords],
+) -> Reply: ...
+@overload
+def generate(
+    target: PathLike,
+    prompt: Sequence[Prompt],
+    *,
+    tools: Tools = (),
+    **options: Unpack[GenerateKeywords],
+) -> list[Reply]: ...
+@terminal.showing()
+def generate(
+    target: PathLike,
+    prompt: Any,
+    *,
+    tools: Tools = (),
+    images: object = (),
+    on_text: OnText | None = None,
+    **options: Unpack[GenerateKeywords],
+) -> Reply | list[Reply]:
+    """Reply to a question or to a list of messages, greedily unless `temperature` is set.
+
+    A list of such prompts is answered in batches, and gives a list. A model with no chat template
+    continues a text prompt instead. A chat with no system prompt or `tools` gets those that the
+    run's rows shared; with `system=""` or `tools=[]` it gets none.
+
+    For a single prompt, `on_text` gets each piece of the reply as it is written, and `images` are
+    shown with it: paths, data URLs, bytes or Pillow's images. A message may have image parts too.
+    """
+    chosen = GenerateOptions.parse(options)
+    model = SavedModel.open(target, chosen)
+    trained = model.prompting.with_system(chosen.system)
+    replying = chosen.select(ReplyOptions).replace(system=trained.system)
+    chat, context = model.chat, model.target.base.context
+
+    def request(one: Prompt, options: ReplyOptions) -> Request:
+        if isinstance(one, str) and not images and prompts.continues_text(chat, options):
+            return Request.of(chat, str(one), options, context)
+        asked = prompts.conversation(one, trained, None if tools == () else tools, images)
+        if asked.messages[0].role != "system" and not model.has_remarked_on_system:
+            model.has_remarked_on_system = True
+            trained.remark_on_system(model.name)
+        asked = prompts.with_pictures(asked, chat, Path(), options.fetch_images)
+        return Request.of(chat, asked, options, context)
+
+    if not isinstance(prompt, str | Mapping) and prompts.are_prompts(prompt := list(prompt)):
+        if on_text:
+            raise ConfigError("on_text follows one reply.", "Give one prompt, or leave it out.")
+        if images:
+            raise ConfigError("images go with one prompt.", "Give each prompt image parts.")
+        requests = [request(one, prompts.for_row(replying, n)) for n, one in enumerate(prompt)]
+        return batched.write_all(model.loaded, chat.tokenizer, requests)
+    asked = request(prompt, replying)
+    if asked.images:  # which only batched generation takes
+        ((_, reply),) = batched.as_finished(model.loaded, chat.tokenizer, [asked], on_text=on_text)
+        return reply
+    with model.loaded.for_generation(len(asked.ids), asked.options.max_new_tokens) as module:
+        return write(module, model.loaded.compute, ReplyStream(asked, chat.tokenizer, on_text))

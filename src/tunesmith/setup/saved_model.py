@@ -1,0 +1,81 @@
+"""`SavedModel`: a run, a checkpoint, an adapter or a model, opened for a command to use."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
+
+from tunesmith.config import DataOptions, DeviceOptions, Options
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
+from tunesmith.data.sources.find import PathLike, Source
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ConfigError, ModelError
+from tunesmith.inference.loaded import LoadedModel
+from tunesmith.models.targets import Target, find_target
+from tunesmith.runs.folder import fetch_target, find_weights, run_around
+from tunesmith.setup import continuation, prompting
+from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.run_data import tokens_to_score
+
+
+class SavedModel:
+    """A model with the prompts and the precision of its run. Its weights load on first use."""
+
+    def __init__(self, target: PathLike, placement: DeviceOptions) -> None:
+        self.name = fetch_target(model_name(target))  # a folder on this machine, or a Hub id
+        self.target = find_target(find_weights(self.name))
+        self.run = run_around(self.name)
+        self.settings = self.run.read_settings() if self.run else None
+        self.precision = self.settings.parallel.precision if self.settings else None
+        self.placement = placement
+        self.has_remarked_on_system = False
+
+    @classmethod
+    def open(cls, target: PathLike, options: Options) -> Self:
+        """Open `target` where a command's `options` say. One that is open keeps its weights."""
+        placement = options.select(DeviceOptions)
+        if not isinstance(target, cls):
+            return cls(target, placement)
+        if given := ", ".join(placement.given()):
+            raise ConfigError("The model is open already.", f"Give {given} to `tunesmith.load`.")
+        return target
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    @cached_property
+    def prompting(self) -> Prompting:
+        return prompting.of_target(self.target)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return self.prompting.dated(chat_format(self.target))
+
+    @cached_property
+    def loaded(self) -> LoadedModel:
+        return self.load(self.target)
+
+    def load(self, target: Target) -> LoadedModel:
+        """This model or a relative, such as its base, in the precision of this model's verdict."""
+        return LoadedModel(target, self.placement, self.precision)
+
+    def tokenise(
+        self, sources: list[Source], options: DataOptions, trained: Prompting, quiet: bool = False
+    ) -> tuple[TokenStore, ChatFormat]:
+        """Data to score this model on, whose rows become prompts as `trained` says."""
+        if any(options[name] for name in prompting.COLUMN_OPTIONS):
+            trained = replace(trained, columns=None)
+        reading = continuation.as_trained(options, self.target, sources, trained)
+        return tokens_to_score(self.target, sources, reading, quiet, trained)
+
+
+def model_name(model: PathLike) -> str:
+    """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    raise ModelError(
+        f"The model is an object of the type {type(model).__name__}, and tunesmith loads the "
+        "weights itself, so that they fit in memory.",
+        "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
+    )
