@@ -104,7 +104,7 @@ def test_line_numbers_are_not_trained(tmp_path, mark):
 def test_code_that_cat_joined_with_no_paths_is_code_too(tmp_path):
     text = "".join(map(inspect.getsource, (textwrap, json.decoder, json.encoder)))
     (path := tmp_path / "all.txt").write_text(text, encoding="utf-8")
-    assert dumps.is_one(str(path), None)
+    assert dumps.is_a_dump(str(path), None)
     assert [record.value for record in dumps.read(File(str(path)))] == [Code("all.txt", text)]
 
 
@@ -123,4 +123,4 @@ def test_code_that_cat_joined_with_no_paths_is_code_too(tmp_path):
 )
 def test_other_text_is_not_taken_for_a_codebase(tmp_path, text):
     (path := tmp_path / "notes.txt").write_text(text)
-    assert not dumps.is_one(str(path), None)
+    assert not dumps.is_a_dump(str(path), None)

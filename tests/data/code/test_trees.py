@@ -165,14 +165,14 @@ def test_the_files_are_those_that_git_would_add(outer, inner):
             "*.py",
         ]
         listed = subprocess.check_output(command, cwd=root, text=True).split()
-        assert {entry.heading for entry in trees.entries_of(root)} == set(listed)
+        assert {entry.heading for entry in trees.files_in(root)} == set(listed)
 
 
 def test_a_folder_in_a_repository_follows_the_rules_above_it(tmp_path):
     files = {".git/HEAD": "", ".gitignore": "b.py\nenv/\n", "src/a.py": "1", "src/b.py": "2"}
     root = tree(tmp_path, files | {"env/lib/b.py": "3"})
-    assert [entry.heading for entry in trees.entries_of(root / "src")] == ["a.py"]
-    assert [entry.heading for entry in trees.entries_of(root / "env/lib")] == ["b.py"]
+    assert [entry.heading for entry in trees.files_in(root / "src")] == ["a.py"]
+    assert [entry.heading for entry in trees.files_in(root / "env/lib")] == ["b.py"]
 
 
 @pytest.mark.parametrize("name", SECRETS)

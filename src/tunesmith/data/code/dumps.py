@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from tunesmith.data.code import languages, trees
@@ -68,14 +69,14 @@ _FEWEST_LINES = 20
 _RARE, _FEW_STATEMENTS, _MANY_STATEMENTS = 0.005, 0.2, 0.55
 
 
-def is_one(name: str, encoding: str | None) -> bool:
-    """Whether a text file holds a codebase. If it cannot be read, its own reader says why."""
-    if (suffix := suffix_of(name)) not in ("", ".txt", ".md", ".xml"):
+def is_a_dump(name: str, encoding: str | None) -> bool:
+    """Return whether a text file holds a codebase. If it is unreadable, its reader says why."""
+    suffix = suffix_of(name)
+    if suffix not in ("", ".txt", ".md", ".xml"):
         return False
     try:
         file = File(name, encoding)
-        with file.text() as text:
-            start = "" if file.is_binary else text.read(_SAMPLE)
+        start = "" if file.is_binary else file.head(_SAMPLE)
     except DataError:
         return False
     if parts := _parts(start):
@@ -90,10 +91,11 @@ def read(file: File) -> Iterator[Record]:
     """Yield each source file as its folder would, numbered by the line of its header."""
     text = file.whole_text("a codebase in one file")
     if not (parts := _parts(text)):
-        yield from _unnamed(text, os.path.basename(file.name))  # noqa: PTH119
+        yield from _unnamed(text, Path(file.name).name)
         return
     seen: set[bytes] = set()
-    for line, path, code in sorted(parts, key=lambda part: trees.place_of(part.path)):
+    parts.sort(key=lambda part: (Path(part.path).parent.parts, Path(part.path).name))
+    for line, path, code in parts:
         if reason := trees.fault_in_text(path, code, seen):
             yield Record(line, Unreadable(f"left out, as {reason}", is_broken=False), 0, path)
         else:
@@ -101,7 +103,7 @@ def read(file: File) -> Iterator[Record]:
 
 
 def _parts(text: str) -> list[_Part]:
-    """The files in a text, by the layout whose header comes first, or none if no layout fits."""
+    """Return the files in a text, by the layout whose header comes first, if any layout fits."""
     found = ((re.search(layout.header, text, re.M), layout) for layout in _layouts(text))
     starts = [(header.start(), layout) for header, layout in found if header]
     for start, layout in sorted(starts, key=lambda pair: pair[0]):
@@ -137,7 +139,7 @@ def _split(text: str, layout: _Layout) -> list[_Part]:
 
 
 def _root(paths: list[str]) -> str:
-    """The codebase's own folder, with its slash, if every path begins with that."""
+    """Return the codebase's own folder, with its slash, if every path begins with that."""
     if paths[0].startswith("./"):
         return ""
     shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # noqa: RUF071
@@ -145,7 +147,7 @@ def _root(paths: list[str]) -> str:
 
 
 def _as_written(body: str) -> str:
-    """A file's text without what the tools add: blank lines, placeholders and line numbers."""
+    """Return a file's text without the blank lines, placeholders and numbers that tools add."""
     lines = [] if _PLACEHOLDER.fullmatch(body) else body.rstrip("\n").split("\n")
     if all(re.match(rf" *{n}(: |  |:?$)", line) for n, line in enumerate(lines, 1)):
         lines = [re.sub(r" *\d+(: |  |:?$)", "", line, count=1) for line in lines]
@@ -153,19 +155,19 @@ def _as_written(body: str) -> str:
 
 
 def _reads_as_code(text: str) -> bool:
-    """Whether a text with no paths in it is source code."""
+    """Return whether a text with no paths in it is source code."""
     if text.count("\n") < _FEWEST_LINES or _share(_STATEMENT, text) < _MANY_STATEMENTS:
         return False
     return _share(_DEFINITION, text) > 0 and not _has_fences(text)
 
 
 def _has_fences(text: str) -> bool:
-    """Whether a text has more of Markdown's code fences than a README among code would give it."""
+    """Return whether a text has more Markdown fences than a README among code would give it."""
     return text.count("\n```") > _RARE * text.count("\n")
 
 
 def _share(pattern: re.Pattern[str], text: str) -> float:
-    """The share of a text's characters, comments aside, that are in lines that match."""
+    """Return the share of a text's characters, comments aside, that are in lines that match."""
     lines = [line.strip() for line in _COMMENT.sub("", text).splitlines()]
     matching = sum(len(line) for line in lines if pattern.search(line, 0, 200))
     return matching / max(sum(map(len, lines)), 1)

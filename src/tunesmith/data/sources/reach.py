@@ -20,7 +20,7 @@ class Reach:
 
     @classmethod
     def of(cls, folder: Path, data_root: str | None) -> Self:
-        """The reach of data in `folder`: that folder, and the one that `--data-root` names."""
+        """Return the reach of data in `folder`: that folder, and the one that `--data-root` names."""
         return cls(folder.absolute()).with_roots(folder, *named_roots(data_root))
 
     def with_roots(self, *roots: Path) -> Self:
@@ -29,7 +29,7 @@ class Reach:
         return type(self)(self.folder, (*self.roots, *real, *blobs))
 
     def allows(self, path: Path) -> bool:
-        """Whether a path is under one of the roots, once `..` and every link are followed."""
+        """Return whether a path is under one of the roots, once `..` and every link are followed."""
         return any(map(_real(path).is_relative_to, self.roots))
 
     def remedy_for(self, *paths: Path) -> str:
@@ -42,10 +42,11 @@ class Reach:
 
 
 def named_roots(data_root: str | None) -> list[Path]:
-    """The folder that `--data-root` names, if it was given."""
+    """Return the folder that `--data-root` names, if it was given."""
     if data_root is None:
         return []
-    if not os.path.isdir(root := os.path.expanduser(data_root)):  # noqa: PTH111, PTH112
+    root = os.path.expanduser(data_root)  # noqa: PTH111
+    if not os.path.isdir(root):  # noqa: PTH112
         raise ConfigError(f"--data-root {data_root}: no such folder.", "Check the path.")
     return [Path(root)]
 
@@ -55,9 +56,8 @@ def _real(path: Path) -> Path:
 
 
 def _hub_blobs(folder: Path) -> list[Path]:
-    """Where files really are, if `folder` is in the Hub's cache, whose snapshots are all links."""
+    """Return where the links lead, if `folder` is a snapshot in the Hub's cache."""
     for parent in folder.parents:
         if _HUB_SNAPSHOT.fullmatch(f"{parent.parent.name}/{parent.name}"):
-            repository = parent.parent
-            return [repository / "blobs", repository.parent / "blobs"]
+            return [parent.parent / "blobs", parent.parent.parent / "blobs"]
     return []

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,18 +13,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunesmith import remote
-from tunesmith.data.readers import records
+from tunesmith.data.readers import json_files, records
 from tunesmith.data.readers.files import suffix_of
-from tunesmith.data.readers.json_files import parse
-from tunesmith.data.readers.records import Hints, Record, Unreadable
-from tunesmith.data.sources import objects
-from tunesmith.data.sources.objects import MapRecord, Rows
+from tunesmith.data.readers.records import Hints, Record, Records, Unreadable
+from tunesmith.data.sources import named, objects
+from tunesmith.data.sources.source import MapRecord, RowSet, Source, mapped, spooled
 from tunesmith.errors import DataError, TunesmithError, gist
 
-# A window ends with the row that reaches either. They decide the order, so they never change.
+# A window ends with the row that reaches either size. They decide the order, so never change them.
 WINDOW_ROWS, WINDOW_CHARACTERS = 4096, 2**23
 
-_UNNAMED = "<stream>"
 _BLANK = Unreadable("it is blank")
 
 State = dict[str, Any] | None
@@ -38,14 +35,14 @@ class Place:
 
     number: int = 0
     epoch: int = 0
-    row: int = 0  # so many come before it in this epoch
-    state: State = None  # the dataset's own, which can skip them without reading
+    row: int = 0  # how many rows come before the window in this epoch
+    state: State = None  # the dataset's own, with which it can skip those rows unread
     fingerprint: str | None = None  # of its rows, once they have been read
 
 
 class Window(NamedTuple):
     place: Place
-    rows: Rows
+    rows: RowSet
     after: Place
 
 
@@ -56,19 +53,25 @@ class Stream:
     name: str
     open: Callable[[State], Reading]
     map_record: MapRecord | None = None
-    given: str | None = None  # its DATA, if it has a name
     on_ray: bool = False
-    splits: tuple[str, ...] = ()  # all those that its dataset has
 
     def windows(self, place: Place) -> Iterator[Window]:
         """Yield windows from `place` on, without end. The first must match its fingerprint."""
         # A shuffled dataset's state leaves out its buffer, and only the rows can show that.
         for state in [place.state, None] if place.state else [None]:
-            found = self._windows(place, state)
-            first = next(found)
-            if place.fingerprint in (None, first.place.fingerprint):
-                yield first
-                yield from found
+            try:
+                found = self._windows(place, state)
+                first = next(found)
+                if place.fingerprint in (None, first.place.fingerprint):
+                    yield first
+                    yield from found
+            except TunesmithError:
+                raise
+            except Exception as error:  # the user's own code may run in a dataset
+                raise DataError(
+                    f"{self.name} cannot be read on: {type(error).__name__}: {gist(error)}.",
+                    "Mend that. A run that has begun goes on from there with `resume`.",
+                ) from error
         raise DataError(
             f"{self.name} gives other rows from row {place.row + 1:,} on than it did before.",
             "A stream must repeat its order: give its shuffle a seed, and leave its files as "
@@ -77,89 +80,61 @@ class Stream:
 
     def _windows(self, place: Place, state: State) -> Iterator[Window]:
         while True:
-            with self._explained():
-                rows, tell = self.open(state)
-                found = records.numbered(
-                    islice(rows, 0 if state else place.row, None), place.row + 1
-                )
-                while taken := _one_window(found):
-                    rows_read = replace(self._spooled(taken), on_ray=self.on_ray)
-                    after = Place(place.number + 1, place.epoch, taken[-1].row, _plain(tell()))
-                    yield Window(
-                        replace(place, fingerprint=rows_read.fingerprint), rows_read, after
-                    )
-                    place = after
+            rows, tell = self.open(state)
+            found = records.numbered(islice(rows, 0 if state else place.row, None), place.row + 1)
+            while taken := _one_window(found):
+                window: Records = iter(taken)
+                if self.map_record:
+                    window = mapped(window, self.map_record, self.name)
+                row_set = spooled(window, self.on_ray)
+                after = Place(place.number + 1, place.epoch, taken[-1].row, _as_json(tell()))
+                yield Window(replace(place, fingerprint=row_set.fingerprint), row_set, after)
+                place = after
             if not place.row:
                 raise DataError(f"{self.name}: it has no rows.", "Name another dataset or split.")
             place, state = Place(place.number, place.epoch + 1), None
 
-    def _spooled(self, taken: list[Record]) -> Rows:
-        if self.map_record:
-            return objects.mapped(iter(taken), self.map_record, self.name)
-        return objects.spooled(iter(taken))
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except TunesmithError:
-            raise
-        except Exception as error:  # the user's own code may run in it
-            raise DataError(
-                f"{self.name} cannot be read on: {type(error).__name__}: {gist(error)}.",
-                "Mend that. A run that has begun goes on from there with `resume`.",
-            ) from error
-
-
-def is_one(data: object) -> bool:
-    """Return whether DATA is an object that can only be streamed."""
-    return objects.is_streaming(data) or objects.is_on_ray(data)
+def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Source:
+    """Return the source for a Ray or streaming dataset, a Hub id, or JSONL or Parquet files."""
+    name, given = "<stream>", None
+    if isinstance(data, str | os.PathLike):
+        name = os.fspath(data)
+        data, given = _load(name, hints)
+    elif not objects.is_a_stream(data):
+        problem = "This data is in memory, so it cannot be streamed."
+        raise DataError(problem, "Leave `stream` out, or give a streaming dataset.")
+    data, splits = objects.choose_split(data, name, hints)
+    opener = partial(_open_lines if isinstance(data, str) else _open_dataset, data, hints)
+    stream = Stream(name, opener, map_record, objects.is_on_ray(data))
+    first = next(stream.windows(Place())).rows
+    given = None if map_record else given
+    return Source(name, rows=first, given=given, stream=stream, splits=splits)
 
 
-def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Stream:
-    """Return a stream of a Ray or streaming dataset, a Hub id, or JSONL or Parquet files."""
-    if objects.is_on_ray(data):
-        return Stream(_UNNAMED, lambda _: (objects.rows_on_ray(data), dict), map_record, None, True)
-    if objects.is_streaming(data):
-        dataset = objects.of_split(data, _UNNAMED, hints)
-        opener = partial(_open_dataset, dataset)
-        return Stream(_UNNAMED, opener, map_record, splits=tuple(objects.splits_in(data, hints)))
-    if not isinstance(data, str | os.PathLike):
-        raise DataError(
-            "This data is in memory, and no stream.",
-            "Leave `stream` out, or give a streaming dataset.",
-        )
-    name = os.fspath(data)
+def _load(name: str, hints: Hints) -> tuple[Any, str]:
+    """Return a streaming dataset or a pattern of JSONL files, and a name for it from any folder."""
     if remote.is_url(name) and remote.Remote(name).url != name.rstrip("/"):
         raise DataError("A link with a query cannot be streamed.", "Leave --stream out.")
     where = name if "://" in name else str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111
     if suffix_of(name) in (".jsonl", ".ndjson"):
-        return Stream(
-            name, partial(_open_lines, where, hints.encoding or "utf-8"), map_record, where
-        )
-    dataset, given = _load(name, where, hints)
-    opener = partial(_open_dataset, objects.of_split(dataset, name, hints))
-    return Stream(name, opener, map_record, given, splits=tuple(objects.splits_in(dataset, hints)))
-
-
-def _load(name: str, where: str, hints: Hints) -> tuple[Any, str]:
+        return where, where
     import datasets
 
     with objects.explained(name):
         if suffix_of(name) == ".parquet":
             return datasets.load_dataset("parquet", data_files=where, streaming=True), where
         if remote.is_url(name) or Path(where).exists():
-            raise DataError(
-                f"{name} cannot be streamed.",
-                "Name a Hub dataset, or JSONL or Parquet files, as `folder/*.jsonl` in quotes.",
-            )
-        if not (hub_id := (remote.hub_id_of(name) or "").removeprefix("datasets/")):
-            raise objects.no_such_file(name)
+            remedy = "Name a Hub dataset, or JSONL or Parquet files, as `folder/*.jsonl` in quotes."
+            raise DataError(f"{name} cannot be streamed.", remedy)
+        hub_id = (remote.hub_id_of(name) or "").removeprefix("datasets/")
+        if not hub_id:
+            raise named.no_such_file(name)
         dataset = datasets.load_dataset(hub_id, hints.subset, streaming=True)
         return dataset, f"hf://datasets/{hub_id}"
 
 
-def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
+def _open_lines(pattern: str, hints: Hints, state: State) -> Reading:
     """Read JSONL files. `datasets` would turn text into dates, and stop at a broken row."""
     import fsspec
 
@@ -173,12 +148,10 @@ def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
                 lines = io.BufferedReader(file, 2**20)
                 while line := lines.readline(records.MAX_CHARACTERS + 1):
                     if len(line) > records.MAX_CHARACTERS:
-                        raise DataError(
-                            f"{closed.path}: a row of over {records.MAX_CHARACTERS:,} bytes.",
-                            "Split it into several.",
-                        )
+                        problem = f"{closed.path}: a row of over {records.MAX_CHARACTERS:,} bytes."
+                        raise DataError(problem, "Split it into several.")
                     place["byte"] += len(line)
-                    yield _parsed(line, encoding)
+                    yield _parsed(line, hints.encoding or "utf-8")
             place.update(file=place["file"] + 1, byte=0)
 
     return rows(), place.copy
@@ -186,27 +159,26 @@ def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
 
 def _parsed(line: bytes, encoding: str) -> object:
     try:
-        return parse(line.decode(encoding)) if line.strip() else _BLANK
+        return json_files.parse(line.decode(encoding)) if line.strip() else _BLANK
     except UnicodeDecodeError:
         return Unreadable(f"it is not valid {encoding.upper()}; name its encoding with --encoding")
 
 
-def _open_dataset(dataset: Any, state: State) -> Reading:
+def _open_dataset(dataset: Any, hints: Hints, state: State) -> Reading:
     from tunesmith.data.readers.columnar import class_features, with_class_names
 
+    if objects.is_on_ray(dataset):  # which has no state, and is read up to the place
+        return objects.each_row(dataset, hints), dict
     dataset = copy.copy(dataset)
     dataset.__dict__ = dict(vars(dataset))  # else shared, and it would begin at `state` ever after
     if state:
-        logging.getLogger("datasets.iterable_dataset").addFilter(_is_news)
+        # It warns of a lost shuffle buffer, which `Stream.windows` makes up for.
+        logger = logging.getLogger("datasets.iterable_dataset")
+        logger.addFilter(lambda record: "shuffle buffer" not in record.getMessage())
         dataset.load_state_dict(state)
     features = class_features(dataset.features.arrow_schema) if dataset.features else {}
-    named = (with_class_names(row, features) for row in dataset)
-    return map(records.without_nulls, named), dataset.state_dict
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Drop the warning about a lost shuffle buffer, which `Stream.windows` makes up for."""
-    return "shuffle buffer" not in record.getMessage()
+    rows = (with_class_names(row, features) for row in dataset)
+    return map(records.without_nulls, rows), dataset.state_dict
 
 
 def _one_window(found: Iterator[Record]) -> list[Record]:
@@ -219,7 +191,7 @@ def _one_window(found: Iterator[Record]) -> list[Record]:
     return taken
 
 
-def _plain(state: State) -> State:
+def _as_json(state: State) -> State:
     try:
         return json.loads(json.dumps(state)) or None
     except (TypeError, ValueError):
