@@ -10,7 +10,7 @@ import tunesmith
 from tests import keys, tiny
 from tests.data.remedies import trained
 from tunesmith.config import Settings
-from tunesmith.data.readers import cutting
+from tunesmith.data.readers import documents
 from tunesmith.data.secrets.removal import without_secrets
 from tunesmith.data.secrets.scanner import find_secrets
 
@@ -95,8 +95,8 @@ def test_no_border_between_passages_hides_a_secret(form, offset, filler):
     text, secret = keys.named(form)
     whole = f"{(filler * 800)[: 400 + offset]}\n{text}\n{filler * 1500}"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "PASSAGE", 700)
-        passages = list(cutting.passages([whole]))
+        patch.setattr(documents, "PASSAGE", 700)
+        passages = list(documents.passages([whole]))
     assert "".join(passages) == whole
     assert secret[-6:] not in "".join(without_secrets(passage)[0] for passage in passages)
 
@@ -139,7 +139,7 @@ def test_no_objective_stores_a_secret_unless_it_is_kept(llama, tmp_path, told, o
 
 
 def test_a_long_document_loses_its_secrets(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "PASSAGE", 300)
+    monkeypatch.setattr(documents, "PASSAGE", 300)
     (path := tmp_path / "notes.txt").write_text(f"The sea and the moon.\nUse {KEY}\n" * 20)
     found = tunesmith.inspect(llama, path, limit=0, max_length=64)
     assert "".join(trained(found)).count("[removed]") == 20

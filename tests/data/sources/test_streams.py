@@ -68,12 +68,19 @@ def test_each_row_comes_once_in_a_pass_and_those_held_out_never(train, llama, se
     assert run.summary.eval_loss_after < run.summary.eval_loss_before
 
 
+@pytest.fixture(scope="module")
+def whole_runs():
+    """The uninterrupted run on each kind of stream, once a test has trained it."""
+    return {}
+
+
 @pytest.mark.parametrize("step", [5, 8, 14])
 @pytest.mark.parametrize("kind", STREAMS)
-def test_resume_neither_repeats_nor_skips(train, monkeypatch, tmp_path, kind, step):
+def test_resume_neither_repeats_nor_skips(train, monkeypatch, tmp_path, whole_runs, kind, step):
     """Step 5 ends a window, and step 14 is in the second pass."""
     options = {"max_steps": 18, "eval_fraction": 0}
-    whole = train(rows=STREAMS[kind](), **options)
+    if kind not in whole_runs:
+        whole_runs[kind] = train(rows=STREAMS[kind](), **options).path
     with monkeypatch.context() as patch:
         stop_after(patch, step)
         with pytest.raises(Interrupted):
@@ -81,7 +88,7 @@ def test_resume_neither_repeats_nor_skips(train, monkeypatch, tmp_path, kind, st
     with pytest.raises(DataError, match="data=stream"):
         tunesmith.resume(tmp_path / "stopped")
     resumed = tunesmith.resume(tmp_path / "stopped", data=STREAMS[kind]())
-    tiny.assert_same_run(whole.path, resumed.path)
+    tiny.assert_same_run(whole_runs[kind], resumed.path)
 
 
 def test_an_endless_stream_is_read_only_just_ahead_and_leaves_little_on_disk(train, tmp_path):
@@ -161,9 +168,8 @@ def test_a_streamed_file_gives_the_tokens_of_one_that_is_read_whole(llama, tmp_p
     file.write_bytes(text.encode("utf-8-sig"))
     settings = Settings.parse({"stream": True})
     rules = Preprocessor(tiny.chat_of(llama), 64)
-    streamed, whole = (
-        prepare(find(file, settings), rules) for find in (find_training_sources, find_sources)
-    )
+    streamed = prepare(find_training_sources(file, settings), rules)
+    whole = prepare(find_sources(file), rules)
     assert streamed.column("content").tolist() == whole.column("content").tolist()
     assert [row.row for row in streamed.skipped] == [row.row for row in whole.skipped] == [7]
 

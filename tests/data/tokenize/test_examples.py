@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, Message
-from tunesmith.data.readers import cutting
+from tunesmith.data.readers import documents
 from tunesmith.data.tokenize.examples import (
     PromptTooLongError,
     encode_conversation,
@@ -156,7 +156,7 @@ def test_kept_special_tokens_are_real_and_never_doubled(tmp_path):
 def test_long_text_is_encoded_in_pieces_to_the_same_ids(chats, kind, monkeypatch):
     text = "".join(tiny.CORPUS).replace("? ", "?\n") * 3
     whole = chats[kind].tokenizer.encode(text)
-    monkeypatch.setattr(cutting, "PASSAGE", 30)
+    monkeypatch.setattr(documents, "PASSAGE", 30)
     assert chats[kind].tokenizer.encode(text) == whole
 
 

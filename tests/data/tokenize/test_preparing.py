@@ -14,7 +14,7 @@ import tunesmith
 from tests import tiny
 from tunesmith.config import DataOptions
 from tunesmith.data.batching.ordering import Subset, mix, places_in_step, split, steps_per_epoch
-from tunesmith.data.readers import cutting
+from tunesmith.data.readers import documents
 from tunesmith.data.sources.find import find_sources
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize import preparing, workers
@@ -141,7 +141,7 @@ def test_many_processes_give_the_store_that_one_does(store, tmp_path, monkeypatc
     rows = [*tiny.questions(60), {"frage": "?"}, {"question": "<|im_end|>", "answer": "cafÃ©"}]
     files = [tiny.write_rows(tmp_path / "rows.jsonl", rows * 2), tmp_path / "long.txt"]
     files[1].write_text("".join(tiny.CORPUS) * 9)
-    monkeypatch.setattr(cutting, "PASSAGE", 300)
+    monkeypatch.setattr(documents, "PASSAGE", 300)
     alone = store(files)
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr("loky.cpu_count", lambda: 2)
@@ -166,7 +166,7 @@ def test_a_long_file_read_in_passages_gives_the_examples_of_one_row(
     folder = tiny.save_tokenizer(tmp_path / "model", kind=kind, start=True)
     whole = store([{"text": text}], 32, folder)
     (tmp_path / "book.txt").write_text(text)
-    monkeypatch.setattr(cutting, "PASSAGE", 150)
+    monkeypatch.setattr(documents, "PASSAGE", 150)
     streamed = store(tmp_path / "book.txt", 32, folder)
     assert len(set(streamed.column("group"))) == streamed.files[0].read == 1
     for name in ("ids.bin", "trained.bin", "sequences.bin"):
@@ -176,8 +176,8 @@ def test_a_long_file_read_in_passages_gives_the_examples_of_one_row(
 @given(st.text(st.sampled_from("ab \n.字。")), st.integers(1, 9))
 def test_passages_join_up_to_the_text(text, block):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "PASSAGE", 3)
-        found = list(cutting.passages(text[i : i + block] for i in range(0, len(text), block)))
+        patch.setattr(documents, "PASSAGE", 3)
+        found = list(documents.passages(text[i : i + block] for i in range(0, len(text), block)))
     assert "".join(found) == text
     assert all(0 < len(passage) <= 6 for passage in found)
 
@@ -331,7 +331,7 @@ def test_ten_times_the_corpus_is_prepared_and_read_in_about_the_same_memory(
 ):
     """Of Python and numpy. Every buffer is shrunk, so that even the small corpus fills it."""
     monkeypatch.setattr("loky.cpu_count", lambda: 1)
-    monkeypatch.setattr(cutting, "PASSAGE", 2000)
+    monkeypatch.setattr(documents, "PASSAGE", 2000)
     monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 2000)
     monkeypatch.setattr("tunesmith.data.code.dumps._SAMPLE", 2**13)
     monkeypatch.setattr("tunesmith.data.readers.files._BLOCK", 2**13)

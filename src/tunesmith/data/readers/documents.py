@@ -8,13 +8,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tunesmith.data.readers import json_files, records
-from tunesmith.data.readers.cutting import passages
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Doubt, Hints, LimitError, Notice, Passage, Record
+from tunesmith.data.secrets.scanner import safe_cut
 from tunesmith.errors import DataError, gist
 
 MAX_PAGE_BYTES = 2**24  # of a PDF page's drawing instructions, unpacked
+PASSAGE = 2**17  # characters encoded at once; `tokenizers` needs about 100 bytes for each
 
+# No usual pre-tokenizer or merge reaches across these: a lone line end between a mark and a
+# letter, or failing that, the end of a word. Text with neither is cut where it must be.
+_CUTS = (re.compile(r"(?<=\S\n)(?=[^\W\d_])"), re.compile(r"(?<=[^\W_])(?=[ \n\u3002\uff0c])"))
 _MOST_GROWTH = 100  # of all pages' instructions, over the PDF's size
 _MOST_SCANS = 0.05  # of a PDF's pages: so few are taken for illustrations
 _STAMP = 100  # characters: a scan may bear a page number, or its scanner's name
@@ -98,6 +102,22 @@ def as_document(blocks: Iterable[str]) -> Iterator[Record]:
         yield Record(1, Passage(text, is_first, is_last=False), len(text))
         text, is_first = following, False
     yield Record(1, {"text": text} if is_first else Passage(text, False, is_last=True), len(text))
+
+
+def passages(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield a text in stretches of up to twice `PASSAGE` characters, cut where tokens end."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > 2 * PASSAGE:
+            window = (start + PASSAGE, start + 2 * PASSAGE)
+            found = filter(None, (cut.search(text, *window) for cut in _CUTS))
+            end = safe_cut(text, start, next((match.start() for match in found), window[0]))
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
 
 
 def _is_markup(start: str) -> bool:

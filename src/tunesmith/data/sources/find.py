@@ -49,9 +49,8 @@ def find_sources(
         else:
             name = "<records>" if len(parts) == 1 else f"<records {part + 1}>"
             reach = Reach.of(Path.cwd(), options.data_root).with_roots(*objects.caches())
-            found = [
-                replace(objects.source_of(item, name, RowFormats(options).hints), folder=reach)
-            ]
+            source = objects.source_of(item, name, RowFormats(options).hints)
+            found = [replace(source, folder=reach)]
         sources += [replace(source, part=part) for source in _warn_of_idle_options(found, options)]
     return [_mapped(source, map_record, options) for source in sources] if map_record else sources
 

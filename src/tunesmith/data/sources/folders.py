@@ -50,12 +50,8 @@ _DATA_SUFFIXES = {*ROW_SUFFIXES, *readers.DOCUMENT_SUFFIXES, ".doc", ".epub", ".
 _DATA_SUFFIXES |= {".ppt", ".pptx", ".rtf", ".xls", ".xlsm", ".zip"}
 _MOST_NAMED = 20
 
-_LOG, _BACKUP, _UNREADABLE, _NO_READER = (
-    "a log",
-    "a backup",
-    "unreadable",
-    "a format with no reader",
-)
+_LOG, _BACKUP = "a log", "a backup"
+_UNREADABLE, _NO_READER = "unreadable", "a format with no reader"
 # A file that is left out for one of these reasons may well be data, so the user is warned.
 _REMEDIES = {
     _UNREADABLE: "Check its permissions, or where the link leads",
@@ -230,8 +226,9 @@ def _litter(path: Path, root: Path) -> str | None:
     if _SYSTEM_NAME.fullmatch(path.name):
         return "the system's"
     if os.path.isdir(path):
-        is_a_tools = path.name in _TOOL_FOLDERS or os.path.exists(path / "pyvenv.cfg")
-        return "tunesmith's own" if is_our_output(path) else "a tool's" if is_a_tools else None
+        if path.name in _TOOL_FOLDERS or os.path.exists(path / "pyvenv.cfg"):
+            return "a tool's"
+        return "tunesmith's own" if is_our_output(path) else None
     if _LOG_NAME.fullmatch(path.name):
         return _LOG
     return _BACKUP if BACKUP_NAME.fullmatch(path.name) or _is_a_copy(path, root) else None

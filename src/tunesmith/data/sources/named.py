@@ -1,6 +1,6 @@
 """From the name of a file, a folder, a pattern, a URL or a Hub dataset to its sources."""
 # `os.path` answers where `Path` raises: for too long a name, or for one like `~name.csv`.
-# ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH207, PTH208
 
 import glob
 import logging

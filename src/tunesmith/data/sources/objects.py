@@ -46,17 +46,21 @@ def source_of(value: Any, name: str, hints: Hints) -> Source:
     value, splits = choose_split(value, name, hints)
     if _is(value, "datasets.Dataset") and value.format["type"] != "custom":
         return Source(name, rows=_rows_of_dataset(value), splits=splits)
-    rows = spooled(records.numbered(each_row(value, hints)), is_on_ray(value))
+    rows = spooled(records.numbered(_each_row(value, hints)), is_on_ray(value))
     return Source(name, rows=rows, splits=splits)
 
 
-def each_row(value: Any, hints: Hints) -> Iterator[Any]:
-    """Yield the rows of an object, in an order that repeats."""
+def rows_on_ray(dataset: Any) -> Iterator[Any]:
+    """Yield a Ray dataset's rows in an order that repeats, which by default they do not."""
+    dataset = dataset.copy(dataset, _deep_copy=True)
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+    yield from _rows_in(dataset.iter_batches(batch_format="pyarrow"))
+
+
+def _each_row(value: Any, hints: Hints) -> Iterator[Any]:
     if is_on_ray(value):
-        dataset = value.copy(value, _deep_copy=True)
-        dataset.context.execution_options.preserve_order = True
-        dataset.context.enable_progress_bars = False
-        yield from _rows_in(dataset.iter_batches(batch_format="pyarrow"))
+        yield from rows_on_ray(value)
     elif _is(value, "pyarrow.Table"):
         yield from _rows_in([value])
     elif _is(value, "pandas.DataFrame"):

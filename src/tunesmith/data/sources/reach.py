@@ -20,7 +20,7 @@ class Reach:
 
     @classmethod
     def of(cls, folder: Path, data_root: str | None) -> Self:
-        """Return the reach of data in `folder`: that folder, and the one that `--data-root` names."""
+        """Return the reach of data in `folder`: that folder, and any `--data-root`."""
         return cls(folder.absolute()).with_roots(folder, *named_roots(data_root))
 
     def with_roots(self, *roots: Path) -> Self:
@@ -29,7 +29,7 @@ class Reach:
         return type(self)(self.folder, (*self.roots, *real, *blobs))
 
     def allows(self, path: Path) -> bool:
-        """Return whether a path is under one of the roots, once `..` and every link are followed."""
+        """Return whether a path is under a root, once `..` and every link are followed."""
         return any(map(_real(path).is_relative_to, self.roots))
 
     def remedy_for(self, *paths: Path) -> str:

@@ -105,7 +105,9 @@ def open_stream(data: Any, hints: Hints, map_record: MapRecord | None) -> Source
         problem = "This data is in memory, so it cannot be streamed."
         raise DataError(problem, "Leave `stream` out, or give a streaming dataset.")
     data, splits = objects.choose_split(data, name, hints)
-    opener = partial(_open_lines if isinstance(data, str) else _open_dataset, data, hints)
+    opener = partial(_open_dataset, data)
+    if isinstance(data, str):
+        opener = partial(_open_lines, data, hints.encoding or "utf-8")
     stream = Stream(name, opener, map_record, objects.is_on_ray(data))
     first = next(stream.windows(Place())).rows
     given = None if map_record else given
@@ -134,7 +136,7 @@ def _load(name: str, hints: Hints) -> tuple[Any, str]:
         return dataset, f"hf://datasets/{hub_id}"
 
 
-def _open_lines(pattern: str, hints: Hints, state: State) -> Reading:
+def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
     """Read JSONL files. `datasets` would turn text into dates, and stop at a broken row."""
     import fsspec
 
@@ -151,7 +153,7 @@ def _open_lines(pattern: str, hints: Hints, state: State) -> Reading:
                         problem = f"{closed.path}: a row of over {records.MAX_CHARACTERS:,} bytes."
                         raise DataError(problem, "Split it into several.")
                     place["byte"] += len(line)
-                    yield _parsed(line, hints.encoding or "utf-8")
+                    yield _parsed(line, encoding)
             place.update(file=place["file"] + 1, byte=0)
 
     return rows(), place.copy
@@ -164,11 +166,11 @@ def _parsed(line: bytes, encoding: str) -> object:
         return Unreadable(f"it is not valid {encoding.upper()}; name its encoding with --encoding")
 
 
-def _open_dataset(dataset: Any, hints: Hints, state: State) -> Reading:
+def _open_dataset(dataset: Any, state: State) -> Reading:
     from tunesmith.data.readers.columnar import class_features, with_class_names
 
     if objects.is_on_ray(dataset):  # which has no state, and is read up to the place
-        return objects.each_row(dataset, hints), dict
+        return objects.rows_on_ray(dataset), dict
     dataset = copy.copy(dataset)
     dataset.__dict__ = dict(vars(dataset))  # else shared, and it would begin at `state` ever after
     if state:

@@ -17,7 +17,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from tunesmith import storage
-from tunesmith.data.readers.cutting import passages
+from tunesmith.data.readers.documents import passages
 from tunesmith.data.tokenize import loading
 from tunesmith.errors import ModelError
 from tunesmith.ops.sequence import starts_an_image
