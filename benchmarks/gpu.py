@@ -25,9 +25,8 @@ import torch
 from processes import GIB, HERE
 from random_models import SHAPES, random_model
 
-from tunesmith.backends import memory
 from tunesmith.backends.devices import Compute, choose_compute
-from tunesmith.backends.kernels import judge
+from tunesmith.backends.kernels import check_kernels
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward.base import sizes_of
 
@@ -64,8 +63,8 @@ def output_of(*arguments: object, deadline: float) -> list[str]:
 
 
 def machine(compute: Compute) -> Iterator[str]:
-    free = memory.free_bytes(compute.device) / GIB
-    name = torch.cuda.get_device_name() if compute.device.type == "cuda" else compute.device.type
+    free = compute.backend.free_bytes() / GIB
+    name = compute.backend.describe()
     yield f"{name}, {free:.0f} GiB free, {compute.precision}"
     yield f"{platform.platform()}, Python {platform.python_version()}, CUDA {torch.version.cuda}"
     wanted = ("tunesmith", "torch", "triton", "transformers", "peft", "bitsandbytes")
@@ -91,7 +90,7 @@ def device_tests(deadline: float) -> Iterator[str]:
 
 
 def kernels(compute: Compute, shape: str) -> Iterator[str]:
-    verdicts = judge(compute.device, compute.dtype, sizes_of(SHAPES[shape]))
+    verdicts = check_kernels(compute.backend, compute.dtype, sizes_of(SHAPES[shape]))
     for verdict in verdicts:
         timing = f"{verdict.speedup:.2f} times plain torch" if verdict.speedup else "not timed"
         outcome = verdict.fault or f"right, {timing}"
@@ -117,7 +116,7 @@ def speed(shape: str, compute: Compute, rows: int, length: int, deadline: float)
     stored = 2 * sum(weight.numel() for weight in build_skeleton(SHAPES[shape]).parameters())
     if time.monotonic() + stored / 2e8 > deadline:  # at a slow disk's rate
         raise UnfinishedError("out of time; try a larger --minutes")
-    if 1.2 * stored > memory.free_bytes(compute.device):
+    if 1.2 * stored > compute.backend.free_bytes():
         raise UnfinishedError("too large for this device to hold")
     if 1.2 * stored > shutil.disk_usage(tempfile.gettempdir()).free:
         raise UnfinishedError("too large for the temporary folder; set TMPDIR")

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import tunesmith
-from tunesmith.backends import matmul, memory
-from tunesmith.backends.devices import DTYPES
+from tunesmith.backends import BACKENDS, memory
+from tunesmith.backends.devices import DTYPES, matmul_rates
 from tunesmith.memory import model_shape
 from tunesmith.models.targets import find_target
 from tunesmith.ops.pack import Pack
@@ -22,7 +22,7 @@ SHAPES["cuda"] = [(8192, 8192, 8192)]
 
 def flops(model: str, data: str, settings: dict, tokens: Path) -> float:
     """A prefix that a step's examples share counts once. Writes the `tokens`, for a peer."""
-    sizes = model_shape.measure(find_target(model).base)
+    sizes = model_shape.ModelShape(find_target(model).base)
     found = tunesmith.inspect(model, data, limit=0, max_length=settings["max_length"]).examples
     tokens.write_text(json.dumps([[e.ids, e.trained] for e in found]))
     sequences = [TokenSequence(np.array(e.ids, np.int32), np.array(e.trained, bool)) for e in found]
@@ -41,8 +41,8 @@ def best_rate(device: str, dtype: torch.dtype) -> float:
     rates = []
     for rows, inputs, outputs in SHAPES[device]:
         x, weight = (torch.randn(n, inputs, device=device, dtype=dtype) for n in (rows, outputs))
-        for name in matmul.rates(torch.device(device), dtype):
-            names = {"matmul": matmul.BACKENDS[name], "x": x, "weight": weight}
+        for name in matmul_rates(BACKENDS[device], dtype).keys() - {"int16"}:
+            names = {"matmul": BACKENDS[device].matmuls[name], "x": x, "weight": weight}
             taken = timeit.repeat(
                 "matmul(x, weight, None)[0, 0].item()", number=1, repeat=10, globals=names
             )

@@ -58,7 +58,7 @@ def main() -> None:
         callbacks=[stopwatch],
     )
     trainer.train()
-    peak = memory.peak_bytes(memory.CPU)
+    peak = memory.peak_resident_bytes()
     trainer.model.save_pretrained(args.output / "adapter")
     print(json.dumps({"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}))
 

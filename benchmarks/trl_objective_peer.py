@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import stock_only  # noqa: F401
-import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
@@ -65,7 +64,7 @@ def main() -> None:
     else:
         trainer = trl.DPOTrainer(args=trl.DPOConfig(**options), **arguments)
     trainer.train()
-    peak = memory.peak_bytes(torch.device("cpu"))
+    peak = memory.peak_resident_bytes()
     trainer.model.save_pretrained(args.output / "adapter")
     print(json.dumps({"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}))
 

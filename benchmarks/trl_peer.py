@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from tunesmith.backends import memory
+from tunesmith.backends import BACKENDS, memory
 from tunesmith.backends.devices import DTYPES
 
 
@@ -82,7 +82,7 @@ def main() -> None:
         "began": stopwatch.began,
         "train_seconds": stopwatch.seconds,
         "later_seconds": stopwatch.seconds - stopwatch.first,
-        "peak_memory_bytes": memory.peak_bytes(torch.device(settings["device"])),
+        "peak_memory_bytes": BACKENDS[settings["device"]].peak_bytes(),
     }
     trainer.model.save_pretrained(args.output / ("adapter" if is_lora else "model"))
     print(json.dumps(figures))

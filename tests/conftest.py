@@ -22,7 +22,7 @@ from hypothesis import settings
 from tests import tiny
 from tunesmith.backends.cpu.matmul import objection
 from tunesmith.errors import ConfigError, Interrupted
-from tunesmith.ops.nf4 import bitsandbytes
+from tunesmith.ops.quantized import bitsandbytes
 from tunesmith.runs.metrics import Metrics
 
 with suppress(ConfigError):  # XLA's environment has neither

@@ -5,8 +5,8 @@ import torch
 
 from tests import tiny
 from tunesmith import storage
-from tunesmith.backends import matmul
-from tunesmith.backends.devices import Compute
+from tunesmith.backends import HOST, devices
+from tunesmith.backends.devices import Compute, matmul_rates
 from tunesmith.backends.memory import CPU
 from tunesmith.errors import FitError
 from tunesmith.models.forward import probe
@@ -20,7 +20,7 @@ FP32 = Compute(CPU, "fp32")
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setitem(matmul._SHAPES, "cpu", (16, 16, 16))
+    monkeypatch.setattr(HOST, "timed_matmul", (16, 16, 16))
 
 
 def chosen(config):
@@ -37,19 +37,19 @@ def failing(*_):
 
 def test_running_out_of_memory_while_timing_is_not_remembered(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(matmul.BACKENDS, "torch", out_of_memory)
+        patch.setitem(HOST.matmuls, "torch", out_of_memory)
         with pytest.raises(FitError, match="run the command again"):
-            matmul.rates(CPU, torch.float32)
-    assert matmul.rates(CPU, torch.float32)["torch"] > 0
+            matmul_rates(HOST, torch.float32)
+    assert matmul_rates(HOST, torch.float32)["torch"] > 0
 
 
 def test_a_back_end_that_failed_once_is_tried_again(monkeypatch):
-    if not matmul._has_onednn(torch.float32):
+    if "onednn" not in HOST.working_matmuls(torch.float32):
         pytest.skip("oneDNN does not work here")
     with monkeypatch.context() as patch:
         patch.setattr(torch.ops.mkldnn, "_linear_pointwise", failing)
-        assert "onednn" not in matmul.rates(CPU, torch.float32)
-    assert "onednn" in matmul.rates(CPU, torch.float32)
+        assert "onednn" not in matmul_rates(HOST, torch.float32)
+    assert "onednn" in matmul_rates(HOST, torch.float32)
 
 
 def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatch):
@@ -65,10 +65,10 @@ def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatc
 
 def test_findings_are_kept_until_the_code_changes(monkeypatch):
     config = tiny.config_of("llama")
-    found = matmul.rates(CPU, torch.float32), chosen(config)
-    monkeypatch.setattr(matmul, "_measure", lambda *_: {"torch": 1.0})
+    found = matmul_rates(HOST, torch.float32), chosen(config)
+    monkeypatch.setattr(devices, "_time_matmuls", lambda *_: {"torch": 1.0})
     monkeypatch.setattr(probe, "_compare", lambda *_: {"gradients": "they differ"})
-    assert (matmul.rates(CPU, torch.float32), chosen(config)) == found
+    assert (matmul_rates(HOST, torch.float32), chosen(config)) == found
     monkeypatch.setattr(storage, "code_digest", lambda: "other")
-    assert matmul.rates(CPU, torch.float32) == {"torch": 1.0}
+    assert matmul_rates(HOST, torch.float32) == {"torch": 1.0}
     assert chosen(config) is PlainForward

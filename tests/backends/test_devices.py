@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from tunesmith.backends import devices, matmul
+from tunesmith.backends import cpu, devices
 from tunesmith.errors import ConfigError
 
-CPU = torch.device("cpu")
+
+def chosen_matmul(asked):
+    return devices.choose_compute("cpu", "fp32", None, asked).matmul
 
 
 @pytest.mark.parametrize(
@@ -13,7 +15,7 @@ CPU = torch.device("cpu")
 def test_a_gpu_gets_bf16_only_in_hardware(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     compute = devices.choose_compute("auto", "auto", torch.bfloat16)
     assert (compute.device.type, compute.precision) == ("cuda", expected)
 
@@ -34,9 +36,9 @@ def test_a_cpu_gets_a_coarser_precision_only_if_it_is_faster_and_the_model_is_st
     monkeypatch, has_bf16, bf16, int16, stored, expected
 ):
     rates = {torch.bfloat16: {"torch": bf16}, torch.float32: {"torch": 1, "int16": int16}}
-    monkeypatch.setattr(devices, "cpu_features", lambda: {"avx512_bf16": has_bf16})
+    monkeypatch.setattr(cpu, "cpu_features", lambda: {"avx512_bf16": has_bf16})
     monkeypatch.setattr(devices, "objection", lambda: None)
-    monkeypatch.setattr(matmul, "_rates", lambda _, dtype: rates[dtype])
+    monkeypatch.setattr(devices, "matmul_rates", lambda _, dtype: rates[dtype])
     assert devices.choose_compute("cpu", "auto", stored).precision == expected
 
 
@@ -52,7 +54,7 @@ def test_int16_is_refused_where_it_cannot_run_and_auto_does_without(monkeypatch)
 def test_a_missing_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ConfigError, match="no cuda device"):
-        devices.choose_device("cuda")
+        devices.choose_backend("cuda")
 
 
 def absent(*_):
@@ -62,15 +64,15 @@ def absent(*_):
 @pytest.mark.parametrize("broken", [absent, lambda x, weight, _: x @ weight.T * 2])
 def test_a_back_end_that_is_absent_or_wrong_is_not_chosen(monkeypatch, tmp_path, broken):
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path))
-    monkeypatch.setitem(matmul.BACKENDS, "onednn", broken)
-    assert matmul.choose("auto", CPU, torch.float32) != "onednn"
+    monkeypatch.setattr(cpu.matmul, "onednn", broken)
+    assert chosen_matmul("auto") != "onednn"
     with pytest.raises(ConfigError, match="--matmul auto"):
-        matmul.choose("onednn", CPU, torch.float32)
+        chosen_matmul("onednn")
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(2.0, "onednn"), (1.05, "torch")])
 def test_the_faster_back_end_is_chosen_by_one_timing(monkeypatch, tmp_path, rate, expected):
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path))
     timings = [{"torch": 1.0, "onednn": rate}]
-    monkeypatch.setattr(matmul, "_measure", lambda *_: timings.pop())
-    assert [matmul.choose("auto", CPU, torch.float32) for _ in range(2)] == [expected] * 2
+    monkeypatch.setattr(devices, "_time_matmuls", lambda *_: timings.pop())
+    assert [chosen_matmul("auto") for _ in range(2)] == [expected] * 2

@@ -11,13 +11,15 @@ import pytest
 import torch
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
+from tunesmith.backends import BACKENDS
 from tunesmith.backends import kernels as choice
+from tunesmith.backends.base import Candidate
+from tunesmith.backends.cuda import Varlen, fla_delta_rule
 from tunesmith.errors import ConfigError
-from tunesmith.ops.delta_rule import by_fla
-from tunesmith.ops.kernels.table import REFERENCE
-from tunesmith.ops.kernels.trials import Sizes
-from tunesmith.ops.rope import rotate
+from tunesmith.ops.kernels import REFERENCE, Sizes
+from tunesmith.ops.rowwise import rotate
 
+CUDA = BACKENDS["cuda"]
 SIZES = Sizes(16, 24, 2, 1, 8, 8, 70)
 HYBRID = replace(SIZES, delta_rule=(1, 2, 64, 64))
 
@@ -27,18 +29,20 @@ def choose(cuda, monkeypatch, tmp_path):
     """Chooses as a new process would, with `kernel` as the only candidate, for RoPE."""
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path))
     monkeypatch.setenv("TUNESMITH_KERNELS", "auto")
-    monkeypatch.setattr(choice, "_MOST_TIMED_TOKENS", {"cuda": 72})
+    monkeypatch.setattr(CUDA, "timed_tokens", 72)
 
     def run(kernel, seconds=(2, 1)):
         """On the clock, the reference takes the first of `seconds` and the kernel the second."""
         ticks = itertools.cycle([0, seconds[0], 0, seconds[1]])
-        monkeypatch.setattr(choice, "perf_counter", lambda: next(ticks))
-        monkeypatch.setattr(choice, "_candidates", lambda *_: [("rope", "trial", lambda: kernel)])
-        choice._judged.cache_clear()
-        return choice.choose_kernels(torch.device(cuda), torch.float32, SIZES)
+        monkeypatch.setattr("tunesmith.backends.base.perf_counter", lambda: next(ticks))
+        monkeypatch.setattr(
+            CUDA, "kernels", lambda *_: [Candidate("rope", "trial", lambda: kernel)]
+        )
+        choice._check_all.cache_clear()
+        return choice.choose_kernels(CUDA, torch.float32, SIZES)
 
     yield run
-    choice._judged.cache_clear()
+    choice._check_all.cache_clear()
 
 
 def sound(*arguments):
@@ -89,23 +93,25 @@ def test_flash_linear_attention_is_used_only_if_it_is_right(cuda, monkeypatch, i
     for name in ("fla", "fla.ops.gated_delta_rule"):
         monkeypatch.setitem(sys.modules, name, package)
     monkeypatch.setenv("TUNESMITH_KERNELS", "fused")
-    monkeypatch.setattr(choice, "TRIALS", {"delta_rule": choice.TRIALS["delta_rule"]})
-    monkeypatch.setattr(choice.Varlen, "suits", lambda *_: False)
-    choice._judged.cache_clear()
-    kernels = choice.choose_kernels(torch.device(cuda), torch.float16, HYBRID)
-    choice._judged.cache_clear()
+    monkeypatch.setattr(Sizes, "operations", ["delta_rule"])
+    monkeypatch.setattr(Varlen, "suits", lambda *_: False)
+    choice._check_all.cache_clear()
+    kernels = choice.choose_kernels(CUDA, torch.float16, HYBRID)
+    choice._check_all.cache_clear()
     assert ("flash-linear-attention" in str(kernels)) == is_right
 
 
 def test_the_real_flash_linear_attention_passes_its_check(cuda):
     pytest.importorskip("fla")
-    error = choice.error_of("delta_rule", by_fla(), torch.device(cuda), torch.bfloat16, HYBRID)
+    error = choice.error_of(
+        "delta_rule", fla_delta_rule(), torch.device(cuda), torch.bfloat16, HYBRID
+    )
     assert error <= choice.TOLERANCE[torch.bfloat16]
 
 
 def test_the_variable_switches_kernels_off_or_is_refused(cuda, monkeypatch):
     monkeypatch.setenv("TUNESMITH_KERNELS", "reference")
-    assert choice.choose_kernels(torch.device(cuda), torch.float32, SIZES) == REFERENCE
+    assert choice.choose_kernels(CUDA, torch.float32, SIZES) == REFERENCE
     monkeypatch.setenv("TUNESMITH_KERNELS", "off")
     with pytest.raises(ConfigError, match="auto, fused, reference"):
-        choice.choose_kernels(torch.device(cuda), torch.float32, SIZES)
+        choice.choose_kernels(CUDA, torch.float32, SIZES)

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tunesmith.backends import memory
+from tunesmith.backends import BACKENDS, HOST, memory
 
 
 def test_a_failed_backward_pass_lets_go_of_its_tensors():
@@ -19,9 +19,9 @@ def test_a_failed_backward_pass_lets_go_of_its_tensors():
         return weakref.ref(hidden.untyped_storage())
 
     saved = fail()
-    memory.release(memory.CPU)
+    HOST.release()
     assert saved() is not None, "torch now does this itself, so the empty backward pass can go"
-    memory.release_after_failure(memory.CPU)
+    HOST.release(after_failure=True)
     assert saved() is None
 
 
@@ -37,14 +37,15 @@ def test_a_mac_s_gpu_has_no_more_room_than_the_system_has_left(monkeypatch, avai
     monkeypatch.setattr(memory, "_container_room", list)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2)
-    assert memory.free_bytes(torch.device("mps")) == expected
+    assert BACKENDS["mps"].free_bytes() == expected
 
 
 def test_a_mac_s_cache_is_emptied_when_it_has_grown_but_not_at_every_pass(monkeypatch):
-    limit, emptied = memory.MpsCacheLimit(2**40), []
+    embedding, emptied = torch.nn.Identity(), []
+    BACKENDS["mps"].limit_cache(embedding, lambda: 2**40)
     for held in (0, 2**41, 2**41, 2**41, 2**42):
         monkeypatch.setattr(torch.mps, "driver_allocated_memory", Mock(return_value=held))
         monkeypatch.setattr(torch.mps, "empty_cache", empty_cache := Mock())
-        limit.check()
+        embedding(None)
         emptied.append(empty_cache.called)
     assert emptied == [False, True, False, False, True]

@@ -8,18 +8,18 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from tunesmith.backends import world
+from tunesmith.backends import BACKENDS, world
 
 
 def work(meeting, kind, rank):
     """Both workers reduce once. Then rank 0 does so again, and rank 1 hangs."""
-    if kind == "cuda":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(world.backend_for(kind), meeting.as_uri(), world.TIMEOUT, 2, rank)
-    world.DEVICE_TIMEOUTS[kind] = timedelta(seconds=2)  # on a CPU, gloo stands in for NCCL
+    backend = BACKENDS[kind]
+    backend.select(rank)
+    dist.init_process_group(backend.process_group, meeting.as_uri(), world.TIMEOUT, 2, rank)
+    backend.collective_timeout = timedelta(seconds=2)  # on a CPU, gloo stands in for NCCL
     own, gradient = world.World.joined(), torch.ones(4, device=kind)
     own.all_reduce([gradient])
-    own.begin_work(gradient.device)
+    own.begin_work(backend)
     if rank:
         threading.Event().wait()
     own.all_reduce([gradient])

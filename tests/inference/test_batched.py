@@ -7,12 +7,12 @@ import torch
 
 from tests import tiny
 from tests.simulated.counts import counted
+from tunesmith.backends import HOST
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.inference.batched import write_all
 from tunesmith.inference.generate import ReplyStream, Request
 from tunesmith.inference.loaded import LoadedModel
-from tunesmith.memory import workload
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 
@@ -60,8 +60,8 @@ def test_each_reply_is_what_stock_transformers_writes_alone(tmp_path, family):
 
 
 def test_prompts_with_nothing_in_common_and_more_than_one_wave(llama, monkeypatch):
-    monkeypatch.setitem(workload.MOST_ROWS, "cpu", 4)
-    monkeypatch.setitem(workload._PACK_TOKENS, "cpu", (20, 20))
+    monkeypatch.setattr(HOST, "most_rows", 4)
+    monkeypatch.setattr(HOST, "pack_tokens", (20, 20))
     replies = assert_as_stock(llama, requests(common=0))
     assert {reply.stopped for reply in replies} == {True, False}
 

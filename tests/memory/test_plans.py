@@ -17,9 +17,10 @@ from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
-from tunesmith.memory import estimate, model_shape, search, timing
-from tunesmith.memory.activations import Setup
-from tunesmith.memory.inputs import Job
+from tunesmith.memory import estimate, search, timing
+from tunesmith.memory.activations import LayerSetup
+from tunesmith.memory.job import PlannedJob
+from tunesmith.memory.model_shape import ModelShape
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
 from tunesmith.models.forward import tiny_config
@@ -29,7 +30,7 @@ from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.structure import decoder_layers
-from tunesmith.ops.kernels.table import Kernels
+from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
 
 GIB = 2**30
@@ -76,7 +77,7 @@ def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
     config = transformers.LlamaConfig(dtype="bfloat16", **sizes)
     machine = machines.other_machine("t4", None, None)
     work = Workload(2048, 2048, step_tokens=2048, mean_length=2048)
-    job = Job(model_shape.measure(source_of(config)), work, machine, "lora", True, rank=16)
+    job = PlannedJob(ModelShape(source_of(config)), work, machine, "lora", True, rank=16)
     options = tunesmith.config.MemoryOptions(2048, stream_layers=32)
     roomy = replace(job, machine=replace(machine, host_budget=64 * GIB))
     uncached = 13.9e9 - machine.host_budget  # at the least, and read in both passes
@@ -92,7 +93,7 @@ def test_bf16_on_a_t4_gets_a_warning_and_a_longer_time(llama, data, told):
 
 
 def test_a_plan_for_another_machine_needs_no_bitsandbytes_here(llama, data, monkeypatch):
-    monkeypatch.setattr("tunesmith.ops.nf4.bitsandbytes", None)
+    monkeypatch.setattr("tunesmith.setup.run_spec.bitsandbytes", None)
     assert tunesmith.plan(llama, data, hardware="t4", quantize="nf4").fits
 
 
@@ -148,7 +149,7 @@ def test_unknown_hardware_and_sizes_are_refused(seven_b, options):
         tunesmith.plan(seven_b, **options)
 
 
-SIZES = model_shape.measure(source_of(LLAMA_2_7B))
+SIZES = ModelShape(source_of(LLAMA_2_7B))
 
 
 @given(
@@ -161,7 +162,9 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
     work = Workload(
         length, 4 * length, step_tokens=8 * length, mean_length=length, longest_held_out=length
     )
-    job = Job(SIZES, work, machines.other_machine(name, None, gib * GIB), method, True, rank=16)
+    job = PlannedJob(
+        SIZES, work, machines.other_machine(name, None, gib * GIB), method, True, rank=16
+    )
     chosen = search.choose(job, {})
     roomier = replace(job, machine=replace(job.machine, budget=2 * gib * GIB))
     if search.fits(job, chosen):
@@ -177,7 +180,7 @@ def test_a_plan_fits_when_any_can_and_more_memory_is_never_slower(name, method, 
 
 
 def test_a_layer_is_measured_whole_when_its_weights_are_multiplied_in_blocks():
-    saved = SIZES.activations.saved(Setup("fp32", False, True, (), False, False))
+    saved = SIZES.activations.saved(LayerSetup("fp32", False, True, (), False, False))
     width, inner = LLAMA_2_7B.hidden_size, LLAMA_2_7B.intermediate_size
     # Two norms' inputs and outputs; q, k, v and attention's output; gate, SiLU, up and product.
     assert saved.per_token == pytest.approx(4 * (8 * width + 4 * inner), rel=0.01)
@@ -212,7 +215,7 @@ def saved_by_a_layer(family, method, compute):
     if compute.device.type != "mps":
         kernels = Kernels(Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32"))
         if compute.device.type == "cpu":
-            kernels = choose_kernels(compute.device, torch.float32, sizes_of(model.config))
+            kernels = choose_kernels(compute.backend, torch.float32, sizes_of(model.config))
         fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), kernels)
     weights, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
@@ -227,7 +230,7 @@ def saved_by_a_layer(family, method, compute):
     machine = replace(
         machine, kind=compute.device.type, has_cpu_kernels="C" in fusion.kernels.names.values()
     )
-    job = Job(model_shape.measure(source), Workload(200, 200), machine, method, True, rank=1)
+    job = PlannedJob(ModelShape(source), Workload(200, 200), machine, method, True, rank=1)
     job = replace(job, blocks=fusion.blocks)
     measured = sum(size for address, size in kept.items() if address not in weights)
     return estimate._saved_by_layer(job, 200), measured
@@ -264,7 +267,7 @@ def test_a_container_s_limit_is_the_budget(tmp_path, monkeypatch, files):
         (tmp_path / name).write_text(str(content))
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert memory.free_bytes(memory.CPU) == 1.5 * GIB
+    assert memory.free_on_host() == 1.5 * GIB
 
 
 def test_a_70b_model_is_sharded_over_64_gpus_and_marked_as_an_estimate(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests import tiny
-from tunesmith.ops.int8 import Int8
+from tunesmith.ops.quantized import Int8
 
 
 def error(ours, exact):

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.ops.test_attention import by_definition
+from tunesmith.backends.cpu import kernels
 from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.kernels import REFERENCE
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
 
@@ -19,7 +21,7 @@ def assert_decodes_large_scores(device, dtype):
     q[..., 0], k[..., 0] = 300, 400
     q, k, v = (x.to(dtype) for x in (q, k, v))
 
-    cache = KVCache([4, 3], common=2, new=1, device=device)
+    cache = KVCache([4, 3], common=2, new=1, device=device, kernel=REFERENCE.attention)
     cache.begin_prefill(pack.to(device))
     cache.fill("layer", k[:-2].to(device), v[:-2].to(device), spec)
     cache.begin_step([10, 11])
@@ -51,7 +53,7 @@ def test_rows_that_share_slots_decode_as_if_alone_when_others_leave(tails, in_a_
     table = torch.randn(3, 11, 9, 2, 16)  # of queries, keys and values, by token and position
     prompts = list(map(tiny.sequence, rows))
     common = prompts[0].shared_with(prompts[-1])
-    cache = KVCache(list(map(len, rows)), common, 3, torch.device("cpu"), uses_cpu_kernel=True)
+    cache = KVCache(list(map(len, rows)), common, 3, torch.device("cpu"), kernels.attention)
     for first in range(0, len(rows), in_a_pack):
         cache.begin_prefill(pack := Pack.of(prompts[first : first + in_a_pack]))
         cache.fill("layer", *table[1:, pack.ids, pack.positions], spec)

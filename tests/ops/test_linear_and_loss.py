@@ -5,20 +5,19 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests import tiny
-from tunesmith.backends import matmul
+from tunesmith.backends import HOST
 from tunesmith.ops import loss
-from tunesmith.ops.cross_entropy import Shaping
-from tunesmith.ops.dropout import keep_mask
-from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.linear import Gate, Lora, Projection, linear
+from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.rowwise import GateKernel, keep_mask
 
 
-@pytest.fixture(params=matmul.BACKENDS)
+@pytest.fixture(params=["torch", "onednn", "native"])
 def backend(request):
-    if request.param not in matmul.rates(torch.device("cpu"), torch.float32):
+    if request.param not in HOST.working_matmuls(torch.float32):
         pytest.skip(f"{request.param} does not work here")
-    return matmul.BACKENDS[request.param]
+    return HOST.matmuls[request.param]
 
 
 def leaves(*shapes):
@@ -69,7 +68,7 @@ def test_a_gated_input_is_made_again_for_the_backward_pass(backend, name, inputs
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.3, None), (0.3, 2.0)])
 @pytest.mark.parametrize("rows_in_chunk", [1, 7, 1000])
 def test_chunked_loss_equals_cross_entropy(backend, monkeypatch, rows_in_chunk, scale, softcap):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 300 * rows_in_chunk)
+    monkeypatch.setattr(HOST, "chunk_logits", 300 * rows_in_chunk)
     pack = Pack.of(tiny.sequences())
     hidden, weight, bias = inputs = leaves((len(pack.ids), 8), (300, 8), 300)
     head = loss.Head(weight, bias, Shaping(scale, softcap), backend)

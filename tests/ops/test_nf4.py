@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.quantized import Nf4
 
 
 def test_nf4_rounds_as_on_the_cpu_and_fetches_no_code(accelerator, monkeypatch):

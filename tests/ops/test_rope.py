@@ -1,7 +1,7 @@
 import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from tunesmith.ops.rope import rope, rotate
+from tunesmith.ops.rowwise import rope, rotate
 
 
 def test_rope_and_its_gradients_are_llamas():

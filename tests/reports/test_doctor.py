@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tunesmith
-from tunesmith.backends import installation, matmul
+from tunesmith.backends import HOST, installation
+from tunesmith.backends.devices import matmul_rates
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
 
@@ -96,10 +97,10 @@ def test_an_x86_python_on_apple_silicon(program, monkeypatch):
 
 
 def test_a_device_that_computes_wrong_numbers(monkeypatch):
-    matmul.rates(torch.device("cpu"), torch.float32)
-    for name in matmul.BACKENDS:
-        monkeypatch.setitem(matmul.BACKENDS, name, lambda x, weight, _: x @ weight.T * 1.01)
-    monkeypatch.setattr("tunesmith.backends.devices.has_native_bf16", lambda _: False)
+    matmul_rates(HOST, torch.float32)
+    for name in ("torch", "onednn", "native"):
+        monkeypatch.setitem(HOST.matmuls, name, lambda x, weight, _: x @ weight.T * 1.01)
+    monkeypatch.setattr("tunesmith.backends.cpu.cpu_features", dict)
     ok, found = finding("cpu")
     assert not ok
     assert "gradients differ" in found.detail

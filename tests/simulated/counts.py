@@ -16,7 +16,7 @@ _SOURCE = str(Path(tunesmith.__file__).parent)
 class Site(NamedTuple):
     """An operation, and the innermost line of tunesmith that led to it."""
 
-    line: str  # such as "ops/norm.py:20". Autograd's own nodes count at the call to `backward`.
+    line: str  # such as "ops/loss.py:20". Autograd's own nodes count at the call to `backward`.
     operation: str
 
 

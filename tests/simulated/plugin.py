@@ -41,10 +41,10 @@ def pytest_collection_finish(session):
     """Install the card only now, so that what the tests import has seen no GPU as it loaded."""
     if card := _card(session.config):
         from tests.simulated import runtime
-        from tunesmith.backends import matmul
+        from tunesmith.backends import BACKENDS
 
         runtime.install(card)
-        matmul._SHAPES[card.kind] = (64, 64, 64)  # a GPU's would take this CPU minutes to time
+        BACKENDS[card.kind].timed_matmul = (64, 64, 64)  # a GPU's would take this CPU minutes
 
 
 def pytest_generate_tests(metafunc):

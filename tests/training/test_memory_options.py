@@ -13,11 +13,10 @@ from safetensors.torch import load_file
 
 import tunesmith
 from tests import tiny
-from tunesmith.backends import matmul, memory
+from tunesmith.backends import HOST, memory
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.models.weights.streaming import LayerStreamer
-from tunesmith.ops import matmul as products
-from tunesmith.ops.nf4 import bitsandbytes
+from tunesmith.ops.quantized import bitsandbytes
 from tunesmith.training import trainer
 from tunesmith.training.step import TrainStep
 
@@ -49,7 +48,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(products.BLOCK_VALUES, "cpu", 1000)
+    monkeypatch.setattr(HOST, "upcast_values", 1000)
 
 
 def levers_of(run):
@@ -118,7 +117,7 @@ def test_running_out_of_memory_in_mid_step_changes_only_rounding(
 
 
 def test_a_run_goes_on_without_onednn_once_that_has_run_out_of_memory(train, monkeypatch):
-    if "onednn" not in matmul.rates(torch.device("cpu"), torch.float32):
+    if "onednn" not in HOST.working_matmuls(torch.float32):
         pytest.skip("oneDNN does not work here")
     usual = train("usual", matmul="onednn", **EXACT)
 
@@ -162,7 +161,7 @@ def train_under_a_cap(model, rows, options):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="RLIMIT_DATA caps mappings only on Linux")
 def test_a_run_goes_on_under_a_real_cap(tmp_path, monkeypatch):
-    monkeypatch.setitem(products.BLOCK_VALUES, "cpu", 2**22)
+    monkeypatch.setattr(HOST, "upcast_values", 2**22)
     sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 12}
     model = tiny.save_model(tmp_path / "model", initializer_range=0.02, **sizes)
     rows = [{"text": f"{n} " + "It runs to the sea. " * 30} for n in range(12)]

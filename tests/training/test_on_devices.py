@@ -10,7 +10,7 @@ import tunesmith
 from tests import tiny
 from tests.objectives import peers
 from tests.tiny import STOPPABLE
-from tunesmith.ops import state_offloading
+from tunesmith.backends.cuda import offloading
 from tunesmith.training.optimizer import Optimizer
 
 BRIEF = {"max_steps": 2, "batch_size": 2, "eval_fraction": 0}
@@ -61,7 +61,7 @@ def test_offloaded_optimizer_state_stays_off_the_gpu_and_resumes(
             on_gpu.append(state.keys() - {"step", "qmap1", "qmap2"})
 
     monkeypatch.setattr(Optimizer, "step", watched)
-    monkeypatch.setattr(state_offloading, "GROUP_WEIGHTS", 4000)
+    monkeypatch.setattr(offloading, "GROUP_WEIGHTS", 4000)
     run = tunesmith.resume(stopped(1, offload_optimizer=True, **options))
     assert on_gpu
     assert not any(on_gpu)

@@ -12,9 +12,9 @@ import pytest
 import tunesmith
 from tests import tiny
 from tests.tiny import STOPPABLE
+from tunesmith.backends import HOST
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import DataError, ModelError, RunError, StorageError
-from tunesmith.memory import workload
 from tunesmith.training.optimizer import Optimizer
 
 
@@ -193,7 +193,7 @@ def test_a_run_killed_before_it_began_resumes_too(train, tmp_path, monkeypatch):
 def test_resume_packs_as_before_when_a_sequence_outgrows_the_usual_pack(
     train, stopped, monkeypatch
 ):
-    monkeypatch.setitem(workload._PACK_TOKENS, "cpu", (50, 50))
+    monkeypatch.setattr(HOST, "pack_tokens", (50, 50))
     options = {"rows": [*tiny.questions(21), {"text": "sea " * 120}], "pack_tokens": None}
     whole = train(**STOPPABLE | options)
     tiny.assert_same_run(whole.path, tunesmith.resume(stopped(3, **options)).path)

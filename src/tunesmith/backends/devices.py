@@ -1,18 +1,21 @@
-"""Choosing the device and the precision."""
+"""Choosing the device, the precision and the matmul. Where several would do, timings decide."""
 
 import logging
-import platform
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import torch
 
-from tunesmith.backends import installation, matmul, xla
+from tunesmith import storage
+from tunesmith.backends import BACKENDS, Backend, backend_of, installation
 from tunesmith.backends.cpu import compiler
 from tunesmith.backends.cpu.matmul import objection
-from tunesmith.backends.identity import cpu_features
-from tunesmith.backends.matmul import Matmul
+from tunesmith.backends.memory import is_out_of_memory
 from tunesmith.config import Precision
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, FitError
+from tunesmith.ops.matmul import Matmul
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +29,24 @@ DTYPES: dict[str, torch.dtype] = {
 # How many times as fast a matmul must be than the best finer one. In bf16, casts and LoRA's own
 # passes would cancel a smaller gain.
 _MIN_GAINS = {"int16": 1.15, "bf16": 1.4}
+# What a matmul's rate is multiplied by before they are compared. Timings are noisy, and a tie
+# should go to the public function. Ours also spares a step the passes for LoRA and for upcasting.
+_HANDICAPS = {"torch": 1.0, "onednn": 0.9, "native": 1.25}
+_ROUNDS = 15
 
 
 @dataclass(frozen=True, slots=True)
 class Compute:
-    """The device, precision and matmul back end that a model runs with."""
+    """The device, precision and matmul that a model runs with."""
 
     device: torch.device
     precision: Precision
     matmul: str = "torch"
+
+    @property
+    def backend(self) -> Backend:
+        """The back end of the device."""
+        return backend_of(self.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,14 +61,16 @@ class Compute:
     @property
     def multiply(self) -> Matmul:
         """The matmul function."""
-        return matmul.INT16 if self.precision == "int16" else matmul.BACKENDS[self.matmul]
+        return self.backend.matmuls[self._matmul_name]
 
     @property
     def rate(self) -> float:
-        """The FLOP/s of that function, as timed on the device."""
-        if self.precision == "int16":
-            return matmul.int16_rate(self.device)
-        return matmul.rates(self.device, self.dtype)[self.matmul]
+        """The FLOP/s of the matmul function, as timed on the device."""
+        return matmul_rates(self.backend, self.dtype)[self._matmul_name]
+
+    @property
+    def _matmul_name(self) -> str:
+        return "int16" if self.precision == "int16" else self.matmul
 
     def autocast(self) -> torch.autocast:
         """A mixed-precision context for the forward pass, which does nothing in fp32."""
@@ -69,75 +83,81 @@ class Compute:
 
 
 def choose_compute(
-    device: str, precision: str, stored: torch.dtype | None, backend: str = "auto"
+    device: str, precision: str, stored: torch.dtype | None, matmul: str = "auto"
 ) -> Compute:
-    """Resolve `auto` for device, precision and back end. `stored` is the checkpoint's dtype."""
-    torch_device = choose_device(device)
-    chosen = _choose_precision(precision, torch_device, stored, backend)
-    if chosen == "int16":
-        _require_int16(torch_device, backend)
-        return Compute(torch_device, chosen, "native")
-    return Compute(torch_device, chosen, matmul.choose(backend, torch_device, DTYPES[chosen]))
+    """Resolve `auto` for device, precision and matmul. `stored` is the checkpoint's dtype."""
+    backend = choose_backend(device)
+    if precision == "auto":
+        precision = backend.default_precision() or _fastest_precision(backend, stored, matmul)
+    if precision == "int16":
+        _require_int16(backend, matmul)
+        return Compute(backend.device, "int16", "native")
+    matmul = _choose_matmul(backend, DTYPES[precision], matmul)
+    return Compute(backend.device, cast(Precision, precision), matmul)
 
 
-def present_devices() -> list[str]:
-    """The device types that torch can use here, the fastest first."""
-    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    return [*(name for name in found if found[name]), "cpu"]
+def present_backends() -> list[Backend]:
+    """The kinds of device that torch can use here, the fastest first."""
+    return [backend for backend in BACKENDS.values() if backend.is_present()]
 
 
-def choose_device(name: str) -> torch.device:
-    """The device that `--device` names. Raises `ConfigError` if this machine has none."""
+def choose_backend(name: str) -> Backend:
+    """The back end that `--device` names. Raises `ConfigError` if this machine lacks it."""
+    idle = installation.idle_gpu() if name in ("auto", "cuda") else None
     if name == "auto":
-        if idle := installation.idle_gpu():
+        if idle:
             log.warning(f"Running on the CPU, which is far slower: {idle.problem}.\n{idle.remedy}")
-        return torch.device(present_devices()[0])
-    if name == "xla":
-        return xla.device()
-    if name == "cuda" and (idle := installation.idle_gpu()):
+        return present_backends()[0]
+    if idle:
         raise ConfigError(f"There is no cuda device: {idle.problem}.", idle.remedy)
-    if name not in present_devices():
+    backend = BACKENDS[name]
+    if not (backend.is_present() or backend.chips()):
         raise ConfigError(
             f"torch {torch.__version__} finds no {name} device on this machine.",
             f"Use --device auto, or install a build of torch with {name.upper()} support.",
         )
-    return torch.device(name)
+    return backend
 
 
-def check_count(device: torch.device, workers: int) -> None:
-    """Raise `ConfigError` if this machine has fewer devices than local workers."""
-    present = {"cpu": workers, "cuda": torch.cuda.device_count()}.get(device.type, 1)
-    if workers > present:
-        raise ConfigError(
-            f"There are {workers} workers for {present} {device.type} device on this machine.",
-            f"Use --devices {present}, or name a cluster with --ray.",
-        )
+def matmul_rates(backend: Backend, dtype: torch.dtype) -> dict[str, float]:
+    """The FLOP/s of each matmul that works here.
+
+    The timings are cached. Whether a matmul works is tried each time, since a failure may pass.
+    """
+    names = backend.working_matmuls(dtype)
+    return _cached_rates(backend, [dtype, names], partial(_time_matmuls, backend, dtype, names))
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    """Whether bf16 runs in hardware. torch's own check also says yes to slow emulation."""
-    if device.type == "cuda":
-        return torch.version.hip is not None or torch.cuda.get_device_capability(device) >= (8, 0)
-    if device.type == "mps":
-        return int(platform.mac_ver()[0].partition(".")[0] or 0) >= 14
-    features = cpu_features()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+def int8_rate(backend: Backend) -> float:
+    """The operations per second of `torch._int_mm`, or 0 where the hardware has nothing for it."""
+    if not backend.has_int8_matmul():
+        return 0
+    try:
+        return _cached_rates(backend, [torch.int8], partial(_time_int8, backend))["int8"]
+    except RuntimeError:  # a GPU that is too old
+        return 0
 
 
-def is_native(precision: Precision, device: torch.device) -> bool:
-    """Whether a device computes in a precision without slow emulation."""
-    if precision == "int16":
-        return device.type == "cpu" and not objection()
-    if precision == "bf16":
-        return has_native_bf16(device)
-    return precision == "fp32" or device.type != "cpu"
+def _fastest_precision(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precision:
+    """fp32, or a coarser precision that is clearly faster. fp32 weights are never rounded."""
+    if stored not in (torch.bfloat16, torch.float16):
+        return "fp32"
+    rates = matmul_rates(backend, torch.float32)
+    chosen: Precision = "fp32"
+    best = max(rate for name, rate in rates.items() if name != "int16")
+    if matmul in ("auto", "native") and rates.get("int16", 0) > _MIN_GAINS["int16"] * best:
+        chosen, best = "int16", rates["int16"]
+    may_be_bf16 = stored == torch.bfloat16 and backend.is_native("bf16") and matmul != "native"
+    if may_be_bf16 and max(matmul_rates(backend, stored).values()) > _MIN_GAINS["bf16"] * best:
+        chosen = "bf16"
+    return chosen
 
 
-def _require_int16(device: torch.device, backend: str) -> None:
-    if device.type != "cpu":
-        raise ConfigError(f"int16 is for CPUs, and this is {device.type}.", "Use --precision auto.")
-    if backend not in ("auto", "native"):
-        raise ConfigError(f"The {backend} matmul has no int16.", "Leave --matmul out.")
+def _require_int16(backend: Backend, matmul: str) -> None:
+    if "int16" not in backend.matmuls:
+        raise ConfigError(f"int16 is for CPUs, not for {backend.name}.", "Use --precision auto.")
+    if matmul not in ("auto", "native"):
+        raise ConfigError(f"The {matmul} matmul has no int16.", "Leave --matmul out.")
     if reason := objection():
         raise ConfigError(
             f"int16 needs tunesmith's CPU kernels, but {reason}.",
@@ -145,29 +165,59 @@ def _require_int16(device: torch.device, backend: str) -> None:
         )
 
 
-def _choose_precision(
-    name: str, device: torch.device, stored: torch.dtype | None, backend: str
-) -> Precision:
-    if name in DTYPES:
-        return name  # type: ignore[return-value]
-    if device.type == "xla":
-        return "bf16" if xla.chip_bytes() else "fp32"
-    if device.type == "cuda":
-        if has_native_bf16(device):
-            return "bf16"
-        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
-    # Elsewhere fp32 is fast enough that weights published in it are not rounded for speed alone.
-    may_be_bf16 = stored == torch.bfloat16 and has_native_bf16(device) and backend != "native"
-    if stored not in (torch.bfloat16, torch.float16) or not (may_be_bf16 or device.type == "cpu"):
-        return "fp32"
-    coarser: dict[Precision, float] = {}
-    if backend in ("auto", "native"):
-        coarser["int16"] = matmul.int16_rate(device)
-    if may_be_bf16:
-        coarser["bf16"] = max(matmul.rates(device, torch.bfloat16).values())
-    chosen: Precision = "fp32"
-    best = max(matmul.rates(device, torch.float32).values())
-    for precision, rate in coarser.items():
-        if rate > _MIN_GAINS[precision] * best:
-            chosen, best = precision, rate
-    return chosen
+def _choose_matmul(backend: Backend, dtype: torch.dtype, asked: str) -> str:
+    """The matmul that was asked for, or else the fastest."""
+    if asked == "torch" or (asked == "auto" and len(backend.matmuls) == 1):
+        return "torch"
+    rates = matmul_rates(backend, dtype)
+    if asked == "auto":
+        return max(rates, key=lambda name: rates[name] * _HANDICAPS.get(name, 0))
+    if asked not in rates:
+        raise ConfigError(
+            f"The {asked} matmul does not work on {backend.name} in {dtype} here.",
+            "Use --matmul auto.",
+        )
+    return asked
+
+
+def _cached_rates(
+    backend: Backend, what: list[object], measure: Callable[[], dict[str, float]]
+) -> dict[str, float]:
+    key = storage.digest(
+        storage.code_digest(), backend.fingerprint(), torch.get_num_threads(), what
+    )
+    try:
+        return storage.remembered("timings", key, measure)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FitError(
+            f"There is too little free memory on {backend.name} to time even one matmul.",
+            "Close other programs, and run the command again.",
+        ) from error
+
+
+@torch.no_grad()
+def _time_matmuls(backend: Backend, dtype: torch.dtype, names: list[str]) -> dict[str, float]:
+    rows, inputs, outputs = backend.timed_matmul
+    generator = torch.Generator().manual_seed(0)
+    x, weight, grad = (
+        torch.randn(shape, generator=generator).to(backend.device, dtype)
+        for shape in [(rows, inputs), (outputs, inputs), (rows, outputs)]
+    )
+
+    def both_passes(matmul: Matmul) -> None:
+        matmul(x, weight, None)
+        matmul(grad, weight.T, None)[0, 0].item()  # reading a value waits for the device
+
+    runs = [partial(both_passes, backend.matmuls[name]) for name in names]
+    seconds = zip(names, backend.best_seconds(runs, _ROUNDS), strict=True)
+    return {name: 4 * rows * inputs * outputs / taken for name, taken in seconds}
+
+
+def _time_int8(backend: Backend) -> dict[str, float]:
+    rows, inputs, outputs = backend.timed_matmul
+    x = torch.ones(rows, inputs, dtype=torch.int8, device=backend.device)
+    weight = x.new_ones(outputs, inputs)
+    (seconds,) = backend.best_seconds([partial(torch._int_mm, x, weight.T)], _ROUNDS)
+    return {"int8": 2 * rows * inputs * outputs / seconds}

@@ -1,26 +1,21 @@
 """Machine descriptions for planning: this machine as measured, or another from its data sheet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from tunesmith.backends import matmul, memory, xla
-from tunesmith.backends.cpu.matmul import objection
-from tunesmith.backends.devices import Compute, has_native_bf16
+from tunesmith.backends import BACKENDS, HOST, Backend
+from tunesmith.backends.devices import Compute, int8_rate
+from tunesmith.backends.memory import USABLE_SHARE
 from tunesmith.config import Precision, suggest
 from tunesmith.errors import ConfigError
 
 GIB = 2**30
 
-# What running adds to a process that has imported everything: code pages, kernels, workspaces.
-_RUNTIME = {"cpu": 0.09 * GIB, "mps": 0.5 * GIB, "cuda": 0.5 * GIB, "xla": 0.5 * GIB}
-_IMPORTED = 0.6 * GIB
+_IMPORTED = 0.6 * GIB  # held by a process that has imported everything
 _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
-_RESERVED_SHARE = 0.05  # of the free memory, for the rest of the system
-# Bytes a second: through the device's own memory, and to it from the host or the file cache.
-_SPEEDS = {"cpu": (8e9, 4e9), "mps": (60e9, 3e9), "cuda": (600e9, 12e9), "xla": (800e9, 12e9)}
-_DISK_SPEED = 1.5e9  # of an SSD, for what the file cache has no room for
-_PEER_SPEEDS = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 25e9, "xla": 45e9}  # from another worker
+_DISK_SPEED = 1.5e9  # of an SSD, in bytes per second
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +23,7 @@ class Machine:
     """The memory budgets (in bytes) and speeds of one worker's device and host."""
 
     name: str
-    kind: str  # cpu, cuda, mps or xla
+    kind: str  # the name of its back end
     precision: Precision
     flops: float  # FLOP/s of a large matmul in that precision
     budget: int  # on the device; on a CPU or a Mac, for the whole process
@@ -39,34 +34,18 @@ class Machine:
     matmul: str = "torch"
     int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
     chips: int = 0  # XLA devices over all hosts, or 0 without XLA
-    disk_speed: float = _DISK_SPEED  # assumed, in bytes per second
+    disk_speed: float = _DISK_SPEED  # assumed, for what the file cache has no room for
     lacks_bf16: bool = False  # a GPU from before Ampere, which only emulates it
     has_cpu_kernels: bool = False
     fp32_flops: float = 0  # of a CPU, whose other work does not speed up with a narrower matmul
 
     @property
-    def has_own_memory(self) -> bool:
-        """Whether the device's memory is separate from the host's."""
-        return self.kind in ("cuda", "xla")
-
-    @property
-    def memory_speed(self) -> float:
-        """The assumed bandwidth of the device's memory, in bytes per second."""
-        return _SPEEDS[self.kind][0]
-
-    @property
-    def link_speed(self) -> float:
-        """The assumed bandwidth to the device from the host's memory, in bytes per second."""
-        return _SPEEDS[self.kind][1]
-
-    @property
-    def peer_speed(self) -> float:
-        """The assumed bandwidth between workers, in bytes per second."""
-        return _PEER_SPEEDS[self.kind]
+    def backend(self) -> Backend:
+        """The back end of the machine's device, which need not be present here."""
+        return BACKENDS[self.kind]
 
 
-@dataclass(frozen=True, slots=True)
-class DataSheet:
+class DataSheet(NamedTuple):
     """The published figures of a device, for planning without access to it."""
 
     kind: str
@@ -91,33 +70,24 @@ DATA_SHEETS = {
 
 def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Machine:
     """Measure this machine for one of `workers` workers, which share its cores and host memory."""
-    device, kind = compute.device, compute.device.type
-    flops = compute.rate
-    memory.release(device)
-
-    def available(where: torch.device) -> int:
-        free = int((1 - _RESERVED_SHARE) * memory.free_bytes(where))
-        if workers > 1 and where.type != "cuda":
-            return free // workers  # the launching process keeps what it holds
-        return memory.held_bytes(where) + free
-
-    held = 0 if kind == "xla" else memory.held_bytes(device)
+    backend, flops = compute.backend, compute.rate
+    backend.release()
     return Machine(
-        name=torch.cuda.get_device_name(device) if kind == "cuda" else f"this machine's {kind}",
-        kind=kind,
+        name=backend.describe(),
+        kind=backend.name,
         precision=compute.precision,
-        flops=flops / (workers if kind == "cpu" else 1),
-        fp32_flops=Compute(device, "fp32", compute.matmul).rate / workers if kind == "cpu" else 0,
-        budget=budget or (kind == "xla" and xla.chip_bytes()) or available(device),
-        host_budget=available(memory.CPU),
-        baseline=int(held + _RUNTIME[kind]),
-        host_baseline=int(memory.held_bytes(memory.CPU) + _RUNTIME["cpu"]),
+        flops=flops / workers if backend.is_host else flops,
+        fp32_flops=replace(compute, precision="fp32").rate / workers if backend.is_host else 0,
+        budget=budget or backend.budget(workers),
+        host_budget=HOST.budget(workers),
+        baseline=backend.held_bytes() + backend.runtime_bytes,
+        host_baseline=HOST.held_bytes() + HOST.runtime_bytes,
         measured=True,
         matmul=compute.matmul,
-        int8_gain=matmul.int8_rate(device) / flops,
-        chips=xla.chips() if kind == "xla" else 0,
-        lacks_bf16=kind == "cuda" and not has_native_bf16(device),
-        has_cpu_kernels=kind == "cpu" and not objection(),
+        int8_gain=int8_rate(backend) / flops,
+        chips=backend.chips(),
+        lacks_bf16=backend.has_own_memory and not backend.is_native("bf16"),
+        has_cpu_kernels="native" in backend.working_matmuls(torch.float32),
     )
 
 
@@ -127,7 +97,7 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
     if precision == "int16":
         raise ConfigError(f"int16 is for CPUs, and {name} is not one.", "Use --precision auto.")
-    precision = precision or sheet.precision
+    backend, precision = BACKENDS[sheet.kind], precision or sheet.precision
     lacks_bf16 = sheet.precision == "fp16"
     is_full_width = precision == "fp32" or (precision == "bf16" and lacks_bf16)
     return Machine(
@@ -136,11 +106,11 @@ def other_machine(name: str, precision: Precision | None, budget: int | None) ->
         precision=precision,
         flops=1e12 * (sheet.fp32_tflops if is_full_width else sheet.half_tflops),
         budget=budget or int(sheet.gib * GIB),
-        host_budget=int((1 - _RESERVED_SHARE) * sheet.host_gib * GIB),
-        baseline=int(_RUNTIME[sheet.kind] + (_IMPORTED if sheet.kind == "mps" else 0)),
+        host_budget=int(USABLE_SHARE * sheet.host_gib * GIB),
+        baseline=int(backend.runtime_bytes + (0 if backend.has_own_memory else _IMPORTED)),
         host_baseline=int(_IMPORTED + _CUDA_HOST),
         measured=False,
-        chips=int(sheet.kind == "xla"),
+        chips=int(backend.has_fixed_shapes),
         disk_speed=sheet.disk_speed,
         lacks_bf16=lacks_bf16,
     )

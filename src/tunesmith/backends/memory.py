@@ -1,67 +1,61 @@
-"""Free, used and peak memory, OOM detection, and control of the allocators' caches."""
+"""The host's memory: how much is free and used, glibc's heap, spilling to disk, and OOM errors."""
 
 import ctypes
 import gc
 import platform
+import re
 import sys
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
+
+from tunesmith import storage
 
 CPU = torch.device("cpu")
+USABLE_SHARE = 0.95  # of the free memory; the rest is left to the system
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For cgroup v2, then v1: the limit file, the usage file, and the keys of memory.stat that count
-# reclaimable page cache.
+# For cgroup v2, then v1: the limit's file, the usage's file, and the prefix of memory.stat's keys.
 _CGROUP_FILES = [
-    ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 ]
-_GRAPH_BYTES = 2**28  # what MPS may always add to a pass's own needs before its caches are emptied
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+ONEDNN_OUT_OF_MEMORY = "could not create a primitive"
 # torch raises a plain RuntimeError on CPU and MPS, and oneDNN does not say why it failed.
-_OUT_OF_MEMORY = ["allocate memory", "not enough memory", "out of memory", "bad_alloc"]
-_OUT_OF_MEMORY += [
-    "could not execute a primitive",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "RESOURCE_EXHAUSTED",
-]
+_OUT_OF_MEMORY = (
+    "allocate memory|not enough memory|out of memory|bad_alloc|could not execute a primitive|"
+    f"^{ONEDNN_OUT_OF_MEMORY}$|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED"
+)
 
 
-def free_bytes(device: torch.device) -> int:
-    """The bytes that this process could still allocate. MPS shares the system's memory."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    free = min([psutil.virtual_memory().available, *_container_room()])
-    if device.type == "mps":
-        return min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
-    return free
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an exception means that memory ran out, on any device."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and bool(re.search(_OUT_OF_MEMORY, str(error)))
 
 
-def held_bytes(device: torch.device) -> int:
-    """The bytes that this process holds now: allocated on CUDA, and otherwise resident."""
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    resident = psutil.Process().memory_info().rss
-    return resident + (torch.mps.driver_allocated_memory() if device.type == "mps" else 0)
+def free_on_host() -> int:
+    """The bytes that this process could still allocate, within its container's limits."""
+    return min([psutil.virtual_memory().available, *_container_room()])
 
 
-def peak_bytes(device: torch.device) -> int:
-    """This process's peak memory: reserved on CUDA, resident on a CPU, and current on MPS."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    if device.type == "mps":
-        return held_bytes(device)
+def resident_bytes() -> int:
+    """The bytes of this process that are in memory now."""
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    """The most bytes that this process has had in memory."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     with suppress(OSError, IndexError):
@@ -71,15 +65,6 @@ def peak_bytes(device: torch.device) -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an exception is an OOM, on any device."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    text = str(error)
-    is_named = text == "could not create a primitive" or any(s in text for s in _OUT_OF_MEMORY)
-    return isinstance(error, RuntimeError | OSError) and is_named
 
 
 def keep_freed_pages(keep: bool = True) -> None:
@@ -92,61 +77,52 @@ def keep_freed_pages(keep: bool = True) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 2**23)  # -1 is never
 
 
-def release(device: torch.device) -> None:
-    """Collect garbage, and return the allocators' cached memory to the system."""
-    gc.collect()
-    _empty_cache(device)
-
-
-def release_after_failure(device: torch.device) -> None:
-    """Free memory after an OOM, including the tensors of a backward pass that failed.
-
-    Those stay in autograd's queue until the next backward pass, so a trivial one is run.
-    """
-    with torch.enable_grad():
-        torch.zeros((), device=device, requires_grad=True).exp().backward()
-    release(device)
-
-
-def keep_below(device: torch.device, limit: int) -> None:
-    """On a CPU, hand freed pages back if this process holds more than `limit` bytes.
-
-    Packs of many sizes make glibc's heap grow slowly.
-    """
-    if device.type == "cpu" and held_bytes(device) > limit:
-        _empty_cache(device)
-
-
-@dataclass(slots=True)
-class MpsCacheLimit:
-    """Empties the caches of MPS before a forward pass, once the process holds over `limit` bytes.
-
-    MPS keeps a compiled graph for every shape that an operation has seen, and buffers of every
-    size. Emptying the cache drops the graphs too from torch 2.13 on.
-    """
-
-    limit: int = sys.maxsize
-    _needed: int | None = 0  # held after the first pass with empty caches; None during that pass
-
-    def watch(self, embedding: torch.nn.Module) -> None:
-        """Check before each pass of the model that has this input embedding."""
-        embedding.register_forward_pre_hook(lambda *_: self.check())
-
-    def check(self) -> None:
-        """Empty the caches if that is due. Graphs that every pass needs are not made over again."""
-        held = held_bytes(mps := torch.device("mps"))
-        if self._needed is None:
-            self._needed = held
-        elif held > max(self.limit, self._needed + _GRAPH_BYTES):
-            _empty_cache(mps)
-            self._needed = None
-
-
-def _empty_cache(device: torch.device) -> None:
-    if device.type in ("cuda", "mps"):
-        getattr(torch, device.type).empty_cache()
+def trim_heap() -> None:
+    """Return glibc's free pages to the system."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def release(device: torch.device) -> None:
+    """Collect garbage, and trim the heap."""
+    gc.collect()
+    trim_heap()
+
+
+def peak_bytes(device: torch.device) -> int:
+    """`Backend.peak_bytes`."""
+    from tunesmith.backends import backend_of
+
+    return backend_of(device).peak_bytes()
+
+
+def spilling_to_disk() -> torch.autograd.graph.saved_tensors_hooks:
+    """A reusable context in which tensors saved for the backward pass wait in temporary files."""
+    return torch.autograd.graph.saved_tensors_hooks(_SpilledTensor, _SpilledTensor.read)
+
+
+class _SpilledTensor:
+    """A tensor in a file with no name, which goes when it is closed or the process dies."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        folder = storage.cache_folder()  # the system's temporary folder is often in memory
+        with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+            self._file.flush()
+
+    def read(self) -> Tensor:
+        tensor = torch.empty(self._shape, dtype=self._dtype)
+        self._file.seek(0)
+        self._file.readinto(_bytes_of(tensor))
+        return tensor.to(self._device)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 @cache
@@ -161,9 +137,10 @@ def _container_room() -> Iterator[int]:
         for line in _OWN_CGROUPS.read_text().splitlines():
             group = Path(line.split(":", 2)[2].lstrip("/"))
             groups |= {group, *group.parents}
-    for folder in (root / group for root in (_CGROUPS, _CGROUPS / "memory") for group in groups):
-        for limit, usage, caches in _CGROUP_FILES:
-            with suppress(OSError, ValueError):  # no such group, or a limit of "max"
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + sum(int(stats.get(name, 0)) for name in caches)
+    for root, group, files in product((_CGROUPS, _CGROUPS / "memory"), groups, _CGROUP_FILES):
+        folder, (limit, usage, prefix) = root / group, files
+        with suppress(OSError, ValueError):  # no such group, or a limit of "max"
+            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            reclaimable = (f"{prefix}active_file", f"{prefix}inactive_file")  # the page cache
+            yield room + sum(int(stats.get(name, 0)) for name in reclaimable)

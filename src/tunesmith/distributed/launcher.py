@@ -68,7 +68,7 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
     if world.is_main and folder.fetch().config.exists():
         folder.write_settings(settings)
         folder.send_and_wait()  # after a failure, it may have more than was uploaded
-    world.wait()
+    world.barrier()
     with _failing_together(world):
         folder.fetch(exactly=True).read_settings()
     if folder.read_summary():
@@ -78,7 +78,7 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
         with _failing_together(world):
             spec, tasks = reopen_run(folder, settings), load_tasks(settings.evaluation)
         trainer = Trainer(folder, spec, tasks, world, stop)
-        world.begin_work(spec.compute.device)
+        world.begin_work(spec.compute.backend)
         if world.size == 1:  # only a lone worker can change its plan
             trainer.plan.record_in(folder)
         with _uploading(folder) if world.is_main else nullcontext():

@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 
-from tunesmith.backends.world import TIMEOUT, World, backend_for
+from tunesmith.backends import BACKENDS
+from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings
 from tunesmith.distributed import relay
 from tunesmith.distributed.launcher import WorkersLauncher
@@ -53,7 +54,7 @@ class LocalLauncher(WorkersLauncher):
         if min(statuses) < 0:
             name = signal.Signals(-min(statuses)).name
             cause, advice = "the system runs out of memory", "A lower --memory may help."
-            if name == "SIGABRT" and "nccl" in backend_for(settings.parallel.device):
+            if name == "SIGABRT" and "nccl" in BACKENDS[settings.parallel.device].process_group:
                 cause, advice = (
                     "NCCL gives up waiting for another GPU",
                     "NCCL_DEBUG=INFO says more.",
@@ -110,10 +111,9 @@ def work(run: str, meeting: str, rank: str) -> None:
     folder = RunFolder(run)
     settings = folder.read_settings()
     world = World(int(rank), settings.parallel.devices)
-    if settings.parallel.device == "cuda":
-        torch.cuda.set_device(world.rank)
-    backend = backend_for(settings.parallel.device)
-    dist.init_process_group(backend, meeting, TIMEOUT, world.size, world.rank)
+    backend = BACKENDS[settings.parallel.device]
+    backend.select(world.rank)
+    dist.init_process_group(backend.process_group, meeting, TIMEOUT, world.size, world.rank)
     error = relay.work(folder, settings, world, threading.Event(), partial(print, file=channel))
     os._exit(1 if error else 0)  # a polite exit would wait for workers that may be gone
 

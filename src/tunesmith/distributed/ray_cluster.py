@@ -12,10 +12,11 @@ from typing import Any
 
 import ray
 
+from tunesmith.backends import BACKENDS, HOST
 from tunesmith.distributed.local import ON_LOOPBACK
 from tunesmith.errors import ConfigError, gist
 
-_RESOURCES = {"cuda": "GPU", "xla": "TPU", "cpu": "CPU"}  # the best first
+_RESOURCES = {name: one.ray_resource for name, one in BACKENDS.items() if one.ray_resource}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,16 +79,16 @@ def worker_resources(device: str, workers: int) -> WorkerResources:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if device == "auto":
         present = (d for d, name in _RESOURCES.items() if any(name in node for node in nodes))
-        device = next(present, "cpu")
+        device = next(present, HOST.name)
     if device not in _RESOURCES:
         raise ConfigError(f"Ray does not schedule {device} devices.", "Use --device cpu.")
     name = _RESOURCES[device]
     sizes = [int(node[name]) for node in nodes if name in node] or [1]  # more may be on their way
-    if name == "CPU":
+    if BACKENDS[device].is_host:
         shares = range(1, max(sizes) + 1)
         each = max((n for n in shares if sum(size // n for size in sizes) >= workers), default=1)
     else:
-        each = 1 if name == "GPU" else max(sizes)
+        each = max(sizes) if BACKENDS[device].has_fixed_shapes else 1
     free = sum(int(node.get(name, 0)) // each for node in nodes)
     return WorkerResources(device, {name: each}, min(workers, max(sizes) // each), free)
 

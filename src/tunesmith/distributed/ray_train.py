@@ -15,10 +15,10 @@ import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
-from tunesmith.backends import machines
+from tunesmith.backends import BACKENDS, machines
 from tunesmith.backends.devices import choose_compute
 from tunesmith.backends.machines import Machine
-from tunesmith.backends.world import TIMEOUT, World, backend_for
+from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings, Settings
 from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
@@ -113,12 +113,11 @@ class RayLauncher(WorkersLauncher):
         workers, resources = settings.parallel.devices, self._each.resources
         # Unless the weights are divided, those workers that are left can go on alone.
         is_elastic = workers > 1 and not settings.memory.shard and "TPU" not in resources
+        process_group = BACKENDS[settings.parallel.device].process_group
         return TorchTrainer(
             _work,
             train_loop_config=config,
-            torch_config=_TorchConfig(
-                backend_for(settings.parallel.device), timeout_s=int(TIMEOUT.total_seconds())
-            ),
+            torch_config=_TorchConfig(process_group, timeout_s=int(TIMEOUT.total_seconds())),
             scaling_config=ScalingConfig(
                 num_workers=(1, workers) if is_elastic else workers,
                 use_gpu="GPU" in resources,

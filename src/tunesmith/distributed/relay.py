@@ -29,12 +29,12 @@ def work(
     try:
         with forwarding(send if world.is_main else lambda _: None):
             run_worker(folder, settings, world, stop)
-        world.wait()  # or one that leaves would take from rank 0 what it is still sending
+        world.barrier()  # or one that leaves would take from rank 0 what it is still sending
     except BaseException as error:
         if world.is_main or not isinstance(error, Interrupted):
             send(json.dumps({"failure": describe(error)}))
         if isinstance(error, Interrupted):
-            world.wait()
+            world.barrier()
         return error
     return None
 

@@ -17,7 +17,8 @@ import torch
 from torch import distributed as dist
 
 from tunesmith import storage
-from tunesmith.backends.world import TIMEOUT, World, backend_for
+from tunesmith.backends.devices import present_backends
+from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings
 from tunesmith.distributed import hosts, relay
 from tunesmith.distributed.launcher import WorkersLauncher, run_worker
@@ -122,15 +123,14 @@ class TorchrunLauncher(WorkersLauncher):
 
 
 def _join() -> World:
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    backend = present_backends()[0]
+    backend.select(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
         hosts.bind_gloo_towards(os.environ["MASTER_ADDR"])
-        backend = backend_for("cuda" if torch.cuda.is_available() else "cpu")
         with open(os.dup(1), "wb") as stdout:  # noqa: PTH123
             os.dup2(2, 1)  # torch 2.9's gloo prints to stdout, which would spoil --json
             try:
-                dist.init_process_group(backend, timeout=TIMEOUT)
+                dist.init_process_group(backend.process_group, timeout=TIMEOUT)
             finally:
                 os.dup2(stdout.fileno(), 1)
         atexit.register(dist.destroy_process_group)
@@ -158,7 +158,7 @@ def _shared_or_copied(folder: RunFolder, world: World) -> RunFolder:
         for name in sorted(set().union(*world.gather(lacking))):
             source = folder.path / name if world.is_main else None
             _broadcast_file(source, copy / name if name in lacking else None, sizes[name])
-    world.wait()
+    world.barrier()
     return folder if sees[world.rank] else RunFolder(copy)
 
 

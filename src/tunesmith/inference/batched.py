@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tunesmith import progress
+from tunesmith.backends import HOST
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.inference import generate
 from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request
 from tunesmith.inference.sampling import next_tokens
-from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.ops.kv_cache import JoinedCaches
@@ -82,7 +82,7 @@ def as_finished(
     if not requests:
         return
     if name:
-        with progress.task(name, len(requests), batch=MOST_ROWS["cpu"]) as task:
+        with progress.task(name, len(requests), batch=HOST.most_rows) as task:
             for found in as_finished(engine, tokenizer, requests, between):
                 task.advance()
                 yield found
@@ -111,7 +111,7 @@ def _divided(
     rows: Iterable[ReplyStream], room: int, forward: PackedForward
 ) -> Iterator[list[ReplyStream]]:
     """Group replies into waves whose KV cache fits in `room` tokens."""
-    most = MOST_ROWS[forward.compute.device.type]
+    most = forward.compute.backend.most_rows
     wave: list[ReplyStream] = []
     longest = new = 0
     for row in _in_packing_order(rows):

@@ -199,7 +199,7 @@ def write(model: Any, compute: Compute, stream: ReplyStream) -> Reply:
 
     inputs = torch.tensor([request.ids], device=compute.device)
     seeded = options.seed is not None
-    accelerators = [] if compute.device.type == "cpu" else [compute.device]
+    accelerators = [] if compute.backend.is_host else [compute.device]
     own_randomness = torch.random.fork_rng(
         accelerators, enabled=seeded, device_type=compute.device.type
     )

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from tunesmith.backends import machines, memory
-from tunesmith.backends.devices import Compute, choose_compute, choose_device, is_native
+from tunesmith.backends import is_compiled, machines, memory
+from tunesmith.backends.devices import Compute, choose_backend, choose_compute
 from tunesmith.config import DeviceOptions, MemoryOptions, Precision
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.inputs import Job
+from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
@@ -39,14 +39,14 @@ class LoadedModel:
         self, target: Target, options: DeviceOptions, judged_in: Precision | None = None
     ) -> None:
         """`judged_in` is its run's precision, which `auto` keeps if this device has it."""
-        if options.device == "xla":
+        if is_compiled(options.device):
             raise ConfigError("XLA is only for training.", "Use another --device.")
         self._target, self._image_tokens = target, 0
         self.placement: Placement | None = None  # made once a plan fits, since it downloads
-        precision, device = options.precision, choose_device(options.device)
-        if precision == "auto" and judged_in and is_native(judged_in, device):
+        precision, backend = options.precision, choose_backend(options.device)
+        if precision == "auto" and judged_in and backend.is_native(judged_in):
             precision = judged_in
-        self._use(choose_compute(device.type, precision, target.base.stored_dtype), options)
+        self._use(choose_compute(backend.name, precision, target.base.stored_dtype), options)
         if precision == "auto" and self.compute.precision == "fp16":
             make_plan(self._job, {}).require_fit()
             if needs_fp32(target.base, self.compute, self._forward, self._trial_pack()):
@@ -56,8 +56,8 @@ class LoadedModel:
         self.compute, target, base = compute, self._target, self._target.base
         recipe = Recipe(lora=True, quantize=target.quantize)
         self._forward = choose_forward(base.config, self.compute, "auto", recipe)
-        self._job = Job(
-            model_shape.measure(base),
+        self._job = PlannedJob(
+            model_shape.ModelShape(base),
             workload.of_generation(1, 1),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
@@ -68,7 +68,7 @@ class LoadedModel:
             trains_vision=bool(target.adapter and target.adapter.on_vision),
         )
         thresholds = rope_thresholds(base.text_config)
-        self._packer = workload.packer(self.compute.device.type, thresholds, self._job.tuned)
+        self._packer = workload.packer(self.compute.backend, thresholds, self._job.tuned)
 
     def expect_images(self, tokens: int) -> None:
         """From now on, keep room for the vision tower on an image of so many tokens, if any."""
@@ -128,7 +128,7 @@ class LoadedModel:
             plan = self._plan(workload.of_batches(prompt, new, rows, self._packer))
             return plan.levers.stream_layers if plan.fits else math.inf
 
-        most = workload.MOST_ROWS[self.compute.device.type] if self._job.tuned else 1
+        most = self.compute.backend.most_rows if self._job.tuned else 1
         rows, least = min(count, most), streamed_layers(1)
         while rows > 1 and streamed_layers(rows) > (least and self._job.shape.depth):
             rows //= 2
@@ -153,7 +153,7 @@ class LoadedModel:
             memory.keep_freed_pages(False)
             self.placement = self.placement or self._target.place(self.compute)
             self.placement.apply(plan.levers, work.fullest)
-            self.placement.mps_cache.limit = cache_limit(plan)
+            self.placement.cache_limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
             model, spare = self.placement.model, plan.budget_bytes - plan.peak_memory_bytes
             with packed_for_decoding(

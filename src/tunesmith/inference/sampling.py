@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.ops.device import send
+from tunesmith.ops.device import send, traits_of
 
 _USUAL_NUCLEUS = 256  # tokens; on a CPU, sorting the vocabulary can take longer than the model does
 
@@ -54,7 +54,8 @@ class Choices:
 def next_tokens(logits: Tensor, draws: Sequence[Draw | None]) -> list[int]:
     """One token for each row of fp32 `logits`, with one wait for the device. None is greedy."""
     # On a CPU, torch's argmax takes five times as long as NumPy's.
-    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    is_host = traits_of(logits.device).is_host
+    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if is_host else logits.argmax(-1)
     for has_nucleus in (False, True):
         chosen = {n: d for n, d in enumerate(draws) if d and (d.top_p < 1) is has_nucleus}
         if chosen:
@@ -69,7 +70,8 @@ def next_tokens(logits: Tensor, draws: Sequence[Draw | None]) -> list[int]:
 
 def _nucleus(probs: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
     """Draw a token [rows, 1] from the likeliest ones, whose probabilities add up to `top_p`."""
-    top: Any = probs.topk(min(_USUAL_NUCLEUS, probs.shape[1])) if probs.is_cpu else None
+    is_host = traits_of(probs.device).is_host
+    top: Any = probs.topk(min(_USUAL_NUCLEUS, probs.shape[1])) if is_host else None
     if top is None or (top.values.sum(1, keepdim=True) < top_p).any():
         top = probs.sort(descending=True)
     is_past = top.values.cumsum(1) - top.values >= top_p

@@ -6,7 +6,7 @@ any family, and follows a change to the code.
 
 import logging
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.weights.files import tied_names
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.delta_rule import normalized
-from tunesmith.ops.kernels.table import Kernels
+from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -36,8 +36,7 @@ log = logging.getLogger(__name__)
 _CHUNK = 64  # the tokens to which a mixer pads a sequence, unless it names another number
 
 
-@dataclass(frozen=True, slots=True)
-class Setup:
+class LayerSetup(NamedTuple):
     """How the layers run, as far as that changes what they save."""
 
     precision: Precision
@@ -71,38 +70,31 @@ class Activations:
     targets: list[str] | None
 
     @cache  # noqa: B019
-    def saved(self, setup: Setup) -> Saved | None:
-        """None if the model's code needs real values to run."""
+    def saved(self, setup: LayerSetup) -> Saved | None:
+        """What a layer saves, or None if the model's code needs real values to run."""
         versions = (storage.code_digest(), torch.__version__, transformers.__version__)
-        what = (self.config.to_dict() | {"_name_or_path": ""}, self.targets, astuple(setup))
+        what = (self.config.to_dict() | {"_name_or_path": ""}, self.targets, tuple(setup))
+        key = storage.digest(versions, what)
         try:
-            return Saved(
-                *storage.remembered(
-                    "layers", storage.digest(versions, what), partial(self._measure, setup)
-                )
-            )
+            return Saved(*storage.remembered("layers", key, partial(self._measure, setup)))
         except Exception as error:  # whatever a model's own code raises
             log.debug(f"A layer's memory could not be measured: {error!r}")
             return None
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _measure(self, setup: Setup) -> Saved:
+    def _measure(self, setup: LayerSetup) -> Saved:
         compute = Compute(CPU, setup.precision)
-        model = structure.drop_towers(
-            build_skeleton(self.config, torch.float32 if setup.is_full else compute.dtype)
-        )
+        dtype = torch.float32 if setup.is_full else compute.dtype
+        model = structure.drop_towers(build_skeleton(self.config, dtype))
         fill_buffers(model, CPU)
         model.requires_grad_(setup.is_full)
         self._adapt(model, compute, setup)
         kernels = Kernels(_flash_like, names={"rms_norm": "fused"} if setup.fuses_norms else {})
         if setup.fuses_delta_rule:
             kernels = replace(kernels, delta_rule=_like_the_c_kernel)
-        packed = (
-            PackedForward(model, compute, Fusion(frozenset(setup.blocks), kernels))
-            if setup.tuned
-            else None
-        )
+        fusion = Fusion(frozenset(setup.blocks), kernels)
+        packed = PackedForward(model, compute, fusion) if setup.tuned else None
         recorder = _Recorder(model, _make_fake(model))
 
         def bytes_at(tokens: int) -> Any:
@@ -117,25 +109,23 @@ class Activations:
 
         mixers = structure.mixers_of(model)
         chunk = max([_CHUNK, *(getattr(mixer, "chunk_size", 0) for mixer in mixers)])
+        # Three lengths fit a quadratic in the number of tokens.
         each = [bytes_at(chunks * chunk) for chunks in (1, 2, 3)]
         one, two, three = (float(sizes.mean()) for sizes in each)
         per_pair = max(0, three - 2 * two + one) / (2 * chunk**2)
         per_token = (two - one) / chunk - 3 * chunk * per_pair
-        per_padding = (
-            max(0, bytes_at(chunk + 2).mean() - one - 2 * per_token) / (chunk - 2) if mixers else 0
-        )
+        padded = float(bytes_at(chunk + 2).mean()) if mixers else 0
+        per_padding = max(0, padded - one - 2 * per_token) / (chunk - 2) if mixers else 0
         fixed = max(0, one - chunk * per_token - chunk**2 * per_pair)
-        return Saved(
-            fixed, per_token, per_pair, float(per_padding), chunk, float(each[2].max()) / three
-        )
+        most = float(each[2].max()) / three
+        return Saved(fixed, per_token, per_pair, per_padding, chunk, most)
 
-    def _adapt(self, model: Any, compute: Compute, setup: Setup) -> None:
-        """Add branches of rank 1. What a rank adds is little, and is worked out."""
+    def _adapt(self, model: Any, compute: Compute, setup: LayerSetup) -> None:
+        """Add LoRA at rank 1. The little that a higher rank adds is a formula in `estimate`."""
         empty = partial(torch.empty, device="meta")
         for name in structure.expert_stacks(model):
-            module = experts.take_over(
-                model.get_submodule(name.rpartition(".")[0]), compute.multiply
-            )
+            holder = model.get_submodule(name.rpartition(".")[0])
+            module = experts.take_over(holder, compute.multiply)
             # One expert stands for all, unless each saves a half-precision copy of its weights.
             is_cast = setup.is_full and setup.precision != "fp32"
             used = structure.stack_shape(model, name)[0] if is_cast else 1
@@ -148,9 +138,8 @@ class Activations:
             adapted.adapt(empty(1, inputs), empty(outputs, 1), 1.0, layers.Dropout())
         for name in targeting.choose_stacks(model, self.targets):
             count, outputs, inputs = structure.stack_shape(model, name)
-            experts.stack_of(model, name, compute.multiply).adapt(
-                empty(count, 1, inputs), empty(count, outputs, 1), 1.0
-            )
+            stack = experts.stack_of(model, name, compute.multiply)
+            stack.adapt(empty(count, 1, inputs), empty(count, outputs, 1), 1.0)
 
 
 class _Recorder:
@@ -162,10 +151,9 @@ class _Recorder:
         self.seen: dict[str, tuple[int, Any]] = {}
         for layer, kind in zip(stack, self.kinds, strict=True):
             layer.forward = partial(self._run, kind, layer.forward)
-        # As it does in all layers but the first.
-        model.get_input_embeddings().register_forward_hook(
-            lambda *call: call[2].requires_grad_() * 1
-        )
+        # The layer's input needs a gradient, as that of every layer but the first does.
+        embedding = model.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, __, output: output.requires_grad_() * 1)
 
     def _run(self, kind: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kind not in self.seen:
@@ -218,7 +206,7 @@ def _flash_like(
     query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
 ) -> Tensor:
     """Attention that saves what a fused kernel does, where there is one."""
-    if spec.softcap is not None or spec.sinks is not None:
+    if not spec.is_plain:
         return attend(query, key, value, pack, spec)
     inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
     output: Tensor = _SavesInputs.apply(*inputs)  # type: ignore[no-untyped-call]

@@ -9,7 +9,8 @@ from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.estimate import Memory
-from tunesmith.memory.inputs import FP32, Job
+from tunesmith.memory.job import FP32, PlannedJob
+from tunesmith.memory.search import PinnedOptions
 from tunesmith.storage import format_bytes
 
 _KEPT_PAGES_HEADROOM = 1.25  # fragmentation is harder to predict than tensors
@@ -80,7 +81,7 @@ def cache_limit(plan: Plan) -> int:
 
 
 def make_plan(
-    job: Job, pins: search.PinnedOptions, checkpoints: int = 0, keeps_best: bool = False
+    job: PlannedJob, pins: PinnedOptions, checkpoints: int = 0, keeps_best: bool = False
 ) -> Plan:
     """Choose the fastest memory options that fit, and estimate the job under them.
 
@@ -91,13 +92,17 @@ def make_plan(
     fits, trains = search.fits(job, options), job.method != "inference"
     roomy = search.peak(job, options, keep_pages=True) * _KEPT_PAGES_HEADROOM <= machine.budget
     # FSDP's short-lived buffers fragment the heap: with kept pages it measured a quarter larger.
-    keep_pages = machine.kind == "cpu" and roomy and not options.shard
+    keep_pages = job.backend.is_host and roomy and not options.shard
 
     device = {"training": estimate.training(job, options, keep_pages)} if trains else {}
     device["evaluation"] = estimate.evaluation(job, options)
-    host = {"training": estimate.on_host(job, options)} if machine.has_own_memory else {}
+    host = {"training": estimate.on_host(job, options)} if machine.backend.has_own_memory else {}
     host["export"] = estimate.export(job)
     result = job.learning * FP32
+    checkpoint = result + estimate.moment_bytes(job, job.learning)
+    run = result * (1 + keeps_best * max(1, checkpoints)) + checkpoints * checkpoint
+    merged = (shape.parameters + shape.towers) * shape.stored_bytes
+    export = result if job.method == "full" else merged
     step, steps = timing.step_seconds(job, options), job.workload.steps
     suggestions = _speed_suggestions(job, options) if fits else _fit_suggestions(job, options, pins)
     return Plan(
@@ -112,14 +117,7 @@ def make_plan(
         host_memory=host,
         host_budget_bytes=machine.host_budget,
         naive_memory=estimate.naive(job),
-        disk_bytes={
-            "model": shape.checkpoint_bytes,
-            "run": result * (1 + keeps_best * max(1, checkpoints))
-            + checkpoints * (result + estimate.moment_bytes(job, job.learning)),
-            "export": result
-            if job.method == "full"
-            else (shape.parameters + shape.towers) * shape.stored_bytes,
-        },
+        disk_bytes={"model": shape.checkpoint_bytes, "run": run, "export": export},
         step_seconds=step,
         steps=steps,
         seconds=steps and steps * step + timing.evaluation_seconds(job),
@@ -133,22 +131,21 @@ def make_plan(
     )
 
 
-def _lossy_variants(job: Job) -> dict[str, Job]:
+def _lossy_variants(job: PlannedJob) -> dict[str, PlannedJob]:
     """Variants of the job that save memory or time but change the result, by their flag."""
-    if job.machine.chips:  # XLA runs none of them
-        return {}
-    if job.method == "lora" and not job.quantize:
-        kinds = {"nf4": "QLoRA: 4-bit frozen weights"}
-        kinds |= {"int8": "8-bit arithmetic"} if job.machine.int8_gain > 1 else {}
-        return {f"--quantize {k} ({what})": replace(job, quantize=k) for k, what in kinds.items()}
-    if job.method == "full" and job.optimizer == "adamw" and job.machine.kind != "mps":
-        return {
-            "--optimizer adamw8bit (8-bit optimizer state)": replace(job, optimizer="adamw8bit")
-        }
-    return {}
+    variants = {}
+    if job.method == "lora" and not job.quantize and job.backend.supports("quantize"):
+        variants["--quantize nf4 (QLoRA: 4-bit frozen weights)"] = replace(job, quantize="nf4")
+        if job.machine.int8_gain > 1:
+            variants["--quantize int8 (8-bit arithmetic)"] = replace(job, quantize="int8")
+    has_adamw = job.method == "full" and job.optimizer == "adamw"
+    if has_adamw and job.backend.supports("optimizer adamw8bit"):
+        eight_bit = replace(job, optimizer="adamw8bit")
+        variants["--optimizer adamw8bit (8-bit optimizer state)"] = eight_bit
+    return variants
 
 
-def _speed_suggestions(job: Job, options: MemoryOptions) -> list[str]:
+def _speed_suggestions(job: PlannedJob, options: MemoryOptions) -> list[str]:
     now, suggestions = timing.step_seconds(job, options), []
     if job.quantize == "int8" and job.machine.measured and job.machine.int8_gain < 1:
         return ["This machine has no fast 8-bit matmul, so --quantize int8 will slow it down."]
@@ -162,7 +159,7 @@ def _speed_suggestions(job: Job, options: MemoryOptions) -> list[str]:
     return suggestions
 
 
-def _fit_suggestions(job: Job, nearest: MemoryOptions, pins: search.PinnedOptions) -> list[str]:
+def _fit_suggestions(job: PlannedJob, nearest: MemoryOptions, pins: PinnedOptions) -> list[str]:
     """Changes that each make the job fit on their own, the least intrusive first."""
     changes = []
     if pins and _can_fit(job):
@@ -183,12 +180,12 @@ def _fit_suggestions(job: Job, nearest: MemoryOptions, pins: search.PinnedOption
     least = math.ceil(10 * search.needed(search.peak(job, nearest)) / GIB) / 10
     if least * GIB > job.machine.budget:
         changes.append(f"give it {least:g} GiB (--memory {least:g}GiB), if that much is free")
-    if job.machine.has_own_memory and not changes:
+    if job.backend.has_own_memory and not changes:
         changes.append(f"give the host {format_bytes(estimate.on_host(job, nearest).total)}")
     return [f"{'Or' if index else 'To fit,'} {change}." for index, change in enumerate(changes)]
 
 
-def _longest_that_fits(job: Job) -> int | None:
+def _longest_that_fits(job: PlannedJob) -> int | None:
     def is_too_long(length: int) -> bool:
         work = job.workload
         held_out = min(length, work.longest_held_out)
@@ -200,5 +197,5 @@ def _longest_that_fits(job: Job) -> int | None:
     return lengths[fitting - 1] if fitting else None
 
 
-def _can_fit(job: Job) -> bool:
+def _can_fit(job: PlannedJob) -> bool:
     return search.fits(job, search.choose(job, {}))

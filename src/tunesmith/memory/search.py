@@ -9,7 +9,7 @@ from typing import Any
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ConfigError
 from tunesmith.memory import estimate, timing
-from tunesmith.memory.inputs import Job
+from tunesmith.memory.job import PlannedJob
 
 # The estimate may be this much too low, and the budget is a promise.
 MARGIN = 0.05
@@ -19,7 +19,7 @@ PinnedOptions = Mapping[str, Any]
 """The memory options that the user has set, by name. The search leaves them as they are."""
 
 
-def peak(job: Job, options: MemoryOptions, keep_pages: bool = False) -> int:
+def peak(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) -> int:
     """The peak device memory, in bytes, over loading, evaluation and training."""
     phases = [estimate.loading(job, options), estimate.evaluation(job, options)]
     if job.method != "inference":
@@ -32,12 +32,12 @@ def needed(peak_bytes: int) -> int:
     return int(peak_bytes * (1 + MARGIN)) + 1
 
 
-def fits(job: Job, options: MemoryOptions) -> bool:
+def fits(job: PlannedJob, options: MemoryOptions) -> bool:
     """Whether the job stays within both the device's and the host's budget."""
     return needed(peak(job, options)) <= job.machine.budget and _fits_host(job, options)
 
 
-def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
+def choose(job: PlannedJob, pins: PinnedOptions) -> MemoryOptions:
     """The fastest memory options that fit or, if none do, those that come nearest."""
     _check(job, pins)
     fitting, smallest = [], []
@@ -51,7 +51,7 @@ def choose(job: Job, pins: PinnedOptions) -> MemoryOptions:
     return min(smallest, key=lambda options: (not _fits_host(job, options), peak(job, options)))
 
 
-def tighten(job: Job, options: MemoryOptions, pins: PinnedOptions) -> MemoryOptions | None:
+def tighten(job: PlannedJob, options: MemoryOptions, pins: PinnedOptions) -> MemoryOptions | None:
     """The memory options to retry with after an OOM, or None if nothing more can be saved.
 
     They aim a third of the way from the current peak to the lowest possible one.
@@ -67,18 +67,18 @@ def tighten(job: Job, options: MemoryOptions, pins: PinnedOptions) -> MemoryOpti
     return tighter if peak(job, tighter) < current else within(0)
 
 
-def _fits_host(job: Job, options: MemoryOptions) -> bool:
-    machine = job.machine
-    return not machine.has_own_memory or estimate.on_host(job, options).total <= machine.host_budget
+def _fits_host(job: PlannedJob, options: MemoryOptions) -> bool:
+    is_apart = job.backend.has_own_memory
+    return not is_apart or estimate.on_host(job, options).total <= job.machine.host_budget
 
 
-def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
+def _ladders(job: PlannedJob, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
     """Lists of candidate options, each ordered from most device memory to least.
 
     There is one list for each combination of the other options. Along it, ever more layers use
     gradient checkpointing, and then ever more are streamed.
     """
-    depth, own_memory = job.shape.depth, job.machine.has_own_memory
+    depth, own_memory = job.shape.depth, job.backend.has_own_memory
     trains, frozen = job.method != "inference", job.method != "full"
     choices: dict[str, list[Any]] = {
         "pack_tokens": _pack_sizes(job),
@@ -90,34 +90,27 @@ def _ladders(job: Job, pins: PinnedOptions) -> Iterator[list[MemoryOptions]]:
     }
     if job.machine.matmul == "native":  # it reads any dtype, and fewer bytes are faster
         choices["narrow_weights"] = choices["narrow_weights"][-1:]
-    if job.machine.chips:  # the compiler places everything
+    if job.backend.has_fixed_shapes:  # the compiler places everything
         choices = {"pack_tokens": choices["pack_tokens"], "shard": [True]}
     choices |= {name: [pins[name]] for name in choices.keys() & pins.keys()}
     counts = [(count, 0) for count in range(depth + 1 if trains else 1)]
     if frozen and job.quantize != "int8":
         counts += [(depth if trains else 0, count) for count in range(1, depth + 1)]
-    counts = [
-        (
-            min(depth, pins.get("recompute_layers", recomputed)),
-            min(depth, pins.get("stream_layers", streamed)),
-        )
-        for recomputed, streamed in counts
-    ]
     for values in product(*choices.values()):
-        others = dict(zip(choices, values, strict=True))
-        if ladder := [
-            MemoryOptions(
-                **others,
-                recompute_layers=max(recomputed, streamed) if trains else recomputed,
-                stream_layers=streamed,
-            )
-            for recomputed, streamed in counts
-            if not (streamed and others["shard"])
-        ]:
+        others = MemoryOptions(**dict(zip(choices, values, strict=True)))
+        ladder = []
+        for recomputed, streamed in counts:
+            streamed = min(depth, pins.get("stream_layers", streamed))
+            recomputed = min(depth, pins.get("recompute_layers", recomputed))
+            if trains:  # a streamed layer's activations would keep its weights on the device
+                recomputed = max(recomputed, streamed)
+            if not (streamed and others.shard):
+                ladder.append(replace(others, recompute_layers=recomputed, stream_layers=streamed))
+        if ladder:
             yield ladder
 
 
-def _pack_sizes(job: Job) -> list[int]:
+def _pack_sizes(job: PlannedJob) -> list[int]:
     """The pack sizes to try, largest first. Going below the longest sequence saves nothing."""
     sizes, least = [job.workload.fullest], max(job.workload.longest, _MIN_PACK_TOKENS)
     while sizes[-1] > least:
@@ -125,7 +118,7 @@ def _pack_sizes(job: Job) -> list[int]:
     return sizes
 
 
-def _can_narrow(job: Job) -> bool:
+def _can_narrow(job: PlannedJob) -> bool:
     """Whether frozen weights can stay in a stored dtype that is narrower than the compute dtype.
 
     Not on the plain path, where a model's own code may read a layer's weight or its dtype.
@@ -133,14 +126,14 @@ def _can_narrow(job: Job) -> bool:
     return job.method != "full" and job.tuned and job.shape.stored_bytes < job.size
 
 
-def _can_shard(job: Job) -> bool:
+def _can_shard(job: PlannedJob) -> bool:
     """Whether FSDP can be used. Sharding would move the blocks of quantised weights or state."""
     if job.method == "full":
         return job.optimizer == "adamw"
     return not (job.quantize or job.shape.is_quantized)
 
 
-def _check(job: Job, pins: PinnedOptions) -> None:
+def _check(job: PlannedJob, pins: PinnedOptions) -> None:
     if pins.get("shard") and job.workers == 1 and not job.machine.chips:
         raise ConfigError("--shard needs more than one worker.", "Add --devices, or drop --shard.")
     if pins.get("shard") and (pins.get("stream_layers") or not _can_shard(job)):
@@ -148,9 +141,8 @@ def _check(job: Job, pins: PinnedOptions) -> None:
             "FSDP cannot shard quantised weights, streamed layers or an 8-bit optimizer.",
             "Leave --shard out.",
         )
-    if job.method == "full" and (
-        job.quantize or pins.get("stream_layers") or pins.get("narrow_weights")
-    ):
+    needs_frozen_weights = job.quantize or pins.get("stream_layers") or pins.get("narrow_weights")
+    if job.method == "full" and needs_frozen_weights:
         raise ConfigError(
             "quantize, stream_layers and narrow_weights act on frozen weights, and --method full "
             "has none.",

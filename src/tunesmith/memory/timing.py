@@ -3,27 +3,17 @@
 import math
 
 from tunesmith.config import MemoryOptions
-from tunesmith.memory.estimate import (
-    evaluation,
-    frozen_itemsize,
-    gathered_layer,
-    moment_bytes,
-    on_host,
-    streamed_bytes,
-    training,
-)
-from tunesmith.memory.inputs import FP32, Job
+from tunesmith.memory import estimate
+from tunesmith.memory.job import FP32, PlannedJob
 
 _INT8_OVERHEAD = 0.5  # of the exact matmul's time, to rotate and round its operands
 _LAYER_SECONDS = 1.5e-3  # of Python and dispatch, in one pass through one layer
-# The share of the device's matmul rate that a whole step is assumed to reach.
-_MFU = {"cpu": 0.9, "mps": 0.5, "cuda": 0.4, "xla": 0.4}
 _CPU_OTHER_WORK = 0.3  # of the matmuls' time in fp32: attention's softmax, norms and rounding
 
 
-def step_seconds(job: Job, options: MemoryOptions) -> float:
+def step_seconds(job: PlannedJob, options: MemoryOptions) -> float:
     """The estimated time of one optimizer step: compute, memory traffic and dispatch."""
-    shape, workload, machine = job.shape, job.workload, job.machine
+    shape, workload, machine, backend = job.shape, job.workload, job.machine, job.backend
     packs = math.ceil(workload.step_tokens / max(options.pack_tokens, workload.mean_length))
     fullness = workload.step_tokens / packs / job.full_pack(options)
     recomputed_share = options.recomputed(shape.depth, fullness) / shape.depth
@@ -33,7 +23,7 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
     if job.quantize == "int8":
         share = _INT8_OVERHEAD + 1 / (machine.int8_gain or 1)
         matmul_share = _achieved_flops(job) / machine.flops
-        forward -= 2 * shape.depth * shape.linears.count * (1 - share) * matmul_share
+        forward -= 2 * shape.depth * shape.linears.total * (1 - share) * matmul_share
     flops = workload.step_tokens * (layer_passes * forward + passes * _head_flops(job))
     if job.trains_vision:  # its layers are all recomputed
         flops += (passes + 1) * shape.vision.flops(workload.image_share * workload.step_tokens)
@@ -42,21 +32,21 @@ def step_seconds(job: Job, options: MemoryOptions) -> float:
     crossings = 2 if options.narrow_weights or job.quantize == "nf4" else 1
     through_memory = packs * layer_passes * shape.depth * shape.matrices * job.size * crossings
     sweeps = packs * min(passes, 2)
-    over_link = sweeps * options.stream_layers * streamed_bytes(job)
+    over_link = sweeps * options.stream_layers * estimate.streamed_bytes(job)
     over_link *= 1 if options.stream_from == "host" else 1.5
     if options.offload_activations:
         offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
         over_link += 2 * offloaded * job.stream_size
     if job.offloads_optimizer(options):
-        over_link += 2 * moment_bytes(job, job.own_learning(options))
-    moving = through_memory / machine.memory_speed + over_link / machine.link_speed
+        over_link += 2 * estimate.moment_bytes(job, job.own_learning(options))
+    moving = through_memory / backend.memory_speed + over_link / backend.link_speed
     moving += sweeps * _uncached_bytes(job, options) / machine.disk_speed
-    moving += _communication_bytes(job, options, packs) / machine.peer_speed
+    moving += _communication_bytes(job, options, packs) / backend.peer_speed
     dispatch = packs * layer_passes * shape.depth * _LAYER_SECONDS
     return flops / _achieved_flops(job) + moving + dispatch
 
 
-def needed_flops(job: Job, computed: int, trained: int) -> float:
+def needed_flops(job: PlannedJob, computed: int, trained: int) -> float:
     """The FLOPs of a step for MFU, which leave out what gradient checkpointing recomputes.
 
     `computed` counts the tokens that go through the layers, and `trained` those that get logits.
@@ -65,48 +55,45 @@ def needed_flops(job: Job, computed: int, trained: int) -> float:
     return passes * (computed * _forward_flops(job) + trained * 2 * job.shape.head)
 
 
-def evaluation_seconds(job: Job) -> float:
+def evaluation_seconds(job: PlannedJob) -> float:
     """The estimated time of all of a run's held-out evaluations, and of a frozen tower."""
     work, vision = job.workload, job.shape.vision
     flops = work.held_out_tokens * (_forward_flops(job) + _head_flops(job))
-    seen = (
-        work.held_out_tokens * work.image_share if job.trains_vision else work.images / job.workers
-    )
+    seen = work.images / job.workers  # a frozen tower sees each image once
+    if job.trains_vision:
+        seen = work.held_out_tokens * work.image_share
     flops += vision.flops(seen)
     return flops / _achieved_flops(job)
 
 
-def _communication_bytes(job: Job, options: MemoryOptions, packs: int) -> float:
+def _communication_bytes(job: PlannedJob, options: MemoryOptions, packs: int) -> float:
     """The bytes that one worker sends in a step. FSDP all-gathers the weights twice a pack."""
     shape, others = job.shape, 1 - 1 / job.workers
     if not options.shard:
         return 2 * others * job.learning * FP32
     gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
-    gathered = shape.tables * frozen_itemsize(job, options)
-    gathered += shape.depth * gathered_layer(job, options)
+    gathered = shape.tables * estimate.frozen_itemsize(job, options)
+    gathered += shape.depth * estimate.gathered_layer(job, options)
     return others * (2 * packs * gathered + gradients)
 
 
-def _uncached_bytes(job: Job, options: MemoryOptions) -> float:
+def _uncached_bytes(job: PlannedJob, options: MemoryOptions) -> float:
     """The bytes of streamed files for which the host's file cache has no room."""
     if not options.stream_layers or options.stream_from == "host":
         return 0
-    machine = job.machine
-    if machine.has_own_memory:
-        held = on_host(job, options)
-    else:
-        held = (evaluation if job.method == "inference" else training)(job, options)
-    streamed = options.stream_layers * streamed_bytes(job)
-    return max(0, streamed - max(0, machine.host_budget - held.total))
+    phase = estimate.evaluation if job.method == "inference" else estimate.training
+    held = estimate.on_host(job, options) if job.backend.has_own_memory else phase(job, options)
+    streamed = options.stream_layers * estimate.streamed_bytes(job)
+    return max(0, streamed - max(0, job.machine.host_budget - held.total))
 
 
-def _achieved_flops(job: Job) -> float:
+def _achieved_flops(job: PlannedJob) -> float:
     machine = job.machine
     other = _CPU_OTHER_WORK / machine.fp32_flops if machine.fp32_flops else 0
-    return 1 / (1 / (machine.flops * _MFU[machine.kind]) + other)
+    return 1 / (1 / (machine.flops * job.backend.utilization) + other)
 
 
-def _forward_flops(job: Job) -> float:
+def _forward_flops(job: PlannedJob) -> float:
     """The FLOPs per token of a forward pass through the layers, without the LM head."""
     shape = job.shape
     adapter = 0 if job.method == "full" else 1.5 * job.rank * shape.adapter
@@ -114,6 +101,6 @@ def _forward_flops(job: Job) -> float:
     return 2 * (shape.depth * (shape.active + attention) + adapter)
 
 
-def _head_flops(job: Job) -> float:
+def _head_flops(job: PlannedJob) -> float:
     """The LM head's FLOPs per token. The fast path computes logits only for trained tokens."""
     return 2 * job.shape.head * (job.workload.mean_trained_share if job.tuned else 1)

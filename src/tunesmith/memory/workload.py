@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tunesmith.backends import HOST, Backend
 from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.ordering import Subset
@@ -13,13 +14,8 @@ from tunesmith.data.tokenize.examples import Example
 from tunesmith.ops.recurrence import STRIDE
 from tunesmith.ops.sequence import TokenSequence
 
-# Tokens per pack, as (preferred, maximum). Matmuls get no faster past the first, and a pack grows
-# to the second only to share a prefix. A pack costs a CPU as much as 150 more tokens would.
-_PACK_TOKENS = {"cpu": (2048, 2048), "mps": (2048, 4096), "cuda": (16384, 16384)}
-_PACK_TOKENS["xla"] = (1024, 2048)
+MOST_ROWS = {"cpu": HOST.most_rows}
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
-_SAMPLING_COST = 2  # of a written token, in tokens of a forward pass
-MOST_ROWS = {"cpu": 512, "mps": 128, "cuda": 512}  # the largest batch for generation
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,30 +47,29 @@ class Workload:
 
 
 def packer(
-    kind: str, thresholds: tuple[int, ...], tuned: bool, budget: int | None = None
+    backend: Backend, thresholds: tuple[int, ...], tuned: bool, budget: int | None = None
 ) -> Packer:
-    """The sample packer for a device type. The plain path gets one sequence per pack.
+    """The sample packer for a device. The plain path gets one sequence per pack.
 
     `thresholds` are the lengths at which RoPE scaling changes, and `budget` limits a pack's tokens.
     """
-    enough, most = _PACK_TOKENS[kind]
+    enough, most = backend.pack_tokens
     return Packer(budget or most, thresholds, enough) if tuned else Packer(0)
 
 
 def as_trained(examples: Sequence[Example], settings: RunSettings) -> Sequence[Example]:
-    """A step's examples. For GRPO, each prompt has replies that are all long and all different."""
-    if not (new := settings.objective.name == "grpo" and settings.objective.max_new_tokens):
+    """A step's examples. Sampled replies are assumed to be all long and all different."""
+    new = _sampled_tokens(settings)
+    if not new:
         return examples
 
     def with_reply(prompt: TokenSequence, token: int) -> TokenSequence:
-        ids = np.append(
-            prompt.ids, np.full(min(new, settings.data.max_length - len(prompt)), token)
-        )
-        return TokenSequence(ids.astype(np.int32), np.arange(len(ids)) >= len(prompt))
+        reply = np.full(min(new, settings.data.max_length - len(prompt)), token)
+        ids = np.append(prompt.ids, reply).astype(np.int32)
+        return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
 
-    return [
-        tuple(with_reply(p, n) for n in range(settings.objective.generations)) for (p,) in examples
-    ]
+    replies = range(settings.objective.generations)
+    return [tuple(with_reply(prompt, number) for number in replies) for (prompt,) in examples]
 
 
 def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSettings) -> Workload:
@@ -89,28 +84,23 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
     packers = [replace(batches.packer, world=world) for world in worlds]
     packs = [pack for one in packers for examples in steps for pack in one.pack(examples)]
     tokens, lengths = sum(len(p.ids) for p in packs), [n for p in packs for n in p.lengths]
-    new = settings.objective.max_new_tokens or 0 if settings.objective.name == "grpo" else 0
 
-    def with_reply(length: int) -> int:
-        return min(length + new, settings.data.max_length) if new else length
-
-    longest = max(lengths) if sampled == batches.steps else with_reply(batches.examples.longest)
+    new, longest = _sampled_tokens(settings), batches.examples.longest
+    if sampled == batches.steps:
+        longest = max(lengths)
+    elif new:
+        longest = min(longest + new, settings.data.max_length)
     # The steps' worth of forward passes with no gradient: a reference's, a baseline's or sampling.
-    epoch = batches.steps_in_first_epoch
-    passes = {
-        "dpo": epoch,
-        "kto": 2 * epoch + batches.steps,
-        "grpo": _SAMPLING_COST * batches.steps,
-    }
-    scored = passes.get(settings.objective.name, 0) * tokens // sampled // len(worlds)
+    passes = settings.traits.reference_passes * batches.steps_in_first_epoch
+    passes += settings.traits.passes_in_step * batches.steps
+    scored = passes * tokens // sampled // len(worlds)
     fullest = max(map(weight_of, packs))
     large = [pack for pack in packs if weight_of(pack) > 0.8 * fullest]
+    most_targets = max(len(pack.labels) for pack in large) if longest <= fullest else fullest
     return Workload(
         longest=longest,
         fullest=fullest,
-        trained_share=min(1, max(len(p.labels) for p in large) / fullest)
-        if longest <= fullest
-        else 1,
+        trained_share=min(1, most_targets / fullest),
         step_tokens=tokens / sampled / len(worlds),
         mean_length=sum(n * n for n in lengths) / sum(lengths),
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
@@ -121,6 +111,11 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
         longest_held_out=held_out.longest,
         held_out_tokens=(held_out.tokens + new * len(held_out)) * evaluations // workers + scored,
     )
+
+
+def _sampled_tokens(settings: RunSettings) -> int:
+    """The most tokens in a reply that is sampled for training, or 0 if none is."""
+    return (settings.objective.max_new_tokens or 0) if settings.traits.samples else 0
 
 
 def of_length(length: int, batch_size: int, steps: int | None, unlimited: Packer) -> Workload:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunesmith.backends.matmul import Matmul
 from tunesmith.models.structure import stack_names
 from tunesmith.ops.linear import Lora, Projection, linear
+from tunesmith.ops.matmul import Matmul
 from tunesmith.ops.quantized import Quantized
 
 

@@ -12,13 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from tunesmith import storage
 from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.devices import Compute
-from tunesmith.backends.matmul import Matmul
 from tunesmith.models.experts import Stack
 from tunesmith.models.structure import decoder_of, expert_stacks, linear_layers, shape_of
-from tunesmith.ops.dropout import MaskKernel, keep_mask
-from tunesmith.ops.int8 import Int8
 from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
-from tunesmith.ops.quantized import Quantized
+from tunesmith.ops.matmul import Matmul
+from tunesmith.ops.quantized import Int8, Quantized
+from tunesmith.ops.rowwise import MaskKernel, keep_mask
 
 
 @dataclass(slots=True)

@@ -1,1 +1,1 @@
-"""The Pack, and tensor functions on it."""
+"""The Pack, and the reference form of each operation in plain torch. Kernels are in `backends`."""

@@ -1,14 +1,21 @@
 """Causal attention over a Pack, in which each sequence sees its own tokens and no others."""
 
-from collections.abc import Callable, Sequence
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.ops.pack import Pack
-from tunesmith.ops.tiles import LONGEST_TILED, attend_in_tiles
+from tunesmith.ops.device import traits_of
+from tunesmith.ops.indices import Spans
+from tunesmith.ops.pack import Pack, Segment
+
+LONGEST_TILED = 1024  # tokens; past this, the scores of a tile outgrow a CPU's cache
+_TILE_QUERIES = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +27,28 @@ class AttentionSpec:
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads] one more logit in each softmax, with no value
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has neither soft-capping nor sinks, which the fused kernels lack."""
+        return self.softcap is None and self.sinks is None
+
 
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, Pack, AttentionSpec], Tensor]
 """An implementation of `attend`."""
+
+
+class PagedAttention:
+    """An `AttentionKernel` that reads keys through a table of rows, as in a paged KV cache."""
+
+    @abstractmethod
+    def takes(self, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
+        """Whether `attend_spans` can compute this layer."""
+
+    @abstractmethod
+    def attend_spans(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+    ) -> Tensor:
+        """Causal attention, in which `spans` say which rows of `key` and `value` a query sees."""
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
@@ -34,8 +60,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: Attentio
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output in fp32
     if len(pack.lineage) > len(pack.ids):
         key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
-    if _suits_tiles(query, pack, spec):
-        return attend_in_tiles(query, key, value, pack.segments, spec.scale)
+    may_tile = traits_of(query.device).is_host and query.dtype == torch.float32 and spec.is_plain
+    if may_tile and max(pack.lengths) <= min(LONGEST_TILED, spec.window or LONGEST_TILED):
+        tiles = list(_tiles(pack.segments, query.shape[1] // key.shape[1]))
+        tiled: Tensor = _TiledAttention.apply(query, key, value, tiles, spec.scale)
+        return tiled
 
     queries = query.split([segment.own for segment in pack.segments])
     segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
@@ -51,7 +80,7 @@ def attend_both_ways(
     pack: Pack,
     spec: AttentionSpec,
 ) -> Tensor:
-    """Causal attention, but for blocks whose tokens also see those after them, as Gemma's images.
+    """Causal attention, except in blocks whose tokens all see each other, as Gemma's images do.
 
     A block is given as the rows of its sequence up to its own end, and its number of tokens.
     """
@@ -64,24 +93,10 @@ def attend_both_ways(
         places = torch.arange(len(rows), device=q.device)
         is_too_old = places[-own:, None] - places >= (spec.window or len(rows))
         mask = q.new_zeros(own, len(rows)).masked_fill_(is_too_old, -torch.inf)
-        is_plain = spec.softcap is None and spec.sinks is None
-        output = (
-            _sdpa(q, k, v, mask, spec.scale) if is_plain else attend_by_hand(q, k, v, mask, spec)
-        )
-        outputs.append(output[0].transpose(0, 1))
+        outputs.append(_attend_masked(q, k, v, mask, spec)[0].transpose(0, 1))
     whole = causal(query, key, value, pack, spec)
     replaced = torch.cat([rows[-own:] for rows, own in blocks])
     return whole.index_copy(0, replaced, torch.cat(outputs).to(whole.dtype))
-
-
-def _suits_tiles(query: Tensor, pack: Pack, spec: AttentionSpec) -> bool:
-    return (
-        query.is_cpu
-        and query.dtype == torch.float32
-        and spec.softcap is None
-        and spec.sinks is None
-        and max(pack.lengths) <= min(LONGEST_TILED, spec.window or LONGEST_TILED)
-    )
 
 
 def _attend_segment(
@@ -92,15 +107,19 @@ def _attend_segment(
     window = spec.window if spec.window is not None and spec.window < length else None
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, dim]
 
-    if spec.softcap is not None or spec.sinks is not None:
-        output = attend_by_hand(q, k, v, _mask(pack, own, length, window, q), spec)
-    elif window is None and inherited < own:
+    if spec.is_plain and window is None and inherited < own:
         # `is_causal` skips half the work and needs no mask, but it wants a query for each key.
         q = F.pad(q, (0, 0, inherited, 0)) if inherited else q
         output = _sdpa(q, k, v, None, spec.scale)[:, :, inherited:]
     else:
-        output = _sdpa(q, k, v, _mask(pack, own, length, window, q), spec.scale)
+        output = _attend_masked(q, k, v, _mask(pack, own, length, window, q), spec)
     return output[0].transpose(0, 1)
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    if spec.is_plain:
+        return _sdpa(q, k, v, mask, spec.scale)
+    return eager_attention(q, k, v, mask, spec)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -109,7 +128,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     `enable_gqa` is avoided. On a GPU it can fall back to the quadratic kernel, and on a CPU its
     backward pass has work for only as many threads as there are KV heads.
     """
-    if q.is_cpu:
+    if traits_of(q.device).is_host:
         q = q[0].unflatten(0, (k.shape[1], -1))  # [kv_heads, group, tokens, head_dim]
         k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
     else:
@@ -118,17 +137,17 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     return output.flatten(0, 1)[None]
 
 
-def attend_by_hand(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
     """Eager attention on [batch, heads, tokens, head_dim], with an additive `mask`.
 
     No fused kernel in torch has both a backward pass and soft-capping or sinks.
     """
     with torch.autocast(q.device.type, enabled=False):
-        weights = weights_of(q.float() @ _repeat_kv(k.float(), q).mT, mask, spec)
+        weights = attention_weights(q.float() @ _repeat_kv(k.float(), q).mT, mask, spec)
     return weights.to(v.dtype) @ _repeat_kv(v, q)
 
 
-def weights_of(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+def attention_weights(products: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
     """Attention probabilities from `q @ k.T`. Both are [batch, heads, queries, keys] in fp32.
 
     Qwen2's products overflow fp16, and bf16 rounds them by more than they differ.
@@ -154,7 +173,79 @@ def _mask(pack: Pack, own: int, length: int, window: int | None, like: Tensor) -
         keys = torch.arange(length, device=like.device)
         distance = keys[length - own :, None] - keys
         masked = (distance < 0) | (distance >= (window or length))
-        pack.masks[own, length, window] = like.new_zeros(own, length).masked_fill_(
-            masked, -torch.inf
-        )
+        zeros = like.new_zeros(own, length)
+        pack.masks[own, length, window] = zeros.masked_fill_(masked, -torch.inf)
     return pack.masks[own, length, window]
+
+
+class _Tile(NamedTuple):
+    """A run of up to 64 queries of one segment, and the keys that they attend to."""
+
+    rows: slice  # one for each of its queries and each head in a group
+    keys: slice  # its queries are the last of them
+    mask: Tensor  # [rows, queries] for those last keys
+
+
+def _tiles(segments: Sequence[Segment], group: int) -> Iterator[_Tile]:
+    future = torch.full((_TILE_QUERIES, _TILE_QUERIES), -torch.inf).triu_(1)
+    future = future.repeat_interleave(group, 0)
+    row = first = 0
+    for segment in segments:
+        count, end = math.ceil(segment.own / _TILE_QUERIES), first + segment.inherited
+        for index in range(count):
+            size = (segment.own + index) // count  # as equal as they can be
+            end, rows = end + size, size * group
+            yield _Tile(slice(row, row + rows), slice(first, end), future[:rows, :size])
+            row += rows
+        first = end
+
+
+class _TiledAttention(torch.autograd.Function):
+    """Attention over a whole pack, a tile of queries at a time. It recomputes the scores.
+
+    On short sequences torch's fused CPU kernel multiplies very small blocks, one head at a time.
+    Here all heads that share their keys are rows of one matmul, which takes a quarter less time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float
+    ) -> Tensor:
+        q, k, v = _grouped(query * scale, key.shape[1]), key.transpose(0, 1), value.transpose(0, 1)
+        ctx.save_for_backward(q, k, v)
+        ctx.tiles, ctx.scale = tiles, scale
+        return _ungrouped([_probabilities(q, k, tile) @ v[:, tile.keys] for tile in tiles], query)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        g = _grouped(grad, len(k))
+        grad_q, grad_k, grad_v = [], k.new_zeros(k.shape), v.new_zeros(v.shape)
+        for tile in ctx.tiles:
+            rows, keys, weights = tile.rows, tile.keys, _probabilities(q, k, tile)
+            grad_v[:, keys].add_(weights.mT @ g[:, rows])
+            grad_weights = g[:, rows] @ v[:, keys].mT
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_q.append(grad_scores @ k[:, keys])
+            grad_k[:, keys].add_(grad_scores.mT @ q[:, rows])
+        grad_query = _ungrouped(grad_q, grad).mul_(ctx.scale)
+        return grad_query, grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None
+
+
+def _probabilities(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
+    scores = q[:, tile.rows] @ k[:, tile.keys].mT
+    scores[..., -tile.mask.shape[1] :].add_(tile.mask)
+    return scores.softmax(-1)
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """Reshape [tokens, heads, head_dim] to [kv_heads, tokens * group, head_dim]."""
+    return torch.unflatten(x, 1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _ungrouped(parts: list[Tensor], like: Tensor) -> Tensor:
+    """Join the tiles' results, and undo `_grouped`."""
+    kv_heads, _, head_dim = parts[0].shape
+    group = like.shape[1] // kv_heads
+    by_token = [part.unflatten(1, (-1, group)).transpose(0, 1) for part in parts]
+    return torch.cat(by_token).view(*like.shape[:2], head_dim)

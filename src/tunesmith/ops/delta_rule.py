@@ -3,7 +3,6 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,28 +22,17 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the state after the last token, by transformers' own code in plain torch."""
     family = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
-    # Its wrapper would take flash-linear-attention wherever that is installed, unchecked.
+    # transformers' wrapper would take flash-linear-attention wherever that is installed, unchecked.
     chunked = inspect.unwrap(family.torch_chunk_gated_delta_rule)
-    return _as_fla_takes_it(chunked, query, key, value, log_decay, beta, state)
-
-
-def by_fla() -> DeltaRuleKernel:
-    """`delta_rule` by flash-linear-attention in half precision. It would round fp32 to TF32."""
-    chunked = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-
-    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-        if arguments[2].dtype == torch.float32:
-            return delta_rule(*arguments)
-        return _as_fla_takes_it(chunked, *arguments)
-
-    return kernel
+    return call_chunked(chunked, query, key, value, log_decay, beta, state)
 
 
 def normalized(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """All in fp32, with a key of length 1 and a query of `key_dim ** -0.5` for each head."""
+    """The inputs in fp32, with a key of length 1 and a query of `key_dim ** -0.5` in each head."""
 
     def of_length(x: Tensor, length: float) -> Tensor:
-        squares = torch.linalg.vector_norm(x := x.float(), dim=-1, keepdim=True).square()
+        x = x.float()
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
         return _for_each_head(x * (length * torch.rsqrt(squares + 1e-6)), value)
 
     return of_length(query, key.shape[-1] ** -0.5), of_length(key, 1), value.float()
@@ -55,7 +43,7 @@ def _for_each_head(x: Tensor, value: Tensor) -> Tensor:
     return x if group == 1 else x.repeat_interleave(group, 2)
 
 
-def _as_fla_takes_it(
+def call_chunked(
     function: Callable[..., tuple[Tensor, Tensor]],
     query: Tensor,
     key: Tensor,
@@ -64,6 +52,7 @@ def _as_fla_takes_it(
     beta: Tensor,
     state: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """`delta_rule` by a function that has flash-linear-attention's signature."""
     return function(
         _for_each_head(query, value),
         _for_each_head(key, value),

@@ -1,4 +1,4 @@
-"""Copying small host tensors to a device without making the host wait for it."""
+"""What the operations need to know of a device, and copying small tensors to one."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,36 @@ from torch import Tensor
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is aligned otherwise
 
 
+class DeviceTraits:
+    """How the operations divide their work on one kind of device. Each `Backend` sets its own.
+
+    A trait changes the time and the memory, and the result by no more than rounding.
+    """
+
+    is_host = False  # it is the CPU, where reading a tensor's values waits for nothing
+    has_pinned_memory = False  # and streams, so that copies from the host run beside its work
+    has_fixed_shapes = False  # its compiler builds a program for each new shape
+    chunk_logits = 2**25  # logits that are made at once
+    upcast_values = 2**25  # values of a weight that are upcast at once
+    hashed_values = 2**22  # values of a dropout mask that are hashed at once
+    fewest_int8_rows = 0  # that `torch._int_mm` takes
+
+
+TRAITS: dict[str, DeviceTraits] = {}  # by device type; `backends` fills it in
+_DEFAULT = DeviceTraits()
+
+
+def traits_of(device: torch.device) -> DeviceTraits:
+    """The traits of a device, such as the one that a tensor is on."""
+    return TRAITS.get(device.type, _DEFAULT)
+
+
 def send(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """The one-dimensional host `tensors` on `device`. To a GPU they go in one asynchronous copy.
 
     An ordinary copy waits until the GPU has finished all that is queued, and leaves it idle.
     """
-    if device.type != "cuda":
+    if not traits_of(device).has_pinned_memory:
         return [tensor.to(device) for tensor in tensors]
     sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
 

@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tunesmith.backends.cpu import kernels as cpu_ops
-from tunesmith.ops.attention import AttentionSpec, weights_of
+from tunesmith.ops.attention import (
+    AttentionKernel,
+    AttentionSpec,
+    PagedAttention,
+    attention_weights,
+)
 from tunesmith.ops.device import send
-from tunesmith.ops.kv_slots import SlotCache
+from tunesmith.ops.indices import Spans
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import State
 
 
-@dataclass(frozen=True, slots=True)
-class _LayerCache:
+class _LayerCache(NamedTuple):
     """One layer's cached keys, or its cached values."""
 
     common: Tensor  # [kv_heads, common, head_dim] the shared prefix
@@ -30,7 +33,7 @@ class KVCache:
     `lengths` are the prompts' lengths, `common` is the length of the prefix that all of them share,
     and `new` is the most tokens to generate. The prefix is stored once, and read once for all rows.
     Each pass's indices are made on the host and sent in one copy, so nothing here waits for a GPU.
-    With `uses_cpu_kernel`, the layers which that kernel takes are in a `SlotCache` instead.
+    If the attention `kernel` is paged, the layers that it takes store every shared prefix once.
     """
 
     def __init__(
@@ -39,12 +42,14 @@ class KVCache:
         common: int,
         new: int,
         device: torch.device,
-        uses_cpu_kernel: bool = False,
+        kernel: AttentionKernel,
     ) -> None:
         self._common, self._capacity, self._device = common, max(lengths) - common + new, device
-        self._paged = SlotCache(len(lengths), common, self._capacity) if uses_cpu_kernel else None
+        self._paged = None
+        if isinstance(kernel, PagedAttention):
+            self._paged = _PagedCache(kernel, len(lengths), common, self._capacity)
         self._lengths = torch.tensor(lengths)  # [rows] also each active row's next position
-        self._offsets = torch.zeros_like(self._lengths)  # of RoPE's position from that one
+        self._offsets = torch.zeros_like(self._lengths)  # from that position to RoPE's
         self._layers: dict[Hashable, list[_LayerCache]] = {}
         self._masks: dict[int | None, Tensor] = {}
         self._states: dict[Hashable, list[State]] = defaultdict(list)  # of a hybrid's mixers
@@ -56,7 +61,7 @@ class KVCache:
         return len(self._lengths)
 
     def begin_prefill(self, pack: Pack, offsets: Sequence[int] = ()) -> Tensor:
-        """Take a pack of the next rows' prompts. Returns where in it each one's last token is.
+        """Take a pack of the next rows' prompts. Returns the place of each one's last token.
 
         `offsets` move each row's later positions, as after images that M-RoPE counts by their side.
         """
@@ -79,7 +84,7 @@ class KVCache:
 
     def fill(self, layer: Hashable, key: Tensor, value: Tensor, spec: AttentionSpec) -> None:
         """Prefill one layer with the pack's `key` and `value`, [tokens, kv_heads, head_dim]."""
-        if self._paged and cpu_ops.takes(key, value, spec):
+        if self._paged and self._paged.kernel.takes(key, value, spec):
             self._paged.fill(layer, key, value)
             return
         tensors = (key.to(value.dtype), value)
@@ -99,7 +104,7 @@ class KVCache:
         return states[0]
 
     def begin_step(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Take one more token for each row. Returns those and their positions, on the device."""
+        """Take one more token for each row. Returns the tokens and positions, on the device."""
         lengths, self._lengths = self._lengths, self._lengths + 1
         indices = [torch.tensor(ids), lengths, torch.arange(len(ids)), lengths - self._common]
         indices.append(lengths + self._offsets)
@@ -117,7 +122,7 @@ class KVCache:
         `query` and the result are [rows, heads, head_dim]. `key` and `value` are [rows, kv_heads,
         head_dim].
         """
-        if self._paged and layer in self._paged:
+        if self._paged and layer in self._paged.layers:
             return self._paged.attend(layer, query, key, value, spec)
         (keys, values), (rows, heads, _) = self._layers[layer], key.shape
         place = (self._rows, slice(None), self._slots)
@@ -129,7 +134,7 @@ class KVCache:
         with torch.autocast(q.device.type, enabled=False):
             on_common = torch.einsum("rhgw,hcw->rhgc", q, keys.common.float())
             products = torch.cat([on_common, q @ keys.own[:rows, :, :used].float().mT], -1)
-        weights = weights_of(products.flatten(1, 2)[:, :, None], mask, spec)
+        weights = attention_weights(products.flatten(1, 2)[:, :, None], mask, spec)
         weights = weights.to(value.dtype).reshape(*q.shape[:3], -1)
         on_common, on_own = weights.split([self._common, used], -1)
         output: Tensor = torch.einsum("rhgc,hcw->rhgw", on_common, values.common)
@@ -174,6 +179,59 @@ class KVCache:
             zeros = torch.zeros_like(masked, dtype=torch.float32)
             self._masks[window] = zeros.masked_fill_(masked, -torch.inf)
         return self._masks[window]
+
+
+class _PagedCache:
+    """Keys and values with one slot for each token, which all the rows that share it point to.
+
+    Decoding is bound by memory, so the replies to one prompt, or the questions on one passage,
+    should read the same keys. Slots that no row points to are never touched, and take no memory.
+    """
+
+    def __init__(self, kernel: PagedAttention, rows: int, common: int, capacity: int) -> None:
+        self.kernel = kernel
+        places = torch.arange(common + capacity)
+        self._table = places + (places >= common) * torch.arange(rows)[:, None] * capacity
+        self._count = common + rows * capacity
+        self.layers: dict[Hashable, list[Tensor]] = {}  # each [slots, kv_heads, head_dim]
+
+    def begin_prefill(self, first_row: int, lineages: list[Tensor]) -> None:
+        """Take a pack's prompts, each as its tokens' places in the pack, from `first_row` on."""
+        rows = [self._table[row, : len(own)] for row, own in enumerate(lineages, first_row)]
+        tokens = torch.cat(lineages)
+        self._targets = torch.zeros(int(tokens.max()) + 1, dtype=torch.long)
+        self._targets.scatter_reduce_(0, tokens, torch.cat(rows), "amin", include_self=False)
+        for slots, own in zip(rows, lineages, strict=True):
+            slots.copy_(self._targets[own])
+
+    def fill(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
+        """Prefill one layer with the pack's `key` and `value`, [tokens, kv_heads, head_dim]."""
+        if layer not in self.layers:
+            self.layers[layer] = [value.new_empty(self._count, *value.shape[1:]) for _ in "kv"]
+        self._store(layer, key[: len(self._targets)], value[: len(self._targets)])
+
+    def begin_step(self, positions: Tensor) -> None:
+        """Take one more token for each row, at its place in `positions`."""
+        self._targets = self._table.gather(1, positions[:, None])[:, 0]
+        is_seen = torch.arange(self._table.shape[1]) <= positions[:, None]
+        seen = self._table[is_seen].split((positions + 1).tolist())
+        self._spans = Spans.of([1] * len(seen), list(seen))
+
+    def attend(
+        self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        """Store the step's token for each row, and return its attention output."""
+        self._store(layer, key, value)
+        keys, values = self.layers[layer]
+        return self.kernel.attend_spans(query, keys, values, self._spans, spec)
+
+    def keep(self, rows: list[int]) -> None:
+        """Go on with only these rows, in this order."""
+        self._table = self._table[rows]
+
+    def _store(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
+        for slots, x in zip(self.layers[layer], (key, value), strict=True):
+            slots.index_copy_(0, self._targets, x.to(slots.dtype))
 
 
 class JoinedCaches:

@@ -1,4 +1,4 @@
-"""Linear layers with optional LoRA branches, as one autograd node on a chosen back end.
+"""Linear layers with optional LoRA branches, as one autograd node on a chosen matmul.
 
 Layers that read the same input, as q, k and v do, can share a node. Their LoRA branches then share
 the matmuls with `a`, and the input's gradient is accumulated in one buffer.
@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.backends.matmul import Matmul
-from tunesmith.ops.gating import GateKernel
-from tunesmith.ops.int8 import Int8
-from tunesmith.ops.matmul import Term, prepared, sum_of
-from tunesmith.ops.nodes import run_node
+from tunesmith.ops.matmul import Matmul, Term, prepared, sum_of
+from tunesmith.ops.quantized import Int8
+from tunesmith.ops.rowwise import GateKernel, run_node
 
 Weight = Tensor | Callable[[], Tensor] | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""

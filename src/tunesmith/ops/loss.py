@@ -6,24 +6,76 @@ The logits are made a chunk of rows at a time, and each chunk's gradient while t
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.backends.matmul import Matmul
-from tunesmith.ops.cross_entropy import CrossEntropyKernel, Shaping, chunk_cross_entropy
+from tunesmith.ops.device import traits_of
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.matmul import Term, multiply, sum_of
+from tunesmith.ops.matmul import Matmul, Term, multiply, sum_of
 from tunesmith.ops.outputs import TopK, top_k_of
-
-# Logits in one chunk. A CPU is at full speed with fewer rows than a GPU needs.
-CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
 # From a chunk's rows and the head's products, which it may overwrite, to their loss and, if the
 # flag asks for it, the products' gradient.
 _ChunkLoss = Callable[[slice, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+class Shaping(NamedTuple):
+    """What a family does to its head's products: `softcap * tanh(scale * x / softcap)`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, products: Tensor) -> Tensor:
+        """The fp32 logits, which may overwrite `products`."""
+        logits = products.float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
+
+    def tempered(self, temperature: float) -> "Shaping":
+        """The shaping whose logits are these, divided by `temperature`."""
+        return Shaping(self.scale / temperature, self.softcap and self.softcap / temperature)
+
+    def backward(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """The products' gradient, still without the factor `scale`. Overwrites both arguments."""
+        if self.softcap is not None:
+            grad.mul_(logits.div_(self.softcap).square_().neg_().add_(1))
+        return grad
+
+
+CrossEntropyKernel = Callable[
+    [Tensor, Shaping, Targets, int, Tensor, bool], tuple[Tensor, Tensor | None]
+]
+"""An implementation of `chunk_cross_entropy`."""
+
+
+def chunk_cross_entropy(
+    products: Tensor,
+    shaping: Shaping,
+    targets: Targets,
+    first: int,
+    weights: Tensor,
+    wants_grad: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The weighted sum of a chunk's losses and, if wanted, `Shaping.backward` of its gradient.
+
+    `products` [rows, vocabulary] are those of the targets' rows from `first` on, and may be
+    overwritten. `weights` are fp32, one for each of all the targets.
+    """
+    span, logits = targets.of_rows(first, len(products)), shaping.logits(products)
+    picks, weights = (targets.rows[span] - first, targets.labels[span]), weights[span]
+    log_probs = logits.log_softmax(-1)
+    loss = -(log_probs[picks] * weights).sum()
+    if not wants_grad:
+        return loss, None
+    row_weights = weights.new_zeros(len(products)).index_add_(0, picks[0], weights)
+    grad = log_probs.exp_().mul_(row_weights[:, None]).index_put_(picks, -weights, accumulate=True)
+    return loss, shaping.backward(grad, logits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +102,7 @@ class Head:
     @property
     def chunk_rows(self) -> int:
         """The number of rows whose logits are made at once."""
-        return max(1, CHUNK_LOGITS[self.weight.device.type] // len(self.weight))
+        return max(1, traits_of(self.weight.device).chunk_logits // len(self.weight))
 
 
 def cross_entropy(
@@ -61,8 +113,9 @@ def cross_entropy(
     `hidden` is [tokens, width], and `weights` [targets]. No gradient flows into the weights.
     """
     weights = None if weights is None else weights.detach().float()
-    if weights is not None and weights.is_cpu:  # elsewhere, to look would wait for the device
-        counts = weights != 0  # the others need no logits
+    # A target of no weight needs no logits, but on a GPU finding those would make the host wait.
+    if weights is not None and traits_of(weights.device).is_host:
+        counts = weights != 0
         targets = Targets.of(targets.sources[targets.rows[counts]], targets.labels[counts])
         weights = weights[counts]
     hidden = hidden.index_select(0, targets.sources)
@@ -129,9 +182,8 @@ def top_k(hidden: Tensor, head: Head, k: int | Tensor, vocabulary: int) -> TopK:
         top_k_of(head.logits(hidden[rows]), k if isinstance(k, int) else k[rows], vocabulary)
         for rows in _slices(max(1, len(hidden)), max(1, head.chunk_rows // 3))
     ]
-    return TopK(
-        torch.cat([p.ids for p in parts]), torch.cat([p.logprobs for p in parts]), vocabulary
-    )
+    ids, logprobs, _ = zip(*parts, strict=True)
+    return TopK(torch.cat(ids), torch.cat(logprobs), vocabulary)
 
 
 def kl_from_top_k(hidden: Tensor, head: Head, teacher: TopK) -> Tensor:

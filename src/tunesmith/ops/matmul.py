@@ -1,17 +1,16 @@
-"""Sums of matmuls on any back end, with weights that may be stored in a narrower dtype."""
+"""Sums of products by any matmul function, with weights that may be stored in a narrower dtype."""
 
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tunesmith.backends.cpu.matmul import NativeMatmul
-from tunesmith.backends.matmul import Matmul
+from tunesmith.ops.device import traits_of
 
-# Values of a weight that are upcast at once. oneDNN copies the weight that it is given, so on a
-# CPU this also bounds that copy.
-BLOCK_VALUES = {"cpu": 2**22, "mps": 2**25, "cuda": 2**27, "xla": 2**27}
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""`x @ weight.T + bias`, outside autograd."""
 
 
 class Term(NamedTuple):
@@ -22,23 +21,35 @@ class Term(NamedTuple):
     scale: float = 1.0
 
 
+class FusedMatmul:
+    """A `Matmul` that upcasts weights itself, and adds up any number of terms in one pass."""
+
+    @abstractmethod
+    def prepare(self, x: Tensor) -> Any:
+        """`x` made ready once, for any number of products."""
+
+    @abstractmethod
+    def sum_of(self, terms: Sequence[Term], bias: Tensor | None, total: Tensor | None) -> Tensor:
+        """The terms added to `total` in place, or else to `bias`."""
+
+
 def prepared(matmul: Matmul, x: Tensor) -> Any:
     """`x` in the form in which it is cheapest to multiply several times."""
-    return matmul.left(x) if isinstance(matmul, NativeMatmul) else x
+    return matmul.prepare(x) if isinstance(matmul, FusedMatmul) else x
 
 
 def sum_of(
     matmul: Matmul, terms: Iterable[Term], bias: Tensor | None = None, total: Tensor | None = None
 ) -> Tensor:
-    """The terms added to `total` in place, or else to `bias`, and then the first has no scale."""
-    if isinstance(matmul, NativeMatmul):  # one pass over the result, however many terms
+    """The terms added to `total` in place, or else to `bias`. Then the first scale must be 1."""
+    if isinstance(matmul, FusedMatmul):
         return matmul.sum_of(list(terms), bias, total)
     for x, weight, scale in terms:
         if total is None:
             total = multiply(matmul, x, weight, bias)
         elif weight.dtype != x.dtype:
             total.add_(multiply(matmul, x, weight), alpha=scale)
-        elif total.device.type == "xla":  # which would run an addmm with `alpha` on the host
+        elif traits_of(total.device).has_fixed_shapes:  # XLA runs an addmm with `alpha` on the host
             total.addmm_(x if scale == 1 else x * scale, weight.T)
         else:
             total.addmm_(x, weight.T, alpha=scale)
@@ -51,10 +62,11 @@ def multiply(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None = No
 
     `x` is [tokens, inputs], `weight` is [outputs, inputs] and the result is [tokens, outputs].
     """
-    if isinstance(matmul, NativeMatmul):  # it upcasts as it packs
+    if isinstance(matmul, FusedMatmul):
         return matmul(x, weight, bias)
-    block = BLOCK_VALUES[x.device.type]
-    if weight.numel() <= block or (weight.dtype == x.dtype and not x.is_cpu):
+    traits = traits_of(x.device)
+    block = traits.upcast_values
+    if weight.numel() <= block or (weight.dtype == x.dtype and not traits.is_host):
         return matmul(x, weight.to(x.dtype), bias)
 
     # Blocks follow the weight's rows in memory, which are its columns when it is transposed.

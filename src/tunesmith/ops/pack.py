@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunesmith.ops.device import send
+from tunesmith.ops.device import send, traits_of
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.sequence import TokenSequence
@@ -111,7 +111,7 @@ class Pack:
 
     def to(self, device: torch.device) -> Self:
         """A copy of a pack on the host, whose tensors go to `device` together."""
-        if device.type == "xla":  # it goes there as a Grid, which is laid out on the host
+        if traits_of(device).has_fixed_shapes:  # it goes as a Grid, which is laid out on the host
             return self
         groups = [_tensors_of(x) for x in (self, self.spans, self.targets)]
         del groups[0]["owners"]

@@ -1,17 +1,28 @@
-"""Decoding the forms of quantised checkpoints: FP8, MXFP4 and bitsandbytes' 4 bits."""
+"""Frozen weights in few bits: NF4 and int8, and the FP8, MXFP4 and 4-bit forms of checkpoints."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
+from torch.nn import functional as F
 
-from tunesmith.ops.nf4 import bitsandbytes, without_hub_kernels
+from tunesmith import extras
+from tunesmith.ops.device import traits_of
+from tunesmith.ops.matmul import Matmul
 
-_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]  # then the same, negative
+_NF4_BLOCK = _ROTATED_BLOCK = 64
+_LEVELS = 127  # of int8, on each side of zero
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]  # FP4's values; then the same, negative
+
+NF4_BYTES = 0.5 + 4 / _NF4_BLOCK  # per weight: four bits, and its share of a block's fp32 scale
+INT8_BYTES = 2  # per weight: the forward and the backward pass each need their own copy
 
 
 class Quantized(Protocol):
@@ -21,9 +32,124 @@ class Quantized(Protocol):
         """The matrix in 16 bits, or as wide as its model is."""
 
 
+@cache
+def bitsandbytes() -> Any:
+    """Import bitsandbytes, without letting it download code."""
+    logger = logging.getLogger("bitsandbytes")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with without_hub_kernels():
+            return extras.require("bitsandbytes", "bitsandbytes", "NF4 or 8-bit AdamW")
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Hide the `kernels` package, with which bitsandbytes would fetch and run code from the Hub.
+
+    bitsandbytes looks for it on import on some CPUs, and at its first NF4 call on macOS 26.
+    """
+    hidden = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sys.modules.pop("kernels", None)
+        if hidden:
+            sys.modules["kernels"] = hidden
+
+
+@dataclass(frozen=True, slots=True)
+class Nf4:
+    """A weight quantised to NF4: the packed 4-bit values, and bitsandbytes' quantisation state."""
+
+    packed: Tensor
+    state: Any
+    shape: Size
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        """Quantise a weight [outputs, inputs]."""
+        # bitsandbytes' AVX-512 kernel takes the wrong scales if a block runs on into the next row.
+        rows = weight.reshape(1, -1) if weight.shape[-1] % _NF4_BLOCK else weight
+        with without_hub_kernels():
+            quantize = bitsandbytes().functional.quantize_4bit
+            packed, state = quantize(rows, blocksize=_NF4_BLOCK, quant_type="nf4")
+        return cls(packed, state, weight.shape)
+
+    def dense(self) -> Tensor:
+        """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
+        with without_hub_kernels():
+            weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        return weight.view(self.shape)
+
+
+class Int8Rows(NamedTuple):
+    """A matrix that has been Hadamard-rotated and quantised to int8, with one scale per row."""
+
+    values: Tensor  # [rows, columns] int8
+    scales: Tensor  # [rows, 1]
+
+    @classmethod
+    def of(cls, x: Tensor, matmul: Matmul) -> "Int8Rows":
+        """Rotate and quantise `x` [rows, columns]."""
+        rotation = _hadamard(math.gcd(x.shape[1], _ROTATED_BLOCK), x.device)
+        rotated = matmul(x.float().reshape(-1, len(rotation)), rotation, None).view(x.shape)
+        largest = torch.maximum(rotated.amax(1, keepdim=True), rotated.amin(1, keepdim=True).neg_())
+        scales = largest.div_(_LEVELS).clamp_min_(1e-30)
+        return cls(rotated.mul_(1 / scales).round_().to(torch.int8), scales)
+
+
+@dataclass(frozen=True, slots=True)
+class Int8:
+    """A frozen weight in int8, quantised once for the forward pass and once for the backward.
+
+    An outlier would leave the rest of its row few levels, so both operands are first rotated by one
+    Hadamard matrix, which spreads the outlier over a block and leaves the product unchanged.
+    """
+
+    by_output: Int8Rows
+    by_input: Int8Rows
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        """Quantise a weight [outputs, inputs]."""
+        return cls(Int8Rows.of(weight, F.linear), Int8Rows.of(weight.T, F.linear))
+
+    def forward(self, x: Tensor, matmul: Matmul) -> Tensor:
+        """`x @ weight.T`, from [tokens, inputs] to [tokens, outputs]."""
+        return _int8_product(x, self.by_output, matmul)
+
+    def backward(self, grad: Tensor, matmul: Matmul) -> Tensor:
+        """`grad @ weight`, from [tokens, outputs] to [tokens, inputs]."""
+        return _int8_product(grad, self.by_input, matmul)
+
+
+def _int8_product(x: Tensor, weight: Int8Rows, matmul: Matmul) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        values, scales = Int8Rows.of(x, matmul)
+    missing = traits_of(x.device).fewest_int8_rows - len(x)
+    if missing > 0:
+        values = F.pad(values, (0, 0, 0, missing))
+    sums = torch._int_mm(values, weight.values.T)[: len(x)]
+    # The floats take the place of the integers, which saves a pass through fresh memory.
+    return sums.view(torch.float32).copy_(sums).mul_(scales).mul_(weight.scales.T).to(x.dtype)
+
+
+@cache
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    """The orthogonal, symmetric Hadamard matrix [size, size]. `size` is a power of two."""
+    matrix, two = torch.ones(1, 1), torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    while len(matrix) < size:
+        matrix = torch.kron(two, matrix)
+    return matrix.div_(math.sqrt(size)).to(device)
+
+
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A matrix as a checkpoint has it: for each run of its rows, a decoder and what that takes."""
+    """A matrix as a checkpoint has it: for each run of its rows, a decoder and its tensors."""
 
     runs: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]
 
@@ -78,7 +204,7 @@ def from_bitsandbytes(
 
 @cache
 def _fp8_values(device: torch.device) -> Tensor:
-    """A table, since MPS has no such dtype."""
+    """The value of each FP8 byte. A table is used because MPS has no such dtype."""
     return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
 
 

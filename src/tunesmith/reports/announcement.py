@@ -52,7 +52,7 @@ def _notes(spec: RunSpec) -> Iterator[str]:
     settings, objective, prompting = spec.settings, spec.settings.objective, spec.prompting
     if spec.forward.kind is PlainForward:
         yield "The model runs on transformers' own code, one example at a time, which is slower."
-    if spec.forward.kind is PackedForward and spec.job.machine.has_own_memory:
+    if spec.forward.kind is PackedForward and spec.job.backend.has_own_memory:
         yield f"Kernels: {spec.forward.fusion}."
     if settings.traits.samples:
         yield (

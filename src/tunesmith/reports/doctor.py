@@ -15,10 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesmith import storage
-from tunesmith.backends import installation, memory
+from tunesmith.backends import HOST, installation, memory
 from tunesmith.backends.cpu import matmul as native
 from tunesmith.backends.cpu.compiler import REMEDY
-from tunesmith.backends.devices import Compute, choose_compute, present_devices
+from tunesmith.backends.devices import Compute, choose_compute, present_backends
 from tunesmith.errors import gist
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.rehearsal import Recipe
@@ -85,23 +85,24 @@ def _build() -> Iterator[Finding]:
         yield Finding("torch", *idle)
     if emulated := installation.emulated_python():
         yield Finding("Python", *emulated)
-    if present_devices() == ["cpu"] and (reason := native.objection()):
+    if present_backends() == [HOST] and (reason := native.objection()):
         yield Finding("CPU kernels", f"not in use, which halves the speed: {reason}", REMEDY)
 
 
 def _devices() -> Iterator[Finding]:
     """Yield, for each device, whether a tiny training step matches stock transformers."""
     config = transformers.LlamaConfig()
-    for name in present_devices():
+    for backend in present_backends():
+        name = backend.name
         try:
             compute = choose_compute(name, "auto", torch.bfloat16)
             choice = probe.prove(config, compute, Recipe(lora=True))
             objection = choice.objection or probe.check_update(compute.device)
-            detail = _describe(compute) + (f"; {choice.fusion}" if name != "mps" else "")
+            detail = _describe(compute) + (f"; {choice.fusion}" if backend.fuses_blocks else "")
         except RuntimeError as error:
             objection, detail = gist(error), "it fails"
         if objection:
-            workaround = "Use --path plain" if name == "cpu" else "Use --device cpu"
+            workaround = "Use --path plain" if backend.is_host else "Use --device cpu"
             yield Finding(
                 name, f"{detail}; {objection}", f"{workaround}, or another version of torch."
             )
@@ -110,18 +111,17 @@ def _devices() -> Iterator[Finding]:
 
 
 def _describe(compute: Compute) -> str:
-    device, rate = compute.device, compute.rate
-    if device.type == "cpu":
+    backend, rate = compute.backend, compute.rate
+    if backend.is_host:
         threads = torch.get_num_threads()
         what = "1 thread" if threads == 1 else f"{threads} threads"
     else:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "Apple GPU"
-        what = f"{name}, {format_bytes(memory.free_bytes(device))} free"
+        what = f"{backend.describe()}, {format_bytes(backend.free_bytes())} free"
     return f"{what}, {rate / 1e9:,.0f} GFLOP/s in {compute.precision} ({compute.matmul} matmul)"
 
 
 def _memory_and_disk() -> Iterator[Finding]:
-    free, total = memory.free_bytes(memory.CPU), psutil.virtual_memory().total
+    free, total = memory.free_on_host(), psutil.virtual_memory().total
     remedy = "Close other programs, or raise the container's limit."
     detail = f"{format_bytes(free)} free of {format_bytes(total)}"
     yield Finding("memory", detail, remedy if free < _LOW_MEMORY else None)

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterator
 
+from tunesmith.backends import BACKENDS
 from tunesmith.backends.machines import Machine
-from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
+from tunesmith.config import RunSettings, Settings
 from tunesmith.errors import ConfigError
 from tunesmith.objectives import traits
 from tunesmith.setup import from_scratch, objective
@@ -73,35 +74,15 @@ def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None
         )
 
 
-def check_for_device(kind: str, asked: Settings) -> None:
+def check_for_device(device: str, asked: Settings) -> None:
     """Refuse the options that do not work on this kind of device."""
-    if check := {"xla": _check_for_xla, "mps": _check_for_mps}.get(kind):
-        check(asked)
-
-
-def _check_for_xla(asked: Settings) -> None:
-    """Refuse the options that need shapes which change, or a kernel that is not XLA's."""
-    unsuited = ["dropout", "questions", "other_questions", "tasks", "samples", "quantize"]
-    unsuited += ["add_tokens", "train_embeddings", "preserve"]
-    unsuited += sorted(MEMORY_OPTIONS - {"pack_tokens", "recompute_layers", "shard", "stream_from"})
-    others = {"optimizer": "adamw8bit", "precision": "fp16", "path": "plain"}
-    given = [name for name in unsuited if asked[name]]
-    if given := given + [f"{n} {v}" for n, v in others.items() if asked[n] == v]:
-        raise ConfigError(
-            f"{_flag(given[0])} does not work with --device xla.",
-            "Leave it out. Ask and score the result afterwards, with `tunesmith evaluate`.",
-        )
-
-
-def _check_for_mps(asked: Settings) -> None:
-    """Refuse the options that have no kernel on a Mac's GPU."""
-    if asked.model.quantize == "int8":
-        raise ConfigError("MPS has no 8-bit matmul.", "Leave --quantize int8 out.")
-    if asked.optimizer.name == "adamw8bit":
-        raise ConfigError(
-            "bitsandbytes has no 8-bit AdamW for MPS.",
-            "Leave --optimizer out, or use --device cpu.",
-        )
+    for option, reason in BACKENDS[device].unsupported.items():
+        name, _, value = option.partition(" ")
+        if asked[name] == value if value else asked[name]:
+            raise ConfigError(
+                f"{_flag(option)} does not work with --device {device}: {reason}.",
+                "Leave it out, or use another --device.",
+            )
 
 
 def warn_of_emulation(machine: Machine) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 
+from tunesmith.backends import is_compiled
 from tunesmith.config import LEARNABLE_METRICS, Settings
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import (
@@ -83,7 +84,7 @@ def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore)
     """The weight of the anchors. A model that can chat has them, unless its task is narrow."""
     # A base model may have a template too, but does not stop where that ends a turn.
     can_chat = chat.tokenizer.chat_template and chat.stop_id in chat.declared_stops
-    if not can_chat or asked.model.from_scratch or asked.parallel.device == "xla":
+    if not can_chat or asked.model.from_scratch or is_compiled(asked.parallel.device):
         return 0.0
     if task.is_narrow(metric, tokens):
         return 0.0

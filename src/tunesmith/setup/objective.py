@@ -2,6 +2,7 @@
 
 import logging
 
+from tunesmith.backends import is_compiled
 from tunesmith.config import Settings
 from tunesmith.data import objections
 from tunesmith.data.sources.find import Source
@@ -71,7 +72,7 @@ def check(asked: Settings, tokens: TokenStore) -> None:
         if asked[option]:
             flag = f"--{option.replace('_', '-')}"
             raise ConfigError(f"{flag} does not work with {title}.", "Leave it out.")
-    if asked.parallel.device == "xla" and not objective.is_default:
+    if is_compiled(asked.parallel.device) and not objective.is_default:
         raise ConfigError(f"--device xla does only SFT, and not {title}.", "Use another device.")
     if objective.needs_beta and asked.objective.beta == 0:
         raise ConfigError(f"With a beta of 0, {title} has no gradient.", "Leave --beta out.")

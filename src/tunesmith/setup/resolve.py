@@ -219,7 +219,7 @@ def _for_pretraining(
     asked: Settings, base: ModelSource, train: Subset | Blocks
 ) -> tuple[int, float, float]:
     """The batch size, the epochs and the default learning rate for a model from scratch."""
-    optimizer, shape, tokens = asked.optimizer, model_shape.measure(base), train.tokens
+    optimizer, shape, tokens = asked.optimizer, model_shape.ModelShape(base), train.tokens
     epochs = optimizer.epochs or defaults.token_budget(shape.parameters, tokens) / tokens
     length = -(-tokens // len(train))
     batch = optimizer.batch_size or defaults.scratch_batch_size(epochs * tokens, length)

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from tunesmith.backends import machines, matmul
-from tunesmith.backends.devices import DTYPES, Compute, check_count, choose_compute, choose_device
+from tunesmith.backends import machines
+from tunesmith.backends.devices import DTYPES, Compute, choose_backend, choose_compute, matmul_rates
 from tunesmith.backends.machines import Machine
 from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import World
@@ -17,8 +17,9 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches, Packer
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
+from tunesmith.errors import ConfigError
 from tunesmith.memory import model_shape, workload
-from tunesmith.memory.inputs import Job
+from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.forward.base import rope_thresholds
@@ -28,7 +29,7 @@ from tunesmith.models.forward.probe import ForwardChoice, choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target
-from tunesmith.ops.nf4 import bitsandbytes
+from tunesmith.ops.quantized import bitsandbytes
 from tunesmith.setup import conflicts, defaults
 from tunesmith.setup.prompting import of_tokens
 from tunesmith.setup.run_data import RunData
@@ -60,7 +61,7 @@ class RunSpec:
     held_out: Subset
     compute: Compute
     forward: ForwardChoice
-    job: Job
+    job: PlannedJob
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str]  # the memory options that the user has set
     callables: Callables = Callables()
@@ -103,11 +104,11 @@ class Hardware:
         """A run's own device and precision, with the default matmul if its own fails here."""
         if remote:
             return cls(Compute(CPU, "fp32"), remote(settings, None))
-        device, precision = choose_device(settings.parallel.device), settings.parallel.precision
-        if settings.parallel.matmul in matmul.rates(device, DTYPES[precision]):
-            return cls(Compute(device, precision, settings.parallel.matmul))
+        backend, precision = choose_backend(settings.parallel.device), settings.parallel.precision
+        if settings.parallel.matmul in matmul_rates(backend, DTYPES[precision]):
+            return cls(Compute(backend.device, precision, settings.parallel.matmul))
         # int16 only stands in for fp32, so a run goes on where its kernels cannot be compiled.
-        return cls(Compute(device, "fp32" if precision == "int16" else precision))
+        return cls(Compute(backend.device, "fp32" if precision == "int16" else precision))
 
     @property
     def settings(self) -> dict[str, str]:
@@ -124,7 +125,12 @@ class Hardware:
             bitsandbytes()  # fails now if it is missing, and counts in the baseline if not
         # torchrun and Ray tell each worker how many share its host.
         workers = min(asked.parallel.devices or 1, int(os.environ.get("LOCAL_WORLD_SIZE", 2**16)))
-        check_count(self.compute.device, workers)
+        kind, present = self.compute.backend.name, self.compute.backend.count()
+        if workers > present:
+            raise ConfigError(
+                f"There are {workers} workers for {present} {kind} device on this machine.",
+                f"Use --devices {present}, or name a cluster with --ray.",
+            )
         return machines.this_machine(self.compute, asked.placement.memory_bytes, workers)
 
 
@@ -142,7 +148,7 @@ def plan_run(
     base, optimizer, longest = start.base, settings.optimizer, settings.data.max_length
     forward = _choose_forward(settings, base, hardware)
     conflicts.check_for_images(settings, bool(data.image_tokens), forward.kind is PackedForward)
-    shape = model_shape.measure(base, settings.lora.target_modules)
+    shape = model_shape.ModelShape(base, settings.lora.target_modules)
     machine = hardware.measure(settings)
 
     train, held_out = data.divide(settings, chat.tokenizer)
@@ -179,7 +185,7 @@ def plan_run(
 def plan_by_length(asked: Settings, base: ModelSource, hardware: Hardware) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
     forward = _choose_forward(asked, base, hardware)
-    shape = model_shape.measure(base, asked.lora.target_modules)
+    shape = model_shape.ModelShape(base, asked.lora.target_modules)
     machine = hardware.measure(asked)
     batch = asked.optimizer.batch_size or defaults.batch_size(0)
     work = workload.of_length(
@@ -202,7 +208,7 @@ def _choose_forward(asked: Settings, base: ModelSource, hardware: Hardware) -> F
 
 def _packer(asked: Settings, base: ModelSource, machine: Machine, forward: ForwardChoice) -> Packer:
     thresholds, is_packed = rope_thresholds(base.text_config), forward.kind is not PlainForward
-    return workload.packer(machine.kind, thresholds, is_packed, asked.memory.pack_tokens)
+    return workload.packer(machine.backend, thresholds, is_packed, asked.memory.pack_tokens)
 
 
 def _pins(asked: Settings) -> dict[str, object]:
@@ -216,10 +222,10 @@ def _plan(
     work: workload.Workload,
     machine: Machine,
     forward: ForwardChoice,
-) -> tuple[Job, Plan]:
+) -> tuple[PlannedJob, Plan]:
     conflicts.warn_of_emulation(machine)
     added_rows = len(base.trained_ids) * shape.width * 2
-    job = Job(
+    job = PlannedJob(
         shape,
         work,
         machine,

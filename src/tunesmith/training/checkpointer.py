@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from tunesmith import storage
-from tunesmith.backends import memory, xla
 from tunesmith.backends.world import World
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
@@ -48,7 +47,7 @@ class Checkpointer:
         for name, value in checkpoints.read_state(checkpoint).items():
             setattr(self.state, name, value)
         self._saved_step = self.state.step
-        xla.settle(self.spec.compute.device)
+        self.spec.compute.backend.flush()
         log.info(f"Resuming after step {self.state.step}.")
 
     def is_due(self, is_last: bool) -> bool:
@@ -81,7 +80,7 @@ class Checkpointer:
             return False
         self.save_checkpoint()
         self.trainable.restore(self.folder.best, through=self.world)
-        xla.settle(self.spec.compute.device)
+        self.spec.compute.backend.flush()
         return True
 
     def save_result(self) -> None:
@@ -97,7 +96,7 @@ class Checkpointer:
 
     def peak_memory(self) -> int:
         """The most bytes that any worker has held, before a resume too."""
-        (now,) = self.world.most(memory.peak_bytes(self.spec.compute.device))
+        (now,) = self.world.max(self.spec.compute.backend.peak_bytes())
         return max(int(now), self.state.peak_memory_bytes)
 
     @property

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import TypeVar
 
-from tunesmith.backends import matmul, memory, xla
+from tunesmith.backends import memory
+from tunesmith.backends.cpu.matmul import give_up_onednn
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search
-from tunesmith.memory.inputs import Job
+from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import cache_limit
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
@@ -54,7 +55,7 @@ class LivePlan:
         return estimate.cache_room(self._spec.job, self.current.levers)
 
     @property
-    def job(self) -> Job:
+    def job(self) -> PlannedJob:
         """What the plan is made for."""
         return self._spec.job
 
@@ -84,22 +85,25 @@ class LivePlan:
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
-        memory.keep_below(self._spec.compute.device, cache_limit(self.current))
+        backend = self._spec.compute.backend
+        # Packs of many sizes make glibc's heap grow slowly.
+        if backend.is_host and backend.held_bytes() > cache_limit(self.current):
+            backend.empty_cache()
 
     def _put_in_force(self) -> None:
-        device = self._spec.compute.device
+        backend = self._spec.compute.backend
         while True:
             if self._has_failed:
-                memory.release_after_failure(device)
+                backend.release(after_failure=True)
                 self._tighten()
                 self._has_failed = False
             with self._catching():
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
-                self._trainable.placement.mps_cache.limit = cache_limit(self.current)
+                self._trainable.placement.cache_limit = cache_limit(self.current)
                 memory.keep_freed_pages(self.current.keep_pages)
-                xla.settle(device)
+                backend.flush()
                 break
         if self._folder:
             self._folder.write_settings(self.settings)
@@ -116,7 +120,7 @@ class LivePlan:
                     "A worker ran out of memory.",
                     "Go on with `tunesmith resume` and a lower --memory, or more --devices.",
                 ) from None
-            if matmul.give_up_onednn(error):
+            if give_up_onednn(error):
                 log.warning("oneDNN is now off, which is slower. Resuming turns it on again.")
             self._has_failed = True
 

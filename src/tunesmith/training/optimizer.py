@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tunesmith.backends import xla
-from tunesmith.backends.cuda.offloading import Pinned
+from tunesmith.backends import backend_of
+from tunesmith.backends.cuda.offloading import OffloadedState, OptimizerState, Pinned
+from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.stored import mapped_tensors
 from tunesmith.models.weights.writing import write_tensors
-from tunesmith.ops.nf4 import bitsandbytes
-from tunesmith.ops.state_offloading import OffloadedState, State
+from tunesmith.ops.quantized import bitsandbytes
 
-_HOST = torch.device("cpu")
 _STEM = "optimizer"
 _STAYS = ("step", "qmap1", "qmap2")  # tiny, and the maps are shared by all parameters
 
@@ -49,7 +48,8 @@ class Optimizer:
         self._whole = [name for name in parameters if name not in self._shards]
         self._device = next(iter(parameters.values())).device
         self._offloaded: OffloadedState | None = None
-        self._xla = self._device if self._device.type == "xla" else None
+        self._backend = backend_of(self._device)
+        self._is_traced = self._backend.has_fixed_shapes  # a Python number would be compiled in
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters.values() if p.ndim > 1]},
             {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
@@ -62,7 +62,7 @@ class Optimizer:
         }
         if self._eight_bit:
             self._adamw: Any = bitsandbytes().optim.AdamW8bit(groups, **options)
-        elif self._xla:  # with the step count on the chips, so that it is not compiled in
+        elif self._is_traced:  # with the step count on the chips, so that it is not compiled in
             self._adamw = torch.optim.AdamW(groups, capturable=True, foreach=False, **options)
         else:
             self._adamw = torch.optim.AdamW(groups, fused=True, **options)
@@ -72,7 +72,7 @@ class Optimizer:
 
         Only a GPU with memory of its own offloads it.
         """
-        offloads = offloaded and self._device.type == "cuda"
+        offloads = offloaded and self._backend.has_pinned_memory
         if offloads and not self._offloaded:
             self._offloaded = OffloadedState(self._device)
         away = self._offloaded
@@ -99,7 +99,7 @@ class Optimizer:
             self.parameters[name].grad = None if grad is None else sharding.local(grad)
         if self._world.size > 1:
             parameters = [self.parameters[name] for name in self._whole]
-            used = self._world.most(*(p.grad is not None for p in parameters))
+            used = self._world.max(*(p.grad is not None for p in parameters))
             for parameter, is_used in zip(parameters, used, strict=True):
                 if is_used and parameter.grad is None:  # this worker had no example
                     parameter.grad = torch.zeros_like(parameter)
@@ -116,14 +116,14 @@ class Optimizer:
     def step(self, rate: float, gradient_factor: float) -> None:
         """Update the weights, after scaling the gradients to clip them and undo the loss scale."""
         self.updated |= {p for p in self.parameters.values() if p.grad is not None}
-        if self._xla:
-            factor = torch.tensor(gradient_factor).to(self._xla)
+        if self._is_traced:
+            factor = torch.tensor(gradient_factor).to(self._device)
             for tensor in self._gradients():
                 tensor.mul_(factor)
         elif gradient_factor != 1:
             torch._foreach_mul_(self._gradients(), gradient_factor)
         for group in self._adamw.param_groups:
-            group["lr"] = torch.tensor(rate).to(self._xla) if self._xla else rate
+            group["lr"] = torch.tensor(rate).to(self._device) if self._is_traced else rate
         if self._offloaded:
             self._offloaded.visit(self._update_visitors)
         else:
@@ -134,7 +134,7 @@ class Optimizer:
 
         A CPU frees them instead, which spares it two slow passes: to zero them and to add to them.
         """
-        self._adamw.zero_grad(set_to_none=self._device.type == "cpu" and not self._shards)
+        self._adamw.zero_grad(set_to_none=self._backend.is_host and not self._shards)
 
     def state_bytes(self) -> int:
         """The bytes of optimizer state that this worker holds."""
@@ -168,14 +168,14 @@ class Optimizer:
     def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             places = self._offloaded.settled(parameter) if self._offloaded else {}
-            away = {kind: place.read(place.empty_on(_HOST)) for kind, place in places.items()}
+            away = {kind: place.read(place.empty_on(CPU)) for kind, place in places.items()}
             for kind, value in (self._adamw.state[parameter] | away).items():
                 if kind in _STAYS:
-                    yield f"{name}/{kind}", torch.as_tensor(value).to(_HOST, copy=True)
+                    yield f"{name}/{kind}", torch.as_tensor(value).to(CPU, copy=True)
                 else:
                     yield f"{name}/{kind}", sharding.gathered(value, self._held[name])
 
-    def _update_visitors(self, visiting: dict[Tensor, State]) -> None:
+    def _update_visitors(self, visiting: dict[Tensor, OptimizerState]) -> None:
         for parameter, state in visiting.items():
             self._adamw.state[parameter].update(state)
         self._update(visiting)
@@ -205,7 +205,7 @@ class Optimizer:
             present = [x.detach() for name in names if (x := tensors[name]) is not None]
             if not present:
                 return torch.zeros((), device=self._device)
-            if self._device.type == "cpu":  # where torch's norm takes three times as long
+            if self._backend.is_host:  # where torch's norm takes three times as long
                 return torch.stack([x.flatten().dot(x.flatten()) for x in present]).sum().sqrt()
             return torch.nn.utils.get_total_norm(present)
 
@@ -228,9 +228,9 @@ class Optimizer:
                 self._adamw.init_state(group, parameter, *numbers)
             else:
                 names = ("exp_avg", "exp_avg_sq")
-                moments = {name: xla.divide(torch.zeros_like(parameter)) for name in names}
-                if self._xla:  # or the first pass would be a program of its own
-                    parameter.grad = xla.divide(torch.zeros_like(parameter))
+                moments = {name: self._backend.shard(torch.zeros_like(parameter)) for name in names}
+                if self._is_traced:  # or the first pass would be a program of its own
+                    parameter.grad = self._backend.shard(torch.zeros_like(parameter))
                 state |= {"step": parameter.new_zeros(()), **moments}
         except BaseException:
             state.clear()  # half of it would pass for all

@@ -68,7 +68,7 @@ def score(spec: RunSpec, stored: Path | None = None) -> TopLogits | None:
         _score_missing(model, teacher, spec, logits, stop)
     model.unload()
     memory.keep_freed_pages(False)
-    memory.release_after_failure(model.compute.device)
+    model.compute.backend.release(after_failure=True)
     return logits
 
 

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops.test_pack import sequence
-from tunesmith.backends.cpu import kernels as cpu_ops
+from tunesmith.backends.cpu import kernels
 from tunesmith.backends.kernels import TOLERANCE, error_of
 from tunesmith.backends.memory import CPU
 from tunesmith.ops.attention import AttentionSpec, attend
-from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.delta_rule import delta_rule
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.kernels.trials import TRIALS, Sizes
+from tunesmith.ops.kernels import TRIALS, Sizes
+from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -27,7 +27,7 @@ WIDE = Sizes(576, 1536, 4, 1, 256, 256, 8200, (1, 1, 256, 256))
 @pytest.mark.parametrize("sizes", [ODD, WIDE], ids=["odd", "wide"])
 @pytest.mark.parametrize("operation", [name for name in TRIALS if name != "keep_mask"])
 def test_results_and_gradients_match_the_reference(operation, sizes, dtype):
-    assert error_of(operation, getattr(cpu_ops, operation), CPU, dtype, sizes) <= TOLERANCE[dtype]
+    assert error_of(operation, getattr(kernels, operation), CPU, dtype, sizes) <= TOLERANCE[dtype]
 
 
 @given(
@@ -50,7 +50,7 @@ def test_attention_matches_over_many_blocks_on_any_threads(
         return [output, *torch.autograd.grad(output, qkv, grad)]
 
     with on_threads(threads):
-        ours = results(cpu_ops.attention)
+        ours = results(kernels.attention)
     for found, expected in zip(ours, results(attend), strict=True):
         assert (found - expected).norm() <= 1e-4 * expected.norm() + 1e-3
 
@@ -71,7 +71,7 @@ def test_the_delta_rule_matches_at_any_length_and_rate_of_decay(tokens, rate, go
         total = (output * grad).sum() + last.sum()
         return [output, last, *torch.autograd.grad(total, leaves)]
 
-    for found, expected in zip(results(cpu_ops.delta_rule), results(delta_rule), strict=True):
+    for found, expected in zip(results(kernels.delta_rule), results(delta_rule), strict=True):
         assert (found - expected).norm() <= 1e-3 * expected.norm() + 1e-4
 
 
@@ -79,14 +79,14 @@ def test_a_label_that_is_nearly_certain_keeps_its_small_gradient():
     logits = torch.tensor([[8.0, 0.0, 0.0, 0.0]])
     expected = 2 * (logits.softmax(-1) - torch.eye(4)[:1])  # one row, with the same label twice
     targets = Targets.of(torch.tensor([0, 0]), torch.tensor([0, 0]))
-    _, grad = cpu_ops.cross_entropy(logits.bfloat16(), Shaping(), targets, 0, torch.ones(2), True)
+    _, grad = kernels.cross_entropy(logits.bfloat16(), Shaping(), targets, 0, torch.ones(2), True)
     torch.testing.assert_close(grad.float(), expected, rtol=0.005, atol=0)
 
 
 def test_a_label_outside_the_vocabulary_raises_as_in_torch():
     targets = Targets.of(torch.tensor([0]), torch.tensor([4]))
     with pytest.raises(IndexError):
-        cpu_ops.cross_entropy(torch.zeros(1, 4), Shaping(), targets, 0, torch.ones(1), True)
+        kernels.cross_entropy(torch.zeros(1, 4), Shaping(), targets, 0, torch.ones(1), True)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -95,12 +95,12 @@ def test_a_value_that_is_not_finite_reaches_the_loss(bad):
     x[1, 0, 7] = bad
     pack, targets = Pack.of([sequence([1, 2, 3])]), Targets.of(torch.arange(3), torch.arange(3))
     assert (
-        not cpu_ops.attention(torch.ones_like(x), x, torch.ones_like(x), pack, AttentionSpec(1))[1:]
+        not kernels.attention(torch.ones_like(x), x, torch.ones_like(x), pack, AttentionSpec(1))[1:]
         .isfinite()
         .any()
     )
-    assert not cpu_ops.gate.forward(x[:, 0], torch.ones(3, 20), "silu")[1, 7].isfinite()
-    assert not cpu_ops.cross_entropy(x[:, 0], Shaping(), targets, 0, torch.ones(3), False)[
+    assert not kernels.gate.forward(x[:, 0], torch.ones(3, 20), "silu")[1, 7].isfinite()
+    assert not kernels.cross_entropy(x[:, 0], Shaping(), targets, 0, torch.ones(3), False)[
         0
     ].isfinite()
 
@@ -108,7 +108,7 @@ def test_a_value_that_is_not_finite_reaches_the_loss(bad):
 def test_large_gates_saturate():
     gate = torch.tensor([[-1e4, -90.0, 90.0, 1e4]])
     for activation in ("silu", "gelu_tanh"):
-        product, grad_gate, _ = cpu_ops.gate.backward(
+        product, grad_gate, _ = kernels.gate.backward(
             torch.ones(1, 4), gate, torch.ones(1, 4), activation
         )
         torch.testing.assert_close(product, gate.relu())

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tunesmith.backends.cuda import triton_ops
-from tunesmith.ops.kernels.trials import TRIALS, Inputs, Sizes
+from tunesmith.ops.kernels import TRIALS, Sizes, TrialInputs
 
 LLAMA = Sizes(4096, 14336, 32, 8, 128, 128, 128256)
 DTYPES = {75: torch.float16, 80: torch.bfloat16, 90: torch.bfloat16}
@@ -40,5 +40,5 @@ launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
 triton.runtime.driver.set_active(driver := Driver())
 for driver.arch, dtype in DTYPES.items():
     for operation in TRIALS.keys() - {"attention", "delta_rule"}:
-        inputs = Inputs(24, dtype, torch.device("cpu"), dtype)
+        inputs = TrialInputs(24, dtype, torch.device("cpu"), dtype)
         TRIALS[operation](LLAMA, inputs)(getattr(triton_ops, operation))

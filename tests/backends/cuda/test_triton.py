@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tunesmith.backends.kernels import TOLERANCE, error_of
-from tunesmith.ops.cross_entropy import Shaping
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.kernels.trials import TRIALS, Sizes
+from tunesmith.ops.kernels import TRIALS, Sizes
+from tunesmith.ops.loss import Shaping
 
 triton_ops = pytest.importorskip("tunesmith.backends.cuda.triton_ops")
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tunesmith.backends import matmul
+from tunesmith.backends import HOST
 from tunesmith.backends.devices import Compute
 from tunesmith.data.batching.packing import Packer
 from tunesmith.models.adapters.reading import read_adapter
@@ -20,9 +20,9 @@ from tunesmith.ops.pack import Pack
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=matmul.BACKENDS)
+@pytest.fixture(params=["torch", "onednn", "native"])
 def compute(request):
-    if request.param not in matmul.rates(CPU, torch.float32):
+    if request.param not in HOST.working_matmuls(torch.float32):
         pytest.skip(f"{request.param} does not work here")
     return Compute(CPU, "fp32", request.param)
 

@@ -19,7 +19,7 @@ from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
 from tunesmith.models.weights import placement
 from tunesmith.ops import linear
 from tunesmith.ops.kv_cache import KVCache
-from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.quantized import Nf4
 from tunesmith.ops.recurrence import State
 
 FP32, BF16 = Compute(CPU, "fp32"), Compute(CPU, "bf16")

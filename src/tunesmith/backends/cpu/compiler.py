@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from tunesmith import storage
-from tunesmith.backends.identity import identify
+from tunesmith.backends.base import host_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +27,12 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as `vectors.
 
 _NUMBERS = {int: "q", bool: "q", float: "d"}
 _HEADER = Path(__file__).with_name("vectors.h")
-_FLAGS = [
-    "-O2",
-    "-shared",
-    "-fPIC",
-    "-ffp-contract=fast",
-    "-fno-strict-aliasing",
-    "-fno-math-errno",
-]
-_TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(
-    sys.platform, "libtorch_cpu.so"
-)
+_FLAGS = "-O2 -shared -fPIC -ffp-contract=fast -fno-strict-aliasing -fno-math-errno"
+_TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 
 REMEDY = (
-    "They need torch 2.10 or later, a compiler, which `pip install ziglang` adds, and "
-    "TUNESMITH_KERNELS not set to `reference`."
+    "The CPU kernels need torch 2.10 or later, a compiler, which `pip install ziglang` adds, "
+    "and TUNESMITH_KERNELS not set to `reference`."
 )
 
 
@@ -58,9 +49,8 @@ class Library:
     def launch(self, kernel: str, items: int, grain: int, *arguments: Any) -> None:
         """Divide `items` among the threads, at least `grain` to each, and wait for them."""
         if items:
-            self._parallel_for(
-                0, items, grain, getattr(self._kernels, kernel), as_struct(*arguments)
-            )
+            function = getattr(self._kernels, kernel)
+            self._parallel_for(0, items, grain, function, as_struct(*arguments))
 
 
 def as_struct(*fields: Any) -> bytes:
@@ -86,14 +76,15 @@ def load(source: Path, *flags: str) -> Library:
     if os.environ.get("TUNESMITH_KERNELS") == "reference":
         raise UnavailableError("TUNESMITH_KERNELS is `reference`")
     _parallel_for()
-    arguments = [*_FLAGS, *_target(), *flags]
+    arguments = [*_FLAGS.split(), *_target(), *flags]
     texts = [path.read_text("utf-8") for path in (source, _HEADER)]
-    name = f"{source.stem}-{storage.digest(texts, arguments, identify(torch.device('cpu')))}"
+    name = f"{source.stem}-{storage.digest(texts, arguments, host_fingerprint())}"
     cached = storage.cache_folder() / "kernels" / name / "kernels.so"
-    with suppress(OSError):  # it is not there, or is damaged
+    with suppress(OSError):  # the cached library is missing or damaged
         return Library(cached)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        build([*compiler(), *arguments], source, built := Path(scratch, cached.name))
+        built = Path(scratch, cached.name)
+        build([*compiler(), *arguments], source, built)
         with suppress(OSError):  # without a cache we only compile again
             with storage.staged(cached.parent) as folder:
                 shutil.copy(built, folder)
@@ -117,24 +108,20 @@ def build(command: list[str], source: Path, output: Path) -> None:
 
 
 def compiler() -> list[str]:
-    """The command of a C compiler: that in CC, the one from the `cpu` extra, or the system's."""
+    """The command of a C compiler: the one in CC, the one from the `cpu` extra, or the system's."""
     if named := os.environ.get("CC"):
         return shlex.split(named, posix=os.name == "posix")
     if find_spec("ziglang"):
         log.info("Compiling CPU kernels. The first time, ziglang can take a minute or two.")
         return [sys.executable, "-m", "ziglang", "cc"]
-    if found := next(filter(shutil.which, _system_compilers()), None):
-        return [found]
+    # On Windows, GCC misaligns vectors on the stack. A bare Mac's `cc` only opens a dialog.
+    is_usable = sys.platform != "win32"
+    if sys.platform == "darwin":
+        is_usable = subprocess.run(["xcode-select", "-p"], capture_output=True).returncode == 0
+    for name in ("cc", "gcc", "clang"):
+        if is_usable and shutil.which(name):
+            return [name]
     raise UnavailableError("there is no C compiler")
-
-
-def _system_compilers() -> list[str]:
-    """On Windows, GCC misaligns vectors on the stack. A bare Mac's `cc` only opens a dialog."""
-    is_bare_mac = (
-        sys.platform == "darwin"
-        and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
-    )
-    return [] if sys.platform == "win32" or is_bare_mac else ["cc", "gcc", "clang"]
 
 
 def _target() -> list[str]:
@@ -150,8 +137,9 @@ def _target() -> list[str]:
 @cache
 def _parallel_for() -> Any:
     """`at::parallel_for`, from torch's stable C interface. A second pool would compete with it."""
+    name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
     try:
-        function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _TORCH)).torch_parallel_for
+        function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
     except (AttributeError, OSError):
         raise UnavailableError("they need torch 2.10 or later") from None
     function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]

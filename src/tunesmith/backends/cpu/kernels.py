@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from tunesmith.backends.cpu.compiler import load
-from tunesmith.ops.attention import AttentionSpec, attend
-from tunesmith.ops.cross_entropy import Shaping
+from tunesmith.ops.attention import AttentionSpec, PagedAttention, attend
 from tunesmith.ops.delta_rule import normalized
-from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Spans, Targets
-from tunesmith.ops.nodes import run_node
+from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.rowwise import NormKernel, NormSpec
+from tunesmith.ops.rowwise import GateKernel, NormKernel, NormSpec, run_node
 
 ATTENTION = Path(__file__).with_name("attention.c")
 DELTA_RULE = Path(__file__).with_name("delta_rule.c")
@@ -27,26 +25,25 @@ _ROWS_PER_WEIGHT_SUM = 32
 _NO_WINDOW = 2**31 - 1
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
-    """`ops.attention.attend`, which is left the layers that the kernel has no formula for."""
-    if not takes(key, value, spec):
-        return attend(query, key, value, pack, spec)
-    return attend_spans(query, key, value, pack.spans, spec)
+class _CpuAttention(PagedAttention):
+    """`ops.attention.attend`. Layers that the C kernel cannot compute go to that reference."""
 
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
+    ) -> Tensor:
+        if not self.takes(key, value, spec):
+            return attend(query, key, value, pack, spec)
+        return self.attend_spans(query, key, value, pack.spans, spec)
 
-def takes(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-    """Whether `attend_spans` can compute this layer."""
-    is_plain = spec.softcap is None and spec.sinks is None
-    return is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM
+    def takes(self, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
+        return spec.is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM
 
-
-def attend_spans(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
-) -> Tensor:
-    """Causal attention, in which `spans` say which rows of `key` and `value` each query sees."""
-    inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
-    output: Tensor = run_node(_Attention, *inputs, spans, spec, False)
-    return output
+    def attend_spans(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+    ) -> Tensor:
+        inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
+        output: Tensor = run_node(_Attention, *inputs, spans, spec, False)
+        return output
 
 
 def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -59,7 +56,7 @@ def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 
 class _Attention(torch.autograd.Function):
-    """It saves its inputs and its output, and recomputes the scores."""
+    """Attention that saves its inputs and its output, and recomputes the scores."""
 
     @staticmethod
     def forward(
@@ -79,7 +76,8 @@ class _Attention(torch.autograd.Function):
             *(heads, kv_heads, dim, spec.window or _NO_WINDOW, ctx.slices, both_ways),
             float(spec.scale),
         )
-        ctx.save_for_backward(*(tensors := (query, key, value, output, logsumexp)))
+        tensors = (query, key, value, output, logsumexp)
+        ctx.save_for_backward(*tensors)
         arguments = (*tensors, *ctx.layout, None, None, None, None, 0)
         load(ATTENTION).launch("attention_forward", kv_heads * ctx.slices, 1, *arguments)
         return output
@@ -108,7 +106,7 @@ def delta_rule(
 
 
 class _DeltaRule(torch.autograd.Function):
-    """It saves its inputs and each token's error, and no state but the first."""
+    """The delta rule, saving its inputs, each token's error, and no state but the first."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
@@ -174,7 +172,7 @@ def _rms_norm_backward(
 def rope(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float
 ) -> tuple[Tensor, Tensor]:
-    """`ops.rope.rotate`."""
+    """`ops.rowwise.rotate`."""
 
     def turned(x: Tensor) -> Tensor:
         (tokens, heads, dim), output = x.shape, x.new_empty(x.shape)
@@ -216,7 +214,7 @@ def cross_entropy(
     weights: Tensor,
     wants_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`ops.cross_entropy.chunk_cross_entropy`, in place."""
+    """`ops.loss.chunk_cross_entropy`, in place."""
     products, (rows, vocabulary) = products.contiguous(), products.shape
     labels = targets.labels[targets.of_rows(first, rows)]
     if rows and not 0 <= labels.min() <= labels.max() < vocabulary:
@@ -227,6 +225,7 @@ def cross_entropy(
     return losses.sum(), products if wants_grad else None
 
 
+attention = _CpuAttention()
 rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)
 gate = GateKernel(_gate_forward, _gate_backward)
 

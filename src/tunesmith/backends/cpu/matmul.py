@@ -1,6 +1,7 @@
-"""tunesmith's own matmul for CPUs, in fp32 or int16. `matmul.c` describes the method."""
+"""The CPU's matmuls: oneDNN's, and our own in fp32 or int16, which `matmul.c` describes."""
 
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,13 +12,48 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tunesmith.backends.cpu.compiler import DTYPES, Library, UnavailableError, as_struct, load
+from tunesmith.backends.memory import ONEDNN_OUT_OF_MEMORY
+from tunesmith.ops.matmul import FusedMatmul
+
+# oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
+# caches read these variables on first use; by default they would grow to 1,024 entries each.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 SOURCE = Path(__file__).with_name("matmul.c")
 
 _TILE_ROWS, _GROUP, _PANEL, _BLOCK, _MOST_RANK = 6, 48, 64, 768, 96  # as in the C
 _FP32: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
+
+
+def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias` by oneDNN."""
+    if not torch.backends.mkldnn.enabled:
+        return F.linear(x, weight, bias)
+    # Pre-packing the weight gains about 5% more, but needs a copy for each direction.
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+def onednn_works(dtype: torch.dtype) -> bool:
+    """Whether this torch has oneDNN's operator, which is private, and it gives the right result."""
+    x, weight = (torch.linspace(-1, 1, rows * 64).view(rows, 64).to(dtype) for rows in (8, 32))
+    try:
+        is_right = torch.allclose(onednn(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.1)
+    except (AttributeError, RuntimeError):
+        return False
+    return is_right and bool(torch.backends.mkldnn.enabled)
+
+
+def give_up_onednn(error: BaseException) -> bool:
+    """Turn oneDNN off if this error is its own OOM, after which it makes no more kernels."""
+    if str(error) != ONEDNN_OUT_OF_MEMORY:
+        return False
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    return True
 
 
 class Matrix(NamedTuple):
@@ -41,7 +77,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class NativeMatmul:
+class NativeMatmul(FusedMatmul):
     """Sums of products with fp32 results. Operands may be fp32, bf16 or fp16, and transposed."""
 
     is_int16: bool
@@ -53,15 +89,13 @@ class NativeMatmul:
             return _reduce_tokens(x.T, weight.T)
         return self.sum_of([(x, weight, 1.0)], bias)
 
-    def left(self, x: Tensor) -> Matrix:
-        """`x` made ready once, for any number of products."""
+    def prepare(self, x: Tensor) -> Matrix:
         matrix = Matrix.of(x)
         if not self.is_int16 and x.dtype == torch.float32 and matrix.depth_stride == 1:
             return matrix
         groups = ceil(matrix.rows / _GROUP)
-        return self._packed(
-            "pack_left", matrix, groups * _GROUP, groups * ceil(matrix.depth / _BLOCK)
-        )
+        blocks = ceil(matrix.depth / _BLOCK)
+        return self._packed("pack_left", matrix, groups * _GROUP, groups * blocks)
 
     def sum_of(
         self,
@@ -69,8 +103,7 @@ class NativeMatmul:
         bias: Tensor | None = None,
         total: Tensor | None = None,
     ) -> Tensor:
-        """Each term's `scale * x @ weight.T`, added to `total` in place, or else to `bias`."""
-        lefts = [x if isinstance(x, Matrix) else self.left(x) for x, _, _ in terms]
+        lefts = [x if isinstance(x, Matrix) else self.prepare(x) for x, _, _ in terms]
         rows, columns = (lefts[0].rows, terms[0][1].shape[0]) if total is None else total.shape
         fields: list[Any] = []
         for left, (_, weight, scale) in zip(lefts, terms, strict=True):
@@ -94,12 +127,13 @@ class NativeMatmul:
     def keeping_packed(self, weights: Sequence[Tensor], room: int) -> Iterator[None]:
         """Keep as many of `weights` packed as `room` bytes hold. They must not change meanwhile.
 
-        Packing a weight costs as much as multiplying 50 rows by it, which tells in decoding.
+        Packing a weight costs as much as multiplying 50 rows by it, which matters in decoding.
         """
         ours = {}
         for weight in weights:
             matrix, panels = Matrix.of(weight), ceil(len(weight) / _PANEL)
-            if (room := room - 4 * panels * _PANEL * self._row_words(matrix.depth)) < 0:
+            room -= 4 * panels * _PANEL * self._row_words(matrix.depth)
+            if room < 0:
                 break
             ours[id(weight)] = self._packed("pack_right", matrix, panels * _PANEL, panels)
         self._kept.update(ours)
@@ -129,10 +163,8 @@ def objection() -> str | None:
     try:
         for is_int16, tolerance in ((False, 1e-5), (True, 1e-3)):
             for pair in ((x, weight), (x.T.contiguous().T, weight.T.contiguous().T)):
-                if (
-                    not (NativeMatmul(is_int16)(*pair) - expected).norm()
-                    < tolerance * expected.norm()
-                ):
+                distance = (NativeMatmul(is_int16)(*pair) - expected).norm()
+                if not distance < tolerance * expected.norm():  # which also catches NaN
                     return "as compiled here, they give a wrong result"
     except UnavailableError as error:
         return str(error)

@@ -1,1 +1,121 @@
-"""Faster implementations of the operations in `ops`, and the choice among them for a device."""
+"""NVIDIA's GPUs, and AMD's through ROCm. Their kernels are torch's attention and our Triton."""
+
+import importlib
+from datetime import timedelta
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunesmith.backends.base import Backend, Candidate
+from tunesmith.backends.cuda.attention import Varlen
+from tunesmith.backends.cuda.offloading import ActivationOffloader
+from tunesmith.config import Precision
+from tunesmith.ops.delta_rule import DeltaRuleKernel, call_chunked, delta_rule
+from tunesmith.ops.kernels import Sizes
+
+
+class CudaBackend(Backend):
+    """One GPU for each worker."""
+
+    name = "cuda"
+    has_own_memory = True
+    has_pinned_memory = True
+    fuses_blocks = True
+    always_fuses_norms = True
+    has_fused_attention = True
+    has_varlen_attention = True
+    chunk_logits = 2**27
+    upcast_values = 2**27
+    fewest_int8_rows = 32
+    pack_tokens = (16384, 16384)
+    most_rows = 512
+    timed_matmul = (4096, 4096, 8192)
+    fragmentation = 0.15
+    memory_speed = 600e9
+    link_speed = 12e9
+    peer_speed = 25e9
+    utilization = 0.4
+    process_group = "cpu:gloo,cuda:nccl"  # counts and flags use gloo, and so never wait for a GPU
+    collective_timeout = timedelta(minutes=10)  # NCCL is used only in a pass that all have begun
+    ray_resource = "GPU"
+
+    def is_present(self) -> bool:
+        return torch.cuda.is_available()
+
+    def count(self) -> int:
+        return torch.cuda.device_count()
+
+    def select(self, local_rank: int) -> None:
+        torch.cuda.set_device(local_rank % self.count())
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def is_native(self, precision: Precision) -> bool:
+        if precision == "bf16":  # torch's own check also says yes to slow emulation
+            return bool(torch.version.hip) or torch.cuda.get_device_capability() >= (
+                8,
+                0,
+            )
+        return super().is_native(precision)
+
+    def default_precision(self) -> Precision:
+        if self.is_native("bf16"):
+            return "bf16"
+        return "fp16" if torch.cuda.get_device_capability() >= (7, 0) else "fp32"
+
+    def has_int8_matmul(self) -> bool:
+        return True
+
+    def kernels(self, dtype: torch.dtype, sizes: Sizes) -> list[Candidate]:
+        found = [
+            Candidate("attention", name, partial(Varlen, is_flash))
+            for name, is_flash in [("flash", True), ("memory-efficient", False)]
+            if Varlen(is_flash).suits(self.device, dtype, sizes.key_dim, sizes.value_dim)
+        ]
+        if sizes.delta_rule and dtype != torch.float32 and find_spec("fla"):
+            found.append(Candidate("delta_rule", "flash-linear-attention", fla_delta_rule))
+        for operation in sizes.operations:
+            if operation not in ("attention", "delta_rule"):
+                found.append(Candidate(operation, "Triton", partial(_triton_kernel, operation)))
+        return found
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def free_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved()
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+        super().empty_cache()
+
+    def offloading(self) -> torch.autograd.graph.saved_tensors_hooks:
+        offloader = ActivationOffloader(self.device)
+        return torch.autograd.graph.saved_tensors_hooks(offloader.offload, offloader.fetch)
+
+
+def fla_delta_rule() -> DeltaRuleKernel:
+    """The delta rule by flash-linear-attention, except in fp32, which it would round to TF32."""
+    chunked = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+
+    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+        is_fp32 = arguments[2].dtype == torch.float32
+        return delta_rule(*arguments) if is_fp32 else call_chunked(chunked, *arguments)
+
+    return kernel
+
+
+def _triton_kernel(operation: str) -> Any:
+    """Triton is imported only now, since it may be missing or broken."""
+    return getattr(importlib.import_module("tunesmith.backends.cuda.triton_ops"), operation)

@@ -20,7 +20,7 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the last query sees the last key, as it does in
 
 @dataclass(frozen=True, slots=True)
 class Varlen:
-    """An `AttentionKernel`. A layer that it does not suit is computed a sequence at a time."""
+    """An `AttentionKernel`. Layers that it does not suit go to the reference."""
 
     is_flash: bool  # FlashAttention-2, or else the memory-efficient kernel of xFormers
 
@@ -37,8 +37,8 @@ class Varlen:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
     ) -> Tensor:
-        is_plain = spec.softcap is None and spec.sinks is None
-        if not (is_plain and self.suits(value.device, value.dtype, key.shape[2], value.shape[2])):
+        dims = (key.shape[2], value.shape[2])
+        if not (spec.is_plain and self.suits(value.device, value.dtype, *dims)):
             return attend(query, key, value, pack, spec)
         query, key, spans = query.to(value.dtype), key.to(value.dtype), pack.spans
         if len(spans.key_rows) > len(key):
@@ -49,7 +49,7 @@ class Varlen:
             return _efficient(query, key, value, spans, replace(spec, window=None))
         if len(key) == len(query):
             return _efficient(query, key, value, spans, spec)
-        # Its backward pass misplaces a window unless each key has a query, so repeat those too.
+        # The backward kernel misplaces a window unless each key has a query, so repeat the queries.
         square = replace(spans, query_starts=spans.key_starts, most_queries=spans.most_keys)
         output = _efficient(query.index_select(0, spans.key_rows), key, value, square, spec)
         return output.index_select(0, spans.query_rows)
@@ -100,10 +100,10 @@ class _Efficient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp, seed, offset = ctx.saved_tensors
         tensors = (grad.contiguous(), query, key, value, None, output)
+        inputs = (*tensors, *ctx.lengths, logsumexp, 0.0, seed, offset)
         grads = _aten._efficient_attention_backward(
-            *tensors, *ctx.lengths, logsumexp, 0.0, seed, offset, bias_requires_grad=False,
-            **ctx.options,
-        )  # fmt: skip
+            *inputs, bias_requires_grad=False, **ctx.options
+        )
         return *grads[:3], None, None
 
 

@@ -7,11 +7,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tunesmith.backends.cuda import triton_kernels as kernels
-from tunesmith.ops import dropout
-from tunesmith.ops.cross_entropy import Shaping
-from tunesmith.ops.gating import GateKernel
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.rowwise import NormKernel, NormSpec
+from tunesmith.ops.loss import Shaping
+from tunesmith.ops.rowwise import HASH_MULTIPLIER, GateKernel, NormKernel, NormSpec, hash_words
 
 _TILE_VALUES = 4096  # that one program works on at a time, unless a row is longer
 _VALUES_PER_WARP = 512  # sixteen a thread
@@ -54,7 +52,7 @@ def _rms_norm_backward(
 def rope(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: float
 ) -> tuple[Tensor, Tensor]:
-    """`ops.rope.rotate`, on queries and keys in one launch."""
+    """`ops.rowwise.rotate`, on queries and keys in one launch."""
     inputs = [x.contiguous() for x in (query, key, cos, sin)]
     turned = torch.empty_like(inputs[0]), torch.empty_like(inputs[1])
     tokens, sizes = len(query), (query.shape[2] // 2, query.shape[1], key.shape[1])
@@ -90,7 +88,7 @@ def cross_entropy(
     weights: Tensor,
     wants_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """`ops.cross_entropy.chunk_cross_entropy`, with no fp32 copy of the logits."""
+    """`ops.loss.chunk_cross_entropy`, with no fp32 copy of the logits."""
     products, (rows, vocabulary) = products.contiguous(), products.shape
     losses, block = weights.new_empty(rows), min(2 * _TILE_VALUES, next_power_of_2(vocabulary))
     tensors = (products, targets.starts, targets.labels, weights, losses)
@@ -101,16 +99,11 @@ def cross_entropy(
 
 
 def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
-    """`ops.dropout.keep_mask`, with no temporaries."""
+    """`ops.rowwise.keep_mask`, with no temporaries."""
     rows, tiling = len(positions), _tiling(width)
     mask = positions.new_empty(rows, width, dtype=torch.bool)
     kernels.keep_mask[(cdiv(rows, tiling["tile_rows"]),)](
-        positions.contiguous(),
-        mask,
-        rows,
-        *dropout.words_of(key, rate),
-        dropout.MULTIPLIER,
-        **tiling,
+        positions.contiguous(), mask, rows, *hash_words(key, rate), HASH_MULTIPLIER, **tiling
     )
     return mask
 

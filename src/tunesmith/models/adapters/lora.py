@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tunesmith.backends import xla
+from tunesmith.backends import backend_of
 from tunesmith.backends.devices import Compute
 from tunesmith.config import Settings
 from tunesmith.errors import ConfigError, ModelError
@@ -55,7 +55,7 @@ class Adapter:
 
     def on_host(self) -> "Adapter":
         """The adapter with its tensors on the CPU. On a TPU pod, every host must call this."""
-        return self._with_tensors(xla.to_host)
+        return self._with_tensors(lambda tensor: backend_of(tensor.device).to_host(tensor))
 
     def cast(self, dtype: torch.dtype) -> "Adapter":
         """The adapter with its tensors rounded to `dtype`."""

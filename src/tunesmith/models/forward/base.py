@@ -13,10 +13,8 @@ from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_of, largest
 from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
-from tunesmith.ops.cross_entropy import Shaping
-from tunesmith.ops.kernels.table import REFERENCE, Kernels
-from tunesmith.ops.kernels.trials import Sizes
-from tunesmith.ops.loss import Head
+from tunesmith.ops.kernels import REFERENCE, Kernels, Sizes
+from tunesmith.ops.loss import Head, Shaping
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 

@@ -16,12 +16,10 @@ from tunesmith.backends.devices import Compute
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_layers
 from tunesmith.ops.attention import AttentionSpec
-from tunesmith.ops.gating import ACTIVATIONS
-from tunesmith.ops.int8 import Int8
-from tunesmith.ops.kernels.table import Kernels
+from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.linear import CastLora, Gate, Lora, linear
-from tunesmith.ops.rope import rope
-from tunesmith.ops.rowwise import NormKernel, NormSpec, rms_norm
+from tunesmith.ops.quantized import Int8
+from tunesmith.ops.rowwise import ACTIVATIONS, NormKernel, NormSpec, rms_norm, rope
 
 BLOCKS = ("attention", "mlp", "residual")
 
@@ -55,8 +53,8 @@ class FusedBlocks:
         self._nodes: list[_Node] = []
         self._stock: dict[nn.Module, Any] = {}
         self._norms = {}
-        has_kernel = compute.device.type == "cuda" or "rms_norm" in kernels.names
-        if has_kernel or not compute.is_half:  # or else the stock one is faster
+        is_faster = compute.backend.always_fuses_norms or "rms_norm" in kernels.names
+        if is_faster or not compute.is_half:  # or else the stock one is faster
             self._norms = {norm: spec for norm in model.modules() if (spec := norm_spec(norm))}
         self._fused: dict[nn.Module, Callable[..., Any]] = {
             norm: partial(self._norm, norm) for norm in self._norms

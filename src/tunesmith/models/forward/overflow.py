@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from tunesmith import progress, storage
 from tunesmith.backends import memory
 from tunesmith.backends.devices import Compute
-from tunesmith.backends.identity import identify
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import FitError
 from tunesmith.models.forward.base import Forward
@@ -51,9 +50,9 @@ def needs_fp32(
                 "Close other programs, and run the command again.",
             ) from error
         finally:
-            memory.release(compute.device)
+            compute.backend.release()
 
-    setting = (storage.code_digest(), identify(compute.device), base.revision(), learns)
+    setting = (storage.code_digest(), compute.backend.fingerprint(), base.revision(), learns)
     found = storage.remembered("overflows", storage.digest(setting, pack.ids.tolist()), measure)
     if found:
         log.warning(

@@ -24,7 +24,7 @@ from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
-from tunesmith.ops.kernels.table import REFERENCE, Kernels
+from tunesmith.ops.kernels import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import JoinedCaches, KVCache
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
@@ -64,7 +64,7 @@ class PackedForward(Forward):
                 layer.dropout.kernel = self.kernels.keep_mask
             elif compute.matmul != "torch" or self.fusion.blocks:
                 swap_linear(model, name, compute.multiply)
-        for name in structure.expert_stacks(model) if compute.device.type == "cpu" else ():
+        for name in structure.expert_stacks(model) if compute.backend.is_host else ():
             experts.stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
         mixers = PackedMixers(model, self.fusion.carries_state, self.kernels.delta_rule).forwards
         self._blocks = FusedBlocks(
@@ -94,11 +94,8 @@ class PackedForward(Forward):
 
     def new_cache(self, prompts: Sequence[TokenSequence], new: int) -> KVCache:
         """A KV cache with room for `new` tokens after each of the `prompts`, which are sorted."""
-        common, in_c = (
-            prompts[0].shared_with(prompts[-1]),
-            self.kernels.names.get("attention") == "C",
-        )
-        return KVCache(list(map(len, prompts)), common, new, self.compute.device, in_c)
+        lengths, common = list(map(len, prompts)), prompts[0].shared_with(prompts[-1])
+        return KVCache(lengths, common, new, self.compute.device, self.kernels.attention)
 
     @torch.no_grad()
     def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:

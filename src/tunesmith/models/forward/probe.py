@@ -13,7 +13,6 @@ from torch import nn
 
 from tunesmith import storage
 from tunesmith.backends.devices import Compute
-from tunesmith.backends.identity import identify
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.backends.memory import CPU, is_out_of_memory
 from tunesmith.errors import FitError, ModelError, TunesmithError, gist
@@ -60,7 +59,7 @@ def choose_forward(
         return ForwardChoice(PlainForward)
     choice = prove(config, compute, recipe, cached=True)
     subject = f"This {config.model_type} model"
-    if choice.kind is PlainForward and compute.device.type == "xla":
+    if choice.kind is PlainForward and compute.backend.has_fixed_shapes:
         raise ModelError(
             f"{subject} cannot be trained through XLA: {choice.objection}.", "Use another --device."
         )
@@ -84,26 +83,25 @@ def prove(
     kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     if others := sorted(set(kinds) - _KNOWN_LAYERS):
         return _plain(f"its {others[0]} layers cannot be packed")
-    if compute.device.type == "xla" and experts_per_token(config.get_text_config(decoder=True)):
+    if compute.backend.has_fixed_shapes and experts_per_token(config.get_text_config(decoder=True)):
         return _plain("its experts get another number of tokens in each pass")
 
     def found(what: object, work: Any) -> Any:
-        versions = (storage.code_digest(), transformers.__version__, identify(compute.device))
+        versions = (storage.code_digest(), transformers.__version__, compute.backend.fingerprint())
         key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""}, what)
         return storage.remembered("probes", key, work) if cached else work()
 
     faults: list[str] = []
     fusions = [Fusion()]
-    if compute.device.type in ("cpu", "cuda"):
+    if compute.backend.fuses_blocks:
         with _noting(faults, compute):
-            kernels = choose_kernels(compute.device, compute.dtype, sizes_of(config))
+            kernels = choose_kernels(compute.backend, compute.dtype, sizes_of(config))
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
             blocks = found("blocks", lambda: sorted(formulas.matching_blocks(_tiny(config))))
             fusions[:0] = [Fusion(frozenset(blocks), kernels)] if blocks else []
+    kind = XlaForward if compute.backend.has_fixed_shapes else PackedForward
     for fusion in _with_stateless(fusions, config):
-        choice = ForwardChoice(
-            XlaForward if compute.device.type == "xla" else PackedForward, fusion
-        )
+        choice = ForwardChoice(kind, fusion)
         with _noting(faults, compute):
             what = (
                 astuple(recipe),

@@ -25,9 +25,9 @@ from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.models.weights.placement import Placement
-from tunesmith.ops.dropout import keep_mask
-from tunesmith.ops.nf4 import Nf4
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.quantized import Nf4
+from tunesmith.ops.rowwise import keep_mask
 from tunesmith.ops.sequence import TokenSequence
 
 DECODED = "logits from the KV cache"

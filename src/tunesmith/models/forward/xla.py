@@ -7,12 +7,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from tunesmith.backends import xla
+from tunesmith.backends import backend_of
 from tunesmith.backends.devices import Compute
+from tunesmith.backends.xla import Grid
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.plain import kl_of
-from tunesmith.ops.grid import Grid
 from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
 
@@ -31,12 +31,10 @@ class XlaForward(Forward):
             self.decoder.set_attn_implementation(_ATTENTION)
 
     def _outputs(self, pack: Pack) -> "XlaOutputs":
-        device = self.compute.device
-        layout = Grid.of(pack, xla.chips() if device.type == "xla" else max(1, len(pack.lanes)))
-        grid, (scale, softcap) = (
-            layout.placed(lambda x: xla.divide(x.to(device))),
-            self.head.shaping,
-        )
+        device, backend = self.compute.device, self.compute.backend
+        layout = Grid.of(pack, backend.chips() or max(1, len(pack.lanes)))
+        grid = layout.placed(lambda x: backend.shard(x.to(device)))
+        scale, softcap = self.head.shaping
         hidden = self.decoder(
             input_ids=grid.ids, position_ids=grid.positions, use_cache=False, grid=grid
         ).last_hidden_state
@@ -76,8 +74,9 @@ class XlaOutputs:
 
     def scores(self) -> tuple[Tensor, Tensor]:
         found = (self._picked(), self.log_probs.argmax(-1))
-        xla.settle(self.labels.device)
-        chances, likeliest = (self._in_pack_order(xla.to_host(x)) for x in found)
+        backend = backend_of(self.labels.device)
+        backend.flush()
+        chances, likeliest = (self._in_pack_order(backend.to_host(x)) for x in found)
         return chances, likeliest
 
     def router_loss(self) -> float:
@@ -94,7 +93,7 @@ class XlaOutputs:
         if weights is None:
             weights = torch.ones(int((self.targets >= 0).sum()))
         padded = torch.cat([weights.detach().cpu().float(), torch.zeros(1)])  # padding is at -1
-        return xla.divide(padded[self.targets].to(self.labels.device))
+        return backend_of(self.labels.device).shard(padded[self.targets].to(self.labels.device))
 
     def _in_pack_order(self, values: Tensor) -> Tensor:
         is_target = self.targets >= 0

@@ -5,6 +5,7 @@ again with other memory options in mid-run, which is how a run recovers from run
 """
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,12 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tunesmith import progress
-from tunesmith.backends import xla
 from tunesmith.backends.devices import Compute
-from tunesmith.backends.memory import MpsCacheLimit
 from tunesmith.config import MemoryOptions
 from tunesmith.models import experts, layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers
@@ -29,9 +27,7 @@ from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
 from tunesmith.models.weights.initialize import RandomWeights
 from tunesmith.models.weights.spill import Nf4Spill
 from tunesmith.models.weights.streaming import LayerStreamer
-from tunesmith.ops.int8 import Int8
-from tunesmith.ops.nf4 import Nf4
-from tunesmith.ops.offloading import offloading
+from tunesmith.ops.quantized import Int8, Nf4
 from tunesmith.vision.families import family_of
 
 _TIE_SAMPLE = 2**16
@@ -84,9 +80,9 @@ class Placement:
         self._streamer = LayerStreamer(self._spill, compute.device)
         self._options, self._full_pack = MemoryOptions(), 1
         self._offloading: AbstractContextManager[None] | None = None
-        self.mps_cache = MpsCacheLimit()  # whoever has the plan sets its limit
-        if compute.device.type == "mps":
-            self.mps_cache.watch(self.model.get_input_embeddings())
+        self._backend = compute.backend
+        self.cache_limit = sys.maxsize  # in bytes; whoever has the plan sets it
+        self._backend.limit_cache(self.model.get_input_embeddings(), lambda: self.cache_limit)
 
         fill_buffers(self.model, compute.device)
         for name, buffer in self.model.named_buffers():
@@ -99,7 +95,7 @@ class Placement:
     def apply(self, options: MemoryOptions, full_pack: int) -> None:
         """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
         self._options, self._full_pack = options, full_pack
-        self._offloading = offloading(self._compute.device) if options.offload_activations else None
+        self._offloading = self._backend.offloading() if options.offload_activations else None
         self._streamer.reset(keep_on_host=options.stream_from == "host")
         changing = [slot for slot in self._slots if slot.form != self._form(slot)]
         for slot in changing:  # free all before taking any
@@ -107,7 +103,7 @@ class Placement:
                 slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
             )
             slot.form = "absent"
-        by_fsdp = options.shard and self._compute.device.type != "xla"
+        by_fsdp = options.shard and not self._backend.chips()
         if by_fsdp and changing:
             self._shard()
         if changing:
@@ -192,7 +188,7 @@ class Placement:
             # A copy, so the file may change; contiguous, which MPS needs to update in place.
             rows = sharding.own_rows(stored, like).to(device, dtype, copy=True).contiguous()
             self._put(slot, sharding.as_share(rows, like))
-            xla.divide(self.model.get_parameter(slot.names[0]))
+            self._backend.shard(self.model.get_parameter(slot.names[0]))
         if form == "narrow":
             self._let_widen(slot)
         slot.form = form
@@ -236,11 +232,8 @@ class Placement:
         hidden = args[0] if args else kwargs["hidden_states"]
         if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[-2]):
             return run(*args)
-        if hidden.device.type == "xla":
-            return xla.recomputed(run, *args)
         with self._offloading or nullcontext():
-            # Not reentrant: that kind cuts the gradient when, as under LoRA, the input needs none.
-            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+            return self._backend.checkpoint(run, *args)
 
     def _recomputed(self, tokens: int) -> int:
         return self._options.recomputed(len(self._layers), tokens / self._full_pack)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from tunesmith.backends import xla
+from tunesmith.backends import backend_of
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def as_share(rows: Tensor, like: Tensor) -> Tensor:
 def gathered(rows: Tensor, like: Tensor) -> Tensor:
     """All workers' rows, on the host. If `like` is a share, each of them must call this."""
     if not isinstance(like, DTensor):
-        return xla.to_host(rows)
+        return backend_of(rows.device).to_host(rows)
     share = as_share(rows.detach().to(like.device), like)
     assert isinstance(share, DTensor)
     return share.full_tensor().cpu()

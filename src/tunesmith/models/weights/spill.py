@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from tunesmith import storage
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.models.weights.stored import mapped_bytes
-from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.quantized import Nf4
 
 
 class Nf4Spill(WeightSource):

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from tunesmith.backends import backend_of
 from tunesmith.backends.cuda.offloading import CopyStream, Pinned, Transfer
 from tunesmith.models.weights.files import WeightSource
 
@@ -18,8 +19,7 @@ class LayerStreamer:
     def __init__(self, files: WeightSource, device: torch.device) -> None:
         self._files, self._device = files, device
         self._worker = ThreadPoolExecutor(1, "tunesmith-prefetch")
-        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._copies = CopyStream(device) if device.type == "cuda" else None
+        self._copies = CopyStream(device) if backend_of(device).has_pinned_memory else None
         self.reset(keep_on_host=False)
 
     def reset(self, keep_on_host: bool) -> None:
@@ -54,22 +54,19 @@ class LayerStreamer:
         return self._worker.submit(self._prefetch, layer)  # reading a file would block the host
 
     def _receive(self, layer: int, coming: Transfer | Future[Weights | None] | None) -> Weights:
-        if coming is None and self._side:
+        if coming is None and self._copies:
             coming = self._send_for(layer)
         if isinstance(coming, Transfer):
             arrived = coming.finish()
             return {name: arrived.pop(0).to(dtype) for name, dtype in self._dtypes[layer].items()}
-        if weights := coming and coming.result():
-            for tensor in weights.values():
-                tensor.record_stream(torch.cuda.current_stream(self._device))
+        weights = coming.result() if coming else None
+        if weights and self._copies:
+            self._copies.adopt(weights.values())
         return weights or self._read(layer)
 
     def _prefetch(self, layer: int) -> Weights | None:
-        if self._side:
-            with torch.cuda.stream(self._side):
-                weights = self._read(layer)
-            self._side.synchronize()
-            return weights
+        if self._copies:
+            return self._copies.load(lambda: self._read(layer))
         # Memory is shared, and a CPU computes straight from the file cache: fill only that.
         for name in () if self._keeps else self._dtypes[layer]:
             self._files.warm(name)

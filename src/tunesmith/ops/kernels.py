@@ -1,25 +1,53 @@
-"""For each operation, a trial run that a kernel is checked and timed on, at a model's own sizes."""
+"""The operations that a back end may have kernels for: each one's reference, and its trial.
+
+A trial is a short run at a model's own sizes, on which a kernel is checked and timed.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tunesmith.ops.attention import AttentionSpec
-from tunesmith.ops.cross_entropy import Shaping
-from tunesmith.ops.gating import ACTIVATIONS
+from tunesmith.ops import rowwise
+from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend
+from tunesmith.ops.delta_rule import DeltaRuleKernel, delta_rule
+from tunesmith.ops.loss import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.rope import rope
-from tunesmith.ops.rowwise import NormSpec, rms_norm
+from tunesmith.ops.rowwise import ACTIVATIONS, GateKernel, NormKernel, NormSpec, rms_norm, rope
 from tunesmith.ops.sequence import TokenSequence
 
 _WINDOW = 7
 _LONGEST = 384  # tokens in a sequence, about as in a set of chats
 _MOST_LOGITS, _MOST_DRAWN = 2**25, 2**22
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """An implementation of each operation. The defaults are the references, in plain torch."""
+
+    attention: AttentionKernel = attend
+    rms_norm: NormKernel = field(default_factory=NormKernel)
+    rope: rowwise.RopeKernel = rowwise.rotate
+    gate: GateKernel = field(default_factory=GateKernel)
+    cross_entropy: CrossEntropyKernel = chunk_cross_entropy
+    keep_mask: rowwise.MaskKernel = rowwise.keep_mask
+    delta_rule: DeltaRuleKernel = delta_rule
+    names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
+
+    def __str__(self) -> str:
+        operations = defaultdict(list)
+        for operation, name in self.names.items():
+            operations[name].append(operation)
+        phrases = [f"{name} kernels for {', '.join(each)}" for name, each in operations.items()]
+        return "; ".join(phrases) or "no fused kernels"
+
+
+REFERENCE = Kernels()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +63,19 @@ class Sizes:
     vocabulary: int
     delta_rule: tuple[int, ...] = ()  # if it has one: key heads, heads, key_dim and value_dim
 
+    @property
+    def operations(self) -> list[str]:
+        """The operations that such a model uses."""
+        return [name for name in TRIALS if name != "delta_rule" or self.delta_rule]
 
-class Inputs:
+
+class TrialInputs:
     """Random inputs, with the same values on any device and in any dtype that holds `rounding`."""
 
     def __init__(
         self, tokens: int, rounding: torch.dtype, device: torch.device, dtype: torch.dtype
     ) -> None:
-        """Its pack has about so many `tokens`, and every way of sharing a prefix."""
+        """The trial's pack has about `tokens` tokens, and every way of sharing a prefix."""
         self._rounding, self._device, self._dtype = rounding, device, dtype
         self._generator = torch.Generator().manual_seed(0)
         length, rows = min(_LONGEST, tokens // 3), []
@@ -68,7 +101,7 @@ Trial = Callable[[Any], list[Tensor]]
 """Runs a kernel forwards and backwards, and returns all results and gradients."""
 
 
-def _attention(sizes: Sizes, inputs: Inputs) -> Trial:
+def _attention(sizes: Sizes, inputs: TrialInputs) -> Trial:
     heads = [(sizes.heads, sizes.key_dim), (sizes.kv_heads, sizes.key_dim)]
     heads += [(sizes.kv_heads, sizes.value_dim)]
     qkv = inputs.leaves(*((inputs.tokens, *shape) for shape in heads))
@@ -81,7 +114,7 @@ def _attention(sizes: Sizes, inputs: Inputs) -> Trial:
     ]
 
 
-def _rms_norm(sizes: Sizes, inputs: Inputs) -> Trial:
+def _rms_norm(sizes: Sizes, inputs: TrialInputs) -> Trial:
     shape = (inputs.tokens, sizes.width)
     x, residual, weight, head_weight = inputs.leaves(shape, shape, shape[1:], (sizes.key_dim,))
     (heads,) = inputs.leaves((inputs.tokens, sizes.kv_heads, sizes.key_dim))
@@ -95,7 +128,7 @@ def _rms_norm(sizes: Sizes, inputs: Inputs) -> Trial:
     return run
 
 
-def _rope(sizes: Sizes, inputs: Inputs) -> Trial:
+def _rope(sizes: Sizes, inputs: TrialInputs) -> Trial:
     shapes = [(inputs.tokens, heads, sizes.key_dim) for heads in (sizes.heads, sizes.kv_heads)]
     query, key = inputs.leaves(*shapes)
     cos, sin = inputs.random(2, inputs.tokens, sizes.key_dim // 2).repeat(1, 1, 2)
@@ -103,7 +136,7 @@ def _rope(sizes: Sizes, inputs: Inputs) -> Trial:
     return lambda kernel: _with_gradients(rope(kernel, query, key, cos, sin), [query, key], grads)
 
 
-def _gate(sizes: Sizes, inputs: Inputs) -> Trial:
+def _gate(sizes: Sizes, inputs: TrialInputs) -> Trial:
     gate, up, grad = (inputs.random(inputs.tokens, sizes.inner, std=2) for _ in range(3))
     return lambda kernel: [
         result
@@ -115,7 +148,7 @@ def _gate(sizes: Sizes, inputs: Inputs) -> Trial:
     ]
 
 
-def _cross_entropy(sizes: Sizes, inputs: Inputs) -> Trial:
+def _cross_entropy(sizes: Sizes, inputs: TrialInputs) -> Trial:
     targets, first = inputs.pack.targets, 1
     rows = min(len(targets.sources) - first, _MOST_LOGITS // sizes.vocabulary)
     products = inputs.random(rows, sizes.vocabulary, std=4)
@@ -127,11 +160,11 @@ def _cross_entropy(sizes: Sizes, inputs: Inputs) -> Trial:
     ]
 
 
-def _keep_mask(sizes: Sizes, inputs: Inputs) -> Trial:
+def _keep_mask(sizes: Sizes, inputs: TrialInputs) -> Trial:
     return lambda kernel: [kernel(0xFEDCBA9876543210, inputs.pack.positions, sizes.width, 0.3)]
 
 
-def _delta_rule(sizes: Sizes, inputs: Inputs) -> Trial:
+def _delta_rule(sizes: Sizes, inputs: TrialInputs) -> Trial:
     key_heads, heads, key_dim, value_dim = sizes.delta_rule
     each = (2, min(inputs.tokens, _LONGEST))
     keys, values = (*each, key_heads, key_dim), (*each, heads, value_dim)
@@ -153,7 +186,7 @@ def _with_gradients(
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
 
 
-TRIALS: dict[str, Callable[[Sizes, Inputs], Trial]] = {
+TRIALS: dict[str, Callable[[Sizes, TrialInputs], Trial]] = {
     "attention": _attention,
     "rms_norm": _rms_norm,
     "rope": _rope,

@@ -1,14 +1,14 @@
-"""The Job: what is to run, and where. Estimates of memory and time are functions of it."""
+"""The inputs of a memory plan: what is to run, and where."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
+from tunesmith.backends import Backend
 from tunesmith.backends.devices import DTYPES
 from tunesmith.backends.machines import Machine
 from tunesmith.config import MemoryOptions
-from tunesmith.memory.model_shape import ModelShape
-from tunesmith.memory.vision import VisionShape
+from tunesmith.memory.model_shape import ModelShape, VisionShape
 from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters.targeting import expert_rank
 from tunesmith.models.forward.blocks import BLOCKS
@@ -18,7 +18,7 @@ FP32 = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class PlannedJob:
     """All that an estimate depends on besides the memory options: model, data, machine, method."""
 
     shape: ModelShape
@@ -36,6 +36,11 @@ class Job:
     blocks: frozenset[str] = frozenset(BLOCKS)  # that the fast path fuses
     trained_rows: int = 0  # values of the embeddings and the head that train beside LoRA
     trains_vision: bool = False  # or in inference, whether the tower has an adapter
+
+    @property
+    def backend(self) -> Backend:
+        """The back end of the machine's device."""
+        return self.machine.backend
 
     @property
     def learning(self) -> int:
@@ -78,7 +83,7 @@ class Job:
 
     def offloads_optimizer(self, options: MemoryOptions) -> bool:
         """Whether the optimizer's state leaves the device, which needs memory of its own."""
-        return options.offload_optimizer and self.machine.has_own_memory
+        return options.offload_optimizer and self.backend.has_own_memory
 
     def full_pack(self, options: MemoryOptions) -> int:
         """The number of tokens in the largest pack, which is at least the longest sequence."""
