@@ -29,11 +29,12 @@ def test_the_notebook_installs_trains_and_exports(llama, tmp_path):
     (site := tmp_path / "site").mkdir()
     aside = {"PIP_TARGET": str(site), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1"}
     variables = {"PYTHONPATH": str(site), "IPYTHONDIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
-    drawn = []
+    drawn, printed = [], []
 
     class Watching(NotebookClient):
         def process_message(self, message, *place):
             drawn.append(message["content"].get("data", {}).get("text/html", ""))
+            printed.append(message["content"].get("data", {}).get("text/plain", ""))
             return super().process_message(message, *place)
 
     Watching(notebook).execute(cwd=tmp_path, env=os.environ | aside | variables)
@@ -44,6 +45,8 @@ def test_the_notebook_installs_trains_and_exports(llama, tmp_path):
     inline = [output.data.get("text/html", "") for output in outputs if "data" in output]
     assert any("background-color" in html and "trained" in html for html in inline)
     assert any(html.startswith("<iframe") and "training report" in html for html in inline)
+    assert "Verdict:" not in str(outputs), "the report, in the same cell, has taken its place"
+    assert any("Verdict:" in text for text in printed)
     assert any(html.startswith("<div>Training <progress") for html in drawn)
     tuned = PeftModel.from_pretrained(tiny.load_stock(llama), tmp_path / "runs/first/adapter")
     exported = tiny.logits_of(tiny.load_stock(tmp_path / "my-model"))

@@ -1,9 +1,14 @@
 """`load`, and the `Model` and `Run` that it and `train` return."""
 
+import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack, overload
 
+import transformers
+
+from tunesmith import storage
 from tunesmith.api.chat import chat
 from tunesmith.api.evaluate import evaluate
 from tunesmith.api.export import export
@@ -21,6 +26,7 @@ from tunesmith.data.sources.find import Data, PathLike
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.evaluation.result import Evaluation
 from tunesmith.inference.generate import OnText, Reply
+from tunesmith.models.build import model_class
 from tunesmith.prediction.job import Predictions
 from tunesmith.reports import chatting, notebook, outcome, terminal
 from tunesmith.runs.folder import RunFolder, fetch_target, run_around
@@ -44,6 +50,30 @@ class Model:
     def __fspath__(self) -> str:
         """Lets it stand as MODEL or TARGET in any of the functions."""
         return self._saved.name
+
+    @cached_property
+    def model(self) -> "transformers.PreTrainedModel":
+        """A stock transformers model on the CPU, with any adapter merged in, as `export` writes it.
+
+        It is a copy: to change it changes neither the run nor what the methods here reply.
+        """
+        with tempfile.TemporaryDirectory(dir=storage.private_cache("merged")) as scratch:
+            folder = self.export(Path(scratch, "model"), check=False)
+            auto_class = model_class(transformers.AutoConfig.from_pretrained(folder))
+            model: transformers.PreTrainedModel = auto_class.from_pretrained(
+                folder, dtype="auto", disable_mmap=True
+            )
+        model.name_or_path = model.config.name_or_path = self._saved.name
+        return model
+
+    @cached_property
+    def tokenizer(self) -> "transformers.PreTrainedTokenizerFast":
+        """A stock transformers tokenizer, whose chat template gives the prompts of training."""
+        chat = self._saved.chat
+        template = None if chat.is_plain else self._saved.prompting.exported_template(chat)
+        with tempfile.TemporaryDirectory() as folder:
+            chat.tokenizer.save(Path(folder), template)
+            return transformers.AutoTokenizer.from_pretrained(folder)
 
     @overload
     def generate(  # type: ignore[overload-overlap]

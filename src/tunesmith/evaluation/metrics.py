@@ -18,7 +18,6 @@ from rapidfuzz.distance import Levenshtein
 from tunesmith.config.evaluation import BUILT_IN_METRICS, METRICS
 from tunesmith.data import replies
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats.questions import words_of
 from tunesmith.data.replies import CallSyntax, as_label, as_structure, final_part
 from tunesmith.errors import ConfigError, gist
 from tunesmith.evaluation import mathematics, statistics, user_code
@@ -119,7 +118,7 @@ def fact_recall(response: Response) -> float:
     reply = final_part(response.reply)
     if not (terms := replies.new_terms(response.prompt, response.answer)):
         return float(replies.states(reply, final_part(response.answer)))
-    return len(terms.intersection(words_of(replies.with_digits(reply)))) / len(terms)
+    return len(terms.intersection(replies.words_of(replies.with_digits(reply)))) / len(terms)
 
 
 def edit_similarity(response: Response) -> float:
