@@ -53,7 +53,7 @@ def measure_loss(
             if len(spans) > 2 * MAX_SPANS:
                 spans = merged([spans])
             task.advance(len(pack.lineage))
-    total, tokens, right, counted = packer.world.total(total, targets, sum(lines), len(lines))
+    total, tokens, right, counted = packer.world.sum(total, targets, sum(lines), len(lines))
     spans = merged(packer.world.gather(spans))
     result = Evaluation.of_loss(total, int(tokens), len(examples), spans)
     return replace(result, next_line=right / counted, lines=int(counted)) if counted else result
@@ -122,5 +122,5 @@ def chat_loss(forward: Forward, packer: Packer, chats: list[Example]) -> float:
     """The mean loss on the answers of a few chats."""
     packs = packer.pack(chats)
     own = sum(forward(pack.to(forward.compute.device)).cross_entropy().item() for pack in packs)
-    total, targets = packer.world.total(own, sum(len(pack.labels) for pack in packs))
+    total, targets = packer.world.sum(own, sum(len(pack.labels) for pack in packs))
     return total / targets
