@@ -24,7 +24,7 @@ FLAWS = {
     "empty_turn": "{} is empty. It stays as context, and the chat's other answers are trained.",
     "partly_masked": "part of `{}` is marked as not to be trained, so none of that turn is.",
     "unanswerable": "questions that have no answer are left out.",
-    "lost_reasoning": "the template leaves out the reasoning of a turn that is only context. "
+    "lost_reasoning": "a turn that is only context has reasoning, which the template leaves out. "
     "--chat-template builtin keeps it.",
     "garbled": "text that was once decoded wrongly, as `cafÃ©`.",
     "mended": "text that was once decoded wrongly has been mended.",
