@@ -1,1 +1,1 @@
-"""GGUF files, for llama.cpp and Ollama. The `gguf` package is an extra."""
+"""GGUF files, for llama.cpp and Ollama."""

@@ -1,70 +1,135 @@
-"""Each family's config in llama.cpp's terms. What that cannot compute is refused by name."""
+"""Each model family's config in llama.cpp's terms. A feature that llama.cpp lacks is refused."""
 
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tunesmith.errors import ExportError
-from tunesmith.exporters.gguf.family import CONVERTER, Family
 from tunesmith.models import structure
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
 
 log = logging.getLogger(__name__)
 
-# llama.cpp knows Gemma's 27B models, which scale their queries otherwise, by their depth.
-_DEEPEST_GEMMA = {"gemma2": 46, "gemma3": 62}
+CONVERTER = "Export it --to hf, and convert that folder with llama.cpp's own convert_hf_to_gguf.py."
+
+# llama.cpp recognises Gemma's 27B models, which scale their queries differently, by their depth.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 _SQUARE_HEADS = {"qwen2", "qwen2vl", "phi3", "olmo2", "cohere2", "lfm2"}
+_PARTIAL_ROPE = {"phi3", "glm4", "glm4moe", "qwen3next", "qwen35", "qwen35moe"}
+_EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon", "layer_norm_eps")
 _SIGMOID = 2  # gguf.ExpertGatingFuncType
 
-Step = Callable[[Family, Any], None]
-"""Adds what is particular to a family, given its text config."""
+
+class GgufConfig:
+    """One model's architecture and hyperparameters, as a GGUF file records them."""
+
+    def __init__(self, model: ModelSource, skeleton: Any) -> None:
+        """Translate a model's config, or raise if llama.cpp cannot compute the model."""
+        self.config = config = model.text_config
+        if config.model_type not in ARCHITECTURES:
+            problem = f"GGUF is not written for {config.model_type} models, such as {model.name}."
+            raise ExportError(problem, CONVERTER)
+        self.architecture, *steps = ARCHITECTURES[config.model_type]
+        self.layers, sizes = structure.decoder_layers(skeleton), sizes_of(config)
+        self.head_width = sizes.key_dim
+        self.tensors: dict[str, torch.Tensor] = {}  # constants that the model does not store
+        self.query_scale = 1.0  # a factor that llama.cpp lacks, to be folded into the weights
+        epsilon = next(getattr(config, name) for name in _EPSILONS if hasattr(config, name))
+        self.values: dict[str, Any] = {  # by their keys under the architecture
+            "vocab_size": config.vocab_size,
+            "context_length": model.context or 2**20,
+            "embedding_length": sizes.width,
+            "block_count": len(self.layers),
+            "feed_forward_length": sizes.inner,
+            "attention.head_count": sizes.heads,
+            "attention.head_count_kv": sizes.kv_heads,
+            "attention.key_length": sizes.key_dim,
+            "attention.value_length": sizes.value_dim,
+            "attention.layer_norm_rms_epsilon": float(epsilon),
+        }
+        is_gemma = self.architecture.startswith("gemma")
+        activation = getattr(config, "hidden_activation" if is_gemma else "hidden_act", "silu")
+        if activation != ("gelu_pytorch_tanh" if is_gemma else "silu"):
+            self.refuse(f"the activation {activation}")
+        if self.architecture in _SQUARE_HEADS and sizes.key_dim * sizes.heads != sizes.width:
+            self.refuse("heads that do not add up to the model's width")
+        for step in (*steps, _rope):
+            step(self, config)
+
+    def refuse(self, feature: str) -> NoReturn:
+        problem = f"This model has {feature}, which llama.cpp's {self.architecture} cannot compute."
+        raise ExportError(problem, "Export it --to hf.")
+
+    def period(self) -> int:
+        """The n for which every nth layer, and no other, has full attention."""
+        is_full = [kind == "full_attention" for kind in self.config.layer_types]
+        period = [*is_full, True].index(True) + 1
+        if any(full != (n % period == 0) for n, full in enumerate(is_full, 1)):
+            self.refuse("kinds of layer in no regular pattern")
+        return period
 
 
-def family_of(model: ModelSource, skeleton: Any) -> Family:
-    """Translate a model's config, or raise if llama.cpp cannot compute it."""
-    config = model.text_config
-    if config.model_type not in ARCHITECTURES:
-        raise ExportError(
-            f"GGUF is not written for {config.model_type} models, such as {model.name}.", CONVERTER
-        )
-    (architecture, *steps), sizes = ARCHITECTURES[config.model_type], sizes_of(config)
-    family, layers = Family(architecture, config, sizes.key_dim), structure.decoder_layers(skeleton)
-    epsilon = next(
-        getattr(config, name)
-        for name in ("rms_norm_eps", "norm_eps", "layer_norm_epsilon", "layer_norm_eps")
-        if hasattr(config, name)
-    )
-    family.values = {
-        "vocab_size": config.vocab_size,
-        "context_length": model.context or 2**20,
-        "embedding_length": sizes.width,
-        "block_count": len(layers),
-        "feed_forward_length": sizes.inner,
-        "attention.head_count": sizes.heads,
-        "attention.head_count_kv": sizes.kv_heads,
-        "attention.key_length": sizes.key_dim,
-        "attention.value_length": sizes.value_dim,
-        "attention.layer_norm_rms_epsilon": float(epsilon),
-    }
-    if architecture == "lfm2":  # whose config has the width before its rounding
-        family.values["feed_forward_length"] = structure.shape_of(
-            layers[0].get_submodule("feed_forward.w1")
-        )[0]
-    is_gemma = architecture.startswith("gemma")
-    activation = getattr(config, "hidden_activation" if is_gemma else "hidden_act", "silu")
-    if activation != ("gelu_pytorch_tanh" if is_gemma else "silu"):
-        family.refuse(f"the activation {activation}")
-    if architecture in _SQUARE_HEADS and sizes.key_dim * sizes.heads != sizes.width:
-        family.refuse("heads that do not add up to the model's width")
-    for step in steps:
-        step(family, config)
-    family.add_rope()
-    return family
+def _rope(family: GgufConfig, config: Any) -> None:
+    if not (rope := getattr(config, "rope_parameters", None)):
+        return
+    architecture, values = family.architecture, family.values
+    if local := rope.get("sliding_attention"):
+        if local.get("rope_type", "default") != "default":
+            family.refuse("scaled RoPE in its windowed layers")
+        values["rope.freq_base_swa"] = float(local["rope_theta"])
+    rope = rope.get("full_attention") or local or rope
+    kind, share = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1.0)
+    width = family.head_width if kind == "proportional" else int(family.head_width * share)
+    if width != family.head_width and architecture not in _PARTIAL_ROPE:
+        family.refuse("RoPE on a part of each head")
+    values |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": width}
+    original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    if architecture == "phi3":
+        values["rope.scaling.original_context_length"] = original
+
+    if kind == "yarn":
+        _yarn(family, rope)
+    if kind in ("linear", "yarn"):
+        values |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+        values["rope.scaling.original_context_length"] = original
+    elif kind == "llama3" and architecture in ("llama", "llama4"):
+        plain = rope["rope_theta"] ** -(torch.arange(0, width, 2) / width)
+        family.tensors["rope_freqs.weight"] = plain / ROPE_INIT_FUNCTIONS[kind](config, "cpu")[0]
+    elif kind == "proportional" and architecture == "gemma4":
+        rotates = torch.arange(width // 2) < int(width * share) // 2
+        factor = float(rope.get("factor", 1))
+        family.tensors["rope_freqs.weight"] = torch.where(rotates, factor, 1e30)  # or stands still
+    elif kind == "longrope" and architecture == "phi3":
+        for length in ("long", "short"):
+            factors = torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)
+            family.tensors[f"rope_factors_{length}.weight"] = factors
+        values["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config, "cpu")[1])
+    elif kind not in ("default", "dynamic"):  # dynamic RoPE differs only past the context
+        family.refuse(f"this kind of {kind} RoPE")
 
 
-def _ignored_window(family: Family, config: Any) -> None:
+def _yarn(family: GgufConfig, rope: dict[str, Any]) -> None:
+    """Add DeepSeek's YaRN multiplier, and refuse settings other than llama.cpp assumes."""
+    assumed: dict[str, Any] = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": None}
+    factor = 0.1 * math.log(rope["factor"]) + 1
+    if family.architecture == "gpt-oss":  # llama.cpp rounds the ends of its ramp all the same
+        del assumed["truncate"]
+    elif family.architecture == "deepseek2" and rope.get("mscale_all_dim"):
+        assumed["mscale"] = rope["mscale_all_dim"]
+        family.values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
+    elif family.architecture == "deepseek2":
+        family.query_scale = factor**-2  # llama.cpp scales its scores as if the multiplier were set
+    differs = any(rope.get(key) not in (None, value) for key, value in assumed.items())
+    if differs or not math.isclose(rope.get("attention_factor") or factor, factor, rel_tol=1e-4):
+        family.refuse("this kind of yarn RoPE")
+
+
+def _ignored_window(family: GgufConfig, config: Any) -> None:
     """Limit the context to the sliding window, which llama.cpp ignores in these families."""
     window = getattr(config, "sliding_window", None)
     is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -78,39 +143,36 @@ def _ignored_window(family: Family, config: Any) -> None:
         family.values["attention.sliding_window"] = 0
 
 
-def _window(family: Family, config: Any) -> None:
+def _window(family: GgufConfig, config: Any) -> None:
     if getattr(config, "layer_types", None):
         family.values["attention.sliding_window"] = config.sliding_window
         family.values["attention.sliding_window_pattern"] = family.period()
 
 
-def _gemma(family: Family, config: Any) -> None:
+def _gemma(family: GgufConfig, config: Any) -> None:
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         family.refuse("attention in both directions")
     for name in ("attn_logit_softcapping", "final_logit_softcapping"):
         if cap := getattr(config, name, None):
             family.values[name] = float(cap)
         elif family.architecture == "gemma2":
-            family.values[name] = 1e4  # it always caps, and this one changes nothing
-    if family.architecture in _DEEPEST_GEMMA:
-        is_27b = config.num_hidden_layers == _DEEPEST_GEMMA[family.architecture]
+            family.values[name] = 1e4  # llama.cpp always caps, so use a cap that changes nothing
+    if family.architecture in _GEMMA_27B_LAYERS:
+        is_27b = config.num_hidden_layers == _GEMMA_27B_LAYERS[family.architecture]
         assumed = config.hidden_size // config.num_attention_heads if is_27b else family.head_width
         family.query_scale = math.sqrt(assumed / config.query_pre_attn_scalar)
 
 
-def _gemma4(family: Family, config: Any) -> None:
-    each, slides = (
-        list(config.per_layer_config),
-        [k == "sliding_attention" for k in config.layer_types],
-    )
-    width, shared = each[slides.index(True)].head_dim, config.num_kv_shared_layers
-    doubled = [config.use_double_wide_mlp and n >= len(each) - shared for n in range(len(each))]
+def _gemma4(family: GgufConfig, config: Any) -> None:
+    layers, shared = list(config.per_layer_config), config.num_kv_shared_layers
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    width = layers[slides.index(True)].head_dim
+    doubled = shared if config.use_double_wide_mlp else 0
+    inner = config.intermediate_size
     family.values |= {
-        "feed_forward_length": [
-            config.intermediate_size * (1 + is_doubled) for is_doubled in doubled
-        ],
+        "feed_forward_length": [inner] * (len(layers) - doubled) + [2 * inner] * doubled,
         "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
-        "attention.head_count_kv": [layer.num_key_value_heads for layer in each],
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "attention.shared_kv_layers": shared,
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": slides,
@@ -122,21 +184,18 @@ def _gemma4(family: Family, config: Any) -> None:
         _experts(family, config)
 
 
-def _experts(family: Family, config: Any) -> None:
+def _experts(family: GgufConfig, config: Any) -> None:
+    shared = ("shared_expert", "moe_shared_expert", "shared")
     sizes = {
-        "expert_count": ("n_routed_experts", "num_local_experts", "num_experts"),
-        "expert_feed_forward_length": ("moe_intermediate_size", "intermediate_size"),
-        "expert_shared_feed_forward_length": (
-            "shared_expert_intermediate_size",
-            "moe_shared_expert_intermediate_size",
-            "shared_intermediate_size",
-        ),
+        "expert_count": ["n_routed_experts", "num_local_experts", "num_experts"],
+        "expert_feed_forward_length": ["moe_intermediate_size", "intermediate_size"],
+        "expert_shared_feed_forward_length": [f"{name}_intermediate_size" for name in shared],
     }
     family.values |= {key: structure.largest(config, *names) for key, names in sizes.items()}
     family.values["expert_used_count"] = structure.experts_per_token(config)
 
 
-def _qwen_experts(family: Family, config: Any) -> None:
+def _qwen_experts(family: GgufConfig, config: Any) -> None:
     if not getattr(config, "norm_topk_prob", True):
         family.refuse("a router whose weights are not normalised")
     if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1:
@@ -144,8 +203,8 @@ def _qwen_experts(family: Family, config: Any) -> None:
     _experts(family, config)
 
 
-def _sigmoid_experts(family: Family, config: Any) -> None:
-    """DeepSeek V3's router, which others have taken."""
+def _sigmoid_experts(family: GgufConfig, config: Any) -> None:
+    """DeepSeek V3's router, which GLM and Nemotron use too."""
     _experts(family, config)
     family.values |= {
         "leading_dense_block_count": getattr(config, "first_k_dense_replace", 0),
@@ -158,7 +217,7 @@ def _sigmoid_experts(family: Family, config: Any) -> None:
     }
 
 
-def _latent_attention(family: Family, config: Any) -> None:
+def _latent_attention(family: GgufConfig, config: Any) -> None:
     if not (config.q_lora_rank and getattr(config, "rope_interleave", True)):
         family.refuse("this kind of latent attention")
     family.head_width = config.qk_rope_head_dim
@@ -173,12 +232,12 @@ def _latent_attention(family: Family, config: Any) -> None:
     }
 
 
-def _rope_sections(family: Family, config: Any) -> None:
+def _rope_sections(family: GgufConfig, config: Any) -> None:
     sections = config.rope_parameters.get("mrope_section") or [11, 11, 10]
     family.values["rope.dimension_sections"] = [*sections, 0][:4]
 
 
-def _llama4(family: Family, config: Any) -> None:
+def _llama4(family: GgufConfig, config: Any) -> None:
     step, layers = config.interleave_moe_layer_step, range(config.num_hidden_layers)
     is_chunked = "chunked_attention" in config.layer_types
     is_usual = list(config.moe_layers) == list(layers[step - 1 :: step])
@@ -186,101 +245,91 @@ def _llama4(family: Family, config: Any) -> None:
     is_usual &= not is_chunked or (config.attention_chunk_size, family.period()) == (8192, 4)
     if not is_usual:
         family.refuse("other settings than the published models'")
-    family.values |= {
-        "interleave_moe_layer_step": step,
-        "feed_forward_length": config.intermediate_size_mlp,
-    }
-    family.values |= {} if is_chunked else {"attention.sliding_window": 0}
+    family.values["interleave_moe_layer_step"] = step
+    family.values["feed_forward_length"] = config.intermediate_size_mlp
+    if not is_chunked:
+        family.values["attention.sliding_window"] = 0
 
 
-def _smollm3(family: Family, config: Any) -> None:
-    if any(bool(turns) == (n % 4 == 0) for n, turns in enumerate(config.no_rope_layers, 1)):
+def _smollm3(family: GgufConfig, config: Any) -> None:
+    if any(bool(rotates) == (n % 4 == 0) for n, rotates in enumerate(config.no_rope_layers, 1)):
         family.refuse("RoPE on other layers than the first three of each four")
 
 
-def _cohere(family: Family, config: Any) -> None:
-    family.values |= {
-        "logit_scale": float(config.logit_scale),
-        "attention.layer_norm_epsilon": float(config.layer_norm_eps),
-    }
+def _cohere(family: GgufConfig, config: Any) -> None:
+    family.values["logit_scale"] = float(config.logit_scale)
+    family.values["attention.layer_norm_epsilon"] = float(config.layer_norm_eps)
 
 
-def _granite(family: Family, config: Any) -> None:
-    family.values |= {
-        "logit_scale": float(config.logits_scaling),
-        "residual_scale": float(config.residual_multiplier),
-        "embedding_scale": float(config.embedding_multiplier),
-        "attention.scale": float(config.attention_multiplier),
-    }
+def _granite(family: GgufConfig, config: Any) -> None:
+    family.values["logit_scale"] = float(config.logits_scaling)
+    family.values["residual_scale"] = float(config.residual_multiplier)
+    family.values["embedding_scale"] = float(config.embedding_multiplier)
+    family.values["attention.scale"] = float(config.attention_multiplier)
 
 
-def _recurrent(
-    family: Family, kernel: int, state: int, groups: int, heads: int, head_width: int
-) -> None:
-    sizes = {"conv_kernel": kernel, "state_size": state, "group_count": groups}
-    sizes |= {"time_step_rank": heads, "inner_size": heads * head_width}
-    family.values |= {f"ssm.{key}": size for key, size in sizes.items()}
+def _recurrent(family: GgufConfig, config: Any) -> None:
+    """The sizes of a Mamba or delta-rule layer, under whichever name this family has for each."""
+
+    def size(*names: str) -> int:
+        return next(int(getattr(config, name)) for name in names if hasattr(config, name))
+
+    heads = size("linear_num_value_heads", "mamba_n_heads", "mamba_num_heads", "num_heads")
+    width = size("linear_value_head_dim", "mamba_d_head", "mamba_head_dim", "head_dim")
+    state = size("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+    family.values["ssm.conv_kernel"] = size("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel")
+    family.values["ssm.state_size"] = state
+    family.values["ssm.group_count"] = size("linear_num_key_heads", "mamba_n_groups", "n_groups")
+    family.values["ssm.time_step_rank"] = heads
+    family.values["ssm.inner_size"] = heads * width
 
 
-def _attention_layers(family: Family, config: Any) -> None:
-    """A hybrid's other layers are those with no KV heads."""
-    heads = config.num_key_value_heads
-    family.values["attention.head_count_kv"] = [
-        heads * (k in ("full_attention", "attention")) for k in config.layer_types
-    ]
+def _attention_layers(family: GgufConfig, config: Any) -> None:
+    """llama.cpp takes a hybrid's layers that have no KV heads to be its other kind of layer."""
+    attends = [kind in ("full_attention", "attention") for kind in config.layer_types]
+    family.values["attention.head_count_kv"] = [config.num_key_value_heads * a for a in attends]
 
 
-def _delta_net(family: Family, c: Any) -> None:
-    _recurrent(
-        family,
-        c.linear_conv_kernel_dim,
-        c.linear_key_head_dim,
-        c.linear_num_key_heads,
-        c.linear_num_value_heads,
-        c.linear_value_head_dim,
-    )
+def _delta_net(family: GgufConfig, config: Any) -> None:
+    _recurrent(family, config)
     family.values["full_attention_interval"] = family.period()
 
 
-def _granite_hybrid(family: Family, c: Any) -> None:
-    _recurrent(
-        family, c.mamba_d_conv, c.mamba_d_state, c.mamba_n_groups, c.mamba_n_heads, c.mamba_d_head
-    )
-    family.values["rope.scaling.finetuned"] = c.position_embedding_type == "rope"
-    if c.num_local_experts:
-        _experts(family, c)
+def _granite_hybrid(family: GgufConfig, config: Any) -> None:
+    family.values["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
+    if config.num_local_experts:
+        _experts(family, config)
     else:
-        family.values["feed_forward_length"] = c.shared_intermediate_size
+        family.values["feed_forward_length"] = config.shared_intermediate_size
 
 
-def _nemotron(family: Family, c: Any) -> None:
-    _recurrent(
-        family, c.conv_kernel, c.ssm_state_size, c.n_groups, c.mamba_num_heads, c.mamba_head_dim
-    )
-    if c.mlp_hidden_act != "relu2":
-        family.refuse(f"the activation {c.mlp_hidden_act}")
-    if {"mlp", "moe"} <= {*c.layer_types}:
+def _nemotron(family: GgufConfig, config: Any) -> None:
+    if config.mlp_hidden_act != "relu2":
+        family.refuse(f"the activation {config.mlp_hidden_act}")
+    if {"mlp", "moe"} <= {*config.layer_types}:
         family.refuse("both dense MLPs and experts")
-    widths = {"mlp": c.intermediate_size, "moe": c.moe_intermediate_size}
-    family.values["feed_forward_length"] = [widths.get(kind, 0) for kind in c.layer_types]
-    if "moe" in c.layer_types:
+    widths = {"mlp": config.intermediate_size, "moe": config.moe_intermediate_size}
+    family.values["feed_forward_length"] = [widths.get(kind, 0) for kind in config.layer_types]
+    if "moe" in config.layer_types:
         family.architecture = "nemotron_h_moe"
-        _sigmoid_experts(family, c)
-        family.values |= {"moe_latent_size": c.moe_latent_size} if c.moe_latent_size else {}
+        _sigmoid_experts(family, config)
+        if config.moe_latent_size:
+            family.values["moe_latent_size"] = config.moe_latent_size
 
 
-def _mamba2(family: Family, c: Any) -> None:
-    _recurrent(family, c.conv_kernel, c.state_size, c.n_groups, c.num_heads, c.head_dim)
-    family.values |= dict.fromkeys(("feed_forward_length", "attention.head_count_kv"), 0)
-    family.values["attention.head_count"] = c.num_heads  # some builds count Mamba's by this
+def _mamba2(family: GgufConfig, config: Any) -> None:
+    family.values |= {"feed_forward_length": 0, "attention.head_count_kv": 0}
+    family.values["attention.head_count"] = config.num_heads  # some builds read Mamba's heads here
 
 
-def _lfm2(family: Family, config: Any) -> None:
+def _lfm2(family: GgufConfig, config: Any) -> None:
+    mlp = family.layers[0].get_submodule("feed_forward.w1")  # the config's width is not yet rounded
+    family.values["feed_forward_length"] = structure.shape_of(mlp)[0]
     family.values["shortconv.l_cache"] = config.conv_L_cache
 
 
-# For each text model's type: llama.cpp's architecture, and the steps that it takes.
-ARCHITECTURES: dict[str, tuple[str, *tuple[Step, ...]]] = {
+# For each text model's type: llama.cpp's architecture, and the steps that add its own values.
+ARCHITECTURES: dict[str, tuple[str, *tuple[Callable[[GgufConfig, Any], None], ...]]] = {
     "llama": ("llama",),
     "mistral": ("llama", _ignored_window),
     "mixtral": ("llama", _ignored_window, _experts),
@@ -304,10 +353,10 @@ ARCHITECTURES: dict[str, tuple[str, *tuple[Step, ...]]] = {
     "glm4": ("glm4",),
     "glm4_moe": ("glm4moe", _sigmoid_experts),
     "granite": ("granite", _granite),
-    "granitemoehybrid": ("granitehybrid", _granite, _attention_layers, _granite_hybrid),
+    "granitemoehybrid": ("granitehybrid", _granite, _attention_layers, _recurrent, _granite_hybrid),
     "lfm2": ("lfm2", _attention_layers, _lfm2),
-    "nemotron_h": ("nemotron_h", _attention_layers, _nemotron),
-    "mamba2": ("mamba2", _mamba2),
+    "nemotron_h": ("nemotron_h", _attention_layers, _recurrent, _nemotron),
+    "mamba2": ("mamba2", _recurrent, _mamba2),
     "olmo3": ("olmo2", _window),
     "cohere2": ("cohere2", _window, _cohere),
 }

@@ -1,128 +1,190 @@
-"""Running `llama-quantize` and `llama-server` from the PATH."""
+"""Running a GGUF file, in llama.cpp if it is installed, to compare it with the trained model."""
 
 import base64
+import logging
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import requests
 
-from tunesmith.data.formats.content import Message
+from tunesmith.data.tokenize.tokenizer import PROBE
 from tunesmith.errors import ExportError
-from tunesmith.exporters.readback import fail
+from tunesmith.exporters import agreement
+from tunesmith.exporters.agreement import Agreement, fail
+from tunesmith.exporters.job import CHAT, ExportJob
+from tunesmith.models.weights.files import WeightSource
+from tunesmith.ops.sequence import images_in
+from tunesmith.vision import decoding, pictures
+
+log = logging.getLogger(__name__)
 
 SERVER, QUANTIZE = "llama-server", "llama-quantize"
 
 _SECONDS = 600  # to load a model, or to read one prompt
-_LIKELIEST = 64
+_TOP_TOKENS = 64
+_CONTEXT = 256
+_COSTLY, _RUINED = 0.1, 3.0  # divergences in nats, for a warning and for a refusal
 
 
-def require_quantizer(kind: str) -> None:
-    """Raise, saying how to install it, if `llama-quantize` is missing."""
-    if not shutil.which(QUANTIZE):
-        raise ExportError(
-            f"{kind} is made by {QUANTIZE}, which is not on the PATH.",
-            "Install llama.cpp, as with `conda install -c conda-forge llama.cpp` or "
-            "`brew install llama.cpp`. Or use --quantize q8_0, which needs nothing.",
-        )
-
-
-def quantize(source: Path, to: Path, kind: str) -> None:
-    """Quantise a GGUF file to `kind`, such as q4_k_m."""
-    done = subprocess.run([QUANTIZE, source, to, kind.upper()], capture_output=True, check=False)
+def quantize(file: Path, kind: str) -> None:
+    """Quantise a GGUF file in place to `kind`, such as q4_k_m."""
+    source = file.rename(file.with_suffix(".wide"))
+    done = subprocess.run([QUANTIZE, source, file, kind.upper()], capture_output=True, check=False)
     if done.returncode:
         raise ExportError(
             f"{QUANTIZE} failed, so nothing was exported: {_complaint(done.stderr)}.",
             "Check the disk's free space, and upgrade llama.cpp.",
         )
+    source.unlink()
 
 
-@dataclass(frozen=True, slots=True)
-class Server:
-    """A client of a running `llama-server`."""
+class GgufCheck:
+    """Compares a file's predictions with the trained model's, which are computed once."""
 
-    url: str
-    session: requests.Session
+    def __init__(self, job: ExportJob, file: Path, context: int) -> None:
+        self._job, self._file, self._context = job, file, min(_CONTEXT, context)
+        self._contexts = agreement.contexts_of(job.prompts, max(1, self._context - 2))
+        self._expected = agreement.predictions(job.target, self._contexts)
 
-    def encode(self, text: str, as_a_prompt: bool = False) -> list[int]:
-        body = {"content": text, "parse_special": True, "add_special": as_a_prompt}
-        return list(self._post("tokenize", body)["tokens"])
+    def in_transformers(self, kind: str, weights: WeightSource) -> Agreement:
+        log.info(f"With {SERVER} on the PATH, the file would be run in llama.cpp itself.")
+        merged = replace(self._job.target, adapter=None)
+        found = agreement.predictions(merged, self._contexts, weights)
+        return agreement.compare(self._expected, found, "transformers", kind).required()
 
-    def prompt(self, turns: Sequence[Message]) -> str:
-        """The prompt that the file's chat template renders for these turns."""
-        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return str(self._post("apply-template", {"messages": messages})["prompt"])
+    def in_llama_cpp(self, kind: str, lacks_first_space: bool) -> Agreement:
+        with _serving(self._file, self._context) as server:
+            self._check_text(server, lacks_first_space)
+            return self._compare(server, kind).required()
 
-    def with_images(self, texts: Sequence[str], images: Sequence[bytes]) -> dict[str, Any]:
-        """A prompt with an image file between each two of its texts."""
-        marker = self.session.get(f"{self.url}/props", timeout=_SECONDS).json().get("media_marker")
-        return {
-            "prompt_string": (marker or "<__media__>").join(texts),
-            "multimodal_data": [base64.b64encode(image).decode() for image in images],
-        }
+    def of_k_quant(self, kind: str) -> Agreement:
+        with _serving(self._file, self._context) as server:
+            found = self._compare(server, kind)
+        if not found.divergence <= _RUINED:
+            raise ExportError(f"Nothing was exported. {found}", "Quantise it to more bits.")
+        if found.divergence > _COSTLY:
+            log.warning(f"{kind} changes this model's answers. Try them, or use --quantize q8_0.")
+        return found
 
-    def next_tokens(self, prompt: list[int] | dict[str, Any]) -> dict[int, float]:
-        """The likeliest next tokens, with their log-probabilities."""
-        # It reports nothing for a token that ends inside a character, so it must write a whole one.
-        body = {"prompt": prompt, "n_predict": 1, "n_probs": _LIKELIEST, "temperature": 0}
-        found = self._post("completion", body | {"logit_bias": [[self.encode("a")[-1], 1e4]]})
-        return {t["id"]: t["logprob"] for t in found["completion_probabilities"][0]["top_logprobs"]}
+    def of_projector(self, kind: str, projector: Path) -> list[Agreement]:
+        """llama.cpp resizes and frames an image in its own way, so it never agrees exactly."""
+        job, contexts = self._job, agreement.contexts_with_images(self._job.examples)
+        if not contexts:
+            with _serving(self._file, self._context, projector):
+                return []
+        expected = agreement.predictions(job.target, [contexts])
+        spans, decode = images_in(contexts[0]), job.metadata.chat.tokenizer.decode
+        images = [decoding.as_png(pictures.find(span.key).decoded()) for span in spans]
+        encoded = [base64.b64encode(image).decode() for image in images]
+        starts, ends = [0, *(span.stop for span in spans)], [*(span.start for span in spans), None]
+        found = []
+        with _serving(self._file, 2 * len(contexts[-1]) + _CONTEXT, projector) as server:
+            marker = server.call("props").get("media_marker") or "<__media__>"
+            for ids in contexts:
+                text = marker.join(decode(ids[a:b]) for a, b in zip(starts, ends, strict=True))
+                found.append(
+                    server.next_tokens({"prompt_string": text, "multimodal_data": encoded})
+                )
+        result = agreement.compare(expected, found, "llama.cpp, on an image", kind)
+        if not result.divergence <= _RUINED:
+            fail(f"it does not see what the trained model sees. {result}")
+        if result.divergence > _COSTLY:
+            log.warning("In llama.cpp, this model's answers about images differ. Try them.")
+        return [result]
 
-    def _post(self, path: str, body: dict[str, Any]) -> Any:
+    def _compare(self, server: "_Client", kind: str) -> Agreement:
+        found = [server.next_tokens(ids) for group in self._contexts for ids in group]
+        return agreement.compare(self._expected, found, "llama.cpp", kind)
+
+    def _check_text(self, server: "_Client", lacks_first_space: bool) -> None:
+        chat, trained = self._job.metadata.chat, self._job.metadata.prompting
+        tokenizer, lead = chat.tokenizer, ""
+        if lacks_first_space:
+            log.info("In llama.cpp, text outside a chat lacks the space that this tokenizer adds.")
+            lead = tokenizer.decode([chat.stop_id])
+        texts = [lead + text for text in (PROBE, *map(tokenizer.decode, self._job.prompts))]
+        if any(server.encode(text) != tokenizer.encode(text) for text in texts):
+            fail("llama.cpp splits text into other tokens than training did")
+        chat = trained.dated(chat.on(date.today()))
+        for turns in (CHAT[:1], CHAT) if self._job.metadata.chats else ():
+            messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+            prompt = server.call("apply-template", messages=messages)["prompt"]
+            whole = trained.completed(turns, None)  # llama.cpp must add the run's defaults itself
+            expected = chat.prompt_ids(whole.messages, whole.tools)
+            if server.encode(prompt, as_a_prompt=True) != expected:
+                fail("llama.cpp's prompt for a chat is not the one that was trained")
+
+
+class _Client(requests.Session):
+    """A client of a `llama-server` on loopback."""
+
+    def __init__(self, port: int, key: str) -> None:
+        super().__init__()
+        self._url, self.trust_env = f"http://127.0.0.1:{port}", False
+        self.headers["Authorization"] = f"Bearer {key}"
+
+    def is_ready(self) -> bool:
+        with suppress(requests.RequestException):
+            return self.get(f"{self._url}/health", timeout=10).ok
+        return False
+
+    def call(self, path: str, **body: object) -> Any:
+        method, url = "POST" if body else "GET", f"{self._url}/{path}"
         try:
-            response = self.session.post(f"{self.url}/{path}", json=body, timeout=_SECONDS)
+            response = self.request(method, url, json=body or None, timeout=_SECONDS)
         except requests.RequestException as error:
             fail(f"llama.cpp ended while it ran the file ({type(error).__name__})")
         if not response.ok:
             fail(f"llama.cpp refused to run it ({response.text[:300]})")
         return response.json()
 
+    def encode(self, text: str, as_a_prompt: bool = False) -> list[int]:
+        found = self.call("tokenize", content=text, parse_special=True, add_special=as_a_prompt)
+        return list(found["tokens"])
+
+    def next_tokens(self, prompt: list[int] | dict[str, Any]) -> dict[int, float]:
+        """The likeliest next tokens, with their log-probabilities."""
+        # llama.cpp reports nothing for a token that ends inside a character, so force an "a".
+        forced = {"temperature": 0, "logit_bias": [[self.encode("a")[-1], 1e4]]}
+        found = self.call("completion", prompt=prompt, n_predict=1, n_probs=_TOP_TOKENS, **forced)
+        return {t["id"]: t["logprob"] for t in found["completion_probabilities"][0]["top_logprobs"]}
+
 
 @contextmanager
-def serving(file: Path, context: int, projector: Path | None = None) -> Iterator[Server]:
+def _serving(file: Path, context: int, projector: Path | None = None) -> Iterator[_Client]:
     """Serve a file on loopback, behind a random key, ignoring the user's LLAMA_ARG_ settings."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         port, key = probe.getsockname()[1], secrets.token_hex(16)
     environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_ARG_")}
+    environment["LLAMA_API_KEY"] = key
     command = [SERVER, "-m", str(file), "--host", "127.0.0.1", "--port", str(port), "--jinja"]
     command += ["-c", str(context), "-np", "1", "-ngl", "0", "--no-warmup"]
     command += ["--mmproj", str(projector), "--no-mmproj-offload"] if projector else []
-    with tempfile.TemporaryFile() as output, requests.Session() as session:
-        session.trust_env, session.headers["Authorization"] = False, f"Bearer {key}"
+    with tempfile.TemporaryFile() as output, _Client(port, key) as client:
         process = subprocess.Popen(
-            command,
-            env=environment | {"LLAMA_API_KEY": key},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
         try:
-            server, deadline = Server(f"http://127.0.0.1:{port}", session), time.time() + _SECONDS
-            while not _is_ready(server):
+            deadline = time.time() + _SECONDS
+            while not client.is_ready():
                 if process.poll() is not None or time.time() > deadline:
                     output.seek(0)
                     fail(f"llama.cpp cannot load it ({_complaint(output.read())})")
                 time.sleep(0.05)
-            yield server
+            yield client
         finally:
             process.kill()
             process.wait()
-
-
-def _is_ready(server: Server) -> bool:
-    with suppress(requests.RequestException):
-        return server.session.get(f"{server.url}/health", timeout=10).ok
-    return False
 
 
 def _complaint(output: bytes) -> str:

@@ -1,7 +1,7 @@
 """A tokenizer in llama.cpp's terms.
 
-llama.cpp does not read a tokenizer's rules for splitting: it has its own, by name. The name is
-found from the rules themselves, so a tokenizer that is new or was saved again is recognised too.
+llama.cpp has its own pre-tokenizers, which a file picks by name. The name is found from the
+tokenizer's splitting rules, so a tokenizer that is new or was saved again is recognised too.
 """
 
 import json
@@ -15,7 +15,7 @@ from gguf import TokenType
 from tunesmith.data.chat.dialect import QUESTION
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ExportError
-from tunesmith.exporters.gguf.family import CONVERTER, Value
+from tunesmith.exporters.gguf.families import CONVERTER
 from tunesmith.exporters.metadata import Metadata
 
 _SPACE = "\u2581"
@@ -56,8 +56,8 @@ SPLITTERS = {
 class Vocabulary:
     """A tokenizer as GGUF records it, and the ways in which llama.cpp will differ from it."""
 
-    values: dict[str, Value | list[Any]]  # by their keys under `tokenizer.ggml`
-    strips_after_marks: bool
+    values: dict[str, Any]  # by their keys under `tokenizer.ggml`
+    strips_after_marks: bool  # the tokenizer drops white space after a control token, as Phi-3's
     lacks_first_space: bool = False  # in text that does not start with a control token
 
 
@@ -78,7 +78,7 @@ def vocabulary_of(metadata: Metadata) -> Vocabulary:
         name = SPLITTERS.get((tuple(_splitting(steps)), bool(model.get("ignore_merges"))))
         if name is None:
             raise ExportError("This tokenizer splits text in a way that is not known.", CONVERTER)
-        joined = [" ".join(pair) for pair in merges] or [" ".join(tokens[-2:])]  # it needs one
+        joined = [" ".join(pair) for pair in merges] or [" ".join(tokens[-2:])]  # at least one
         return Vocabulary(values | {"model": "gpt2", "pre": name, "merges": joined}, strips)
 
     if sum(kind == TokenType.BYTE for kind in types) < 256:
@@ -87,8 +87,9 @@ def vocabulary_of(metadata: Metadata) -> Vocabulary:
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
     schemes = {step.get("prepend_scheme") or step["type"] for step in steps}
-    # It puts a space after every control token, or nowhere. A chat's prompt matters most.
-    lacks = "first" in schemes and metadata.chats and _has_marks(metadata)
+    # llama.cpp adds a space after every control token, or nowhere. Chats' prompts matter most.
+    lacks = "first" in schemes and metadata.chats
+    lacks = lacks and metadata.chat.prompt_ids([QUESTION])[0] in tokenizer.added
     adds_a_space = bool(schemes & {"Prepend", "always", "first"}) and not lacks
     values |= {"model": "llama", "pre": "default", "scores": scores}
     return Vocabulary(values | {"add_space_prefix": adds_a_space}, strips, lacks)
@@ -110,7 +111,7 @@ def _splitting(steps: list[dict[str, Any]]) -> Iterator[str]:
             yield "digits"
         elif step["type"] == "Split" and "Regex" in step["pattern"]:
             yield step["pattern"]["Regex"]
-        elif step["type"] != "NFC":  # llama.cpp skips that one, and most text is in it already
+        elif step["type"] != "NFC":  # llama.cpp skips NFC, which most text is in already
             yield step["type"]
 
 
@@ -132,19 +133,14 @@ def _tokens(
     return tokens, list(map(int, types))
 
 
-def _special_ids(metadata: Metadata) -> dict[str, Value]:
+def _special_ids(metadata: Metadata) -> dict[str, int]:
     tokenizer, stops = metadata.chat.tokenizer, metadata.stop_ids
-    if metadata.chats and "eos_token" in metadata.chat.template:  # that must stay what it was
+    if metadata.chats and "eos_token" in metadata.chat.template:  # which must not change
         stops = list(dict.fromkeys([tokenizer.end_id, *stops]))
-    values: dict[str, Value] = dict(zip(("eos", "eot", "eom"), stops, strict=False))
+    values: dict[str, int] = dict(zip(("eos", "eot", "eom"), stops, strict=False))
     for key, name in {"bos": "bos", "unknown": "unk", "padding": "pad"}.items():
         if (id_ := tokenizer.control.get(tokenizer.named.get(f"{name}_token", ""))) is not None:
             values[key] = id_
-    values.setdefault("bos", tokenizer.end_id)  # or it would assume an id
+    values.setdefault("bos", tokenizer.end_id)  # or llama.cpp would assume an id
     values = {f"{key}_token_id": id_ for key, id_ in values.items()}
     return values | {"add_bos_token": bool(tokenizer.start_ids), "add_eos_token": False}
-
-
-def _has_marks(metadata: Metadata) -> bool:
-    chat = metadata.chat
-    return chat.prompt_ids([QUESTION])[0] in chat.tokenizer.added

@@ -1,147 +1,120 @@
-"""The GGUF export: the model's file, any projector, a Modelfile and a model card."""
+"""The GGUF export: the model's file, any projector and a Modelfile, each written and checked."""
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValueType, LlamaFileType
+from torch import Tensor
 
-from tunesmith import storage
+from tunesmith import progress, storage
 from tunesmith.errors import ExportError
-from tunesmith.exporters import destination
-from tunesmith.exporters.gguf import (
-    families,
-    files,
-    llama_cpp,
-    ollama,
-    projector,
-    tensors,
-    vocabulary,
-)
-from tunesmith.exporters.gguf.checks import Check
-from tunesmith.exporters.gguf.family import Family
-from tunesmith.exporters.gguf.vocabulary import Vocabulary
+from tunesmith.exporters.agreement import Agreement, fail
+from tunesmith.exporters.destination import FREE_SPACE, GGUF_MARK, Staging
+from tunesmith.exporters.gguf import llama_cpp, ollama, tensors
+from tunesmith.exporters.gguf.families import GgufConfig
+from tunesmith.exporters.gguf.tensors import BLOCK_VALUES, FLOATS, GgufTensor
+from tunesmith.exporters.gguf.vocabulary import Vocabulary, vocabulary_of
 from tunesmith.exporters.job import ExportJob
 from tunesmith.models.build import build_skeleton
-from tunesmith.vision.processor import Processor, has_files
+from tunesmith.models.weights.files import WeightSource
+from tunesmith.models.weights.stored import mapped_bytes
+from tunesmith.vision.processor import Processor
 
 log = logging.getLogger(__name__)
 
-_FILE_TYPES = {
-    "fp32": gguf.LlamaFileType.ALL_F32,
-    "fp16": gguf.LlamaFileType.MOSTLY_F16,
-    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
-    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+FORMAT = 1
+
+_TYPES = {  # of the tensors, and of the file
+    "fp32": (Kind.F32, LlamaFileType.ALL_F32),
+    "fp16": (Kind.F16, LlamaFileType.MOSTLY_F16),
+    "bf16": (Kind.BF16, LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Kind.Q8_0, LlamaFileType.MOSTLY_Q8_0),
 }
 
 
-def write_gguf(job: ExportJob) -> None:
-    """Write and check the file. A K-quant is made by llama.cpp from a checked float file."""
-    target, options = job.target, job.options
+def write_gguf(job: ExportJob, staging: Staging) -> list[Agreement]:
+    """Write and check the files. A K-quant is made by llama.cpp from a checked float file."""
+    target, file = job.target, staging.gguf
     skeleton = build_skeleton(target.base.config)
-    family, words = (
-        families.family_of(target.base, skeleton),
-        vocabulary.vocabulary_of(job.metadata),
-    )
-    k_quant = None if options.quantize in (None, "q8_0") else options.quantize
-    kind: str = "fp16" if options.dtype == "auto" else options.dtype
-    if options.quantize == "q8_0":
-        kind = "q8_0"
-        if options.dtype != "auto":
-            log.warning(f"--dtype {options.dtype} is ignored: --quantize q8_0 sets the type.")
+    family, words = GgufConfig(target.base, skeleton), vocabulary_of(job.metadata)
+    kind, k_quant = _types(job)
+    entries = tensors.of_text_model(target, skeleton, family, _TYPES[kind][0])
+    tower = tensors.of_projector(target, skeleton, _TYPES[kind][0]) if job.projector else []
+    size = sum(entry.size for entry in entries + tower) * (3 if k_quant else 2) // 2
+    storage.require_space(file, size, "The export", FREE_SPACE)
+    values = _values(job, family, words, kind)
+    _write_file(file, family.architecture, values, family.tensors, entries)
+    weights, checks, in_llama_cpp = _GgufWeights(file, values, entries), [], None
+    if job.options.check:
+        check = llama_cpp.GgufCheck(job, file, family.values["context_length"])
+        if shutil.which(llama_cpp.SERVER):
+            in_llama_cpp = check
+            checks.append(check.in_llama_cpp(kind, words.lacks_first_space))
+        elif any(entry.rearrange for entry in entries):
+            log.warning(f"The file was not run. To check it, put {llama_cpp.SERVER} on the PATH.")
+        else:
+            checks.append(check.in_transformers(kind, weights))
     if k_quant:
-        llama_cpp.require_quantizer(k_quant)
-    processor = _processor_for_llama_cpp(job)
-    with _placing(job, bool(processor)) as (file, modelfile, card, *mmproj):
-        entries = tensors.entries_of(target, skeleton, family, tensors.KINDS[kind])
-        tower = projector.entries_of(target, skeleton, tensors.KINDS[kind]) if processor else []
-        size = sum(entry.size for entry in entries + tower) * (3 if k_quant else 2) // 2
-        storage.require_space(file, size, "The export", destination.FREE_SPACE)
-        values = _values(job, family, words, kind)
-        files.write(file, family.architecture, values, family.tensors, entries)
-
-        check = Check(job, family, words)
-        checks = check.of(file, kind, files.Written(file, values, entries))
-        checks = [one.required() for one in checks]
-        if k_quant:
-            source = file.rename(file.with_suffix(".wide"))
-            llama_cpp.quantize(source, file, k_quant)
-            source.unlink()
-            checks += check.of_quantized(file, k_quant)
-        if processor:
-            projector.write(mmproj[0], target.base.config, processor, tower)
-            checks += check.of_projector(file, k_quant or kind, mmproj[0])
-        modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
-        card.write_bytes(job.card([f.name for f in (file, modelfile, *mmproj)], checks).encode())
-    beside = [f"For Ollama{', with text only' * bool(mmproj)}, {modelfile.name} is beside it."]
-    beside += [f"For images, give llama.cpp --mmproj {one.name} too." for one in mmproj]
-    log.info("\n".join([*map(str, checks), *beside]))
+        llama_cpp.quantize(file, k_quant)
+        if in_llama_cpp:
+            checks.append(in_llama_cpp.of_k_quant(k_quant))
+        else:
+            log.warning(f"The {k_quant} file was not run, so what quantising cost is not known.")
+    if job.projector:
+        values = _projector_values(target.base.config, job.projector)
+        _write_file(staging.projector, "clip", values, {}, tower)
+        _GgufWeights(staging.projector, values, tower)
+        if in_llama_cpp:
+            checks += in_llama_cpp.of_projector(k_quant or kind, staging.projector)
+    staging.modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
+    _explain(job, staging)
+    return checks
 
 
-def _processor_for_llama_cpp(job: ExportJob) -> Processor | None:
-    """The model's processor, if a projector file can be written for it."""
-    if not ((processor := job.metadata.chat.processor) and has_files(processor.folder)):
-        return None
-    if processor.model_type in projector.MODEL_TYPES:
-        return processor
-    tell = log.warning if job.with_images else log.info
-    tell(f"The file is the language model alone. For images, {projector.CONVERTER}.")
-    return None
-
-
-@contextmanager
-def _placing(job: ExportJob, has_projector: bool) -> Iterator[list[Path]]:
-    """Yield paths for the GGUF file, Modelfile, card and any projector, kept only on success."""
-    to, overwrite = job.to, job.options.overwrite
-    plain = destination.plain_name(job.name)
-    mmproj = [f"mmproj-{plain}.gguf"] * has_projector
-    if to.suffix.lower() != ".gguf":
-        with destination.writing(job) as folder:
-            yield [folder / name for name in (f"{plain}.gguf", "Modelfile", "README.md", *mmproj)]
-        return
-    if not to.name.isprintable():
+def _types(job: ExportJob) -> tuple[str, str | None]:
+    """The type that tunesmith writes, and any K-quant that llama.cpp then makes of that file."""
+    dtype, quantize = job.options.dtype, job.options.quantize
+    if quantize == "q8_0":
+        if dtype != "auto":
+            log.warning(f"--dtype {dtype} is ignored: --quantize q8_0 sets the type.")
+        return quantize, None
+    if quantize and not shutil.which(llama_cpp.QUANTIZE):
         raise ExportError(
-            f"{to.name!r} has a control character, which a Modelfile cannot name.",
-            "Name another file with -o.",
+            f"{quantize} is made by {llama_cpp.QUANTIZE}, which is not on the PATH.",
+            "Install llama.cpp, as with `conda install -c conda-forge llama.cpp` or "
+            "`brew install llama.cpp`. Or use --quantize q8_0, which needs nothing.",
         )
-    for path in filter(Path.exists, map(to.with_name, [to.name, *mmproj])):
-        if not (path.is_file() and files.is_ours(path)):
-            raise ExportError(
-                f"{path} is there already, and no export wrote it.", "Name another with -o."
-            )
-        if not overwrite:
-            raise ExportError(f"{path} is an earlier export.", "Replace it with --overwrite.")
-    names = [
-        to.name,
-        _free_name(to, ["Modelfile", f"{plain}.Modelfile"], f"{ollama.HEADER}FROM ./{to.name}\n"),
-        _free_name(to, [f"{plain}.md", f"{plain}.card.md"], destination.CARD_MARK),
-        *mmproj,
-    ]
-    with storage.staged_files(to.parent, names[::-1]) as folder:
-        yield [folder / name for name in names]
+    return "fp16" if dtype == "auto" else dtype, quantize
 
 
-def _free_name(file: Path, names: list[str], mark: str) -> str:
-    """The first of `names` that is unused, or that an earlier export to this file wrote."""
-    for path in map(file.with_name, names):
-        if not path.exists() or (path.is_file() and mark.encode() in path.read_bytes()):
-            return path.name
-    raise ExportError(
-        f"{path} is there already, and is not this export's.", "Name another file with -o."
-    )
+def _explain(job: ExportJob, staging: Staging) -> None:
+    if job.projector:
+        log.info(f"For images, give llama.cpp --mmproj {staging.projector.name} too.")
+    elif job.processor:
+        tell = log.warning if job.has_images else log.info
+        tell(
+            "The file is the language model alone. For images, export it --to hf, and run "
+            "llama.cpp's convert_hf_to_gguf.py --mmproj on that folder."
+        )
+    text_only = ", with text only" if job.projector else ""
+    log.info(f"For Ollama{text_only}, {staging.modelfile.name} is beside the file.")
 
 
-def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dict[str, Any]:
+def _values(job: ExportJob, family: GgufConfig, words: Vocabulary, kind: str) -> dict[str, Any]:
     # llama.cpp drops the white space after control tokens if, and only if, the name says Phi-3.
     name = re.sub(r"(?i)(phi)-?3", r"\1 3", "".join(filter(str.isprintable, job.name)))
     name += " (phi3)" * words.strips_after_marks
     values: dict[str, Any] = {
         "general.type": "model",
         "general.name": name,
-        "general.file_type": int(_FILE_TYPES[kind]),
+        "general.file_type": int(_TYPES[kind][1]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{family.architecture}.{key}": value for key, value in family.values.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in words.values.items()},
@@ -153,3 +126,105 @@ def _values(job: ExportJob, family: Family, words: Vocabulary, kind: str) -> dic
     if job.metadata.is_greedy:
         values["general.sampling.temp"] = 0.0
     return values
+
+
+def _projector_values(config: Any, processor: Processor) -> dict[str, Any]:
+    """The metadata of SmolVLM's `mmproj` file, with which llama.cpp reads images."""
+    tower, stock = config.vision_config, processor.image_processor
+    vision = {
+        "projection_dim": config.text_config.hidden_size,
+        "image_size": tower.image_size,
+        "patch_size": tower.patch_size,
+        "embedding_length": tower.hidden_size,
+        "feed_forward_length": tower.intermediate_size,
+        "block_count": tower.num_hidden_layers,
+        "attention.head_count": tower.num_attention_heads,
+        "attention.layer_norm_epsilon": float(tower.layer_norm_eps),
+        "projector.scale_factor": config.scale_factor,
+        "image_mean": np.array(stock.image_mean, np.float32).tolist(),
+        "image_std": np.array(stock.image_std, np.float32).tolist(),
+    }
+    # Given this size, llama.cpp always cuts tiles, and would show an image of one tile twice.
+    longest = processor.settings["size"]["longest_edge"]
+    if stock.do_image_splitting and longest > tower.image_size:
+        vision["preproc_image_size"] = longest
+    return {
+        "general.type": "mmproj",
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "idefics3",
+        "clip.use_gelu": True,
+        **{f"clip.vision.{key}": value for key, value in vision.items()},
+    }
+
+
+def _write_file(
+    path: Path,
+    architecture: str,
+    values: dict[str, Any],
+    extra: dict[str, Tensor],
+    entries: list[GgufTensor],
+) -> None:
+    """Write the metadata `values`, the `extra` tensors and the model's, a block at a time."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in {GGUF_MARK: FORMAT, **values}.items():
+        kind = GGUFValueType.get_type(value)
+        is_a_count = kind == GGUFValueType.INT32
+        writer.add_key_value(key, value, GGUFValueType.UINT32 if is_a_count else kind)
+    arrays = {name: tensor.float().numpy() for name, tensor in extra.items()}
+    for name, array in arrays.items():
+        writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
+    for entry in entries:
+        writer.add_tensor_info(entry.name, entry.shape, np.dtype("f4"), entry.size, entry.kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    # The library would take each tensor whole, and one table can be 2 GiB in fp32.
+    with path.open("ab") as file, progress.task("Writing", len(arrays) + len(entries)) as task:
+        for blocks in [*([a] for a in arrays.values()), *(entry.blocks() for entry in entries)]:
+            writer.write_padding(file, file.tell())
+            for block in blocks:
+                file.write(block.data)
+            task.advance()
+        writer.write_padding(file, file.tell())
+
+
+class _GgufWeights(WeightSource):
+    """A GGUF file's weights in transformers' layout. Raises if the file is not as planned."""
+
+    def __init__(self, path: Path, values: dict[str, Any], entries: list[GgufTensor]) -> None:
+        try:
+            reader = gguf.GGUFReader(path)
+        except (ValueError, IndexError) as error:
+            fail(f"it cannot be parsed ({error})")
+        for key, value in values.items():
+            found = reader.fields[key].contents() if key in reader.fields else None
+            if found != (float(np.float32(value)) if isinstance(value, float) else value):
+                fail(f"{key} is missing or wrong")
+        offsets = {(t.name, t.tensor_type, *t.shape[::-1]): t.data_offset for t in reader.tensors}
+        self._path, self._places = path, {}
+        for entry in entries:
+            if not (offset := offsets.get((entry.name, entry.kind, *entry.shape))):
+                fail(f"{entry.name} is missing, or has the wrong shape or type")
+            self._places[entry.parameter] = entry, int(offset)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """The dtype that `read` gives: fp16 for a quantised tensor, which is ample for it."""
+        return FLOATS.get(self._places[name][0].kind, torch.float16)
+
+    def read(self, name: str) -> Tensor:
+        entry, offset = self._places[name]
+        with self._path.open("rb") as file:
+            raw = mapped_bytes(file.fileno(), offset, entry.size, torch.uint8)
+        if entry.kind in FLOATS:
+            return entry.restored(raw.view(FLOATS[entry.kind]).view(entry.shape))
+        dense, rows = torch.empty(entry.shape, dtype=torch.float16), BLOCK_VALUES // entry.shape[1]
+        blocks = raw.view(len(dense), -1).split(rows)
+        for into, block in zip(dense.split(rows), blocks, strict=True):
+            into.copy_(torch.from_numpy(gguf.dequantize(block.numpy(), entry.kind)))
+        return entry.restored(dense)
