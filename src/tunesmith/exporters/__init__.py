@@ -1,1 +1,1 @@
-"""Writers for adapters, Hugging Face models and GGUF files, and their read-back."""
+"""Exports as PEFT adapters, transformers models and GGUF files, each checked before it is kept."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -11,10 +12,7 @@ from torch import Tensor
 from tunesmith.backends import memory
 from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
-from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats.content import Message
-from tunesmith.data.store import TokenStore
-from tunesmith.exporters.readback import fail
+from tunesmith.errors import ExportError
 from tunesmith.models.build import quietly
 from tunesmith.models.structure import decoder_layers
 from tunesmith.models.targets import Target
@@ -24,16 +22,8 @@ from tunesmith.models.weights.files import WeightSource
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
-CHAT = (
-    Message("user", "What is 12 + 30?"),
-    Message("assistant", "It is 42."),
-    Message("user", "Name a river, in one word."),
-)
 # The mean divergence, in nats, past which an export is broken. Rounding gives a hundredth of it.
-LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2}
-
-_TEXT = "In the year 1871, the river froze from the old mill down to the sea, and nobody"
-_PROMPTS, _LOOKED_AT = 3, 64
+_LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2}
 _LENGTH, _POSITIONS = 48, 8  # tokens of each prompt, and the last of them that are compared
 
 
@@ -55,32 +45,27 @@ class Agreement:
         )
 
     def required(self) -> "Agreement":
-        """Return itself, or raise if the divergence is past its format's limit."""
-        if not self.divergence <= LIMITS[self.format]:
-            fail(f"it is not the trained model. {str(self).rstrip('.')}")
+        """Return this result, or raise if the divergence is past the format's limit."""
+        if not self.divergence <= _LIMITS[self.format]:
+            fail(f"it is not the trained model. {self}")
         return self
 
 
-def prompts_for(chat: ChatFormat, chats: bool, trained: TokenStore | None) -> list[list[int]]:
-    """The prompts to check on: the shortest of a run's first examples, or a built-in one."""
-    if trained is None:
-        own = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
-        return [chat.prompt_ids(CHAT) if chats else own]
-    shortest = _shortest_first(trained)[:_PROMPTS]
-    return [sequence.ids[sequence.ids >= 0].tolist() for sequence in shortest]  # with no images
+def fail(reason: str) -> NoReturn:
+    """Raise the error for an export that did not pass a check."""
+    raise ExportError(
+        f"The export failed its check, so it was not kept: {reason.rstrip('.')}.",
+        "Check the disk, and export again. For GGUF, also upgrade llama.cpp.",
+    ) from None
 
 
-def contexts_with_images(trained: TokenStore | None) -> list[list[int]]:
-    """The last few prefixes of a run's shortest example that has an image, if it has one."""
-    for sequence in _shortest_first(trained) if trained is not None else ():
+def contexts_with_images(examples: Sequence[TokenSequence]) -> list[list[int]]:
+    """The last few prefixes of the first example that has an image, if there is one."""
+    for sequence in examples:
         if len(in_images := np.flatnonzero(sequence.ids < 0)):
             ends = range(in_images[-1] + 2, len(sequence))[-_POSITIONS:]
             return [sequence.ids[:end].tolist() for end in ends]
     return []
-
-
-def _shortest_first(trained: TokenStore) -> list[TokenSequence]:
-    return sorted((trained[n][0] for n in range(min(len(trained), _LOOKED_AT))), key=len)
 
 
 def contexts_of(prompts: Sequence[list[int]], limit: int | None = None) -> list[list[list[int]]]:
@@ -95,7 +80,7 @@ def predictions(
 ) -> Tensor:
     """Next-token log-probabilities [contexts, vocabulary], in fp32, streaming layer by layer.
 
-    A single prompt may have images, if the model takes those as embeddings and nothing more.
+    A single prompt may have images, if the model needs nothing but their embeddings.
     """
     memory.keep_freed_pages(False)
     placement = target.place(Compute(memory.CPU, "fp32"), weights)
@@ -111,7 +96,7 @@ def predictions(
             stack.enter_context(images.embedded(placement.model.get_input_embeddings()))
             ids = images.ids[None]
         logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
-    del placement  # its layers refer back to it, so only the collector frees its embeddings
+    del placement  # in a reference cycle, which `release` collects
     memory.release(memory.CPU)
     rows = [logits[n, len(context) - 1] for n, group in enumerate(contexts) for context in group]
     return torch.stack(rows).float().log_softmax(-1)

@@ -1,18 +1,42 @@
-"""The description of one export that every writer takes."""
+"""One export: its model, its format, and what the model's run says about it."""
 
-from collections.abc import Sequence
+import json
+import logging
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple
 
+from tunesmith import storage
 from tunesmith.config import ExportOptions
-from tunesmith.exporters.agreement import Agreement
+from tunesmith.data.formats.content import Message
+from tunesmith.data.store import TokenStore
+from tunesmith.errors import ModelError
 from tunesmith.exporters.metadata import Metadata
-from tunesmith.models.targets import Target
+from tunesmith.models.targets import Target, find_base
+from tunesmith.ops.sequence import TokenSequence
+from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.vision.processor import Processor, has_files
+
+log = logging.getLogger(__name__)
+
+RECORD = "tunesmith-export.json"
+CHAT = (
+    Message("user", "What is 12 + 30?"),
+    Message("assistant", "It is 42."),
+    Message("user", "Name a river, in one word."),
+)
+
+_TEXT = "In the year 1871, the river froze from the old mill down to the sea, and nobody"
+_PROMPTS, _EXAMPLES = 3, 64  # an export is checked on the 3 shortest of the first 64 examples
+_WITH_PROJECTOR = ("idefics3", "smolvlm")
+_FRONT_MATTER = re.compile(r"\A\s*---\n(.*?\n)---", re.DOTALL)
+_LICENCE = re.compile(r"^license:\s*(?:-\s*)?[\"']?([\w.+-]+)", re.MULTILINE)
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """The base model that fine-tuning started from."""
 
     name: str
@@ -20,28 +44,124 @@ class Origin:
     licence: str | None
 
 
-class CardWriter(Protocol):
-    """Writes the model card, once the files and their checks are known."""
-
-    def __call__(
-        self, files: Sequence[str], checks: Sequence[Agreement], engines: Sequence[str] = ()
-    ) -> str: ...
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ExportJob:
-    """What to export, where to, and how to check it."""
+    """What to export, and where to."""
 
     target: Target
     metadata: Metadata
-    to: Path
+    run: RunFolder | None
+    is_checkpoint: bool  # of `run`, and not its result
+    output: str  # a path or a URL
     options: ExportOptions
-    origin: Origin | None
-    prompts: list[list[int]]  # token ids, to check the export on
-    with_images: list[list[int]]  # the prefixes of an example that has some, if there is one
-    card: CardWriter
-    verdict: str | None = None  # the status that the run was given
+
+    @property
+    def kind(self) -> str:
+        return self.options.to or ("gguf" if self.output.lower().endswith(".gguf") else "hf")
 
     @property
     def name(self) -> str:
-        return self.to.resolve().name.removesuffix(".gguf")
+        path = (
+            Path(self.output) if "://" in self.output else storage.local_path(self.output).resolve()
+        )
+        return re.sub(r"(?i)\.gguf$", "", path.name)
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """The base model to credit, which is `target` itself if tunesmith did not train it."""
+        repository = self.target.base.repository
+        name, revision = repository.name, repository.commit
+        if start := _start(self.target, self.run):
+            name, revision, _ = start
+            with suppress(ModelError):
+                repository = find_base(*start).base.repository
+        elif self.run or _read_record(repository.folder):
+            return None
+        with suppress(ModelError, OSError):
+            card = repository.fetch("README.md")[0].read_text("utf-8-sig", "replace")
+            if (front := _FRONT_MATTER.match(card)) and (licence := _LICENCE.search(front[1])):
+                return Origin(name, revision, licence[1])
+        return Origin(name, revision, None)
+
+    @cached_property
+    def verdict(self) -> str | None:
+        """The status that the model's run was given. An export of the run remembers it."""
+        if self.run and (summary := self.run.read_summary()) and summary.verdict:
+            return summary.verdict.status
+        return _read_record(Path((self.target.adapter or self.target.base).name)).get("verdict")
+
+    @cached_property
+    def summary(self) -> Summary | None:
+        """The run's figures, which do not describe a checkpoint."""
+        return self.run.read_summary() if self.run and not self.is_checkpoint else None
+
+    @cached_property
+    def tokens(self) -> TokenStore | None:
+        """The run's training data, if the run still has it."""
+        path = self.run.train_tokens if self.run else None
+        return TokenStore(path) if path and path.exists() else None
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the model was trained on images."""
+        return bool(self.tokens and len(self.tokens.pictures))
+
+    @cached_property
+    def examples(self) -> list[TokenSequence]:
+        """The run's first examples, shortest first."""
+        tokens = self.tokens or []
+        return sorted((tokens[n][0] for n in range(min(len(tokens), _EXAMPLES))), key=len)
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        """Token ids to check the export on: short examples without their images, or our own."""
+        if self.examples:
+            return [example.ids[example.ids >= 0].tolist() for example in self.examples[:_PROMPTS]]
+        chat = self.metadata.chat
+        text = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
+        return [chat.prompt_ids(CHAT) if self.metadata.chats else text]
+
+    @property
+    def processor(self) -> Processor | None:
+        """The model's image processor, if its files are there."""
+        processor = self.metadata.chat.processor
+        return processor if processor and has_files(processor.folder) else None
+
+    @property
+    def projector(self) -> Processor | None:
+        """The processor, if GGUF gets an `mmproj` file with which llama.cpp reads images."""
+        processor = self.processor
+        return processor if processor and processor.model_type in _WITH_PROJECTOR else None
+
+
+def base_of(target: Target, run: RunFolder | None) -> Target | None:
+    """The model that `target` was tuned from, if it is still available and unchanged."""
+    try:
+        return find_base(*start) if (start := _start(target, run)) else None
+    except ModelError as error:
+        log.warning(f"The base model is left out. {error.problem}")
+        return None
+
+
+def _start(target: Target, run: RunFolder | None) -> tuple[str, str | None, Path | None] | None:
+    """The base model's name and revision, and the file that records them."""
+    if target.adapter:
+        return target.base.name, target.base.revision(), None
+    if run:
+        model = run.read_settings().model
+        is_tuned = model.name and not model.from_scratch
+        return (str(model.name), model.revision, run.config) if is_tuned else None
+    folder = target.base.repository.folder
+    record = _read_record(folder)
+    origin = record.get("tuned_from") or {}
+    if not (name := origin.get("name")):
+        return None
+    of_the_merge = record.get("revision") if record.get("base") == name else None
+    return name, origin.get("revision") or of_the_merge, folder / RECORD
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    """An export's record, or an empty dict if the folder has none."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    return {}

@@ -4,23 +4,21 @@ import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
+from tunesmith.config import Settings
 from tunesmith.data import validation
-from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import count
 from tunesmith.evaluation.metrics import TITLES
 from tunesmith.exporters.agreement import Agreement
-from tunesmith.exporters.destination import CARD_MARK
-from tunesmith.exporters.job import Origin
+from tunesmith.exporters.destination import CARD_MARK, Staging
+from tunesmith.exporters.job import ExportJob, Origin
 from tunesmith.models.sources import LOCAL
 from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
-from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.objective import EXAMPLE_NOUNS, NAMES
 
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 _VERDICTS = {
@@ -62,133 +60,111 @@ _ABOUT_AN_IMAGE = """\
 ]}]"""
 
 
-@dataclass(frozen=True, slots=True)
-class Card:
-    """A model card, rendered as Markdown once the export's files and checks are known."""
+def write_card(
+    job: ExportJob, staging: Staging, checks: Sequence[Agreement], engines: Sequence[str]
+) -> None:
+    """Write the card, with the results of the export's `checks` and the advice on `engines`."""
+    settings = job.run.read_settings() if job.run else None
+    name = job.output.removeprefix("hf://") if job.output.startswith("hf://") else job.name
+    task = "image-text-to-text" if job.has_images else "text-generation"
+    front = {"library_name": _LIBRARIES[job.kind], "tags": ["tunesmith"], "pipeline_tag": task}
+    if job.origin and not _is_local(job.origin):
+        front["base_model"] = job.origin.name
+    if job.origin and job.origin.licence:
+        front["license"] = job.origin.licence
+    parts = [
+        f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",
+        f"# {_plain(name)}",
+        _plain(_base(job)),
+    ]
+    sections = {
+        "Training": list(_training(job, settings)) if settings else [],
+        "Results": [*_results(job, settings), *map(str, checks)],
+        "Engines": [_GGUF_ENGINES] if job.kind == "gguf" else engines,
+    }
+    for title, lines in sections.items():
+        if lines:
+            parts += [f"## {title}", "\n".join(f"- {_plain(line)}" for line in lines)]
+    code = _commands(job, staging) if job.kind == "gguf" else _python(job, settings, name, task)
+    parts += ["## Running it", textwrap.indent(code, "    ")]
+    staging.card.write_bytes(("\n\n".join(parts) + "\n").encode())
 
-    name: str
-    kind: str  # of export
-    origin: Origin | None
-    run: RunFolder | None
-    is_the_result: bool  # rather than a checkpoint, for which the run's figures do not hold
-    chats: bool
-    has_images: bool  # among its training data
-    verdict: str | None  # of its run
 
-    def __call__(
-        self, files: Sequence[str], checks: Sequence[Agreement], engines: Sequence[str] = ()
-    ) -> str:
-        front: dict[str, object] = {"library_name": _LIBRARIES[self.kind], "tags": ["tunesmith"]}
-        front["pipeline_tag"] = self._task
-        if self.origin and not _is_local(self.origin):
-            front["base_model"] = self.origin.name
-        if self.origin and self.origin.licence:
-            front["license"] = self.origin.licence
-        sections = {
-            "Training": list(self._training()),
-            "Results": [*self._results(), *map(str, checks)],
-            "Engines": [_GGUF_ENGINES] if self.kind == "gguf" else engines,
-        }
-        parts = [
-            f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",
-            f"# {_plain(self.name)}",
-            self._base(),
-        ]
-        for title, lines in sections.items():
-            parts += [f"## {title}", "\n".join(f"- {_plain(x)}" for x in lines)] if lines else []
-        return "\n\n".join([*parts, "## Running it", self._usage(files)]) + "\n"
+def _base(job: ExportJob) -> str:
+    if job.origin is None:
+        return "Trained from scratch." if job.run else "Exported as it was."
+    name, revision, licence = job.origin
+    whose = f"whose licence is {licence or 'not named in its card'}."
+    if not _is_local(job.origin):
+        return f"Based on {name} ({revision}), {whose}"
+    # A folder's place on somebody's disk is not for publishing, and its contents may change.
+    as_it_was = f" That is a folder, as it was at the revision {revision}." if revision else ""
+    return f"Based on {Path(name).name}, {whose}{as_it_was}"
 
-    @property
-    def _task(self) -> str:
-        return "image-text-to-text" if self.has_images else "text-generation"
 
-    def _base(self) -> str:
-        if self.origin is None:
-            return "Trained from scratch." if self.run else "Exported as it was."
-        name, revision = self.origin.name, self.origin.revision
-        licence = f"is {self.origin.licence}" if self.origin.licence else "is not named in its card"
-        if not _is_local(self.origin):
-            return _plain(f"Based on {name} ({revision}), whose licence {licence}.")
-        # A folder's place on somebody's disk is not for publishing, and its contents may change.
-        as_it_was = f" That is a folder, as it was at the revision {revision}." if revision else ""
-        return _plain(f"Based on {Path(name).name}, whose licence {licence}.{as_it_was}")
+def _training(job: ExportJob, settings: Settings) -> Iterator[str]:
+    model, lora, traits = settings.model, settings.lora, settings.traits
+    method = "All weights"
+    if model.method == "lora":
+        method = f"{'DoRA' if lora.dora else 'LoRA'} of rank {lora.rank} and alpha {lora.alpha:g}"
+    objective = "" if traits.is_default else f", by {traits.title}"
+    weights = f", on {model.quantize} weights" if model.quantize else ""
+    yield f"{method}{objective}{weights}, in {settings.parallel.precision}."
+    if model.initial_adapter:
+        yield "It began from an adapter that had been trained before."
+    batch, rate = settings.optimizer.batch_size, settings.optimizer.learning_rate
+    yield f"Batches of {batch}, and a peak learning rate of {rate:g}."
+    if job.summary:
+        yield f"{count(job.summary.steps, 'step')}, on {job.summary.tokens:,} tokens."
+    if settings.data.stream:
+        yield "Data: a stream."
+    elif job.tokens is not None:
+        total = validation.total_of(job.tokens)
+        rows = count(total.examples, traits.rows.value)
+        if traits.learns_text:
+            rows = f"{count(total.chats, 'chat')} and {count(total.used - total.chats, 'document')}"
+        trained = f", of which {total.trained_tokens:,} are trained" if total.trained_tokens else ""
+        yield f"Data: {rows}, with {total.tokens:,} tokens{trained}."
 
-    def _training(self) -> Iterator[str]:
-        if self.run is None:
-            return
-        s = self.run.read_settings()
-        adapter = (
-            f"{'DoRA' if s.lora.dora else 'LoRA'} of rank {s.lora.rank} and alpha {s.lora.alpha:g}"
-        )
-        method = adapter if s.model.method == "lora" else "All weights"
-        method += f", by {NAMES[s.objective.name]}" if s.objective.name != "sft" else ""
-        yield (
-            method
-            + (f", on {s.model.quantize} weights" if s.model.quantize else "")
-            + f", in {s.parallel.precision}."
-        )
-        if s.model.initial_adapter:
-            yield "It began from an adapter that had been trained before."
-        batch, rate = s.optimizer.batch_size, s.optimizer.learning_rate
-        yield f"Batches of {batch}, and a peak learning rate of {rate:g}."
-        if summary := self.is_the_result and self.run.read_summary():
-            yield f"{count(summary.steps, 'step')}, on {summary.tokens:,} tokens."
-        if s.data.stream:
-            yield "Data: a stream."
-        elif self.run.train_tokens.exists():
-            total = validation.total_of(TokenStore(self.run.train_tokens))
-            rows = f"{count(total.chats, 'chat')} and "
-            rows += count(total.used - total.chats, "document")
-            if s.objective.name in EXAMPLE_NOUNS:
-                rows = count(total.examples, EXAMPLE_NOUNS[s.objective.name])
-            trained = f", of which {total.trained_tokens:,} are trained" * bool(
-                total.trained_tokens
-            )
-            yield f"Data: {rows}, with {total.tokens:,} tokens{trained}."
 
-    def _results(self) -> Iterator[str]:
-        """The verdict and the figures, but none that is named after the user's data or code."""
-        if self.run and not self.is_the_result:
-            of_the_run = f" The verdict on its run is: {self.verdict}." if self.verdict else ""
-            yield f"This is a checkpoint, which was not judged.{of_the_run}"
-            return
-        if self.verdict:
-            yield f"Verdict: {self.verdict}. {_VERDICTS.get(self.verdict, 'The training failed.')}"
-        if not (self.run and (summary := self.run.read_summary())):
-            return
-        settings = self.run.read_settings()
-        has_own_tasks = settings.evaluation.task_folder or any(
-            "=" in task for task in settings.evaluation.tasks or ()
-        )
+def _results(job: ExportJob, settings: Settings | None) -> Iterator[str]:
+    """The verdict and the figures, but no figure that is named after the user's data or code."""
+    if job.is_checkpoint:
+        of_the_run = f" The verdict on its run is: {job.verdict}." if job.verdict else ""
+        yield f"This is a checkpoint, which was not judged.{of_the_run}"
+    elif job.verdict:
+        yield f"Verdict: {job.verdict}. {_VERDICTS.get(job.verdict, 'The training failed.')}"
+    if settings and (summary := job.summary):
+        evaluation = settings.evaluation
+        has_own_tasks = evaluation.task_folder or any("=" in one for one in evaluation.tasks or ())
         private = ("eval_loss/", "tasks/") if has_own_tasks else ("eval_loss/",)
-        public = replace(
-            summary,
-            metrics={k: v for k, v in summary.metrics.items() if k in {*TITLES, "reward"}},
-            scores_before={
-                k: v for k, v in summary.scores_before.items() if not k.startswith(private)
-            },
-            eval_losses={},
-        )
+        metrics = {k: v for k, v in summary.metrics.items() if k in {*TITLES, "reward"}}
+        before = {k: v for k, v in summary.scores_before.items() if not k.startswith(private)}
+        public = replace(summary, metrics=metrics, scores_before=before, eval_losses={})
         yield from (str(change).replace("->", "to") for change in changes(public))
 
-    def _usage(self, files: Sequence[str]) -> str:
-        if self.kind == "gguf":
-            file, modelfile, *projector = map(shlex.quote, files)
-            program = "llama-cli" if self.chats else "llama-completion -p Once"
-            program += "".join(f" --mmproj {one}" for one in projector)
-            remark = "  # text only" * bool(projector)
-            lines = [f"{program} -m {file}", f"ollama create my-model -f {modelfile}"]
-            return "\n".join(f"    {line}" for line in [*lines, f"ollama run my-model{remark}"])
-        prompt = '[{"role": "user", "content": "Hello"}]' if self.chats else '"Once"'
-        code = _ADAPTER_USAGE if self.kind == "adapter" else _MODEL_USAGE
-        reader = "tokenizer=tokenizer"
-        if self.has_images:
-            prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=folder"
-        rounding = _IN_NF4 if self.run and self.run.read_settings().model.quantize == "nf4" else ""
-        code = code.format(
-            name=repr(self.name), task=self._task, prompt=prompt, reader=reader, rounding=rounding
+
+def _commands(job: ExportJob, staging: Staging) -> str:
+    program, remark = "llama-cli" if job.metadata.chats else "llama-completion -p Once", ""
+    if job.projector:
+        program, remark = (
+            f"{program} --mmproj {shlex.quote(staging.projector.name)}",
+            "  # text only",
         )
-        return textwrap.indent(code, "    ")
+    file, modelfile = shlex.quote(staging.gguf.name), shlex.quote(staging.modelfile.name)
+    return (
+        f"{program} -m {file}\nollama create my-model -f {modelfile}\nollama run my-model{remark}"
+    )
+
+
+def _python(job: ExportJob, settings: Settings | None, name: str, task: str) -> str:
+    prompt = '[{"role": "user", "content": "Hello"}]' if job.metadata.chats else '"Once"'
+    reader = "tokenizer=tokenizer"
+    if job.has_images:
+        prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=folder"
+    rounding = _IN_NF4 if settings and settings.model.quantize == "nf4" else ""
+    code = _ADAPTER_USAGE if job.kind == "adapter" else _MODEL_USAGE
+    return code.format(name=repr(name), task=task, prompt=prompt, reader=reader, rounding=rounding)
 
 
 def _is_local(origin: Origin) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 import requests
 
-from tunesmith.data.tokenize.tokenizer import PROBE
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError
 from tunesmith.exporters import agreement
 from tunesmith.exporters.agreement import Agreement, fail
