@@ -22,7 +22,7 @@ from tunesmith.ops.nf4 import Nf4
 
 log = logging.getLogger(__name__)
 
-_LEAST_KEPT = 0.95
+_LEAST_KEPT = 0.95  # of the adapter's update, after rounding to 16 bits
 _SAMPLED_LAYERS = 7
 _BLOCK_VALUES = 2**22
 
@@ -33,7 +33,7 @@ class Merge:
 
     stored: StoredTensor
     branch: Part | None = None
-    transposed: bool = False  # on disk, against the layout that the part takes
+    transposed: bool = False  # whether the file's layout is the transpose of the part's
     quantized: bool = False  # the adapter was trained against this weight's NF4 values
 
     def result(self, dtype: torch.dtype | None) -> Tensor:
@@ -48,35 +48,29 @@ class Merge:
         return output
 
     def blocks(self, rows: int) -> Iterator[Tensor]:
-        """The merged tensor in blocks of `rows`, transposed if it is so on disk."""
+        """The merged tensor in blocks of `rows`, in the part's layout."""
         is_stack = len(self.stored.shape) == 3
         held = self.stored.mapped() if self.stored.decode else None
         if self.quantized and not is_stack:
             held = Nf4.of(self.stored.mapped()).dense()
-        for start in range(0, self.stored.shape[self.transposed and not is_stack], rows):
-            whole = self.stored.mapped() if held is None else held  # anew, to keep memory low
+        axis = 1 if self.transposed and not is_stack else 0
+        for start in range(0, self.stored.shape[axis], rows):
+            whole = self.stored.mapped() if held is None else held  # mapped anew, to free its pages
             span = slice(start, start + rows)
             block = (whole.mT if self.transposed else whole)[span]
             if self.quantized and is_stack:
                 block = torch.stack([Nf4.of(expert.contiguous()).dense() for expert in block])
-            yield (
-                self.branch.merged(block.to(torch.float32, copy=True), span)
-                if self.branch
-                else block
-            )
+            if self.branch:
+                block = self.branch.merged(block.to(torch.float32, copy=True), span)
+            yield block
 
 
-def plan_merge(
-    target: Target, skeleton: nn.Module, files: WeightFiles | None = None
-) -> list[Merge]:
+def plan_merge(target: Target, skeleton: nn.Module) -> list[Merge]:
     """Pair each of the base model's stored tensors with the adapter's part for it."""
-    files = files or WeightFiles(target.base, skeleton)
+    files = WeightFiles(target.base, skeleton)
     parts = dict(target.adapter.branches) if target.adapter else {}
-    parts |= {
-        part.tied_to: part
-        for part in parts.values()
-        if isinstance(part, TokenRows) and part.tied_to
-    }
+    tables = [part for part in parts.values() if isinstance(part, TokenRows)]
+    parts |= {table.tied_to: table for table in tables if table.tied_to}
     rounded = {f"{name}.weight" for name in linear_layers(skeleton)} if target.quantize else set()
     rounded |= expert_stacks(skeleton).keys() if target.quantize_experts else set()
 
@@ -91,9 +85,8 @@ def plan_merge(
                     merges[piece.key] = Merge(piece, own, quantized=is_rounded)
         elif (transposed := files.is_transposed(name)) is not None:
             transposed ^= isinstance(skeleton.get_submodule(name.rpartition(".")[0]), Conv1D)
-            merges[files.parts[name][0].key] = Merge(
-                files.parts[name][0], part, transposed, is_rounded
-            )
+            stored = files.parts[name][0]
+            merges[stored.key] = Merge(stored, part, transposed, is_rounded)
         elif part or is_rounded:
             raise ExportError(
                 f"{name} is not stored as one tensor in the base model's files, so the "
@@ -105,11 +98,8 @@ def plan_merge(
 
 def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
     """fp32 if rounding to the stored dtype would lose over 5% of the update, or else None."""
-    tuned = [
-        m
-        for m in merges
-        if m.branch and not isinstance(m.branch, TokenRows) and m.stored.dtype != torch.float32
-    ]
+    adapted = [one for one in merges if one.branch and not isinstance(one.branch, TokenRows)]
+    tuned = [merge for merge in adapted if merge.stored.dtype != torch.float32]
     tuned = [merge for merge in tuned if len(merge.stored.shape) == 2] or tuned  # stacks are large
     kept = whole = 0.0
     for merge in tuned[:: len(tuned) // _SAMPLED_LAYERS + 1]:

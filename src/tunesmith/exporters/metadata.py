@@ -34,7 +34,7 @@ class Metadata:
 
     @property
     def is_greedy(self) -> bool:
-        """Whether it was trained on chats, and so was judged by its greedy replies."""
+        """Whether the model was trained on chats, and so was judged by its greedy replies."""
         return self.prompting.columns is not None
 
     @property
@@ -48,7 +48,7 @@ class Metadata:
             trained = self.chat.template if self.chats else None
             replace(self.prompting, template=trained).write(folder)
         generation = self.base.repository.read_json("generation_config.json")
-        generation.pop("_from_model_config", None)  # or transformers may rebuild it from there
+        generation.pop("_from_model_config", None)  # or transformers rebuilds it from config.json
         if self.is_greedy:
             generation = {key: value for key, value in generation.items() if key not in _SAMPLING}
         generation["eos_token_id"] = self.stop_ids
@@ -73,7 +73,7 @@ class Metadata:
 
 
 def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A config with transformers 4's dtype and RoPE keys, which it would silently default."""
+    """A config with the dtype and RoPE keys of transformers 4, which ignores the newer ones."""
     name = str(dtype).removeprefix("torch.")
     config = config | {"dtype": name, "torch_dtype": name}
     if isinstance(text := config.get("text_config"), dict):
@@ -88,7 +88,7 @@ def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
     lifted = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     scaling = {key: value for key, value in rope.items() if key not in lifted}
-    if config.get("model_type") == "phi3" and "short_factor" in rope:  # it takes these three alone
+    if config.get("model_type") == "phi3" and "short_factor" in rope:  # Phi-3 takes only 3 keys
         scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
     is_scaled = rope.get("rope_type", "default") != "default"
     return config | lifted | ({"rope_scaling": scaling} if is_scaled else {})

@@ -43,8 +43,8 @@ def converse(answer: Callable[[Turns, OnText], Reply]) -> Turns:
         elif line.startswith("/image "):
             images.append(line.removeprefix("/image ").strip().strip("'\""))
         elif line:
-            shown, images = {"images": images} if images else {}, []
-            asked = [*turns, {"role": "user", "content": line, **shown}]
+            shown = {"images": images} if images else {}
+            asked, images = [*turns, {"role": "user", "content": line, **shown}], []
             try:
                 reply = answer(asked, show_text)
             except KeyboardInterrupt:

@@ -123,7 +123,7 @@ def of_text_model(
 ) -> list[GgufTensor]:
     """The language model's tensors. A tied LM head is not written twice."""
     files = WeightFiles(target.base, skeleton)
-    merges = {merge.stored.key: merge for merge in plan_merge(target, skeleton, files)}
+    merges = {merge.stored.key: merge for merge in plan_merge(target, skeleton)}
     architecture = next(a for a, n in gguf.MODEL_ARCH_NAMES.items() if n == family.architecture)
     table = gguf.get_tensor_name_map(architecture, len(family.layers))
     empty, found = skeleton.state_dict(), []

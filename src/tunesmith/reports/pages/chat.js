@@ -2,9 +2,9 @@ const $ = (selector, within = document) => within.querySelector(selector);
 const made = (template) => $(template).content.firstElementChild.cloneNode(true);
 const said = (role, content) => ({ role, content });
 const selects = [$("#model0"), $("#model1")];
-let turns = []; // of every chat, so that a new one loses no mark
-let chat = null; // the id of the one on the screen
-let writing = null;
+let turns = []; // of every chat, so that starting a new chat loses no mark
+let chat = null; // the id of the chat on the screen
+let writing = null; // the AbortController of the replies that are being written
 let database = null;
 let hasFailedToSave = false;
 
@@ -40,7 +40,7 @@ async function restore() {
     database = await resultOf(opening);
     turns = await resultOf(database.transaction("turns").objectStore("turns").getAll());
   } catch {
-    database = null; // the first message says so
+    database = null; // `store` warns of this at the first message
   }
   for (const turn of onScreen()) show(turn).draw(false);
   countRows();
@@ -89,7 +89,7 @@ async function* chunks(response) {
   }
 }
 
-// Returns whether the reply has failed, which one that the person stops has not.
+// Streams a reply into `answer`. Returns whether it failed; being stopped is no failure.
 async function write(answer, messages, draw) {
   try {
     const body = JSON.stringify({ model: answer.model, messages, stream: true });
@@ -111,7 +111,7 @@ async function write(answer, messages, draw) {
   return false;
 }
 
-// Adds a turn to the page. Its `draw` shows the data anew, and its `save` stores it too.
+// Adds a turn to the page. Returns `draw`, which redraws the turn, and `save`, which stores it too.
 function show(turn) {
   const section = made("#turn");
   const { content } = turn.prompt.at(-1);
