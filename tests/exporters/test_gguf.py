@@ -293,7 +293,7 @@ def test_a_wrong_file_is_caught_and_nothing_is_left(tuned, tmp_path, monkeypatch
     from tunesmith.exporters.gguf import writer
 
     servers.program("llama-server")
-    values, entries = writer._values, tensors.entries_of
+    values, entries = writer._values, tensors.of_text_model
     changes = {
         "splitting": {"tokenizer.ggml.merges": ["a b"]},
         "template": {"tokenizer.chat_template": tiny.CHATML.replace("\n", " ")},
@@ -303,7 +303,7 @@ def test_a_wrong_file_is_caught_and_nothing_is_left(tuned, tmp_path, monkeypatch
         "tensor": lambda found: found[:-1],
     }
     monkeypatch.setattr(writer, "_values", lambda *a: values(*a) | changes.get(fault, {}))
-    monkeypatch.setattr(tensors, "entries_of", lambda *a: spoil.get(fault, list)(entries(*a)))
+    monkeypatch.setattr(tensors, "of_text_model", lambda *a: spoil.get(fault, list)(entries(*a)))
     said = {
         "rows": "not the trained",
         "splitting": "splits",

@@ -12,7 +12,7 @@ import tunesmith
 from tests import tiny
 from tests.models.test_sources import hub  # noqa: F401
 from tunesmith.errors import ModelError
-from tunesmith.exporters.origin import base_of
+from tunesmith.exporters.job import base_of
 from tunesmith.models import sources
 from tunesmith.models.targets import find_target
 from tunesmith.runs.folder import find_weights, run_around

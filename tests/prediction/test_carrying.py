@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 import tunesmith
 from tunesmith.data.readers.json_files import parse
 from tunesmith.errors import DataError
-from tunesmith.prediction.values import as_json
+from tunesmith.prediction.writers import as_json
 
 
 @pytest.fixture(scope="module")

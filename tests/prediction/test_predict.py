@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 import tunesmith
 from tests import tiny
 from tunesmith.cli import main
+from tunesmith.data.sources.source import Source
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference.loaded import LoadedModel
 from tunesmith.inference.sampling import Choices
@@ -276,3 +277,16 @@ def test_labels_stay_known_after_training_on_a_few_corrections(run, file, tmp_pa
     later.predict(file, tmp_path / "out.json", prompt_column="body", known_labels=True)
     found = json.loads((tmp_path / "out.json").read_text())
     assert all(row["prediction"] in LABELS and row["prediction_probability"] < 1 for row in found)
+
+
+def test_the_input_is_read_to_check_to_answer_and_to_write(run, file, tmp_path, monkeypatch):
+    reads, read = [], Source.read
+    monkeypatch.setattr(Source, "read", lambda *args: reads.append(1) or read(*args))
+    run.predict(file, tmp_path / "out.jsonl", **SHORT)
+    assert len(reads) == 3
+
+
+def test_the_run_s_column_may_first_appear_in_a_later_row(run):
+    first, *others = run.predict([{"id": 1}, *[{"id": 2, "body": "sea"}] * 2], known_labels=True)
+    assert "row 1" in first["prediction_error"]
+    assert all(row["prediction"] in LABELS for row in others)

@@ -1,40 +1,45 @@
-"""The passes of `predict`: check the rows, answer those that are left, and write them all."""
+"""The three passes of `predict`: check the rows, answer them, and join them with the replies."""
 
 import logging
+import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import islice
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, compress, islice
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
 from tunesmith import progress, storage
-from tunesmith.config import RowOptions
+from tunesmith.config import DataOptions, RowOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats.content import SkippedRowError
+from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
+from tunesmith.data.prompting import Prompting
+from tunesmith.data.sources.find import Data, require_sources
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Request
-from tunesmith.inference.sampling import Choices
+from tunesmith.inference.generate import ContextError, Request
 from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.models.targets import Target
 from tunesmith.ops.sequence import images_in
-from tunesmith.prediction.failures import Failure, Failures, described
+from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
-from tunesmith.prediction.rows import PromptRows, Row
-from tunesmith.prediction.writers import MAY_REFUSE, WRITERS
+from tunesmith.prediction.rows import InputFile, InputRow
 
 log = logging.getLogger(__name__)
 
 _COLUMNS = ("prediction", "prediction_probability", "prediction_error", "prediction_cut")
-# Options that change no prediction which has been made
-_NOT_DECISIVE = {"overwrite", "max_broken", "as_is", "data_root"}
-_ROWS_AT_ONCE = 2048  # among which those that share a prefix are batched together
-_ROWS_WITH_IMAGES = 128  # whose files are all in memory
+_READING = {"prompt_column", "system", "subset", "split", "encoding", "data_root"}
+_MAY_CHANGE_ON_RESUME = {"overwrite", "max_broken", "as_is", "data_root"}
+_ROWS_AT_ONCE = 2048  # among these, rows that share a prefix are batched together
+_ROWS_WITH_IMAGES = 128  # fewer, since their images are all in memory
+_MOST_EMPTY = 0.5  # a larger share of empty prompts suggests that the wrong column is read
 _MOST_WARNINGS = 5
 
 
@@ -50,134 +55,154 @@ class Predictions:
     seconds: float
 
     def __rich__(self) -> Text:
-        failed = f", {self.failed:,} with a prediction_error" * bool(self.failed)
+        failed = f", {self.failed:,} with a prediction_error" if self.failed else ""
         return Text(f"Wrote {self.output}: {self.rows:,} rows{failed}.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PredictJob:
-    """A model's replies to some rows."""
+    """One call of `predict`. Every refusal comes before `engine` is called to load the model."""
 
+    data: Data
+    options: RowOptions
     target: Target
     chat: ChatFormat
-    rows: PromptRows
-    options: RowOptions
+    trained: Prompting
     choices: Choices | None
+    engine: Callable[[], Engine]
+    _files: list[InputFile] = field(init=False)
+    _columns: dict[str, None] = field(default_factory=dict)  # of the data, in order
+    _count: int = 0  # of the rows that are not blank
+    _blank: int = 0
+    _has_remarked: bool = False
 
-    def run(self, engine: Callable[[], Engine], output: Path) -> Predictions:
-        """Write `output`. All that can be refused is refused before `engine` is called."""
+    def __post_init__(self) -> None:
+        reading = DataOptions.parse(self.options.model_dump(include=_READING))
+        self._files = [
+            InputFile(source, reading, self.trained, self.chat, self.options.as_is)
+            for source in require_sources(self.data, reading)
+        ]
+
+    def collect(self) -> Any:
+        """The data with its predictions, in memory."""
+        with self._checked(), closing(sqlite3.connect(":memory:")) as database:
+            journal = Journal(database)
+            self._answer(journal)
+            added = self._added_columns(journal)
+            return writers.in_memory(self.data, added, list(self._joined(journal, added)))
+
+    def write(self, output: Path) -> Predictions:
+        """Write the rows with their predictions. A stopped job goes on from its journal."""
         began = time.monotonic()
-        with (
-            storage.explained(output, "then run the command again"),
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        ):
+        with storage.explained(output, "then run the command again"):
             self._check_free(output)
-            with storage.explained(scratch, "or point TMPDIR at another folder"):
-                data = [*self.rows.copy_into(Path(scratch)), *self.rows.choose_columns()]
-                count, blank, columns = self._survey()
-                if (write := WRITERS[output.suffix.lower()]) in MAY_REFUSE:
-                    write(Path(scratch, "trial"), columns, lambda: (r.stored for r in self.rows))
-            output.parent.mkdir(parents=True, exist_ok=True)
-            allowed = permissions_for(self.rows.sources, output)
-            with journal_for(
-                output, self._digest(data), self.options.overwrite, allowed
-            ) as journal:
-                try:
-                    resumed = self._answer(engine, journal, count)
-                except KeyboardInterrupt:
-                    done = f"Stopped and saved after {len(journal):,} of {count:,} rows."
-                    raise Interrupted(f"{done}\nThe same command goes on from there.") from None
-                failed, cut = self._write(output, columns, journal, allowed)
-                empty = sum(not one.error and not (one.prediction or "").strip() for one in journal)
-        if empty:
-            log.warning(
-                f"{empty:,} of {count:,} replies are empty. For a classifier, add --known-labels."
-            )
-        if cut:
-            log.warning(
-                f"{cut:,} replies were cut before the model stopped, as prediction_cut shows. "
-                "For longer ones, raise --max-new-tokens."
-            )
-        return Predictions(
-            str(output), count + blank, failed, cut, resumed, time.monotonic() - began
-        )
+            write = writers.WRITERS[output.suffix.lower()]
+            with self._checked(write) as digest:
+                output.parent.mkdir(parents=True, exist_ok=True)
+                allowed = permissions_for([file.source for file in self._files], output)
+                with journal_for(output, digest, self.options.overwrite, allowed) as journal:
+                    try:
+                        resumed = self._answer(journal)
+                    except KeyboardInterrupt:
+                        done = f"Stopped and saved after {len(journal):,} of {self._count:,} rows."
+                        raise Interrupted(f"{done}\nThe same command goes on from there.") from None
+                    self._write(output, journal, allowed)
+                    failed, cut = journal.counts()
+        rows = self._count + self._blank
+        return Predictions(str(output), rows, failed, cut, resumed, time.monotonic() - began)
 
     def _check_free(self, output: Path) -> None:
-        if output.suffix.lower() not in WRITERS:
-            remedy = f"End its name in one of {', '.join(WRITERS)}."
-            raise ConfigError(f"{output}: its type is not one that can be written.", remedy)
-        inputs = [source.path for source in self.rows.sources if source.path]
+        if output.suffix.lower() not in writers.WRITERS:
+            remedy = f"End its name in one of {', '.join(writers.WRITERS)}."
+            raise ConfigError(f"{output}: this type of file cannot be written.", remedy)
+        inputs = [file.source.path for file in self._files if file.source.path]
         if output.is_dir() or (output.exists() and any(map(output.samefile, inputs))):
             what = "a folder" if output.is_dir() else "the data itself"
             raise StorageError(f"{output} is {what}.", "Name another file with -o.")
         if output.exists() and not self.options.overwrite:
             raise StorageError(f"{output} already exists.", "Name another, or add --overwrite.")
 
-    def _digest(self, data: list[object]) -> str:
-        """A hash of all that decides the predictions, but for the images that rows name."""
-        options = self.options.model_dump(exclude=_NOT_DECISIVE)
-        return storage.digest(self.target.identity, self.chat.source, data, options)
+    @contextmanager
+    def _checked(self, write: writers.Writer | None = None) -> Iterator[str]:
+        """Copy and check the data. Yields a hash of the model, the data and the options."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            with storage.explained(scratch, "or point TMPDIR at another folder"):
+                data: list[object] = [
+                    file.copy_into(Path(scratch, str(n))) for n, file in enumerate(self._files)
+                ]
+                self._check_rows()
+                if write in writers.MAY_REFUSE:
+                    write(Path(scratch, "trial"), list(self._columns), self._stored)
+            if self.trained.columns:
+                data += self.trained.tools
+                data += [file.left_out for file in self._files if file.left_out]
+            options = self.options.model_dump(exclude=_MAY_CHANGE_ON_RESUME)
+            yield storage.digest(self.target.identity, self.chat.source, data, options)
 
-    def _survey(self) -> tuple[int, int, list[str]]:
-        """The numbers of filled and of blank rows, and the columns. Raises if too many fail."""
-        count, blank, failures, name = 0, 0, Failures(), self.rows.sources[0].name
-        columns: dict[str, None] = {}
-        for row in self.rows.with_warnings():
-            columns |= dict.fromkeys(row.stored)
+    def _check_rows(self) -> None:
+        """Count the rows and list their columns. Raises if too many have no usable prompt."""
+        failures, name = _Failures(), self._files[0].source.name
+        for row in chain.from_iterable(file.first_pass() for file in self._files):
+            self._columns |= dict.fromkeys(row.stored)
             if row.is_blank:
-                blank += 1
+                self._blank += 1
                 continue
             try:
-                if not (self.options.fetch_images and self.rows.prompt_of(row).chat.images):
-                    self._request(count, row)  # images are downloaded only once, to be answered
+                # Images are downloaded only once, when their row is answered.
+                if not (self.options.fetch_images and row.file.prompt_of(row).chat.images):
+                    self._request(self._count, row)
             except (SkippedRowError, DataError) as error:
                 failures.add(row, error)
-            count += 1
-        if not count:
-            raise DataError(f"{name} has no rows.", "Name another file.")
-        failures.check(count, self.options.max_broken)
-        if taken := [column for column in _COLUMNS if column in columns]:
+            self._count += 1
+        if not self._count:
+            raise DataError(f"{name} has no rows.", "Give data with at least one row.")
+        failures.check(self._count, self.options.max_broken)
+        if taken := [column for column in _COLUMNS if column in self._columns]:
             problem = f"{name} has a column {taken[0]} already."
             raise DataError(problem, "Rename it, or name the original data.")
-        return count, blank, list(columns)
 
-    def _answer(self, engine: Callable[[], Engine], journal: Journal, count: int) -> int:
-        """Give each row its outcome. Returns the number that an earlier call had done."""
+    def _answer(self, journal: Journal) -> int:
+        """Record each row's outcome. Returns the number of rows that an earlier call had done."""
         if resumed := len(journal):
-            log.info(f"Going on after {resumed:,} of {count:,} rows.")
-        failures, at_once = Failures(), _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
-        with progress.task("Predicting", count, resumed, MOST_ROWS["cpu"]) as task:
+            log.info(f"Going on after {resumed:,} of {self._count:,} rows.")
+        at_once = _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
+        with progress.task("Predicting", self._count, resumed, MOST_ROWS["cpu"]) as task:
 
             def record(number: int, outcome: Outcome, images: str | None = None) -> None:
                 nonlocal resumed
-                if before := journal.get(number):
-                    resumed -= not (before.error and outcome.error)
-                else:
+                if not (before := journal.get(number)):
                     task.advance()
+                elif not (before.error and outcome.error):
+                    resumed -= 1  # the earlier call's outcome is replaced
                 journal.add(number, outcome, images)
 
-            def fail(number: int, row: Row, failure: Failure) -> None:
-                failures.add(row, failure)
-                record(number, Outcome(None, error=described(row, failure)))
-                if failures.count <= _MOST_WARNINGS:
-                    log.warning(f"No prediction for {described(row, failure)}")
-
-            left = self._requests_left(journal, fail)
-            while some := list(islice(left, at_once)):
-                asked = [request for _, request in some]
-                found = batched.as_finished(engine(), self.chat.tokenizer, asked, journal.commit)
-                for index, reply in found:
-                    number, request = some[index]
+            left = self._requests_left(journal, record)
+            while batch := list(islice(left, at_once)):
+                numbers, asked = zip(*batch, strict=True)
+                replies = batched.as_finished(
+                    self.engine(), self.chat.tokenizer, asked, journal.commit
+                )
+                for index, reply in replies:
                     outcome = Outcome(reply.text, reply.probability, is_cut=not reply.stopped)
-                    record(number, outcome, _images_of(request))
-        failures.check(count, self.options.max_broken)  # an image may have gone since the survey
+                    record(numbers[index], outcome, _images_of(asked[index]))
+        _, cut = journal.counts()
+        empty = sum(not one.error and not (one.prediction or "").strip() for one in journal)
+        if empty:
+            remedy = "For a classifier, add --known-labels."
+            log.warning(f"{empty:,} of {self._count:,} replies are empty. {remedy}")
+        if cut:
+            log.warning(
+                f"{cut:,} replies were cut before the model stopped, as prediction_cut shows. "
+                "For longer ones, raise --max-new-tokens."
+            )
         return resumed
 
     def _requests_left(
-        self, journal: Journal, fail: Callable[[int, Row, Failure], None]
+        self, journal: Journal, record: Callable[[int, Outcome], None]
     ) -> Iterator[tuple[int, Request]]:
-        """Yield the rows that have no prediction, or one for images that have been replaced."""
-        for number, row in enumerate(row for row in self.rows if not row.is_blank):
+        """Yield the rows that have no prediction yet, or whose images have been replaced since."""
+        failures = _Failures()
+        for number, row in enumerate(row for row in chain(*self._files) if not row.is_blank):
             before = journal.get(number)
             is_done = before is not None and before.error is None
             if is_done and not self.chat.processor:
@@ -185,45 +210,83 @@ class PredictJob:
             try:
                 request = self._request(number, row)
             except (SkippedRowError, DataError) as error:
-                fail(number, row, error)
+                reason = failures.add(row, error)
+                record(number, Outcome(None, error=reason))
+                if failures.count <= _MOST_WARNINGS:
+                    log.warning(f"No prediction for {reason}")
                 continue
             if not (is_done and journal.images_of(number) == _images_of(request)):
                 yield number, request
+        failures.check(self._count, self.options.max_broken)  # an image may have gone meanwhile
 
-    def _request(self, number: int, row: Row) -> Request:
-        prompt, options = self.rows.prompt_of(row), prompts.for_row(self.options, number)
+    def _request(self, number: int, row: InputRow) -> Request:
+        prompt, options = row.file.prompt_of(row), prompts.for_row(self.options, number)
+        if prompt.chat.messages[0].role != "system" and not self._has_remarked:
+            self._has_remarked = True
+            self.trained.remark_on_system("this model")
+        folder = row.file.source.folder
+        turns = prompts.with_pictures(prompt.chat, self.chat, folder, options.fetch_images)
         is_text = prompt.is_text and prompts.continues_text(self.chat, options)
-        turns = prompts.with_pictures(prompt.chat, self.chat, row.folder, options.fetch_images)
         asked = turns.messages[-1].content if is_text and not self.choices else turns
         if self.choices:
-            options = options.model_copy(update={"max_new_tokens": self.choices.longest})
+            options = options.replace(max_new_tokens=self.choices.longest)
         request = Request.of(self.chat, asked, options, self.target.base.context)
         return replace(request, choices=self.choices)
 
-    def _write(
-        self, output: Path, columns: list[str], journal: Journal, allowed: int
-    ) -> tuple[int, int]:
-        """Write the rows with their outcomes. Returns the numbers that failed and were cut."""
-        failed = sum(outcome.error is not None for outcome in journal)
-        cut = sum(outcome.is_cut for outcome in journal)
-        is_added = dict(zip(_COLUMNS, (True, self.choices, failed, cut), strict=True))
+    def _stored(self) -> Iterator[Mapping[str, object]]:
+        return (row.stored for row in chain(*self._files))
 
-        def rows() -> Iterator[Mapping[str, object]]:
-            outcomes = iter(journal)
-            for row in self.rows:
-                added = zip(
-                    _COLUMNS, Outcome(None) if row.is_blank else next(outcomes), strict=True
-                )
-                yield {**row.stored, **{name: value for name, value in added if is_added[name]}}
+    def _added_columns(self, journal: Journal) -> list[str]:
+        failed, cut = journal.counts()
+        return list(compress(_COLUMNS, (True, self.choices, failed, cut)))
 
+    def _joined(self, journal: Journal, added: list[str]) -> Iterator[Mapping[str, object]]:
+        """Yield each row of the data with the `added` columns of its outcome."""
+        outcomes = iter(journal)
+        for row in chain(*self._files):
+            outcome = Outcome(None) if row.is_blank else next(outcomes)
+            values = dict(zip(_COLUMNS, outcome, strict=True))
+            yield {**row.stored, **{name: values[name] for name in added}}
+
+    def _write(self, output: Path, journal: Journal, allowed: int) -> None:
+        write, added = writers.WRITERS[output.suffix.lower()], self._added_columns(journal)
         with storage.staged_files(output.parent, [output.name]) as folder:
             storage.restrict(folder, allowed)
-            columns = columns + [name for name in _COLUMNS if is_added[name]]
-            WRITERS[output.suffix.lower()](folder / output.name, columns, rows)
+            rows = partial(self._joined, journal, added)
+            write(folder / output.name, [*self._columns, *added], rows)
             storage.restrict(folder, allowed)
-        return failed, cut
+
+
+class _Failures:
+    """Counts the rows that have no usable prompt, and keeps the first of each kind to quote."""
+
+    def __init__(self) -> None:
+        self.count = self._broken = 0  # a row that is not broken is merely empty
+        self._first: dict[bool, tuple[str, str]] = {}  # reason and remedy, by whether it is broken
+
+    def add(self, row: InputRow, error: SkippedRowError | DataError) -> str:
+        """Count a row. Returns its place and its problem, as text that UTF-8 can hold."""
+        problem = getattr(error, "problem", str(error)).rstrip(".")
+        reason = f"{row.where}: {problem}.".encode(errors="backslashreplace").decode()
+        remedy = "" if isinstance(error, ContextError) else error.remedy  # that one is for a chat
+        is_broken = isinstance(error, BrokenRowError | DataError)
+        self.count += 1
+        self._broken += is_broken
+        self._first.setdefault(is_broken, (reason, remedy or "Correct them."))
+        return reason
+
+    def check(self, rows: int, max_broken: float) -> None:
+        """Raise if too many of `rows` have failed. One row is too many only if it is all."""
+        is_broken = self._broken > max(1, max_broken * rows)
+        is_empty = self.count > max(1, max_broken * rows, _MOST_EMPTY * rows)
+        if is_broken or is_empty or self.count == rows:
+            reason, remedy = self._first[is_broken or self._broken == self.count]
+            if self.count < rows:
+                remedy += " With --max-broken 1 the others are answered."
+            problem = f"{self.count:,} of {rows:,} rows have no prompt that can be used. {reason}"
+            raise DataError(problem, remedy)
 
 
 def _images_of(request: Request) -> str | None:
-    """A hash of a prompt's images, if it has any. Their ids spell a hash of each file."""
+    """A hash of a prompt's images, if it has any. An image's token ids spell its file's hash."""
     return storage.digest(images_in(request.ids)) if request.images else None

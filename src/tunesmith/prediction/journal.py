@@ -4,12 +4,21 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tunesmith import storage
 from tunesmith.errors import StorageError, gist
 
 FORMAT = 1
+
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS job (format, digest);
+CREATE TABLE IF NOT EXISTS outcomes (
+    number INTEGER PRIMARY KEY, prediction, probability, error, is_cut
+);
+CREATE TABLE IF NOT EXISTS images (number INTEGER PRIMARY KEY, digest);
+"""
 
 
 class Outcome(NamedTuple):
@@ -22,23 +31,21 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    """Outcomes by the numbers of their rows, in SQLite. They may come in any order."""
+    """Each row's outcome by the row's number, in SQLite. Outcomes may be added in any order."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+        database.executescript(_SCHEMA)
 
     def __len__(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM outcomes").fetchone()[0])
 
     def __iter__(self) -> Iterator[Outcome]:
-        rows = self._database.execute("SELECT * FROM outcomes ORDER BY number")
-        return map(_outcome, rows)
+        return self._outcomes("ORDER BY number")
 
     def get(self, number: int) -> Outcome | None:
         """A row's outcome, if it has one."""
-        query = "SELECT * FROM outcomes WHERE number = ?"
-        found = self._database.execute(query, (number,)).fetchone()
-        return _outcome(found) if found else None
+        return next(self._outcomes("WHERE number = ?", number), None)
 
     def images_of(self, number: int) -> str | None:
         """The hash of the images that a row was answered with, if it had any."""
@@ -46,37 +53,53 @@ class Journal:
         found = self._database.execute(query, (number,)).fetchone()
         return found[0] if found else None
 
+    def counts(self) -> tuple[int, int]:
+        """The number of rows that have failed, and of replies that were cut."""
+        query = "SELECT count(error), sum(is_cut) FROM outcomes"
+        failed, cut = self._database.execute(query).fetchone()
+        return failed, cut
+
     def add(self, number: int, outcome: Outcome, images: str | None = None) -> None:
-        """Record a row's outcome. It is safe from a kill after the next `commit`."""
+        """Record a row's outcome. It survives a kill after the next `commit`."""
         self._database.execute("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?)", (number, *outcome))
         if images:
             self._database.execute("REPLACE INTO images VALUES (?, ?)", (number, images))
 
     def commit(self) -> None:
-        """Put all that has been added on the disk."""
+        """Write the added outcomes to the disk."""
         self._database.commit()
 
-
-def _outcome(row: tuple[Any, ...]) -> Outcome:
-    _, prediction, probability, error, is_cut = row
-    return Outcome(prediction, probability, error, bool(is_cut))
+    def _outcomes(self, clause: str, *values: int) -> Iterator[Outcome]:
+        rows = self._database.execute(f"SELECT * FROM outcomes {clause}", values)
+        for _, prediction, probability, error, is_cut in rows:
+            yield Outcome(prediction, probability, error, bool(is_cut))
 
 
 @contextmanager
 def journal_for(
     output: Path, job: str, overwrite: bool, allowed: int = storage.UNRESTRICTED
 ) -> Iterator[Journal]:
-    """The journal of the `job` that will write `output`. It is deleted if the block ends well.
+    """Open the journal beside `output`, and delete it if the block succeeds.
 
-    Its name leaves out the output's suffix, so that another file type can take the same outcomes.
-    It has at most the `allowed` permissions.
+    `job` is the hash that a resumed job must match, and `allowed` limits the file's permissions.
+    The name leaves out the output's suffix, so that another file type can take the same outcomes.
     """
     path = output.with_suffix(".unfinished.sqlite")
     try:
         with closing(sqlite3.connect(path, timeout=0)) as database:
             storage.restrict(path, allowed)
-            _claim(database, path, job, overwrite)
             journal = Journal(database)
+            if database.execute("SELECT * FROM job").fetchone() != (FORMAT, job):
+                if len(journal) and not overwrite:
+                    raise StorageError(
+                        f"{path} holds unfinished predictions, of another model, data or options.",
+                        "Run the command as it was, or start again with --overwrite.",
+                    )
+                database.execute("DELETE FROM outcomes")
+                database.execute("DELETE FROM images")
+            database.execute("DELETE FROM job")  # a write, which takes the lock
+            database.execute("INSERT INTO job VALUES (?, ?)", (FORMAT, job))
+            database.commit()
             try:
                 yield journal
             finally:
@@ -87,27 +110,3 @@ def journal_for(
             "Wait for any other `predict` that writes it, or name another file with -o.",
         ) from error
     path.unlink()
-
-
-def _claim(database: sqlite3.Connection, path: Path, job: str, overwrite: bool) -> None:
-    database.executescript(
-        """
-        PRAGMA locking_mode = EXCLUSIVE;
-        CREATE TABLE IF NOT EXISTS job (format, digest);
-        CREATE TABLE IF NOT EXISTS outcomes (
-            number INTEGER PRIMARY KEY, prediction, probability, error, is_cut
-        );
-        CREATE TABLE IF NOT EXISTS images (number INTEGER PRIMARY KEY, digest);
-        """
-    )
-    if database.execute("SELECT * FROM job").fetchone() != (FORMAT, job):
-        if len(Journal(database)) and not overwrite:
-            raise StorageError(
-                f"{path} holds unfinished predictions, of another model, data or options.",
-                "Run the command as it was, or start again with --overwrite.",
-            )
-        database.execute("DELETE FROM outcomes")
-        database.execute("DELETE FROM images")
-    database.execute("DELETE FROM job")  # a write, which takes the lock
-    database.execute("INSERT INTO job VALUES (?, ?)", (FORMAT, job))
-    database.commit()
