@@ -35,11 +35,9 @@ _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _VLLM_STACKED_EXPERTS = ("gemma4", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")
 
 
-def write_adapter(job: ExportJob, folder: Path) -> list[str]:
+def write_adapter(job: ExportJob, adapter: Adapter, folder: Path) -> list[str]:
     """Write the adapter, and compare it bit for bit. Returns the card's advice on engines."""
-    base, adapter = job.target.base, job.target.adapter
-    if adapter is None:
-        raise ExportError(f"{base.name} is a whole model, with no adapter.", "Export it --to hf.")
+    base = job.target.base
     if dtype := DTYPES.get(job.options.dtype):
         adapter = adapter.cast(dtype)
     if "check" in job.options.model_fields_set:

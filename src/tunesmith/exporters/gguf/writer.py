@@ -39,43 +39,49 @@ _TYPES = {  # of the tensors, and of the file
 }
 
 
-def write_gguf(job: ExportJob, staging: Staging) -> list[Agreement]:
-    """Write and check the files. A K-quant is made by llama.cpp from a checked float file."""
-    target, file = job.target, staging.gguf
-    skeleton = build_skeleton(target.base.config)
-    family, words = GgufConfig(target.base, skeleton), vocabulary_of(job.metadata)
-    kind, k_quant = _types(job)
-    entries = tensors.of_text_model(target, skeleton, family, _TYPES[kind][0])
-    tower = tensors.of_projector(target, skeleton, _TYPES[kind][0]) if job.projector else []
-    size = sum(entry.size for entry in entries + tower) * (3 if k_quant else 2) // 2
-    storage.require_space(file, size, "The export", FREE_SPACE)
-    values = _values(job, family, words, kind)
-    _write_file(file, family.architecture, values, family.tensors, entries)
-    weights, checks, in_llama_cpp = _GgufWeights(file, values, entries), [], None
-    if job.options.check:
-        check = llama_cpp.GgufCheck(job, file, family.values["context_length"])
-        if shutil.which(llama_cpp.SERVER):
-            in_llama_cpp = check
-            checks.append(check.in_llama_cpp(kind, words.lacks_first_space))
-        elif any(entry.rearrange for entry in entries):
-            log.warning(f"The file was not run. To check it, put {llama_cpp.SERVER} on the PATH.")
-        else:
-            checks.append(check.in_transformers(kind, weights))
-    if k_quant:
-        llama_cpp.quantize(file, k_quant)
-        if in_llama_cpp:
-            checks.append(in_llama_cpp.of_k_quant(k_quant))
-        else:
-            log.warning(f"The {k_quant} file was not run, so what quantising cost is not known.")
-    if job.projector:
-        values = _projector_values(target.base.config, job.projector)
-        _write_file(staging.projector, "clip", values, {}, tower)
-        _GgufWeights(staging.projector, values, tower)
-        if in_llama_cpp:
-            checks += in_llama_cpp.of_projector(k_quant or kind, staging.projector)
-    staging.modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
-    _explain(job, staging)
-    return checks
+class GgufWriter:
+    """Plans a model's GGUF files, and refuses what llama.cpp cannot run, before any is written."""
+
+    def __init__(self, job: ExportJob) -> None:
+        self._job, target = job, job.target
+        skeleton = build_skeleton(target.base.config)
+        self._family, self._words = GgufConfig(target.base, skeleton), vocabulary_of(job.metadata)
+        self._kind, self._k_quant = _types(job)
+        kind, _ = _TYPES[self._kind]
+        self._entries = tensors.of_text_model(target, skeleton, self._family, kind)
+        self._tower = tensors.of_projector(target, skeleton, kind) if job.projector else []
+
+    def write(self, staging: Staging) -> list[Agreement]:
+        """Write and check the files. A K-quant is made by llama.cpp from a checked float file."""
+        job, family, file, k_quant = self._job, self._family, staging.gguf, self._k_quant
+        size = sum(entry.size for entry in self._entries + self._tower)
+        storage.require_space(file, size * 3 // 2 if k_quant else size, "The export", FREE_SPACE)
+        values = _values(job, family, self._words, self._kind)
+        weights = _write_file(file, family.architecture, values, family.tensors, self._entries)
+        checks, in_llama_cpp = [], None
+        if job.options.check:
+            check = llama_cpp.GgufCheck(job, file, family.values["context_length"])
+            if shutil.which(llama_cpp.SERVER):
+                in_llama_cpp = check
+                checks.append(check.in_llama_cpp(self._kind, self._words.lacks_first_space))
+            elif any(entry.rearrange for entry in self._entries):
+                log.warning(f"The file was not run. That takes {llama_cpp.SERVER} on the PATH.")
+            else:
+                checks.append(check.in_transformers(self._kind, weights))
+        if k_quant:
+            llama_cpp.quantize(file, k_quant)
+            if in_llama_cpp:
+                checks.append(in_llama_cpp.of_k_quant(k_quant))
+            else:
+                log.warning(f"The {k_quant} file was not run, so its loss of quality is not known.")
+        if job.projector:
+            values = _projector_values(job.target.base.config, job.projector)
+            _write_file(staging.projector, "clip", values, {}, self._tower)
+            if in_llama_cpp:
+                checks += in_llama_cpp.of_projector(k_quant or self._kind, staging.projector)
+        staging.modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
+        _explain(job, staging)
+        return checks
 
 
 def _types(job: ExportJob) -> tuple[str, str | None]:
@@ -163,8 +169,8 @@ def _write_file(
     values: dict[str, Any],
     extra: dict[str, Tensor],
     entries: list[GgufTensor],
-) -> None:
-    """Write the metadata `values`, the `extra` tensors and the model's, a block at a time."""
+) -> WeightSource:
+    """Write the metadata `values`, the `extra` tensors and the model's, and read the file back."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in {GGUF_MARK: FORMAT, **values}.items():
         kind = GGUFValueType.get_type(value)
@@ -189,6 +195,7 @@ def _write_file(
                 file.write(block.data)
             task.advance()
         writer.write_padding(file, file.tell())
+    return _GgufWeights(path, values, entries)
 
 
 class _GgufWeights(WeightSource):
