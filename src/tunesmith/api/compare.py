@@ -17,7 +17,7 @@ from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import metrics, selection
 from tunesmith.evaluation.measure import EvaluatedModel, measure
-from tunesmith.exporters.origin import base_of
+from tunesmith.exporters.job import base_of
 from tunesmith.models.targets import Target
 from tunesmith.reports import pages, terminal
 from tunesmith.reports.comparison import Comparison

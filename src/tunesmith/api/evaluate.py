@@ -15,7 +15,7 @@ from tunesmith.evaluation import metrics, questions, selection
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.measure import EvaluatedModel, measure
 from tunesmith.evaluation.result import Answered, Evaluation
-from tunesmith.exporters.origin import base_of
+from tunesmith.exporters.job import base_of
 from tunesmith.reports import terminal
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.resolve import starting_model

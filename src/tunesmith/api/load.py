@@ -13,7 +13,7 @@ from tunesmith.api.chat import chat
 from tunesmith.api.evaluate import evaluate
 from tunesmith.api.export import export
 from tunesmith.api.generate import Prompt, Tools, generate
-from tunesmith.api.predict import predict
+from tunesmith.api.predict import Table, predict
 from tunesmith.config import DeviceOptions
 from tunesmith.config.keywords import (
     DeviceKeywords,
@@ -101,8 +101,22 @@ class Model:
         """Reply to a question or to a list of messages, or to each of a list of those."""
         return generate(self._saved, prompt, tools=tools, images=images, on_text=on_text, **options)
 
-    def predict(self, data: Data, output: PathLike, **options: Unpack[RowKeywords]) -> Predictions:
-        """Write the rows of `data` to the file `output`, each with its `prediction`."""
+    @overload
+    def predict(
+        self, data: Data, output: PathLike, **options: Unpack[RowKeywords]
+    ) -> Predictions: ...
+    @overload
+    def predict(
+        self, data: Table, output: None = None, **options: Unpack[RowKeywords]
+    ) -> Table: ...
+    @overload
+    def predict(
+        self, data: Data, output: None = None, **options: Unpack[RowKeywords]
+    ) -> list[dict[str, Any]]: ...
+    def predict(
+        self, data: Any, output: PathLike | None = None, **options: Unpack[RowKeywords]
+    ) -> Predictions | Table | list[dict[str, Any]]:
+        """Return `data` with a `prediction` for each row, or write that to the file `output`."""
         return predict(self._saved, data, output, **options)
 
     def chat(self, **options: Unpack[ReplyKeywords]) -> chatting.Turns:

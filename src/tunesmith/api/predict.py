@@ -1,33 +1,48 @@
 """`predict`: a reply to each row of some data."""
 
-from typing import Unpack
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from tunesmith import storage
 from tunesmith.config import PredictOptions, RowOptions
 from tunesmith.config.keywords import PredictKeywords
 from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.prediction import labels
 from tunesmith.prediction.job import Predictions, PredictJob
-from tunesmith.prediction.rows import PromptRows
 from tunesmith.reports import terminal
-from tunesmith.runs.folder import require_finished
 from tunesmith.setup.saved_model import SavedModel
 
 
-@terminal.showing()
+class _Table(Protocol):
+    """A pandas data frame, a Hugging Face dataset or an Arrow table."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+
+Table = TypeVar("Table", bound=_Table)
+
+
+@overload
 def predict(
     target: PathLike, data: Data, output: PathLike, **options: Unpack[PredictKeywords]
-) -> Predictions:
-    """Write the rows of `data` to the file `output`, each with the reply as its `prediction`.
+) -> Predictions: ...
+@overload
+def predict(
+    target: PathLike, data: Table, output: None = None, **options: Unpack[PredictKeywords]
+) -> Table: ...
+@overload
+def predict(
+    target: PathLike, data: Data, output: None = None, **options: Unpack[PredictKeywords]
+) -> list[dict[str, Any]]: ...
+@terminal.showing()
+def predict(
+    target: PathLike, data: Any, output: PathLike | None = None, **options: Unpack[PredictKeywords]
+) -> Predictions | Table | list[dict[str, Any]]:
+    """Add the model's reply to each row of `data`, in the column `prediction`.
 
-    If it is stopped, the same call goes on from there.
+    With `output`, the rows go to that file, and a stopped call goes on from where it was.
+    Without it, a data frame, a dataset or an Arrow table comes back as a new one of its type, and
+    other data as a list of dicts.
     """
     given = PredictOptions.parse(options)
-    model = SavedModel.open(target, given)
-    require_finished(model.name)
-    trained = model.prompting.with_system(given.system)
-    chosen = given.select(RowOptions).replace(system=trained.system)
-    choices = labels.choices_for(chosen, model.chat, model.run)
-    rows = PromptRows(data, chosen, trained, model.chat.processor is not None)
-    job = PredictJob(model.target, model.chat, rows, chosen, choices)
-    return job.run(lambda: model.loaded, storage.local_path(output))
+    job = PredictJob(SavedModel.open(target, given), data, given.select(RowOptions))
+    return job.collect() if output is None else job.write(storage.local_path(output))

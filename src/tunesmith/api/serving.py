@@ -13,7 +13,7 @@ from tunesmith.config import ServeOptions
 from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
-from tunesmith.exporters.origin import base_of
+from tunesmith.exporters.job import base_of
 from tunesmith.models.forward.base import rope_thresholds
 from tunesmith.models.targets import Target
 from tunesmith.reports import terminal

@@ -1,6 +1,7 @@
 """The exports for Hugging Face's libraries: a PEFT adapter, and a merged transformers model.
 
-Each is read back, as its user will read it, before it is kept.
+Each is read back, as its user will read it, before it is kept. A writer returns what the model
+card needs: the export's agreement with the trained model, and advice on which engines load it.
 """
 
 import logging
@@ -17,7 +18,7 @@ from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters import agreement, merging
 from tunesmith.exporters.agreement import Agreement, fail
-from tunesmith.exporters.destination import FREE_SPACE
+from tunesmith.exporters.destination import FREE_SPACE, Staging
 from tunesmith.exporters.job import ExportJob
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.adapters.parts import ExpertLora, TokenRows
@@ -35,9 +36,10 @@ _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _VLLM_STACKED_EXPERTS = ("gemma4", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")
 
 
-def write_adapter(job: ExportJob, adapter: Adapter, folder: Path) -> list[str]:
-    """Write the adapter, and compare it bit for bit. Returns the card's advice on engines."""
-    base = job.target.base
+def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
+    """Write the adapter. It is compared bit for bit and never run, so it has no agreement."""
+    base, adapter, folder = job.target.base, job.target.adapter, staging.folder
+    assert adapter
     if dtype := DTYPES.get(job.options.dtype):
         adapter = adapter.cast(dtype)
     if "check" in job.options.model_fields_set:
@@ -56,12 +58,12 @@ def write_adapter(job: ExportJob, adapter: Adapter, folder: Path) -> list[str]:
         if not (name in written and written[name].equal(tensor)):
             fail(f"{name} differs from the trained one")
     _check_tokenizer(job, folder)
-    return list(_adapter_advice(adapter, base))
+    return [], list(_adapter_advice(adapter, base))
 
 
-def write_model(job: ExportJob, folder: Path) -> tuple[list[Agreement], list[str]]:
-    """Write the model, with any adapter merged in. Returns its checks, and advice on engines."""
-    target = job.target
+def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
+    """Write the model, with any adapter merged in."""
+    target, folder = job.target, staging.folder
     merges = merging.plan_merge(target, build_skeleton(target.base.config))
     dtype = DTYPES.get(job.options.dtype) or merging.dtype_that_keeps_the_tune(merges)
     size = sum(merge.stored.size(dtype) for merge in merges)

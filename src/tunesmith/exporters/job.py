@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +14,12 @@ from tunesmith.data.formats.content import Message
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ModelError
 from tunesmith.exporters.metadata import Metadata
+from tunesmith.inference.generate import prompt_ids
+from tunesmith.inference.prompts import conversation
 from tunesmith.models.targets import Target, find_base
 from tunesmith.ops.sequence import TokenSequence
-from tunesmith.runs.folder import RunFolder, Summary
+from tunesmith.runs.folder import RunFolder, find_weights, require_finished
+from tunesmith.setup.saved_model import SavedModel
 from tunesmith.vision.processor import Processor, has_files
 
 log = logging.getLogger(__name__)
@@ -44,27 +46,34 @@ class Origin(NamedTuple):
     licence: str | None
 
 
-@dataclass(frozen=True)
 class ExportJob:
-    """What to export, and where to."""
+    """What to export, and where to. `output` is a path or a URL."""
 
-    target: Target
-    metadata: Metadata
-    run: RunFolder | None
-    is_checkpoint: bool  # of `run`, and not its result
-    output: str  # a path or a URL
-    options: ExportOptions
+    def __init__(self, model: SavedModel, output: str, options: ExportOptions) -> None:
+        require_finished(model.name)
+        self.target, self.run, self.settings = model.target, model.run, model.settings
+        self.output, self.options = output, options
+        self.kind = options.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
+        path = Path(output) if "://" in output else storage.local_path(output).resolve()
+        self.name = re.sub(r"(?i)\.gguf$", "", path.name)
 
-    @property
-    def kind(self) -> str:
-        return self.options.to or ("gguf" if self.output.lower().endswith(".gguf") else "hf")
+        trained = model.prompting.with_system(options.system)
+        trained.remark_on_system(model.name)
+        if options.system:  # which the template may refuse
+            prompt_ids(model.chat, conversation("?", trained), None)
+        chats = bool(options.system) or not model.chat.is_plain
+        self.metadata = Metadata(model.target.base, model.chat, chats, trained)
 
-    @property
-    def name(self) -> str:
-        path = (
-            Path(self.output) if "://" in self.output else storage.local_path(self.output).resolve()
-        )
-        return re.sub(r"(?i)\.gguf$", "", path.name)
+        run, weights = model.run, Path(find_weights(model.name)).expanduser().resolve()
+        summary = run.read_summary() if run else None
+        self.is_checkpoint = run is not None and not run.is_named(str(weights.parent))
+        self.summary = None if self.is_checkpoint else summary  # it describes only the result
+        record = _read_record(Path((self.target.adapter or self.target.base).name))
+        self.verdict: str | None = record.get("verdict")  # an export remembers its run's
+        if summary and summary.verdict:
+            self.verdict = summary.verdict.status
+        self.tokens = TokenStore(run.train_tokens) if run and run.train_tokens.exists() else None
+        self.has_images = bool(self.tokens and len(self.tokens.pictures))
 
     @cached_property
     def origin(self) -> Origin | None:
@@ -82,29 +91,6 @@ class ExportJob:
             if (front := _FRONT_MATTER.match(card)) and (licence := _LICENCE.search(front[1])):
                 return Origin(name, revision, licence[1])
         return Origin(name, revision, None)
-
-    @cached_property
-    def verdict(self) -> str | None:
-        """The status that the model's run was given. An export of the run remembers it."""
-        if self.run and (summary := self.run.read_summary()) and summary.verdict:
-            return summary.verdict.status
-        return _read_record(Path((self.target.adapter or self.target.base).name)).get("verdict")
-
-    @cached_property
-    def summary(self) -> Summary | None:
-        """The run's figures, which do not describe a checkpoint."""
-        return self.run.read_summary() if self.run and not self.is_checkpoint else None
-
-    @cached_property
-    def tokens(self) -> TokenStore | None:
-        """The run's training data, if the run still has it."""
-        path = self.run.train_tokens if self.run else None
-        return TokenStore(path) if path and path.exists() else None
-
-    @property
-    def has_images(self) -> bool:
-        """Whether the model was trained on images."""
-        return bool(self.tokens and len(self.tokens.pictures))
 
     @cached_property
     def examples(self) -> list[TokenSequence]:

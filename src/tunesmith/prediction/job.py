@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress, islice
 from pathlib import Path
@@ -16,21 +16,20 @@ from rich.text import Text
 
 from tunesmith import progress, storage
 from tunesmith.config import DataOptions, RowOptions
-from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
-from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Data, require_sources
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
-from tunesmith.inference.engine import Engine
 from tunesmith.inference.generate import ContextError, Request
 from tunesmith.memory.workload import MOST_ROWS
-from tunesmith.models.targets import Target
 from tunesmith.ops.sequence import images_in
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
+from tunesmith.prediction.labels import choices_for
 from tunesmith.prediction.rows import InputFile, InputRow
+from tunesmith.runs.folder import require_finished
+from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -59,29 +58,23 @@ class Predictions:
         return Text(f"Wrote {self.output}: {self.rows:,} rows{failed}.")
 
 
-@dataclass(slots=True)
 class PredictJob:
-    """One call of `predict`. Every refusal comes before `engine` is called to load the model."""
+    """One call of `predict`. Every refusal comes before the model's weights are loaded."""
 
-    data: Data
-    options: RowOptions
-    target: Target
-    chat: ChatFormat
-    trained: Prompting
-    choices: Choices | None
-    engine: Callable[[], Engine]
-    _files: list[InputFile] = field(init=False)
-    _columns: dict[str, None] = field(default_factory=dict)  # of the data, in order
-    _count: int = 0  # of the rows that are not blank
-    _blank: int = 0
-    _has_remarked: bool = False
-
-    def __post_init__(self) -> None:
-        reading = DataOptions.parse(self.options.model_dump(include=_READING))
+    def __init__(self, model: SavedModel, data: Data, options: RowOptions) -> None:
+        require_finished(model.name)
+        self._model, self._chat, self._data = model, model.chat, data
+        self._trained = model.prompting.with_system(options.system)
+        self._options = options = options.replace(system=self._trained.system)
+        self._choices = choices_for(options, model.chat, model.run)
+        reading = DataOptions.parse({name: options[name] for name in _READING})
         self._files = [
-            InputFile(source, reading, self.trained, self.chat, self.options.as_is)
-            for source in require_sources(self.data, reading)
+            InputFile(source, reading, self._trained, model.chat, options.as_is)
+            for source in require_sources(data, reading)
         ]
+        self._columns: dict[str, None] = {}  # of the data, in order
+        self._count = self._blank = 0  # the rows to answer, and the blank ones
+        self._has_remarked = False
 
     def collect(self) -> Any:
         """The data with its predictions, in memory."""
@@ -89,7 +82,7 @@ class PredictJob:
             journal = Journal(database)
             self._answer(journal)
             added = self._added_columns(journal)
-            return writers.in_memory(self.data, added, list(self._joined(journal, added)))
+            return writers.in_memory(self._data, added, list(self._joined(journal, added)))
 
     def write(self, output: Path) -> Predictions:
         """Write the rows with their predictions. A stopped job goes on from its journal."""
@@ -100,7 +93,7 @@ class PredictJob:
             with self._checked(write) as digest:
                 output.parent.mkdir(parents=True, exist_ok=True)
                 allowed = permissions_for([file.source for file in self._files], output)
-                with journal_for(output, digest, self.options.overwrite, allowed) as journal:
+                with journal_for(output, digest, self._options.overwrite, allowed) as journal:
                     try:
                         resumed = self._answer(journal)
                     except KeyboardInterrupt:
@@ -119,7 +112,7 @@ class PredictJob:
         if output.is_dir() or (output.exists() and any(map(output.samefile, inputs))):
             what = "a folder" if output.is_dir() else "the data itself"
             raise StorageError(f"{output} is {what}.", "Name another file with -o.")
-        if output.exists() and not self.options.overwrite:
+        if output.exists() and not self._options.overwrite:
             raise StorageError(f"{output} already exists.", "Name another, or add --overwrite.")
 
     @contextmanager
@@ -133,11 +126,11 @@ class PredictJob:
                 self._check_rows()
                 if write in writers.MAY_REFUSE:
                     write(Path(scratch, "trial"), list(self._columns), self._stored)
-            if self.trained.columns:
-                data += self.trained.tools
+            if self._trained.columns:
+                data += self._trained.tools
                 data += [file.left_out for file in self._files if file.left_out]
-            options = self.options.model_dump(exclude=_MAY_CHANGE_ON_RESUME)
-            yield storage.digest(self.target.identity, self.chat.source, data, options)
+            options = self._options.flat(exclude=_MAY_CHANGE_ON_RESUME)
+            yield storage.digest(self._model.target.identity, self._chat.source, data, options)
 
     def _check_rows(self) -> None:
         """Count the rows and list their columns. Raises if too many have no usable prompt."""
@@ -149,14 +142,14 @@ class PredictJob:
                 continue
             try:
                 # Images are downloaded only once, when their row is answered.
-                if not (self.options.fetch_images and row.file.prompt_of(row).chat.images):
+                if not (self._options.fetch_images and row.file.prompt_of(row).chat.images):
                     self._request(self._count, row)
             except (SkippedRowError, DataError) as error:
                 failures.add(row, error)
             self._count += 1
         if not self._count:
             raise DataError(f"{name} has no rows.", "Give data with at least one row.")
-        failures.check(self._count, self.options.max_broken)
+        failures.check(self._count, self._options.max_broken)
         if taken := [column for column in _COLUMNS if column in self._columns]:
             problem = f"{name} has a column {taken[0]} already."
             raise DataError(problem, "Rename it, or name the original data.")
@@ -165,7 +158,7 @@ class PredictJob:
         """Record each row's outcome. Returns the number of rows that an earlier call had done."""
         if resumed := len(journal):
             log.info(f"Going on after {resumed:,} of {self._count:,} rows.")
-        at_once = _ROWS_WITH_IMAGES if self.chat.processor else _ROWS_AT_ONCE
+        at_once = _ROWS_WITH_IMAGES if self._chat.processor else _ROWS_AT_ONCE
         with progress.task("Predicting", self._count, resumed, MOST_ROWS["cpu"]) as task:
 
             def record(number: int, outcome: Outcome, images: str | None = None) -> None:
@@ -180,7 +173,7 @@ class PredictJob:
             while batch := list(islice(left, at_once)):
                 numbers, asked = zip(*batch, strict=True)
                 replies = batched.as_finished(
-                    self.engine(), self.chat.tokenizer, asked, journal.commit
+                    self._model.loaded, self._chat.tokenizer, asked, journal.commit
                 )
                 for index, reply in replies:
                     outcome = Outcome(reply.text, reply.probability, is_cut=not reply.stopped)
@@ -205,7 +198,7 @@ class PredictJob:
         for number, row in enumerate(row for row in chain(*self._files) if not row.is_blank):
             before = journal.get(number)
             is_done = before is not None and before.error is None
-            if is_done and not self.chat.processor:
+            if is_done and not self._chat.processor:
                 continue
             try:
                 request = self._request(number, row)
@@ -217,28 +210,28 @@ class PredictJob:
                 continue
             if not (is_done and journal.images_of(number) == _images_of(request)):
                 yield number, request
-        failures.check(self._count, self.options.max_broken)  # an image may have gone meanwhile
+        failures.check(self._count, self._options.max_broken)  # an image may have gone meanwhile
 
     def _request(self, number: int, row: InputRow) -> Request:
-        prompt, options = row.file.prompt_of(row), prompts.for_row(self.options, number)
+        prompt, options = row.file.prompt_of(row), prompts.for_row(self._options, number)
         if prompt.chat.messages[0].role != "system" and not self._has_remarked:
             self._has_remarked = True
-            self.trained.remark_on_system("this model")
+            self._trained.remark_on_system("this model")
         folder = row.file.source.folder
-        turns = prompts.with_pictures(prompt.chat, self.chat, folder, options.fetch_images)
-        is_text = prompt.is_text and prompts.continues_text(self.chat, options)
-        asked = turns.messages[-1].content if is_text and not self.choices else turns
-        if self.choices:
-            options = options.replace(max_new_tokens=self.choices.longest)
-        request = Request.of(self.chat, asked, options, self.target.base.context)
-        return replace(request, choices=self.choices)
+        turns = prompts.with_pictures(prompt.chat, self._chat, folder, options.fetch_images)
+        is_text = prompt.is_text and prompts.continues_text(self._chat, options)
+        asked = turns.messages[-1].content if is_text and not self._choices else turns
+        if self._choices:
+            options = options.replace(max_new_tokens=self._choices.longest)
+        request = Request.of(self._chat, asked, options, self._model.target.base.context)
+        return replace(request, choices=self._choices)
 
     def _stored(self) -> Iterator[Mapping[str, object]]:
         return (row.stored for row in chain(*self._files))
 
     def _added_columns(self, journal: Journal) -> list[str]:
         failed, cut = journal.counts()
-        return list(compress(_COLUMNS, (True, self.choices, failed, cut)))
+        return list(compress(_COLUMNS, (True, self._choices, failed, cut)))
 
     def _joined(self, journal: Journal, added: list[str]) -> Iterator[Mapping[str, object]]:
         """Yield each row of the data with the `added` columns of its outcome."""

@@ -26,13 +26,13 @@ def choices_for(options: RowOptions, chat: ChatFormat, run: RunFolder | None) ->
     if options.labels:
         return Choices.of({label: _tokens_of(label, chat) for label in options.labels})
     if not (known := _known_labels(run, chat)):
-        problem = "The answers in this run's data are no labels" if run else "This is no run"
-        raise ConfigError(f"{problem}, so none are known.", "Name them with --labels A B C.")
+        problem = "This run's answers are not labels" if run else "The model is not a run"
+        raise ConfigError(f"{problem}, so no labels are known.", "Name them with --labels A B C.")
     return Choices.of(known)
 
 
 def _known_labels(run: RunFolder | None, chat: ChatFormat) -> dict[str, list[int]]:
-    """A run's labels, and those of the runs that it trains further, unless its task is another."""
+    """A run's labels, with those of the runs that it continues if they share any label."""
     known: dict[str, list[int]] = {}
     seen = set()
     while run and run.path not in seen:
@@ -46,13 +46,14 @@ def _known_labels(run: RunFolder | None, chat: ChatFormat) -> dict[str, list[int
 
 
 def _labels_in(run: RunFolder, chat: ChatFormat) -> dict[str, list[int]]:
-    if not (run.train_tokens.exists() and task.has_labels(tokens := TokenStore(run.train_tokens))):
+    tokens = TokenStore(run.train_tokens) if run.train_tokens.exists() else None
+    if tokens is None or not task.has_labels(tokens):
         return {}
-    examples = one_of_each_class(tokens)
-    return {
-        one.answer.strip(): tokens[one.number][0].ids[len(one.ids) :][: one.answer_tokens].tolist()
-        for one in References(chat).sample(examples, len(examples))
-    }
+    examples, labels = one_of_each_class(tokens), {}
+    for one in References(chat).sample(examples, len(examples)):
+        after_prompt = tokens[one.number][0].ids[len(one.ids) :]
+        labels[one.answer.strip()] = after_prompt[: one.answer_tokens].tolist()
+    return labels
 
 
 def _tokens_of(label: str, chat: ChatFormat) -> list[int]:

@@ -14,8 +14,7 @@ from tunesmith.data.formats import layouts, media, metadata, prompts
 from tunesmith.data.formats.content import BrokenRowError, Code, Prompt, SkippedRowError
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.formats.rows import RowFormats
-from tunesmith.data.prompt_columns import COULD_ENTER, TEXTS, Selection, is_a_chat
-from tunesmith.data.prompting import Prompting
+from tunesmith.data.prompting import COULD_ENTER, TEXTS, ColumnSelection, Prompting, is_a_chat
 from tunesmith.data.readers.json_files import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
 from tunesmith.data.readers.tables import BLANK
@@ -57,7 +56,7 @@ class InputFile:
         self.left_out: list[str] = []  # columns that could enter a prompt, but did not in training
         self._trained, self._has_vision = trained, bool(chat.processor)
         self._reading, self._named = reading, reading.prompt_column
-        self._selection = Selection(None, self._named)
+        self._selection = ColumnSelection(None, self._named)
         self._reader = cache(self._new_reader)
         self._formats = self._reader(self._named or trained.reading.get("prompt_column"))[1]
         self._hints = replace(
@@ -98,7 +97,7 @@ class InputFile:
                 fields = {key_of(name): value for name, value in row.columns.items()}
                 images.update(media.image_keys(fields))
             if len(names) + len(images) > known:
-                self._selection = Selection(frozenset())
+                self._selection = ColumnSelection(frozenset())
                 with suppress(DataError):  # a later row may bring the run's columns
                     self._selection = self._select(names, images)
             yield row
@@ -122,18 +121,18 @@ class InputFile:
         chat = self._trained.completed(prompt.chat.messages, prompt.chat.tools or None)
         return replace(prompt, chat=chat)
 
-    def _select(self, names: Iterable[str], images: set[str]) -> Selection:
+    def _select(self, names: Iterable[str], images: set[str]) -> ColumnSelection:
         """The run's columns, plus the columns of images. An image needs no question."""
         if not (columns := self._trained.columns):
-            return Selection(None, self._named)
+            return ColumnSelection(None, self._named)
         others = {*map(key_of, names)} - images - {*layouts.LABELS, *columns.answers}
         if images and not self._named and all(map(metadata.is_id, others)):
-            return Selection(frozenset(images))
+            return ColumnSelection(frozenset(images))
         selection = columns.select(names, self.source.name, self._named)
         return replace(selection, keys=selection.keys and selection.keys | images)
 
     def _new_reader(self, prompt_column: str | None) -> tuple[DataOptions, RowFormats]:
-        reading = self._reading.model_copy(update={"prompt_column": prompt_column})
+        reading = self._reading.replace(prompt_column=prompt_column)
         return reading, RowFormats(reading, self._has_vision)
 
     def _is_header(self, names: Iterable[str]) -> bool:

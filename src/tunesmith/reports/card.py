@@ -25,10 +25,6 @@ _VERDICTS = {
     "learned": "It does better than the model that it began from.",
     "unproven": "It was not shown to do better than the model that it began from.",
 }
-_GGUF_ENGINES = (
-    "llama.cpp and Ollama load it, as shown below. The file is the language model alone, with no "
-    "encoder and no layers for multi-token prediction."
-)
 _MODEL_USAGE = """\
 import transformers
 
@@ -64,7 +60,6 @@ def write_card(
     job: ExportJob, staging: Staging, checks: Sequence[Agreement], engines: Sequence[str]
 ) -> None:
     """Write the card, with the results of the export's `checks` and the advice on `engines`."""
-    settings = job.run.read_settings() if job.run else None
     name = job.output.removeprefix("hf://") if job.output.startswith("hf://") else job.name
     task = "image-text-to-text" if job.has_images else "text-generation"
     front = {"library_name": _LIBRARIES[job.kind], "tags": ["tunesmith"], "pipeline_tag": task}
@@ -78,14 +73,14 @@ def write_card(
         _plain(_base(job)),
     ]
     sections = {
-        "Training": list(_training(job, settings)) if settings else [],
-        "Results": [*_results(job, settings), *map(str, checks)],
-        "Engines": [_GGUF_ENGINES] if job.kind == "gguf" else engines,
+        "Training": list(_training(job, job.settings)) if job.settings else [],
+        "Results": [*_results(job), *map(str, checks)],
+        "Engines": engines,
     }
     for title, lines in sections.items():
         if lines:
             parts += [f"## {title}", "\n".join(f"- {_plain(line)}" for line in lines)]
-    code = _commands(job, staging) if job.kind == "gguf" else _python(job, settings, name, task)
+    code = _commands(job, staging) if job.kind == "gguf" else _python(job, name, task)
     parts += ["## Running it", textwrap.indent(code, "    ")]
     staging.card.write_bytes(("\n\n".join(parts) + "\n").encode())
 
@@ -127,15 +122,15 @@ def _training(job: ExportJob, settings: Settings) -> Iterator[str]:
         yield f"Data: {rows}, with {total.tokens:,} tokens{trained}."
 
 
-def _results(job: ExportJob, settings: Settings | None) -> Iterator[str]:
+def _results(job: ExportJob) -> Iterator[str]:
     """The verdict and the figures, but no figure that is named after the user's data or code."""
     if job.is_checkpoint:
         of_the_run = f" The verdict on its run is: {job.verdict}." if job.verdict else ""
         yield f"This is a checkpoint, which was not judged.{of_the_run}"
     elif job.verdict:
         yield f"Verdict: {job.verdict}. {_VERDICTS.get(job.verdict, 'The training failed.')}"
-    if settings and (summary := job.summary):
-        evaluation = settings.evaluation
+    if job.settings and (summary := job.summary):
+        evaluation = job.settings.evaluation
         has_own_tasks = evaluation.task_folder or any("=" in one for one in evaluation.tasks or ())
         private = ("eval_loss/", "tasks/") if has_own_tasks else ("eval_loss/",)
         metrics = {k: v for k, v in summary.metrics.items() if k in {*TITLES, "reward"}}
@@ -157,12 +152,12 @@ def _commands(job: ExportJob, staging: Staging) -> str:
     )
 
 
-def _python(job: ExportJob, settings: Settings | None, name: str, task: str) -> str:
+def _python(job: ExportJob, name: str, task: str) -> str:
     prompt = '[{"role": "user", "content": "Hello"}]' if job.metadata.chats else '"Once"'
     reader = "tokenizer=tokenizer"
     if job.has_images:
         prompt, reader = f"text={_ABOUT_AN_IMAGE}", "processor=folder"
-    rounding = _IN_NF4 if settings and settings.model.quantize == "nf4" else ""
+    rounding = _IN_NF4 if job.settings and job.settings.model.quantize == "nf4" else ""
     code = _ADAPTER_USAGE if job.kind == "adapter" else _MODEL_USAGE
     return code.format(name=repr(name), task=task, prompt=prompt, reader=reader, rounding=rounding)
 

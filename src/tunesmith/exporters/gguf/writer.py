@@ -31,6 +31,10 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
+_ENGINES = (
+    "llama.cpp and Ollama load it, as shown below. The file is the language model alone, with no "
+    "encoder and no layers for multi-token prediction."
+)
 _TYPES = {  # of the tensors, and of the file
     "fp32": (Kind.F32, LlamaFileType.ALL_F32),
     "fp16": (Kind.F16, LlamaFileType.MOSTLY_F16),
@@ -43,7 +47,7 @@ class GgufWriter:
     """Plans a model's GGUF files, and refuses what llama.cpp cannot run, before any is written."""
 
     def __init__(self, job: ExportJob) -> None:
-        self._job, target = job, job.target
+        target = job.target
         skeleton = build_skeleton(target.base.config)
         self._family, self._words = GgufConfig(target.base, skeleton), vocabulary_of(job.metadata)
         self._kind, self._k_quant = _types(job)
@@ -51,9 +55,9 @@ class GgufWriter:
         self._entries = tensors.of_text_model(target, skeleton, self._family, kind)
         self._tower = tensors.of_projector(target, skeleton, kind) if job.projector else []
 
-    def write(self, staging: Staging) -> list[Agreement]:
+    def write(self, job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
         """Write and check the files. A K-quant is made by llama.cpp from a checked float file."""
-        job, family, file, k_quant = self._job, self._family, staging.gguf, self._k_quant
+        family, file, k_quant = self._family, staging.gguf, self._k_quant
         size = sum(entry.size for entry in self._entries + self._tower)
         storage.require_space(file, size * 3 // 2 if k_quant else size, "The export", FREE_SPACE)
         values = _values(job, family, self._words, self._kind)
@@ -81,7 +85,7 @@ class GgufWriter:
                 checks += in_llama_cpp.of_projector(k_quant or self._kind, staging.projector)
         staging.modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
         _explain(job, staging)
-        return checks
+        return checks, [_ENGINES]
 
 
 def _types(job: ExportJob) -> tuple[str, str | None]:
