@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunesmith.backends import memory
+from tunesmith.backends import HOST, memory
 from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ExportError
@@ -83,7 +83,7 @@ def predictions(
     A single prompt may have images, if the model needs nothing but their embeddings.
     """
     memory.keep_freed_pages(False)
-    placement = target.place(Compute(memory.CPU, "fp32"), weights)
+    placement = target.place(Compute(HOST.device, "fp32"), weights)
     depth = len(decoder_layers(placement.model))
     placement.apply(MemoryOptions(narrow_weights=True, stream_layers=depth), 1)
     longest = [torch.tensor(group[-1]) for group in contexts]
@@ -97,7 +97,7 @@ def predictions(
             ids = images.ids[None]
         logits: Tensor = placement.model(input_ids=ids, use_cache=False).logits
     del placement  # in a reference cycle, which `release` collects
-    memory.release(memory.CPU)
+    HOST.release()
     rows = [logits[n, len(context) - 1] for n, group in enumerate(contexts) for context in group]
     return torch.stack(rows).float().log_softmax(-1)
 

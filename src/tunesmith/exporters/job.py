@@ -95,7 +95,8 @@ class ExportJob:
     @cached_property
     def examples(self) -> list[TokenSequence]:
         """The run's first examples, shortest first."""
-        tokens = self.tokens or []
+        if (tokens := self.tokens) is None:
+            return []
         return sorted((tokens[n][0] for n in range(min(len(tokens), _EXAMPLES))), key=len)
 
     @property

@@ -18,7 +18,7 @@ from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.stored import StoredTensor
 from tunesmith.models.weights.writing import write_tensors
-from tunesmith.ops.nf4 import Nf4
+from tunesmith.ops.quantized import Nf4
 
 log = logging.getLogger(__name__)
 

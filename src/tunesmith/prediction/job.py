@@ -15,6 +15,7 @@ from typing import Any
 from rich.text import Text
 
 from tunesmith import progress, storage
+from tunesmith.backends import HOST
 from tunesmith.config import DataOptions, RowOptions
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
 from tunesmith.data.sources.find import Data, require_sources
@@ -22,7 +23,6 @@ from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
 from tunesmith.inference.generate import ContextError, Request
-from tunesmith.memory.workload import MOST_ROWS
 from tunesmith.ops.sequence import images_in
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
@@ -159,7 +159,7 @@ class PredictJob:
         if resumed := len(journal):
             log.info(f"Going on after {resumed:,} of {self._count:,} rows.")
         at_once = _ROWS_WITH_IMAGES if self._chat.processor else _ROWS_AT_ONCE
-        with progress.task("Predicting", self._count, resumed, MOST_ROWS["cpu"]) as task:
+        with progress.task("Predicting", self._count, resumed, HOST.most_rows) as task:
 
             def record(number: int, outcome: Outcome, images: str | None = None) -> None:
                 nonlocal resumed

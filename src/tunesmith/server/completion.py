@@ -89,7 +89,7 @@ class Body(BaseModel):
 
     def _request(self, model: ServedModel, prompt: str | Conversation) -> Request:
         """A reply is greedy and goes on until the model stops, unless the body says otherwise."""
-        options = ReplyOptions(  # type: ignore[call-arg]
+        options = ReplyOptions(
             max_new_tokens=self.max_completion_tokens or self.max_tokens or model.max_length,
             temperature=0 if self.top_p == 0 else self.temperature or 0,
             top_p=self.top_p or 1,

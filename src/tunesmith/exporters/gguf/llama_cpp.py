@@ -138,7 +138,7 @@ class _Client(requests.Session):
             return self.get(f"{self._url}/health", timeout=10).ok
         return False
 
-    def call(self, path: str, **body: object) -> Any:
+    def call(self, path: str, **body: Any) -> Any:
         method, url = "POST" if body else "GET", f"{self._url}/{path}"
         try:
             response = self.request(method, url, json=body or None, timeout=_SECONDS)
