@@ -5,12 +5,10 @@ import json
 import mmap
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,38 +19,37 @@ from tunesmith.data.tally import FileReport, Skipped
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
 from tunesmith.objectives import traits
-from tunesmith.objectives.traits import Traits
 from tunesmith.ops.sequence import Role, TokenSequence
 from tunesmith.vision import pictures
-from tunesmith.vision.pictures import Picture, StoredPictures
 
 FORMAT = 2  # adds images. A store with none is written as 1, which earlier versions read.
 INDEX, TOKENIZER = "store.json", "tokenizer"
-EXTRAS = "extras"  # a line of JSON for each example, in a store for GRPO or distillation
-CODE = "code"  # the shape of a source file
+CODE = "code"  # the name of a source file's format
 
-# One record for each example. Copies of an example share a `content`, and of a row a `group`.
 _EXAMPLE = np.dtype(
     [
         ("end", "<i8"),  # sequences up to and including its own
         ("tokens", "<i8"),
-        ("content", "<u8"),
-        ("group", "<u8"),
+        ("content", "<u8"),  # a hash, which copies of an example share
+        ("group", "<u8"),  # a hash, which all examples of a row and of its copies share
         ("file", "<i8"),
         ("row", "<i8"),
-        ("role", "u1"),  # of all its sequences, but that a chosen one's next is rejected
+        ("role", "u1"),  # of all its sequences, except that a chosen one's next is rejected
     ]
 )
-_ARRAYS: dict[str, np.dtype[Any]] = {
-    "ids": np.dtype("<i4"),
-    "trained": np.dtype("?"),
-    "sequences": np.dtype("<i8"),  # tokens up to and including its own
+# Each array is the file NAME.bin. The last three are left out if they are empty.
+_ARRAYS: dict[str, Any] = {
+    "ids": "<i4",
+    "trained": "?",
+    "sequences": "<i8",  # tokens up to and including its own
     "examples": _EXAMPLE,
-    EXTRAS: np.dtype("u1"),
+    "extras": "u1",  # a line of JSON for each example, for objectives that need more than tokens
+    "pictures": "u1",  # each image's record once
+    "picture_index": pictures.INDEX,
 }
-_PICTURES = ("pictures", "picture_index")  # each image's file once, and where in that array it is
-_FILES = (*_ARRAYS, *_PICTURES)
+FILES = {INDEX, TOKENIZER, *(f"{name}.bin" for name in _ARRAYS)}
 _SCANNED = 2**16  # entries that are resident at once while an array is gone through
+_BLOCK_EXAMPLES = 2**10
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +62,14 @@ class Recipe:
     options: dict[str, Any]
 
 
-class Row(NamedTuple):
+class StoredRow(NamedTuple):
     """The examples from one row of one file."""
 
     examples: list[Example]
     file: int
     row: int
-    group: int | None = None  # given when a row comes in several blocks
     extras: Sequence[Json] = ()  # one for each example, or none
+    group: int | None = None  # given when a row comes in several blocks
 
 
 class Block(NamedTuple):
@@ -86,7 +83,7 @@ class Block(NamedTuple):
 
 
 class TokenStore:
-    """A folder of tokenized examples. Its arrays are verified once, when they are first used."""
+    """A folder of tokenised examples. Its arrays are verified once, when they are first used."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -96,69 +93,39 @@ class TokenStore:
             self.recipe = Recipe(**index["recipe"])
             self._checksums: dict[str, int] = index.get("checksums", {})  # none in early stores
             self._maps = {name: _map(folder, name, size) for name, size in index["sizes"].items()}
-            arrays = (np.frombuffer(self._maps.get(n) or b"", _ARRAYS[n]) for n in _ARRAYS)
-            self._unverified = Block(*arrays)
-            listed = np.frombuffer(self._maps.get(_PICTURES[1]) or b"", pictures.INDEX)
-            self.pictures = StoredPictures(folder / f"{_PICTURES[0]}.bin", listed)
+            self.pictures = pictures.StoredPictures(
+                folder / "pictures.bin", self._array("picture_index")
+            )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise _damaged(folder, error) from None
-        self._is_verified = False
+        self.objective = str(self.recipe.options.get("objective", traits.SFT.name))
+        self.shapes = {shape for report in self.files for shape in report.shapes}  # row formats
+        self.is_code = self.shapes == {CODE}
+        self.has_chats = any(report.chats for report in self.files)
 
-    def verify(self) -> None:
-        """Raise DataError unless each array has the checksum that it was written with."""
-        if not self._is_verified:
-            for name, checksum in self._checksums.items():
-                if storage.checksum(self.folder / f"{name}.bin") != checksum:
-                    raise _damaged(self.folder, f"{name}.bin has changed since it was written")
-            self._is_verified = True
+    def __len__(self) -> int:
+        return len(self._array("examples"))
+
+    def __getitem__(self, number: int) -> Example:
+        ids, trained, ends, examples, _ = self._arrays
+        first, role = examples["end"][number - 1] if number else 0, Role(examples["role"][number])
+        sequences = []
+        for place in range(first, examples["end"][number]):
+            span = slice(ends[place - 1] if place else 0, ends[place])
+            sequences.append(TokenSequence(ids[span].copy(), trained[span].copy(), role, number))
+            role = Role.REJECTED if role is Role.CHOSEN else role
+        self._release()
+        return tuple(sequences)
+
+    @property
+    def traits(self) -> traits.Traits:
+        """The objective that the rows were read for."""
+        return traits.named(self.objective)
 
     @property
     def examples(self) -> NDArray[np.void]:
         """One record for each example, with the fields of `_EXAMPLE`."""
         return self._arrays.examples
-
-    def __len__(self) -> int:
-        return len(self._unverified.examples)
-
-    def __getitem__(self, number: int) -> Example:
-        first = self.examples["end"][number - 1] if number else 0
-        end, role = self.examples["end"][number], Role(self.examples["role"][number])
-        later = Role.REJECTED if role is Role.CHOSEN else role
-        example = tuple(
-            self._sequence(place, later if place > first else role, number)
-            for place in range(first, end)
-        )
-        self._release()
-        return example
-
-    def extras(self, number: int) -> Json:
-        """What an example's objective needs of its row beside the tokens, such as its columns."""
-        line = self._extras(number, number + 1).tobytes()
-        return dict(json.loads(line)) if line else {}
-
-    def origin(self, number: int) -> str:
-        """The file and the row that an example came from, for a message."""
-        return (
-            f"{self.files[self.examples['file'][number]].name}, row {self.examples['row'][number]}"
-        )
-
-    @property
-    def objective(self) -> str:
-        """The objective that its rows were read for."""
-        return str(self.recipe.options.get("objective", traits.SFT.name))
-
-    @property
-    def traits(self) -> Traits:
-        """What that objective needs of its rows."""
-        return traits.named(self.objective)
-
-    def column(self, name: str) -> NDArray[Any]:
-        """Return one field of every example's record."""
-        values = np.empty(len(self), _EXAMPLE[name])
-        for start in range(0, len(self), _SCANNED):
-            values[start : start + _SCANNED] = self.examples[name][start : start + _SCANNED]
-            self._release()
-        return values
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -172,48 +139,65 @@ class TokenStore:
     def skipped(self) -> list[Skipped]:
         return [Skipped(f.name, row, reason) for f in self.files for row, reason in f.skipped]
 
-    @property
-    def shapes(self) -> set[str]:
-        return {shape for report in self.files for shape in report.shapes}
+    def column(self, name: str) -> NDArray[Any]:
+        """Return one field of every example's record."""
+        values = np.empty(len(self), _EXAMPLE[name])
+        for start in range(0, len(self), _SCANNED):
+            values[start : start + _SCANNED] = self.examples[name][start : start + _SCANNED]
+            self._release()
+        return values
 
-    @property
-    def is_code(self) -> bool:
-        return self.shapes == {CODE}
+    def extras(self, number: int) -> Json:
+        """What an example's objective needs of its row beside the tokens, such as its columns."""
+        return dict(json.loads(self._extras(number, number + 1).tobytes() or "{}"))
 
-    @property
-    def has_chats(self) -> bool:
-        return any(report.chats for report in self.files)
+    def for_teacher(self, example: Example) -> Example:
+        """An example with the teacher's own prompts, if any. The trained tokens stay the same."""
+        seen, prefixes = [], self.extras(example[0].example).get("teacher_prefixes", ())
+        for own, prefix in zip(example, prefixes, strict=False):
+            ids = np.concatenate([np.array(prefix, np.int32), own.ids[own.prompt_length :]])
+            mask = np.concatenate([np.zeros(len(prefix), bool), own.trained[own.prompt_length :]])
+            seen.append(replace(own, ids=ids, trained=mask))
+        return tuple(seen) or example
+
+    def origin(self, number: int) -> str:
+        """The file and the row that an example came from, for a message."""
+        record = self.examples[number]
+        return f"{self.files[record['file']].name}, row {record['row']}"
 
     def blocks(self) -> Iterator[Block]:
-        """Yield the whole store, a block at a time, to be appended to another."""
+        """Yield the whole store, a block at a time."""
+        ids, trained, all_ends, all_examples, _ = self._arrays
         sequences = tokens = 0
-        for start in range(0, len(self), 2**10):
-            examples = self.examples[start : start + 2**10].copy()
-            ends = self._arrays.sequences[sequences : examples["end"][-1]]
+        for start in range(0, len(self), _BLOCK_EXAMPLES):
+            examples = all_examples[start : start + _BLOCK_EXAMPLES].copy()
+            ends = all_ends[sequences : examples["end"][-1]]
             examples["end"] -= sequences
-            span = slice(tokens, ends[-1])
-            ids, trained = self._arrays.ids[span], self._arrays.trained[span]
-            extras = self._extras(start, start + len(examples))
-            yield Block(ids, trained, ends - tokens, examples, extras)
+            span, extras = slice(tokens, ends[-1]), self._extras(start, start + len(examples))
+            yield Block(ids[span], trained[span], ends - tokens, examples, extras)
             sequences, tokens = sequences + len(ends), span.stop
             self._release()
 
+    def verify(self) -> None:
+        """Raise DataError unless each array has the checksum that it was written with."""
+        self._arrays  # noqa: B018
+
     def copy_to(self, folder: Path) -> None:
-        """Fill an empty folder, with hard links where it can. The checksums stay as they are."""
+        """Fill an empty folder, with hard links where possible. The checksums stay as they are."""
         self.verify()
         for name in self._maps:
             storage.link(self.folder / f"{name}.bin", folder / f"{name}.bin")
         _write_index(folder, self.files, self.recipe, self._checksums)
 
-    @property
+    @cached_property
     def _arrays(self) -> Block:
-        self.verify()
-        return self._unverified
+        for name, checksum in self._checksums.items():
+            if storage.checksum(self.folder / f"{name}.bin") != checksum:
+                raise _damaged(self.folder, f"{name}.bin has changed since it was written")
+        return Block(*map(self._array, Block._fields))
 
-    def _sequence(self, number: int, role: Role, example: int) -> TokenSequence:
-        ids, trained, ends, *_ = self._arrays
-        span = slice(ends[number - 1] if number else 0, ends[number])
-        return TokenSequence(np.array(ids[span]), np.array(trained[span]), role, example)
+    def _array(self, name: str) -> NDArray[Any]:
+        return np.frombuffer(self._maps.get(name) or b"", _ARRAYS[name])
 
     def _extras(self, start: int, stop: int) -> NDArray[np.uint8]:
         extras = self._arrays.extras
@@ -232,66 +216,68 @@ class TokenStore:
 
 
 class StoreWriter:
-    """Appends blocks to a store's arrays."""
+    """Appends blocks to a new store's arrays. With `has_extras`, every example gets a line."""
 
-    def __init__(self, files: Sequence[BinaryIO]) -> None:
-        *self._files, self._pictures, self._picture_index = files
-        self._tokens = self._sequences = 0
+    def __init__(self, folder: Path, has_extras: bool) -> None:
+        self._folder, self._has_extras = folder, has_extras
+        self._tokens = self._sequences = self._picture_bytes = 0
         self._keys: set[int] = set()
+        self.add(block_of([]))  # so that an empty store has its files too
 
     def add(self, block: Block) -> None:
         examples = block.examples.copy()
         examples["end"] += self._sequences
-        placed = block._replace(sequences=block.sequences + self._tokens, examples=examples)
-        for file, array in zip(self._files, placed, strict=True):
-            file.write(np.asarray(array).tobytes())
+        self._append("ids", block.ids.tobytes())
+        self._append("trained", block.trained.tobytes())
+        self._append("sequences", (block.sequences + self._tokens).tobytes())
+        self._append("examples", examples.tobytes())
+        if len(block.extras) or self._has_extras:
+            self._append("extras", block.extras.tobytes() or b"{}\n" * len(examples))
         self._tokens += len(block.ids)
         self._sequences += len(block.sequences)
 
-    def add_picture(self, picture: Picture, tokens: int) -> None:
+    def add_picture(self, picture: pictures.Picture, tokens: int) -> None:
         """Keep an image that the ids refer to, unless it is there already."""
         if picture.key not in self._keys:
             self._keys.add(picture.key)
-            entry = (picture.key, self._pictures.tell(), len(picture.record), tokens)
-            self._picture_index.write(np.array([entry], pictures.INDEX).tobytes())
-            self._pictures.write(picture.record)
+            entry = (picture.key, self._picture_bytes, len(picture.record), tokens)
+            self._append("picture_index", np.array([entry], pictures.INDEX).tobytes())
+            self._append("pictures", picture.record)
+            self._picture_bytes += len(picture.record)
+
+    def finish(self, files: list[FileReport], recipe: Recipe) -> None:
+        """Write the index, which makes the folder a store."""
+        checksums = {path.stem: storage.checksum(path) for path in self._folder.glob("*.bin")}
+        _write_index(self._folder, files, recipe, checksums)
+
+    def _append(self, name: str, data: bytes) -> None:
+        with (self._folder / f"{name}.bin").open("ab") as file:
+            file.write(data)
 
 
-def block_of(rows: Iterable[Row]) -> Block:
+def block_of(rows: Iterable[StoredRow]) -> Block:
     """Lay rows out as arrays, hashing each example so that duplicates can be found."""
     sequences: list[TokenSequence] = []
     entries, lines = [], []
-    for examples, file, row, group, extras in rows:
+    for examples, file, row, extras, group in rows:
         lines += [json.dumps(one, default=lambda unreadable: None) + "\n" for one in extras]
         contents = [_hash(b"".join(s.ids.tobytes() for s in example)) for example in examples]
         group = group or _hash(b"".join(content.to_bytes(8, "little") for content in contents))
         for example, content in zip(examples, contents, strict=True):
             sequences += example
-            sizes = (len(sequences), sum(map(len, example)))
-            entries.append((*sizes, content, group, file, row, example[0].role))
+            tokens = sum(map(len, example))
+            entries.append((len(sequences), tokens, content, group, file, row, example[0].role))
     return Block(
         np.concatenate([np.empty(0, "<i4"), *(sequence.ids for sequence in sequences)]),
         np.concatenate([np.empty(0, bool), *(sequence.trained for sequence in sequences)]),
-        np.array(list(accumulate(map(len, sequences))), "<i8"),
+        np.cumsum([len(sequence) for sequence in sequences], dtype="<i8"),
         np.array(entries, _EXAMPLE),
         np.frombuffer("".join(lines).encode(), np.uint8),
     )
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[StoreWriter]:
-    """Open a new store's arrays for writing. `write_index` then completes the store."""
-    with ExitStack() as stack:
-        yield StoreWriter([stack.enter_context((folder / f"{n}.bin").open("wb")) for n in _FILES])
-
-
-def write_index(folder: Path, files: list[FileReport], recipe: Recipe) -> None:
-    """Complete a store whose arrays have just been written."""
-    for optional in (folder / f"{name}.bin" for name in (EXTRAS, *_PICTURES)):
-        if not optional.stat().st_size:
-            optional.unlink()
-    checksums = {name: storage.checksum(path) for name, path in _files_in(folder).items()}
-    _write_index(folder, files, recipe, checksums)
+def is_a_store(folder: Path) -> bool:
+    return (folder / INDEX).is_file() and any((folder / f"{n}.bin").is_file() for n in _ARRAYS)
 
 
 def is_intact(folder: Path) -> bool:
@@ -304,7 +290,7 @@ def is_intact(folder: Path) -> bool:
 
 
 def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
-    """Replace a damaged store's arrays, if `rebuild` gives exactly those that it first had."""
+    """Replace a damaged store's arrays, if `rebuild` gives exactly the original ones."""
     try:
         index = _read_index(folder)
         recipe, checksums = Recipe(**index["recipe"]), index["checksums"]
@@ -320,24 +306,13 @@ def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
     return True
 
 
-def is_a_store(folder: Path) -> bool:
-    return (folder / INDEX).is_file() and any((folder / f"{n}.bin").is_file() for n in _ARRAYS)
-
-
-def files_of_a_store() -> set[str]:
-    return {INDEX, TOKENIZER, *(f"{name}.bin" for name in _FILES)}
-
-
-def _files_in(folder: Path) -> dict[str, Path]:
-    return {name: path for name in _FILES if (path := folder / f"{name}.bin").exists()}
-
-
 def _write_index(
     folder: Path, files: list[FileReport], recipe: Recipe, checksums: dict[str, int]
 ) -> None:
+    sizes = {path.stem: path.stat().st_size for path in sorted(folder.glob("*.bin"))}
     index = {
-        "format": FORMAT if _PICTURES[0] in _files_in(folder) else 1,
-        "sizes": {name: path.stat().st_size for name, path in _files_in(folder).items()},
+        "format": FORMAT if "pictures" in sizes else 1,
+        "sizes": sizes,
         "checksums": checksums,
         "recipe": asdict(recipe),
         "files": list(map(asdict, files)),

@@ -13,7 +13,6 @@ from tunesmith import progress, storage
 from tunesmith.backends import memory
 from tunesmith.config import DeviceOptions, Settings
 from tunesmith.data.batching.ordering import Subset
-from tunesmith.data.tokenize.objectives import as_the_teacher_sees
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
 from tunesmith.inference.loaded import LoadedModel
@@ -126,7 +125,7 @@ def _sequences(spec: RunSpec, context: int | None = None) -> Iterator[TokenSeque
         (preferences.windows(spec.held_out), spec.held_out.store),
     ):
         for example in chain.from_iterable(groups):
-            for sequence in as_the_teacher_sees(example, store):
+            for sequence in store.for_teacher(example):
                 if context and len(sequence) - 1 > context:
                     raise DataError(
                         f"{store.origin(sequence.example)}: the teacher would read "

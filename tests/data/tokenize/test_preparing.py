@@ -153,7 +153,7 @@ def test_many_processes_give_the_store_that_one_does(store, tmp_path, monkeypatc
 
 
 def test_a_process_that_tokenises_imports_neither_torch_nor_transformers():
-    code = "import sys, tunesmith.data.tokenize.preprocessor\n"
+    code = "import sys, tunesmith.data.tokenize.encoder\n"
     code += "print({'torch', 'transformers'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
@@ -300,7 +300,7 @@ def test_copies_are_counted_within_a_file_and_across_files(llama, tmp_path, told
 
 def test_another_output_or_learning_rate_does_not_tokenise_again(train, monkeypatch):
     train("first", max_steps=1)
-    monkeypatch.setattr(Preprocessor, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(preparing, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
     train("second", max_steps=1, learning_rate=0.5)
 
 

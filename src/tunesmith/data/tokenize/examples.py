@@ -115,7 +115,7 @@ def encode_document(
     return Encoded(pieces)
 
 
-def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int) -> Encoded:
+def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int) -> list[Example]:
     """Split a pre-tokenized sequence into pieces of `max_length` inputs and one last label."""
     if not 0 <= sequence.ids.min() <= sequence.ids.max() < tokenizer.rows:
         raise BrokenRowError(
@@ -128,7 +128,7 @@ def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int
         trained = np.append(False, sequence.trained[span][1:])
         if trained.any():
             pieces.append((TokenSequence(sequence.ids[span], trained),))
-    return Encoded(pieces)
+    return pieces
 
 
 def encode_passage(passage: Passage, tokenizer: Tokenizer, keep_special_tokens: bool) -> Ids:

@@ -1,4 +1,4 @@
-"""Tokenizing sources into a store, through a cache keyed by everything that affects the ids."""
+"""Tokenising sources into a store, through a cache keyed by everything that affects the ids."""
 
 import copy
 import datetime
@@ -6,23 +6,24 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import accumulate, groupby
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 
 from tunesmith import progress, storage
 from tunesmith.data import objections, store
 from tunesmith.data.chat import images
 from tunesmith.data.readers.files import suffix_of
-from tunesmith.data.readers.records import Hints, Notice, Passage
+from tunesmith.data.readers.records import Notice, Passage
 from tunesmith.data.sources.find import Source
-from tunesmith.data.store import Row, StoreWriter, TokenStore
+from tunesmith.data.store import StoredRow, StoreWriter, TokenStore
 from tunesmith.data.tally import FileReport, count
 from tunesmith.data.tokenize import workers
-from tunesmith.data.tokenize.counting import count_examples
+from tunesmith.data.tokenize.encoder import Chunk, PassageIds, count_examples, encode_chunk
 from tunesmith.data.tokenize.examples import Splitter
-from tunesmith.data.tokenize.preprocessor import Chunk, Preprocessor, Stretch
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
 from tunesmith.vision.pictures import Picture
@@ -35,7 +36,7 @@ _ROWS_WITH_IMAGES = 32  # in a chunk, which holds their files
 _MEGABYTE = 10**6
 
 
-def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
+def prepare(sources: list[Source], rules: Preprocessor) -> TokenStore:
     """Return the sources' tokens. A row that is left out is in its file's report, with a reason."""
     if len(sources) == 1 and sources[0].prepared:
         sources[0].prepared.verify()
@@ -49,15 +50,15 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
         contents: list[object] = [(suffix_of(r.name), r.fingerprint, r.is_optional) for r in flat]
         contents += [asdict(source.prepared.recipe) for source in sources if source.prepared]
         contents += [(source.heading, source.notices, source.split) for source in sources]
-        if encoding.chat.processor:  # the same rows may name other images in another folder
+        if rules.chat.processor:  # the same rows may name other images in another folder
             contents += [str(source.folder) for source in sources]
-        if encoding.chat.writes_date and not encoding.options.template_date:
+        if rules.chat.writes_date and not rules.options.template_date:
             key, today = storage.digest(contents), datetime.date.today().isoformat
-            encoding = encoding.on(storage.remembered("dates", key, today))
-        folder = cache / storage.digest(encoding.fingerprint(), contents)
+            rules = rules.on(storage.remembered("dates", key, today))
+        folder = cache / storage.digest(rules.fingerprint(), contents)
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            tokens = _cached(folder) or _build(folder, sources, reports, encoding)
+            tokens = _cached(folder) or _build(folder, sources, reports, rules)
         storage.restrict(folder, permissions_for(sources, folder, tokens))
         _evict(cache)
     tokens.files = [  # the same content may have moved
@@ -69,9 +70,9 @@ def prepare(sources: list[Source], encoding: Preprocessor) -> TokenStore:
     return tokens
 
 
-def tokenise_into(folder: Path, source: Source, encoding: Preprocessor) -> TokenStore:
-    """Tokenize one source without the cache, which a stream would fill without end."""
-    return _build(folder, [source], [_reports(source)], encoding)
+def tokenise_into(folder: Path, source: Source, rules: Preprocessor) -> TokenStore:
+    """Tokenise one source without the cache, which a stream would fill without end."""
+    return _build(folder, [source], [_reports(source)], rules)
 
 
 def permissions_for(sources: list[Source], copy: Path, *stores: TokenStore) -> int:
@@ -85,17 +86,17 @@ def save(
 ) -> None:
     """Save prepared data with its tokenizer, which a new model may have nowhere else."""
     check_free(folder, overwrite)
-    with storage.staged(folder) as partial:
-        storage.restrict(partial, allowed)
-        tokens.copy_to(partial)
-        (partial / store.TOKENIZER).mkdir()
-        tokenizer.save(partial / store.TOKENIZER, tokenizer.chat_template)
-        storage.restrict(partial, allowed)
+    with storage.staged(folder) as staged:
+        storage.restrict(staged, allowed)
+        tokens.copy_to(staged)
+        (staged / store.TOKENIZER).mkdir()
+        tokenizer.save(staged / store.TOKENIZER, tokenizer.chat_template)
+        storage.restrict(staged, allowed)
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
     """Raise unless `folder` is empty, or holds only prepared data that may be overwritten."""
-    if folder.is_file() or storage.contents(folder) - store.files_of_a_store():
+    if folder.is_file() or storage.contents(folder) - store.FILES:
         raise DataError(
             f"{folder} is not empty, and holds more than prepared data.",
             "Name a new or empty folder with -o.",
@@ -133,82 +134,71 @@ def _cached(folder: Path) -> TokenStore | None:
 
 
 def _build(
-    folder: Path, sources: list[Source], reports: list[list[FileReport]], encoding: Preprocessor
+    folder: Path, sources: list[Source], reports: list[list[FileReport]], rules: Preprocessor
 ) -> TokenStore:
-    done: list[FileReport] = []
-    unread: dict[int, Source] = {}  # by the number of its report
-    with storage.staged(folder) as partial:
-        with store.writing(partial) as writer:
-            for source, group in zip(sources, reports, strict=True):
-                if source.prepared:
-                    _tokenise(unread, done, encoding, writer)
-                    unread = {}
-                    for block in source.prepared.blocks():
-                        block.examples["file"] += len(done)
-                        if encoding.traits.has_teacher and not len(block.extras):
-                            empty = np.frombuffer(b"{}\n" * len(block.examples), np.uint8)
-                            block = block._replace(extras=empty)
-                        writer.add(block)
-                    for picture, size in source.prepared.pictures:
-                        writer.add_picture(picture, size)
-                else:
-                    unread[len(done)] = source
-                done += group
-            _tokenise(unread, done, encoding, writer)
-        store.write_index(partial, done, encoding.fitted_to(done).recipe)
+    """Write a store. Neighbouring files are tokenised together, and prepared data is copied."""
+    flat = [report for group in reports for report in group]
+    numbered = zip(accumulate(map(len, reports), initial=0), sources, strict=False)
+    with storage.staged(folder) as staged:
+        writer = StoreWriter(staged, has_extras=rules.traits.has_teacher)
+        for prepared, run in groupby(numbered, lambda pair: pair[1].prepared):
+            if prepared is None:
+                _tokenise(dict(run), flat, rules, writer)
+                continue
+            for first_report, _ in run:
+                for block in prepared.blocks():
+                    block.examples["file"] += first_report
+                    writer.add(block)
+            for picture, length in prepared.pictures:
+                writer.add_picture(picture, length)
+        writer.finish(flat, rules.fitted_to(flat).recipe)
     return TokenStore(folder)
 
 
 def _tokenise(
-    sources: dict[int, Source],
-    reports: list[FileReport],
-    encoding: Preprocessor,
-    writer: StoreWriter,
+    sources: dict[int, Source], reports: list[FileReport], rules: Preprocessor, writer: StoreWriter
 ) -> None:
-    row_cost = _ROW_COST
-    if encoding.chat.processor:
-        encoding = replace(encoding, folders={n: source.folder for n, source in sources.items()})
-        row_cost = CHUNK_CHARACTERS // _ROWS_WITH_IMAGES
-    chunks = _chunks(sources, reports, encoding.shapes.hints, row_cost)
-    total = sum(source.size for source in sources.values()) // _MEGABYTE
-    size = rows = 0
+    """Tokenise sources, each under the number of its report."""
+    folders = {n: source.folder for n, source in sources.items() if rules.chat.processor}
+    encode = partial(encode_chunk, rules, folders)
     on_ray = any(source.rows and source.rows.on_ray for source in sources.values())
     in_order = workers.in_order_on_ray if on_ray else workers.in_order
+    total = sum(source.size for source in sources.values()) // _MEGABYTE
+    size = rows = 0
     with (
         progress.task("Tokenising, in MB", total or None) as task,
-        closing(in_order(encoding.encode_chunk, chunks)) as results,
+        closing(in_order(encode, _chunks(sources, reports, rules))) as results,
     ):
         for tokens, tallies, characters, pictures in results:
             for number, tally in tallies.items():
                 reports[number].add(tally)
                 objections.give_up_early(reports[number])
                 rows += tally.read
-            if isinstance(tokens, Stretch):
+            if isinstance(tokens, PassageIds):
                 if tokens.is_first:
-                    splitter = Splitter(encoding.chat.tokenizer, encoding.max_length)
-                report, pieces = reports[tokens.source], splitter.add(tokens.ids, tokens.is_last)
-                row = Row(list(pieces), tokens.source, 1, group=int(report.fingerprint[:16], 16))
-                count_examples(row.examples, report)
-                if encoding.traits.has_teacher:  # which has extras for every example
-                    row = row._replace(extras=[{} for _ in row.examples])
-                tokens = store.block_of([row])
+                    splitter = Splitter(rules.chat.tokenizer, rules.max_length)
+                pieces = list(splitter.add(tokens.ids, tokens.is_last))
+                count_examples(pieces, reports[tokens.source])
+                group = int(reports[tokens.source].fingerprint[:16], 16)
+                tokens = store.block_of([StoredRow(pieces, tokens.source, 1, group=group)])
             writer.add(tokens)
             for record, length in pictures:
                 writer.add_picture(Picture(record), length)
             size += characters
-            if size // _MEGABYTE > total:  # it was compressed
+            if size // _MEGABYTE > total:  # the file was compressed
                 task.total = None
             task.advance(size // _MEGABYTE - task.done, count(rows, "row"))
 
 
 def _chunks(
-    sources: dict[int, Source], reports: list[FileReport], hints: Hints, row_cost: int
+    sources: dict[int, Source], reports: list[FileReport], rules: Preprocessor
 ) -> Iterator[Chunk]:
     """Group records into jobs for the workers. A passage of a long document is a job alone."""
+    row_cost = CHUNK_CHARACTERS // _ROWS_WITH_IMAGES if rules.chat.processor else _ROW_COST
     chunk: Chunk = []
     size = 0
     for number, source in sources.items():
-        for record in source.read(hints):
+        for record in source.read(rules.formats.hints):
             if isinstance(record, Notice):
                 reports[number].notices.append(str(record))
                 continue
