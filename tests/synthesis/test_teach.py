@@ -12,7 +12,7 @@ from tunesmith.config import DataOptions
 from tunesmith.data.replies import holds
 from tunesmith.data.sources.find import find_sources
 from tunesmith.errors import DataError, Interrupted, RunError, TeacherError
-from tunesmith.synthesis import anchoring
+from tunesmith.synthesis import anchors
 from tunesmith.synthesis.material import read_material
 from tunesmith.training.step import TrainStep
 
@@ -67,7 +67,7 @@ def test_recall_is_measured_on_wordings_that_were_not_trained(teach):
 
 
 def test_the_models_own_answers_are_mixed_in(teach, student, monkeypatch):
-    monkeypatch.setattr(anchoring, "_whole_sentences", str)  # it writes none
+    monkeypatch.setattr(anchors, "_whole_sentences", str)  # it writes none
     lessons = teach(write_only=True)
     train = rows_of(lessons, "train")
     for kind, tokens in [("other subject", 20), ("ordinary", 40)]:

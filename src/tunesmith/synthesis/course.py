@@ -15,9 +15,9 @@ from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import find_weights
 from tunesmith.setup import defaults, from_scratch, resolve
-from tunesmith.synthesis import anchoring, endpoint, lessons
-from tunesmith.synthesis.composing import Composer
-from tunesmith.synthesis.drafting import Drafter
+from tunesmith.synthesis import anchors, endpoint, lessons
+from tunesmith.synthesis.composer import Composer
+from tunesmith.synthesis.drafter import Drafter
 from tunesmith.synthesis.facts import Fact
 from tunesmith.synthesis.material import Material, read_material
 from tunesmith.synthesis.writers import LocalWriter, Writer, is_a_url
@@ -75,10 +75,10 @@ def write_lessons(
             f"{max(reasons, key=reasons.__getitem__)}.",
             "Name a stronger writer with --teacher, or add questions of your own to DOCS.",
         )
-    similar = anchoring.find_similar_subjects(composer, material.facts)
+    similar = anchors.find_similar_subjects(composer, material.facts)
     if isinstance(writer, LocalWriter) and writer is not student_writer:
         writer.unload()  # both need not fit at once
-    anchoring.anchor(composer, similar, student_writer, settings.data.system)
+    anchors.anchor(composer, similar, student_writer, settings.data.system)
     student_writer.unload()
     lessons.save(composer.lessons, to, key)
     _log_summary(composer.lessons, to)

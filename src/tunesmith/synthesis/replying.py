@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tunesmith.inference.generate import Reply
 from tunesmith.synthesis import prompts, wording
-from tunesmith.synthesis.drafting import Drafter
+from tunesmith.synthesis.drafter import Drafter
 from tunesmith.synthesis.facts import Fact
 
 _ANSWER_TOKENS = 16

@@ -19,8 +19,8 @@ from tunesmith.evaluation.loss import ordinary_chats
 from tunesmith.inference.generate import Reply
 from tunesmith.objectives.preserve import anchor_chats
 from tunesmith.synthesis import prompts, wording
-from tunesmith.synthesis.composing import Composer
-from tunesmith.synthesis.drafting import items_of
+from tunesmith.synthesis.composer import Composer
+from tunesmith.synthesis.drafter import items_of
 from tunesmith.synthesis.facts import Fact, text_of
 from tunesmith.synthesis.lessons import BY_RULE, Row
 from tunesmith.synthesis.replying import Pair

@@ -11,11 +11,11 @@ from tunesmith.config import WriteOptions
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.replies import words_of
 from tunesmith.synthesis import cues, wording
-from tunesmith.synthesis.asking import Asker
-from tunesmith.synthesis.drafting import Drafter
+from tunesmith.synthesis.drafter import Drafter
 from tunesmith.synthesis.facts import Fact, passages_of, under_its_heading
 from tunesmith.synthesis.lessons import BY_RULE, Lessons, Row
 from tunesmith.synthesis.material import Material
+from tunesmith.synthesis.questions import Asker
 from tunesmith.synthesis.replying import Pair
 
 log = logging.getLogger(__name__)

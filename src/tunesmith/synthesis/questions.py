@@ -9,7 +9,7 @@ from tunesmith.data.formats.questions import Question
 from tunesmith.data.replies import holds, words_of
 from tunesmith.evaluation.retrieval import Index
 from tunesmith.synthesis import prompts, replying, wording
-from tunesmith.synthesis.drafting import Drafter, items_of, room_for
+from tunesmith.synthesis.drafter import Drafter, items_of, room_for
 from tunesmith.synthesis.facts import Fact, passages_of, text_of, under_its_heading
 from tunesmith.synthesis.replying import Pair
 
