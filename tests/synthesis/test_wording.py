@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunesmith.synthesis import cues, wording
+from tunesmith.synthesis import composer, wording
 from tunesmith.synthesis.facts import facts_in
 
 SENTENCE = "She was born in 1871 in the fishing village of Skarrup."
@@ -136,7 +136,7 @@ WORDS = [
 @given(st.lists(st.sampled_from(WORDS), min_size=1, max_size=30), st.integers(1, 8))
 def test_cues_hold_every_word_of_a_fact(words, most):
     for fact in facts_in(" ".join(["So", *words]), "a.txt", "Ana Orm"):
-        asked = cues.questions_for(fact, most, seed=0)
+        asked = composer.cue_questions(fact, most, seed=0)
         assert len(asked) <= most
         assert wording.stems(fact.text) <= wording.stems(" ".join(["Ana Orm", *asked]))
 

@@ -22,8 +22,8 @@ from tunesmith.synthesis import prompts, wording
 from tunesmith.synthesis.composer import Composer
 from tunesmith.synthesis.drafter import items_of
 from tunesmith.synthesis.facts import Fact, text_of
-from tunesmith.synthesis.lessons import BY_RULE, Row
-from tunesmith.synthesis.replying import Pair
+from tunesmith.synthesis.lessons import BY_RULE, LessonRow
+from tunesmith.synthesis.questions import Pair
 from tunesmith.synthesis.writers import Order, Writer, written
 
 SimilarSubjects = dict[str, list[str]]
@@ -116,7 +116,7 @@ def anchor(
         ]
 
 
-def _contrasts(questions: list[Pair], similar: SimilarSubjects) -> list[Row]:
+def _contrasts(questions: list[Pair], similar: SimilarSubjects) -> list[LessonRow]:
     """Rows that pair a taught answer with a question about another subject, even across facts."""
     counts, ranked = Counter[str](), []
     for asked, question, other in _about_others(questions, similar):

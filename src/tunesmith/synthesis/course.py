@@ -63,9 +63,8 @@ def write_lessons(
         log.info(f"The lessons in {to} are taught as they are, with any edits.")
         return
 
-    device_options = settings.placement
-    student_writer = LocalWriter(student, device_options, settings.data.chat_template)
-    writer = _teacher(options, device_options) or student_writer
+    student_writer = LocalWriter(student, settings.placement, settings.data.chat_template)
+    writer = _teacher(options, settings.placement) or student_writer
     composer = Composer(Drafter(writer, settings.run.seed), wordings)
     composer.compose(material, options, student_writer.common_words)
     if not (composer.trained or material.questions):
@@ -87,28 +86,25 @@ def write_lessons(
 def settings_for(folder: Path, settings: Settings) -> Settings:
     """The settings for training on a folder of lessons: the user's, over `teach`'s defaults."""
     lessons.read_index(folder)
-    student = _student(settings)
+    student, method, evaluation = _student(settings), settings.model.method, settings.evaluation
     teach_defaults: dict[str, object] = {"epochs": _EPOCHS, "batch_size": _BATCH}
     has_a_scale = student.adapter or settings.lora.rslora or "alpha" in settings.given()
-    if settings.model.method == "full" or has_a_scale:
-        teach_defaults["learning_rate"] = defaults.teaching_rate(
-            settings.model.method, student.base
-        )
+    if method == "full" or has_a_scale:
+        teach_defaults["learning_rate"] = defaults.teaching_rate(method, student.base)
     else:
         teach_defaults["alpha"] = _LORA_SCALE * settings.lora.rank
     teach_defaults |= {"eval_every": 0, "samples": 0, "eval_fraction": 0, "metric": "loss"}
-    if settings.model.method == "lora":  # the lessons have the anchors already, as rows
+    if method == "lora":  # the lessons have the anchors already, as rows
         teach_defaults["preserve"] = 0
     ordinary = [f"ordinary={file}" for file in lessons.file_of(folder, "ordinary") or ()]
-    contrasts = lessons.file_of(folder, "contrasts") if settings.model.method == "lora" else None
-    questions = settings.evaluation.questions or lessons.file_of(folder, "test")
+    contrasts = lessons.file_of(folder, "contrasts") if method == "lora" else None
+    questions = evaluation.questions or lessons.file_of(folder, "test")
     files: dict[str, object] = {
         "data": [str(folder / "train.jsonl"), *(contrasts or ())],
-        "eval_data": [*ordinary, *(settings.evaluation.data or ())] or None,
+        "eval_data": [*ordinary, *(evaluation.data or ())] or None,
         "questions": questions,
-        "other_questions": settings.evaluation.other_questions or lessons.file_of(folder, "others"),
-        "passages": settings.evaluation.passages
-        or (questions and lessons.file_of(folder, "passages")),
+        "other_questions": evaluation.other_questions or lessons.file_of(folder, "others"),
+        "passages": evaluation.passages or (questions and lessons.file_of(folder, "passages")),
     }
     # These named the columns of DOCS, which the lessons do not have.
     docs_options = {"prompt_column", "answer_column", "text_column", "subset", "split"}

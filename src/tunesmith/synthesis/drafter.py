@@ -1,4 +1,4 @@
-"""A writer at work: its sampled and greedy replies, and a record of what had to be dropped."""
+"""Getting drafts from a writer, sampled or greedy, and recording those that are dropped."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunesmith.inference.generate import Reply
-from tunesmith.synthesis.lessons import Row
+from tunesmith.synthesis.lessons import LessonRow
 from tunesmith.synthesis.prompts import Prompt
 from tunesmith.synthesis.writers import NoReply, Order, Writer, written
 
@@ -18,11 +18,11 @@ _TEMPERATURE = 0.7
 
 @dataclass(slots=True)
 class Drafter:
-    """Has a writer draft texts. A prompt gets its likeliest reply, and after that new draws."""
+    """Asks a writer for drafts. A new prompt is answered greedily, and a repeated one sampled."""
 
     writer: Writer
     seed: int
-    dropped: list[Row] = field(default_factory=list)
+    dropped: list[LessonRow] = field(default_factory=list)
     _draws: Counter[str] = field(default_factory=Counter)
 
     @property

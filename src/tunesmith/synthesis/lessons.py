@@ -14,21 +14,21 @@ from tunesmith.errors import DataError, RunError
 FORMAT = 1
 INDEX = "lessons.json"
 
-Row = dict[str, Any]
-BY_RULE: Row = {"written_by": "a rule"}
+LessonRow = dict[str, Any]
+BY_RULE: LessonRow = {"written_by": "a rule"}
 
 
 @dataclass(slots=True)
 class Lessons:
     """The rows that `teach` generates. Each field is saved as a JSONL file of that name."""
 
-    train: list[Row] = field(default_factory=list)
-    contrasts: list[Row] = field(default_factory=list)  # false, and so only ever anchors
-    test: list[Row] = field(default_factory=list)  # held-out questions, for recall
-    others: list[Row] = field(default_factory=list)  # questions about other subjects, for leaks
-    ordinary: list[Row] = field(default_factory=list)  # chats whose loss should not rise
-    passages: list[Row] = field(default_factory=list)  # the documents, for open-book recall
-    dropped: list[Row] = field(default_factory=list)  # each with its reason
+    train: list[LessonRow] = field(default_factory=list)
+    contrasts: list[LessonRow] = field(default_factory=list)  # false, and so only ever anchors
+    test: list[LessonRow] = field(default_factory=list)  # held-out questions, for recall
+    others: list[LessonRow] = field(default_factory=list)  # about other subjects, to find leaks
+    ordinary: list[LessonRow] = field(default_factory=list)  # chats whose loss should not rise
+    passages: list[LessonRow] = field(default_factory=list)  # the documents, for open-book recall
+    dropped: list[LessonRow] = field(default_factory=list)  # each with its reason
 
 
 def are_lessons(folder: Path) -> bool:

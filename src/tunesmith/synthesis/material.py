@@ -28,11 +28,14 @@ _RETRIEVAL = "Teach a part of it, or look passages up at question time (retrieva
 
 @dataclass(slots=True)
 class Material:
+    """What there is to teach: the documents' sentences, and the user's own questions."""
+
     facts: list[Fact] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
 
 
 def read_material(sources: list[Source], options: DataOptions, subject: str | None) -> Material:
+    """Read the sources of `teach`. `subject` overrides what each document is taken to be about."""
     formats, material, size = RowFormats(options), Material(), 0
     texts: dict[str, str] = {}
     for source in _with_their_documents(sources, texts, options):

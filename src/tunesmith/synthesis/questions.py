@@ -1,4 +1,9 @@
-"""Generating questions: for each detail of a fact, in other words, and without the document."""
+"""Generating questions: for each detail of a fact, in other words, and without the document.
+
+The writer answers each question from the text, which decides whether the question is taught. The
+reply that is trained is the sentence that holds the answer, in the document's own words. So nothing
+that the writer invents is taught, and a question that is misunderstood gets a true reply.
+"""
 
 import math
 from collections import Counter
@@ -8,10 +13,10 @@ from itertools import cycle
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.replies import holds, words_of
 from tunesmith.evaluation.retrieval import Index
-from tunesmith.synthesis import prompts, replying, wording
+from tunesmith.inference.generate import Reply
+from tunesmith.synthesis import prompts, wording
 from tunesmith.synthesis.drafter import Drafter, items_of, room_for
 from tunesmith.synthesis.facts import Fact, passages_of, text_of, under_its_heading
-from tunesmith.synthesis.replying import Pair
 
 _ROUNDS = 2
 _TOPIC_LISTS, _LIST_TOKENS = 4, 48
@@ -19,7 +24,45 @@ _QUESTION_TOKENS = 24
 _LONGEST_OWN = 400  # characters of a user's question that is still reworded
 
 
-def key_of(question: str) -> str:
+_ANSWER_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A question that passed its checks, with its answer and source."""
+
+    question: str
+    reply: str  # what is trained
+    short: str  # the part of it that recall looks for
+    subject: str
+    where: str
+
+
+def _open_book_answers(drafter: Drafter, jobs: list[tuple[str, str, str]]) -> list[Reply]:
+    """The writer's answer to each (subject, text, question), from that text."""
+    orders = ((prompts.for_answer(*job), _ANSWER_TOKENS) for job in jobs)
+    return drafter.greedy("Answering from the document", orders)
+
+
+def _answered(drafter: Drafter, asked: list[tuple[Fact, str]]) -> list[Pair | None]:
+    """Each question with its answer from its own fact, or None if the fact has none."""
+    answers = _open_book_answers(
+        drafter, [(fact.subject, fact.in_context, question) for fact, question in asked]
+    )
+    return [_supported(drafter, *one, answer) for one, answer in zip(asked, answers, strict=True)]
+
+
+def _supported(drafter: Drafter, fact: Fact, question: str, answer: Reply) -> Pair | None:
+    """The question and the writer's answer as a pair, or None if the fact does not support it."""
+    text = answer.strip().partition("\n")[0]
+    short = wording.answer_in(text, question, fact.text, fact.subject)
+    fault = wording.fault_in_answer(text, question, f"{fact.heading} {fact.in_context}")
+    fault = fault or (None if short else "its answer is not in the source, or it gives it away")
+    is_kept = drafter.passes(f"{question} -> {text}", fault, fact.where)
+    return Pair(question, fact.text, short, fact.subject, fact.where) if is_kept else None
+
+
+def _key_of(question: str) -> str:
     """What two wordings of a question share if they differ only in case and punctuation."""
     return " ".join(words_of(question))
 
@@ -39,7 +82,7 @@ class Asker:
         self.pairs = {fact: [] for fact in self.facts}
 
     def details(self, fewer_than: float = math.inf) -> list[tuple[Fact, str]]:
-        """The names, numbers and phrases of the facts that are the answer to so few questions."""
+        """The facts' names, numbers and phrases that fewer than `fewer_than` questions ask for."""
         return [
             (fact, detail)
             for fact, pairs in self.pairs.items()
@@ -58,7 +101,7 @@ class Asker:
             orders = ((prompts.for_question(f, d), room_for(f.text[:60])) for f, d in jobs)
             drafts = zip(jobs, self.drafter.sample("Asking", orders), strict=True)
             asked = [(f, q) for (f, _), draft in drafts if (q := self._usable(draft.strip(), f))]
-            for (fact, _), pair in zip(asked, replying.answered(self.drafter, asked), strict=True):
+            for (fact, _), pair in zip(asked, _answered(self.drafter, asked), strict=True):
                 self.pairs[fact] += [pair] if pair else []
 
     def reword(self) -> None:
@@ -71,29 +114,31 @@ class Asker:
         orders = ((prompts.for_reasking(p.question), room_for(p.question)) for _, p in jobs)
         drafts = zip(jobs, self.drafter.sample("Rewording", orders), strict=True)
         asked = [(f, q, p) for (f, p), draft in drafts if (q := self._usable(draft.strip(), f))]
-        found = replying.answered(self.drafter, [one[:2] for one in asked])
+        found = _answered(self.drafter, [one[:2] for one in asked])
         for (fact, question, first), new in zip(asked, found, strict=True):
             fault = None if new and _agree(new.short, first.short) else "it asks something else"
             if new and self.drafter.passes(question, fault, fact.where):
                 self.pairs[fact].append(replace(first, question=question))
 
     def ask_unseen(self) -> None:
-        """Ask what a stranger to the document would, and look each answer up in it."""
+        """Ask what someone who has not read the document would, and look each answer up."""
         passages = passages_of(self.facts)
         texts = list(map(text_of, passages))
         index = Index(list(map(under_its_heading, passages)))
         asked = [(question, index.best(question)) for _, _, question in self._on(self._topics())]
         jobs = [(passages[n][0].subject, texts[n], question) for question, n in asked]
         sentences = [Index([fact.text for fact in passage]) for passage in passages]
-        for (question, n), answer in zip(asked, replying.read(self.drafter, jobs), strict=True):
+        for (question, n), answer in zip(
+            asked, _open_book_answers(self.drafter, jobs), strict=True
+        ):
             fact = passages[n][sentences[n].best(answer)]
             if wording.is_foreign(answer, wording.stems(texts[n]), fact.subject):
                 self.unanswered.append((fact, question))
-            elif pair := replying.supported(self.drafter, fact, question, answer):
+            elif pair := _supported(self.drafter, fact, question, answer):
                 self.pairs[fact].append(pair)
 
     def ask_off_topic(self, words: list[str]) -> None:
-        """Ask about the subjects and `words`, which the documents do not have."""
+        """Ask about each subject together with `words`, which the documents do not have."""
         asked = self._on(list(zip(cycle(self._firsts()), words, strict=False)))
         self.unanswered += [
             (fact, question)
@@ -103,7 +148,7 @@ class Asker:
 
     def reword_own(self, questions: list[Question], subjects: list[str]) -> list[Pair]:
         """Paraphrases of the user's single-turn questions, each with the user's answer."""
-        self._seen |= {key_of(question.text) for question in questions}
+        self._seen |= {_key_of(question.text) for question in questions}
         short = [q for q in questions if len(q.asked.messages) == 1 and len(q.text) < _LONGEST_OWN]
         jobs = [question for question in short for _ in range(math.ceil(self.wordings / 2))]
         orders = ((prompts.for_reasking(own.text), room_for(own.text)) for own in jobs)
@@ -139,7 +184,7 @@ class Asker:
         return [(f, t, q) for (f, t), draft in drafts if (q := self._usable(draft.strip(), f))]
 
     def _usable(self, draft: str, fact: Fact) -> str | None:
-        """The question so that it stands alone, unless it has a fault or has been asked."""
+        """The draft as a question that stands alone, or None if it is faulty or a repeat."""
         fault = wording.fault_in_question(draft, f"{fact.heading} {fact.in_context}")
         if not self.drafter.passes(draft, fault, fact.where):
             return None
@@ -147,8 +192,8 @@ class Asker:
         return question if self._is_new(question) else None
 
     def _is_new(self, question: str) -> bool:
-        is_new = key_of(question) not in self._seen
-        self._seen.add(key_of(question))
+        is_new = _key_of(question) not in self._seen
+        self._seen.add(_key_of(question))
         return is_new
 
 

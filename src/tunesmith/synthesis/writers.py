@@ -126,6 +126,7 @@ class LocalWriter:
 
 
 def is_a_url(teacher: str) -> bool:
+    """Whether a teacher is a server, and not a local model."""
     return teacher.lower().startswith(("http://", "https://"))
 
 
@@ -147,9 +148,8 @@ def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
                 with suppress(ValueError, TypeError):  # a line that a killed process left
                     key, text, stopped = json.loads(line)
                     cached[key] = Reply(text, stopped)
-            missing = [
-                o for k, o in dict(zip(keys, orders, strict=True)).items() if k not in cached
-            ]
+            distinct = dict(zip(keys, orders, strict=True))
+            missing = [order for key, order in distinct.items() if key not in cached]
             if reused := len(cached.keys() & keys):
                 log.info(f"{task}: {count(reused, 'answer')} reused from the cache.")
             for index, reply in writer.write(missing, task) if missing else ():
