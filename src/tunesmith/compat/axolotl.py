@@ -5,15 +5,15 @@ import re
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
-from tunesmith.compat.conversion import (
+from tunesmith.compat.keys import (
     Changes,
     Conversion,
+    Section,
     Stops,
     Values,
     dropped_from,
     pass_over_idle_keys,
 )
-from tunesmith.compat.keys import Section
 from tunesmith.config.translating import brief
 
 _OBJECTIVES = ("dpo", "orpo", "simpo", "kto")

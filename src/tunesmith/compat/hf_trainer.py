@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunesmith.compat.conversion import Changes, Stops, Values
-from tunesmith.compat.keys import Section
+from tunesmith.compat.keys import Changes, Section, Stops, Values
 from tunesmith.errors import ConfigError
 
 TRACKERS = ("wandb", "mlflow", "trackio")

@@ -1,4 +1,4 @@
-"""`import-config`: finding whose config it is, converting it, and writing the result."""
+"""`import-config`: finding which tool a config is for, converting it, and writing the result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,7 @@ from rich.text import Text
 
 from tunesmith import storage
 from tunesmith.compat import axolotl, llama_factory, modelzoo
-from tunesmith.compat.conversion import Conversion, Dropped, Values
-from tunesmith.compat.keys import Section
+from tunesmith.compat.keys import Conversion, Dropped, Section, Values
 from tunesmith.config import FORMAT, Settings, read_yaml
 from tunesmith.errors import ConfigError, shell_word
 

@@ -6,16 +6,16 @@ from itertools import islice
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
-from tunesmith.compat.conversion import (
+from tunesmith.compat.keys import (
     Changes,
     Conversion,
     Dropped,
+    Section,
     Stops,
     Values,
     dropped,
     dropped_from,
 )
-from tunesmith.compat.keys import Section
 from tunesmith.config import DataOptions, suggest
 from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.records import Record
