@@ -19,7 +19,7 @@ from tests import tiny
 from tunesmith.cli import main
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
-from tunesmith.exporters import merging
+from tunesmith.exporters import lora_merge
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import writing
 
@@ -114,7 +114,7 @@ def test_merging_holds_one_shard_and_never_builds_the_model(train, tmp_path, mon
     whole = run.export(tmp_path / "whole")
     with monkeypatch.context() as patch:
         patch.setattr("tunesmith.storage.SHARD_BYTES", 20_000)
-        patch.setattr(merging, "_BLOCK_VALUES", 200)
+        patch.setattr(lora_merge, "_BLOCK_VALUES", 200)
         patch.setattr("tunesmith.models.weights.placement.Placement.apply", None)
         sharded = tunesmith.export(run.path, tmp_path / "sharded", check=False)
     shards = [load_file(path) for path in sharded.glob("*.safetensors")]

@@ -13,7 +13,7 @@ from tunesmith.api.plan import plan
 from tunesmith.api.predict import predict
 from tunesmith.api.prepare import prepare
 from tunesmith.api.resume import resume
-from tunesmith.api.serving import serve
+from tunesmith.api.serve import serve
 from tunesmith.api.teach import teach
 from tunesmith.api.train import train
 

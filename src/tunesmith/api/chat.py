@@ -8,14 +8,14 @@ from tunesmith.config import GenerateOptions, ReplyOptions
 from tunesmith.config.keywords import GenerateKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.inference.generate import OnText, Reply
-from tunesmith.reports import chatting, terminal
+from tunesmith.reports import conversation, terminal
 from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
 
 @terminal.showing()
-def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> chatting.Turns:
+def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.Turns:
     """Talk to `target` on standard input and output. Returns the conversation."""
     chosen = GenerateOptions.parse(options)
     model = SavedModel.open(target, chosen)
@@ -25,8 +25,8 @@ def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> chatting.Turn
     with model.loaded.for_generation(1, 1):
         pass  # loads the weights before the first prompt, not after it
 
-    def reply(turns: chatting.Turns, on_text: OnText) -> Reply:
+    def reply(turns: conversation.Turns, on_text: OnText) -> Reply:
         prompt = turns[-1]["content"] if is_raw and "images" not in turns[-1] else turns
         return generate(model, prompt, on_text=on_text, **chosen.select(ReplyOptions).given())
 
-    return chatting.converse(reply)
+    return conversation.converse(reply)

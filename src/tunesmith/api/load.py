@@ -28,7 +28,7 @@ from tunesmith.evaluation.result import Evaluation
 from tunesmith.inference.generate import OnText, Reply
 from tunesmith.models.build import model_class
 from tunesmith.prediction.job import Predictions
-from tunesmith.reports import chatting, notebook, outcome, terminal
+from tunesmith.reports import conversation, notebook, outcome, terminal
 from tunesmith.runs.folder import RunFolder, fetch_target, run_around
 from tunesmith.runs.summary import Summary
 from tunesmith.setup.saved_model import SavedModel, model_name
@@ -119,7 +119,7 @@ class Model:
         """Return `data` with a `prediction` for each row, or write that to the file `output`."""
         return predict(self._saved, data, output, **options)
 
-    def chat(self, **options: Unpack[ReplyKeywords]) -> chatting.Turns:
+    def chat(self, **options: Unpack[ReplyKeywords]) -> conversation.Turns:
         """Talk on standard input and output. Returns the conversation."""
         return chat(self._saved, **options)
 

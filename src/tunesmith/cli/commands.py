@@ -334,7 +334,7 @@ def generate(
         raise ConfigError("generate needs a PROMPT.", "Put it after the model, in quotes.")
     write = _api("generate")
     prompt = prompt or ""
-    from tunesmith.reports import chatting
+    from tunesmith.reports import conversation
 
     with terminal.showing():
         if os.path.isfile(prompt):  # noqa: PTH113 (never raises)
@@ -344,13 +344,13 @@ def generate(
                 f"To answer them: tunesmith predict {shell_word(target)} {shell_word(prompt)} "
                 "-o answers.jsonl"
             )
-        on_text = None if as_json else chatting.show_text
+        on_text = None if as_json else conversation.show_text
         reply = write(target, prompt, images=image or (), on_text=on_text, **options)
         if as_json:
             _print_json({"text": reply.text, "stopped": reply.stopped})
         else:
             print(flush=True)
-            chatting.warn_if_cut(reply)
+            conversation.warn_if_cut(reply)
 
 
 @command("chat TARGET")

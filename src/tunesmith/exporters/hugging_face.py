@@ -16,7 +16,7 @@ from tunesmith import storage
 from tunesmith.backends.devices import DTYPES
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
-from tunesmith.exporters import agreement, merging
+from tunesmith.exporters import agreement, lora_merge
 from tunesmith.exporters.agreement import Agreement, fail
 from tunesmith.exporters.destination import FREE_SPACE, Staging
 from tunesmith.exporters.job import ExportJob
@@ -64,14 +64,14 @@ def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], li
 def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
     """Write the model, with any adapter merged in."""
     target, folder = job.target, staging.folder
-    merges = merging.plan_merge(target, build_skeleton(target.base.config))
-    dtype = DTYPES.get(job.options.dtype) or merging.dtype_that_keeps_the_tune(merges)
+    merges = lora_merge.plan_merge(target, build_skeleton(target.base.config))
+    dtype = DTYPES.get(job.options.dtype) or lora_merge.dtype_that_keeps_the_tune(merges)
     size = sum(merge.stored.size(dtype) for merge in merges)
     storage.require_space(folder.parent, size, "The export", FREE_SPACE)
     types = Counter(m.stored.cast(dtype) for m in merges if m.stored.dtype.is_floating_point)
     ((usual, _),) = types.most_common(1)
 
-    merging.write_merged(merges, folder, dtype)
+    lora_merge.write_merged(merges, folder, dtype)
     job.metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
     _check_tensors(folder, merges, dtype)
     splits_alike = _check_tokenizer(job, folder)
@@ -85,7 +85,7 @@ def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list
     return [agreement.compare(expected, found, "transformers", name).required()], advice
 
 
-def _check_tensors(folder: Path, merges: list[merging.Merge], dtype: torch.dtype | None) -> None:
+def _check_tensors(folder: Path, merges: list[lora_merge.Merge], dtype: torch.dtype | None) -> None:
     """Raise unless the model has the planned tensors, and all of them are finite."""
     for file in sorted(folder.glob("*.safetensors")):
         if faulty := finite.faulty_tensors(file):

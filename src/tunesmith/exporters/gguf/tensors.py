@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tunesmith.errors import ExportError
 from tunesmith.exporters.gguf.families import CONVERTER, GgufConfig
-from tunesmith.exporters.merging import Merge, plan_merge
+from tunesmith.exporters.lora_merge import Merge, plan_merge
 from tunesmith.models import structure
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightFiles
