@@ -151,7 +151,7 @@ _UNKNOWN = Stops("tunesmith has no such setting")
 
 
 def dropped(file: str, key: str, reason: str) -> Dropped:
-    """A dropped key. The class of `reason` says whether it changes the result or stops the import."""
+    """A dropped key. The class of `reason` says if it changes the result or stops the import."""
     return Dropped(file, key, str(reason), isinstance(reason, Changes), isinstance(reason, Stops))
 
 
