@@ -1,4 +1,4 @@
-"""From an image file to 8-bit RGB pixels as a person sees them, and to and from data URLs."""
+"""From an image file to 8-bit RGB pixels as a person sees them, or to a file with no metadata."""
 
 import base64
 import io
@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-
-from tunesmith.vision import metadata
 
 MAX_BYTES, MAX_PIXELS = 2**25, 2**27
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # EPS would run Ghostscript
@@ -33,6 +31,11 @@ _PREVIEW_SIDE = 2048
 _USUAL_WHITES = (255, 4095, 65535)  # files of 16 bits often hold 8 or 12
 _FEWEST_GREYS = 64
 _NEARLY_WHITE, _NEARLY_BLACK = 230, 25
+_PNG_PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"}
+_WEBP_PIXELS = {b"ALPH", b"VP8 ", b"VP8L", b"ANIM", b"ANMF"}
+_WEBP_METADATA_FLAGS = 0b101100  # ICC, EXIF and XMP
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_JFIF, _ADOBE, _START_OF_SCAN, _END = 0xE0, 0xEE, 0xDA, 0xD9
 
 
 class ImageError(Exception):
@@ -52,13 +55,14 @@ def decode(data: bytes, orientation: int | None = None) -> Image.Image:
 def without_metadata(data: bytes) -> tuple[bytes, int]:
     """Return a file with only the pixels, and the orientation to decode it with.
 
-    Raises ImageError unless the whole file can be decoded.
+    EXIF and XMP say where and by whom a photo was taken. They are cut out of the common formats,
+    since a PNG of the same pixels takes about ten times the room. Raises ImageError.
     """
     if len(data) > MAX_BYTES:
         raise ImageError(f"has over {MAX_BYTES // 2**20} MiB", "Scale it down, or save it as JPEG.")
     with _loaded(data) as image:
         orientation = _orientation(image)
-        if _shrinkage(image) == 1 and (strip := metadata.STRIPPERS.get(image.format or "")):
+        if _shrinkage(image) == 1 and (strip := _STRIPPERS.get(image.format or "")):
             return b"".join(strip(data)), orientation
         seen = _as_seen(image, orientation)
     return as_png(seen), UPRIGHT
@@ -215,3 +219,51 @@ def _background(image: Image.Image) -> str:
 def _on_background(colour: str, strip: Image.Image) -> Image.Image:
     background = Image.new("RGBA", strip.size, colour)
     return Image.alpha_composite(background, strip.convert("RGBA")).convert("RGB")
+
+
+def _png_parts(data: bytes) -> Iterator[bytes]:
+    yield data[:8]
+    start, kind = 8, b""
+    while start < len(data) and kind != b"IEND":
+        kind = data[start + 4 : start + 8]
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        if kind in _PNG_PIXELS:
+            yield data[start:end]
+        start = end
+
+
+def _jpeg_parts(data: bytes) -> Iterator[bytes]:
+    yield data[:2]
+    end, in_a_scan = 2, False
+    while marker := _JPEG_MARKER.search(data, end):
+        start, kind = marker.start(), marker[0][1]
+        if in_a_scan:
+            yield data[end:start]
+        if kind == _END:  # phones put further images and video after it
+            yield marker[0]
+            return
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        segment, in_a_scan = data[start:end], kind == _START_OF_SCAN
+        # JFIF's and Adobe's headers tell the decoder the colour space.
+        if kind == _JFIF and segment[4:9] == b"JFIF\0":
+            yield marker[0] + b"\0\x10" + segment[4:16].ljust(14, b"\0")  # with no thumbnail
+        elif kind < _JFIF or (kind == _ADOBE and segment[4:9] == b"Adobe"):
+            yield segment
+    yield data[end:]
+
+
+def _webp_parts(data: bytes) -> Iterator[bytes]:
+    body, start = bytearray(b"WEBP"), 12
+    while start < min(len(data), 8 + int.from_bytes(data[4:8], "little")):
+        size = int.from_bytes(data[start + 4 : start + 8], "little")
+        chunk = data[start : start + 8 + size + size % 2]
+        start += len(chunk)
+        if chunk[:4] == b"VP8X":
+            body += chunk[:8] + bytes([chunk[8] & ~_WEBP_METADATA_FLAGS]) + chunk[9:]
+        elif chunk[:4] in _WEBP_PIXELS:
+            body += chunk
+    yield b"RIFF" + len(body).to_bytes(4, "little") + body
+
+
+# By Pillow's name for a format: a function that yields the parts of a file to keep.
+_STRIPPERS = {"PNG": _png_parts, "JPEG": _jpeg_parts, "MPO": _jpeg_parts, "WEBP": _webp_parts}

@@ -17,7 +17,7 @@ from tunesmith.data.batching.ordering import Subset, mix, places_in_step, split,
 from tunesmith.data.readers import documents
 from tunesmith.data.sources.find import find_sources
 from tunesmith.data.store import TokenStore
-from tunesmith.data.tokenize import preparing, workers
+from tunesmith.data.tokenize import encoder, preparing
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
@@ -146,7 +146,7 @@ def test_many_processes_give_the_store_that_one_does(store, tmp_path, monkeypatc
     monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr("loky.cpu_count", lambda: 2)
     monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 500)
-    monkeypatch.setattr(workers, "map", None, raising=False)  # so that one process would fail
+    monkeypatch.setattr(encoder, "_Encoder", None)  # so that this process cannot do the work
     together = store(files)
     assert arrays(together) == arrays(alone)
     assert together.files == alone.files
@@ -300,7 +300,7 @@ def test_copies_are_counted_within_a_file_and_across_files(llama, tmp_path, told
 
 def test_another_output_or_learning_rate_does_not_tokenise_again(train, monkeypatch):
     train("first", max_steps=1)
-    monkeypatch.setattr(preparing, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(encoder, "encode_chunk", lambda *_: pytest.fail("tokenised again"))
     train("second", max_steps=1, learning_rate=0.5)
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Numbers = NDArray[np.int64]
 
-FEWEST_HELD_OUT = 8  # to judge by. Of six, all would have to improve for a paired test to pass.
+FEWEST_HELD_OUT = 8  # for a verdict. Of six rows, all would have to improve to pass a paired test.
 
 _MOST_REPEATS = 10_000
 _HELD_OUT_OF_A_CLASS = 5
@@ -48,7 +48,7 @@ class Subset:
 
     @property
     def longest(self) -> int:
-        """The length of its longest sequence."""
+        """The length of the longest sequence."""
         if not len(self):
             return 0
         firsts = np.concatenate([[0], self.store.column("end")[:-1]])
@@ -139,9 +139,9 @@ def mix(examples: Subset, weights: Sequence[float], seed: int) -> Subset:
             )
         wanted = max(len(group), round(weight * scale))
         whole, rest = divmod(wanted, len(group))
-        lucky = _scramble(group.astype(np.uint64), seed).argsort(kind="stable")[:rest]
-        mixed += [*[group] * whole, group[np.sort(lucky)]]
-        places.append((np.arange(wanted) + 0.5) / wanted)  # evenly spread, if nothing shuffles
+        extra = _scramble(group.astype(np.uint64), seed).argsort(kind="stable")[:rest]
+        mixed += [*[group] * whole, group[np.sort(extra)]]
+        places.append((np.arange(wanted) + 0.5) / wanted)  # so that file order mixes them too
     order = np.concatenate(places).argsort(kind="stable")
     return Subset(examples.store, np.concatenate(mixed)[order])
 
@@ -158,7 +158,7 @@ def places_in_step(step: int, examples: int, batch_size: int, seed: int | None) 
 
 def shuffled(count: int, seed: int | None, draw: int = 0) -> Numbers:
     """Return a permutation that is independent of every epoch's."""
-    return _order.__wrapped__(count, seed, 2**32 + draw)
+    return _order.__wrapped__(count, seed, 2**32 + draw)  # without evicting the epoch's order
 
 
 @lru_cache(maxsize=1)
@@ -176,6 +176,7 @@ def _warn_once(store: TokenStore, message: str) -> None:
 
 
 def _whole_rows(group: NDArray[np.uint64], wanted: int, seed: int) -> NDArray[np.bool_]:
+    """Hold out random rows, each with all its examples, up to `wanted` examples."""
     names, sizes = np.unique(group, return_counts=True)
     chosen = []
     for index in _scramble(names, seed).argsort(kind="stable"):

@@ -21,21 +21,21 @@ from tunesmith.ops.sequence import Role, TokenSequence
 _INHERITED_SHARE = 1 / 16
 _WORTH_SHARING = 1 / 16  # of a pack: what computing the prefix again would add to the next one
 _EVALUATION_WINDOW = 256  # examples that are sorted and packed together
-_TARGET_COST = 0.25  # of a token's: the head, which only a trained one goes through
-_KEY_COST = 1 / 2000  # of a token's: attending to one more key
+_TARGET_COST = 0.25  # of a token's cost: the output head, which only trained tokens go through
+_KEY_COST = 1 / 2000  # of a token's cost: attending to one more key
 
 
 @dataclass(frozen=True, slots=True)
 class Packer:
     """Packs examples without padding, so that those with a common prefix compute it once."""
 
-    budget: int  # tokens in a pack; a longer sequence has one to itself, as all do at 0
-    thresholds: tuple[int, ...] = ()  # RoPE changes past these lengths, so no pack spans one
-    enough: int | None = None  # past this, a pack grows only to share a prefix
-    longest: float = math.inf  # and past this, a sequence's last token is only a label
+    budget: int  # tokens in a pack. A longer sequence is packed alone, as every one is at 0.
+    thresholds: tuple[int, ...] = ()  # lengths past which RoPE changes, which no pack may span
+    enough: int | None = None  # tokens past which a pack grows only to share a prefix
+    longest: float = math.inf  # tokens past which a sequence's last token is only a label
     world: World = SINGLE  # the examples are divided among its workers
     in_step: bool = False  # under FSDP, every worker must run the same number of passes
-    lanes: int = 0  # if it is set, a pack has the work of so many chips
+    lanes: int = 0  # if set, each pack holds the work of this many chips side by side
 
     def pack(self, examples: Iterable[Example]) -> list[Pack]:
         """This worker's packs of its share of the examples."""
@@ -83,7 +83,7 @@ class Packer:
             yield from self.pack(subset.take(slice(start, start + _EVALUATION_WINDOW)))
 
     def _units(self, sequences: Iterable[TokenSequence]) -> list[Example]:
-        """What no pack's end may part: the two answers of a pair, or else one sequence."""
+        """Group the sequences that must share a pack: the two answers of a preference pair."""
         units: list[Example] = []
         for sequence in sequences:
             pair = (*units[-1], sequence) if units and sequence.role is Role.REJECTED else ()
@@ -103,17 +103,18 @@ class Packer:
         return min(self.budget, self.enough)
 
     def _regime(self, sequence: TokenSequence) -> int:
+        """The number of RoPE thresholds that the sequence is past."""
         return bisect_left(self.thresholds, len(sequence) - (len(sequence) > self.longest))
 
 
 def _cost(unit: Example) -> float:
-    """What sequences count against the budget, if each inherits from the one before."""
+    """The tokens that sequences count against the budget, if each inherits from the last."""
     shared = sum(later.shared_with(earlier) for earlier, later in pairwise(unit))
     return sum(map(len, unit)) - shared * (1 - _INHERITED_SHARE)
 
 
 def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence]]:
-    """Shares of nearly equal cost, one a worker: the largest example goes to the least loaded."""
+    """One share for each worker, of nearly equal cost: largest first, to the least loaded."""
     if workers == 1:
         return [[sequence for example in examples for sequence in example]]
     shares: list[list[TokenSequence]] = [[] for _ in range(workers)]
@@ -143,7 +144,7 @@ class Batch:
     tokens: int  # as the user counts them: a shared prefix once for each example that has it
     trained_tokens: int
     packer: Packer
-    metrics: Mapping[str, float] = field(default_factory=dict)  # that preparing it has measured
+    metrics: Mapping[str, float] = field(default_factory=dict)  # from the objective's `prepare`
 
     @classmethod
     def of(cls, step: int, examples: Sequence[Example], packer: Packer) -> "Batch":
@@ -169,17 +170,12 @@ class Batches:
     steps: int
     shuffle_seed: int | None
 
-    def after(self, done: int) -> Iterator[Batch]:
-        """The batches that follow step `done`."""
-        for step in range(done + 1, self.steps + 1):
-            yield Batch.of(step, self.of_step(step), self.packer)
-
     @property
     def steps_in_first_epoch(self) -> int:
         return min(self.steps, steps_per_epoch(len(self.examples), self.batch_size))
 
     def first_epoch(self) -> Iterator[list[Example]]:
-        """The examples of each step, until the run has met all that it will."""
+        """The examples of each step, up to the end of the first epoch or of the run."""
         return map(self.of_step, range(1, self.steps_in_first_epoch + 1))
 
     def of_step(self, step: int) -> list[Example]:

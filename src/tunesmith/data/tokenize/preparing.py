@@ -1,15 +1,26 @@
-"""Tokenising sources into a store, through a cache keyed by everything that affects the ids."""
+"""Tokenising sources into a store on every core, through a cache keyed by all that affects the ids.
+
+The workers are loky's processes. They start afresh and never import the user's script, so they are
+safe beside torch's threads, and a script needs no `if __name__ == "__main__"`.
+"""
 
 import copy
 import datetime
+import os
+import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby, islice
 from pathlib import Path
+from typing import Any
 
+import loky
+import psutil
 from filelock import FileLock
 
 from tunesmith import progress, storage
@@ -20,13 +31,15 @@ from tunesmith.data.readers.records import Notice, Passage
 from tunesmith.data.sources.find import Source
 from tunesmith.data.store import StoredRow, StoreWriter, TokenStore
 from tunesmith.data.tally import FileReport, count
-from tunesmith.data.tokenize import workers
-from tunesmith.data.tokenize.encoder import Chunk, PassageIds, count_examples, encode_chunk
+from tunesmith.data.tokenize import encoder
+from tunesmith.data.tokenize.encoder import Chunk, EncodedChunk, PassageIds
 from tunesmith.data.tokenize.examples import Splitter
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError
 from tunesmith.vision.pictures import Picture
+
+Encode = Callable[[Chunk], EncodedChunk]
 
 CHUNK_CHARACTERS = 2**17
 
@@ -34,6 +47,11 @@ _CACHE_DAYS = 30
 _ROW_COST = 200  # characters that take as long as any row does
 _ROWS_WITH_IMAGES = 32  # in a chunk, which holds their files
 _MEGABYTE = 10**6
+_CHUNKS_FOR_A_WORKER = 12  # fewer do not repay its start
+_AHEAD = 3  # chunks in flight for each worker
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+
+_encode: Encode  # in a worker
 
 
 def prepare(sources: list[Source], rules: Preprocessor) -> TokenStore:
@@ -61,12 +79,9 @@ def prepare(sources: list[Source], rules: Preprocessor) -> TokenStore:
             tokens = _cached(folder) or _build(folder, sources, reports, rules)
         storage.restrict(folder, permissions_for(sources, folder, tokens))
         _evict(cache)
-    tokens.files = [  # the same content may have moved
-        replace(
-            stored, name=r.name, path=r.path, part=r.part, label=r.label, is_optional=r.is_optional
-        )
-        for stored, r in zip(tokens.files, flat, strict=True)
-    ]
+    for stored, now in zip(tokens.files, flat, strict=True):  # the same content may have moved
+        stored.name, stored.path = now.name, now.path
+        stored.part, stored.label = now.part, now.label
     return tokens
 
 
@@ -76,7 +91,7 @@ def tokenise_into(folder: Path, source: Source, rules: Preprocessor) -> TokenSto
 
 
 def permissions_for(sources: list[Source], copy: Path, *stores: TokenStore) -> int:
-    """The most permissions for a `copy` that quotes the sources, or the images in their stores."""
+    """The widest permissions for a `copy` that quotes the sources or their stores' images."""
     pictures = [path for tokens in stores for report in tokens.files for path in report.image_files]
     return storage.permissions_of([*(s.path or s.name for s in sources), *pictures], copy)
 
@@ -160,14 +175,14 @@ def _tokenise(
 ) -> None:
     """Tokenise sources, each under the number of its report."""
     folders = {n: source.folder for n, source in sources.items() if rules.chat.processor}
-    encode = partial(encode_chunk, rules, folders)
+    encode = partial(encoder.encode_chunk, rules, folders)
     on_ray = any(source.rows and source.rows.on_ray for source in sources.values())
-    in_order = workers.in_order_on_ray if on_ray else workers.in_order
+    run = _on_ray if on_ray else _on_every_core
     total = sum(source.size for source in sources.values()) // _MEGABYTE
     size = rows = 0
     with (
         progress.task("Tokenising, in MB", total or None) as task,
-        closing(in_order(encode, _chunks(sources, reports, rules))) as results,
+        closing(run(encode, _chunks(sources, reports, rules))) as results,
     ):
         for tokens, tallies, characters, pictures in results:
             for number, tally in tallies.items():
@@ -178,7 +193,7 @@ def _tokenise(
                 if tokens.is_first:
                     splitter = Splitter(rules.chat.tokenizer, rules.max_length)
                 pieces = list(splitter.add(tokens.ids, tokens.is_last))
-                count_examples(pieces, reports[tokens.source])
+                encoder.count_examples(pieces, reports[tokens.source])
                 group = int(reports[tokens.source].fingerprint[:16], 16)
                 tokens = store.block_of([StoredRow(pieces, tokens.source, 1, group=group)])
             writer.add(tokens)
@@ -213,8 +228,57 @@ def _chunks(
 
 
 def _evict(cache: Path) -> None:
-    """Remove cache entries that are long unused. Runs hold their own tokens, so none is needed."""
+    """Remove cache entries that are long unused. Each run has its own copy of its tokens."""
     for entry in list(cache.iterdir()):
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > _CACHE_DAYS * 86400:
                 storage.remove(entry)
+
+
+def _on_every_core(encode: Encode, chunks: Iterator[Chunk]) -> Generator[EncodedChunk]:
+    """Encode chunks in order and in bounded memory: in workers, or here if the chunks are few."""
+    first = deque(islice(chunks, _CHUNKS_FOR_A_WORKER * loky.cpu_count()))
+    count = len(first) // _CHUNKS_FOR_A_WORKER
+    chunks = chain((first.popleft() for _ in range(len(first))), chunks)
+    if count < 2:
+        yield from map(encode, chunks)
+        return
+    with loky.ProcessPoolExecutor(
+        count, initializer=_start_worker, initargs=(encode, os.getpid()), env=_ONE_THREAD
+    ) as pool:
+        for future in _ahead((pool.submit(_run, one) for one in chunks), _AHEAD * count):
+            yield future.result()
+
+
+def _on_ray(encode: Encode, chunks: Iterator[Chunk]) -> Generator[EncodedChunk]:
+    """Encode chunks as Ray tasks. They reserve no CPU, for training may hold all."""
+    import ray
+
+    task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(lambda call, chunk: call(chunk))
+    shared = ray.put(encode)
+    yield from map(ray.get, _ahead((task.remote(shared, c) for c in chunks), len(ray.nodes()) + 1))
+
+
+def _ahead(submitted: Iterator[Any], count: int) -> Iterator[Any]:
+    """Yield the same items, with `count` of them drawn before the first is yielded."""
+    pending = deque(islice(submitted, count))
+    while pending:
+        yield pending.popleft()
+        pending.extend(islice(submitted, 1))
+
+
+def _start_worker(encode: Encode, parent: int) -> None:
+    global _encode
+    _encode = encode
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _run(chunk: Chunk) -> EncodedChunk:
+    return _encode(chunk)
+
+
+def _exit_with(parent: int) -> None:
+    while psutil.pid_exists(parent):
+        time.sleep(1)
+    os._exit(1)

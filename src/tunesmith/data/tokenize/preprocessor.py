@@ -46,21 +46,25 @@ class Preprocessor:
 
     @property
     def recipe(self) -> store.Recipe:
-        """How a token store was made. It records the template's text, and not its name."""
+        """What a token store records of how it was made."""
+        tokenizer, source = self.chat.tokenizer, self.chat.source
+        return store.Recipe(tokenizer.identity, tokenizer.chat_template, source, self._decisive)
+
+    @property
+    def _decisive(self) -> dict[str, object]:
+        """The options that can change a token. The template's text stands for `chat_template`."""
         names = DataOptions.model_fields.keys() - {"chat_template", "max_broken"}
         if self.traits.is_supervised:
             names.remove("objective")
-        options = self.options.model_dump(include=names) | {"max_length": self.max_length}
-        tokenizer = self.chat.tokenizer
-        return store.Recipe(tokenizer.identity, tokenizer.chat_template, self.chat.source, options)
+        return self.options.model_dump(include=names) | {"max_length": self.max_length}
 
     def fingerprint(self) -> str:
         """A cache key that changes with anything that could change a token."""
         chat, trained = self.chat, self.trained
         return storage.digest(
-            [storage.code_digest(), asdict(self.recipe), self.context, self.chat_length],
-            [chat.tokenizer.fingerprint(), chat.tokenizer.rows, chat.template, chat.stop_ids],
-            chat.processor and chat.processor.fingerprint(),
+            [storage.code_digest(), self._decisive, self.context, self.chat_length],
+            [chat.tokenizer.fingerprint(), chat.tokenizer.rows, chat.tokenizer.chat_template],
+            [chat.template, chat.stop_ids, chat.processor and chat.processor.fingerprint()],
             [trained.tools, trained.columns and asdict(trained.columns)],
         )
 

@@ -6,7 +6,7 @@ import transformers
 import trl
 
 from tests import tiny
-from tunesmith.data.chat import multi_turn, rendering, templates
+from tunesmith.data.chat import rendering, templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import Call, Conversation, Message
@@ -56,7 +56,7 @@ def test_a_window_gives_the_turns_that_the_whole_history_gives(chat_with, name, 
     chat = chat_with(name)
     history = chat.history(long_chat(60, rounds, reasoning=True))
     windowed, whole = (
-        list(map(deepcopy, multi_turn.branches(chat, history, ANY_LENGTH, slide)))
+        list(map(deepcopy, examples.chat_branches(chat, history, ANY_LENGTH, slide)))
         for slide in (True, False)
     )
     assert windowed == whole
@@ -96,7 +96,7 @@ def test_a_template_that_drops_old_messages_is_noticed(chat_with):
 
 @pytest.mark.parametrize("template", [NUMBERED, "qwen3"])
 def test_what_cannot_be_linear_has_a_limit_and_remedies_that_work(chat_with, monkeypatch, template):
-    monkeypatch.setattr(multi_turn, "MAX_MESSAGES_WITHOUT_WINDOW", 40)
+    monkeypatch.setattr(examples, "MAX_MESSAGES_WITHOUT_WINDOW", 40)
     monkeypatch.setattr(examples, "MAX_BRANCH_TOKENS", 9000)
     chat, conversation = chat_with(template), long_chat(80)
     with pytest.raises(RenderError, match=r"limited to 40|over 9,000") as refusal:
