@@ -87,6 +87,7 @@ PAST_A_LIMIT = {
     "long row.jsonl.gz": lambda: gzipped([ROW, b'{"text": "'], mibs(b"a", 1024)),
     "long row.json.gz": lambda: gzipped([b'[{"text": "'], mibs(b"a", 1024)),
     "many values.jsonl.gz": lambda: gzipped([b'{"text": ['], mibs(b"0.5,", 40), [b"1]}\n"]),
+    "many values.json.gz": lambda: gzipped([b'[{"text": ['], mibs(b"0.5,", 40), [b"1]}]"]),
     "deep row.jsonl": lambda: b'{"text": ' + b"[" * 10**5 + b"]" * 10**5 + b"}",
     "long row.csv.gz": lambda: gzipped([b"question,answer\na,"], mibs(b"a", 1024)),
     "many cells.csv.gz": lambda: gzipped([b"question,answer\n"], mibs(b"a,", 40)),
@@ -94,11 +95,16 @@ PAST_A_LIMIT = {
     "long.yaml.gz": lambda: gzipped(mibs(b"- a\n", 1024)),
     "many values.yaml": lambda: b"[" + b"a," * 10**7 + b"a]",
     "aliases.yaml": aliases,
-    "long cell.xlsx": lambda: in_a_row([b'<c t="inlineStr"><is><t>'], mibs(b"a", 1024)),
+    "long cell.xlsx": lambda: in_a_row(
+        [b'<c t="inlineStr"><is><t>'], mibs(b"a", 200), [b"</t></is></c>"]
+    ),
     "many cells.xlsx": lambda: in_a_row(mibs(b"<c><v>1</v></c>", 200)),
-    "large.xlsx": lambda: in_a_row(mibs(b" ", 2049)),
+    "large.xlsx": lambda: in_a_row(mibs(b" ", 513)),
     "many merges.xlsx": lambda: workbook_with(
         b"</worksheet>", [b"<mergeCells>"], mibs(b'<mergeCell ref="A5:A6"/>', 200)
+    ),
+    "large merge.xlsx": lambda: workbook_with(
+        b"</worksheet>", [b'<mergeCells><mergeCell ref="C2:XFD1048576"/></mergeCells>']
     ),
     "many values.parquet": lambda: parquet([0.5] * 10**7),
     "long row.parquet": lambda: parquet("a" * 200 * MIB),

@@ -50,17 +50,19 @@ def format_number(value: float, code: str) -> str:
     kinds = [kind for kind, _ in section if kind not in ("", "%")]
     if len(kinds) > 1:
         raise ValueError("a fraction, or digits in several places")
-    digits = _digits(number, kinds[0]) if kinds else ""
-    is_signed = value < 0 and index == 0 and not re.fullmatch(r"[0.,]+", digits)
+    digits = general(abs(value))
+    if kinds and kinds[0] not in ("general", "@"):
+        digits = _digits(number, kinds[0])
+    is_signed = value < 0 and index == 0 and bool(digits.strip("0.,"))
     return "-" * is_signed + "".join(digits if kind in kinds else text for kind, text in section)
 
 
 def format_moment(value: Moment, code: str) -> str:
     """Return the text for a date, a time or a duration, to the nearest second."""
-    if not isinstance(value, datetime.datetime):
-        is_time = isinstance(value, datetime.time)
-        start = datetime.datetime.min  # of the day or the duration
-        value = start.combine(start, value) if is_time else start + value  # type: ignore[arg-type,operator]
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value)
+    elif isinstance(value, datetime.timedelta):
+        value = datetime.datetime.min + value
     moment = value + datetime.timedelta(milliseconds=500)
     section = _sections(code)[0]
     kinds = [kind for kind, _ in section if kind]
@@ -103,8 +105,6 @@ def _sections(code: str) -> list[Section]:
 
 def _digits(number: Decimal, code: str) -> str:
     """Return a number in one run of placeholders, such as `#,##0.00`."""
-    if code in ("general", "@"):
-        return general(int(number) if number == int(number) else float(number))
     if code == "0.00e+00":
         return f"{float(number):.2E}"
     if code.startswith("?") and not number:  # as accounting formats pad their dash

@@ -142,7 +142,8 @@ class _Table:
                 "empty cell needs its separator"
             )
         if problem:  # the first and last cells are the likeliest to be in their columns
-            return Unreadable(problem, remains={names[0]: cells[0], names[-1]: cells[-1]})
+            ends = {names[0]: cells[0], names[-1]: cells[-1]}
+            return Unreadable(problem, remains=ends if self._separator else {})
         return dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
     def stored(self, cells: Sequence[str]) -> dict[str, object]:
