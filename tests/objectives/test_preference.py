@@ -10,8 +10,7 @@ from tests import tiny
 from tests.objectives import peers
 from tests.objectives.peers import OURS, labelled, pairs
 from tunesmith.errors import ConfigError
-from tunesmith.objectives.kto import KTO
-from tunesmith.objectives.preference import odds_ratio_loss
+from tunesmith.objectives.preference import KTO, odds_ratio_loss
 
 # In one pack; with some pairs too long for a pack; and one sequence at a time.
 PACKINGS = [{}, {"pack_tokens": 44}, {"path": "plain"}]

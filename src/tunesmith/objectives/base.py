@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -51,13 +52,21 @@ class Objective(ABC):
     traits: ClassVar[Traits] = SFT
     run: RunContext  # set before the first step, so that a subclass has `__init__` to itself
 
+    @cached_property
+    def beta(self) -> float:
+        return self.run.settings.objective.beta or 0.0
+
+    @cached_property
+    def temperature(self) -> float:
+        return self.run.settings.objective.temperature
+
     @abstractmethod
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
         """The summed loss of one pack, from the outputs of the model that is being trained."""
 
     def normalizer(self, batch: Batch) -> float:
-        """What the summed loss is divided by: the step's trained tokens, or its pairs or rows."""
-        return len(batch.examples) if self.traits.ranks_answers else batch.trained_tokens
+        """What the summed loss is divided by: the whole step's trained tokens, by default."""
+        return batch.trained_tokens
 
     def prepare(self, batch: Batch, model: Forward) -> Batch:
         """The batch to train on, with whatever the loss needs set on its sequences.

@@ -1,5 +1,6 @@
 """Distillation: the KL divergence from a teacher's stored top logits."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -28,10 +29,6 @@ class Distill(Objective):
     traits = traits.DISTILL
 
     @cached_property
-    def temperature(self) -> float:
-        return self.run.settings.objective.temperature
-
-    @cached_property
     def scorer(self) -> StoredTeacher:
         run = self.run
         k = run.settings.objective.top_logits
@@ -48,7 +45,7 @@ class Distill(Objective):
 
     @torch.no_grad()
     def evaluate(self, examples: Subset, model: Forward, packer: Packer) -> Evaluation:
-        teacher = self.scorer.on(examples.store)
+        teacher = replace(self.scorer, tokens=examples.store)
         own: Spans = {}
         with progress.task("Evaluating", len(examples)) as task:
             for window in preferences.windows(examples):

@@ -59,14 +59,6 @@ class GRPO(Objective):
     traits = traits.GRPO
 
     @cached_property
-    def beta(self) -> float:
-        return self.run.settings.objective.beta or 0.0
-
-    @cached_property
-    def temperature(self) -> float:
-        return self.run.settings.objective.temperature
-
-    @cached_property
     def scorer(self) -> FrozenBase | None:
         return FrozenBase(self.run.model, self.temperature) if self.beta else None
 

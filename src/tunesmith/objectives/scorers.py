@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -154,10 +154,6 @@ class StoredTeacher:
 
     def score(self, pack: Pack) -> Pack:
         return pack.carrying(teacher=[self._top_k(sequence) for sequence in pack.sequences])
-
-    def on(self, tokens: TokenStore) -> "StoredTeacher":
-        """The same teacher, for the sequences of another token store."""
-        return replace(self, tokens=tokens)
 
     def key_of(self, sequence: TokenSequence) -> int:
         """The key of the sequence as the teacher read it, which may be with a longer prompt."""

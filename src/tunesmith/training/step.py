@@ -18,7 +18,7 @@ from tunesmith.errors import TrainingError
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import Dropout
 from tunesmith.objectives.base import LossFunction, Objective
-from tunesmith.objectives.checks import LossChecker
+from tunesmith.objectives.choice import LossChecker
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.ops.pack import Pack
 from tunesmith.training.lr_schedule import LRSchedule

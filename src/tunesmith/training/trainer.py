@@ -16,8 +16,7 @@ from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.memory import timing
-from tunesmith.objectives.checks import LossChecker
-from tunesmith.objectives.choice import objective_for
+from tunesmith.objectives.choice import LossChecker, objective_for
 from tunesmith.objectives.preserve import Anchors
 from tunesmith.objectives.scorers import RunContext
 from tunesmith.runs import checkpoints
