@@ -7,6 +7,7 @@ from pydantic.fields import FieldInfo
 
 from tunesmith import config
 from tunesmith.config.base import takes_auto
+from tunesmith.config.objective import ObjectiveChoice
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 
@@ -58,6 +59,7 @@ WIDER = {
     "eval_data": "Paths | Mapping[str, Paths]",
     "template_date": "str | datetime.date",
     "max_tokens": "float",
+    "objective": f"{get_args(ObjectiveChoice)[0]} | object".removeprefix("typing."),
     "metric": "str | Callable[..., float]",
     "reward": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]]",
     "callbacks": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]]",

@@ -52,6 +52,7 @@ _COMMON = {
 }
 # These settings are a command's arguments, or have a structure that only a config file can hold.
 _NOT_FLAGS = {"model", "data", "output", "initial_adapter", "architecture", "phases"}
+_NOT_FLAGS |= {"custom_objective"}  # --objective takes FILE.py:CLASS
 
 
 class CommonHelp(DefaultFormatter):
@@ -93,7 +94,7 @@ def flags(command: str) -> Any:
     for title, names in sections(command).items():
         for name in names:
             parameter = _parameter(name, known[name], group(title), usual_aliases.get(name))
-            kind: Any = known[name].annotation
+            kind: Any = str if name == "objective" else known[name].annotation
             fields.append((name, Annotated[kind | None, parameter], field(default=None)))
     holder = make_dataclass(OPTIONS[command].__name__, fields, kw_only=True)
     holder.__module__ = __name__  # cyclopts takes a class from the standard library for one value

@@ -20,7 +20,7 @@ from tunesmith.config.commands import (
 from tunesmith.config.evaluation import LEARNABLE_METRICS, METRICS, TaskOptions
 from tunesmith.config.files import combine, read_config, read_yaml
 from tunesmith.config.machine import MEMORY_OPTIONS, Device, DeviceOptions, MemoryOptions, Precision
-from tunesmith.config.objective import FROM_PYTHON, PAIRWISE
+from tunesmith.config.objective import FROM_PYTHON
 from tunesmith.config.optimizer import Phase
 from tunesmith.config.settings import FORMAT, RunSettings, Settings, TeachSettings
 
@@ -30,7 +30,6 @@ __all__ = [
     "LEARNABLE_METRICS",
     "MEMORY_OPTIONS",
     "METRICS",
-    "PAIRWISE",
     "UNKNOWN_REPLY",
     "CompareOptions",
     "DataOptions",

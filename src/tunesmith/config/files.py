@@ -23,6 +23,8 @@ _OVERRIDES: dict[str, Iterable[str]] = {
     "eval_fraction": {"eval_data", "eval_split"},
     "tokenizer": {"vocab_size"},
     "vocab_size": {"tokenizer"},
+    "objective": {"custom_objective"},
+    "custom_objective": {"objective"},
     **dict.fromkeys(("memory", "device", "devices"), MEMORY_OPTIONS),
     "batch_size": {"per_device_batch_size", ACCUMULATION},
     "per_device_batch_size": {"batch_size"},

@@ -8,11 +8,10 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from tunesmith.config.base import Group, Names, Options, PathText
-from tunesmith.config.evaluation import metric_name
+from tunesmith.config.evaluation import metric_name, names_a_file
 from tunesmith.errors import ConfigError
 
 Objective = Literal["sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"]
-PAIRWISE = ("dpo", "orpo", "simpo")
 FROM_PYTHON = "python:"  # and a name: stands in a config for an object that came from Python
 TEACHER_KEY = "TUNESMITH_TEACHER_KEY"  # the environment variable
 
@@ -21,7 +20,7 @@ ObjectiveChoice = Annotated[
     Field(
         description="The loss, which also says how rows are read. `auto` takes dpo for pairs, kto "
         "for answers labelled true or false, grpo with a `reward`, distill with a `teacher`, and "
-        "otherwise sft."
+        "otherwise sft. `train` also takes your own, as `FILE.py:CLASS`."
     ),
 ]
 
@@ -104,7 +103,8 @@ class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
     name: ObjectiveChoice = Field("auto", alias="objective")
 
     custom_objective: str | None = None
-    """Your own subclass of `objective`, as `FILE.py:CLASS`. Naming it as `objective` sets this."""
+    """Your own objective, which extends the built-in one that `objective` then names. It is set by
+    naming `FILE.py:CLASS` as the `objective`."""
 
     preserve: float | None = Field(None, ge=0)
     """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
@@ -132,3 +132,10 @@ class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
     teacher_writes: bool = False
     """Have the teacher write the answers, and train on those as text. Default: on for a server, and
     for rows that have only prompts."""
+
+    @field_validator("custom_objective")
+    @classmethod
+    def _names_a_class(cls, value: str) -> str:
+        if not (value.startswith(FROM_PYTHON) or names_a_file(value)):
+            raise ValueError("it should be of the form FILE.py:CLASS")
+        return value

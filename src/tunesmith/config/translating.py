@@ -124,6 +124,8 @@ class _Choices:
 
 def _meant(option: str, value: object) -> Mapping[str, Any]:
     """The options that this value of an option stands for."""
+    if option == "objective" and isinstance(value, str) and ".py:" in value:
+        return {"custom_objective": value}
     return VALUE_ALIASES.get(option, {}).get(_word(value), {option: value})
 
 

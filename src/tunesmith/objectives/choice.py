@@ -33,9 +33,9 @@ _SUMS = (
 _MOCK_VOCABULARY = 64
 
 
-def objective_for(run: RunContext, given: object = None) -> Objective:
-    """The objective of a run. `given` is the user's own, if that came from Python."""
-    objective = custom_objective(run.settings, given)
+def objective_for(run: RunContext) -> Objective:
+    """The objective of a run."""
+    objective = custom_objective(run.settings, run.spec.callables.objective)
     if objective is None:
         options = run.settings.objective
         objective = SFT() if options.teacher_writes else _BUILT_IN[options.name]()
@@ -45,52 +45,54 @@ def objective_for(run: RunContext, given: object = None) -> Objective:
     return objective
 
 
-def with_custom_objective(settings: Settings, given: object = None) -> Settings:
-    """The settings of a new run, with the user's objective and the built-in one that it extends.
+def options_for(given: object) -> dict[str, str]:
+    """The options that stand in a config for an objective that came from Python.
 
-    Only the built-in one's name decides how rows are read, and what the defaults are.
+    `objective` names the built-in one that it extends, which decides its rows and its defaults.
     """
-    name = settings.objective.custom_objective
-    if given is None:
-        objective = custom_objective(settings)
-    else:
-        objective = _instance(given)
-        name = None if type(objective) in _BUILT_IN.values() else _name_of(objective)
-    if objective is None:
-        return settings
-    return settings.replace(objective=objective.traits.name, custom_objective=name)
+    objective = _instance(given)
+    if type(objective) in _BUILT_IN.values():
+        return {"objective": objective.traits.name}
+    return {"objective": objective.traits.name, "custom_objective": _name_of(objective)}
+
+
+def with_base_objective(settings: Settings) -> Settings:
+    """The settings with the built-in objective that a file's class extends. The file is run."""
+    if settings.objective.name == "auto" and (objective := custom_objective(settings)):
+        return settings.replace(objective=objective.traits.name)
+    return settings
 
 
 def custom_objective(settings: Settings, given: object = None) -> Objective | None:
-    """The user's objective that the settings name, if any. A file's code is run."""
-    name = settings.objective.custom_objective
+    """The user's objective that the settings name, if any. Raises unless `given` agrees with them."""
+    options, name = settings.objective, settings.objective.custom_objective
+    if given is not None and options_for(given).get("custom_objective") != name:
+        trained = (name or settings.traits.title).removeprefix(FROM_PYTHON)
+        other = _name_of(_instance(given)).removeprefix(FROM_PYTHON)
+        raise ConfigError(
+            f"This run trains with {trained}, not with {other}.",
+            "Resume with the objective that the run began with, or start a new run.",
+        )
     if name is None:
         return None
-    if settings.objective.teacher_writes:
-        raise ConfigError(
-            f"The teacher writes text, which is trained by SFT and not by {settings.traits.title}.",
-            "Use a local teacher, on rows that have answers, without --teacher-writes.",
-        )
     if not name.startswith(FROM_PYTHON):
-        return _instance(user_code.from_file(name, "--objective", _HOW))
-
-    call = name.removeprefix(FROM_PYTHON)
-    if given is None:
+        given = user_code.from_file(name, "--objective", _HOW)
+    elif given is None:
+        call = name.removeprefix(FROM_PYTHON)
         raise ConfigError(
             f"The objective {call} is an object that came from Python.",
-            f"Give it again as `objective={call}`. One that is named as FILE.py:CLASS is found "
-            "without that.",
+            f"Give it again, as `objective={call}`.",
         )
-    objective = _instance(given)
-    if (other := _name_of(objective)) != name:
+    objective, title = _instance(given), settings.traits.title
+    if options.name not in ("auto", objective.traits.name):
         raise ConfigError(
-            f"This run trains with {call}, not with {other.removeprefix(FROM_PYTHON)}.",
-            f"Give `objective={call}`, or start a new run.",
+            f"{title} extends {objective.traits.title}, but the objective is {options.name}.",
+            "Name only the class, as --objective FILE.py:CLASS.",
         )
-    if (settings.parallel.devices or 1) > 1 or settings.parallel.ray:
+    if options.teacher_writes:
         raise ConfigError(
-            "An objective that is an object cannot reach other workers.",
-            "Put its class in a file, and name it as objective='FILE.py:CLASS'.",
+            f"The teacher writes text, which is trained by SFT and not by {title}.",
+            "Use a local teacher, on rows that have answers, without --teacher-writes.",
         )
     return objective
 

@@ -124,7 +124,7 @@ class GRPO(Objective):
         return Sampler(
             self.run.engine,
             spec.chat,
-            Rewards(options.reward, spec.reward_functions, spec.chat, options.reward_timeout),
+            Rewards(options.reward, spec.callables.rewards, spec.chat, options.reward_timeout),
             options.max_new_tokens,
             spec.settings.data.max_length,
             self.run.world,

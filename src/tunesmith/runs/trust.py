@@ -25,6 +25,7 @@ def _is_a_file(function: str) -> bool:
 _EFFECTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "metric": (_is_a_file, "runs that file"),
     "reward": (_is_a_file, "runs that file"),
+    "custom_objective": (_is_a_file, "runs that file"),
     "callbacks": (bool, "runs that file"),
     "task_folder": (bool, "runs any code that its tasks name"),
     "run_code": (bool, "runs code that the model writes"),

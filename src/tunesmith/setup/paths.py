@@ -9,12 +9,12 @@ from tunesmith.config import Settings
 from tunesmith.data.chat import templates
 from tunesmith.setup import from_scratch
 
-_WHOLE, _BEFORE_FUNCTION = r"(?s).+", r"(?s)^.+\.py(?=:[^:]*$)"
+_WHOLE, _BEFORE_FUNCTION = r"(?s).+", r"(?s)^.+\.py(?=:[^:]*$)"  # of FILE.py:FUNCTION
 # For each option that can name a path: the part of its value that does.
 _PATH_IN = {
     **dict.fromkeys(("model", "tokenizer", "initial_adapter", "teacher", "data_root"), _WHOLE),
     **dict.fromkeys(("questions", "other_questions", "passages", "task_folder"), _WHOLE),
-    **dict.fromkeys(("metric", "reward", "callbacks"), _BEFORE_FUNCTION),  # FILE.py:FUNCTION
+    **dict.fromkeys(("metric", "reward", "callbacks", "custom_objective"), _BEFORE_FUNCTION),
     "tasks": r"(?s)(?<==).+",  # TASK=FILE
 }
 
