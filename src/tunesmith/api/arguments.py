@@ -10,6 +10,7 @@ from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike, Source, find_run_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.errors import ConfigError
+from tunesmith.objectives import choice
 from tunesmith.runs import trust
 from tunesmith.setup import continuation
 from tunesmith.setup.run_spec import Callables
@@ -19,11 +20,13 @@ from tunesmith.setup.saved_model import model_name
 def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callables]:
     """Divide keywords into those that a config can hold, and the Python objects among them.
 
-    A reward that is a callable leaves its name behind, so that the config lists every reward.
+    A reward or an objective leaves its name behind, so that the config says what was trained.
     """
     rest = dict(options)
     metric = rest.pop("metric") if callable(rest.get("metric")) else None
     objective = None if isinstance(rest.get("objective"), str) else rest.pop("objective", None)
+    if objective is not None:
+        rest |= choice.options_for(objective)
     rewards, callbacks = _as_list(rest.get("reward")), _as_list(rest.get("callbacks"))
     if own_rewards := [one for one in rewards if callable(one)]:
         rest["reward"] = [_name_of_reward(one) if callable(one) else one for one in rewards]
@@ -50,6 +53,8 @@ def settings_of(
     settings = with_safe_system(combine(config, {**options, "model": name}, check=check))
     if settings.model.name is None and settings.model.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
+    if "custom_objective" in acted_on:
+        settings = choice.with_base_objective(settings)
     return continuation.with_same_start(settings, Path(config).expanduser()) if config else settings
 
 

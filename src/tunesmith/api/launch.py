@@ -15,6 +15,7 @@ from tunesmith.evaluation import metrics
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import Rewards
+from tunesmith.objectives.choice import custom_objective
 from tunesmith.reports import live_page, trackers
 from tunesmith.reports.announcement import announce
 from tunesmith.reports.run_page import conclude
@@ -71,14 +72,18 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
 
 
 def _check_user_code(spec: RunSpec) -> None:
-    """Raise if a callback or a reward cannot be called, or a reward cannot score the data."""
+    """Raise if the user's objective, a callback or a reward cannot be used on this run."""
     objective, parallel, callables = spec.settings.objective, spec.settings.parallel, spec.callables
-    for option, functions in (("reward", callables.rewards), ("callbacks", callables.callbacks)):
-        if functions and (parallel.devices > 1 or parallel.ray):
+    objects = {"reward": callables.rewards, "callbacks": callables.callbacks}
+    objects["objective"] = spec.settings.traits.is_custom and callables.objective
+    for option, given in objects.items():
+        if given and (parallel.devices > 1 or parallel.ray):
+            kind = "CLASS" if option == "objective" else "FUNCTION"
             raise ConfigError(
-                f"A Python callable in `{option}` cannot reach other workers.",
-                f"Put it in a file, and name it as {option}='FILE.py:FUNCTION'.",
+                f"A Python object in `{option}` cannot reach other workers.",
+                f"Put its code in a file, and name it as {option}='FILE.py:{kind}'.",
             )
+    custom_objective(spec.settings, callables.objective)
     callbacks.functions_of(spec)
     if objective.reward:
         rewards = Rewards(objective.reward, callables.rewards, spec.chat, objective.reward_timeout)

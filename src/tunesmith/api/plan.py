@@ -36,7 +36,7 @@ def plan(
     `hardware` names another machine. With no data, every example is `max_length` tokens.
     """
     given, _ = split_callables(options)
-    asked = settings_of(model, config, given, trust_config, trust.READING)
+    asked = settings_of(model, config, given, trust_config, (*trust.READING, "custom_objective"))
     remote = partial(named_hardware, hardware) if hardware else None
     if data is None and not asked.data.sources:
         return plan_without_data(asked, remote)

@@ -27,6 +27,7 @@ from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError, DataError, RunError, shell_word
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import RewardFunction
+from tunesmith.objectives.base import Objective
 from tunesmith.reports import terminal
 from tunesmith.reports.run_page import conclude
 from tunesmith.runs import checkpoints, run_log, trust
@@ -51,6 +52,7 @@ def resume(
     *,
     data: Data | None = None,
     map_record: MapRecord | None = None,
+    objective: Objective | None = None,
     reward: RewardFunction | Sequence[RewardFunction] = (),
     callbacks: Callback | Sequence[Callback] = (),
     trust_config: bool = False,
@@ -60,10 +62,12 @@ def resume(
 
     `options` are those of `tunesmith resume --help`; `epochs` or `max_steps` change its length. A
     run on a stream that came from Python needs that stream again as `data`, with its `map_record`,
-    and one whose `reward` was a callable needs that. `callbacks` that were callables are not
-    stored. `trust_config` lets a run that you did not make here name code and servers.
+    and one whose `objective` or `reward` was a Python object needs that. `callbacks` that were
+    callables are not stored. `trust_config` lets a run that you did not make here name code and
+    servers.
     """
     _, callables = split_callables({"reward": reward, "callbacks": callbacks})
+    callables = replace(callables, objective=objective)
     asked = ResumeOptions.parse(options)
     asked = asked.replace(devices=torchrun.count(asked.devices))
     placement, folder = placement_of(asked), RunFolder(model_name(run))
@@ -71,7 +75,8 @@ def resume(
         return Run(*torchrun.follow(), **placement)
     if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
         given = asked.flat(exclude={"keep_data"}, exclude_none=True)
-        given |= {"callbacks": callbacks or None, "overwrite": True, "trust_config": trust_config}
+        given |= {"objective": objective, "callbacks": callbacks or None}
+        given |= {"overwrite": True, "trust_config": trust_config}
         return train(config=folder.request, output=folder.name, **given)
 
     with torchrun.leading(folder), run_log.keeping() as messages:

@@ -53,9 +53,7 @@ def _judge_and_report(
     metric = metric or metrics.users_own(name) or metrics.built_in(name, chat_format(result))
     usual_rate = settings.optimizer.learning_rate
     if not settings.model.from_scratch:
-        usual_rate = defaults.learning_rate(
-            settings.model.method, result.base, settings.objective.name
-        )
+        usual_rate = defaults.learning_rate(settings, result.base)
     run = RunRecord.read(folder, summary, metric, usual_rate)
     try:
         before, after = run.evaluation("before"), run.evaluation("after")

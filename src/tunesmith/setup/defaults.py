@@ -16,6 +16,7 @@ from tunesmith.data.batching.ordering import (
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
 from tunesmith.models.sources import ModelSource
+from tunesmith.objectives.traits import SFT, Traits
 from tunesmith.setup import task
 
 log = logging.getLogger(__name__)
@@ -23,23 +24,16 @@ log = logging.getLogger(__name__)
 _MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
 _SMALL_SHARE, _ENOUGH_HELD_OUT = 0.1, 50  # a small dataset gives up more, to be judged by
-_MAX_SHARE = 0.2  # that is given up to hold out enough to judge by
+_MAX_SHARE = 0.2  # of a tiny dataset, that may be held out to have enough rows to judge by
 _MAX_HELD_OUT_LABELS = 1000
 _HELD_OUT_CODE = 0.1  # files differ more than chats do
-_CODE_EPOCHS = 2
-_MIN_STEPS, _MAX_EPOCHS = 120, 2
-_RANKING, _RANKING_STEPS = ("dpo", "kto", "simpo"), 60  # a ranking is learned sooner than a text
+_MAX_EPOCHS = 2
 _EXACT_EPOCHS = (3, 15)  # at least and at most
 _FACT_EPOCHS = (20, 40)  # a fact in one wording is learned after it has been met about 15 times
 _EXACT_MAX_STEPS = 2000  # past which more epochs cost more than they gain
 # The usual learning rates at hidden size 4096, and the power of the width that divides them.
 _LEARNING_RATES = {"lora": (2e-4, 1.0), "full": (2e-5, 0.5)}
-# Of SFT's rate. A loss on whole answers moves their probabilities much further for the same step.
-_RATE_SHARES = {"dpo": 0.1, "kto": 0.1, "simpo": 0.1, "orpo": 0.5, "grpo": 0.2}
-_RANKING_PRESERVE = 3.0  # at 1, DPO still raised the loss on ordinary chats by 7%
-_BETAS = {"dpo": 0.1, "kto": 0.1, "orpo": 0.1, "simpo": 2.0, "grpo": 0.0}
-REPLY_TOKENS, TEACHER_TOKENS = 256, 512
-PROMPTS_IN_A_STEP = 8
+TEACHER_TOKENS = 512  # the limit on an answer that a teacher writes
 # From scratch: Chinchilla's tokens per parameter, and the epochs past which repeats help little.
 _TOKENS_PER_PARAMETER, _MAX_REPEATS = 20, 4
 _MAX_LEARNING_RATE = 3e-3
@@ -88,7 +82,7 @@ def preserve(asked: Settings, chat: ChatFormat, metric: str, tokens: TokenStore)
         return 0.0
     if task.is_narrow(metric, tokens):
         return 0.0
-    return _RANKING_PRESERVE if asked.objective.name in _RANKING else 1.0
+    return asked.traits.preserve
 
 
 def batch_size(examples: int) -> int:
@@ -96,16 +90,10 @@ def batch_size(examples: int) -> int:
     return 8 if examples <= 5_000 else 16 if examples <= 50_000 else 32
 
 
-def epochs(
-    examples: int,
-    batch: int,
-    metric: str = "loss",
-    objective: str = "sft",
-    lists_facts: bool = False,
-) -> int:
-    """Enough epochs for about 120 steps. Free text soon overfits, and labels go on gaining."""
+def epochs(examples: int, batch: int, metric: str, objective: Traits, lists_facts: bool) -> int:
+    """Epochs for the objective's usual steps. Free text soon overfits, and labels go on gaining."""
     steps = steps_per_epoch(examples, batch)
-    enough = math.ceil((_RANKING_STEPS if objective in _RANKING else _MIN_STEPS) / steps)
+    enough = math.ceil(objective.enough_steps / steps)
     if metric not in LEARNABLE_METRICS:
         return min(_MAX_EPOCHS, enough)
     least, most = _FACT_EPOCHS if lists_facts else _EXACT_EPOCHS
@@ -114,22 +102,14 @@ def epochs(
 
 def for_code(examples: int) -> tuple[int, int]:
     """The batch size and epochs for a codebase, whose examples are long and few."""
-    batch = max(1, min(batch_size(examples), examples // _MIN_STEPS))
-    return batch, min(_CODE_EPOCHS, epochs(examples, batch))
+    batch = max(1, min(batch_size(examples), examples // SFT.enough_steps))
+    return batch, epochs(examples, batch, "loss", SFT, lists_facts=False)
 
 
-def learning_rate(method: str, model: ModelSource, objective: str = "sft") -> float:
+def learning_rate(asked: Settings, model: ModelSource) -> float:
     """The peak learning rate for fine-tuning, which is higher for a narrower model."""
-    rate, power = _LEARNING_RATES[method]
-    return _for_width(rate * _RATE_SHARES.get(objective, 1), power, model)
-
-
-def of_objective(objective: str) -> dict[str, object]:
-    """The defaults of the options that belong to an objective."""
-    return {
-        "beta": _BETAS.get(objective),
-        "max_new_tokens": REPLY_TOKENS if objective == "grpo" else None,
-    }
+    rate, power = _LEARNING_RATES[asked.model.method]
+    return _for_width(rate * asked.traits.rate_share, power, model)
 
 
 def teaching_rate(method: str, model: ModelSource) -> float:

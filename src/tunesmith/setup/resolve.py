@@ -187,7 +187,8 @@ def _with_defaults(
         held_out = held_out.capped(evaluation.batches * batch, asked.run.seed)
     steps = defaults.total_steps(optimizer.max_steps, epochs, len(train), batch)
 
-    values = defaults.optimizer(is_new) | defaults.of_objective(asked.objective.name)
+    values = defaults.optimizer(is_new)
+    values |= {"beta": asked.traits.beta, "max_new_tokens": asked.traits.max_new_tokens}
     values["learning_rate"] = rate
     values["preserve"] = defaults.preserve(asked, chat, metric, data.train)
     values["eval_every"] = defaults.eval_every(steps, batch, train, held_out)
@@ -208,10 +209,10 @@ def _for_tuning(
     """The batch size, the epochs and the default learning rate for data that `metric` suits."""
     optimizer = asked.optimizer
     batch = optimizer.batch_size or asked.traits.batch_size or defaults.batch_size(len(train))
-    epochs = defaults.epochs(len(train), batch, metric, asked.objective.name, lists_facts)
+    epochs = defaults.epochs(len(train), batch, metric, asked.traits, lists_facts)
     if isinstance(train, Subset) and train.store.is_code:
         batch, epochs = defaults.for_code(len(train))
-    rate = defaults.learning_rate(asked.model.method, base, asked.objective.name)
+    rate = defaults.learning_rate(asked, base)
     return optimizer.batch_size or batch, optimizer.epochs or epochs, rate
 
 

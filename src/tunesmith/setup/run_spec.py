@@ -68,10 +68,6 @@ class RunSpec:
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
-    def reward_functions(self) -> Sequence[Callable[..., Any]]:
-        return self.callables.rewards
-
-    @property
     def prompting(self) -> Prompting:
         """How its rows became prompts, which is how the result is prompted in use."""
         return of_tokens(self.data.train, self.chat)

@@ -16,6 +16,7 @@ from tunesmith.data.sources.find import Source, find_eval_sources, find_training
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError, TeacherError
 from tunesmith.inference.generate import Reply
+from tunesmith.objectives.traits import DISTILL, GRPO, Traits
 from tunesmith.setup import defaults
 from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
@@ -48,11 +49,11 @@ def is_needed(asked: Settings, sources: list[Source]) -> bool:
     ):
         return bool(asked.objective.teacher)
     with suppress(DataError):
-        answered = _read(asked, sources, "distill").files
+        answered = _read(asked, sources, DISTILL).files
         has_answers = any(report.used or report.misread or report.too_long for report in answered)
-        return not has_answers and len(_read(asked, sources, "grpo")) > 0
+        return not has_answers and len(_read(asked, sources, GRPO)) > 0
     with suppress(DataError):  # reading gave up, after thousands of rows with no answer
-        return len(_read(asked, sources, "grpo")) > 0
+        return len(_read(asked, sources, GRPO)) > 0
     return False
 
 
@@ -62,7 +63,7 @@ def with_answers(
     """Have each prompt answered into files in `folder`. Returns the run that trains on those."""
     assert asked.objective.teacher
     stores = [
-        validation.checked(_read(asked, s, "grpo"), asked.reading)
+        validation.checked(_read(asked, s, GRPO), asked.reading)
         for s in (sources, eval_sources)
         if s
     ]
@@ -92,8 +93,8 @@ def with_answers(
     )
 
 
-def _read(asked: Settings, sources: list[Source], objective: str) -> TokenStore:
-    reading = asked.replace(objective=objective)
+def _read(asked: Settings, sources: list[Source], objective: Traits) -> TokenStore:
+    reading = asked.replace(objective=objective.name)
     return tokens_to_train(open_start(asked, sources)[1], sources, reading)[0]
 
 

@@ -1,4 +1,4 @@
-"""The training loop: step, log, evaluate, checkpoint, stop. Every worker of any run takes it."""
+"""The training loop: step, log, evaluate, checkpoint, stop. Every worker of any run runs this."""
 
 import logging
 import math
@@ -10,7 +10,6 @@ from threading import Event
 from typing import TYPE_CHECKING
 
 from tunesmith import progress, storage
-from tunesmith.backends import memory
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
 from tunesmith.data.batching.windows import Windows
@@ -59,9 +58,8 @@ class Trainer:
             spec.batches.packer, world=peers, lanes=chips, in_step=spec.plan.levers.shard
         )
         self.stop = signals.StopSignal(world, stop or Event())
-        self.state = TrainState(
-            loss_scale=FIRST_FP16_SCALE if settings.parallel.precision == "fp16" else 1.0
-        )
+        is_fp16 = settings.parallel.precision == "fp16"
+        self.state = TrainState(loss_scale=FIRST_FP16_SCALE if is_fp16 else 1.0)
         self._checkpoint = checkpoints.newest(folder.checkpoints) if spec.has_begun else None
         saved = self._checkpoint and self._checkpoint / RESULTS[settings.model.method]
         self.trainable = TrainableModel(spec, peers, saved)
@@ -134,11 +132,8 @@ class Trainer:
 
     def _train(self, metrics: Metrics | None) -> None:
         """Take the remaining steps."""
-        state, steps, every = (
-            self.state,
-            self.spec.batches.steps,
-            self.spec.settings.evaluation.every,
-        )
+        state, steps = self.state, self.spec.batches.steps
+        every = self.spec.settings.evaluation.every
         began = time.monotonic() - state.seconds
         with progress.task("Training", steps, state.step) as task:
             for step in range(state.step + 1, steps + 1):
@@ -172,12 +167,9 @@ class Trainer:
 
     def _step(self, step: int) -> StepRecord:
         """Take one optimizer step, again under a tighter plan for as long as memory runs out."""
-        examples = (
-            self._windows.examples(step) if self._windows else self.spec.batches.of_step(step)
-        )
-        while True:
-            with self.plan.attempt():
-                return self.train_step.run(Batch.of(step, examples, self.plan.packer))
+        examples_of = self._windows.examples if self._windows else self.spec.batches.of_step
+        examples = examples_of(step)
+        return self.plan.fitted(lambda packer: self.train_step.run(Batch.of(step, examples, packer)))
 
     def _after_step(self, record: StepRecord) -> None:
         self.plan.trim_allocator()
@@ -191,20 +183,20 @@ class Trainer:
 
     def _finish(self) -> Summary:
         """Save the result, and then the summary that marks the run as finished."""
-        state = self.state
+        state, traits = self.state, self.spec.settings.traits
         is_finite = math.isfinite(self.evaluator.final().loss or 0)
         if not (self.checkpointer.weights_are_finite() and is_finite):
             raise self.train_step.diverged("the weights or the held-out loss are not finite")
         results = self.evaluator.conclude()
         self.checkpointer.save_result()
         summary = Summary(
-            objective=self.spec.settings.objective.name,
+            objective=traits.title if traits.is_custom else traits.name,
             steps=state.step,
             tokens=state.tokens,
             train_seconds=state.seconds,
             peak_memory_bytes=self.checkpointer.peak_memory(),
             planned_memory_bytes=self.plan.current.peak_memory_bytes,
-            state_bytes=int(self.world.most(self.trainable.state_bytes())[0]),
+            state_bytes=int(self.world.max(self.trainable.state_bytes())[0]),
             skipped_steps=state.skipped,
             path=self.forward.name,
             memory_plan=self.plan.breakdown(),
@@ -224,17 +216,18 @@ class Trainer:
             del row["skipped"]
         row |= row.pop("metrics")
         row["tokens_per_second"] = record.tokens / seconds
-        row["matmul_share"] = flops / seconds / job.machine.flops / job.workers  # MFU
+        row["matmul_share"] = flops / seconds / job.machine.flops / job.workers
         return row
 
     def _describe(self, row: Figures) -> str:
         """A step's figures for the progress bar."""
-        text = "reward {reward:.3f}  " if "reward" in row else "loss {loss:.3f}  "
+        traits = self.spec.settings.traits
+        text = "reward {reward:.3f}  " if traits.samples else "loss {loss:.3f}  "
         if "preference_accuracy" in row:
             text += "accuracy {preference_accuracy:.0%}  "
         text += "lr {learning_rate:.1e}  grad norm {grad_norm:.2f}  "
         if self.spec.settings.parallel.precision == "fp16":
             text += "loss scale {loss_scale:g}  "
-        text += "{tokens_per_second:,.0f} tokens/s  MFU {matmul_share:.0%}  "
-        peak = memory.peak_bytes(self.spec.compute.device)
+        text += "{tokens_per_second:,.0f} tokens/s  {matmul_share:.0%} of peak speed  "
+        peak = self.spec.compute.backend.peak_bytes()
         return text.format_map(row) + storage.format_bytes(peak)
