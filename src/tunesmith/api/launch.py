@@ -74,9 +74,12 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
 def _check_user_code(spec: RunSpec) -> None:
     """Raise if the user's objective, a callback or a reward cannot be used on this run."""
     objective, parallel, callables = spec.settings.objective, spec.settings.parallel, spec.callables
-    objects = {"reward": callables.rewards, "callbacks": callables.callbacks}
-    objects["objective"] = spec.settings.traits.is_custom and callables.objective
-    for option, given in objects.items():
+    own_objective = callables.objective if spec.settings.traits.is_custom else None
+    for option, given in (
+        ("objective", own_objective),
+        ("reward", callables.rewards),
+        ("callbacks", callables.callbacks),
+    ):
         if given and (parallel.devices > 1 or parallel.ray):
             kind = "CLASS" if option == "objective" else "FUNCTION"
             raise ConfigError(

@@ -46,7 +46,9 @@ class DataKeywords(TypedDict, total=False):
     keep_special_tokens: bool | None
     max_image_size: int | Auto | None
     fetch_images: bool | None
-    objective: Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | None
+    objective: (
+        Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | object | None
+    )
 
 
 class TaskKeywords(TypedDict, total=False):

@@ -64,7 +64,7 @@ def with_base_objective(settings: Settings) -> Settings:
 
 
 def custom_objective(settings: Settings, given: object = None) -> Objective | None:
-    """The user's objective that the settings name, if any. Raises unless `given` agrees with them."""
+    """The user's objective that the settings name, if any. Raises unless `given` is that one."""
     options, name = settings.objective, settings.objective.custom_objective
     if given is not None and options_for(given).get("custom_objective") != name:
         trained = (name or settings.traits.title).removeprefix(FROM_PYTHON)

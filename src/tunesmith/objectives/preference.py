@@ -16,8 +16,8 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.evaluation import preferences
-from tunesmith.evaluation.result import Evaluation, Span, Spans
 from tunesmith.evaluation.preferences import LogProbs
+from tunesmith.evaluation.result import Evaluation, Span, Spans
 from tunesmith.inference import logprobs
 from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
