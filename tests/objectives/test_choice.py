@@ -127,7 +127,7 @@ def test_a_file_reaches_other_workers_and_an_object_is_refused(train, file, tmp_
     with pytest.raises(ConfigError, match=r"cannot reach other workers.\n.*FILE.py:CLASS"):
         train(objective=Focal(), devices=2)
     assert not (tmp_path / "run").exists()
-    options = {"rows": tiny.questions(60), "max_steps": 8, "eval_fraction": 0.3}
+    options = {"rows": tiny.questions(60), "max_steps": 8, "eval_fraction": 0.3, "metric": "loss"}
     together = train("together", objective=f"{file}:Focal", devices=2, **options)
     alone = train("alone", objective=Focal(), **options)
     losses = ([row["loss"] for row in tiny.metrics_of(run.path)] for run in (together, alone))

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunesmith.backends import xla
 from tunesmith.backends.memory import is_out_of_memory
 from tunesmith.backends.world import World
 from tunesmith.data.batching.packing import Batch
@@ -144,7 +143,7 @@ class TrainStep:
             self.dropout.positions = None
         shares = {name: value.detach() / normalizer for name, value in loss.metrics.items()}
         shares["loss"] = total.detach()
-        xla.settle(self.forward.compute.device)
+        self.forward.compute.backend.flush()
         return shares
 
     def diverged(self, sign: str) -> TrainingError:
@@ -169,7 +168,7 @@ class TrainStep:
         totals = [sum(values[1:], values[0]) for values in shares.values()]
         norm, *read = torch.stack([self.optimizer.gradient_norm(), *totals]).tolist()
         sums = {"loss": 0.0, "computed_tokens": computed} | dict(zip(shares, read, strict=True))
-        return self.world.total_by_name(sums), norm / self.state.loss_scale
+        return self.world.sum_by_name(sums), norm / self.state.loss_scale
 
     def _passes(self, batch: Batch) -> Iterator[tuple[Pack, dict[str, Tensor]]]:
         """Add the gradient of each of the step's packs, and then of its anchors' packs."""
@@ -197,7 +196,7 @@ class TrainStep:
 
     def _clear_gradients(self) -> None:
         self.optimizer.clear_gradients()
-        xla.settle(self.forward.compute.device)
+        self.forward.compute.backend.flush()
 
     def _count(self, batch: Batch, applied: bool) -> None:
         state = self.state
