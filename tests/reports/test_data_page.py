@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 import tunesmith
 from tests import tiny
 from tunesmith.errors import StorageError
-from tunesmith.reports import data_page
+from tunesmith.reports import inspection
 
 SCRIPT = "</script><script>document.title='ran'</script><img src=x onerror=alert(1)><!--"
 SYSTEM = "The river runs to the sea. " * 3
@@ -69,7 +69,7 @@ def test_the_mask_shows_a_shared_prefix_and_keeps_sequences_apart(opened):
 
 
 def test_a_large_dataset_is_sampled_but_counted_whole(opened, monkeypatch):
-    monkeypatch.setattr(data_page, "MOST_EXAMPLES", 20)
+    monkeypatch.setattr(inspection, "MOST_EXAMPLES", 20)
     page, _ = opened(tiny.questions(300))
     expect(page.locator("main")).to_contain_text("a sample, 20 of 300 examples")
     expect(page.locator("article")).to_have_count(20)

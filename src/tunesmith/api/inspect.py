@@ -10,8 +10,8 @@ from tunesmith.data.sources.find import Data, PathLike, find_training_sources
 from tunesmith.data.sources.objects import MapRecord
 from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
-from tunesmith.reports import data_page, pages, terminal
-from tunesmith.reports.inspection import Inspection, inspect_store
+from tunesmith.reports import pages, terminal
+from tunesmith.reports.inspection import Inspection, inspect_store, write_page
 from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
 
@@ -41,5 +41,5 @@ def inspect(
     validation.shown(tokens, chosen.reading)
     if page:
         allowed = preparing.permissions_for(sources, page, tokens)
-        data_page.write(page, tokens, preprocessor, target.base, allowed)
+        write_page(page, tokens, preprocessor, target.base, allowed)
     return inspect_store(tokens, preprocessor.chat.tokenizer, limit, chosen.reading)

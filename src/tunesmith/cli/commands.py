@@ -213,7 +213,7 @@ def plan(
     if as_json:
         _print_json(dataclasses.asdict(result))
     else:
-        from tunesmith.reports.planning import show_plan
+        from tunesmith.reports.plan import show_plan
 
         terminal.show(show_plan(result))
 

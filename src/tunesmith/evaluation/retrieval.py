@@ -21,17 +21,17 @@ class Index:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._size = len(texts)
-        self._holders: dict[str, list[int]] = {}
+        self._texts_with: dict[str, list[int]] = {}
         for number, text in enumerate(texts):
             for term in _terms(text):
-                self._holders.setdefault(term, []).append(number)
+                self._texts_with.setdefault(term, []).append(number)
 
     def best(self, query: str) -> int:
         """The number of the text that suits `query` best, or the first if none shares a word."""
         scores: dict[int, float] = defaultdict(float)
-        for holders in filter(None, map(self._holders.get, _terms(query))):
-            weight = math.log(1 + self._size / len(holders))
-            for number in holders:
+        for numbers in filter(None, map(self._texts_with.get, _terms(query))):
+            weight = math.log(1 + self._size / len(numbers))
+            for number in numbers:
                 scores[number] += weight
         return max(sorted(scores), key=scores.__getitem__, default=0)
 

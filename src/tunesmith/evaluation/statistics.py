@@ -57,7 +57,7 @@ def paired(
     """Compare two models' scores of the same rows. With `sizes`, each is a sum over that many.
 
     The test flips the signs of the rows' differences. For right and wrong it is exact McNemar.
-    The interval comes from the same test, and so leaves zero out just if the test is significant.
+    The interval comes from the same test, and so leaves zero out only if that is significant.
     """
     changes = np.array(second, float) - np.array(first, float)
     weights = np.ones(len(changes)) if sizes is None else np.array(sizes, float)
@@ -99,7 +99,7 @@ def central(values: Sequence[float] | NDArray[np.float64]) -> Interval:
 def _subset_means(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
     """The mean of each of many random subsets of the rows, which is NaN for an empty one.
 
-    Flipping a subset's signs raises the total just if that subset's mean is negative. So these
+    Flipping a subset's signs raises the total exactly when that subset's mean is negative. So these
     give both the test and, by their quantiles, every change that it would not reject (Hartigan,
     1969).
     """
@@ -112,7 +112,7 @@ def _subset_means(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDAr
 
 
 def _sign_test(changes: NDArray[np.float64]) -> float:
-    """The exact p-value for changes that all have one size."""
+    """The exact p-value for changes that all have one size, from the binomial distribution."""
     n, fewer = len(changes), min(int((changes > 0).sum()), int((changes < 0).sum()))
     ways = total = 1
     for k in range(fewer):

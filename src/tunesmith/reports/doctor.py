@@ -35,7 +35,6 @@ _EXTRAS = {
     "gcsfs": "gs:// URLs",
 }
 _LOW_MEMORY, _LOW_DISK = 2 * 2**30, 5 * 2**30
-_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,9 +73,8 @@ def diagnose() -> Diagnosis:
 def _versions() -> Iterator[Finding]:
     system = f"{platform.system()} {platform.machine()}"
     yield Finding("tunesmith", f"{__version__}, Python {platform.python_version()}, {system}")
-    yield Finding(
-        "libraries", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in _LIBRARIES)
-    )
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES]
+    yield Finding("libraries", ", ".join(versions))
 
 
 def _build() -> Iterator[Finding]:
@@ -102,10 +100,9 @@ def _devices() -> Iterator[Finding]:
         except RuntimeError as error:
             objection, detail = gist(error), "it fails"
         if objection:
-            workaround = "Use --path plain" if backend.is_host else "Use --device cpu"
-            yield Finding(
-                name, f"{detail}; {objection}", f"{workaround}, or another version of torch."
-            )
+            flag = "--path plain" if backend.is_host else "--device cpu"
+            remedy = f"Use {flag}, or another version of torch."
+            yield Finding(name, f"{detail}; {objection}", remedy)
         else:
             yield Finding(name, f"{detail}; a training step matches stock transformers on the CPU")
 
@@ -122,9 +119,8 @@ def _describe(compute: Compute) -> str:
 
 def _memory_and_disk() -> Iterator[Finding]:
     free, total = memory.free_on_host(), psutil.virtual_memory().total
-    remedy = "Close other programs, or raise the container's limit."
-    detail = f"{format_bytes(free)} free of {format_bytes(total)}"
-    yield Finding("memory", detail, remedy if free < _LOW_MEMORY else None)
+    remedy = "Close other programs, or raise the container's limit." if free < _LOW_MEMORY else None
+    yield Finding("memory", f"{format_bytes(free)} free of {format_bytes(total)}", remedy)
     places = {
         "name another disk with -o": Path.cwd(),
         "point HF_HOME elsewhere": Path(huggingface_hub.constants.HF_HUB_CACHE),
@@ -132,12 +128,8 @@ def _memory_and_disk() -> Iterator[Finding]:
     }
     for workaround, folder in places.items():
         free = storage.free_space(folder)
-        remedy = f"Free some space, or {workaround}."
-        yield Finding(
-            "disk",
-            f"{format_bytes(free)} free for {folder}",
-            remedy if free < _LOW_DISK else None,
-        )
+        remedy = f"Free some space, or {workaround}." if free < _LOW_DISK else None
+        yield Finding("disk", f"{format_bytes(free)} free for {folder}", remedy)
 
 
 def _extras() -> Iterator[Finding]:
@@ -152,14 +144,9 @@ def _hub() -> Finding:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         return Finding("Hub", "offline by choice (HF_HUB_OFFLINE); cached models and folders work")
     try:
-        huggingface_hub.HfApi().model_info(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", timeout=_TIMEOUT_SECONDS
-        )
+        huggingface_hub.HfApi().model_info("HuggingFaceTB/SmolLM2-135M-Instruct", timeout=10)
     except Exception as error:  # of the Hub's client, or of the HTTP library under it
-        return Finding(
-            "Hub",
-            f"cannot be reached: {gist(error)}",
-            "Check the connection, HTTPS_PROXY and the token. Models in folders work without it.",
-        )
+        remedy = "Check the connection, HTTPS_PROXY and the token. Local models need no Hub."
+        return Finding("Hub", f"cannot be reached: {gist(error)}", remedy)
     token = "logged in" if huggingface_hub.get_token() else "gated models need `hf auth login`"
     return Finding("Hub", f"reachable; {token}")

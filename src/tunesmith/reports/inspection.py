@@ -1,22 +1,41 @@
-"""The result of `inspect`: counts, warnings, and examples with their trained tokens marked."""
+"""The result of `inspect`: counts, warnings and examples, for the terminal and as a page."""
 
-from dataclasses import dataclass, field
+import logging
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.jupyter import JupyterMixin
 from rich.text import Text
 
+from tunesmith import storage
 from tunesmith.config import DataOptions
 from tunesmith.data import validation
+from tunesmith.data.batching.ordering import places_in_step
+from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import Skipped
+from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import largest
+from tunesmith.reports import pages
 from tunesmith.reports.terminal import printable
+
+log = logging.getLogger(__name__)
 
 # Two shades of each, in turn, show where one token ends and the next begins.
 _STYLES = {0: ("dim", "dim underline"), 1: ("black on green", "black on bright_green")}
-_MOST_SKIPPED = 20
+_SHOWN_SKIPPED = 20  # rows, in the terminal
+
+# The page holds a sample, so that it is small for any dataset.
+MOST_EXAMPLES, _MOST_TOKENS = 1000, 300_000
+_FIRST_EXAMPLES = 10  # are always in the sample, since the user knows those rows
+_PACK_EXAMPLES, _PACK_TOKENS = 8, 4096
+_HISTOGRAM_BINS = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +52,9 @@ class InspectedSequence:
 
 @dataclass(frozen=True, slots=True)
 class Inspection(JupyterMixin):
-    """Rows read = used + skipped. Printed with rich, it shows the trained tokens in colour."""
+    """The data as training sees it. Printed with rich, it shows the trained tokens in colour."""
 
-    read: int
+    read: int  # rows, each of which is used or skipped
     used: int
     cut: int
     skipped: list[Skipped]
@@ -56,10 +75,10 @@ class Inspection(JupyterMixin):
             yield Text()
         if self.examples:
             yield Text(f"Trained tokens are {'green' if coloured else 'in ⟦brackets⟧'}.")
-        for skipped in self.skipped[:_MOST_SKIPPED]:
+        for skipped in self.skipped[:_SHOWN_SKIPPED]:
             yield Text(printable(f"Skipped {skipped}"), "yellow")
-        if len(self.skipped) > _MOST_SKIPPED:
-            yield Text(f"and {len(self.skipped) - _MOST_SKIPPED:,} more, which --json lists.")
+        if len(self.skipped) > _SHOWN_SKIPPED:
+            yield Text(f"and {len(self.skipped) - _SHOWN_SKIPPED:,} more, which --json lists.")
         yield Text(
             f"Rows: {self.read:,} read, {self.used:,} used, {self.cut:,} cut, "
             f"{len(self.skipped):,} skipped.\nTokens: {self.tokens:,} in all, "
@@ -81,14 +100,43 @@ def inspect_store(
         tokens=total.tokens,
         trained_tokens=total.trained_tokens,
         longest=int(store.lengths.max()),
-        examples=[one for number in shown for one in inspect_example(store, tokenizer, number)],
+        examples=[one for number in shown for one in _sequences_of(store, tokenizer, number)],
         warnings=validation.warnings_of(store, options),
     )
 
 
-def inspect_example(
-    store: TokenStore, tokenizer: Tokenizer, number: int
-) -> list[InspectedSequence]:
+def write_page(
+    path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource, allowed: int
+) -> None:
+    """Write the page of `inspect --html`, with no more than the `allowed` permissions."""
+    numbers, tokenizer = _sample(tokens), preprocessor.chat.tokenizer
+    thumbnails = pages.Thumbnails()
+    sequences = [
+        asdict(sequence) | {"example": number + 1, "images": thumbnails(sequence.ids)}
+        for number in sorted(numbers)
+        for sequence in _sequences_of(tokens, tokenizer, number)
+    ]
+    width = int(tokens.lengths.max()) // _HISTOGRAM_BINS + 1
+    pages.write(
+        path,
+        "data",
+        allowed,
+        data={"sequences": sequences, "pack": _fullest_pack(tokens, numbers, tokenizer)},
+        model=model.name,
+        window=largest(model.text_config, "sliding_window"),
+        max_length=preprocessor.max_length,
+        tokens=tokens,
+        total=validation.total_of(tokens),
+        warnings=validation.warnings_of(tokens, preprocessor.options),
+        duplicates=validation.duplicates(tokens),
+        sampled=len(numbers),
+        bins=np.bincount((tokens.lengths - 1) // width).tolist(),
+        bin_width=width,
+    )
+    log.info(f"Wrote {path} ({storage.format_bytes(path.stat().st_size)}).")
+
+
+def _sequences_of(store: TokenStore, tokenizer: Tokenizer, number: int) -> list[InspectedSequence]:
     """The sequences of one example, with the file and the row that it came from."""
     origin = store.examples[number]
     file, row = store.files[origin["file"]].name, int(origin["row"])
@@ -98,6 +146,30 @@ def inspect_example(
         role = sequence.role.name.lower()
         inspected.append(InspectedSequence(file, row, ids, trained, tokenizer.pieces(ids), role))
     return inspected
+
+
+def _sample(tokens: TokenStore) -> list[int]:
+    """The numbers of the page's examples: the first few, the longest, and then a random draw."""
+    sizes, first = tokens.column("tokens"), range(min(_FIRST_EXAMPLES, len(tokens)))
+    drawn = places_in_step(1, len(tokens), MOST_EXAMPLES, seed=0).tolist()
+    numbers = list(dict.fromkeys([*first, int(sizes.argmax()), *drawn]))[:MOST_EXAMPLES]
+    fitting = int(np.searchsorted(sizes[numbers].cumsum(), _MOST_TOKENS, "right"))
+    return numbers[: max(1, fitting)]
+
+
+def _fullest_pack(tokens: TokenStore, numbers: list[int], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The fullest pack that training would make of the first few examples, to draw its mask."""
+    packs = Packer(_PACK_TOKENS).pack(tokens[number] for number in numbers[:_PACK_EXAMPLES])
+    pack = max(packs, key=lambda pack: len(pack.segments))
+    pieces: list[str] = []
+    segments = []
+    for segment, lineage in zip(pack.segments, pack.lineage.split(pack.lengths), strict=True):
+        inherited = lineage[: segment.inherited].numpy()
+        runs = np.split(inherited, np.flatnonzero(np.diff(inherited) != 1) + 1)
+        spans = [[int(run[0]), len(run)] for run in runs if len(run)]
+        segments.append({"start": len(pieces), "own": segment.own, "inherited": spans})
+        pieces += tokenizer.pieces(pack.ids[lineage].tolist())[segment.inherited :]
+    return {"pieces": pieces, "segments": segments, "counted": len(pack.lineage)}
 
 
 def _in_colour(sequence: InspectedSequence) -> Text:

@@ -14,12 +14,12 @@ class Verdict:
     status: Status
     reasons: list[str]
     next: str
-    causes: list[str]  # a word for each thing that held it back, as `undertrained`
+    causes: list[str]  # a word for each thing that held the run back, such as `undertrained`
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """A finished run's figures, as in `summary.json`. That is written last, and marks the end."""
+    """A finished run's figures, as in `summary.json`. That file marks the run's end."""
 
     steps: int
     tokens: int
@@ -30,10 +30,10 @@ class Summary:
     eval_loss_before: float | None
     eval_loss_after: float | None
     skipped_steps: int
-    path: str  # tuned or plain
-    eval_losses: dict[str, float]  # of the named sets, after
-    tasks: dict[str, dict[str, float]]  # each one's metrics, after
-    scores_before: dict[str, float]  # as `metrics.jsonl` names them
+    path: str  # `tuned` for tunesmith's own forward pass, or `plain` for transformers'
+    eval_losses: dict[str, float]  # of each named held-out set, after training
+    tasks: dict[str, dict[str, float]]  # each benchmark's metrics, after training
+    scores_before: dict[str, float]  # before training, under their names in `metrics.jsonl`
     recall_before: float | None
     recall_after: float | None
     leaks_before: float | None  # the share of other subjects' questions that get a taught answer
@@ -42,7 +42,7 @@ class Summary:
     next_line_after: float | None
     memory_plan: dict[str, int]
     objective: str = "sft"
-    result_step: int | None = None  # whose weights are the result, and all that is "after"
+    result_step: int | None = None  # the step whose weights are the result, measured as "after"
     best_step: int | None = None  # an earlier step that the held-out rows show to beat the last
     stopped_early: bool = False  # by `patience` or a callback
     stopped_by_callback: bool = False
@@ -51,9 +51,9 @@ class Summary:
     chat_loss_before: float | None = None  # on ordinary chats
     chat_loss_after: float | None = None
     check_seconds: float = 0.0  # spent on evaluation and on the verdict's checks
-    metrics_before: dict[str, float] = field(default_factory=dict)  # the task's, on held-out rows
+    metrics_before: dict[str, float] = field(default_factory=dict)  # on held-out rows
     metrics: dict[str, float] = field(default_factory=dict)
-    intervals: dict[str, list[float]] = field(default_factory=dict)  # of those after, at 95%
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # of `metrics`, at 95%
     metric_change: dict[str, float] | None = None  # the paired test of the objective's own measure
     verdict: Verdict | None = None
 

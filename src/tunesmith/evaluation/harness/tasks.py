@@ -83,7 +83,8 @@ class Tasks:
         with ExitStack() as stack:
             stack.enter_context(uncounted())
             stack.enter_context(redirect_stdout(sys.stderr))
-            for name in {_NO_FORKING, *[_ALLOWS_CODE] * self._options.run_code} - {*os.environ}:
+            variables = {_NO_FORKING, _ALLOWS_CODE} if self._options.run_code else {_NO_FORKING}
+            for name in variables - os.environ.keys():
                 os.environ[name] = "1"
                 stack.callback(os.environ.pop, name)
             stack.callback(logger.setLevel, logger.level)
@@ -136,7 +137,7 @@ def _find_manager(names: list[str], folder: str | None) -> Any:
     custom = TaskManager(include_path=folders, include_defaults=False)
     if all(name in custom.all_subtasks for name in names):
         return custom
-    # Reading all built-in YAML files takes many seconds, and a task needs only its folder.
+    # Reading all built-in YAML files takes over ten seconds, and a task needs only its folder.
     task_folders = storage.remembered(
         "tasks", storage.digest(metadata.version("lm-eval")), _task_folders
     )

@@ -13,23 +13,21 @@ from tunesmith.memory.search import MARGIN
 from tunesmith.progress import rough
 from tunesmith.storage import format_bytes
 
-_CAPTION = "Each phase at its peak, when the logits may already have been freed.\n"
+_CAPTION = "Each column is one phase at its peak. By then, the logits may have been freed.\n"
 
 
 def show_plan(plan: Plan) -> Group:
-    """A plan as a table of memory by phase, followed by the verdict, options, disk and time."""
+    """A plan as a table of memory by phase, and then whether it fits, and its disk and time."""
     peak, budget = format_bytes(plan.peak_memory_bytes), format_bytes(plan.budget_bytes)
     if plan.devices > 1:
         budget += " for each worker"
-    verdict = f"It fits: {peak} of {budget}."
+    fit = Text(f"It fits: {peak} of {budget}.", "bold green")
     if not plan.fits:
-        verdict = f"It does not fit with {MARGIN:.0%} to spare: {peak} of {budget}."
+        fit = Text(f"It does not fit with {MARGIN:.0%} to spare: {peak} of {budget}.", "bold red")
     time = f"about {rough(plan.step_seconds)} a step"
     if plan.seconds:
         time = f"about {rough(plan.seconds)} for {plan.steps:,} steps"
-    disk = ", ".join(
-        f"{format_bytes(size)} for the {part}" for part, size in plan.disk_bytes.items()
-    )
+    disk = ", ".join(f"{format_bytes(n)} for the {part}" for part, n in plan.disk_bytes.items())
     lines = [f"Memory options: {plan.describe_levers()}.", f"Disk: {disk}.", f"Time: {time}."]
     if plan.naive_memory.total > plan.budget_bytes:
         lines.append(_explain_naive(plan))
@@ -38,23 +36,17 @@ def show_plan(plan: Plan) -> Group:
             f"These are estimates from {plan.hardware}'s data sheet, with "
             f"{format_bytes(plan.host_budget_bytes)} free on the host; nothing was run on it."
         )
-    return Group(
-        Text(
-            f"{plan.parameters:,} parameters, {plan.trainable_parameters:,} of them trained, in "
-            f"{plan.precision} on {plan.hardware}, with sequences of up to {plan.longest:,} tokens."
-        ),
-        _table(plan),
-        Text(verdict, "bold green" if plan.fits else "bold red"),
-        *map(Text, lines + plan.suggestions),
+    heading = (
+        f"{plan.parameters:,} parameters, {plan.trainable_parameters:,} of them trained, in "
+        f"{plan.precision} on {plan.hardware}, with sequences of up to {plan.longest:,} tokens."
     )
+    return Group(Text(heading), _table(plan), fit, *map(Text, lines + plan.suggestions))
 
 
 def _table(plan: Plan) -> Table:
-    shared = "training" not in plan.host_memory
-    columns = {
-        f"{phase}{'' if shared else ', device'}": m for phase, m in plan.device_memory.items()
-    }
-    columns |= {f"{phase}{'' if shared else ', host'}": m for phase, m in plan.host_memory.items()}
+    device, host = (", device", ", host") if "training" in plan.host_memory else ("", "")
+    columns = {phase + device: memory for phase, memory in plan.device_memory.items()}
+    columns |= {phase + host: memory for phase, memory in plan.host_memory.items()}
     table = Table("GiB", box=box.SIMPLE_HEAD, caption=_CAPTION, caption_justify="left")
     for title in columns:
         table.add_column(title, justify="right")
