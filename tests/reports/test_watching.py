@@ -60,7 +60,7 @@ def test_a_callback_gets_every_record_and_may_end_the_run(train):
     assert [record["step"] for record in seen if "eval_loss" in record] == [0, 2]
     assert (run.summary.steps, run.summary.stopped_early) == (3, True)
     assert run.summary.eval_loss_after not in (None, seen[2]["eval_loss"])
-    assert "A callback stopped it at step 3." in run.summary.verdict.reasons
+    assert "A callback stopped the run at step 3." in run.summary.verdict.reasons
 
 
 def test_a_callback_that_raises_loses_no_step(train, tmp_path):

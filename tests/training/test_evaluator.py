@@ -47,7 +47,7 @@ def test_the_result_is_the_best_steps_weights_and_the_last_are_kept(train, noise
     best = min(losses, key=losses.get)
     assert summary.result_step == summary.best_step == best < summary.steps
     assert summary.eval_loss_after == losses[best]
-    assert f"step {best} of 48 it got worse" in " ".join(summary.verdict.reasons)
+    assert f"step {best} of 48, the held-out rows scored worse" in " ".join(summary.verdict.reasons)
     assert_same_weights(run.path, run.path / f"checkpoints/step-{best}")
     assert_same_weights(last.path, run.path / "checkpoints/step-48")
     assert (last.summary.result_step, last.summary.best_step) == (48, best)

@@ -312,7 +312,7 @@ class _Checks:
         summary, after, trained = self.summary, self.after, self.trained
         at_best: Status = "learned" if self._has_gained() else "unproven"
         if best := summary.best_step:
-            reason = f"After step {best:,} of {summary.steps:,} it got worse on the held-out rows"
+            reason = f"After step {best:,} of {summary.steps:,}, the held-out rows scored worse"
             if summary.result_step == best:
                 return Remark(at_best, f"{reason}, so that step is the result.", "overfit")
             return Remark(at_best, f"{reason}.", "overfit", self.steps.again("max_steps", best))
