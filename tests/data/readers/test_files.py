@@ -20,7 +20,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.data.rows import meaning, read, turn
-from tunesmith.data.readers import files, json_files, records
+from tunesmith.data import readers
+from tunesmith.data.readers import documents, files, json_files, records
 from tunesmith.data.readers.records import Unreadable
 from tunesmith.errors import DataError
 
@@ -339,3 +340,19 @@ print(ascii([[meaning(r.value) for r in read(folder, None, name)] for name in sy
         text=True,
     )
     assert found.strip() == ascii(expected)
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.json", "x.jsonl", "x.yaml"])
+def test_an_empty_file_of_rows_has_no_records(tmp_path, name):
+    assert read(tmp_path, "", name) == []
+
+
+def test_a_new_file_format_takes_one_line_in_the_table(tmp_path, monkeypatch):
+    def read_shouts(file, hints):
+        return records.numbered({"text": line.strip()} for _, line in file.lines())
+
+    monkeypatch.setattr(documents, "read_shouts", read_shouts, raising=False)
+    shouts = readers.FileFormat("documents:read_shouts", (".shout",), (b"AHOY",))
+    monkeypatch.setitem(readers.FORMATS, "shouts", shouts)
+    found = read(tmp_path, "AHOY\nFERRY\n", "x.shout")
+    assert [meaning(record.value) for record in found] == ["AHOY", "FERRY"]

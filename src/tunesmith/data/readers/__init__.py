@@ -96,7 +96,7 @@ def _text_format(file: File, hints: Hints) -> str:
         return "notebook"
     if json_files.looks_like_json(start) and named != "YAML":
         return "JSON"
-    if named != "text" and file.start:
+    if named != "text" and not FORMATS[named].first_bytes:
         return named
     if _OPENS_A_PAGE.match(start):
         return "HTML"
