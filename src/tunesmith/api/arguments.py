@@ -7,8 +7,8 @@ from typing import Any
 
 from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions, Settings, combine
 from tunesmith.data.secrets.removal import with_safe_system
-from tunesmith.data.sources.find import Data, PathLike, Source, find_run_sources
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.find import Data, PathLike, find_run_sources
+from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.errors import ConfigError
 from tunesmith.objectives import choice
 from tunesmith.runs import trust

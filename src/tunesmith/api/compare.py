@@ -11,8 +11,8 @@ from tunesmith.config import CompareOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.prompting import Prompting
-from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import metrics, selection

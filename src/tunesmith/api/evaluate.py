@@ -8,8 +8,8 @@ from tunesmith.api.arguments import split_callables
 from tunesmith.config import EvaluateOptions, MeasureOptions
 from tunesmith.config.keywords import EvaluateKeywords
 from tunesmith.data.batching.ordering import Subset
-from tunesmith.data.sources.find import Data, PathLike, Source, require_sources
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import metrics, questions, selection
 from tunesmith.evaluation.harness import load_tasks

@@ -7,7 +7,7 @@ from tunesmith.api.arguments import data_settings
 from tunesmith.config.keywords import PrepareKeywords
 from tunesmith.data import validation
 from tunesmith.data.sources.find import Data, PathLike, find_training_sources
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.source import MapRecord
 from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.reports import pages, terminal

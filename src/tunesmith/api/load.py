@@ -23,7 +23,7 @@ from tunesmith.config.keywords import (
     RowKeywords,
 )
 from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.source import MapRecord
 from tunesmith.evaluation.result import Evaluation
 from tunesmith.inference.generate import OnText, Reply
 from tunesmith.models.build import model_class

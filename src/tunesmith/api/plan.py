@@ -7,7 +7,7 @@ from typing import Unpack
 from tunesmith.api.arguments import settings_of, sources_of, split_callables
 from tunesmith.config.keywords import PlanKeywords
 from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.source import MapRecord
 from tunesmith.errors import DataError
 from tunesmith.memory.plan import Plan
 from tunesmith.reports import terminal

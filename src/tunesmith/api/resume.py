@@ -18,8 +18,8 @@ from tunesmith.config import MEMORY_OPTIONS, DataOptions, ResumeOptions, RunSett
 from tunesmith.config.keywords import ResumeKeywords
 from tunesmith.data import store, validation
 from tunesmith.data.sources import find
-from tunesmith.data.sources.find import Data, PathLike, Source
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.find import Data, PathLike
+from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.data.sources.streams import Stream
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor

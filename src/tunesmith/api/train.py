@@ -14,8 +14,8 @@ from tunesmith.api.launch import launch
 from tunesmith.api.load import Run
 from tunesmith.config import Settings
 from tunesmith.config.keywords import TrainKeywords
-from tunesmith.data.sources.find import Data, PathLike, Source, as_given
-from tunesmith.data.sources.objects import MapRecord
+from tunesmith.data.sources.find import Data, PathLike, as_given
+from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError, RunError

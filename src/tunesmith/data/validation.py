@@ -10,7 +10,7 @@ from tunesmith.data import objections
 from tunesmith.data.formats import catalog
 from tunesmith.data.formats.content import Task
 from tunesmith.data.secrets import removal
-from tunesmith.data.sources.find import fingerprint_of
+from tunesmith.data.sources.source import fingerprint_of
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import FLAWS, STOPPING_FLAWS, FileReport, Tally, count
 

@@ -18,7 +18,7 @@ from tunesmith.data.prompting import COULD_ENTER, TEXTS, ColumnSelection, Prompt
 from tunesmith.data.readers.json_files import JsonText, parsed
 from tunesmith.data.readers.records import LimitError, Notice, Passage, Record, Unreadable
 from tunesmith.data.readers.tables import BLANK
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import logging
 from tunesmith.backends import is_compiled
 from tunesmith.config import Settings
 from tunesmith.data import objections
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor

@@ -11,7 +11,8 @@ from tunesmith.data import validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.sources.find import Source, as_given
+from tunesmith.data.sources.find import as_given
+from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.memory import model_shape, workload

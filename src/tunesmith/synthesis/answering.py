@@ -12,7 +12,8 @@ from tunesmith.config import Settings
 from tunesmith.data import validation
 from tunesmith.data.formats import layouts, metadata, prompts
 from tunesmith.data.formats.content import Conversation, Message
-from tunesmith.data.sources.find import Source, find_eval_sources, find_training_sources
+from tunesmith.data.sources.find import find_eval_sources, find_training_sources
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError, TeacherError
 from tunesmith.inference.generate import Reply

@@ -9,7 +9,8 @@ from pathlib import Path
 from tunesmith import storage
 from tunesmith.config import UNKNOWN_REPLY, DeviceOptions, Settings, WriteOptions
 from tunesmith.data.formats.questions import Question
-from tunesmith.data.sources.find import Data, Source, require_sources
+from tunesmith.data.sources.find import Data, require_sources
+from tunesmith.data.sources.source import Source
 from tunesmith.data.tally import count
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.models.targets import Target, find_target

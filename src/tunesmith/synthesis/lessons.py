@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunesmith import storage
-from tunesmith.data.sources.find import fingerprint_of
+from tunesmith.data.sources.source import fingerprint_of
 from tunesmith.errors import DataError, RunError
 
 FORMAT = 1

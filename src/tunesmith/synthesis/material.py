@@ -13,8 +13,8 @@ from tunesmith.data.readers.files import File
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
 from tunesmith.data.secrets.removal import scrubbed, without_secrets
-from tunesmith.data.sources.find import Source
 from tunesmith.data.sources.reach import Reach
+from tunesmith.data.sources.source import Source
 from tunesmith.data.tally import count
 from tunesmith.errors import DataError
 from tunesmith.synthesis.facts import Fact, facts_in

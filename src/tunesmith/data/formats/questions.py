@@ -13,7 +13,7 @@ from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage, Record
 from tunesmith.data.replies import words_of
 from tunesmith.data.secrets import removal
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)

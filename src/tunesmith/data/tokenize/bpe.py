@@ -15,7 +15,7 @@ from tunesmith.data.formats.rows import RowFormats
 from tunesmith.data.readers.json_files import parsed
 from tunesmith.data.readers.records import Notice, Passage
 from tunesmith.data.secrets.removal import without_secret_lines, without_secrets
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.errors import DataError
 from tunesmith.ops.sequence import TokenSequence
 

@@ -28,7 +28,7 @@ from tunesmith.data import objections, store
 from tunesmith.data.chat import images
 from tunesmith.data.readers.files import suffix_of
 from tunesmith.data.readers.records import Notice, Passage
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import StoredRow, StoreWriter, TokenStore
 from tunesmith.data.tally import FileReport, count
 from tunesmith.data.tokenize import encoder
