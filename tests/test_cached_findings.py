@@ -10,8 +10,8 @@ from tunesmith.backends.devices import Compute, matmul_rates
 from tunesmith.backends.memory import CPU
 from tunesmith.errors import FitError
 from tunesmith.models.forward import probe
+from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import Recipe
 
 FP32 = Compute(CPU, "fp32")

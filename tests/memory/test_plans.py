@@ -25,8 +25,8 @@ from tunesmith.memory.workload import Workload
 from tunesmith.models.adapters import lora
 from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.base import sizes_of
-from tunesmith.models.forward.formulas import matching_blocks
 from tunesmith.models.forward.packed import Fusion, PackedForward
+from tunesmith.models.forward.probe import matching_blocks
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.structure import decoder_layers

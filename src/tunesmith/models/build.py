@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import transformers
+from packaging.version import InvalidVersion, Version
 from torch import nn
 
 from tunesmith.errors import ModelError, gist
 from tunesmith.models.structure import is_multimodal
-from tunesmith.models.versions import upgrade_for
+
+UPGRADE = "pip install --upgrade transformers"
 
 
 def model_class(config: transformers.PreTrainedConfig) -> Any:
@@ -86,3 +88,19 @@ def quietly() -> Iterator[None]:
 
 def _no_bar(factory: type, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return factory(*args, **kwargs | {"disable": True})
+
+
+def upgrade_for(saved_by: object) -> str | None:
+    """The remedy for a model that fails to load, if its config's `transformers_version` is newer.
+
+    A newer version alone is no reason to refuse or warn: most such models load.
+    """
+    with suppress(InvalidVersion):
+        needed = Version(Version(str(saved_by)).base_version)
+        if needed > Version(transformers.__version__):
+            return (
+                f"It was saved by transformers {needed}, and this is {transformers.__version__}. "
+                f"Run: {UPGRADE}\nIf another package, such as vLLM, holds transformers back, "
+                "give tunesmith an environment of its own."
+            )
+    return None

@@ -20,9 +20,8 @@ from safetensors import SafetensorError, safe_open
 from tunesmith import remote, shell, storage
 from tunesmith.errors import ModelError, gist
 from tunesmith.models import hub
-from tunesmith.models.build import model_class, quietly
+from tunesmith.models.build import UPGRADE, model_class, quietly, upgrade_for
 from tunesmith.models.quantization import Quantization, quantization_of
-from tunesmith.models.versions import UPGRADE, upgrade_for
 from tunesmith.models.weights import selection
 from tunesmith.models.weights.convert import as_safetensors
 

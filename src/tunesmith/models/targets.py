@@ -1,11 +1,13 @@
 """Resolving a command's TARGET: a model, with or without an adapter on top."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunesmith.backends.devices import Compute
 from tunesmith.errors import ModelError
-from tunesmith.models import bases
 from tunesmith.models.adapters import lora, reading
 from tunesmith.models.adapters.lora import Adapter
 from tunesmith.models.build import build_skeleton
@@ -13,6 +15,13 @@ from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import LOCAL, ModelSource, Repository, find_repository, open_model
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.models.weights.placement import Placement
+
+log = logging.getLogger(__name__)
+
+# Where a run keeps its result, its result from before it was lengthened, and its checkpoints.
+_IN_A_RUN: tuple[str, ...] = ("model", "checkpoints/*", "checkpoints/*/model")
+# Where a model is after it has been renamed, or moved together with what was trained on it.
+_NEARBY = ("*", "*/*", *(f"*/{place}" for place in _IN_A_RUN[1:]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +84,7 @@ def find_base(name: str, revision: str | None, record: Path | None) -> Target:
     if not (revision and revision.startswith(LOCAL)):
         return find_target(name, revision)
     try:
-        base = bases.locate(name, None, [revision], record)
+        base = locate(name, None, [revision], record)
     except ModelError as error:
         remedy = "To train on it as it is now, delete `revision` from the config."
         raise ModelError(
@@ -95,7 +104,7 @@ def _base_of(saved: reading.SavedAdapter, folder: Path) -> ModelSource:
     revision, of_files = saved.notes.get("base_revision"), saved.notes.get("base_hash")
     revisions = [revision, of_files or revision] if revision else []
     try:
-        return bases.locate(name, saved.config.get("revision"), revisions, folder)
+        return locate(name, saved.config.get("revision"), revisions, folder)
     except ModelError as error:
         remedy = f"{error.remedy} If it has moved, or you have a copy, set {setting}."
         if revisions:
@@ -112,3 +121,42 @@ def _has_tokenizer(folder: Path) -> bool:
     has_older = any((folder / name).exists() for name in ("tokenizer.model", "merges.txt"))
     is_configured = (folder / "tokenizer_config.json").exists()
     return (folder / "tokenizer.json").exists() or (has_older and is_configured)
+
+
+def locate(
+    name: str, commit: str | None, revisions: Sequence[str], near: Path | None
+) -> ModelSource:
+    """The model `name` if it has one of `revisions`, or else another folder that has one.
+
+    The search takes in the run that `name` was a part of. With `near`, it also takes in the
+    folders around `name` and around `near`. Raises if the model is in none of them.
+    """
+    try:
+        named = open_model(find_repository(name, commit))
+        # A folder does not say which of the Hub's commits it is a copy of.
+        known = [one for one in revisions if one.startswith(LOCAL) or named.repository.commit]
+        if not known or any(map(named.has_revision, known)):
+            return named
+        refusal = ModelError(f"{name} has changed since.", "Put it back as it was.")
+    except ModelError as error:
+        refusal = error
+    local = [one for one in revisions if one.startswith(LOCAL)]
+    for folder in _places(Path(name), near) if local else ():
+        with suppress(ModelError, OSError):
+            if (model := open_model(Repository(str(folder), folder))).has_revision(local[0]):
+                log.info(f"The base model that was at {name} is now at {folder}.")
+                return model
+    raise refusal
+
+
+def _places(folder: Path, near: Path | None) -> Iterator[Path]:
+    searches = [(run, _IN_A_RUN) for run in folder.parents[:3] if folder.is_absolute()]
+    if near:
+        beside = folder.absolute().parents[: 2 if folder.name == "model" else 1]  # or its run
+        around = dict.fromkeys([*beside, *near.absolute().parents[:2]])
+        searches += [(root, _NEARBY) for root in around if root != root.parent]
+    for root, patterns in searches:
+        for pattern in patterns:
+            with suppress(OSError):
+                configs = sorted(root.glob(f"{pattern}/config.json"))
+                yield from (config.parent.resolve() for config in configs)

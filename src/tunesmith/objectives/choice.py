@@ -11,7 +11,7 @@ from torch import Tensor
 from tunesmith.config import FROM_PYTHON, Settings
 from tunesmith.errors import ConfigError, gist
 from tunesmith.evaluation import user_code
-from tunesmith.models.forward.plain import PlainOutputs
+from tunesmith.models.forward.base import PlainOutputs
 from tunesmith.objectives import traits
 from tunesmith.objectives.base import Loss, LossFunction, Objective
 from tunesmith.objectives.distill import Distill

@@ -9,8 +9,8 @@ from tunesmith import progress
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.tally import count
+from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.storage import format_bytes
 

@@ -22,9 +22,8 @@ from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.adapters.lora import Adapter
-from tunesmith.models.forward.base import rope_thresholds
+from tunesmith.models.forward.base import PlainForward, rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.probe import ForwardChoice, choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.sources import ModelSource

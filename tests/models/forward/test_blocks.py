@@ -12,8 +12,8 @@ from tunesmith.backends.memory import CPU
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.blocks import BLOCKS
-from tunesmith.models.forward.formulas import matching_blocks
 from tunesmith.models.forward.packed import Fusion, PackedForward
+from tunesmith.models.forward.probe import matching_blocks
 from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository
 

@@ -8,8 +8,8 @@ from tests import tiny
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.memory import CPU
 from tunesmith.data.batching.packing import Packer
+from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.xla import XlaForward
 
 PACKERS = {PackedForward: Packer(60), PlainForward: Packer(0), XlaForward: Packer(60, lanes=2)}

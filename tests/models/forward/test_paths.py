@@ -9,9 +9,8 @@ from tunesmith.backends import HOST
 from tunesmith.backends.devices import Compute
 from tunesmith.data.batching.packing import Packer
 from tunesmith.models.adapters.reading import read_adapter
-from tunesmith.models.forward.base import rope_thresholds
+from tunesmith.models.forward.base import PlainForward, rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import Repository
 from tunesmith.models.structure import linear_layers

@@ -13,8 +13,8 @@ from tunesmith.backends.memory import CPU
 from tunesmith.errors import ConfigError
 from tunesmith.models import layers
 from tunesmith.models.forward import blocks, mixers, probe
+from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
 from tunesmith.models.weights import placement
 from tunesmith.ops import linear

@@ -1,6 +1,7 @@
 """Choosing a forward pass, by proving it against stock transformers for this model and device."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tunesmith import storage
 from tunesmith.backends.devices import Compute
@@ -17,13 +19,13 @@ from tunesmith.backends.kernels import choose_kernels
 from tunesmith.backends.memory import CPU, is_out_of_memory
 from tunesmith.errors import FitError, ModelError, TunesmithError, gist
 from tunesmith.models.build import build_skeleton
-from tunesmith.models.forward import formulas, tiny_config
-from tunesmith.models.forward.base import Forward, sizes_of
+from tunesmith.models.forward import blocks, tiny_config
+from tunesmith.models.forward.base import Forward, PlainForward, sizes_of
 from tunesmith.models.forward.packed import Fusion, PackedForward
-from tunesmith.models.forward.plain import PlainForward
 from tunesmith.models.forward.rehearsal import DECODED, Recipe, Rehearsal, errors
 from tunesmith.models.forward.xla import XlaForward
 from tunesmith.models.structure import drop_towers, experts_per_token, mixers_of
+from tunesmith.ops.pack import Pack
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,12 @@ _MOST_PARAMETERS = 30_000_000
 # Another kind, as sparse attention, may differ only on sequences longer than a rehearsal's.
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _KNOWN_LAYERS |= {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
+
+
+# With these alone, a formula that agrees with ours on random inputs agrees on all. One that clamps
+# large values, or scales far positions by a logarithm, would pass a small trial and then differ.
+_SMOOTH = {"add", "sub", "mul", "neg", "cat", "bmm", "_softmax"}
+_SMOOTH |= {"clone", "_to_copy", "_unsafe_view"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +105,7 @@ def prove(
         with _noting(faults, compute):
             kernels = choose_kernels(compute.backend, compute.dtype, sizes_of(config))
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
-            blocks = found("blocks", lambda: sorted(formulas.matching_blocks(_tiny(config))))
+            blocks = found("blocks", lambda: sorted(matching_blocks(_tiny(config))))
             fusions[:0] = [Fusion(frozenset(blocks), kernels)] if blocks else []
     kind = XlaForward if compute.backend.has_fixed_shapes else PackedForward
     for fusion in _with_stateless(fusions, config):
@@ -197,3 +205,55 @@ def _noting(faults: list[str], compute: Compute) -> Iterator[None]:
         faults.append(f"a small copy of it failed on the fast path ({gist(error)})")
     finally:
         torch.set_float32_matmul_precision(precision)
+
+
+@torch.no_grad()
+def matching_blocks(tiny: transformers.PreTrainedConfig) -> frozenset[str]:
+    """The names of the blocks that leave a tiny model's results as they are, on the CPU in fp32."""
+    model, pack = tiny_config.lively_model(tiny), Pack.of(tiny_config.sequences())
+    operations = _own_operations(model, pack.ids[: pack.segments[0].own])
+    modules = defaultdict(list)
+    for block, module in blocks.candidates(model):
+        modules[block].append(module)
+
+    def scores(*names: str) -> torch.Tensor:
+        forward = PackedForward(
+            model, Compute(CPU, "fp32"), Fusion(frozenset(names), carries_state=False)
+        )
+        try:
+            return forward.scores(pack)[0]
+        finally:
+            forward.release()
+
+    def matches(block: str) -> bool:
+        try:
+            return torch.allclose(scores(block), expected, atol=1e-4)
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):  # other arguments
+            return False
+
+    expected = scores()
+    smooth = [block for block in modules if all(operations[m] <= _SMOOTH for m in modules[block])]
+    return frozenset(filter(matches, smooth))
+
+
+def _own_operations(model: nn.Module, ids: torch.Tensor) -> dict[nn.Module, set[str]]:
+    """The ATen operators, other than views, that each module calls itself in a stock pass."""
+    operations: dict[nn.Module, set[str]] = defaultdict(set)
+    running: list[nn.Module] = [model]
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if not func.is_view:
+                operations[running[-1]].add(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    def leave(*_: object) -> None:
+        running.pop()
+
+    hooks = [m.register_forward_pre_hook(lambda m, _: running.append(m)) for m in model.modules()]
+    hooks += [module.register_forward_hook(leave) for module in model.modules()]
+    with Recorder():  # type: ignore[no-untyped-call]
+        model(input_ids=ids[None], use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return operations

@@ -11,8 +11,7 @@ from tunesmith.backends import backend_of
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.xla import Grid
 from tunesmith.models.build import quietly
-from tunesmith.models.forward.base import Forward, attention_spec
-from tunesmith.models.forward.plain import kl_of
+from tunesmith.models.forward.base import Forward, attention_spec, kl_of
 from tunesmith.ops.outputs import TopK, top_k_of
 from tunesmith.ops.pack import Pack
 

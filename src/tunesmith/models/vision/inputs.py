@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.errors import ModelError
-from tunesmith.models.vision.features import Features
-from tunesmith.models.vision.tower import Tower
+from tunesmith.models.vision.tower import Features, Tower
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend_both_ways
 from tunesmith.ops.device import send
 from tunesmith.ops.pack import Pack

@@ -5,28 +5,87 @@ masks, and what it then hands to the decoder is kept.
 """
 
 import inspect
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
+from tunesmith import storage
+from tunesmith.backends.cpu import kernels
 from tunesmith.backends.devices import Compute
+from tunesmith.backends.kernels import choose_kernels
 from tunesmith.errors import ModelError
-from tunesmith.models import structure
+from tunesmith.models import layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
+from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.vision import kernels
-from tunesmith.models.vision.features import FeatureCache, Features
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.vision import pictures
 from tunesmith.vision.pictures import Picture
 from tunesmith.vision.processor import Processor
 
 _RECENT = 4  # images of prompts, so that a chat's next turn does not run the tower again
+
+
+FORMAT = 1
+_KEPT_FREE = 0.1  # of the disk, which checkpoints need more than the cache does
+
+
+_ATTENTION = "tunesmith_tower"
+
+
+class Features(NamedTuple):
+    """All that the decoder needs of one image. Only `embeddings` may be on a device."""
+
+    ids: Tensor  # [tokens] as the processor gives them, with the marks between tiles
+    is_embedded: Tensor  # [tokens] whether the tower's output takes the token's place
+    embeddings: Tensor  # [layers, embedded, width] for the input, and then for Qwen's DeepStack
+    positions: Tensor  # [axes, tokens] from the image's start; M-RoPE has three axes
+    is_two_way: Tensor  # [2] whether full and sliding attention see the rest of the image
+
+
+class FeatureCache:
+    """A frozen tower's output for each image, across epochs and runs. It may lose any of them."""
+
+    def __init__(self, *identity: object) -> None:
+        """`identity` is all that decides the output, besides the image."""
+        name = f"images-{storage.digest(FORMAT, identity)}"
+        self._folder = storage.private_cache("tokens") / name
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.touch()  # what is long unused is removed
+
+    def get(self, key: int) -> Features | None:
+        """An image's features, unless they are missing or damaged."""
+        with suppress(OSError, SafetensorError, TypeError):
+            return Features(**load(self._path(key).read_bytes()))
+        return None
+
+    def put(self, key: int, features: Features) -> None:
+        """Keep an image's features, if the disk has room."""
+        path = self._path(key)
+        with suppress(OSError):
+            disk = shutil.disk_usage(self._folder)
+            if disk.free > min(_KEPT_FREE * disk.total, 2**35):
+                tensors = {name: x.cpu().contiguous() for name, x in features._asdict().items()}
+                with storage.staged_files(self._folder, [path.name]) as partial:
+                    (partial / path.name).write_bytes(save(tensors))
+
+    def _path(self, key: int) -> Path:
+        return self._folder / f"{key:015x}.safetensors"
 
 
 class _ReachedTheDecoder(Exception):  # noqa: N818 (it is no error)
@@ -101,7 +160,7 @@ class Tower:
             ):
                 if name in self._weights:
                     buffer.copy_(self._weights.read(name))
-        kernels.engage(shell, compute)
+        engage(shell, compute)
         vars(structure.decoder_of(shell))["forward"] = _stop
         return shell
 
@@ -160,3 +219,41 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+
+def engage(model: Any, compute: Compute) -> None:
+    """Put a model's tower on the run's matmul, and on those C kernels that passed their checks."""
+    for name in structure.vision_layers(model) if compute.matmul != "torch" else ():
+        layers.swap_linear(model, name, compute.multiply)
+    sizes = sizes_of(model.config.text_config)
+    chosen = choose_kernels(compute.backend, compute.dtype, sizes).names
+    if chosen.get("attention") == "C":
+        transformers.AttentionInterface.register(_ATTENTION, _attention)
+        transformers.AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+        with quietly():
+            model.set_attn_implementation({"vision_config": _ATTENTION})
+    if chosen.get("gate") == "C":
+        kind = type(ACT2FN["gelu_pytorch_tanh"])
+        for tower in structure.vision_towers(model).values():
+            for module in (m for m in tower.modules() if type(m) is kind):
+                vars(module)["forward"] = _gelu
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """As transformers calls it: on [images, heads, patches, head_dim]."""
+    if attention_mask is not None or key.shape[-1] > kernels.MOST_HEAD_DIM:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)[0], None
+    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    return kernels.attend_both_ways(q, k, v, options.get("scaling") or q.shape[-1] ** -0.5), None
+
+
+def _gelu(x: Tensor) -> Tensor:
+    has_gradient = x.requires_grad and torch.is_grad_enabled()
+    return F.gelu(x, approximate="tanh") if has_gradient else kernels.gelu_tanh(x)

@@ -6,8 +6,8 @@ from typing import Any
 
 from tunesmith.errors import ModelError
 from tunesmith.models import structure
+from tunesmith.models.build import upgrade_for
 from tunesmith.models.sources import summarize
-from tunesmith.models.versions import upgrade_for
 
 # What torch.compile, DDP, FSDP and gradient checkpointing add to the names in a state dict.
 _WRAPPERS = re.compile(

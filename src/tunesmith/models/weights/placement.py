@@ -4,12 +4,13 @@ A model starts as a skeleton. `Placement.apply` fills it one parameter at a time
 again with other memory options in mid-run, which is how a run recovers from running out of memory.
 """
 
+import math
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,18 +20,21 @@ from tunesmith import progress
 from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.models import experts, layers, structure
-from tunesmith.models.build import build_skeleton, fill_buffers
+from tunesmith.models.build import build_model, build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import decoder_layers
 from tunesmith.models.vision.tower import Tower
 from tunesmith.models.weights import keys, sharding
 from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
-from tunesmith.models.weights.initialize import RandomWeights
-from tunesmith.models.weights.spill import Nf4Spill
-from tunesmith.models.weights.streaming import LayerStreamer
+from tunesmith.models.weights.streaming import LayerStreamer, Nf4Spill
 from tunesmith.ops.quantized import Int8, Nf4
 from tunesmith.vision.families import family_of
 
 _TIE_SAMPLE = 2**16
+
+
+# These add to the residual stream. GPT-2's `c_proj` is scaled by its own class.
+_RESIDUAL_OUTPUTS = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h_to_h.weight")
 
 
 @dataclass(slots=True, eq=False)
@@ -269,3 +273,32 @@ class Placement:
                 self.model.config.tie_word_embeddings = False
                 return [[name] for name in names]
         return [[stored[0], *(name for name in names if name != stored[0])]]
+
+
+class RandomWeights(WeightSource):
+    """The family's own initialisation, drawn on the CPU so that it is the same on any device."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return torch.float32
+
+    def read(self, name: str) -> Tensor:
+        """Hand over a parameter. Each can be read once, so that the model is never held twice."""
+        return self._tensors.pop(name)
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._source.seed or 0)
+            model = build_model(self._source.config)
+        tensors: dict[str, Tensor] = dict(model.named_parameters())
+        for name, tensor in tensors.items():
+            if name.endswith(_RESIDUAL_OUTPUTS):  # keeps the residual's variance at any depth
+                tensor /= math.sqrt(2 * len(decoder_layers(model)))
+        stored = model.state_dict().keys()
+        return tensors | {name: b for name, b in model.named_buffers() if name in stored}
