@@ -48,7 +48,14 @@ def phase_of(run: Path) -> str:
 
 def kills(model: Path, data: Path, work: Path, count: int) -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tunesmith.api", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        [
+            "tunesmith.api.train",
+            "tunesmith.api.resume",
+            "tunesmith.api.export",
+            "transformers.models.llama.modeling_llama",
+        ]
+    )
 
     def attempt(run: Path, method: str, seconds: float | None) -> bool:
         """Returns whether it was killed."""

@@ -28,7 +28,7 @@ SHEET = "xl/worksheets/sheet1.xml"
 ROW = b'{"question": "a", "answer": "b"}\n'
 CHAT = b"{% for m in messages %}{{ m.content }}{% endfor %}"
 # Times the command apart from its imports, which take the same few seconds whatever the input.
-TIMED = """import sys, time, tunesmith.api, tunesmith.cli
+TIMED = """import sys, time, tunesmith.api.inspect, tunesmith.cli
 began = time.perf_counter()
 status = tunesmith.cli.main(sys.argv[1:])
 print("\\n", status, time.perf_counter() - began)"""

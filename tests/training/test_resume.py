@@ -73,7 +73,14 @@ def test_kill_9_at_any_moment_changes_nothing(llama, data, tmp_path):
     folder, rng = tmp_path / "killed", random.Random(0)
     can_fork = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    context.set_forkserver_preload(["tunesmith.api", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        [
+            "tunesmith.api.train",
+            "tunesmith.api.resume",
+            "tunesmith.api.export",
+            "transformers.models.llama.modeling_llama",
+        ]
+    )
 
     def steps_done():
         path = folder / "metrics.jsonl"
