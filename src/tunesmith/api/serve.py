@@ -11,6 +11,7 @@ from typing import Self, Unpack
 
 from tunesmith.config import ServeOptions
 from tunesmith.config.keywords import ServeKeywords
+from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
 from tunesmith.exporters.job import base_of
@@ -111,24 +112,19 @@ def _served(models: dict[str, SavedModel], options: ServeOptions) -> Iterator[Se
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
         require_finished(model.name)
-        run, base = model.run, bases[given]
-        report = run.report if run and run.report.exists() else None
-        parent = names[base.base.name] if base else None
-        name, target, trained = names[given], model.target, model.prompting
-        trained.remark_on_system(given)
-        length = _max_length(name, target, options.max_length)
-        yield ServedModel(
-            name, target, model.chat, trained, model.precision, length, report, parent
-        )
+        model.prompting.remark_on_system(given)
+        served = _served_as(names[given], model.target, model.chat, model, options)
+        if model.run and model.run.report.exists():
+            served.report = model.run.report
+        if base := bases[given]:
+            served.parent = names[base.base.name]
+        yield served
     taken = {names[given] for given in models}
     for given, base in bases.items():
         if base and (name := names[base.base.name]) not in taken:
             taken.add(name)
-            trained, precision = models[given].prompting, models[given].precision
-            length = _max_length(name, base, options.max_length)
-            yield ServedModel(
-                name, base, trained.dated(chat_format(base)), trained, precision, length
-            )
+            chat = models[given].prompting.dated(chat_format(base))
+            yield _served_as(name, base, chat, models[given], options)
 
 
 def _names(given: list[str]) -> dict[str, str]:
@@ -139,13 +135,15 @@ def _names(given: list[str]) -> dict[str, str]:
     return {name: short.get(name, name) for name in given}
 
 
-def _max_length(name: str, target: Target, asked: int | None) -> int:
-    """The most tokens in a prompt and its reply. The default stops before RoPE would rescale."""
-    context = target.base.context
+def _served_as(
+    name: str, target: Target, chat: ChatFormat, tuned: SavedModel, options: ServeOptions
+) -> ServedModel:
+    """`target` with the prompts of `tuned`. The default length stops before RoPE would rescale."""
+    context, asked = target.base.context, options.max_length
     if context and asked and asked > context:
         raise ConfigError(f"{name} has room for {context:,} tokens.", "Lower --max-length.")
     limits = [_USUAL_LENGTH, context or _USUAL_LENGTH, *rope_thresholds(target.base.text_config)]
-    return asked or min(limits)
+    return ServedModel(name, target, chat, tuned.prompting, tuned.precision, asked or min(limits))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -97,7 +97,7 @@ def _local_file(job: ExportJob) -> Iterator[Staging]:
 
 @contextmanager
 def _remote_folder(job: ExportJob) -> Iterator[Staging]:
-    """The record is deleted first and written last, so that it marks a whole export."""
+    """A folder at a URL. The record is deleted first and written last, to mark a whole export."""
     store = remote.Remote(job.output)
     _check_folder(job, storage.without_litter(store.sizes()), store.read)
     store.check_writable()
@@ -108,15 +108,14 @@ def _remote_folder(job: ExportJob) -> Iterator[Staging]:
         old, new = storage.without_litter(store.sizes()), storage.files_under(folder)
         store.write(_UNFINISHED, json.dumps({"files": sorted(old.union(new))}).encode())
         store.delete(sorted(old - {_UNFINISHED}, key=lambda name: name != RECORD))
-        _upload(
-            store, folder, sorted(new, key=lambda name: (name == RECORD, name == "config.json"))
-        )
+        last = [name for name in ("config.json", RECORD) if name in new]
+        _upload(store, folder, [name for name in new if name not in last] + last)
         store.delete([_UNFINISHED])
 
 
 @contextmanager
 def _remote_file(job: ExportJob) -> Iterator[Staging]:
-    """The card goes first, since its mark shows that an export wrote the files beside it."""
+    """A GGUF file at a URL. The card goes first, as its mark vouches for the other files."""
     url, _, file = job.output.rstrip("/").rpartition("/")
     store, plain = remote.Remote(url), _plain_name(job)
     names = [f"{plain}.md", f"{plain}.Modelfile", file]
@@ -133,7 +132,7 @@ def _remote_file(job: ExportJob) -> Iterator[Staging]:
 
 @contextmanager
 def _hub_repository(job: ExportJob) -> Iterator[Staging]:
-    """The repository changes in one commit, so an upload is never half done."""
+    """A repository on the Hub. It changes in one commit, so an upload is never half done."""
     url, id_, api = job.output, job.output.removeprefix("hf://"), huggingface_hub.HfApi()
     if not re.fullmatch(r"[^/]+/[^/]+", id_):  # or the Hub would guess the owner
         raise ExportError(f"{url} is not a repository's name.", "Name it as hf://user/repo.")
@@ -195,9 +194,7 @@ def _check_folder(job: ExportJob, present: set[str], read: Callable[[str], bytes
 def _check_file(job: ExportJob, file: str, is_ours: bool) -> None:
     """Raise unless an existing file is an earlier export that may be replaced."""
     if not is_ours:
-        raise ExportError(
-            f"{file} is there already, and no export wrote it.", "Name another with -o."
-        )
+        raise ExportError(f"{file} exists, and no export wrote it.", "Name another file with -o.")
     if not job.options.overwrite:
         raise ExportError(f"{file} is an earlier export.", "Replace it with --overwrite.")
 
@@ -215,9 +212,7 @@ def _free_name(file: Path, usual: str, other: str, mark: str) -> str:
     for path in (file.with_name(usual), file.with_name(other)):
         if not path.exists() or _has_mark(path, mark):
             return path.name
-    raise ExportError(
-        f"{path} is there already, and is not this export's.", "Name another with -o."
-    )
+    raise ExportError(f"{path} exists, and is not this export's.", "Name another file with -o.")
 
 
 def _write_record(job: ExportJob, folder: Path) -> None:
@@ -256,9 +251,8 @@ def _hide_private(folder: Path) -> None:
         paths = {key: Path(values[key]) for key in _PATH_KEYS if isinstance(values.get(key), str)}
         return values | {key: path.name for key, path in paths.items() if path.is_absolute()}
 
-    for file in filter(
-        Path.exists, (folder / name for name in (RECORD, lora.CONFIG, "config.json"))
-    ):
+    files = (folder / RECORD, folder / lora.CONFIG, folder / "config.json")
+    for file in filter(Path.exists, files):
         storage.write_json(file, json.loads(file.read_bytes(), object_hook=hidden))
     if trained := Prompting.read(folder):
         trained.without_columns().write(folder)
