@@ -194,7 +194,8 @@ def _check_folder(job: ExportJob, present: set[str], read: Callable[[str], bytes
 def _check_file(job: ExportJob, file: str, is_ours: bool) -> None:
     """Raise unless an existing file is an earlier export that may be replaced."""
     if not is_ours:
-        raise ExportError(f"{file} exists, and no export wrote it.", "Name another file with -o.")
+        problem = f"{file} is there already, and no export wrote it."
+        raise ExportError(problem, "Name another file with -o.")
     if not job.options.overwrite:
         raise ExportError(f"{file} is an earlier export.", "Replace it with --overwrite.")
 

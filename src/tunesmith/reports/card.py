@@ -67,11 +67,8 @@ def write_card(
         front["base_model"] = job.origin.name
     if job.origin and job.origin.licence:
         front["license"] = job.origin.licence
-    parts = [
-        f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}",
-        f"# {_plain(name)}",
-        _plain(_base(job)),
-    ]
+    head = f"---\n{yaml.safe_dump(front)}---\n{CARD_MARK}"
+    parts = [head, f"# {_plain(name)}", _plain(_base(job))]
     sections = {
         "Training": list(_training(job, job.settings)) if job.settings else [],
         "Results": [*_results(job), *map(str, checks)],
@@ -140,16 +137,13 @@ def _results(job: ExportJob) -> Iterator[str]:
 
 
 def _commands(job: ExportJob, staging: Staging) -> str:
-    program, remark = "llama-cli" if job.metadata.chats else "llama-completion -p Once", ""
+    program = "llama-cli" if job.metadata.chats else "llama-completion -p Once"
+    create = f"ollama create my-model -f {shlex.quote(staging.modelfile.name)}"
+    run = "ollama run my-model"
     if job.projector:
-        program, remark = (
-            f"{program} --mmproj {shlex.quote(staging.projector.name)}",
-            "  # text only",
-        )
-    file, modelfile = shlex.quote(staging.gguf.name), shlex.quote(staging.modelfile.name)
-    return (
-        f"{program} -m {file}\nollama create my-model -f {modelfile}\nollama run my-model{remark}"
-    )
+        program += f" --mmproj {shlex.quote(staging.projector.name)}"
+        run += "  # text only"
+    return f"{program} -m {shlex.quote(staging.gguf.name)}\n{create}\n{run}"
 
 
 def _python(job: ExportJob, name: str, task: str) -> str:

@@ -92,9 +92,8 @@ class GgufCheck:
             marker = server.call("props").get("media_marker") or "<__media__>"
             for ids in contexts:
                 text = marker.join(decode(ids[a:b]) for a, b in zip(starts, ends, strict=True))
-                found.append(
-                    server.next_tokens({"prompt_string": text, "multimodal_data": encoded})
-                )
+                prompt = {"prompt_string": text, "multimodal_data": encoded}
+                found.append(server.next_tokens(prompt))
         result = agreement.compare(expected, found, "llama.cpp, on an image", kind)
         if not result.divergence <= _RUINED:
             fail(f"it does not see what the trained model sees. {result}")

@@ -69,10 +69,9 @@ _EACH_MESSAGE = (
 
 def modelfile(file: str, metadata: Metadata) -> str:
     """The Modelfile for a GGUF `file`: its template, stop tokens and sampling parameters."""
-    chat = metadata.chat
-    template = (
-        _Translator(chat, metadata.prompting).template() if metadata.chats else "{{ .Prompt }}"
-    )
+    chat, template = metadata.chat, "{{ .Prompt }}"
+    if metadata.chats:
+        template = _Translator(chat, metadata.prompting).template()
     lines = [f"FROM ./{file}", f'TEMPLATE """{template}"""']
     stops = [chat.tokenizer.decode([id_]) for id_ in metadata.stop_ids]
     quotable = (stop for stop in stops if stop.strip() and stop.isprintable() and '"' not in stop)

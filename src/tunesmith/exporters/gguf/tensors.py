@@ -187,11 +187,10 @@ def _adjusted(tensor: GgufTensor, family: GgufConfig) -> GgufTensor:
         kind = Kind.F16
     is_paired = architecture in _PAIRS_NEIGHBOURS and part in ("attn_q", "attn_k")
     paired = family.head_width if is_paired else None
-    is_offset = (
-        architecture in _OFFSET_NORMS and name.endswith("norm.weight") and part != "ssm_norm"
-    )
+    is_a_norm = name.endswith("norm.weight") and part != "ssm_norm"
+    offset = 1.0 if is_a_norm and architecture in _OFFSET_NORMS else 0.0
     scale = family.query_scale if part == _LAST_OF_QUERIES.get(architecture, "attn_q") else 1.0
-    return replace(tensor, kind=kind, paired=paired, offset=float(is_offset), scale=scale)
+    return replace(tensor, kind=kind, paired=paired, offset=offset, scale=scale)
 
 
 def _layout_of(name: str, family: GgufConfig) -> Layout:
