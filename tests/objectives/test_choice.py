@@ -176,6 +176,15 @@ def test_a_loss_that_would_train_wrongly_is_an_error(train, loss, problem):
         train(objective=Own(), eval_fraction=0)
 
 
+def test_a_pair_loss_that_is_reduced_is_an_error(train, model):
+    class Own(PairIPO):
+        def pair_loss(self, chosen, rejected):
+            return super().pair_loss(chosen, rejected).mean()
+
+    with pytest.raises(ConfigError, match="does not return one loss for each pair"):
+        train("run", model, pairs(22), objective=Own())
+
+
 @pytest.mark.parametrize(
     ("objective", "problem"),
     [(len, "len is not an objective"), (tunesmith.Objective, "cannot be made: .*loss")],

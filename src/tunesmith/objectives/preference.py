@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batch, Packer
 from tunesmith.data.tokenize.examples import Example
+from tunesmith.errors import ConfigError
 from tunesmith.evaluation import preferences
 from tunesmith.evaluation.preferences import LogProbs
 from tunesmith.evaluation.result import Evaluation, Span, Spans
@@ -23,7 +24,6 @@ from tunesmith.models.forward.base import Forward
 from tunesmith.objectives import traits
 from tunesmith.objectives.base import Loss, Objective
 from tunesmith.objectives.scorers import StoredReference
-from tunesmith.objectives.traits import RowKind
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
@@ -89,7 +89,7 @@ class Preference(Objective):
     def normalizer(self, batch: Batch) -> float:
         return len(batch.examples)
 
-    def _rewards(self, logprobs: Tensor, pack: Pack) -> Tensor:
+    def rewards(self, logprobs: Tensor, pack: Pack) -> Tensor:
         """The reward of each answer in a pack, from its summed log-probability."""
         if self.traits.has_reference:
             return logprobs - pack.tensor([answer.reference for answer in pack.sequences])
@@ -99,12 +99,13 @@ class Preference(Objective):
         """The same for one answer, from the result of a scoring pass."""
         return preferences.standing(answer, policy, self.scorer.logprobs if self.scorer else None)
 
-    def _spans(self, pairs: Sequence[Example], losses: list[float], policy: LogProbs) -> Spans:
-        """A span for each held-out pair, whose score says whether it is ranked rightly."""
+    def _spans(
+        self, pairs: Sequence[Example], losses: list[float], policy: LogProbs, rows: int
+    ) -> Spans:
+        """A span for each pair of so many `rows`, whose score says if it is ranked rightly."""
         spans = {}
         for (chosen, rejected), loss in zip(pairs, losses, strict=True):
             margin = torch.tensor(self._reward(chosen, policy) - self._reward(rejected, policy))
-            rows = 1 if self.traits.rows is RowKind.PAIRS else 2
             spans[f"{chosen.key ^ rejected.key >> 1:x}"] = Span(loss, rows, _wins(margin).item())
         return spans
 
@@ -143,7 +144,7 @@ class Pairwise(Preference):
         sums = pack.sum_by_sequence(outputs.logprobs())
         # An answer from another pack stands in as a constant, after this pack's own.
         baselines = pack.tensor([answer.baseline or 0.0 for answer in answers])
-        rewards = torch.cat([self._rewards(sums, pack), baselines])
+        rewards = torch.cat([self.rewards(sums, pack), baselines])
         chosen, rejected, shares = [], [], []
         for own, answer in enumerate(answers):
             is_split = answer.baseline is not None
@@ -163,7 +164,7 @@ class Pairwise(Preference):
         policy = preferences.logprobs_of(model, packer, examples, self.run.between)
         pairs = examples.take(slice(None))
         losses = self._held_out_losses(pairs, policy).tolist()
-        return Evaluation.of_spans(self._spans(pairs, losses, policy), len(examples))
+        return Evaluation.of_spans(self._spans(pairs, losses, policy, rows=1), len(examples))
 
     def _ranking_loss(self, pairs: Pairs) -> Loss:
         chosen, rejected = pairs.chosen.detach(), pairs.rejected.detach()
@@ -173,11 +174,20 @@ class Pairwise(Preference):
             "chosen_reward": self.beta * pairs.sum(chosen),
             "rejected_reward": self.beta * pairs.sum(rejected),
         }
-        return Loss(pairs.sum(self.pair_loss(pairs.chosen, pairs.rejected)), metrics)
+        return Loss(pairs.sum(self._pair_losses(pairs.chosen, pairs.rejected)), metrics)
 
     def _held_out_losses(self, pairs: list[Example], policy: LogProbs) -> Tensor:
         rewards = torch.tensor([[self._reward(one, policy) for one in pair] for pair in pairs])
-        return self.pair_loss(rewards[:, 0], rewards[:, 1])
+        return self._pair_losses(rewards[:, 0], rewards[:, 1])
+
+    def _pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        losses = self.pair_loss(chosen, rejected)
+        if getattr(losses, "shape", None) != chosen.shape:
+            raise ConfigError(
+                f"{type(self).__name__}.pair_loss does not return one loss for each pair.",
+                "Return a tensor of the shape of `chosen`, and take no sum or mean.",
+            )
+        return losses
 
 
 class DPO(Pairwise):
@@ -252,7 +262,7 @@ class KTO(Preference):
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:
         answers = pack.sequences
-        rewards = self._rewards(pack.sum_by_sequence(outputs.logprobs()), pack)
+        rewards = self.rewards(pack.sum_by_sequence(outputs.logprobs()), pack)
         baselines = pack.tensor([answer.baseline or 0.0 for answer in answers])
         signs = pack.tensor([_sign(answer) for answer in answers])
         weights = pack.tensor([answer.weight for answer in answers]) * signs.abs()
@@ -273,7 +283,8 @@ class KTO(Preference):
 
         rows = examples.take(slice(None))
         pairs = preferences.contests(rows)
-        spans = self._spans(pairs, [loss_of(good) + loss_of(bad) for good, bad in pairs], policy)
+        losses = [loss_of(good) + loss_of(bad) for good, bad in pairs]
+        spans = self._spans(pairs, losses, policy, rows=2)
         mean = float(np.mean([loss_of(answer) for (answer,) in rows]))
         return replace(Evaluation.of_spans(spans, len(rows)), loss=mean, tokens=len(rows))
 

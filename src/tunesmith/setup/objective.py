@@ -16,9 +16,6 @@ from tunesmith.ops.sequence import Role
 
 log = logging.getLogger(__name__)
 
-NAMES = {one.name: one.title for one in traits.ALL}
-EXAMPLE_NOUNS = {one.name: one.rows.value for one in traits.ALL if not one.learns_text}
-
 
 def by_options(asked: Settings) -> Settings:
     """The settings with the objective that a reward or a teacher implies. Raises on a conflict."""

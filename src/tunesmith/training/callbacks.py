@@ -17,7 +17,7 @@ _SIGNATURE = "Write it as `def watch(record: dict)`, and return True to end the 
 
 
 class CallbackError(Exception):
-    """A callback has raised the error that is this one's cause."""
+    """A callback has raised. Its own error is the `__cause__`."""
 
 
 def functions_of(spec: RunSpec) -> list[Callback]:
@@ -37,22 +37,20 @@ def functions_of(spec: RunSpec) -> list[Callback]:
 
 
 class Callbacks:
-    """Calls them on the main worker, and has every worker learn what they say."""
+    """Calls a run's callbacks on the main worker. Every worker learns whether they end the run."""
 
     def __init__(self, spec: RunSpec, world: World) -> None:
-        self._world, self._are_any = (
-            world,
-            bool(spec.callables.callbacks or spec.settings.run.callbacks),
-        )
+        self._world = world
+        self._are_any = bool(spec.callables.callbacks or spec.settings.run.callbacks)
         self._functions = functions_of(spec) if world.is_main else []
         self.have_stopped = False
 
     def tell(self, record: Mapping[str, Any]) -> None:
-        """Give each a copy of the record. Only True is a request to stop, not any true value."""
+        """Give each callback a copy of the record. Only True stops the run, not any true value."""
         if self._are_any:
             try:
-                said = [function(dict(record)) for function in self._functions]
+                results = [function(dict(record)) for function in self._functions]
             except (Exception, SystemExit) as error:
                 raise CallbackError(f"A callback has failed at step {record['step']}.") from error
-            stops = any(isinstance(one, bool | np.bool_) and one for one in said)
+            stops = any(isinstance(one, bool | np.bool_) and one for one in results)
             self.have_stopped = self._world.any(stops)

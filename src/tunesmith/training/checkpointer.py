@@ -71,11 +71,11 @@ class Checkpointer:
         self._save_at = now + max(_SAVE_SECONDS, (now - began) / _SAVE_SHARE)
 
     def save_best(self) -> None:
-        """Save the weights as the best so far. Each later checkpoint links to them."""
+        """Save the weights as the best so far. Each later checkpoint links to these files."""
         self._write(lambda run: self._write_weights(run and run / CHECKPOINTS / BEST))
 
     def go_back_to_best(self) -> bool:
-        """Load the best weights, if they are still there. The last ones go to a checkpoint."""
+        """Load the best weights, if they still exist, after saving the last as a checkpoint."""
         if not self.world.any(self.world.is_main and self.folder.best.exists()):
             return False
         self.save_checkpoint()
@@ -104,7 +104,7 @@ class Checkpointer:
         return RESULTS[self.spec.settings.model.method]
 
     def _write(self, write: Callable[[Path | None], None]) -> None:
-        """Write into the run folder, and again if that was moved or deleted in mid-write."""
+        """Write into the run folder, and again if the folder was moved or deleted meanwhile."""
         where = self.folder.path if self.world.is_main else None
         try:
             write(where)

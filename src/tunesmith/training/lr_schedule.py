@@ -25,28 +25,27 @@ class LRSchedule:
     @classmethod
     def of(cls, settings: RunSettings, steps: int) -> "LRSchedule":
         """Warm-up and decay as phases. No step has a rate of 0, which would waste its batch."""
-        if settings.optimizer.phases:
-            return cls(settings.optimizer.phases, steps)
-        peak, final = settings.optimizer.learning_rate, settings.optimizer.final_learning_rate
-        warmup = _count(settings.optimizer.warmup, steps)
-        is_wsd, rest = settings.optimizer.schedule == "wsd", max(steps - warmup, 0)
-        falling = min(rest, _count(settings.optimizer.decay, steps)) if is_wsd else rest
-        stretches = [
-            ("linear", warmup, peak / max(warmup, 1), peak + peak / max(warmup, 1)),
-            ("constant", rest - falling, peak, peak),
-            ("linear" if is_wsd else settings.optimizer.schedule, falling, peak, final),
+        asked = settings.optimizer
+        if asked.phases:
+            return cls(asked.phases, steps)
+        peak, is_wsd = asked.learning_rate, asked.schedule == "wsd"
+        warmup = _count(asked.warmup, steps)
+        rest = max(steps - warmup, 0)
+        falling = min(rest, _count(asked.decay, steps)) if is_wsd else rest
+        first = peak / max(warmup, 1)
+        curve = "linear" if is_wsd else asked.schedule
+        phases = [
+            *_phase("linear", warmup, first, peak + first),
+            *_phase("constant", rest - falling, peak, peak),
+            *_phase(curve, falling, peak, asked.final_learning_rate),
         ]
-        names = ("curve", "steps", "start", "end")
-        values = (dict(zip(names, one, strict=True)) for one in stretches if one[1])
-        return cls([Phase.parse(one) for one in values], steps)
+        return cls(phases, steps)
 
     def lengthened(self, settings: RunSettings, steps: int) -> "LRSchedule":
         """This schedule, and then a new cycle of the settings' shape, up to `steps` in all."""
         done = sum(map(_length, self.phases))
-        phases, rate = list(self.phases), self.rate(done + 1)
-        if done < self.steps:
-            flat = {"curve": "constant", "steps": self.steps - done, "start": rate, "end": rate}
-            phases.append(Phase.parse(flat))
+        rate = self.rate(done + 1)
+        phases = [*self.phases, *_phase("constant", self.steps - done, rate, rate)]
         return LRSchedule(phases + _cycle(settings, rate, steps - max(done, self.steps)), steps)
 
     def shortened(self, settings: RunSettings, passed: int, steps: int) -> "LRSchedule":
@@ -71,7 +70,7 @@ class LRSchedule:
         return LRSchedule(past + _cycle(lower, rate, steps - min(kept, ends[-1])), steps)
 
     def rate(self, step: int) -> float:
-        """The rate of a step, counted from 1. After the last phase, it stays where that left it."""
+        """The rate of a step, counted from 1. After the last phase, the rate stays as it was."""
         done = step - 1
         for phase in self.phases:
             if done < _length(phase):
@@ -82,13 +81,19 @@ class LRSchedule:
 
 
 def _cycle(settings: RunSettings, rate: float, steps: int) -> list[Phase]:
-    """A schedule of the settings' shape to follow `rate`. It warms up if that is below its peak."""
+    """A schedule of the settings' shape to follow `rate`. It warms up if `rate` is below peak."""
     if steps <= 0:
         return []
     is_below = rate < settings.optimizer.learning_rate
     warmup = min(_count(settings.optimizer.warmup, steps), steps // 2) if is_below else 0
     cycle = settings.replace(phases=None, warmup=warmup)
     return list(LRSchedule.of(cycle, steps).phases)
+
+
+def _phase(curve: str, steps: int, start: float, end: float) -> list[Phase]:
+    """One phase, or none if it would have no steps."""
+    values = {"curve": curve, "steps": steps, "start": start, "end": end}
+    return [Phase.parse(values)] if steps > 0 else []
 
 
 def _length(phase: Phase) -> int:
@@ -100,4 +105,5 @@ def _rate_in(phase: Phase, done: int) -> float:
 
 
 def _count(amount: float, steps: int) -> int:
+    """A number of steps, from an option that below 1 is a share of the run."""
     return int(amount) if amount >= 1 else math.ceil(amount * steps - 1e-9)

@@ -26,9 +26,8 @@ T = TypeVar("T")
 class LivePlan:
     """The one owner of a running job's memory plan.
 
-    The weights' placement, the pack size and the saved settings all follow from it, so ask it
-    each time and keep no copy. Work that can start again goes through `fitted`, or
-    loops over `attempt`.
+    The weights' placement, the pack size and the saved settings all follow from the plan, so ask
+    for them each time and keep no copy. Work that can be repeated goes through `fitted`.
     """
 
     def __init__(self, spec: RunSpec, trainable: TrainableModel, packer: Packer) -> None:
@@ -72,16 +71,10 @@ class LivePlan:
     def fitted(self, work: Callable[[Packer], T]) -> T:
         """The result of `work`, under a tighter plan for as long as memory runs out."""
         while True:
-            with self.attempt():
+            if self._has_failed:  # only now has the traceback let go of the failed work's tensors
+                self._put_in_force()
+            with self._catching():
                 return work(self.packer)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Swallow an OOM error in the block, and tighten the plan before the next attempt."""
-        if self._has_failed:  # only now has the traceback let go of the failed attempt's tensors
-            self._put_in_force()
-        with self._catching():
-            yield
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
@@ -110,6 +103,7 @@ class LivePlan:
 
     @contextmanager
     def _catching(self) -> Iterator[None]:
+        """Swallow an OOM error in the block, and note that the plan must be tightened."""
         try:
             yield
         except Exception as error:
@@ -146,6 +140,6 @@ class LivePlan:
                 "which plans every memory option anew.",
             )
         return FitError(
-            "Training ran out of memory, with every exact way of saving it in use.",
+            "Training ran out of memory, with every option in use that leaves the result alone.",
             "Close other programs and resume, or train with a smaller --max-length.",
         )

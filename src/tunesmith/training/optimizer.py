@@ -1,6 +1,6 @@
 """AdamW on fp32 weights. Its state lives on the device or on the host, in 32 bits or in 8."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from tunesmith.backends import backend_of
 from tunesmith.backends.cuda.offloading import OffloadedState, OptimizerState, Pinned
 from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import SINGLE, World
+from tunesmith.config import RunSettings
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.stored import mapped_tensors
@@ -18,7 +19,8 @@ from tunesmith.models.weights.writing import write_tensors
 from tunesmith.ops.quantized import bitsandbytes
 
 _STEM = "optimizer"
-_STAYS = ("step", "qmap1", "qmap2")  # tiny, and the maps are shared by all parameters
+# State that is never offloaded or sharded: it is tiny, and all parameters share the 8-bit maps.
+_STAYS = ("step", "qmap1", "qmap2")
 
 
 class Optimizer:
@@ -30,13 +32,10 @@ class Optimizer:
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        weight_decay: float,
-        kind: str = "adamw",
-        betas: Sequence[float] = (0.9, 0.999),
-        epsilon: float = 1e-8,
+        settings: RunSettings,
         world: World = SINGLE,
     ) -> None:
-        """Under FSDP, it updates this worker's shard of each parameter as a plain tensor."""
+        """Under FSDP, this worker's shard of each parameter is updated as a plain tensor."""
         self._held, self._world = parameters, world
         self._shards = [name for name, p in parameters.items() if sharding.is_a_share(p)]
         parameters = {
@@ -54,11 +53,12 @@ class Optimizer:
             {"params": [p for p in parameters.values() if p.ndim > 1]},
             {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._eight_bit = kind == "adamw8bit"
+        asked = settings.optimizer
+        self._eight_bit = asked.name == "adamw8bit"
         options: dict[str, Any] = {
-            "weight_decay": weight_decay,
-            "betas": tuple(betas),
-            "eps": epsilon,
+            "weight_decay": asked.weight_decay,
+            "betas": tuple(asked.betas),
+            "eps": asked.epsilon,
         }
         if self._eight_bit:
             self._adamw: Any = bitsandbytes().optim.AdamW8bit(groups, **options)
@@ -70,7 +70,7 @@ class Optimizer:
     def place(self, offloaded: bool) -> None:
         """Make or move the state now, since an update that runs out of memory cannot be retried.
 
-        Only a GPU with memory of its own offloads it.
+        Only a GPU with memory of its own offloads the state.
         """
         offloads = offloaded and self._backend.has_pinned_memory
         if offloads and not self._offloaded:
@@ -152,8 +152,8 @@ class Optimizer:
         names = {bare_name(name): name for name in self.parameters}
         for path in folder.glob(f"{_STEM}*.safetensors"):
             for key, saved in mapped_tensors(path):
-                theirs, _, kind = key.rpartition("/")
-                if not (name := names.get(bare_name(theirs))):  # a tower's, which never trained
+                saved_name, _, kind = key.rpartition("/")
+                if not (name := names.get(bare_name(saved_name))):  # an untrained vision tower's
                     continue
                 state = self._adamw.state[self.parameters[name]]
                 if kind not in _STAYS:
@@ -176,6 +176,7 @@ class Optimizer:
                     yield f"{name}/{kind}", sharding.gathered(value, self._held[name])
 
     def _update_visitors(self, visiting: dict[Tensor, OptimizerState]) -> None:
+        """Update the parameters whose offloaded state is on the device for the moment."""
         for parameter, state in visiting.items():
             self._adamw.state[parameter].update(state)
         self._update(visiting)
@@ -184,7 +185,7 @@ class Optimizer:
 
     def _update(self, chosen: Container[Tensor]) -> None:
         if self._eight_bit:
-            # Its own `step` moves all state to the device, and waits for it after each parameter.
+            # bitsandbytes' `step` moves all state to the device, and waits after each parameter.
             for group, parameter, *numbers in self._numbered():
                 if parameter in chosen and parameter.grad is not None:
                     self._adamw.update_step(group, parameter, *numbers)
@@ -233,7 +234,7 @@ class Optimizer:
                     parameter.grad = self._backend.shard(torch.zeros_like(parameter))
                 state |= {"step": parameter.new_zeros(()), **moments}
         except BaseException:
-            state.clear()  # half of it would pass for all
+            state.clear()  # half a state would pass for a whole one
             raise
 
     def _forget(self, parameter: Tensor) -> None:

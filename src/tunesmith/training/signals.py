@@ -48,7 +48,7 @@ def deferred(stop: threading.Event) -> Iterator[None]:
 
 
 def _signals() -> list[signal.Signals]:
-    if threading.current_thread() is not threading.main_thread():  # only that may set handlers
+    if threading.current_thread() is not threading.main_thread():  # others may set no handlers
         return []
     hangup = getattr(signal, "SIGHUP", None)  # Windows has none, and `nohup` ignores it
     if hangup and signal.getsignal(hangup) == signal.SIG_IGN:

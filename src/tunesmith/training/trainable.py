@@ -68,15 +68,8 @@ class TrainableModel:
     @cached_property
     def optimizer(self) -> Optimizer:
         """The optimizer of the trainable weights, which exist once they have been placed."""
-        settings = self._settings
-        return Optimizer(
-            {name: p for name, p in self._parameters().items() if p.requires_grad},
-            settings.optimizer.weight_decay,
-            settings.optimizer.name,
-            settings.optimizer.betas,
-            settings.optimizer.epsilon,
-            self._world,
-        )
+        trainable = {name: p for name, p in self._parameters().items() if p.requires_grad}
+        return Optimizer(trainable, self._settings, self._world)
 
     def state_bytes(self) -> int:
         """The bytes of weights and optimizer state that this worker holds."""
@@ -87,7 +80,8 @@ class TrainableModel:
     def as_at_the_start(self, folder: RunFolder) -> Iterator[None]:
         """Within the block, the model is the one that the run began with.
 
-        A checkpoint's adapter is read with the model, but its full weights only by `restore`.
+        A checkpoint's adapter is read with the model, and is undone here. Its full weights are read
+        only by `restore`, which must come after this block.
         """
         if not (self._saved and self.adapter):
             yield
@@ -125,11 +119,8 @@ class TrainableModel:
                 adapter.save(folder)
                 self._metadata.write_for_adapter(folder)
             return
-        write_tensors(
-            folder,
-            "model",
-            chain(as_stored(self.model, self._parameters()), self.placement.towers()),
-        )
+        weights = as_stored(self.model, self._parameters())
+        write_tensors(folder, "model", chain(weights, self.placement.towers()))
         if folder:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
@@ -142,7 +133,8 @@ class TrainableModel:
         for parameter in self._saved_parameters().values():
             weight = next(saved) if saved else torch.zeros(parameter.shape)
             if through.size > 1:
-                through.all_reduce([weight := weight.float().contiguous().clone()])
+                weight = weight.float().contiguous().clone()
+                through.all_reduce([weight])
             sharding.local(parameter).copy_(sharding.own_rows(weight, parameter))
 
     def _saved_parameters(self) -> Mapping[str, Tensor]:
@@ -151,9 +143,8 @@ class TrainableModel:
     def _saved_weights(self, folder: Path) -> Iterator[Tensor]:
         """The tensors in a folder, in the order of `_saved_parameters`."""
         if self.adapter:
-            yield from map(
-                _tensors_of(self._read_adapter(folder)).__getitem__, self._saved_parameters()
-            )
+            tensors = _tensors_of(self._read_adapter(folder))
+            yield from (tensors[name] for name in self._saved_parameters())
             return
         saved = open_model(Repository(str(folder), folder))
         files = WeightFiles(saved, build_skeleton(saved.config))
