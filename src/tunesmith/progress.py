@@ -5,28 +5,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 
 log = logging.getLogger(__name__)
 
 _is_hidden = ContextVar("is_hidden", default=False)
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class ProgressTask:
     """The state of one progress bar. `total` is None if it is not known."""
 
-    name: str
-    total: int | None
-    done: int = 0
-    batch: int = 1  # units that are worked on together, so that fewer show no pace
-    detail: str = ""
-    finished: bool = False
-    _initial_done: int = field(init=False)
-    _start_time: float = field(init=False, default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        self._initial_done = self.done
+    def __init__(self, name: str, total: int | None, done: int = 0, batch: int = 1) -> None:
+        self.name, self.total, self.done = name, total, done
+        self.detail, self.finished = "", False
+        self._batch = batch  # units that are worked on together, so that fewer show no pace
+        self._initial_done, self._start_time = done, time.monotonic()
 
     def advance(self, amount: int = 1, detail: str = "") -> None:
         """Count `amount` more units as done, and show `detail` beside the bar."""
@@ -42,7 +34,7 @@ class Task:
     @property
     def seconds_left(self) -> float | None:
         """The estimated time to completion, or None until there is a pace to go by."""
-        if self.total is None or self.done < self._initial_done + self.batch:
+        if self.total is None or self.done < self._initial_done + self._batch:
             return None
         pace = (time.monotonic() - self._start_time) / (self.done - self._initial_done)
         return pace * (self.total - self.done)
@@ -57,9 +49,11 @@ def rough(seconds: float) -> str:
 
 
 @contextmanager
-def task(name: str, total: int | None = None, done: int = 0, batch: int = 1) -> Iterator[Task]:
-    """A context that reports a task's progress, starting from `done`, and marks it finished."""
-    running = Task(name, total, done, batch)
+def task(
+    name: str, total: int | None = None, done: int = 0, batch: int = 1
+) -> Iterator[ProgressTask]:
+    """Show a progress bar during the block, starting from `done`."""
+    running = ProgressTask(name, total, done, batch)
     _show(running)
     try:
         yield running
@@ -69,7 +63,7 @@ def task(name: str, total: int | None = None, done: int = 0, batch: int = 1) -> 
 
 @contextmanager
 def hidden() -> Iterator[None]:
-    """A context in which this thread's tasks report no progress, for work in the background."""
+    """Show no progress bars for this thread during the block, for work in the background."""
     token = _is_hidden.set(True)
     try:
         yield
@@ -77,6 +71,6 @@ def hidden() -> Iterator[None]:
         _is_hidden.reset(token)
 
 
-def _show(running: Task) -> None:
+def _show(running: ProgressTask) -> None:
     if not _is_hidden.get():
         log.debug(running)

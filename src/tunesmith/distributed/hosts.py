@@ -2,7 +2,6 @@
 
 import os
 import socket
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
@@ -31,11 +30,8 @@ def bind_gloo_towards(peer: str) -> None:
 
 @contextmanager
 def beacon(folder: RunFolder) -> Iterator[str]:
-    """The name of a file that is in the folder for the block, and in no other.
-
-    A host that finds it shares the folder. An older run at the same path would not have it.
-    """
-    name = f"{storage.PARTIAL}{uuid.uuid4().hex}"
+    """Put a new file in the folder, and yield its name. A host that finds it shares the folder."""
+    name = storage.partial_name(folder.path).name
     (folder.path / name).touch()
     try:
         yield name

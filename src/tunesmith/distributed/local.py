@@ -55,10 +55,8 @@ class LocalLauncher(WorkersLauncher):
             name = signal.Signals(-min(statuses)).name
             cause, advice = "the system runs out of memory", "A lower --memory may help."
             if name == "SIGABRT" and "nccl" in BACKENDS[settings.parallel.device].process_group:
-                cause, advice = (
-                    "NCCL gives up waiting for another GPU",
-                    "NCCL_DEBUG=INFO says more.",
-                )
+                cause = "NCCL gives up waiting for another GPU"
+                advice = "NCCL_DEBUG=INFO says more."
             raise TrainingError(
                 f"A worker was ended by {name}, as when {cause}.",
                 f"Go on from the last checkpoint with `{resume}`. {advice}",

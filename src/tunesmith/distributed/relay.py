@@ -59,7 +59,7 @@ class Listener:
 
     def __init__(self) -> None:
         self.failures: list[BaseException] = []
-        self._tasks: dict[int, progress.Task] = {}
+        self._tasks: dict[int, progress.ProgressTask] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +75,7 @@ class Listener:
             case {"level": level, "text": text}:
                 log.log(level, "%s", text)
             case {"task": key, "state": state}:
-                new = progress.Task(state["name"], state["total"], state["done"])
+                new = progress.ProgressTask(state["name"], state["total"], state["done"])
                 task = self._tasks.setdefault(key, new)
                 task.total, task.finished = state["total"], state["finished"]
                 task.advance(state["done"] - task.done, state["detail"])
@@ -95,7 +95,7 @@ class _Forwarder(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        if isinstance(task := record.msg, progress.Task):
+        if isinstance(task := record.msg, progress.ProgressTask):
             state = {name: getattr(task, name) for name in _PROGRESS_FIELDS}
             self._send(json.dumps({"task": id(task), "state": state}))
         else:

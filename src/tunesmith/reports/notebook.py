@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from tunesmith import storage
-from tunesmith.progress import Task
+from tunesmith.progress import ProgressTask
 
 _REDRAW_SECONDS = 0.5
 
@@ -18,11 +18,11 @@ class Bars:
     """A progress bar for each task that is under way, in one output that needs no widgets."""
 
     def __init__(self) -> None:
-        self._shown: dict[Task, str] = {}
+        self._shown: dict[ProgressTask, str] = {}
         self._outputs: Any = None
         self._drawn = 0.0
 
-    def draw(self, task: Task, status: str) -> None:
+    def draw(self, task: ProgressTask, status: str) -> None:
         """Show the task's state, or take it away if it has finished."""
         is_new = task not in self._shown
         value = f' max="{task.total}" value="{task.done}"' if task.total else ""

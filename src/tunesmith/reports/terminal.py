@@ -16,7 +16,7 @@ from rich.segment import Segment, Segments
 from rich.table import Column
 from rich.text import Text
 
-from tunesmith.progress import Task
+from tunesmith.progress import ProgressTask
 from tunesmith.reports import notebook
 
 outcome_log = logging.getLogger("tunesmith.outcome")
@@ -155,14 +155,14 @@ class _Display(logging.Handler):
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._shown: dict[Task, TaskID] = {}
+        self._shown: dict[ProgressTask, TaskID] = {}
         self._inline = notebook.Bars()
         self._last_line = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == outcome_log.name and self._console.is_jupyter:
             notebook.show_outcome(record.getMessage())
-        elif not isinstance(record.msg, Task):
+        elif not isinstance(record.msg, ProgressTask):
             warning = record.levelno >= logging.WARNING
             message = ("Warning: " if warning else "") + record.getMessage()
             self._print(message, "yellow" if warning else "")
@@ -173,7 +173,7 @@ class _Display(logging.Handler):
         else:
             self._write_line(record.msg)
 
-    def _draw(self, task: Task) -> None:
+    def _draw(self, task: ProgressTask) -> None:
         if task not in self._shown:
             self._bars.start()
             self._shown[task] = self._bars.add_task(
@@ -185,7 +185,7 @@ class _Display(logging.Handler):
             if not self._shown:
                 self._bars.stop()
 
-    def _write_line(self, task: Task) -> None:
+    def _write_line(self, task: ProgressTask) -> None:
         is_last = task.finished and task.detail and task.done == task.total
         is_due = not task.finished and time.monotonic() - self._last_line > _LINE_SECONDS
         if is_last or (is_due and task.done and task.done != task.total):
@@ -196,7 +196,7 @@ class _Display(logging.Handler):
         self._console.print(Text(printable(message), style), soft_wrap=True)
 
 
-def _status(task: Task) -> str:
+def _status(task: ProgressTask) -> str:
     count = f"{task.done:,}" + (f"/{task.total:,}" if task.total else "")
     left = "" if task.seconds_left is None else f"{clock(task.seconds_left)} left"
     return "  ".join(filter(None, (count, task.detail, left)))

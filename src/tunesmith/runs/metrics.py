@@ -15,7 +15,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tunesmith import storage
 
-Row = Mapping[str, float | None]
+MetricsRow = Mapping[str, float | None]
+"""One line of `metrics.jsonl`: a step's number and its figures."""
 Figures = dict[str, float]
 """Values by name in `metrics.jsonl`, as `eval_loss`, `eval_loss/SET`, `tasks/TASK/METRIC`."""
 
@@ -27,14 +28,14 @@ class Metrics:
         self._lines, self._events = lines, RecordWriter(events)
         self._emit(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         """Append a step's row. A value that is not finite is written as null."""
         finite = _finite(row)
         self._lines.write(json.dumps(finite).encode() + b"\n")
         self._lines.flush()
         self.plot(finite)
 
-    def plot(self, row: Row) -> None:
+    def plot(self, row: MetricsRow) -> None:
         """Write a row for TensorBoard alone."""
         values = [
             Summary.Value(tag=tag(name), simple_value=value)
@@ -53,12 +54,12 @@ class Metrics:
 
 
 @contextmanager
-def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
+def recording(run: Path, step: int, first: MetricsRow) -> Iterator[Metrics]:
     """Open the metrics, rewound to `step`. `first` is step 0's row, which has a file of its own."""
     path, board = run / "metrics.jsonl", run / "tensorboard"
     first, rows = _finite(first), list(rows_through(run, step))
     storage.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-    storage.write_text(run / "before.jsonl", f"{json.dumps(first)}\n" * (len(first) > 1))
+    storage.write_text(run / "before.jsonl", json.dumps(first) + "\n" if len(first) > 1 else "")
     storage.remove(board)
     board.mkdir()
     events_path = board / f"events.out.tfevents.{int(time.time())}.tunesmith"
@@ -69,20 +70,16 @@ def recording(run: Path, step: int, first: Row) -> Iterator[Metrics]:
         yield metrics
 
 
-def before(run: Path) -> list[Row]:
+def before(run: Path) -> list[MetricsRow]:
     """The held-out figures from before training, as a row of step 0, if there are any yet."""
     with suppress(OSError, ValueError):
         return [json.loads((run / "before.jsonl").read_bytes())]
     return []
 
 
-def rows_through(run: Path, step: int) -> Iterator[Row]:
+def rows_through(run: Path, step: int) -> Iterator[MetricsRow]:
     """The rows of a run's `metrics.jsonl`, up to and including `step`."""
-    path = run / "metrics.jsonl"
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):  # a line that was being written when the process died
-            if (row := json.loads(line))["step"] <= step:
-                yield row
+    return (row for row in Tail().new_rows(run) if (row["step"] or 0) <= step)
 
 
 class Tail:
@@ -91,13 +88,15 @@ class Tail:
     def __init__(self) -> None:
         self._read, self._last_line = 0, b""
 
-    def new_rows(self, run: Path) -> Iterator[Row]:
+    def new_rows(self, run: Path) -> Iterator[MetricsRow]:
         """The whole rows that have been written since the last call."""
         with suppress(OSError), (run / "metrics.jsonl").open("rb") as file:
             file.seek(self._read - len(self._last_line))
             if file.read(len(self._last_line)) != self._last_line:
                 self._read, self._last_line = file.seek(0), b""
-            for line in (line for line in file if line.endswith(b"\n")):
+            for line in file:
+                if not line.endswith(b"\n"):  # it is being written, or its writer was killed
+                    break
                 self._read, self._last_line = self._read + len(line), line
                 with suppress(ValueError):
                     yield json.loads(line)
@@ -125,5 +124,5 @@ def tag(name: str) -> str:
     return name if "/" in name else f"train/{name}"
 
 
-def _finite(row: Row) -> Row:
+def _finite(row: MetricsRow) -> MetricsRow:
     return {k: v if v is not None and math.isfinite(v) else None for k, v in row.items()}

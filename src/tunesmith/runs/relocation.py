@@ -16,14 +16,12 @@ class FolderHandle:
     """Holds a run folder open, which lets the system say where it is now."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        # Windows cannot open a folder, and refuses to rename one in which a file is open.
-        self._handle = None if sys.platform == "win32" else os.open(path, os.O_RDONLY)
+        self._path, self._handle = path, _open(path)
         self._identity: dict[str, bytes] = {}
         self.remember()
 
     def remember(self) -> None:
-        """Note the two files that make the folder this run. Until it has both, none has begun."""
+        """Note the marker and the config, which identify the run once it has begun."""
         self._identity = {}
         with suppress(FileNotFoundError):
             self._identity = {name: (self._path / name).read_bytes() for name in (MARKER, CONFIG)}
@@ -39,7 +37,8 @@ class FolderHandle:
             if not (self._path / name).exists():
                 storage.write_text(self._path / name, content.decode())
         if moved is None:
-            self._reopen()
+            self.close()
+            self._handle = _open(self._path)
             log.warning(f"{old} was deleted in mid-run. The weights will be saved in {self._path}.")
         elif moved != old:
             log.warning(f"{old} was moved in mid-run. The run goes on in {moved}.")
@@ -72,12 +71,12 @@ class FolderHandle:
         return None
 
     def _free_name(self) -> Path:
-        """The old name unless something else has taken it. Every worker comes to the same one."""
+        """The old path if it is still free, or else a sibling that every worker names alike."""
         if self._is_at(self._path) or not (self._path.is_file() or storage.contents(self._path)):
             return self._path
         return self._path.with_name(f"{self._path.name}-{self._identity[MARKER].decode()[:6]}")
 
-    def _reopen(self) -> None:
-        if self._handle is not None:
-            os.close(self._handle)
-            self._handle = os.open(self._path, os.O_RDONLY)
+
+def _open(folder: Path) -> int | None:
+    # Windows cannot open a folder, and refuses to rename one in which a file is open.
+    return None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)

@@ -17,7 +17,7 @@ from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import EARLIER
 from tunesmith.setup import objective, prompting
-from tunesmith.setup.preprocessing import chat_format, encoding
+from tunesmith.setup.preprocessing import build_preprocessor
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,7 @@ def as_trained(
         return options
 
     def read(options: Reading) -> TokenStore:
-        preprocessor = encoding(target, chat_format(target), options, sources)
-        return objective.by_data(sources, preprocessor)[0]
+        return objective.by_data(sources, build_preprocessor(target, options, sources))[0]
 
     with suppress(DataError):  # after SFT on the chosen answers, the pairs are still pairs
         if "answer_column" in columns and read(options).traits.ranks_answers:

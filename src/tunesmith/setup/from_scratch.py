@@ -1,8 +1,10 @@
 """Setting up a model to train from scratch: a folder with a config and a tokenizer."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +38,11 @@ def is_asked(asked: Settings) -> bool:
 
 
 def new_target(asked: Settings, sources: list[Source]) -> Target:
-    """Return a new model, after training its tokenizer on `sources` if it needs one."""
-    values, own = _architecture(asked, sources)
-    tokenizer = Tokenizer(_tokenizer(asked, sources, values, own), _ANY_SIZE)
-    rows = _rows(asked, values, tokenizer, is_its_own=_keeps_tokenizer(asked, own))
+    """A new model, after training its tokenizer on `sources` if it needs one."""
+    values, folder = _architecture(asked, sources)
+    own = None if asked.model.tokenizer or asked.model.vocab_size else folder
+    tokenizer = Tokenizer(own or _other_tokenizer(asked, sources, values), _ANY_SIZE)
+    rows = _embedding_rows(asked, tokenizer, values.get("vocab_size", 0) if own else 0)
     ids = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.end_id}
     config = architectures.config_of(values)
     config.get_text_config(decoder=True).update({"vocab_size": rows, "pad_token_id": None, **ids})
@@ -59,99 +62,81 @@ def open_target(folder: Path, asked: Settings) -> Target:
 
 
 def without_tokenizer(asked: Settings) -> ModelSource:
-    """Return enough of a new model to plan memory for, with no tokenizer trained."""
-    values, _ = _architecture(asked, [])
-    if asked.model.tokenizer and "vocab_size" not in (asked.model.architecture or {}):
+    """Enough of a new model to plan memory for, with no tokenizer trained."""
+    model, values = asked.model, _architecture(asked, [])[0]
+    if model.tokenizer and "vocab_size" not in (model.architecture or {}):
         return new_target(asked, []).base
     config = architectures.config_of(values)
-    if asked.model.vocab_size:
-        config.get_text_config(decoder=True).vocab_size = asked.model.vocab_size
-    return ModelSource(
-        Repository(asked.model.name or "the new model", Path()), config, asked.run.seed
-    )
+    if model.vocab_size:
+        config.get_text_config(decoder=True).vocab_size = model.vocab_size
+    return ModelSource(Repository(model.name or "the new model", Path()), config, asked.run.seed)
 
 
 def named_size(asked: Settings) -> dict[str, Any]:
-    """Return the preset architecture that MODEL names, unless a model's folder has that name."""
-    is_a_model = asked.model.name in SIZES and Path(str(asked.model.name), "config.json").exists()
-    return {} if is_a_model else SIZES.get(asked.model.name or "", {})
+    """The preset architecture that MODEL names, unless a model's folder has that name."""
+    name = asked.model.name or ""
+    return SIZES[name] if name in SIZES and not Path(name, "config.json").exists() else {}
 
 
 def _architecture(asked: Settings, sources: list[Source]) -> tuple[dict[str, Any], Path | None]:
-    """Return the config's values, and the folder of the model that they come from, if any."""
-    if asked.model.tokenizer and asked.model.vocab_size:
+    """The config's values, and the folder of the model that they come from, if any."""
+    model, values, folder = asked.model, named_size(asked), None
+    if model.tokenizer and model.vocab_size:
         raise ConfigError(
             "tokenizer names one that exists, and vocab_size trains a new one.", "Leave one out."
         )
-    base, own = named_size(asked), None
-    if base:  # it has as many positions as it is trained on
+    if values:  # a preset has as many positions as it is trained on
         lengths = (s.prepared.recipe.options["max_length"] for s in sources if s.prepared)
-        length = asked.data.max_length or next(lengths, base["max_position_embeddings"])
-        base = base | {"max_position_embeddings": length}
-    elif asked.model.name:
-        repository = find_repository(find_weights(asked.model.name), asked.model.revision)
-        base, own = repository.read_json("config.json"), repository.folder
-    return architectures.changed(base, asked.model.architecture or {}), own
+        length = asked.data.max_length or next(lengths, values["max_position_embeddings"])
+        values = values | {"max_position_embeddings": length}
+    elif model.name:
+        repository = find_repository(find_weights(model.name), model.revision)
+        values, folder = repository.read_json("config.json"), repository.folder
+    return architectures.changed(values, model.architecture or {}), folder
 
 
-def _keeps_tokenizer(asked: Settings, own: Path | None) -> bool:
-    return own is not None and not (asked.model.tokenizer or asked.model.vocab_size)
-
-
-def _tokenizer(
-    asked: Settings, sources: list[Source], values: dict[str, Any], own: Path | None
-) -> Path:
-    if asked.model.tokenizer:
-        is_its_file = asked.model.tokenizer.endswith(("tokenizer.json", SENTENCEPIECE))
-        name = (
-            str(Path(asked.model.tokenizer).absolute().parent)
-            if is_its_file
-            else asked.model.tokenizer
-        )
+def _other_tokenizer(asked: Settings, sources: list[Source], values: dict[str, Any]) -> Path:
+    """The folder of the tokenizer that is named, or of prepared data's, or of a new one."""
+    if name := asked.model.tokenizer:
+        if name.endswith(("tokenizer.json", SENTENCEPIECE)):
+            name = str(Path(name).absolute().parent)
         return find_repository(find_weights(name)).folder
-    if own and _keeps_tokenizer(asked, own):
-        return own
     if prepared := next((source.prepared for source in sources if source.prepared), None):
         return prepared.folder / store.TOKENIZER
     size = asked.model.vocab_size or architectures.config_of(values).get_text_config().vocab_size
-    columns = asked.data.model_dump(
-        include={"prompt_column", "answer_column", "text_column", "subset"}
-    )
+    columns = [asked[name] for name in ("prompt_column", "answer_column", "text_column", "subset")]
     key = storage.digest(size, columns, [source.fingerprint() for source in sources])
-    reading = asked.reading
-    return _cached("tokenizers", key, lambda to: bpe.train_tokenizer(sources, reading, size, to))
+    train = partial(bpe.train_tokenizer, sources, asked.reading, size)
+    return _cached("tokenizers", key, train)
 
 
-def _rows(asked: Settings, values: dict[str, Any], tokenizer: Tokenizer, is_its_own: bool) -> int:
-    spelled = (
-        (asked.model.architecture or {}).get("vocab_size") if not asked.model.vocab_size else None
-    )
-    if spelled and spelled < tokenizer.size:
-        raise ConfigError(
-            f"architecture: vocab_size is {spelled:,}, and the tokenizer has {tokenizer.size:,}.",
-            "Leave it out, or leave the tokenizer out to have one of that size trained.",
-        )
-    if asked.model.vocab_size and tokenizer.size != asked.model.vocab_size:
-        log.warning(f"The tokenizer has {tokenizer.size:,} tokens, not {asked.model.vocab_size:,}.")
-    inherited = values.get("vocab_size", 0) if is_its_own else 0
-    rounded = -(-tokenizer.size // _ROWS_IN_STEPS_OF) * _ROWS_IN_STEPS_OF
-    return int(spelled or (inherited if inherited >= tokenizer.size else rounded))
+def _embedding_rows(asked: Settings, tokenizer: Tokenizer, inherited: int) -> int:
+    """The embedding table's size: as configured, or as inherited, or the tokenizer's rounded up."""
+    model = asked.model
+    if model.vocab_size and tokenizer.size != model.vocab_size:
+        log.warning(f"The tokenizer has {tokenizer.size:,} tokens, not {model.vocab_size:,}.")
+    if not model.vocab_size and (rows := (model.architecture or {}).get("vocab_size")):
+        if rows < tokenizer.size:
+            raise ConfigError(
+                f"architecture: vocab_size is {rows:,}, and the tokenizer has {tokenizer.size:,}.",
+                "Leave it out, or leave the tokenizer out to have one of that size trained.",
+            )
+        return int(rows)
+    rounded = math.ceil(tokenizer.size / _ROWS_IN_STEPS_OF) * _ROWS_IN_STEPS_OF
+    return inherited if inherited >= tokenizer.size else rounded
 
 
 def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
-    """Return a folder in the cache, which `write` fills unless it is there and undamaged."""
+    """A folder in the cache, which `write` fills unless it is there and undamaged."""
     folder = storage.private_cache(kind) / key
-    record = folder.with_suffix(".checksum")
-    with storage.explained(folder.parent, "or point TUNESMITH_CACHE at another folder"):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not record.exists() or record.read_bytes() != _checksum(folder).encode():
-                with storage.staged(folder) as partial:
-                    write(partial)
-                storage.write_text(record, _checksum(folder))
+    record, lock = folder.with_suffix(".checksums"), FileLock(folder.with_suffix(".lock"))
+
+    def checksums() -> dict[str, int]:
+        return {name: storage.checksum(folder / name) for name in storage.files_under(folder)}
+
+    with storage.explained(folder.parent, storage.OTHER_CACHE), lock:
+        if storage.read_json(record) != checksums():
+            with storage.staged(folder) as staging:
+                write(staging)
+            storage.write_json(record, checksums())
     return folder
-
-
-def _checksum(folder: Path) -> str:
-    names = storage.files_under(folder)
-    return storage.digest({name: storage.checksum(folder / name) for name in names})

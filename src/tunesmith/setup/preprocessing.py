@@ -4,13 +4,14 @@ import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tunesmith.config import DataOptions
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Source
-from tunesmith.data.store import Recipe, TokenStore
+from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
@@ -25,8 +26,8 @@ log = logging.getLogger(__name__)
 
 _ANY_CONTEXT = 2**15  # for a model with no limit, such as a state-space one
 # Prepared data has no columns left, so only these must agree with how it was made.
-_FIXED_BY_PREPARING = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
-_FIXED_BY_PREPARING |= {"system", "fix_text", "max_image_size"}
+_FIXED_OPTIONS = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
+_FIXED_OPTIONS |= {"system", "fix_text", "max_image_size"}
 
 
 def chat_format(
@@ -36,7 +37,7 @@ def chat_format(
     rows = target.base.text_config.vocab_size
     stops = [id_ for id_ in target.base.stop_ids if 0 <= id_ < rows]
     own, config, processor = target.tokenizer.folder, target.base.config, None
-    if family_of(config) and target.base.seed is None:
+    if family_of(config) and target.base.seed is None:  # a pretrained vision-language model
         folder = own if has_files(own) else target.base.repository.folder
         processor = Processor(folder, config.model_type, max_image_size)
     tokenizer = Tokenizer(own, rows, target.added_tokens)
@@ -56,34 +57,29 @@ def with_added_tokens(target: Target, tokens: Sequence[str] | None) -> Target:
     return replace(target, base=replace(base, trained_ids=tuple(ids)), added_tokens=tuple(tokens))
 
 
-def encoding(
-    target: Target, chat: ChatFormat, options: DataOptions, sources: Sequence[Source] = ()
+def build_preprocessor(
+    target: Target, options: DataOptions, sources: Sequence[Source]
 ) -> Preprocessor:
-    """Return the Preprocessor for `options`. Prepared `sources` fill in those that are unset."""
+    """The Preprocessor for `options`. Prepared `sources` fill in those that are unset."""
+    chat, values = chat_format(target), options.select(DataOptions).given()
     template = templates.choose_template(options.chat_template, chat.tokenizer)
-    values = options.model_dump(include=set(DataOptions.model_fields), exclude_unset=True)
-    is_chosen = options.chat_template is not None
-    for source in sources:
-        if source.prepared:
-            recipe = source.prepared.recipe
-            check_prepared(
-                source.name, source.prepared, chat.tokenizer, template if is_chosen else None
+    required = None if options.chat_template is None else template
+    prepared = {source.name: source.prepared for source in sources if source.prepared}
+    for name, tokens in prepared.items():
+        check_prepared(name, tokens, chat.tokenizer, required)
+        if not options.keep_secrets and any("secret" in report.flaws for report in tokens.files):
+            raise DataError(
+                f"{name} was prepared with a secret in it.",
+                "Prepare it again, which removes it, or train it with --keep-secrets.",
             )
-            if not options.keep_secrets and any("secret" in r.flaws for r in source.prepared.files):
-                raise DataError(
-                    f"{source.name} was prepared with a secret in it.",
-                    "Prepare it again, which removes it, or train it with --keep-secrets.",
-                )
-            values = _agreed(source.name, recipe, values)
-            asked = str(values.get("objective", "auto"))
-            values["objective"] = objective.of_prepared(source.name, source.prepared, asked)
-            if source.prepared.has_chats:
-                template, is_chosen = recipe.template, True
+        values |= _fixed_by_preparing(name, tokens, values)
+        if tokens.has_chats:
+            template = required = tokens.recipe.template
     chosen = DataOptions.parse(values)
     length = defaults.max_length(chosen.max_length, target.base)
-    if too_long := [s for s in sources if s.prepared and values["max_length"] > length]:
+    if prepared and values["max_length"] > length:
         raise DataError(
-            f"{too_long[0].name} has longer sequences than this model's {length:,} positions.",
+            f"{next(iter(prepared))} has longer sequences than this model's {length:,} positions.",
             "Prepare it again for this model.",
         )
     chat = chat.with_template(template, chosen.max_image_size)
@@ -92,7 +88,7 @@ def encoding(
 
 
 def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
-    """Name the template's special tokens whose embeddings are untrained, once weights are here."""
+    """The template's special tokens with untrained embeddings, or "" before the download."""
     if not model.is_downloaded:
         return ""
     ids = embeddings.unlearned(model, chat.marker_ids, chat.stop_id)
@@ -100,23 +96,25 @@ def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
 
 
 def learnable(
-    model: ModelSource, rules: Preprocessor, is_fixed: bool, learns_rows: bool
+    model: ModelSource, preprocessor: Preprocessor, is_fixed: bool, learns_rows: bool
 ) -> Preprocessor:
-    """Return `rules`, or the plain template if their special tokens have untrained embeddings.
+    """`preprocessor`, with the plain template if its own has tokens with untrained embeddings.
 
     With frozen embeddings, a model cannot learn to stop on such a token. `is_fixed` means that the
     template was chosen by the user, and `learns_rows` that the embeddings will train.
     """
-    if rules.options.chat_template == "own" or not (names := unlearned_markers(model, rules.chat)):
-        return rules
+    if preprocessor.options.chat_template == "own":
+        return preprocessor
+    if not (names := unlearned_markers(model, preprocessor.chat)):
+        return preprocessor
     problem = f"The chat template writes {names}, which {model.name} has never learned"
-    plain = rules.chat.with_template(templates.PLAIN)
+    plain = preprocessor.chat.with_template(templates.PLAIN)
     can_be_plain = not unlearned_markers(model, plain)
     if can_be_plain and not is_fixed:
         log.warning(
             f"{problem}, so it gets the plain template. To keep its own, add --train-embeddings."
         )
-        return replace(rules, chat=plain)
+        return replace(preprocessor, chat=plain)
     if not learns_rows:
         instead = ", or use --chat-template plain" if can_be_plain else ""
         raise ModelError(
@@ -125,35 +123,31 @@ def learnable(
             f"{instead}.",
         )
     log.info(f"{problem}. It will learn that as its embeddings train.")
-    return rules
+    return preprocessor
 
 
 def check_prepared(
     name: str, tokens: TokenStore, tokenizer: Tokenizer, template: str | None
 ) -> None:
     """Raise unless prepared data matches the tokenizer, and `template` or else the model's."""
-    own, recipe = tokenizer.chat_template, tokens.recipe
-    # A run that was trained on it has the template that was used as its own.
-    suits_the_model = own in (
-        recipe.own_template,
-        recipe.template,
-        templates.START + recipe.template,
-    )
-    differs = "tokenizer" if recipe.tokenizer != tokenizer.identity else "chat template"
-    suits = template == recipe.template if template else suits_the_model
-    if differs == "tokenizer" or (not suits and tokens.has_chats):
-        raise DataError(
-            f"{name} was prepared with another {differs}.",
-            "Prepare it again, with this model and these options.",
-        )
+    recipe, remedy = tokens.recipe, "Prepare it again, with this model and these options."
+    if recipe.tokenizer != tokenizer.identity:
+        raise DataError(f"{name} was prepared with another tokenizer.", remedy)
+    # A run that was trained on the data has, as its own, the template that the data was given.
+    suitable = (recipe.own_template, recipe.template, templates.START + recipe.template)
+    matches = template == recipe.template if template else tokenizer.chat_template in suitable
+    if tokens.has_chats and not matches:
+        raise DataError(f"{name} was prepared with another chat template.", remedy)
 
 
-def _agreed(name: str, recipe: Recipe, values: dict[str, object]) -> dict[str, object]:
-    fixed = {key: value for key, value in recipe.options.items() if key in _FIXED_BY_PREPARING}
+def _fixed_by_preparing(name: str, tokens: TokenStore, given: dict[str, Any]) -> dict[str, Any]:
+    """The options that prepared data was made with. Raises if the `given` ones differ."""
+    fixed = {key: value for key, value in tokens.recipe.options.items() if key in _FIXED_OPTIONS}
     for key, value in fixed.items():
-        if values.get(key) not in (None, value):
+        if given.get(key) not in (None, value):
             raise DataError(
-                f"{name} was prepared with {key} {value!r}, not {values[key]!r}.",
+                f"{name} was prepared with {key} {value!r}, not {given[key]!r}.",
                 f"Leave --{key.replace('_', '-')} out, or prepare the data again with it.",
             )
-    return values | fixed
+    fixed["objective"] = objective.of_prepared(name, tokens, given.get("objective", "auto"))
+    return fixed

@@ -80,34 +80,39 @@ def _shared(counts: Counter[str]) -> str:
 
 
 def _columns(reports: list[FileReport], named: str | None) -> PromptColumns:
-    required, used, answers = list[list[str]](), dict[str, None](), dict[str, None]()
+    """Which columns the rows' prompts and answers came from, with each set that made a prompt."""
+    required: list[list[str]] = []
+    used, answers = [], []
     for report in reports:
-        counts = report.prompt_fields
-        used |= dict.fromkeys(counts)
-        in_all = [key for key in counts if counts[key] >= report.chats]
+        counts, is_mixed = report.prompt_fields, len(report.shapes) > 1
+        used += list(counts)
+        in_every_row = [key for key in counts if counts[key] >= report.chats]
         for keys in (shape.split("/") for shape in report.shapes):
-            answers |= dict.fromkeys(key for key in keys if key not in counts)
-            layout = in_all if len(report.shapes) == 1 else [key for key in keys if key in counts]
+            answers += [key for key in keys if key not in counts]
+            layout = [key for key in keys if key in counts] if is_mixed else in_every_row
             layout = [key for key in layout if key not in (*layouts.BESIDE_CHAT, "history")]
-            if layout not in required and keys != [catalog.TEXT.name] * (len(report.shapes) > 1):
+            is_a_document = is_mixed and keys == [catalog.TEXT.name]
+            if layout not in required and not is_a_document:
                 required.append(layout)
-    return PromptColumns(required, list(used), list(answers), named)
+    return PromptColumns(required, list(dict.fromkeys(used)), list(dict.fromkeys(answers)), named)
 
 
 def _recovered(
     tokens: TokenStore, chat: ChatFormat, reports: list[FileReport]
 ) -> tuple[Counter[str], Counter[str], list[FileReport]]:
-    """The system prompts and tools in a sample of a store, and its reports with their columns."""
+    """For a store of an earlier release: its system prompts, tools and columns, from a sample."""
     rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
     openings = [system_and_tools(chat, row.ids) for row in rows]
     systems = Counter(system for system, _ in openings)
     tools = Counter(json.dumps(listed) if listed else "" for _, listed in openings)
     # Which of these a row had was not kept, so each counts unless the tokens rule it out.
     possible = ["history", *layouts.TOOL_KEYS]
-    possible += layouts.SYSTEM_KEYS * (len(systems) > 1)
-    if not tokens.shapes <= {*messages.CHAT_KEYS}:
-        possible += ["context", "input"] * any("\n\n" in row.prompt for row in rows)
-    possible += ["image", "images"] * bool(len(tokens.pictures))
+    if len(systems) > 1:
+        possible += layouts.SYSTEM_KEYS
+    if not tokens.shapes <= {*messages.CHAT_KEYS} and any("\n\n" in row.prompt for row in rows):
+        possible += ["context", "input"]
+    if len(tokens.pictures):
+        possible += ["image", "images"]
     named = tokens.recipe.options.get("prompt_column")
 
     def with_columns(report: FileReport) -> FileReport:

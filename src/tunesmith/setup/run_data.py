@@ -1,4 +1,4 @@
-"""From a model and sources to the tokens that a job will use."""
+"""A run's tokens: tokenising its sources, and dividing them into training and held-out rows."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ from tunesmith.models.targets import Target
 from tunesmith.objectives import traits
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import objective
-from tunesmith.setup.preprocessing import chat_format, check_prepared, encoding, learnable
+from tunesmith.setup.preprocessing import build_preprocessor, check_prepared, learnable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class RunData:
 
     train: TokenStore
     eval: TokenStore | None
-    # The `content` of examples that are trained, by this run or an earlier one. None is held out.
+    # Content hashes of examples that this run or an earlier one trains on, and so never holds out.
     seen: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @classmethod
@@ -66,7 +66,7 @@ class RunData:
         return max(int(store.recipe.options["max_length"]) for store in self.stores)
 
     def trained_on(self, settings: Settings) -> NDArray[np.uint64]:
-        """The `content` of each example that a run's result has seen, in earlier runs too."""
+        """The content hash of each example that a run's result has seen, in earlier runs too."""
         trained = self.split(settings)[0]
         return np.union1d(self.seen, trained.store.column("content")[trained.numbers])
 
@@ -128,7 +128,7 @@ def tokens_to_train(
 ) -> tuple[TokenStore, Preprocessor]:
     """Tokenise the training data, with a template that the model can learn. It is not validated."""
     options = asked.reading
-    preprocessor = encoding(target, chat_format(target), options, sources)
+    preprocessor = build_preprocessor(target, options, sources)
     tokens, preprocessor = objective.by_data(sources, preprocessor)
     if tokens.has_chats and not (target.adapter or asked.lora.train_embeddings):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
@@ -155,11 +155,10 @@ def resolved_objective(preprocessor: Preprocessor) -> str:
 
 def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> TokenStore:
     """Tokenise evaluation data as the training data was. Prepared data must match that too."""
+    chat = preprocessor.chat
     for source in sources:
         if source.prepared:
-            check_prepared(
-                source.name, source.prepared, preprocessor.chat.tokenizer, preprocessor.chat.source
-            )
+            check_prepared(source.name, source.prepared, chat.tokenizer, chat.source)
             objective.of_prepared(source.name, source.prepared, resolved_objective(preprocessor))
     return validation.checked(prepare(sources, preprocessor), preprocessor.options)
 
@@ -172,7 +171,7 @@ def tokens_to_score(
     trained: Prompting | None = None,
 ) -> tuple[TokenStore, ChatFormat]:
     """Tokenise data to score a model on. It is described and checked, unless it has been before."""
-    preprocessor = encoding(target, chat_format(target), options, sources)
+    preprocessor = build_preprocessor(target, options, sources)
     preprocessor = replace(preprocessor, trained=trained or Prompting())
     tokens, preprocessor = objective.by_data(sources, preprocessor)
     if not (is_quiet and len(tokens)):
