@@ -63,7 +63,7 @@ def task(
 
 @contextmanager
 def hidden() -> Iterator[None]:
-    """Show no progress bars for this thread during the block, for work in the background."""
+    """Show no progress bars for this thread during the block."""
     token = _is_hidden.set(True)
     try:
         yield

@@ -22,11 +22,10 @@ def announce(spec: RunSpec) -> None:
     settings, plan, batches = spec.settings, spec.plan, spec.batches
     noun = "block" if settings.model.from_scratch else settings.traits.rows.value
     amount = "a stream" if settings.data.stream else count(len(batches.examples), noun)
-    held_out = f"{len(spec.held_out):,} more" if len(spec.held_out) else "none"
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({_method(spec)}) on "
         f"{settings.parallel.device}, in {settings.parallel.precision} precision.",
-        f"Data: {amount}, with {held_out} held out to judge the result by.",
+        f"Data: {amount} to train on, with {len(spec.held_out) or 'none'} held out to judge by.",
         f"Steps: {batches.steps:,}, with a batch size of {batches.batch_size:,} and a peak "
         f"learning rate of {settings.optimizer.learning_rate:g}.",
         f"Estimate: about {progress.rough(plan.seconds or 0)}, and "
