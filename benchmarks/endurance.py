@@ -14,7 +14,7 @@ import psutil
 from workloads import read_chats
 
 import tunesmith
-from tunesmith.progress import Task
+from tunesmith.progress import ProgressTask
 
 SMALL = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
@@ -93,7 +93,7 @@ def memory(model: Path, data: Path, work: Path, steps: int) -> None:
 
     class Watcher(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if isinstance(record.msg, Task) and record.msg.name == "Training":
+            if isinstance(record.msg, ProgressTask) and record.msg.name == "Training":
                 held.append(psutil.Process().memory_info().rss / 2**20)
 
     logger = logging.getLogger("tunesmith")
