@@ -16,11 +16,11 @@ def _keywords() -> str:
 
 GENERATED = {
     "src/tunesmith/config/keywords.py": _keywords,
-    "docs/options.md": options_page.source,
+    "docs/reference/options.md": options_page.source,
     "docs/families.md": families_page.source,
-    "docs/python.md": python_page.source,
-    "docs/migrating.md": aliases_page.source,
-    "docs/speed.svg": speed_chart.source,
+    "docs/reference/python.md": python_page.source,
+    "docs/guides/migrating.md": aliases_page.source,
+    "docs/internals/speed.svg": speed_chart.source,
 }
 
 if __name__ == "__main__":

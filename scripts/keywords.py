@@ -11,7 +11,7 @@ from tunesmith.config.objective import ObjectiveChoice
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 
-Each is described where `config` declares it, and in docs/options.md.
+Each is described where `config` declares it, and in the options reference.
 Generated from those declarations by `python -m scripts.generate`. Do not edit.
 """
 

@@ -1,4 +1,4 @@
-"""Writes `docs/options.md` from the options models."""
+"""Writes `docs/reference/options.md` from the options models."""
 
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
@@ -20,7 +20,7 @@ keyword (`max_length`). Flags and keywords override the file. In a file or a key
 for a default that depends on the model, the data or the machine. A value out of range is refused
 before the model loads. So are `nan` and `inf`, and in training, a number other than 0 that is not
 between 1e-37 and 1e37. The names that transformers, TRL, Axolotl and Unsloth use
-[work too](migrating.md#every-alias).
+[work too](../guides/migrating.md#every-alias).
 
 A config file is YAML or JSON, of at most {MAX_CONFIG_BYTES // 2**20} MiB. With its YAML aliases
 written out, it may hold about 100,000 values or 8 MiB, nested at most 100 deep.

@@ -1,4 +1,4 @@
-"""Writes `docs/python.md` from the public functions' signatures and docstrings."""
+"""Writes `docs/reference/python.md` from the public functions' signatures and docstrings."""
 
 import inspect
 import re

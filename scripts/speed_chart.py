@@ -1,10 +1,10 @@
-"""docs/speed.svg, drawn from the speed table in docs/benchmarks.md."""
+"""Draws `speed.svg` from the speed table in `docs/internals/benchmarks.md`."""
 
 import re
 from html import escape
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "internals"
 WIDTH, LEFT, LONGEST, LINE = 720, 180, 400, 19  # pixels
 COLOURS = {"tunesmith": "#1a7f5a", "tunesmith, fp32": "#8cc7b0"}
 

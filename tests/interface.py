@@ -59,7 +59,7 @@ def signature(function):
 
 def result_types():
     """Each result type's attributes, from the Python reference, which the code generates."""
-    page = Path(tunesmith.__file__).parents[2] / "docs" / "python.md"
+    page = Path(tunesmith.__file__).parents[2] / "docs/reference/python.md"
     table = page.read_text(encoding="utf-8").partition("## Results")[2].partition("## Errors")[0]
     rows = re.findall(r"(?m)^\| `(\w+)` \|.*\| (.*) \|$", table)
     return {name: re.findall(r"`(\w+)`", attributes) for name, attributes in rows}

@@ -228,7 +228,7 @@ def test_every_unknown_key_is_named_at_once():
 
 
 def examples(language):
-    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/migrating.md").read_text("utf-8")
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
