@@ -1,14 +1,15 @@
 """Writes `docs/reference/python.md` from the public functions' signatures and docstrings."""
 
+import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import get_args, get_type_hints
+from collections.abc import Callable, Container, Iterator
+from typing import Union, get_args, get_origin, get_type_hints
 
 import tunesmith
 from scripts.markdown import codes, page, table
 from tunesmith import errors
-from tunesmith.runs.folder import Summary
+from tunesmith.runs.summary import Summary
 
 INTRODUCTION = """
 # Python reference
@@ -17,8 +18,8 @@ INTRODUCTION = """
 
 The public interface is the names in `tunesmith` itself, what they return, and `tunesmith.errors`.
 Each command is a function of the same name, and `**options` are its [options](options.md), which
-editors and type checkers see as typed keywords. [Using the result](using.md#from-python) has
-examples.
+editors and type checkers see as typed keywords. The [tutorial](../start/tutorial.md) has an
+example.
 
 A model, target or output is a string or a path. A `Model` or `Run` can stand for its folder.
 `data` is any of [what DATA can be](data.md), a dataset, a data frame or an iterable of records.
@@ -28,6 +29,10 @@ FUNCTIONS = (
     "train teach resume plan inspect prepare load evaluate compare generate chat predict "
     "serve export import_config doctor"
 )
+
+OBJECTIVES = "For a loss of your own, as [the guide](../guides/custom-objective.md) shows."
+BUILT_IN = "SFT DPO ORPO SimPO KTO Distill GRPO"
+FOR_OBJECTIVES = ("loss", "normalizer", "prepare", "cross_entropy", "logprobs", "kl", "tempered")
 
 
 def source() -> str:
@@ -39,9 +44,15 @@ def source() -> str:
     blocks.append("## Models and runs")
     for kind in (tunesmith.Model, tunesmith.Run):
         blocks += [f"### `{kind.__name__}`", inspect.getdoc(kind)]
-        for name, method in vars(kind).items():
-            if name[0] != "_":
-                blocks += _function(method, f"{kind.__name__}.{name}")
+        blocks += _members(kind)
+    blocks += ["## Objectives", OBJECTIVES]
+    for kind in (tunesmith.Objective, tunesmith.Outputs):
+        blocks += [f"### `{kind.__name__}`", inspect.getdoc(kind)]
+        blocks += _members(kind, only=FOR_OBJECTIVES)
+    rows = ([codes([name]), _first_line(getattr(tunesmith, name))] for name in BUILT_IN.split())
+    blocks += ["### Built-in objectives", table(["Class", "What it is"], rows)]
+    for name in ("Loss", "Pack", "Batch", "Role"):
+        blocks += [f"### `{name}`", inspect.getdoc(getattr(tunesmith, name))]
     returned = [Summary, *(get_type_hints(function)["return"] for function in functions)]
     results = dict.fromkeys(kind for hint in returned for kind in _result_types(hint))
     rows = ([codes([kind.__name__]), _first_line(kind), _attributes(kind)] for kind in results)
@@ -52,12 +63,24 @@ def source() -> str:
     return page(*blocks, table(["In `tunesmith.errors`", "A kind of", "Meaning"], rows))
 
 
+def _members(kind: type, only: Container[str] | None = None) -> Iterator[str]:
+    for name, member in vars(kind).items():
+        if name[0] == "_" or (only and name not in only):
+            continue
+        if inspect.isfunction(member):
+            yield from _function(member, f"{kind.__name__}.{name}")
+        else:
+            yield from (f"### `{kind.__name__}.{name}`", inspect.getdoc(member))
+
+
 def _function(function: Callable[..., object], name: str) -> list[str]:
     signature = inspect.signature(function)
     bare = [
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
-    returned = re.sub(r"(\w+\.)+", "", inspect.formatannotation(signature.return_annotation))
+    hint = signature.return_annotation
+    kinds = get_args(hint) if get_origin(hint) is Union else [hint]
+    returned = re.sub(r"(\w+\.)+|~", "", " | ".join(map(inspect.formatannotation, kinds)))
     line = f"{name}{inspect.Signature(bare)} -> {returned}"
     return [f"### `{name}`", f"```python\n{line}\n```", inspect.getdoc(function)]
 
@@ -67,13 +90,20 @@ def _result_types(hint: object) -> Iterator[type]:
     is_ours = inspect.isclass(hint) and hint.__module__.startswith("tunesmith")
     if is_ours and not issubclass(hint, tunesmith.Model):
         yield hint
-    for part in get_type_hints(hint).values() if is_ours else get_args(hint):
+    for part in _public_fields(hint).values() if is_ours else get_args(hint):
         yield from _result_types(part)
+
+
+def _public_fields(kind: type) -> dict[str, object]:
+    """A type's fields, but for those that are kept out of its `repr` and its JSON."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    hidden = {field.name for field in fields if not field.repr}
+    return {name: hint for name, hint in get_type_hints(kind).items() if name not in hidden}
 
 
 def _attributes(kind: type) -> str:
     properties = [name for name, value in vars(kind).items() if isinstance(value, property)]
-    return codes(name for name in (*get_type_hints(kind), *properties) if name[0] != "_")
+    return codes(name for name in (*_public_fields(kind), *properties) if name[0] != "_")
 
 
 def _first_line(kind: type) -> str:

@@ -1,6 +1,6 @@
 """The keywords of the public functions, for editors and type checkers.
 
-Each is described where `config` declares it, and in docs/options.md.
+Each is described where `config` declares it, and in the options reference.
 Generated from those declarations by `python -m scripts.generate`. Do not edit.
 """
 
