@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WINDOWS_TESTS := tests/data tests/exporters tests/formats tests/runs tests/training/test_resume.py \
 	tests/test_shell.py tests/test_storage.py
 CORE_TESTS := tests/cli tests/data tests/exporters tests/formats tests/inference tests/memory \
-	tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
+	tests/backends tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 
 .PHONY: install demo docs gpu-report test test-hosts test-lowest test-slow test-vision test-windows test-xla lint format

@@ -26,9 +26,9 @@ from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.weights.files import tied_names
 from tunesmith.ops.attention import AttentionSpec, attend
-from tunesmith.ops.delta_rule import normalized
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import normalized
 from tunesmith.ops.sequence import TokenSequence
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tunesmith.ops import rowwise
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend
-from tunesmith.ops.delta_rule import DeltaRuleKernel, delta_rule
 from tunesmith.ops.loss import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import DeltaRuleKernel, delta_rule
 from tunesmith.ops.rowwise import ACTIVATIONS, GateKernel, NormKernel, NormSpec, rms_norm, rope
 from tunesmith.ops.sequence import TokenSequence
 

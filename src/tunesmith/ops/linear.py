@@ -17,6 +17,11 @@ from tunesmith.ops.matmul import Matmul, Term, prepared, sum_of
 from tunesmith.ops.quantized import Int8
 from tunesmith.ops.rowwise import GateKernel, run_node
 
+# The node's arguments are five of its own, and then the fields of each `Projection` in turn.
+_OWN_ARGUMENTS, _FIELDS = 5, 4
+_WEIGHTS = slice(_OWN_ARGUMENTS, None, _FIELDS)
+_BIASES = slice(_OWN_ARGUMENTS + 1, None, _FIELDS)
+
 Weight = Tensor | Callable[[], Tensor] | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""
 
@@ -70,7 +75,7 @@ def linear(
 ) -> list[Tensor]:
     """Each layer's `x @ weight.T + bias` plus its branch, from [..., inputs] to [..., outputs].
 
-    It is computed in autocast's dtype if autocast is on, and otherwise in that of `x`.
+    The result is in autocast's dtype if autocast is on, and otherwise in that of `x`.
     """
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -80,13 +85,14 @@ def linear(
             weight = weight.to(x.dtype)
         fields += [weight, None if bias is None else bias.to(x.dtype), a, b]
     rows = x.reshape(-1, x.shape[-1])
-    values, gating = (None, None) if gate is None else (gate.values.reshape(rows.shape), gate[1:])
+    values = None if gate is None else gate.values.reshape(rows.shape)
+    gating = (None, None) if gate is None else (gate.activation, gate.kernel)
     outputs = run_node(_Linear, rows, values, gating, matmul, lora, *fields)
     return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
 
 
 class _Linear(torch.autograd.Function):
-    """The base matmuls and LoRA, accumulated into one buffer a layer. It saves only inputs."""
+    """The base matmuls and LoRA, accumulated into one buffer a layer. Only inputs are saved."""
 
     @staticmethod
     def forward(
@@ -98,8 +104,9 @@ class _Linear(torch.autograd.Function):
         lora: Lora,
         *fields: Any,
     ) -> tuple[Tensor, ...]:
-        layers = [Projection(*fields[start : start + 4]) for start in range(0, len(fields), 4)]
-        inputs = x if gate is None else gating[1].forward(gate, x, gating[0])
+        layers = [Projection(*fields[n : n + _FIELDS]) for n in range(0, len(fields), _FIELDS)]
+        activation, kernel = gating
+        inputs = x if gate is None else kernel.forward(gate, x, activation)
         left = inputs if isinstance(layers[0].weight, Int8) else prepared(matmul, inputs)
         branches: list[list[Term]] = [[] for _ in layers]
         ctx.adapted = [index for index, layer in enumerate(layers) if layer.a is not None]
@@ -111,12 +118,10 @@ class _Linear(torch.autograd.Function):
                 branches[index].append(Term(part, b, lora.scale))
         outputs = [_forward(left, *pair, matmul) for pair in zip(layers, branches, strict=True)]
 
-        needs_x = cast or gate is not None or any(ctx.needs_input_grad[5::4])
+        needs_x = cast or gate is not None or any(ctx.needs_input_grad[_WEIGHTS])
         dense = [layer.weight if isinstance(layer.weight, Tensor) else None for layer in layers]
         ctx.save_for_backward(x if needs_x else None, gate, down, lora.keep, *dense)
-        ctx.others = [
-            None if isinstance(layer.weight, Tensor) else layer.weight for layer in layers
-        ]
+        ctx.others = [None if isinstance(one.weight, Tensor) else one.weight for one in layers]
         ctx.gating, ctx.matmul, ctx.scale, ctx.cast = gating, matmul, lora.scale, cast
         return tuple(outputs)
 
@@ -124,6 +129,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, down, keep, *dense = ctx.saved_tensors
         matmul, cast, wanted = ctx.matmul, ctx.cast, ctx.needs_input_grad
+        activation, kernel = ctx.gating
         grads = [grad.contiguous() for grad in given]
         weights = [other or weight for other, weight in zip(ctx.others, dense, strict=True)]
         lefts = grads if isinstance(weights[0], Int8) else [prepared(matmul, g) for g in grads]
@@ -139,21 +145,21 @@ class _Linear(torch.autograd.Function):
                 grad_x.addcmul_(grad_down @ cast.a, keep, value=ctx.scale)
         del lefts
         if gate is not None and grad_x is not None:
-            x, grad_gate, grad_x = ctx.gating[1].backward(grad_x, gate, x, ctx.gating[0])
+            x, grad_gate, grad_x = kernel.backward(grad_x, gate, x, activation)
         elif gate is not None:
-            x = ctx.gating[1].forward(gate, x, ctx.gating[0])
+            x = kernel.forward(gate, x, activation)
 
         of_fields: list[Tensor | None] = []
-        for grad, wants_weight, wants_bias in zip(grads, wanted[5::4], wanted[6::4], strict=True):
-            of_fields += [matmul(grad.T, x.T, None) if wants_weight else None]
-            of_fields += [grad.sum(0) if wants_bias else None, None, None]
+        for grad, trains, has_bias in zip(grads, wanted[_WEIGHTS], wanted[_BIASES], strict=True):
+            grad_weight = matmul(grad.T, x.T, None) if trains else None
+            of_fields += [grad_weight, grad.sum(0) if has_bias else None, None, None]
         if cast:
             parts = zip(ctx.adapted, down.split(cast.ranks, 1), strict=True)
-            of_a = matmul(grad_down.T, _dropped(x, keep).T, None)
+            of_a = matmul(grad_down.T, (x if keep is None else x * keep).T, None)
             of_b = [matmul(part.T, grads[index].T, None) for index, part in parts]
             of_a, *of_b = _scaled_in_fp32([of_a, *of_b], ctx.scale)
             for index, a, b in zip(ctx.adapted, of_a.split(cast.ranks), of_b, strict=True):
-                of_fields[4 * index + 2 : 4 * index + 4] = a, b.T
+                of_fields[_FIELDS * index + 2 : _FIELDS * (index + 1)] = a, b.T
         return grad_x, grad_gate, None, None, None, *of_fields
 
 
@@ -191,7 +197,3 @@ def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
-
-
-def _dropped(x: Tensor, keep: Tensor | None) -> Tensor:
-    return x if keep is None else x * keep

@@ -148,7 +148,7 @@ def _hadamard(size: int, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncodedMatrix:
     """A matrix as a checkpoint has it: for each run of its rows, a decoder and its tensors."""
 
     runs: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]

@@ -10,11 +10,11 @@ from tunesmith.backends.cpu import kernels
 from tunesmith.backends.kernels import TOLERANCE, error_of
 from tunesmith.backends.memory import CPU
 from tunesmith.ops.attention import AttentionSpec, attend
-from tunesmith.ops.delta_rule import delta_rule
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.kernels import TRIALS, Sizes
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import delta_rule
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 

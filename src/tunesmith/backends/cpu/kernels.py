@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tunesmith.backends.cpu.compiler import load
 from tunesmith.ops.attention import AttentionSpec, PagedAttention, attend
-from tunesmith.ops.delta_rule import normalized
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.recurrence import normalized
 from tunesmith.ops.rowwise import GateKernel, NormKernel, NormSpec, run_node
 
 ATTENTION = Path(__file__).with_name("attention.c")
@@ -96,7 +96,7 @@ class _Attention(torch.autograd.Function):
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`ops.delta_rule.delta_rule`."""
+    """`ops.recurrence.delta_rule`."""
     if max(key.shape[-1], value.shape[-1]) > MOST_HEAD_DIM:
         raise RuntimeError(f"its heads are wider than {MOST_HEAD_DIM}")
     inputs = (*normalized(query, key, value), log_decay, beta, state)

@@ -13,8 +13,8 @@ from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.config import Precision
-from tunesmith.ops.delta_rule import DeltaRuleKernel, call_chunked, delta_rule
 from tunesmith.ops.kernels import Sizes
+from tunesmith.ops.recurrence import DeltaRuleKernel, call_chunked, delta_rule
 
 
 class CudaBackend(Backend):

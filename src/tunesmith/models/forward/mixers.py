@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import mixers_of
-from tunesmith.ops.delta_rule import DeltaRuleKernel
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import Pieces, State
+from tunesmith.ops.recurrence import DeltaRuleKernel, Pieces, State
 
 _LAST = "out_proj"
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")

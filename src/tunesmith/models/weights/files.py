@@ -21,7 +21,7 @@ from tunesmith.models.sources import ModelSource, summarize
 from tunesmith.models.structure import table_names
 from tunesmith.models.weights import encodings, finite, keys
 from tunesmith.models.weights.stored import StoredTensor, list_tensors
-from tunesmith.ops.quantized import Encoded
+from tunesmith.ops.quantized import EncodedMatrix
 
 _STACKING = ("MergeModulelist", 0)
 
@@ -45,7 +45,7 @@ class WeightSource(ABC):
         """Whether `encoded` can give the parameter in the quantised form in which it is stored."""
         return False
 
-    def encoded(self, name: str, device: torch.device) -> list[Encoded]:
+    def encoded(self, name: str, device: torch.device) -> list[EncodedMatrix]:
         """A copy on `device` of a quantised matrix, or of each expert's in a stack."""
         raise KeyError(name)
 
@@ -126,16 +126,16 @@ class WeightFiles(WeightSource):
         is_whole = self.parts[name][0].pattern is None or bool(self.by_expert(name))
         return is_whole and all(part.is_quantized for part in self.parts[name])
 
-    def encoded(self, name: str, device: torch.device) -> list[Encoded]:
+    def encoded(self, name: str, device: torch.device) -> list[EncodedMatrix]:
         def run(tensor: StoredTensor) -> tuple[Any, list[Tensor]]:
             return tensor.decode, [raw.mapped().to(device, copy=True) for raw in tensor.raw]
 
         if experts := self.by_expert(name):
-            return [Encoded(list(map(run, pieces))) for pieces in experts]
+            return [EncodedMatrix(list(map(run, pieces))) for pieces in experts]
         (tensor,) = self.parts[name]
         decode, raw = run(tensor)
         matrices = zip(*raw, strict=True) if len(tensor.shape) == 3 else [raw]
-        return [Encoded([(decode, own)]) for own in matrices]
+        return [EncodedMatrix([(decode, own)]) for own in matrices]
 
     def by_expert(self, name: str) -> list[list[StoredTensor]]:
         """If a stack is stored as matrices: for each expert, those that make up its rows."""

@@ -1,3 +1,6 @@
+import sys
+from unittest.mock import Mock
+
 import peft
 import pytest
 import torch
@@ -6,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests import tiny
-from tunesmith.ops.quantized import Int8
+from tunesmith.ops.quantized import Int8, Nf4
 
 
 def error(ours, exact):
@@ -55,3 +58,22 @@ def test_on_a_gpu_as_on_the_cpu(accelerator):
     x, weight = torch.randn(3, 64), torch.randn(48, 64)
     ours = Int8.of(weight.cuda()).forward(x.cuda(), F.linear).cpu()
     assert error(ours, x @ weight.T) < 0.03
+
+
+def test_nf4_rounds_as_on_the_cpu_and_fetches_no_code(accelerator, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", hub := Mock(get_kernel=Mock(side_effect=OSError)))
+    if backend := sys.modules.get("bitsandbytes.backends.mps.ops"):  # as at its first use
+        monkeypatch.setattr(backend, "_kernel_load_failed", False)
+    weight = torch.randn(16, 128, generator=torch.Generator().manual_seed(0))
+    there = Nf4.of(weight.to(accelerator)).dense()
+    torch.testing.assert_close(there.cpu(), Nf4.of(weight).dense())
+    assert not hub.get_kernel.called
+    assert sys.modules["kernels"] is hub
+
+
+@pytest.mark.parametrize("shape", [(64, 128), (64, 96), (48, 32), (7, 10), (3, 5)])
+def test_rounding_is_that_of_nf4_whatever_the_width(shape):
+    torch.manual_seed(0)
+    weight = torch.randn(shape)
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes compiles its fallback, slowly
+        assert (Nf4.of(weight).dense() - weight).norm() < 0.12 * weight.norm()
