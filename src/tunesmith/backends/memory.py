@@ -1,7 +1,6 @@
 """The host's memory: how much is free and used, glibc's heap, spilling to disk, and OOM errors."""
 
 import ctypes
-import gc
 import platform
 import re
 import sys
@@ -81,12 +80,6 @@ def trim_heap() -> None:
     """Return glibc's free pages to the system."""
     if libc := _glibc():
         libc.malloc_trim(0)
-
-
-def release(device: torch.device) -> None:
-    """Collect garbage, and trim the heap."""
-    gc.collect()
-    trim_heap()
 
 
 def peak_bytes(device: torch.device) -> int:

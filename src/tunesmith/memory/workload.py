@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunesmith.backends import HOST, Backend
+from tunesmith.backends import Backend
 from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.data.batching.ordering import Subset
@@ -14,7 +14,6 @@ from tunesmith.data.tokenize.examples import Example
 from tunesmith.ops.recurrence import STRIDE
 from tunesmith.ops.sequence import TokenSequence
 
-MOST_ROWS = {"cpu": HOST.most_rows}
 _SAMPLED_STEPS, _SAMPLED_WORKERS = 40, 4
 
 
