@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunesmith.backends import is_compiled
 from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions, Settings, combine
 from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike, find_run_sources
@@ -79,7 +80,7 @@ def placement_of(options: Options) -> dict[str, Any]:
     """The keywords that load a run's result, which is used on this machine wherever it trained."""
     values = options.select(DeviceOptions).flat()
     DeviceOptions.parse(values)
-    return {} if options["ray"] or values["device"] == "xla" else values
+    return {} if options["ray"] or is_compiled(values["device"]) else values
 
 
 def _as_list(value: object) -> list[Any]:

@@ -82,13 +82,6 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
-def peak_bytes(device: torch.device) -> int:
-    """`Backend.peak_bytes`."""
-    from tunesmith.backends import backend_of
-
-    return backend_of(device).peak_bytes()
-
-
 def spilling_to_disk() -> torch.autograd.graph.saved_tensors_hooks:
     """A reusable context in which tensors saved for the backward pass wait in temporary files."""
     return torch.autograd.graph.saved_tensors_hooks(_SpilledTensor, _SpilledTensor.read)

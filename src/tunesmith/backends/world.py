@@ -96,8 +96,6 @@ class World:
             for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
-    total, most, wait, total_by_name = sum, max, barrier, sum_by_name
-
     def _reduce(self, values: Sequence[float], op: str) -> list[float]:
         if self.size == 1 or not values:
             return list(values)

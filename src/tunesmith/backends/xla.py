@@ -171,10 +171,3 @@ class Grid:
         mask = torch.zeros_like(seen, dtype=value.dtype).masked_fill(~seen, -torch.inf)
         query, key = query.to(value.dtype), key.to(value.dtype)
         return eager_attention(query, key, value, mask[:, None], spec)
-
-
-def settle(device: torch.device) -> None:
-    """`Backend.flush`."""
-    from tunesmith.backends import backend_of
-
-    backend_of(device).flush()
