@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import progress
 from tunesmith.errors import ExportError
-from tunesmith.models.adapters.parts import ExpertLora, Part, TokenRows
+from tunesmith.models.adapters.parts import AdapterPart, ExpertLora, TokenRows
 from tunesmith.models.structure import expert_stacks, linear_layers
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightFiles
@@ -32,7 +32,7 @@ class Merge:
     """One tensor of a merged model: a stored tensor, and the adapter's part for it, if any."""
 
     stored: StoredTensor
-    branch: Part | None = None
+    branch: AdapterPart | None = None
     transposed: bool = False  # whether the file's layout is the transpose of the part's
     quantized: bool = False  # the adapter was trained against this weight's NF4 values
 

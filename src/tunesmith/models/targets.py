@@ -1,9 +1,10 @@
 """Resolving a command's TARGET: a model, with or without an adapter on top."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from tunesmith.backends.devices import Compute
@@ -18,10 +19,10 @@ from tunesmith.models.weights.placement import Placement
 
 log = logging.getLogger(__name__)
 
-# Where a run keeps its result, its result from before it was lengthened, and its checkpoints.
-_IN_A_RUN: tuple[str, ...] = ("model", "checkpoints/*", "checkpoints/*/model")
+# Where a run keeps its checkpoints, and its result from before it was lengthened.
+_CHECKPOINTS = ("checkpoints/*", "checkpoints/*/model")
 # Where a model is after it has been renamed, or moved together with what was trained on it.
-_NEARBY = ("*", "*/*", *(f"*/{place}" for place in _IN_A_RUN[1:]))
+_NEARBY = ("*", "*/*", *(f"*/{place}" for place in _CHECKPOINTS))
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,8 @@ class Target:
 
     base: ModelSource
     adapter: Adapter | None
-    tokenizer: Repository  # an adapter's own, if it has one, for it may hold another template
-    added_tokens: tuple[str, ...] = ()  # that the tokenizer's files lack
+    tokenizer: Repository  # the adapter's, if it has one, since its template may differ
+    added_tokens: tuple[str, ...] = ()  # tokens that the tokenizer's files lack
 
     @property
     def quantize(self) -> str | None:
@@ -74,37 +75,33 @@ def find_target(name: str, revision: str | None = None) -> Target:
     base = _base_of(saved, repository.folder).with_rows(saved.table_rows)
     adapter = saved.fitted(build_skeleton(base.config))
     adapter = replace(adapter, config=adapter.config | {"base_model_name_or_path": base.name})
-    return Target(
-        base, adapter, repository if _has_tokenizer(repository.folder) else base.repository
-    )
+    tokenizer = repository if _has_tokenizer(repository.folder) else base.repository
+    return Target(base, adapter, tokenizer)
 
 
 def find_base(name: str, revision: str | None, record: Path | None) -> Target:
-    """The whole model that the file `record` names, as it was then, wherever it is now."""
+    """A run's base model at its recorded revision, even if it has moved. `record` names it."""
     if not (revision and revision.startswith(LOCAL)):
         return find_target(name, revision)
     try:
-        base = locate(name, None, [revision], record)
+        base = _locate(name, None, [revision], record)
     except ModelError as error:
-        remedy = "To train on it as it is now, delete `revision` from the config."
-        raise ModelError(
-            f"The base model that a run began from was not found. {error.problem}",
-            f"{error.remedy} "
-            + (f"If you have a copy, name it in {record}." if record else remedy),
-        ) from None
+        otherwise = "To train on it as it is now, delete `revision` from the config."
+        if record:
+            otherwise = f"If you have a copy, name it in {record}."
+        problem = f"The base model that a run began from was not found. {error.problem}"
+        raise ModelError(problem, f"{error.remedy} {otherwise}") from None
     return Target(base, None, base.repository)
 
 
 def _base_of(saved: reading.SavedAdapter, folder: Path) -> ModelSource:
     setting = f"`base_model_name_or_path` in {folder / lora.CONFIG}"
     if not (name := saved.config.get("base_model_name_or_path")):
-        raise ModelError(
-            f"{saved.name}: the adapter does not name its base model.", f"Set {setting}."
-        )
-    revision, of_files = saved.notes.get("base_revision"), saved.notes.get("base_hash")
-    revisions = [revision, of_files or revision] if revision else []
+        raise ModelError(f"{saved.name}: the adapter names no base model.", f"Set {setting}.")
+    revision, base_hash = saved.notes.get("base_revision"), saved.notes.get("base_hash")
+    revisions = [revision, base_hash or revision] if revision else []
     try:
-        return locate(name, saved.config.get("revision"), revisions, folder)
+        return _locate(name, saved.config.get("revision"), revisions, folder)
     except ModelError as error:
         remedy = f"{error.remedy} If it has moved, or you have a copy, set {setting}."
         if revisions:
@@ -123,40 +120,35 @@ def _has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() or (has_older and is_configured)
 
 
-def locate(
-    name: str, commit: str | None, revisions: Sequence[str], near: Path | None
-) -> ModelSource:
-    """The model `name` if it has one of `revisions`, or else another folder that has one.
-
-    The search takes in the run that `name` was a part of. With `near`, it also takes in the
-    folders around `name` and around `near`. Raises if the model is in none of them.
-    """
+def _locate(name: str, commit: str | None, revisions: list[str], near: Path | None) -> ModelSource:
+    """The model `name` if it has one of `revisions`, or else a folder nearby that has one."""
+    hashes = [revision for revision in revisions if revision.startswith(LOCAL)]
     try:
         named = open_model(find_repository(name, commit))
         # A folder does not say which of the Hub's commits it is a copy of.
-        known = [one for one in revisions if one.startswith(LOCAL) or named.repository.commit]
-        if not known or any(map(named.has_revision, known)):
+        comparable = revisions if named.repository.commit else hashes
+        if not comparable or any(map(named.has_revision, comparable)):
             return named
         refusal = ModelError(f"{name} has changed since.", "Put it back as it was.")
     except ModelError as error:
         refusal = error
-    local = [one for one in revisions if one.startswith(LOCAL)]
-    for folder in _places(Path(name), near) if local else ():
+    for folder in _models_around(Path(name), near) if hashes else ():
         with suppress(ModelError, OSError):
-            if (model := open_model(Repository(str(folder), folder))).has_revision(local[0]):
+            if (model := open_model(Repository(str(folder), folder))).has_revision(hashes[0]):
                 log.info(f"The base model that was at {name} is now at {folder}.")
                 return model
     raise refusal
 
 
-def _places(folder: Path, near: Path | None) -> Iterator[Path]:
-    searches = [(run, _IN_A_RUN) for run in folder.parents[:3] if folder.is_absolute()]
+def _models_around(folder: Path, near: Path | None) -> Iterator[Path]:
+    """The models in the run that `folder` was a part of, and with `near`, those around either."""
+    runs = folder.parents[:3] if folder.is_absolute() else ()
+    searches = list(product(runs, ["model", *_CHECKPOINTS]))
     if near:
         beside = folder.absolute().parents[: 2 if folder.name == "model" else 1]  # or its run
         around = dict.fromkeys([*beside, *near.absolute().parents[:2]])
-        searches += [(root, _NEARBY) for root in around if root != root.parent]
-    for root, patterns in searches:
-        for pattern in patterns:
-            with suppress(OSError):
-                configs = sorted(root.glob(f"{pattern}/config.json"))
-                yield from (config.parent.resolve() for config in configs)
+        searches += product([root for root in around if root != root.parent], _NEARBY)
+    for root, pattern in searches:
+        with suppress(OSError):
+            configs = sorted(root.glob(f"{pattern}/config.json"))
+            yield from (config.parent.resolve() for config in configs)

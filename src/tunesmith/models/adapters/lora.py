@@ -18,8 +18,8 @@ from tunesmith.backends.devices import Compute
 from tunesmith.config import Settings
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.models import structure
-from tunesmith.models.adapters import targeting
-from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, Part, TokenRows, with_tensors
+from tunesmith.models.adapters import parts, targeting
+from tunesmith.models.adapters.parts import AdapterPart, ExpertLora, LoraWeights, TokenRows
 from tunesmith.models.layers import Dropout
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.vision.tower import tower_of
@@ -39,19 +39,20 @@ class Adapter:
 
     name: str
     config: dict[str, Any]  # PEFT's adapter_config.json
-    branches: dict[str, Part]  # by the name of the parameter
-    base_revision: str | None = None  # this and the rest are ours, and PEFT has no place for them
+    branches: dict[str, AdapterPart]  # by the name of the parameter
+    on_vision: frozenset[str] = frozenset()  # the keys of `branches` that are in the vision tower
+    # PEFT has no place for the rest, so it is saved in `NOTES`.
+    base_revision: str | None = None
+    base_hash: str | None = None  # of a base on the Hub, by which a local copy is recognised
     quantize: str | None = None
-    quantize_experts: bool = False  # whether that took in the experts
-    on_vision: frozenset[str] = frozenset()  # those of `branches` that are in the vision tower
-    base_hash: str | None = None  # of a base on the Hub, by which a copy of it is known
+    quantize_experts: bool = False
 
     def attach(self, model: nn.Module, compute: Compute, dropout: Dropout) -> "Adapter":
-        """Add it to `model`, and return an adapter that shares the model's parameters."""
+        """Add the adapter to `model`, and return one that shares the model's parameters."""
         if self.on_vision:
             tower_of(model).join(model)
-        parts = self.branches.items()
-        return replace(self, branches={n: p.attach(model, n, compute, dropout) for n, p in parts})
+        attached = {n: part.attach(model, n, compute, dropout) for n, part in self.branches.items()}
+        return replace(self, branches=attached)
 
     def on_host(self) -> "Adapter":
         """The adapter with its tensors on the CPU. On a TPU pod, every host must call this."""
@@ -62,7 +63,7 @@ class Adapter:
         return self._with_tensors(lambda x: x.to(dtype))
 
     def peft_tensors(self) -> dict[str, Tensor]:
-        """Its state dict, in PEFT's names."""
+        """The adapter's state dict, in PEFT's names."""
         return {
             f"base_model.model.{key}": tensor.detach().cpu().contiguous()
             for name, part in self.branches.items()
@@ -79,9 +80,8 @@ class Adapter:
         (folder / NOTES).write_text(json.dumps(notes, indent=2) + "\n")
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
-        return replace(
-            self, branches={n: with_tensors(p, change) for n, p in self.branches.items()}
-        )
+        changed = {name: parts.with_tensors(part, change) for name, part in self.branches.items()}
+        return replace(self, branches=changed)
 
 
 def new_adapter(
@@ -93,114 +93,106 @@ def new_adapter(
     """
     if not structure.linear_layers(model):
         raise ModelError(f"{base.name} has no linear layer to adapt.", "Use --method full.")
-    layers, rank = targeting.choose_layers(model, settings.lora.target_modules), settings.lora.rank
-    on_vision = structure.vision_layers(model) if settings.model.train_vision else {}
-    layers |= on_vision
-    scale = settings.lora.alpha / (math.sqrt(rank) if settings.lora.rslora else rank)
+    lora = settings.lora
+    in_tower = structure.vision_layers(model) if settings.model.train_vision else {}
+    layers = targeting.choose_layers(model, lora.target_modules) | in_tower
+    scale = lora.alpha / scale_divisor(lora.rank, lora.rslora)
     generator = torch.Generator().manual_seed(settings.run.seed)
 
-    def matrices(*experts: int, outputs: int, inputs: int, rank: int) -> tuple[Tensor, Tensor]:
+    def matrices(shape: tuple[int, ...], rank: int) -> tuple[Tensor, Tensor]:
+        *experts, outputs, inputs = shape
         a = torch.empty(*experts, rank, inputs).uniform_(-1, 1, generator=generator)
         return a / math.sqrt(inputs), torch.zeros(*experts, outputs, rank)
 
-    branches: dict[str, Part] = {}
+    branches: dict[str, AdapterPart] = {}
     for name, layer in layers.items():
-        (outputs, inputs), magnitude = structure.shape_of(layer), None
-        if settings.lora.dora:
+        a, b = matrices(structure.shape_of(layer), lora.rank)
+        magnitude = None
+        if lora.dora:
             assert read
-            magnitude = (
-                read(f"{name}.weight").float().norm(dim=0 if isinstance(layer, Conv1D) else 1)
-            )
-        pair = matrices(outputs=outputs, inputs=inputs, rank=rank)
-        branches[f"{name}.weight"] = LoraWeights(*pair, scale, magnitude)
+            input_axis = 0 if isinstance(layer, Conv1D) else 1
+            magnitude = read(f"{name}.weight").float().norm(dim=input_axis)
+        branches[f"{name}.weight"] = LoraWeights(a, b, scale, magnitude)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.repository.commit,
-        "r": rank,
-        "lora_alpha": _plain(settings.lora.alpha),
-        "lora_dropout": settings.lora.dropout,
+        "r": lora.rank,
+        "lora_alpha": _plain(lora.alpha),
         "target_modules": targeting.target_modules(model, list(layers)),
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values()),
         "bias": "none",
         "inference_mode": True,
     }
-    config |= {"use_dora": True} if settings.lora.dora else {}
-    config |= {"use_rslora": True} if settings.lora.rslora else {}
+    config |= {"use_dora": True} if lora.dora else {}
+    config |= {"use_rslora": True} if lora.rslora else {}
 
-    modules, stacks = (
-        structure.expert_stacks(model),
-        targeting.choose_stacks(model, settings.lora.target_modules),
-    )
-    if stacks and settings.lora.dora:
-        if settings.lora.target_modules:
+    modules = structure.expert_stacks(model)
+    stacks = targeting.choose_stacks(model, lora.target_modules)
+    if stacks and lora.dora:
+        if lora.target_modules:
             problem = "target_modules names the experts, and PEFT has no DoRA for them."
             raise ConfigError(problem, "Add --no-dora, or leave the experts out.")
         log.warning("The experts stay frozen, since PEFT has no DoRA for them.")
     elif stacks:
-        each = targeting.expert_rank(rank, structure.experts_per_token(base.text_config))
+        rank = targeting.expert_rank(lora.rank, structure.experts_per_token(base.text_config))
         for name, following in zip(stacks, [*stacks[1:], ""], strict=True):
-            experts, outputs, inputs = structure.stack_shape(model, name)
-            pair = matrices(experts, outputs=outputs, inputs=inputs, rank=each)
+            a, b = matrices(structure.stack_shape(model, name), rank)
             is_inner = modules.get(following) is modules[name]
-            branches[name] = ExpertLora(*pair, scale, modules[name].is_transposed, is_inner)
+            branches[name] = ExpertLora(a, b, scale, modules[name].is_transposed, is_inner)
         endings = sorted({".".join(name.split(".")[-2:]) for name in stacks})
-        alpha = _plain(scale * (math.sqrt(each) if settings.lora.rslora else each))
-        config |= {"target_parameters": stacks, "lora_dropout": 0.0}  # PEFT takes none with those
-        config |= {
-            "rank_pattern": dict.fromkeys(endings, each),
-            "alpha_pattern": dict.fromkeys(endings, alpha),
-        }
+        alpha = _plain(scale * scale_divisor(rank, lora.rslora))
+        config |= {"target_parameters": stacks, "lora_dropout": 0.0}  # PEFT allows them no dropout
+        config["rank_pattern"] = dict.fromkeys(endings, rank)
+        config["alpha_pattern"] = dict.fromkeys(endings, alpha)
 
-    if settings.lora.train_embeddings or base.trained_ids:
+    if lora.train_embeddings or base.trained_ids:
         assert read
-        rows, of_rows = _token_rows(
-            model, None if settings.lora.train_embeddings else base.trained_ids, read
-        )
-        branches, config = branches | rows, config | of_rows
-    # 8-bit arithmetic only stands in for the exact kind, so its adapter suits the base as it is.
-    rounded = settings.model.quantize if settings.model.quantize == "nf4" else None
-    adapter = Adapter(
-        "The new adapter", config, branches, base.revision(), rounded, bool(rounded and modules)
-    )
-    in_tower = frozenset(f"{name}.weight" for name in on_vision)
-    return replace(adapter, on_vision=in_tower, base_hash=_hash_if_on_the_hub(base))
+        embeddings, head = structure.table_names(model)
+        is_tied = structure.has_tied_head(model)
+        tables = [embeddings] if is_tied else [embeddings, head]
+        ids = None if lora.train_embeddings else base.trained_ids
+        for name in tables:
+            table = read(f"{name}.weight")
+            rows = (table if ids is None else table[list(ids)]).to(torch.float32, copy=True)
+            branches[f"{name}.weight"] = TokenRows(rows, ids, f"{head}.weight" if is_tied else None)
+        if ids is None:
+            config |= {"modules_to_save": tables, "ensure_weight_tying": is_tied}
+        else:
+            config["trainable_token_indices"] = dict.fromkeys(tables, ids)
+
+    on_vision = frozenset(f"{name}.weight" for name in in_tower)
+    adapter = _for_run(Adapter("The new adapter", config, branches, on_vision), base, settings)
+    return replace(adapter, quantize_experts=bool(adapter.quantize and modules))
 
 
 def continued(adapter: Adapter, base: ModelSource, settings: Settings) -> Adapter:
     """An adapter to train further on `base`, with its own copy of the tensors in fp32."""
-    config = adapter.config | {"base_model_name_or_path": base.name}
-    config |= {"revision": base.repository.commit}
-    config |= {} if config.get("target_parameters") else {"lora_dropout": settings.lora.dropout}
-    rounded = settings.model.quantize if settings.model.quantize == "nf4" else None
-    # Experts that the adapter has learned beside unrounded stay so.
-    experts = adapter.quantize_experts if adapter.quantize else bool(rounded)
-    branches = adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)).branches
-    further = Adapter(adapter.name, config, branches, base.revision(), rounded, experts)
-    return replace(further, on_vision=adapter.on_vision, base_hash=_hash_if_on_the_hub(base))
+    copy = _for_run(adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)), base, settings)
+    # If an earlier quantised run left the experts unquantised, they stay so.
+    return copy if adapter.quantize else replace(copy, quantize_experts=bool(copy.quantize))
 
 
-def _hash_if_on_the_hub(base: ModelSource) -> str | None:
-    return base.sampled_hash() if base.repository.commit and base.is_downloaded else None
+def scale_divisor(rank: float, is_rslora: bool) -> float:
+    """What alpha is divided by to give LoRA's scale. rsLoRA (Kalajdzievski, 2023) takes a root."""
+    return math.sqrt(rank) if is_rslora else rank
 
 
-def _token_rows(
-    model: Any, ids: tuple[int, ...] | None, read: Read
-) -> tuple[dict[str, Part], dict[str, Any]]:
-    """The parts for those rows of the embeddings and the head, and PEFT's settings for them."""
-    inputs, head = structure.table_names(model)
-    is_tied = structure.has_tied_head(model)
-    tables = [inputs] if is_tied else [inputs, head]
-    parts: dict[str, Part] = {}
-    for name in tables:
-        table = read(f"{name}.weight")
-        rows = (table if ids is None else table[list(ids)]).to(torch.float32, copy=True)
-        parts[f"{name}.weight"] = TokenRows(rows, ids, f"{head}.weight" if is_tied else None)
-    if ids is None:
-        return parts, {"modules_to_save": tables, "ensure_weight_tying": is_tied}
-    return parts, {"trainable_token_indices": dict.fromkeys(tables, ids)}
+def _for_run(adapter: Adapter, base: ModelSource, settings: Settings) -> Adapter:
+    """The adapter with a record of this run's base model, dropout and quantisation."""
+    commit = base.repository.commit
+    config = adapter.config | {"base_model_name_or_path": base.name, "revision": commit}
+    if not config.get("target_parameters"):
+        config["lora_dropout"] = settings.lora.dropout
+    return replace(
+        adapter,
+        config=config,
+        base_revision=base.revision(),
+        base_hash=base.sampled_hash() if commit and base.is_downloaded else None,
+        # int8 only stands in for exact arithmetic, so its adapter suits the unquantised base.
+        quantize="nf4" if settings.model.quantize == "nf4" else None,
+    )
 
 
 def _plain(number: float) -> float:
+    """A whole number as an int, as PEFT writes alpha."""
     return int(number) if number == int(number) else number

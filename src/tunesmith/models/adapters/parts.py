@@ -1,8 +1,14 @@
-"""What an adapter can add to one parameter: LoRA or DoRA, LoRA on experts, token rows."""
+"""What an adapter adds to one parameter: LoRA or DoRA, LoRA on experts, or token rows.
+
+Each kind of part is a dataclass whose tensors train. Given the name of the base's parameter,
+`attach` adds the part to a model and returns one that shares the model's parameters, and `for_peft`
+gives its tensors as PEFT names and shapes them. `merged` takes some rows of the base's parameter in
+fp32, and returns them adapted, perhaps in place.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,38 +19,11 @@ from tunesmith.models.experts import stack_of
 from tunesmith.models.layers import Dropout, TrainedRows
 
 
-class Part(Protocol):
-    """A dataclass whose tensors are the ones that train. `name` is that of the base's parameter."""
-
-    def attach(self, model: nn.Module, name: str, compute: Compute, dropout: Dropout) -> Self:
-        """Add it to `model`, and return a part whose tensors are the model's parameters."""
-
-    def for_peft(self, name: str) -> dict[str, Tensor]:
-        """Its tensors as PEFT names and shapes them, less the prefix that all names have."""
-
-    def merged(self, weight: Tensor, rows: slice) -> Tensor:
-        """Those `rows` of the adapted parameter, from the base's in fp32. It may reuse those."""
-
-
-P = TypeVar("P", bound=Part)
-
-
-def tensors_of(part: Any) -> dict[str, Tensor]:
-    """A part's tensors, by their fields."""
-    values = {field.name: getattr(part, field.name) for field in fields(part)}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
-def with_tensors(part: P, change: Callable[[Tensor], Tensor]) -> P:
-    """A part with each of its tensors changed."""
-    return replace(part, **{name: change(x) for name, x in tensors_of(part).items()})  # type: ignore[type-var]
-
-
 @dataclass(frozen=True, slots=True)
 class LoraWeights:
     """One layer's LoRA matrices, which add `scale * b @ a` to its weight [outputs, inputs].
 
-    With a `magnitude` it is DoRA (Liu et al., 2024): each row of that sum is scaled to its length.
+    With a `magnitude` it is DoRA (Liu et al., 2024): each row of that sum is given that length.
     """
 
     a: Tensor  # [rank, inputs]
@@ -72,20 +51,13 @@ class LoraWeights:
 
 @dataclass(frozen=True, slots=True)
 class ExpertLora:
-    """LoRA matrices for each expert of a stack. In PEFT, this is one of `target_parameters`."""
+    """LoRA matrices for each expert of a stack. PEFT lists the stack in `target_parameters`."""
 
     a: Tensor  # [experts, rank, inputs]
     b: Tensor  # [experts, outputs, rank]
     scale: float
     is_transposed: bool  # whether the stack is [experts, inputs, outputs]
     is_inner: bool  # PEFT wraps a module once for each of its adapted stacks, the first innermost
-
-    @classmethod
-    def from_peft(cls, a: Tensor, b: Tensor, experts: int, *others: Any) -> Self:
-        """From PEFT's [experts * rank, inputs] and [outputs, rank * experts]."""
-        return cls(
-            a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1), *others
-        )
 
     def attach(self, model: nn.Module, name: str, compute: Compute, dropout: Dropout) -> Self:
         stack: Any = stack_of(model, name, compute.multiply)
@@ -115,7 +87,7 @@ class TokenRows:
 
     rows: Tensor  # [len(ids), width]
     ids: tuple[int, ...] | None  # None for the whole table
-    tied_to: str | None = None  # the head's parameter, if that is this one too
+    tied_to: str | None = None  # the head's parameter, if the head is tied to the embeddings
 
     def attach(self, model: nn.Module, name: str, compute: Compute, dropout: Dropout) -> Self:
         trained = TrainedRows(self.rows.to(compute.device), self.ids)
@@ -134,3 +106,17 @@ class TokenRows:
         places = torch.tensor(self.ids) - rows.start
         inside = (places >= 0) & (places < len(weight))
         return weight.index_copy_(0, places[inside], self.rows[inside].float())
+
+
+AdapterPart = LoraWeights | ExpertLora | TokenRows
+
+
+def tensors_of(part: AdapterPart) -> dict[str, Tensor]:
+    """A part's tensors, by field name."""
+    values = {field.name: getattr(part, field.name) for field in fields(part)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def with_tensors(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a part, with `change` applied to each of its tensors."""
+    return replace(part, **{name: change(x) for name, x in tensors_of(part).items()})

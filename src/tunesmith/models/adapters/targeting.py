@@ -17,9 +17,8 @@ def choose_layers(model: nn.Module, targets: Sequence[str] | None) -> dict[str, 
     if targets is None:
         return {name: layer for name, layer in layers.items() if _is_usual(model, name)}
     for target in targets:
-        if not (
-            any(ends_with(name, [target]) for name in layers) or choose_stacks(model, [target])
-        ):
+        is_a_layer = any(ends_with(name, [target]) for name in layers)
+        if not is_a_layer and not choose_stacks(model, [target]):
             known = {name.rpartition(".")[2] for name in layers}
             raise ConfigError(
                 f"target_modules: {target!r} matches no linear layer in the model's decoder.",
@@ -39,7 +38,7 @@ def choose_stacks(model: nn.Module, targets: Sequence[str] | None) -> list[str]:
 
 
 def expert_rank(rank: int, experts_per_token: int) -> int:
-    """Each expert's rank. Those that a token goes through then add up to the layer's rank."""
+    """Each expert's rank, so that the ranks of a token's experts add up to the layer's rank."""
     return max(1, rank // max(1, experts_per_token))
 
 
@@ -61,9 +60,9 @@ def is_targeted(name: str, config: dict[str, Any]) -> bool:
 
 
 def target_modules(model: Any, names: list[str]) -> list[str]:
-    """PEFT's `target_modules` for these layers: suffixes such as `q_proj`, if they mean no more.
+    """PEFT's `target_modules` for these layers: suffixes such as `q_proj`, or else full names.
 
-    To PEFT, they would also mean a tower's layers, which `model` may lack, and fused experts.
+    PEFT would also match a suffix in a vision tower, which `model` may lack, and in fused experts.
     """
     endings = sorted({name.rpartition(".")[2] for name in names})
     meant = [name for name, _ in model.named_modules() if ends_with(name, endings)]
@@ -72,11 +71,12 @@ def target_modules(model: Any, names: list[str]) -> list[str]:
 
 
 def ends_with(name: str, endings: Sequence[str]) -> bool:
+    """Whether the last parts of a dotted name are one of `endings`."""
     return any(name == ending or name.endswith(f".{ending}") for ending in endings)
 
 
 def _is_usual(model: nn.Module, name: str) -> bool:
-    """Not one that only picks experts or keys, nor Mamba's last, which its kernel bypasses."""
+    """Whether a layer is adapted by default. Routers, indexers and Mamba's `out_proj` are not."""
     *path, own = name.split(".")
     parent = model.get_submodule(".".join(path))
     is_router = "router" in (*path, own) or (own == "gate" and hasattr(parent, "experts"))
