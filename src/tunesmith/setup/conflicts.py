@@ -78,7 +78,8 @@ def check_for_device(device: str, asked: Settings) -> None:
     """Refuse the options that do not work on this kind of device."""
     for option, reason in BACKENDS[device].unsupported.items():
         name, _, value = option.partition(" ")
-        if asked[name] == value if value else asked[name]:
+        is_asked = asked[name] == value if value else asked[name]
+        if is_asked:
             raise ConfigError(
                 f"{_flag(option)} does not work with --device {device}: {reason}.",
                 "Leave it out, or use another --device.",

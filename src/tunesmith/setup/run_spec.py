@@ -1,5 +1,6 @@
 """`RunSpec`, which is all that a run needs except its weights, and planning one for a machine."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +15,7 @@ from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import World
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
 from tunesmith.data.batching.ordering import Subset
-from tunesmith.data.batching.packing import Batches, Packer
+from tunesmith.data.batching.packing import Batches
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ConfigError
@@ -141,16 +142,15 @@ def plan_run(
 ) -> RunSpec:
     """Lay out the batches, and choose the memory options that `settings` leave open."""
     base, optimizer, longest = start.base, settings.optimizer, settings.data.max_length
-    forward = _choose_forward(settings, base, hardware)
-    conflicts.check_for_images(settings, bool(data.image_tokens), forward.kind is PackedForward)
-    shape = model_shape.ModelShape(base, settings.lora.target_modules)
-    machine = hardware.measure(settings)
+    planner = _Planner(settings, base, hardware)
+    is_packed = planner.forward.kind is PackedForward
+    conflicts.check_for_images(settings, bool(data.image_tokens), is_packed)
 
     train, held_out = data.divide(settings, chat.tokenizer)
     batch = optimizer.batch_size
     steps = defaults.total_steps(optimizer.max_steps, optimizer.epochs, len(train), batch)
-    world = World(0, machine.chips or settings.parallel.devices)
-    packer = replace(_packer(settings, base, machine, forward), longest=longest, world=world)
+    world = World(0, planner.workers)
+    packer = replace(planner.packer, longest=longest, world=world)
     seed = settings.run.seed if settings.data.shuffle else None
     batches = Batches(train, packer, batch, steps, seed)
 
@@ -160,7 +160,7 @@ def plan_run(
     work = replace(work, image_tokens=data.image_tokens, images=images)
     if settings.data.stream:  # what comes later may be longer than its start
         work = replace(work, longest=longest, trained_share=1)
-    job, plan = _plan(settings, base, shape, work, machine, forward)
+    job, plan = planner.plan(work)
     return RunSpec(
         settings=settings.replace(**asdict(plan.levers)),
         base=base,
@@ -170,76 +170,66 @@ def plan_run(
         batches=batches,
         held_out=held_out,
         compute=hardware.compute,
-        forward=forward,
+        forward=planner.forward,
         job=job,
         plan=plan,
-        pinned=sorted(_pins(settings)),
+        pinned=sorted(planner.pins),
     )
 
 
 def plan_by_length(asked: Settings, base: ModelSource, hardware: Hardware) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
-    forward = _choose_forward(asked, base, hardware)
-    shape = model_shape.ModelShape(base, asked.lora.target_modules)
-    machine = hardware.measure(asked)
+    planner = _Planner(asked, base, hardware)
+    length = defaults.max_length(asked.data.max_length, base)
     batch = asked.optimizer.batch_size or defaults.batch_size(0)
-    work = workload.of_length(
-        defaults.max_length(asked.data.max_length, base),
-        -(-batch // (asked.parallel.devices or 1)),
-        asked.optimizer.max_steps,
-        _packer(asked, base, machine, forward),
-    )
-    return _plan(asked, base, shape, work, machine, forward)[1]
+    on_a_worker = math.ceil(batch / (asked.parallel.devices or 1))
+    work = workload.of_length(length, on_a_worker, asked.optimizer.max_steps, planner.packer)
+    return planner.plan(work)[1]
 
 
-def _choose_forward(asked: Settings, base: ModelSource, hardware: Hardware) -> ForwardChoice:
-    conflicts.check_for_device(hardware.settings["device"], asked)
-    recipe = Recipe()
-    if asked.model.method == "lora":
-        quantize = None if hardware.remote else asked.model.quantize  # it rehearses that itself
-        recipe = Recipe(lora=True, dropout=asked.lora.dropout > 0, quantize=quantize)
-    return choose_forward(base.config, hardware.compute, asked.parallel.path, recipe)
+class _Planner:
+    """The part of a memory plan that the data has no say in: the model, on this hardware."""
 
+    def __init__(self, asked: Settings, base: ModelSource, hardware: Hardware) -> None:
+        conflicts.check_for_device(hardware.settings["device"], asked)
+        recipe = Recipe()
+        if asked.model.method == "lora":
+            quantize = None if hardware.remote else asked.model.quantize  # it rehearses that itself
+            recipe = Recipe(lora=True, dropout=asked.lora.dropout > 0, quantize=quantize)
+        self.forward = choose_forward(base.config, hardware.compute, asked.parallel.path, recipe)
+        self._asked, self._base = asked, base
+        self._shape = model_shape.ModelShape(base, asked.lora.target_modules)
+        self._machine = machine = hardware.measure(asked)  # last, to count all that is loaded
+        conflicts.warn_of_emulation(machine)
+        self.workers = machine.chips or asked.parallel.devices or 1
+        self.pins = asked.memory.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
+        thresholds, tokens = rope_thresholds(base.text_config), asked.memory.pack_tokens
+        can_pack = self.forward.kind is not PlainForward
+        self.packer = workload.packer(machine.backend, thresholds, can_pack, tokens)
 
-def _packer(asked: Settings, base: ModelSource, machine: Machine, forward: ForwardChoice) -> Packer:
-    thresholds, is_packed = rope_thresholds(base.text_config), forward.kind is not PlainForward
-    return workload.packer(machine.backend, thresholds, is_packed, asked.memory.pack_tokens)
-
-
-def _pins(asked: Settings) -> dict[str, object]:
-    return asked.memory.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
-
-
-def _plan(
-    asked: Settings,
-    base: ModelSource,
-    shape: model_shape.ModelShape,
-    work: workload.Workload,
-    machine: Machine,
-    forward: ForwardChoice,
-) -> tuple[PlannedJob, Plan]:
-    conflicts.warn_of_emulation(machine)
-    added_rows = len(base.trained_ids) * shape.width * 2
-    job = PlannedJob(
-        shape,
-        work,
-        machine,
-        asked.model.method,
-        tuned=forward.kind is PackedForward,
-        rank=asked.lora.rank,
-        dropout=asked.lora.dropout > 0,
-        quantize=asked.model.quantize,
-        optimizer=asked.optimizer.name,
-        is_new=asked.model.from_scratch,
-        workers=machine.chips or asked.parallel.devices or 1,
-        blocks=forward.fusion.blocks,
-        trains_vision=asked.model.train_vision,
-        trained_rows=shape.tables if asked.lora.train_embeddings else added_rows,
-    )
-    # A checkpoint is written before an older one goes.
-    every, at_once = asked.run.checkpoint_every, asked.run.keep_checkpoints + 1
-    if every == 0:
-        at_once = 0
-    elif every and work.steps:
-        at_once = min(at_once, work.steps // every)
-    return job, make_plan(job, _pins(asked), at_once, keeps_best=asked.evaluation.keep == "best")
+    def plan(self, work: workload.Workload) -> tuple[PlannedJob, Plan]:
+        asked, shape = self._asked, self._shape
+        added_rows = len(self._base.trained_ids) * shape.width * 2
+        job = PlannedJob(
+            shape,
+            work,
+            self._machine,
+            asked.model.method,
+            tuned=self.forward.kind is PackedForward,
+            rank=asked.lora.rank,
+            dropout=asked.lora.dropout > 0,
+            quantize=asked.model.quantize,
+            optimizer=asked.optimizer.name,
+            is_new=asked.model.from_scratch,
+            workers=self.workers,
+            blocks=self.forward.fusion.blocks,
+            trains_vision=asked.model.train_vision,
+            trained_rows=shape.tables if asked.lora.train_embeddings else added_rows,
+        )
+        # A checkpoint is written before an older one goes.
+        every, at_once = asked.run.checkpoint_every, asked.run.keep_checkpoints + 1
+        if every == 0:
+            at_once = 0
+        elif every and work.steps:
+            at_once = min(at_once, work.steps // every)
+        return job, make_plan(job, self.pins, at_once, keeps_best=asked.evaluation.keep == "best")
