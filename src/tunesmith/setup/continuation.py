@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tunesmith.config import DataOptions, Settings, read_yaml
 from tunesmith.data.objections import require_columns
 from tunesmith.data.prompting import Prompting
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
 from tunesmith.models.adapters.lora import CONFIG, Adapter

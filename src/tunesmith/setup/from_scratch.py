@@ -13,7 +13,7 @@ from filelock import FileLock
 from tunesmith import storage
 from tunesmith.config import Settings
 from tunesmith.data import store
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize import bpe
 from tunesmith.data.tokenize.loading import SENTENCEPIECE
 from tunesmith.data.tokenize.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from tunesmith.config import DataOptions
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, mix, split
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
