@@ -16,7 +16,6 @@ from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import Example
-from tunesmith.data.tokenize.objectives import as_the_teacher_sees
 from tunesmith.evaluation import preferences
 from tunesmith.inference import logprobs
 from tunesmith.inference.engine import Engine
@@ -159,7 +158,7 @@ class StoredTeacher:
         """The key of the sequence as the teacher read it, which may be with a longer prompt."""
         example = self.tokens[sequence.example]
         place = [own.key for own in example].index(sequence.key)
-        return as_the_teacher_sees(example, self.tokens)[place].key
+        return self.tokens.for_teacher(example)[place].key
 
     def _top_k(self, sequence: TokenSequence) -> TopK:
         return self.logits.read(self.key_of(sequence)) if sequence.targets else self.logits.empty

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from tunesmith import progress, storage
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
-from tunesmith.data.batching.windows import Windows
 from tunesmith.errors import DataError, Interrupted, RewardError
 from tunesmith.memory import timing
 from tunesmith.objectives.choice import LossChecker, objective_for
@@ -93,7 +92,7 @@ class Trainer:
         self.checkpointer = Checkpointer(folder, spec, self.trainable, self.state, world)
         self.evaluator = Evaluator(engine, self.objective, tasks, self.checkpointer, self.stop)
         self.callbacks = Callbacks(spec, world)
-        self._windows: Windows | None = None
+        self._windows: streaming.Windows | None = None
 
     def run(self) -> Summary:
         """Train to the last step and save the result. On a signal, save and raise Interrupted."""
@@ -106,7 +105,7 @@ class Trainer:
             self.checkpointer.restore(self._checkpoint)
         state.seconds += scoring_seconds
         if self.spec.settings.data.stream:
-            self._windows = streaming.windows_for(self.folder, self.spec, state, self.stop)
+            self._windows = streaming.Windows(self.folder, self.spec, state, self.stop)
         with signals.deferred(self.stop.event):
             try:
                 if not state.step:
