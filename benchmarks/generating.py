@@ -12,7 +12,7 @@ from workloads import read_chats
 from tunesmith.backends.devices import DTYPES
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.inference import batched, generate
-from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 

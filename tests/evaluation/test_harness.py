@@ -17,7 +17,7 @@ from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation.harness.backend import HarnessModel
 from tunesmith.evaluation.measure import EvaluatedModel
-from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 

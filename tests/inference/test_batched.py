@@ -11,8 +11,8 @@ from tunesmith.backends import HOST
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.inference.batched import write_all
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.generate import ReplyStream, Request
-from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 

@@ -18,7 +18,7 @@ from tests import tiny
 from tunesmith.cli import main
 from tunesmith.data.sources.source import Source
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
-from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.sampling import Choices
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.prediction import writers

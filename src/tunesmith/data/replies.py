@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.dialect import ANSWER, CALL, QUESTION, TOOLS
-from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
+from tunesmith.data.chat.dialect import ANSWER, CALL
+from tunesmith.data.formats.content import BrokenRowError
 
 _ARTICLES = {"a", "an", "the"}
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
@@ -121,13 +121,8 @@ class CallSyntax:
     @classmethod
     def of(cls, chat: ChatFormat) -> "CallSyntax | None":
         """The template's syntax, or None if it cannot write a call."""
-
-        def rendered(answer: Message) -> str:
-            history = chat.history(Conversation((QUESTION, answer), tuple(TOOLS)))
-            return chat.tokenizer.decode(chat.encode_answer(history)[1])
-
         try:
-            call, plain = rendered(CALL), rendered(ANSWER)
+            call, plain = chat.decoded_answer(CALL), chat.decoded_answer(ANSWER)
         except BrokenRowError:
             return None
         before, _, after = call.partition(CALL.calls[0].name)

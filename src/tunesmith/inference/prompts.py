@@ -1,4 +1,4 @@
-"""From a caller's prompt, which is text or a list of messages, to what a template takes."""
+"""Turning a caller's prompt, which is text or a list of messages, into a Conversation."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +21,8 @@ def conversation(
 ) -> Conversation:
     """A question or a list of messages as a chat, completed as the model's were in training.
 
-    `tools` of None stands for those of training, and `shown` are images for its `<image>` marks,
-    or else for its first question.
+    `tools` of None stands for those of training, and `shown` are the images for the prompt's
+    `<image>` marks, or else for its first question.
     """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
@@ -40,7 +40,7 @@ def conversation(
 def with_pictures(
     asked: Conversation, chat: ChatFormat, folder: Reach | Path | None, may_fetch: bool = False
 ) -> Conversation:
-    """The chat with its images read. Paths count from `folder`, and need one."""
+    """The chat with its images read. Paths count from `folder`; without one, none is read."""
     if not asked.images:
         return asked
     if not chat.processor:
@@ -63,7 +63,7 @@ def continues_text(chat: ChatFormat, options: ReplyOptions) -> bool:
 
 
 def for_row(options: ReplyOptions, number: int) -> ReplyOptions:
-    """The options with a seed of that row's own, so that equal prompts get different draws."""
+    """The options with a seed for row `number`, so that equal prompts get different draws."""
     if options.seed is None:
         return options
     return options.model_copy(update={"seed": int(storage.digest(options.seed, number)[:15], 16)})

@@ -20,8 +20,8 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.errors import gist
 from tunesmith.inference import batched, generate
 from tunesmith.inference.batched import Wave
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.generate import ReplyStream
-from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout, remove_adapter

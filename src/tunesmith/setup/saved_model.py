@@ -11,7 +11,7 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import PathLike, Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, ModelError
-from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
 from tunesmith.setup import continuation, prompting

@@ -16,8 +16,8 @@ from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation
 from tunesmith.data.tally import count
 from tunesmith.inference import batched, generate
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.generate import Reply
-from tunesmith.inference.loaded import LoadedModel
 from tunesmith.models.targets import Target
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.synthesis.prompts import Prompt

@@ -15,7 +15,7 @@ from tunesmith.config import DeviceOptions, Settings
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
-from tunesmith.inference.loaded import LoadedModel
+from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import Target, find_target
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack

@@ -221,7 +221,7 @@ def test_every_byte_comes_back_from_the_pieces(filling, parts):
     text, body = "".join(parts), []
     head = filling.encode("# m.py\n")
     before, after, middle, end = filling.fill_marks
-    for (sequence,) in encode_code(Code("m.py", text), filling, 32, 0.5).examples:
+    for (sequence,) in encode_code(Code("m.py", text), filling, 32, 0.5):
         ids = sequence.ids[sequence.trained].tolist()
         assert len(sequence) <= 32
         assert sequence.ids[~sequence.trained].tolist() == [before] * (after in ids) + head
@@ -236,7 +236,7 @@ def test_every_byte_comes_back_from_the_pieces(filling, parts):
 def test_the_share_of_fill_in_the_middle_is_as_asked(filling):
     code = Code("m.py", "".join(f"x = {n}\n" for n in range(2000)))
     for share in (0, 0.5, 1):
-        examples = encode_code(code, filling, 40, share).examples
+        examples = encode_code(code, filling, 40, share)
         filled = sum(filling.fill_marks[0] in sequence.ids for (sequence,) in examples)
         assert filled / len(examples) == pytest.approx(share, abs=0.06)
 

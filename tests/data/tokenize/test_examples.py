@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
-from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, Message
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Message
 from tunesmith.data.readers import documents
 from tunesmith.data.tokenize.examples import (
     PromptTooLongError,
@@ -103,7 +103,7 @@ def test_a_token_never_spans_prompt_and_answer(tmp_path, kind, ending, answer):
 def test_a_model_with_a_start_token_gets_exactly_one(tmp_path, template):
     chat = tiny.chat_of(tiny.save_tokenizer(tmp_path, template, start=True))
     ((sequence,),) = encode(chat, "Who?", "Me").examples
-    ((document,),) = encode_document(Document("the sea"), chat.tokenizer, 99, False).examples
+    ((document,),) = encode_document("the sea", chat.tokenizer, 99, False)
     for ids in (sequence.ids, document.ids, chat.prompt_ids([Message("user", "Who?")])):
         assert (ids[0], list(ids).count(0)) == (0, 1)
 
@@ -136,7 +136,7 @@ def test_a_long_document_is_split_and_each_token_is_trained_once(tmp_path, start
 
     @given(tricky.map(lambda text: text * 5), st.integers(4, 30))
     def check(text, length):
-        pieces = [s for (s,) in encode_document(Document(text), tokenizer, length, False).examples]
+        pieces = [s for (s,) in encode_document(text, tokenizer, length, False)]
         ids = [pieces[0].ids[0], *(id_ for piece in pieces for id_ in piece.ids[piece.trained])]
         assert tokenizer.decode(ids) == "<s>" * start + text + "</s>"
         assert sum(id_ < len(tiny.SPECIAL) for id_ in ids) == 1 + start
@@ -148,7 +148,7 @@ def test_a_long_document_is_split_and_each_token_is_trained_once(tmp_path, start
 def test_kept_special_tokens_are_real_and_never_doubled(tmp_path):
     tokenizer = tiny.chat_of(tiny.save_tokenizer(tmp_path, start=True)).tokenizer
     text = "<s><|im_start|>the<|im_end|></s>\n"
-    ((piece,),) = encode_document(Document(text), tokenizer, 99, True).examples
+    ((piece,),) = encode_document(text, tokenizer, 99, True)
     assert [id_ for id_ in piece.ids if id_ < 4] == [0, 2, 3, 1]
 
 

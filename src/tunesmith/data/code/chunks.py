@@ -7,14 +7,16 @@ import numpy as np
 
 from tunesmith.data.code import languages
 from tunesmith.data.formats.content import Code, SkippedRowError
-from tunesmith.data.tokenize.examples import Encoded, Example
+from tunesmith.data.tokenize.examples import Example
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.ops.sequence import TokenSequence
 
 _FILL_TOKENS = 4  # its three marks, and the end of the middle
 
 
-def encode_code(code: Code, tokenizer: Tokenizer, max_length: int, fill_share: float) -> Encoded:
+def encode_code(
+    code: Code, tokenizer: Tokenizer, max_length: int, fill_share: float
+) -> list[Example]:
     head = tokenizer.encode(tokenizer.escape(languages.heading(code.path)))
     body = tokenizer.encode(tokenizer.escape(code.text), continuing=True)
     marks = tokenizer.fill_marks if fill_share else None
@@ -35,7 +37,7 @@ def encode_code(code: Code, tokenizer: Tokenizer, max_length: int, fill_share: f
             piece, end = [*piece[:first], after, *piece[last:], middle, *piece[first:last]], [done]
         ids = np.array([*lead, *piece, *end], np.int32)
         examples.append((TokenSequence(ids, np.arange(len(ids)) >= len(lead)),))
-    return Encoded(examples)
+    return examples
 
 
 def keeps_white_space(text: str, tokenizer: Tokenizer) -> bool:

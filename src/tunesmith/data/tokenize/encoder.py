@@ -246,7 +246,7 @@ class _Encoder:
         else:
             text = self._cleaner.passage(Passage(one.text, True, True), notes).text
             keep = self.options.keep_special_tokens
-            encoded = examples.encode_document(content.Document(text), tokenizer, max_length, keep)
+            return examples.encode_document(text, tokenizer, max_length, keep)
         notes.length = max(notes.length, encoded.length)
         if encoded.cut:
             notes.flaws["cut"] = ""
@@ -265,7 +265,7 @@ class _Encoder:
         if not chunks.keeps_white_space(source.text, tokenizer):
             self.notes.flaws["folded"] = ""
         fill = self.options.fill_in_middle
-        return chunks.encode_code(source, tokenizer, self.rules.max_length, fill).examples
+        return chunks.encode_code(source, tokenizer, self.rules.max_length, fill)
 
     def _ready(self, chat: Conversation, notes: Notes) -> Conversation:
         """A chat as it is rendered: with its text checked, and its images read."""

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from tunesmith.data.chat.chat_format import ChatFormat, History
 from tunesmith.data.chat.dialect import ANSWER, QUESTION
 from tunesmith.data.chat.rendering import RenderError
-from tunesmith.data.formats.content import BrokenRowError, Conversation, Document, SkippedRowError
+from tunesmith.data.formats.content import BrokenRowError, Conversation, SkippedRowError
 from tunesmith.data.readers.records import Passage
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.ops.sequence import Role, TokenSequence
@@ -41,7 +41,7 @@ _HOPELESS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class Tokenized:
     """The examples from one row, and whether it was truncated or lost any reasoning."""
 
     examples: list[Example]
@@ -100,7 +100,7 @@ def is_pair(example: Example) -> bool:
 
 def encode_conversation(
     conversation: Conversation, chat: ChatFormat, max_length: int, train_on_prompt: bool
-) -> Encoded:
+) -> Tokenized:
     """Return a chat as one example, with the loss on its answers or on all of it."""
     branches = partial(chat_branches, chat, chat.history(conversation), max_length)
     try:
@@ -111,7 +111,7 @@ def encode_conversation(
 
 def encode_segments(
     segments: Sequence[tuple[str, bool]], tokenizer: Tokenizer, max_length: int
-) -> Encoded:
+) -> Tokenized:
     """Join text whose author marked each segment as trained or not, with one BOS and one EOS.
 
     No template is applied, so the control tokens that the text spells are real ones.
@@ -130,16 +130,16 @@ def encode_segments(
     if not mask[:max_length].any():
         raise PromptTooLongError(int(mask.argmax()), len(ids), max_length)
     sequence = TokenSequence(np.array(ids[:max_length], np.int32), mask[:max_length])
-    return Encoded([(sequence,)], cut=len(ids) > max_length)
+    return Tokenized([(sequence,)], cut=len(ids) > max_length)
 
 
 def encode_document(
-    document: Document, tokenizer: Tokenizer, max_length: int, keep_special_tokens: bool
-) -> Encoded:
-    ids = encode_passage(Passage(document.text, True, True), tokenizer, keep_special_tokens)
+    text: str, tokenizer: Tokenizer, max_length: int, keep_special_tokens: bool
+) -> list[Example]:
+    ids = encode_passage(Passage(text, True, True), tokenizer, keep_special_tokens)
     if not (pieces := list(Splitter(tokenizer, max_length).add(ids, is_last=True))):
         raise SkippedRowError("the text is empty")
-    return Encoded(pieces)
+    return pieces
 
 
 def encode_tokens(sequence: TokenSequence, tokenizer: Tokenizer, max_length: int) -> list[Example]:
@@ -172,7 +172,9 @@ def encode_passage(passage: Passage, tokenizer: Tokenizer, keep_special_tokens: 
     return np.array(ids, np.int32)
 
 
-def _encode_branches(branches: Iterator[Branch], max_length: int, train_on_prompt: bool) -> Encoded:
+def _encode_branches(
+    branches: Iterator[Branch], max_length: int, train_on_prompt: bool
+) -> Tokenized:
     sequences: list[TokenSequence] = []
     by_ids: list[TokenSequence] = []  # sorted, so that neighbours share the longest prefixes
     first_prompt = longest = tokens = 0
@@ -198,7 +200,7 @@ def _encode_branches(branches: Iterator[Branch], max_length: int, train_on_promp
             )
     if not sequences:
         raise PromptTooLongError(first_prompt, longest, max_length)
-    return Encoded([tuple(sequences)], longest > max_length, branch.lost_reasoning, longest)
+    return Tokenized([tuple(sequences)], longest > max_length, branch.lost_reasoning, longest)
 
 
 def _truncated(branch: Branch, max_length: int, train_on_prompt: bool) -> TokenSequence | None:
