@@ -8,7 +8,8 @@ from typing import Self
 from tunesmith.config import DataOptions, DeviceOptions, Options
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
-from tunesmith.data.sources.find import PathLike, Source
+from tunesmith.data.sources.find import PathLike
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.inference.engine import LoadedModel

@@ -25,7 +25,7 @@ from tunesmith.config import DataOptions
 from tunesmith.data import objections, validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Numbers, Subset, shuffled
-from tunesmith.data.sources.find import Source
+from tunesmith.data.sources.source import Source
 from tunesmith.data.sources.streams import Place, Stream, Window
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.examples import Example

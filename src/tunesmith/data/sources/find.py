@@ -18,9 +18,7 @@ from tunesmith.data.readers.files import File
 from tunesmith.data.sources import objects, streams
 from tunesmith.data.sources.named import sources_named
 from tunesmith.data.sources.reach import Reach
-from tunesmith.data.sources.source import MapRecord, mapped, spooled, with_notices
-from tunesmith.data.sources.source import Source as Source
-from tunesmith.data.sources.source import fingerprint_of as fingerprint_of
+from tunesmith.data.sources.source import MapRecord, Source, mapped, spooled, with_notices
 from tunesmith.errors import DataError
 
 log = logging.getLogger(__name__)

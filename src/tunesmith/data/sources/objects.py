@@ -11,7 +11,6 @@ from tunesmith.config import suggest
 from tunesmith.data.readers import json_files, records
 from tunesmith.data.readers.records import Hints, Records
 from tunesmith.data.readers.tables import distinct_names
-from tunesmith.data.sources.source import MapRecord as MapRecord
 from tunesmith.data.sources.source import RowSet, Source, spooled
 from tunesmith.errors import DataError
 
