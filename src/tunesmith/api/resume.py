@@ -161,7 +161,7 @@ def _stream(
 def _repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
     """Rebuild the run's damaged tokens from its data. Any that stay damaged are refused on use."""
 
-    def rebuild(sources: list[Source], recipe: store.Recipe) -> store.TokenStore:
+    def rebuild(sources: list[Source], recipe: store.StoreRecipe) -> store.TokenStore:
         # Only the settings have been checked for what needs the user's trust.
         trusted = {name: settings[name] for name in trust.READING}
         options = DataOptions.parse({**recipe.options, **trusted})

@@ -53,7 +53,7 @@ _BLOCK_EXAMPLES = 2**10
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class StoreRecipe:
     """The tokenizer, chat template and options that a store was made with."""
 
     tokenizer: str  # its identity
@@ -90,7 +90,7 @@ class TokenStore:
         try:
             index = _read_index(folder)
             self.files = [FileReport(**report) for report in index["files"]]
-            self.recipe = Recipe(**index["recipe"])
+            self.recipe = StoreRecipe(**index["recipe"])
             self._checksums: dict[str, int] = index.get("checksums", {})  # none in early stores
             self._maps = {name: _map(folder, name, size) for name, size in index["sizes"].items()}
             self.pictures = pictures.StoredPictures(
@@ -245,7 +245,7 @@ class StoreWriter:
             self._append("pictures", picture.record)
             self._picture_bytes += len(picture.record)
 
-    def finish(self, files: list[FileReport], recipe: Recipe) -> None:
+    def finish(self, files: list[FileReport], recipe: StoreRecipe) -> None:
         """Write the index, which makes the folder a store."""
         checksums = {path.stem: storage.checksum(path) for path in self._folder.glob("*.bin")}
         _write_index(self._folder, files, recipe, checksums)
@@ -289,11 +289,11 @@ def is_intact(folder: Path) -> bool:
     return True
 
 
-def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
+def repair(folder: Path, rebuild: Callable[[StoreRecipe], TokenStore]) -> bool:
     """Replace a damaged store's arrays, if `rebuild` gives exactly the original ones."""
     try:
         index = _read_index(folder)
-        recipe, checksums = Recipe(**index["recipe"]), index["checksums"]
+        recipe, checksums = StoreRecipe(**index["recipe"]), index["checksums"]
     except (OSError, ValueError, KeyError, TypeError):
         return False  # nothing says what the arrays held
     rebuilt = rebuild(recipe)
@@ -307,7 +307,7 @@ def repair(folder: Path, rebuild: Callable[[Recipe], TokenStore]) -> bool:
 
 
 def _write_index(
-    folder: Path, files: list[FileReport], recipe: Recipe, checksums: dict[str, int]
+    folder: Path, files: list[FileReport], recipe: StoreRecipe, checksums: dict[str, int]
 ) -> None:
     sizes = {path.stem: path.stat().st_size for path in sorted(folder.glob("*.bin"))}
     index = {

@@ -45,10 +45,12 @@ class Preprocessor:
         return self.max_length if self.options.max_length else self.context or self.max_length
 
     @property
-    def recipe(self) -> store.Recipe:
+    def recipe(self) -> store.StoreRecipe:
         """What a token store records of how it was made."""
         tokenizer, source = self.chat.tokenizer, self.chat.source
-        return store.Recipe(tokenizer.identity, tokenizer.chat_template, source, self._decisive)
+        return store.StoreRecipe(
+            tokenizer.identity, tokenizer.chat_template, source, self._decisive
+        )
 
     @property
     def _decisive(self) -> dict[str, object]:
