@@ -15,7 +15,7 @@ from tests import tiny
 from tunesmith.config import DeviceOptions
 from tunesmith.data.sources.objects import uncounted
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.evaluation.harness.backend import HarnessModel
+from tunesmith.evaluation.harness.tasks import HarnessModel
 from tunesmith.evaluation.measure import EvaluatedModel
 from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import find_target

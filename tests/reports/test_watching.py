@@ -9,7 +9,7 @@ import pytest
 import tunesmith
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
-from tunesmith.reports import live_page, trackers
+from tunesmith.reports import run_page, trackers
 from tunesmith.reports.trackers import CLIENTS
 from tunesmith.runs.metrics import Tail, rows_through
 from tunesmith.training.callbacks import CallbackError
@@ -20,7 +20,7 @@ def losses(run):
 
 
 def test_the_report_follows_the_run_from_its_first_step(train, tmp_path, page, monkeypatch):
-    monkeypatch.setattr(live_page, "REFRESH_SECONDS", 1)
+    monkeypatch.setattr(run_page, "REFRESH_SECONDS", 1)
 
     def look(record):
         if record["step"] == 1:

@@ -16,9 +16,8 @@ from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import Rewards
 from tunesmith.objectives.choice import custom_objective
-from tunesmith.reports import live_page, trackers
+from tunesmith.reports import run_page, trackers
 from tunesmith.reports.announcement import announce
-from tunesmith.reports.run_page import conclude
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.run_log import RunLog
 from tunesmith.runs.summary import Summary
@@ -66,9 +65,9 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
             folder.write_pinned(spec.pinned)
             teacher.store_in(folder.teacher, logits, spec)
             with folder.resumable(), trackers.reporting(folder, spec.settings):
-                with live_page.kept_up(folder, spec), feeding(folder, spec, run.stream):
+                with run_page.kept_up(folder, spec), feeding(folder, spec, run.stream):
                     launcher.launch(folder, spec)
-                return conclude(folder, folder.require_summary(), own_metric)
+                return run_page.conclude(folder, folder.require_summary(), own_metric)
 
 
 def _check_user_code(spec: RunSpec) -> None:

@@ -1,12 +1,16 @@
-"""The end of every run: its verdict, and the `report.html` that shows it."""
+"""A run's `report.html`: live while the run trains, and then final, with the run's verdict."""
 
 import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from tunesmith import shell
+from tunesmith import progress, shell, storage
 from tunesmith.data import validation
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
@@ -15,16 +19,22 @@ from tunesmith.evaluation.record import RunRecord
 from tunesmith.evaluation.result import Answered, Evaluation
 from tunesmith.evaluation.verdict import judge
 from tunesmith.models.targets import find_target
-from tunesmith.reports import charts, live_page, outcome, pages, terminal
+from tunesmith.reports import charts, outcome, pages, terminal
 from tunesmith.runs import rollouts
 from tunesmith.runs.answers import Kind, When
 from tunesmith.runs.folder import RunFolder
-from tunesmith.runs.metrics import rows_through
+from tunesmith.runs.metrics import Tail, rows_through
+from tunesmith.runs.metrics import before as rows_before
 from tunesmith.runs.summary import Summary
 from tunesmith.setup import defaults
 from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
+
+REFRESH_SECONDS = 5
+_MOST_ROWS = 2000  # that are kept for the charts, besides those with an evaluation
+_RECENT_STEPS = 20  # whose mean time gives the time that is left
 
 
 def conclude(folder: RunFolder, summary: Summary, own_metric: metrics.Metric | None) -> Summary:
@@ -32,7 +42,7 @@ def conclude(folder: RunFolder, summary: Summary, own_metric: metrics.Metric | N
 
     Workers only store replies. They are scored here, so that the user's metric need not travel.
     """
-    is_new = not folder.report.exists() or live_page.is_unfinished(folder.report)
+    is_new = not folder.report.exists() or _is_unfinished(folder.report)
     if is_new and folder.train_tokens.exists():
         summary = _judge_and_report(folder, summary, own_metric)
     elif is_new:
@@ -131,3 +141,70 @@ def _by_score(result: Evaluation) -> list[str]:
     if result.metric not in metrics.TITLES and not set(result.row_scores) <= {0, 1}:
         return []
     return ["good" if score == 1 else "bad" for score in result.row_scores]
+
+
+def _is_unfinished(report: Path) -> bool:
+    """Whether a report is that of an unfinished run."""
+    with report.open("rb") as file:
+        return b'<meta name="tunesmith-unfinished">' in file.read(1024)
+
+
+@contextmanager
+def kept_up(folder: RunFolder, spec: RunSpec) -> Iterator[None]:
+    """Write the page at the start of the block, every few seconds within it, and at its end."""
+    page, ended = _LivePage(folder, spec), threading.Event()
+
+    def keep_up() -> None:
+        while not ended.wait(REFRESH_SECONDS):
+            page.write("Training")
+
+    page.write("Training")
+    thread = threading.Thread(target=keep_up, daemon=True)
+    thread.start()
+    state = "Stopped"
+    try:
+        yield
+        state = "Judging the result"
+    finally:
+        ended.set()
+        thread.join()
+        page.write(state)
+
+
+class _LivePage:
+    def __init__(self, folder: RunFolder, spec: RunSpec) -> None:
+        self._folder, self._settings, self._steps = folder, spec.settings, spec.batches.steps
+        self._name, self._resume = folder.report.name, folder.resume_command
+        self._tail, self._stride = Tail(), 1 + self._steps // _MOST_ROWS
+        self._rows: list[Mapping[str, float | None]] = []
+        self._step, self._step_seconds = 0, 0.0
+
+    def write(self, state: str) -> None:
+        run = self._folder.last_seen
+        self._read_new_rows(run)
+        left = self._step_seconds * (self._steps - self._step)
+        page = pages.render(
+            "live",
+            name=run.name,
+            state=state,
+            settings=self._settings,
+            step=self._step,
+            steps=self._steps,
+            left=state == "Training" and left and progress.rough(left),
+            charts=charts.of_run(rows_before(run) + self._rows, self._steps),
+            resume=self._resume,
+            refresh=REFRESH_SECONDS,
+            written=int(time.time()),
+        )
+        with suppress(OSError):  # a moved folder or a full disk is the trainer's to report
+            storage.write_text(run / self._name, page)
+
+    def _read_new_rows(self, run: Path) -> None:
+        for row in self._tail.new_rows(run):
+            if (step := int(row["step"] or 0)) <= self._step:  # the run has been rewound
+                self._rows = []
+            seconds = (row.get("tokens") or 0) / (row.get("tokens_per_second") or 1)
+            self._step = step
+            self._step_seconds += (seconds - self._step_seconds) / min(step, _RECENT_STEPS)
+            if step % self._stride == 0 or any(key.startswith("eval_") for key in row):
+                self._rows.append(row)
