@@ -11,7 +11,7 @@ from tunesmith.data.tokenize.examples import Example
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.ops.sequence import TokenSequence
 
-_FILL_TOKENS = 4  # its three marks, and the end of the middle
+_FILL_TOKENS = 4  # fill-in-the-middle's three marks, and the end of the middle
 
 
 def encode_code(
@@ -28,7 +28,7 @@ def encode_code(
     examples: list[Example] = []
     for number, piece in enumerate(pieces, 1):
         lead, end = [*start, *head], [tokenizer.end_id] * (number == len(pieces))
-        # By its content, so that the same tree gives the same tokens.
+        # Seeded by the piece's content, so that the same tree gives the same tokens.
         draw = np.random.RandomState(zlib.crc32(np.array(piece, "<i4").tobytes()))
         if marks and draw.random_sample() < fill_share:
             first, last = sorted(draw.randint(0, len(piece) + 1, 2).tolist())
@@ -41,7 +41,7 @@ def encode_code(
 
 
 def keeps_white_space(text: str, tokenizer: Tokenizer) -> bool:
-    """Some tokenizers fold runs of it, or have no token for a tab or a carriage return."""
+    """Return whether white space survives. Some tokenizers fold spaces, or lack a tab or a CR."""
     sample = text[:4096]
     back = tokenizer.decode(tokenizer.encode(tokenizer.escape(f"a{sample}a"), continuing=True))
     return [c for c in back if c.isspace()] == [c for c in sample if c.isspace()]
