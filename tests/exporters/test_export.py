@@ -21,7 +21,7 @@ from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters import lora_merge
 from tunesmith.models.targets import Target
-from tunesmith.models.weights import writing
+from tunesmith.models.weights import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 TRANSFORMERS_4 = Path(sys.prefix) / "transformers4"
@@ -237,7 +237,7 @@ for folder in sys.argv[1:]:
 )
 def test_a_faulty_export_fails_and_leaves_nothing(train, tmp_path, monkeypatch, fault):
     run = train()
-    monkeypatch.setattr(writing, "save_file", lambda x, path, **_: save_file(fault(x), path))
+    monkeypatch.setattr(stored, "save_file", lambda x, path, **_: save_file(fault(x), path))
     with pytest.raises(ExportError):
         run.export(tmp_path / "exports" / "model")
     assert main(["export", str(run.path), "-o", str(tmp_path / "exports" / "model")]) == 2

@@ -12,7 +12,7 @@ import tunesmith
 from tests import tiny
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ConfigError
-from tunesmith.models.architectures import SIZES
+from tunesmith.models.build import SIZES
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -20,14 +20,13 @@ from tunesmith.exporters import agreement, lora_merge
 from tunesmith.exporters.agreement import Agreement, fail
 from tunesmith.exporters.destination import FREE_SPACE, Staging
 from tunesmith.exporters.job import ExportJob
-from tunesmith.models.adapters.lora import Adapter
-from tunesmith.models.adapters.parts import ExpertLora, TokenRows
+from tunesmith.models.adapters.lora import Adapter, ExpertLora, TokenRows
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton, quietly
 from tunesmith.models.sources import ModelSource, Repository, open_model
 from tunesmith.models.targets import find_target
-from tunesmith.models.weights import finite
 from tunesmith.models.weights.files import WeightFiles
+from tunesmith.models.weights.stored import faulty_tensors, is_finite
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], li
     adapter.save(folder)
     job.metadata.write_for_adapter(folder)
     for name, tensor in (trained := adapter.peft_tensors()).items():
-        if not finite.is_finite(tensor):
+        if not is_finite(tensor):
             raise _overflow(name.removeprefix("base_model.model."), tensor.dtype)
     try:
         saved = read_adapter(Repository("the export", folder))
@@ -88,7 +87,7 @@ def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list
 def _check_tensors(folder: Path, merges: list[lora_merge.Merge], dtype: torch.dtype | None) -> None:
     """Raise unless the model has the planned tensors, and all of them are finite."""
     for file in sorted(folder.glob("*.safetensors")):
-        if faulty := finite.faulty_tensors(file):
+        if faulty := faulty_tensors(file):
             raise _overflow(faulty[0], dtype)
     try:
         written = open_model(Repository("the export", folder))

@@ -12,12 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from tunesmith import progress
 from tunesmith.errors import ExportError
-from tunesmith.models.adapters.parts import AdapterPart, ExpertLora, TokenRows
+from tunesmith.models.adapters.lora import AdapterPart, ExpertLora, TokenRows
 from tunesmith.models.structure import expert_stacks, linear_layers
 from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightFiles
-from tunesmith.models.weights.stored import StoredTensor
-from tunesmith.models.weights.writing import write_tensors
+from tunesmith.models.weights.stored import StoredTensor, write_tensors
 from tunesmith.ops.quantized import Nf4
 
 log = logging.getLogger(__name__)

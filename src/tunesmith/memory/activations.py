@@ -20,11 +20,10 @@ from tunesmith import storage
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.memory import CPU
 from tunesmith.config import Precision
-from tunesmith.models import experts, layers, structure
+from tunesmith.models import layers, structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.forward.packed import Fusion, PackedForward
-from tunesmith.models.weights.files import tied_names
 from tunesmith.ops.attention import AttentionSpec, attend
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
@@ -125,7 +124,7 @@ class Activations:
         empty = partial(torch.empty, device="meta")
         for name in structure.expert_stacks(model):
             holder = model.get_submodule(name.rpartition(".")[0])
-            module = experts.take_over(holder, compute.multiply)
+            module = layers.take_over(holder, compute.multiply)
             # One expert stands for all, unless each saves a half-precision copy of its weights.
             is_cast = setup.is_full and setup.precision != "fp32"
             used = structure.stack_shape(model, name)[0] if is_cast else 1
@@ -138,7 +137,7 @@ class Activations:
             adapted.adapt(empty(1, inputs), empty(outputs, 1), 1.0, layers.Dropout())
         for name in targeting.choose_stacks(model, self.targets):
             count, outputs, inputs = structure.stack_shape(model, name)
-            stack = experts.stack_of(model, name, compute.multiply)
+            stack = layers.stack_of(model, name, compute.multiply)
             stack.adapt(empty(count, 1, inputs), empty(count, outputs, 1), 1.0)
 
 
@@ -188,7 +187,7 @@ def _kind_of(layer: nn.Module) -> str:
 def _make_fake(model: nn.Module) -> set[int]:
     """Replace each parameter, and return their addresses. Ids, positions and masks stay real."""
     mode, addresses = FakeTensorMode(allow_non_fake_inputs=True), set()
-    for names in tied_names(model):
+    for names in structure.tied_names(model):
         meta = model.get_parameter(names[0])
         with mode:
             fake = nn.Parameter(torch.empty(meta.shape, dtype=meta.dtype), meta.requires_grad)

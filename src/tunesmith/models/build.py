@@ -1,7 +1,7 @@
-"""Building transformers' own model classes from a config."""
+"""Building transformers' own model classes, from a checkpoint's config or from scratch."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -9,14 +9,42 @@ import torch
 import transformers
 from packaging.version import InvalidVersion, Version
 from torch import nn
+from transformers import PreTrainedConfig
 
-from tunesmith.errors import ModelError, gist
+from tunesmith.config import suggest
+from tunesmith.errors import ConfigError, ModelError
 from tunesmith.models.structure import is_multimodal
 
 UPGRADE = "pip install --upgrade transformers"
 
 
-def model_class(config: transformers.PreTrainedConfig) -> Any:
+# The presets for a model that starts from scratch.
+_KEYS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+_KEYS += ["intermediate_size", "vocab_size", "max_position_embeddings", "tie_word_embeddings"]
+SIZES: dict[str, dict[str, Any]] = {
+    name: {
+        "model_type": "llama",
+        **dict(zip(_KEYS, values, strict=True)),
+        # Llama's usual 0.02 is this at a width of 1,000, and too small for a narrower model.
+        "initializer_range": round((0.4 / values[0]) ** 0.5, 4),
+    }
+    for name, values in {
+        "llama-10m": (384, 5, 6, 6, 1024, 4096, 256, True),
+        "llama-30m": (512, 8, 8, 8, 1408, 8192, 512, True),
+        "llama-125m": (768, 16, 12, 4, 2048, 32768, 1024, True),
+        "llama-350m": (1024, 28, 16, 4, 2816, 32768, 2048, True),
+        "llama-1b": (2048, 22, 32, 4, 5632, 32768, 2048, True),
+        "llama-3b": (3072, 28, 24, 8, 8192, 65536, 2048, True),
+        "llama-8b": (4096, 32, 32, 8, 14336, 128256, 2048, False),
+    }.items()
+}
+
+_OLDER_NAMES = {"rope_theta", "rope_scaling", "torch_dtype", "partial_rotary_factor"}
+_OF_THE_WEIGHTS = {"_name_or_path", "architectures", "dtype", "quantization_config", "torch_dtype"}
+_MOST_LAYERS = 1024
+
+
+def model_class(config: PreTrainedConfig) -> Any:
     """The auto class that builds a model as its publisher ships it, or None if it is no LM."""
     if is_multimodal(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
@@ -25,36 +53,29 @@ def model_class(config: transformers.PreTrainedConfig) -> Any:
 
 
 def build_model(
-    config: transformers.PreTrainedConfig,
-    dtype: torch.dtype = torch.float32,
-    attention: str | None = None,
+    config: PreTrainedConfig, dtype: torch.dtype = torch.float32, attention: str | None = None
 ) -> nn.Module:
     """A frozen model with random weights. It stays in eval mode, so its own dropout is off."""
+    if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        attention = attention or "eager"  # SDPA would ignore the soft cap
+    kind, config = model_class(config), copy.deepcopy(config)
     with quietly():
-        model: nn.Module = model_class(config).from_config(
-            copy.deepcopy(config),
-            dtype=dtype,
-            attn_implementation=attention or stock_attention(config),
-        )
+        model: nn.Module = kind.from_config(config, dtype=dtype, attn_implementation=attention)
     return model.eval().requires_grad_(False)
 
 
 def build_skeleton(
-    config: transformers.PreTrainedConfig,
-    dtype: torch.dtype = torch.float32,
-    attention: str | None = None,
-) -> nn.Module:
+    config: PreTrainedConfig, dtype: torch.dtype = torch.float32, attention: str | None = None
+) -> Any:
     """A model on the meta device: its modules and shapes, with no memory behind them."""
     try:
         with torch.device("meta"):
             return build_model(config, dtype, attention)
     except Exception as error:  # such as a KeyError for a new activation or kind of RoPE
+        problem = f"{config.name_or_path}: transformers cannot build it: {one_line(error)}."
         if upgrade := upgrade_for(config.transformers_version):
-            problem = f"{config.name_or_path}: transformers cannot build it ({gist(error)})."
             raise ModelError(problem, upgrade) from None
-        if isinstance(error, ImportError):  # as of timm, for a tower
-            reason = " ".join(str(error).split())
-            problem = f"{config.name_or_path}: transformers cannot build it: {reason}"
+        if isinstance(error, ImportError):  # as of timm, for a vision tower
             raise ModelError(problem, "Install that library.") from None
         raise
 
@@ -65,12 +86,6 @@ def fill_buffers(skeleton: Any, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device=device))
     skeleton.initialize_weights()
-
-
-def stock_attention(config: transformers.PreTrainedConfig) -> str | None:
-    """The attention implementation: transformers' default, or eager for soft-capped logits."""
-    capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    return "eager" if capped else None
 
 
 @contextmanager
@@ -84,6 +99,11 @@ def quietly() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+
+
+def one_line(error: Exception) -> str:
+    """The start of transformers' error on one line, since its first line may not give the cause."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
 def _no_bar(factory: type, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -104,3 +124,52 @@ def upgrade_for(saved_by: object) -> str | None:
                 "give tunesmith an environment of its own."
             )
     return None
+
+
+def changed_config(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A config with `changes` applied. Raises on an unknown key, which transformers ignores."""
+    kind = changes.get("model_type", base.get("model_type"))
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        guess = suggest(str(kind), transformers.CONFIG_MAPPING.keys())
+        raise ConfigError(
+            f"architecture: transformers has no model_type {kind!r}.",
+            guess if guess.startswith("Did") else "Name one, as `model_type: llama`.",
+        )
+    with quietly():
+        usual = transformers.CONFIG_MAPPING[kind]()
+    base = base if kind == base.get("model_type") else {}
+    known = {*usual.to_dict(), *usual.attribute_map, *base, *_OLDER_NAMES}
+    for key in changes:
+        if key not in known:
+            raise ConfigError(f"architecture: {kind} has no {key!r}.", suggest(key, known))
+    changes = {usual.attribute_map.get(key, key): _number(v) for key, v in changes.items()}
+    outdated = _OF_THE_WEIGHTS | ({"layer_types"} if "num_hidden_layers" in changes else set())
+    if "rope_theta" in changes and "rope_parameters" in base:
+        theta = {"rope_theta": changes["rope_theta"]}
+        changes = {"rope_parameters": base["rope_parameters"] | theta} | changes
+    return {key: value for key, value in base.items() if key not in outdated} | changes
+
+
+def config_of(values: Mapping[str, Any]) -> PreTrainedConfig:
+    """The config that these values give. Raises unless a model can be built from it."""
+    try:
+        with quietly():
+            config = transformers.AutoConfig.for_model(**values)
+        text = config.get_text_config(decoder=True)
+        if getattr(text, "num_hidden_layers", 0) > _MOST_LAYERS:
+            raise ValueError(f"it has over {_MOST_LAYERS:,} layers")
+        heads = getattr(text, "num_attention_heads", 1)
+        if heads % (getattr(text, "num_key_value_heads", None) or 1):
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        build_skeleton(config)
+    except Exception as error:  # each config class validates in its own way
+        raise ConfigError(f"architecture: {one_line(error)}.", "Correct that value.") from None
+    return config
+
+
+def _number(value: object) -> object:
+    """A string of a number as a float, since YAML reads 1e-5 as a string."""
+    try:
+        return float(value) if isinstance(value, str) and value[:1].isdigit() else value
+    except ValueError:
+        return value

@@ -43,16 +43,6 @@ def listing(hub_id: str, commit: str) -> list[str] | None:
         return None
 
 
-def login_step() -> str:
-    """How to change the token in use. One in the environment overrides `hf auth login`."""
-    return "set HF_TOKEN to" if os.environ.get("HF_TOKEN") else "run `hf auth login --force` with"
-
-
-def status_of(error: BaseException) -> int | None:
-    """The HTTP status with which the Hub answered, if it did."""
-    return error.response.status_code if isinstance(error, hub.HfHubHTTPError) else None
-
-
 def _commit_of(hub_id: str, revision: str | None) -> str | None:
     """The commit from which config.json is served, or `revision` if there is no such file.
 
@@ -67,17 +57,20 @@ def _commit_of(hub_id: str, revision: str | None) -> str | None:
 def _explained(hub_id: str, revision: str | None, error: BaseException) -> ModelError:
     if isinstance(error, hub.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
-    status, has_token = status_of(error), bool(huggingface_hub.get_token())
+    status = error.response.status_code if isinstance(error, hub.HfHubHTTPError) else None
+    has_token = bool(huggingface_hub.get_token())
+    # A token in the environment overrides the one from a login.
+    log_in = "set HF_TOKEN to" if os.environ.get("HF_TOKEN") else "run `hf auth login --force` with"
     if status == 401 and has_token:  # a valid token gets 403 or 404 instead
         return ModelError(
             f"{hub_id}: the Hugging Face Hub does not accept your token (401).",
-            f"It is mistyped, expired or revoked: {login_step()} a new one from "
+            f"It is mistyped, expired or revoked: {log_in} a new one from "
             "https://huggingface.co/settings/tokens.",
         )
     if isinstance(error, hub.GatedRepoError):
         return ModelError(
             f"{hub_id} is gated, and you have not been given access.",
-            f"Accept its terms at https://huggingface.co/{hub_id}, then {login_step()} a token "
+            f"Accept its terms at https://huggingface.co/{hub_id}, then {log_in} a token "
             "of that account.",
         )
     if isinstance(error, hub.RevisionNotFoundError):
@@ -86,7 +79,7 @@ def _explained(hub_id: str, revision: str | None, error: BaseException) -> Model
         said = getattr(error, "server_message", None) or "no reason given"
         return ModelError(
             f"{hub_id}: the Hugging Face Hub forbids reading it (403: {said.rstrip('.')}).",
-            f"Check any proxy's rules, and {login_step()} a token that may read this repository. "
+            f"Check any proxy's rules, and {log_in} a token that may read this repository. "
             "A fine-grained token needs its own permission for gated ones.",
         )
     if status == 429:
@@ -99,7 +92,7 @@ def _explained(hub_id: str, revision: str | None, error: BaseException) -> Model
         return ModelError(
             f"{hub_id}: no such folder here, and no such model on the Hugging Face Hub.",
             "Check the spelling: a Hub id has the form owner/name. For a private model, "
-            f"{login_step()} a token that may read it.",
+            f"{log_in} a token that may read it.",
         )
     if isinstance(error, hub.OfflineModeIsEnabled):
         return ModelError(
@@ -107,7 +100,6 @@ def _explained(hub_id: str, revision: str | None, error: BaseException) -> Model
             "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it, or name its folder.",
         )
     return ModelError(
-        f"{hub_id}: no such folder here, and the Hugging Face Hub cannot be reached "
-        f"({gist(error)}).",
+        f"{hub_id}: no such folder here, and the Hub cannot be reached ({gist(error)}).",
         "Check the connection and try again, or download the model and name its folder.",
     )

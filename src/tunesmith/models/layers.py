@@ -1,8 +1,13 @@
-"""The layers that are swapped into a model: linear layers with LoRA or DoRA, and trained rows."""
+"""The layers that are swapped into a model: linear layers, experts, and trained token rows.
+
+transformers holds a layer's experts as 3-D parameters, here called stacks. `Experts` runs them one
+by one as linear layers, which can be adapted or quantised. The stacks stay in their own module.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +17,13 @@ from transformers.pytorch_utils import Conv1D
 from tunesmith import storage
 from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.devices import Compute
-from tunesmith.models.experts import Stack
-from tunesmith.models.structure import decoder_of, expert_stacks, linear_layers, shape_of
+from tunesmith.models.structure import (
+    decoder_of,
+    expert_stacks,
+    linear_layers,
+    shape_of,
+    stack_names,
+)
 from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
 from tunesmith.ops.matmul import Matmul
 from tunesmith.ops.quantized import Int8, Quantized
@@ -47,7 +57,7 @@ class Dropout:
 
 
 class TrainedRows(nn.Module):
-    """Rows of a table that train, in fp32: those of `ids`, or with None all of them."""
+    """The rows of the embeddings or the head that train, in fp32. If `ids` is None, all do."""
 
     def __init__(self, rows: Tensor, ids: Sequence[int] | None) -> None:
         super().__init__()
@@ -61,7 +71,7 @@ class TrainedRows(nn.Module):
         return table.to(torch.float32, copy=True).index_copy_(0, self._ids, self.rows)
 
     def looked_up(self, ids: Tensor, base: Tensor) -> Tensor:
-        """The rows for `ids`, of which the table's own are `base`."""
+        """The embeddings of `ids`: a trained row where there is one, or else the row of `base`."""
         if self.is_bypassed or self._ids is None:
             return base if self.is_bypassed else self.rows.index_select(0, ids).to(base.dtype)
         is_ours, place = (ids[:, None] == self._ids).max(1)
@@ -89,11 +99,9 @@ class Linear(nn.Module):
 
     def matrix(self) -> Tensor:
         """The base weight as [outputs, inputs], dequantised unless it is in int8."""
-        quantized, weight = (
-            self.quantized,
-            self.trained.within(self.weight) if self.trained else self.weight,
-        )
-        weight = quantized.dense() if quantized and not isinstance(quantized, Int8) else weight
+        weight = self.trained.within(self.weight) if self.trained else self.weight
+        if self.quantized and not isinstance(self.quantized, Int8):
+            weight = self.quantized.dense()
         return weight.T if self.transposed else weight
 
     def adapt(
@@ -105,7 +113,7 @@ class Linear(nn.Module):
         self.scale, self.dropout = scale, dropout
 
     def projection(self) -> Projection:
-        """Its weights as they are now, for `ops.linear`."""
+        """The layer's current weights, for `ops.linear`."""
         branch = () if self.is_bypassed else (self.lora_a, self.lora_b)
         return Projection(self._factor(), self.bias, *branch)
 
@@ -180,16 +188,14 @@ def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:
 
 
 def widenable_weights(model: Any) -> set[str]:
-    """The weights that can stay in their stored type: those of matmuls, and embeddings."""
+    """The matrices and embeddings that can stay in their stored dtype, and be upcast on use."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     modules = set(linear_layers(model).values())
     modules |= {table} if isinstance(table, nn.Embedding) else set()
     modules |= {head} if type(head) in (nn.Linear, Linear) else set()
-    modules |= {
-        m
-        for m in decoder_of(model).children()
-        if getattr(m, "num_embeddings", 0) >= len(table.weight)
-    }  # Gemma's for each layer
+    for child in decoder_of(model).children():  # Gemma's embeddings for each layer
+        if getattr(child, "num_embeddings", 0) >= len(table.weight):
+            modules.add(child)
     weights = {f"{name}.weight" for name, module in model.named_modules() if module in modules}
     return weights | expert_stacks(model).keys()
 
@@ -219,3 +225,90 @@ def widen_rows(embedding: nn.Embedding, dtype: torch.dtype) -> None:
             embedding.weight = table
 
     embedding.forward = forward  # type: ignore[assignment]
+
+
+class Stack(nn.Module):
+    """What is added to one stack: its quantised form, and a LoRA branch for each expert."""
+
+    lora_a: nn.Parameter | None  # [experts, rank, inputs]
+    lora_b: nn.Parameter | None  # [experts, outputs, rank]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.quantized: Sequence[Quantized] | None = None  # if set, the stack has only a shape
+        self.lora_a = self.lora_b = None
+        self.scale, self.is_bypassed = 0.0, False
+
+    def adapt(self, a: Tensor, b: Tensor, scale: float) -> None:
+        self.lora_a, self.lora_b = (nn.Parameter(x.float().contiguous()) for x in (a, b))
+        self.scale = scale
+
+
+class Experts(nn.Module):
+    """The forward pass of one module of experts. It is that module's child, `tunesmith`."""
+
+    def __init__(self, module: Any, matmul: Matmul) -> None:
+        super().__init__()
+        self._names = stack_names(module)
+        self._owner, self._matmul = [module], matmul  # in a list, or it would be a child
+        self.stacks = nn.ModuleDict({name: Stack() for name in self._names})
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """`hidden_states` are [tokens, width], and the router's choices [tokens, k]."""
+        (module,), (tokens, k) = self._owner, top_k_index.shape
+        chosen, order = top_k_index.flatten().sort(stable=True)
+        counts = self.count(chosen)
+        x = hidden_states.repeat_interleave(k, 0).index_select(0, order)
+        x = self._project(self._names[0], x, counts)
+        x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+        x = self._project(self._names[1], x, counts)
+        if getattr(module, "has_post_expert_norm", False):
+            x = module._apply_post_expert_norm(x, chosen)
+        x = x.index_select(0, order.argsort()).view(tokens, k, -1)
+        weighted: Tensor = (x * top_k_weights[..., None]).sum(1)
+        return weighted.to(hidden_states.dtype)
+
+    def count(self, chosen: Tensor) -> list[int]:
+        """The number of rows for each expert, up to the last that has any. It waits for a GPU."""
+        return torch.bincount(chosen.cpu()).tolist()
+
+    def _project(self, name: str, x: Tensor, counts: list[int]) -> Tensor:
+        (module,), stack = self._owner, self.stacks[name]
+        assert isinstance(stack, Stack)
+        if stack.quantized:
+            weights: Any = [partial(_dense, q, module.is_transposed) for q in stack.quantized]
+        else:
+            weights = getattr(module, name)
+            weights = (weights.mT if module.is_transposed else weights).unbind()
+        # Unbind once, since indexing for each expert would make a whole stack's gradient each time.
+        others = [getattr(module, f"{name}_bias") if module.has_bias else None]
+        others += [None, None] if stack.is_bypassed else [stack.lora_a, stack.lora_b]
+        fields = [[None] * len(weights) if each is None else each.unbind() for each in others]
+        outputs = [
+            linear(rows, [Projection(*layer)], self._matmul, Lora(stack.scale))[0]
+            for rows, *layer in zip(x.split(counts), weights, *fields, strict=False)
+            if len(rows)
+        ]
+        return torch.cat(outputs)
+
+
+def take_over(module: Any, matmul: Matmul) -> Experts:
+    """Give a module of experts the forward pass of `Experts`, unless it has that already."""
+    if not hasattr(module, "tunesmith"):
+        module.tunesmith = Experts(module, matmul)
+        module.forward = module.tunesmith.forward
+    experts: Experts = module.tunesmith
+    return experts
+
+
+def stack_of(model: nn.Module, name: str, matmul: Matmul) -> Stack:
+    """The `Stack` for the 3-D parameter of that name."""
+    module, _, own = name.rpartition(".")
+    stack = take_over(model.get_submodule(module), matmul).stacks[own]
+    assert isinstance(stack, Stack)
+    return stack
+
+
+def _dense(quantized: Quantized, is_transposed: bool) -> Tensor:
+    """One expert's weight as [outputs, inputs]."""
+    return quantized.dense().T if is_transposed else quantized.dense()

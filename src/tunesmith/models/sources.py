@@ -5,29 +5,26 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from fnmatch import filter as matching
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
 
 from tunesmith import remote, shell, storage
-from tunesmith.errors import ModelError, gist
+from tunesmith.errors import ModelError
 from tunesmith.models import hub
-from tunesmith.models.build import UPGRADE, model_class, quietly, upgrade_for
+from tunesmith.models.build import UPGRADE, model_class, one_line, quietly, upgrade_for
 from tunesmith.models.quantization import Quantization, quantization_of
-from tunesmith.models.weights import selection
-from tunesmith.models.weights.convert import as_safetensors
+from tunesmith.models.weights.stored import as_safetensors, cached_checksum, check_header
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 LOCAL = "local-"  # begins a revision that is a hash of files, and no commit
 
@@ -37,6 +34,35 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _HUB_PAGE = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)")
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
+
+
+# In the order in which transformers looks for them.
+_STANDARD = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WEIGHTS = re.compile(
+    r"(?!\.|adapter|optimizer|consolidated)[^/]+\.safetensors|pytorch_model.*\.bin"
+)
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+_ORIGINAL = "Name the model that it was converted from, as a Hub id or a folder."
+_PUBLISHED = "Name the publisher's copy in transformers' format."
+_GATHER = "In that folder, gather them with `{}`."
+# Files that mark another format: what it is, and the remedy.
+_OTHER_FORMATS = {
+    "*.gguf": ("llama.cpp's GGUF", _ORIGINAL),
+    "*.onnx": ("ONNX", _ORIGINAL),
+    "zero_to_fp32.py": ("DeepSpeed's ZeRO shards", _GATHER.format("python zero_to_fp32.py . .")),
+    "pytorch_model_fsdp_0": (
+        "FSDP's shards",
+        _GATHER.format("accelerate merge-weights pytorch_model_fsdp_0 ."),
+    ),
+    "consolidated*": ("Meta's or Mistral's own format", _PUBLISHED),
+    "tf_model*.h5": ("TensorFlow's format", _PUBLISHED),
+    "flax_model*.msgpack": ("Flax's format", _PUBLISHED),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +79,7 @@ class Repository:
         return {*(listed or ()), *(path.name for path in self.folder.iterdir())}
 
     def fetch(self, *names: str) -> list[Path]:
-        """The paths of these files, downloaded if need be. Raises if one is not to be had."""
+        """The paths of these files, downloaded if need be. Raises if one is missing."""
         paths = [self.folder / name for name in names]
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and self.commit:
@@ -73,10 +99,9 @@ class Repository:
         """These weight files as safetensors, converted if need be, with their headers checked."""
         paths = self.fetch(*names)
         if paths[0].suffix != ".safetensors":
-            return as_safetensors(paths, self._restore)
+            return [file for path in paths for file in as_safetensors(path, self._restore(path))]
         for path in paths:
-            with open_tensors(path, self._restore(path)):
-                pass
+            check_header(path, self._restore(path))
         return paths
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -104,10 +129,12 @@ class ModelSource:
 
     repository: Repository
     config: transformers.PreTrainedConfig
-    seed: int | None = None  # if it is set, the weights are new, and there are no files of them
+    seed: int | None = None  # set if the model starts from scratch, and has no weight files
     quantization: Quantization | None = None
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows LoRA trains too
-    new_ids: tuple[int, ...] | None = None  # if set, the config's tables may be longer than stored
+    new_ids: tuple[int, ...] | None = (
+        None  # set if tokens were added: the tokens whose rows are new
+    )
     _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @property
@@ -141,34 +168,34 @@ class ModelSource:
     def is_downloaded(self) -> bool:
         """Whether its weight files are all on this machine."""
         try:
-            return all((self.repository.folder / name).exists() for name in self._select().files)
+            return all((self.repository.folder / name).exists() for name in self._weight_names())
         except ModelError:  # it has none, which matters only once they are asked for
             return False
 
     def with_rows(self, rows: int, new_ids: Sequence[int] = ()) -> "ModelSource":
-        """The model with at least so many tokens. The rows of `new_ids` are set afresh."""
-        config, has = copy.deepcopy(self.config), self.text_config.vocab_size
+        """The model with at least `rows` embeddings. The rows of `new_ids` are set afresh."""
         is_per_layer = getattr(self.text_config, "hidden_size_per_layer_input", 0)
         if is_per_layer and rows > self.text_config.vocab_size_per_layer_input:
             raise ModelError(
                 f"{self.name} has embeddings for each layer, which cannot take more tokens.",
                 "Use tokens that it has in reserve, such as <unused0>.",
             )
-        config.get_text_config(decoder=True).vocab_size = max(rows, has)
-        return (
-            replace(self, config=config, new_ids=tuple(new_ids)) if rows > has or new_ids else self
-        )
+        if rows <= self.text_config.vocab_size and not new_ids:
+            return self
+        config = copy.deepcopy(self.config)
+        config.get_text_config(decoder=True).vocab_size = max(rows, self.text_config.vocab_size)
+        return replace(self, config=config, new_ids=tuple(new_ids))
 
     def weight_files(self) -> list[Path]:
         """The weights that transformers would load, as safetensors, with a notice of any others."""
-        chosen = self._select()
-        files, read = self.repository.fetch_tensors(*chosen.files), summarize(chosen.files)
-        if not chosen.transformers_loads:
+        chosen = self._weight_names()
+        files, read = self.repository.fetch_tensors(*chosen), summarize(chosen)
+        ignored = sorted(filter(_WEIGHTS.fullmatch, self.repository.names() - {*chosen}))
+        if not self._entry():
             self.warn(f"it has no model.safetensors and no index, so the weights are {read}.")
-        # Publishers on the Hub often give the same weights in several formats.
-        elif chosen.ignored and not self.repository.commit:
+        elif ignored and not self.repository.commit:  # the Hub often has them in several formats
             self.warn(
-                f"as in transformers, the weights are {read}, and not {summarize(chosen.ignored)}. "
+                f"as in transformers, the weights are {read}, and not {summarize(ignored)}. "
                 "To use those instead, move the former and any index of them out of the folder."
             )
         return files
@@ -201,7 +228,7 @@ class ModelSource:
         hashed, folder = hashlib.sha256(), self.repository.folder
         for name in _DEFINING_FILES:
             hashed.update((folder / name).read_bytes() if (folder / name).exists() else b"")
-        for path in self.repository.fetch(*self._select().files):
+        for path in self.repository.fetch(*self._weight_names()):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
@@ -210,20 +237,40 @@ class ModelSource:
         return LOCAL + hashed.hexdigest()[:16]
 
     def _full_hash(self) -> str:
-        files = self.repository.fetch(*self._select().files)
+        files = self.repository.fetch(*self._weight_names())
         with ThreadPoolExecutor() as pool:
-            checksums = list(pool.map(partial(scanned_once, "checksums", storage.checksum), files))
+            checksums = list(pool.map(cached_checksum, files))
         return f"{self.sampled_hash()}-{storage.digest(checksums)[:8]}"
 
-    def _select(self) -> selection.Selection:
+    def _entry(self) -> str | None:
+        """The weight file or the index that transformers' `from_pretrained` would open, if any."""
+        named = self.repository.read_json("config.json").get("transformers_weights")
+        if named is not None and not (_is_inside(named) and ".safetensors" in named):
+            problem = "transformers_weights in config.json names no safetensors file of its own"
+            raise ModelError(f"{self.name}: {problem}.", "Correct that key, or remove it.")
+        names = self.repository.names()
+        return named or next((name for name in _STANDARD if name in names), None)
+
+    def _weight_names(self) -> list[str]:
+        """The names of the files that hold the weights."""
         repository, names = self.repository, self.repository.names()
         is_offline = repository.commit and hub.listing(self.name, repository.commit) is None
-        if is_offline and not selection.has_weights(names):
+        if is_offline and not has_weights(names):
             raise ModelError(
                 f"{self.name}: its weights are not in the cache, and the Hub was not reached.",
                 "Check the connection, and unset HF_HUB_OFFLINE if it is set.",
             )
-        return selection.select(self.name, names, repository.read_json)
+        if not (entry := self._entry()):
+            return _only_set(self.name, names)
+        if not entry.endswith(".json"):
+            return [entry]
+        shards = repository.read_json(entry).get("weight_map")
+        if not (isinstance(shards, dict) and shards and all(map(_is_inside, shards.values()))):
+            raise ModelError(
+                f"{self.name}: {entry} has no weight_map that names files in its folder.",
+                "Restore that file, or delete it to have the shards found by their names.",
+            )
+        return sorted(set(shards.values()))
 
 
 def find_repository(name: str, revision: str | None = None) -> Repository:
@@ -253,16 +300,15 @@ def open_model(repository: Repository) -> ModelSource:
     name, raw = repository.name, repository.read_json("config.json")
     if not raw:
         _refuse_folder(repository)
-    if not isinstance(raw.get("model_type"), str):
+    if not isinstance(kind := raw.get("model_type"), str):
         raise ModelError(
             f"{name}: config.json has no model_type, so this is not a transformers model.",
             "Name a copy in transformers' format, or add the model_type of its family.",
         )
     upgrade = upgrade_for(raw.get("transformers_version"))
-    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+    if kind not in transformers.CONFIG_MAPPING:
         raise ModelError(
-            f"{name}: transformers {transformers.__version__} has no model of the type "
-            f"{raw.get('model_type')!r}.",
+            f"{name}: transformers {transformers.__version__} has no model of the type {kind!r}.",
             "It needs its own code, and tunesmith never runs code that comes with a model. Choose "
             "another, unless a newer transformers has this type."
             if "auto_map" in raw
@@ -271,16 +317,12 @@ def open_model(repository: Repository) -> ModelSource:
     quantization = quantization_of(name, raw)
     try:
         with quietly():
-            config = transformers.AutoConfig.from_pretrained(
-                repository.folder, trust_remote_code=False
-            )
+            config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
-        reason = " ".join(str(error).split())[:300].rstrip(".") or gist(error)
         remedy = upgrade or "Correct that value."
-        raise ModelError(f"{name}: config.json: {reason}.", remedy) from None
-    is_encoder = getattr(config, "is_decoder", None) is False and "Masked" in str(
-        config.architectures
-    )
+        raise ModelError(f"{name}: config.json: {one_line(error)}.", remedy) from None
+    is_masked = "Masked" in str(config.architectures)
+    is_encoder = is_masked and getattr(config, "is_decoder", None) is False
     if not model_class(config) or config.is_encoder_decoder or is_encoder:
         raise ModelError(
             f"{name}: a {config.model_type} model is not a decoder.",
@@ -294,24 +336,6 @@ def open_model(repository: Repository) -> ModelSource:
         source.warn(f"pad_token_id {pad} is past its {rows:,} embeddings, so it is left unset.")
         text.pad_token_id = None
     return source
-
-
-@contextmanager
-def open_tensors(path: Path, remedy: str = "Copy or download it again.") -> Iterator[Any]:
-    """Open a safetensors file with `pread`, since mmap keeps every page read resident."""
-    try:
-        file = safe_open(path, framework="pt", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
-    with file:
-        yield file
-
-
-def scanned_once(kind: str, scan: Callable[[Path], T], file: Path) -> T:
-    """What `scan` finds in a large file. It is cached until the file changes."""
-    stat = file.stat()
-    version = storage.digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return storage.remembered(kind, version, lambda: scan(file))
 
 
 def summarize(names: Sequence[str]) -> str:
@@ -331,7 +355,7 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 def _refuse_file(path: Path) -> NoReturn:
     """Raise the error for a file that was named in place of a model's folder."""
-    selection.require_known_format(str(path), [path.name])
+    _require_known_format(str(path), [path.name])
     remedy = "The model comes first, as a Hub id or a folder, and then the data."
     if path.name in _CONFIGS or path.suffix in (".safetensors", ".bin", ".pt", ".pth"):
         remedy = "Put it in a folder with the model's config.json and tokenizer, and name that."
@@ -351,14 +375,60 @@ def _refuse_folder(repository: Repository) -> NoReturn:
         # The last by number, which among a Trainer's checkpoint-N folders is the newest.
         last = max(inner, key=lambda path: (len(path.name), path.name))
         which = "that folder" if len(inner) == 1 else f"one of those {len(inner)} folders, such as"
-        raise ModelError(
-            f"{problem}, but there is one further down.", f"Name {which}: {shell.quote(str(last))}"
-        )
+        remedy = f"Name {which}: {shell.quote(str(last))}"
+        raise ModelError(f"{problem}, but there is one further down.", remedy)
     names = repository.names()
-    selection.require_known_format(repository.name, names)
+    _require_known_format(repository.name, names)
     remedy = "Name a model's Hub id, or the folder that `save_pretrained` wrote."
-    if selection.has_weights(names):
+    if has_weights(names):
         remedy = "Copy the config.json of the model that these weights came from into the folder."
     elif any(name.startswith("adapter") for name in names):
         remedy = "Put the adapter_config.json that was saved with this adapter beside it."
     raise ModelError(f"{problem}, so this is not a transformers model.", remedy)
+
+
+def has_weights(names: Collection[str]) -> bool:
+    """Whether any of these files holds a whole model's weights, rather than an adapter's."""
+    candidates = filter(_WEIGHTS.match, names)
+    return any(name in _STANDARD or _SHARD.fullmatch(name) for name in candidates)
+
+
+def _require_known_format(model: str, names: Collection[str]) -> None:
+    """Raise if these files hold weights only in a format that transformers does not load."""
+    if any(map(_WEIGHTS.fullmatch, names)):
+        return
+    for pattern, (kind, remedy) in _OTHER_FORMATS.items():
+        if found := matching(names, pattern):
+            problem = f"{model}: its weights are in {kind} ({min(found)}), which cannot be read."
+            raise ModelError(problem, remedy)
+
+
+def _only_set(model: str, names: Collection[str]) -> list[str]:
+    """The one whole set of weights in a folder in which transformers would find none."""
+    sets = defaultdict(list)
+    for name in sorted(filter(_WEIGHTS.fullmatch, names)):
+        sets[_SHARD.sub(r"\g<stem>-*-of-\g<count>\g<suffix>", name)].append(name)
+    if not sets:
+        _require_known_format(model, names)
+        raise ModelError(
+            f"{model}: {_STANDARD[0]} is missing, and no other file holds weights.",
+            "Put the weights beside config.json, or write the model with `save_pretrained`.",
+        )
+    if len(sets) > 1:
+        raise ModelError(
+            f"{model}: {_STANDARD[0]} is missing, and there are several other sets of weights: "
+            f"{', '.join(sets)}.",
+            "Move all but one of them out of the folder.",
+        )
+    (files,) = sets.values()
+    if (shard := _SHARD.fullmatch(files[0])) and len(files) < int(shard["count"]):
+        raise ModelError(
+            f"{model}: only {len(files)} of the {int(shard['count'])} files {min(sets)} are there.",
+            "Copy or download the others.",
+        )
+    return files
+
+
+def _is_inside(name: object) -> bool:
+    """Whether `name` is a relative path that stays inside its folder."""
+    return isinstance(name, str) and not PurePath(name).anchor and ".." not in PurePath(name).parts

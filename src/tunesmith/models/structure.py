@@ -1,6 +1,7 @@
 """Finding a model's parts in the built model: its decoder, layers, experts and mixers."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,12 @@ from transformers.pytorch_utils import Conv1D
 
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}
-ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # a token's experts
+ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # experts per token
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 def is_multimodal(config: transformers.PreTrainedConfig) -> bool:
-    """Whether the text model's config is a part of this one, and not the whole."""
+    """Whether a config describes more than a text model."""
     return config.get_text_config(decoder=True) is not config
 
 
@@ -66,14 +67,14 @@ def vision_layers(model: Any) -> dict[str, nn.Module]:
 def drop_towers(model: Any) -> Any:
     """Take the towers out of a model."""
     for name in towers_of(model):
-        set_module(model, name, None)
+        assign(model, name, None)
     return model
 
 
-def set_module(model: nn.Module, name: str, module: nn.Module | None) -> None:
-    """As `set_submodule`, which can neither take None nor replace it."""
+def assign(model: nn.Module, name: str, value: nn.Module | nn.Parameter | None) -> None:
+    """Set a module or a parameter by its dotted name. Unlike `set_submodule`, it allows None."""
     parent, _, own = name.rpartition(".")
-    setattr(model.get_submodule(parent), own, module)
+    setattr(model.get_submodule(parent), own, value)
 
 
 def bare_name(name: str) -> str:
@@ -99,7 +100,7 @@ def shape_of(layer: nn.Module) -> tuple[int, int]:
 
 
 def expert_stacks(model: Any) -> dict[str, Any]:
-    """The module of each 3-D parameter that transformers' `ExpertsInterface` runs, by its name."""
+    """The module that owns each stack: a 3-D parameter with one matrix for each expert."""
     return {
         f"{name}.{stack}": module
         for name, module in _in_decoder(model)
@@ -150,8 +151,22 @@ def has_tied_head(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
+def tied_names(model: Any) -> list[list[str]]:
+    """Each parameter's names. Tied embeddings have two."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return list(names.values())
+
+
+def stored_buffers(model: Any) -> dict[str, Any]:
+    """The buffers that are saved with a model's weights."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
 def largest(config: Any, *names: str) -> int:
-    """The first of these sizes that a text config has, in the layer where it is largest, or 0."""
+    """The first of the named sizes that a text config has, at its largest in any layer, or 0."""
     each = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
     for name in names:
         values = [getattr(layer, name, None) for layer in each]

@@ -11,8 +11,7 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
-from tunesmith.models.adapters.lora import CONFIG, Adapter
-from tunesmith.models.adapters.parts import ExpertLora, LoraWeights, TokenRows
+from tunesmith.models.adapters.lora import CONFIG, Adapter, ExpertLora, LoraWeights, TokenRows
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import EARLIER

@@ -18,8 +18,7 @@ from tunesmith.data.tokenize import bpe
 from tunesmith.data.tokenize.loading import SENTENCEPIECE
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError
-from tunesmith.models import architectures
-from tunesmith.models.architectures import SIZES
+from tunesmith.models.build import SIZES, changed_config, config_of
 from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
 from tunesmith.models.targets import Target
 from tunesmith.runs.folder import find_weights
@@ -44,7 +43,7 @@ def new_target(asked: Settings, sources: list[Source]) -> Target:
     tokenizer = Tokenizer(own or _other_tokenizer(asked, sources, values), _ANY_SIZE)
     rows = _embedding_rows(asked, tokenizer, values.get("vocab_size", 0) if own else 0)
     ids = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.end_id}
-    config = architectures.config_of(values)
+    config = config_of(values)
     config.get_text_config(decoder=True).update({"vocab_size": rows, "pad_token_id": None, **ids})
 
     def write(folder: Path) -> None:
@@ -66,7 +65,7 @@ def without_tokenizer(asked: Settings) -> ModelSource:
     model, values = asked.model, _architecture(asked, [])[0]
     if model.tokenizer and "vocab_size" not in (model.architecture or {}):
         return new_target(asked, []).base
-    config = architectures.config_of(values)
+    config = config_of(values)
     if model.vocab_size:
         config.get_text_config(decoder=True).vocab_size = model.vocab_size
     return ModelSource(Repository(model.name or "the new model", Path()), config, asked.run.seed)
@@ -92,7 +91,7 @@ def _architecture(asked: Settings, sources: list[Source]) -> tuple[dict[str, Any
     elif model.name:
         repository = find_repository(find_weights(model.name), model.revision)
         values, folder = repository.read_json("config.json"), repository.folder
-    return architectures.changed(values, model.architecture or {}), folder
+    return changed_config(values, model.architecture or {}), folder
 
 
 def _other_tokenizer(asked: Settings, sources: list[Source], values: dict[str, Any]) -> Path:
@@ -103,7 +102,7 @@ def _other_tokenizer(asked: Settings, sources: list[Source], values: dict[str, A
         return find_repository(find_weights(name)).folder
     if prepared := next((source.prepared for source in sources if source.prepared), None):
         return prepared.folder / store.TOKENIZER
-    size = asked.model.vocab_size or architectures.config_of(values).get_text_config().vocab_size
+    size = asked.model.vocab_size or config_of(values).get_text_config().vocab_size
     columns = [asked[name] for name in ("prompt_column", "answer_column", "text_column", "subset")]
     key = storage.digest(size, columns, [source.fingerprint() for source in sources])
     train = partial(bpe.train_tokenizer, sources, asked.reading, size)

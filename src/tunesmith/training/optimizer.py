@@ -14,8 +14,7 @@ from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import RunSettings
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
-from tunesmith.models.weights.stored import mapped_tensors
-from tunesmith.models.weights.writing import write_tensors
+from tunesmith.models.weights.stored import mapped_tensors, write_tensors
 from tunesmith.ops.quantized import bitsandbytes
 
 _STEM = "optimizer"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import MemoryOptions
 from tunesmith.exporters.metadata import Metadata
-from tunesmith.models.adapters import lora, parts
+from tunesmith.models.adapters import lora
 from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.layers import Dropout, adapter_disabled
@@ -24,7 +24,7 @@ from tunesmith.models.vision.tower import tower_of
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
-from tunesmith.models.weights.writing import as_stored, write_tensors
+from tunesmith.models.weights.stored import write_tensors
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.optimizer import Optimizer
@@ -102,7 +102,7 @@ class TrainableModel:
         return [
             name.removesuffix(".weight")
             for name, part in branches
-            if updated and updated.isdisjoint(parts.tensors_of(part).values())
+            if updated and updated.isdisjoint(lora.tensors_of(part).values())
             if self.adapter and name not in self.adapter.on_vision  # a step may have no image
         ]
 
@@ -119,7 +119,7 @@ class TrainableModel:
                 adapter.save(folder)
                 self._metadata.write_for_adapter(folder)
             return
-        weights = as_stored(self.model, self._parameters())
+        weights = sharding.as_stored(self.model, self._parameters())
         write_tensors(folder, "model", chain(weights, self.placement.towers()))
         if folder:
             config = json.loads(self.model.config.to_json_string())
@@ -163,4 +163,4 @@ class TrainableModel:
 
 def _tensors_of(adapter: lora.Adapter) -> dict[str, Tensor]:
     branches = adapter.branches.items()
-    return {f"{n}.{k}": x for n, part in branches for k, x in parts.tensors_of(part).items()}
+    return {f"{n}.{k}": x for n, part in branches for k, x in lora.tensors_of(part).items()}

@@ -11,7 +11,7 @@ from tests.exporters.test_export import peft_adapter
 from tests.models.adapters.test_lora import assert_exports_as
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.memory import CPU
-from tunesmith.models.adapters.parts import tensors_of, with_tensors
+from tunesmith.models.adapters.lora import tensors_of, with_tensors
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout
 from tunesmith.models.targets import find_target

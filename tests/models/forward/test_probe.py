@@ -12,7 +12,7 @@ from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.memory import CPU
 from tunesmith.errors import ConfigError
 from tunesmith.models import layers
-from tunesmith.models.forward import blocks, mixers, probe
+from tunesmith.models.forward import blocks, probe
 from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
@@ -28,7 +28,9 @@ LLAMA, LORA = tiny.config_of("llama"), Recipe(lora=True)
 
 @pytest.mark.parametrize("recipe", [Recipe(), LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_is_accepted_at_its_real_size(family, recipe):
+def test_each_family_is_accepted_at_its_real_size(family, recipe, monkeypatch):
+    # Check each kernel, but skip timing it against torch, which takes long at these sizes in bf16.
+    monkeypatch.setenv("TUNESMITH_KERNELS", "fused")
     choice = probe.prove(transformers.AutoConfig.for_model(family), BF16, recipe)  # and in fp32
     assert (choice.kind, choice.objection) == (PackedForward, None)
 
@@ -71,7 +73,7 @@ def test_what_packing_would_change_is_refused(family, changes, told):
 
 
 def test_a_mixer_that_is_overlooked_is_seen_to_leak(monkeypatch):
-    monkeypatch.setattr(mixers, "mixers_of", lambda _: [])
+    monkeypatch.setattr(blocks, "mixers_of", lambda _: [])
     objection = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA).objection
     assert "gradients differ" in objection
 

@@ -49,17 +49,17 @@ def test_rows_that_were_never_learned_are_found(tmp_path, spoil, changes, expect
 
 
 def test_only_a_finished_measurement_is_cached_and_only_for_this_code(tmp_path, monkeypatch):
-    def out_of_memory(table):
+    def out_of_memory(*_):
         raise MemoryError
 
     model = find_target(str(base_model(tmp_path, zeros))).base
     with monkeypatch.context() as patch:
-        patch.setattr(embeddings, "_blocks", out_of_memory)
+        patch.setattr(embeddings, "_measure", out_of_memory)
         with pytest.raises(MemoryError):
             unlearned(model, [START], END)
     assert unlearned(model, [START], END) == [START, END]
 
-    monkeypatch.setattr(embeddings, "_blocks", out_of_memory)
+    monkeypatch.setattr(embeddings, "_measure", out_of_memory)
     assert unlearned(model, [START], END) == [START, END]
     monkeypatch.setattr(storage, "code_digest", lambda: "another release")
     with pytest.raises(MemoryError):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 import tunesmith
 from tests.exporters.test_export import peft_adapter
 from tunesmith.errors import ModelError
-from tunesmith.models.weights import finite
+from tunesmith.models.weights import stored
 
 
 def spoil(file, key, value):
@@ -18,7 +18,7 @@ def spoil(file, key, value):
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_every_command_names_the_tensor(train, llama, data, tmp_path, monkeypatch, value):
-    monkeypatch.setattr(finite, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr(stored, "_BLOCK_VALUES", 1000)
     model, key = shutil.copytree(llama, tmp_path / "model"), "model.layers.1.mlp.up_proj.weight"
     tunesmith.generate(model, "Who?", max_new_tokens=1)  # the sound file's scan is now cached
     spoil(model / "model.safetensors", key, value)
@@ -47,4 +47,4 @@ def test_an_adapter_s_tensor_is_named(llama, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e8m0fnu])
 def test_each_8_bit_value_is_judged_as_torch_decodes_it(dtype):
     values = torch.arange(256, dtype=torch.uint8).view(dtype)
-    assert [finite.is_finite(x) for x in values.split(1)] == values.float().isfinite().tolist()
+    assert [stored.is_finite(x) for x in values.split(1)] == values.float().isfinite().tolist()

@@ -10,7 +10,7 @@ from tunesmith.backends.devices import DTYPES, Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
 from tunesmith.models.targets import find_target
-from tunesmith.models.weights import convert
+from tunesmith.models.weights import stored
 from tunesmith.models.weights.placement import Placement
 
 
@@ -52,7 +52,7 @@ def test_embeddings_that_are_stored_apart_stay_apart(tmp_path):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_bin_shards_are_converted_and_train_the_same(train, tmp_path, monkeypatch, zipped):
-    monkeypatch.setattr(convert, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(stored, "PIECE_BYTES", 10_000)
     folder, state = tiny.save_model(tmp_path / "old"), tiny.random_model("llama").state_dict()
     (folder / "model.safetensors").unlink()
     places = {key: f"pytorch_model-{'layers' in key:d}.bin" for key in state}

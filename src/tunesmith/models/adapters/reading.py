@@ -13,17 +13,17 @@ from torch import Tensor
 from tunesmith import shell
 from tunesmith.errors import ModelError
 from tunesmith.models import structure
-from tunesmith.models.adapters import targeting
-from tunesmith.models.adapters.lora import CONFIG, NOTES, WEIGHTS, Adapter, scale_divisor
-from tunesmith.models.adapters.parts import AdapterPart, ExpertLora, LoraWeights, TokenRows
-from tunesmith.models.sources import Repository
-from tunesmith.models.weights import finite, keys, selection
+from tunesmith.models.adapters import lora, targeting
+from tunesmith.models.adapters.lora import CONFIG, Adapter, ExpertLora, LoraWeights, TokenRows
+from tunesmith.models.sources import Repository, has_weights
+from tunesmith.models.weights.files import unwrapped
+from tunesmith.models.weights.stored import is_finite, not_finite
 from tunesmith.vision.families import family_of
 
 log = logging.getLogger(__name__)
 
 _PICKLE, _MLX_WEIGHTS = "adapter_model.bin", "adapters.safetensors"
-_WEIGHT_FILES = (WEIGHTS, _PICKLE, _MLX_WEIGHTS)  # the first two in PEFT's order
+_WEIGHT_FILES = (lora.WEIGHTS, _PICKLE, _MLX_WEIGHTS)  # the first two in PEFT's order
 _KEY = re.compile(
     r"base_model\.model\.(module\.)?(?P<module>.+?)(?P<inner>(\.token_adapter|\.base_layer)*)\."
     r"(?P<kind>lora_[AB]|lora_magnitude_vector|trainable_tokens_delta|weight)(\.default)?(\.weight)?"
@@ -80,7 +80,7 @@ class SavedAdapter:
         layers, stacks = structure.linear_layers(model) | vision, structure.expert_stacks(model)
         table_names = structure.table_names(model)
 
-        branches: dict[str, AdapterPart] = {}
+        branches: dict[str, lora.AdapterPart] = {}
         tables, saved_as = {}, {}
         for (saved, is_inner), tensors in self.modules.items():
             name = saved if saved in known else by_bare_name.get(structure.bare_name(saved), saved)
@@ -136,10 +136,10 @@ class SavedAdapter:
             )
         if (len(b), a.shape[1]) != (outputs, inputs):
             raise self._misfit(f"{name} has another shape in the model")
-        scale = alpha / scale_divisor(rank, bool(config.get("use_rslora")))
+        scale = alpha / lora.scale_divisor(rank, bool(config.get("use_rslora")))
         return LoraWeights(a, b, scale, magnitude)
 
-    def _experts(self, model: Any, name: str, saved: str, is_inner: bool) -> dict[str, AdapterPart]:
+    def _experts(self, model: Any, name: str, saved: str, is_inner: bool) -> dict[str, ExpertLora]:
         """The part for one stack of a module of experts, by the stack's name."""
         module, targets = model.get_submodule(name), self.config.get("target_parameters") or ()
         stacks = structure.stack_names(module)
@@ -196,7 +196,7 @@ def is_adapter(repository: Repository) -> bool:
 def read_adapter(repository: Repository) -> SavedAdapter:
     """The adapter that PEFT, mlx-lm or tunesmith saved in a repository."""
     name, config, names = repository.name, repository.read_json(CONFIG), repository.names()
-    expected = _MLX_WEIGHTS if "lora_parameters" in config else WEIGHTS
+    expected = _MLX_WEIGHTS if "lora_parameters" in config else lora.WEIGHTS
     weights, *ignored = [file for file in _WEIGHT_FILES if file in names] or [expected]
     if ignored and not repository.commit:
         log.warning(f"{name}: as in PEFT, the adapter is {weights}, and not {ignored[0]}.")
@@ -210,13 +210,13 @@ def read_adapter(repository: Repository) -> SavedAdapter:
 
     modules: dict[tuple[str, bool], Tensors] = defaultdict(dict)
     for key, tensor in tensors.items():
-        if not (match := _KEY.fullmatch(keys.unwrapped(key))):
+        if not (match := _KEY.fullmatch(unwrapped(key))):
             raise _unsupported(name, f"the tensor {key} would go unused")
-        if not finite.is_finite(tensor):
-            raise finite.refusal(name, key.removeprefix("base_model.model."))
+        if not is_finite(tensor):
+            raise not_finite(name, key.removeprefix("base_model.model."))
         is_inner = bool(match["inner"]) and match["kind"].startswith("lora")
         modules[match["module"], is_inner][match["kind"]] = tensor
-    notes = repository.read_json(NOTES)
+    notes = repository.read_json(lora.NOTES)
     if notes.get("format", 1) != 1:
         raise ModelError(f"{name}: a newer tunesmith wrote this.", "Upgrade tunesmith.")
     if _holds_a_model(repository):  # which may have the adapter merged in already
@@ -229,7 +229,7 @@ def read_adapter(repository: Repository) -> SavedAdapter:
 
 def _holds_a_model(repository: Repository) -> bool:
     names = repository.names()
-    return "config.json" in names and selection.has_weights(names)
+    return "config.json" in names and has_weights(names)
 
 
 def _from_mlx(name: str, config: Any, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -244,8 +244,8 @@ def _from_mlx(name: str, config: Any, tensors: Tensors) -> tuple[dict[str, Any],
             )
         layers.add(layer)
         renamed[f"base_model.model.{layer}.lora_{half.upper()}.weight"] = tensor.T.contiguous()
-    lora = config.get("lora_parameters") or {}
-    if not {"rank", "scale"} <= lora.keys():
+    given = config.get("lora_parameters") or {}
+    if not {"rank", "scale"} <= given.keys():
         raise ModelError(
             f"{name}: adapter_config.json does not give this mlx-lm adapter's rank and scale.",
             'Add those that it was trained with, as "lora_parameters": {"rank": 8, "scale": 20}.',
@@ -254,8 +254,8 @@ def _from_mlx(name: str, config: Any, tensors: Tensors) -> tuple[dict[str, Any],
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": config.get("base_model_name_or_path") or config.get("model"),
-        "r": lora["rank"],
-        "lora_alpha": lora["scale"] * lora["rank"],
+        "r": given["rank"],
+        "lora_alpha": given["scale"] * given["rank"],
         "target_modules": sorted(layers),
     }
     return translated, renamed
@@ -266,7 +266,7 @@ def _pickled(repository: Repository) -> ModelError:
     script = (
         "import torch; from safetensors.torch import save_file; "
         f"w = torch.load('{_PICKLE}', 'cpu', weights_only=True); "
-        f"save_file({{k: w[k].contiguous().clone() for k in w}}, '{WEIGHTS}')"
+        f"save_file({{k: w[k].contiguous().clone() for k in w}}, '{lora.WEIGHTS}')"
     )
     first, go = "Convert it", f"cd {shell.quote(str(repository.folder))}"
     if repository.commit:

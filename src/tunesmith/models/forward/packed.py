@@ -13,11 +13,10 @@ import transformers
 from torch import Tensor
 
 from tunesmith.backends.devices import Compute
-from tunesmith.models import experts, structure
+from tunesmith.models import layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec, sizes_of
-from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks
-from tunesmith.models.forward.mixers import PackedMixers
+from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks, PackedMixers
 from tunesmith.models.layers import Linear, swap_linear
 from tunesmith.models.vision.inputs import ImageInputs
 from tunesmith.models.vision.tower import tower_of
@@ -65,7 +64,7 @@ class PackedForward(Forward):
             elif compute.matmul != "torch" or self.fusion.blocks:
                 swap_linear(model, name, compute.multiply)
         for name in structure.expert_stacks(model) if compute.backend.is_host else ():
-            experts.stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
+            layers.stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
         mixers = PackedMixers(model, self.fusion.carries_state, self.kernels.delta_rule).forwards
         self._blocks = FusedBlocks(
             model, compute, self.kernels, self.fusion.blocks, _attend, mixers

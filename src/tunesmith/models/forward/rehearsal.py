@@ -17,13 +17,13 @@ from tunesmith.backends.devices import Compute
 from tunesmith.backends.memory import CPU
 from tunesmith.config import MemoryOptions, Precision
 from tunesmith.errors import ConfigError
-from tunesmith.models import experts, layers, structure
+from tunesmith.models import layers, structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward import tiny_config
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.sources import ModelSource, Repository
-from tunesmith.models.weights.files import WeightSource
+from tunesmith.models.weights.files import HeldWeights
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.quantized import Nf4
@@ -64,7 +64,8 @@ class Rehearsal:
         self._stock: Any = tiny_config.lively_model(tiny)
         self._sequences = tiny_config.sequences()
         self._linears = structure.linear_layers(self._stock)
-        self._stored = _Tensors({n: t.to(on.dtype) for n, t in self._stock.state_dict().items()})
+        state = self._stock.state_dict()
+        self._stored = HeldWeights({n: t.to(on.dtype) for n, t in state.items()})
         self._weights = {n: self._stored.read(n).float() for n, _ in self._stock.named_parameters()}
         self._adapter = {}
         for name, layer in self._linears.items() if recipe.lora else ():
@@ -125,7 +126,7 @@ class Rehearsal:
             a, b = (x.to(compute.device, copy=True) for x in pair)
             layer: Any
             if name in self._stacks:
-                (layer := experts.stack_of(model, name, compute.multiply)).adapt(a, b, _SCALE)
+                (layer := layers.stack_of(model, name, compute.multiply)).adapt(a, b, _SCALE)
             else:
                 (layer := layers.swap_linear(model, name, compute.multiply)).adapt(
                     a, b, _SCALE, dropout
@@ -198,20 +199,6 @@ def errors(found: Results, expected: Results) -> dict[str, float]:
     names = ("gradients", "losses", DECODED)
     pairs = zip(names, found, expected, strict=True)
     return {name: float((f - e).norm() / e.norm()) for name, f, e in pairs if f is not None}  # type: ignore[operator, union-attr]
-
-
-class _Tensors(WeightSource):
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def stored_dtype(self, name: str) -> torch.dtype:
-        return self._tensors[name].dtype
-
-    def read(self, name: str) -> Tensor:
-        return self._tensors[name]
 
 
 def _balance(model: Any, output: Any) -> Any:

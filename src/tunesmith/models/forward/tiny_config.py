@@ -11,8 +11,7 @@ from torch import nn
 
 from tunesmith.backends.memory import CPU
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
-from tunesmith.models.structure import ROUTES, drop_towers, is_multimodal
-from tunesmith.models.weights.files import tied_names
+from tunesmith.models.structure import ROUTES, assign, drop_towers, is_multimodal, tied_names
 from tunesmith.ops.sequence import TokenSequence
 
 WINDOW = 5
@@ -121,8 +120,8 @@ def _text_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
     model = drop_towers(build_skeleton(tiny, attention="eager"))
     for names in tied_names(model):
         weight = nn.Parameter(torch.zeros(model.get_parameter(names[0]).shape), False)
-        for module, _, own in (name.rpartition(".") for name in names):
-            model.get_submodule(module).register_parameter(own, weight)
+        for name in names:
+            assign(model, name, weight)
     fill_buffers(model, CPU)
     return model  # type: ignore[no-any-return]
 

@@ -111,7 +111,7 @@ class Tower:
             return
         self.has_joined = True
         for name, tower in structure.vision_towers(self._shell).items():
-            structure.set_module(model, name, tower.requires_grad_(self._learns))
+            structure.assign(model, name, tower.requires_grad_(self._learns))
             for stack in (m for m in tower.modules() if isinstance(m, nn.ModuleList)):
                 for block in stack:
                     vars(block)["forward"] = partial(_checkpointed, block.forward)

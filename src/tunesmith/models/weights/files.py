@@ -1,10 +1,12 @@
-"""Reading a model's safetensors files one parameter at a time."""
+"""Reading a model's parameters from its files, and explaining why the two do not match."""
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +19,24 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from tunesmith.errors import ModelError
+from tunesmith.models import structure
+from tunesmith.models.build import upgrade_for
 from tunesmith.models.sources import ModelSource, summarize
-from tunesmith.models.structure import table_names
-from tunesmith.models.weights import encodings, finite, keys
-from tunesmith.models.weights.stored import StoredTensor, list_tensors
+from tunesmith.models.weights.stored import StoredTensor, faulty_tensors, list_tensors, not_finite
 from tunesmith.ops.quantized import EncodedMatrix
 
-_STACKING = ("MergeModulelist", 0)
+_STACKING = ("MergeModulelist", 0)  # transformers' step that stacks the experts' matrices
+_BLOCK_ROWS = 4096
+
+# What torch.compile, DDP, FSDP and gradient checkpointing add to the names in a state dict.
+_WRAPPERS = re.compile(
+    r"^((_orig_mod|module)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+# Constants that older releases of transformers saved, and that the model now computes.
+OLD_BUFFERS = r"\.(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
+_MTP_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_USE_ITS_CONFIG = "Use the config.json that was saved with these weights, or save the model again."
 
 
 class WeightSource(ABC):
@@ -50,11 +63,25 @@ class WeightSource(ABC):
         raise KeyError(name)
 
 
-class WeightFiles(WeightSource):
-    """A model's stored weights, renamed as transformers does.
+class HeldWeights(WeightSource):
+    """Tensors in memory. With `read_once` each is let go when read, so none is ever held twice."""
 
-    Raises unless they fit `skeleton` and are finite.
-    """
+    def __init__(self, tensors: dict[str, Tensor], read_once: bool = False) -> None:
+        self._dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+        self._tensors, self._read_once = tensors, read_once
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._dtypes
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._dtypes[name]
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors.pop(name) if self._read_once else self._tensors[name]
+
+
+class WeightFiles(WeightSource):
+    """A model's stored weights, renamed as in transformers. They must fit it and be finite."""
 
     def __init__(self, source: ModelSource, skeleton: Any) -> None:
         self._skeleton = skeleton
@@ -64,49 +91,37 @@ class WeightFiles(WeightSource):
         self._converters: dict[str | None, Any] = {
             key: step for step in converters for key in step.source_patterns
         }
-        state = skeleton.state_dict()
+        state, prefix = skeleton.state_dict(), skeleton.base_model_prefix
+        tables, paths = structure.table_names(skeleton), source.weight_files()
 
-        def rename(key: str) -> tuple[str, str | None]:
-            prefix = skeleton.base_model_prefix
-            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-            return (key, None) if name not in state and key in state else (name, pattern)
+        self.tensors: list[StoredTensor] = []
+        for tensor in _decoded_tensors(paths, source):
+            name, pattern = rename_source_key(tensor.key, renamings, converters, prefix, state)
+            if name not in state and tensor.key in state:
+                name, pattern = tensor.key, None
+            if source.new_ids is not None and name.rpartition(".")[0] in tables:
+                tensor = _with_new_rows(tensor, len(state[name]), source.new_ids)
+            self.tensors.append(replace(tensor, parameter=name, pattern=pattern))
 
-        paths = source.weight_files()
-        stored = (tensor for path in paths for tensor in list_tensors(path))
-        plain = (replace(tensor, key=keys.unwrapped(tensor.key)) for tensor in stored)
-        # Of a tensor that is in two shards, transformers takes the later.
-        self.tensors = []
-        tables = table_names(skeleton) if source.new_ids is not None else ()
-        for tensor in encodings.decoded({tensor.key: tensor for tensor in plain}, source):
-            parameter, pattern = rename(tensor.key)
-            if source.new_ids is not None and parameter.rpartition(".")[0] in tables:
-                tensor = encodings.with_new_rows(tensor, len(state[parameter]), source.new_ids)
-            self.tensors.append(replace(tensor, parameter=parameter, pattern=pattern))
         groups = defaultdict(list)
         for tensor in sorted(self.tensors, key=lambda tensor: dot_natural_key(tensor.key)):
             if tensor.parameter in state:
                 groups[tensor.parameter].append(tensor)
-        self.parts: dict[str, list[StoredTensor]] = {}
-        misshapen = {}
+        self.parts: dict[str, list[StoredTensor]] = {}  # the tensors that make up each parameter
         for group in groups.values():
             for name, shaped in self._assemble(group, _shape_only).items():
                 self.parts[name] = group
                 if name in state and shaped.shape != state[name].shape:
-                    misshapen[name] = tuple(shaped.shape)
-        missing = [names[0] for names in tied_names(skeleton) if not self.parts.keys() & names]
-        others = (tensor.parameter for tensor in self.tensors if tensor.parameter not in state)
-        unused = keys.worth_a_notice(others, skeleton)
-        if misshapen or missing:
-            raise keys.mismatch(source.name, skeleton, misshapen, missing, unused)
-        if left_out := keys.of_the_decoder(unused, skeleton):
-            raise keys.left_out(source.name, left_out)
-        if unused:
-            source.warn(f"{summarize(unused)} in its files are no part of the language model.")
-        faulty = {keys.unwrapped(key) for path in paths for key in finite.faulty_tensors(path)}
-        for tensor in self.tensors if faulty else ():
-            found = faulty.intersection(part.key for part in tensor.raw or [tensor])
-            if found and tensor.parameter in state:
-                raise finite.refusal(source.name, min(found))
+                    raise _misshapen(source.name, skeleton, name, tuple(shaped.shape))
+
+        unused = [tensor.parameter for tensor in self.tensors if tensor.parameter not in state]
+        tied = structure.tied_names(skeleton)
+        missing = [names[0] for names in tied if not self.parts.keys() & names]
+        _check_names(source, skeleton, missing, unused)
+        faulty = {unwrapped(key) for path in paths for key in faulty_tensors(path)}
+        used = [tensor for tensor in self.tensors if tensor.parameter in state]
+        if faulty := faulty & {part.key for tensor in used for part in tensor.raw or [tensor]}:
+            raise not_finite(source.name, min(faulty))
 
     def __contains__(self, name: str) -> bool:
         return name in self.parts
@@ -138,16 +153,15 @@ class WeightFiles(WeightSource):
         return [EncodedMatrix([(decode, own)]) for own in matrices]
 
     def by_expert(self, name: str) -> list[list[StoredTensor]]:
-        """If a stack is stored as matrices: for each expert, those that make up its rows."""
+        """If a stack is stored as matrices: for each expert, the matrices that make up its rows."""
         group = self.parts[name]
         if not (converter := self._converters.get(group[0].pattern)):
             return []
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
         if steps not in ([_STACKING], [_STACKING, ("Concatenate", 1)]):
             return []
-        pieces = (
-            [t for t in group if t.pattern == pattern] for pattern in converter.source_patterns
-        )
+        patterns = converter.source_patterns
+        pieces = [[tensor for tensor in group if tensor.pattern == one] for one in patterns]
         return list(map(list, zip(*filter(None, pieces), strict=True)))
 
     def is_transposed(self, name: str) -> bool | None:
@@ -166,25 +180,111 @@ class WeightFiles(WeightSource):
     def _assemble(
         self, group: list[StoredTensor], get: Callable[[StoredTensor], Tensor]
     ) -> dict[str, Tensor]:
-        first = group[0]
+        """The parameters that transformers makes of a group of stored tensors, by name."""
+        first, model = group[0], self._skeleton
         if first.pattern is None:
             return {first.parameter: get(first)}
         converter = copy.deepcopy(self._converters[first.pattern])
         for tensor in group:
             converter.add_tensor(first.parameter, tensor.key, tensor.pattern, get(tensor))
-        made = converter.convert(
-            first.parameter, model=self._skeleton, config=self._skeleton.config
-        )
+        made = converter.convert(first.parameter, model=model, config=model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
 
-def tied_names(model: Any) -> list[list[str]]:
-    """Each parameter's names. Tied embeddings have two."""
-    names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter)].append(name)
-    return list(names.values())
+def unwrapped(key: str) -> str:
+    """A tensor's name as it would be had the model been unwrapped before it was saved."""
+    return _WRAPPERS.sub("", key)
 
 
 def _shape_only(tensor: StoredTensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _decoded_tensors(paths: list[Path], source: ModelSource) -> list[StoredTensor]:
+    """The files' tensors. Of one that is in two shards, the later counts, as in transformers."""
+    by_key = {unwrapped(tensor.key): tensor for path in paths for tensor in list_tensors(path)}
+    by_key = {key: replace(tensor, key=key) for key, tensor in by_key.items()}
+    tensors = list(by_key.values())
+    if source.quantization:
+        tensors = source.quantization.decoded(by_key, source.stored_dtype or torch.bfloat16)
+    for tensor in tensors:
+        if tensor.dtype == torch.float8_e4m3fn:
+            problem = f"{tensor.file}: {tensor.key} is quantised to FP8, and has no known scale."
+            raise ModelError(problem, "Use the model's 16-bit original.")
+    return sorted(tensors, key=lambda tensor: (tensor.file, tensor.offset))
+
+
+def _with_new_rows(table: StoredTensor, rows: int, ids: tuple[int, ...]) -> StoredTensor:
+    """A table grown to `rows`. The added rows, and those of `ids`, are the mean of all rows.
+
+    From the mean, a new token hardly changes what the model predicts (Hewitt, 2021).
+    """
+
+    def decode(old: Tensor) -> Tensor:
+        mean = sum(block.float().sum(0) for block in old.split(_BLOCK_ROWS)) / len(old)
+        new = torch.as_tensor(mean).to(old.dtype)
+        grown = torch.cat([old, new.expand(rows - len(old), *old.shape[1:])])
+        grown[list(ids)] = new
+        return grown
+
+    return replace(table, shape=(rows, *table.shape[1:]), raw=(table,), decode=decode)
+
+
+def _check_names(source: ModelSource, skeleton: Any, missing: list[str], unused: list[str]) -> None:
+    """Raise if the files lack a parameter, or hold decoder weights that the model has no place for.
+
+    Another head, an encoder, or a layer for multi-token prediction (MTP) changes no reply, so those
+    get only a warning.
+    """
+    buffers = dict(skeleton.named_buffers())
+    harmless = re.compile("|".join([OLD_BUFFERS, *skeleton._keys_to_ignore_on_load_unexpected]))
+    unused = [name for name in unused if name not in buffers and not harmless.search(name)]
+    if missing:
+        raise _missing(source.name, skeleton, missing[0], unused)
+    if not unused:
+        return
+    modules, layers = dict(skeleton.named_modules()), structure.decoder_layers(skeleton)
+    stack = next(name for name in modules if modules[name] is layers[0]).removesuffix("0")
+    further = max(getattr(source.text_config, name, None) or 0 for name in _MTP_LAYERS)
+    mtp = tuple(f"{stack}{len(layers) + n}." for n in range(further))
+    weights = [n for n in unused if n.endswith((".weight", ".bias")) and not n.startswith(mtp)]
+    if left_out := [n for n in weights if n.startswith(stack) or n.rpartition(".")[0] in modules]:
+        raise ModelError(
+            f"{source.name}: config.json does not use {summarize(left_out)}, which its files hold, "
+            "so it describes another model than the one that was saved.",
+            "Use the config.json that was saved with these weights. To leave them out on purpose, "
+            "load the model with transformers, and name the folder that `save_pretrained` writes.",
+        )
+    source.warn(f"{summarize(unused)} in its files are no part of the language model.")
+
+
+def _misshapen(model: str, skeleton: Any, name: str, shape: tuple[int, ...]) -> ModelError:
+    expected, remedy = tuple(skeleton.state_dict()[name].shape), _USE_ITS_CONFIG
+    is_a_table = name.removesuffix(".weight") in structure.table_names(skeleton)
+    if 0 in shape:
+        remedy = "It was saved while sharded. Gather the weights, and save the model again."
+    elif is_a_table and shape[1:] == expected[1:]:
+        remedy = f"If tokens were added or removed, set vocab_size to {shape[0]} in config.json."
+    return _mismatch(model, skeleton, f"{name} has the shape {shape}, not {expected}", remedy)
+
+
+def _missing(model: str, skeleton: Any, name: str, unused: list[str]) -> ModelError:
+    problem, remedy = f"{name} is missing", _USE_ITS_CONFIG
+    if any(".lora_A." in other for other in unused):
+        problem += ", and they hold LoRA weights that were never merged"
+        remedy = "Save it again with PEFT's `save_pretrained`, or after `merge_and_unload`."
+    elif skeleton.get_parameter(name) is skeleton.get_output_embeddings().weight:
+        remedy = (
+            "It was saved without a language-model head, as classifiers and embedding models "
+            "are: name the causal language model that it came from. If its head is tied to "
+            "its embeddings, set tie_word_embeddings to true in config.json."
+        )
+    elif unused:
+        problem += f", and {unused[0]} is not a part of the model"
+    return _mismatch(model, skeleton, problem, remedy)
+
+
+def _mismatch(model: str, skeleton: Any, problem: str, remedy: str) -> ModelError:
+    if upgrade := upgrade_for(skeleton.config.transformers_version):
+        remedy = f"{remedy}\nOr its layout is new. {upgrade}"
+    return ModelError(f"{model}: the weights do not fit config.json: {problem}.", remedy)

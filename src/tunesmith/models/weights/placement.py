@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,19 +19,17 @@ from torch import Tensor, nn
 from tunesmith import progress
 from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
-from tunesmith.models import experts, layers, structure
+from tunesmith.models import layers, structure
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.structure import decoder_layers
 from tunesmith.models.vision.tower import Tower
-from tunesmith.models.weights import keys, sharding
-from tunesmith.models.weights.files import WeightFiles, WeightSource, tied_names
+from tunesmith.models.weights import sharding
+from tunesmith.models.weights.files import OLD_BUFFERS, HeldWeights, WeightFiles, WeightSource
 from tunesmith.models.weights.streaming import LayerStreamer, Nf4Spill
 from tunesmith.ops.quantized import Int8, Nf4
 from tunesmith.vision.families import family_of
 
-_TIE_SAMPLE = 2**16
-
+_TIE_SAMPLE = 2**16  # values compared, to see whether two stored tables are the same
 
 # These add to the residual stream. GPT-2's `c_proj` is scaled by its own class.
 _RESIDUAL_OUTPUTS = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h_to_h.weight")
@@ -39,15 +37,18 @@ _RESIDUAL_OUTPUTS = ("o_proj.weight", "down_proj.weight", "down_proj", "dense_4h
 
 @dataclass(slots=True, eq=False)
 class _Slot:
-    """One parameter."""
+    """One parameter, and the form in which it is held now."""
 
-    names: list[str]  # the files have the first
+    name: str  # as in the files
+    names: list[str]  # with the names of any parameters that are tied to it
     dtype: torch.dtype
     layer: int | None  # its decoder layer, if it is a matrix in one
     form: str = "absent"  # or wide, narrow, nf4, int8, or encoded as in a quantised checkpoint
 
 
 class Placement:
+    """A model whose weights are loaded, quantised, sharded or streamed as `apply` is told."""
+
     def __init__(
         self,
         source: ModelSource,
@@ -58,12 +59,11 @@ class Placement:
         quantize_experts: bool = True,
         weights: WeightSource | None = None,
     ) -> None:
-        """Weights that `learn` are held in fp32. Nothing large is held until `apply`."""
+        """With `learns`, all weights train, in fp32. Nothing large is held until `apply`."""
         dtype = torch.float32 if learns else compute.dtype
-        model: Any = build_skeleton(source.config, dtype)
-        self.model = model
+        self.model = model = build_skeleton(source.config, dtype)
         self._files = weights or (
-            WeightFiles(source, self.model) if source.seed is None else RandomWeights(source)
+            WeightFiles(source, self.model) if source.seed is None else _random_weights(source)
         )
         self._compute, self._learns = compute, learns
         if source.seed is None:
@@ -85,7 +85,7 @@ class Placement:
         self._options, self._full_pack = MemoryOptions(), 1
         self._offloading: AbstractContextManager[None] | None = None
         self._backend = compute.backend
-        self.cache_limit = sys.maxsize  # in bytes; whoever has the plan sets it
+        self.cache_limit = sys.maxsize  # in bytes; the memory plan's owner sets it
         self._backend.limit_cache(self.model.get_input_embeddings(), lambda: self.cache_limit)
 
         fill_buffers(self.model, compute.device)
@@ -97,15 +97,13 @@ class Placement:
             layer.forward = partial(self._run_layer, index)
 
     def apply(self, options: MemoryOptions, full_pack: int) -> None:
-        """`full_pack` is the count of tokens that `recompute_layers` was chosen for."""
+        """Load or reload the weights. `recompute_layers` is for packs of `full_pack` tokens."""
         self._options, self._full_pack = options, full_pack
         self._offloading = self._backend.offloading() if options.offload_activations else None
         self._streamer.reset(keep_on_host=options.stream_from == "host")
         changing = [slot for slot in self._slots if slot.form != self._form(slot)]
         for slot in changing:  # free all before taking any
-            self._put(
-                slot, torch.empty_like(self.model.get_parameter(slot.names[0]), device="meta")
-            )
+            self._put(slot, torch.empty_like(self.model.get_parameter(slot.name), device="meta"))
             slot.form = "absent"
         by_fsdp = options.shard and not self._backend.chips()
         if by_fsdp and changing:
@@ -123,7 +121,7 @@ class Placement:
 
     def read(self, name: str) -> Tensor:
         """A frozen parameter from the files, with the values that it has in the model."""
-        stored = next((slot.names[0] for slot in self._slots if name in slot.names), name)
+        stored = next((slot.name for slot in self._slots if name in slot.names), name)
         weight = self._files.read(stored)
         return Nf4.of(weight).dense() if self._quantized.get(stored) == "nf4" else weight
 
@@ -134,11 +132,11 @@ class Placement:
         sharding.put_away(self.model)
         held = self.model.state_dict().keys()
         for tensor in self._files.tensors:
-            if tensor.parameter not in held and not keys.is_an_old_buffer(tensor.key):
+            if tensor.parameter not in held and not re.search(OLD_BUFFERS, tensor.key):
                 yield tensor.key, tensor.mapped()
 
     def _stream(self, slot: _Slot) -> None:
-        name = slot.names[0]
+        name = slot.name
         if is_nf4 := self._quantized.get(name) == "nf4":
             self._spill.add(name, self._compute.device)
         is_as_read = is_nf4 or self._is_narrow(slot)
@@ -152,8 +150,8 @@ class Placement:
         """FSDP notes each parameter's module and type, so those must be settled first."""
         for slot in self._slots:
             narrow = self._is_narrow(slot)
-            dtype = self._files.stored_dtype(slot.names[0]) if narrow else slot.dtype
-            self._put(slot, self.model.get_parameter(slot.names[0]).to(dtype))
+            dtype = self._files.stored_dtype(slot.name) if narrow else slot.dtype
+            self._put(slot, self.model.get_parameter(slot.name).to(dtype))
             if narrow:
                 self._let_widen(slot)
         gathered = self._compute.dtype if self._learns else None
@@ -162,21 +160,19 @@ class Placement:
     def _form(self, slot: _Slot) -> str:
         if self._is_streamed(slot):
             return "absent"
-        return self._quantized.get(slot.names[0]) or ("narrow" if self._is_narrow(slot) else "wide")
+        return self._quantized.get(slot.name) or ("narrow" if self._is_narrow(slot) else "wide")
 
     def _is_streamed(self, slot: _Slot) -> bool:
         is_early = slot.layer is not None and slot.layer < self._options.stream_layers
-        return is_early and self._quantized.get(slot.names[0]) != "int8"
+        return is_early and self._quantized.get(slot.name) != "int8"
 
     def _is_narrow(self, slot: _Slot) -> bool:
-        stored = self._files.stored_dtype(slot.names[0])
+        stored = self._files.stored_dtype(slot.name)
         is_narrower = stored.itemsize < slot.dtype.itemsize
         return self._options.narrow_weights and is_narrower and self._widenable >= set(slot.names)
 
     def _load(self, slot: _Slot, form: str) -> None:
-        if form == "absent":
-            return
-        name, device = slot.names[0], self._compute.device
+        name, device = slot.name, self._compute.device
         if form in ("nf4", "encoded"):
             matrices = (
                 self._files.encoded(name, device) if form == "encoded" else self._to_nf4(name)
@@ -185,14 +181,14 @@ class Placement:
         elif form == "int8":
             layer, stored = self._holder(name), self._files.read(name)
             layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
-        else:
+        elif form in ("narrow", "wide"):
             stored = self._files.read(name)
             dtype = stored.dtype if form == "narrow" else slot.dtype
-            like = self.model.get_parameter(slot.names[0])
+            like = self.model.get_parameter(slot.name)
             # A copy, so the file may change; contiguous, which MPS needs to update in place.
             rows = sharding.own_rows(stored, like).to(device, dtype, copy=True).contiguous()
             self._put(slot, sharding.as_share(rows, like))
-            self._backend.shard(self.model.get_parameter(slot.names[0]))
+            self._backend.shard(self.model.get_parameter(slot.name))
         if form == "narrow":
             self._let_widen(slot)
         slot.form = form
@@ -203,6 +199,7 @@ class Placement:
         return [Nf4.of(matrix.to(self._compute.device)) for matrix in matrices]
 
     def _let_widen(self, slot: _Slot) -> None:
+        """Have the modules that use a parameter upcast it on each use."""
         for name in slot.names:
             module = self.model.get_submodule(name.rpartition(".")[0])
             if isinstance(module, nn.Embedding):
@@ -214,17 +211,13 @@ class Placement:
         """The `Linear` or the `Stack` that multiplies by a weight, swapped in if need be."""
         matmul = self._compute.multiply
         if weight in self._stacks:
-            return experts.stack_of(self.model, weight, matmul)
+            return layers.stack_of(self.model, weight, matmul)
         return layers.swap_linear(self.model, weight.removesuffix(".weight"), matmul)
 
     def _put(self, slot: _Slot, tensor: Tensor) -> None:
         parameter = nn.Parameter(tensor, self._learns and tensor.is_floating_point())
         for name in slot.names:
-            self._set(name, parameter)
-
-    def _set(self, name: str, parameter: nn.Parameter) -> None:
-        module, _, attribute = name.rpartition(".")
-        self.model.get_submodule(module).register_parameter(attribute, parameter)
+            structure.assign(self.model, name, parameter)
 
     def _run_layer(self, index: int, *args: Any, **kwargs: Any) -> Any:
         ahead = iter([index + 1])  # a second call is the backward pass, which goes the other way
@@ -247,58 +240,42 @@ class Placement:
         fetched = self._streamer.fetch(index, ahead)
         absent = {name: self.model.get_parameter(name) for name in fetched}
         for name, tensor in fetched.items():
-            self._set(name, nn.Parameter(self._spill.dense(name, tensor), requires_grad=False))
+            weight = nn.Parameter(self._spill.dense(name, tensor), requires_grad=False)
+            structure.assign(self.model, name, weight)
         try:
             yield
         finally:
             for name, parameter in absent.items():
-                self._set(name, parameter)
+                structure.assign(self.model, name, parameter)
 
     def _find_slots(self, dtype: torch.dtype) -> Iterator[_Slot]:
         depth = {id(p): i for i, layer in enumerate(self._layers) for p in layer.parameters()}
         in_fp32 = [re.compile(key) for key in self.model._get_dtype_plan(dtype)]
-        for tied in tied_names(self.model):
+        for tied in structure.tied_names(self.model):
             parameter = self.model.get_parameter(tied[0])
             held = torch.float32 if any(key.search(tied[0]) for key in in_fp32) else parameter.dtype
             streams = parameter.ndim > 1 and len(tied) == 1
             for names in self._still_tied(tied):
-                yield _Slot(names, held, depth.get(id(parameter)) if streams else None)
+                stored = next(name for name in names if name in self._files)
+                yield _Slot(stored, names, held, depth.get(id(parameter)) if streams else None)
 
     def _still_tied(self, names: list[str]) -> list[list[str]]:
-        """Embeddings that are stored twice and differ are apart, whatever the config says."""
-        stored = [name for name in names if name in self._files]
-        if len(stored) == len(names) == 2:
+        """Untie embeddings that are stored twice and differ, whatever the config says."""
+        if len(names) == 2 and all(name in self._files for name in names):
             first, second = (self._files.read(name).flatten()[:_TIE_SAMPLE] for name in names)
             if not first.equal(second):
                 self.model.config.tie_word_embeddings = False
                 return [[name] for name in names]
-        return [[stored[0], *(name for name in names if name != stored[0])]]
+        return [names]
 
 
-class RandomWeights(WeightSource):
+def _random_weights(source: ModelSource) -> WeightSource:
     """The family's own initialisation, drawn on the CPU so that it is the same on any device."""
-
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def stored_dtype(self, name: str) -> torch.dtype:
-        return torch.float32
-
-    def read(self, name: str) -> Tensor:
-        """Hand over a parameter. Each can be read once, so that the model is never held twice."""
-        return self._tensors.pop(name)
-
-    @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._source.seed or 0)
-            model = build_model(self._source.config)
-        tensors: dict[str, Tensor] = dict(model.named_parameters())
-        for name, tensor in tensors.items():
-            if name.endswith(_RESIDUAL_OUTPUTS):  # keeps the residual's variance at any depth
-                tensor /= math.sqrt(2 * len(decoder_layers(model)))
-        stored = model.state_dict().keys()
-        return tensors | {name: b for name, b in model.named_buffers() if name in stored}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(source.seed or 0)
+        model = build_model(source.config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(_RESIDUAL_OUTPUTS):  # keeps the residual's variance at any depth
+            parameter.div_(math.sqrt(2 * len(structure.decoder_layers(model))))
+    tensors = dict(model.named_parameters()) | structure.stored_buffers(model)
+    return HeldWeights(tensors, read_once=True)

@@ -1,7 +1,8 @@
 """Dividing a model's weights among workers by rows, with FSDP2."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, update_wrapper
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +11,10 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from tunesmith.backends import backend_of
+from tunesmith.models.structure import stored_buffers
 
 T = TypeVar("T")
 
@@ -44,28 +47,29 @@ def shard(
 
 
 def inside(model: Any, work: Callable[[], T]) -> T:
-    """The embeddings and the head are whole only within the root's forward pass."""
+    """Do `work` within the root's forward pass, the only time that FSDP has the head whole."""
     result: T = model(work=work) if is_sharded(model) else work()
     return result
 
 
 def put_away(model: Any) -> None:
-    """After a forward pass with no backward pass, the root is still whole."""
+    """Shard the root again. A forward pass with no backward pass leaves it whole."""
     if is_sharded(model):
         model.reshard()
 
 
 def is_a_share(tensor: Tensor) -> bool:
+    """Whether a tensor is sharded among the workers."""
     return isinstance(tensor, DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this worker holds of it. The memory is the same."""
+    """This worker's shard of a tensor, as a view."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
 def own_rows(whole: Tensor, like: Tensor) -> Tensor:
-    """A view, so that of a mapped file no other worker's rows are read."""
+    """This worker's rows of `whole`, as a view, so that a mapped file's others are never read."""
     if not isinstance(like, DTensor):
         return whole
     rows = -(-len(whole) // like.device_mesh.size())
@@ -73,6 +77,7 @@ def own_rows(whole: Tensor, like: Tensor) -> Tensor:
 
 
 def as_share(rows: Tensor, like: Tensor) -> Tensor:
+    """This worker's rows as a tensor that is sharded in the same way as `like`."""
     if not isinstance(like, DTensor):
         return rows
     return DTensor.from_local(
@@ -81,12 +86,20 @@ def as_share(rows: Tensor, like: Tensor) -> Tensor:
 
 
 def gathered(rows: Tensor, like: Tensor) -> Tensor:
-    """All workers' rows, on the host. If `like` is a share, each of them must call this."""
+    """All workers' rows, on the host. If `like` is sharded, every worker must call this."""
     if not isinstance(like, DTensor):
         return backend_of(rows.device).to_host(rows)
     share = as_share(rows.detach().to(like.device), like)
     assert isinstance(share, DTensor)
     return share.full_tensor().cpu()
+
+
+def as_stored(model: Any, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """A model's tensors as its family's files name and shape them, gathered module by module."""
+    tensors = {**parameters, **stored_buffers(model)}
+    for _, names in groupby(tensors, key=lambda name: name.rpartition(".")[0]):
+        whole = {n: gathered(local(tensors[n]), tensors[n]) for n in names}
+        yield from revert_weight_conversion(model, whole).items()
 
 
 def is_sharded(model: object) -> bool:

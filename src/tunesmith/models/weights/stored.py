@@ -1,32 +1,44 @@
-"""The tensors in safetensors files, mapped one at a time."""
+"""Safetensors files: reading one tensor at a time, checking for NaN, writing, and converting."""
 
 import json
+import logging
 import math
 import mmap
 import os
+import pickle
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from tunesmith.errors import ModelError
-from tunesmith.models.sources import open_tensors
+from tunesmith import storage
+from tunesmith.errors import ModelError, gist
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
 _DTYPES |= {"U8": torch.uint8, "BOOL": torch.bool}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
-_READ_BYTES = 2**23
+_READ_BYTES = 2**23  # prefetched at a time
+_BLOCK_VALUES = 2**22  # mapped at a time, when a file is scanned
+PIECE_BYTES = 2**27  # held at a time, when a `.bin` file is converted
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
     """Where a tensor is in a safetensors file, and which parameter it loads into.
 
-    One that is quantised, or has rows added, is `decode(*raw)`, and has that shape and dtype.
+    A tensor that is quantised, or has rows added, is `decode(*raw)`. Its `shape` and `dtype` are
+    then those of the result.
     """
 
     file: Path
@@ -62,12 +74,24 @@ class StoredTensor:
         if not self.size():
             return torch.empty(self.shape, dtype=self.dtype)
         with self.file.open("rb") as file:
-            return mapped_bytes(file.fileno(), self.offset, self.size(), self.dtype).view(
-                self.shape
-            )
+            flat = mapped_bytes(file.fileno(), self.offset, self.size(), self.dtype)
+        return flat.view(self.shape)
+
+    def rows(self, start: int, count: int) -> Tensor:
+        """Up to `count` rows. Unless the tensor must be decoded, no others are mapped."""
+        if self.decode:
+            return self.mapped()[start : start + count]
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        shape = (min(count, self.shape[0] - start), *self.shape[1:])
+        return replace(self, offset=offset, shape=shape).mapped()
+
+    def blocks(self, values: int) -> Iterator[Tensor]:
+        """All rows, in blocks of about so many values."""
+        step = max(1, values // math.prod(self.shape[1:]))
+        return (self.rows(start, step) for start in range(0, self.shape[0], step))
 
     def warm(self) -> None:
-        """Prefetch it into the page cache, which does not count as this process's memory."""
+        """Prefetch the tensor into the page cache, which is not this process's memory."""
         for part in self.raw:
             part.warm()
         end = self.offset + self.size() * (not self.raw)
@@ -90,13 +114,20 @@ def mapped_bytes(descriptor: int, offset: int, size: int, dtype: torch.dtype) ->
 
 def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of a safetensors file, memory-mapped, with its key."""
-    with open_tensors(path):  # raises if it is damaged
-        stored = list_tensors(path)
-    return ((tensor.key, tensor.mapped()) for tensor in stored)
+    check_header(path)
+    return ((tensor.key, tensor.mapped()) for tensor in list_tensors(path))
+
+
+def check_header(path: Path, remedy: str = "Copy or download it again.") -> None:
+    """Raise unless a safetensors file has a sound header, and the size that the header gives."""
+    try:
+        safe_open(path, framework="pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
-    """The tensors in a header that safetensors has checked, with the offsets that it hides."""
+    """The tensors in a checked header, with their offsets, which safetensors does not expose."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
@@ -109,3 +140,137 @@ def list_tensors(path: Path) -> list[StoredTensor]:
         offset = 8 + length + entry["data_offsets"][0]
         tensors.append(StoredTensor(path, key, tuple(entry["shape"]), dtype, offset))
     return sorted(tensors, key=lambda tensor: tensor.offset)
+
+
+def cached_checksum(file: Path) -> int:
+    """A large file's checksum, which is computed again only when the file changes."""
+    return storage.remembered("checksums", _version(file), lambda: storage.checksum(file))
+
+
+def faulty_tensors(file: Path) -> list[str]:
+    """The names of a file's tensors that are not finite. It is scanned again only if it changes."""
+
+    def scan() -> list[str]:
+        return [tensor.key for tensor in list_tensors(file) if not _is_sound(tensor)]
+
+    return storage.remembered("finite", _version(file), scan)
+
+
+def is_finite(values: Tensor) -> bool:
+    """Whether no value is NaN or infinite. Unlike `isfinite`, it makes no copy of its own size."""
+    if not (values.is_floating_point() and values.numel()):
+        return True
+    if values.dtype.itemsize == 1:  # FP8 has no infinity, and is NaN if all its bits are set
+        bits = 0x7F if values.dtype.is_signed else 0xFF
+        return int((values.view(torch.uint8) & bits).max()) != bits
+    return all(map(math.isfinite, values.aminmax()))
+
+
+def not_finite(model: str, tensor: str) -> ModelError:
+    """The error for a model or an adapter with a tensor that is not finite."""
+    return ModelError(
+        f"{model}: the tensor {tensor} holds NaN or infinite values.",
+        "If its training diverged, use an earlier checkpoint. If it overflowed in fp16, use the "
+        "original in bf16 or fp32. Otherwise the file is damaged: copy or download it again.",
+    )
+
+
+def write_tensors(folder: Path | None, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write one file, or shards and an index, named as in transformers. One shard is held at once.
+
+    With no `folder` the tensors are only consumed, as every rank must for rank 0 to gather them.
+    """
+    if folder is None:
+        deque(tensors, maxlen=0)
+        return
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    size = total = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"{stem}-{len(shards) + 1}", metadata={"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and size + tensor.nbytes > storage.SHARD_BYTES:
+            flush()
+            size = 0
+        held[name] = tensor.contiguous()
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    files: dict[str, str] = {}
+    for number, keys in enumerate(shards, 1):
+        which = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = (folder / f"{stem}-{number}").rename(folder / f"{stem}{which}.safetensors")
+        files |= dict.fromkeys(keys, file.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        storage.write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+def as_safetensors(shard: Path, remedy: str) -> list[Path]:
+    """A `.bin` file as safetensors files in the cache. `remedy` is for a damaged `shard`."""
+
+    def checksums(place: Path) -> dict[str, int]:
+        return {path.name: cached_checksum(path) for path in place.glob("*.safetensors")}
+
+    stamp = storage.digest(shard.resolve(), shard.stat().st_size, shard.stat().st_mtime_ns)
+    folder = storage.cache_folder() / "converted" / f"{shard.stem}-{stamp}"
+    with storage.explained(folder.parent, storage.OTHER_CACHE):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if storage.read_json(folder / "checksums.json") != checksums(folder):
+                log.info(f"Converting {shard.name} to safetensors, once, in {folder}")
+                with storage.staged(folder) as partial:
+                    _convert(shard, partial, remedy)
+                    storage.write_json(partial / "checksums.json", checksums(partial))
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _convert(shard: Path, folder: Path, remedy: str) -> None:
+    """Write a shard in pieces, mapping it anew for each, since it may not fit in memory."""
+    mappable = zipfile.is_zipfile(shard)  # torch before 1.6 wrote files that are read whole
+    tensors = _unpickle(shard, mappable, remedy)
+    waiting = list(tensors)
+    while waiting:
+        piece: dict[str, Tensor] = {}
+        while waiting and sum(tensor.nbytes for tensor in piece.values()) < PIECE_BYTES:
+            key = waiting.pop()
+            piece[key] = tensors[key].clone(memory_format=torch.contiguous_format)  # unties it
+        save_file(piece, folder / f"{len(waiting):05}.safetensors", metadata={"format": "pt"})
+        if mappable:
+            tensors = _unpickle(shard, mappable, remedy)
+
+
+def _unpickle(shard: Path, mappable: bool, remedy: str) -> dict[str, Tensor]:
+    """A `.bin` file's tensors. `weights_only` refuses any code in the file."""
+    try:
+        loaded = torch.load(shard, map_location="cpu", weights_only=True, mmap=mappable)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        if not (mappable and isinstance(error, pickle.UnpicklingError)):
+            problem = f"{shard}: damaged or cut short, or not only tensors."
+            raise ModelError(problem, remedy) from None
+        loaded = None
+    if not (isinstance(loaded, dict) and all(isinstance(x, Tensor) for x in loaded.values())):
+        raise ModelError(
+            f"{shard}: it holds more than named tensors, and no code in it will be run.",
+            "Save just the weights, with `save_pretrained`, or `torch.save` of a state dict.",
+        )
+    if not loaded:
+        raise ModelError(f"{shard}: it holds no tensors.", "Save the weights again.")
+    return loaded
+
+
+def _version(file: Path) -> str:
+    """A cache key that changes whenever the file does."""
+    stat = file.stat()
+    return storage.digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def _is_sound(tensor: StoredTensor) -> bool:
+    if not tensor.shape:  # a limit may be infinite on purpose, as in Gemma 4's encoders
+        return not tensor.mapped().float().isnan()
+    flat = replace(tensor, shape=(math.prod(tensor.shape),))
+    return all(map(is_finite, flat.blocks(_BLOCK_VALUES)))

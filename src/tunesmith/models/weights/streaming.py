@@ -24,9 +24,9 @@ Weights = dict[str, Tensor]
 
 
 class LayerStreamer:
-    """Holds nothing that it has handed out, so a layer's weights go when the layer is done."""
+    """Fetches layers' weights, and keeps no reference to them, so each is freed after use."""
 
-    def __init__(self, files: WeightSource, device: torch.device) -> None:
+    def __init__(self, files: "Nf4Spill", device: torch.device) -> None:
         self._files, self._device = files, device
         self._worker = ThreadPoolExecutor(1, "tunesmith-prefetch")
         self._copies = CopyStream(device) if backend_of(device).has_pinned_memory else None
@@ -51,7 +51,7 @@ class LayerStreamer:
             self._on_host[name] = self._files.read(name).clone()
 
     def fetch(self, layer: int, ahead: int) -> Weights:
-        """A layer's streamed weights, if it has any. Those of `ahead` are sent for."""
+        """A layer's streamed weights, if it has any. The layer `ahead` is prefetched."""
         coming, self._coming = self._coming.get(layer), {}
         weights = self._receive(layer, coming) if layer in self._dtypes else {}
         if ahead in self._dtypes:
@@ -90,19 +90,13 @@ class LayerStreamer:
         }
 
 
-class Nf4Spill(WeightSource):
-    """Another source's weights. Those that were `add`ed come as bytes, which `dense` decodes."""
+class Nf4Spill:
+    """A source's weights. Those given to `add` wait in a temporary file, as bytes of NF4."""
 
     def __init__(self, source: WeightSource) -> None:
         self._source = source
         self._places: dict[str, tuple[int, int]] = {}
         self._forms: dict[str, tuple[Nf4, torch.Size]] = {}  # one matrix's, on the meta device
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._source
-
-    def stored_dtype(self, name: str) -> torch.dtype:
-        return self._source.stored_dtype(name)
 
     def warm(self, name: str) -> None:
         if name not in self._places:
@@ -118,22 +112,19 @@ class Nf4Spill(WeightSource):
         if name in self._places:
             return
         stored, start = self._source.read(name), self._file.tell()
-        with storage.explained(
-            storage.cache_folder(), "or point TUNESMITH_CACHE at another folder"
-        ):
+        with storage.explained(storage.cache_folder(), storage.OTHER_CACHE):
             for matrix in stored if stored.ndim == 3 else [stored]:
                 one = Nf4.of(matrix.to(device))
                 parts = (one.state.absmax.view(torch.uint8), one.packed.flatten())
-                self._file.write(
-                    F.pad(torch.cat(parts), (0, -len(parts[1]) % 4)).cpu().numpy().data
-                )
+                aligned = F.pad(torch.cat(parts), (0, -len(parts[1]) % 4))  # for the next scales
+                self._file.write(aligned.cpu().numpy().data)
             self._file.flush()
         one.state.absmax = one.state.absmax.to("meta")
         self._forms[name] = replace(one, packed=one.packed.to("meta")), stored.shape
         self._places[name] = start, self._file.tell() - start
 
     def dense(self, name: str, read: Tensor) -> Tensor:
-        """The weight that `read` stands for, on its device."""
+        """The weight that a result of `read` stands for, on the same device."""
         if name not in self._places:
             return read
         form, shape = self._forms[name]
