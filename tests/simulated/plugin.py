@@ -5,18 +5,24 @@ It imports torch late, since Triton reads `TRITON_INTERPRET` when it is first im
 
 import os
 import re
+import sys
 
 import pytest
 
 from tests.simulated.cards import CARDS
 
 FIXTURES = ("accelerator", "cuda", "card")
+# Triton's kernels are interpreted in these folders' tests, and with `--interpret` in all.
+INTERPRETED = {"backends", "models", "simulated"}
 _ASKS_FOR_A_DEVICE = re.compile(rf"(def \w+|usefixtures)\([^)]*\b({'|'.join(FIXTURES)})\b")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--simulate", choices=list(CARDS), help="run only the device tests, on this simulated card"
+    )
+    parser.addoption(
+        "--interpret", action="store_true", help="interpret Triton's kernels in whole runs too"
     )
     parser.addoption(
         "--on-device", action="store_true", help="run only the device tests, on this machine's GPU"
@@ -65,6 +71,12 @@ def pytest_collection_modifyitems(config, items):
 
         config.hook.pytest_deselected(items=[item for item in items if not suits(item)])
         items[:] = filter(suits, items)
+
+
+def pytest_runtest_setup(item):
+    if launches := sys.modules.get("tests.simulated.triton_launches"):
+        folder = item.path.relative_to(item.config.rootpath).parts[1]
+        launches.interprets = item.config.option.interpret or folder in INTERPRETED
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tests.simulated import streams, tensors
 from tests.simulated.cards import Card
-from tests.simulated.dispatch import DeviceMode, launch, tensors_in
-from tests.simulated.memory import allocator, on_device, undisguised
+from tests.simulated.dispatch import DeviceMode
+from tests.simulated.memory import allocator, on_device
 
 # CUDA's autocast runs these in fp32, and the CPU's, which stands in for it, does not.
 _AUTOCAST_TO_FP32 = "exp expm1 log log1p log2 reciprocal rsqrt softplus logsumexp layer_norm"
@@ -35,20 +35,6 @@ def install(card: Card) -> None:
     _install_autocast(card)
     _install_generator(card)
     _enter_on_every_thread(card)
-
-
-def triton_launch(name: str, arguments, run) -> None:
-    """Call `run`, which interprets a kernel on the CPU, as one launch over its tensor arguments.
-
-    Nothing says which of them it writes, so each counts once and none is checked for a race.
-    """
-    given = list(tensors_in(arguments))
-    if any(map(on_device, given)):
-        if not all(map(on_device, given)):
-            raise ValueError(f"A pointer argument of {name} cannot be accessed (cpu tensor?).")
-        launch(name, given, [])
-    with undisguised():
-        run()
 
 
 def _set(owner: object, **attributes: object) -> None:
@@ -103,19 +89,7 @@ def _install_cuda(card: Card) -> None:
     torch.version.cuda = "12.8"
     torch.backends.cuda.is_flash_attention_available = _constant(True)  # of the build, not the card
     if importlib.util.find_spec("triton"):
-        _install_triton()
-
-
-def _install_triton() -> None:
-    from triton.runtime.interpreter import GridExecutor
-
-    interpret = GridExecutor.__call__
-
-    def call(kernel, *args, **kwargs):
-        run = partial(interpret, kernel, *args, **kwargs)
-        triton_launch(kernel.fn.__name__, (*args, *kwargs.values()), run)
-
-    GridExecutor.__call__ = call
+        importlib.import_module("tests.simulated.triton_launches").install()
 
 
 def _install_mps(card: Card) -> None:

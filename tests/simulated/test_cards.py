@@ -23,7 +23,8 @@ SKIPPED = {
 def test_the_device_tests_pass_on(name, tmp_path, pytestconfig):
     options = ["--simulate", name, "--basetemp", tmp_path, "-p", "no:cacheprovider", "--tb=short"]
     options += [f"--ignore={path}" for path in SKIPPED.get(name, ())]
-    options += ["-m", "not hosts"] * (name == "t4")  # the slow card takes the slow tests too
+    if name == "t4":  # the slow card takes the slow tests too, and Triton's kernels in whole runs
+        options += ["-m", "not hosts", "--interpret"]
     child = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *options],
         cwd=pytestconfig.rootpath,

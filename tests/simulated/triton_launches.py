@@ -1,0 +1,134 @@
+"""Triton's kernels on the simulated card: interpreted, or as the same arithmetic in torch.
+
+The interpreter takes milliseconds for each program of a launch. So tests of whole runs, which check
+where tensors go and what is launched, take the forms in torch. A launch is counted alike in both.
+"""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from tests.simulated.dispatch import launch, tensors_in
+from tests.simulated.memory import on_device, undisguised
+from tunesmith.ops import loss, rowwise
+from tunesmith.ops.indices import Targets
+
+interprets = True  # the plugin sets it for each test
+
+
+def install() -> None:
+    """Make each call of a kernel one launch over its tensor arguments.
+
+    Nothing says which of them it writes, so each counts once and none is checked for a race.
+    """
+    interpret = interpreter.GridExecutor.__call__
+
+    def call(kernel, *args, **kwargs):
+        name, given = kernel.fn.__name__, list(tensors_in((*args, *kwargs.values())))
+        if any(map(on_device, given)):
+            if not all(map(on_device, given)):
+                raise ValueError(f"A pointer argument of {name} cannot be accessed (cpu tensor?).")
+            launch(name, given, [])
+        with undisguised(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if interprets:
+                return interpret(kernel, *args, **kwargs)
+            assert all(x.is_contiguous() for x in given), f"{name} gets a pointer, and no strides"
+            return IN_TORCH[name](*(x.data if torch.is_tensor(x) else x for x in args), **kwargs)
+
+    interpreter.GridExecutor.__call__ = call
+    _speed_up_interpreter()
+
+
+def _speed_up_interpreter() -> None:
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        """The stock one patches all of `triton.language` anew at every call of a jit function."""
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+    interpreter._convert_float = partial(_convert_float, interpreter._convert_float)
+    # It repeats all integer arithmetic in 64 bits, for an assertion that only debugging enables.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+def _convert_float(bit_by_bit, values, source, target, rounding):
+    """Convert between bf16 and fp32 by shifts, rounding to the nearest even as a GPU does."""
+    if source.is_bf16() and target.is_fp32():
+        return values.view(np.uint16).astype(np.uint32) << 16
+    if source.is_fp32() and target.is_bf16():
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return bit_by_bit(values, source, target, rounding)
+
+
+def _fill(outputs, results) -> None:
+    for output, result in zip(outputs, results, strict=True):
+        output.copy_(result)
+
+
+def _rms_norm_forward(x, residual, weight, normed, total, scale, rows, epsilon, offset, **_):
+    results = rowwise.NormKernel().forward(x, residual, weight, rowwise.NormSpec(epsilon, offset))
+    _fill((normed, total, scale), results)
+
+
+def _rms_norm_backward(
+    grad, grad_total, total, scale, weight, grad_x, sums, rows, offset, *_, **__
+):
+    spec, wants_weight = rowwise.NormSpec(0, offset), sums is not None
+    grads = rowwise.NormKernel().backward(
+        grad, grad_total, total, scale, weight, spec, wants_weight
+    )
+    grad_x.copy_(grads[0])
+    if wants_weight:
+        sums.zero_()[0] = grads[1]
+
+
+def _rope(query, key, cos, sin, turned_query, turned_key, tokens, direction, *_, **__):
+    _fill((turned_query, turned_key), rowwise.rotate(query, key, cos, sin, direction))
+
+
+def _gate_forward(gate, up, product, size, is_gelu, *_, **__):
+    activation = "gelu_tanh" if is_gelu else "silu"
+    product.copy_(rowwise.GateKernel().forward(gate.float(), up.float(), activation))
+
+
+def _gate_backward(grad, gate, up, product, grad_gate, size, is_gelu, *_, **__):
+    activation = "gelu_tanh" if is_gelu else "silu"
+    results = rowwise.GateKernel().backward(grad.float(), gate.float(), up.float(), activation)
+    _fill((product, grad_gate, grad), results)
+
+
+def _cross_entropy(products, starts, labels, weights, losses, first, *options, **_):
+    scale, softcap, wants_grad, *_ = options
+    rows = torch.arange(len(starts) - 1).repeat_interleave(starts.diff())
+    targets, shaping = Targets.of(rows, labels), loss.Shaping(scale, softcap)
+    copy = products.to(torch.float32, copy=True)
+    total, grad = loss.chunk_cross_entropy(copy, shaping, targets, first, weights, wants_grad)
+    losses.zero_()[0] = total
+    if wants_grad:
+        products.copy_(grad)
+
+
+def _keep_mask(positions, mask, rows, row_key, column_key, threshold, multiplier, width, **_):
+    key, rate = (column_key << 32) + row_key % 2**32, (threshold + 2**31) / 2**32
+    mask.copy_(rowwise.keep_mask(key, positions, width, rate))
+
+
+IN_TORCH = {
+    "rms_norm_forward": _rms_norm_forward,
+    "rms_norm_backward": _rms_norm_backward,
+    "rope": _rope,
+    "gate_forward": _gate_forward,
+    "gate_backward": _gate_backward,
+    "cross_entropy": _cross_entropy,
+    "keep_mask": _keep_mask,
+}
