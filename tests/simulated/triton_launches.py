@@ -80,15 +80,11 @@ def _rms_norm_forward(x, residual, weight, normed, total, scale, rows, epsilon, 
     _fill((normed, total, scale), results)
 
 
-def _rms_norm_backward(
-    grad, grad_total, total, scale, weight, grad_x, sums, rows, offset, *_, **__
-):
-    spec, wants_weight = rowwise.NormSpec(0, offset), sums is not None
-    grads = rowwise.NormKernel().backward(
-        grad, grad_total, total, scale, weight, spec, wants_weight
-    )
-    grad_x.copy_(grads[0])
-    if wants_weight:
+def _rms_norm_backward(grad, grad_total, total, scale, weight, out, sums, rows, offset, *_, **__):
+    spec, trains = rowwise.NormSpec(0, offset), sums is not None
+    grads = rowwise.NormKernel().backward(grad, grad_total, total, scale, weight, spec, trains)
+    out.copy_(grads[0])
+    if trains:
         sums.zero_()[0] = grads[1]
 
 

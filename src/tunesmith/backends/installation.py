@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader")
-_TIMEOUT_SECONDS = 10
+_SECONDS = 10  # that a command may take
 # From torch's support matrix: CUDA 13 builds need a Turing GPU or a later one, and driver 580.
 # CUDA 12.6 builds end with Hopper, and with torch 2.14.
 _TURING, _BLACKWELL, _CUDA_13_DRIVER = 7.5, 10.0, 580
@@ -28,7 +28,7 @@ def idle_gpu() -> Shortfall | None:
     """What keeps torch from an NVIDIA GPU that the driver reports and the user has not hidden."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    fields = _output_of(*_QUERY).partition("\n")[0].rsplit(", ", 2)
+    fields = _output_of(*_QUERY).partition("\n")[0].strip().rsplit(", ", 2)
     if len(fields) < 3:
         return None
     name, capability, driver = fields[0], _number(fields[1]), _number(fields[2].partition(".")[0])
@@ -43,7 +43,7 @@ def idle_gpu() -> Shortfall | None:
 
 
 def emulated_python() -> Shortfall | None:
-    """Whether an x86 Python runs on Apple silicon."""
+    """The shortfall of an x86 Python that runs on Apple silicon, if this is one."""
     is_x86_mac = platform.system() == "Darwin" and platform.machine() == "x86_64"
     if not (is_x86_mac and _output_of("sysctl", "-n", "hw.optional.arm64") == "1"):
         return None
@@ -78,14 +78,9 @@ def _output_of(*command: str) -> str:
     """A command's standard output, or "" if it is missing or fails."""
     if not (program := shutil.which(command[0])):
         return ""
+    arguments = [program, *command[1:]]
     try:
-        done = subprocess.run(
-            [program, *command[1:]],
-            capture_output=True,
-            text=True,
-            timeout=_TIMEOUT_SECONDS,
-            check=True,
-        )
+        output = subprocess.check_output(arguments, stderr=subprocess.DEVNULL, timeout=_SECONDS)
     except (OSError, subprocess.SubprocessError):
         return ""
-    return done.stdout.strip()
+    return output.decode(errors="replace").strip()

@@ -44,7 +44,7 @@ class Memory:
 
 def training(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) -> Memory:
     """Peak device memory of a training step. `keep_pages` means that glibc keeps freed memory."""
-    shape, tokens, trainable = job.shape, job.full_pack(options), job.own_learning(options)
+    shape, tokens, trainable = job.shape, job.full_pack(options), job.own_trainable(options)
     layer = _saved_by_layer(job, tokens)
     scores = _attention_scores(job, tokens)
     backward = tokens * (2 * shape.inner + 2 * shape.width) * job.size + scores
@@ -56,21 +56,20 @@ def training(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) 
     if job.trains_vision:
         in_images = min(tokens, max(job.workload.image_tokens, job.workload.image_share * tokens))
         inputs += shape.vision.kept_values(int(in_images)) * job.stream_size
-    largest = shape.largest // job.parts(options) if job.method == "full" else 0
+    largest = shape.largest // job.shards(options) if job.method == "full" else 0
     moments = trainable
     if job.offloads_optimizer(options):
         moments = min(trainable, most_visiting(largest))
     kept = (shape.depth - recomputed) * layer + 3 * tokens * shape.width * FP32
     logits = _logits(job, tokens, with_backward=True)
 
-    # The peak comes at the loss, or in a backward pass once the logits are gone.
     streamed = _streamed_in_flight(job, options)
     root, gathered, reduced = _distributed_buffers(job, options)
-    candidates = [
-        (kept, logits, root),
-        (kept + backward, 0, gathered),
-        (kept, 0, streamed),
-        (0, 0, reduced),
+    candidates = [  # the activations, logits and visiting weights at each moment that may peak
+        (kept, logits, root),  # the loss
+        (kept + backward, 0, gathered),  # a backward pass, once the logits are gone
+        (kept, 0, streamed),  # the arrival of a streamed layer
+        (0, 0, reduced),  # the sum of the workers' gradients
         (_tower_at_work(job) * (3 if job.trains_vision else 1), 0, 0),
     ]
     if recomputed:
@@ -106,7 +105,7 @@ def evaluation(job: PlannedJob, options: MemoryOptions) -> Memory:
         saved = _measured(job)
         layer += saved.most * saved.per_padding * (longest + saved.chunk)
     cache = workload.cached_tokens * job.cached_token_bytes
-    trainable = job.own_learning(options)
+    trainable = job.own_trainable(options)
     root, _, _ = _distributed_buffers(job, options)
     candidates = [
         (layer, 0, _streamed_in_flight(job, options) + root),
@@ -152,7 +151,7 @@ def on_host(job: PlannedJob, options: MemoryOptions) -> Memory:
     recomputed = max(options.recompute_layers, options.stream_layers)
     offloaded = recomputed if options.offload_activations else 0
     layer_input = job.full_pack(options) * shape.width * job.stream_size
-    moments = moment_bytes(job, job.own_learning(options)) if options.offload_optimizer else 0
+    moments = moment_bytes(job, job.own_trainable(options)) if options.offload_optimizer else 0
     initialised = max(0, shape.parameters * FP32 - moments) if job.is_new else 0
     return Memory(
         weights=int(streamed + initialised),
@@ -167,18 +166,18 @@ def export(job: PlannedJob) -> Memory:
     shape = job.shape
     size = FP32 if job.method == "full" else shape.stored_bytes
     shard = min(shape.parameters * size, max(SHARD_BYTES, shape.largest * size))
-    adapter = 0 if job.method == "full" else job.learning * FP32
+    adapter = 0 if job.method == "full" else job.trainable * FP32
     return Memory(shard + adapter, other=job.machine.host_baseline + shape.largest_linear * FP32)
 
 
 def naive(job: PlannedJob) -> Memory:
     """Peak memory of a plain mixed-precision loop at batch size 1, with no memory options."""
     shape, tokens = job.shape, job.workload.longest
-    adapter = job.learning * FP32 if job.method == "lora" else 0
+    adapter = job.trainable * FP32 if job.method == "lora" else 0
     return Memory(
         weights=shape.parameters * job.stream_size + adapter,
-        gradients=job.learning * FP32,
-        optimizer=job.learning * 2 * FP32,
+        gradients=job.trainable * FP32,
+        optimizer=job.trainable * 2 * FP32,
         activations=int(shape.depth * _saved_by_layer(job, tokens)),
         logits=3 * tokens * shape.vocabulary * FP32,
         other=job.machine.baseline,
@@ -198,8 +197,8 @@ def frozen_itemsize(job: PlannedJob, options: MemoryOptions) -> float:
 def streamed_bytes(job: PlannedJob) -> float:
     """The bytes of a layer on its way to the device."""
     shape = job.shape
-    rounded = job.quantize and shape.linears.plain + shape.experts.plain * job.quantize_experts
-    return shape.matrices * shape.stored_bytes - (rounded or 0) * (shape.stored_bytes - NF4_BYTES)
+    in_nf4 = shape.linears.plain + shape.experts.plain * job.quantize_experts if job.quantize else 0
+    return shape.matrices * shape.stored_bytes - in_nf4 * (shape.stored_bytes - NF4_BYTES)
 
 
 def _layer_weights(job: PlannedJob, options: MemoryOptions) -> float:
@@ -223,15 +222,12 @@ def gathered_layer(job: PlannedJob, options: MemoryOptions) -> float:
 def _resident_weights(job: PlannedJob, options: MemoryOptions) -> float:
     shape = job.shape
     rest = shape.parameters - shape.tables - shape.depth * shape.matrices
-    base = (
-        (shape.depth - options.stream_layers) * _layer_weights(job, options)
-        + shape.tables * frozen_itemsize(job, options)
-        + rest * job.stream_size
-    )
-    adapter = 0 if job.method == "full" else job.learning * FP32
+    layers = (shape.depth - options.stream_layers) * _layer_weights(job, options)
+    base = layers + shape.tables * frozen_itemsize(job, options) + rest * job.stream_size
+    adapter = 0 if job.method == "full" else job.trainable * FP32
     has_tower = job.workload.image_tokens or job.trains_vision
     tower = shape.vision.parameters * (job.stream_size if job.trains_vision else job.size)
-    return base / job.parts(options) + adapter + (tower if has_tower else 0)
+    return base / job.shards(options) + adapter + (tower if has_tower else 0)
 
 
 def _tower_at_work(job: PlannedJob) -> int:
@@ -246,7 +242,7 @@ def _distributed_buffers(job: PlannedJob, options: MemoryOptions) -> tuple[float
     next, each beside its all-gather buffer, and a gradient beside its reduce-scatter buffer.
     """
     if not options.shard:
-        bucket = min(job.learning * FP32, BUCKET_BYTES) if job.workers > 1 else 0
+        bucket = min(job.trainable * FP32, BUCKET_BYTES) if job.workers > 1 else 0
         return 0, 0, bucket
     shape = job.shape
     root, layer = shape.tables * frozen_itemsize(job, options), gathered_layer(job, options)
@@ -327,7 +323,9 @@ def _saved_by_attention(job: PlannedJob) -> int:
     if job.tuned and job.backend.has_varlen_attention:
         has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
         return 0 if has_flash else 2 * (query - key)  # the other kernel repeats k and v
-    return query if job.tuned and not (_attends_in_c(job) or _is_tiled(job)) else 0
+    is_short = job.workload.longest <= min(LONGEST_TILED, job.shape.window or LONGEST_TILED)
+    is_tiled = job.backend.is_host and job.size == FP32 and is_short
+    return query if job.tuned and not (_attends_in_c(job) or is_tiled) else 0
 
 
 def _score_copies(job: PlannedJob) -> int:
@@ -338,12 +336,6 @@ def _score_copies(job: PlannedJob) -> int:
 def _attends_in_c(job: PlannedJob) -> bool:
     fits = job.shape.query_width <= MOST_HEAD_DIM * job.shape.heads and not job.shape.score_copies
     return job.tuned and job.machine.has_cpu_kernels and fits
-
-
-def _is_tiled(job: PlannedJob) -> bool:
-    shape = job.shape
-    suits = job.tuned and job.backend.is_host and job.size == FP32 and not shape.score_copies
-    return suits and job.workload.longest <= min(LONGEST_TILED, shape.window or LONGEST_TILED)
 
 
 def _attention_scores(job: PlannedJob, tokens: int, longest: int | None = None) -> float:

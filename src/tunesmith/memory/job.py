@@ -25,7 +25,7 @@ class PlannedJob:
     workload: Workload
     machine: Machine
     method: Literal["lora", "full", "inference"]
-    tuned: bool  # whether the model takes the fast path
+    tuned: bool  # whether the model takes the packed forward pass
     rank: int = 0  # of LoRA
     dropout: bool = False
     quantize: str | None = None
@@ -33,7 +33,7 @@ class PlannedJob:
     is_new: bool = False  # trained from scratch, so the whole model is initialised on the host
     workers: int = 1  # the world size; every estimate is for one worker
     quantize_experts: bool = True  # whether NF4 takes in the experts
-    blocks: frozenset[str] = frozenset(BLOCKS)  # that the fast path fuses
+    blocks: frozenset[str] = frozenset(BLOCKS)  # that the packed forward pass fuses
     trained_rows: int = 0  # values of the embeddings and the head that train beside LoRA
     trains_vision: bool = False  # or in inference, whether the tower has an adapter
 
@@ -43,7 +43,7 @@ class PlannedJob:
         return self.machine.backend
 
     @property
-    def learning(self) -> int:
+    def trainable(self) -> int:
         """The number of trainable parameters, or in inference the number in the adapter."""
         shape, vision = self.shape, self.shape.vision if self.trains_vision else VisionShape()
         if self.method == "full":
@@ -71,15 +71,17 @@ class PlannedJob:
         """The tokens of KV cache that take as much room as one row's recurrent state."""
         return math.ceil(self.shape.state * STATE_BYTES / self.cached_token_bytes)
 
-    def parts(self, options: MemoryOptions) -> int:
+    def shards(self, options: MemoryOptions) -> int:
         """The number of FSDP shards that the base weights are split into."""
         return self.workers if options.shard else 1
 
-    def own_learning(self, options: MemoryOptions) -> int:
+    def own_trainable(self, options: MemoryOptions) -> int:
         """The number of trainable parameters on one worker. Adapters and towers stay whole."""
         if self.method != "full":
-            return self.learning
-        return self.learning - self.shape.parameters + self.shape.parameters // self.parts(options)
+            return self.trainable
+        return (
+            self.trainable - self.shape.parameters + self.shape.parameters // self.shards(options)
+        )
 
     def offloads_optimizer(self, options: MemoryOptions) -> bool:
         """Whether the optimizer's state leaves the device, which needs memory of its own."""

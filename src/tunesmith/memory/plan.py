@@ -98,8 +98,8 @@ def make_plan(
     device["evaluation"] = estimate.evaluation(job, options)
     host = {"training": estimate.on_host(job, options)} if machine.backend.has_own_memory else {}
     host["export"] = estimate.export(job)
-    result = job.learning * FP32
-    checkpoint = result + estimate.moment_bytes(job, job.learning)
+    result = job.trainable * FP32
+    checkpoint = result + estimate.moment_bytes(job, job.trainable)
     run = result * (1 + keeps_best * max(1, checkpoints)) + checkpoints * checkpoint
     merged = (shape.parameters + shape.towers) * shape.stored_bytes
     export = result if job.method == "full" else merged
@@ -110,7 +110,7 @@ def make_plan(
         peak_memory_bytes=search.peak(job, options, keep_pages),
         budget_bytes=machine.budget,
         parameters=shape.parameters,
-        trainable_parameters=job.learning,
+        trainable_parameters=job.trainable,
         levers=options,
         keep_pages=keep_pages,
         device_memory=device,

@@ -38,7 +38,7 @@ def step_seconds(job: PlannedJob, options: MemoryOptions) -> float:
         offloaded = workload.step_tokens * recomputed_share * shape.depth * shape.width
         over_link += 2 * offloaded * job.stream_size
     if job.offloads_optimizer(options):
-        over_link += 2 * estimate.moment_bytes(job, job.own_learning(options))
+        over_link += 2 * estimate.moment_bytes(job, job.own_trainable(options))
     moving = through_memory / backend.memory_speed + over_link / backend.link_speed
     moving += sweeps * _uncached_bytes(job, options) / machine.disk_speed
     moving += _communication_bytes(job, options, packs) / backend.peer_speed
@@ -70,8 +70,8 @@ def _communication_bytes(job: PlannedJob, options: MemoryOptions, packs: int) ->
     """The bytes that one worker sends in a step. FSDP all-gathers the weights twice a pack."""
     shape, others = job.shape, 1 - 1 / job.workers
     if not options.shard:
-        return 2 * others * job.learning * FP32
-    gradients = job.learning * FP32 * (packs if job.method == "full" else 2)
+        return 2 * others * job.trainable * FP32
+    gradients = job.trainable * FP32 * (packs if job.method == "full" else 2)
     gathered = shape.tables * estimate.frozen_itemsize(job, options)
     gathered += shape.depth * estimate.gathered_layer(job, options)
     return others * (2 * packs * gathered + gradients)

@@ -28,18 +28,11 @@ class Spans:
         """The spans of sequences whose last `own` tokens are queries."""
         keys = [lineage for count, lineage in zip(own, lineages, strict=True) if count]
         queries, lengths = [count for count in own if count], [len(lineage) for lineage in keys]
-        query_starts, key_starts = (
-            torch.tensor([0, *counts]).cumsum(0, dtype=torch.int32) for counts in (queries, lengths)
-        )
+        query_starts = torch.tensor([0, *queries]).cumsum(0, dtype=torch.int32)
+        key_starts = torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32)
         repeated = (key_starts - query_starts)[1:].repeat_interleave(torch.tensor(queries))
-        return cls(
-            query_starts,
-            key_starts,
-            torch.cat(keys),
-            torch.arange(len(repeated)) + repeated,
-            max(queries),
-            max(lengths),
-        )
+        key_rows, query_rows = torch.cat(keys), torch.arange(len(repeated)) + repeated
+        return cls(query_starts, key_starts, key_rows, query_rows, max(queries), max(lengths))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +47,7 @@ class Targets:
 
     @classmethod
     def of(cls, tokens: Tensor, labels: Tensor) -> Self:
-        """The targets that the output at each of `tokens`, which ascend, predicts its label."""
+        """Targets in which the output at each of `tokens` (ascending) predicts its label."""
         sources, rows, counts = tokens.unique_consecutive(return_inverse=True, return_counts=True)
         starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         return cls(sources, starts, rows, labels, starts.numpy())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Size, Tensor
@@ -23,13 +23,6 @@ _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]  # FP4's values; then the same,
 
 NF4_BYTES = 0.5 + 4 / _NF4_BLOCK  # per weight: four bits, and its share of a block's fp32 scale
 INT8_BYTES = 2  # per weight: the forward and the backward pass each need their own copy
-
-
-class Quantized(Protocol):
-    """A frozen matrix that is held in few bits."""
-
-    def dense(self) -> Tensor:
-        """The matrix in 16 bits, or as wide as its model is."""
 
 
 @cache
@@ -156,6 +149,10 @@ class EncodedMatrix:
     def dense(self) -> Tensor:
         parts = [decode(*tensors) for decode, tensors in self.runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+Quantized = Nf4 | EncodedMatrix
+"""A frozen matrix in few bits, which `dense()` decodes for each pass."""
 
 
 def from_fp8(
