@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 import tunesmith
-from tunesmith.backends import BACKENDS, Backend, machines
+from tunesmith.backends import BACKENDS, Backend, is_compiled, machines
 from tunesmith.config import Device, Settings
 
 SOURCE = Path(tunesmith.__file__).parent
@@ -90,3 +90,8 @@ def test_a_new_back_end_needs_only_its_speeds_to_be_planned_for(llama, monkeypat
     monkeypatch.setitem(machines.DATA_SHEETS, "gadget", sheet)
     plan = tunesmith.plan(llama, hardware="gadget", max_length=100, batch_size=8)
     assert (plan.fits, plan.levers.pack_tokens) == (True, 300)
+
+
+@pytest.mark.parametrize("device", [None, "auto", *BACKENDS])
+def test_only_xla_is_compiled_and_a_device_need_not_be_named(device):
+    assert is_compiled(device) == (device == "xla")

@@ -32,6 +32,6 @@ def backend_of(device: torch.device) -> Backend:
     return BACKENDS[device.type]
 
 
-def is_compiled(device: str) -> bool:
+def is_compiled(device: str | None) -> bool:
     """Whether `--device` names a device with fixed shapes. Those only train, and only by SFT."""
-    return device != "auto" and BACKENDS[device].has_fixed_shapes
+    return device in BACKENDS and BACKENDS[device].has_fixed_shapes
