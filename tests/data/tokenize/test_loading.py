@@ -61,7 +61,7 @@ def test_a_sentencepiece_file_gives_its_own_ids_here_and_once_saved(tmp_path, ki
 def test_a_sentencepiece_file_that_transformers_splits_otherwise_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "suffix", {"treat_whitespace_as_suffix": True})
     save_model(tmp_path, "suffix")
-    with pytest.raises(ModelError, match=r"(?s)otherwise than SentencePiece.*save_pretrained"):
+    with pytest.raises(ModelError, match=r"(?s)differently from SentencePiece.*save_pretrained"):
         tiny.chat_of(tmp_path)
     (stock := transformers.AutoTokenizer.from_pretrained(tmp_path)).save_pretrained(tmp_path)
     expected = stock.encode(PROBE, add_special_tokens=False)
