@@ -1,32 +1,43 @@
 """Setting up a model to train from scratch: a folder with a config and a tokenizer."""
 
+import json
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from filelock import FileLock
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from tunesmith import storage
-from tunesmith.config import Settings
+from tunesmith import progress, storage
+from tunesmith.config import DataOptions, Settings
 from tunesmith.data import store
+from tunesmith.data.formats.content import Code, Document, SkippedRowError
+from tunesmith.data.formats.rows import RowFormats
+from tunesmith.data.readers.json_files import parsed
+from tunesmith.data.readers.records import Notice, Passage
+from tunesmith.data.secrets.removal import without_secret_lines, without_secrets
 from tunesmith.data.sources.source import Source
-from tunesmith.data.tokenize import bpe
 from tunesmith.data.tokenize.loading import SENTENCEPIECE
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, DataError
 from tunesmith.models.build import SIZES, changed_config, config_of
 from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
 from tunesmith.models.targets import Target
+from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.folder import find_weights
 
 log = logging.getLogger(__name__)
 
 _ANY_SIZE = 2**31
 _ROWS_IN_STEPS_OF = 64  # a GPU multiplies such tables much faster
+_END = "<|endoftext|>"
+_MOST_CHARACTERS = 2**28  # more hardly changes the merges, and counting their words takes memory
 
 
 def is_asked(asked: Settings) -> bool:
@@ -105,7 +116,7 @@ def _other_tokenizer(asked: Settings, sources: list[Source], values: dict[str, A
     size = asked.model.vocab_size or config_of(values).get_text_config().vocab_size
     columns = [asked[name] for name in ("prompt_column", "answer_column", "text_column", "subset")]
     key = storage.digest(size, columns, [source.fingerprint() for source in sources])
-    train = partial(bpe.train_tokenizer, sources, asked.reading, size)
+    train = partial(_train_tokenizer, sources, asked.reading, size)
     return _cached("tokenizers", key, train)
 
 
@@ -139,3 +150,59 @@ def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
                 write(staging)
             storage.write_json(record, checksums())
     return folder
+
+
+def _train_tokenizer(sources: list[Source], options: DataOptions, size: int, folder: Path) -> None:
+    """Train byte-level BPE into `folder`, with GPT-2's pre-tokenizer, which all runtimes know."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(_sample(sources, options), trainer)
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _sample(sources: list[Source], options: DataOptions) -> Iterator[str]:
+    """Yield the first texts of each source, in proportion to its size."""
+    total = sum(source.size for source in sources)
+    with progress.task("Training a tokenizer", len(sources)) as task:
+        for source in sources:
+            room = _MOST_CHARACTERS * (source.size + 1) / (total + 1)
+            for text in _texts(source, options):
+                yield text
+                if (room := room - len(text)) < 0:
+                    break
+            task.advance()
+
+
+def _texts(source: Source, options: DataOptions) -> Iterator[str]:
+    shapes = RowFormats(options)
+    for record in source.read(shapes.hints):
+        if isinstance(record, Notice):
+            continue
+        if isinstance(record.value, TokenSequence):
+            raise DataError(
+                f"{source.name} holds ids, so no tokenizer can be trained on it.",
+                "Name the one that it was made with, as --tokenizer gpt2.",
+            )
+        value = parsed(record.value)
+        if isinstance(value, Code):
+            yield value.text if options.keep_secrets else without_secret_lines(value)[0]
+            continue
+        value = value if options.keep_secrets else without_secrets(value)[0]
+        if isinstance(value, Passage):
+            yield value.text
+            continue
+        with suppress(SkippedRowError):  # the health check will report it
+            for content in shapes.read(value)[1]:
+                if isinstance(content, Document):
+                    yield content.text
+                else:
+                    yield from (f"{m.reasoning or ''}{m.content}" for m in content.messages)
