@@ -9,7 +9,7 @@ import torch
 import tunesmith
 from tests import tiny
 from tests.vision import vlms
-from tunesmith.models.vision.tower import Tower
+from tunesmith.models.vision import Tower
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 SMOOTH = {"learning_rate": 1e-3, "epsilon": 1e-3, "eval_fraction": 0.2, **EXACT}

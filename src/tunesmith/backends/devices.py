@@ -12,9 +12,9 @@ from tunesmith import storage
 from tunesmith.backends import BACKENDS, Backend, backend_of, installation
 from tunesmith.backends.cpu import compiler
 from tunesmith.backends.cpu.matmul import objection
-from tunesmith.backends.memory import is_out_of_memory
+from tunesmith.backends.memory import needing_room
 from tunesmith.config import Precision
-from tunesmith.errors import ConfigError, FitError
+from tunesmith.errors import ConfigError
 from tunesmith.ops.matmul import Matmul
 
 log = logging.getLogger(__name__)
@@ -186,15 +186,8 @@ def _cached_rates(
     key = storage.digest(
         storage.code_digest(), backend.fingerprint(), torch.get_num_threads(), what
     )
-    try:
+    with needing_room(backend.name, "time even one matmul"):
         return storage.remembered("timings", key, measure)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise FitError(
-            f"There is too little free memory on {backend.name} to time even one matmul.",
-            "Close other programs, and run the command again.",
-        ) from error
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tunesmith import storage
+from tunesmith.errors import FitError
 
 CPU = torch.device("cpu")
 USABLE_SHARE = 0.95  # of the free memory; the rest is left to the system
@@ -41,6 +42,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError | OSError) and bool(re.search(_OUT_OF_MEMORY, str(error)))
+
+
+@contextmanager
+def needing_room(device: str, purpose: str) -> Iterator[None]:
+    """Turn running out of memory in a small trial into a FitError. `purpose` begins with a verb."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FitError(
+            f"There is too little free memory on {device} to {purpose}.",
+            "Close other programs, and run the command again.",
+        ) from error
 
 
 def free_on_host() -> int:

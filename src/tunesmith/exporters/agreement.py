@@ -16,8 +16,7 @@ from tunesmith.errors import ExportError
 from tunesmith.models.build import quietly
 from tunesmith.models.structure import decoder_layers
 from tunesmith.models.targets import Target
-from tunesmith.models.vision.inputs import ImageInputs
-from tunesmith.models.vision.tower import tower_of
+from tunesmith.models.vision import ImageInputs, tower_of
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence

@@ -20,9 +20,8 @@ from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
-from tunesmith.models.forward.overflow import needs_fp32
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.models.forward.probe import choose_forward
+from tunesmith.models.forward.probe import choose_forward, needs_fp32
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.layers import packed_for_decoding
 from tunesmith.models.targets import Target

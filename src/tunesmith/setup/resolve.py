@@ -17,7 +17,7 @@ from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.plan import Plan
-from tunesmith.models.forward.overflow import needs_fp32
+from tunesmith.models.forward.probe import needs_fp32
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_base, find_target
 from tunesmith.runs.folder import RunFolder, fetch_target, find_weights, run_around

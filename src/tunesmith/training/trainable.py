@@ -20,7 +20,7 @@ from tunesmith.models.build import build_skeleton
 from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository, open_model
 from tunesmith.models.structure import bare_name
-from tunesmith.models.vision.tower import tower_of
+from tunesmith.models.vision import tower_of
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement

@@ -27,7 +27,7 @@ from tunesmith.models import structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.layers import Dropout, TrainedRows, give_rows, stack_of, swap_linear
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.vision.tower import tower_of
+from tunesmith.models.vision import tower_of
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Forward: a way to run a model on a pack, and what the ways read from a model's config."""
+"""The interface of a forward pass on packs, the plain path, and what both read in a config."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -96,10 +96,8 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
     def size(*names: str, default: int) -> int:
         return largest(config, *names) or default
 
-    width, heads = (
-        size("hidden_size", "d_model", "n_embd", default=1),
-        size("num_attention_heads", default=1),
-    )
+    width = size("hidden_size", "d_model", "n_embd", default=1)
+    heads = size("num_attention_heads", default=1)
     key_dim = size("qk_head_dim", "head_dim", default=width // heads)
     parts = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     linear = tuple(largest(config, f"linear_{part}") for part in parts)
@@ -124,7 +122,7 @@ def rope_thresholds(config: transformers.PreTrainedConfig) -> tuple[int, ...]:
 
 
 class PlainForward(Forward):
-    """The model's own forward pass. It cannot keep sequences apart, so a pack holds one."""
+    """The plain path: stock transformers, with all logits. A pack must hold only one sequence."""
 
     name = "plain"
 

@@ -1,11 +1,11 @@
-"""Fused forward passes for the parts of a Llama-like decoder layer, set on the instance.
+"""Forward passes that are set on a model's own modules: fused blocks, and a hybrid's mixers.
 
-The modules, their parameters and their names stay transformers' own. `formulas` finds which of
-these a family can take.
+The modules, their parameters and their names stay transformers' own. `probe.matching_blocks` finds
+which blocks of a Llama-like decoder layer a family can have fused.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tunesmith.backends.devices import Compute
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_layers, mixers_of
-from tunesmith.ops.attention import AttentionSpec
+from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.linear import CastLora, Gate, Lora, linear
@@ -28,17 +28,12 @@ from tunesmith.ops.rowwise import ACTIVATIONS, NormKernel, NormSpec, rms_norm, r
 
 BLOCKS = ("attention", "mlp", "residual")
 
-Attend = Callable[..., Tensor]
-"""Attention, from a module, q, k, v [tokens, heads, head_dim], a spec and the model's keywords."""
-
 _PARTS = {
     "attention": {"q_proj", "k_proj", "v_proj", "o_proj"},
     "mlp": {"gate_proj", "up_proj", "down_proj"},
     "residual": {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"},
 }
-
-
-_LAST = "out_proj"
+_LAST = "out_proj"  # a mixer's last projection
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 
 
@@ -46,19 +41,10 @@ class FusedBlocks:
     """The fused forward passes of one model. They are in use from `engage` until `release`."""
 
     def __init__(
-        self,
-        model: Any,
-        compute: Compute,
-        kernels: Kernels,
-        blocks: Collection[str],
-        attend: Attend,
-        others: Mapping[nn.Module, Callable[..., Any]],
+        self, model: Any, compute: Compute, kernels: Kernels, blocks: Set[str], carries_state: bool
     ) -> None:
-        """The linear layers of the named `blocks` must have been swapped for `Linear` already.
-
-        `others` are more modules' forward passes, to be engaged and released with these.
-        """
-        self._dtype, self._kernels, self._attend = compute.dtype, kernels, attend
+        """The linear layers of the named `blocks` must have been swapped for `Linear` already."""
+        self._dtype, self._kernels = compute.dtype, kernels
         self._nodes: list[_Node] = []
         self._stock: dict[nn.Module, Any] = {}
         self._norms = {}
@@ -68,7 +54,7 @@ class FusedBlocks:
         self._fused: dict[nn.Module, Callable[..., Any]] = {
             norm: partial(self._norm, norm) for norm in self._norms
         }
-        self._fused |= others
+        self._fused |= PackedMixers(model, carries_state, kernels.delta_rule).forwards
         for block, module in candidates(model):
             if block in blocks and (forward := getattr(self, f"_{block}")(module)):
                 self._fused[module] = forward
@@ -118,7 +104,7 @@ class FusedBlocks:
             if hasattr(module, "q_norm"):
                 q, k = module.q_norm(q), module.k_norm(k)
             q, k = rope(self._kernels.rope, q, k, *(x.squeeze(0) for x in position_embeddings))
-            attended = self._attend(module, q, k, v, spec, **keywords)
+            attended = attend(module, q, k, v, spec, **keywords)
             return project(attended.reshape(1, tokens, -1))[0], None
 
         return forward
@@ -184,8 +170,29 @@ class _Node:
         return linear(x, projections, self._layers[0].matmul, lora, gate)
 
 
+def attend(
+    module: Any,
+    query: Tensor,  # [tokens, heads, head_dim]
+    key: Tensor,
+    value: Tensor,
+    spec: AttentionSpec,
+    *,
+    pack: Pack | None,
+    kv_cache: KVCache | None,
+    attention_kernel: AttentionKernel,
+    **_: Any,
+) -> Tensor:
+    """Attention over a pack, or with no pack, one decoding step over the KV cache."""
+    if pack is None:
+        assert kv_cache
+        return kv_cache.attend(module, query, key, value, spec)
+    if kv_cache:
+        kv_cache.fill(module, key, value, spec)
+    return attention_kernel(query, key, value, pack, spec)
+
+
 def candidates(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    """Each module that has the parts of one of `BLOCKS` and no others, after that block's name."""
+    """Each module that has just the parts of one of `BLOCKS`, with that block's name."""
     for module in (module for layer in decoder_layers(model) for module in layer.modules()):
         parts = {name.partition(".")[0] for name, _ in module.named_parameters()}
         if {"q_norm", "k_norm"} <= parts:
@@ -227,7 +234,11 @@ def _slot(module: nn.Module) -> str:
 
 
 class PackedMixers:
-    """The forward passes that take the place of a model's mixers' own."""
+    """Sample packing for hybrids: each mixer's own forward pass, on one sequence at a time.
+
+    Only the convolution and the recurrence need that. The projections still take the whole pack,
+    and a shared prefix is passed on as the state that it leaves.
+    """
 
     def __init__(self, model: Any, carries_state: bool, delta_rule: DeltaRuleKernel) -> None:
         self._carries_state = carries_state

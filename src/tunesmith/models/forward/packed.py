@@ -13,16 +13,14 @@ import transformers
 from torch import Tensor
 
 from tunesmith.backends.devices import Compute
-from tunesmith.models import layers, structure
+from tunesmith.models import structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec, sizes_of
-from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks, PackedMixers
-from tunesmith.models.layers import Linear, swap_linear
-from tunesmith.models.vision.inputs import ImageInputs
-from tunesmith.models.vision.tower import tower_of
+from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks, attend
+from tunesmith.models.layers import Linear, stack_of, swap_linear
+from tunesmith.models.vision import ImageInputs, tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
-from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels import REFERENCE, Kernels
 from tunesmith.ops.kv_cache import JoinedCaches, KVCache
 from tunesmith.ops.outputs import TopK
@@ -64,11 +62,9 @@ class PackedForward(Forward):
             elif compute.matmul != "torch" or self.fusion.blocks:
                 swap_linear(model, name, compute.multiply)
         for name in structure.expert_stacks(model) if compute.backend.is_host else ():
-            layers.stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
-        mixers = PackedMixers(model, self.fusion.carries_state, self.kernels.delta_rule).forwards
-        self._blocks = FusedBlocks(
-            model, compute, self.kernels, self.fusion.blocks, _attend, mixers
-        )
+            stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
+        fused, carries_state = self.fusion.blocks, self.fusion.carries_state
+        self._blocks = FusedBlocks(model, compute, self.kernels, fused, carries_state)
         self.family = sys.modules[type(self.decoder).__module__]
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = self.decoder.config._attn_implementation
@@ -199,7 +195,7 @@ class PackedOutputs:
         )
 
     def router_loss(self) -> Tensor | float:
-        """By the family's own formula on each sequence alone, so that packing cannot matter."""
+        """The family's load-balancing loss, on each sequence alone so packing cannot matter."""
         if not self.routers:
             return 0.0
         pack, formula = self.pack, self.forward.family.load_balancing_loss_func
@@ -211,7 +207,7 @@ class PackedOutputs:
         return self.forward.router_weight * torch.stack(losses).sum()
 
     def _with_head(self, work: Callable[[loss.Head], T]) -> T:
-        """Under FSDP, the head's weight is whole only inside the model's forward pass."""
+        """Do `work` with the head. Under FSDP it is whole only inside the model's forward pass."""
 
         def run() -> T:
             head = self.forward.head
@@ -229,24 +225,4 @@ def _packed_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return _attend(module, q, k, v, attention_spec(query, options), **options)[None], None
-
-
-def _attend(
-    module: Any,
-    query: Tensor,  # [tokens, heads, head_dim]
-    key: Tensor,
-    value: Tensor,
-    spec: AttentionSpec,
-    *,
-    pack: Pack | None,
-    kv_cache: KVCache | None,
-    attention_kernel: AttentionKernel,
-    **_: Any,
-) -> Tensor:
-    if pack is None:
-        assert kv_cache
-        return kv_cache.attend(module, query, key, value, spec)
-    if kv_cache:
-        kv_cache.fill(module, key, value, spec)
-    return attention_kernel(query, key, value, pack, spec)
+    return attend(module, q, k, v, attention_spec(query, options), **options)[None], None

@@ -1,8 +1,11 @@
-"""Choosing a forward pass, by proving it against stock transformers for this model and device."""
+"""The probe: choosing a forward pass, by proving it against stock transformers on this device.
+
+It works on a tiny copy of the model. Only `needs_fp32` runs the real weights.
+"""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -10,21 +13,26 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch.random import fork_rng
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PreTrainedConfig
 
-from tunesmith import storage
+from tunesmith import progress, storage
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.kernels import choose_kernels
-from tunesmith.backends.memory import CPU, is_out_of_memory
-from tunesmith.errors import FitError, ModelError, TunesmithError, gist
+from tunesmith.backends.memory import CPU, needing_room
+from tunesmith.config import MemoryOptions
+from tunesmith.errors import ModelError, TunesmithError, gist
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward import blocks, tiny_config
 from tunesmith.models.forward.base import Forward, PlainForward, sizes_of
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.forward.rehearsal import DECODED, Recipe, Rehearsal, errors
 from tunesmith.models.forward.xla import XlaForward
-from tunesmith.models.structure import drop_towers, experts_per_token, mixers_of
+from tunesmith.models.sources import ModelSource
+from tunesmith.models.structure import decoder_layers, drop_towers, experts_per_token, mixers_of
+from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
 
 log = logging.getLogger(__name__)
@@ -34,20 +42,19 @@ log = logging.getLogger(__name__)
 _FP32_TOLERANCE, _TIMES_STOCK_ERROR, _INT8_TOLERANCE = 1e-4, 2.0, 0.08
 _INT16_TOLERANCE = 4e-3  # about a tenth of what bf16 is allowed
 _MOST_PARAMETERS = 30_000_000
-# Another kind, as sparse attention, may differ only on sequences longer than a rehearsal's.
+# Other kinds, such as sparse attention, may differ only on sequences longer than a rehearsal's.
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _KNOWN_LAYERS |= {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
-
-
-# With these alone, a formula that agrees with ours on random inputs agrees on all. One that clamps
-# large values, or scales far positions by a logarithm, would pass a small trial and then differ.
+# If a module uses only these operators and matches a fused block on random inputs, it does on all.
+# One that clamps large values, or scales far positions, would pass a small trial and then differ.
 _SMOOTH = {"add", "sub", "mul", "neg", "cat", "bmm", "_softmax"}
 _SMOOTH |= {"clone", "_to_copy", "_unsafe_view"}
+_FP16_LIMIT = torch.finfo(torch.float16).max / 2  # other data, and training itself, need some room
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardChoice:
-    """A kind of forward pass with what it may fuse. Calling it with a model makes the pass."""
+    """A kind of forward pass with what it may fuse. Call it with a model to make the pass."""
 
     kind: type[Forward]
     fusion: Fusion = Fusion()  # noqa: RUF009
@@ -60,7 +67,7 @@ class ForwardChoice:
 
 
 def choose_forward(
-    config: transformers.PreTrainedConfig, compute: Compute, asked: str, recipe: Recipe
+    config: PreTrainedConfig, compute: Compute, asked: str, recipe: Recipe
 ) -> ForwardChoice:
     """The fastest forward pass that is proved for this model, device and recipe, with a notice."""
     if asked == "plain":
@@ -68,9 +75,8 @@ def choose_forward(
     choice = prove(config, compute, recipe, cached=True)
     subject = f"This {config.model_type} model"
     if choice.kind is PlainForward and compute.backend.has_fixed_shapes:
-        raise ModelError(
-            f"{subject} cannot be trained through XLA: {choice.objection}.", "Use another --device."
-        )
+        problem = f"{subject} cannot be trained through XLA: {choice.objection}."
+        raise ModelError(problem, "Use another --device.")
     if choice.kind is PlainForward:
         log.warning(
             f"{subject} takes the plain path, one example at a time, which is exact but slower: "
@@ -82,51 +88,46 @@ def choose_forward(
 
 
 def prove(
-    config: transformers.PreTrainedConfig, compute: Compute, recipe: Recipe, cached: bool = False
+    config: PreTrainedConfig, compute: Compute, recipe: Recipe, cached: bool = False
 ) -> ForwardChoice:
     """The first of the fast path's forms whose rehearsal agrees with stock transformers.
 
-    Only a comparison that ran to its end is `cached`. An error may pass, so it is tried again.
+    Only a comparison that ran to its end is `cached`. An error may be transient, so is not.
     """
-    kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-    if others := sorted(set(kinds) - _KNOWN_LAYERS):
-        return _plain(f"its {others[0]} layers cannot be packed")
-    if compute.backend.has_fixed_shapes and experts_per_token(config.get_text_config(decoder=True)):
-        return _plain("its experts get another number of tokens in each pass")
+    text, backend = config.get_text_config(decoder=True), compute.backend
+    if others := sorted(set(getattr(text, "layer_types", None) or ()) - _KNOWN_LAYERS):
+        return ForwardChoice(PlainForward, objection=f"its {others[0]} layers cannot be packed")
+    if backend.has_fixed_shapes and experts_per_token(text):
+        objection = "its experts get another number of tokens in each pass"
+        return ForwardChoice(PlainForward, objection=objection)
 
     def found(what: object, work: Any) -> Any:
-        versions = (storage.code_digest(), transformers.__version__, compute.backend.fingerprint())
+        versions = (storage.code_digest(), transformers.__version__, backend.fingerprint())
         key = storage.digest(versions, str(compute), config.to_dict() | {"_name_or_path": ""}, what)
         return storage.remembered("probes", key, work) if cached else work()
 
     faults: list[str] = []
     fusions = [Fusion()]
-    if compute.backend.fuses_blocks:
+    if backend.fuses_blocks:
         with _noting(faults, compute):
-            kernels = choose_kernels(compute.backend, compute.dtype, sizes_of(config))
+            kernels = choose_kernels(backend, compute.dtype, sizes_of(config))
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
-            blocks = found("blocks", lambda: sorted(matching_blocks(_tiny(config))))
-            fusions[:0] = [Fusion(frozenset(blocks), kernels)] if blocks else []
-    kind = XlaForward if compute.backend.has_fixed_shapes else PackedForward
+            fused = found("blocks", lambda: sorted(matching_blocks(_tiny(config))))
+            fusions[:0] = [Fusion(frozenset(fused), kernels)] if fused else []
     for fusion in _with_stateless(fusions, config):
-        choice = ForwardChoice(kind, fusion)
+        choice = ForwardChoice(XlaForward if backend.has_fixed_shapes else PackedForward, fusion)
+        what = (astuple(recipe), sorted(fusion.blocks), fusion.kernels.names, fusion.carries_state)
         with _noting(faults, compute):
-            what = (
-                astuple(recipe),
-                sorted(fusion.blocks),
-                fusion.kernels.names,
-                fusion.carries_state,
-            )
             wrong = found(what, partial(_compare, config, compute, recipe, choice))
             faults += wrong.values()
             if wrong.keys() <= {DECODED}:
                 fusion = replace(fusion, has_kv_cache=fusion.has_kv_cache and not wrong)
                 return replace(choice, fusion=fusion, objection=next(iter(faults), None))
-    return _plain(faults[0])
+    return ForwardChoice(PlainForward, objection=faults[0])
 
 
 def check_update(device: torch.device) -> str | None:
-    """Whether AdamW moves weights on `device` as on the CPU, which some MPS versions get wrong."""
+    """An objection if AdamW moves weights on `device` unlike on the CPU, as on some Macs."""
     results = []
     for place in (CPU, device):
         weight = nn.Parameter(torch.linspace(-1, 1, 96).view(8, 12).to(place))
@@ -138,20 +139,16 @@ def check_update(device: torch.device) -> str | None:
     return None if torch.allclose(results[0], results[1], atol=1e-4) else "AdamW's update is wrong"
 
 
-def _with_stateless(
-    fusions: list[Fusion], config: transformers.PreTrainedConfig
-) -> Iterator[Fusion]:
+def _with_stateless(fusions: list[Fusion], config: PreTrainedConfig) -> Iterator[Fusion]:
     """The fusions, and then for a hybrid the same without handing on its mixers' state."""
     yield from fusions
     if mixers_of(build_skeleton(config)):
-        yield from (
-            replace(f, has_kv_cache=False, carries_state=False)
-            for f in fusions[:: len(fusions) - 1 or 1]
-        )
+        for fusion in fusions[:1] + fusions[1:][-1:]:  # the most fused, and the least
+            yield replace(fusion, has_kv_cache=False, carries_state=False)
 
 
 def _compare(
-    config: transformers.PreTrainedConfig, compute: Compute, recipe: Recipe, choice: ForwardChoice
+    config: PreTrainedConfig, compute: Compute, recipe: Recipe, choice: ForwardChoice
 ) -> dict[str, str]:
     """For each result that is too far from stock transformers', a sentence that says so."""
     wrong: dict[str, str] = {}
@@ -172,17 +169,11 @@ def _compare(
     return wrong
 
 
-def _tiny(
-    config: transformers.PreTrainedConfig, all_experts: bool = False
-) -> transformers.PreTrainedConfig:
+def _tiny(config: PreTrainedConfig, all_experts: bool = False) -> PreTrainedConfig:
     tiny = tiny_config.shrink(config, all_experts)
     if sum(p.numel() for p in drop_towers(build_skeleton(tiny)).parameters()) > _MOST_PARAMETERS:
         raise ValueError("its config cannot be made small enough")
     return tiny
-
-
-def _plain(objection: str) -> ForwardChoice:
-    return ForwardChoice(PlainForward, objection=objection)
 
 
 @contextmanager
@@ -190,25 +181,20 @@ def _noting(faults: list[str], compute: Compute) -> Iterator[None]:
     """Run a trial without TF32 and apart from the caller's random state. An error is a fault."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
+    room = needing_room(compute.device.type, "test even a tiny copy of the model")
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        with room, torch.inference_mode(False), torch.enable_grad(), fork_rng(devices=[]):
             yield
     except TunesmithError:
         raise
     except Exception as error:  # whatever a model's own code raises
-        if is_out_of_memory(error):
-            raise FitError(
-                f"There is too little free memory on {compute.device.type} to test even a tiny "
-                "copy of the model.",
-                "Close other programs, and run the command again.",
-            ) from error
         faults.append(f"a small copy of it failed on the fast path ({gist(error)})")
     finally:
         torch.set_float32_matmul_precision(precision)
 
 
 @torch.no_grad()
-def matching_blocks(tiny: transformers.PreTrainedConfig) -> frozenset[str]:
+def matching_blocks(tiny: PreTrainedConfig) -> frozenset[str]:
     """The names of the blocks that leave a tiny model's results as they are, on the CPU in fp32."""
     model, pack = tiny_config.lively_model(tiny), Pack.of(tiny_config.sequences())
     operations = _own_operations(model, pack.ids[: pack.segments[0].own])
@@ -217,9 +203,8 @@ def matching_blocks(tiny: transformers.PreTrainedConfig) -> frozenset[str]:
         modules[block].append(module)
 
     def scores(*names: str) -> torch.Tensor:
-        forward = PackedForward(
-            model, Compute(CPU, "fp32"), Fusion(frozenset(names), carries_state=False)
-        )
+        fusion = Fusion(frozenset(names), carries_state=False)
+        forward = PackedForward(model, Compute(CPU, "fp32"), fusion)
         try:
             return forward.scores(pack)[0]
         finally:
@@ -257,3 +242,50 @@ def _own_operations(model: nn.Module, ids: torch.Tensor) -> dict[nn.Module, set[
     for hook in hooks:
         hook.remove()
     return operations
+
+
+def needs_fp32(
+    base: ModelSource,
+    compute: Compute,
+    forward: Callable[[nn.Module, Compute], Forward],
+    pack: Pack,
+    learns: bool = False,
+) -> bool:
+    """Whether fp16 overflows on `pack`, or nearly does, as in Gemma 3. If so, the user is told.
+
+    The real weights are downloaded and streamed, so memory is needed for only two layers. If every
+    weight `learns`, they are tried as they will then be held, in fp32 under autocast.
+    """
+
+    def overflows() -> bool:
+        placement = Placement(base, compute, learns=learns)
+        run, layers = forward(placement.model, compute), decoder_layers(placement.model)
+        with progress.hidden():
+            placement.apply(MemoryOptions(stream_layers=len(layers)), len(pack.ids))
+        sound: list[Tensor] = []
+        with progress.task("Trying fp16", len(layers)) as task:
+
+            def look(layer: nn.Module, inputs: Any, output: Any) -> None:
+                hidden = output if isinstance(output, Tensor) else output[0]
+                limit = _FP16_LIMIT if hidden.dtype == torch.float16 else torch.inf
+                sound.append(hidden.abs().max() < limit)  # false for NaN too
+                task.advance()
+
+            for layer in layers:
+                layer.register_forward_hook(look)
+            logprobs, _ = run.scores(pack.to(compute.device))
+        return not torch.stack([*sound, logprobs.isfinite().all()]).all()
+
+    setting = (storage.code_digest(), compute.backend.fingerprint(), base.revision(), learns)
+    key = storage.digest(setting, pack.ids.tolist())
+    try:
+        with needing_room(compute.device.type, f"try {base.name}"):
+            found = storage.remembered("overflows", key, overflows)
+    finally:
+        compute.backend.release()
+    if found:
+        log.warning(
+            f"{base.name} has activations too large for fp16, and this GPU has no bf16. "
+            "It runs in fp32, which is slower and needs more memory."
+        )
+    return found

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,7 +81,7 @@ class Rehearsal:
             self._quantize_reference(on.device)
 
     def stock(self, precision: Precision) -> Results:
-        """By transformers' own pass on the CPU, a sequence at a time, with LoRA by its formula."""
+        """The results of stock transformers on the CPU, a sequence at a time, with plain LoRA."""
         compute, model = Compute(CPU, precision), self._stock
         dtype = compute.dtype if self._adapter else torch.float32
         weights = {name: weight.to(dtype, copy=True) for name, weight in self._weights.items()}
@@ -91,9 +91,8 @@ class Rehearsal:
             leaf.requires_grad_()
         for name in self._stacks.keys() & adapter.keys():
             change = _SCALE * adapter[name][1] @ adapter[name][0]
-            weights[name] = weights[name] + (
-                change.mT if self._stacks[name].is_transposed else change
-            ).to(dtype)
+            change = change.mT if self._stacks[name].is_transposed else change
+            weights[name] = weights[name] + change.to(dtype)
 
         def run(ids: Tensor, with_dropout: bool) -> Any:
             with quietly(), compute.autocast(), self._branches(adapter, with_dropout):
@@ -111,7 +110,7 @@ class Rehearsal:
         return Results(_gradient(total, leaves), _joined(losses), _joined(decoded[:-1]))
 
     def ours(self, make: Callable[[nn.Module, Compute], Forward]) -> Results:
-        """By a forward pass of ours, with the first layer under gradient checkpointing."""
+        """The results of one of our forward passes, with gradient checkpointing on layer 0."""
         recipe, compute, pack = self._recipe, self._compute, Pack.of(self._sequences)
         placement = Placement(
             self._source,
@@ -124,13 +123,12 @@ class Rehearsal:
         leaves: list[Any] = []
         for name, pair in self._adapter.items():
             a, b = (x.to(compute.device, copy=True) for x in pair)
-            layer: Any
             if name in self._stacks:
-                (layer := layers.stack_of(model, name, compute.multiply)).adapt(a, b, _SCALE)
+                layer: Any = layers.stack_of(model, name, compute.multiply)
+                layer.adapt(a, b, _SCALE)
             else:
-                (layer := layers.swap_linear(model, name, compute.multiply)).adapt(
-                    a, b, _SCALE, dropout
-                )
+                layer = layers.swap_linear(model, name, compute.multiply)
+                layer.adapt(a, b, _SCALE, dropout)
             leaves += [layer.lora_a, layer.lora_b]
         forward = make(model, compute)
         with progress.hidden():
@@ -145,12 +143,9 @@ class Rehearsal:
         leaves = leaves or [model.get_parameter(name) for name in self._weights]
         gradients = _gradient(total, leaves)
         dropout.positions = None
-        decoded = (
-            self._decode(forward)
-            if isinstance(forward, PackedForward) and forward.fusion.has_kv_cache
-            else None
-        )
-        return Results(gradients, losses, decoded)
+        if isinstance(forward, PackedForward) and forward.fusion.has_kv_cache:
+            return Results(gradients, losses, self._decode(forward))
+        return Results(gradients, losses, None)
 
     def _decode(self, forward: PackedForward) -> Tensor:
         sequences, device = self._sequences[:-1], self._compute.device  # they all share a prefix
@@ -174,12 +169,10 @@ class Rehearsal:
                 x = x * keep.view(x.shape).to(x.device) / (1 - _DROPOUT)
             return output + _SCALE * F.linear(F.linear(x.to(a.dtype), a), b).to(output.dtype)
 
-        hooks = [layer.register_forward_hook(add_branch) for layer in names]
-        try:
+        with ExitStack() as hooks:
+            for layer in names:
+                hooks.enter_context(layer.register_forward_hook(add_branch))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def _quantize_reference(self, device: torch.device) -> None:
         """Give the stock model the weights that NF4 makes on `device`."""

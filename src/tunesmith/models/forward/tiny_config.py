@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import nn
+from transformers import PreTrainedConfig
 
 from tunesmith.backends.memory import CPU
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
@@ -79,9 +79,7 @@ _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 
 
-def shrink(
-    config: transformers.PreTrainedConfig, all_experts: bool = False
-) -> transformers.PreTrainedConfig:
+def shrink(config: PreTrainedConfig, all_experts: bool = False) -> PreTrainedConfig:
     """A config of the same family with tiny sizes, and one layer of each kind.
 
     With `all_experts` each token goes to every expert, so that rounding cannot change its route.
@@ -92,7 +90,7 @@ def shrink(
     return type(config).from_dict(values)
 
 
-def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
+def lively_model(tiny: PreTrainedConfig) -> nn.Module:
     """A model with large random weights. With the usual small ones, a fault would not show."""
     torch.default_generator.manual_seed(0)
     model = _text_model(tiny)
@@ -108,13 +106,13 @@ def lively_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
 
 
 def sequences() -> list[TokenSequence]:
-    """Sequences longer than the window, with long and short shared prefixes, a copy and a loner."""
+    """Sequences longer than the window: a duplicate, long and short shared prefixes, and none."""
     first, second, third = np.random.default_rng(0).integers(2, VOCABULARY, (3, 24))
     rows = [first, first, [*first[:17], *second[:4]], [*first[:3], *third], second[:13]]
     return [TokenSequence(np.array(r, np.int32), np.arange(len(r)) % 5 > 0) for r in rows]
 
 
-def _text_model(tiny: transformers.PreTrainedConfig) -> nn.Module:
+def _text_model(tiny: PreTrainedConfig) -> nn.Module:
     if not is_multimodal(tiny):
         return build_model(tiny, attention="eager")
     model = drop_towers(build_skeleton(tiny, attention="eager"))
@@ -175,12 +173,8 @@ def _keep_each_kind_of_layer(values: dict[str, Any]) -> None:
         for name, value in values.items()
         if isinstance(value, list) and len(value) == depth and re.search("layer|pattern", name)
     }
-    reusing = range(
-        depth - (values.get("num_kv_shared_layers") or 0), depth
-    )  # earlier layers' keys
-    kinds = [
-        repr([layer in reusing, *(v[layer] for v in lists.values())]) for layer in range(depth)
-    ]
+    first_reusing = depth - (values.get("num_kv_shared_layers") or 0)  # earlier layers' KV cache
+    kinds = [repr([n >= first_reusing, *(v[n] for v in lists.values())]) for n in range(depth)]
     firsts = set(map(kinds.index, kinds))
     kept = sorted({*firsts, *range(min(depth, _LAYERS))})
     values.update({name: [value[layer] for layer in kept] for name, value in lists.items()})
@@ -191,7 +185,7 @@ def _keep_each_kind_of_layer(values: dict[str, Any]) -> None:
             new: _shrink(by_layer[old]) for new, old in enumerate(kept) if old in by_layer
         }
     if values.get("num_kv_shared_layers"):
-        values["num_kv_shared_layers"] = sum(layer in reusing for layer in kept)
+        values["num_kv_shared_layers"] = sum(layer >= first_reusing for layer in kept)
 
 
 def _is_size(value: object) -> bool:

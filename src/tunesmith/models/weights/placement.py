@@ -22,7 +22,7 @@ from tunesmith.config import MemoryOptions
 from tunesmith.models import layers, structure
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.vision.tower import Tower
+from tunesmith.models.vision import Tower
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import OLD_BUFFERS, HeldWeights, WeightFiles, WeightSource
 from tunesmith.models.weights.streaming import LayerStreamer, Nf4Spill

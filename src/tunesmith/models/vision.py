@@ -1,17 +1,19 @@
-"""The vision tower: the model's own forward pass on one image, as far as its decoder.
+"""Images in the forward pass: the vision tower, its cached output, and the decoder's inputs.
 
-So no family's code is copied. Its class places the tower's output, counts positions and makes the
-masks, and what it then hands to the decoder is kept.
+No family's code is copied. The model's own forward pass runs on one image as far as the decoder. It
+places the tower's output, counts positions and makes the masks, and the decoder's inputs are kept.
 """
 
 import inspect
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -33,17 +35,17 @@ from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.weights.files import WeightSource
+from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend_both_ways
+from tunesmith.ops.device import send
+from tunesmith.ops.pack import Pack
+from tunesmith.ops.sequence import images_in
 from tunesmith.vision import pictures
 from tunesmith.vision.pictures import Picture
 from tunesmith.vision.processor import Processor
 
 _RECENT = 4  # images of prompts, so that a chat's next turn does not run the tower again
-
-
-FORMAT = 1
+FORMAT = 1  # of the cache
 _KEPT_FREE = 0.1  # of the disk, which checkpoints need more than the cache does
-
-
 _ATTENTION = "tunesmith_tower"
 
 
@@ -58,7 +60,7 @@ class Features(NamedTuple):
 
 
 class FeatureCache:
-    """A frozen tower's output for each image, across epochs and runs. It may lose any of them."""
+    """A frozen tower's output for each image, across epochs and runs. Entries may vanish."""
 
     def __init__(self, *identity: object) -> None:
         """`identity` is all that decides the output, besides the image."""
@@ -66,7 +68,7 @@ class FeatureCache:
         self._folder = storage.private_cache("tokens") / name
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._folder.touch()  # what is long unused is removed
+            self._folder.touch()  # marks it as used, since old caches are removed
 
     def get(self, key: int) -> Features | None:
         """An image's features, unless they are missing or damaged."""
@@ -139,11 +141,9 @@ class Tower:
 
     @cached_property
     def _shell(self) -> Any:
-        """The whole model, with weights in just its vision tower, and a decoder that stops it."""
+        """The whole model, with weights only in its vision tower, and a decoder that raises."""
         compute, is_trained = self._compute, self._learns and self.has_joined
-        shell: Any = build_skeleton(
-            self._source.config, torch.float32 if is_trained else compute.dtype
-        )
+        shell = build_skeleton(self._source.config, torch.float32 if is_trained else compute.dtype)
         fill_buffers(shell, compute.device)
         own = {m for tower in structure.vision_towers(shell).values() for m in tower.modules()}
         for prefix, module in shell.named_modules():
@@ -155,12 +155,10 @@ class Tower:
                     weight = self._weights.read(f"{prefix}.{name}")
                     weight = weight.to(compute.device, like.dtype, copy=True).contiguous()
                 module.register_parameter(name, nn.Parameter(weight, requires_grad=False))
-            for name, buffer in (
-                module.named_buffers(prefix, recurse=False) if module in own else ()
-            ):
-                if name in self._weights:
+            for name, buffer in module.named_buffers(prefix, recurse=False):
+                if module in own and name in self._weights:
                     buffer.copy_(self._weights.read(name))
-        engage(shell, compute)
+        _use_cpu_kernels(shell, compute)
         vars(structure.decoder_of(shell))["forward"] = _stop
         return shell
 
@@ -221,8 +219,8 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
-def engage(model: Any, compute: Compute) -> None:
-    """Put a model's tower on the run's matmul, and on those C kernels that passed their checks."""
+def _use_cpu_kernels(model: Any, compute: Compute) -> None:
+    """Put the tower on the C kernels. In torch, attention and GELU take half of SmolVLM's time."""
     for name in structure.vision_layers(model) if compute.matmul != "torch" else ():
         layers.swap_linear(model, name, compute.multiply)
     sizes = sizes_of(model.config.text_config)
@@ -247,7 +245,7 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """As transformers calls it: on [images, heads, patches, head_dim]."""
+    """An attention function for transformers, on [images, heads, patches, head_dim]."""
     if attention_mask is not None or key.shape[-1] > kernels.MOST_HEAD_DIM:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)[0], None
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
@@ -257,3 +255,98 @@ def _attention(
 def _gelu(x: Tensor) -> Tensor:
     has_gradient = x.requires_grad and torch.is_grad_enabled()
     return F.gelu(x, approximate="tanh") if has_gradient else kernels.gelu_tanh(x)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageInputs:
+    """What takes the place of a pack's own ids and positions. An inherited image is there once."""
+
+    ids: Tensor  # [tokens] with the model's marks around each image, and padding within it
+    positions: Tensor  # [axes, tokens]
+    offsets: list[int]  # for each sequence, its next token's position less its length
+    rows: Tensor  # [embedded] ascending
+    embeddings: Tensor  # [layers, embedded, width]
+    blocks: list[tuple[Tensor, int]]  # as `attend_both_ways` takes them
+    is_two_way: list[bool]  # in full and in sliding attention
+
+    @classmethod
+    def of(cls, pack: Pack, tower: Tower, padding: int) -> "ImageInputs":
+        """Run the tower on a pack's images, or take their features from its cache."""
+        host, features_of = pack.on_host, cache(tower.features)
+        ids, positions = host.ids.clone(), host.positions.repeat(3, 1)
+        own: list[tuple[Features, Tensor]] = []
+        blocks, offsets = [], []
+        for segment, lineage in zip(host.segments, host.lineage.split(host.lengths), strict=True):
+            places, offset = torch.arange(len(lineage)).repeat(3, 1), 0
+            for key, start, stop in images_in(host.ids[lineage].numpy()):
+                image = _checked(features_of(key), stop - start)
+                shortened = int(image.positions.max()) + 1 - (stop - start)
+                places[:, start:stop] = image.positions + start + offset
+                places[:, stop:] += shortened
+                offset += shortened
+                if start >= segment.inherited:
+                    ids[lineage[start:stop]] = image.ids.masked_fill(image.is_embedded, padding)
+                    own.append((image, lineage[start:stop][image.is_embedded]))
+                    blocks += [(lineage[: start + b], b - a) for a, b in _two_way_runs(image)]
+            positions[:, lineage] = places
+            offsets.append(offset)
+
+        first, device = own[0][0], pack.ids.device
+        indices = [ids, positions[: len(first.positions)].flatten(), torch.cat([r for _, r in own])]
+        ids, positions, rows, *keys = send([*indices, *(rows for rows, _ in blocks)], device)
+        return cls(
+            ids,
+            positions.view(-1, len(ids)),
+            offsets,
+            rows,
+            torch.cat([image.embeddings.to(device) for image, _ in own], 1),
+            [(rows, count) for rows, (_, count) in zip(keys, blocks, strict=True)],
+            first.is_two_way.tolist(),
+        )
+
+    def for_decoder(self, causal: AttentionKernel) -> dict[str, Any]:
+        """The decoder's arguments that differ from those for text. Call it within `embedded`."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
+            if self.is_two_way[spec.window is not None]:
+                return attend_both_ways(causal, self.blocks, q, k, v, pack, spec)
+            return causal(q, k, v, pack, spec)
+
+        positions = self.positions[:, None] if len(self.positions) > 1 else self.positions
+        inputs = {
+            "input_ids": self.ids[None],
+            "position_ids": positions,
+            "attention_kernel": attend,
+        }
+        if len(self.embeddings) == 1:
+            return inputs
+        mask = torch.zeros_like(self.ids, dtype=torch.bool).index_fill_(0, self.rows, True)
+        deeper = list(self.embeddings[1:])
+        return inputs | {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deeper}
+
+    @contextmanager
+    def embedded(self, table: nn.Module) -> Iterator[None]:
+        """Within the block, the input embeddings give the tower's output in the images' rows."""
+
+        def with_images(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            return output.index_copy(1, self.rows, self.embeddings[:1].to(output.dtype))
+
+        with table.register_forward_hook(with_images):
+            yield
+
+
+def _two_way_runs(image: Features) -> list[list[int]]:
+    """The start and the end of each run of the tower's tokens, if they attend both ways."""
+    if not image.is_two_way.any():
+        return []
+    edges = np.flatnonzero(np.diff(image.is_embedded.numpy(), prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())
+
+
+def _checked(image: Features, tokens: int) -> Features:
+    if len(image.ids) != tokens:
+        raise ModelError(
+            f"This model makes {len(image.ids):,} tokens of an image, and the data has {tokens:,}.",
+            "Prepare the data with this model. A teacher needs the same processor as its student.",
+        )
+    return image

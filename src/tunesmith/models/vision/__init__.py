@@ -1,1 +1,0 @@
-"""Images in the forward pass: the vision tower, its cached output, and the decoder's inputs."""
