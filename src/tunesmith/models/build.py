@@ -17,7 +17,6 @@ from tunesmith.models.structure import is_multimodal
 
 UPGRADE = "pip install --upgrade transformers"
 
-
 # The presets for a model that starts from scratch.
 _KEYS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
 _KEYS += ["intermediate_size", "vocab_size", "max_position_embeddings", "tie_word_embeddings"]
@@ -25,7 +24,7 @@ SIZES: dict[str, dict[str, Any]] = {
     name: {
         "model_type": "llama",
         **dict(zip(_KEYS, values, strict=True)),
-        # Llama's usual 0.02 is this at a width of 1,000, and too small for a narrower model.
+        # This gives Llama's usual 0.02 at a width of 1,000. A narrower model needs more.
         "initializer_range": round((0.4 / values[0]) ** 0.5, 4),
     }
     for name, values in {

@@ -16,21 +16,25 @@ _FAILURES = (hub.HFValidationError, hub.HTTPError, OSError)  # type: ignore[attr
 
 
 def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
-    """Fetch those of `names` that the repository has, and return its folder in the Hub's cache."""
+    """Download the files that match `names`, and return their folder in the Hub's cache."""
     cache = huggingface_hub.constants.HF_HUB_CACHE
     is_large = any(name.endswith((".safetensors", ".bin")) for name in names)
     bars = nullcontext() if is_large else disable_progress_bars()
-    nested = ["*/*"] if names is SMALL_FILES else None  # a pattern's * also matches a slash
+    is_first = names is SMALL_FILES
+    nested = ["*/*"] if is_first else None  # a pattern's * also matches a slash
     try:
         with bars, storage.explained(cache, "or point HF_HOME at another folder"):
-            commit = _commit_of(hub_id, revision) if names is SMALL_FILES else revision
-            return Path(
-                huggingface_hub.snapshot_download(
-                    hub_id, revision=commit, allow_patterns=names, ignore_patterns=nested
-                )
+            commit = revision
+            if is_first:  # a caching mirror may describe another commit than the one that it serves
+                with suppress(*_FAILURES):  # the download below fails too, and is explained
+                    config = huggingface_hub.hf_hub_download(hub_id, "config.json", revision=commit)
+                    commit = Path(config).parent.name
+            folder = huggingface_hub.snapshot_download(
+                hub_id, revision=commit, allow_patterns=names, ignore_patterns=nested
             )
+        return Path(folder)
     except _FAILURES as error:
-        if isinstance(error, hub.IncompleteSnapshotError) and names is SMALL_FILES:
+        if isinstance(error, hub.IncompleteSnapshotError) and is_first:
             return Path(error.snapshot_path)  # offline, with just the files that transformers took
         raise _explained(hub_id, revision, error) from None
 
@@ -41,17 +45,6 @@ def listing(hub_id: str, commit: str) -> list[str] | None:
         return [file.path for file in huggingface_hub.get_cached_repo_tree(hub_id, revision=commit)]
     except hub.CachedRepoTreeNotFoundError:
         return None
-
-
-def _commit_of(hub_id: str, revision: str | None) -> str | None:
-    """The commit from which config.json is served, or `revision` if there is no such file.
-
-    A caching mirror may describe a repository at another commit than the one whose files it holds.
-    """
-    with suppress(*_FAILURES):  # the download that follows fails too, and is explained
-        config = huggingface_hub.hf_hub_download(hub_id, "config.json", revision=revision)
-        return Path(config).parent.name
-    return revision
 
 
 def _explained(hub_id: str, revision: str | None, error: BaseException) -> ModelError:

@@ -26,17 +26,15 @@ from tunesmith.models.weights.stored import as_safetensors, cached_checksum, che
 
 log = logging.getLogger(__name__)
 
-LOCAL = "local-"  # begins a revision that is a hash of files, and no commit
+LOCAL = "local-"  # begins a revision that is a hash of a folder's files, and not a commit
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _DEFINING_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _CONFIGS = ("config.json", "adapter_config.json")
 _HUB_PAGE = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)")
 _LFS_POINTER = b"version https://git-lfs"
-_SAMPLES, _SAMPLE_BYTES = 64, 2**14
-
-
-# In the order in which transformers looks for them.
+_SAMPLES, _SAMPLE_BYTES = 64, 2**14  # of each weight file, for a quick hash
+# The weight files and indexes that transformers looks for, in its order.
 _STANDARD = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -74,7 +72,7 @@ class Repository:
     commit: str | None = None  # on the Hub
 
     def names(self) -> set[str]:
-        """The names of its files, whether or not they have been downloaded."""
+        """The names of the repository's files, whether or not they have been downloaded."""
         listed = hub.listing(self.name, self.commit) if self.commit else None
         return {*(listed or ()), *(path.name for path in self.folder.iterdir())}
 
@@ -92,7 +90,13 @@ class Repository:
                 )
             if not path.is_file():
                 raise ModelError(f"{self.name}: {name} is missing.", self._restore(path))
-            _refuse_lfs_pointer(path)
+            with path.open("rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise ModelError(
+                        f"{path} is a Git LFS pointer, not the file itself.",
+                        f"Install Git LFS, then run: cd {shell.quote(str(path.parent))} && "
+                        "git lfs install --local && git lfs pull",
+                    )
         return paths
 
     def fetch_tensors(self, *names: str) -> list[Path]:
@@ -153,7 +157,7 @@ class ModelSource:
 
     @property
     def context(self) -> int | None:
-        """The most positions that the model has."""
+        """The model's context length, if its config gives one."""
         limit = getattr(self.text_config, "max_position_embeddings", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
@@ -166,10 +170,10 @@ class ModelSource:
 
     @property
     def is_downloaded(self) -> bool:
-        """Whether its weight files are all on this machine."""
+        """Whether the weight files are all on this machine."""
         try:
             return all((self.repository.folder / name).exists() for name in self._weight_names())
-        except ModelError:  # it has none, which matters only once they are asked for
+        except ModelError:  # no weights at all, which is reported when they are asked for
             return False
 
     def with_rows(self, rows: int, new_ids: Sequence[int] = ()) -> "ModelSource":
@@ -219,9 +223,9 @@ class ModelSource:
         if not recorded.startswith(LOCAL):
             return recorded == self.repository.commit
         sampled = self.sampled_hash()
-        return recorded == sampled or (
-            recorded.startswith(sampled) and recorded == self._full_hash()
-        )
+        if not recorded.startswith(sampled):  # which spares reading all of another model
+            return False
+        return recorded == sampled or recorded == self._full_hash()
 
     def sampled_hash(self) -> str:
         """A hash of the small files and of samples of the weights."""
@@ -341,16 +345,6 @@ def open_model(repository: Repository) -> ModelSource:
 def summarize(names: Sequence[str]) -> str:
     """The first few names, and a count of the rest."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def _refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ModelError(
-                f"{path} is a Git LFS pointer, not the file itself.",
-                f"Install Git LFS, then run: cd {shell.quote(str(path.parent))} && "
-                "git lfs install --local && git lfs pull",
-            )
 
 
 def _refuse_file(path: Path) -> NoReturn:

@@ -59,40 +59,8 @@ class Features(NamedTuple):
     is_two_way: Tensor  # [2] whether full and sliding attention see the rest of the image
 
 
-class FeatureCache:
-    """A frozen tower's output for each image, across epochs and runs. Entries may vanish."""
-
-    def __init__(self, *identity: object) -> None:
-        """`identity` is all that decides the output, besides the image."""
-        name = f"images-{storage.digest(FORMAT, identity)}"
-        self._folder = storage.private_cache("tokens") / name
-        with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._folder.touch()  # marks it as used, since old caches are removed
-
-    def get(self, key: int) -> Features | None:
-        """An image's features, unless they are missing or damaged."""
-        with suppress(OSError, SafetensorError, TypeError):
-            return Features(**load(self._path(key).read_bytes()))
-        return None
-
-    def put(self, key: int, features: Features) -> None:
-        """Keep an image's features, if the disk has room."""
-        path = self._path(key)
-        with suppress(OSError):
-            disk = shutil.disk_usage(self._folder)
-            if disk.free > min(_KEPT_FREE * disk.total, 2**35):
-                tensors = {name: x.cpu().contiguous() for name, x in features._asdict().items()}
-                with storage.staged_files(self._folder, [path.name]) as partial:
-                    (partial / path.name).write_bytes(save(tensors))
-
-    def _path(self, key: int) -> Path:
-        return self._folder / f"{key:015x}.safetensors"
-
-
 class _ReachedTheDecoder(Exception):  # noqa: N818 (it is no error)
-    def __init__(self, inputs: dict[str, Any]) -> None:
-        self.inputs = inputs
+    """Ends a forward pass early. Its argument is the decoder's inputs."""
 
 
 class Tower:
@@ -122,22 +90,31 @@ class Tower:
         """The features of the picture with this key."""
         if self.has_joined:
             return self._run(pictures.find(key))
-        if cached := self._recent.get(key) or self._cache.get(key):
-            return cached
+        if key in self._recent:
+            return self._recent[key]
+        path = self._cache / f"{key:015x}.safetensors"
+        with suppress(OSError, SafetensorError, TypeError):  # missing or damaged
+            return Features(**load(path.read_bytes()))
         stored = pictures.find_stored(key)
         with torch.no_grad():
             features = self._run(stored or pictures.find(key))
         if stored:
-            self._cache.put(key, features)
+            _keep_if_room(features, path)
         else:  # a prompt's image leaves nothing on the disk
             self._recent = dict([*self._recent.items(), (key, features)][-_RECENT:])
         return features
 
     @cached_property
-    def _cache(self) -> FeatureCache:
+    def _cache(self) -> Path:
+        """The folder that keeps the frozen tower's output, across epochs and runs."""
         source, compute = self._source, self._compute
         how = (compute.device.type, compute.precision, transformers.__version__)
-        return FeatureCache(source.name, source.revision(), self._processor.identity, how)
+        identity = (source.name, source.revision(), self._processor.identity, how)
+        folder = storage.private_cache("tokens") / f"images-{storage.digest(FORMAT, identity)}"
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.touch()  # marks it as used, since old caches are removed
+        return folder
 
     @cached_property
     def _shell(self) -> Any:
@@ -170,7 +147,7 @@ class Tower:
             with quietly(), self._compute.autocast():
                 shell(**sent, use_cache=False)
         except _ReachedTheDecoder as reached:
-            return _features(ids, ids == shell.config.image_token_id, reached.inputs)
+            return _features(ids, ids == shell.config.image_token_id, reached.args[0])
         raise ModelError(f"{self._source.name} never called its decoder.", "Upgrade tunesmith.")
 
 
@@ -202,6 +179,15 @@ def _features(ids: Tensor, is_embedded: Tensor, given: dict[str, Any]) -> Featur
         positions.reshape(-1, len(ids))[-3:],
         torch.tensor([is_two_way("full_attention"), is_two_way("sliding_attention")]),
     )
+
+
+def _keep_if_room(features: Features, path: Path) -> None:
+    with suppress(OSError):
+        disk = shutil.disk_usage(path.parent)
+        if disk.free > min(_KEPT_FREE * disk.total, 2**35):
+            tensors = {name: x.cpu().contiguous() for name, x in features._asdict().items()}
+            with storage.staged_files(path.parent, [path.name]) as staging:
+                (staging / path.name).write_bytes(save(tensors))
 
 
 def _zeros(width: int, dtype: torch.dtype, ids: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests import tiny
+from tunesmith.backends import base as backend
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.memory import CPU
@@ -16,7 +17,6 @@ from tunesmith.models.forward import blocks, probe
 from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
-from tunesmith.models.weights import placement
 from tunesmith.ops import linear
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.quantized import Nf4
@@ -105,7 +105,7 @@ def test_lora_gradients_that_are_a_tenth_off_only_in_bf16_are_seen(monkeypatch):
 
 
 def test_a_dropout_mask_that_changes_when_a_layer_is_recomputed_is_seen(monkeypatch):
-    checkpoint, recipe = placement.checkpoint, Recipe(lora=True, dropout=True)
+    checkpoint, recipe = backend.checkpoint, Recipe(lora=True, dropout=True)
     assert probe.prove(LLAMA, FP32, recipe).objection is None
 
     def forgetful(run, *arguments, **options):
@@ -120,7 +120,7 @@ def test_a_dropout_mask_that_changes_when_a_layer_is_recomputed_is_seen(monkeypa
 
         return checkpoint(run_again, *arguments, **options)
 
-    monkeypatch.setattr(placement, "checkpoint", forgetful)
+    monkeypatch.setattr(backend, "checkpoint", forgetful)
     assert "gradients differ" in probe.prove(LLAMA, FP32, recipe).objection
 
 

@@ -31,6 +31,8 @@ class Forward(ABC):
         self.model, self.compute = model, compute
         self.decoder = decoder_of(model)
         self.config = model.config.get_text_config(decoder=True)
+        # The coefficient of a mixture of experts' load-balancing loss.
+        self.router_weight: float = getattr(self.config, "router_aux_loss_coef", None) or 0.0
 
     def __call__(self, pack: Pack) -> Outputs:
         """Run the model on a pack, which is on its device."""
@@ -63,11 +65,6 @@ class Forward(ABC):
         how = (self.compute.multiply, self.compute.dtype, self.kernels.cross_entropy)
         weight = layer.matrix() if isinstance(layer, Linear) else layer.weight
         return Head(weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
-
-    @property
-    def router_weight(self) -> float:
-        """The coefficient of a mixture of experts' load-balancing loss."""
-        return getattr(self.config, "router_aux_loss_coef", None) or 0.0
 
     @abstractmethod
     def _outputs(self, pack: Pack) -> Outputs: ...
