@@ -14,7 +14,7 @@ import torch
 
 import tunesmith
 from tests import clouds, tiny
-from tunesmith import remote
+from tunesmith import remote, storage
 from tunesmith.errors import DataError, ExportError, RunError, StorageError
 from tunesmith.runs import checkpoints
 from tunesmith.runs.folder import RunFolder
@@ -44,8 +44,14 @@ def s3(servers, request):
 
 @pytest.fixture
 def another_machine(monkeypatch, tmp_path_factory):
+    """Moves to a cache with no runs or data. It has the same hardware, and so the same kernels."""
+
     def move():
-        monkeypatch.setenv("TUNESMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        cache = tmp_path_factory.mktemp("cache")
+        for kind in ("kernels", "timings", "probes", "layers"):
+            if (storage.cache_folder() / kind).exists():
+                shutil.copytree(storage.cache_folder() / kind, cache / kind)
+        monkeypatch.setenv("TUNESMITH_CACHE", str(cache))
         monkeypatch.chdir(tmp_path_factory.mktemp("home"))
 
     return move

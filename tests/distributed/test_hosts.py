@@ -15,6 +15,7 @@ from tests.hosts import finish, two_hosts
 pytestmark = pytest.mark.hosts
 
 USUAL = {"batch_size": 4, "learning_rate": 0.003, "device": "cpu", "samples": 0, "eval_every": 0}
+USUAL["eval_fraction"] = 0.1  # the `train` fixture changes the default, but only in this process
 LONG = {"max_steps": 100, "checkpoint_every": 5, "method": "full"}
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
