@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests import tiny
 from tunesmith.cli import main
 
-PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/guides/pretraining.md").read_text("utf-8")
 SHORTER = {"1000000": "6000", "250": "10", "256": "96", "winogrande": "winogrande=dev.jsonl"}
 SPEECH = "ROMEO:\nThe ferry waits upon the morning tide.\n\n"
 
