@@ -7,6 +7,11 @@ import pytest
 from tests import tiny
 from tests.objectives import peers
 
+
+def with_anchors(count):
+    return [row | {"anchor": n % 4 == 0} for n, row in enumerate(tiny.questions(count))]
+
+
 REWARD = {"generations": 3, "max_new_tokens": 4}
 CASES = {
     "dpo": (peers.pairs, {"pack_tokens": 44, "shard": True, "method": "full", "preserve": 1}),
@@ -14,6 +19,8 @@ CASES = {
     "kto": (peers.labelled, {}),
     "distill": (tiny.questions, {"shard": True}),
     "grpo, sharded": (peers.prompts, REWARD | {"shard": True, "beta": 0.1}),
+    "kto, sharded": (peers.labelled, {"shard": True}),
+    "anchors, sharded": (with_anchors, {"shard": True}),
 }
 
 
