@@ -262,7 +262,7 @@ def test_what_cannot_take_images_says_so_before_it_loads(llama, smolvlm, train):
         train(rows=rows)
     with pytest.raises(DataError, match="this model reads none"):
         tunesmith.generate(llama, ASKED, images=PNG)
-    with pytest.raises(ConfigError, match="fast path"):
+    with pytest.raises(ConfigError, match="own forward pass"):
         train(model=smolvlm, rows=rows, path="plain")
     with pytest.raises(ConfigError, match="No row has an image"):
         train(model=smolvlm, train_vision=True)

@@ -100,7 +100,8 @@ class LoadedModel:
     def expect_images(self, tokens: int) -> None:
         if tokens and not self._job.tuned:
             raise ConfigError(
-                f"Images need the fast path, which {self._target.base.name} does not take here.",
+                f"Images need tunesmith's own forward pass, which {self._target.base.name} cannot "
+                "use on this device.",
                 "Try another --device or --precision.",
             )
         self._image_tokens = max(self._image_tokens, tokens)

@@ -151,4 +151,7 @@ def _check(job: PlannedJob, pins: PinnedOptions) -> None:
     if job.quantize == "int8" and pins.get("stream_layers"):
         raise ConfigError("Weights in int8 cannot be streamed.", "Leave out one of the two.")
     if pins.get("narrow_weights") and not job.tuned:
-        raise ConfigError("narrow_weights needs the fast path.", "Use --stream-layers instead.")
+        raise ConfigError(
+            "--narrow-weights needs tunesmith's own forward pass, which this run lacks.",
+            "Use --stream-layers instead.",
+        )

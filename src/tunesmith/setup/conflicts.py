@@ -69,7 +69,7 @@ def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None
         raise ConfigError("A stream cannot have images.", "Save its rows, and train on the files.")
     if has_images and not is_packed:
         raise ConfigError(
-            "Images need tunesmith's own forward pass (the fast path), which this run lacks.",
+            "Images need tunesmith's own forward pass, which this run lacks.",
             "Leave out --path plain and --device xla. `tunesmith doctor` checks the device.",
         )
 

@@ -83,7 +83,7 @@ def choose_forward(
             f"{choice.objection}."
         )
     elif choice.objection:
-        log.warning(f"{subject} does without a part of the fast path: {choice.objection}.")
+        log.warning(f"{subject} runs without one of its speed-ups: {choice.objection}.")
     return choice
 
 
