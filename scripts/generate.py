@@ -17,7 +17,7 @@ def _keywords() -> str:
 GENERATED = {
     "src/tunesmith/config/keywords.py": _keywords,
     "docs/reference/options.md": options_page.source,
-    "docs/families.md": families_page.source,
+    "docs/reference/models.md": families_page.source,
     "docs/reference/python.md": python_page.source,
     "docs/guides/migrating.md": aliases_page.source,
     "docs/internals/speed.svg": speed_chart.source,

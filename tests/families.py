@@ -1,6 +1,7 @@
 """Today's model families, as tiny random checkpoints in the class and layout that are published.
 
-`tests/models/test_families.py` asserts each field of `FAMILIES`, and `docs/families.md` shows them.
+`tests/models/test_families.py` asserts each field of `FAMILIES`, and `docs/reference/models.md`
+shows them.
 """
 
 import copy
