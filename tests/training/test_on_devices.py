@@ -34,7 +34,7 @@ def test_a_run_is_stopped_resumed_sampled_and_exported(
     run = tunesmith.resume(stopped(2, device=accelerator, **options), device=accelerator)
 
     assert run.summary.path == "tuned"
-    assert "does without" not in told.text
+    assert "runs without" not in told.text
     assert "kernel is not used" not in told.text
     losses = [[row["loss"] for row in tiny.metrics_of(r.path)] for r in (run, cpu)]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
