@@ -37,6 +37,10 @@ def test_errors_are_caught_as_before():
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_signatures(name):
     released, today = RELEASED["signatures"][name], interface.signature(interface.functions()[name])
+    required = {*released["positional"], *released["keyword"]}
+    for place, parameters in today.items():  # a parameter that was required may gain a default
+        bare = [one.partition("=")[0] for one in parameters]
+        today[place] = [a if a in required else b for a, b in zip(bare, parameters, strict=True)]
     assert today["positional"][: len(released["positional"])] == released["positional"]
     before, now = ({*one["positional"], *one["keyword"]} for one in (released, today))
     assert before <= now
