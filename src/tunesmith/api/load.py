@@ -1,10 +1,11 @@
 """`load`, and the `Model` and `Run` that it and `train` return."""
 
+import inspect
 import tempfile
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast
 
 import transformers
 
@@ -12,26 +13,35 @@ from tunesmith import storage
 from tunesmith.api.chat import chat
 from tunesmith.api.evaluate import evaluate
 from tunesmith.api.export import export
-from tunesmith.api.generate import Prompt, Tools, generate
-from tunesmith.api.predict import Table, predict
+from tunesmith.api.generate import generate
+from tunesmith.api.predict import predict
 from tunesmith.config import DeviceOptions
 from tunesmith.config.keywords import (
     DeviceKeywords,
-    ExportKeywords,
-    MeasureKeywords,
-    ReplyKeywords,
-    RowKeywords,
 )
-from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.data.sources.source import MapRecord
-from tunesmith.evaluation.result import Evaluation
-from tunesmith.inference.generate import OnText, Reply
+from tunesmith.data.sources.find import PathLike
 from tunesmith.models.build import model_class
-from tunesmith.prediction.job import Predictions
-from tunesmith.reports import conversation, notebook, outcome, terminal
+from tunesmith.reports import notebook, outcome, terminal
 from tunesmith.runs.folder import RunFolder, fetch_target, run_around
 from tunesmith.runs.summary import Summary
 from tunesmith.setup.saved_model import SavedModel, model_name
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _as_method(command: Command) -> Command:
+    """A command as a method of `Model`, which gives it the open model as its `target`."""
+
+    @wraps(command)
+    def method(self: "Model", *arguments: Any, **options: Any) -> Any:
+        return command(self._saved, *arguments, **options)
+
+    method.__doc__ = f"`tunesmith.{command.__name__}`, with this model as its `target`."
+    signature = inspect.signature(command)
+    target, *rest = signature.parameters.values()
+    parameters = [target.replace(name="self"), *rest]
+    vars(method)["__signature__"] = signature.replace(parameters=parameters)
+    return cast(Command, method)
 
 
 class Model:
@@ -39,6 +49,12 @@ class Model:
 
     Each method is the function of its name, and keeps the weights loaded for the next call.
     """
+
+    generate = _as_method(generate)
+    predict = _as_method(predict)
+    chat = _as_method(chat)
+    evaluate = _as_method(evaluate)
+    export = _as_method(export)
 
     @terminal.showing()
     def __init__(self, target: PathLike, **options: Unpack[DeviceKeywords]) -> None:
@@ -74,68 +90,6 @@ class Model:
         with tempfile.TemporaryDirectory() as folder:
             chat.tokenizer.save(Path(folder), template)
             return transformers.AutoTokenizer.from_pretrained(folder)
-
-    @overload
-    def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: Prompt,
-        *,
-        tools: Tools = (),
-        images: object = (),
-        on_text: OnText | None = None,
-        **options: Unpack[ReplyKeywords],
-    ) -> Reply: ...
-    @overload
-    def generate(
-        self, prompt: Sequence[Prompt], *, tools: Tools = (), **options: Unpack[ReplyKeywords]
-    ) -> list[Reply]: ...
-    def generate(
-        self,
-        prompt: Any,
-        *,
-        tools: Tools = (),
-        images: object = (),
-        on_text: OnText | None = None,
-        **options: Unpack[ReplyKeywords],
-    ) -> Reply | list[Reply]:
-        """Reply to a question or to a list of messages, or to each of a list of those."""
-        return generate(self._saved, prompt, tools=tools, images=images, on_text=on_text, **options)
-
-    @overload
-    def predict(
-        self, data: Data, output: PathLike, **options: Unpack[RowKeywords]
-    ) -> Predictions: ...
-    @overload
-    def predict(
-        self, data: Table, output: None = None, **options: Unpack[RowKeywords]
-    ) -> Table: ...
-    @overload
-    def predict(
-        self, data: Data, output: None = None, **options: Unpack[RowKeywords]
-    ) -> list[dict[str, Any]]: ...
-    def predict(
-        self, data: Any, output: PathLike | None = None, **options: Unpack[RowKeywords]
-    ) -> Predictions | Table | list[dict[str, Any]]:
-        """Return `data` with a `prediction` for each row, or write that to the file `output`."""
-        return predict(self._saved, data, output, **options)
-
-    def chat(self, **options: Unpack[ReplyKeywords]) -> conversation.Turns:
-        """Talk on standard input and output. Returns the conversation."""
-        return chat(self._saved, **options)
-
-    def evaluate(
-        self,
-        data: Data | None = None,
-        *,
-        map_record: MapRecord | None = None,
-        **options: Unpack[MeasureKeywords],
-    ) -> Evaluation:
-        """Measure the loss and the metric on `data`, recall of `questions`, and `tasks`."""
-        return evaluate(self._saved, data, map_record=map_record, **options)
-
-    def export(self, output: PathLike, **options: Unpack[ExportKeywords]) -> Path | str:
-        """Write a model for transformers, an adapter for PEFT, or a GGUF file for llama.cpp."""
-        return export(self._saved, output, **options)
 
 
 class Run(Model):
