@@ -7,8 +7,9 @@ from pydantic.fields import FieldInfo
 
 from scripts.markdown import codes, page, table
 from tunesmith import config
-from tunesmith.cli.flags import OPTIONS, as_flag, described, flag_fields, has_negative, sections
+from tunesmith.cli.flags import OPTIONS, described, flag_fields, has_negative, sections
 from tunesmith.config.files import MAX_CONFIG_BYTES
+from tunesmith.shell import as_flag
 
 INTRODUCTION = f"""
 # Options

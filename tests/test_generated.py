@@ -2,7 +2,8 @@ import pytest
 
 import tunesmith
 from scripts.generate import GENERATED, ROOT
-from tunesmith.cli.flags import OPTIONS, as_flag, flag_fields
+from tunesmith.cli.flags import OPTIONS, flag_fields
+from tunesmith.shell import as_flag
 
 
 @pytest.mark.parametrize("name", GENERATED)

@@ -8,8 +8,9 @@ import yaml
 
 import tunesmith
 from tests import interface
-from tunesmith.cli.flags import OPTIONS, as_flag
+from tunesmith.cli.flags import OPTIONS
 from tunesmith.config.aliases import aliases_for
+from tunesmith.shell import as_flag
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released_interface.yaml").read_text())
 

@@ -17,6 +17,11 @@ def join(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
+def as_flag(name: str) -> str:
+    """An option's name as it is typed on the command line."""
+    return f"--{name.replace('_', '-')}"
+
+
 def _for_posix(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cyclopts import App, Argument
 
-from tunesmith.cli.flags import OPTIONS, as_flag
+from tunesmith.cli.flags import OPTIONS
 from tunesmith.config.aliases import (
     ALIASES,
     VALUE_ALIASES,
@@ -20,6 +20,7 @@ from tunesmith.config.aliases import (
 )
 from tunesmith.config.base import misspelt
 from tunesmith.errors import ConfigError
+from tunesmith.shell import as_flag
 
 # With a config file these need no MODEL or DATA in place, so either may come as a flag.
 _TAKE_NAMED_ARGUMENTS = ("train", "plan")

@@ -16,6 +16,7 @@ from tunesmith import config
 from tunesmith.config.aliases import Same, aliases_for
 from tunesmith.config.base import description
 from tunesmith.config.objective import ObjectiveGroup
+from tunesmith.shell import as_flag
 
 COMMON, OTHER = "Common options", config.Options.title
 
@@ -106,11 +107,6 @@ def group(title: str) -> Group:
     """The section of the help with this heading. Sections come in the order of `train`'s."""
     titles = [*sections("train"), OTHER]
     return Group(title, sort_key=titles.index(title) + 1 if title in titles else 1.5)
-
-
-def as_flag(name: str) -> str:
-    """An option's name as it is typed on the command line."""
-    return f"--{name.replace('_', '-')}"
 
 
 def described(info: FieldInfo) -> str:

@@ -130,7 +130,7 @@ class NextSteps:
             return self.again(name, value)
         if self._callables:
             return f"tunesmith.resume({run.folder.name!r}, {name}={value}{self._callables})"
-        return f"tunesmith resume {self._name} {_flag(name)} {value}"
+        return f"tunesmith resume {self._name} {shell.as_flag(name)} {value}"
 
     def lower_rate(self) -> str:
         """Start again at a quarter of the rate, or at the usual one if that is lower."""
@@ -152,7 +152,7 @@ class NextSteps:
             return f"tunesmith.teach({model!r}, DATA, output={output!r})"
         words = ["tunesmith", "teach", str(model), *data.sources]
         for name in ("prompt_column", "answer_column"):
-            words += [_flag(name), data[name]] if data[name] else []
+            words += [shell.as_flag(name), data[name]] if data[name] else []
         return shell.join([*words, "-o", output])
 
     def again(self, name: str, value: float) -> str:
@@ -161,7 +161,7 @@ class NextSteps:
         config = f"{folder.name.rstrip('/')}/{folder.config.name}"
         config = str(folder.config) if folder.is_remote else config
         if self._settings.data.sources and not self._callables:
-            words = ["train", "--config", config, _flag(name), f"{value:g}", "-o", output]
+            words = ["train", "--config", config, shell.as_flag(name), f"{value:g}", "-o", output]
             return f"tunesmith {shell.join(words)}"
         data = "" if self._settings.data.sources else "data=DATA, "
         keywords = f"{data}config={config!r}, {name}={value!r}, output={output!r}"
@@ -174,7 +174,3 @@ class NextSteps:
         stem = stem if stem and number.isdecimal() and len(number) < 3 else run
         names = (f"{stem}-{n}" for n in itertools.count(2))
         return next(n for n in names if n != run and not os.path.exists(n))  # noqa: PTH110
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -3,25 +3,22 @@
 import logging
 from collections.abc import Iterator
 
-from tunesmith.backends import BACKENDS
+from tunesmith.backends import BACKENDS, is_compiled
 from tunesmith.backends.machines import Machine
 from tunesmith.config import RunSettings, Settings
+from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.objectives import traits
-from tunesmith.setup import from_scratch, objective
+from tunesmith.ops.sequence import Role
+from tunesmith.setup import from_scratch
+from tunesmith.shell import as_flag
 
 log = logging.getLogger(__name__)
-
-_NOT_FROM_SCRATCH = {
-    "add_tokens": ("tokens to add to", "Put them in its --tokenizer."),
-    "preserve": ("chat to preserve", "Leave --preserve out."),
-    "initial_adapter": ("adapter", "Leave initial_adapter out."),
-}
 
 
 def reconciled(asked: Settings) -> Settings:
     """The settings with the batch size and the method that they imply. Raises on a conflict."""
-    asked = objective.by_options(asked)
+    asked = _with_implied_objective(asked)
     if each := asked.optimizer.per_device_batch_size:
         batch, given = each * (asked.parallel.devices or 1), asked.optimizer.batch_size
         if given not in (None, batch):
@@ -33,9 +30,13 @@ def reconciled(asked: Settings) -> Settings:
     if from_scratch.is_asked(asked):
         if asked.model.method == "lora" and "method" in asked.given():
             raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
-        for name, (lacking, remedy) in _NOT_FROM_SCRATCH.items():
+        if asked.model.add_tokens:
+            raise ConfigError(
+                "A model from scratch has no tokens to add to.", "Put them in its --tokenizer."
+            )
+        for name in ("preserve", "initial_adapter"):
             if asked[name]:
-                raise ConfigError(f"A model from scratch has no {lacking}.", remedy)
+                raise ConfigError(f"`{name}` needs a model that has been trained.", "Leave it out.")
         asked = asked.replace(from_scratch=True, method="full")
     elif asked.model.tokenizer or asked.model.vocab_size:
         raise ConfigError(
@@ -57,6 +58,33 @@ def check_weights(weights: list[float] | None, parts: int) -> None:
             f"There are {len(weights)} weights for {parts} DATA.",
             "Give one for each. A folder counts as one, and so does a pattern in quotes.",
         )
+
+
+def check_for_objective(asked: Settings, tokens: TokenStore) -> None:
+    """Raise if the objective lacks something that it needs, or cannot work with an option."""
+    objective, title = asked.traits, asked.traits.title
+    if (needed := objective.chosen_by) and not asked[needed]:
+        raise ConfigError(f"A {needed} is needed for {title}.", f"Name one with --{needed}.")
+    for option in objective.unsuited:
+        if asked[option]:
+            raise ConfigError(f"{as_flag(option)} does not work with {title}.", "Leave it out.")
+    if is_compiled(asked.parallel.device) and not objective.is_default:
+        raise ConfigError(f"--device xla does only SFT, and not {title}.", "Use another device.")
+    if objective.needs_beta and asked.objective.beta == 0:
+        raise ConfigError(f"With a beta of 0, {title} has no gradient.", "Leave --beta out.")
+    has_new_adapter = asked.model.method == "lora" and not asked.model.initial_adapter
+    if objective.samples and asked.objective.beta and not has_new_adapter:
+        raise ConfigError(
+            f"{title}'s KL penalty needs the starting model at every step, which is available "
+            "only under a new adapter.",
+            "Leave --beta out, or use --method lora on a whole model. `tunesmith export` makes "
+            "one from an adapter.",
+        )
+    if objective.rows is traits.RowKind.LABELLED:
+        roles = set(tokens.column("role").tolist())
+        if len(roles) == 1:
+            label = "good" if Role.CHOSEN in roles else "bad"
+            log.warning(f"Every answer is labelled as {label}, so no preference can be measured.")
 
 
 def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None:
@@ -81,7 +109,7 @@ def check_for_device(device: str, asked: Settings) -> None:
         is_asked = asked[name] == value if value else asked[name]
         if is_asked:
             raise ConfigError(
-                f"{_flag(option)} does not work with --device {device}: {reason}.",
+                f"{as_flag(option)} does not work with --device {device}: {reason}.",
                 "Leave it out, or use another --device.",
             )
 
@@ -103,7 +131,7 @@ def warn_of_idle_options(
         for name in names:
             # A run's own config.yaml names every option, most at a value that asks for nothing.
             if asked[name] not in (Settings.fields()[name].default, 0):
-                log.warning(f"{_flag(name)} has no effect: {reason}.")
+                log.warning(f"{as_flag(name)} has no effect: {reason}.")
     warmup = run.optimizer.warmup
     if not run.optimizer.phases and warmup > steps:
         log.warning(
@@ -111,6 +139,21 @@ def warn_of_idle_options(
             f"rate reaches just {steps / warmup:.2g} of its peak. Give the warm-up as a share "
             "of the run, as --warmup 0.05."
         )
+
+
+def _with_implied_objective(asked: Settings) -> Settings:
+    """The settings with the objective that a reward or a teacher implies. Raises on a conflict."""
+    for implied in reversed(traits.ALL):
+        if not (implied.chosen_by and asked[implied.chosen_by]):
+            continue
+        if asked.objective.name == "auto":
+            asked = asked.replace(objective=implied.name)
+        elif asked.traits.chosen_by != implied.chosen_by:
+            raise ConfigError(
+                f"--{implied.chosen_by} belongs to {implied.title}, not to {asked.traits.title}.",
+                "Leave one of them out.",
+            )
+    return asked
 
 
 def _idle(
@@ -163,7 +206,3 @@ def _idle(
         yield ["stream_from"], "no layer is streamed"
     if not (memory.recompute_layers or memory.stream_layers):
         yield ["offload_activations"], "no layer uses gradient checkpointing (--recompute-layers)"
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

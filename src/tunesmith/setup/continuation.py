@@ -15,8 +15,9 @@ from tunesmith.models.adapters.lora import CONFIG, Adapter, ExpertLora, LoraWeig
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import EARLIER
-from tunesmith.setup import objective, prompting
-from tunesmith.setup.preprocessing import build_preprocessor
+from tunesmith.setup import prompting
+from tunesmith.setup.preprocessing import build_preprocessor, prepare_for_objective
+from tunesmith.shell import as_flag
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def as_trained(
         return options
 
     def read(options: Reading) -> TokenStore:
-        return objective.by_data(sources, build_preprocessor(target, options, sources))[0]
+        return prepare_for_objective(sources, build_preprocessor(target, options, sources))[0]
 
     with suppress(DataError):  # after SFT on the chosen answers, the pairs are still pairs
         if "answer_column" in columns and read(options).traits.ranks_answers:
@@ -85,7 +86,7 @@ def with_adapter(asked: Settings, adapter: Adapter) -> Settings:
         if name in asked.given() and given and not is_same:
             raise ConfigError(
                 f"{adapter.name} has {name} {value}, which training it further cannot change.",
-                f"Leave --{name.replace('_', '-')} out, or {merge}",
+                f"Leave {as_flag(name)} out, or {merge}",
             )
     taken = {"quantize": asked.model.quantize or adapter.quantize, "revision": None}
     return asked.replace(**fixed | taken | {"initial_adapter": adapter.name})

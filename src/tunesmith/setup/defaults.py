@@ -15,6 +15,7 @@ from tunesmith.data.batching.ordering import (
 )
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
+from tunesmith.memory.model_shape import ModelShape
 from tunesmith.models.sources import ModelSource
 from tunesmith.objectives.traits import SFT, Traits
 from tunesmith.setup import task
@@ -90,7 +91,21 @@ def batch_size(examples: int) -> int:
     return 8 if examples <= 5_000 else 16 if examples <= 50_000 else 32
 
 
-def epochs(examples: int, batch: int, metric: str, objective: Traits, lists_facts: bool) -> int:
+def for_tuning(
+    asked: Settings, model: ModelSource, train: Subset | Blocks, metric: str, lists_facts: bool
+) -> tuple[int, float, float]:
+    """The batch size, the epochs and the default learning rate for data that `metric` suits."""
+    optimizer, examples = asked.optimizer, len(train)
+    if isinstance(train, Subset) and train.store.is_code:  # whose examples are long and few
+        batch = max(1, min(batch_size(examples), examples // SFT.enough_steps))
+        epochs = _epochs(examples, batch, "loss", SFT, lists_facts=False)
+    else:
+        batch = optimizer.batch_size or asked.traits.batch_size or batch_size(examples)
+        epochs = _epochs(examples, batch, metric, asked.traits, lists_facts)
+    return optimizer.batch_size or batch, optimizer.epochs or epochs, learning_rate(asked, model)
+
+
+def _epochs(examples: int, batch: int, metric: str, objective: Traits, lists_facts: bool) -> int:
     """Epochs for the objective's usual steps. Free text soon overfits, and labels go on gaining."""
     steps = steps_per_epoch(examples, batch)
     enough = math.ceil(objective.enough_steps / steps)
@@ -98,12 +113,6 @@ def epochs(examples: int, batch: int, metric: str, objective: Traits, lists_fact
         return min(_MAX_EPOCHS, enough)
     least, most = _FACT_EPOCHS if lists_facts else _EXACT_EPOCHS
     return min(most, max(enough, min(least, _EXACT_MAX_STEPS // steps)))
-
-
-def for_code(examples: int) -> tuple[int, int]:
-    """The batch size and epochs for a codebase, whose examples are long and few."""
-    batch = max(1, min(batch_size(examples), examples // SFT.enough_steps))
-    return batch, epochs(examples, batch, "loss", SFT, lists_facts=False)
 
 
 def learning_rate(asked: Settings, model: ModelSource) -> float:
@@ -122,20 +131,25 @@ def _for_width(rate: float, power: float, model: ModelSource) -> float:
     return float(f"{rate * (4096 / width) ** power:.2g}")
 
 
-def token_budget(parameters: int, tokens: int) -> int:
-    """The tokens to pre-train on: 20 per parameter, in at most four epochs."""
-    return min(_TOKENS_PER_PARAMETER * parameters, _MAX_REPEATS * tokens)
+def for_pretraining(
+    asked: Settings, model: ModelSource, train: Subset | Blocks
+) -> tuple[int, float, float]:
+    """The batch size, the epochs and the default learning rate for a model from scratch.
 
+    The batch size and the rate follow from the tokens to train on, by Step Law (Li et al., 2025).
+    """
+    optimizer, shape, tokens = asked.optimizer, ModelShape(model), train.tokens
+    usual_budget = min(_TOKENS_PER_PARAMETER * shape.parameters, _MAX_REPEATS * tokens)
+    epochs = optimizer.epochs or usual_budget / tokens
+    length = math.ceil(tokens / len(train))
 
-def scratch_batch_size(budget: float, length: int) -> int:
-    """The pre-training batch size in blocks of `length`, by Step Law (Li et al., 2025)."""
-    blocks = 0.58 * budget**0.571 / length
-    return int(2 ** max(0, math.floor(math.log2(blocks))))
+    best_blocks = 0.58 * (epochs * tokens) ** 0.571 / length
+    batch = optimizer.batch_size or 2 ** max(0, math.floor(math.log2(best_blocks)))
 
-
-def scratch_learning_rate(parameters: int, budget: float) -> float:
-    """The peak learning rate for pre-training on `budget` tokens, by Step Law (Li et al., 2025)."""
-    return float(f"{min(_MAX_LEARNING_RATE, 1.79 * parameters**-0.713 * budget**0.307):.2g}")
+    budget = optimizer.max_steps * batch * length if optimizer.max_steps else epochs * tokens
+    in_layers = max(1, shape.parameters - shape.tables)
+    rate = min(_MAX_LEARNING_RATE, 1.79 * in_layers**-0.713 * budget**0.307)
+    return batch, epochs, float(f"{rate:.2g}")
 
 
 def optimizer(from_scratch: bool) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Building a model's Preprocessor: its tokenizer, a chat template it can learn, and the options."""
+"""Building a model's Preprocessor: its tokenizer, a template it can learn, and its objective."""
 
 import logging
 import sys
@@ -7,18 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 from tunesmith.config import DataOptions
+from tunesmith.data import objections
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target
 from tunesmith.models.weights import embeddings
-from tunesmith.setup import defaults, objective
+from tunesmith.objectives import traits
+from tunesmith.setup import defaults
+from tunesmith.shell import as_flag
 from tunesmith.vision.families import family_of
 from tunesmith.vision.processor import Processor, has_files
 
@@ -126,6 +130,36 @@ def learnable(
     return preprocessor
 
 
+def prepare_for_objective(
+    sources: list[Source], preprocessor: Preprocessor
+) -> tuple[TokenStore, Preprocessor]:
+    """Tokenise the data. With `auto`, pairs and labelled answers are read again as such."""
+    if preprocessor.options.objective != "auto":
+        return prepare(sources, preprocessor), preprocessor
+    try:
+        tokens = prepare(sources, preprocessor)
+        objections.require_no_judgements(tokens)
+    except objections.OtherTaskError as error:
+        if error.rows is None:
+            raise
+        preprocessor = preprocessor.reading_for(traits.default_for(error.rows).name)
+        tokens = prepare(sources, preprocessor)
+    return tokens, preprocessor
+
+
+def objective_of_prepared(name: str, tokens: TokenStore, asked: str) -> str:
+    """The objective for prepared data. Raises if its rows were read for another kind."""
+    prepared, wanted = tokens.traits, traits.named(asked)
+    if asked == "auto":
+        return asked if prepared.learns_text else prepared.name
+    if prepared.rows is not wanted.rows:
+        raise DataError(
+            f"{name} was prepared for {prepared.title}, not for {wanted.title}.",
+            f"Prepare it again with --objective {asked}.",
+        )
+    return asked
+
+
 def check_prepared(
     name: str, tokens: TokenStore, tokenizer: Tokenizer, template: str | None
 ) -> None:
@@ -147,7 +181,7 @@ def _fixed_by_preparing(name: str, tokens: TokenStore, given: dict[str, Any]) ->
         if given.get(key) not in (None, value):
             raise DataError(
                 f"{name} was prepared with {key} {value!r}, not {given[key]!r}.",
-                f"Leave --{key.replace('_', '-')} out, or prepare the data again with it.",
+                f"Leave {as_flag(key)} out, or prepare the data again with it.",
             )
-    fixed["objective"] = objective.of_prepared(name, tokens, given.get("objective", "auto"))
+    fixed["objective"] = objective_of_prepared(name, tokens, given.get("objective", "auto"))
     return fixed

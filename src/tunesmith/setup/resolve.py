@@ -8,27 +8,20 @@ from functools import partial
 from tunesmith.backends.world import SINGLE
 from tunesmith.config import RunSettings, Settings
 from tunesmith.data import validation
-from tunesmith.data.batching.blocks import Blocks
-from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import as_given
 from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.memory import model_shape, workload
+from tunesmith.memory import workload
 from tunesmith.memory.plan import Plan
 from tunesmith.models.forward.probe import needs_fp32
 from tunesmith.models.sources import ModelSource
 from tunesmith.models.targets import Target, find_base, find_target
 from tunesmith.runs.folder import RunFolder, fetch_target, find_weights, run_around
-from tunesmith.setup import conflicts, continuation, defaults, from_scratch, objective, paths, task
+from tunesmith.setup import conflicts, continuation, defaults, from_scratch, paths, task
 from tunesmith.setup.preprocessing import chat_format, unlearned_markers, with_added_tokens
-from tunesmith.setup.run_data import (
-    RunData,
-    resolved_objective,
-    tokens_to_evaluate,
-    tokens_to_train,
-)
+from tunesmith.setup.run_data import RunData, tokens_to_evaluate, tokens_to_train
 from tunesmith.setup.run_spec import Hardware, RemoteMachine, RunSpec, plan_by_length, plan_run
 
 
@@ -147,8 +140,8 @@ def _planned(
 ) -> RunSpec:
     """The spec for these tokens, with each `auto` resolved."""
     hardware = Hardware.choose(asked, start.base, remote)
-    asked = asked.replace(objective=resolved_objective(preprocessor), **hardware.settings)
-    objective.check(asked, data.train)
+    asked = asked.replace(objective=preprocessor.traits.name, **hardware.settings)
+    conflicts.check_for_objective(asked, data.train)
     read_with = preprocessor.options.flat(exclude={"objective"}) | {"max_length": data.max_length}
     asked = paths.portable(asked.replace(**read_with))
     settings = _with_defaults(asked, start.base, preprocessor.chat, data)
@@ -179,9 +172,9 @@ def _with_defaults(
     if optimizer.max_tokens:
         asked = asked.replace(epochs=optimizer.max_tokens / train.tokens)
     if is_new:
-        batch, epochs, rate = _for_pretraining(asked, base, train)
+        batch, epochs, rate = defaults.for_pretraining(asked, base, train)
     else:
-        batch, epochs, rate = _for_tuning(asked, base, train, metric, lists_facts)
+        batch, epochs, rate = defaults.for_tuning(asked, base, train, metric, lists_facts)
     if optimizer.phases:
         rate = max(max(phase.start, phase.end) for phase in optimizer.phases)
     if evaluation.batches:
@@ -202,32 +195,6 @@ def _with_defaults(
             "Lower it, or raise --learning-rate.",
         )
     return settings
-
-
-def _for_tuning(
-    asked: Settings, base: ModelSource, train: Subset | Blocks, metric: str, lists_facts: bool
-) -> tuple[int, float, float]:
-    """The batch size, the epochs and the default learning rate for data that `metric` suits."""
-    optimizer = asked.optimizer
-    batch = optimizer.batch_size or asked.traits.batch_size or defaults.batch_size(len(train))
-    epochs = defaults.epochs(len(train), batch, metric, asked.traits, lists_facts)
-    if isinstance(train, Subset) and train.store.is_code:
-        batch, epochs = defaults.for_code(len(train))
-    rate = defaults.learning_rate(asked, base)
-    return optimizer.batch_size or batch, optimizer.epochs or epochs, rate
-
-
-def _for_pretraining(
-    asked: Settings, base: ModelSource, train: Subset | Blocks
-) -> tuple[int, float, float]:
-    """The batch size, the epochs and the default learning rate for a model from scratch."""
-    optimizer, shape, tokens = asked.optimizer, model_shape.ModelShape(base), train.tokens
-    epochs = optimizer.epochs or defaults.token_budget(shape.parameters, tokens) / tokens
-    length = -(-tokens // len(train))
-    batch = optimizer.batch_size or defaults.scratch_batch_size(epochs * tokens, length)
-    budget = optimizer.max_steps * batch * length if optimizer.max_steps else epochs * tokens
-    in_layers = max(1, shape.parameters - shape.tables)
-    return batch, epochs, defaults.scratch_learning_rate(in_layers, budget)
 
 
 def _template_is_unlearned(spec: RunSpec) -> bool:

@@ -19,10 +19,8 @@ from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.models.targets import Target
-from tunesmith.objectives import traits
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup import objective
-from tunesmith.setup.preprocessing import build_preprocessor, check_prepared, learnable
+from tunesmith.setup import preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -128,11 +126,11 @@ def tokens_to_train(
 ) -> tuple[TokenStore, Preprocessor]:
     """Tokenise the training data, with a template that the model can learn. It is not validated."""
     options = asked.reading
-    preprocessor = build_preprocessor(target, options, sources)
-    tokens, preprocessor = objective.by_data(sources, preprocessor)
+    preprocessor = preprocessing.build_preprocessor(target, options, sources)
+    tokens, preprocessor = preprocessing.prepare_for_objective(sources, preprocessor)
     if tokens.has_chats and not (target.adapter or asked.lora.train_embeddings):
         is_fixed = options.chat_template is not None or any(s.prepared for s in sources)
-        other = learnable(target.base, preprocessor, is_fixed, learns_rows)
+        other = preprocessing.learnable(target.base, preprocessor, is_fixed, learns_rows)
         if other is not preprocessor:
             tokens, preprocessor = prepare(sources, other), other
     fitted = preprocessor.fitted_to(tokens.files)
@@ -148,18 +146,13 @@ def tokens_to_train(
     return tokens, fitted.on(day)
 
 
-def resolved_objective(preprocessor: Preprocessor) -> str:
-    """The objective that `tokens_to_train` has read the data for."""
-    return traits.named(preprocessor.options.objective).name
-
-
 def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> TokenStore:
     """Tokenise evaluation data as the training data was. Prepared data must match that too."""
-    chat = preprocessor.chat
+    chat, objective = preprocessor.chat, preprocessor.traits.name
     for source in sources:
         if source.prepared:
-            check_prepared(source.name, source.prepared, chat.tokenizer, chat.source)
-            objective.of_prepared(source.name, source.prepared, resolved_objective(preprocessor))
+            preprocessing.check_prepared(source.name, source.prepared, chat.tokenizer, chat.source)
+            preprocessing.objective_of_prepared(source.name, source.prepared, objective)
     return validation.checked(prepare(sources, preprocessor), preprocessor.options)
 
 
@@ -171,9 +164,9 @@ def tokens_to_score(
     trained: Prompting | None = None,
 ) -> tuple[TokenStore, ChatFormat]:
     """Tokenise data to score a model on. It is described and checked, unless it has been before."""
-    preprocessor = build_preprocessor(target, options, sources)
+    preprocessor = preprocessing.build_preprocessor(target, options, sources)
     preprocessor = replace(preprocessor, trained=trained or Prompting())
-    tokens, preprocessor = objective.by_data(sources, preprocessor)
+    tokens, preprocessor = preprocessing.prepare_for_objective(sources, preprocessor)
     if not (is_quiet and len(tokens)):
         validation.checked(tokens, options)
     if not all(source.prepared for source in sources):
