@@ -17,7 +17,7 @@ def open_launcher(asked: Settings) -> AbstractContextManager[InProcessLauncher |
     address, devices = asked.parallel.ray, asked.parallel.devices or 1
     if sys.platform == "win32" and devices > 1 and address in (None, "none", "local"):
         raise ConfigError(
-            f"Windows trains on one device, not on {asked.devices}: it has no NCCL, and no way to "
+            f"Windows trains on one device, not on {devices}: it has no NCCL, and no way to "
             "ask a worker process to save and stop.",
             "Use --devices 1, or run tunesmith in WSL 2.",
         )

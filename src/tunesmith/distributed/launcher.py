@@ -9,12 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from threading import Event
-from typing import TYPE_CHECKING
 
 from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.errors import Interrupted, ModelError, RunError, StorageError, TunesmithError
-from tunesmith.evaluation.harness import load_tasks
+from tunesmith.evaluation.harness import OptionalTasks, load_tasks
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.runs.folder import RunFolder
@@ -22,16 +21,13 @@ from tunesmith.setup.resolve import reopen_run
 from tunesmith.setup.run_spec import RemoteMachine, RunSpec
 from tunesmith.training.trainer import Trainer
 
-if TYPE_CHECKING:
-    from tunesmith.evaluation.harness.tasks import Tasks
-
 
 class InProcessLauncher:
     """Trains in this process, alone."""
 
     remote_machine = None
 
-    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: OptionalTasks) -> None:
         self._trainer = Trainer(folder, spec, tasks)
 
     def launch(self, folder: RunFolder, spec: RunSpec) -> None:
@@ -48,7 +44,7 @@ class WorkersLauncher(ABC):
 
     remote_machine: RemoteMachine | None = None  # describes the workers' machine, if not this one
 
-    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: OptionalTasks) -> None:
         if not (self.remote_machine or spec.settings.model.from_scratch):
             WeightFiles(spec.base, build_skeleton(spec.base.config))  # downloads and checks them
 

@@ -110,13 +110,11 @@ def result_of(call: Any) -> Any:
 @contextmanager
 def _environment(changes: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Set environment variables for the block, and yield the values that they replace."""
-    before = {name: os.environ.get(name) for name in changes}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)
     try:
-        yield {name: value for name, value in before.items() if value is not None}
+        yield before
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in changes.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

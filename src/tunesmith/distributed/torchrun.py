@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import distributed as dist
@@ -23,14 +22,12 @@ from tunesmith.config import RunSettings
 from tunesmith.distributed import hosts, relay
 from tunesmith.distributed.launcher import WorkersLauncher, run_worker
 from tunesmith.errors import ConfigError, Interrupted, RunError
+from tunesmith.evaluation.harness import OptionalTasks
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import MARKER
 from tunesmith.runs.mirror import needed_files
 from tunesmith.runs.summary import Summary
 from tunesmith.setup.run_spec import RunSpec
-
-if TYPE_CHECKING:
-    from tunesmith.evaluation.harness.tasks import Tasks
 
 _CHUNK_BYTES = 2**26
 
@@ -96,7 +93,7 @@ class TorchrunLauncher(WorkersLauncher):
 
     others_listen = False  # for a broadcast; in mid-run they could not hear one
 
-    def load(self, folder: RunFolder, spec: RunSpec, tasks: "Tasks | None") -> None:
+    def load(self, folder: RunFolder, spec: RunSpec, tasks: OptionalTasks) -> None:
         if spec.settings.data.stream:
             world = World.joined()
             world.broadcast({"look": folder.name})

@@ -33,16 +33,6 @@ _BALANCED = 4 / 3  # KTO's limit on the ratio of the two labels' total weights
 _MOST_SKIPPED = 64  # neighbours with the same prompt, in KTO's search for another
 
 
-def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
-    """DPO (Rafailov et al., 2023), for each pair, from log p(answer) - log p_reference(answer)."""
-    return -F.logsigmoid(beta * (chosen - rejected))
-
-
-def simpo_loss(chosen: Tensor, rejected: Tensor, beta: float, gamma: float) -> Tensor:
-    """SimPO (Meng et al., 2024), for each pair, from its answers' mean log-probabilities."""
-    return -F.logsigmoid(beta * (chosen - rejected) - gamma)
-
-
 def odds_ratio_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     """The term that ORPO (Hong et al., 2024) adds to SFT, from the mean log-probabilities."""
 
@@ -196,7 +186,7 @@ class DPO(Pairwise):
     traits = traits.DPO
 
     def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        return dpo_loss(chosen, rejected, self.beta)
+        return -F.logsigmoid(self.beta * (chosen - rejected))  # Rafailov et al., 2023
 
 
 class SimPO(Pairwise):
@@ -205,7 +195,8 @@ class SimPO(Pairwise):
     traits = traits.SIMPO
 
     def pair_loss(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        return simpo_loss(chosen, rejected, self.beta, self.run.settings.objective.simpo_gamma)
+        gamma = self.run.settings.objective.simpo_gamma
+        return -F.logsigmoid(self.beta * (chosen - rejected) - gamma)  # Meng et al., 2024
 
 
 class ORPO(Pairwise):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -14,9 +14,11 @@ from tunesmith.backends.devices import Compute
 from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import loss, metrics
-from tunesmith.evaluation.harness import with_errors
+from tunesmith.evaluation.harness import OptionalTasks, with_errors
 from tunesmith.evaluation.measure import EvaluatedModel, measure
 from tunesmith.evaluation.result import Answered, Evaluation, merged, span_difference
+from tunesmith.memory.estimate import cache_room
+from tunesmith.memory.job import PlannedJob
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.layers import packed_for_decoding
 from tunesmith.objectives.base import Objective
@@ -25,9 +27,6 @@ from tunesmith.runs.metrics import Figures, named_losses, task_scores
 from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.oom import LivePlan
 from tunesmith.training.signals import StopSignal
-
-if TYPE_CHECKING:
-    from tunesmith.evaluation.harness.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +39,7 @@ class TrainingEngine:
 
     forward: Forward
     plan: LivePlan
+    job: PlannedJob
 
     @property
     def compute(self) -> Compute:
@@ -56,7 +56,7 @@ class TrainingEngine:
     def for_batches(
         self, prompt: int, new: int, count: int
     ) -> Iterator[tuple[Forward, Packer, int]]:
-        room, job = self.plan.kv_cache_tokens, self.plan.job
+        room, job = cache_room(self.job, self.plan.current.levers), self.job
         spare = (room - count * (prompt + new + job.state_tokens)) * job.cached_token_bytes
         with packed_for_decoding(self.forward.model, self.compute.multiply, spare):
             yield self.forward, self.plan.packer, room
@@ -79,7 +79,7 @@ class Evaluator:
         self,
         engine: TrainingEngine,
         objective: Objective,
-        tasks: "Tasks | None",
+        tasks: OptionalTasks,
         checkpointer: Checkpointer,
         stop: StopSignal,
     ) -> None:

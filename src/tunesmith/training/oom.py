@@ -8,14 +8,13 @@ from typing import TypeVar
 
 from tunesmith.backends import memory
 from tunesmith.backends.cpu.matmul import give_up_onednn
-from tunesmith.config import RunSettings
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search
-from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import cache_limit
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
+from tunesmith.shell import as_flag
 from tunesmith.training.trainable import TrainableModel
 
 log = logging.getLogger(__name__)
@@ -35,28 +34,12 @@ class LivePlan:
         self.current = spec.plan
         self._spec, self._trainable, self._packer = spec, trainable, packer
         self._folder: RunFolder | None = None
-        self._has_failed = False
         self._put_in_force()
 
     @property
     def packer(self) -> Packer:
         """The packer for the pack size in force."""
         return self._packer.limited_to(self.current.levers.pack_tokens)
-
-    @property
-    def settings(self) -> RunSettings:
-        """The run's settings, with the memory options in force."""
-        return self._spec.settings.replace(**asdict(self.current.levers))
-
-    @property
-    def kv_cache_tokens(self) -> int:
-        """The number of tokens whose keys and values fit where a step has its activations."""
-        return estimate.cache_room(self._spec.job, self.current.levers)
-
-    @property
-    def job(self) -> PlannedJob:
-        """What the plan is made for."""
-        return self._spec.job
 
     def breakdown(self) -> dict[str, int]:
         """The bytes planned for weights, gradients, activations and the rest in a step."""
@@ -66,15 +49,15 @@ class LivePlan:
     def record_in(self, folder: RunFolder) -> None:
         """Write the settings into the run folder, now and whenever the plan changes."""
         self._folder = folder
-        folder.write_settings(self.settings)
+        folder.write_settings(self._spec.settings.replace(**asdict(self.current.levers)))
 
     def fitted(self, work: Callable[[Packer], T]) -> T:
         """The result of `work`, under a tighter plan for as long as memory runs out."""
         while True:
-            if self._has_failed:  # only now has the traceback let go of the failed work's tensors
-                self._put_in_force()
             with self._catching():
                 return work(self.packer)
+            self._tighten()  # only here has the traceback let go of the failed work's tensors
+            self._put_in_force()
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
@@ -84,26 +67,22 @@ class LivePlan:
             backend.empty_cache()
 
     def _put_in_force(self) -> None:
-        backend = self._spec.compute.backend
         while True:
-            if self._has_failed:
-                backend.release(after_failure=True)
-                self._tighten()
-                self._has_failed = False
             with self._catching():
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
                 self._trainable.placement.cache_limit = cache_limit(self.current)
                 memory.keep_freed_pages(self.current.keep_pages)
-                backend.flush()
+                self._spec.compute.backend.flush()
                 break
+            self._tighten()
         if self._folder:
-            self._folder.write_settings(self.settings)
+            self.record_in(self._folder)
 
     @contextmanager
     def _catching(self) -> Iterator[None]:
-        """Swallow an OOM error in the block, and note that the plan must be tightened."""
+        """Swallow an OOM error in the block, so that the code after it can try again."""
         try:
             yield
         except Exception as error:
@@ -116,9 +95,9 @@ class LivePlan:
                 ) from None
             if give_up_onednn(error):
                 log.warning("oneDNN is now off, which is slower. Resuming turns it on again.")
-            self._has_failed = True
 
     def _tighten(self) -> None:
+        self._spec.compute.backend.release(after_failure=True)
         job, options = self._spec.job, self.current.levers
         pinned = {name: getattr(options, name) for name in self._spec.pinned}
         if (tighter := search.tighten(job, options, pinned)) is None:
@@ -133,7 +112,7 @@ class LivePlan:
 
     def _cannot_fit(self, is_pinned: bool) -> FitError:
         if is_pinned:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in self._spec.pinned)
+            flags = ", ".join(map(as_flag, self._spec.pinned))
             return FitError(
                 f"Training ran out of memory, and what would help is fixed by {flags}.",
                 "Train again without that, or go on with `tunesmith resume` and a lower --memory, "

@@ -13,6 +13,7 @@ from tunesmith import progress, storage
 from tunesmith.backends import memory
 from tunesmith.config import DeviceOptions, Settings
 from tunesmith.data.batching.ordering import Subset
+from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
 from tunesmith.inference.engine import LoadedModel
@@ -54,12 +55,16 @@ def score(spec: RunSpec, stored: Path | None = None) -> TopLogits | None:
         if all(sequence.key in own for sequence in _sequences(spec)):
             return None
     teacher = open_teacher(options.teacher)
-    _check_vocabulary(teacher, spec)
-    k, stop = min(options.top_logits, vocabulary - 1), _stop_to_teach(teacher, spec)
+    chat = chat_format(teacher)
+    _check_vocabulary(teacher, chat, spec)
+    # A teacher with another chat format would not predict the student's stop token.
+    is_alike = (spec.chat.stop_id, spec.chat.source) == (chat.stop_id, chat.source)
+    stop = None if is_alike else spec.chat.stop_id
+    k = min(options.top_logits, vocabulary - 1)
     precision = spec.settings.parallel.precision
     name = storage.digest(teacher.identity, (k, vocabulary, stop), options.temperature, precision)
     folder = storage.private_cache("tokens") / f"teacher-{name}"
-    with storage.explained(folder, "or point TUNESMITH_CACHE at another folder"):
+    with storage.explained(folder, storage.OTHER_CACHE):
         folder.mkdir(parents=True, exist_ok=True)
         folder.touch()
         logits = TopLogits(folder, k, vocabulary)
@@ -110,13 +115,6 @@ def _score_missing(
             logits.add(found, time.monotonic() - began)
 
 
-def _stop_to_teach(teacher: Target, spec: RunSpec) -> int | None:
-    """The student's stop token, if the teacher has another chat format and would not predict it."""
-    ours, theirs = spec.chat, chat_format(teacher)
-    is_alike = (ours.stop_id, ours.source) == (theirs.stop_id, theirs.source)
-    return None if is_alike else ours.stop_id
-
-
 def _sequences(spec: RunSpec, context: int | None = None) -> Iterator[TokenSequence]:
     """Every sequence that the run will meet, as the teacher sees it. Raises past its `context`."""
     assert isinstance(spec.batches.examples, Subset)
@@ -135,9 +133,8 @@ def _sequences(spec: RunSpec, context: int | None = None) -> Iterator[TokenSeque
                 yield sequence
 
 
-def _check_vocabulary(teacher: Target, spec: RunSpec) -> None:
+def _check_vocabulary(teacher: Target, chat: ChatFormat, spec: RunSpec) -> None:
     """Raise unless the teacher has each of the student's tokens under the same id."""
-    chat = chat_format(teacher)
     ours, theirs = spec.chat.tokenizer.vocabulary, chat.tokenizer.vocabulary
     writing = "a chat model with --teacher-writes" if chat.is_plain else "add --teacher-writes"
     rows = min(model.text_config.vocab_size for model in (teacher.base, spec.base))

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from threading import Event
-from typing import TYPE_CHECKING
 
 from tunesmith import progress, storage
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.data.batching.packing import Batch
 from tunesmith.errors import DataError, Interrupted, RewardError
+from tunesmith.evaluation.harness import OptionalTasks
 from tunesmith.memory import timing
 from tunesmith.objectives.choice import LossChecker, objective_for
 from tunesmith.objectives.preserve import Anchors
@@ -32,9 +32,6 @@ from tunesmith.training.oom import LivePlan
 from tunesmith.training.step import FIRST_FP16_SCALE, OWN_FIGURES, StepRecord, TrainState, TrainStep
 from tunesmith.training.trainable import TrainableModel
 
-if TYPE_CHECKING:
-    from tunesmith.evaluation.harness.tasks import Tasks
-
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +42,7 @@ class Trainer:
         self,
         folder: RunFolder,
         spec: RunSpec,
-        tasks: "Tasks | None",
+        tasks: OptionalTasks,
         world: World = SINGLE,
         stop: Event | None = None,
     ) -> None:
@@ -64,7 +61,7 @@ class Trainer:
         self.trainable = TrainableModel(spec, peers, saved)
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first
         self.plan = LivePlan(spec, self.trainable, packer)
-        engine = TrainingEngine(self.forward, self.plan)
+        engine = TrainingEngine(self.forward, self.plan, spec.job)
         self._context = RunContext(
             spec=spec,
             folder=folder,

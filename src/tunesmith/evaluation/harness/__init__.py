@@ -1,6 +1,6 @@
 """Benchmarks through EleutherAI's lm-eval, an extra that is imported only when needed."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from tunesmith import extras
 from tunesmith.config import TaskOptions
@@ -8,8 +8,10 @@ from tunesmith.config import TaskOptions
 if TYPE_CHECKING:
     from tunesmith.evaluation.harness.tasks import Tasks
 
+OptionalTasks: TypeAlias = "Tasks | None"
 
-def load_tasks(options: TaskOptions) -> "Tasks | None":
+
+def load_tasks(options: TaskOptions) -> OptionalTasks:
     """Load the tasks that `options` name, with their data, or return None if there are none.
 
     Call this before loading the model, so that a bad task fails early.
