@@ -184,7 +184,7 @@ def test_generation_and_evaluation_take_memory_options_and_give_the_same(train, 
     monkeypatch.setattr("tunesmith.memory.search.choose", lambda *_: tight)
     assert run.generate("Who?", max_new_tokens=8) == usual[0]
     assert run.evaluate(data).loss == pytest.approx(usual[1], rel=1e-5)
-    assert run._loaded.placement.model.model.layers[0].mlp.up_proj.weight.is_meta
+    assert run._saved.loaded.placement.model.model.layers[0].mlp.up_proj.weight.is_meta
 
 
 def rounded_to_nf4(model):
