@@ -106,16 +106,14 @@ def _text_format(file: File, hints: Hints) -> str:
 def _require_text(file: File) -> None:
     if file.start.startswith(b"version https://git-lfs"):
         raise DataError(f"{file.name} is only a pointer to Git LFS.", "Run `git lfs pull`.")
-    if file.start.startswith(b"{\\rtf"):
-        problem = f"{file.name}: this is RTF, whose markup would be trained as text."
-        raise DataError(problem, "Save it as .docx or as plain text.")
     if file.suffix in IMAGE_SUFFIXES:
         raise DataError(
             f"{file.name}: this is not a text file, but an image.",
             "Name its folder, or a file of rows that has its path in an `image` column.",
         )
     named = FORMATS[_BY_SUFFIX.get(file.suffix, "text")]
-    is_never_text = named.first_bytes or file.suffix in (".xls", ".doc", ".rtf")
+    is_rtf = file.start.startswith(b"{\\rtf")  # whose markup would be trained as text
+    is_never_text = is_rtf or named.first_bytes or file.suffix in (".xls", ".doc", ".rtf")
     if file.is_binary or (is_never_text and file.start):
         why = " (it holds NUL bytes)" * file.is_binary
         raise DataError(

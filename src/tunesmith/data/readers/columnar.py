@@ -13,7 +13,6 @@ from pyarrow import types
 from tunesmith.data.readers import json_files, records, tables
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Hints, Records, Unreadable
-from tunesmith.errors import DataError
 
 _BATCH_ROWS = 256
 
@@ -21,24 +20,15 @@ _BATCH_ROWS = 256
 def read_columns(file: File, hints: Hints) -> Records:
     """Yield a record for each row of a Parquet file, an Arrow file (Feather) or an Arrow stream."""
     row = 0
-    with file.seekable() as stream:
-        try:
-            for batch in _batches(stream, file.start):
-                columns = dict(zip(_names(batch), batch.columns, strict=True))
-                for index, record in enumerate(records.numbered(rows_in([batch]), row + 1)):
-                    row = record.row
-                    if hints.verbatim:  # an array of one value keeps any type exactly
-                        cells = {name: column.slice(index, 1) for name, column in columns.items()}
-                        record = record._replace(stored=cells)
-                    yield record
-        except MemoryError:
-            raise DataError(
-                f"{file.name}, from row {row + 1}: a batch of rows that does not fit in memory.",
-                "Leave out the columns that are not training data, or split long rows into "
-                "several. If none is long, write the file in smaller row groups or batches.",
-            ) from None
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise file.damaged(error) from None
+    with file.parsing() as stream:
+        for batch in _batches(stream, file.start):
+            columns = dict(zip(_names(batch), batch.columns, strict=True))
+            for index, record in enumerate(records.numbered(rows_in([batch]), row + 1)):
+                row = record.row
+                if hints.verbatim:  # an array of one value keeps any type exactly
+                    cells = {name: column.slice(index, 1) for name, column in columns.items()}
+                    record = record._replace(stored=cells)
+                yield record
 
 
 def rows_in(batches: Iterable[Any]) -> Iterator[dict[str, object]]:

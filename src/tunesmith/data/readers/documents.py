@@ -61,13 +61,13 @@ def read_pdf(file: File, hints: Hints) -> records.Records:
     import pypdf
 
     logging.getLogger("pypdf").setLevel(logging.ERROR)  # it remarks on each flaw that it mends
-    with file.seekable() as stream:
+    with file.parsing() as stream:
         try:
             reader = pypdf.PdfReader(stream)
             _check_page_sizes(reader.pages, file)
             pages = [page.extract_text().strip() for page in reader.pages]
             scans = [n for n, text in enumerate(pages) if _is_a_scan(reader.pages[n], text)]
-        except (LimitError, pypdf.errors.LimitReachedError) as error:
+        except pypdf.errors.LimitReachedError as error:
             raise DataError(
                 f"{file.name}: too large to read as PDF ({gist(error)}).",
                 "Save its text as .txt, as `pdftotext` does.",
@@ -76,8 +76,6 @@ def read_pdf(file: File, hints: Hints) -> records.Records:
             raise DataError(
                 f"{file.name} is encrypted.", "Save a copy with no password, or print it to PDF."
             ) from None
-        except Exception as error:  # a damaged file can fail anywhere in the parser
-            raise file.damaged(error) from None
     if not any(pages):
         raise (DataError if hints.as_is else records.DoubtError)(
             f"{file.name}: no page holds text, so it may be a scan.",
@@ -141,13 +139,11 @@ def _is_a_scan(page: Any, text: str) -> bool:
 
 
 def _check_page_sizes(pages: Iterable[Any], file: File) -> None:
-    """Raise LimitError before any page is parsed, which takes far longer than unpacking it."""
-    room = MAX_PAGE_BYTES + _MOST_GROWTH * file.size
-    for number, page in enumerate(pages, 1):
+    """Enforce the limits before any page is parsed, which takes far longer than unpacking it."""
+    total, most = 0, MAX_PAGE_BYTES + _MOST_GROWTH * file.size
+    for page in pages:
         contents = page.get_contents()
         size = 0 if contents is None else len(contents.get_data())
-        if size > MAX_PAGE_BYTES:
-            raise LimitError(f"page {number} unpacks to over {MAX_PAGE_BYTES:,} bytes")
-        room -= size
-        if room < 0:
-            raise LimitError(f"its pages unpack to over {_MOST_GROWTH} times its size")
+        total += size
+        file.check_limit(size, MAX_PAGE_BYTES, "bytes of drawing instructions", "a page")
+        file.check_limit(total, most, "bytes of drawing instructions", "a PDF of its size")

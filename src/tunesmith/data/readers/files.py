@@ -27,6 +27,7 @@ from tunesmith.errors import DataError, gist
 MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 2**28, 100
 
 _BLOCK = 2**16
+_SPLIT_IT = "Split it, or save it as CSV, JSONL or plain text, which may be of any size."
 _COMPRESSED = {".bz2", ".gz", ".gzip", ".xz", ".zst", ".zstd"}
 _OPENERS: dict[bytes, Callable[[str], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -59,6 +60,14 @@ def is_our_page(start: bytes) -> bool:
 def is_binary(start: bytes, encoding: str | None = None) -> bool:
     """Return whether a file that begins with these bytes holds something other than text."""
     return "\0" in start.decode(_encoding_of(start, encoding), "ignore")
+
+
+def row_too_large(where: str) -> DataError:
+    """Return the error for a row of text that is past its limit, and so stops the reading."""
+    return DataError(
+        f"{where}: a row that is longer than {records.MAX_CHARACTERS:,} characters.",
+        "Split it into several. A text file may hold a document of any length.",
+    )
 
 
 def _encoding_of(start: bytes, named: str | None) -> str:
@@ -111,25 +120,17 @@ class File:
         with self.text() as text:
             for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
                 if len(line) > limit:
-                    raise DataError(
-                        f"{self.name}, line {number}: a row that is longer than {limit:,} "
-                        "characters.",
-                        "Split it into several. A text file may hold a document of any length.",
-                    )
+                    raise row_too_large(f"{self.name}, line {number}")
                 yield number, line
 
-    def whole_text(self, kind: str, limit: int | None = None, unlimited: str = "plain text") -> str:
+    def whole_text(self, kind: str, limit: int | None = None) -> str:
         """Return all the text, for a format (`kind`) that cannot be read as a stream."""
         limit = limit or records.MAX_CHARACTERS
         blocks, size = [], 0
         for block in self.blocks():
             blocks.append(block)
             size += len(block)
-            if size > limit:
-                raise DataError(
-                    f"{self.name}: over {limit:,} characters, the limit for {kind}.",
-                    f"Split it, or save it as {unlimited}, which has no limit.",
-                )
+            self.check_limit(size, limit, "characters", kind)
         return "".join(blocks)
 
     @contextmanager
@@ -141,13 +142,27 @@ class File:
                 return
             with tempfile.TemporaryFile() as copy:
                 while copy.write(file.read(_BLOCK)):
-                    if copy.tell() > self.max_unpacked:
-                        raise DataError(
-                            f"{self.name}: it unpacks to over {MAX_UNPACKED_RATIO} times its size.",
-                            "Decompress it yourself, and name the result.",
-                        )
+                    self.check_limit(copy.tell(), self.max_unpacked, "bytes", "a compressed file")
                 copy.seek(0)
                 yield copy
+
+    @contextmanager
+    def parsing(self) -> Iterator[IO[bytes]]:
+        """Open the file for a library's parser, which can fail in any way on a damaged file."""
+        with self.seekable() as stream:
+            try:
+                yield stream
+            except DataError:
+                raise
+            except MemoryError:
+                raise DataError(f"{self.name}: it does not fit in memory.", _SPLIT_IT) from None
+            except Exception as error:
+                raise self.damaged(error) from None
+
+    def check_limit(self, count: int, limit: int, unit: str, kind: str) -> None:
+        """Refuse the file if it has over `limit` of `unit`, the most that its `kind` may have."""
+        if count > limit:
+            raise DataError(f"{self.name}: over {limit:,} {unit}, the limit for {kind}.", _SPLIT_IT)
 
     def damaged(self, error: BaseException) -> DataError:
         """Return the error to raise when a parser fails on this file."""

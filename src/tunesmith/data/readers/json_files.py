@@ -178,7 +178,7 @@ def _is_jsonl(file: File) -> bool:
 
 def _documents(file: File) -> Iterator[object]:
     """Yield the value in a JSON file, or each of several that follow one another."""
-    text = file.whole_text("compressed JSON", file.max_unpacked, unlimited="JSONL")
+    text = file.whole_text("compressed JSON", file.max_unpacked)
     end = 0
     try:
         check_size(text, max(MAX_WHOLE_VALUES, file.size // 8))

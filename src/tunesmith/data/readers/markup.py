@@ -17,7 +17,6 @@ from tunesmith.errors import DataError
 MAX_TAGS = 10**6
 MAX_DOCX_BYTES = 2**25  # of XML, unpacked
 
-_SAVE_AS_TEXT = "Split it, or save it as plain text, which has no limit."
 # What a reader does not see, and what leads to other pages.
 _NOT_CONTENT = lxml.etree.XPath(
     "//head | //script | //style | //noscript | //template | //svg | //iframe | //select | //nav"
@@ -43,16 +42,11 @@ def read_html(file: File, hints: Hints) -> Records:
 
 def read_docx(file: File, hints: Hints) -> Records:
     """Yield a Word document's text, with its lists, tables, text boxes and footnotes."""
-    with file.seekable() as stream:
-        try:
-            xml = _checked_xml(zipfile.ZipFile(stream), file)
-            html = mammoth.convert_to_html(
-                stream, convert_image=lambda _: [], include_embedded_style_map=False
-            ).value
-        except DataError:
-            raise
-        except Exception as error:  # a damaged file can fail anywhere in the parser
-            raise file.damaged(error) from None
+    with file.parsing() as stream:
+        xml = _checked_xml(zipfile.ZipFile(stream), file)
+        html = mammoth.convert_to_html(
+            stream, convert_image=lambda _: [], include_embedded_style_map=False
+        ).value
     if b"<m:oMath" in xml:
         yield Doubt("its equations cannot be read. To train them, write them as text or LaTeX")
     without_backlinks = re.sub(r' <a href="#(foot|end)note-ref-\d+">↑</a>', "", html)
@@ -62,22 +56,16 @@ def read_docx(file: File, hints: Hints) -> Records:
 def _checked_xml(archive: zipfile.ZipFile, file: File) -> bytes:
     """Return a document's XML parts, if they are within the limits. Pictures are never unpacked."""
     parts = [part for part in archive.infolist() if part.filename.endswith((".xml", ".rels"))]
-    if sum(part.file_size for part in parts) > MAX_DOCX_BYTES:
-        problem = f"it unpacks to over {MAX_DOCX_BYTES:,} bytes of XML, the limit for .docx"
-        raise DataError(f"{file.name}: {problem}.", _SAVE_AS_TEXT)
+    unpacked = sum(part.file_size for part in parts)
+    file.check_limit(unpacked, MAX_DOCX_BYTES, "bytes of XML", ".docx")
     xml = b"".join(archive.open(part).read(part.file_size) for part in parts)
-    _check_tags(xml.count(b"<"), file)
+    file.check_limit(xml.count(b"<"), MAX_TAGS, "tags", ".docx")
     return xml
-
-
-def _check_tags(count: int, file: File) -> None:
-    if count > MAX_TAGS:
-        raise DataError(f"{file.name}: over {MAX_TAGS:,} tags, the limit.", _SAVE_AS_TEXT)
 
 
 def _text_of(html: str, file: File) -> str:
     """Return a page's text as it is laid out, without scripts, styles or navigation."""
-    _check_tags(html.count("<"), file)
+    file.check_limit(html.count("<"), MAX_TAGS, "tags", "a document")
     parser = lxml.html.HTMLParser(
         encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True
     )

@@ -19,18 +19,14 @@ _MAX_PACKING = 10_000  # gzip reaches 1,032; beyond that, rows were declared but
 def read_shard(file: File, hints: Hints) -> Records:
     """Yield a token sequence for each row of a shard."""
     h5py = extras.require("h5py", "h5py", "Reading HDF5 shards")
-    with file.seekable() as stream:
-        try:
-            with h5py.File(stream) as shard:
-                is_in_file = isinstance(shard.get("data", getlink=True), h5py.HardLink)
-                rows: Any = shard["data"] if is_in_file else None
-                _check(rows, file.name)
-                step = max(1, _VALUES_AT_ONCE // rows.shape[2])
-                for start in range(0, len(rows), step):
-                    for number, row in enumerate(rows[start : start + step], start + 1):
-                        yield Record(number, _sequence(*row), row.shape[1])
-        except OSError as error:
-            raise file.damaged(error) from None
+    with file.parsing() as stream, h5py.File(stream) as shard:
+        is_in_file = isinstance(shard.get("data", getlink=True), h5py.HardLink)
+        rows: Any = shard["data"] if is_in_file else None
+        _check(rows, file.name)
+        step = max(1, _VALUES_AT_ONCE // rows.shape[2])
+        for start in range(0, len(rows), step):
+            for number, row in enumerate(rows[start : start + step], start + 1):
+                yield Record(number, _sequence(*row), row.shape[1])
 
 
 def _check(rows: Any, name: str) -> None:

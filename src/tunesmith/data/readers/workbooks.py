@@ -81,18 +81,13 @@ def read_workbook(file: File, hints: Hints) -> Records:
 def _load(file: File) -> tuple[Any, dict[str, dict[str, str]]]:
     """Return a workbook with its saved values, and each sheet's formulas by cell."""
     formulas = {}
-    with file.seekable() as stream, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # openpyxl remarks on each feature that it would not save
-        try:
-            if _check_archive(zipfile.ZipFile(stream), file):  # a load gives formulas or values
-                for sheet in openpyxl.load_workbook(stream, keep_links=False).worksheets:
-                    cells = (cell for cell in _cells(sheet).values() if cell.data_type == "f")
-                    formulas[sheet.title] = {c.coordinate: str(c.value) for c in cells}
-            return openpyxl.load_workbook(stream, data_only=True, keep_links=False), formulas
-        except DataError:
-            raise
-        except Exception as error:  # a damaged file can fail anywhere in the parser
-            raise file.damaged(error) from None
+    # openpyxl warns of each feature that it would not save.
+    with file.parsing() as stream, warnings.catch_warnings(action="ignore"):
+        if _check_archive(zipfile.ZipFile(stream), file):  # a load gives formulas or values
+            for sheet in openpyxl.load_workbook(stream, keep_links=False).worksheets:
+                cells = (cell for cell in _cells(sheet).values() if cell.data_type == "f")
+                formulas[sheet.title] = {c.coordinate: str(c.value) for c in cells}
+        return openpyxl.load_workbook(stream, data_only=True, keep_links=False), formulas
 
 
 def _check_archive(archive: zipfile.ZipFile, file: File) -> bool:

@@ -78,15 +78,13 @@ def splits_in(file: File, hints: Hints) -> list[str]:
 
 def _load(file: File) -> tuple[list[object], list[int]]:
     """Return the documents, and the lines on which a comment seems to cut a text short."""
-    text = _FENCES.sub(r"\n\1", file.whole_text("YAML", MAX_CHARACTERS, unlimited="JSONL"))
+    text = _FENCES.sub(r"\n\1", file.whole_text("YAML", MAX_CHARACTERS))
     events = yaml_text.bounded_events(text, _MOST_GROWTH * len(text) + 2**20, value_size=8)
     values, cut_lines = 0, []
     try:
         for event in events:
             values += not isinstance(event, yaml.CollectionEndEvent)
-            if values > MAX_VALUES:
-                problem = f"{file.name}: over {MAX_VALUES:,} keys and values, the limit for YAML."
-                raise DataError(problem, "Split it, or save it as JSONL, which has no limit.")
+            file.check_limit(values, MAX_VALUES, "keys and values", "YAML")
             if type(event) is yaml.ScalarEvent and _is_cut_by_a_comment(event, text):
                 cut_lines.append(event.end_mark.line + 1)  # type: ignore[union-attr]
         return [value for value in yaml.load_all(text, _Loader) if value is not None], cut_lines

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tunesmith import remote
 from tunesmith.data.readers import json_files, records
-from tunesmith.data.readers.files import suffix_of
+from tunesmith.data.readers.files import row_too_large, suffix_of
 from tunesmith.data.readers.records import Hints, Record, Records, Unreadable
 from tunesmith.data.sources import named, objects
 from tunesmith.data.sources.source import MapRecord, RowSet, Source, mapped, spooled
@@ -150,8 +150,7 @@ def _open_lines(pattern: str, encoding: str, state: State) -> Reading:
                 lines = io.BufferedReader(file, 2**20)
                 while line := lines.readline(records.MAX_CHARACTERS + 1):
                     if len(line) > records.MAX_CHARACTERS:
-                        problem = f"{closed.path}: a row of over {records.MAX_CHARACTERS:,} bytes."
-                        raise DataError(problem, "Split it into several.")
+                        raise row_too_large(closed.path)
                     place["byte"] += len(line)
                     yield _parsed(line, encoding)
             place.update(file=place["file"] + 1, byte=0)
