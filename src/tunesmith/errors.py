@@ -1,5 +1,7 @@
 """Errors that the user can fix. Each says where, what went wrong, and what to do."""
 
+from collections.abc import Iterable
+
 from tunesmith import shell
 
 
@@ -63,6 +65,13 @@ def gist(error: BaseException) -> str:
     """The first line of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:") if lines else type(error).__name__
+
+
+def first_few(items: Iterable[object], most: int = 3) -> str:
+    """The first `most` items for a message, and a count of the rest."""
+    names = list(map(str, items))
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def shell_word(path: str) -> str:

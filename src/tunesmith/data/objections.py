@@ -58,7 +58,7 @@ def to_training(tokens: TokenStore, options: DataOptions) -> Iterator[DataError]
         if lost := _too_many(losses(report), options.max_broken):
             yield _too_much_lost(report, lost, tokens, options)
         yield from _mistrained(report, options)
-    if classes := _lost_classes(Tally.of(tokens.files)):
+    if classes := _lost_classes(tokens.total):
         report = next(report for report in tokens.files if classes[0] in report.lost_labels)
         yield DataError(
             f"{report.name}: no row is left of the class {', '.join(map(repr, classes[:5]))}, "

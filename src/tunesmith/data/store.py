@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tunesmith import storage
 from tunesmith.data.formats.content import Json
-from tunesmith.data.tally import FileReport, Skipped
+from tunesmith.data.tally import FileReport, Skipped, Tally
 from tunesmith.data.tokenize.examples import Example
 from tunesmith.errors import DataError
 from tunesmith.objectives import traits
@@ -134,6 +134,14 @@ class TokenStore:
         lengths[1:] -= self._arrays.sequences[:-1]
         self._release()
         return lengths
+
+    @property
+    def total(self) -> Tally:
+        """The counts of all its files together."""
+        total = Tally()
+        for report in self.files:
+            total.add(report)
+        return total
 
     @property
     def skipped(self) -> list[Skipped]:

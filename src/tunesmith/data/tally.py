@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tunesmith.data.formats import columns
 from tunesmith.data.formats.columns import Columns
 from tunesmith.data.formats.content import Conversation
+from tunesmith.errors import first_few
 
 OTHER_TEXTS = "\0"  # counts the texts that come after the first distinct ones
 # What may be wrong with a row that is trained all the same. `{}` takes the flaw's detail.
@@ -110,14 +110,6 @@ class Tally:
     systems: dict[str, int] = field(default_factory=dict)
     tool_lists: dict[str, int] = field(default_factory=dict)
 
-    @staticmethod
-    def of(parts: Iterable["Tally"]) -> "Tally":
-        """The counts of all these together."""
-        total = Tally()
-        for part in parts:
-            total.add(part)
-        return total
-
     @property
     def read(self) -> int:
         return self.used + len(self.skipped)
@@ -200,7 +192,6 @@ class FileReport(Tally):
         for reason, (first, *others) in list(rows.items())[:_MOST_REASONS]:
             text += f"\n  {Skipped(self.name, first, reason)}"
             if others:
-                more = f" and {len(others[5:]):,} more" if others[5:] else ""
-                text += f" (also {', '.join(map(str, others[:5]))}{more})"
+                text += f" (also {first_few(others, 5)})"
             left -= 1 + len(others)
         return f"{text}\n  and {left:,} more" if left else text

@@ -72,11 +72,6 @@ def mismatches(train: TokenStore, held_out: TokenStore) -> list[str]:
     return found
 
 
-def total_of(tokens: TokenStore) -> Tally:
-    """The counts of all the files together."""
-    return Tally.of(tokens.files)
-
-
 def duplicates(tokens: TokenStore) -> int:
     """The number of examples that repeat an earlier one."""
     contents = tokens.column("content")
@@ -97,7 +92,7 @@ def changed_files(tokens: TokenStore) -> list[str]:
 
 def _describe(tokens: TokenStore) -> None:
     """Log each file's counts and warnings, and then the totals."""
-    total, copies = total_of(tokens), duplicates(tokens)
+    total, copies = tokens.total, duplicates(tokens)
     are_many = sum(bool(report.used) for report in tokens.files) > _MOST_FILES
     if are_many:
         _describe_rows(count(len(tokens.files), "file"), total)

@@ -18,7 +18,7 @@ import transformers
 from transformers import AutoConfig
 
 from tunesmith import remote, shell, storage
-from tunesmith.errors import ModelError
+from tunesmith.errors import ModelError, first_few
 from tunesmith.models import hub
 from tunesmith.models.build import UPGRADE, model_class, one_line, quietly, upgrade_for
 from tunesmith.models.quantization import Quantization, quantization_of
@@ -193,13 +193,13 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """The weights that transformers would load, as safetensors, with a notice of any others."""
         chosen = self._weight_names()
-        files, read = self.repository.fetch_tensors(*chosen), summarize(chosen)
+        files, read = self.repository.fetch_tensors(*chosen), first_few(chosen)
         ignored = sorted(filter(_WEIGHTS.fullmatch, self.repository.names() - {*chosen}))
         if not self._entry():
             self.warn(f"it has no model.safetensors and no index, so the weights are {read}.")
         elif ignored and not self.repository.commit:  # the Hub often has them in several formats
             self.warn(
-                f"as in transformers, the weights are {read}, and not {summarize(ignored)}. "
+                f"as in transformers, the weights are {read}, and not {first_few(ignored)}. "
                 "To use those instead, move the former and any index of them out of the folder."
             )
         return files
@@ -340,11 +340,6 @@ def open_model(repository: Repository) -> ModelSource:
         source.warn(f"pad_token_id {pad} is past its {rows:,} embeddings, so it is left unset.")
         text.pad_token_id = None
     return source
-
-
-def summarize(names: Sequence[str]) -> str:
-    """The first few names, and a count of the rest."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def _refuse_file(path: Path) -> NoReturn:

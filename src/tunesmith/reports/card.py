@@ -10,7 +10,6 @@ from pathlib import Path
 import yaml
 
 from tunesmith.config import Settings
-from tunesmith.data import validation
 from tunesmith.data.tally import count
 from tunesmith.evaluation.metrics import TITLES
 from tunesmith.exporters.agreement import Agreement
@@ -111,7 +110,7 @@ def _training(job: ExportJob, settings: Settings) -> Iterator[str]:
     if settings.data.stream:
         yield "Data: a stream."
     elif job.tokens is not None:
-        total = validation.total_of(job.tokens)
+        total = job.tokens.total
         rows = count(total.examples, traits.rows.value)
         if traits.learns_text:
             rows = f"{count(total.chats, 'chat')} and {count(total.used - total.chats, 'document')}"

@@ -90,7 +90,7 @@ def inspect_store(
     store: TokenStore, tokenizer: Tokenizer, limit: int, options: DataOptions | None = None
 ) -> Inspection:
     """A summary of a token store, with its first `limit` examples, or with all of them at 0."""
-    total, shown = validation.total_of(store), range(min(limit or len(store), len(store)))
+    total, shown = store.total, range(min(limit or len(store), len(store)))
     return Inspection(
         read=total.read,
         used=total.used,
@@ -126,7 +126,7 @@ def write_page(
         window=largest(model.text_config, "sliding_window"),
         max_length=preprocessor.max_length,
         tokens=tokens,
-        total=validation.total_of(tokens),
+        total=tokens.total,
         warnings=validation.warnings_of(tokens, preprocessor.options),
         duplicates=validation.duplicates(tokens),
         sampled=len(numbers),

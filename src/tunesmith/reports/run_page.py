@@ -107,7 +107,7 @@ def _write_page(run: RunRecord, before: Evaluation, after: Evaluation) -> None:
         groups=rollouts.read(folder.rollouts),
         confusions=after.confusions,
         tokens=tokens,
-        total=validation.total_of(tokens),
+        total=tokens.total,
         warnings=warnings,
         duplicates=validation.duplicates(tokens),
         thumbnails=pages.Thumbnails(),

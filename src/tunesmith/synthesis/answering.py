@@ -101,7 +101,7 @@ def _read(asked: Settings, sources: list[Source], objective: Traits) -> TokenSto
 
 def _require_whole_prompts(store: TokenStore) -> None:
     """Raise if the rows have a field that could belong to their prompts, and is left out."""
-    used = [*validation.total_of(store).prompt_fields]
+    used = [*store.total.prompt_fields]
     for number in range(len(store)):
         if unread := prompts.unread_fields(store.extras(number)["columns"], used):
             asked = [key for key in used if key not in layouts.BESIDE_PAIR]

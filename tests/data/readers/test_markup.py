@@ -78,7 +78,7 @@ def test_a_word_document_that_is_cut_short_or_too_large_is_refused(tmp_path, let
     with pytest.raises(DataError, match=r"cut\.docx: damaged"):
         read(tmp_path, letter.read_bytes()[:-200], "cut.docx")
     monkeypatch.setattr(markup, "MAX_DOCX_BYTES", 1000)
-    with pytest.raises(DataError, match="unpacks to over 1,000 bytes"):
+    with pytest.raises(DataError, match="over 1,000 bytes of XML"):
         read(tmp_path, None, letter.name)
 
 

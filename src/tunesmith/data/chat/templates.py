@@ -12,9 +12,8 @@ import jinja2
 from tunesmith.data.chat import rendering
 from tunesmith.data.formats.content import Json
 from tunesmith.data.readers.files import File
-from tunesmith.data.readers.records import DoubtError
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.errors import ConfigError
+from tunesmith.errors import ConfigError, DataError
 
 MAX_CHARACTERS = 2**20
 
@@ -98,18 +97,14 @@ def _literal(value: object) -> str:
 
 
 def _read(name: str) -> str:
-    remedy = f"Name a file that holds a Jinja chat template, or one of: {', '.join(_NAMES)}."
+    remedy = f"Name a UTF-8 file that holds a Jinja chat template, or one of: {', '.join(_NAMES)}."
     try:
-        with File(str(Path(name).expanduser())).text() as file:
-            template = file.read(MAX_CHARACTERS + 1)
-        if len(template) > MAX_CHARACTERS:
-            problem = f"over {MAX_CHARACTERS:,} characters, so this is not a chat template"
-            raise ConfigError(f"{name}: {problem}.", remedy)
+        template = File(str(Path(name).expanduser())).whole_text("a template", MAX_CHARACTERS)
         if "messages" not in template:
             raise ConfigError(f"{name}: this is not a chat template.", remedy)
         rendering.compiled(template)
-    except DoubtError as error:
-        raise ConfigError(error.problem, "Save the template as UTF-8.") from None
+    except DataError as error:
+        raise ConfigError(error.problem, remedy) from None
     except OSError as error:
         raise ConfigError(f"chat_template: {name[:200]}: {error.strerror}.", remedy) from None
     except jinja2.TemplateSyntaxError as error:

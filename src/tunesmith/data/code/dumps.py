@@ -143,7 +143,9 @@ def _root(paths: list[str]) -> str:
     if paths[0].startswith("./"):
         return ""
     shared = os.path.commonprefix([path.split("/")[:-1] for path in paths])  # noqa: RUF071
-    return "".join(f"{name}/" for name in shared[: -1 if {*shared[-1:]} & _INNER_FOLDERS else None])
+    if shared and shared[-1] in _INNER_FOLDERS:
+        shared = shared[:-1]
+    return "".join(f"{name}/" for name in shared)
 
 
 def _as_written(body: str) -> str:

@@ -1,4 +1,7 @@
-"""Which of the files in a source tree are worth learning."""
+"""Which of the files in a source tree are worth learning.
+
+git is never run to find the ignored files, since a repository's settings can run programs.
+"""
 
 import hashlib
 import logging
@@ -6,11 +9,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
 from tunesmith import storage
-from tunesmith.data.code import gitignore, languages
+from tunesmith.data.code import languages
 from tunesmith.data.readers import ROW_SUFFIXES
 from tunesmith.data.readers.files import is_binary, is_compressed, is_our_page
 from tunesmith.data.sources import folders
@@ -49,13 +55,20 @@ class TreeFile(NamedTuple):
     left_out: str | None = None  # the reason, if it is not trained
 
 
+class IgnoreRule(NamedTuple):
+    folder: Path
+    pattern: GitIgnoreSpecPattern
+    is_for_folders: bool
+
+
 def is_a_tree(folder: Path) -> bool:
     """Return whether a folder has code, and a project's manifest, a `.git` or little else."""
     names = [file.heading for file in _walk(folder) if not file.left_out]
     code, top = sum(map(languages.is_code, names)), set(map(Path, storage.contents(folder)))
     if code and top & set(map(Path, _MANIFESTS)):
         return True
-    if code <= _FEW_SCRIPTS * any(map(folders.is_surely_data, top)):
+    has_rows = any(map(folders.is_surely_data, top))
+    if not code or (has_rows and code <= _FEW_SCRIPTS):
         return False
     return is_mostly_code(names) or Path(".git") in top
 
@@ -97,18 +110,18 @@ def fault_in_text(heading: str, text: str, seen: set[bytes]) -> str | None:
 def _walk(root: Path) -> Iterator[TreeFile]:
     """Yield each folder's files, and then those of its subfolders."""
     real = root.resolve()
-    waiting = [(real, gitignore.rules_above(real), list[gitignore.IgnoreRule]())]
+    waiting = [(real, _rules_above(real), list[IgnoreRule]())]
     while waiting:
         folder, ignored, foreign = waiting.pop()
-        ignored = ignored + gitignore.rules_in(folder)
-        marked = map(_ATTRIBUTE.fullmatch, gitignore.lines_of(folder / ".gitattributes"))
-        foreign = foreign + gitignore.rules_in(folder, [match[1] for match in marked if match])
+        ignored = ignored + _rules_in(folder)
+        marked = map(_ATTRIBUTE.fullmatch, _lines_of(folder / ".gitattributes"))
+        foreign = foreign + _rules_in(folder, [match[1] for match in marked if match])
         inner = []
         for path in sorted(folder.iterdir()):
             is_folder, name = path.is_dir() and not path.is_symlink(), path.relative_to(real)
-            if path.name.startswith(".") or gitignore.matches(ignored, path, is_folder):
+            if path.name.startswith(".") or _matches(ignored, path, is_folder):
                 reason: str | None = _IGNORED
-            elif gitignore.matches(foreign, path, is_folder):
+            elif _matches(foreign, path, is_folder):
                 reason = "generated or vendored"
             else:
                 reason = _path_fault(path, is_folder)
@@ -166,3 +179,47 @@ def _fault(path: Path, content: bytes, size: int, seen: set[bytes]) -> str | Non
     if not fault:
         seen.add(digest)
     return fault
+
+
+def _rules_in(folder: Path, lines: Iterable[str] | None = None) -> list[IgnoreRule]:
+    """Return the rules of a folder's `.gitignore`, or of other lines in the same syntax."""
+    rules = []
+    for line in _lines_of(folder / ".gitignore") if lines is None else lines:
+        is_for_folders = line.rstrip().endswith("/")
+        with suppress(ValueError, re.error):  # git passes over a line that it cannot parse
+            pattern = GitIgnoreSpecPattern(line.rstrip()[:-1] if is_for_folders else line)
+            if pattern.include is not None:
+                rules.append(IgnoreRule(folder, pattern, is_for_folders))
+    return rules
+
+
+def _matches(rules: list[IgnoreRule], path: Path, is_folder: bool) -> bool:
+    """Return whether a path is ignored. The caller must not enter an ignored folder."""
+    for folder, pattern, is_for_folders in reversed(rules):
+        name = path.relative_to(folder).as_posix()
+        found = pattern.match_file(name) if is_folder or not is_for_folders else None
+        # pathspec also matches all that is below a match, by which `!docs` would bring back a file
+        # that git leaves ignored. Only then does its expression capture anything.
+        if found and (not found.match.lastgroup or found.match.re.fullmatch(name)):
+            return bool(pattern.include)
+    return False
+
+
+def _rules_above(root: Path) -> list[IgnoreRule]:
+    """Return the rules of the repository around a folder, unless they ignore that very folder."""
+    chain = [root, *root.parents]
+    if not (top := next((folder for folder in chain if (folder / ".git").exists()), None)):
+        return []
+    rules = _rules_in(top, _lines_of(top / ".git/info/exclude"))
+    for child in reversed(chain[: chain.index(top)]):
+        rules += _rules_in(child.parent)
+        if _matches(rules, child, is_folder=True):
+            return []
+    return rules
+
+
+def _lines_of(path: Path) -> list[str]:
+    """Return the lines of one of git's files, or none if it is absent."""
+    content = path.read_bytes() if path.is_file() else b""
+    # Git compares bytes, so any that are not UTF-8 are kept, as they are in a file's name.
+    return content.decode("utf-8-sig", "surrogateescape").splitlines()

@@ -35,6 +35,7 @@ from tunesmith.data.formats.fields import (
     unpacked,
 )
 from tunesmith.data.readers.records import Hints
+from tunesmith.errors import first_few
 from tunesmith.objectives import traits
 
 _MOST_LISTED = 30
@@ -289,8 +290,7 @@ def _unknown(record: Mapping[str, object], fields: Fields) -> UnknownFormatError
 
 
 def _listed(record: Mapping[str, object]) -> str:
-    names = [str(name).strip() for name in record] or ["none"]
-    return ", ".join(names[:_MOST_LISTED]) + (", ..." if names[_MOST_LISTED:] else "")
+    return first_few((str(name).strip() for name in record), _MOST_LISTED) or "none"
 
 
 def _refuse_other_tasks(fields: Fields, unread: Fields, takes_pairs: bool) -> bool:

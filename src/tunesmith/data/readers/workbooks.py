@@ -19,7 +19,7 @@ from tunesmith.data.readers import number_formats, records, tables
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Doubt, Hints, Notice, Record, Records, Unreadable
 from tunesmith.data.readers.tables import MAX_COLUMNS, Cell, TableRow
-from tunesmith.errors import DataError
+from tunesmith.errors import DataError, first_few
 
 # openpyxl holds a whole workbook in memory, with an object for each cell of a merged range too.
 LIMITS = {
@@ -193,9 +193,7 @@ class _Sheet:
     def notices(self, prefix: str) -> Iterator[Notice]:
         """Yield each warning once, with the first few places that it applies to."""
         for (noun, warning), places in self._warnings.items():
-            named = ", ".join(list(places)[:_MOST_NAMED])
-            if len(places) > _MOST_NAMED:
-                named += f" and {len(places) - _MOST_NAMED:,} more"
+            named = first_few(places, _MOST_NAMED)
             yield Notice(f"{prefix}{noun}{'s' * (len(places) > 1)} {named}: {warning}")
 
     def _shown(self, cell: Any) -> str:

@@ -10,7 +10,7 @@ from tunesmith import yaml_text
 from tunesmith.data.readers import json_files, qna, records
 from tunesmith.data.readers.files import File
 from tunesmith.data.readers.records import Doubt, Hints, LimitError, Notice, Records, Spelled
-from tunesmith.errors import DataError, gist
+from tunesmith.errors import DataError, first_few, gist
 
 MAX_CHARACTERS = 2**25
 MAX_VALUES = 15 * 10**5
@@ -51,9 +51,8 @@ def read_yaml(file: File, hints: Hints) -> Records:
     """Yield the rows of each document in a YAML file."""
     documents, cut_lines = _load(file)
     if cut_lines:
-        more = " and more" * (len(cut_lines) > _MOST_LISTED)
         yield Doubt(
-            f"line {', '.join(map(str, cut_lines[:_MOST_LISTED]))}{more}: YAML takes ` #` for the "
+            f"line {first_few(cut_lines, _MOST_LISTED)}: YAML takes ` #` for the "
             "start of a comment, so the text ends there. To keep the rest, put the whole text in "
             "quotes; if it is a comment, put two spaces before the `#` and one after it"
         )

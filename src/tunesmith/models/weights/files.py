@@ -19,10 +19,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tunesmith.errors import ModelError
+from tunesmith.errors import ModelError, first_few
 from tunesmith.models import structure
 from tunesmith.models.build import upgrade_for
-from tunesmith.models.sources import ModelSource, summarize
+from tunesmith.models.sources import ModelSource
 from tunesmith.models.weights.stored import StoredTensor, faulty_tensors, list_tensors, not_finite
 from tunesmith.ops.quantized import EncodedMatrix
 
@@ -250,12 +250,12 @@ def _check_names(source: ModelSource, skeleton: Any, missing: list[str], unused:
     weights = [n for n in unused if n.endswith((".weight", ".bias")) and not n.startswith(mtp)]
     if left_out := [n for n in weights if n.startswith(stack) or n.rpartition(".")[0] in modules]:
         raise ModelError(
-            f"{source.name}: config.json does not use {summarize(left_out)}, which its files hold, "
+            f"{source.name}: config.json does not use {first_few(left_out)}, which its files hold, "
             "so it describes another model than the one that was saved.",
             "Use the config.json that was saved with these weights. To leave them out on purpose, "
             "load the model with transformers, and name the folder that `save_pretrained` writes.",
         )
-    source.warn(f"{summarize(unused)} in its files are no part of the language model.")
+    source.warn(f"{first_few(unused)} in its files are no part of the language model.")
 
 
 def _misshapen(model: str, skeleton: Any, name: str, shape: tuple[int, ...]) -> ModelError:
