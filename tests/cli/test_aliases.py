@@ -14,7 +14,7 @@ import yaml
 
 import tunesmith
 from tunesmith import config
-from tunesmith.cli import commands, main
+from tunesmith.cli import main
 from tunesmith.cli.flags import OPTIONS
 from tunesmith.config import Settings, combine
 from tunesmith.config.aliases import ALIASES, Needless, Refused, Same
@@ -33,7 +33,7 @@ def typed(monkeypatch):
         raise ParsedError(combine(config, keywords))
 
     def settings(line):
-        monkeypatch.setattr(commands, "_api", lambda _: stop)
+        monkeypatch.setattr(tunesmith.cli, "_api", lambda _: stop)
         with pytest.raises(ParsedError) as stopped:
             main(["train", *shlex.split(line)])
         return stopped.value.args[0].flat(exclude_defaults=True)

@@ -1,22 +1,30 @@
 """The command line: parse, call the API, print. Nothing here imports torch."""
 
+import gc
+import logging
 import os
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from cyclopts import CycloptsError
 from cyclopts.help import DefaultFormatter
 
+import tunesmith
+from tunesmith.cli import commands, output
 from tunesmith.cli.aliases import take_aliases
 from tunesmith.cli.commands import app
 from tunesmith.cli.flags import OPTIONS, TRAINING, CommonHelp
+from tunesmith.config.aliases import aliases_for
 from tunesmith.config.translating import translate
-from tunesmith.errors import RewardError, TunesmithError
+from tunesmith.errors import ConfigError, RewardError, TunesmithError, shell_word
 from tunesmith.reports import terminal
+
+log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5
 
@@ -53,20 +61,74 @@ def _run(words: list[str]) -> None:
     app.help_formatter = DefaultFormatter() if "--help-all" in words else CommonHelp()
     words = ["--help" if word == "--help-all" else word for word in words]
     words, aliases = take_aliases(app, words)
-    command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
-    if "options" in bound.signature.parameters:
-        bound.arguments["options"] = _keywords(words[0], bound.arguments.get("options"), aliases)
-    command(*bound.args, **bound.kwargs)
-
-
-def _keywords(command: str, parsed: Any, aliases: dict[str, Any]) -> dict[str, Any]:
-    """Only the flags that were typed, so that the rest do not override a config file."""
-    values = asdict(parsed) if parsed else {}
-    typed = {name: value for name, value in values.items() if value is not None} | aliases
-    if command in TRAINING:  # what an alias stands for can depend on the config file
-        return typed
+    declared, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+    if declared.__module__ != commands.__name__:  # it prints the help or the version
+        declared(*bound.args, **bound.kwargs)
+        return
+    bound.apply_defaults()
+    command, arguments = words[0], dict(bound.arguments)
+    as_json = arguments.pop("as_json", False)
     with terminal.showing():
-        return translate(typed, OPTIONS[command].fields())
+        keywords = _keywords(command, arguments, aliases)
+        function = _api(declared.__name__)  # slow, and so after any mistake in the flags
+        if command == "generate":
+            keywords = _for_generate(keywords, as_json)
+    # Trackers, rewards and callbacks may print, and must not spoil the JSON.
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        result = function(**keywords)
+    with terminal.showing():
+        output.show(command, result, as_json)
+
+
+def _keywords(command: str, arguments: dict[str, Any], aliases: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, and only those flags that were typed, which alone override a config file."""
+    parsed = arguments.pop("options", None)
+    flags = asdict(parsed) if parsed else {}
+    typed = {name: value for name, value in flags.items() if value is not None} | aliases
+    if command in TRAINING:  # what an alias stands for can depend on the config file
+        if "data" in arguments:
+            arguments["data"] = list(arguments["data"]) or None
+    elif command in OPTIONS:
+        typed = translate(typed, OPTIONS[command].fields())
+
+    # MODEL and DATA may also have come as `--model`, `--dataset` and the like.
+    places = arguments.keys() & {"model", "data"}
+    named = {name: typed.pop(name) for name in [*places, *aliases_for(places)] if name in typed}
+    for name, value in translate(named, places).items():
+        if arguments[name] not in (None, value):
+            raise ConfigError(f"{name.upper()} is given twice.", "Leave one out.")
+        arguments[name] = value
+    return typed | arguments
+
+
+def _for_generate(keywords: dict[str, Any], as_json: bool) -> dict[str, Any]:
+    """The keywords of `generate`, which streams its reply unless that is to be JSON."""
+    from tunesmith.reports.conversation import show_text
+
+    prompt, images = keywords["prompt"], keywords.pop("image") or ()
+    if prompt is None and not images:
+        raise ConfigError("generate needs a PROMPT.", "Put it after the model, in quotes.")
+    if prompt and os.path.isfile(prompt):  # noqa: PTH113 (never raises)
+        target, file = shell_word(keywords["target"]), shell_word(prompt)
+        log.warning(
+            "The prompt is a file's name, and is answered as text. To score the rows in that "
+            f"file: tunesmith evaluate {target} --data {file}\n"
+            f"To answer them: tunesmith predict {target} {file} -o answers.jsonl"
+        )
+    on_text = None if as_json else show_text
+    return keywords | {"prompt": prompt or "", "images": images, "on_text": on_text}
+
+
+@cache
+def _api(name: str) -> Any:
+    """A public function, imported with the garbage collector off: torch makes a million objects."""
+    gc.disable()
+    try:
+        function = getattr(tunesmith, name)
+        gc.freeze()
+    finally:
+        gc.enable()
+    return function
 
 
 def _exit_soon(status: int) -> None:

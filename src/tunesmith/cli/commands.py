@@ -1,32 +1,18 @@
-"""The commands: each one's arguments and help, and what it prints. `flags` adds its options."""
+"""The commands: each one's arguments and help. `flags` adds its options.
 
-import dataclasses
-import gc
-import json
-import logging
-import os
-import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from functools import cache
-from pathlib import Path
+These functions are only parsed against. `main` hands their arguments, by name, to the public
+function of the same name.
+"""
+
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from cyclopts import App, Group, Parameter
 
 import tunesmith
 from tunesmith.cli.flags import COMMON, OPTIONS, OTHER, TRAINING, flags, group, sections
-from tunesmith.config.aliases import aliases_for
-from tunesmith.config.translating import translate
-from tunesmith.errors import ConfigError, shell_word
-from tunesmith.reports import terminal
-from tunesmith.storage import format_bytes
-
-log = logging.getLogger(__name__)
 
 Command = Callable[..., None]
-Keywords = Mapping[str, Any]
-NO_OPTIONS: Keywords = {}
 
 app = App(
     name="tunesmith",
@@ -59,8 +45,7 @@ RunFolder = Annotated[
     str | None, Parameter(alias="-o", help="The run folder. Default: a new one in `runs`.")
 ]
 ConfigFile = Annotated[
-    str | None,
-    Parameter(name="--config", help="YAML with options, `model` and `data`. Flags override it."),
+    str | None, Parameter(help="YAML with options, `model` and `data`. Flags override it.")
 ]
 OverwriteRun = Annotated[
     bool, Parameter(help="Replace an earlier run in the run folder.", group=_OTHER)
@@ -98,10 +83,10 @@ def train(
     /,
     *data: Files,
     output: RunFolder = None,
-    config_file: ConfigFile = None,
+    config: ConfigFile = None,
     overwrite: OverwriteRun = False,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model by SFT, on preferences, from a teacher or by rewards, or pre-train one.
@@ -113,16 +98,6 @@ def train(
     tunesmith train runs/first prompts.jsonl --reward rewards.py:score
     ```
     """
-    keywords = _with_arguments(options, model=model, data=list(data) or None)
-    with _only_json_on_stdout(as_json):
-        run = _api("train")(
-            output=output,
-            config=config_file,
-            overwrite=overwrite,
-            trust_config=trust_config,
-            **keywords,
-        )
-    _report_run(run, as_json)
 
 
 @command("teach MODEL DOCS...")
@@ -133,12 +108,10 @@ def teach(
         str, Parameter(help="Markdown, text, PDF, qna.yaml or questions; or a `lessons` folder.")
     ],
     output: RunFolder = None,
-    config_file: Annotated[
-        str | None, Parameter(name="--config", help="YAML with options. Flags override it.")
-    ] = None,
+    config: Annotated[str | None, Parameter(help="YAML with options. Flags override it.")] = None,
     overwrite: OverwriteRun = False,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Teach a model the facts in documents, and measure its recall.
@@ -150,15 +123,6 @@ def teach(
     tunesmith teach Qwen/Qwen3-0.6B handbook.md -o runs/handbook
     ```
     """
-    keywords = {**options, "trust_config": trust_config}
-    with _only_json_on_stdout(as_json):
-        result = _api("teach")(
-            model, docs, output=output, config=config_file, overwrite=overwrite, **keywords
-        )
-    if isinstance(result, Path):
-        _report_folder(result, as_json, ". To train, run the command again without --write-only")
-    else:
-        _report_run(result, as_json)
 
 
 @command("resume RUN")
@@ -167,7 +131,7 @@ def resume(
     /,
     *,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Finish a run that was stopped or killed, or change its length, from its last checkpoint.
@@ -177,9 +141,6 @@ def resume(
     tunesmith resume runs/first --epochs 8
     ```
     """
-    with _only_json_on_stdout(as_json):
-        result = _api("resume")(run, trust_config=trust_config, **options)
-    _report_run(result, as_json)
 
 
 @command("plan MODEL [DATA...]")
@@ -195,9 +156,9 @@ def plan(
         ),
     ] = None,
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,
-    config_file: ConfigFile = None,
+    config: ConfigFile = None,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Estimate a run's memory and time, without downloading the weights.
@@ -206,16 +167,6 @@ def plan(
     tunesmith plan Qwen/Qwen3-8B --hardware t4 --method qlora
     ```
     """
-    keywords = _with_arguments(options, model=model, data=list(data) or None)
-    result = _api("plan")(
-        hardware=hardware, config=config_file, trust_config=trust_config, **keywords
-    )
-    if as_json:
-        _print_json(dataclasses.asdict(result))
-    else:
-        from tunesmith.reports.plan import show_plan
-
-        terminal.show(show_plan(result))
 
 
 @command("inspect MODEL DATA...")
@@ -226,7 +177,7 @@ def inspect(
     limit: Annotated[int, Parameter(help="Examples to show; 0 shows all.", show_default=True)] = 3,
     html: Annotated[str | None, Parameter(help="Write a page with a sample of them.")] = None,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Show the tokens as training will see them, and which ones carry loss.
@@ -235,10 +186,6 @@ def inspect(
     tunesmith inspect Qwen/Qwen3-0.6B faq.csv --limit 5
     ```
     """
-    inspection = _api("inspect")(
-        model, data, limit=limit, html=html, trust_config=trust_config, **options
-    )
-    _show(inspection, as_json, soft_wrap=True)
 
 
 @command("prepare MODEL DATA... -o FOLDER")
@@ -249,7 +196,7 @@ def prepare(
     output: Annotated[str, Parameter(alias="-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, Parameter(help="Replace data that was prepared there.")] = False,
     trust_config: TrustConfig = False,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Tokenise data once, into a folder that can then be given as DATA.
@@ -258,10 +205,6 @@ def prepare(
     tunesmith prepare Qwen/Qwen3-0.6B corpus/ -o tokens
     ```
     """
-    folder = _api("prepare")(
-        model, data, output, overwrite=overwrite, trust_config=trust_config, **options
-    )
-    _report_folder(folder, as_json, ". Name it as DATA")
 
 
 @command("evaluate TARGET")
@@ -272,7 +215,7 @@ def evaluate(
     data: Annotated[
         list[str] | None, Parameter(consume_multiple=True, help="The data to score it on.")
     ] = None,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Measure accuracy or another metric, loss, recall of facts, or scores on benchmarks.
@@ -281,11 +224,6 @@ def evaluate(
     tunesmith evaluate runs/first --data test.jsonl --tasks winogrande
     ```
     """
-    keywords = _with_arguments(options, data=data)
-    result = _api("evaluate")(target, **keywords)
-    from tunesmith.reports.outcome import show_evaluation
-
-    _show(result if as_json else show_evaluation(result), as_json)
 
 
 @command("compare TARGET...")
@@ -299,7 +237,7 @@ def compare(
         ),
     ] = None,
     html: Annotated[str | None, Parameter(help="Write a page with the rows that differ.")] = None,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Put runs and their base side by side, with a paired test of each difference.
@@ -308,8 +246,6 @@ def compare(
     tunesmith compare runs/first runs/second --data test.csv --html compare.html
     ```
     """
-    keywords = _with_arguments(options, data=data)
-    _show(_api("compare")(targets, html=html, **keywords), as_json)
 
 
 @command("generate TARGET PROMPT")
@@ -321,7 +257,7 @@ def generate(
     image: Annotated[
         list[str] | None, Parameter(help="An image to show with the prompt. It may be repeated.")
     ] = None,
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Write one reply.
@@ -330,38 +266,16 @@ def generate(
     tunesmith generate runs/first "Who sails the ferry?"
     ```
     """
-    if prompt is None and not image:
-        raise ConfigError("generate needs a PROMPT.", "Put it after the model, in quotes.")
-    write = _api("generate")
-    prompt = prompt or ""
-    from tunesmith.reports import conversation
-
-    with terminal.showing():
-        if os.path.isfile(prompt):  # noqa: PTH113 (never raises)
-            log.warning(
-                "The prompt is a file's name, and is answered as text. To score the rows in that "
-                f"file: tunesmith evaluate {shell_word(target)} --data {shell_word(prompt)}\n"
-                f"To answer them: tunesmith predict {shell_word(target)} {shell_word(prompt)} "
-                "-o answers.jsonl"
-            )
-        on_text = None if as_json else conversation.show_text
-        reply = write(target, prompt, images=image or (), on_text=on_text, **options)
-        if as_json:
-            _print_json({"text": reply.text, "stopped": reply.stopped})
-        else:
-            print(flush=True)
-            conversation.warn_if_cut(reply)
 
 
 @command("chat TARGET")
-def chat(target: Target, /, *, options: Keywords = NO_OPTIONS) -> None:
+def chat(target: Target, /, *, options: Any = None) -> None:
     """Talk to a model in the terminal.
 
     ```
     tunesmith chat runs/first --temperature 0.7
     ```
     """
-    _api("chat")(target, **options)
 
 
 @command("predict TARGET FILE... -o OUTPUT")
@@ -372,7 +286,7 @@ def predict(
     output: Annotated[
         str, Parameter(alias="-o", help="A .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
     ],
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Answer each row of a file, and write the rows again with a `prediction`.
@@ -381,18 +295,16 @@ def predict(
     tunesmith predict runs/first tickets.csv -o routed.csv --known-labels
     ```
     """
-    _show(_api("predict")(target, data, output, **options), as_json, soft_wrap=True)
 
 
 @command("serve TARGET...")
-def serve(*targets: Target, options: Keywords = NO_OPTIONS) -> None:
+def serve(*targets: Target, options: Any = None) -> None:
     """Serve models through OpenAI's API, with a page that chats with two side by side.
 
     ```
     tunesmith serve runs/first runs/second --port 8000
     ```
     """
-    _api("serve")(targets, **options)
 
 
 @command("export TARGET -o OUTPUT")
@@ -403,7 +315,7 @@ def export(
     output: Annotated[
         str, Parameter(alias="-o", help="A folder, a .gguf file, a URL or hf://user/repo.")
     ],
-    options: Keywords = NO_OPTIONS,
+    options: Any = None,
     as_json: Json = False,
 ) -> None:
     """Write a merged model for transformers, GGUF for llama.cpp and Ollama, or a PEFT adapter.
@@ -413,8 +325,6 @@ def export(
     tunesmith export runs/first -o my-model.gguf --quantize q8_0
     ```
     """
-    folder = _api("export")(target, output, **options)
-    _report_folder(folder, as_json, ", and read it back")
 
 
 @command("import-config FILES... -o CONFIG")
@@ -433,8 +343,6 @@ def import_config(
     tunesmith import-config params.yaml -o config.yaml
     ```
     """
-    imported = _api("import_config")(files, output, overwrite=overwrite, as_is=as_is)
-    _show(imported, as_json, soft_wrap=True)
 
 
 @command("doctor")
@@ -445,68 +353,3 @@ def doctor(*, as_json: Json = False) -> None:
     tunesmith doctor --json
     ```
     """
-    _show(_api("doctor")(), as_json)
-
-
-def _with_arguments(keywords: Keywords, **arguments: Any) -> dict[str, Any]:
-    """Adds MODEL and DATA, which may also have come as `--model`, `--dataset` and the like."""
-    typed = {name for name in keywords if name in arguments or name in aliases_for(arguments)}
-    named = translate({name: keywords[name] for name in typed}, arguments)
-    for name, value in arguments.items():
-        if value is not None and named.setdefault(name, value) != value:
-            raise ConfigError(f"{name.upper()} is given twice.", "Leave one out.")
-    return {name: value for name, value in keywords.items() if name not in typed} | named
-
-
-@cache
-def _api(name: str) -> Any:
-    """A public function, imported with the garbage collector off: torch makes a million objects."""
-    gc.disable()
-    try:
-        function = getattr(tunesmith, name)
-        gc.freeze()
-    finally:
-        gc.enable()
-    return function
-
-
-def _only_json_on_stdout(as_json: bool) -> AbstractContextManager[object]:
-    """Trackers, rewards and callbacks may print."""
-    return redirect_stdout(sys.stderr) if as_json else nullcontext()
-
-
-def _show(result: Any, as_json: bool, soft_wrap: bool = False) -> None:
-    if as_json:
-        public = {field.name for field in dataclasses.fields(result) if field.repr}
-        _print_json({k: v for k, v in dataclasses.asdict(result).items() if k in public})
-    else:
-        terminal.show(result, soft_wrap)
-
-
-def _report_folder(folder: Path | str, as_json: bool, ending: str) -> None:
-    if isinstance(folder, str):  # a URL
-        print(json.dumps({"output": folder}) if as_json else f"Wrote {terminal.one_line(folder)}.")
-        return
-    paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
-    files = {path.name: path.stat().st_size for path in paths}
-    if as_json:
-        _print_json({"output": str(folder), "files": list(files), "bytes": sum(files.values())})
-    else:
-        print(f"Wrote {terminal.one_line(folder)} ({format_bytes(sum(files.values()))}){ending}.")
-
-
-def _report_run(run: "tunesmith.Run", as_json: bool) -> None:
-    from tunesmith.distributed import torchrun
-    from tunesmith.reports import outcome
-
-    if torchrun.follows():
-        return
-    summary = run.summary
-    if as_json:
-        _print_json({"output": run.output, **dataclasses.asdict(summary)})
-    else:
-        print(outcome.describe(summary, run.path))
-
-
-def _print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value))
