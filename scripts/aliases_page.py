@@ -29,7 +29,7 @@ def source() -> str:
             case Needless(notice=notice):
                 needless.append([codes(theirs), _with_code(notice)])
             case Refused(remedy=remedy, harmless=harmless):
-                allowed = "off" if harmless == Refused(None, "").harmless else codes(harmless)
+                allowed = "off" if harmless == Refused("").harmless else codes(harmless)
                 refused.append([codes(theirs), allowed, _with_code(remedy)])
     values = [
         [f"`{option}: {theirs}`", codes(f"{k}: {_yaml(v)}" for k, v in ours.items())]

@@ -7,7 +7,11 @@ from pydantic.fields import FieldInfo
 
 from tunesmith import config
 from tunesmith.config.base import takes_auto
-from tunesmith.config.objective import ObjectiveChoice
+from tunesmith.config.commands import Quantization
+from tunesmith.config.data import FileOptions
+from tunesmith.config.evaluation import MetricOptions
+from tunesmith.config.machine import Device
+from tunesmith.config.objective import RewardOptions
 
 HEADER = '''"""The keywords of the public functions, for editors and type checkers.
 
@@ -20,6 +24,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from tunesmith.config.commands import Quantization
+from tunesmith.config.machine import Device
+from tunesmith.config.objective import ObjectiveChoice
+
 Auto = Literal["auto"]
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -28,8 +36,11 @@ Paths = PathLike | Sequence[PathLike]
 # Each TypedDict: who takes it, its model, and the fields that are parameters in their own right.
 KEYWORDS = {
     "DeviceKeywords": ("`load`", config.DeviceOptions, ()),
-    "DataKeywords": ("every function that reads data", config.DataOptions, ()),
+    "FileKeywords": ("every function that opens data", FileOptions, ()),
+    "DataKeywords": ("every function that tokenises data", config.DataOptions, ()),
     "TaskKeywords": ("every function that runs benchmarks", config.TaskOptions, ()),
+    "RewardKeywords": ("every function that rewards replies", RewardOptions, ()),
+    "MetricKeywords": ("every function that scores replies", MetricOptions, ()),
     "PrepareKeywords": ("`inspect` and `prepare`", config.PrepareOptions, ()),
     "TrainKeywords": ("`train`", config.Settings, ("model", "data", "eval_data", "output")),
     "PlanKeywords": ("`plan`", config.Settings, ("model", "data", "eval_data")),
@@ -59,7 +70,7 @@ WIDER = {
     "eval_data": "Paths | Mapping[str, Paths]",
     "template_date": "str | datetime.date",
     "max_tokens": "float",
-    "objective": f"{get_args(ObjectiveChoice)[0]} | object".removeprefix("typing."),
+    "objective": "ObjectiveChoice | object",
     "metric": "str | Callable[..., float]",
     "reward": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]]",
     "callbacks": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]]",
@@ -100,6 +111,8 @@ def _entry(name: str, field: FieldInfo) -> str:
 
 def _spelled(annotation: object) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
+    if annotation in (Device, Quantization):
+        return "Device" if annotation == Device else "Quantization"
     if origin in (Union, UnionType):
         return " | ".join(_spelled(one) for one in arguments if one is not NoneType)
     if origin is Literal:

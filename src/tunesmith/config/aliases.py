@@ -8,6 +8,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+ACCUMULATION = "gradient_accumulation_steps"
+_TRAINING = "learning_rate"  # an option that every training command has, and no other
+_REPLYING = "top_p"
+
 
 @dataclass(frozen=True, slots=True)
 class Same:
@@ -37,26 +41,22 @@ class Part:
 class Needless:
     """An option for what tunesmith settles itself. It is accepted with a notice."""
 
-    option: str
     notice: str
     is_switch: bool = False
+    option: str = _TRAINING
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
     """An option that would change the result in a way that tunesmith does not offer."""
 
-    option: str | None
     remedy: str
+    option: str | None = _TRAINING
     harmless: tuple[str, ...] = ("false", "none", "no", "0", "0.0")
     """Values, in lower case, that ask for what tunesmith does anyway."""
 
 
 Alias = Same | Switch | Part | Needless | Refused
-
-ACCUMULATION = "gradient_accumulation_steps"
-_TRAINING = "learning_rate"  # an option that every training command has, and no other
-_REPLYING = "top_p"
 
 _SAME = {
     "model": "model_name_or_path base_model model_name",
@@ -108,12 +108,7 @@ _SAME = {
 }
 
 
-def _each(names: str, alias: Alias) -> dict[str, Alias]:
-    return dict.fromkeys(names.split(), alias)
-
-
-ALIASES: dict[str, Alias] = {
-    **{name: Same(option) for option, names in _SAME.items() for name in names.split()},
+_OTHERS: dict[str, Alias] = {  # by the names that share a meaning
     "fp16": Switch("precision", "fp16", "auto"),
     "bf16": Switch("precision", "bf16", "fp32"),  # after fp16, so that neither means fp32
     "load_in_4bit": Switch("quantize", "nf4"),
@@ -122,135 +117,103 @@ ALIASES: dict[str, Alias] = {
     "load_best_model_at_end": Switch("keep", "best", "last"),
     "use_cpu": Switch("device", "cpu", "auto"),
     "remove_secrets": Switch("keep_secrets", False),
-    **_each(
-        "completion_only_loss assistant_only_loss mask_prompt",
-        Switch("train_on_prompt", False, True),
-    ),
+    "completion_only_loss assistant_only_loss mask_prompt": Switch("train_on_prompt", False, True),
     ACCUMULATION: Part("batch_size", "Multiplies `per_device_batch_size`, which it needs."),
     "adam_beta1": Part("betas", "The first of `betas`. Default: 0.9."),
     "adam_beta2": Part("betas", "The second of `betas`. Default: 0.999."),
-    **_each(
-        "gradient_checkpointing use_gradient_checkpointing grad_checkpoint",
-        Needless(
-            _TRAINING,
-            "Gradient checkpointing is automatic, in as few layers as memory allows. "
-            "--recompute-layers N sets how many, and 0 turns it off.",
-            is_switch=True,
-        ),
+    "gradient_checkpointing use_gradient_checkpointing grad_checkpoint": Needless(
+        "Gradient checkpointing is automatic, in as few layers as memory allows. "
+        "--recompute-layers N sets how many, and 0 turns it off.",
+        is_switch=True,
     ),
-    **_each(
-        "packing sample_packing eval_packing eval_sample_packing neat_packing padding_free "
-        "group_by_length pad_to_sequence_len",
-        Needless(
-            _TRAINING,
-            "Sample packing is automatic and does not change the result: examples never attend "
-            "to each other, and --batch-size counts examples. --pack-tokens N sets a pack's size.",
-            is_switch=True,
-        ),
+    "packing sample_packing eval_packing eval_sample_packing neat_packing padding_free "
+    "group_by_length pad_to_sequence_len": Needless(
+        "Sample packing is automatic and does not change the result: examples never attend "
+        "to each other, and --batch-size counts examples. --pack-tokens N sets a pack's size.",
+        is_switch=True,
     ),
     "attn_implementation": Needless(
-        "device", "The attention kernel is chosen for the device, flash attention included."
+        "The attention kernel is chosen for the device, flash attention included.", option="device"
     ),
-    **_each(
-        "flash_attention flash_attn use_liger_kernel",
-        Needless("device", "Kernels are chosen for the device, flash attention included.", True),
+    "flash_attention flash_attn use_liger_kernel": Needless(
+        "Kernels are chosen for the device, flash attention included.",
+        is_switch=True,
+        option="device",
     ),
-    **_each(
-        "logging_steps steps_per_report",
-        Needless(_TRAINING, "Every step is logged, to RUN/metrics.jsonl and RUN/tensorboard."),
+    "logging_steps steps_per_report": Needless(
+        "Every step is logged, to RUN/metrics.jsonl and RUN/tensorboard."
     ),
-    **_each(
-        "per_device_eval_batch_size eval_batch_size",
-        Needless(_TRAINING, "Evaluation packs as many examples as fit in memory."),
+    "per_device_eval_batch_size eval_batch_size": Needless(
+        "Evaluation packs as many examples as fit in memory."
     ),
-    **_each(
-        "dataloader_num_workers dataset_num_proc preprocessing_num_workers dataset_prepared_path",
-        Needless("max_length", "Data is tokenised in parallel, and cached."),
+    "dataloader_num_workers dataset_num_proc preprocessing_num_workers "
+    "dataset_prepared_path": Needless(
+        "Data is tokenised in parallel, and cached.", option="max_length"
     ),
-    **_each("do_train train", Needless(_TRAINING, "This command always trains.", True)),
-    **_each(
-        "eval_strategy evaluation_strategy evals_per_epoch",
-        Refused(
-            _TRAINING,
-            "Use --eval-every N for every N steps, or --eval-fraction 0 for no evaluation.",
-            ("steps",),
-        ),
+    "do_train train": Needless("This command always trains.", is_switch=True),
+    "eval_strategy evaluation_strategy evals_per_epoch": Refused(
+        "Use --eval-every N for every N steps, or --eval-fraction 0 for no evaluation.",
+        harmless=("steps",),
     ),
-    **_each(
-        "save_strategy saves_per_epoch",
-        Refused(
-            _TRAINING,
-            "Use --checkpoint-every N for every N steps, or 0 for no periodic checkpoints.",
-            ("steps",),
-        ),
+    "save_strategy saves_per_epoch": Refused(
+        "Use --checkpoint-every N for every N steps, or 0 for no periodic checkpoints.",
+        harmless=("steps",),
     ),
     "trust_remote_code": Refused(
-        None,
         "Code that comes with a model or dataset is never run. Leave it out: every architecture "
         "in transformers loads without it.",
+        option=None,
     ),
-    **_each(
-        "deepspeed fsdp fsdp_config",
-        Refused(
-            _TRAINING,
-            "Use --devices N. The memory plan then picks DDP or FSDP; --shard asks for FSDP "
-            "(as ZeRO-3), and --offload-optimizer keeps the optimizer's state on the CPU.",
-        ),
+    "deepspeed fsdp fsdp_config": Refused(
+        "Use --devices N. The memory plan then picks DDP or FSDP; --shard asks for FSDP "
+        "(as ZeRO-3), and --offload-optimizer keeps the optimizer's state on the CPU."
     ),
-    **_each(
-        "wandb_entity wandb_name wandb_watch wandb_log_model",
-        Refused(
-            _TRAINING,
-            "Use --report-to wandb, with wandb's own variables, such as WANDB_ENTITY and "
-            "WANDB_NAME.",
-        ),
+    "wandb_entity wandb_name wandb_watch wandb_log_model": Refused(
+        "Use --report-to wandb, with wandb's own variables, such as WANDB_ENTITY and WANDB_NAME."
     ),
     "load_in_8bit": Refused(
-        _TRAINING,
         "To save memory use --quantize nf4 (QLoRA). --quantize int8 is for speed: it multiplies "
-        "in 8 bits, and is not LLM.int8().",
+        "in 8 bits, and is not LLM.int8()."
     ),
-    "overwrite_output_dir": Refused(_TRAINING, "Use --overwrite."),
-    "resume_from_checkpoint": Refused(_TRAINING, "Run `tunesmith resume RUN`."),
-    **_each(
-        "push_to_hub hub_model_id",
-        Refused(_TRAINING, "Afterwards, run `tunesmith export RUN -o hf://user/repo`."),
+    "overwrite_output_dir": Refused("Use --overwrite."),
+    "resume_from_checkpoint": Refused("Run `tunesmith resume RUN`."),
+    "push_to_hub hub_model_id": Refused(
+        "Afterwards, run `tunesmith export RUN -o hf://user/repo`."
     ),
-    "device_map": Refused("device", "Use --device, and to train on several, --devices.", ("auto",)),
-    **_each(
-        "train_dataset datasets",
-        Refused(_TRAINING, "Give it as DATA: the second argument, or `data` in a config file."),
+    "device_map": Refused(
+        "Use --device, and to train on several, --devices.", harmless=("auto",), option="device"
     ),
-    "eval_dataset": Refused(_TRAINING, "Give it as --eval-data."),
-    "peft_config": Refused(_TRAINING, "Use --rank, --alpha, --dropout and --target-modules."),
+    "train_dataset datasets": Refused(
+        "Give it as DATA: the second argument, or `data` in a config file."
+    ),
+    "eval_dataset": Refused("Give it as --eval-data."),
+    "peft_config": Refused("Use --rank, --alpha, --dropout and --target-modules."),
     "lora_target_linear": Refused(
-        _TRAINING, "Name the layers with --target-modules. Default: all linear layers.", ("true",)
+        "Name the layers with --target-modules. Default: all linear layers.", harmless=("true",)
     ),
-    **_each(
-        "modules_to_save lora_modules_to_save",
-        Refused(_TRAINING, "For the embeddings and the LM head, use --train-embeddings."),
+    "modules_to_save lora_modules_to_save": Refused(
+        "For the embeddings and the LM head, use --train-embeddings."
     ),
-    **_each(
-        "neftune_noise_alpha label_smoothing_factor loftq_config bias",
-        Refused(_TRAINING, "Leave it out: tunesmith does not have this yet."),
+    "neftune_noise_alpha label_smoothing_factor loftq_config bias": Refused(
+        "Leave it out: tunesmith does not have this yet."
     ),
-    **_each(
-        "stage rl loss_type pref_loss",
-        Refused(
-            _TRAINING,
-            "Leave it out, and the data picks the loss, or name it with --objective.",
-            ("sft", "pt"),
-        ),
+    "stage rl loss_type pref_loss": Refused(
+        "Leave it out, and the data picks the loss, or name it with --objective.",
+        harmless=("sft", "pt"),
     ),
-    "ref_model": Refused(_TRAINING, "Leave it out. The reference is MODEL, as the run starts."),
+    "ref_model": Refused("Leave it out. The reference is MODEL, as the run starts."),
     "task_type": Refused(
-        _TRAINING, "Leave it out: tunesmith trains only causal language models.", ("causal_lm",)
+        "Leave it out: tunesmith trains only causal language models.", harmless=("causal_lm",)
     ),
-    "do_sample": Refused(_REPLYING, "Sample with --temperature above 0."),
-    **_each(
-        "top_k min_p",
-        Refused(_REPLYING, "Use --top-p: sampling has only that and --temperature."),
+    "do_sample": Refused("Sample with --temperature above 0.", option=_REPLYING),
+    "top_k min_p": Refused(
+        "Use --top-p: sampling has only that and --temperature.", option=_REPLYING
     ),
+}
+
+ALIASES: dict[str, Alias] = {
+    **{name: Same(option) for option, names in _SAME.items() for name in names.split()},
+    **{name: alias for names, alias in _OTHERS.items() for name in names.split()},
 }
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -51,8 +52,15 @@ def as_words(value: object) -> object:
     return [word for name in names for word in name.replace(",", " ").split()]
 
 
+def _none_is_blank(names: list[str]) -> list[str]:
+    if not all(name.strip() for name in names):
+        raise ValueError("none of them may be blank")
+    return names
+
+
 PathText = Annotated[str | None, BeforeValidator(as_text)]
 Names = Annotated[list[str] | None, BeforeValidator(as_list)]
+Texts = Annotated[Names, AfterValidator(_none_is_blank)]
 
 
 class Options(BaseModel):
@@ -194,18 +202,18 @@ def description(field: FieldInfo) -> str:
 
 
 def misspelt(name: str, options: Collection[str]) -> str | None:
-    """The option or alias that `name` is a typo for, if there is one.
+    """The option or alias that is one slip of the finger away from `name`, if there is one.
 
-    Every word has to be close. Whole names are not compared, because unrelated options often share
-    most of their letters: `save_steps` and `max_steps`, `min_length` and `max_length`.
+    Nothing further is offered, because unrelated options often share most of their letters:
+    `min_length` and `max_length`.
     """
-    aliases = [
-        other
-        for other, alias in aliases_for(options).items()
-        if not isinstance(alias, Needless | Refused)
-    ]
-    close = [other for other in (*options, *aliases) if _is_typo(name.lower(), other)]
-    return max(close, key=lambda other: _likeness(name, other), default=None)
+    from rapidfuzz.distance import OSA  # late, like every import that `--help` can do without
+
+    aliases = aliases_for(options)
+    usable = [other for other in aliases if not isinstance(aliases[other], Needless | Refused)]
+    typed = name.lower().replace("-", "_")
+    close = [other for other in (*options, *usable) if OSA.distance(typed, other) <= 1]
+    return close[0] if close and len(typed) > 3 else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -249,20 +257,6 @@ def _unknown(names: list[str], known: Collection[str]) -> ConfigError:
     if meant := [repr(near) for name in shown if (near := misspelt(name, known))]:
         return ConfigError(problem, f"Did you mean {', '.join(meant)}?")
     return ConfigError(problem, "Leave out what the command's --help-all does not list.")
-
-
-def _is_typo(typed: str, name: str) -> bool:
-    ours, theirs = name.split("_"), typed.replace("-", "_").split("_")
-    if len(ours) != len(theirs):
-        return "".join(ours) == "".join(theirs)
-    return all(
-        a[:1] == b[:1] and abs(len(a) - len(b)) <= 1 and _likeness(a, b) >= 0.75
-        for a, b in zip(ours, theirs, strict=True)
-    )
-
-
-def _likeness(a: str, b: str) -> float:
-    return difflib.SequenceMatcher(None, a, b).ratio()
 
 
 def _is_auto(value: object) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.base import Names, Options, PathText
+from tunesmith.config.base import Options, PathText, Texts
 from tunesmith.config.data import FileOptions, TokenOptions
 from tunesmith.config.evaluation import MetricOptions, RecallOptions, TaskOptions
 from tunesmith.config.machine import Device, DeviceOptions
@@ -156,18 +156,11 @@ class RowOptions(ReplyOptions, FileOptions):
     known_labels: bool = False
     """Keep each reply to the labels that the run was trained on, and add its probability."""
 
-    labels: Names = Field(None, min_length=2)
+    labels: Texts = Field(None, min_length=2)
     """Keep each reply to these labels, and add its probability."""
 
     overwrite: bool = False
     """Replace the output, and any unfinished predictions with other options."""
-
-    @field_validator("labels")
-    @classmethod
-    def _are_not_blank(cls, value: list[str]) -> list[str]:
-        if not all(label.strip() for label in value):
-            raise ValueError("a label cannot be blank")
-        return value
 
 
 class PredictOptions(DeviceOptions, RowOptions):

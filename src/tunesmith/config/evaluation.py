@@ -13,9 +13,7 @@ class MetricInfo(NamedTuple):
 
     title: str
     beside: tuple[str, ...] = ()  # the metrics that are reported with it
-    is_learnable: bool = (
-        True  # a model that has trained long enough gets its own rows exactly right
-    )
+    is_learnable: bool = True  # with enough training, a model gets its own rows exactly right
 
 
 BUILT_IN_METRICS = {

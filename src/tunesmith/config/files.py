@@ -50,7 +50,7 @@ def combine(
         check(Path(file).expanduser(), saved, given)
     overridden = {other for name in given for other in _OVERRIDES.get(name, ())}
     saved = {name: value for name, value in saved.items() if name not in overridden}
-    if given.get("model", saved.get("model")) != saved.get("model", given.get("model")):
+    if "model" in given and "model" in saved and given["model"] != saved["model"]:
         saved.pop("revision", None)
         saved.pop("initial_adapter", None)
     return kind.parse(saved | given)

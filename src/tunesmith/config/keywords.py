@@ -9,6 +9,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from tunesmith.config.commands import Quantization
+from tunesmith.config.machine import Device
+from tunesmith.config.objective import ObjectiveChoice
+
 Auto = Literal["auto"]
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -17,13 +21,13 @@ Paths = PathLike | Sequence[PathLike]
 class DeviceKeywords(TypedDict, total=False):
     """The keywords of `load`."""
 
-    device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
+    device: Device | None
     precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] | None
     memory: str | None
 
 
-class DataKeywords(TypedDict, total=False):
-    """The keywords of every function that reads data."""
+class FileKeywords(TypedDict, total=False):
+    """The keywords of every function that opens data."""
 
     subset: str | int | None
     split: str | None
@@ -31,6 +35,11 @@ class DataKeywords(TypedDict, total=False):
     as_is: bool | None
     data_root: PathLike | Auto | None
     max_broken: float | None
+
+
+class DataKeywords(FileKeywords, total=False):
+    """The keywords of every function that tokenises data."""
+
     prompt_column: str | int | None
     answer_column: str | int | None
     text_column: str | int | None
@@ -46,9 +55,7 @@ class DataKeywords(TypedDict, total=False):
     keep_special_tokens: bool | None
     max_image_size: int | Auto | None
     fetch_images: bool | None
-    objective: (
-        Literal["auto", "sft", "dpo", "orpo", "simpo", "kto", "distill", "grpo"] | object | None
-    )
+    objective: ObjectiveChoice | object | None
 
 
 class TaskKeywords(TypedDict, total=False):
@@ -61,6 +68,22 @@ class TaskKeywords(TypedDict, total=False):
     run_code: bool | None
 
 
+class RewardKeywords(TypedDict, total=False):
+    """The keywords of every function that rewards replies."""
+
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
+    max_new_tokens: int | Auto | None
+    reward_timeout: float | None
+    check_reward: bool | None
+
+
+class MetricKeywords(TypedDict, total=False):
+    """The keywords of every function that scores replies."""
+
+    metric: str | Callable[..., float] | None
+    samples: int | Auto | None
+
+
 class PrepareKeywords(DataKeywords, total=False):
     """The keywords of `inspect` and `prepare`."""
 
@@ -68,7 +91,9 @@ class PrepareKeywords(DataKeywords, total=False):
     vocab_size: int | Auto | None
 
 
-class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
+class TrainKeywords(
+    PrepareKeywords, TaskKeywords, RewardKeywords, DeviceKeywords, MetricKeywords, total=False
+):
     """The keywords of `train`."""
 
     revision: str | None
@@ -89,10 +114,6 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     dora: bool | None
     rslora: bool | None
     train_embeddings: bool | None
-    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
-    max_new_tokens: int | Auto | None
-    reward_timeout: float | None
-    check_reward: bool | None
     teacher: PathLike | Auto | None
     teacher_model: str | None
     teacher_timeout: float | None
@@ -122,8 +143,6 @@ class TrainKeywords(PrepareKeywords, TaskKeywords, DeviceKeywords, total=False):
     betas: Sequence[float] | Auto | None
     epsilon: float | None
     max_grad_norm: float | None
-    metric: str | Callable[..., float] | None
-    samples: int | Auto | None
     questions: Paths | Auto | None
     eval_split: str | None
     eval_fraction: float | Auto | None
@@ -175,7 +194,7 @@ class ResumeKeywords(TypedDict, total=False):
 
     epochs: float | Auto | None
     max_steps: int | Auto | None
-    device: Literal["auto", "cpu", "cuda", "mps", "xla"] | None
+    device: Device | None
     devices: int | Auto | None
     ray: str | None
     memory: str | None
@@ -184,31 +203,19 @@ class ResumeKeywords(TypedDict, total=False):
     keep_data: bool | None
 
 
-class MeasureKeywords(DataKeywords, TaskKeywords, total=False):
+class MeasureKeywords(DataKeywords, TaskKeywords, RewardKeywords, MetricKeywords, total=False):
     """The keywords of `Model.evaluate`."""
 
     questions: Paths | Auto | None
-    metric: str | Callable[..., float] | None
-    samples: int | Auto | None
-    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
-    max_new_tokens: int | Auto | None
-    reward_timeout: float | None
-    check_reward: bool | None
 
 
 class EvaluateKeywords(MeasureKeywords, DeviceKeywords, total=False):
     """The keywords of `evaluate`."""
 
 
-class CompareKeywords(DataKeywords, DeviceKeywords, total=False):
+class CompareKeywords(DataKeywords, RewardKeywords, DeviceKeywords, MetricKeywords, total=False):
     """The keywords of `compare`."""
 
-    metric: str | Callable[..., float] | None
-    samples: int | Auto | None
-    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
-    max_new_tokens: int | Auto | None
-    reward_timeout: float | None
-    check_reward: bool | None
     trained_rows: bool | None
 
 
@@ -228,15 +235,9 @@ class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):
     """The keywords of `generate` and `chat`."""
 
 
-class RowKeywords(ReplyKeywords, total=False):
+class RowKeywords(ReplyKeywords, FileKeywords, total=False):
     """The keywords of `Model.predict`."""
 
-    subset: str | int | None
-    split: str | None
-    encoding: str | None
-    as_is: bool | None
-    data_root: PathLike | Auto | None
-    max_broken: float | None
     prompt_column: str | int | None
     known_labels: bool | None
     labels: Sequence[str] | Auto | None
@@ -264,23 +265,7 @@ class ExportKeywords(TypedDict, total=False):
 
     to: Literal["hf", "adapter", "gguf"] | Auto | None
     dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] | None
-    quantize: (
-        Literal[
-            "q8_0",
-            "q6_k",
-            "q5_k_m",
-            "q5_k_s",
-            "q4_k_m",
-            "q4_k_s",
-            "q4_0",
-            "q3_k_l",
-            "q3_k_m",
-            "q3_k_s",
-            "q2_k",
-        ]
-        | Auto
-        | None
-    )
+    quantize: Quantization | Auto | None
     check: bool | None
     overwrite: bool | None
     public: bool | None

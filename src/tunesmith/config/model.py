@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.base import Group, Names, Options, PathText, as_words
+from tunesmith.config.base import Group, Options, PathText, Texts, as_words
 
 
 class TokenizerOptions(Options):
@@ -47,19 +47,12 @@ class ModelGroup(Group, TokenizerOptions):
     """Quantise the frozen weights, which changes the result. `nf4` holds them in 4 bits to save
     memory (QLoRA), and `int8` multiplies in 8 bits for speed."""
 
-    add_tokens: Names = Field(None, min_length=1)
+    add_tokens: Texts = Field(None, min_length=1)
     """Tokens to add to the tokenizer. Their embeddings train, with LoRA too."""
 
     train_vision: bool = False
     """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
     it they are frozen, and run only once for each image."""
-
-    @field_validator("add_tokens")
-    @classmethod
-    def _are_not_blank(cls, value: list[str]) -> list[str]:
-        if not all(token.strip() for token in value):
-            raise ValueError("a token cannot be blank")
-        return value
 
 
 class LoraGroup(Group):
