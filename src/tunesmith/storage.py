@@ -136,6 +136,14 @@ def remembered(kind: str, key: str, measure: Callable[[], T]) -> T:
     return value
 
 
+def has_mark(path: Path, mark: str) -> bool:
+    """Whether `path` is a file with `mark` near its start, by which we know one that we wrote."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark.encode() in file.read(4096)
+
+
 def read_json(path: Path) -> Any:
     """A file's JSON value, or None if the file is missing or damaged."""
     with suppress(FileNotFoundError, ValueError):

@@ -5,15 +5,7 @@ import re
 from pathlib import Path
 
 from tunesmith.compat import hf_trainer
-from tunesmith.compat.keys import (
-    Changes,
-    Conversion,
-    Section,
-    Stops,
-    Values,
-    dropped_from,
-    pass_over_idle_keys,
-)
+from tunesmith.compat.keys import Changes, Conversion, Section, Stops, Values, dropped_from
 from tunesmith.config.translating import brief
 
 _OBJECTIVES = ("dpo", "orpo", "simpo", "kto")
@@ -77,7 +69,8 @@ def convert(file: Section) -> Conversion:
         "beta": _beta(file) if objective else None,
         "simpo_gamma": file.take("simpo_gamma", float),
     }
-    values |= (data := _data(file)) | _method(file) | _template(file)
+    data = _data(file)
+    values |= data | _method(file) | _template(file)
     accumulated = file.take("micro_batch_size", int, 1)
     accumulated *= file.take("gradient_accumulation_steps", int, 1)
     values |= {
@@ -87,25 +80,20 @@ def convert(file: Section) -> Conversion:
         "per_device_batch_size": file.take("batch_size", int) or accumulated,
         "learning_rate": (rate := file.need("learning_rate", float)),
         "final_learning_rate": rate * file.take("cosine_min_lr_ratio", float, 0) or None,
-        "epochs": file.take("num_epochs", float, 1),
-        "eval_fraction": file.take("val_set_size", float, 0),
+        "epochs": hf_trainer.epochs(file, "num_epochs", 1),
+        "eval_fraction": hf_trainer.held_out_share(file, "val_set_size"),
         "shuffle": False if file.take("curriculum_sampling", bool) else None,
         "patience": file.take("early_stopping_patience", int),
     }
     values |= hf_trainer.options_of(file, "optimizer", "lr_scheduler", "cosine") | _trackers(file)
     values |= hf_trainer.held_out(list(map(_dataset, file.sections("test_datasets"))), data, file)
-    if values["max_steps"]:
-        values["epochs"] = None
-    if (values["eval_fraction"] or 0) >= 1:
-        values["eval_fraction"] = None
-        file.drop("val_set_size", Changes("a share of the rows is held out, not a count"))
     if "warmup_steps" not in file and "warmup_ratio" not in file:
         values["warmup"] = 0.03
-    if all(_FOR_SPEED.fullmatch(name) for name in hf_trainer.names_in(file, "plugins")):
-        if file.peek("plugins"):
-            file.drop("plugins", "these are for speed or logging")
-    else:
+    plugins = hf_trainer.names_in(file, "plugins")
+    if not all(map(_FOR_SPEED.fullmatch, plugins)):
         file.drop("plugins", Stops("plugins are not run"))
+    elif plugins:
+        file.drop("plugins", "these are for speed or logging")
     return Conversion(values, dropped_from(file, _REASONS), [] if data else ["`data`"])
 
 
@@ -129,13 +117,8 @@ def _objective(file: Section) -> str | None:
 
 def _beta(file: Section) -> float:
     """The first beta in Axolotl's order, or else TRL's, which is 0.1 for SimPO too."""
-    keys = [
-        (file.section("trl"), "beta"),
-        (file, "rl_beta"),
-        (file, "dpo_beta"),
-        (file, "orpo_alpha"),
-    ]
-    given = [section.take(key, float) for section, key in keys]
+    given = [file.section("trl").take("beta", float)]
+    given += [file.take(key, float) for key in ("rl_beta", "dpo_beta", "orpo_alpha")]
     return next((beta for beta in given if beta is not None), 0.1)
 
 
@@ -161,14 +144,11 @@ def _method(file: Section) -> Values:
 
 def _targets(file: Section) -> list[str] | None:
     """The endings of the adapted layers' names, or None for all linear layers."""
-    named, experts = (
-        file.take("lora_target_modules"),
-        hf_trainer.names_in(file, "lora_target_parameters"),
-    )
+    named = file.take("lora_target_modules")
+    experts = hf_trainer.names_in(file, "lora_target_parameters")
     if experts:
-        file.drop(
-            "lora_target_parameters", Changes("the experts that a token takes share the rank")
-        )
+        reason = "the experts that a token takes share the rank"
+        file.drop("lora_target_parameters", Changes(reason))
     if file.take("lora_target_linear", bool) or not named:
         return None
     if isinstance(named, list):
@@ -229,16 +209,15 @@ def _dataset(entry: Section) -> Values:
     for key, known in _READ_ALIKE.items():
         if _texts_in(entry.peek(key)) <= known and entry.peek(key) != []:
             entry.take(key)
-    pass_over_idle_keys(entry, _READ_ALIKE)
+    entry.pass_over_idle_keys(but=_READ_ALIKE)
     return values | _columns(entry)
 
 
 def _columns(entry: Section) -> Values:
     """The columns that a dataset's `type` names. Each row's format is otherwise detected."""
     if own := entry.section("type"):
-        prompt = [
-            own.take(key, str) for key in ("field_instruction", "field_input", "field_prompt")
-        ]
+        keys = ("field_instruction", "field_input", "field_prompt")
+        prompt = [own.take(key, str) for key in keys]
         answer = own.take("field_output", str) or own.take("field_completion", str)
         values = {"prompt_column": ",".join(filter(None, prompt)) or None, "answer_column": answer}
         return values | {"system": own.take("system_prompt", str) or None}

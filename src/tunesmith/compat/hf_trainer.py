@@ -88,6 +88,20 @@ def options_of(file: Section, optimizer: str, schedule: str, usual_schedule: str
     return values
 
 
+def epochs(file: Section, key: str, default: float) -> float | None:
+    """The number of epochs, unless `max_steps` overrides it."""
+    number: float = file.take(key, float, default)
+    return None if file.take("max_steps", int, 0) > 0 else number
+
+
+def held_out_share(file: Section, key: str) -> float | None:
+    """The share of the rows to hold out. From 1 up, the other tools take it for a count."""
+    share: float = file.take(key, float, 0)
+    if share >= 1:
+        file.drop(key, Changes("a share of the rows is held out, not a count"))
+    return share if share < 1 else None
+
+
 def agreed(datasets: Sequence[Values], file: Section) -> Values:
     """The data, and the options for reading it, which have to be the same for every dataset."""
     readings = [{k: v for k, v in one.items() if k != "data" and v is not None} for one in datasets]

@@ -8,9 +8,6 @@ from typing import Any
 from tunesmith.config.translating import brief
 from tunesmith.errors import ConfigError
 
-_MAX_KEYS, _MAX_DEPTH = 10_000, 30
-
-
 Values = dict[str, Any]
 
 _OFF: tuple[object, ...] = (None, False, "", [], {}, "none")
@@ -60,16 +57,11 @@ class Section:
         """Mark a key as ignored, with the reason to show the user."""
         self.outcomes[self._path(name)] = reason
 
-    def is_marked(self, name: str) -> bool:
-        """Whether a key has been used or dropped."""
-        return self._path(name) in self.outcomes
-
     def section(self, name: str) -> "Section":
         """The mapping under a key, which is empty if there is none."""
         value = self.peek(name)
-        return Section(
-            self.file, self._path(name), value if isinstance(value, dict) else {}, self.outcomes
-        )
+        values = value if isinstance(value, dict) else {}
+        return Section(self.file, self._path(name), values, self.outcomes)
 
     def sections(self, name: str) -> list["Section"]:
         """The mappings in the list under a key. A single mapping counts as a list of one."""
@@ -78,6 +70,12 @@ class Section:
         places = ((f"{self._path(name)}[{n}]", item) for n, item in enumerate(items))
         return [Section(self.file, at, x, self.outcomes) for at, x in places if isinstance(x, dict)]
 
+    def pass_over_idle_keys(self, but: Container[str] = ()) -> None:
+        """Mark the keys that are empty or off as used, since they ask for nothing."""
+        for name, value in self.values.items():
+            if value in _OFF and name not in but:
+                self.outcomes.setdefault(_joined(self.path, name), None)
+
     def refusal(self, name: str, why: str, remedy: str) -> ConfigError:
         """The error to raise for a key whose value cannot be imported."""
         value = brief(self.peek(name))
@@ -85,28 +83,21 @@ class Section:
 
     def left(self) -> Iterator[tuple[str, str | None]]:
         """Yield the path of each unused key, with the reason if it was dropped explicitly."""
-        stack: list[tuple[str, Any, int]] = [(self.path, self.values, 0)]
         for path, reason in self.outcomes.items():  # a default may be what cannot be honoured
             if reason and not self.path and path.isidentifier() and path not in self.values:
                 yield path, reason
-        for _ in range(_MAX_KEYS):
-            if not stack:
-                return
-            path, value, depth = stack.pop()
+        stack: list[tuple[str, Any]] = [(self.path, self.values)]
+        while stack:
+            path, value = stack.pop()
             if path in self.outcomes:
                 if reason := self.outcomes[path]:
                     yield path, reason
-            elif depth > _MAX_DEPTH:
-                break
             elif isinstance(value, dict) and value:
-                stack += [(_joined(path, k), v, depth + 1) for k, v in reversed(value.items())]
+                stack += [(_joined(path, key), item) for key, item in reversed(value.items())]
             elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-                stack += [(f"{path}[{n}]", v, depth + 1) for n, v in reversed([*enumerate(value)])]
+                stack += [(f"{path}[{n}]", item) for n, item in reversed([*enumerate(value)])]
             else:
                 yield path, None
-        raise ConfigError(
-            f"{self.file}: over {_MAX_KEYS:,} keys or {_MAX_DEPTH} levels.", "Check its aliases."
-        )
 
     def _key(self, name: str) -> Any:
         return next((key for key in self.values if str(key).strip().lower() == name.lower()), name)
@@ -155,19 +146,12 @@ def dropped(file: str, key: str, reason: str) -> Dropped:
     return Dropped(file, key, str(reason), isinstance(reason, Changes), isinstance(reason, Stops))
 
 
-def pass_over_idle_keys(section: Section, but: Container[str] = ()) -> None:
-    """Mark the keys that are empty or off as used, since they ask for nothing."""
-    for name, value in section.values.items():
-        if value in _OFF and name not in but and not section.is_marked(str(name)):
-            section.take(str(name))
-
-
 def dropped_from(file: Section, reasons: Mapping[str, str]) -> list[Dropped]:
     """The unused keys that are set. The first of `reasons` that matches a key's name explains it.
 
     A dataset's key goes by its own name. A key that nothing explains stops the import.
     """
-    pass_over_idle_keys(file)
+    file.pass_over_idle_keys()
     found = []
     for key, own in file.left():
         name = re.split(r"[.\[]", key.partition("].")[2] if "datasets[" in key else key)[0]

@@ -70,8 +70,8 @@ def convert(file: Section, info: Path | None) -> Conversion:
         "beta": file.take("pref_beta", float, 0.1) if objective else None,
         "simpo_gamma": file.take("simpo_gamma", float),
     }
-    values |= (data := hf_trainer.agreed(catalog.datasets("dataset"), file)) | _method(file)
-    values |= _first_rows(file, data)
+    data = hf_trainer.agreed(catalog.datasets("dataset"), file)
+    values |= data | _method(file) | _first_rows(file, data)
     accumulated = file.take("per_device_train_batch_size", int, 8)
     accumulated *= file.take("gradient_accumulation_steps", int, 1)
     trackers = hf_trainer.names_in(file, "report_to")
@@ -88,17 +88,12 @@ def convert(file: Section, info: Path | None) -> Conversion:
         "shuffle": False if file.take("disable_shuffling", bool) else None,
         "per_device_batch_size": accumulated,
         "learning_rate": file.take("learning_rate", float, 5e-5),
-        "epochs": file.take("num_train_epochs", float, 3),
-        "eval_fraction": file.take("val_size", float, 0),
+        "epochs": hf_trainer.epochs(file, "num_train_epochs", 3),
+        "eval_fraction": hf_trainer.held_out_share(file, "val_size"),
         "report_to": [name for name in trackers if name in hf_trainer.TRACKERS] or None,
     }
     values |= hf_trainer.options_of(file, "optim", "lr_scheduler_type", "linear")
     values |= hf_trainer.held_out(catalog.datasets("eval_dataset"), data, file)
-    if values["max_steps"]:
-        values["epochs"] = None
-    if (values["eval_fraction"] or 0) >= 1:
-        values["eval_fraction"] = None
-        file.drop("val_size", Changes("a share of the rows is held out, not a count"))
     if not file.take("enable_thinking", bool, True):
         file.drop("enable_thinking", Stops("a row's reasoning is trained if it has any"))
     missing = [] if data else [f"`data`. To have it filled in, name {INFO} after the config"]

@@ -7,7 +7,6 @@ Schedulers become options that give the same learning rate at every step.
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from tunesmith.compat.keys import Changes, Conversion, Section, Stops, Values, dropped
 from tunesmith.compat.zoo_models import architecture_of
@@ -88,11 +87,8 @@ def _trainer_options(init: Section) -> Values:
     values: Values = {"from_scratch": True, "architecture": architecture_of(model)} if model else {}
     values |= {"output": init.take("model_dir", str), "seed": init.take("seed", int)}
     values |= {"max_steps": steps, "epochs": loop.take("num_epochs", int)}
-    values |= (
-        _optimizer_options(init)
-        | schedule_of(init, steps)
-        | _precision_options(init.section("precision"))
-    )
+    values |= _optimizer_options(init) | _schedule_options(init, steps)
+    values |= _precision_options(init.section("precision"))
     if isinstance(loop.peek("eval_frequency"), int):
         values["eval_every"] = loop.take("eval_frequency", int)
     values["eval_batches"] = loop.take("eval_steps", int)
@@ -100,10 +96,8 @@ def _trainer_options(init: Section) -> Values:
     for callback in init.sections("callbacks"):
         if harness := callback.section("EleutherEvalHarness"):
             harness_args = harness.section("eeh_args")
-            values |= {
-                "tasks": harness_args.take("tasks"),
-                "few_shot": harness_args.take("num_fewshot", int),
-            }
+            values["tasks"] = harness_args.take("tasks")
+            values["few_shot"] = harness_args.take("num_fewshot", int)
             values["task_folder"] = harness_args.take("include_path", str)
             if isinstance(harness_args.peek("limit"), int):
                 values["task_limit"] = harness_args.take("limit", int)
@@ -143,19 +137,12 @@ def _data_options(files: list[Section], trainer: Section) -> Values:
     A dataloader's folder stands for the data file that writes to it, or else holds HDF5 shards.
     """
     fit = trainer.section("fit")
-    train, held_out = (
-        fit.section("train_dataloader"),
-        next(iter(fit.sections("val_dataloader")), None),
-    )
-    values: Values = {
-        "batch_size": train.take("batch_size", int),
-        "shuffle": train.take("shuffle", bool),
-    }
+    train = fit.section("train_dataloader")
+    held_out = next(iter(fit.sections("val_dataloader")), None)
+    values = {"batch_size": train.take("batch_size", int), "shuffle": train.take("shuffle", bool)}
     if "ckpt_path" in fit:
-        fit.drop(
-            "ckpt_path",
-            Stops("it is a pickle; convert it to Hugging Face's form and name that as `model`"),
-        )
+        reason = "it is a pickle; convert it to Hugging Face's form and name that as `model`"
+        fit.drop("ckpt_path", Stops(reason))
     for name in ("validate", "validate_all"):
         trainer.drop(name, "`tunesmith evaluate` does this on its own")
 
@@ -206,10 +193,8 @@ def _source_options(files: list[Section]) -> Values:
 def _columns(processing: Section) -> Values:
     hook = processing.take("read_hook", str, "").rpartition(":")[2]
     if hook not in _HOOKS:
-        processing.drop(
-            "read_hook",
-            Changes("hooks are not imported; name columns with --text-column and the like"),
-        )
+        reason = "hooks are not imported; name columns with --text-column and the like"
+        processing.drop("read_hook", Changes(reason))
         return {}
     keys = processing.section("read_hook_kwargs")
     keys = keys.section("data_keys") or keys
@@ -220,7 +205,7 @@ def _reason(key: str) -> str:
     return next(why for pattern, why in _REASONS.items() if re.search(pattern, key, re.IGNORECASE))
 
 
-def schedule_of(init: Section, steps: int | None) -> dict[str, Any]:
+def _schedule_options(init: Section, steps: int | None) -> Values:
     """The learning-rate options for a trainer's `schedulers`: a named schedule, or `phases`."""
     rates = [one for one in init.sections("schedulers") if not _name(one).endswith("wd")]
     if not rates:
@@ -241,18 +226,15 @@ def _name(entry: Section) -> str:
     return str(next(iter(entry.values), "")).strip().lower()
 
 
-def _phases(
-    entry: Section, length: int | None = None, is_last: bool = True
-) -> list[dict[str, Any]]:
+def _phases(entry: Section, length: int | None = None, is_last: bool = True) -> list[Values]:
     """One scheduler as a list of phases. `length` is its steps up to the next milestone, if any."""
     name = _name(entry)
     kind, values = name.removesuffix("lr"), entry.section(name)
     if kind == "sequential" and length is None and is_last:
         inner, milestones = values.sections("schedulers"), values.take("milestones", list)
         bounds = [0, *(milestones or ())]
-        is_increasing = all(isinstance(bound, int) for bound in bounds) and bounds == sorted(
-            {*bounds}
-        )
+        are_steps = all(isinstance(bound, int) for bound in bounds)
+        is_increasing = are_steps and all(low < high for low, high in pairwise(bounds))
         if not inner or (milestones and not (is_increasing and len(bounds) == len(inner))):
             raise values.refusal(
                 "milestones",

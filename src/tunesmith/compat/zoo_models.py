@@ -57,28 +57,16 @@ def architecture_of(model: Section) -> dict[str, Any]:
     config |= {ours: model.take(key, int, default) for key, (ours, default) in _SIZES.items()}
     config["tie_word_embeddings"] = model.take("share_embedding_weights", bool, True)
     config["initializer_range"] = model.take("initializer_range", float, 0.02)
-    intermediate_size, epsilon = (
-        model.take("filter_size", int, 3072),
-        model.take("layer_norm_epsilon", float, 1e-5),
-    )
+    inner = model.take("filter_size", int, 3072)
+    epsilon = model.take("layer_norm_epsilon", float, 1e-5)
     if config["model_type"] == "llama":
-        return (
-            config
-            | {"intermediate_size": intermediate_size, "rms_norm_eps": epsilon}
-            | _llama(model, config)
-        )
-    if (
-        not all(_biases(model))
-        or model.take("attention_module", str, "aiayn_attention") != "aiayn_attention"
-    ):
-        raise ConfigError(
-            f"{model.file}: GPT-2 needs all biases, and multi-head attention.", _REMEDY
-        )
-    return config | {
-        "n_inner": intermediate_size,
-        "layer_norm_epsilon": epsilon,
-        "activation_function": "gelu",
-    }
+        config |= {"intermediate_size": inner, "rms_norm_eps": epsilon}
+        return config | _llama(model, config)
+    attention = model.take("attention_module", str, "aiayn_attention")
+    if attention != "aiayn_attention" or not all(_biases(model)):
+        problem = f"{model.file}: GPT-2 needs all biases, and multi-head attention."
+        raise ConfigError(problem, _REMEDY)
+    return config | {"n_inner": inner, "layer_norm_epsilon": epsilon, "activation_function": "gelu"}
 
 
 def _llama(model: Section, config: dict[str, Any]) -> dict[str, Any]:

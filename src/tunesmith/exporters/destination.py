@@ -87,7 +87,7 @@ def _local_file(job: ExportJob) -> Iterator[Staging]:
         raise ExportError(problem, "Name another file with -o.")
     projector = [f"mmproj-{plain}.gguf"] if job.projector else []
     for path in filter(Path.exists, map(to.with_name, [to.name, *projector])):
-        _check_file(job, str(path), _has_mark(path, GGUF_MARK))
+        _check_file(job, str(path), storage.has_mark(path, GGUF_MARK))
     header = f"{MODELFILE_HEADER}FROM ./{to.name}\n"
     modelfile = _free_name(to, "Modelfile", f"{plain}.Modelfile", header)
     card = _free_name(to, f"{plain}.md", f"{plain}.card.md", CARD_MARK)
@@ -200,18 +200,10 @@ def _check_file(job: ExportJob, file: str, is_ours: bool) -> None:
         raise ExportError(f"{file} is an earlier export.", "Replace it with --overwrite.")
 
 
-def _has_mark(path: Path, mark: str) -> bool:
-    """Whether a file has `mark` near its start."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return mark.encode() in file.read(4096)
-
-
 def _free_name(file: Path, usual: str, other: str, mark: str) -> str:
     """The first of two names beside `file` that is unused, or that an export to `file` wrote."""
     for path in (file.with_name(usual), file.with_name(other)):
-        if not path.exists() or _has_mark(path, mark):
+        if not path.exists() or storage.has_mark(path, mark):
             return path.name
     raise ExportError(f"{path} exists, and is not this export's.", "Name another file with -o.")
 

@@ -148,9 +148,8 @@ def _comparable(
         return result.with_scores({"likelihood_accuracy": result.row_scores})
     first, *others = results.values()
     shared = [row for row in first.responses if all(row in other.responses for other in others)]
-    return replace(result, responses={row: result.responses[row] for row in shared}).scored_by(
-        metric
-    )
+    responses = {row: result.responses[row] for row in shared}
+    return replace(result, responses=responses).scored_by(metric)
 
 
 def _test(first: str, second: str, results: Mapping[str, Evaluation]) -> PairedTest | None:

@@ -33,6 +33,7 @@ from tunesmith.setup.run_spec import RunSpec
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 5
+_UNFINISHED = '<meta name="tunesmith-unfinished">'  # marks the live page
 _MOST_ROWS = 2000  # that are kept for the charts, besides those with an evaluation
 _RECENT_STEPS = 20  # whose mean time gives the time that is left
 
@@ -42,7 +43,7 @@ def conclude(folder: RunFolder, summary: Summary, own_metric: metrics.Metric | N
 
     Workers only store replies. They are scored here, so that the user's metric need not travel.
     """
-    is_new = not folder.report.exists() or _is_unfinished(folder.report)
+    is_new = not folder.report.exists() or storage.has_mark(folder.report, _UNFINISHED)
     if is_new and folder.train_tokens.exists():
         summary = _judge_and_report(folder, summary, own_metric)
     elif is_new:
@@ -141,12 +142,6 @@ def _by_score(result: Evaluation) -> list[str]:
     if result.metric not in metrics.TITLES and not set(result.row_scores) <= {0, 1}:
         return []
     return ["good" if score == 1 else "bad" for score in result.row_scores]
-
-
-def _is_unfinished(report: Path) -> bool:
-    """Whether a report is that of an unfinished run."""
-    with report.open("rb") as file:
-        return b'<meta name="tunesmith-unfinished">' in file.read(1024)
 
 
 @contextmanager

@@ -62,10 +62,10 @@ def find_similar_subjects(composer: Composer, facts: list[Fact]) -> SimilarSubje
             for name in items_of(reply)
             if not wording.mention_of(subject).search(name) and wording.stems(name) - known
         ]
-    distinct = {subject: list(dict.fromkeys(names)) for subject, names in similar.items()}
-    return {
-        subject: names + _FALLBACK_SUBJECTS[len(names) :] for subject, names in distinct.items()
-    }
+    for subject, names in similar.items():
+        distinct = list(dict.fromkeys(names))
+        similar[subject] = distinct + _FALLBACK_SUBJECTS[len(distinct) :]
+    return similar
 
 
 def anchor(
@@ -80,15 +80,12 @@ def anchor(
     usable = {
         s: [name for name in names if name not in held_out[s]] for s, names in similar.items()
     }
-    lessons.others += [
-        {
-            "question": question,
-            "answer": asked.short,
-            "written_by": composer.drafter.author,
-        }
+    leak_tests = [
+        {"question": question, "answer": asked.short, "written_by": composer.drafter.author}
         for asked, question, _ in _about_others(composer.tested, held_out)
         if not holds(question, asked.short)
-    ][:_MAX_LEAK_TESTS]
+    ]
+    lessons.others += leak_tests[:_MAX_LEAK_TESTS]
     lessons.ordinary += ordinary_chats()
 
     shuffled = rng.sample(composer.trained, len(composer.trained))
@@ -103,17 +100,10 @@ def anchor(
     for kind, questions, tokens in kinds:
         orders = [Order((*first, Message("user", question)), tokens) for question in questions]
         replies = written(student, orders, f"Recording the model's own answers ({kind})")
-        lessons.train += [
-            {
-                "question": q,
-                "answer": answer,
-                "anchor": True,
-                "kind": kind,
-                "written_by": f"model: {student.name}",
-            }
-            for q, reply in zip(questions, replies, strict=True)
-            if (answer := _whole_sentences(reply))
-        ]
+        marks = {"anchor": True, "kind": kind, "written_by": f"model: {student.name}"}
+        for question, reply in zip(questions, replies, strict=True):
+            if answer := _whole_sentences(reply):
+                lessons.train.append({"question": question, "answer": answer, **marks})
 
 
 def _contrasts(questions: list[Pair], similar: SimilarSubjects) -> list[LessonRow]:

@@ -43,12 +43,9 @@ _ASKS_TO_DECLINE = re.compile(r"refus|declin|off.topic|can(?:'t|not) (?:help|ass
 
 def is_needed(asked: Settings, sources: list[Source]) -> bool:
     """Whether the teacher has to write: it is asked to, it is a server, or no row has an answer."""
-    if (
-        not asked.objective.teacher
-        or asked.objective.teacher_writes
-        or is_a_url(asked.objective.teacher)
-    ):
-        return bool(asked.objective.teacher)
+    teacher = asked.objective.teacher
+    if not teacher or asked.objective.teacher_writes or is_a_url(teacher):
+        return bool(teacher)
     with suppress(DataError):
         answered = _read(asked, sources, DISTILL).files
         has_answers = any(report.used or report.misread or report.too_long for report in answered)
@@ -63,13 +60,11 @@ def with_answers(
 ) -> tuple[Settings, list[Source], list[Source]]:
     """Have each prompt answered into files in `folder`. Returns the run that trains on those."""
     assert asked.objective.teacher
-    stores = [
-        validation.checked(_read(asked, s, GRPO), asked.reading)
-        for s in (sources, eval_sources)
-        if s
-    ]
-    for store in stores if not (asked.data.prompt_column or asked.data.answer_column) else ():
-        _require_whole_prompts(store)
+    sets = [sources, eval_sources] if eval_sources else [sources]
+    stores = [validation.checked(_read(asked, one, GRPO), asked.reading) for one in sets]
+    if not (asked.data.prompt_column or asked.data.answer_column):
+        for store in stores:
+            _require_whole_prompts(store)
     writer: writers.Writer
     if is_a_url(asked.objective.teacher):
         from tunesmith.synthesis.endpoint import Endpoint  # its client takes a while to import
@@ -87,11 +82,8 @@ def with_answers(
         writer.unload()
     asked = asked.replace(**dict.fromkeys(_READING) | {"teacher_writes": True})
     eval_data = held_out[0] if held_out else None
-    return (
-        asked,
-        find_training_sources(train, asked, None),
-        find_eval_sources(train, eval_data, asked, None),
-    )
+    sources = find_training_sources(train, asked, None)
+    return asked, sources, find_eval_sources(train, eval_data, asked, None)
 
 
 def _read(asked: Settings, sources: list[Source], objective: Traits) -> TokenStore:
@@ -129,14 +121,11 @@ def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Pat
                 f"{store.origin(number)}: it has {what}, and a teacher that writes is given none.",
                 "Give such rows their answers, and use a local teacher with the same vocabulary.",
             )
-        chat = Conversation(
-            tuple(Message(turn["role"], turn["content"]) for turn in row["messages"])
-        )
-        orders.append(
-            writers.Order(
-                (prompts.with_context(chat, context) if context else chat).messages, limit
-            )
-        )
+        turns = [Message(turn["role"], turn["content"]) for turn in row["messages"]]
+        chat = Conversation(tuple(turns))
+        if context:
+            chat = prompts.with_context(chat, context)
+        orders.append(writers.Order(chat.messages, limit))
     replies = writers.written(writer, orders, "Writing answers")
 
     files: dict[tuple[int, str], list[str]] = {}

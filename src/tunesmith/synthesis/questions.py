@@ -20,11 +20,8 @@ from tunesmith.synthesis.facts import Fact, passages_of, text_of, under_its_head
 
 _ROUNDS = 2
 _TOPIC_LISTS, _LIST_TOKENS = 4, 48
-_QUESTION_TOKENS = 24
+_QUESTION_TOKENS, _ANSWER_TOKENS = 24, 16
 _LONGEST_OWN = 400  # characters of a user's question that is still reworded
-
-
-_ANSWER_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,9 +125,8 @@ class Asker:
         asked = [(question, index.best(question)) for _, _, question in self._on(self._topics())]
         jobs = [(passages[n][0].subject, texts[n], question) for question, n in asked]
         sentences = [Index([fact.text for fact in passage]) for passage in passages]
-        for (question, n), answer in zip(
-            asked, _open_book_answers(self.drafter, jobs), strict=True
-        ):
+        answers = _open_book_answers(self.drafter, jobs)
+        for (question, n), answer in zip(asked, answers, strict=True):
             fact = passages[n][sentences[n].best(answer)]
             if wording.is_foreign(answer, wording.stems(texts[n]), fact.subject):
                 self.unanswered.append((fact, question))

@@ -140,7 +140,7 @@ def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:
     path = storage.private_cache("writing") / f"{storage.digest(writer.identity)}.jsonl"
     cached: dict[str, Reply] = {}
     keys = [order.key for order in orders]
-    with storage.explained(path.parent, "or point TUNESMITH_CACHE at another folder"):
+    with storage.explained(path.parent, storage.OTHER_CACHE):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)
         with path.open("a+b", buffering=0) as file:

@@ -14,7 +14,7 @@ from tunesmith.ops.sequence import images_in
 from tunesmith.reports.terminal import clock
 from tunesmith.vision import decoding, pictures
 
-_SIGNATURE = b'<meta name="generator" content="tunesmith">'
+_SIGNATURE = '<meta name="generator" content="tunesmith">'
 _MOST_THUMBNAILS = 200  # on a page, at about 10 kB each
 
 
@@ -37,11 +37,9 @@ def check_free(path: Path) -> Path:
     with storage.explained(path, "or name another file"):
         if path.is_dir():
             raise StorageError(f"{path} is a folder.", f"Name a file, as {path / 'data.html'}.")
-        if path.exists() and path.stat().st_size:
-            with path.open("rb") as file:
-                if _SIGNATURE not in file.read(1024):
-                    problem = f"{path} is there already, and is not a page that tunesmith wrote."
-                    raise StorageError(problem, "Name another file.")
+        if path.exists() and path.stat().st_size and not storage.has_mark(path, _SIGNATURE):
+            problem = f"{path} is there already, and is not a page that tunesmith wrote."
+            raise StorageError(problem, "Name another file.")
     return path
 
 
