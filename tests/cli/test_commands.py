@@ -37,6 +37,12 @@ def test_each_command_gives_one_json_object(as_json, llama, data, tmp_path):
     assert replies[0].keys() == {"text", "stopped"}
 
 
+def test_what_a_metric_prints_stays_out_of_the_json(as_json, llama, data, tmp_path):
+    (file := tmp_path / "loud.py").write_text("def score(reply, answer): return print(reply) or 1")
+    found = as_json("evaluate", llama, "--data", data, "--metric", f"{file}:score", "--samples", 2)
+    assert found["metrics"] == {"score": 1}
+
+
 def test_only_flags_that_were_typed_beat_the_file(as_json, llama, data, tmp_path):
     values = {"model": str(llama), "data": str(data), "rank": 2, "alpha": 3, "max_steps": 1}
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(values))
