@@ -13,16 +13,16 @@ from tunesmith.config import DataOptions
 from tunesmith.data.batching.ordering import Subset, split
 from tunesmith.data.references import References
 from tunesmith.data.sources.find import require_sources
-from tunesmith.models.targets import find_target
 from tunesmith.setup import defaults, task
-from tunesmith.setup.run_data import tokens_to_score
+from tunesmith.setup.saved_model import SavedModel
 
 TOOLS = [{"type": "function", "function": {"name": "fly", "parameters": {"type": "object"}}}]
 
 
 def read(model, rows, **options):
     options = DataOptions.parse(options)
-    return tokens_to_score(find_target(str(model)), require_sources(rows, options), options)
+    saved = SavedModel.open(model, options)
+    return saved.tokenise(require_sources(rows, options), options, saved.prompting)
 
 
 def calling(n):

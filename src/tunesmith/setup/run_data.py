@@ -1,18 +1,16 @@
 """A run's tokens: tokenising its sources, and dividing them into training and held-out rows."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunesmith import storage
-from tunesmith.config import DataOptions, Settings
+from tunesmith.config import Settings
 from tunesmith.data import objections, validation
 from tunesmith.data.batching.blocks import Blocks
 from tunesmith.data.batching.ordering import Subset, mix, split
-from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
@@ -154,21 +152,3 @@ def tokens_to_evaluate(sources: list[Source], preprocessor: Preprocessor) -> Tok
             preprocessing.check_prepared(source.name, source.prepared, chat.tokenizer, chat.source)
             preprocessing.objective_of_prepared(source.name, source.prepared, objective)
     return validation.checked(prepare(sources, preprocessor), preprocessor.options)
-
-
-def tokens_to_score(
-    target: Target,
-    sources: list[Source],
-    options: DataOptions,
-    is_quiet: bool = False,
-    trained: Prompting | None = None,
-) -> tuple[TokenStore, ChatFormat]:
-    """Tokenise data to score a model on. It is described and checked, unless it has been before."""
-    preprocessor = preprocessing.build_preprocessor(target, options, sources)
-    preprocessor = replace(preprocessor, trained=trained or Prompting())
-    tokens, preprocessor = preprocessing.prepare_for_objective(sources, preprocessor)
-    if not (is_quiet and len(tokens)):
-        validation.checked(tokens, options)
-    if not all(source.prepared for source in sources):
-        objections.require_columns(tokens, options)
-    return tokens, preprocessor.chat

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 from tunesmith.config import DataOptions, DeviceOptions, Options
+from tunesmith.data import objections, validation
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import PathLike
@@ -16,8 +17,7 @@ from tunesmith.inference.engine import LoadedModel
 from tunesmith.models.targets import Target, find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
 from tunesmith.setup import continuation, prompting
-from tunesmith.setup.preprocessing import chat_format
-from tunesmith.setup.run_data import tokens_to_score
+from tunesmith.setup.preprocessing import build_preprocessor, chat_format, prepare_for_objective
 
 
 class SavedModel:
@@ -64,11 +64,20 @@ class SavedModel:
     def tokenise(
         self, sources: list[Source], options: DataOptions, trained: Prompting, quiet: bool = False
     ) -> tuple[TokenStore, ChatFormat]:
-        """Data to score this model on, whose rows become prompts as `trained` says."""
+        """Data to score this model on, whose rows become prompts as `trained` says.
+
+        It is described and checked, unless it is `quiet` because that was done for another model.
+        """
         if any(options[name] for name in prompting.COLUMN_OPTIONS):
             trained = replace(trained, columns=None)
         reading = continuation.as_trained(options, self.target, sources, trained)
-        return tokens_to_score(self.target, sources, reading, quiet, trained)
+        preprocessor = replace(build_preprocessor(self.target, reading, sources), trained=trained)
+        tokens, preprocessor = prepare_for_objective(sources, preprocessor)
+        if not (quiet and len(tokens)):
+            validation.checked(tokens, reading)
+        if not all(source.prepared for source in sources):
+            objections.require_columns(tokens, reading)
+        return tokens, preprocessor.chat
 
 
 def model_name(model: PathLike) -> str:
