@@ -57,7 +57,8 @@ def source() -> str:
     results = dict.fromkeys(kind for hint in returned for kind in _result_types(hint))
     rows = ([codes([kind.__name__]), _first_line(kind), _attributes(kind)] for kind in results)
     blocks += ["## Results", table(["Type", "What it is", "Attributes"], rows)]
-    raised = [kind for kind in vars(errors).values() if inspect.isclass(kind)]
+    classes = [kind for kind in vars(errors).values() if inspect.isclass(kind)]
+    raised = [kind for kind in classes if issubclass(kind, BaseException)]
     rows = ([codes([k.__name__]), codes([k.__base__.__name__]), _first_line(k)] for k in raised)
     blocks += ["## Errors", "A `TunesmithError` has `problem` and `remedy`, which are both text."]
     return page(*blocks, table(["In `tunesmith.errors`", "A kind of", "Meaning"], rows))
