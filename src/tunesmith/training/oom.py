@@ -54,10 +54,14 @@ class LivePlan:
     def fitted(self, work: Callable[[Packer], T]) -> T:
         """The result of `work`, under a tighter plan for as long as memory runs out."""
         while True:
-            with self._catching():
+            with self.catching_oom():
                 return work(self.packer)
-            self._tighten()  # only here has the traceback let go of the failed work's tensors
-            self._put_in_force()
+            self.recover()
+
+    def recover(self) -> None:
+        """Go on under a tighter plan. Call it after `catching_oom`, which frees the failed work."""
+        self._tighten()
+        self._put_in_force()
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
@@ -68,7 +72,7 @@ class LivePlan:
 
     def _put_in_force(self) -> None:
         while True:
-            with self._catching():
+            with self.catching_oom():
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
@@ -81,7 +85,7 @@ class LivePlan:
             self.record_in(self._folder)
 
     @contextmanager
-    def _catching(self) -> Iterator[None]:
+    def catching_oom(self) -> Iterator[None]:
         """Swallow an OOM error in the block, so that the code after it can try again."""
         try:
             yield
