@@ -82,7 +82,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     """The mapping in a YAML file, which is refused if it is or expands to more than a config."""
     import yaml
 
-    from tunesmith.yaml_text import YamlTooLargeError, bounded_events
+    from tunesmith.yaml_text import FastLoader, YamlTooLargeError, bounded_events
 
     try:
         with path.open("rb") as file:
@@ -91,7 +91,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
             raise ConfigError(f"{path}: too large for a config file (over 1 MiB).", _EXAMPLE)
         for _ in bounded_events(content, _MAX_EXPANDED, _VALUE_COST):
             pass  # loading would expand the aliases with no limit
-        loaded = yaml.safe_load(content)
+        loaded = yaml.load(content, FastLoader)
         repr(loaded)  # raises for an integer too long to be shown in a message
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.", "Check the config file's path.") from None

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib import resources
 from pathlib import Path
 
@@ -53,6 +54,19 @@ def write(path: Path, name: str, allowed: int = storage.UNRESTRICTED, /, **value
 
 def render(name: str, /, **values: object) -> str:
     """The page of the template `name`, with every value escaped. No other script may run."""
+    script = _read(f"{name}.js")
+    signed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = (
+        _environment()
+        .get_template(f"{name}.html")
+        .render(values, script=script, script_hash=signed, style=_read("style.css"))
+    )
+    return page.encode(errors="backslashreplace").decode()
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    """The one environment, which keeps the templates that it has compiled."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read),
         autoescape=True,
@@ -62,12 +76,7 @@ def render(name: str, /, **values: object) -> str:
     )
     environment.filters |= {"number": "{:,}".format, "bytes": storage.format_bytes, "clock": clock}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = _read(f"{name}.js")
-    signed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = environment.get_template(f"{name}.html").render(
-        values, script=script, script_hash=signed, style=_read("style.css")
-    )
-    return page.encode(errors="backslashreplace").decode()
+    return environment
 
 
 def _read(name: str) -> str:
