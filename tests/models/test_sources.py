@@ -6,7 +6,9 @@ import shlex
 import shutil
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -129,6 +131,7 @@ def test_a_rate_limit_and_offline_mode_are_named_and_pass(hub, monkeypatch):
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         find_repository("org/mine")
     hub.is_limiting = True
+    monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))
     with pytest.raises(ModelError, match="limiting your requests"):
         find_repository("org/mine")
     hub.is_limiting = False
