@@ -33,7 +33,7 @@ def test_smollm_learns_answers_and_gives_them_in_plain_transformers(tmp_path):
 def test_smollms_tokenizer_survives_in_llama_cpp(tmp_path, told):
     servers.program("llama-server")
     file = tunesmith.export(tiny.SMOL, tmp_path / "m.gguf", quantize="q8_0")
-    assert "In llama.cpp, q8_0 picks" in told.text
+    assert "In llama.cpp, the q8_0 export predicts" in told.text
     text = "def f():\n\n\n    return 12345  # 你好 🙂\n"
     command = [servers.program("llama-tokenize"), "-m", file, "--ids", "--log-disable", "-p", text]
     stock = transformers.PreTrainedTokenizerFast.from_pretrained(tiny.SMOL)

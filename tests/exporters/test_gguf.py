@@ -182,7 +182,7 @@ def tuned(tmp_path_factory):
 def test_it_answers_and_stops_in_llama_cpp(tuned, tmp_path, told, quantize):
     (run, rows), _ = tuned, servers.program("llama-quantize")
     folder = run.export(tmp_path / "my model", to="gguf", quantize=quantize)
-    assert f"In llama.cpp, {quantize or 'fp16'} picks" in told.text
+    assert f"In llama.cpp, the {quantize or 'fp16'} export predicts" in told.text
     kinds = {t.tensor_type.name for t in gguf.GGUFReader(folder / "my-model.gguf").tensors}
     assert {None: "F16", "q8_0": "Q8_0", "q4_k_m": "Q4_K"}[quantize] in kinds
     with servers.llama_server(folder / "my-model.gguf", "--jinja") as url:
@@ -281,7 +281,7 @@ def test_without_llama_cpp_the_file_is_still_run(
     monkeypatch.setattr(tensors, "BLOCK_VALUES", 1000)
     run = train(model=lively(tmp_path / "base", family))
     run.export(tmp_path / "m.gguf", **options)
-    assert f"In transformers, {next(iter(options.values()))} picks" in told.text
+    assert f"In transformers, the {next(iter(options.values()))} export predicts" in told.text
     with pytest.raises(ExportError, match="llama-quantize"):
         run.export(tmp_path / "k.gguf", quantize="q4_k_m")
 
@@ -376,7 +376,7 @@ def test_a_model_and_tokenizer_from_scratch_run_in_llama_cpp(tmp_path, told):
         tmp_path / "m.yaml", tmp_path / "text.txt", output=tmp_path / "run", **options
     )
     run.export(tmp_path / "m.gguf")
-    assert "In llama.cpp, fp16 picks" in told.text
+    assert "In llama.cpp, the fp16 export predicts" in told.text
     assert "Trained from scratch" in (tmp_path / "m.md").read_text()
 
 
@@ -391,7 +391,7 @@ def test_the_card_describes_the_run_and_shows_none_of_its_data(tuned, tmp_path):
         "All weights",
         "3 chats",
         f"{run.summary.eval_loss_after:.4f}",
-        "fp32 picks",
+        "the fp32 export predicts",
     ):
         assert fact in card.text
     assert not any(

@@ -232,7 +232,7 @@ def test_an_end_token_that_is_also_the_pad_token_is_trained(train, tmp_path, pat
 
 def test_the_precision_that_was_chosen_is_printed(train, told):
     train(max_steps=1, precision="auto")
-    assert "cpu, fp32" in told.text
+    assert "on cpu, in fp32 precision" in told.text
 
 
 @pytest.mark.parametrize("method", METHODS)

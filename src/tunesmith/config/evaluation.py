@@ -24,7 +24,7 @@ BUILT_IN_METRICS = {
     "tool_name": MetricInfo("Right tool", beside=("tool_call",)),
     "tool_call": MetricInfo("Right tool and arguments", beside=("tool_name",)),
     "final_number": MetricInfo("Final number", is_learnable=False),
-    "fact_recall": MetricInfo("Recall of the answers' terms"),
+    "fact_recall": MetricInfo("Key terms recalled"),
     "edit_similarity": MetricInfo("Edit similarity", is_learnable=False),
 }
 METRICS = (*BUILT_IN_METRICS, "loss")

@@ -38,9 +38,9 @@ class Agreement:
 
     def __str__(self) -> str:
         return (
-            f"In {self.runtime}, {self.format} picks the trained model's token at "
-            f"{self.same_choice} of {self.positions} positions; its probabilities are "
-            f"{self.divergence:.2g} nats away (KL)."
+            f"In {self.runtime}, the {self.format} export predicts the same token as the trained "
+            f"model at {self.same_choice} of {self.positions} positions (KL divergence "
+            f"{self.divergence:.2g})."
         )
 
     def required(self) -> "Agreement":

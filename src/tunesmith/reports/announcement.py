@@ -25,7 +25,7 @@ def announce(spec: RunSpec) -> None:
     lines = [
         f"Training {plan.trainable_parameters:,} weights ({_method(spec)}) on "
         f"{settings.parallel.device}, in {settings.parallel.precision} precision.",
-        f"Data: {amount} to train on, with {len(spec.held_out) or 'none'} held out to judge by.",
+        f"Data: {amount} to train on, with {len(spec.held_out) or 'none'} held out for evaluation.",
         f"Steps: {batches.steps:,}, with a batch size of {batches.batch_size:,} and a peak "
         f"learning rate of {settings.optimizer.learning_rate:g}.",
         f"Estimate: about {progress.rough(plan.seconds or 0)}, and "
@@ -59,7 +59,7 @@ def _notes(spec: RunSpec) -> Iterator[str]:
             f"{objective.max_new_tokens:,} tokens. The time is for replies of that length."
         )
     if objective.preserve:
-        yield "The model is also trained to keep how it chats now. --preserve 0 turns that off."
+        yield "Each step also holds the model to its original chat. --preserve 0 turns that off."
     if settings.model.initial_adapter:
         yield f"The adapter starts as {settings.model.initial_adapter}."
     if spec.is_a_chat_model and spec.chat.is_plain:
