@@ -11,14 +11,14 @@ from tunesmith.reports import terminal
 from tunesmith.setup.saved_model import SavedModel
 
 
-class _Table(Protocol):
+class _Columnar(Protocol):
     """A pandas data frame, a Hugging Face dataset or an Arrow table."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
 
 
-Table = TypeVar("Table", bound=_Table)
+Table = TypeVar("Table", bound=_Columnar)
 
 
 @overload

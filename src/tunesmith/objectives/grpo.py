@@ -151,7 +151,7 @@ class GRPO(Objective):
             asked = run.examples.store.extras(prompt.example)["messages"][-1]["content"]
             scored = [one for one in group if not math.isnan(one.reward)]
             replies = [(one.reply.text, one.reward, one.reply.stopped) for one in scored]
-            rollouts.add(run.folder.rollouts, rollouts.Group(step, asked, replies))
+            rollouts.add(run.folder.rollouts, rollouts.RolloutGroup(step, asked, replies))
 
     def _warn_if_flat(self, step: int, has_signal: bool, example: Rollout) -> None:
         if has_signal:

@@ -9,7 +9,7 @@ from tunesmith import storage
 from tunesmith.config import FORMAT
 
 
-class Group(NamedTuple):
+class RolloutGroup(NamedTuple):
     """One prompt's sampled replies, each with its reward and whether it stopped."""
 
     step: int
@@ -17,14 +17,14 @@ class Group(NamedTuple):
     replies: list[tuple[str, float, bool]]
 
 
-def add(path: Path, group: Group) -> None:
+def add(path: Path, group: RolloutGroup) -> None:
     """Add a group, in place of any from that step on, which a resumed run takes again."""
     groups = [*(one for one in read(path) if one.step < group.step), group]
     storage.write_json(path, {"format": FORMAT, "groups": [one._asdict() for one in groups]})
 
 
-def read(path: Path) -> list[Group]:
+def read(path: Path) -> list[RolloutGroup]:
     """The groups in the file. They are only for show, so a damaged file has none."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        return [Group(**values) for values in json.loads(path.read_bytes())["groups"]]
+        return [RolloutGroup(**values) for values in json.loads(path.read_bytes())["groups"]]
     return []
