@@ -80,7 +80,8 @@ def test_the_card_says_whether_vllm_takes_an_adapter(llama, tmp_path, options, a
 def test_the_card_of_a_qlora_adapter_loads_the_model_that_was_judged(
     train, data, tmp_path, monkeypatch
 ):
-    base = families.save("llama", tmp_path / "base")
+    # On a CPU with bf16, bitsandbytes runs only layers whose width is a multiple of 64.
+    base = families.save("llama", tmp_path / "base", intermediate_size=128)
     run = train(model=base, quantize="nf4", eval_data=data, precision="fp32", max_steps=1)
     card = card_of(run.export(tmp_path / "out", to="adapter"))
     monkeypatch.chdir(tmp_path)
