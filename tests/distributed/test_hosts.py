@@ -92,12 +92,12 @@ def test_torchrun_shards_stops_and_resumes_with_no_shared_folder(hosts, alone, t
 
 def test_torchrun_names_the_host_that_lacks_the_model(hosts, alone):
     first, second = hosts
-    (second.files / "model").rename(second.files / "elsewhere")
+    shutil.rmtree(second.files / "model")  # under another name, it would be found by its checksum
     for status, told in map(finish, torchrun(hosts, training(max_steps=4))):
         assert status
         assert "Error: Worker 1 on tunesmith-" in told, told
         assert "model: no such folder" in told
-    (second.files / "elsewhere").rename(second.files / "model")
+    shutil.copytree(first.files / "model", second.files / "model")
     succeed(*torchrun(hosts, training(max_steps=4)))
     tiny.assert_close_runs(alone(max_steps=4), first.files / "run", 1e-4)
 
