@@ -11,8 +11,19 @@ WINDOWS_TESTS := tests/data tests/exporters tests/formats tests/runs tests/train
 CORE_TESTS := tests/cli tests/data tests/exporters tests/formats tests/inference tests/memory \
 	tests/backends tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
+# What `make check` leaves to `make test`: tests that start other processes or train many models.
+LONGER_TESTS := tests/backends/cpu/test_matmul.py tests/data/sources tests/distributed \
+	tests/evaluation/test_harness.py tests/exporters/test_export.py tests/exporters/test_gguf.py \
+	tests/memory/test_plans.py tests/models/test_families.py tests/objectives/test_workers.py \
+	tests/reports/test_watching.py tests/server/test_page.py tests/simulated/test_cards.py \
+	tests/synthesis/test_endpoint.py tests/synthesis/test_teach.py tests/test_notebook.py \
+	tests/test_real_model.py tests/test_remote.py tests/training/test_evaluator.py \
+	tests/training/test_from_scratch.py tests/training/test_memory_options.py \
+	tests/training/test_resume.py tests/vision/test_training.py
+# Tiny models gain nothing from a second thread, so each core takes tests of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo docs gpu-report test test-hosts test-lowest test-slow test-vision test-windows test-xla lint format
+.PHONY: install demo docs gpu-report check test test-hosts test-lowest test-slow test-vision test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -34,11 +45,13 @@ demo: install
 docs: install
 	$(BIN)/python -m scripts.generate
 
-# Tiny models gain nothing from a second thread, so each core takes tests of its own.
-test: lint .venv/transformers4
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+check: lint .venv/transformers4
+	$(PYTEST) --quiet -rfE $(addprefix --ignore=,$(LONGER_TESTS))
 
-# The longest tests, which would take `make test` past 25 minutes on two slow cores.
+test: lint .venv/transformers4
+	$(PYTEST)
+
+# Long tests that mostly repeat those of `make test`, on other devices, families or objectives.
 test-slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) -m slow
 

@@ -58,6 +58,13 @@ def test_the_pages_that_code_and_examples_name_exist():
     assert [link for link in named if not resolves(link, ROOT / "README.md")] == []
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", prose(ROOT / "docs/internals/architecture.md"))
+    folders = (ROOT, ROOT / "src/tunesmith")
+    assert named
+    assert [name for name in named if not any((one / name).exists() for one in folders)] == []
+
+
 def test_a_missing_file_or_heading_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(
