@@ -103,6 +103,7 @@ class XlaBackend(Backend):
         is_local = tensor.ndim > 1 and self._xla.runtime.process_count() == 1
         if not (is_local and self._xla._XLAC._get_xla_sharding_spec(tensor)):
             return super().to_host(tensor)
+        self._xla.sync(wait=True)  # unlike `cpu()`, reading the shards does not wait for them
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
         for shard in self._spmd.XLAShardedTensor(tensor).local_shards:
             place = shard.indices if shard.indices is ... else tuple(shard.indices)
