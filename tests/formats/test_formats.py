@@ -94,6 +94,7 @@ def test_grpo_goes_on_and_keeps_its_stored_rollouts(later):
 
 
 def test_a_tracker_continues_its_record(later, monkeypatch):
+    pytest.importorskip("wandb")
     root, _ = later
     monkeypatch.setitem(CLIENTS, "wandb", opener := Mock(return_value=Mock(record=TRACKED)))
     tunesmith.resume(root / "tracked", trust_config=True)

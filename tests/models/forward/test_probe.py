@@ -79,6 +79,7 @@ def test_a_mixer_that_is_overlooked_is_seen_to_leak(monkeypatch):
 
 
 def test_a_mixer_whose_state_cannot_be_carried_is_still_packed(monkeypatch):
+    tiny.require("transformers", "5.27", "gives LFM2's mixers none of the pack's arguments")
     monkeypatch.delattr(State, "update_conv_state")
     choice = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA)
     assert (choice.kind, choice.fusion.carries_state, choice.fusion.has_kv_cache) == (
