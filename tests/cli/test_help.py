@@ -28,12 +28,12 @@ def test_every_option_has_a_section(name):
     assert sorted(listed) == sorted(flag_fields(name))
 
 
-def test_help_begins_with_a_dozen_options(command):
+def test_help_begins_with_the_common_options(command):
     _, out, _ = command("train", "--help")
     common = out.partition(COMMON)[2].partition("╰")[0]
     flags = re.findall(r"^│ (--[a-z-]+)", common, re.MULTILINE)
-    assert len(flags) == 12
-    assert {"--output", "--epochs", "--learning-rate", "--batch-size"} <= set(flags)
+    assert len(flags) == 13
+    assert {"--output", "--objective", "--epochs", "--learning-rate", "--batch-size"} <= set(flags)
     assert "--alpha" not in out
     assert "--help-all" in out
     _, everything, _ = command("train", "--help-all")

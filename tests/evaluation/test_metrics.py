@@ -181,7 +181,7 @@ def test_json_is_right_however_it_is_laid_out(value):
     [
         (None, "no such file"),
         ("def score(:", "cannot be run"),
-        ("def other(reply, answer): ...", "has no function 'score'"),
+        ("def other(reply, answer): ...", "does not define 'score'"),
         ("def score(reply): ...", "cannot be called with a reply and an answer"),
         ("def score(reply, answer): return reply.size", "failed on the reply"),
         ("raise SystemExit", "calls sys.exit"),

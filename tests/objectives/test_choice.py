@@ -51,7 +51,7 @@ class PairIPO(tunesmith.DPO):
 
 @pytest.fixture
 def file(tmp_path):
-    (path := tmp_path / "focal.py").write_text(FILE)
+    (path := tmp_path / "own_loss.py").write_text(FILE)
     return path
 
 
@@ -123,6 +123,40 @@ def test_it_resumes_exactly_once_the_same_object_is_given_again(train, stopped):
     assert vars(focal) == {"gamma": 2}
 
 
+def test_a_file_whose_method_is_misnamed_is_refused(train, file):
+    file.write_text(FILE.replace("def loss", "def compute_loss"))
+    with pytest.raises(ConfigError, match="Focal overrides no method of SFT"):
+        train(objective=f"{file}:Focal")
+
+
+def test_an_edited_file_is_refused_until_its_hash_is_deleted(stopped, file):
+    folder = stopped(2, objective=f"{file}:Focal")
+    file.write_text(FILE.replace("** 2", "** 3"))
+    with pytest.raises(ConfigError, match=r"Focal has changed(?s:.*)`custom_objective_hash`"):
+        tunesmith.resume(folder)
+    config = config_of(folder)
+    before = config.pop("custom_objective_hash")
+    again = tunesmith.train(config=folder / "config.yaml", output=folder.parent / "new")
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    assert tunesmith.resume(folder).summary.steps == tiny.STOPPABLE["max_steps"]
+    after = config_of(folder)["custom_objective_hash"]
+    assert before != after == config_of(again.path)["custom_objective_hash"]
+
+
+def test_an_object_of_the_same_name_with_other_code_is_refused(stopped):
+    folder = stopped(2, objective=globals()["Focal"]())
+
+    @dataclass(frozen=True)
+    class Focal(tunesmith.SFT):
+        gamma: float = 2
+
+        def loss(self, outputs, pack):
+            return outputs.cross_entropy()
+
+    with pytest.raises(ConfigError, match=r"The code of Focal\(gamma=2\) has changed"):
+        tunesmith.resume(folder, objective=Focal())
+
+
 def test_a_file_reaches_other_workers_and_an_object_is_refused(train, file, tmp_path):
     with pytest.raises(ConfigError, match=r"cannot reach other workers.\n.*FILE.py:CLASS"):
         train(objective=Focal(), devices=2)
@@ -137,7 +171,7 @@ def test_a_file_reaches_other_workers_and_an_object_is_refused(train, file, tmp_
 
 def test_a_file_runs_only_for_the_user_who_named_it(stopped, file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    folder = stopped(2, objective="focal.py:Focal")
+    folder = stopped(2, objective="own_loss.py:Focal")
     assert config_of(folder)["custom_objective"] == f"{file}:Focal"
     copy = shutil.copy(folder / "config.yaml", tmp_path / "config.yaml")
     for command in (tunesmith.train, tunesmith.plan):
@@ -185,9 +219,24 @@ def test_a_pair_loss_that_is_reduced_is_an_error(train, model):
         train("run", model, pairs(22), objective=Own())
 
 
+class Misnamed(tunesmith.SFT):
+    def compute_loss(self, outputs, pack):
+        return 2 * outputs.cross_entropy()
+
+
+class WithBeta(PairIPO):
+    def __init__(self, beta=0.5):
+        self.beta = beta
+
+
 @pytest.mark.parametrize(
     ("objective", "problem"),
-    [(len, "len is not an objective"), (tunesmith.Objective, "cannot be made: .*loss")],
+    [
+        (len, "len is not an objective"),
+        (tunesmith.Objective, "cannot be made: .*loss"),
+        (Misnamed, r"Misnamed overrides no method of SFT.*\n.*`loss`"),
+        (WithBeta, "WithBeta sets `beta`, which is an option of the run"),
+    ],
 )
 def test_what_is_no_objective_is_refused(train, objective, problem):
     with pytest.raises(ConfigError, match=problem):

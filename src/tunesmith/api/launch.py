@@ -15,7 +15,7 @@ from tunesmith.evaluation import metrics
 from tunesmith.evaluation.harness import load_tasks
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import Rewards
-from tunesmith.objectives.choice import custom_objective
+from tunesmith.objectives.choice import with_source_hash
 from tunesmith.reports import run_page, trackers
 from tunesmith.reports.announcement import announce
 from tunesmith.runs.folder import RunFolder
@@ -54,6 +54,7 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
         tasks = load_tasks(settings.evaluation)
         own_metric = metrics.users_own(callables.metric or settings.evaluation.metric)
         spec = replace(run.resolve(launcher.remote_machine, own_metric), callables=callables)
+        spec = with_source_hash(spec, folder.config)
         _check_user_code(spec)
         announce(spec)
         logits = teacher.score(spec, folder.teacher if spec.has_begun else None)
@@ -85,7 +86,6 @@ def _check_user_code(spec: RunSpec) -> None:
                 f"A Python object in `{option}` cannot reach other workers.",
                 f"Put its code in a file, and name it as {option}='FILE.py:{kind}'.",
             )
-    custom_objective(spec.settings, callables.objective)
     callbacks.functions_of(spec)
     if objective.reward:
         rewards = Rewards(objective.reward, callables.rewards, spec.chat, objective.reward_timeout)

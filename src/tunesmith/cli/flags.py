@@ -41,8 +41,8 @@ TRAINING = ("train", "teach", "plan")  # the commands that take a config file
 # What `--help` shows. A command that is not listed shows all of its options.
 _READING = "prompt_column answer_column text_column max_length system"
 _COMMON = {
-    "train": "method quantize epochs learning_rate batch_size max_length rank eval_data "
-    "prompt_column answer_column",
+    "train": "method quantize objective epochs learning_rate batch_size max_length rank "
+    "eval_data prompt_column answer_column",
     "plan": "method quantize max_length batch_size rank memory devices",
     "teach": "teacher subject questions write_only method quantize epochs learning_rate",
     "inspect": _READING,
@@ -53,7 +53,7 @@ _COMMON = {
 }
 # These settings are a command's arguments, or have a structure that only a config file can hold.
 _NOT_FLAGS = {"model", "data", "output", "initial_adapter", "architecture", "phases"}
-_NOT_FLAGS |= {"custom_objective"}  # --objective takes FILE.py:CLASS
+_NOT_FLAGS |= {"custom_objective", "custom_objective_hash"}  # --objective takes FILE.py:CLASS
 
 
 class CommonHelp(DefaultFormatter):

@@ -120,6 +120,7 @@ class TrainKeywords(
     teacher_concurrency: int | None
     teacher_extra_body: Mapping[str, Any] | str | None
     custom_objective: str | None
+    custom_objective_hash: str | None
     preserve: float | Auto | None
     beta: float | Auto | None
     simpo_gamma: float | None

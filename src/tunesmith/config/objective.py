@@ -106,6 +106,10 @@ class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
     """Your own objective, which extends the built-in one that `objective` then names. It is set by
     naming `FILE.py:CLASS` as the `objective`."""
 
+    custom_objective_hash: str | None = None
+    """A hash of that objective's code, which each run records. `resume` refuses code that has
+    changed since."""
+
     preserve: float | None = Field(None, ge=0)
     """How strongly to hold the model to how it chatted before: the weight of a KL divergence on
     built-in ordinary chats. 0 is off. Default: 1 for a chat model, or 3 with DPO, SimPO and KTO,

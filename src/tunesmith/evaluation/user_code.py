@@ -37,7 +37,7 @@ def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
         cause = "it calls sys.exit()" if isinstance(error, SystemExit) else gist(error)
         raise ConfigError(f"{file} cannot be run: {cause}.", "Correct that file.") from error
     if not callable(function := getattr(module, name, None)):
-        raise ConfigError(f"{file} has no function {name!r}.", signature)
+        raise ConfigError(f"{file} does not define {name!r}.", signature)
     return function  # type: ignore[no-any-return]
 
 

@@ -3,11 +3,15 @@
 import copy
 import inspect
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from tunesmith import storage
 from tunesmith.config import FROM_PYTHON, Settings
 from tunesmith.errors import ConfigError, gist
 from tunesmith.evaluation import user_code
@@ -21,6 +25,7 @@ from tunesmith.objectives.scorers import RunContext
 from tunesmith.objectives.sft import SFT
 from tunesmith.ops.outputs import Outputs
 from tunesmith.ops.pack import Pack
+from tunesmith.setup.run_spec import RunSpec
 
 _BUILT_IN: dict[str, type[SFT | DPO | ORPO | SimPO | KTO | Distill | GRPO]] = {
     kind.traits.name: kind for kind in (SFT, DPO, ORPO, SimPO, KTO, Distill, GRPO)
@@ -53,6 +58,7 @@ def options_for(given: object) -> dict[str, str]:
     objective = _instance(given)
     if type(objective) in _BUILT_IN.values():
         return {"objective": objective.traits.name}
+    _check_overrides(objective)
     return {"objective": objective.traits.name, "custom_objective": _name_of(objective)}
 
 
@@ -76,7 +82,8 @@ def custom_objective(settings: Settings, given: object = None) -> Objective | No
     if name is None:
         return None
     if not name.startswith(FROM_PYTHON):
-        given = user_code.from_file(name, "--objective", _HOW)
+        given = _instance(user_code.from_file(name, "--objective", _HOW))
+        _check_overrides(given)
     elif given is None:
         call = name.removeprefix(FROM_PYTHON)
         raise ConfigError(
@@ -95,6 +102,21 @@ def custom_objective(settings: Settings, given: object = None) -> Objective | No
             "Use a local teacher, on rows that have answers, without --teacher-writes.",
         )
     return objective
+
+
+def with_source_hash(spec: RunSpec, config: Path) -> RunSpec:
+    """The spec with a hash of the user's objective. A run that has begun must have that hash."""
+    options = spec.settings.objective
+    name, found = options.custom_objective or "", None
+    if objective := custom_objective(spec.settings, spec.callables.objective):
+        found = _source_hash(objective, name)
+    if spec.has_begun and found and options.custom_objective_hash not in (None, found):
+        raise ConfigError(
+            f"The code of {name.removeprefix(FROM_PYTHON)} has changed since this run began.",
+            "Put it back as it was, or start a new run. To go on with it as it is now, delete "
+            f"`custom_objective_hash` from {config}.",
+        )
+    return replace(spec, settings=spec.settings.replace(custom_objective_hash=found))
 
 
 @dataclass(slots=True)
@@ -186,6 +208,45 @@ def _instance(given: object) -> Objective:
             f"The objective {name} cannot be made: {gist(error)}.",
             f"{_HOW} Give each argument of `__init__` a default.",
         ) from error
+
+
+def _own_members(objective: Objective) -> dict[str, object]:
+    """What the user's classes define, by name, apart from what they inherit from tunesmith."""
+    classes = reversed(type(objective).__mro__[:-1])
+    own = [kind for kind in classes if not kind.__module__.startswith(("tunesmith.", "abc"))]
+    return {name: member for kind in own for name, member in vars(kind).items()}
+
+
+def _check_overrides(objective: Objective) -> None:
+    """Raise if a class would silently train the built-in loss, or ignore an option of the run."""
+    base, title = _BUILT_IN[objective.traits.name], type(objective).__name__
+    for name in {"beta", "temperature"}.intersection(base.traits.options):
+        if not isinstance(inspect.getattr_static(objective, name), cached_property):
+            raise ConfigError(
+                f"{title} sets `{name}`, which is an option of the run.",
+                f"Give it as --{name}, and read it as `self.{name}`. Or call yours something else.",
+            )
+    names = [name for name in _own_members(objective) if not name.startswith("__")]
+    if not any(callable(getattr(base, name, None)) for name in names):
+        method = "pair_loss" if hasattr(base, "pair_loss") else "loss"
+        raise ConfigError(
+            f"{title} overrides no method of {base.__name__}, so it would train as that does.",
+            f"Call the method that computes your loss `{method}`.",
+        )
+
+
+def _source_hash(objective: Objective, name: str) -> str | None:
+    """A hash of an objective's file. For an object it is of the methods, if they have a source.
+
+    An object's file is often the training script, which is edited in order to resume.
+    """
+    if not name.startswith(FROM_PYTHON):
+        return storage.digest(Path(name.rpartition(":")[0]).read_bytes().splitlines())
+    sources = []
+    for method in filter(inspect.isfunction, _own_members(objective).values()):
+        with suppress(OSError):  # as for a method that `dataclass` has made
+            sources.append(inspect.getsource(method).split())
+    return storage.digest(sources) if sources else None
 
 
 def _name_of(objective: Objective) -> str:
