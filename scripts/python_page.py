@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Container, Iterator
+from enum import Enum
 from typing import Union, get_args, get_origin, get_type_hints
 
 import tunesmith
@@ -52,7 +53,12 @@ def source() -> str:
     rows = ([codes([name]), _first_line(getattr(tunesmith, name))] for name in BUILT_IN.split())
     blocks += ["### Built-in objectives", table(["Class", "What it is"], rows)]
     for name in ("Loss", "Pack", "Batch", "Role"):
-        blocks += [f"### `{name}`", inspect.getdoc(getattr(tunesmith, name))]
+        kind = getattr(tunesmith, name)
+        members = codes(kind.__members__) if issubclass(kind, Enum) else _attributes(kind)
+        blocks += [f"### `{name}`", inspect.getdoc(kind)]
+        blocks += (
+            [] if name == "Pack" else [f"Its members are {members}."]
+        )  # the guide lists a Pack's
     returned = [Summary, *(get_type_hints(function)["return"] for function in functions)]
     results = dict.fromkeys(kind for hint in returned for kind in _result_types(hint))
     rows = ([codes([kind.__name__]), _first_line(kind), _attributes(kind)] for kind in results)

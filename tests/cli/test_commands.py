@@ -37,6 +37,12 @@ def test_each_command_gives_one_json_object(as_json, llama, data, tmp_path):
     assert replies[0].keys() == {"text", "stopped"}
 
 
+def test_a_stray_argument_is_answered_with_the_usage(command):
+    status, _, told = command("evaluate", "runs/first", "test.jsonl")
+    assert status == 2
+    assert "tunesmith evaluate TARGET [--data FILE...]" in told
+
+
 def test_what_a_metric_prints_stays_out_of_the_json(as_json, llama, data, tmp_path):
     (file := tmp_path / "loud.py").write_text("def score(reply, answer): return print(reply) or 1")
     found = as_json("evaluate", llama, "--data", data, "--metric", f"{file}:score", "--samples", 2)

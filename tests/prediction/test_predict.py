@@ -267,7 +267,7 @@ def test_a_list_under_one_header_keeps_its_commas(run, tmp_path):
     assert [row["text"] for row in json.loads((tmp_path / "out.json").read_text())] == texts
 
     (tmp_path / "list.csv").write_text("\n".join(texts[2:]))
-    with pytest.raises(DataError, match=r"add a first line `text`\.$"):
+    with pytest.raises(DataError, match=r"needs a first line `text`\.$"):
         run.predict(tmp_path / "list.csv", tmp_path / "out.csv")
 
 

@@ -2,8 +2,7 @@
 
 No code outside this package tests a device's type. It asks the back end what it needs to know.
 
-To add a device, write a module with a subclass of `Backend` (`mps.py` is the shortest), add a row
-to `BACKENDS`, and list its name in `config.Device`, which gives `--device` its choices.
+To add a device, see docs/internals/architecture.md#a-device.
 """
 
 import torch

@@ -35,7 +35,8 @@ class Candidate(NamedTuple):
 class Backend(DeviceTraits):
     """One kind of device. The defaults are those of a GPU that shares the host's memory.
 
-    Methods act on this process's current device. `DeviceTraits` has the fields that `ops` reads.
+    A subclass needs `is_present`, and the four fields that have no default. Methods act on this
+    process's current device. `DeviceTraits` has the fields that `ops` reads.
     """
 
     name: str  # as in `torch.device` and `--device`

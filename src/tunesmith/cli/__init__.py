@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnusedCliTokensError
 from cyclopts.help import DefaultFormatter
 
 import tunesmith
@@ -44,7 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 _run(words)
         except CycloptsError as error:
             command = "".join(f"{name} " for name in error.command_chain or ())
-            return _fail(f"Error: {error}\nSee `tunesmith {command}--help`.", 2)
+            is_stray = command and isinstance(error, UnusedCliTokensError)
+            usage = f"{app[command.strip()].usage}\n" if is_stray else ""
+            return _fail(f"Error: {error}\n{usage}See `tunesmith {command}--help`.", 2)
         except TunesmithError as error:
             if isinstance(error, RewardError) and arguments is None:
                 _exit_soon(2)

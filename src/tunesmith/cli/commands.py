@@ -207,7 +207,7 @@ def prepare(
     """
 
 
-@command("evaluate TARGET")
+@command("evaluate TARGET [--data FILE...]")
 def evaluate(
     target: Target,
     /,

@@ -13,19 +13,19 @@ class MetricInfo(NamedTuple):
 
     title: str
     beside: tuple[str, ...] = ()  # the metrics that are reported with it
-    is_learnable: bool = True  # with enough training, a model gets its own rows exactly right
+    is_learnable: bool = False  # a model can learn its own rows exactly, and then scores 1 on them
 
 
 BUILT_IN_METRICS = {
-    "exact_match": MetricInfo("Accuracy"),
-    "macro_f1": MetricInfo("Macro F1", beside=("exact_match",)),
-    "json_valid": MetricInfo("Valid JSON", beside=("field_f1", "exact_match")),
-    "field_f1": MetricInfo("Field F1", beside=("json_valid", "exact_match")),
-    "tool_name": MetricInfo("Right tool", beside=("tool_call",)),
-    "tool_call": MetricInfo("Right tool and arguments", beside=("tool_name",)),
-    "final_number": MetricInfo("Final number", is_learnable=False),
-    "fact_recall": MetricInfo("Key terms recalled"),
-    "edit_similarity": MetricInfo("Edit similarity", is_learnable=False),
+    "exact_match": MetricInfo("Accuracy", is_learnable=True),
+    "macro_f1": MetricInfo("Macro F1", beside=("exact_match",), is_learnable=True),
+    "json_valid": MetricInfo("Valid JSON", beside=("field_f1", "exact_match"), is_learnable=True),
+    "field_f1": MetricInfo("Field F1", beside=("json_valid", "exact_match"), is_learnable=True),
+    "tool_name": MetricInfo("Right tool", beside=("tool_call",), is_learnable=True),
+    "tool_call": MetricInfo("Right tool and arguments", beside=("tool_name",), is_learnable=True),
+    "final_number": MetricInfo("Final number"),
+    "fact_recall": MetricInfo("Key terms recalled", is_learnable=True),
+    "edit_similarity": MetricInfo("Edit similarity"),
 }
 METRICS = (*BUILT_IN_METRICS, "loss")
 LEARNABLE_METRICS = tuple(name for name, info in BUILT_IN_METRICS.items() if info.is_learnable)

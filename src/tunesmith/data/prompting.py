@@ -103,7 +103,7 @@ class PromptColumns:
         likely = shlex.quote(present[[*texts, *others, *present][0]])
         remedy = f"Name the column that holds the prompt, as --prompt-column {likely}."
         if len(present) == 1 and not texts:
-            remedy += " If the file has no header, add a first line `text`."
+            remedy += " A CSV file with no header needs a first line `text`."
         if self._is_of_chats:
             return DataError(f"{source}: it is not clear which is the prompt: {listed}.", remedy)
         wanted = " or ".join(" and ".join(layout) for layout in self.required)

@@ -1,7 +1,7 @@
 """Task metrics, which score a model's replies against the answers in the data.
 
-To add one, write a function of a `Response` here, which gives a score from 0 to 1, and give its
-name a row in `BUILT_IN_METRICS` in `config/evaluation.py`.
+Each is a function from a `Response` to a score from 0 to 1. To add one, see
+docs/internals/architecture.md#a-metric.
 """
 
 import inspect

@@ -137,7 +137,10 @@ def weight_of(pack: Pack) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One optimizer step's examples over all workers, and the packer that divides them."""
+    """One optimizer step's examples over all workers, and the packer that divides them.
+
+    An example is a tuple of sequences: usually one, or a pair's chosen and rejected answers.
+    """
 
     step: int
     examples: Sequence[Example]

@@ -1,7 +1,6 @@
 """Reading a file as records. Its content chooses the reader, and failing that, its extension.
 
-To add a file format, write a function from a `File` and `Hints` to `Records`, and give it a line
-in FORMATS.
+To add a file format, see docs/internals/architecture.md#a-file-format.
 """
 
 import pkgutil
