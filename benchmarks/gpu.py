@@ -127,7 +127,8 @@ def speed(shape: str, compute: Compute, rows: int, length: int, deadline: float)
         yield f"tunesmith  {run['speed']:,.0f} tokens/s{target}"
         peak, planned = run["peak_memory_bytes"] / GIB, run["planned_memory_bytes"] / GIB
         yield f"           {run['path']} path, {peak:.1f} GiB against a plan of {planned:.1f}"
-        arguments = (model, compute.device.type, compute.precision, rows, length)
+        precision = "fp32" if compute.precision == "int16" else compute.precision  # PEFT's nearest
+        arguments = (model, compute.device.type, precision, rows, length)
         printed = output_of(HERE / "peft_peer.py", *arguments, deadline=deadline)
         peer = json.loads(next(line for line in reversed(printed) if line.startswith("{")))
         yield f"PEFT       {peer['tokens_per_second']:,.0f} tokens/s, {peer['setting']}"

@@ -25,7 +25,7 @@ print(time.monotonic())
 OURS = """
 import os, sys, time
 import tunesmith.cli
-tunesmith.cli.commands._api("train")
+tunesmith.cli._api("train")
 from tunesmith.training.step import TrainStep
 TrainStep.accumulate = lambda *_: print(time.monotonic(), flush=True) or os._exit(0)
 tunesmith.cli.main(sys.argv[1:])
