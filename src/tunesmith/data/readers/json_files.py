@@ -191,8 +191,10 @@ def _documents(file: File) -> Iterator[object]:
             "Mend that line. A file holds one array of records, or one to a line.",
         ) from None
     except (LimitError, RecursionError, ValueError) as error:
-        remedy = "Write the rows as JSONL, where a row that cannot be read costs only itself."
-        raise DataError(f"{file.name}: {_describe(error)}.", remedy) from None
+        raise DataError(
+            f"{file.name}: {_describe(error)}.",
+            "Write one row to a line, as JSONL, and shorten any row that is itself past the limit.",
+        ) from None
 
 
 def _describe(error: Exception) -> str:
