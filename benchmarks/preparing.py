@@ -46,7 +46,7 @@ def ours(data: str, work: str) -> float:
 
     prepare(MODEL, [{"text": "a"}], f"{work}/imports")  # transformers imports classes on first use
     began = time.monotonic()
-    prepare(MODEL, data, f"{work}/prepared")
+    prepare(MODEL, data, f"{work}/prepared", code=False)
     return time.monotonic() - began
 
 

@@ -9,7 +9,9 @@ import pytest
 import tunesmith
 from tunesmith.data.code import dumps
 from tunesmith.data.formats.content import Code
+from tunesmith.data.readers import records
 from tunesmith.data.readers.files import File
+from tunesmith.errors import DataError
 
 FILES = {
     "src/sea/tide.py": 'def height(hour):\n    """In metres."""\n\n    return 2 * hour\n',
@@ -91,11 +93,20 @@ def test_a_dump_is_found_in_a_folder_and_no_code_keeps_it_as_text(llama, of_the_
     assert examples(llama, path, code=False) == examples(llama, [{"text": path.read_text()}])
 
 
+def test_a_dump_past_its_limit_trains_as_the_remedy_says(llama, tmp_path, monkeypatch):
+    path = dumped("tail", tmp_path / "all.txt", FILES | {"not_cached.py": "x = 1\n"})
+    as_text = examples(llama, [{"text": path.read_text()}])
+    monkeypatch.setattr(records, "MAX_CHARACTERS", 100)
+    with pytest.raises(DataError, match=r"(?s)limit for a codebase in one file.*add --no-code"):
+        examples(llama, path)
+    assert examples(llama, path, code=False) == as_text
+
+
 @pytest.mark.parametrize("mark", [": ", "  "])
 def test_line_numbers_are_not_trained(tmp_path, mark):
     files = {"a.py": f" 1{mark}if x:\n 2{mark}    y = 1\n", "b.py": f"1{mark}z = 2\n"}
-    records = dumps.read(File(str(dumped("files-to-prompt", tmp_path / "all.txt", files))))
-    assert [r.value for r in records] == [
+    found = dumps.read(File(str(dumped("files-to-prompt", tmp_path / "all.txt", files))))
+    assert [r.value for r in found] == [
         Code("a.py", "if x:\n    y = 1\n"),
         Code("b.py", "z = 2\n"),
     ]

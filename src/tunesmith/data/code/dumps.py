@@ -89,7 +89,8 @@ def is_a_dump(name: str, encoding: str | None) -> bool:
 
 def read(file: File) -> Iterator[Record]:
     """Yield each source file as its folder would, numbered by the line of its header."""
-    text = file.whole_text("a codebase in one file")
+    remedy = "Name the code's folder instead. To train the file as plain text, add --no-code."
+    text = file.whole_text("a codebase in one file", remedy=remedy)
     if not (parts := _parts(text)):
         yield from _unnamed(text, Path(file.name).name)
         return

@@ -123,14 +123,14 @@ class File:
                     raise row_too_large(f"{self.name}, line {number}")
                 yield number, line
 
-    def whole_text(self, kind: str, limit: int | None = None) -> str:
+    def whole_text(self, kind: str, limit: int | None = None, remedy: str = _SPLIT_IT) -> str:
         """Return all the text, for a format (`kind`) that cannot be read as a stream."""
         limit = limit or records.MAX_CHARACTERS
         blocks, size = [], 0
         for block in self.blocks():
             blocks.append(block)
             size += len(block)
-            self.check_limit(size, limit, "characters", kind)
+            self.check_limit(size, limit, "characters", kind, remedy)
         return "".join(blocks)
 
     @contextmanager
@@ -159,10 +159,12 @@ class File:
             except Exception as error:
                 raise self.damaged(error) from None
 
-    def check_limit(self, count: int, limit: int, unit: str, kind: str) -> None:
+    def check_limit(
+        self, count: int, limit: int, unit: str, kind: str, remedy: str = _SPLIT_IT
+    ) -> None:
         """Refuse the file if it has over `limit` of `unit`, the most that its `kind` may have."""
         if count > limit:
-            raise DataError(f"{self.name}: over {limit:,} {unit}, the limit for {kind}.", _SPLIT_IT)
+            raise DataError(f"{self.name}: over {limit:,} {unit}, the limit for {kind}.", remedy)
 
     def damaged(self, error: BaseException) -> DataError:
         """Return the error to raise when a parser fails on this file."""
