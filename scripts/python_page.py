@@ -10,7 +10,10 @@ from typing import Union, get_args, get_origin, get_type_hints
 import tunesmith
 from scripts.markdown import codes, page, table
 from tunesmith import errors
+from tunesmith.memory.plan import Plan
+from tunesmith.prediction.job import Predictions
 from tunesmith.runs.summary import Summary
+from tunesmith.training.callbacks import Callback
 
 INTRODUCTION = """
 # Python reference
@@ -59,7 +62,7 @@ def source() -> str:
         blocks += (
             [] if name == "Pack" else [f"Its members are {members}."]
         )  # the guide lists a Pack's
-    returned = [Summary, *(get_type_hints(function)["return"] for function in functions)]
+    returned = [Summary, *(_returned(function) for function in functions)]
     results = dict.fromkeys(kind for hint in returned for kind in _result_types(hint))
     rows = ([codes([kind.__name__]), _first_line(kind), _attributes(kind)] for kind in results)
     blocks += ["## Results", table(["Type", "What it is", "Attributes"], rows)]
@@ -86,10 +89,18 @@ def _function(function: Callable[..., object], name: str) -> list[str]:
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
     hint = signature.return_annotation
+    hint = _returned(function) if isinstance(hint, str) else hint
     kinds = get_args(hint) if get_origin(hint) is Union else [hint]
     returned = re.sub(r"(\w+\.)+|~", "", " | ".join(map(inspect.formatannotation, kinds)))
     line = f"{name}{inspect.Signature(bare)} -> {returned}"
     return [f"### `{name}`", f"```python\n{line}\n```", inspect.getdoc(function)]
+
+
+def _returned(function: Callable[..., object]) -> object:
+    """A function's return type. The API's modules name some types without importing them."""
+    unimported = (Plan, Predictions, tunesmith.Objective)
+    names = {kind.__name__: kind for kind in unimported} | {"Callback": Callback}
+    return get_type_hints(function, localns=names)["return"]
 
 
 def _result_types(hint: object) -> Iterator[type]:

@@ -136,6 +136,17 @@ def remembered(kind: str, key: str, measure: Callable[[], T]) -> T:
     return value
 
 
+def file_version(file: Path) -> str:
+    """A cache key that changes whenever the file does."""
+    stat = file.stat()
+    return digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def cached_checksum(file: Path) -> int:
+    """A large file's checksum, which is computed again only when the file changes."""
+    return remembered("checksums", file_version(file), lambda: checksum(file))
+
+
 def has_mark(path: Path, mark: str) -> bool:
     """Whether `path` is a file with `mark` near its start, by which we know one that we wrote."""
     if not path.is_file():

@@ -1,5 +1,5 @@
 from tunesmith.api.arguments import split_callables
-from tunesmith.setup.run_spec import Callables
+from tunesmith.config.settings import Callables
 
 
 def brevity(completions, **_):

@@ -20,7 +20,7 @@ from tunesmith.cli import main
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters import lora_merge
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.models.weights import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")

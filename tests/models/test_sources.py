@@ -18,7 +18,8 @@ from safetensors.torch import load_file, save_file
 import tunesmith
 from tests import servers, tiny
 from tunesmith.errors import ModelError
-from tunesmith.models.sources import find_repository, open_model
+from tunesmith.models.build import open_model
+from tunesmith.models.sources import find_repository
 
 
 class Hub(BaseHTTPRequestHandler):

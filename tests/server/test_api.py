@@ -17,7 +17,7 @@ import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError
 from tunesmith.inference import batched
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 
 EXACT = {"precision": "fp32", "device": "cpu", "block": False, "port": 0}
 QUESTIONS = [row["question"] for row in tiny.questions(6)]

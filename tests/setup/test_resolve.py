@@ -8,7 +8,7 @@ import tunesmith
 from tunesmith.config import Settings
 from tunesmith.errors import FitError
 from tunesmith.models.sources import ModelSource
-from tunesmith.setup import conflicts, paths, resolve
+from tunesmith.setup import paths, resolve
 
 
 @pytest.fixture
@@ -29,10 +29,10 @@ def test_neither_a_plan_nor_a_run_that_cannot_fit_downloads_weights(train, llama
 
 def test_an_overflow_plans_again_but_opens_and_reads_only_once(train, monkeypatch, told):
     monkeypatch.setattr(resolve, "_overflows_fp16", lambda spec: True)
-    monkeypatch.setattr(conflicts, "reconciled", reconciled := Mock(wraps=conflicts.reconciled))
+    monkeypatch.setattr(resolve, "open_start", opened := Mock(wraps=resolve.open_start))
     monkeypatch.setattr(resolve, "plan_run", planned := Mock(wraps=resolve.plan_run))
     train(max_steps=1, decay=0.5)
-    assert (reconciled.call_count, planned.call_count) == (1, 2)
+    assert (opened.call_count, planned.call_count) == (1, 2)
     assert told.text.count("22 read") == 1
     assert told.text.count("--decay has no effect") == 1
 

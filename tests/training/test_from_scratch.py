@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tunesmith
 from tests import tiny
+from tunesmith.config.model import SIZES
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ConfigError
-from tunesmith.models.build import SIZES
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}

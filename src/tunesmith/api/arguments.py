@@ -5,17 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunesmith.backends import is_compiled
 from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions, Settings, combine
+from tunesmith.config.settings import Callables
 from tunesmith.data.secrets.removal import with_safe_system
 from tunesmith.data.sources.find import Data, PathLike, find_run_sources
 from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.errors import ConfigError
-from tunesmith.objectives import choice
+from tunesmith.models.sources import model_name
 from tunesmith.runs import trust
-from tunesmith.setup import continuation
-from tunesmith.setup.run_spec import Callables
-from tunesmith.setup.saved_model import model_name
+from tunesmith.setup import conflicts
 
 
 def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callables]:
@@ -27,6 +25,8 @@ def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callabl
     metric = rest.pop("metric") if callable(rest.get("metric")) else None
     objective = None if isinstance(rest.get("objective"), str) else rest.pop("objective", None)
     if objective is not None:
+        from tunesmith.objectives import choice
+
         rest |= choice.options_for(objective)
     rewards, callbacks = _as_list(rest.get("reward")), _as_list(rest.get("callbacks"))
     if own_rewards := [one for one in rewards if callable(one)]:
@@ -54,9 +54,15 @@ def settings_of(
     settings = with_safe_system(combine(config, {**options, "model": name}, check=check))
     if settings.model.name is None and settings.model.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
-    if "custom_objective" in acted_on:
+    if "custom_objective" in acted_on and settings.objective.custom_objective:
+        from tunesmith.objectives import choice
+
         settings = choice.with_base_objective(settings)
-    return continuation.with_same_start(settings, Path(config).expanduser()) if config else settings
+    if config and settings.model.initial_adapter:
+        from tunesmith.setup import continuation
+
+        settings = continuation.with_same_start(settings, Path(config).expanduser())
+    return settings
 
 
 def data_settings(model: PathLike, options: Mapping[str, Any], trust_config: bool) -> Settings:
@@ -64,20 +70,26 @@ def data_settings(model: PathLike, options: Mapping[str, Any], trust_config: boo
     chosen = PrepareOptions.parse(options)
     from_scratch = True if chosen.tokenizer or chosen.vocab_size else None
     given = {**options, "from_scratch": from_scratch}
-    return settings_of(model, None, given, trust_config, trust.READING)
+    return conflicts.reconciled(settings_of(model, None, given, trust_config, trust.READING))
 
 
 def sources_of(
     data: Data | None, eval_data: Data | None, settings: Settings, map_record: MapRecord | None
 ) -> tuple[list[Source], list[Source], Settings]:
-    """The sources to train on and to evaluate on: the arguments, or else the config file's."""
+    """The sources to train and to evaluate on, as given or in the config. Raises on a conflict."""
     data = settings.data.sources if data is None else data
     eval_data = settings.evaluation.data if eval_data is None else eval_data
-    return find_run_sources(data, eval_data, settings, map_record)
+    sources, eval_sources, settings = find_run_sources(data, eval_data, settings, map_record)
+    conflicts.check_weights(settings.data.weights, parts=sources[-1].part + 1)
+    if (implied := conflicts.reconciled(settings)).objective.name != "auto":
+        conflicts.check_for_objective(implied)
+    return sources, eval_sources, settings
 
 
 def placement_of(options: Options) -> dict[str, Any]:
     """The keywords that load a run's result, which is used on this machine wherever it trained."""
+    from tunesmith.backends import is_compiled
+
     values = options.select(DeviceOptions).flat()
     DeviceOptions.parse(values)
     return {} if options["ray"] or is_compiled(values["device"]) else values

@@ -7,9 +7,8 @@ from tunesmith.api.generate import generate
 from tunesmith.config import GenerateOptions, ReplyOptions
 from tunesmith.config.keywords import GenerateKeywords
 from tunesmith.data.sources.find import PathLike
-from tunesmith.inference.generate import OnText, Reply
+from tunesmith.inference.prompts import OnText, Reply
 from tunesmith.reports import conversation, terminal
-from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +17,8 @@ log = logging.getLogger(__name__)
 def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.Turns:
     """Talk to `target` on standard input and output. Returns the conversation."""
     chosen = GenerateOptions.parse(options)
+    from tunesmith.setup.saved_model import SavedModel
+
     model = SavedModel.open(target, chosen)
     is_raw = chosen.raw or model.chat.is_plain
     if is_raw:

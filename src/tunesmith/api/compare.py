@@ -9,19 +9,14 @@ from tunesmith import storage
 from tunesmith.api.arguments import split_callables
 from tunesmith.config import CompareOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
-from tunesmith.data.batching.ordering import Subset
-from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import Data, PathLike, require_sources
-from tunesmith.data.sources.source import MapRecord, Source
+from tunesmith.data.sources.source import MapRecord
 from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
-from tunesmith.evaluation import metrics, selection
-from tunesmith.evaluation.measure import EvaluatedModel, measure
-from tunesmith.exporters.job import base_of
-from tunesmith.models.targets import Target
+from tunesmith.evaluation import metrics
+from tunesmith.models.sources import Target, model_name
 from tunesmith.reports import pages, terminal
 from tunesmith.reports.comparison import Comparison
-from tunesmith.setup.saved_model import SavedModel, model_name
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +41,25 @@ def compare(
     chosen = CompareOptions.parse(given)
     page = pages.check_free(storage.local_path(html)) if html else None
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
+    sources = [] if data is None else require_sources(data, chosen, map_record)
+    from tunesmith.evaluation import selection
+    from tunesmith.evaluation.measure import EvaluatedModel, measure
+    from tunesmith.exporters.job import base_of
+    from tunesmith.setup.saved_model import SavedModel
+
     tuned = {model_name(name): SavedModel.open(name, chosen) for name in names}
     metric = metrics.users_own(callables.metric or chosen.metric)
-    bases = _bases(tuned)
+    named = {model.target.base.name for model in tuned.values() if not model.target.adapter}
+    bases: dict[str, tuple[Target, str]] = {}  # those not named, each with a model tuned from it
+    for name, one in tuned.items():
+        if (base := base_of(one.target, one.run)) and base.base.name not in named:
+            bases.setdefault(base.base.name, (base, name))
     if len(bases) + len(tuned) < 2:
         raise ConfigError("There is nothing to compare with.", "Name a run, or two models.")
 
     first = next(iter(tuned))
     reading = selection.with_reward(chosen.select(MeasureOptions), tuned[first], bool(metric))
-    sources = [] if data is None else require_sources(data, reading, map_record)
-    rows = _tokenised(tuned, sources, reading) if sources else selection.held_out_by_first(tuned)
+    rows = selection.tokenised(tuned, sources, reading)
     if sources and not chosen.trained_rows:
         rows = selection.without_trained(tuned, rows)
     store, chat = rows[first][0].store, rows[first][1]
@@ -82,26 +86,3 @@ def compare(
         pages.write(page, "compare", allowed, result=comparison)
         log.info(f"Wrote {page}.")
     return comparison
-
-
-def _bases(tuned: dict[str, SavedModel]) -> dict[str, tuple[Target, str]]:
-    """The base models that were not named themselves, each with a model that was tuned from it."""
-    named = {model.target.base.name for model in tuned.values() if not model.target.adapter}
-    found: dict[str, tuple[Target, str]] = {}
-    for name, model in tuned.items():
-        if (base := base_of(model.target, model.run)) and base.base.name not in named:
-            found.setdefault(base.base.name, (base, name))
-    return found
-
-
-def _tokenised(
-    tuned: dict[str, SavedModel], sources: list[Source], options: MeasureOptions
-) -> selection.Rows:
-    """The data as each model is prompted. A model from elsewhere follows the first run."""
-    known = {name: one.prompting for name, one in tuned.items() if one.prompting != Prompting()}
-    first = next(iter(known.values()), Prompting())
-    rows: selection.Rows = {}
-    for name, model in tuned.items():
-        store, chat = model.tokenise(sources, options, known.get(name, first), quiet=bool(rows))
-        rows[name] = Subset.whole(store), chat
-    return rows

@@ -10,11 +10,7 @@ from tunesmith.config import ExportOptions
 from tunesmith.config.keywords import ExportKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError, ExportError
-from tunesmith.exporters import destination, hugging_face
-from tunesmith.exporters.job import ExportJob
 from tunesmith.reports import terminal
-from tunesmith.reports.card import write_card
-from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +22,14 @@ def export(target: PathLike, output: PathLike, **options: Unpack[ExportKeywords]
     Returns the path, or the URL if `output` is one.
     """
     chosen, output = ExportOptions.parse(options), os.fspath(output)
-    job = ExportJob(SavedModel.open(target, chosen), output, chosen)
-    if chosen.quantize and job.kind != "gguf":
+    if chosen.quantize and chosen.kind_of(output) != "gguf":
         raise ConfigError("Only GGUF files are quantised.", "Add --to gguf.")
+    from tunesmith.exporters import destination, hugging_face
+    from tunesmith.exporters.job import ExportJob
+    from tunesmith.reports.card import write_card
+    from tunesmith.setup.saved_model import SavedModel
+
+    job = ExportJob(SavedModel.open(target, chosen), output, chosen)
     if job.kind == "adapter" and not job.target.adapter:
         problem = f"{job.target.base.name} is a whole model, with no adapter."
         raise ExportError(problem, "Export it --to hf.")

@@ -8,10 +8,9 @@ from tunesmith.config import GenerateOptions, ReplyOptions
 from tunesmith.config.keywords import GenerateKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
-from tunesmith.inference import batched, prompts
-from tunesmith.inference.generate import OnText, Reply, ReplyStream, Request, write
+from tunesmith.inference import prompts
+from tunesmith.inference.prompts import OnText, Reply
 from tunesmith.reports import terminal
-from tunesmith.setup.saved_model import SavedModel
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -55,6 +54,10 @@ def generate(
     shown with it: paths, data URLs, bytes or Pillow's images. A message may have image parts too.
     """
     chosen = GenerateOptions.parse(options)
+    from tunesmith.inference import batched
+    from tunesmith.inference.generate import ReplyStream, Request, write
+    from tunesmith.setup.saved_model import SavedModel
+
     model = SavedModel.open(target, chosen)
     trained = model.prompting.with_system(chosen.system)
     replying = chosen.select(ReplyOptions).replace(system=trained.system)

@@ -12,7 +12,6 @@ from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.reports import pages, terminal
 from tunesmith.reports.inspection import Inspection, inspect_store, write_page
-from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
 
 
@@ -36,6 +35,8 @@ def inspect(
     chosen = data_settings(model, options, trust_config)
     page = None if html is None else pages.check_free(storage.local_path(html))
     sources = find_training_sources(data, chosen, map_record)
+    from tunesmith.setup.resolve import open_start
+
     chosen, target = open_start(chosen, sources)
     tokens, preprocessor = tokens_to_train(target, sources, chosen)
     validation.shown(tokens, chosen.reading)

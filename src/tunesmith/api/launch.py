@@ -1,15 +1,21 @@
 """The path that every run takes, whether it is new or resumed. Start reading here."""
 
-from contextlib import AbstractContextManager
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 
+from tunesmith import distributed, extras
 from tunesmith.config import Settings
+from tunesmith.config.settings import Callables
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.sources.streams import Stream
-from tunesmith.distributed import open_launcher
+from tunesmith.distributed import torchrun
+from tunesmith.distributed.launcher import InProcessLauncher, WorkersLauncher
+from tunesmith.distributed.local import LocalLauncher
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import metrics
 from tunesmith.evaluation.harness import load_tasks
@@ -21,7 +27,7 @@ from tunesmith.reports.announcement import announce
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.run_log import RunLog
 from tunesmith.runs.summary import Summary
-from tunesmith.setup.run_spec import Callables, RemoteMachine, RunSpec
+from tunesmith.setup.run_spec import RemoteMachine, RunSpec
 from tunesmith.training import callbacks, teacher
 from tunesmith.training.streaming import feeding
 
@@ -49,7 +55,7 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
     """Resolve a run, train it to the end, and give its verdict."""
     folder, settings = run.folder, run.settings
     trackers.require(settings)
-    with run.locked(), open_launcher(settings) as launcher:
+    with run.locked(), _open_launcher(settings) as launcher:
         # Whatever could refuse the run comes first, so that a refusal changes nothing.
         tasks = load_tasks(settings.evaluation)
         own_metric = metrics.users_own(callables.metric or settings.evaluation.metric)
@@ -69,6 +75,27 @@ def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
                 with run_page.kept_up(folder, spec), feeding(folder, spec, run.stream):
                     launcher.launch(folder, spec)
                 return run_page.conclude(folder, folder.require_summary(), own_metric)
+
+
+def _open_launcher(asked: Settings) -> AbstractContextManager[InProcessLauncher | WorkersLauncher]:
+    """The launcher for these settings. A Ray cluster stays connected for the whole block."""
+    address, devices = asked.parallel.ray, asked.parallel.devices or 1
+    if sys.platform == "win32" and devices > 1 and address in (None, "none", "local"):
+        raise ConfigError(
+            f"Windows trains on one device, not on {devices}: it has no NCCL, and no way to "
+            "ask a worker process to save and stop.",
+            "Use --devices 1, or run tunesmith in WSL 2.",
+        )
+    if distributed.workers():
+        return nullcontext(torchrun.TorchrunLauncher())
+    if address not in (None, "none"):
+        if address == "local":  # Ray reads this once, when it is imported
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        extras.require("ray.train.torch", "'ray[train]'", "--ray")
+        from tunesmith.distributed import ray_train
+
+        return ray_train.open_launcher(asked)
+    return nullcontext(LocalLauncher() if devices > 1 else InProcessLauncher())
 
 
 def _check_user_code(spec: RunSpec) -> None:

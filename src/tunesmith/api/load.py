@@ -5,9 +5,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, TypeVar, Unpack, cast
-
-import transformers
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from tunesmith import storage
 from tunesmith.api.chat import chat
@@ -16,15 +14,15 @@ from tunesmith.api.export import export
 from tunesmith.api.generate import generate
 from tunesmith.api.predict import predict
 from tunesmith.config import DeviceOptions
-from tunesmith.config.keywords import (
-    DeviceKeywords,
-)
+from tunesmith.config.keywords import DeviceKeywords
 from tunesmith.data.sources.find import PathLike
-from tunesmith.models.build import model_class
+from tunesmith.models.sources import model_name
 from tunesmith.reports import notebook, outcome, terminal
 from tunesmith.runs.folder import RunFolder, fetch_target, run_around
 from tunesmith.runs.summary import Summary
-from tunesmith.setup.saved_model import SavedModel, model_name
+
+if TYPE_CHECKING:
+    import transformers
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -58,7 +56,10 @@ class Model:
 
     @terminal.showing()
     def __init__(self, target: PathLike, **options: Unpack[DeviceKeywords]) -> None:
-        self._saved = SavedModel(target, DeviceOptions.parse(options))
+        placement = DeviceOptions.parse(options)
+        from tunesmith.setup.saved_model import SavedModel
+
+        self._saved = SavedModel(target, placement)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._saved.name!r})"
@@ -73,6 +74,10 @@ class Model:
 
         It is a copy: to change it changes neither the run nor what the methods here reply.
         """
+        import transformers
+
+        from tunesmith.models.build import model_class
+
         with tempfile.TemporaryDirectory(dir=storage.private_cache("merged")) as scratch:
             folder = self.export(Path(scratch, "model"), check=False)
             auto_class = model_class(transformers.AutoConfig.from_pretrained(folder))
@@ -85,6 +90,8 @@ class Model:
     @cached_property
     def tokenizer(self) -> "transformers.PreTrainedTokenizerFast":
         """A stock transformers tokenizer, whose chat template gives the prompts of training."""
+        import transformers
+
         chat = self._saved.chat
         template = None if chat.is_plain else self._saved.prompting.exported_template(chat)
         with tempfile.TemporaryDirectory() as folder:

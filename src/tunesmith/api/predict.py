@@ -1,14 +1,16 @@
 """`predict`: a reply to each row of some data."""
 
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
 
 from tunesmith import storage
-from tunesmith.config import PredictOptions, RowOptions
+from tunesmith.config import DataOptions, PredictOptions, RowOptions
 from tunesmith.config.keywords import PredictKeywords
-from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.prediction.job import Predictions, PredictJob
+from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.prediction.rows import READING
 from tunesmith.reports import terminal
-from tunesmith.setup.saved_model import SavedModel
+
+if TYPE_CHECKING:
+    from tunesmith.prediction.job import Predictions
 
 
 class _Columnar(Protocol):
@@ -24,7 +26,7 @@ Table = TypeVar("Table", bound=_Columnar)
 @overload
 def predict(
     target: PathLike, data: Data, output: PathLike, **options: Unpack[PredictKeywords]
-) -> Predictions: ...
+) -> "Predictions": ...
 @overload
 def predict(
     target: PathLike, data: Table, output: None = None, **options: Unpack[PredictKeywords]
@@ -36,7 +38,7 @@ def predict(
 @terminal.showing()
 def predict(
     target: PathLike, data: Any, output: PathLike | None = None, **options: Unpack[PredictKeywords]
-) -> Predictions | Table | list[dict[str, Any]]:
+) -> "Predictions | Table | list[dict[str, Any]]":
     """Add the model's reply to each row of `data`, in the column `prediction`.
 
     With `output`, the rows go to that file, and a stopped call goes on from where it was.
@@ -44,5 +46,9 @@ def predict(
     other data as a list of dicts.
     """
     given = PredictOptions.parse(options)
-    job = PredictJob(SavedModel.open(target, given), data, given.select(RowOptions))
+    sources = require_sources(data, DataOptions.parse({name: given[name] for name in READING}))
+    from tunesmith.prediction.job import PredictJob
+    from tunesmith.setup.saved_model import SavedModel
+
+    job = PredictJob(SavedModel.open(target, given), data, sources, given.select(RowOptions))
     return job.collect() if output is None else job.write(storage.local_path(output))

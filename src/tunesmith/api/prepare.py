@@ -11,7 +11,6 @@ from tunesmith.data.sources.find import Data, PathLike, require_sources
 from tunesmith.data.sources.source import MapRecord
 from tunesmith.data.tokenize import preparing
 from tunesmith.reports import terminal
-from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
 
 
@@ -31,6 +30,8 @@ def prepare(
     with storage.explained(folder, "then prepare again"):
         preparing.check_free(folder, overwrite)
         sources = require_sources(data, chosen.reading, map_record)
+        from tunesmith.setup.resolve import open_start
+
         chosen, target = open_start(chosen, sources)
         tokens, preprocessor = tokens_to_train(target, sources, chosen)
         tokens = validation.checked(tokens, chosen.reading)

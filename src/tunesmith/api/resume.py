@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from tunesmith import storage
+from tunesmith import distributed, storage
 from tunesmith.api.arguments import placement_of, split_callables
-from tunesmith.api.launch import launch
 from tunesmith.api.load import Run
 from tunesmith.api.train import train
 from tunesmith.config import MEMORY_OPTIONS, DataOptions, ResumeOptions, RunSettings, Settings
@@ -23,23 +22,21 @@ from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.data.sources.streams import Stream
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
-from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError, DataError, RunError, shell_word
 from tunesmith.evaluation.metrics import Metric
 from tunesmith.evaluation.rewards import RewardFunction
-from tunesmith.objectives.base import Objective
+from tunesmith.models.sources import model_name
 from tunesmith.reports import terminal
-from tunesmith.reports.run_page import conclude
 from tunesmith.runs import checkpoints, run_log, trust
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup import defaults
 from tunesmith.setup.preprocessing import chat_format
-from tunesmith.setup.resolve import reopen_run, starting_model
 from tunesmith.setup.run_data import RunData
-from tunesmith.setup.run_spec import RemoteMachine, RunSpec
-from tunesmith.setup.saved_model import model_name
-from tunesmith.training.callbacks import Callback
 from tunesmith.training.lr_schedule import LRSchedule
+
+if TYPE_CHECKING:
+    from tunesmith.objectives.base import Objective
+    from tunesmith.setup.run_spec import RemoteMachine, RunSpec
+    from tunesmith.training.callbacks import Callback
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +49,9 @@ def resume(
     *,
     data: Data | None = None,
     map_record: MapRecord | None = None,
-    objective: Objective | None = None,
+    objective: "Objective | None" = None,
     reward: RewardFunction | Sequence[RewardFunction] = (),
-    callbacks: Callback | Sequence[Callback] = (),
+    callbacks: "Callback | Sequence[Callback]" = (),
     trust_config: bool = False,
     **options: Unpack[ResumeKeywords],
 ) -> Run:
@@ -69,22 +66,27 @@ def resume(
     _, callables = split_callables({"reward": reward, "callbacks": callbacks})
     callables = replace(callables, objective=objective)
     asked = ResumeOptions.parse(options)
-    asked = asked.replace(devices=torchrun.count(asked.devices))
-    placement, folder = placement_of(asked), RunFolder(model_name(run))
-    if torchrun.follows():
-        return Run(*torchrun.follow(), **placement)
+    asked = asked.replace(devices=distributed.count(asked.devices))
+    folder = RunFolder(model_name(run))
+    if distributed.follows():
+        from tunesmith.distributed import torchrun
+
+        return Run(*torchrun.follow(), **placement_of(asked))
     if folder.fetch().is_ours and folder.request.exists():  # it was killed before it began
         given = asked.flat(exclude={"keep_data"}, exclude_none=True)
         given |= {"objective": objective, "callbacks": callbacks or None}
         given |= {"overwrite": True, "trust_config": trust_config}
         return train(config=folder.request, output=folder.name, **given)
 
-    with torchrun.leading(folder), run_log.keeping() as messages:
+    with distributed.leading(folder), run_log.keeping() as messages:
         stored = folder.read_settings()
         if not trust_config:
             trust.check_config(folder.config, stored.flat(), asked.changes)
             trust.check_links(folder.path)
-        settings = _with_new_length(folder, stored, asked)
+        settings, placement = _with_new_length(folder, stored, asked), placement_of(asked)
+        from tunesmith.api.launch import launch
+        from tunesmith.reports.run_page import conclude
+
         if settings is stored and (summary := folder.read_summary()):
             log.info(f"{folder.name} has already finished.")
             with folder.protected(_permissions(folder)):
@@ -111,11 +113,13 @@ class ResumedRun:
             self.folder.sweep()
             yield
 
-    def resolve(self, remote: RemoteMachine | None, own_metric: Metric | None) -> RunSpec:
+    def resolve(self, remote: "RemoteMachine | None", own_metric: Metric | None) -> "RunSpec":
         """The run keeps its memory options unless it is moved or cannot fit.
 
         Other options would change the rounding, so the frozen ones may use up the plan's margin.
         """
+        from tunesmith.setup.resolve import reopen_run
+
         folder, settings = self.folder, self._frozen
         if not self.stream:
             _repair_tokens(folder, settings)
@@ -131,7 +135,7 @@ class ResumedRun:
             folder.mirror.fetch_checkpoint()
         return replace(spec, pinned=pinned)
 
-    def commit(self, spec: RunSpec) -> None:
+    def commit(self, spec: "RunSpec") -> None:
         if summary := self.folder.read_summary():
             log.info(f"The run's result so far is kept in {self.folder.reopen(summary)}.")
         trust.record_named(self.folder.path, self._frozen, self._asked.changes)
@@ -160,6 +164,8 @@ def _stream(
 
 def _repair_tokens(folder: RunFolder, settings: RunSettings) -> None:
     """Rebuild the run's damaged tokens from its data. Any that stay damaged are refused on use."""
+
+    from tunesmith.setup.resolve import starting_model
 
     def rebuild(sources: list[Source], recipe: store.StoreRecipe) -> store.TokenStore:
         # Only the settings have been checked for what needs the user's trust.
@@ -200,6 +206,9 @@ def _with_new_length(folder: RunFolder, settings: RunSettings, asked: ResumeOpti
         raise ConfigError("--epochs and --max-steps both say how long to train.", "Leave one out.")
     if asked.epochs and settings.data.stream:
         raise ConfigError("A stream has no epochs.", "Say how long to train with --max-steps.")
+    from tunesmith.setup import defaults
+    from tunesmith.setup.resolve import starting_model
+
     tokenizer = chat_format(starting_model(folder, settings)).tokenizer
     examples = len(RunData.of_run(folder).divide(settings, tokenizer)[0])
     optimizer, batch = settings.optimizer, settings.optimizer.batch_size

@@ -7,21 +7,22 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from tunesmith.config import ServeOptions
+from tunesmith.config.commands import is_loopback
 from tunesmith.config.keywords import ServeKeywords
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.sources.find import PathLike
 from tunesmith.errors import ConfigError
-from tunesmith.exporters.job import base_of
-from tunesmith.models.forward.base import rope_thresholds
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.reports import terminal
 from tunesmith.runs.folder import require_finished
-from tunesmith.server.scheduler import Scheduler, ServedModel
 from tunesmith.setup.preprocessing import chat_format
-from tunesmith.setup.saved_model import SavedModel
+
+if TYPE_CHECKING:
+    from tunesmith.server.scheduler import ServedModel
+    from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,12 @@ class Server:
     url: str  # of the chat page; OpenAI's clients take it with `/v1` added
     models: list[str]
 
-    def __init__(self, models: list[ServedModel], options: ServeOptions) -> None:
+    def __init__(self, models: "list[ServedModel]", options: ServeOptions) -> None:
         import uvicorn  # no other command should wait for the web libraries
 
-        from tunesmith.server.routes import is_loopback, make_app
+        from tunesmith.server.routes import make_app
+        from tunesmith.server.scheduler import Scheduler
 
-        if not (options.api_key or is_loopback(options.host)):
-            raise ConfigError(
-                f"On {options.host}, anyone who can reach this machine could use the models.",
-                "Set TUNESMITH_API_KEY or --api-key to a secret, or leave --host out.",
-            )
         with ExitStack() as stack:
             listener = stack.enter_context(_listen(options.host, options.port))
             scheduler = Scheduler(models, options, stack)
@@ -96,6 +93,13 @@ def serve(
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
     if not names:
         raise ConfigError("No model was named.", "Name a run, an adapter or a model.")
+    if not (chosen.api_key or is_loopback(chosen.host)):
+        raise ConfigError(
+            f"On {chosen.host}, anyone who can reach this machine could use the models.",
+            "Set TUNESMITH_API_KEY or --api-key to a secret, or leave --host out.",
+        )
+    from tunesmith.setup.saved_model import SavedModel
+
     models = _served({os.fspath(name): SavedModel.open(name, chosen) for name in names}, chosen)
     server = Server(list(models), chosen)
     log.info(f"Models: {', '.join(server.models)}")
@@ -106,8 +110,10 @@ def serve(
     return server
 
 
-def _served(models: dict[str, SavedModel], options: ServeOptions) -> Iterator[ServedModel]:
+def _served(models: "dict[str, SavedModel]", options: ServeOptions) -> "Iterator[ServedModel]":
     """Each model, and then each base. A base is prompted like the first model tuned from it."""
+    from tunesmith.exporters.job import base_of
+
     bases = {n: base_of(m.target, m.run) if options.base else None for n, m in models.items()}
     names = _names([*models, *(base.base.name for base in bases.values() if base)])
     for given, model in models.items():
@@ -136,9 +142,12 @@ def _names(given: list[str]) -> dict[str, str]:
 
 
 def _served_as(
-    name: str, target: Target, chat: ChatFormat, tuned: SavedModel, options: ServeOptions
-) -> ServedModel:
+    name: str, target: Target, chat: ChatFormat, tuned: "SavedModel", options: ServeOptions
+) -> "ServedModel":
     """`target` with the prompts of `tuned`. The default length stops before RoPE would rescale."""
+    from tunesmith.models.forward.base import rope_thresholds
+    from tunesmith.server.scheduler import ServedModel
+
     context, asked = target.base.context, options.max_length
     if context and asked and asked > context:
         raise ConfigError(f"{name} has room for {context:,} tokens.", "Lower --max-length.")

@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import Unpack
 
-from tunesmith import storage
+from tunesmith import distributed, storage
 from tunesmith.api.arguments import split_callables
 from tunesmith.api.load import Run
 from tunesmith.api.train import check_inputs, output_folder, permissions, train
 from tunesmith.config import Settings, TeachSettings, WriteOptions, combine
 from tunesmith.config.keywords import TeachKeywords
 from tunesmith.data.secrets.removal import with_safe_system
-from tunesmith.data.sources.find import Data, PathLike
-from tunesmith.distributed import torchrun
+from tunesmith.data.sources.find import Data, PathLike, require_sources
 from tunesmith.errors import ConfigError
+from tunesmith.models.sources import model_name
 from tunesmith.reports import terminal
 from tunesmith.runs import trust
-from tunesmith.setup.saved_model import model_name
+from tunesmith.setup.conflicts import reconciled
+from tunesmith.synthesis.lessons import named_lessons
 
 
 @terminal.showing()
@@ -34,8 +35,6 @@ def teach(
     `docs` may also be the `lessons` folder of an earlier call. With `write_only`, that folder is
     returned and nothing is trained.
     """
-    from tunesmith.synthesis import course  # no other command should wait for its libraries
-
     given, callables = split_callables({**options, "model": model_name(model), "output": output})
     check = None if trust_config else trust.check_config
     values = combine(config, given, TeachSettings, check).given()
@@ -45,13 +44,18 @@ def teach(
         raise ConfigError(
             "teach trains by SFT.", "Leave --objective out, or use `tunesmith train`."
         )
-    if torchrun.workers():
+    if distributed.workers():
         raise ConfigError(
             "teach writes its lessons in one process.", "Use --devices, not torchrun."
         )
     folder = output_folder(settings)
-    if not (lessons := course.named_lessons(docs)):
-        sources = course.find_documents(docs, settings)
+    lessons, as_prose = named_lessons(docs), settings.reading.replace(code=False)
+    sources = [] if lessons else require_sources(docs, as_prose)
+    if reconciled(settings).model.is_new:
+        raise ConfigError("teach needs a pretrained model.", "Use `tunesmith train`.")
+    from tunesmith.synthesis import course
+
+    if not lessons:
         lessons = folder.lessons if folder.is_remote else Path(folder.name, "lessons")
         check_inputs(folder, settings.replace(teacher=writing.teacher), sources)
         with (

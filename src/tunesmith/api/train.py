@@ -6,33 +6,28 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from tunesmith import remote, storage
+from tunesmith import distributed, remote, storage
 from tunesmith.api.arguments import placement_of, settings_of, sources_of, split_callables
-from tunesmith.api.launch import launch
 from tunesmith.api.load import Run
 from tunesmith.config import Settings
 from tunesmith.config.keywords import TrainKeywords
+from tunesmith.config.objective import is_a_url
 from tunesmith.data.sources.find import Data, PathLike, as_given
 from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.data.tokenize.preparing import permissions_for
-from tunesmith.distributed import torchrun
 from tunesmith.errors import ConfigError, RunError
 from tunesmith.evaluation.metrics import Metric
-from tunesmith.evaluation.questions import questions_for
-from tunesmith.exporters.metadata import Metadata
-from tunesmith.models.adapters import lora
 from tunesmith.models.sources import ModelSource
 from tunesmith.reports import terminal
 from tunesmith.runs import answers, run_log, trust
 from tunesmith.runs.folder import RunFolder, require_finished
 from tunesmith.runs.layout import OURS
 from tunesmith.setup import paths
-from tunesmith.setup.resolve import resolve_run
-from tunesmith.setup.run_spec import RemoteMachine, RunSpec
-from tunesmith.synthesis import answering, writers
-from tunesmith.training.teacher import open_teacher
+
+if TYPE_CHECKING:
+    from tunesmith.setup.run_spec import RemoteMachine, RunSpec
 
 
 @terminal.showing()
@@ -56,13 +51,18 @@ def train(
     """
     given, callables = split_callables({**options, "output": output})
     asked = settings_of(model, config, given, trust_config)
-    asked = asked.replace(devices=torchrun.count(asked.parallel.devices))
-    placement, folder = placement_of(asked), output_folder(asked)
-    if torchrun.follows():
-        return Run(*torchrun.follow(), **placement)
-    with torchrun.leading(folder), run_log.keeping() as messages:
+    asked = asked.replace(devices=distributed.count(asked.parallel.devices))
+    folder = output_folder(asked)
+    if distributed.follows():
+        from tunesmith.distributed import torchrun
+
+        return Run(*torchrun.follow(), **placement_of(asked))
+    with distributed.leading(folder), run_log.keeping() as messages:
         sources, eval_sources, asked = sources_of(data, eval_data, asked, map_record)
         run = NewRun(folder, asked, sources, eval_sources, overwrite)
+        from tunesmith.api.launch import launch
+
+        placement = placement_of(asked)
         return Run(folder, launch(run, callables, messages), **placement)
 
 
@@ -98,7 +98,11 @@ class NewRun:
         ):
             yield
 
-    def resolve(self, remote: RemoteMachine | None, own_metric: Metric | None) -> RunSpec:
+    def resolve(self, remote: "RemoteMachine | None", own_metric: Metric | None) -> "RunSpec":
+        from tunesmith.evaluation.questions import questions_for
+        from tunesmith.setup.resolve import resolve_run
+        from tunesmith.synthesis import answering
+
         folder, inputs = self.folder, (self.settings, self._sources, self._eval_sources)
         if answering.is_needed(self.settings, self._sources):
             with folder.protected(self.permissions):
@@ -108,8 +112,11 @@ class NewRun:
         self._questions = questions_for(spec, own_metric)
         return spec
 
-    def commit(self, spec: RunSpec) -> None:
+    def commit(self, spec: "RunSpec") -> None:
         """Replace any earlier run with a folder that depends on neither the data nor the cache."""
+        from tunesmith.exporters.metadata import Metadata
+        from tunesmith.models.adapters import lora
+
         folder = self.folder
         folder.clear()
         trust.record_own(folder.path, spec.settings)
@@ -123,7 +130,7 @@ class NewRun:
                 lora.continued(spec.initial_adapter, spec.base, spec.settings).save(copy)
                 Metadata(spec.base, spec.chat, spec.is_a_chat_model).write_for_adapter(copy)
 
-    def _check_room(self, spec: RunSpec) -> None:
+    def _check_room(self, spec: "RunSpec") -> None:
         """Raise unless the run fits in memory and on the disk, and spares its base and images."""
         reports = [report for store in spec.data.stores for report in store.files]
         images = [path for report in reports for path in report.image_files]
@@ -147,7 +154,7 @@ def permissions(folder: RunFolder, asked: Settings, sources: list[Source]) -> in
 def check_inputs(folder: RunFolder, asked: Settings, sources: list[Source]) -> None:
     """Raise if a model that the run needs is unfinished, or the run would replace what it needs."""
     teacher = asked.objective.teacher
-    is_a_server = bool(teacher and writers.is_a_url(teacher))
+    is_a_server = bool(teacher and is_a_url(teacher))
     models = paths.named(asked, ("model", "initial_adapter", *([] if is_a_server else ["teacher"])))
     data = [name for source in sources for name in (source.name, source.path)]
     _refuse_to_replace(folder, [*paths.named(asked), asked.data.chat_template, *data])
@@ -160,6 +167,8 @@ def check_inputs(folder: RunFolder, asked: Settings, sources: list[Source]) -> N
     for name in models:
         require_finished(name)
     if teacher and not is_a_server and folder.config.exists():
+        from tunesmith.training.teacher import open_teacher
+
         _refuse_to_replace(folder, _files_of(open_teacher(teacher).base))
 
 

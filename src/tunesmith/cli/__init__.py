@@ -8,7 +8,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
-from functools import cache
 from typing import Any
 
 from cyclopts import CycloptsError, UnusedCliTokensError
@@ -72,7 +71,7 @@ def _run(words: list[str]) -> None:
     as_json = arguments.pop("as_json", False)
     with terminal.showing():
         keywords = _keywords(command, arguments, aliases)
-        function = _api(declared.__name__)  # slow, and so after any mistake in the flags
+        function = _api(declared.__name__)
         if command == "generate":
             keywords = _for_generate(keywords, as_json)
     # Trackers, rewards and callbacks may print, and must not spoil the JSON.
@@ -121,16 +120,22 @@ def _for_generate(keywords: dict[str, Any], as_json: bool) -> dict[str, Any]:
     return keywords | {"prompt": prompt or "", "images": images, "on_text": on_text}
 
 
-@cache
 def _api(name: str) -> Any:
-    """A public function, imported with the garbage collector off: torch makes a million objects."""
-    gc.disable()
-    try:
-        function = getattr(tunesmith, name)
+    """A public function. It checks its arguments, and only then imports torch."""
+    if "torch" not in sys.modules:
+        gc.callbacks.append(_freeze_imports)
+    return getattr(tunesmith, name)
+
+
+def _freeze_imports(phase: str, _: dict[str, int]) -> None:
+    """Keep the garbage collector off the million objects that importing torch makes.
+
+    This stops once a model can be opened, since frozen weights might never be freed.
+    """
+    if hasattr(sys.modules.get("tunesmith.models.targets"), "find_target"):
+        gc.callbacks.remove(_freeze_imports)
+    elif phase == "start" and "torch" in sys.modules:
         gc.freeze()
-    finally:
-        gc.enable()
-    return function
 
 
 def _exit_soon(status: int) -> None:

@@ -65,10 +65,10 @@ def _show_files(output: Path | str, as_json: bool, ending: str) -> None:
 
 
 def _show_run(run: Any, as_json: bool) -> None:
-    from tunesmith.distributed import torchrun
+    from tunesmith import distributed
     from tunesmith.reports import outcome
 
-    if torchrun.follows():
+    if distributed.follows():
         return
     if as_json:
         print(json.dumps({"output": run.output, **dataclasses.asdict(run.summary)}))

@@ -1,5 +1,6 @@
 """The options of the commands other than `train`: flat sets, made of the groups' parts."""
 
+import ipaddress
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -217,6 +218,9 @@ class ExportOptions(Options):
     public: bool = False
     """Allow a public repository on the Hub. Without it, a new one is private."""
 
+    def kind_of(self, output: str) -> str:
+        return self.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
+
     system: str | None = None
     """The system prompt that the export uses when a chat has none. Default: the one that the run
     was trained with."""
@@ -228,3 +232,11 @@ class ExportOptions(Options):
     @classmethod
     def _takes_llama_cpps_names(cls, value: str) -> str:
         return {"f32": "fp32", "f16": "fp16"}.get(value, value)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address can only mean this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,10 +1,32 @@
 """The `model` and `lora` groups: the base model, and which of its weights train."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from tunesmith.config.base import Group, Options, PathText, Texts, as_words
+
+# The presets for a model that starts from scratch.
+_KEYS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+_KEYS += ["intermediate_size", "vocab_size", "max_position_embeddings", "tie_word_embeddings"]
+SIZES: dict[str, dict[str, Any]] = {
+    name: {
+        "model_type": "llama",
+        **dict(zip(_KEYS, values, strict=True)),
+        # This gives Llama's usual 0.02 at a width of 1,000. A narrower model needs more.
+        "initializer_range": round((0.4 / values[0]) ** 0.5, 4),
+    }
+    for name, values in {
+        "llama-10m": (384, 5, 6, 6, 1024, 4096, 256, True),
+        "llama-30m": (512, 8, 8, 8, 1408, 8192, 512, True),
+        "llama-125m": (768, 16, 12, 4, 2048, 32768, 1024, True),
+        "llama-350m": (1024, 28, 16, 4, 2816, 32768, 2048, True),
+        "llama-1b": (2048, 22, 32, 4, 5632, 32768, 2048, True),
+        "llama-3b": (3072, 28, 24, 8, 8192, 65536, 2048, True),
+        "llama-8b": (4096, 32, 32, 8, 14336, 128256, 2048, False),
+    }.items()
+}
 
 
 class TokenizerOptions(Options):
@@ -53,6 +75,17 @@ class ModelGroup(Group, TokenizerOptions):
     train_vision: bool = False
     """Also train the vision tower and its projector, by LoRA or in full as `method` says. Without
     it they are frozen, and run only once for each image."""
+
+    @property
+    def preset(self) -> dict[str, Any]:
+        """The preset architecture that MODEL names, unless a model's folder has that name."""
+        name = self.name or ""
+        return SIZES[name] if name in SIZES and not Path(name, "config.json").exists() else {}
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the options call for a new model instead of pretrained weights."""
+        return self.from_scratch or bool(self.preset) or self.architecture is not None
 
 
 class LoraGroup(Group):

@@ -143,3 +143,8 @@ class ObjectiveGroup(Group, TeacherOptions, RewardOptions):
         if not (value.startswith(FROM_PYTHON) or names_a_file(value)):
             raise ValueError("it should be of the form FILE.py:CLASS")
         return value
+
+
+def is_a_url(teacher: str) -> bool:
+    """Whether a teacher is a server, and not a local model."""
+    return teacher.lower().startswith(("http://", "https://"))

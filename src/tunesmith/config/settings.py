@@ -1,6 +1,8 @@
 """`Settings`: all that defines a run, in groups. A config file holds them under flat keys."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -156,3 +158,13 @@ class RunSettings(Settings):
     optimizer: _ResolvedOptimizer
     evaluation: _ResolvedEvaluation
     parallel: _ResolvedParallel
+
+
+@dataclass(frozen=True, slots=True)
+class Callables:
+    """The Python objects among a call's options, which no config can hold."""
+
+    metric: Callable[..., Any] | None = None
+    rewards: Sequence[Callable[..., Any]] = ()
+    callbacks: Sequence[Callable[..., Any]] = ()
+    objective: Any = None

@@ -1,33 +1,36 @@
 """Launching the one training loop: in this process, in local workers, under torchrun or on Ray."""
 
 import os
-import sys
 from contextlib import AbstractContextManager, nullcontext
 
-from tunesmith import extras
-from tunesmith.config import Settings
-from tunesmith.distributed import torchrun
-from tunesmith.distributed.launcher import InProcessLauncher, WorkersLauncher
-from tunesmith.distributed.local import LocalLauncher
 from tunesmith.errors import ConfigError
+from tunesmith.runs.folder import RunFolder
 
 
-def open_launcher(asked: Settings) -> AbstractContextManager[InProcessLauncher | WorkersLauncher]:
-    """The launcher for these settings. A Ray cluster stays connected for the whole block."""
-    address, devices = asked.parallel.ray, asked.parallel.devices or 1
-    if sys.platform == "win32" and devices > 1 and address in (None, "none", "local"):
+def workers() -> int | None:
+    """The world size, if this process is one of several that torchrun has started."""
+    size = int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return size if size > 1 else None
+
+
+def follows() -> bool:
+    """Whether this process is one of torchrun's, other than rank 0."""
+    return workers() is not None and os.environ["RANK"] != "0"
+
+
+def count(asked: int | None) -> int | None:
+    """The `devices` of this call, which under torchrun is its world size."""
+    if (size := workers()) and asked not in (None, size):
         raise ConfigError(
-            f"Windows trains on one device, not on {devices}: it has no NCCL, and no way to "
-            "ask a worker process to save and stop.",
-            "Use --devices 1, or run tunesmith in WSL 2.",
+            f"torchrun has started {size} workers, and devices is {asked}.", "Leave --devices out."
         )
-    if torchrun.workers():
-        return nullcontext(torchrun.TorchrunLauncher())
-    if address not in (None, "none"):
-        if address == "local":  # Ray reads this once, when it is imported
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        extras.require("ray.train.torch", "'ray[train]'", "--ray")
-        from tunesmith.distributed import ray_train
+    return size or asked
 
-        return ray_train.open_launcher(asked)
-    return nullcontext(LocalLauncher() if devices > 1 else InProcessLauncher())
+
+def leading(folder: RunFolder) -> AbstractContextManager[None]:
+    """Under torchrun, rank 0's side of a run. Otherwise it does nothing, and imports no torch."""
+    if not workers():
+        return nullcontext()
+    from tunesmith.distributed import torchrun
+
+    return torchrun.leading(folder)

@@ -21,7 +21,7 @@ from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings
 from tunesmith.distributed import hosts, relay
 from tunesmith.distributed.launcher import WorkersLauncher, run_worker
-from tunesmith.errors import ConfigError, Interrupted, RunError
+from tunesmith.errors import Interrupted, RunError
 from tunesmith.evaluation.harness import OptionalTasks
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import MARKER
@@ -32,32 +32,9 @@ from tunesmith.setup.run_spec import RunSpec
 _CHUNK_BYTES = 2**26
 
 
-def workers() -> int | None:
-    """The world size, if this process is one of several that torchrun has started."""
-    size = int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
-    return size if size > 1 else None
-
-
-def follows() -> bool:
-    """Whether this process is one of torchrun's, other than rank 0."""
-    return workers() is not None and os.environ["RANK"] != "0"
-
-
-def count(asked: int | None) -> int | None:
-    """The `devices` of this call, which under torchrun is its world size."""
-    if (size := workers()) and asked not in (None, size):
-        raise ConfigError(
-            f"torchrun has started {size} workers, and devices is {asked}.", "Leave --devices out."
-        )
-    return size or asked
-
-
 @contextmanager
 def leading(folder: RunFolder) -> Iterator[None]:
-    """Rank 0's side: tell the others how the block has ended. Without torchrun it does nothing."""
-    if not workers():
-        yield
-        return
+    """Rank 0's side: tell the others how the block has ended."""
     world, TorchrunLauncher.others_listen = _join(), True
     try:
         yield

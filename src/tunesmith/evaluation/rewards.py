@@ -23,7 +23,7 @@ from tunesmith.data.replies import CallSyntax
 from tunesmith.errors import ConfigError, DataError, RewardError, gist
 from tunesmith.evaluation import metrics, user_code
 from tunesmith.evaluation.metrics import Metric, Response
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 
 log = logging.getLogger(__name__)
 

@@ -8,19 +8,24 @@ from numpy.typing import NDArray
 
 from tunesmith import storage
 from tunesmith.config import FROM_PYTHON, METRICS, MeasureOptions
+from tunesmith.config.settings import Callables
 from tunesmith.data import tally
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.prompting import Prompting
+from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.evaluation import metrics
-from tunesmith.evaluation.measure import EvaluatedModel
+from tunesmith.evaluation.measure import EvaluatedModel, measure
+from tunesmith.evaluation.result import Evaluation
 from tunesmith.evaluation.rewards import RewardFunction, Rewards
 from tunesmith.evaluation.rollouts import Sampler
 from tunesmith.objectives import traits
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import task
 from tunesmith.setup.preprocessing import chat_format
+from tunesmith.setup.resolve import starting_model
 from tunesmith.setup.run_data import RunData
 from tunesmith.setup.saved_model import SavedModel
 
@@ -28,6 +33,40 @@ log = logging.getLogger(__name__)
 
 Rows = dict[str, tuple[Subset, ChatFormat]]
 """For each model by its name: the examples in its own tokens, and the format that made them."""
+
+
+def on_data(
+    saved: SavedModel, sources: list[Source], options: MeasureOptions, callables: Callables
+) -> Evaluation:
+    """A model's loss and metric on data."""
+    metric = metrics.users_own(callables.metric or options.metric)
+    options = with_reward(options, saved, has_metric=metric is not None)
+    store, chat = saved.tokenise(sources, options, saved.prompting)
+    metric = metric or choose_metric(saved, options.metric, store, chat)
+    log.info(f"Evaluating on {saved.loaded.compute}.")
+    reference, run, settings = None, saved.run, saved.settings
+    if store.traits.ranks_answers and run and settings and settings.traits.has_reference:
+        saved.loaded.unload()  # both need not fit at once
+        reference = saved.load(starting_model(run, settings))
+    model = EvaluatedModel(saved.loaded, chat, saved.target.base.context)
+    examples = Subset.whole(store)
+    sampler = sampler_for(model, examples, options, callables.rewards)
+    replies = options.samples if metric or sampler else 0
+    result = measure(model, examples, replies=replies, reference=reference, sampler=sampler)
+    return result.scored_by(metric)
+
+
+def tokenised(tuned: dict[str, SavedModel], sources: list[Source], options: MeasureOptions) -> Rows:
+    """The data as each model is prompted. A model from elsewhere follows the first run."""
+    if not sources:
+        return held_out_by_first(tuned)
+    known = {name: one.prompting for name, one in tuned.items() if one.prompting != Prompting()}
+    first = next(iter(known.values()), Prompting())
+    rows: Rows = {}
+    for name, model in tuned.items():
+        store, chat = model.tokenise(sources, options, known.get(name, first), quiet=bool(rows))
+        rows[name] = Subset.whole(store), chat
+    return rows
 
 
 def choose_metric(

@@ -14,8 +14,8 @@ from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ExportError
 from tunesmith.models.build import quietly
+from tunesmith.models.sources import Target
 from tunesmith.models.structure import decoder_layers
-from tunesmith.models.targets import Target
 from tunesmith.models.vision import ImageInputs, tower_of
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.ops.pack import Pack

@@ -22,8 +22,8 @@ from tunesmith.exporters.destination import FREE_SPACE, Staging
 from tunesmith.exporters.job import ExportJob
 from tunesmith.models.adapters.lora import Adapter, ExpertLora, TokenRows
 from tunesmith.models.adapters.reading import read_adapter
-from tunesmith.models.build import build_skeleton, quietly
-from tunesmith.models.sources import ModelSource, Repository, open_model
+from tunesmith.models.build import build_skeleton, open_model, quietly
+from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.targets import find_target
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.stored import faulty_tensors, is_finite

@@ -16,7 +16,8 @@ from tunesmith.errors import ModelError
 from tunesmith.exporters.metadata import Metadata
 from tunesmith.inference.generate import prompt_ids
 from tunesmith.inference.prompts import conversation
-from tunesmith.models.targets import Target, find_base
+from tunesmith.models.sources import Target
+from tunesmith.models.targets import find_base
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.folder import RunFolder, find_weights, require_finished
 from tunesmith.setup.saved_model import SavedModel
@@ -53,7 +54,7 @@ class ExportJob:
         require_finished(model.name)
         self.target, self.run, self.settings = model.target, model.run, model.settings
         self.output, self.options = output, options
-        self.kind = options.to or ("gguf" if output.lower().endswith(".gguf") else "hf")
+        self.kind = options.kind_of(output)
         path = Path(output) if "://" in output else storage.local_path(output).resolve()
         self.name = re.sub(r"(?i)\.gguf$", "", path.name)
 

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from tunesmith import progress
 from tunesmith.errors import ExportError
 from tunesmith.models.adapters.lora import AdapterPart, ExpertLora, TokenRows
+from tunesmith.models.sources import Target
 from tunesmith.models.structure import expert_stacks, linear_layers
-from tunesmith.models.targets import Target
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.stored import StoredTensor, write_tensors
 from tunesmith.ops.quantized import Nf4

@@ -24,7 +24,7 @@ from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward, needs_fp32
 from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.layers import packed_for_decoding
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence

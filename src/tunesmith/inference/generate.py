@@ -1,6 +1,6 @@
 """Requests and replies, and writing one reply with transformers' own `generate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,40 +14,17 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.content import BrokenRowError, Conversation
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
+from tunesmith.inference.prompts import OnText as OnText
+from tunesmith.inference.prompts import Reply as Reply
 from tunesmith.inference.sampling import Choices, Draw
 from tunesmith.models.build import quietly
 from tunesmith.ops.sequence import TokenSequence, images_in
-
-OnText = Callable[[str], object]
 
 _LOWEST_TEMPERATURE = 1e-6  # below it sampling is greedy in all but name, and logits overflow
 
 
 class ContextError(DataError):
     """A prompt leaves no room for a reply."""
-
-
-class Reply(str):
-    """A model's reply, as text. `stopped` says whether the model ended its own turn."""
-
-    stopped: bool
-    ids: tuple[int, ...]  # as they were drawn, with the stop token
-    probability: float | None  # of a reply that was kept to some labels
-
-    def __new__(
-        cls,
-        text: str,
-        stopped: bool = False,
-        ids: Sequence[int] = (),
-        probability: float | None = None,
-    ) -> Self:
-        reply = super().__new__(cls, text)
-        reply.stopped, reply.ids, reply.probability = stopped, tuple(ids), probability
-        return reply
-
-    @property
-    def text(self) -> str:
-        return str(self)
 
 
 @dataclass(frozen=True, slots=True)

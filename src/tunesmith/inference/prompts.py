@@ -1,7 +1,8 @@
-"""Turning a caller's prompt, which is text or a list of messages, into a Conversation."""
+"""A caller's prompt, which is text or a list of messages, as a Conversation; and its Reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 from tunesmith import storage
 from tunesmith.config import ReplyOptions
@@ -14,6 +15,31 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.records import LimitError, as_json
 from tunesmith.data.sources.reach import Reach
 from tunesmith.errors import DataError
+
+OnText = Callable[[str], object]
+
+
+class Reply(str):
+    """A model's reply, as text. `stopped` says whether the model ended its own turn."""
+
+    stopped: bool
+    ids: tuple[int, ...]  # as they were drawn, with the stop token
+    probability: float | None  # of a reply that was kept to some labels
+
+    def __new__(
+        cls,
+        text: str,
+        stopped: bool = False,
+        ids: Sequence[int] = (),
+        probability: float | None = None,
+    ) -> Self:
+        reply = super().__new__(cls, text)
+        reply.stopped, reply.ids, reply.probability = stopped, tuple(ids), probability
+        return reply
+
+    @property
+    def text(self) -> str:
+        return str(self)
 
 
 def conversation(

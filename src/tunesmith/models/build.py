@@ -1,4 +1,4 @@
-"""Building transformers' own model classes, from a checkpoint's config or from scratch."""
+"""Reading a config, and building transformers' own model class from it or from scratch."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -9,38 +9,62 @@ import torch
 import transformers
 from packaging.version import InvalidVersion, Version
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from tunesmith.config import suggest
 from tunesmith.errors import ConfigError, ModelError
+from tunesmith.models.quantization import quantization_of
+from tunesmith.models.sources import ModelSource, Repository, refuse_folder
 from tunesmith.models.structure import is_multimodal
 
 UPGRADE = "pip install --upgrade transformers"
 
-# The presets for a model that starts from scratch.
-_KEYS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
-_KEYS += ["intermediate_size", "vocab_size", "max_position_embeddings", "tie_word_embeddings"]
-SIZES: dict[str, dict[str, Any]] = {
-    name: {
-        "model_type": "llama",
-        **dict(zip(_KEYS, values, strict=True)),
-        # This gives Llama's usual 0.02 at a width of 1,000. A narrower model needs more.
-        "initializer_range": round((0.4 / values[0]) ** 0.5, 4),
-    }
-    for name, values in {
-        "llama-10m": (384, 5, 6, 6, 1024, 4096, 256, True),
-        "llama-30m": (512, 8, 8, 8, 1408, 8192, 512, True),
-        "llama-125m": (768, 16, 12, 4, 2048, 32768, 1024, True),
-        "llama-350m": (1024, 28, 16, 4, 2816, 32768, 2048, True),
-        "llama-1b": (2048, 22, 32, 4, 5632, 32768, 2048, True),
-        "llama-3b": (3072, 28, 24, 8, 8192, 65536, 2048, True),
-        "llama-8b": (4096, 32, 32, 8, 14336, 128256, 2048, False),
-    }.items()
-}
-
 _OLDER_NAMES = {"rope_theta", "rope_scaling", "torch_dtype", "partial_rotary_factor"}
 _OF_THE_WEIGHTS = {"_name_or_path", "architectures", "dtype", "quantization_config", "torch_dtype"}
 _MOST_LAYERS = 1024
+
+
+def open_model(repository: Repository) -> ModelSource:
+    """Read and check a model's config, without touching its weights."""
+    name, raw = repository.name, repository.read_json("config.json")
+    if not raw:
+        refuse_folder(repository)
+    if not isinstance(kind := raw.get("model_type"), str):
+        raise ModelError(
+            f"{name}: config.json has no model_type, so this is not a transformers model.",
+            "Name a copy in transformers' format, or add the model_type of its family.",
+        )
+    upgrade = upgrade_for(raw.get("transformers_version"))
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"{name}: transformers {transformers.__version__} has no model of the type {kind!r}.",
+            "It needs its own code, and tunesmith never runs code that comes with a model. Choose "
+            "another, unless a newer transformers has this type."
+            if "auto_map" in raw
+            else upgrade or f"Check that name. If it is a new family, run: {UPGRADE}",
+        )
+    quantization = quantization_of(name, raw)
+    try:
+        with quietly():
+            config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        remedy = upgrade or "Correct that value."
+        raise ModelError(f"{name}: config.json: {one_line(error)}.", remedy) from None
+    is_masked = "Masked" in str(config.architectures)
+    is_encoder = is_masked and getattr(config, "is_decoder", None) is False
+    if not model_class(config) or config.is_encoder_decoder or is_encoder:
+        raise ModelError(
+            f"{name}: a {config.model_type} model is not a decoder.",
+            "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
+        )
+    vars(config).pop("quantization_config", None)  # the model is built as if it were in 16 bits
+    source = ModelSource(repository, config, quantization=quantization)
+    text = source.text_config
+    pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
+    if isinstance(pad, int) and rows and not -rows <= pad < rows:  # nn.Embedding would assert
+        source.warn(f"pad_token_id {pad} is past its {rows:,} embeddings, so it is left unset.")
+        text.pad_token_id = None
+    return source
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -153,7 +177,7 @@ def config_of(values: Mapping[str, Any]) -> PreTrainedConfig:
     """The config that these values give. Raises unless a model can be built from it."""
     try:
         with quietly():
-            config = transformers.AutoConfig.for_model(**values)
+            config = AutoConfig.for_model(**values)
         text = config.get_text_config(decoder=True)
         if getattr(text, "num_hidden_layers", 0) > _MOST_LAYERS:
             raise ValueError(f"it has over {_MOST_LAYERS:,} layers")

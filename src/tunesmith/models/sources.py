@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,18 +12,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
 from pathlib import Path, PurePath
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
-import transformers
-from transformers import AutoConfig
+from safetensors import SafetensorError, safe_open
 
 from tunesmith import remote, shell, storage
-from tunesmith.errors import ModelError, first_few
+from tunesmith.errors import ModelError, first_few, gist
 from tunesmith.models import hub
-from tunesmith.models.build import UPGRADE, model_class, one_line, quietly, upgrade_for
-from tunesmith.models.quantization import Quantization, quantization_of
-from tunesmith.models.weights.stored import as_safetensors, cached_checksum, check_header
+
+if TYPE_CHECKING:
+    import torch
+
+    from tunesmith.backends.devices import Compute
+    from tunesmith.models.adapters.lora import Adapter
+    from tunesmith.models.quantization import Quantization
+    from tunesmith.models.weights.files import WeightSource
+    from tunesmith.models.weights.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +108,8 @@ class Repository:
         """These weight files as safetensors, converted if need be, with their headers checked."""
         paths = self.fetch(*names)
         if paths[0].suffix != ".safetensors":
+            from tunesmith.models.weights.stored import as_safetensors
+
             return [file for path in paths for file in as_safetensors(path, self._restore(path))]
         for path in paths:
             check_header(path, self._restore(path))
@@ -132,13 +139,11 @@ class ModelSource:
     """A model's config, and the way to its weights."""
 
     repository: Repository
-    config: transformers.PreTrainedConfig
+    config: Any  # transformers' own
     seed: int | None = None  # set if the model starts from scratch, and has no weight files
-    quantization: Quantization | None = None
+    quantization: "Quantization | None" = None
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows LoRA trains too
-    new_ids: tuple[int, ...] | None = (
-        None  # set if tokens were added: the tokens whose rows are new
-    )
+    new_ids: tuple[int, ...] | None = None  # set if tokens were added: those whose rows are new
     _warned: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @property
@@ -146,12 +151,14 @@ class ModelSource:
         return self.repository.name
 
     @property
-    def text_config(self) -> transformers.PreTrainedConfig:
+    def text_config(self) -> Any:
         return self.config.get_text_config(decoder=True)
 
     @property
-    def stored_dtype(self) -> torch.dtype | None:
+    def stored_dtype(self) -> "torch.dtype | None":
         """The dtype of the weights, once decoded if they are quantised."""
+        import torch
+
         dtype: torch.dtype | None = self.config.dtype or getattr(self.text_config, "dtype", None)
         return dtype or (torch.bfloat16 if self.quantization else None)
 
@@ -243,7 +250,7 @@ class ModelSource:
     def _full_hash(self) -> str:
         files = self.repository.fetch(*self._weight_names())
         with ThreadPoolExecutor() as pool:
-            checksums = list(pool.map(cached_checksum, files))
+            checksums = list(pool.map(storage.cached_checksum, files))
         return f"{self.sampled_hash()}-{storage.digest(checksums)[:8]}"
 
     def _entry(self) -> str | None:
@@ -277,6 +284,58 @@ class ModelSource:
         return sorted(set(shards.values()))
 
 
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A base model, its adapter if any, and where its tokenizer is."""
+
+    base: ModelSource
+    adapter: "Adapter | None"
+    tokenizer: Repository  # the adapter's, if it has one, since its template may differ
+    added_tokens: tuple[str, ...] = ()  # tokens that the tokenizer's files lack
+
+    @property
+    def quantize(self) -> str | None:
+        return self.adapter.quantize if self.adapter else None
+
+    @property
+    def quantize_experts(self) -> bool:
+        return bool(self.adapter and self.adapter.quantize_experts)
+
+    @property
+    def identity(self) -> list[object]:
+        """A cache key made from the model, its revision and its adapter."""
+        tensors = self.adapter.peft_tensors().values() if self.adapter else ()
+        return [self.base.name, self.base.cache_key(), [float(x.sum()) for x in tensors]]
+
+    def place(self, compute: "Compute", weights: "WeightSource | None" = None) -> "Placement":
+        """Build the model for inference. Its base weights load when the placement is applied."""
+        from tunesmith.models.layers import Dropout
+        from tunesmith.models.weights.placement import Placement
+
+        placement = Placement(
+            self.base,
+            compute,
+            quantize=self.quantize,
+            quantize_experts=self.quantize_experts,
+            weights=weights,
+        )
+        if self.adapter:
+            self.adapter.attach(placement.model, compute, Dropout())
+        placement.model.requires_grad_(False)
+        return placement
+
+
+def model_name(model: str | os.PathLike[str]) -> str:
+    """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    raise ModelError(
+        f"The model is an object of the type {type(model).__name__}, and tunesmith loads the "
+        "weights itself, so that they fit in memory.",
+        "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
+    )
+
+
 def find_repository(name: str, revision: str | None = None) -> Repository:
     """A folder of that name, or else the Hub's repository, with its small files downloaded."""
     path = Path(name).expanduser()
@@ -299,47 +358,12 @@ def find_repository(name: str, revision: str | None = None) -> Repository:
     return Repository(hub_id, folder, commit=folder.name)
 
 
-def open_model(repository: Repository) -> ModelSource:
-    """Read and check a model's config, without touching its weights."""
-    name, raw = repository.name, repository.read_json("config.json")
-    if not raw:
-        _refuse_folder(repository)
-    if not isinstance(kind := raw.get("model_type"), str):
-        raise ModelError(
-            f"{name}: config.json has no model_type, so this is not a transformers model.",
-            "Name a copy in transformers' format, or add the model_type of its family.",
-        )
-    upgrade = upgrade_for(raw.get("transformers_version"))
-    if kind not in transformers.CONFIG_MAPPING:
-        raise ModelError(
-            f"{name}: transformers {transformers.__version__} has no model of the type {kind!r}.",
-            "It needs its own code, and tunesmith never runs code that comes with a model. Choose "
-            "another, unless a newer transformers has this type."
-            if "auto_map" in raw
-            else upgrade or f"Check that name. If it is a new family, run: {UPGRADE}",
-        )
-    quantization = quantization_of(name, raw)
+def check_header(path: Path, remedy: str = "Copy or download it again.") -> None:
+    """Raise unless a safetensors file has a sound header, and the size that the header gives."""
     try:
-        with quietly():
-            config = AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
-    except Exception as error:  # each config class validates in its own way
-        remedy = upgrade or "Correct that value."
-        raise ModelError(f"{name}: config.json: {one_line(error)}.", remedy) from None
-    is_masked = "Masked" in str(config.architectures)
-    is_encoder = is_masked and getattr(config, "is_decoder", None) is False
-    if not model_class(config) or config.is_encoder_decoder or is_encoder:
-        raise ModelError(
-            f"{name}: a {config.model_type} model is not a decoder.",
-            "Choose a causal language model, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
-        )
-    vars(config).pop("quantization_config", None)  # the model is built as if it were in 16 bits
-    source = ModelSource(repository, config, quantization=quantization)
-    text = source.text_config
-    pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
-    if isinstance(pad, int) and rows and not -rows <= pad < rows:  # nn.Embedding would assert
-        source.warn(f"pad_token_id {pad} is past its {rows:,} embeddings, so it is left unset.")
-        text.pad_token_id = None
-    return source
+        safe_open(path, framework="numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
 
 
 def _refuse_file(path: Path) -> NoReturn:
@@ -353,7 +377,7 @@ def _refuse_file(path: Path) -> NoReturn:
     raise ModelError(f"{path} is a file, not a model.", remedy)
 
 
-def _refuse_folder(repository: Repository) -> NoReturn:
+def refuse_folder(repository: Repository) -> NoReturn:
     """Raise the error for a repository with no config.json, naming a model further down if any."""
     folder, problem = repository.folder, f"{repository.name}: no config.json"
     patterns = [f"{depth}/{config}" for depth in ("*", "snapshots/*") for config in _CONFIGS]

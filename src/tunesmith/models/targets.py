@@ -3,19 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from tunesmith.backends.devices import Compute
 from tunesmith.errors import ModelError
 from tunesmith.models.adapters import lora, reading
-from tunesmith.models.adapters.lora import Adapter
-from tunesmith.models.build import build_skeleton
-from tunesmith.models.layers import Dropout
-from tunesmith.models.sources import LOCAL, ModelSource, Repository, find_repository, open_model
-from tunesmith.models.weights.files import WeightSource
-from tunesmith.models.weights.placement import Placement
+from tunesmith.models.build import build_skeleton, open_model
+from tunesmith.models.sources import LOCAL, ModelSource, Repository, Target, find_repository
 
 log = logging.getLogger(__name__)
 
@@ -23,44 +18,6 @@ log = logging.getLogger(__name__)
 _CHECKPOINTS = ("checkpoints/*", "checkpoints/*/model")
 # Where a model is after it has been renamed, or moved together with what was trained on it.
 _NEARBY = ("*", "*/*", *(f"*/{place}" for place in _CHECKPOINTS))
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A base model, its adapter if any, and where its tokenizer is."""
-
-    base: ModelSource
-    adapter: Adapter | None
-    tokenizer: Repository  # the adapter's, if it has one, since its template may differ
-    added_tokens: tuple[str, ...] = ()  # tokens that the tokenizer's files lack
-
-    @property
-    def quantize(self) -> str | None:
-        return self.adapter.quantize if self.adapter else None
-
-    @property
-    def quantize_experts(self) -> bool:
-        return bool(self.adapter and self.adapter.quantize_experts)
-
-    @property
-    def identity(self) -> list[object]:
-        """A cache key made from the model, its revision and its adapter."""
-        tensors = self.adapter.peft_tensors().values() if self.adapter else ()
-        return [self.base.name, self.base.cache_key(), [float(x.sum()) for x in tensors]]
-
-    def place(self, compute: Compute, weights: WeightSource | None = None) -> Placement:
-        """Build the model for inference. Its base weights load when the placement is applied."""
-        placement = Placement(
-            self.base,
-            compute,
-            quantize=self.quantize,
-            quantize_experts=self.quantize_experts,
-            weights=weights,
-        )
-        if self.adapter:
-            self.adapter.attach(placement.model, compute, Dropout())
-        placement.model.requires_grad_(False)
-        return placement
 
 
 def find_target(name: str, revision: str | None = None) -> Target:

@@ -18,7 +18,8 @@ from tunesmith import progress, storage
 from tunesmith.backends import HOST
 from tunesmith.config import DataOptions, RowOptions
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
-from tunesmith.data.sources.find import Data, require_sources
+from tunesmith.data.sources.find import Data
+from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
@@ -27,14 +28,13 @@ from tunesmith.ops.sequence import images_in
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
 from tunesmith.prediction.labels import choices_for
-from tunesmith.prediction.rows import InputFile, InputRow
+from tunesmith.prediction.rows import READING, InputFile, InputRow
 from tunesmith.runs.folder import require_finished
 from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
 _COLUMNS = ("prediction", "prediction_probability", "prediction_error", "prediction_cut")
-_READING = {"prompt_column", "system", "subset", "split", "encoding", "data_root"}
 _MAY_CHANGE_ON_RESUME = {"overwrite", "max_broken", "as_is", "data_root"}
 _ROWS_AT_ONCE = 2048  # among these, rows that share a prefix are batched together
 _ROWS_WITH_IMAGES = 128  # fewer, since their images are all in memory
@@ -61,16 +61,18 @@ class Predictions:
 class PredictJob:
     """One call of `predict`. Every refusal comes before the model's weights are loaded."""
 
-    def __init__(self, model: SavedModel, data: Data, options: RowOptions) -> None:
+    def __init__(
+        self, model: SavedModel, data: Data, sources: list[Source], options: RowOptions
+    ) -> None:
         require_finished(model.name)
         self._model, self._chat, self._data = model, model.chat, data
         self._trained = model.prompting.with_system(options.system)
         self._options = options = options.replace(system=self._trained.system)
         self._choices = choices_for(options, model.chat, model.run)
-        reading = DataOptions.parse({name: options[name] for name in _READING})
+        reading = DataOptions.parse({name: options[name] for name in READING})
         self._files = [
             InputFile(source, reading, self._trained, model.chat, options.as_is)
-            for source in require_sources(data, reading)
+            for source in sources
         ]
         self._columns: dict[str, None] = {}  # of the data, in order
         self._count = self._blank = 0  # the rows to answer, and the blank ones

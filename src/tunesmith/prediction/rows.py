@@ -21,6 +21,8 @@ from tunesmith.data.readers.tables import BLANK
 from tunesmith.data.sources.source import Source
 from tunesmith.errors import DataError
 
+READING = {"prompt_column", "system", "subset", "split", "encoding", "data_root"}  # of the options
+
 log = logging.getLogger(__name__)
 
 _UNREAD = "unread_row"  # the output column for a line that could not be split into columns

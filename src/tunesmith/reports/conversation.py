@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunesmith.errors import DataError
-from tunesmith.inference.generate import OnText, Reply
+from tunesmith.inference.prompts import OnText, Reply
 from tunesmith.reports.terminal import printable
 
 log = logging.getLogger(__name__)

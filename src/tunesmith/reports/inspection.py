@@ -15,13 +15,11 @@ from tunesmith import storage
 from tunesmith.config import DataOptions
 from tunesmith.data import validation
 from tunesmith.data.batching.ordering import places_in_step
-from tunesmith.data.batching.packing import Packer
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import Skipped
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.structure import largest
 from tunesmith.reports import pages
 from tunesmith.reports.terminal import printable
 
@@ -109,6 +107,8 @@ def write_page(
     path: Path, tokens: TokenStore, preprocessor: Preprocessor, model: ModelSource, allowed: int
 ) -> None:
     """Write the page of `inspect --html`, with no more than the `allowed` permissions."""
+    from tunesmith.models.structure import largest
+
     numbers, tokenizer = _sample(tokens), preprocessor.chat.tokenizer
     thumbnails = pages.Thumbnails()
     sequences = [
@@ -159,6 +159,8 @@ def _sample(tokens: TokenStore) -> list[int]:
 
 def _fullest_pack(tokens: TokenStore, numbers: list[int], tokenizer: Tokenizer) -> dict[str, Any]:
     """The fullest pack that training would make of the first few examples, to draw its mask."""
+    from tunesmith.data.batching.packing import Packer
+
     packs = Packer(_PACK_TOKENS).pack(tokens[number] for number in numbers[:_PACK_EXAMPLES])
     pack = max(packs, key=lambda pack: len(pack.segments))
     pieces: list[str] = []

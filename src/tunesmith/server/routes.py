@@ -1,7 +1,6 @@
 """The server's routes, and who may use them."""
 
 import asyncio
-import ipaddress
 import secrets
 import time
 from collections.abc import Sequence
@@ -13,20 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tunesmith.config import ServeOptions
+from tunesmith.config.commands import is_loopback
 from tunesmith.data.formats.content import Json
 from tunesmith.reports import pages
 from tunesmith.server.completion import ApiError, ChatBody, Completion, TextBody
 from tunesmith.server.scheduler import Scheduler, ServedModel
 
 _BODY_BYTES, _BODY_BYTES_WITH_IMAGES = 2**20, 2**24
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a name or an address can only mean this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: ServeOptions) -> FastAPI:

@@ -25,7 +25,7 @@ from tunesmith.inference.generate import ReplyStream
 from tunesmith.models.forward.base import Forward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout, remove_adapter
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,11 @@
 import logging
 from collections.abc import Iterator
 
-from tunesmith.backends import BACKENDS, is_compiled
-from tunesmith.backends.machines import Machine
 from tunesmith.config import RunSettings, Settings
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
 from tunesmith.objectives import traits
 from tunesmith.ops.sequence import Role
-from tunesmith.setup import from_scratch
 from tunesmith.shell import as_flag
 
 log = logging.getLogger(__name__)
@@ -27,7 +24,7 @@ def reconciled(asked: Settings) -> Settings:
                 "Leave one of them out.",
             )
         asked = asked.replace(batch_size=batch, per_device_batch_size=None)
-    if from_scratch.is_asked(asked):
+    if asked.model.is_new:
         if asked.model.method == "lora" and "method" in asked.given():
             raise ConfigError("A model from scratch trains every weight.", "Leave --method out.")
         if asked.model.add_tokens:
@@ -42,6 +39,12 @@ def reconciled(asked: Settings) -> Settings:
         raise ConfigError(
             "A model that has been trained needs its own tokenizer.",
             "Add --from-scratch, or leave --tokenizer and --vocab-size out.",
+        )
+    if asked.lora.dora and asked.model.quantize == "int8":
+        raise ConfigError("DoRA needs weights that int8 does not keep.", "Use --quantize nf4.")
+    if asked.model.tokenizer and asked.model.vocab_size:
+        raise ConfigError(
+            "tokenizer names one that exists, and vocab_size trains a new one.", "Leave one out."
         )
     if asked.model.method == "full" and (asked.lora.target_modules or asked.lora.dropout):
         raise ConfigError(
@@ -60,7 +63,7 @@ def check_weights(weights: list[float] | None, parts: int) -> None:
         )
 
 
-def check_for_objective(asked: Settings, tokens: TokenStore) -> None:
+def check_for_objective(asked: Settings) -> None:
     """Raise if the objective lacks something that it needs, or cannot work with an option."""
     objective, title = asked.traits, asked.traits.title
     if (needed := objective.chosen_by) and not asked[needed]:
@@ -68,8 +71,6 @@ def check_for_objective(asked: Settings, tokens: TokenStore) -> None:
     for option in objective.unsuited:
         if asked[option]:
             raise ConfigError(f"{as_flag(option)} does not work with {title}.", "Leave it out.")
-    if is_compiled(asked.parallel.device) and not objective.is_default:
-        raise ConfigError(f"--device xla does only SFT, and not {title}.", "Use another device.")
     if objective.needs_beta and asked.objective.beta == 0:
         raise ConfigError(f"With a beta of 0, {title} has no gradient.", "Leave --beta out.")
     has_new_adapter = asked.model.method == "lora" and not asked.model.initial_adapter
@@ -80,7 +81,11 @@ def check_for_objective(asked: Settings, tokens: TokenStore) -> None:
             "Leave --beta out, or use --method lora on a whole model. `tunesmith export` makes "
             "one from an adapter.",
         )
-    if objective.rows is traits.RowKind.LABELLED:
+
+
+def warn_of_one_label(asked: Settings, tokens: TokenStore) -> None:
+    """Warn if the answers are labelled, and all alike."""
+    if asked.traits.rows is traits.RowKind.LABELLED:
         roles = set(tokens.column("role").tolist())
         if len(roles) == 1:
             label = "good" if Role.CHOSEN in roles else "bad"
@@ -99,27 +104,6 @@ def check_for_images(asked: Settings, has_images: bool, is_packed: bool) -> None
         raise ConfigError(
             "Images need tunesmith's own forward pass, which this run lacks.",
             "Leave out --path plain and --device xla. `tunesmith doctor` checks the device.",
-        )
-
-
-def check_for_device(device: str, asked: Settings) -> None:
-    """Refuse the options that do not work on this kind of device."""
-    for option, reason in BACKENDS[device].unsupported.items():
-        name, _, value = option.partition(" ")
-        is_asked = asked[name] == value if value else asked[name]
-        if is_asked:
-            raise ConfigError(
-                f"{as_flag(option)} does not work with --device {device}: {reason}.",
-                "Leave it out, or use another --device.",
-            )
-
-
-def warn_of_emulation(machine: Machine) -> None:
-    """Warn if bf16 was asked for on a GPU that lacks it."""
-    if machine.precision == "bf16" and machine.lacks_bf16:
-        log.warning(
-            f"The {machine.name} only emulates bf16, which is several times slower than fp16. "
-            "Use --precision auto."
         )
 
 

@@ -12,7 +12,8 @@ from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError, DataError, ModelError, shell_word
 from tunesmith.models.adapters.lora import CONFIG, Adapter, ExpertLora, LoraWeights, TokenRows
-from tunesmith.models.targets import Target, find_target
+from tunesmith.models.sources import Target
+from tunesmith.models.targets import find_target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.layout import EARLIER
 from tunesmith.setup import prompting

@@ -22,7 +22,6 @@ from tunesmith.setup import task
 
 log = logging.getLogger(__name__)
 
-_MAX_LENGTH = 2048
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 200
 _SMALL_SHARE, _ENOUGH_HELD_OUT = 0.1, 50  # a small dataset gives up more, to be judged by
 _MAX_SHARE = 0.2  # of a tiny dataset, that may be held out to have enough rows to judge by
@@ -39,14 +38,6 @@ TEACHER_TOKENS = 512  # the limit on an answer that a teacher writes
 _TOKENS_PER_PARAMETER, _MAX_REPEATS = 20, 4
 _MAX_LEARNING_RATE = 3e-3
 _MIN_EVALUATIONS, _MAX_EVALUATIONS, _EVALUATION_SHARE = 4, 10, 0.05
-
-
-def max_length(requested: int | None, model: ModelSource) -> int:
-    """The maximum sequence length: as requested or 2,048, capped at the model's context length."""
-    length = min(requested or _MAX_LENGTH, model.context or math.inf)
-    if requested and length < requested:
-        log.warning(f"max_length is {length}, not {requested}: that is the model's context length.")
-    return int(length)
 
 
 def eval_fraction(

@@ -26,9 +26,8 @@ from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.loading import SENTENCEPIECE
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError, DataError
-from tunesmith.models.build import SIZES, changed_config, config_of
-from tunesmith.models.sources import ModelSource, Repository, find_repository, open_model
-from tunesmith.models.targets import Target
+from tunesmith.models.build import changed_config, config_of, open_model
+from tunesmith.models.sources import ModelSource, Repository, Target, find_repository
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.folder import find_weights
 
@@ -38,13 +37,6 @@ _ANY_SIZE = 2**31
 _ROWS_IN_STEPS_OF = 64  # a GPU multiplies such tables much faster
 _END = "<|endoftext|>"
 _MOST_CHARACTERS = 2**28  # more hardly changes the merges, and counting their words takes memory
-
-
-def is_asked(asked: Settings) -> bool:
-    """Whether the settings call for a new model instead of pretrained weights."""
-    return (
-        asked.model.from_scratch or bool(named_size(asked)) or asked.model.architecture is not None
-    )
 
 
 def new_target(asked: Settings, sources: list[Source]) -> Target:
@@ -82,19 +74,9 @@ def without_tokenizer(asked: Settings) -> ModelSource:
     return ModelSource(Repository(model.name or "the new model", Path()), config, asked.run.seed)
 
 
-def named_size(asked: Settings) -> dict[str, Any]:
-    """The preset architecture that MODEL names, unless a model's folder has that name."""
-    name = asked.model.name or ""
-    return SIZES[name] if name in SIZES and not Path(name, "config.json").exists() else {}
-
-
 def _architecture(asked: Settings, sources: list[Source]) -> tuple[dict[str, Any], Path | None]:
     """The config's values, and the folder of the model that they come from, if any."""
-    model, values, folder = asked.model, named_size(asked), None
-    if model.tokenizer and model.vocab_size:
-        raise ConfigError(
-            "tokenizer names one that exists, and vocab_size trains a new one.", "Leave one out."
-        )
+    model, values, folder = asked.model, asked.model.preset, None
     if values:  # a preset has as many positions as it is trained on
         lengths = (s.prepared.recipe.options["max_length"] for s in sources if s.prepared)
         length = asked.data.max_length or next(lengths, values["max_position_embeddings"])

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tunesmith.config import Settings
 from tunesmith.data.chat import templates
-from tunesmith.setup import from_scratch
 
 _WHOLE, _BEFORE_FUNCTION = r"(?s).+", r"(?s)^.+\.py(?=:[^:]*$)"  # of FILE.py:FUNCTION
 # For each option that can name a path: the part of its value that does.
@@ -36,7 +35,7 @@ def portable(asked: Settings) -> Settings:
 
 def _values(asked: Settings, option: str) -> list[str]:
     value = asked[option]
-    if not value or (option == "model" and from_scratch.named_size(asked)):
+    if not value or (option == "model" and asked.model.preset):
         return []
     return value if isinstance(value, list) else [value]
 

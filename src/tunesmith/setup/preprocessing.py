@@ -1,6 +1,7 @@
 """Building a model's Preprocessor: its tokenizer, a template it can learn, and its objective."""
 
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,17 +18,15 @@ from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
-from tunesmith.models.sources import ModelSource
-from tunesmith.models.targets import Target
-from tunesmith.models.weights import embeddings
+from tunesmith.models.sources import ModelSource, Target
 from tunesmith.objectives import traits
-from tunesmith.setup import defaults
 from tunesmith.shell import as_flag
 from tunesmith.vision.families import family_of
 from tunesmith.vision.processor import Processor, has_files
 
 log = logging.getLogger(__name__)
 
+_MAX_LENGTH = 2048
 _ANY_CONTEXT = 2**15  # for a model with no limit, such as a state-space one
 # Prepared data has no columns left, so only these must agree with how it was made.
 _FIXED_OPTIONS = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
@@ -61,6 +60,14 @@ def with_added_tokens(target: Target, tokens: Sequence[str] | None) -> Target:
     return replace(target, base=replace(base, trained_ids=tuple(ids)), added_tokens=tuple(tokens))
 
 
+def max_length(requested: int | None, model: ModelSource) -> int:
+    """The maximum sequence length: as requested or 2,048, capped at the model's context length."""
+    length = min(requested or _MAX_LENGTH, model.context or math.inf)
+    if requested and length < requested:
+        log.warning(f"max_length is {length}, not {requested}: that is the model's context length.")
+    return int(length)
+
+
 def build_preprocessor(
     target: Target, options: DataOptions, sources: Sequence[Source]
 ) -> Preprocessor:
@@ -80,7 +87,7 @@ def build_preprocessor(
         if tokens.has_chats:
             template = required = tokens.recipe.template
     chosen = DataOptions.parse(values)
-    length = defaults.max_length(chosen.max_length, target.base)
+    length = max_length(chosen.max_length, target.base)
     if prepared and values["max_length"] > length:
         raise DataError(
             f"{next(iter(prepared))} has longer sequences than this model's {length:,} positions.",
@@ -95,6 +102,8 @@ def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
     """The template's special tokens with untrained embeddings, or "" before the download."""
     if not model.is_downloaded:
         return ""
+    from tunesmith.models.weights import embeddings
+
     ids = embeddings.unlearned(model, chat.marker_ids, chat.stop_id)
     return " and ".join(chat.tokenizer.decode([id_]) for id_ in ids)
 

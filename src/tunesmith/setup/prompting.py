@@ -17,7 +17,7 @@ from tunesmith.data.references import References
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import OTHER_TEXTS, FileReport
 from tunesmith.errors import DataError
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.runs.folder import run_around
 from tunesmith.setup.preprocessing import chat_format
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tunesmith.backends import is_compiled
 from tunesmith.backends.world import SINGLE
 from tunesmith.config import RunSettings, Settings
 from tunesmith.data import validation
@@ -16,8 +17,8 @@ from tunesmith.errors import ConfigError, DataError
 from tunesmith.memory import workload
 from tunesmith.memory.plan import Plan
 from tunesmith.models.forward.probe import needs_fp32
-from tunesmith.models.sources import ModelSource
-from tunesmith.models.targets import Target, find_base, find_target
+from tunesmith.models.sources import ModelSource, Target
+from tunesmith.models.targets import find_base, find_target
 from tunesmith.runs.folder import RunFolder, fetch_target, find_weights, run_around
 from tunesmith.setup import conflicts, continuation, defaults, from_scratch, paths, task
 from tunesmith.setup.preprocessing import chat_format, unlearned_markers, with_added_tokens
@@ -37,7 +38,6 @@ def resolve_run(
     A run that is to be trained gives `check_room`, which raises if it cannot fit. Only after that
     are the weights downloaded, for the two choices that depend on their values.
     """
-    conflicts.check_weights(asked.data.weights, parts=sources[-1].part + 1)
     asked, start = open_start(asked, sources)
     if not asked.model.from_scratch:
         asked = asked.replace(**continuation.as_trained(asked.reading, start, sources).given())
@@ -77,7 +77,7 @@ def reopen_run(
 
 def plan_without_data(asked: Settings, remote: RemoteMachine | None = None) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
-    if from_scratch.is_asked(asked):
+    if asked.model.is_new:
         asked = conflicts.reconciled(asked)
         base = from_scratch.without_tokenizer(asked)
     else:
@@ -96,11 +96,9 @@ def open_start(asked: Settings, sources: list[Source]) -> tuple[Settings, Target
     revision = None if model.initial_adapter else model.revision
     start = find_target(find_weights(fetch_target(name)), revision)
     if start.adapter:
-        asked = continuation.with_adapter(asked, start.adapter)
+        asked = conflicts.reconciled(continuation.with_adapter(asked, start.adapter))
     elif model.initial_adapter:
         raise ConfigError(f"{model.initial_adapter} is no adapter.", "Name it as `model`.")
-    if asked.lora.dora and asked.model.quantize == "int8":  # either may come from the adapter
-        raise ConfigError("DoRA needs weights that int8 does not keep.", "Use --quantize nf4.")
     return asked, with_added_tokens(start, asked.model.add_tokens)
 
 
@@ -141,7 +139,11 @@ def _planned(
     """The spec for these tokens, with each `auto` resolved."""
     hardware = Hardware.choose(asked, start.base, remote)
     asked = asked.replace(objective=preprocessor.traits.name, **hardware.settings)
-    conflicts.check_for_objective(asked, data.train)
+    conflicts.check_for_objective(asked)
+    if is_compiled(asked.parallel.device) and not asked.traits.is_default:
+        problem = f"--device xla does only SFT, and not {asked.traits.title}."
+        raise ConfigError(problem, "Use another device.")
+    conflicts.warn_of_one_label(asked, data.train)
     read_with = preprocessor.options.flat(exclude={"objective"}) | {"max_length": data.max_length}
     asked = paths.portable(asked.replace(**read_with))
     settings = _with_defaults(asked, start.base, preprocessor.chat, data)

@@ -16,7 +16,7 @@ from tunesmith.data.store import TokenStore
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup import preprocessing
 

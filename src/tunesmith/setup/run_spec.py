@@ -1,19 +1,21 @@
 """`RunSpec`, which is all that a run needs except its weights, and planning one for a machine."""
 
+import logging
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
 
 import torch
 
-from tunesmith.backends import machines
+from tunesmith.backends import BACKENDS, machines
 from tunesmith.backends.devices import DTYPES, Compute, choose_backend, choose_compute, matmul_rates
 from tunesmith.backends.machines import Machine
 from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import World
 from tunesmith.config import MEMORY_OPTIONS, RunSettings, Settings
+from tunesmith.config.settings import Callables
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Batches
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -27,25 +29,17 @@ from tunesmith.models.forward.base import PlainForward, rope_thresholds
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import ForwardChoice, choose_forward
 from tunesmith.models.forward.rehearsal import Recipe
-from tunesmith.models.sources import ModelSource
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import ModelSource, Target
 from tunesmith.ops.quantized import bitsandbytes
-from tunesmith.setup import conflicts, defaults
+from tunesmith.setup import conflicts, defaults, preprocessing
 from tunesmith.setup.prompting import of_tokens
 from tunesmith.setup.run_data import RunData
+from tunesmith.shell import as_flag
+
+log = logging.getLogger(__name__)
 
 RemoteMachine = Callable[[Settings, torch.dtype | None], Machine]
 """Describes one worker's share of another machine, for weights that are stored in a dtype."""
-
-
-@dataclass(frozen=True, slots=True)
-class Callables:
-    """The Python objects among a call's options, which no config can hold."""
-
-    metric: Callable[..., Any] | None = None
-    rewards: Sequence[Callable[..., Any]] = ()
-    callbacks: Sequence[Callable[..., Any]] = ()
-    objective: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +58,7 @@ class RunSpec:
     job: PlannedJob
     plan: Plan  # to start with; in mid-run, ask the trainer's LivePlan
     pinned: list[str]  # the memory options that the user has set
-    callables: Callables = Callables()
+    callables: Callables = field(default_factory=Callables)
     has_begun: bool = False  # until it has, its folder may still hold a run that it overwrites
 
     @property
@@ -180,7 +174,7 @@ def plan_run(
 def plan_by_length(asked: Settings, base: ModelSource, hardware: Hardware) -> Plan:
     """The memory plan of a run in which every example is `max_length` tokens long."""
     planner = _Planner(asked, base, hardware)
-    length = defaults.max_length(asked.data.max_length, base)
+    length = preprocessing.max_length(asked.data.max_length, base)
     batch = asked.optimizer.batch_size or defaults.batch_size(0)
     on_a_worker = math.ceil(batch / (asked.parallel.devices or 1))
     work = workload.of_length(length, on_a_worker, asked.optimizer.max_steps, planner.packer)
@@ -191,7 +185,7 @@ class _Planner:
     """The part of a memory plan that the data has no say in: the model, on this hardware."""
 
     def __init__(self, asked: Settings, base: ModelSource, hardware: Hardware) -> None:
-        conflicts.check_for_device(hardware.settings["device"], asked)
+        _check_for_device(hardware.settings["device"], asked)
         recipe = Recipe()
         if asked.model.method == "lora":
             quantize = None if hardware.remote else asked.model.quantize  # it rehearses that itself
@@ -200,7 +194,7 @@ class _Planner:
         self._asked, self._base = asked, base
         self._shape = model_shape.ModelShape(base, asked.lora.target_modules)
         self._machine = machine = hardware.measure(asked)  # last, to count all that is loaded
-        conflicts.warn_of_emulation(machine)
+        _warn_of_emulation(machine)
         self.workers = machine.chips or asked.parallel.devices or 1
         self.pins = asked.memory.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
         thresholds, tokens = rope_thresholds(base.text_config), asked.memory.pack_tokens
@@ -233,3 +227,24 @@ class _Planner:
         elif every and work.steps:
             at_once = min(at_once, work.steps // every)
         return job, make_plan(job, self.pins, at_once, keeps_best=asked.evaluation.keep == "best")
+
+
+def _check_for_device(device: str, asked: Settings) -> None:
+    """Refuse the options that do not work on this kind of device."""
+    for option, reason in BACKENDS[device].unsupported.items():
+        name, _, value = option.partition(" ")
+        is_asked = asked[name] == value if value else asked[name]
+        if is_asked:
+            raise ConfigError(
+                f"{as_flag(option)} does not work with --device {device}: {reason}.",
+                "Leave it out, or use another --device.",
+            )
+
+
+def _warn_of_emulation(machine: Machine) -> None:
+    """Warn if bf16 was asked for on a GPU that lacks it."""
+    if machine.precision == "bf16" and machine.lacks_bf16:
+        log.warning(
+            f"The {machine.name} only emulates bf16, which is several times slower than fp16. "
+            "Use --precision auto."
+        )

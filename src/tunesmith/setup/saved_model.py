@@ -1,6 +1,5 @@
 """`SavedModel`: a run, a checkpoint, an adapter or a model, opened for a command to use."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from typing import Self
@@ -12,9 +11,10 @@ from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.find import PathLike
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
-from tunesmith.errors import ConfigError, ModelError
+from tunesmith.errors import ConfigError
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.models.targets import Target, find_target
+from tunesmith.models.sources import Target, model_name
+from tunesmith.models.targets import find_target
 from tunesmith.runs.folder import fetch_target, find_weights, run_around
 from tunesmith.setup import continuation, prompting
 from tunesmith.setup.preprocessing import build_preprocessor, chat_format, prepare_for_objective
@@ -78,14 +78,3 @@ class SavedModel:
         if not all(source.prepared for source in sources):
             objections.require_columns(tokens, reading)
         return tokens, preprocessor.chat
-
-
-def model_name(model: PathLike) -> str:
-    """A MODEL or TARGET argument as text. A `Model` or `Run` of ours stands for its folder."""
-    if isinstance(model, str | os.PathLike):
-        return os.fspath(model)
-    raise ModelError(
-        f"The model is an object of the type {type(model).__name__}, and tunesmith loads the "
-        "weights itself, so that they fit in memory.",
-        "Give its Hub id, or the folder of `save_pretrained`, with its tokenizer saved there too.",
-    )

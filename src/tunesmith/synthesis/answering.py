@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import Settings
+from tunesmith.config.objective import is_a_url
 from tunesmith.data import validation
 from tunesmith.data.formats import layouts, metadata, prompts
 from tunesmith.data.formats.content import Conversation, Message
@@ -22,7 +23,6 @@ from tunesmith.setup import defaults
 from tunesmith.setup.resolve import open_start
 from tunesmith.setup.run_data import tokens_to_train
 from tunesmith.synthesis import writers
-from tunesmith.synthesis.writers import is_a_url
 from tunesmith.training.teacher import open_teacher, placement_of
 
 log = logging.getLogger(__name__)

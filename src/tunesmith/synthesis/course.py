@@ -1,27 +1,26 @@
 """The steps of `teach`: write a folder of lessons, and derive the settings that train on it."""
 
 import logging
-import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 from tunesmith import storage
 from tunesmith.config import UNKNOWN_REPLY, DeviceOptions, Settings, WriteOptions
+from tunesmith.config.objective import is_a_url
 from tunesmith.data.formats.questions import Question
-from tunesmith.data.sources.find import Data, require_sources
 from tunesmith.data.sources.source import Source
 from tunesmith.data.tally import count
-from tunesmith.errors import ConfigError, TeacherError
-from tunesmith.models.targets import Target, find_target
+from tunesmith.errors import TeacherError
+from tunesmith.models.targets import find_target
 from tunesmith.runs.folder import find_weights
-from tunesmith.setup import defaults, from_scratch, resolve
+from tunesmith.setup import defaults, resolve
 from tunesmith.synthesis import anchors, endpoint, lessons
 from tunesmith.synthesis.composer import Composer
 from tunesmith.synthesis.drafter import Drafter
 from tunesmith.synthesis.facts import Fact
 from tunesmith.synthesis.material import Material, read_material
-from tunesmith.synthesis.writers import LocalWriter, Writer, is_a_url
+from tunesmith.synthesis.writers import LocalWriter, Writer
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +28,6 @@ _EPOCHS, _BATCH = 3, 8
 _LORA_SCALE = 8  # alpha over rank. Facts need a larger update than style does.
 _LESSON_LENGTH = 512
 _TOTAL_WORDINGS, _MIN_WORDINGS, _MAX_WORDINGS = 600, 6, 12
-
-
-def named_lessons(docs: Data) -> Path | None:
-    """The folder that `docs` names, if it is a single folder of lessons, or else None."""
-    only = docs[0] if isinstance(docs, list | tuple) and len(docs) == 1 else docs
-    is_one = isinstance(only, str | os.PathLike) and lessons.are_lessons(Path(only).expanduser())
-    return Path(str(only)) if is_one else None
-
-
-def find_documents(docs: Data, settings: Settings) -> list[Source]:
-    """The sources that `docs` names, read as prose rather than as a codebase."""
-    return require_sources(docs, settings.reading.replace(code=False))
 
 
 def write_lessons(
@@ -51,7 +38,7 @@ def write_lessons(
     The documents and the memory plan are checked before any model loads.
     """
     material = read_material(sources, settings.reading.replace(system=None), options.subject)
-    student = _student(settings)
+    student = resolve.open_start(settings, [])[1]
     short = settings.replace(max_length=min(_LESSON_LENGTH, student.base.context or 512))
     resolve.plan_without_data(short).require_fit()
     items = len(material.facts) + len(material.questions)
@@ -87,7 +74,8 @@ def write_lessons(
 def settings_for(folder: Path, settings: Settings) -> Settings:
     """The settings for training on a folder of lessons: the user's, over `teach`'s defaults."""
     lessons.read_index(folder)
-    student, method, evaluation = _student(settings), settings.model.method, settings.evaluation
+    student = resolve.open_start(settings, [])[1]
+    method, evaluation = settings.model.method, settings.evaluation
     teach_defaults: dict[str, object] = {"epochs": _EPOCHS, "batch_size": _BATCH}
     has_a_scale = student.adapter or settings.lora.rslora or "alpha" in settings.given()
     if method == "full" or has_a_scale:
@@ -113,12 +101,6 @@ def settings_for(folder: Path, settings: Settings) -> Settings:
     if settings.optimizer.max_steps or settings.optimizer.max_tokens:
         del teach_defaults["epochs"]
     return Settings.parse(teach_defaults | given | files)
-
-
-def _student(settings: Settings) -> Target:
-    if from_scratch.is_asked(settings):
-        raise ConfigError("teach needs a pretrained model.", "Use `tunesmith train`.")
-    return resolve.open_start(settings, [])[1]
 
 
 def _teacher(options: WriteOptions, device_options: DeviceOptions) -> Writer | None:

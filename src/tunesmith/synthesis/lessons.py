@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunesmith import storage
+from tunesmith.data.sources.find import Data
 from tunesmith.data.sources.source import fingerprint_of
 from tunesmith.errors import DataError, RunError
 
@@ -29,6 +30,13 @@ class Lessons:
     ordinary: list[LessonRow] = field(default_factory=list)  # chats whose loss should not rise
     passages: list[LessonRow] = field(default_factory=list)  # the documents, for open-book recall
     dropped: list[LessonRow] = field(default_factory=list)  # each with its reason
+
+
+def named_lessons(docs: Data) -> Path | None:
+    """The folder that `docs` names, if it is a single folder of lessons, or else None."""
+    only = docs[0] if isinstance(docs, list | tuple) and len(docs) == 1 else docs
+    is_one = isinstance(only, str | os.PathLike) and are_lessons(Path(only).expanduser())
+    return Path(str(only)) if is_one else None
 
 
 def are_lessons(folder: Path) -> bool:

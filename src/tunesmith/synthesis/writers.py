@@ -18,7 +18,7 @@ from tunesmith.data.tally import count
 from tunesmith.inference import batched, generate
 from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.generate import Reply
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.synthesis.prompts import Prompt
 
@@ -123,11 +123,6 @@ class LocalWriter:
     @cached_property
     def _loaded(self) -> LoadedModel:
         return LoadedModel(self._target, self._options)
-
-
-def is_a_url(teacher: str) -> bool:
-    """Whether a teacher is a server, and not a local model."""
-    return teacher.lower().startswith(("http://", "https://"))
 
 
 def without_reasoning(text: str) -> str:

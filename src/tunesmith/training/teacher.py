@@ -17,7 +17,8 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.errors import DataError, ModelError
 from tunesmith.evaluation import preferences
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.models.targets import Target, find_target
+from tunesmith.models.sources import Target
+from tunesmith.models.targets import find_target
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence

@@ -16,9 +16,9 @@ from tunesmith.config import MemoryOptions
 from tunesmith.exporters.metadata import Metadata
 from tunesmith.models.adapters import lora
 from tunesmith.models.adapters.reading import read_adapter
-from tunesmith.models.build import build_skeleton
+from tunesmith.models.build import build_skeleton, open_model
 from tunesmith.models.layers import Dropout, adapter_disabled
-from tunesmith.models.sources import Repository, open_model
+from tunesmith.models.sources import Repository
 from tunesmith.models.structure import bare_name
 from tunesmith.models.vision import tower_of
 from tunesmith.models.weights import sharding

@@ -18,7 +18,7 @@ from tunesmith.errors import ExportError
 from tunesmith.exporters.gguf.families import CONVERTER, GgufConfig
 from tunesmith.exporters.lora_merge import Merge, plan_merge
 from tunesmith.models import structure
-from tunesmith.models.targets import Target
+from tunesmith.models.sources import Target
 from tunesmith.models.weights.files import WeightFiles
 
 Blocks = Callable[[int], Iterator[Tensor]]  # gives a merged tensor in blocks of so many rows

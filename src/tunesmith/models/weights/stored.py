@@ -15,12 +15,12 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from tunesmith import storage
-from tunesmith.errors import ModelError, gist
+from tunesmith.errors import ModelError
+from tunesmith.models.sources import check_header
 
 log = logging.getLogger(__name__)
 
@@ -118,14 +118,6 @@ def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     return ((tensor.key, tensor.mapped()) for tensor in list_tensors(path))
 
 
-def check_header(path: Path, remedy: str = "Copy or download it again.") -> None:
-    """Raise unless a safetensors file has a sound header, and the size that the header gives."""
-    try:
-        safe_open(path, framework="pt", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
-
-
 def list_tensors(path: Path) -> list[StoredTensor]:
     """The tensors in a checked header, with their offsets, which safetensors does not expose."""
     with path.open("rb") as file:
@@ -142,18 +134,13 @@ def list_tensors(path: Path) -> list[StoredTensor]:
     return sorted(tensors, key=lambda tensor: tensor.offset)
 
 
-def cached_checksum(file: Path) -> int:
-    """A large file's checksum, which is computed again only when the file changes."""
-    return storage.remembered("checksums", _version(file), lambda: storage.checksum(file))
-
-
 def faulty_tensors(file: Path) -> list[str]:
     """The names of a file's tensors that are not finite. It is scanned again only if it changes."""
 
     def scan() -> list[str]:
         return [tensor.key for tensor in list_tensors(file) if not _is_sound(tensor)]
 
-    return storage.remembered("finite", _version(file), scan)
+    return storage.remembered("finite", storage.file_version(file), scan)
 
 
 def is_finite(values: Tensor) -> bool:
@@ -214,7 +201,7 @@ def as_safetensors(shard: Path, remedy: str) -> list[Path]:
     """A `.bin` file as safetensors files in the cache. `remedy` is for a damaged `shard`."""
 
     def checksums(place: Path) -> dict[str, int]:
-        return {path.name: cached_checksum(path) for path in place.glob("*.safetensors")}
+        return {path.name: storage.cached_checksum(path) for path in place.glob("*.safetensors")}
 
     stamp = storage.digest(shard.resolve(), shard.stat().st_size, shard.stat().st_mtime_ns)
     folder = storage.cache_folder() / "converted" / f"{shard.stem}-{stamp}"
@@ -261,12 +248,6 @@ def _unpickle(shard: Path, mappable: bool, remedy: str) -> dict[str, Tensor]:
     if not loaded:
         raise ModelError(f"{shard}: it holds no tensors.", "Save the weights again.")
     return loaded
-
-
-def _version(file: Path) -> str:
-    """A cache key that changes whenever the file does."""
-    stat = file.stat()
-    return storage.digest(file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def _is_sound(tensor: StoredTensor) -> bool:
