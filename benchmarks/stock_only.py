@@ -1,6 +1,7 @@
-"""Imported first by the peers. They use no bitsandbytes, which would cost them memory, and whose
-import fetches a kernel from the Hub."""
+"""Imported first by the peers. Except for QLoRA they use no bitsandbytes, which would cost them
+memory, and whose import fetches a kernel from the Hub."""
 
 import sys
 
-sys.modules["bitsandbytes"] = None
+if "--nf4" not in sys.argv:
+    sys.modules["bitsandbytes"] = None

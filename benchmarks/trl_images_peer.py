@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import time
 from pathlib import Path
 
 import stock_only  # noqa: F401
 from datasets import Dataset, Image, List
 from peft import PeftModel
+from peft.helpers import disable_input_dtype_casting
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import SFTConfig, SFTTrainer
-from trl_peer import Stopwatch
+from trl_peer import NO_INPUT_CAST, Stopwatch
 
 from tunesmith.backends import memory
 from tunesmith.backends.devices import DTYPES
@@ -23,7 +25,8 @@ def main() -> None:
     parser.add_argument("-o", dest="output", type=Path, required=True)
     parser.add_argument("--batch", type=int, default=1, help="examples in one forward pass")
     parser.add_argument("--precision", default="fp32")
-    args = parser.parse_args()
+    parser.add_argument("--no-input-cast", action="store_true", help=NO_INPUT_CAST)
+    args, started = parser.parse_args(), time.monotonic()
     settings, stopwatch = json.loads(args.settings.read_text()), Stopwatch()
     memory.keep_freed_pages(True)  # tunesmith's setting helps TRL too
 
@@ -57,10 +60,12 @@ def main() -> None:
         processing_class=processor,
         callbacks=[stopwatch],
     )
-    trainer.train()
+    with disable_input_dtype_casting(trainer.model, active=args.no_input_cast):
+        trainer.train()
     peak = memory.peak_resident_bytes()
     trainer.model.save_pretrained(args.output / "adapter")
-    print(json.dumps({"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}))
+    figures = {"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}
+    print(json.dumps(figures | {"seconds": time.monotonic() - started}))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
-"""One run of TRL's DPOTrainer or GRPOTrainer with tunesmith's settings. Prints JSON figures."""
+"""One run of TRL's DPO, KTO or GRPO trainer with tunesmith's settings. Prints JSON figures."""
 
 import argparse
 import json
+import time
 from pathlib import Path
 
 import stock_only  # noqa: F401
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from peft.helpers import disable_input_dtype_casting
 from tasks import lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl_peer import Stopwatch
+from trl_peer import NO_INPUT_CAST, Stopwatch
 
 from tunesmith.backends import memory
 from tunesmith.backends.devices import DTYPES
@@ -24,9 +26,15 @@ def main() -> None:
     parser.add_argument("-o", dest="output", type=Path, required=True)
     parser.add_argument("--batch", type=int, default=1, help="pairs or replies in one forward pass")
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--no-input-cast", action="store_true", help=NO_INPUT_CAST)
     args = parser.parse_args()
     settings = json.loads(args.settings.read_text())
     memory.keep_freed_pages(True)  # tunesmith's setting helps TRL too
+    objective = "GRPO" if "reward" in settings else settings.get("objective", "dpo").upper()
+    # TRL imports a trainer when it is first named, which must be before the clock starts.
+    trainer_class = getattr(trl, f"{objective}Trainer")
+    config_class = getattr(trl, f"{objective}Config")
+    started = time.monotonic()
 
     in_a_step = settings["batch_size"] * settings.get("generations", 1)
     options = {
@@ -54,19 +62,19 @@ def main() -> None:
         ),
         "callbacks": [stopwatch],
     }
-    if "reward" in settings:
+    if objective == "GRPO":
         from objective_speed import variety
 
-        sampling = {"num_generations": settings["generations"]}
-        sampling["max_completion_length"] = settings["max_new_tokens"]
-        config = trl.GRPOConfig(**options, **sampling)
-        trainer = trl.GRPOTrainer(args=config, reward_funcs=variety, **arguments)
-    else:
-        trainer = trl.DPOTrainer(args=trl.DPOConfig(**options), **arguments)
-    trainer.train()
+        options["num_generations"] = settings["generations"]
+        options["max_completion_length"] = settings["max_new_tokens"]
+        arguments["reward_funcs"] = variety
+    trainer = trainer_class(args=config_class(**options), **arguments)
+    with disable_input_dtype_casting(trainer.model, active=args.no_input_cast):
+        trainer.train()
     peak = memory.peak_resident_bytes()
     trainer.model.save_pretrained(args.output / "adapter")
-    print(json.dumps({"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}))
+    figures = {"train_seconds": stopwatch.seconds, "peak_memory_bytes": peak}
+    print(json.dumps(figures | {"seconds": time.monotonic() - started}))
 
 
 if __name__ == "__main__":

@@ -9,11 +9,21 @@ import stock_only  # noqa: F401
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+from peft.helpers import disable_input_dtype_casting
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
 from trl import SFTConfig, SFTTrainer
 
 from tunesmith.backends import BACKENDS, memory
 from tunesmith.backends.devices import DTYPES
+
+NO_INPUT_CAST = "skip PEFT's cast of each LoRA input to fp32, which autocast to bf16 only undoes"
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 class Stopwatch(TrainerCallback):
@@ -31,6 +41,17 @@ class Stopwatch(TrainerCallback):
         self.first = self.first or self.seconds
 
 
+def with_experts(model: str, settings: dict) -> dict:
+    """tunesmith's targets in a Qwen mixture: no router, and a token's experts share the rank."""
+    shares = AutoConfig.from_pretrained(model).num_experts_per_tok
+    return {
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+        "target_parameters": EXPERTS,
+        "rank_pattern": dict.fromkeys(EXPERTS, settings["rank"] // shares),
+        "alpha_pattern": dict.fromkeys(EXPERTS, settings["alpha"] / shares),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -41,19 +62,32 @@ def main() -> None:
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--padding-free", action="store_true")
     parser.add_argument("--return-pages", action="store_true", help="slower, in less memory")
-    args = parser.parse_args()
+    parser.add_argument("--no-input-cast", action="store_true", help=NO_INPUT_CAST)
+    parser.add_argument("--nf4", action="store_true", help="QLoRA, by bitsandbytes")
+    parser.add_argument("--experts", choices=["grouped_mm", "eager"], help="adapt a mixture's too")
+    parser.add_argument("--save-checkpoint", action="store_true", help="after the last step")
+    parser.add_argument("--resume", help="a checkpoint's folder")
+    args, started = parser.parse_args(), time.monotonic()
     settings = json.loads(args.settings.read_text())
     memory.keep_freed_pages(not args.return_pages)  # both of tunesmith's settings help TRL too
 
     stopwatch, is_lora = Stopwatch(), settings.get("method", "lora") == "lora"
-    lora = LoraConfig(
-        r=settings["rank"],
-        lora_alpha=settings["alpha"],
-        target_modules="all-linear",
-        task_type="CAUSAL_LM",
+    targets = (
+        with_experts(args.model, settings) if args.experts else {"target_modules": "all-linear"}
     )
+    lora = LoraConfig(
+        r=settings["rank"], lora_alpha=settings["alpha"], task_type="CAUSAL_LM", **targets
+    )
+    loading = {"dtype": DTYPES[settings["precision"]]}
+    if args.experts:
+        loading["experts_implementation"] = args.experts
+    if args.nf4:
+        loading["device_map"] = settings["device"]
+        loading["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=loading["dtype"]
+        )
     trainer = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[settings["precision"]]),
+        AutoModelForCausalLM.from_pretrained(args.model, **loading),
         SFTConfig(
             output_dir=args.output,
             per_device_train_batch_size=args.batch,
@@ -67,7 +101,7 @@ def main() -> None:
             train_sampling_strategy="sequential",
             bf16=settings["precision"] == "bf16",
             use_cpu=settings["device"] == "cpu",
-            save_strategy="no",
+            save_strategy="steps" if args.save_checkpoint else "no",
             report_to="none",
             disable_tqdm=True,
         ),
@@ -76,7 +110,8 @@ def main() -> None:
         peft_config=lora if is_lora else None,
         callbacks=[stopwatch],
     )
-    trainer.train()
+    with disable_input_dtype_casting(trainer.model, active=args.no_input_cast):
+        trainer.train(resume_from_checkpoint=args.resume)
     figures = {
         "tokens": sum(map(len, trainer.train_dataset["input_ids"])),
         "began": stopwatch.began,
@@ -85,7 +120,7 @@ def main() -> None:
         "peak_memory_bytes": BACKENDS[settings["device"]].peak_bytes(),
     }
     trainer.model.save_pretrained(args.output / ("adapter" if is_lora else "model"))
-    print(json.dumps(figures))
+    print(json.dumps(figures | {"seconds": time.monotonic() - started}))
 
 
 if __name__ == "__main__":
