@@ -109,10 +109,9 @@ def digest(*parts: object) -> str:
 
 
 @cache
-def code_digest() -> str:
+def code_digest(folder: Path = Path(__file__).parent) -> str:
     """A hash of tunesmith's own source, for the key of anything cached that the code decides."""
-    paths = sorted(Path(__file__).parent.rglob("*.*"))
-    return digest([checksum(path) for path in paths if path.suffix in (".py", ".c", ".h")])
+    return digest([checksum(path) for path in sorted(folder.rglob("*.py"))])
 
 
 def checksum(path: Path) -> int:

@@ -20,6 +20,13 @@ from tunesmith.ops.device import DeviceTraits
 from tunesmith.ops.kernels import Sizes
 from tunesmith.ops.matmul import Matmul
 
+DTYPES: dict[str, torch.dtype] = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int16": torch.float32,  # only a matmul's operands are rounded, inside its kernel
+}
+
 _TIMING_SECONDS = 1.0
 
 
@@ -44,7 +51,6 @@ class Backend(DeviceTraits):
     unsupported: Mapping[str, str] = {}
 
     # What it can run.
-    matmuls: Mapping[str, Matmul] = {"torch": F.linear}
     has_own_memory = False  # apart from the host's
     fuses_blocks = False  # whether the fused attention and MLP blocks are used
     always_fuses_norms = False  # in half precision too, even with no kernel for RMSNorm
@@ -108,13 +114,21 @@ class Backend(DeviceTraits):
         """Whether the hardware computes in a precision without slow emulation."""
         return precision != "int16"
 
-    def default_precision(self) -> Precision | None:
-        """What `--precision auto` means here, or None if timings should decide."""
+    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision | None:
+        """What `--precision auto` means for a model stored in a dtype, or None if timings decide."""
         return None
 
-    def working_matmuls(self, dtype: torch.dtype) -> list[str]:
-        """The names of the `matmuls` that work in a dtype."""
-        return ["torch"]
+    def matmul(self, name: str, precision: Precision) -> Matmul:
+        """The function that `--matmul` names."""
+        return F.linear
+
+    def working_matmuls(self, precision: Precision) -> list[str]:
+        """The names of the matmuls that work in a precision."""
+        return [] if precision == "int16" else ["torch"]
+
+    def contenders(self, precision: Precision) -> list[str]:
+        """The working matmuls that may be the fastest. Timings choose among several."""
+        return self.working_matmuls(precision)
 
     def has_int8_matmul(self) -> bool:
         """Whether the hardware has instructions for `torch._int_mm`."""

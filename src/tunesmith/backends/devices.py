@@ -10,6 +10,7 @@ import torch
 
 from tunesmith import storage
 from tunesmith.backends import BACKENDS, Backend, backend_of, installation
+from tunesmith.backends.base import DTYPES as DTYPES
 from tunesmith.backends.cpu import compiler
 from tunesmith.backends.cpu.matmul import objection
 from tunesmith.backends.memory import needing_room
@@ -19,16 +20,9 @@ from tunesmith.ops.matmul import Matmul
 
 log = logging.getLogger(__name__)
 
-DTYPES: dict[str, torch.dtype] = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "int16": torch.float32,  # only a matmul's operands are rounded, inside its kernel
-}
-
-# How many times as fast a matmul must be than the best finer one. In bf16, casts and LoRA's own
+# How many times as fast a matmul in bf16 must be as the best finer one. Casts and LoRA's own
 # passes would cancel a smaller gain.
-_MIN_GAINS = {"int16": 1.15, "bf16": 1.4}
+_MIN_BF16_GAIN = 1.4
 # What a matmul's rate is multiplied by before they are compared. Timings are noisy, and a tie
 # should go to the public function. Ours also spares a step the passes for LoRA and for upcasting.
 _HANDICAPS = {"torch": 1.0, "onednn": 0.9, "native": 1.25}
@@ -61,16 +55,12 @@ class Compute:
     @property
     def multiply(self) -> Matmul:
         """The matmul function."""
-        return self.backend.matmuls[self._matmul_name]
+        return self.backend.matmul(self.matmul, self.precision)
 
     @property
     def rate(self) -> float:
         """The FLOP/s of the matmul function, as timed on the device."""
-        return matmul_rates(self.backend, self.dtype)[self._matmul_name]
-
-    @property
-    def _matmul_name(self) -> str:
-        return "int16" if self.precision == "int16" else self.matmul
+        return matmul_rates(self.backend, self.precision, [self.matmul])[self.matmul]
 
     def autocast(self) -> torch.autocast:
         """A mixed-precision context for the forward pass, which does nothing in fp32."""
@@ -88,12 +78,11 @@ def choose_compute(
     """Resolve `auto` for device, precision and matmul. `stored` is the checkpoint's dtype."""
     backend = choose_backend(device)
     if precision == "auto":
-        precision = backend.default_precision() or _fastest_precision(backend, stored, matmul)
+        precision = backend.default_precision(stored, matmul) or _timed(backend, stored, matmul)
     if precision == "int16":
         _require_int16(backend, matmul)
-        return Compute(backend.device, "int16", "native")
-    matmul = _choose_matmul(backend, DTYPES[precision], matmul)
-    return Compute(backend.device, cast(Precision, precision), matmul)
+    chosen = cast(Precision, precision)
+    return Compute(backend.device, chosen, _choose_matmul(backend, chosen, matmul))
 
 
 def present_backends() -> list[Backend]:
@@ -119,13 +108,10 @@ def choose_backend(name: str) -> Backend:
     return backend
 
 
-def matmul_rates(backend: Backend, dtype: torch.dtype) -> dict[str, float]:
-    """The FLOP/s of each matmul that works here.
-
-    The timings are cached. Whether a matmul works is tried each time, since a failure may pass.
-    """
-    names = backend.working_matmuls(dtype)
-    return _cached_rates(backend, [dtype, names], partial(_time_matmuls, backend, dtype, names))
+def matmul_rates(backend: Backend, precision: Precision, names: list[str]) -> dict[str, float]:
+    """The FLOP/s of some matmuls that work here. The timings are cached."""
+    measure = partial(_time_matmuls, backend, precision, names)
+    return _cached_rates(backend, [precision, names], measure)
 
 
 def int8_rate(backend: Backend) -> float:
@@ -138,23 +124,20 @@ def int8_rate(backend: Backend) -> float:
         return 0
 
 
-def _fastest_precision(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precision:
-    """fp32, or a coarser precision that is clearly faster. fp32 weights are never rounded."""
-    if stored not in (torch.bfloat16, torch.float16):
+def _timed(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precision:
+    """bf16 if the model is stored so and its matmul is clearly faster, or else a finer precision."""
+    if stored != torch.bfloat16 or not backend.is_native("bf16"):
         return "fp32"
-    rates = matmul_rates(backend, torch.float32)
-    chosen: Precision = "fp32"
-    best = max(rate for name, rate in rates.items() if name != "int16")
-    if matmul in ("auto", "native") and rates.get("int16", 0) > _MIN_GAINS["int16"] * best:
-        chosen, best = "int16", rates["int16"]
-    may_be_bf16 = stored == torch.bfloat16 and backend.is_native("bf16") and matmul != "native"
-    if may_be_bf16 and max(matmul_rates(backend, stored).values()) > _MIN_GAINS["bf16"] * best:
-        chosen = "bf16"
-    return chosen
+    finer: Precision = "int16" if matmul == "auto" and backend.is_native("int16") else "fp32"
+
+    def best(precision: Precision) -> float:
+        return max(matmul_rates(backend, precision, backend.contenders(precision)).values())
+
+    return "bf16" if best("bf16") > _MIN_BF16_GAIN * best(finer) else finer
 
 
 def _require_int16(backend: Backend, matmul: str) -> None:
-    if "int16" not in backend.matmuls:
+    if not backend.is_host:
         raise ConfigError(f"int16 is for CPUs, not for {backend.name}.", "Use --precision auto.")
     if matmul not in ("auto", "native"):
         raise ConfigError(f"The {matmul} matmul has no int16.", "Leave --matmul out.")
@@ -165,16 +148,17 @@ def _require_int16(backend: Backend, matmul: str) -> None:
         )
 
 
-def _choose_matmul(backend: Backend, dtype: torch.dtype, asked: str) -> str:
-    """The matmul that was asked for, or else the fastest."""
-    if asked == "torch" or (asked == "auto" and len(backend.matmuls) == 1):
-        return "torch"
-    rates = matmul_rates(backend, dtype)
+def _choose_matmul(backend: Backend, precision: Precision, asked: str) -> str:
+    """The matmul that was asked for, or else the fastest. A failure is not cached: it may pass."""
     if asked == "auto":
-        return max(rates, key=lambda name: rates[name] * _HANDICAPS.get(name, 0))
-    if asked not in rates:
+        names = backend.contenders(precision)
+        if len(names) == 1:
+            return names[0]
+        rates = matmul_rates(backend, precision, names)
+        return max(rates, key=lambda name: rates[name] * _HANDICAPS[name])
+    if asked != "torch" and asked not in backend.working_matmuls(precision):
         raise ConfigError(
-            f"The {asked} matmul does not work on {backend.name} in {dtype} here.",
+            f"The {asked} matmul does not work on {backend.name} in {precision} here.",
             "Use --matmul auto.",
         )
     return asked
@@ -191,11 +175,11 @@ def _cached_rates(
 
 
 @torch.no_grad()
-def _time_matmuls(backend: Backend, dtype: torch.dtype, names: list[str]) -> dict[str, float]:
+def _time_matmuls(backend: Backend, precision: Precision, names: list[str]) -> dict[str, float]:
     rows, inputs, outputs = backend.timed_matmul
     generator = torch.Generator().manual_seed(0)
     x, weight, grad = (
-        torch.randn(shape, generator=generator).to(backend.device, dtype)
+        torch.randn(shape, generator=generator).to(backend.device, DTYPES[precision])
         for shape in [(rows, inputs), (outputs, inputs), (rows, outputs)]
     )
 
@@ -203,7 +187,7 @@ def _time_matmuls(backend: Backend, dtype: torch.dtype, names: list[str]) -> dic
         matmul(x, weight, None)
         matmul(grad, weight.T, None)[0, 0].item()  # reading a value waits for the device
 
-    runs = [partial(both_passes, backend.matmuls[name]) for name in names]
+    runs = [partial(both_passes, backend.matmul(name, precision)) for name in names]
     seconds = zip(names, backend.best_seconds(runs, _ROUNDS), strict=True)
     return {name: 4 * rows * inputs * outputs / taken for name, taken in seconds}
 

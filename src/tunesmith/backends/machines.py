@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from tunesmith.backends import BACKENDS, HOST, Backend
+from tunesmith.backends.cpu.matmul import objection
 from tunesmith.backends.devices import Compute, int8_rate
 from tunesmith.backends.memory import USABLE_SHARE
 from tunesmith.config import Precision, suggest
@@ -87,7 +86,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
         int8_gain=int8_rate(backend) / flops,
         chips=backend.chips(),
         lacks_bf16=backend.has_own_memory and not backend.is_native("bf16"),
-        has_cpu_kernels="native" in backend.working_matmuls(torch.float32),
+        has_cpu_kernels=backend.is_host and not objection(),
     )
 
 

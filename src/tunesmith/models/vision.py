@@ -206,17 +206,17 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def _use_cpu_kernels(model: Any, compute: Compute) -> None:
-    """Put the tower on the C kernels. In torch, attention and GELU take half of SmolVLM's time."""
+    """Put the tower on our kernels. In torch, attention and GELU take half of SmolVLM's time."""
     for name in structure.vision_layers(model) if compute.matmul != "torch" else ():
         layers.swap_linear(model, name, compute.multiply)
     sizes = sizes_of(model.config.text_config)
     chosen = choose_kernels(compute.backend, compute.dtype, sizes).names
-    if chosen.get("attention") == "C":
+    if chosen.get("attention") == "Numba":
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
         with quietly():
             model.set_attn_implementation({"vision_config": _ATTENTION})
-    if chosen.get("gate") == "C":
+    if chosen.get("gate") == "Numba":
         kind = type(ACT2FN["gelu_pytorch_tanh"])
         for tower in structure.vision_towers(model).values():
             for module in (m for m in tower.modules() if type(m) is kind):

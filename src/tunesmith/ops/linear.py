@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunesmith.ops.matmul import Matmul, Term, prepared, sum_of
+from tunesmith.ops.matmul import FusedMatmul, Matmul, Term, prepared, sum_of
 from tunesmith.ops.quantized import Int8
 from tunesmith.ops.rowwise import GateKernel, run_node
 
@@ -80,8 +80,9 @@ def linear(
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     fields: list[Weight | None] = []
+    is_fused = isinstance(matmul, FusedMatmul)  # then it rounds a weight itself
     for weight, bias, a, b in layers:
-        if isinstance(weight, Tensor) and weight.requires_grad:
+        if isinstance(weight, Tensor) and weight.requires_grad and not is_fused:
             weight = weight.to(x.dtype)
         fields += [weight, None if bias is None else bias.to(x.dtype), a, b]
     rows = x.reshape(-1, x.shape[-1])
@@ -151,13 +152,13 @@ class _Linear(torch.autograd.Function):
 
         of_fields: list[Tensor | None] = []
         for grad, trains, has_bias in zip(grads, wanted[_WEIGHTS], wanted[_BIASES], strict=True):
-            grad_weight = matmul(grad.T, x.T, None) if trains else None
+            grad_weight = _weight_gradient(matmul, grad, x) if trains else None
             of_fields += [grad_weight, grad.sum(0) if has_bias else None, None, None]
         if cast:
             parts = zip(ctx.adapted, down.split(cast.ranks, 1), strict=True)
-            of_a = matmul(grad_down.T, (x if keep is None else x * keep).T, None)
-            of_b = [matmul(part.T, grads[index].T, None) for index, part in parts]
-            of_a, *of_b = _scaled_in_fp32([of_a, *of_b], ctx.scale)
+            factors = [(grad_down, x if keep is None else x * keep)]
+            factors += [(part, grads[index]) for index, part in parts]
+            of_a, *of_b = _lora_gradients(matmul, factors, ctx.scale)
             for index, a, b in zip(ctx.adapted, of_a.split(cast.ranks), of_b, strict=True):
                 of_fields[_FIELDS * index + 2 : _FIELDS * (index + 1)] = a, b.T
         return grad_x, grad_gate, None, None, None, *of_fields
@@ -184,8 +185,19 @@ def _dense(weight: Tensor | Callable[[], Tensor]) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight()
 
 
-def _scaled_in_fp32(tensors: list[Tensor], scale: float) -> list[Tensor]:
-    """The tensors times `scale` in fp32. To cast any number of them takes two launches."""
+def _weight_gradient(matmul: Matmul, grad: Tensor, x: Tensor) -> Tensor:
+    if isinstance(matmul, FusedMatmul):
+        return matmul.weight_gradient(grad, x, 1.0)
+    return matmul(grad.T, x.T, None)
+
+
+def _lora_gradients(
+    matmul: Matmul, factors: list[tuple[Tensor, Tensor]], scale: float
+) -> list[Tensor]:
+    """Each `scale * thin.T @ wide` in fp32. On a GPU, to cast them all takes two launches."""
+    if isinstance(matmul, FusedMatmul):
+        return [matmul.weight_gradient(thin, wide, scale) for thin, wide in factors]
+    tensors = [matmul(thin.T, wide.T, None) for thin, wide in factors]
     if tensors[0].dtype == torch.float32:
         torch._foreach_mul_(tensors, scale)
         return tensors

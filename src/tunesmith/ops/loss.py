@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from tunesmith.ops.device import traits_of
 from tunesmith.ops.indices import Targets
-from tunesmith.ops.matmul import Matmul, Term, multiply, sum_of
+from tunesmith.ops.matmul import FusedMatmul, Matmul, Term, multiply, sum_of
 from tunesmith.ops.outputs import TopK, top_k_of
 
 # From a chunk's rows and the head's products, which it may overwrite, to their loss and, if the
@@ -235,6 +235,7 @@ def _in_chunks(
         for x, is_wanted in zip((hidden, head.weight, head.bias), wanted, strict=False)
     ]
     hidden, total = hidden.to(head.dtype), hidden.new_zeros((), dtype=torch.float32)
+    is_fused = isinstance(head.matmul, FusedMatmul)  # then it adds to a total in any dtype
 
     def add(rows: slice) -> None:  # a function, so that one chunk's logits go before the next come
         loss, grad = chunk_loss(rows, head.products(hidden[rows]), any(wanted))
@@ -246,7 +247,7 @@ def _in_chunks(
         grad = grad.to(head.dtype)
         if grad_hidden is not None:
             grad_hidden[rows] = multiply(head.matmul, grad, head.weight.T)
-        if grad_weight is not None and grad.dtype == grad_weight.dtype:
+        if grad_weight is not None and (grad.dtype == grad_weight.dtype or is_fused):
             sum_of(head.matmul, [Term(grad.T, hidden[rows].T)], total=grad_weight)
         elif grad_weight is not None:
             grad_weight.add_(head.matmul(grad.T, hidden[rows].T, None))

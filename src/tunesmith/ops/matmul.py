@@ -32,6 +32,10 @@ class FusedMatmul:
     def sum_of(self, terms: Sequence[Term], bias: Tensor | None, total: Tensor | None) -> Tensor:
         """The terms added to `total` in place, or else to `bias`."""
 
+    @abstractmethod
+    def weight_gradient(self, grad: Tensor, x: Tensor, scale: float) -> Tensor:
+        """`scale * grad.T @ x` in fp32, summed over the tokens."""
+
 
 def prepared(matmul: Matmul, x: Tensor) -> Any:
     """`x` in the form in which it is cheapest to multiply several times."""

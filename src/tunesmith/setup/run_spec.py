@@ -10,7 +10,7 @@ from typing import Self
 import torch
 
 from tunesmith.backends import BACKENDS, machines
-from tunesmith.backends.devices import DTYPES, Compute, choose_backend, choose_compute, matmul_rates
+from tunesmith.backends.devices import Compute, choose_backend, choose_compute
 from tunesmith.backends.machines import Machine
 from tunesmith.backends.memory import CPU
 from tunesmith.backends.world import World
@@ -95,7 +95,7 @@ class Hardware:
         if remote:
             return cls(Compute(CPU, "fp32"), remote(settings, None))
         backend, precision = choose_backend(settings.parallel.device), settings.parallel.precision
-        if settings.parallel.matmul in matmul_rates(backend, DTYPES[precision]):
+        if settings.parallel.matmul in backend.working_matmuls(precision):
             return cls(Compute(backend.device, precision, settings.parallel.matmul))
         # int16 only stands in for fp32, so a run goes on where its kernels cannot be compiled.
         return cls(Compute(backend.device, "fp32" if precision == "int16" else precision))

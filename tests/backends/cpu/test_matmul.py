@@ -9,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunesmith.backends.cpu.matmul import NativeMatmul
+from tunesmith.backends.cpu.matmul import NATIVE
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
-FP32, INT16 = NativeMatmul(False), NativeMatmul(True)
+FP32, INT16, BF16 = (NATIVE[name] for name in ("fp32", "int16", "bf16"))
 BOTH = pytest.mark.parametrize(
     ("matmul", "tolerance"), [(FP32, 2e-6), (INT16, 1e-3)], ids=["fp32", "int16"]
 )
@@ -64,7 +64,7 @@ def test_a_sum_of_products_is_right_and_the_same_on_any_threads(
 @given(tokens=st.integers(1, 100), rank=st.integers(1, 100), columns=st.sampled_from([64, 192, 70]))
 def test_a_lora_gradient_is_right(tokens, rank, columns):
     thin, wide = torch.randn(tokens, rank + 5)[:, 2 : 2 + rank], torch.randn(tokens, columns)
-    torch.testing.assert_close(FP32(thin.T, wide.T), thin.T @ wide, rtol=0, atol=1e-4)
+    torch.testing.assert_close(FP32.weight_gradient(thin, wide, 1.0), thin.T @ wide, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 767, 768, 5000])

@@ -1,14 +1,13 @@
-"""The CPU. Its kernels are in C, compiled for the machine on first use, and all are optional."""
+"""The CPU. Its kernels are compiled for the machine on first use, and all are optional."""
 
 import logging
 import math
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch.nn import functional as F
 
-from tunesmith.backends.base import Backend, Candidate, cpu_features
+from tunesmith.backends.base import DTYPES, Backend, Candidate, cpu_features
 from tunesmith.backends.cpu import compiler, kernels, matmul
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
@@ -21,12 +20,6 @@ class CpuBackend(Backend):
     """The host's own cores."""
 
     name = "cpu"
-    matmuls: Mapping[str, Matmul] = {
-        "torch": F.linear,
-        "onednn": matmul.onednn,
-        "native": matmul.NativeMatmul(is_int16=False),
-        "int16": matmul.NativeMatmul(is_int16=True),
-    }
     is_host = True
     fuses_blocks = True
     has_fused_attention = True
@@ -51,17 +44,38 @@ class CpuBackend(Backend):
         return math.inf
 
     def is_native(self, precision: Precision) -> bool:
-        if precision == "int16":
-            return not matmul.objection()
-        if precision == "bf16":
-            return any(map(cpu_features().get, ("avx512_bf16", "amx_bf16", "bf16")))
-        return precision == "fp32"
+        if precision == "int16":  # on Arm it is no faster than fp32
+            return not (compiler.is_arm() or matmul.objection())
+        return precision == "fp32" or (precision == "bf16" and _has("avx512_bf16", "bf16"))
 
-    def working_matmuls(self, dtype: torch.dtype) -> list[str]:
-        names = ["torch", "onednn"] if matmul.onednn_works(dtype) else ["torch"]
-        if dtype == torch.float32 and not matmul.objection():
-            names += ["native", "int16"]
-        return names
+    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision | None:
+        """On x86 the instruction set decides, since a timing would follow the machine's load."""
+        if matmul not in ("auto", "native") or not self.is_native("int16"):
+            return None
+        if stored not in (torch.bfloat16, torch.float16):
+            return "fp32"
+        if stored == torch.bfloat16 and _has("amx_bf16") and matmul == "auto":
+            return None
+        # Only AMD, which alone has SSE4a, multiplies as fast in bf16. That spares the rounding.
+        is_as_fast = compiler.has_bf16_products() and _has("sse4a")
+        return "bf16" if stored == torch.bfloat16 and is_as_fast else "int16"
+
+    def matmul(self, name: str, precision: Precision) -> Matmul:
+        if name == "native":
+            return matmul.NATIVE[precision]
+        return matmul.onednn if name == "onednn" else F.linear
+
+    def working_matmuls(self, precision: Precision) -> list[str]:
+        ours = ["native"] if precision in matmul.NATIVE and not matmul.objection() else []
+        if precision == "int16":
+            return ours
+        return ["torch", *["onednn"] * matmul.onednn_works(DTYPES[precision]), *ours]
+
+    def contenders(self, precision: Precision) -> list[str]:
+        # Only a matrix unit can outrun our matmul: Intel's AMX, or what Arm and Apple have.
+        has_unit = compiler.is_arm() or (precision == "bf16" and _has("amx_bf16"))
+        is_ours = precision in matmul.NATIVE and not (has_unit or matmul.objection())
+        return ["native"] if is_ours else self.working_matmuls(precision)
 
     def has_int8_matmul(self) -> bool:
         return any("vnni" in name or "amx" in name for name, has in cpu_features().items() if has)
@@ -71,13 +85,17 @@ class CpuBackend(Backend):
             problem = f"Running without the CPU kernels, at about half the speed: {reason}."
             log.warning(f"{problem}\n{compiler.REMEDY}")
             return []
-        # Our attention computes in fp32, so torch's may beat it with bf16 instructions.
-        timed = [] if dtype == torch.float32 else ["attention"]
+        has_unit = dtype != torch.float32 and (compiler.is_arm() or _has("amx_bf16"))
+        timed = ["attention"] if has_unit else []  # torch's may then be faster
         return [
-            Candidate(operation, "C", partial(getattr, kernels, operation), operation in timed)
+            Candidate(operation, "Numba", partial(getattr, kernels, operation), operation in timed)
             for operation in sizes.operations
             if hasattr(kernels, operation)
         ]
+
+
+def _has(*any_of: str) -> bool:
+    return any(map(cpu_features().get, any_of))
 
 
 HOST = CpuBackend()

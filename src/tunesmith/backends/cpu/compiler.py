@@ -1,137 +1,171 @@
-"""Compiling a C file of kernels for this CPU, and running them on torch's own threads."""
+"""Having `cpu_kernels` compiled for this CPU, and running them on torch's own threads.
+
+Numba runs in a process of its own, and only its machine code is cached. So a later run neither
+imports Numba nor unpickles anything, and a compiler that crashes costs no more than speed.
+"""
 
 import ctypes
 import logging
 import os
 import platform
-import shlex
-import shutil
+import re
 import struct
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+import numpy as np
 import torch
 
-from tunesmith import storage
-from tunesmith.backends.base import host_fingerprint
+from tunesmith import cpu_kernels, storage
+from tunesmith.backends.base import cpu_features
+from tunesmith.cpu_kernels import BF16, FP16, FP32, SCRATCH_WORDS
 
 log = logging.getLogger(__name__)
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as `vectors.h` numbers them
-
-_NUMBERS = {int: "q", bool: "q", float: "d"}
-_HEADER = Path(__file__).with_name("vectors.h")
-_FLAGS = "-O2 -shared -fPIC -ffp-contract=fast -fno-strict-aliasing -fno-math-errno"
-_TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-
+DTYPES = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 REMEDY = (
-    "The CPU kernels need torch 2.10 or later, a compiler, which `pip install ziglang` adds, "
+    "The CPU kernels need torch 2.10 or later, a Numba that imports, "
     "and TUNESMITH_KERNELS not set to `reference`."
 )
+
+_NUMBERS = {int: "q", bool: "q", float: "d"}
+_TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+_USUAL = ("attention", "matmul", "rowwise")  # every model needs these, so they compile side by side
+_JOB = struct.Struct("3q")
+_own = threading.local()
 
 
 class UnavailableError(RuntimeError):
     """The kernels cannot be built or loaded here. The message says why."""
 
 
-class Library:
-    """The kernels of one C file."""
+def launch(kernel: str, items: int, grain: int, arguments: bytes) -> None:
+    """Divide `items` among the threads, at least `grain` to each, and wait for them.
 
-    def __init__(self, path: Path) -> None:
-        self._kernels, self._parallel_for = ctypes.CDLL(str(path)), _parallel_for()
-
-    def launch(self, kernel: str, items: int, grain: int, *arguments: Any) -> None:
-        """Divide `items` among the threads, at least `grain` to each, and wait for them."""
-        if items:
-            function = getattr(self._kernels, kernel)
-            self._parallel_for(0, items, grain, function, as_struct(*arguments))
+    `kernel` is "module.function", and `arguments` are its own, from `as_struct`.
+    """
+    workers = min(torch.get_num_threads(), -(-items // (grain or 1)))
+    if workers > getattr(_own, "workers", 0):
+        _own.workers, _own.memory = workers, np.empty(workers * SCRATCH_WORDS + 16, np.float32)
+        _own.scratch = -(-_own.memory.ctypes.data // 64) * 64
+    if workers:
+        job = _JOB.pack(items, workers, _own.scratch) + arguments
+        _parallel_for()(0, workers, 1, _address(kernel), job)
 
 
 def as_struct(*fields: Any) -> bytes:
-    """A C struct with an `Array` for each tensor or None, and 64 bits for each number."""
+    """A C struct with an `Array` for each tensor or None. An address is given as a number."""
     codes = ""
     values: list[Any] = []
     for field in fields:
         if field.__class__ in _NUMBERS:
             codes += _NUMBERS[field.__class__]
             values.append(field)
-        elif field is None:
-            codes += "16x"
         else:
-            assert field.is_cpu
-            codes += "Pq"
-            values += field.data_ptr(), DTYPES.get(field.dtype, -1)
+            assert field is None or field.is_cpu
+            codes += "qq"
+            values += (0, -1) if field is None else (field.data_ptr(), DTYPES[field.dtype])
     return struct.pack(codes, *values)
 
 
+def is_arm() -> bool:
+    return platform.machine().lower() in ("arm64", "aarch64")
+
+
 @cache
-def load(source: Path, *flags: str) -> Library:
-    """The kernels of `source`, which is compiled unless the cache has it."""
-    if os.environ.get("TUNESMITH_KERNELS") == "reference":
-        raise UnavailableError("TUNESMITH_KERNELS is `reference`")
-    _parallel_for()
-    arguments = [*_FLAGS.split(), *_target(), *flags]
-    texts = [path.read_text("utf-8") for path in (source, _HEADER)]
-    name = f"{source.stem}-{storage.digest(texts, arguments, host_fingerprint())}"
-    cached = storage.cache_folder() / "kernels" / name / "kernels.so"
-    with suppress(OSError):  # the cached library is missing or damaged
-        return Library(cached)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        built = Path(scratch, cached.name)
-        build([*compiler(), *arguments], source, built)
-        with suppress(OSError):  # without a cache we only compile again
-            with storage.staged(cached.parent) as folder:
-                shutil.copy(built, folder)
-            return Library(cached)
-        try:
-            return Library(built)
-        except OSError as error:
-            raise UnavailableError(f"they cannot be loaded ({error})") from None
+def target() -> tuple[str, str]:
+    """LLVM's names for this CPU and its features. Like torch, ATEN_CPU_CAPABILITY holds it to AVX2."""
+    from llvmlite import binding
 
-
-def build(command: list[str], source: Path, output: Path) -> None:
-    """Run a compiler's `command` on a file of kernels."""
-    command = [*command, f"-I{_HEADER.parent}", str(source), "-o", str(output), "-lm"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise UnavailableError(f"{command[0]} cannot be run ({error.strerror})") from None
-    if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise UnavailableError(f"{command[0]} failed ({next(iter(errors), done.returncode)})")
-
-
-def compiler() -> list[str]:
-    """The command of a C compiler: the one in CC, the one from the `cpu` extra, or the system's."""
-    if named := os.environ.get("CC"):
-        return shlex.split(named, posix=os.name == "posix")
-    if find_spec("ziglang"):
-        log.info("Compiling CPU kernels. The first time, ziglang can take a minute or two.")
-        return [sys.executable, "-m", "ziglang", "cc"]
-    # On Windows, GCC misaligns vectors on the stack. A bare Mac's `cc` only opens a dialog.
-    is_usable = sys.platform != "win32"
-    if sys.platform == "darwin":
-        is_usable = subprocess.run(["xcode-select", "-p"], capture_output=True).returncode == 0
-    for name in ("cc", "gcc", "clang"):
-        if is_usable and shutil.which(name):
-            return [name]
-    raise UnavailableError("there is no C compiler")
-
-
-def _target() -> list[str]:
-    """The flags for this CPU. Like torch, it can be held to AVX2 with ATEN_CPU_CAPABILITY."""
-    if platform.machine().lower() in ("arm64", "aarch64"):
-        return []
+    if is_arm():
+        return "generic", "+neon,+bf16" if cpu_features().get("bf16") else "+neon"
     capability = torch.backends.cpu.get_cpu_capability()
     if not capability.startswith("AVX"):
         raise UnavailableError("this CPU has neither AVX2 nor NEON")
-    return ["-march=native", *(["-mno-avx512f"] if capability == "AVX2" else [])]
+    features = binding.get_host_cpu_features()
+    if capability == "AVX2" and features["avx512f"]:
+        return "haswell", "+avx2,+fma,+f16c"
+    # Without this, LLVM splits VNNI's instruction in two on Intel, at half the speed.
+    tuning = ",+fast-dpwssd" if binding.llvm_version_info >= (19,) else ""
+    return binding.get_host_cpu_name(), features.flatten() + tuning
+
+
+def has_bf16_products() -> bool:
+    """Whether one instruction multiplies twice as many values in bf16 as in fp32."""
+    return bool({"+avx512bf16", "+bf16"} & set(target()[1].split(",")))
+
+
+@cache
+def _address(kernel: str) -> int:
+    module, function = kernel.split(".")
+    return int(_engine(module).get_function_address(function))
+
+
+@cache
+def _engine(module: str) -> Any:
+    """LLVM's linker, with a module's machine code loaded."""
+    if os.environ.get("TUNESMITH_KERNELS") == "reference":
+        raise UnavailableError("TUNESMITH_KERNELS is `reference`")
+    _parallel_for()
+    from llvmlite import binding
+
+    if not (code := _cached(module)):
+        wanted = {module, *(name for name in _USUAL if not _cached(name))}
+        log.info("Compiling the CPU kernels, which takes a few seconds, once.")
+        with ThreadPoolExecutor() as pool:
+            code = dict(zip(wanted, pool.map(_compiled, wanted), strict=True))[module]
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _folder(module: str) -> Path:
+    source = storage.code_digest(Path(cpu_kernels.__file__).parent)
+    key = storage.digest(source, llvmlite.__version__, sys.platform, target())
+    return storage.cache_folder() / "kernels" / f"{module}-{key}"
+
+
+def _cached(module: str) -> bytes | None:
+    """The machine code from the cache. A file is named by its checksum, so damage is found."""
+    with suppress(OSError):
+        for path in _folder(module).iterdir():
+            if path.stem == str(storage.checksum(path)):
+                return path.read_bytes()
+    return None
+
+
+@cache
+def _compiled(module: str) -> bytes:
+    name, features = target()
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")}
+    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_OPT": "0"}
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, "kernels.o")
+        command = [sys.executable, "-m", cpu_kernels.__name__, module, str(built)]
+        done = subprocess.run(
+            command, cwd=scratch, env=inherited | settings, capture_output=True, errors="replace"
+        )
+        if done.returncode:
+            errors = re.findall(r"(?im)^[\w. ]*error: .*", done.stderr)
+            reason = errors[-1] if errors else f"exit status {done.returncode}"
+            raise UnavailableError(f"Numba could not compile them ({reason})")
+        code = built.read_bytes()
+        with suppress(OSError), storage.staged(_folder(module)) as folder:  # or we compile again
+            (folder / f"{storage.checksum(built)}.o").write_bytes(code)
+    return code
 
 
 @cache

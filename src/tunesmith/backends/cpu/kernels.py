@@ -1,13 +1,13 @@
-"""The operations of `ops` on the C kernels for CPUs, with the signatures of their references."""
+"""The operations of `ops` on the CPU kernels, with the signatures of their references."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunesmith.backends.cpu.compiler import load
+from tunesmith.backends.cpu.compiler import as_struct, has_bf16_products, launch
+from tunesmith.cpu_kernels import BF16, FP32, MOST_HEAD_DIM
 from tunesmith.ops.attention import AttentionSpec, PagedAttention, attend
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.loss import Shaping
@@ -15,18 +15,13 @@ from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import normalized
 from tunesmith.ops.rowwise import GateKernel, NormKernel, NormSpec, run_node
 
-ATTENTION = Path(__file__).with_name("attention.c")
-DELTA_RULE = Path(__file__).with_name("delta_rule.c")
-ROWWISE = Path(__file__).with_name("rowwise.c")
-MOST_HEAD_DIM = 256  # as in the C
-
 _WORTH_A_THREAD = 2**14  # values
 _ROWS_PER_WEIGHT_SUM = 32
 _NO_WINDOW = 2**31 - 1
 
 
 class _CpuAttention(PagedAttention):
-    """`ops.attention.attend`. Layers that the C kernel cannot compute go to that reference."""
+    """`ops.attention.attend`. Layers that the kernel cannot compute go to that reference."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
@@ -71,24 +66,25 @@ class _Attention(torch.autograd.Function):
         (tokens, heads, dim), kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
         output, logsumexp = torch.empty_like(query), torch.empty(tokens, heads, dtype=torch.float32)
         ctx.slices = threads // math.gcd(threads, kv_heads)  # so that each thread gets as many
+        kind = BF16 if query.dtype == torch.bfloat16 and has_bf16_products() else FP32
+        ctx.spans, indices = spans, (spans.query_starts, spans.key_starts, spans.key_rows)
         ctx.layout = (
-            *(spans.query_starts, spans.key_starts, spans.key_rows, len(spans.key_starts) - 1),
-            *(heads, kv_heads, dim, spec.window or _NO_WINDOW, ctx.slices, both_ways),
-            float(spec.scale),
+            *(*map(Tensor.data_ptr, indices), len(spans.key_starts) - 1, heads, kv_heads, dim),
+            *(spec.window or _NO_WINDOW, ctx.slices, both_ways, kind, float(spec.scale)),
         )
         tensors = (query, key, value, output, logsumexp)
         ctx.save_for_backward(*tensors)
-        arguments = (*tensors, *ctx.layout, None, None, None, None, 0)
-        load(ATTENTION).launch("attention_forward", kv_heads * ctx.slices, 1, *arguments)
+        arguments = as_struct(*tensors, *ctx.layout, None, None, None, None, 0)
+        launch("attention.attend", kv_heads * ctx.slices, 1, arguments)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, *_ = tensors = ctx.saved_tensors
-        grad_query = torch.empty_like(query)
+        grad, grad_query = grad.contiguous(), torch.empty_like(query)
         sums = key.new_zeros(2, ctx.slices, *key.shape, dtype=torch.float32)
-        arguments = (*tensors, *ctx.layout, grad.contiguous(), grad_query, *sums.unbind(), len(key))
-        load(ATTENTION).launch("attention_backward", key.shape[1] * ctx.slices, 1, *arguments)
+        arguments = as_struct(*tensors, *ctx.layout, grad, grad_query, *sums.unbind(), len(key))
+        launch("attention.attend", key.shape[1] * ctx.slices, 1, arguments)
         grad_key, grad_value = sums.sum(1).to(key.dtype).unbind()
         return grad_query, grad_key, grad_value, None, None, None
 
@@ -117,8 +113,9 @@ class _DeltaRule(torch.autograd.Function):
         ctx.sizes = (tokens, heads, key_dim, value_dim)
         tensors = (query, key, value, log_decay.exp(), beta, error)
         ctx.save_for_backward(*tensors, first)
-        arguments = (*tensors, output, first, last, *ctx.sizes, *[None] * 5)
-        load(DELTA_RULE).launch("delta_rule_forward", rows * heads, 1, *arguments)
+        rule = (*map(Tensor.data_ptr, tensors), *ctx.sizes)
+        arguments = as_struct(*rule, output.data_ptr(), first, last.data_ptr())
+        launch("delta_rule.forward", rows * heads, 1, arguments)
         return output, last
 
     @staticmethod
@@ -127,10 +124,12 @@ class _DeltaRule(torch.autograd.Function):
         query, key, value, _, beta, error = tensors
         grad_query, grad_key, grad_update = map(torch.empty_like, (query, key, value))
         grad_first = None if first is None else torch.empty_like(first)
-        transposes = (None if x is None else x.mT.contiguous() for x in (first, grad_last))
-        grads = (grad_query, grad_key, grad_update, grad_first, grad_last.contiguous())
-        arguments = (*tensors, grad.contiguous(), *transposes, *ctx.sizes, *grads)
-        load(DELTA_RULE).launch("delta_rule_backward", len(key) * key.shape[2], 1, *arguments)
+        grad, grad_last, items = grad.contiguous(), grad_last.contiguous(), len(key) * key.shape[2]
+        shared = (*map(Tensor.data_ptr, tensors), *ctx.sizes, grad.data_ptr(), grad_update.data_ptr())
+        launch("delta_rule.backward_values", items, 1, as_struct(*shared, grad_last, grad_first))
+        transposes = [None if x is None else x.mT.contiguous() for x in (first, grad_last)]
+        arguments = as_struct(*shared, *transposes, grad_query.data_ptr(), grad_key.data_ptr())
+        launch("delta_rule.backward_keys", items, 1, arguments)
         grad_beta = (grad_update * error).sum(-1)
         grad_value = grad_update.mul_(beta[..., None])
         # A decay scales all that came before it: what was written, less what was already read.
@@ -216,13 +215,14 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor | None]:
     """`ops.loss.chunk_cross_entropy`, in place."""
     products, (rows, vocabulary) = products.contiguous(), products.shape
-    labels = targets.labels[targets.of_rows(first, rows)]
+    span = targets.of_rows(first, rows)
+    labels, weights = targets.labels[span], weights[span]
     if rows and not 0 <= labels.min() <= labels.max() < vocabulary:
         raise IndexError(f"a label is outside the vocabulary of {vocabulary}")
-    losses, shape = weights.new_empty(rows), (float(shaping.scale), float(shaping.softcap or 0))
-    tensors = (products, targets.starts, targets.labels, weights, losses)
-    _launch("cross_entropy", rows, vocabulary, *tensors, first, vocabulary, wants_grad, *shape)
-    return losses.sum(), products if wants_grad else None
+    losses, shape = torch.empty_like(weights), (float(shaping.scale), float(shaping.softcap or 0))
+    tensors = (products, targets.starts[first:].data_ptr(), labels.data_ptr(), weights, losses)
+    _launch("cross_entropy", rows, vocabulary, *tensors, vocabulary, wants_grad, *shape)
+    return losses @ weights, products if wants_grad else None
 
 
 attention = _CpuAttention()
@@ -232,4 +232,4 @@ gate = GateKernel(_gate_forward, _gate_backward)
 
 def _launch(kernel: str, items: int, values_each: int, *arguments: Any) -> None:
     contiguous = [x.contiguous() if isinstance(x, Tensor) else x for x in arguments]
-    load(ROWWISE).launch(kernel, items, _WORTH_A_THREAD // values_each, *contiguous)
+    launch(f"rowwise.{kernel}", items, _WORTH_A_THREAD // values_each, as_struct(*contiguous))

@@ -1,21 +1,21 @@
-"""The CPU's matmuls: oneDNN's, and our own in fp32 or int16, which `matmul.c` describes."""
+"""The CPU's matmuls: oneDNN's, and our own, which `cpu_kernels.matmul` describes."""
 
 import ctypes
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from math import ceil
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.backends.cpu.compiler import DTYPES, Library, UnavailableError, as_struct, load
-from tunesmith.backends.memory import ONEDNN_OUT_OF_MEMORY
+from tunesmith.backends.cpu.compiler import DTYPES, UnavailableError, launch
+from tunesmith.backends.memory import CPU, ONEDNN_OUT_OF_MEMORY
+from tunesmith.cpu_kernels import BF16, BLOCK, FP32, GROUP, INT16, PANEL, PASS_WORDS, TILE_ROWS
 from tunesmith.ops.matmul import FusedMatmul
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
@@ -23,10 +23,9 @@ from tunesmith.ops.matmul import FusedMatmul
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
-SOURCE = Path(__file__).with_name("matmul.c")
-
-_TILE_ROWS, _GROUP, _PANEL, _BLOCK, _MOST_RANK = 6, 48, 64, 768, 96  # as in the C
-_FP32: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
+_FP32: dict[str, Any] = {"dtype": torch.float32, "device": CPU}
+_PACKING, _TERM, _SUM = map(struct.Struct, ("9q", "11qd", "10q"))  # as the kernels take them
+_MOST_RANK, _FEW_TOKENS = 96, 64
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,72 +55,56 @@ def give_up_onednn(error: BaseException) -> bool:
     return True
 
 
-class Matrix(NamedTuple):
-    """An operand as the kernels take it: a view of a tensor, or its packed form."""
+class Packed(NamedTuple):
+    """A left operand as the kernel reads it: rows of words, in blocks of the depth."""
 
-    values: Tensor | None
-    rows: int
-    depth: int
-    row_stride: int = 0
-    depth_stride: int = 0
-    packed: Tensor | None = None
-
-    @classmethod
-    def of(cls, x: Tensor) -> "Matrix":
-        if x.dtype not in DTYPES:
-            raise RuntimeError(f"cannot multiply in {x.dtype}")
-        (rows, depth), (row_stride, depth_stride) = x.shape, x.stride()
-        if 1 in (row_stride, depth_stride):
-            return cls(x, rows, depth, row_stride, depth_stride)
-        return cls(x.contiguous(), rows, depth, depth, 1)
+    words: Tensor
+    shape: tuple[int, int]
+    layout: tuple[int, int, int]  # its address, and the words between its rows and its blocks
 
 
 @dataclass(frozen=True, slots=True)
 class NativeMatmul(FusedMatmul):
-    """Sums of products with fp32 results. Operands may be fp32, bf16 or fp16, and transposed."""
+    """Sums of products in fp32, bf16 or int16. Operands may have any float dtype, and be transposed.
 
-    is_int16: bool
-    _kept: dict[int, Matrix] = field(default_factory=dict, compare=False)  # by the weight's id
+    Sums are in fp32, and so are results, but for those of products in bf16.
+    """
 
-    def __call__(self, x: Tensor | Matrix, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    kind: int
+    _kept: dict[int, Tensor] = field(default_factory=dict, compare=False)  # by the weight's id
+
+    def __call__(self, x: Tensor | Packed, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""
-        if bias is None and isinstance(x, Tensor) and _is_lora_gradient(x, weight):
-            return _reduce_tokens(x.T, weight.T)
         return self.sum_of([(x, weight, 1.0)], bias)
 
-    def prepare(self, x: Tensor) -> Matrix:
-        matrix = Matrix.of(x)
-        if not self.is_int16 and x.dtype == torch.float32 and matrix.depth_stride == 1:
-            return matrix
-        groups = ceil(matrix.rows / _GROUP)
-        blocks = ceil(matrix.depth / _BLOCK)
-        return self._packed("pack_left", matrix, groups * _GROUP, groups * blocks)
+    def prepare(self, x: Tensor, block: int = 0) -> Packed:
+        x, fields = _matrix(x, block)
+        address, dtype, rows, depth, row_stride, depth_stride, block = fields
+        per_word = 1 if self.kind == FP32 else 2
+        if dtype == self.kind and depth_stride == 1 and not (depth | row_stride) % per_word:
+            return Packed(x, (rows, depth), (address, row_stride // per_word, block // per_word))
+        groups, blocks, stride = -(-rows // GROUP), -(-depth // block), block // per_word + 16
+        words = torch.empty(blocks * groups * GROUP * stride, **_FP32)
+        arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
+        launch("matmul.pack_left", groups * blocks, 1, arguments)
+        return Packed(words, (rows, depth), (words.data_ptr(), stride, groups * GROUP * stride))
 
     def sum_of(
         self,
-        terms: Sequence[tuple[Tensor | Matrix, Tensor, float]],
+        terms: Sequence[tuple[Tensor | Packed, Tensor, float]],
         bias: Tensor | None = None,
         total: Tensor | None = None,
     ) -> Tensor:
-        lefts = [x if isinstance(x, Matrix) else self.prepare(x) for x, _, _ in terms]
-        rows, columns = (lefts[0].rows, terms[0][1].shape[0]) if total is None else total.shape
-        fields: list[Any] = []
-        for left, (_, weight, scale) in zip(lefts, terms, strict=True):
-            right = self._kept.get(id(weight)) or Matrix.of(weight)
-            if (left.rows, right.rows, left.depth) != (rows, columns, right.depth):
-                raise RuntimeError(f"cannot multiply {left[1:3]} by {right[1:3]} transposed")
-            fields += (*left, *right, float(scale))
-        if bias is not None:
-            total = bias.detach().float().repeat(rows, 1)
-        if not any(left.depth for left in lefts):
-            return torch.zeros(rows, columns, **_FP32) if total is None else total
-        out = torch.empty(rows, columns, **_FP32) if total is None else total
-        assert (out.dtype, out.is_contiguous()) == (torch.float32, True)
-        listed = ctypes.create_string_buffer(as_struct(*fields))
-        tiles = ceil(rows / _TILE_ROWS) * ceil(columns / _PANEL)
-        arguments = (total is not None, len(terms), ctypes.addressof(listed))
-        _library(self.is_int16).launch("multiply", tiles, 1, out, rows, columns, *arguments)
-        return out
+        dtype = torch.bfloat16 if self.kind == BF16 else torch.float32
+        return self._sum(terms, bias, total, dtype)
+
+    def weight_gradient(self, grad: Tensor, x: Tensor, scale: float) -> Tensor:
+        if grad.shape[1] > _MOST_RANK:
+            return self._sum([(grad.T, x.T, scale)], None, None, torch.float32)
+        # For LoRA, reading `x` takes longer than the arithmetic. So it is read in the order of
+        # memory, a few tokens at a time, and is not rounded to int16.
+        matmul = self if self.kind == BF16 else NATIVE["fp32"]
+        return matmul._sum([(grad.T, x.T, scale)], None, None, torch.float32, _FEW_TOKENS)
 
     @contextmanager
     def keeping_packed(self, weights: Sequence[Tensor], room: int) -> Iterator[None]:
@@ -131,11 +114,13 @@ class NativeMatmul(FusedMatmul):
         """
         ours = {}
         for weight in weights:
-            matrix, panels = Matrix.of(weight), ceil(len(weight) / _PANEL)
-            room -= 4 * panels * _PANEL * self._row_words(matrix.depth)
+            (_held, fields), panels = _matrix(weight), -(-len(weight) // PANEL)
+            size = panels * PANEL * self._panel_words(weight.shape[1], fields[-1])
+            room -= 4 * size
             if room < 0:
                 break
-            ours[id(weight)] = self._packed("pack_right", matrix, panels * _PANEL, panels)
+            words = ours[id(weight)] = torch.empty(size, **_FP32)
+            launch("matmul.pack_right", panels, 1, _PACKING.pack(self.kind, *fields, words.data_ptr()))
         self._kept.update(ours)
         try:
             yield
@@ -143,15 +128,72 @@ class NativeMatmul(FusedMatmul):
             for key in ours:
                 self._kept.pop(key, None)
 
-    def _packed(self, kernel: str, matrix: Matrix, rows: int, items: int) -> Matrix:
-        words = torch.empty(rows * self._row_words(matrix.depth), **_FP32)
-        _library(self.is_int16).launch(kernel, items, 1, *matrix[:-1], words)
-        return Matrix(None, matrix.rows, matrix.depth, packed=words)
+    def _sum(
+        self,
+        terms: Sequence[tuple[Tensor | Packed, Tensor, float]],
+        bias: Tensor | None,
+        total: Tensor | None,
+        dtype: torch.dtype,
+        block: int = 0,
+    ) -> Tensor:
+        """With a `block`, each so many values of the depth are a pass of their own."""
+        rows, columns = (terms[0][0].shape[0], terms[0][1].shape[0]) if total is None else total.shape
+        listed, held, words = [], [], 0
+        for x, weight, scale in terms:
+            left = x if isinstance(x, Packed) else self.prepare(x, block)
+            right, fields = _matrix(weight, block)
+            if left.shape != (rows, fields[3]) or fields[2] != columns:
+                raise RuntimeError(f"cannot multiply {left.shape} by {fields[2:4]} transposed")
+            if fields[3]:
+                kept = self._kept.get(id(weight))
+                address = 0 if kept is None else kept.data_ptr()
+                listed.append(_TERM.pack(*left.layout, *fields, address, scale))
+                held.append((left, right))
+                words += self._panel_words(fields[3], fields[6])
+        if not listed:
+            start = torch.zeros(columns) if bias is None else bias.detach()
+            return start.to(dtype).repeat(rows, 1) if total is None else total
 
-    def _row_words(self, depth: int) -> int:
-        """The words that one row takes when it is packed, as `block_of` counts them."""
-        blocks = ceil(depth / _BLOCK)
-        return blocks and blocks * (ceil(depth / blocks / 32) * 32 // (1 + self.is_int16) + 16)
+        start, dtype = (total, total.dtype) if total is not None else (bias, dtype)
+        start = None if start is None else start.contiguous()
+        # A sum of several passes is carried from one to the next in fp32.
+        carried = dtype if words <= PASS_WORDS else torch.float32
+        is_in_place = total is not None and start is total and carried == dtype
+        out = total if is_in_place else torch.empty(rows, columns, dtype=carried, device=CPU)
+        assert out is not None
+        all_terms = b"".join(listed)
+        arguments = _SUM.pack(
+            *(self.kind, out.data_ptr(), DTYPES[carried], rows, columns),
+            *((0, -1) if start is None else (start.data_ptr(), DTYPES[start.dtype])),
+            *(0 if total is None else columns, len(listed), block or PASS_WORDS),
+        )
+        arguments += bytes(ctypes.c_char_p(all_terms))
+        tiles = -(-rows // TILE_ROWS) * -(-columns // PANEL)
+        launch("matmul.multiply", tiles, 1, arguments)
+        if total is None:
+            return out if carried == dtype else out.to(dtype)
+        return total if is_in_place else total.copy_(out)
+
+    def _panel_words(self, depth: int, block: int) -> int:
+        """The depth of a packed panel, with each block's steps."""
+        return -(-depth // block) * (block // (1 if self.kind == FP32 else 2) + 1)
+
+
+NATIVE = {"fp32": NativeMatmul(FP32), "bf16": NativeMatmul(BF16), "int16": NativeMatmul(INT16)}
+
+
+def _matrix(x: Tensor, block: int = 0) -> tuple[Tensor, tuple[int, ...]]:
+    """The fields of the kernels' `Matrix`, and the tensor that must outlive them.
+
+    Unless their size is given, the blocks of the depth are as equal as they can be.
+    """
+    dtype, (rows, depth), strides = DTYPES.get(x.dtype), x.shape, x.stride()
+    if dtype is None or not x.is_cpu:
+        raise RuntimeError(f"cannot multiply in {x.dtype} on {x.device}")
+    if 1 not in strides:
+        x, strides = x.contiguous(), (depth, 1)
+    block = block or -(-depth // (32 * -(-depth // BLOCK) or 1)) * 32 or 32
+    return x, (x.data_ptr(), dtype, rows, depth, *strides, block)
 
 
 @cache
@@ -161,33 +203,11 @@ def objection() -> str | None:
     x, weight = (torch.randn(rows, 801, generator=generator, **_FP32) for rows in (53, 70))
     expected = (x.double() @ weight.double().T).float()
     try:
-        for is_int16, tolerance in ((False, 1e-5), (True, 1e-3)):
+        for precision, tolerance in {"fp32": 1e-5, "int16": 1e-3, "bf16": 1e-2}.items():
             for pair in ((x, weight), (x.T.contiguous().T, weight.T.contiguous().T)):
-                distance = (NativeMatmul(is_int16)(*pair) - expected).norm()
+                distance = (NATIVE[precision](*pair) - expected).norm()
                 if not distance < tolerance * expected.norm():  # which also catches NaN
                     return "as compiled here, they give a wrong result"
     except UnavailableError as error:
         return str(error)
     return None
-
-
-@cache
-def _library(is_int16: bool) -> Library:
-    return load(SOURCE, f"-DINT16={is_int16:d}")
-
-
-def _is_lora_gradient(x: Tensor, weight: Tensor) -> bool:
-    """Whether both are transposed fp32 activations, of which `x` is as narrow as a rank."""
-    (rank, tokens), (columns, depth) = x.shape, weight.shape
-    fits = rank <= _MOST_RANK and columns % _PANEL == 0 and tokens == depth > 0
-    is_transposed = x.stride(0) == 1 and weight.stride() == (1, columns)
-    return fits and is_transposed and x.dtype == weight.dtype == torch.float32
-
-
-def _reduce_tokens(thin: Tensor, wide: Tensor) -> Tensor:
-    """`thin.T @ wide`. Reading `wide` takes longer than the arithmetic, so that is in fp32."""
-    (tokens, rank), columns = thin.shape, wide.shape[1]
-    out = torch.empty(ceil(rank / _TILE_ROWS) * _TILE_ROWS, columns, **_FP32)
-    arguments = (thin, wide, out, tokens, rank, thin.stride(0), columns)
-    _library(False).launch("reduce_tokens", columns // _PANEL, 1, *arguments)
-    return out[:rank]
