@@ -12,6 +12,7 @@ from tunesmith.data.tokenize import preparing
 from tunesmith.errors import ConfigError
 from tunesmith.reports import pages, terminal
 from tunesmith.reports.inspection import Inspection, inspect_store, write_page
+from tunesmith.setup.preprocessing import open_to_tokenise
 from tunesmith.setup.run_data import tokens_to_train
 
 
@@ -35,9 +36,7 @@ def inspect(
     chosen = data_settings(model, options, trust_config)
     page = None if html is None else pages.check_free(storage.local_path(html))
     sources = find_training_sources(data, chosen, map_record)
-    from tunesmith.setup.resolve import open_start
-
-    chosen, target = open_start(chosen, sources)
+    chosen, target = open_to_tokenise(chosen, sources, whole=bool(page))
     tokens, preprocessor = tokens_to_train(target, sources, chosen)
     validation.shown(tokens, chosen.reading)
     if page:

@@ -11,6 +11,7 @@ from tunesmith.data.sources.find import Data, PathLike, require_sources
 from tunesmith.data.sources.source import MapRecord
 from tunesmith.data.tokenize import preparing
 from tunesmith.reports import terminal
+from tunesmith.setup.preprocessing import open_to_tokenise
 from tunesmith.setup.run_data import tokens_to_train
 
 
@@ -30,9 +31,7 @@ def prepare(
     with storage.explained(folder, "then prepare again"):
         preparing.check_free(folder, overwrite)
         sources = require_sources(data, chosen.reading, map_record)
-        from tunesmith.setup.resolve import open_start
-
-        chosen, target = open_start(chosen, sources)
+        chosen, target = open_to_tokenise(chosen, sources)
         tokens, preprocessor = tokens_to_train(target, sources, chosen)
         tokens = validation.checked(tokens, chosen.reading)
         allowed = preparing.permissions_for(sources, folder, tokens)

@@ -139,7 +139,7 @@ class ModelSource:
     """A model's config, and the way to its weights."""
 
     repository: Repository
-    config: Any  # transformers' own
+    config: Any  # transformers' own, or a `ConfigOutline` if the model is only to tokenise for
     seed: int | None = None  # set if the model starts from scratch, and has no weight files
     quantization: "Quantization | None" = None
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows LoRA trains too
@@ -364,6 +364,14 @@ def check_header(path: Path, remedy: str = "Copy or download it again.") -> None
         safe_open(path, framework="numpy", backend="pread")
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
+
+
+def read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data of a checked safetensors file begins, and each tensor's entry."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return file.tell(), header
 
 
 def _refuse_file(path: Path) -> NoReturn:

@@ -7,19 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tunesmith.config import DataOptions
+from tunesmith.config import DataOptions, Settings
 from tunesmith.data import objections
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.loading import load_outline
 from tunesmith.data.tokenize.preparing import prepare
 from tunesmith.data.tokenize.preprocessor import Preprocessor
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import DataError, ModelError
-from tunesmith.models.sources import ModelSource, Target
+from tunesmith.models.sources import ModelSource, Target, find_repository
+from tunesmith.models.weights import embeddings
 from tunesmith.objectives import traits
+from tunesmith.runs.folder import fetch_target, find_weights
 from tunesmith.shell import as_flag
 from tunesmith.vision.families import family_of
 from tunesmith.vision.processor import Processor, has_files
@@ -31,6 +34,21 @@ _ANY_CONTEXT = 2**15  # for a model with no limit, such as a state-space one
 # Prepared data has no columns left, so only these must agree with how it was made.
 _FIXED_OPTIONS = {"max_length", "train_on_prompt", "keep_special_tokens", "template_date"}
 _FIXED_OPTIONS |= {"system", "fix_text", "max_image_size"}
+
+
+def open_to_tokenise(
+    asked: Settings, sources: list[Source], whole: bool = False
+) -> tuple[Settings, Target]:
+    """As `open_start`. To spare importing torch, the config may be an outline, unless `whole`."""
+    if not (whole or asked.model.is_new or "torch" in sys.modules):
+        found = find_repository(find_weights(fetch_target(str(asked.model.name))))
+        is_plain = not any("quantization" in key for key in found.read_json("config.json"))
+        is_adapter = (found.folder / "adapter_config.json").exists()
+        if is_plain and not is_adapter and (outline := load_outline(found.folder)):
+            return asked, Target(ModelSource(found, outline), None, found)
+    from tunesmith.setup.resolve import open_start
+
+    return open_start(asked, sources)
 
 
 def chat_format(
@@ -102,8 +120,6 @@ def unlearned_markers(model: ModelSource, chat: ChatFormat) -> str:
     """The template's special tokens with untrained embeddings, or "" before the download."""
     if not model.is_downloaded:
         return ""
-    from tunesmith.models.weights import embeddings
-
     ids = embeddings.unlearned(model, chat.marker_ids, chat.stop_id)
     return " and ".join(chat.tokenizer.decode([id_]) for id_ in ids)
 

@@ -43,7 +43,7 @@ class Tokenizer:
         """`rows` is the size of the model's embedding table, and `added` are tokens to add."""
         stock = loading.load_stock(folder)
         self._backend, self.rowless = loading.load_backend(folder, stock, rows, added)
-        self._model_max_length = stock.model_max_length
+        self._model_max_length = stock.max_length
         self.rows = rows
         self.size = int(max(self.vocabulary.values())) + 1
         if self.size > rows:
@@ -52,7 +52,7 @@ class Tokenizer:
                 "Put the tokenizer that the model was trained with in its folder.",
             )
         self.chat_template = loading.chat_template(folder, stock)
-        self.variables: dict[str, object] = dict(stock.special_tokens_map)  # for the template
+        self.variables: dict[str, object] = dict(stock.special_tokens)  # for the template
         self.named = {
             name: token
             for name, token in self.variables.items()
@@ -65,7 +65,7 @@ class Tokenizer:
             )
         self.end_id: int = self._backend.token_to_id(self.named["eos_token"])
         start = self._backend.token_to_id(self.named.get("bos_token", ""))
-        adds_start = start in (self._backend.encode("a").ids[0], stock.encode("a")[0])
+        adds_start = start in (self._backend.encode("a").ids[0], stock.first_id)
         self.start_ids: list[int] = [start] if adds_start else []
 
         self.added: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()

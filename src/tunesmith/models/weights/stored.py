@@ -1,6 +1,5 @@
 """Safetensors files: reading one tensor at a time, checking for NaN, writing, and converting."""
 
-import json
 import logging
 import math
 import mmap
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.errors import ModelError
-from tunesmith.models.sources import check_header
+from tunesmith.models.sources import check_header, read_header
 
 log = logging.getLogger(__name__)
 
@@ -120,16 +119,13 @@ def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 def list_tensors(path: Path) -> list[StoredTensor]:
     """The tensors in a checked header, with their offsets, which safetensors does not expose."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    start, header = read_header(path)
     tensors = []
     for key, entry in header.items():
         if (dtype := _DTYPES.get(entry["dtype"])) is None:
             problem = f"{path}: {key} is quantised as {entry['dtype']}, which cannot be read."
             raise ModelError(problem, "Use the model's 16-bit original.")
-        offset = 8 + length + entry["data_offsets"][0]
+        offset = start + entry["data_offsets"][0]
         tensors.append(StoredTensor(path, key, tuple(entry["shape"]), dtype, offset))
     return sorted(tensors, key=lambda tensor: tensor.offset)
 
