@@ -108,8 +108,8 @@ def _cross_entropy(products, starts, labels, weights, losses, first, *options, *
     rows = torch.arange(len(starts) - 1).repeat_interleave(starts.diff())
     targets, shaping = Targets.of(rows, labels), loss.Shaping(scale, softcap)
     copy = products.to(torch.float32, copy=True)
-    total, grad = loss.chunk_cross_entropy(copy, shaping, targets, first, weights, wants_grad)
-    losses.zero_()[0] = total
+    own, grad = loss.chunk_cross_entropy(copy, shaping, targets, first, weights, wants_grad)
+    losses[targets.of_rows(first, len(products))] = own
     if wants_grad:
         products.copy_(grad)
 

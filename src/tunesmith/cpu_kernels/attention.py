@@ -16,6 +16,7 @@ from tunesmith.cpu_kernels.intrinsics import (
     LANES,
     get,
     if_less,
+    indices,
     larger,
     paired,
     prefetch,
@@ -72,24 +73,15 @@ class Attention(NamedTuple):
 
 
 class Band(NamedTuple):
-    """`count` queries of one KV head and one sequence, from its `first` on."""
+    """`count` queries of one KV head and one sequence."""
 
     kv_head: int
-    first_token: int  # of the sequence
-    first: int
     count: int
+    queries: Int64s  # the index of each into [tokens * heads]
+    positions: Pointer  # of each among the sequence's keys
     key_rows: Int64s  # the sequence's
-    positions: Pointer  # of each query among those keys
     width: int  # the head's dimension, in whole vectors
     room: Pointer  # scratch
-
-
-@inlined
-def _query_at(a: Attention, band: Band, n: int) -> int:
-    """A query's index into [tokens * heads]."""
-    group = a.heads // a.kv_heads
-    token, member = (band.first + n) // group, (band.first + n) % group
-    return (band.first_token + token) * a.heads + band.kv_head * group + member
 
 
 @inlined
@@ -109,8 +101,9 @@ def _gather(
 ) -> None:
     """Copy heads to `to` [count, width], in fp32. An odd count is followed by a row of zeros."""
     for n in range(count):
-        head = _key_at(a, band, first + n) if are_keys else _query_at(a, band, first + n)
-        later = _key_at(a, band, first + min(n + 8, count - 1)) if are_keys else head + 2 * a.heads
+        ahead = first + min(n + 8, count - 1)
+        head = _key_at(a, band, first + n) if are_keys else band.queries[first + n]
+        later = _key_at(a, band, ahead) if are_keys else band.queries[ahead]
         for d in range(0, words_of(source.dtype, a.dim), LINE):
             prefetch(source.data + (words_of(source.dtype, later * a.dim) + d))
         for d in range(0, a.dim, LANES):
@@ -132,7 +125,10 @@ def _by_columns(kind: int, rows: Pointer, count: int, width: int, to: Pointer) -
         for d in range(0, width, LANES):
             at = n * width + d
             low = rows + (n * width + at)
-            put(to + at, get(rows + at) if kind == FP32 else paired(BF16, get(low), get(low + width)))
+            put(
+                to + at,
+                get(rows + at) if kind == FP32 else paired(BF16, get(low), get(low + width)),
+            )
 
 
 @compiled
@@ -148,7 +144,14 @@ def _product(kind: int, columns: int, s: Strip) -> None:
 
 @compiled
 def _across_dim(
-    a: Attention, width: int, keys: Pointer, tile: Pointer, seen: int, own: int, scale: float, to: Pointer
+    a: Attention,
+    width: int,
+    keys: Pointer,
+    tile: Pointer,
+    seen: int,
+    own: int,
+    scale: float,
+    to: Pointer,
 ) -> None:
     """`to` [keys, queries] = `scale * keys @ tile`, where `tile` is [dim, queries]."""
     stride, words = words_of(a.kind, width), words_of(a.kind, a.dim)
@@ -161,7 +164,9 @@ def _across_keys(
 ) -> None:
     """`to` [dim, queries] += `keys.T @ weights`, where `weights` is [keys, queries]."""
     words = words_of(a.kind, seen)
-    _product(a.kind, own, Strip(keys, 1, width, weights, QUERIES, to, QUERIES, a.dim, words, 1.0, 1))
+    _product(
+        a.kind, own, Strip(keys, 1, width, weights, QUERIES, to, QUERIES, a.dim, words, 1.0, 1)
+    )
 
 
 @compiled
@@ -189,7 +194,7 @@ def _write_tile(
     own = min(QUERIES, band.count - start)
     transpose(sums, QUERIES, band.room, band.width, a.dim, own)
     for n in range(own):
-        at = _query_at(a, band, start + n) * a.dim
+        at = band.queries[start + n] * a.dim
         for d in range(0, a.dim, LANES):
             store(to, at + d, a.dim - d, get(band.room + (n * band.width + d)) * factors[n])
 
@@ -204,7 +209,9 @@ def _keys_seen(a: Attention, band: Band, start: int, first: int, count: int) -> 
 
 
 @compiled
-def _mask(a: Attention, positions: Pointer, own: int, first: int, seen: int, scores: Pointer) -> None:
+def _mask(
+    a: Attention, positions: Pointer, own: int, first: int, seen: int, scores: Pointer
+) -> None:
     """Hide the keys that are ahead of a query or past its window, and one more row."""
     _fill(scores + seen * QUERIES, QUERIES, MASKED)
     nearest, farthest, window = int(positions[0]), int(positions[own - 1]), a.window
@@ -223,7 +230,13 @@ def _parts(start: Pointer, size: int) -> tuple[Pointer, Pointer, Pointer, Pointe
 
 @compiled
 def _softmax(
-    a: Attention, scores: Pointer, seen: int, own: int, largest: Pointer, sums: Pointer, out: Pointer
+    a: Attention,
+    scores: Pointer,
+    seen: int,
+    own: int,
+    largest: Pointer,
+    sums: Pointer,
+    out: Pointer,
 ) -> None:
     """Turn scores into weights, paired by keys, and fade what earlier blocks have added up."""
     for j in range(0, own, LANES):
@@ -281,7 +294,7 @@ def _forward(a: Attention, band: Band) -> None:
                 _across_keys(a, width, values, scores, seen, own, result)
 
     for n in range(band.count):
-        a.logsumexp.data[_query_at(a, band, n)] = largest[n] + math.log(sums[n]) * LOG2_E
+        a.logsumexp.data[band.queries[n]] = largest[n] + math.log(sums[n]) * LOG2_E
         sums[n] = 1 / sums[n]
     for start in range(0, band.count, QUERIES):
         _write_tile(a, band, start, results + start * depth, sums + start, a.out)
@@ -289,7 +302,14 @@ def _forward(a: Attention, band: Band) -> None:
 
 @compiled
 def _softmax_backward(
-    kind: int, scores: Pointer, grads: Pointer, seen: int, own: int, logsumexp: Pointer, means: Pointer, pairs: Pointer
+    kind: int,
+    scores: Pointer,
+    grads: Pointer,
+    seen: int,
+    own: int,
+    logsumexp: Pointer,
+    means: Pointer,
+    pairs: Pointer,
 ) -> None:
     """Turn scores into weights, and the weights' gradients into the scores', both by rows.
 
@@ -300,10 +320,18 @@ def _softmax_backward(
         row, grad_row = scores + n * QUERIES, grads + n * QUERIES
         for j in range(0, own, LANES):
             top, mean = get(logsumexp + j), get(means + j)
-            low, high = power_of_two(get(row + j) - top), power_of_two(get(row + (QUERIES + j)) - top)
+            low, high = (
+                power_of_two(get(row + j) - top),
+                power_of_two(get(row + (QUERIES + j)) - top),
+            )
             grad_low = low * (get(grad_row + j) - mean)
             grad_high = high * (get(grad_row + (QUERIES + j)) - mean)
-            for to, x in ((row, low), (row + QUERIES, high), (grad_row, grad_low), (grad_row + QUERIES, grad_high)):
+            for to, x in (
+                (row, low),
+                (row + QUERIES, high),
+                (grad_row, grad_low),
+                (grad_row + QUERIES, grad_high),
+            ):
                 if kind == FP32:
                     put(to + j, x)
                 else:
@@ -345,7 +373,7 @@ def _backward(a: Attention, band: Band, part: int) -> None:
             for d in range(n * width, (n + 1) * width, LANES):
                 mean += get(rows + d) * get(keys + d)
             means[start + n] = sum_of_lanes(mean)[0]
-            logsumexp[start + n] = a.logsumexp.data[_query_at(a, band, start + n)]
+            logsumexp[start + n] = a.logsumexp.data[band.queries[start + n]]
         _by_columns(kind, rows, own, width, grad_columns + at)
         _transposed(kind, rows, own, width, grads + at)
         _fill(results + at, QUERIES * depth, 0.0)
@@ -369,7 +397,9 @@ def _backward(a: Attention, band: Band, part: int) -> None:
                 _across_dim(a, width, keys, queries + at, seen, own, a.scale * LOG2_E, scores)
                 _mask(a, band.positions + start, own, first, seen, scores)
                 _across_dim(a, width, values, grads + at, seen, own, 1.0, grad_scores)
-                _softmax_backward(kind, scores, grad_scores, seen, own, logsumexp + start, means + start, pairs)
+                _softmax_backward(
+                    kind, scores, grad_scores, seen, own, logsumexp + start, means + start, pairs
+                )
                 _across_keys(a, width, key_columns, pairs, seen, own, results + at)
                 _across_queries(a, width, scores, grad_columns + at, seen, own, grad_values)
                 _across_queries(a, width, grad_scores, query_columns + at, seen, own, grad_keys)
@@ -385,6 +415,7 @@ def attend(begin: int, end: int, scratch: Pointer, a: Attention) -> None:
     So no two threads add to the same gradient, and the result does not depend on which is faster.
     """
     group, width = a.heads // a.kv_heads, ceil_div(a.dim, LANES) * LANES
+    queries = indices(scratch + BAND)
     for item in range(begin, end):
         kv_head, part = item // a.slices, item % a.slices
         turn = kv_head
@@ -398,9 +429,12 @@ def attend(begin: int, end: int, scratch: Pointer, a: Attention) -> None:
                 if turn % a.slices != part:
                     continue
                 count = min(BAND, own * group - first)
+                token, member = first // group, first % group
                 for n in range(count):
-                    scratch[n] = inherited + (own - 1 if a.both_ways else (first + n) // group)
-                band = Band(kv_head, first_token, first, count, key_rows, scratch, width, scratch + BAND)
+                    queries[n] = (first_token + token) * a.heads + kv_head * group + member
+                    scratch[n] = inherited + (own - 1 if a.both_ways else token)
+                    token, member = (token, member + 1) if member + 1 < group else (token + 1, 0)
+                band = Band(kv_head, count, queries, scratch, key_rows, width, scratch + 3 * BAND)
                 if a.grad_out.dtype < 0:
                     _forward(a, band)
                 else:

@@ -211,6 +211,12 @@ def pointer_to(b: Builder, address: Value) -> Value:
     return b.inttoptr(address, FLOAT.as_pointer())
 
 
+@instruction(types.CPointer(int64)(POINTER))
+def indices(b: Builder, at: Value) -> Value:
+    """The same memory, as 64-bit integers."""
+    return b.bitcast(at, ir.IntType(64).as_pointer())
+
+
 @instruction(VECTOR(POINTER))
 def get(b: Builder, at: Value) -> Value:
     return b.load(b.bitcast(at, FLOATS.as_pointer()), align=2)
@@ -348,7 +354,9 @@ def _add_bf16(b: Builder, total: Value, x: Value, y: Value) -> Value:
 def _add_int16(b: Builder, total: Value, x: Value, y: Value) -> Value:
     x, y = b.bitcast(x, PAIRS), b.bitcast(y, PAIRS)
     if IS_X86:  # LLVM joins this and the addition into one instruction, where the CPU has VNNI
-        sums = _call(b, "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd", INTS, x, y)
+        sums = _call(
+            b, "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd", INTS, x, y
+        )
     else:
         each = b.mul(*(b.sext(v, ir.VectorType(I32, 2 * LANES)) for v in (x, y)))
         sums = b.add(*(_shuffle(b, each, each, range(n, 2 * LANES, 2)) for n in (0, 1)))

@@ -49,7 +49,9 @@ from tunesmith.cpu_kernels.vectors import (
 
 FEW_ROWS = 128  # up to which the left operand stays in the cache, and the right one is waited for
 STAGED = BLOCK + LINE  # words between rows that wait to be transposed
-ROWS_AHEAD = 8  # of a transposed operand, that are prefetched
+ROWS_AT_ONCE = 8  # of a transposed operand, that are measured side by side
+SUMMED_COLUMNS = 1024  # of a LoRA gradient, that stay in the L2 cache
+ROWS_AHEAD = 48  # of a transposed operand, that are prefetched
 
 
 class Matrix(NamedTuple):
@@ -106,41 +108,95 @@ def _pack_row(kind: int, values: Array, at: int, count: int, words: Pointer) -> 
     return step[0]
 
 
+@inlined
+def _fetch_ahead(values: Array, at: int, stride: int) -> None:
+    """Prefetch a panel's worth of the row that lies ROWS_AHEAD below."""
+    for j in range(0, words_of(values.dtype, PANEL), LINE):
+        prefetch(values.data + (words_of(values.dtype, at + ROWS_AHEAD * stride) + j))
+
+
+@inlined
+def _pair_rows(
+    kind: int,
+    values: Array,
+    at: int,
+    stride: int,
+    rows: int,
+    has_high: bool,
+    steps: Pointer,
+    to: Pointer,
+) -> None:
+    """One word of each of a panel's rows. `steps` are still the reciprocals of int16's steps."""
+    _fetch_ahead(values, at, stride)
+    if kind != FP32:
+        _fetch_ahead(values, at + stride, stride)
+    for j in range(0, rows, LANES):
+        x = load(values, at + j, rows - j)
+        if kind != FP32:
+            y = load(values, at + stride + j, rows - j) if has_high else vector(0)
+            if kind == INT16:
+                x, y = x * get(steps + j), y * get(steps + j)
+            x = paired(kind, x, y)
+        put(to + j, x)
+
+
+@inlined
+def _measure_panels(
+    m: Matrix, at: int, rows: int, count: int, to: Pointer, panel_stride: int
+) -> None:
+    """Leave the reciprocals of int16's steps in the panels."""
+    for k in range(0, count, ROWS_AT_ONCE):
+        for j in range(0, rows, LANES):
+            sums = to + (j // PANEL * panel_stride + j % PANEL)
+            squares, largest = (get(sums), get(sums + PANEL)) if k else (vector(0), vector(0))
+            for n in range(k, min(k + ROWS_AT_ONCE, count)):
+                index = at + n * m.depth_stride + j
+                prefetch(
+                    m.values.data + words_of(m.values.dtype, index + ROWS_AHEAD * m.depth_stride)
+                )
+                x = load(m.values, index, rows - j)
+                squares, largest = squares + x * x, larger(largest, x * x)
+            put(sums, squares if k + ROWS_AT_ONCE < count else 1 / _step(squares, largest))
+            put(sums + PANEL, largest)
+
+
 @compiled
 def _pack_side_by_side(
     kind: int, m: Matrix, first: int, rows: int, start: int, to: Pointer, panel_stride: int
 ) -> None:
-    """Pack a block of rows that lie side by side in memory into panels. Memory is read in order."""
-    count, values, stride = min(m.block, m.depth - start), m.values, m.depth_stride
-    at = start * stride + first
+    """Pack a block of rows that lie side by side into panels. Memory is read in order."""
+    count, stride, data = min(m.block, m.depth - start), m.depth_stride, m.values.data
     if kind == INT16:
-        for j in range(0, rows, LANES):
-            squares = largest = vector(0)
-            for k in range(count):
-                x = load(values, at + k * stride + j, rows - j)
-                prefetch(values.data + words_of(values.dtype, at + k * stride + j + 2 * LINE))
-                squares, largest = squares + x * x, larger(largest, x * x)
-            put(to + (j // PANEL * panel_stride + j % PANEL), _step(squares, largest))
+        _measure_panels(m, start * stride + first, rows, count, to, panel_stride)
     for word in range(words_of(kind, count)):
         k = word if kind == FP32 else 2 * word
-        low, has_high = at + k * stride, k + 1 < count
-        for j in range(0, rows, LANES):
-            prefetch(values.data + words_of(values.dtype, low + ROWS_AHEAD * stride + j))
-            steps = to + (j // PANEL * panel_stride + j % PANEL)
-            x = load(values, low + j, rows - j)
-            if kind != FP32:
-                prefetch(values.data + words_of(values.dtype, low + (ROWS_AHEAD + 1) * stride + j))
-                y = load(values, low + stride + j, (rows - j) * has_high)
-                if kind == INT16:
-                    per_step = 1 / get(steps)
-                    x, y = x * per_step, y * per_step
-                x = paired(kind, x, y)
-            put(steps + (word + 1) * PANEL, x)
+        for j in range(0, rows, PANEL):
+            at, steps = (start + k) * stride + first + j, to + j // PANEL * panel_stride
+            words, is_whole = steps + (word + 1) * PANEL, rows - j >= PANEL and k + 1 < count
+            # The usual cases are named as constants, so that they get loops without branches.
+            if is_whole and kind == BF16 and m.values.dtype == BF16:
+                _pair_rows(BF16, Array(data, BF16), at, stride, PANEL, True, steps, words)
+            elif is_whole and kind == FP32 and m.values.dtype == FP32:
+                _pair_rows(FP32, Array(data, FP32), at, stride, PANEL, True, steps, words)
+            else:
+                _pair_rows(
+                    kind, m.values, at, stride, min(PANEL, rows - j), k + 1 < count, steps, words
+                )
+    for j in range(0, rows if kind == INT16 else 0, LANES):
+        steps = to + (j // PANEL * panel_stride + j % PANEL)
+        put(steps, 1 / get(steps))
 
 
 @compiled
 def _pack_panels(
-    kind: int, m: Matrix, first: int, rows: int, start: int, to: Pointer, stride: int, stage: Pointer
+    kind: int,
+    m: Matrix,
+    first: int,
+    rows: int,
+    start: int,
+    to: Pointer,
+    stride: int,
+    stage: Pointer,
 ) -> None:
     """Pack the block at `start` of some rows of a right operand, into panels `stride` apart."""
     if m.depth_stride != 1:
@@ -161,7 +217,9 @@ def _panel_words(kind: int, m: Matrix) -> int:
     return words_of(kind, m.block) + 1
 
 
-def pack_left(begin: int, end: int, scratch: Pointer, kind: int, m: Matrix, packed: Pointer) -> None:
+def pack_left(
+    begin: int, end: int, scratch: Pointer, kind: int, m: Matrix, packed: Pointer
+) -> None:
     """The items are the groups of rows of each block."""
     blocks, stride = ceil_div(m.depth, m.block), words_of(kind, m.block) + LINE
     for item in range(begin, end):
@@ -179,7 +237,9 @@ def pack_left(begin: int, end: int, scratch: Pointer, kind: int, m: Matrix, pack
             words[(i + 1) * stride - 1] = scratch[i]
 
 
-def pack_right(begin: int, end: int, scratch: Pointer, kind: int, m: Matrix, packed: Pointer) -> None:
+def pack_right(
+    begin: int, end: int, scratch: Pointer, kind: int, m: Matrix, packed: Pointer
+) -> None:
     """The items are the panels."""
     blocks, size = ceil_div(m.depth, m.block), _panel_words(kind, m) * PANEL
     for panel in range(begin, end):
@@ -200,7 +260,6 @@ class Sum(NamedTuple):
     start: Array  # what the terms are added to, if anything: a bias, or `out` itself
     start_stride: int
     count: int
-    pass_words: int  # the most depth that is added up before `out` is written
     terms: Terms
 
 
@@ -231,12 +290,13 @@ def _multiply_strip(kind: int, columns: int, strip: Strip, ahead: Ahead) -> None
 
 
 @inlined
-def _multiply_tile(s: Sum, part: Pass, row: int, column: int, panel: Pointer, sums: Pointer) -> None:
+def _multiply_tile(
+    s: Sum, part: Pass, row: int, column: int, panel: Pointer, sums: Pointer
+) -> None:
     """One tile of one pass. `panel` has the pass's blocks in turn, but for those that are kept."""
     rows, columns = min(TILE_ROWS, s.rows - row), min(TILE_COLUMNS, s.columns - column)
-    for i in range(rows):
-        for j in range(0, words_of(s.out.dtype, TILE_COLUMNS), LINE):
-            prefetch(s.out.data + (words_of(s.out.dtype, (row + i) * s.columns + column) + j))
+    for i in range(TILE_ROWS):
+        _fetch_ahead(s.out, (row + i) * s.columns + column, 0)
     term, block, is_int = part.term, part.block, s.kind == INT16
     for n in range(part.count):
         t = s.terms[term]
@@ -265,12 +325,18 @@ def _multiply_tile(s: Sum, part: Pass, row: int, column: int, panel: Pointer, su
         term, block = _after(s, term, block)
 
     start, stride = (s.out, s.columns) if part.term or part.block else (s.start, s.start_stride)
+    is_plain = start.dtype < 0 and columns == TILE_COLUMNS
     for i in range(rows):
+        at, own = (row + i) * s.columns + column, sums + i * PANEL
+        if is_plain and s.out.dtype == BF16:
+            for j in range(0, TILE_COLUMNS, LANES):
+                store(Array(s.out.data, BF16), at + j, LANES, get(own + j))
+            continue
         for j in range(0, columns, LANES):
-            x = get(sums + (i * PANEL + j))
+            x = get(own + j)
             if start.dtype >= 0:
                 x += load(start, (row + i) * stride + column + j, columns - j)
-            store(s.out, (row + i) * s.columns + column + j, columns - j, x)
+            store(s.out, at + j, columns - j, x)
 
 
 @inlined
@@ -304,16 +370,60 @@ def _multiply_pass(begin: int, end: int, scratch: Pointer, s: Sum, part: Pass) -
 
 def multiply(begin: int, end: int, scratch: Pointer, s: Sum) -> None:
     """The items are the tiles of each panel. Sums run in one order on any number of threads."""
-    term = block = 0
+    term = block = depth = 0
+    for n in range(s.count):
+        right = s.terms[n].right
+        depth += ceil_div(right.depth, right.block) * _panel_words(s.kind, right)
+    # If several passes are needed anyway, shallow ones let more panels share each read of `left`.
+    most = PASS_WORDS if depth <= PASS_WORDS else PASS_WORDS // 4
     while term < s.count:
         first_term, first_block, count, words = term, block, 0, 0
         while term < s.count:
             more = _panel_words(s.kind, s.terms[term].right)
-            if count and words + more > s.pass_words:
+            if count and words + more > most:
                 break
             count, words = count + 1, words + more
             term, block = _after(s, term, block)
         _multiply_pass(begin, end, scratch, s, Pass(first_term, first_block, count, words))
 
 
-KERNELS = (pack_left, pack_right, multiply)
+def reduce_tokens(
+    begin: int,
+    end: int,
+    scratch: Pointer,
+    kind: int,
+    thin: Matrix,
+    wide: Matrix,
+    out: Pointer,
+    scale: float,
+) -> None:
+    """LoRA's gradients: `out = scale * thin @ wide.T`, where the depth is tokens.
+
+    `wide` is used too few times to repay a long pass, so it is read once in the order of memory.
+    `thin` is one panel. The items are LINE columns each. Sums are kept in scratch until the end,
+    since threads that add to one row take its cache lines from each other.
+    """
+    size = _panel_words(kind, wide) * PANEL
+    left, panel, sums = scratch + PANEL, scratch + size, scratch + 2 * size
+    for first in range(begin * LINE, end * LINE, SUMMED_COLUMNS):
+        columns = min(SUMMED_COLUMNS, end * LINE - first)
+        stride = columns + LINE
+        for start in range(0, wide.depth, wide.block):
+            words = words_of(kind, min(wide.block, wide.depth - start))
+            _pack_side_by_side(kind, thin, 0, thin.rows, start, scratch, size)
+            for j in range(0, columns, TILE_COLUMNS):
+                count, right = min(TILE_COLUMNS, columns - j), panel + (PANEL + j % PANEL)
+                if j % PANEL == 0:
+                    _pack_side_by_side(
+                        kind, wide, first + j, min(PANEL, columns - j), start, panel, size
+                    )
+                strip = Strip(
+                    left, 1, PANEL, right, PANEL, sums + j, stride, thin.rows, words, scale, start
+                )
+                _multiply_strip(kind, count, strip, Ahead(left, 0, 0))
+        for i in range(thin.rows):
+            for j in range(0, columns, LANES):
+                put(out + (i * wide.rows + first + j), get(sums + (i * stride + j)))
+
+
+KERNELS = (pack_left, pack_right, multiply, reduce_tokens)

@@ -52,6 +52,12 @@ class Targets:
         starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         return cls(sources, starts, rows, labels, starts.numpy())
 
+    @classmethod
+    def one_each(cls, labels: Tensor) -> Self:
+        """Targets in which each row predicts one label. The host does not wait for the device."""
+        starts = torch.arange(len(labels) + 1, device=labels.device)
+        return cls(starts[:-1], starts, starts[:-1], labels, np.arange(len(starts)))
+
     def of_rows(self, first: int, count: int) -> slice:
         """The stretch of targets that belong to `count` rows, from `first` on."""
         return slice(int(self.host_starts[first]), int(self.host_starts[first + count]))

@@ -115,7 +115,9 @@ class _Linear(torch.autograd.Function):
         if cast:
             kept = left if lora.keep is None else inputs * lora.keep
             down = matmul(kept, cast.a, None)  # [tokens, sum of ranks]
-            for index, part, b in zip(ctx.adapted, down.split(cast.ranks, 1), cast.b, strict=True):
+            for index, part, b in zip(
+                ctx.adapted, down.split_with_sizes(cast.ranks, 1), cast.b, strict=True
+            ):
                 branches[index].append(Term(part, b, lora.scale))
         outputs = [_forward(left, *pair, matmul) for pair in zip(layers, branches, strict=True)]
 
@@ -155,11 +157,13 @@ class _Linear(torch.autograd.Function):
             grad_weight = _weight_gradient(matmul, grad, x) if trains else None
             of_fields += [grad_weight, grad.sum(0) if has_bias else None, None, None]
         if cast:
-            parts = zip(ctx.adapted, down.split(cast.ranks, 1), strict=True)
+            parts = zip(ctx.adapted, down.split_with_sizes(cast.ranks, 1), strict=True)
             factors = [(grad_down, x if keep is None else x * keep)]
             factors += [(part, grads[index]) for index, part in parts]
             of_a, *of_b = _lora_gradients(matmul, factors, ctx.scale)
-            for index, a, b in zip(ctx.adapted, of_a.split(cast.ranks), of_b, strict=True):
+            for index, a, b in zip(
+                ctx.adapted, of_a.split_with_sizes(cast.ranks), of_b, strict=True
+            ):
                 of_fields[_FIELDS * index + 2 : _FIELDS * (index + 1)] = a, b.T
         return grad_x, grad_gate, None, None, None, *of_fields
 

@@ -62,7 +62,7 @@ def chunk_cross_entropy(
     weights: Tensor,
     wants_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The weighted sum of a chunk's losses and, if wanted, `Shaping.backward` of its gradient.
+    """Each target's loss and, if wanted, `Shaping.backward` of their weighted sum's gradient.
 
     `products` [rows, vocabulary] are those of the targets' rows from `first` on, and may be
     overwritten. `weights` are fp32, one for each of all the targets.
@@ -70,12 +70,12 @@ def chunk_cross_entropy(
     span, logits = targets.of_rows(first, len(products)), shaping.logits(products)
     picks, weights = (targets.rows[span] - first, targets.labels[span]), weights[span]
     log_probs = logits.log_softmax(-1)
-    loss = -(log_probs[picks] * weights).sum()
+    losses = -log_probs[picks]
     if not wants_grad:
-        return loss, None
+        return losses, None
     row_weights = weights.new_zeros(len(products)).index_add_(0, picks[0], weights)
     grad = log_probs.exp_().mul_(row_weights[:, None]).index_put_(picks, -weights, accumulate=True)
-    return loss, shaping.backward(grad, logits)
+    return losses, shaping.backward(grad, logits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,15 +144,15 @@ def target_scores(hidden: Tensor, head: Head, targets: Targets) -> tuple[Tensor,
 def _scores(
     hidden: Tensor, head: Head, targets: Targets, wants_likeliest: bool = False
 ) -> tuple[Tensor, Tensor]:
-    chances, likeliest = [hidden.new_empty(0, dtype=torch.float32)], [targets.labels[:0]]
+    losses, likeliest = [hidden.new_empty(0, dtype=torch.float32)], [targets.labels[:0]]
+    weights = torch.ones_like(targets.labels, dtype=torch.float32)
     for chunk in _slices(len(hidden), head.chunk_rows):
-        logits = head.logits(hidden[chunk])
-        span = targets.of_rows(chunk.start, len(logits))
-        rows, labels = targets.rows[span] - chunk.start, targets.labels[span]
-        chances.append(logits.log_softmax(-1)[rows, labels])  # one pass, where logsumexp takes four
-        if wants_likeliest:
-            likeliest.append(logits.argmax(-1)[rows])
-    return torch.cat(chances), torch.cat(likeliest)
+        products = head.products(hidden[chunk])
+        if wants_likeliest:  # shaping keeps the order
+            rows = targets.rows[targets.of_rows(chunk.start, len(products))] - chunk.start
+            likeliest.append(products.argmax(-1)[rows])
+        losses.append(head.kernel(products, head.shaping, targets, chunk.start, weights, False)[0])
+    return -torch.cat(losses), torch.cat(likeliest)
 
 
 def kl_divergence(
@@ -211,7 +211,8 @@ def _cross_entropy(head: Head, targets: Targets, weights: Tensor | None) -> _Chu
     weights = weights.contiguous()
 
     def chunk_loss(rows: slice, products: Tensor, wants_grad: bool) -> tuple[Tensor, Tensor | None]:
-        return head.kernel(products, head.shaping, targets, rows.start, weights, wants_grad)
+        losses, grad = head.kernel(products, head.shaping, targets, rows.start, weights, wants_grad)
+        return losses @ weights[targets.of_rows(rows.start, len(products))], grad
 
     return chunk_loss
 
@@ -314,18 +315,17 @@ class _FrozenHeadLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
-        found = hidden.new_empty(len(labels), dtype=torch.float32)
+        targets, weights = Targets.one_each(labels), torch.ones_like(labels, dtype=torch.float32)
+        losses = torch.empty_like(weights)
 
-        def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor]:
-            logits, picks = head.shaping.logits(products), labels[rows, None]
-            log_probs = logits.log_softmax(-1)
-            found[rows] = log_probs.gather(1, picks)[:, 0]
-            grad = log_probs.exp_().scatter_(1, picks, found[rows, None].expm1())
-            return -found[rows].sum(), head.shaping.backward(grad, logits)
+        def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor | None]:
+            own, grad = head.kernel(products, head.shaping, targets, rows.start, weights, True)
+            losses[rows] = own
+            return own.sum(), grad
 
         _, grads = _in_chunks(hidden, head, head.chunk_rows, chunk_loss, (True, False, False))
         ctx.directions, ctx.scale = grads[0], head.shaping.scale
-        return found
+        return -losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

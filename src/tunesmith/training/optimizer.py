@@ -206,7 +206,7 @@ class Optimizer:
             if not present:
                 return torch.zeros((), device=self._device)
             if self._backend.is_host:  # where torch's norm takes three times as long
-                return torch.stack([x.flatten().dot(x.flatten()) for x in present]).sum().sqrt()
+                return torch.stack([x.dot(x) for x in map(torch.flatten, present)]).sum().sqrt()
             return torch.nn.utils.get_total_norm(present)
 
         if not self._shards:

@@ -125,7 +125,12 @@ class _DeltaRule(torch.autograd.Function):
         grad_query, grad_key, grad_update = map(torch.empty_like, (query, key, value))
         grad_first = None if first is None else torch.empty_like(first)
         grad, grad_last, items = grad.contiguous(), grad_last.contiguous(), len(key) * key.shape[2]
-        shared = (*map(Tensor.data_ptr, tensors), *ctx.sizes, grad.data_ptr(), grad_update.data_ptr())
+        shared = (
+            *map(Tensor.data_ptr, tensors),
+            *ctx.sizes,
+            grad.data_ptr(),
+            grad_update.data_ptr(),
+        )
         launch("delta_rule.backward_values", items, 1, as_struct(*shared, grad_last, grad_first))
         transposes = [None if x is None else x.mT.contiguous() for x in (first, grad_last)]
         arguments = as_struct(*shared, *transposes, grad_query.data_ptr(), grad_key.data_ptr())
@@ -222,7 +227,7 @@ def cross_entropy(
     losses, shape = torch.empty_like(weights), (float(shaping.scale), float(shaping.softcap or 0))
     tensors = (products, targets.starts[first:].data_ptr(), labels.data_ptr(), weights, losses)
     _launch("cross_entropy", rows, vocabulary, *tensors, vocabulary, wants_grad, *shape)
-    return losses @ weights, products if wants_grad else None
+    return losses, products if wants_grad else None
 
 
 attention = _CpuAttention()

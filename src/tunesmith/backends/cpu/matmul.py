@@ -24,8 +24,10 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _FP32: dict[str, Any] = {"dtype": torch.float32, "device": CPU}
-_PACKING, _TERM, _SUM = map(struct.Struct, ("9q", "11qd", "10q"))  # as the kernels take them
-_MOST_RANK, _FEW_TOKENS = 96, 64
+_PACKING, _TERM, _SUM, _REDUCTION = map(
+    struct.Struct, ("9q", "11qd", "9q", "16qd")
+)  # as the kernels take them
+_FEW_TOKENS = 64
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -77,8 +79,8 @@ class NativeMatmul(FusedMatmul):
         """`x @ weight.T + bias`."""
         return self.sum_of([(x, weight, 1.0)], bias)
 
-    def prepare(self, x: Tensor, block: int = 0) -> Packed:
-        x, fields = _matrix(x, block)
+    def prepare(self, x: Tensor) -> Packed:
+        x, fields = _matrix(x)
         address, dtype, rows, depth, row_stride, depth_stride, block = fields
         per_word = 1 if self.kind == FP32 else 2
         if dtype == self.kind and depth_stride == 1 and not (depth | row_stride) % per_word:
@@ -99,12 +101,18 @@ class NativeMatmul(FusedMatmul):
         return self._sum(terms, bias, total, dtype)
 
     def weight_gradient(self, grad: Tensor, x: Tensor, scale: float) -> Tensor:
-        if grad.shape[1] > _MOST_RANK:
+        (tokens, rank), columns = grad.shape, x.shape[1]
+        if rank > PANEL or columns % 16 or not tokens or (grad.stride(1), x.stride(1)) != (1, 1):
             return self._sum([(grad.T, x.T, scale)], None, None, torch.float32)
-        # For LoRA, reading `x` takes longer than the arithmetic. So it is read in the order of
-        # memory, a few tokens at a time, and is not rounded to int16.
-        matmul = self if self.kind == BF16 else NATIVE["fp32"]
-        return matmul._sum([(grad.T, x.T, scale)], None, None, torch.float32, _FEW_TOKENS)
+        out = torch.empty(rank, columns, **_FP32)
+        arguments = _REDUCTION.pack(
+            BF16 if self.kind == BF16 else FP32,  # rounding to int16 would cost more than it saves
+            *(grad.data_ptr(), DTYPES[grad.dtype], rank, tokens, 1, grad.stride(0), _FEW_TOKENS),
+            *(x.data_ptr(), DTYPES[x.dtype], columns, len(x), 1, x.stride(0), _FEW_TOKENS),
+            *(out.data_ptr(), scale),
+        )
+        launch("matmul.reduce_tokens", columns // 16, 4, arguments)
+        return out
 
     @contextmanager
     def keeping_packed(self, weights: Sequence[Tensor], room: int) -> Iterator[None]:
@@ -120,7 +128,9 @@ class NativeMatmul(FusedMatmul):
             if room < 0:
                 break
             words = ours[id(weight)] = torch.empty(size, **_FP32)
-            launch("matmul.pack_right", panels, 1, _PACKING.pack(self.kind, *fields, words.data_ptr()))
+            launch(
+                "matmul.pack_right", panels, 1, _PACKING.pack(self.kind, *fields, words.data_ptr())
+            )
         self._kept.update(ours)
         try:
             yield
@@ -134,14 +144,14 @@ class NativeMatmul(FusedMatmul):
         bias: Tensor | None,
         total: Tensor | None,
         dtype: torch.dtype,
-        block: int = 0,
     ) -> Tensor:
-        """With a `block`, each so many values of the depth are a pass of their own."""
-        rows, columns = (terms[0][0].shape[0], terms[0][1].shape[0]) if total is None else total.shape
+        rows, columns = (
+            (terms[0][0].shape[0], terms[0][1].shape[0]) if total is None else total.shape
+        )
         listed, held, words = [], [], 0
         for x, weight, scale in terms:
-            left = x if isinstance(x, Packed) else self.prepare(x, block)
-            right, fields = _matrix(weight, block)
+            left = x if isinstance(x, Packed) else self.prepare(x)
+            right, fields = _matrix(weight)
             if left.shape != (rows, fields[3]) or fields[2] != columns:
                 raise RuntimeError(f"cannot multiply {left.shape} by {fields[2:4]} transposed")
             if fields[3]:
@@ -165,7 +175,7 @@ class NativeMatmul(FusedMatmul):
         arguments = _SUM.pack(
             *(self.kind, out.data_ptr(), DTYPES[carried], rows, columns),
             *((0, -1) if start is None else (start.data_ptr(), DTYPES[start.dtype])),
-            *(0 if total is None else columns, len(listed), block or PASS_WORDS),
+            *(0 if total is None else columns, len(listed)),
         )
         arguments += bytes(ctypes.c_char_p(all_terms))
         tiles = -(-rows // TILE_ROWS) * -(-columns // PANEL)
@@ -182,17 +192,17 @@ class NativeMatmul(FusedMatmul):
 NATIVE = {"fp32": NativeMatmul(FP32), "bf16": NativeMatmul(BF16), "int16": NativeMatmul(INT16)}
 
 
-def _matrix(x: Tensor, block: int = 0) -> tuple[Tensor, tuple[int, ...]]:
+def _matrix(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The fields of the kernels' `Matrix`, and the tensor that must outlive them.
 
-    Unless their size is given, the blocks of the depth are as equal as they can be.
+    The blocks of the depth are as equal as they can be.
     """
     dtype, (rows, depth), strides = DTYPES.get(x.dtype), x.shape, x.stride()
     if dtype is None or not x.is_cpu:
         raise RuntimeError(f"cannot multiply in {x.dtype} on {x.device}")
     if 1 not in strides:
         x, strides = x.contiguous(), (depth, 1)
-    block = block or -(-depth // (32 * -(-depth // BLOCK) or 1)) * 32 or 32
+    block = -(-depth // (32 * -(-depth // BLOCK) or 1)) * 32 or 32
     return x, (x.data_ptr(), dtype, rows, depth, *strides, block)
 
 

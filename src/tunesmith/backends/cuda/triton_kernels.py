@@ -208,17 +208,10 @@ def cross_entropy(
     vocabulary: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """One row's loss, by an online softmax (Milakov and Gimelshein, 2018), and its gradient."""
+    """One row's losses, by an online softmax (Milakov and Gimelshein, 2018), and its gradient."""
     row = tl.program_id(0).to(tl.int64)
     products += row * vocabulary
     begin, end = tl.load(starts + first + row), tl.load(starts + first + row + 1)
-    row_weight, picked, target = 0.0, 0.0, begin
-    while target < end:
-        weight = tl.load(weights + target)
-        product = tl.load(products + tl.load(labels + target)).to(tl.float32)
-        row_weight += weight
-        picked += weight * _shaped(product, scale, softcap)
-        target += 1
 
     largest, total = float("-inf"), 0.0
     for start in range(0, vocabulary, block):
@@ -229,9 +222,15 @@ def cross_entropy(
         total = total * tl.exp(largest - larger) + tl.sum(tl.exp(logits - larger), 0)
         largest = larger
     log_total = largest + tl.log(total)
-    tl.store(losses + row, row_weight * log_total - picked)
+    row_weight, target = 0.0, begin
+    while target < end:
+        product = tl.load(products + tl.load(labels + target)).to(tl.float32)
+        tl.store(losses + target, log_total - _shaped(product, scale, softcap))
+        row_weight += tl.load(weights + target)
+        target += 1
 
     if wants_grad:
+        tl.debug_barrier()  # every thread has read the labels' products before any is overwritten
         for start in range(0, vocabulary, block):
             column = start + tl.arange(0, block)
             logits = _shaped(_load(products + column, column < vocabulary), scale, softcap)

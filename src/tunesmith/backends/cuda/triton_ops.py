@@ -90,12 +90,12 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor | None]:
     """`ops.loss.chunk_cross_entropy`, with no fp32 copy of the logits."""
     products, (rows, vocabulary) = products.contiguous(), products.shape
-    losses, block = weights.new_empty(rows), min(2 * _TILE_VALUES, next_power_of_2(vocabulary))
+    losses, block = torch.empty_like(weights), min(2 * _TILE_VALUES, next_power_of_2(vocabulary))
     tensors = (products, targets.starts, targets.labels, weights, losses)
     kernels.cross_entropy[(rows,)](
         *tensors, first, *shaping, wants_grad, vocabulary, block, num_warps=_warps(block)
     )
-    return losses.sum(), products if wants_grad else None
+    return losses[targets.of_rows(first, rows)], products if wants_grad else None
 
 
 def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
