@@ -6,13 +6,13 @@ JOBS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that other environments run. They need neither Ray, lm-eval, a browser nor a cloud.
-WINDOWS_TESTS := tests/data tests/exporters tests/formats tests/runs tests/training/test_resume.py \
+WINDOWS_TESTS := tests/backends/cpu tests/data tests/exporters tests/formats tests/runs tests/training/test_resume.py \
 	tests/test_shell.py tests/test_storage.py
 CORE_TESTS := tests/cli tests/data tests/exporters tests/formats tests/inference tests/memory \
 	tests/backends tests/models tests/objectives tests/ops tests/runs tests/setup tests/training \
 	tests/distributed/test_local.py
 # What `make check` leaves to `make test`: tests that start other processes or train many models.
-LONGER_TESTS := tests/backends/cpu/test_matmul.py tests/data/sources tests/distributed \
+LONGER_TESTS := tests/backends/cpu/test_compiler.py tests/data/sources tests/distributed \
 	tests/evaluation/test_harness.py tests/exporters/test_export.py tests/exporters/test_gguf.py \
 	tests/memory/test_plans.py tests/models/test_families.py tests/objectives/test_workers.py \
 	tests/reports/test_watching.py tests/server/test_page.py tests/simulated/test_cards.py \
@@ -23,7 +23,7 @@ LONGER_TESTS := tests/backends/cpu/test_matmul.py tests/data/sources tests/distr
 # Tiny models gain nothing from a second thread, so each core takes tests of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo docs gpu-report check test test-hosts test-lowest test-slow test-vision test-windows test-xla lint format
+.PHONY: install demo docs gpu-report check test test-arm test-hosts test-lowest test-slow test-vision test-windows test-xla lint format
 
 install: .venv/installed
 
@@ -83,6 +83,15 @@ test-lowest: .venv-lowest/installed
 
 test-windows: .venv-windows/installed
 	OMP_NUM_THREADS=1 scripts/wine-python -m pytest $(WINDOWS_TESTS)
+
+# The CPU kernels, compiled for 64-bit Arm and run under QEMU.
+.venv-arm/installed: pyproject.toml scripts/arm-python | .venv/installed
+	scripts/arm-python --install
+	touch $@
+
+test-arm: .venv-arm/installed
+	OMP_NUM_THREADS=1 scripts/arm-python -m pytest tests/backends/cpu/test_kernels.py \
+		tests/backends/cpu/test_matmul.py
 
 # Most processors of images need torchvision, which loads only beside its own torch, of about 6 GB.
 .venv-vision/installed: pyproject.toml

@@ -50,6 +50,7 @@ def kills(model: Path, data: Path, work: Path, count: int) -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
+            "tunesmith.api.launch",
             "tunesmith.api.train",
             "tunesmith.api.resume",
             "tunesmith.api.export",

@@ -3,6 +3,8 @@
 import json
 import sys
 import timeit
+from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,10 @@ import torch
 
 import tunesmith
 from tunesmith.backends import BACKENDS, memory
-from tunesmith.backends.devices import DTYPES, matmul_rates
+from tunesmith.backends.devices import DTYPES
 from tunesmith.memory import model_shape
 from tunesmith.models.targets import find_target
+from tunesmith.ops.matmul import prepared
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
@@ -36,21 +39,26 @@ def flops(model: str, data: str, settings: dict, tokens: Path) -> float:
     return (4 * layers + 6 * settings["rank"] * sizes.adapter) * computed + 4 * sizes.head * trained
 
 
-def best_rate(device: str, dtype: torch.dtype) -> float:
+def best_rate(device: str) -> float:
+    """Of any matmul in any precision. tunesmith's own gets operands that are already packed."""
     memory.keep_freed_pages()
-    rates = []
-    for rows, inputs, outputs in SHAPES[device]:
-        x, weight = (torch.randn(n, inputs, device=device, dtype=dtype) for n in (rows, outputs))
-        for name in matmul_rates(BACKENDS[device], dtype).keys() - {"int16"}:
-            names = {"matmul": BACKENDS[device].matmuls[name], "x": x, "weight": weight}
-            taken = timeit.repeat(
-                "matmul(x, weight, None)[0, 0].item()", number=1, repeat=10, globals=names
-            )
+    backend, rates = BACKENDS[device], []
+    for precision, (rows, inputs, outputs) in product(
+        filter(backend.is_native, DTYPES), SHAPES[device]
+    ):
+        x, weight = (torch.randn(n, inputs).to(device, DTYPES[precision]) for n in (rows, outputs))
+        for name in backend.working_matmuls(precision):
+            matmul = backend.matmul(name, precision)
+            names = {"matmul": matmul, "x": prepared(matmul, x), "weight": weight}
+            with matmul.keeping_packed([weight], 2**30) if name == "native" else nullcontext():
+                taken = timeit.repeat(
+                    "matmul(x, weight, None)[0, 0].item()", number=1, repeat=10, globals=names
+                )
             rates.append(2 * rows * inputs * outputs / min(taken))
     return max(rates)
 
 
 if __name__ == "__main__":
     chosen = json.loads(Path(sys.argv[3]).read_text())
-    rate = best_rate(chosen["device"], DTYPES[chosen["precision"]])
+    rate = best_rate(chosen["device"])
     print(json.dumps({"flops": flops(*sys.argv[1:3], chosen, Path(sys.argv[4])), "rate": rate}))

@@ -32,7 +32,7 @@ class Blocks(DataModule):
         return DataLoader(self.valid[: self.batch], self.batch)
 
 
-def main(work: Path, steps: int, batch: int, rate: float) -> None:
+def main(work: Path, steps: int, batch: int, rate: float, precision: str) -> None:
     for setting, value in ((M_TRIM_THRESHOLD, 2**31 - 1), (M_MMAP_MAX, 0)):
         ctypes.CDLL(None).mallopt(setting, value)  # tunesmith's allocator setting helps it too
     shape, data = (
@@ -61,7 +61,7 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
         "pythia-14m",  # only a name; the config decides
         config,
         work / "litgpt",
-        "32-true",
+        {"fp32": "32-true", "bf16": "bf16-mixed"}[precision],
         data=data,
         train=TrainArgs(
             save_interval=None,
@@ -94,4 +94,4 @@ def held_out_loss(weights: dict, config: Config, data: Blocks) -> float:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]), sys.argv[5])

@@ -43,8 +43,10 @@ def ours(work: Path, flags: str) -> dict:
     return {"speed": statistics.harmonic_mean(speeds), "loss": done["eval_loss_after"]}
 
 
-def peer(name: str, python: str, work: Path, steps: int, batch: int, rate: float) -> dict:
-    done = run_json(HERE / f"{name}_peer.py", work, steps, batch, rate, python=python)
+def peer(
+    name: str, python: str, work: Path, steps: int, batch: int, rate: float, precision: str
+) -> dict:
+    done = run_json(HERE / f"{name}_peer.py", work, steps, batch, rate, precision, python=python)
     speed = batch * LENGTH / statistics.mean(np.diff(done["times"])[WARM - 1 :])
     return {"speed": speed, "loss": done["loss"]}
 
@@ -58,6 +60,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=10**6)
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
     parser.add_argument("--batch", type=int, default=4, help="for `speed`")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="the peers'")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     work = args.work.absolute()
@@ -71,7 +74,9 @@ def main() -> None:
             flags = f"--max-steps {steps} --batch-size {args.batch} --eval-fraction 0"
             speeds["tunesmith"].append(ours(work, flags)["speed"])
             for name, python in peers.items():
-                speeds[name].append(peer(name, python, work, steps, args.batch, 0)["speed"])
+                speeds[name].append(
+                    peer(name, python, work, steps, args.batch, 0, args.precision)["speed"]
+                )
         for name, found in speeds.items():
             print(
                 f"{name}: {statistics.median(found):,.0f} ({min(found):,.0f} to {max(found):,.0f})"
@@ -89,7 +94,11 @@ def main() -> None:
     steps = json.loads((work / "run/summary.json").read_text())["steps"]
     for rate in args.rates:
         for name, python in peers.items():
-            print(f"{name} at {rate:g}:", peer(name, python, work, steps, batch, rate), flush=True)
+            print(
+                f"{name} at {rate:g}:",
+                peer(name, python, work, steps, batch, rate, args.precision),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

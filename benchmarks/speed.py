@@ -2,7 +2,7 @@
 
 They take turns, each time in a fresh process, and the slower peer drops out after the first round.
 All get the same rows in the same order, the same settings and the same token count. tunesmith takes
-its default precision; that of the settings is the peers', and the limit's. One judge, stock
+its default precision; that of the settings is the peers'. One judge, stock
 transformers with PEFT, then scores each result on the rows that follow the training rows.
 """
 

@@ -26,6 +26,7 @@ OURS = """
 import os, sys, time
 import tunesmith.cli
 tunesmith.cli._api("train")
+import tunesmith.api.launch
 from tunesmith.training.step import TrainStep
 TrainStep.accumulate = lambda *_: print(time.monotonic(), flush=True) or os._exit(0)
 tunesmith.cli.main(sys.argv[1:])

@@ -31,7 +31,7 @@ def blocks(path: Path) -> list[dict]:
     return [{"input_ids": ids, "labels": ids} for ids in torch.from_numpy(np.load(path))]
 
 
-def main(work: Path, steps: int, batch: int, rate: float) -> None:
+def main(work: Path, steps: int, batch: int, rate: float, precision: str) -> None:
     memory.keep_freed_pages(True)  # tunesmith's allocator setting helps it too
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(work / "run/architecture", use_cache=False)
@@ -47,6 +47,7 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
             learning_rate=rate or 1e-4,
             warmup_steps=steps // 20,
             use_cpu=True,
+            bf16=precision == "bf16",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -61,4 +62,4 @@ def main(work: Path, steps: int, batch: int, rate: float) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]), sys.argv[5])

@@ -129,7 +129,7 @@ def shared():
 def cpu_kernels(private_cache):
     """Skips where they cannot be had. A compiler that fails on them is a failure."""
     reason = objection()
-    if reason and any(cause in reason for cause in ("no C compiler", "torch 2.10", "neither")):
+    if reason and any(cause in reason for cause in ("torch 2.10", "neither")):
         pytest.skip(f"no CPU kernels: {reason}")
     assert not reason
 

@@ -37,19 +37,26 @@ def failing(*_):
 
 def test_running_out_of_memory_while_timing_is_not_remembered(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(HOST.matmuls, "torch", out_of_memory)
+        patch.setattr(HOST, "matmul", lambda *_: out_of_memory)
         with pytest.raises(FitError, match="run the command again"):
-            matmul_rates(HOST, torch.float32)
-    assert matmul_rates(HOST, torch.float32)["torch"] > 0
+            matmul_rates(HOST, "fp32", ["torch"])
+    assert matmul_rates(HOST, "fp32", ["torch"])["torch"] > 0
+
+
+def test_a_timing_on_a_busy_machine_does_not_serve_an_idle_one(monkeypatch):
+    for is_busy, rate in [(True, 1.0), (False, 9.0)]:
+        monkeypatch.setattr(devices, "_is_busy", lambda is_busy=is_busy: is_busy)
+        monkeypatch.setattr(devices, "_time_matmuls", lambda *_, rate=rate: {"torch": rate})
+        assert FP32.rate == rate
 
 
 def test_a_back_end_that_failed_once_is_tried_again(monkeypatch):
-    if "onednn" not in HOST.working_matmuls(torch.float32):
+    if "onednn" not in HOST.working_matmuls("fp32"):
         pytest.skip("oneDNN does not work here")
     with monkeypatch.context() as patch:
         patch.setattr(torch.ops.mkldnn, "_linear_pointwise", failing)
-        assert "onednn" not in matmul_rates(HOST, torch.float32)
-    assert "onednn" in matmul_rates(HOST, torch.float32)
+        assert "onednn" not in HOST.working_matmuls("fp32")
+    assert "onednn" in HOST.working_matmuls("fp32")
 
 
 def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatch):
@@ -65,10 +72,10 @@ def test_an_error_in_the_probe_does_not_pin_a_model_to_the_plain_path(monkeypatc
 
 def test_findings_are_kept_until_the_code_changes(monkeypatch):
     config = tiny.config_of("llama")
-    found = matmul_rates(HOST, torch.float32), chosen(config)
+    found = matmul_rates(HOST, "fp32", ["torch"]), chosen(config)
     monkeypatch.setattr(devices, "_time_matmuls", lambda *_: {"torch": 1.0})
     monkeypatch.setattr(probe, "_compare", lambda *_: {"gradients": "they differ"})
-    assert (matmul_rates(HOST, torch.float32), chosen(config)) == found
+    assert (matmul_rates(HOST, "fp32", ["torch"]), chosen(config)) == found
     monkeypatch.setattr(storage, "code_digest", lambda: "other")
-    assert matmul_rates(HOST, torch.float32) == {"torch": 1.0}
+    assert matmul_rates(HOST, "fp32", ["torch"]) == {"torch": 1.0}
     assert chosen(config) is PlainForward

@@ -69,10 +69,10 @@ def test_a_kernel_that_gives_nan_is_not(choose):
 
 def test_a_kernel_that_fails_is_tried_again_by_the_next_process(choose, told):
     def broken(*_):
-        raise RuntimeError("no C compiler")
+        raise RuntimeError("no compiler")
 
     assert choose(broken) == REFERENCE
-    assert "no C compiler" in told.text
+    assert "no compiler" in told.text
     assert choose(sound).rope is sound
 
 

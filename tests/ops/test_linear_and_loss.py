@@ -15,9 +15,9 @@ from tunesmith.ops.rowwise import GateKernel, keep_mask
 
 @pytest.fixture(params=["torch", "onednn", "native"])
 def backend(request):
-    if request.param not in HOST.working_matmuls(torch.float32):
+    if request.param not in HOST.working_matmuls("fp32"):
         pytest.skip(f"{request.param} does not work here")
-    return HOST.matmuls[request.param]
+    return HOST.matmul(request.param, "fp32")
 
 
 def leaves(*shapes):

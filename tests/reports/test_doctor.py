@@ -8,7 +8,6 @@ import torch
 
 import tunesmith
 from tunesmith.backends import HOST, installation
-from tunesmith.backends.devices import matmul_rates
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
 
@@ -97,9 +96,10 @@ def test_an_x86_python_on_apple_silicon(program, monkeypatch):
 
 
 def test_a_device_that_computes_wrong_numbers(monkeypatch):
-    matmul_rates(HOST, torch.float32)
-    for name in ("torch", "onednn", "native"):
-        monkeypatch.setitem(HOST.matmuls, name, lambda x, weight, _: x @ weight.T * 1.01)
+    def wrong(x, weight, _):
+        return x @ weight.T * 1.01
+
+    monkeypatch.setattr(HOST, "matmul", lambda *_: wrong)
     monkeypatch.setattr("tunesmith.backends.cpu.cpu_features", dict)
     ok, found = finding("cpu")
     assert not ok

@@ -117,7 +117,7 @@ def test_running_out_of_memory_in_mid_step_changes_only_rounding(
 
 
 def test_a_run_goes_on_without_onednn_once_that_has_run_out_of_memory(train, monkeypatch):
-    if "onednn" not in HOST.working_matmuls(torch.float32):
+    if "onednn" not in HOST.working_matmuls("fp32"):
         pytest.skip("oneDNN does not work here")
     usual = train("usual", matmul="onednn", **EXACT)
 

@@ -115,7 +115,7 @@ class Backend(DeviceTraits):
         return precision != "int16"
 
     def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision | None:
-        """What `--precision auto` means for a model stored in a dtype, or None if timings decide."""
+        """What `--precision auto` means for a model so stored, or None if timings decide."""
         return None
 
     def matmul(self, name: str, precision: Precision) -> Matmul:

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
+import psutil
 import torch
 
 from tunesmith import storage
@@ -73,10 +74,21 @@ class Compute:
 
 
 def choose_compute(
-    device: str, precision: str, stored: torch.dtype | None, matmul: str = "auto"
+    device: str,
+    precision: str,
+    stored: torch.dtype | None,
+    matmul: str = "auto",
+    is_full: bool = False,
 ) -> Compute:
-    """Resolve `auto` for device, precision and matmul. `stored` is the checkpoint's dtype."""
+    """Resolve `auto` for device, precision and matmul.
+
+    `stored` is the checkpoint's dtype, and `is_full` says that all of its weights will be tuned.
+    """
     backend = choose_backend(device)
+    if is_full and backend.is_host and stored == torch.bfloat16:
+        # Rounding to bf16 would undo each weight's first small updates. That cost 2% in held-out
+        # loss after 20 steps, so a CPU chooses as for a model that must not be so rounded.
+        stored = torch.float16
     if precision == "auto":
         precision = backend.default_precision(stored, matmul) or _timed(backend, stored, matmul)
     if precision == "int16":
@@ -125,7 +137,7 @@ def int8_rate(backend: Backend) -> float:
 
 
 def _timed(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precision:
-    """bf16 if the model is stored so and its matmul is clearly faster, or else a finer precision."""
+    """bf16 if the model is stored so and that is clearly faster, or else a finer precision."""
     if stored != torch.bfloat16 or not backend.is_native("bf16"):
         return "fp32"
     finer: Precision = "int16" if matmul == "auto" and backend.is_native("int16") else "fp32"
@@ -167,11 +179,16 @@ def _choose_matmul(backend: Backend, precision: Precision, asked: str) -> str:
 def _cached_rates(
     backend: Backend, what: list[object], measure: Callable[[], dict[str, float]]
 ) -> dict[str, float]:
-    key = storage.digest(
-        storage.code_digest(), backend.fingerprint(), torch.get_num_threads(), what
-    )
+    conditions = [backend.fingerprint(), torch.get_num_threads(), _is_busy()]
+    key = storage.digest(storage.code_digest(), conditions, what)
     with needing_room(backend.name, "time even one matmul"):
         return storage.remembered("timings", key, measure)
+
+
+@cache
+def _is_busy() -> bool:
+    """Whether other programs are computing. A timing from then must not serve an idle machine."""
+    return psutil.cpu_percent(0.03) > 40
 
 
 @torch.no_grad()

@@ -71,8 +71,7 @@ class ParallelGroup(Group, _Compute):
     against transformers; `plain` runs stock transformers on one example at a time."""
 
     matmul: Literal["auto", "torch", "onednn", "native"] = "auto"
-    """The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the one that was
-    timed fastest."""
+    """The matmul backend. `native` is tunesmith's own, for CPUs. `auto` takes the fastest."""
 
 
 class MemoryGroup(Group):

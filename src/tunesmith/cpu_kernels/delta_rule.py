@@ -15,7 +15,7 @@ from tunesmith.cpu_kernels.vectors import TILE_COLUMNS, Array, Pointer, Wide, in
 
 
 class Rule(NamedTuple):
-    """All are in fp32. Tokens' arrays are [rows, tokens, heads, ...], and states [rows, heads, ...]."""
+    """Arrays of fp32 [rows, tokens, heads, ...]. States are [rows, heads, ...]."""
 
     query: Pointer
     key: Pointer
@@ -159,7 +159,7 @@ def backward_keys(
     grad_query: Pointer,
     grad_key: Pointer,
 ) -> None:
-    """Sums over the value's dimension need transposes: of the state's gradient, then of the state."""
+    """Sums over the value's dimension: on the state's gradient, and then on the state."""
     dim = r.value_dim
     for item in range(begin, end):
         first, last = _first_and_last(r, item)

@@ -16,7 +16,6 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from tunesmith.backends import BACKENDS, machines
-from tunesmith.backends.devices import choose_compute
 from tunesmith.backends.machines import Machine
 from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings, Settings
@@ -24,7 +23,7 @@ from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
 from tunesmith.errors import ConfigError, Interrupted, TrainingError, gist
 from tunesmith.runs.folder import RunFolder
-from tunesmith.setup.run_spec import named_hardware
+from tunesmith.setup.run_spec import compute_for, named_hardware
 from tunesmith.training import signals
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class RayLauncher(WorkersLauncher):
             return named_hardware("tpu-v5e", pod, stored)
 
         def measure() -> Machine:
-            compute = choose_compute(each.device, parallel.precision, stored, parallel.matmul)
+            compute = compute_for(asked, each.device, stored)
             return machines.this_machine(compute, asked.placement.memory_bytes, each.on_a_node)
 
         if self._machine is None:

@@ -293,11 +293,13 @@ def _buffers(job: PlannedJob, options: MemoryOptions) -> float:
 
 def _measured(job: PlannedJob) -> Saved:
     """What a layer saves. A layer that cannot be measured gets a generous guess."""
-    shape, backend, in_c = job.shape, job.backend, job.machine.has_cpu_kernels
+    shape, backend, on_cpu = job.shape, job.backend, job.machine.has_cpu_kernels
     precision: Precision = "fp32" if job.size == FP32 else "bf16"
-    fuses_norms = backend.always_fuses_norms or in_c
+    fuses_norms = backend.always_fuses_norms or on_cpu
     blocks = sorted(job.blocks) if job.tuned and backend.fuses_blocks else []
-    setup = LayerSetup(precision, job.method == "full", job.tuned, tuple(blocks), fuses_norms, in_c)
+    setup = LayerSetup(
+        precision, job.method == "full", job.tuned, tuple(blocks), fuses_norms, on_cpu
+    )
     return shape.activations.saved(setup) or Saved(0, (6 * shape.inner + 20 * shape.width) * FP32)
 
 
@@ -325,7 +327,7 @@ def _saved_by_attention(job: PlannedJob) -> int:
         return 0 if has_flash else 2 * (query - key)  # the other kernel repeats k and v
     is_short = job.workload.longest <= min(LONGEST_TILED, job.shape.window or LONGEST_TILED)
     is_tiled = job.backend.is_host and job.size == FP32 and is_short
-    return query if job.tuned and not (_attends_in_c(job) or is_tiled) else 0
+    return query if job.tuned and not (_attends_on_cpu_kernel(job) or is_tiled) else 0
 
 
 def _score_copies(job: PlannedJob) -> int:
@@ -333,7 +335,7 @@ def _score_copies(job: PlannedJob) -> int:
     return max(job.shape.score_copies, not job.backend.has_fused_attention)
 
 
-def _attends_in_c(job: PlannedJob) -> bool:
+def _attends_on_cpu_kernel(job: PlannedJob) -> bool:
     fits = job.shape.query_width <= MOST_HEAD_DIM * job.shape.heads and not job.shape.score_copies
     return job.tuned and job.machine.has_cpu_kernels and fits
 
@@ -349,7 +351,7 @@ def _attention_scores(job: PlannedJob, tokens: int, longest: int | None = None) 
 def _attention_mask(job: PlannedJob) -> float:
     """The bytes of a sliding-window mask. Flash attention on CUDA needs none."""
     length, window = job.workload.longest, job.shape.window
-    needs_no_mask = job.backend.has_varlen_attention or _attends_in_c(job)
+    needs_no_mask = job.backend.has_varlen_attention or _attends_on_cpu_kernel(job)
     is_masked = window is not None and window < length and not needs_no_mask
     return length * length * job.size if is_masked else 0
 

@@ -73,6 +73,12 @@ class RunSpec:
         return self.data.train.has_chats or has_own_template
 
 
+def compute_for(asked: Settings, device: str, stored: torch.dtype | None) -> Compute:
+    """The precision and matmul that a new run gets on a device of this machine."""
+    is_full = asked.model.method == "full" and not asked.model.from_scratch
+    return choose_compute(device, asked.parallel.precision, stored, asked.parallel.matmul, is_full)
+
+
 @dataclass(frozen=True, slots=True)
 class Hardware:
     """What a run is planned for: this machine, a cluster's worker, or a data sheet's device."""
@@ -86,8 +92,7 @@ class Hardware:
         stored = torch.bfloat16 if asked.model.from_scratch else base.stored_dtype
         if remote:
             return cls(Compute(CPU, "fp32"), remote(asked, stored))
-        parallel = asked.parallel
-        return cls(choose_compute(parallel.device, parallel.precision, stored, parallel.matmul))
+        return cls(compute_for(asked, asked.parallel.device, stored))
 
     @classmethod
     def as_frozen(cls, settings: RunSettings, remote: RemoteMachine | None) -> Self:

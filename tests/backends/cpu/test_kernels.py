@@ -1,4 +1,4 @@
-"""Each C kernel against its reference in torch."""
+"""Each CPU kernel against its reference in torch."""
 
 import pytest
 import torch
@@ -35,24 +35,27 @@ def test_results_and_gradients_match_the_reference(operation, sizes, dtype):
     heads=st.sampled_from([(1, 1), (3, 1), (6, 3), (80, 1)]),
     window=st.none() | st.integers(1, 200),
     threads=st.integers(1, 4),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    dim=st.sampled_from([7, 12, 80]),
 )
 def test_attention_matches_over_many_blocks_on_any_threads(
-    on_threads, branches, heads, window, threads
+    on_threads, branches, heads, window, threads, dtype, dim
 ):
     rows = [[*range(shared), *[300 + n] * own] for n, (shared, own) in enumerate(branches)]
     pack, spec = Pack.of([sequence(ids) for ids in sorted(rows)]), AttentionSpec(0.7, window)
     torch.manual_seed(0)
-    qkv = [torch.randn(len(pack.ids), n, 12, requires_grad=True) for n in (*heads, heads[1])]
-    grad = torch.randn_like(qkv[0])
+    shapes = [(len(pack.ids), n, dim) for n in (heads[0], *heads, heads[1])]
+    grad, *values = (torch.randn(shape).mul(dim**-0.25).to(dtype) for shape in shapes)
 
-    def results(kernel):
+    def results(kernel, dtype):
+        qkv = [x.to(dtype, copy=True).requires_grad_() for x in values]
         output = kernel(*qkv, pack, spec)
-        return [output, *torch.autograd.grad(output, qkv, grad)]
+        return [output, *torch.autograd.grad(output, qkv, grad.to(dtype))]
 
     with on_threads(threads):
-        ours = results(kernels.attention)
-    for found, expected in zip(ours, results(attend), strict=True):
-        assert (found - expected).norm() <= 1e-4 * expected.norm() + 1e-3
+        ours = results(kernels.attention, dtype)
+    for found, expected in zip(ours, results(attend, torch.float32), strict=True):
+        assert (found - expected).norm() <= TOLERANCE[dtype] * (expected.norm() + 0.1 * grad.norm())
 
 
 @given(
@@ -100,9 +103,8 @@ def test_a_value_that_is_not_finite_reaches_the_loss(bad):
         .any()
     )
     assert not kernels.gate.forward(x[:, 0], torch.ones(3, 20), "silu")[1, 7].isfinite()
-    assert not kernels.cross_entropy(x[:, 0], Shaping(), targets, 0, torch.ones(3), False)[
-        0
-    ].isfinite()
+    losses, _ = kernels.cross_entropy(x[:, 0], Shaping(), targets, 0, torch.ones(3), False)
+    assert losses.isfinite().tolist() == [True, False, True]
 
 
 def test_large_gates_saturate():

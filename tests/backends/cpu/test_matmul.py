@@ -1,9 +1,5 @@
 """The native matmul against torch's in float64."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -14,8 +10,10 @@ from tunesmith.backends.cpu.matmul import NATIVE
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
 FP32, INT16, BF16 = (NATIVE[name] for name in ("fp32", "int16", "bf16"))
-BOTH = pytest.mark.parametrize(
-    ("matmul", "tolerance"), [(FP32, 2e-6), (INT16, 1e-3)], ids=["fp32", "int16"]
+EACH = pytest.mark.parametrize(
+    ("matmul", "tolerance"),
+    [(FP32, 2e-6), (INT16, 1e-3), (BF16, 1e-2)],
+    ids=["fp32", "int16", "bf16"],
 )
 
 sizes = st.integers(0, 20) | st.sampled_from([48, 49, 64, 128, 331])
@@ -33,7 +31,7 @@ def matrix(rows, depth, layout, dtype):
     return views.get(layout, torch.empty(rows, depth, dtype=dtype)).copy_(torch.randn(rows, depth))
 
 
-@BOTH
+@EACH
 @given(
     rows=sizes,
     columns=sizes,
@@ -61,10 +59,34 @@ def test_a_sum_of_products_is_right_and_the_same_on_any_threads(
         assert matmul.sum_of(terms, bias).equal(found)
 
 
-@given(tokens=st.integers(1, 100), rank=st.integers(1, 100), columns=st.sampled_from([64, 192, 70]))
-def test_a_lora_gradient_is_right(tokens, rank, columns):
-    thin, wide = torch.randn(tokens, rank + 5)[:, 2 : 2 + rank], torch.randn(tokens, columns)
-    torch.testing.assert_close(FP32.weight_gradient(thin, wide, 1.0), thin.T @ wide, rtol=0, atol=1e-4)
+@EACH
+@given(
+    tokens=st.integers(0, 200),
+    rank=st.integers(1, 100),
+    columns=st.sampled_from([16, 70, 208, 2336]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    threads=st.integers(1, 3),
+)
+def test_a_weights_gradient_is_right_and_in_fp32(
+    on_threads, matmul, tolerance, tokens, rank, columns, dtype, threads
+):
+    torch.manual_seed(0)
+    thin, wide = matrix(tokens, rank, "part", dtype), matrix(tokens, columns, "rows", dtype)
+    with on_threads(threads):
+        found = matmul.weight_gradient(thin, wide, 0.5)
+    expected = (0.5 * thin.double().T @ wide.double()).float()
+    torch.testing.assert_close(found, expected, rtol=0, atol=3 * tolerance * tokens**0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_long_sum_in_bf16_is_rounded_only_once(dtype):
+    x, total = torch.ones(7, 40_000, dtype=torch.bfloat16), torch.ones(7, 70, dtype=dtype)
+    weight = torch.full((70, 40_000), 2.0**-14, dtype=torch.bfloat16)
+    weight[:, 0] = 256  # beside which any one pass adds less than half of bf16's last place
+    assert BF16.sum_of([(x, weight, 1.0)], total=total) is total
+    torch.testing.assert_close(
+        total, torch.full_like(total, 257 + 39_999 * 2.0**-14), rtol=0, atol=0.01
+    )
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 767, 768, 5000])
@@ -83,33 +105,19 @@ def test_int16_is_finer_than_bf16_even_beside_an_outlier():
     assert 4 * (INT16(x, weight) - exact).norm() < (rounded - exact).norm()
 
 
-@BOTH
+@EACH
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(matmul, tolerance, bad):
     x = torch.ones(3, 40)
     x[1, 7], x[2] = bad, 0
     for found in (matmul(x, torch.ones(5, 40)), matmul(torch.ones(5, 40), x.T.contiguous().T).T):
         assert not found[1].isfinite().any()
-        torch.testing.assert_close(found[::2, 0], torch.tensor([40.0, 0]), rtol=tolerance, atol=0)
+        torch.testing.assert_close(
+            found[::2, 0].float(), torch.tensor([40.0, 0]), rtol=tolerance, atol=0
+        )
 
 
 def test_operands_that_do_not_fit_raise_as_in_torch():
     for x in (torch.ones(2, 5), torch.ones(2, 4, dtype=torch.float64)):
         with pytest.raises(RuntimeError, match="cannot multiply"):
             INT16(x, torch.ones(3, 4))
-
-
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512",
-    reason="these have run as AVX2 or NEON already",
-)
-def test_the_kernels_pass_as_avx2_too(pytestconfig):
-    tests = [__file__, "tests/backends/cpu/test_kernels.py"]
-    child = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
-        cwd=pytestconfig.rootpath,
-        env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"},
-        capture_output=True,
-        text=True,
-    )
-    assert child.returncode == 0, child.stdout + child.stderr

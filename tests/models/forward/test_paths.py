@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=["torch", "onednn", "native"])
 def compute(request):
-    if request.param not in HOST.working_matmuls(torch.float32):
+    if request.param not in HOST.working_matmuls("fp32"):
         pytest.skip(f"{request.param} does not work here")
     return Compute(CPU, "fp32", request.param)
 

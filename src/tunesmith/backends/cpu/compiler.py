@@ -27,12 +27,13 @@ import torch
 from tunesmith import cpu_kernels, storage
 from tunesmith.backends.base import cpu_features
 from tunesmith.cpu_kernels import BF16, FP16, FP32, SCRATCH_WORDS
+from tunesmith.errors import gist
 
 log = logging.getLogger(__name__)
 
 DTYPES = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 REMEDY = (
-    "The CPU kernels need torch 2.10 or later, a Numba that imports, "
+    "The CPU kernels need torch 2.10 or later, a Numba that works (`pip install -U numba`), "
     "and TUNESMITH_KERNELS not set to `reference`."
 )
 
@@ -82,9 +83,13 @@ def is_arm() -> bool:
 
 @cache
 def target() -> tuple[str, str]:
-    """LLVM's names for this CPU and its features. Like torch, ATEN_CPU_CAPABILITY holds it to AVX2."""
-    from llvmlite import binding
+    """LLVM's names for this CPU and its features, which ATEN_CPU_CAPABILITY can hold to AVX2."""
+    try:
+        from llvmlite import binding
 
+        binding.check_jit_execution()
+    except OSError as error:
+        raise UnavailableError(f"LLVM cannot run here ({gist(error)})") from None
     if is_arm():
         return "generic", "+neon,+bf16" if cpu_features().get("bf16") else "+neon"
     capability = torch.backends.cpu.get_cpu_capability()
@@ -115,13 +120,13 @@ def _engine(module: str) -> Any:
     if os.environ.get("TUNESMITH_KERNELS") == "reference":
         raise UnavailableError("TUNESMITH_KERNELS is `reference`")
     _parallel_for()
-    from llvmlite import binding
-
     if not (code := _cached(module)):
         wanted = {module, *(name for name in _USUAL if not _cached(name))}
         log.info("Compiling the CPU kernels, which takes a few seconds, once.")
         with ThreadPoolExecutor() as pool:
             code = dict(zip(wanted, pool.map(_compiled, wanted), strict=True))[module]
+    from llvmlite import binding
+
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(

@@ -65,27 +65,32 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         (tokens, heads, dim), kv_heads, threads = query.shape, key.shape[1], torch.get_num_threads()
         output, logsumexp = torch.empty_like(query), torch.empty(tokens, heads, dtype=torch.float32)
-        ctx.slices = threads // math.gcd(threads, kv_heads)  # so that each thread gets as many
+        ctx.workers = threads
         kind = BF16 if query.dtype == torch.bfloat16 and has_bf16_products() else FP32
         ctx.spans, indices = spans, (spans.query_starts, spans.key_starts, spans.key_rows)
         ctx.layout = (
             *(*map(Tensor.data_ptr, indices), len(spans.key_starts) - 1, heads, kv_heads, dim),
-            *(spec.window or _NO_WINDOW, ctx.slices, both_ways, kind, float(spec.scale)),
+            *(spec.window or _NO_WINDOW, threads, both_ways, kind, float(spec.scale)),
         )
         tensors = (query, key, value, output, logsumexp)
         ctx.save_for_backward(*tensors)
-        arguments = as_struct(*tensors, *ctx.layout, None, None, None, None, 0)
-        launch("attention.attend", kv_heads * ctx.slices, 1, arguments)
+        arguments = as_struct(*tensors, *ctx.layout, None, None, None, 0)
+        launch("attention.attend", threads, 1, arguments)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, *_ = tensors = ctx.saved_tensors
         grad, grad_query = grad.contiguous(), torch.empty_like(query)
-        sums = key.new_zeros(2, ctx.slices, *key.shape, dtype=torch.float32)
-        arguments = as_struct(*tensors, *ctx.layout, grad, grad_query, *sums.unbind(), len(key))
-        launch("attention.attend", key.shape[1] * ctx.slices, 1, arguments)
-        grad_key, grad_value = sums.sum(1).to(key.dtype).unbind()
+        (keys, kv_heads, dim), grad_key, grad_value = (
+            key.shape,
+            torch.empty_like(key),
+            torch.empty_like(key),
+        )
+        sums = key.new_empty(ctx.workers + kv_heads - 1, keys * 2 * dim + 16, dtype=torch.float32)
+        arguments = as_struct(*tensors, *ctx.layout, grad, grad_query, sums, keys)
+        launch("attention.attend", ctx.workers, 1, arguments)
+        launch("attention.sum_slots", keys, 64, arguments + as_struct(grad_key, grad_value))
         return grad_query, grad_key, grad_value, None, None, None
 
 

@@ -1,4 +1,4 @@
-"""The CPU's matmuls: oneDNN's, and our own, which `cpu_kernels.matmul` describes."""
+"""The CPU's matmuls: oneDNN's, and our own, which `cpu_kernels.packing` describes."""
 
 import ctypes
 import os
@@ -67,9 +67,9 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NativeMatmul(FusedMatmul):
-    """Sums of products in fp32, bf16 or int16. Operands may have any float dtype, and be transposed.
+    """Sums of products in fp32, bf16 or int16. Results are in bf16 for bf16, or else in fp32.
 
-    Sums are in fp32, and so are results, but for those of products in bf16.
+    Operands may be in fp32, bf16 or fp16, and may be transposed.
     """
 
     kind: int
