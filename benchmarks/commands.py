@@ -10,7 +10,7 @@ command therefore goes on after an interruption, `--repeats 0` only prints, and 
 needs a new `--results`.
 
 The sides take turns in fresh, offline processes. The command line's time is the whole process's,
-beside the peer's whole process. Python's time is that of the call once the function is imported,
+beside the peer's whole process. Python's time is that of the call once its libraries are imported,
 beside the peer's time after its imports, or all of it for a program with no such time.
 Both end when the output is on disk. Weights are in the page cache. tunesmith's cache holds no
 tokens or lessons. It does hold compiled kernels and checks of the model, from one untimed run, so
@@ -51,6 +51,8 @@ import json, sys, time
 import tunesmith
 name, arguments, options = json.loads(sys.argv[1])
 function = getattr(tunesmith, name)
+if name not in ("inspect", "prepare", "import_config") and "learning_rat" not in options:
+    import tunesmith.api.launch, tunesmith.setup.saved_model  # as a peer has imported its libraries
 print(json.dumps({"imported": (started := time.monotonic())}), flush=True)
 try:
     result = function(*arguments, **options)

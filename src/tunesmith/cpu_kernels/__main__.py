@@ -15,7 +15,7 @@ from llvmlite import binding
 from numba import config, int64, types
 
 from tunesmith.cpu_kernels import SCRATCH_WORDS
-from tunesmith.cpu_kernels.intrinsics import POINTER, swap_float_mode
+from tunesmith.cpu_kernels.intrinsics import FEATURES, POINTER, swap_float_mode
 from tunesmith.cpu_kernels.vectors import inlined, parameter_types
 
 # A denormal costs x86 a hundred cycles, and the tail of a softmax is full of them.
@@ -64,7 +64,7 @@ def main(name: str, path: str) -> None:
         if not (symbol.is_declaration or symbol.name in exported):
             symbol.linkage = "internal"
     target = binding.Target.from_triple(module.triple)
-    machine = target.create_target_machine(config.CPU_NAME, config.CPU_FEATURES, opt=3, jit=True)
+    machine = target.create_target_machine(config.CPU_NAME or "", FEATURES, opt=3, jit=True)
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = False
     passes = binding.create_pass_builder(machine, tuning)

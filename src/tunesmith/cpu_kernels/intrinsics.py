@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import boolean, config, float32, int64, types, void
 from numba.core import cgutils
 from numba.core.typeconv import Conversion
@@ -20,7 +20,8 @@ from tunesmith.cpu_kernels import BF16, FP32, INT16, TILE_ROWS
 
 Builder = Value = Any  # llvmlite's
 
-HAS = {name[1:] for name in config.CPU_FEATURES.split(",") if name.startswith("+")}
+FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+HAS = {name[1:] for name in FEATURES.split(",") if name.startswith("+")}
 IS_X86 = "avx2" in HAS
 # The floats in a vector, and the vectors across a tile. AVX2 has half as many registers.
 LANES, ACROSS = (16, 4) if "avx512bw" in HAS else (8, 2) if IS_X86 else (4, 4)

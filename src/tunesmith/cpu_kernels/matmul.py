@@ -8,12 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from numba import types
 
 from tunesmith.cpu_kernels import BF16, FP32, INT16, PANEL, PASS_WORDS, TILE_ROWS
-from tunesmith.cpu_kernels.intrinsics import (
-    LANES,
-    get,
-    pointer_to,
-    put,
-)
+from tunesmith.cpu_kernels.intrinsics import LANES, get, pointer_to, put
 from tunesmith.cpu_kernels.packing import (
     STAGED,
     Matrix,

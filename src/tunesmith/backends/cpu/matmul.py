@@ -62,14 +62,15 @@ class Packed(NamedTuple):
 
     words: Tensor
     shape: tuple[int, int]
+    dtype: torch.dtype  # that it had
     layout: tuple[int, int, int]  # its address, and the words between its rows and its blocks
 
 
 @dataclass(frozen=True, slots=True)
 class NativeMatmul(FusedMatmul):
-    """Sums of products in fp32, bf16 or int16. Results are in bf16 for bf16, or else in fp32.
+    """Sums of products in fp32, bf16 or int16. Operands may have any dtype, and be transposed.
 
-    Operands may be in fp32, bf16 or fp16, and may be transposed.
+    Results are in fp32, but those of products in bf16 have the dtype of the first left operand.
     """
 
     kind: int
@@ -84,12 +85,16 @@ class NativeMatmul(FusedMatmul):
         address, dtype, rows, depth, row_stride, depth_stride, block = fields
         per_word = 1 if self.kind == FP32 else 2
         if dtype == self.kind and depth_stride == 1 and not (depth | row_stride) % per_word:
-            return Packed(x, (rows, depth), (address, row_stride // per_word, block // per_word))
+            return Packed(
+                x, (rows, depth), x.dtype, (address, row_stride // per_word, block // per_word)
+            )
         groups, blocks, stride = -(-rows // GROUP), -(-depth // block), block // per_word + 16
         words = torch.empty(blocks * groups * GROUP * stride, **_FP32)
         arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
         launch("matmul.pack_left", groups * blocks, 1, arguments)
-        return Packed(words, (rows, depth), (words.data_ptr(), stride, groups * GROUP * stride))
+        return Packed(
+            words, (rows, depth), x.dtype, (words.data_ptr(), stride, groups * GROUP * stride)
+        )
 
     def sum_of(
         self,
@@ -97,7 +102,7 @@ class NativeMatmul(FusedMatmul):
         bias: Tensor | None = None,
         total: Tensor | None = None,
     ) -> Tensor:
-        dtype = torch.bfloat16 if self.kind == BF16 else torch.float32
+        dtype = terms[0][0].dtype if terms and self.kind == BF16 else torch.float32
         return self._sum(terms, bias, total, dtype)
 
     def weight_gradient(self, grad: Tensor, x: Tensor, scale: float) -> Tensor:
