@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from tests import tiny
-from tunesmith.ops.quantized import Int8, Nf4
+from tunesmith.ops.quantized import Int8, Nf4, bitsandbytes
 
 
 def error(ours, exact):
@@ -77,3 +77,13 @@ def test_rounding_is_that_of_nf4_whatever_the_width(shape):
     weight = torch.randn(shape)
     with torch.compiler.set_stance("force_eager"):  # bitsandbytes compiles its fallback, slowly
         assert (Nf4.of(weight).dense() - weight).norm() < 0.12 * weight.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_nf4_on_a_cpu_is_bit_for_bit_that_of_bitsandbytes(dtype):
+    weight = torch.randn(700, 192, generator=torch.Generator().manual_seed(0)).to(dtype)
+    weight[3] = 0
+    packed, state = bitsandbytes().functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+    ours = Nf4.of(weight)
+    assert ours.packed.equal(packed)
+    assert ours.state == state

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Size, Tensor
 from torch.nn import functional as F
@@ -67,6 +68,8 @@ class Nf4:
         """Quantise a weight [outputs, inputs]."""
         # bitsandbytes' AVX-512 kernel takes the wrong scales if a block runs on into the next row.
         rows = weight.reshape(1, -1) if weight.shape[-1] % _NF4_BLOCK else weight
+        if traits_of(weight.device).is_host and weight.numel() % _NF4_BLOCK == 0:
+            return cls(*_nf4_on_host(rows), weight.shape)
         with without_hub_kernels():
             quantize = bitsandbytes().functional.quantize_4bit
             packed, state = quantize(rows, blocksize=_NF4_BLOCK, quant_type="nf4")
@@ -77,6 +80,22 @@ class Nf4:
         with without_hub_kernels():
             weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
         return weight.view(self.shape)
+
+
+def _nf4_on_host(weight: Tensor) -> tuple[Tensor, Any]:
+    """The result of bitsandbytes' `quantize_4bit`, made far faster in cache-sized parts."""
+    library = bitsandbytes().functional
+    levels = library.get_4bit_type("nf4", device=weight.device)
+    bounds, packed, scales = ((levels[:-1] + levels[1:]) / 2).numpy(), [], []
+    for blocks in weight.detach().reshape(-1, _NF4_BLOCK).split(1000):
+        scales.append(blocks.abs().amax(1).float())
+        scaled = (blocks * (1 / scales[-1].clamp(min=1e-38))[:, None]).numpy()
+        codes = reduce(np.add, ((scaled > bound).view(np.uint8) for bound in bounds))
+        packed.append(codes[:, ::2] << 4 | codes[:, 1::2])
+    state = library.QuantState(
+        torch.cat(scales), weight.shape, levels, _NF4_BLOCK, "nf4", weight.dtype
+    )
+    return torch.from_numpy(np.concatenate(packed)).view(-1, 1), state
 
 
 class Int8Rows(NamedTuple):
