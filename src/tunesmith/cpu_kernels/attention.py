@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from numba import int64
 
-from tunesmith.cpu_kernels import FP32, TILE_ROWS
+from tunesmith.cpu_kernels import FP32, LINE, TILE_ROWS
 from tunesmith.cpu_kernels import attention_blocks as blocks
 from tunesmith.cpu_kernels.attention_blocks import KEYS, MASKED, QUERIES, Block, fill
 from tunesmith.cpu_kernels.intrinsics import (
@@ -24,7 +24,6 @@ from tunesmith.cpu_kernels.intrinsics import (
 )
 from tunesmith.cpu_kernels.tiles import transpose
 from tunesmith.cpu_kernels.vectors import (
-    LINE,
     LOG2_E,
     Array,
     Int32s,
@@ -66,10 +65,10 @@ class Attention(NamedTuple):
 
 
 class Band(NamedTuple):
-    """`count` queries of one KV head and one sequence."""
+    """Consecutive queries of one KV head and one sequence."""
 
     kv_head: int
-    count: int
+    size: int
     queries: Int64s  # the index of each into [tokens * heads]
     positions: Pointer  # of each among the sequence's keys
     key_rows: Int64s  # the sequence's
@@ -103,7 +102,7 @@ def _write_tile(
     a: Attention, band: Band, start: int, sums: Pointer, factors: Pointer, to: Array
 ) -> None:
     """Write `sums` [dim, queries], each query times its factor."""
-    count = min(QUERIES, band.count - start)
+    count = min(QUERIES, band.size - start)
     transpose(sums, QUERIES, band.room, band.width, a.dim, count)
     for n in range(count):
         at = band.queries[start + n] * a.dim
@@ -113,13 +112,13 @@ def _write_tile(
 
 @inlined
 def _key_range(a: Attention, band: Band) -> tuple[int, int]:
-    return max(0, int(band.positions[0]) + 1 - a.window), int(band.positions[band.count - 1]) + 1
+    return max(0, int(band.positions[0]) + 1 - a.window), int(band.positions[band.size - 1]) + 1
 
 
 @inlined
 def _block(a: Attention, band: Band, start: int, first_key: int, keys: int) -> Block:
     """The tile at `start`, with as many of these keys as it must see, in whole tiles of rows."""
-    queries = min(QUERIES, band.count - start)
+    queries = min(QUERIES, band.size - start)
     nearest, farthest = int(band.positions[start]), int(band.positions[start + queries - 1])
     seen = min(keys, ceil_div(farthest + 1 - first_key, TILE_ROWS) * TILE_ROWS)
     is_past = first_key + keys + a.window <= nearest + 1
@@ -140,7 +139,7 @@ def _forward(a: Attention, band: Band) -> None:
     sums = queries + BAND * depth
     fill(largest, BAND, MASKED)
     fill(totals, BAND, 0.0)
-    for start in range(0, band.count, QUERIES):
+    for start in range(0, band.size, QUERIES):
         b = _block(a, band, start, 0, 0)
         _gather(a, band, a.query, False, start, b.queries, rows)
         blocks.transpose_queries(b, rows, queries + start * depth)
@@ -154,7 +153,7 @@ def _forward(a: Attention, band: Band) -> None:
         if a.kind != FP32:
             blocks.pair_along_rows(b, keys, count)
             blocks.pair_along_columns(b, values, count, values)
-        for start in range(0, band.count, QUERIES):
+        for start in range(0, band.size, QUERIES):
             b, at = _block(a, band, start, first, count), start * depth
             if b.keys > 0:
                 blocks.sum_over_dim(b, keys, queries + at, a.scale * LOG2_E, scores)
@@ -162,10 +161,10 @@ def _forward(a: Attention, band: Band) -> None:
                 blocks.softmax(b, scores, largest + start, totals + start, sums + at)
                 blocks.sum_over_keys(b, values, scores, sums + at)
 
-    for n in range(band.count):
+    for n in range(band.size):
         a.logsumexp.data[band.queries[n]] = largest[n] + math.log(totals[n]) * LOG2_E
         totals[n] = 1 / totals[n]
-    for start in range(0, band.count, QUERIES):
+    for start in range(0, band.size, QUERIES):
         _write_tile(a, band, start, sums + start * depth, totals + start, a.out)
 
 
@@ -191,7 +190,7 @@ def _backward(a: Attention, band: Band, slot: Pointer) -> None:
     fill(logsumexp, BAND, 0.0)
     fill(means, BAND, 0.0)
     fill(scales, BAND, a.scale)
-    for start in range(0, band.count, QUERIES):
+    for start in range(0, band.size, QUERIES):
         b, at = _block(a, band, start, 0, 0), start * depth
         _gather(a, band, a.query, False, start, b.queries, rows)
         blocks.pair_along_columns(b, rows, b.queries, query_columns + at)
@@ -219,7 +218,7 @@ def _backward(a: Attention, band: Band, slot: Pointer) -> None:
         blocks.pair_along_rows(b, values, count)
         fill(grad_keys, count * width, 0.0)
         fill(grad_values, count * width, 0.0)
-        for start in range(0, band.count, QUERIES):
+        for start in range(0, band.size, QUERIES):
             b, at = _block(a, band, start, first, count), start * depth
             if b.keys > 0:
                 blocks.sum_over_dim(b, keys, queries + at, a.scale * LOG2_E, scores)
@@ -233,7 +232,7 @@ def _backward(a: Attention, band: Band, slot: Pointer) -> None:
                 blocks.sum_over_queries(b, grad_scores, query_columns + at, grad_keys)
         _add_to_keys(a, band, first, count, grad_values, 1.0, slot + a.dim)
         _add_to_keys(a, band, first, count, grad_keys, a.scale, slot)
-    for start in range(0, band.count, QUERIES):
+    for start in range(0, band.size, QUERIES):
         _write_tile(a, band, start, sums + start * depth, scales, a.grad_query)
 
 

@@ -78,7 +78,8 @@ def clear_sums(b: Block, sums: Pointer) -> None:
 @compiled
 def _product(kind: int, columns: int, s: Strip) -> None:
     for j in range(0, columns, TILE_COLUMNS):
-        strip = Strip(*s[:3], s.right + j, s.right_stride, s.out + j, *s[6:])
+        left, sizes = s[:3], s[6:]
+        strip = Strip(*left, s.right + j, s.right_stride, s.out + j, *sizes)  # type: ignore[arg-type]
         if kind == FP32:
             multiply_strip(FP32, columns - j, strip, Ahead(s.left, 0, 0))
         else:

@@ -18,7 +18,8 @@ from numba.extending import lower_builtin, lower_cast, models, register_model
 
 from tunesmith.cpu_kernels import BF16, FP32, INT16, TILE_ROWS
 
-Builder = Value = Any  # llvmlite's
+Builder = Any  # llvmlite's IRBuilder
+Value = Any  # and what it makes
 
 FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 HAS = {name[1:] for name in FEATURES.split(",") if name.startswith("+")}

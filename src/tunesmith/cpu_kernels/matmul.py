@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from numba import types
 
-from tunesmith.cpu_kernels import BF16, FP32, INT16, PANEL, PASS_WORDS, TILE_ROWS
+from tunesmith.cpu_kernels import BF16, FP32, INT16, LINE, PANEL, PASS_WORDS, TILE_ROWS
 from tunesmith.cpu_kernels.intrinsics import LANES, get, pointer_to, put
 from tunesmith.cpu_kernels.packing import (
     STAGED,
@@ -21,7 +21,6 @@ from tunesmith.cpu_kernels.packing import (
 )
 from tunesmith.cpu_kernels.tiles import Ahead, Strip, multiply_strip
 from tunesmith.cpu_kernels.vectors import (
-    LINE,
     TILE_COLUMNS,
     Array,
     Pointer,
@@ -57,16 +56,16 @@ class Sum(NamedTuple):
     columns: int
     start: Array  # what the terms are added to, if anything: a bias, or `out` itself
     start_stride: int
-    count: int
+    term_count: int
     terms: Terms
 
 
 class Pass(NamedTuple):
-    """The blocks that are added up at once: `count` of them, from `block` of `term` on."""
+    """The blocks that are added up at once, from `block` of `term` on."""
 
     term: int
     block: int
-    count: int
+    blocks: int
     words: int  # of a panel's depth
 
 
@@ -96,7 +95,7 @@ def _multiply_tile(
     for i in range(TILE_ROWS):
         fetch_ahead(s.out, (row + i) * s.columns + column, 0)
     term, block, is_int = part.term, part.block, s.kind == INT16
-    for n in range(part.count):
+    for n in range(part.blocks):
         t = s.terms[term]
         size, stride = panel_words(s.kind, t.right) * PANEL, t.left_stride
         words = words_of(s.kind, min(t.right.block, t.right.depth - block * t.right.block))
@@ -150,7 +149,7 @@ def _multiply_pass(begin: int, end: int, scratch: Pointer, s: Sum, part: Pass) -
         held = ceil_div(last - first, ceil_div(last - first, span))
         columns = min(held * PANEL, s.columns - first * PANEL)
         term, block, to = part.term, part.block, panels
-        for _ in range(part.count):
+        for _ in range(part.blocks):
             right = s.terms[term].right
             if not s.terms[term].kept:
                 start = block * right.block
@@ -169,14 +168,14 @@ def _multiply_pass(begin: int, end: int, scratch: Pointer, s: Sum, part: Pass) -
 def multiply(begin: int, end: int, scratch: Pointer, s: Sum) -> None:
     """The items are the tiles of each panel. Sums run in one order on any number of threads."""
     term = block = depth = 0
-    for n in range(s.count):
+    for n in range(s.term_count):
         right = s.terms[n].right
         depth += ceil_div(right.depth, right.block) * panel_words(s.kind, right)
     # If several passes are needed anyway, shallow ones let more panels share each read of `left`.
     most = PASS_WORDS if depth <= PASS_WORDS else PASS_WORDS // 4
-    while term < s.count:
+    while term < s.term_count:
         first_term, first_block, count, words = term, block, 0, 0
-        while term < s.count:
+        while term < s.term_count:
             more = panel_words(s.kind, s.terms[term].right)
             if count and words + more > most:
                 break

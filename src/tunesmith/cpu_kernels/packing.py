@@ -15,7 +15,7 @@ In int16, each row of a block is divided by its own step and rounded, so that it
 
 from typing import NamedTuple
 
-from tunesmith.cpu_kernels import BF16, BLOCK, FP32, GROUP, INT16, PANEL
+from tunesmith.cpu_kernels import BF16, BLOCK, FP32, GROUP, INT16, LINE, PANEL
 from tunesmith.cpu_kernels.intrinsics import (
     LANES,
     get,
@@ -30,7 +30,6 @@ from tunesmith.cpu_kernels.intrinsics import (
 )
 from tunesmith.cpu_kernels.tiles import transpose
 from tunesmith.cpu_kernels.vectors import (
-    LINE,
     Array,
     Pointer,
     Vector,

@@ -27,7 +27,6 @@ Int64s = Annotated[Any, types.CPointer(int64)]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TILE_COLUMNS = ACROSS * LANES
-LINE = 16  # words in a cache line
 LOG2_E = math.log2(math.e)
 
 

@@ -7,10 +7,10 @@ What a layer saves is measured, in `activations`. The other terms are formulas.
 import sys
 from dataclasses import astuple, dataclass
 
-from tunesmith.backends.cpu.kernels import MOST_HEAD_DIM
 from tunesmith.backends.cuda.offloading import PIECE_BYTES, most_visiting
 from tunesmith.backends.world import BUCKET_BYTES
 from tunesmith.config import MemoryOptions, Precision
+from tunesmith.cpu_kernels import MOST_HEAD_DIM
 from tunesmith.memory.activations import LayerSetup, Saved
 from tunesmith.memory.job import FP32, PlannedJob
 from tunesmith.memory.model_shape import Matrices

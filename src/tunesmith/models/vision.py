@@ -29,6 +29,7 @@ from tunesmith import storage
 from tunesmith.backends.cpu import kernels
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.kernels import choose_kernels
+from tunesmith.cpu_kernels import MOST_HEAD_DIM
 from tunesmith.errors import ModelError
 from tunesmith.models import layers, structure
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
@@ -232,7 +233,7 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """An attention function for transformers, on [images, heads, patches, head_dim]."""
-    if attention_mask is not None or key.shape[-1] > kernels.MOST_HEAD_DIM:
+    if attention_mask is not None or key.shape[-1] > MOST_HEAD_DIM:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)[0], None
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     return kernels.attend_both_ways(q, k, v, options.get("scaling") or q.shape[-1] ** -0.5), None

@@ -121,3 +121,7 @@ def test_operands_that_do_not_fit_raise_as_in_torch():
     for x in (torch.ones(2, 5), torch.ones(2, 4, dtype=torch.float64)):
         with pytest.raises(RuntimeError, match="cannot multiply"):
             INT16(x, torch.ones(3, 4))
+    with pytest.raises(RuntimeError, match="cannot add"):
+        FP32(torch.ones(2, 4), torch.ones(3, 4), torch.ones(2))
+    with pytest.raises(RuntimeError, match="cannot multiply"):
+        FP32.weight_gradient(torch.ones(9, 4), torch.ones(8, 16), 1.0)

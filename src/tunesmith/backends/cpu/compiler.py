@@ -17,6 +17,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ import torch
 
 from tunesmith import cpu_kernels, storage
 from tunesmith.backends.base import cpu_features
-from tunesmith.cpu_kernels import BF16, FP16, FP32, SCRATCH_WORDS
+from tunesmith.cpu_kernels import BF16, FP16, FP32, LINE, SCRATCH_WORDS
 from tunesmith.errors import gist
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ _NUMBERS = {int: "q", bool: "q", float: "d"}
 _TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _USUAL = ("attention", "matmul", "rowwise")  # every model needs these, so they compile side by side
 _JOB = struct.Struct("3q")
-_own = threading.local()
+_own = threading.local()  # the scratch of the workers that this thread starts
 
 
 class UnavailableError(RuntimeError):
@@ -53,10 +54,10 @@ def launch(kernel: str, items: int, grain: int, arguments: bytes) -> None:
 
     `kernel` is "module.function", and `arguments` are its own, from `as_struct`.
     """
-    workers = min(torch.get_num_threads(), -(-items // (grain or 1)))
+    workers = min(torch.get_num_threads(), ceil(items / (grain or 1)))
     if workers > getattr(_own, "workers", 0):
-        _own.workers, _own.memory = workers, np.empty(workers * SCRATCH_WORDS + 16, np.float32)
-        _own.scratch = -(-_own.memory.ctypes.data // 64) * 64
+        _own.workers, _own.memory = workers, np.empty(workers * SCRATCH_WORDS + LINE, np.float32)
+        _own.scratch = (_own.memory.ctypes.data | 63) + 1  # the start of a cache line
     if workers:
         job = _JOB.pack(items, workers, _own.scratch) + arguments
         _parallel_for()(0, workers, 1, _address(kernel), job)

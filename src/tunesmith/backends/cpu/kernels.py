@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunesmith.backends.cpu.compiler import as_struct, has_bf16_products, launch
-from tunesmith.cpu_kernels import BF16, FP32, MOST_HEAD_DIM
+from tunesmith.cpu_kernels import BF16, FP32, LINE, MOST_HEAD_DIM
 from tunesmith.ops.attention import AttentionSpec, PagedAttention, attend
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.loss import Shaping
@@ -87,7 +87,7 @@ class _Attention(torch.autograd.Function):
             torch.empty_like(key),
             torch.empty_like(key),
         )
-        sums = key.new_empty(ctx.workers + kv_heads - 1, keys * 2 * dim + 16, dtype=torch.float32)
+        sums = key.new_empty(ctx.workers + kv_heads - 1, keys * 2 * dim + LINE, dtype=torch.float32)
         arguments = as_struct(*tensors, *ctx.layout, grad, grad_query, sums, keys)
         launch("attention.attend", ctx.workers, 1, arguments)
         launch("attention.sum_slots", keys, 64, arguments + as_struct(grad_key, grad_value))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,17 @@ from torch.nn import functional as F
 
 from tunesmith.backends.cpu.compiler import DTYPES, UnavailableError, launch
 from tunesmith.backends.memory import CPU, ONEDNN_OUT_OF_MEMORY
-from tunesmith.cpu_kernels import BF16, BLOCK, FP32, GROUP, INT16, PANEL, PASS_WORDS, TILE_ROWS
+from tunesmith.cpu_kernels import (
+    BF16,
+    BLOCK,
+    FP32,
+    GROUP,
+    INT16,
+    LINE,
+    PANEL,
+    PASS_WORDS,
+    TILE_ROWS,
+)
 from tunesmith.ops.matmul import FusedMatmul
 
 # oneDNN keeps about 0.7 MB for each shape that it has seen, and every pack has new ones. Its two
@@ -85,16 +96,13 @@ class NativeMatmul(FusedMatmul):
         address, dtype, rows, depth, row_stride, depth_stride, block = fields
         per_word = 1 if self.kind == FP32 else 2
         if dtype == self.kind and depth_stride == 1 and not (depth | row_stride) % per_word:
-            return Packed(
-                x, (rows, depth), x.dtype, (address, row_stride // per_word, block // per_word)
-            )
-        groups, blocks, stride = -(-rows // GROUP), -(-depth // block), block // per_word + 16
+            layout = (address, row_stride // per_word, block // per_word)
+            return Packed(x, (rows, depth), x.dtype, layout)
+        groups, blocks, stride = ceil(rows / GROUP), ceil(depth / block), block // per_word + LINE
         words = torch.empty(blocks * groups * GROUP * stride, **_FP32)
-        arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
-        launch("matmul.pack_left", groups * blocks, 1, arguments)
-        return Packed(
-            words, (rows, depth), x.dtype, (words.data_ptr(), stride, groups * GROUP * stride)
-        )
+        layout = (words.data_ptr(), stride, groups * GROUP * stride)
+        launch("matmul.pack_left", groups * blocks, 1, _PACKING.pack(self.kind, *fields, layout[0]))
+        return Packed(words, (rows, depth), x.dtype, layout)
 
     def sum_of(
         self,
@@ -107,16 +115,17 @@ class NativeMatmul(FusedMatmul):
 
     def weight_gradient(self, grad: Tensor, x: Tensor, scale: float) -> Tensor:
         (tokens, rank), columns = grad.shape, x.shape[1]
-        if rank > PANEL or columns % 16 or not tokens or (grad.stride(1), x.stride(1)) != (1, 1):
+        is_thin = rank <= PANEL and columns % LINE == 0 and len(x) == tokens > 0
+        if not (is_thin and grad.stride(1) == x.stride(1) == 1):
             return self._sum([(grad.T, x.T, scale)], None, None, torch.float32)
         out = torch.empty(rank, columns, **_FP32)
         arguments = _REDUCTION.pack(
             BF16 if self.kind == BF16 else FP32,  # rounding to int16 would cost more than it saves
             *(grad.data_ptr(), DTYPES[grad.dtype], rank, tokens, 1, grad.stride(0), _FEW_TOKENS),
-            *(x.data_ptr(), DTYPES[x.dtype], columns, len(x), 1, x.stride(0), _FEW_TOKENS),
+            *(x.data_ptr(), DTYPES[x.dtype], columns, tokens, 1, x.stride(0), _FEW_TOKENS),
             *(out.data_ptr(), scale),
         )
-        launch("matmul.reduce_tokens", columns // 16, 4, arguments)
+        launch("matmul.reduce_tokens", columns // LINE, 4, arguments)
         return out
 
     @contextmanager
@@ -127,15 +136,14 @@ class NativeMatmul(FusedMatmul):
         """
         ours = {}
         for weight in weights:
-            (_held, fields), panels = _matrix(weight), -(-len(weight) // PANEL)
+            (_held, fields), panels = _matrix(weight), ceil(len(weight) / PANEL)
             size = panels * PANEL * self._panel_words(weight.shape[1], fields[-1])
             room -= 4 * size
             if room < 0:
                 break
             words = ours[id(weight)] = torch.empty(size, **_FP32)
-            launch(
-                "matmul.pack_right", panels, 1, _PACKING.pack(self.kind, *fields, words.data_ptr())
-            )
+            arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
+            launch("matmul.pack_right", panels, 1, arguments)
         self._kept.update(ours)
         try:
             yield
@@ -150,9 +158,12 @@ class NativeMatmul(FusedMatmul):
         total: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        rows, columns = (
-            (terms[0][0].shape[0], terms[0][1].shape[0]) if total is None else total.shape
-        )
+        if not terms and total is not None:
+            return total
+        rows, columns = terms[0][0].shape[0], terms[0][1].shape[0]
+        start, dtype = (bias, dtype) if total is None else (total, total.dtype)
+        if start is not None and start.shape != ((columns,) if total is None else (rows, columns)):
+            raise RuntimeError(f"cannot add {tuple(start.shape)} to {rows, columns}")
         listed, held, words = [], [], 0
         for x, weight, scale in terms:
             left = x if isinstance(x, Packed) else self.prepare(x)
@@ -166,32 +177,32 @@ class NativeMatmul(FusedMatmul):
                 held.append((left, right))
                 words += self._panel_words(fields[3], fields[6])
         if not listed:
-            start = torch.zeros(columns) if bias is None else bias.detach()
-            return start.to(dtype).repeat(rows, 1) if total is None else total
+            row = torch.zeros(columns) if bias is None else bias.detach()
+            return row.to(dtype).repeat(rows, 1) if total is None else total
 
-        start, dtype = (total, total.dtype) if total is not None else (bias, dtype)
         start = None if start is None else start.contiguous()
         # A sum of several passes is carried from one to the next in fp32.
         carried = dtype if words <= PASS_WORDS else torch.float32
-        is_in_place = total is not None and start is total and carried == dtype
-        out = total if is_in_place else torch.empty(rows, columns, dtype=carried, device=CPU)
-        assert out is not None
+        if total is not None and start is total and carried == dtype:
+            out = total
+        else:
+            out = torch.empty(rows, columns, dtype=carried, device=CPU)
         all_terms = b"".join(listed)
         arguments = _SUM.pack(
             *(self.kind, out.data_ptr(), DTYPES[carried], rows, columns),
             *((0, -1) if start is None else (start.data_ptr(), DTYPES[start.dtype])),
             *(0 if total is None else columns, len(listed)),
         )
-        arguments += bytes(ctypes.c_char_p(all_terms))
-        tiles = -(-rows // TILE_ROWS) * -(-columns // PANEL)
+        arguments += bytes(ctypes.c_char_p(all_terms))  # their address
+        tiles = ceil(rows / TILE_ROWS) * ceil(columns / PANEL)
         launch("matmul.multiply", tiles, 1, arguments)
         if total is None:
             return out if carried == dtype else out.to(dtype)
-        return total if is_in_place else total.copy_(out)
+        return total if out is total else total.copy_(out)
 
     def _panel_words(self, depth: int, block: int) -> int:
         """The depth of a packed panel, with each block's steps."""
-        return -(-depth // block) * (block // (1 if self.kind == FP32 else 2) + 1)
+        return ceil(depth / block) * (block // (1 if self.kind == FP32 else 2) + 1)
 
 
 NATIVE = {"fp32": NativeMatmul(FP32), "bf16": NativeMatmul(BF16), "int16": NativeMatmul(INT16)}
@@ -207,7 +218,7 @@ def _matrix(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         raise RuntimeError(f"cannot multiply in {x.dtype} on {x.device}")
     if 1 not in strides:
         x, strides = x.contiguous(), (depth, 1)
-    block = -(-depth // (32 * -(-depth // BLOCK) or 1)) * 32 or 32
+    block = 32 * ceil(depth / ceil(depth / BLOCK) / 32) if depth else 32
     return x, (x.data_ptr(), dtype, rows, depth, *strides, block)
 
 
