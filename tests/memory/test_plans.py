@@ -204,6 +204,11 @@ def test_and_so_on_an_accelerator(family, method, accelerator):
     assert estimated == pytest.approx(measured, rel=0.15)
 
 
+def test_the_cpus_own_matmul_keeps_no_rounded_copy_of_weights_that_train(cpu_kernels):
+    estimated, measured = saved_by_a_layer("llama", "full", Compute(memory.CPU, "bf16", "native"))
+    assert estimated == pytest.approx(measured, rel=0.05)
+
+
 def saved_by_a_layer(family, method, compute):
     """The bytes by the estimate, and as autograd saves them."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "n_inner": 256, "head_dim": 16}
@@ -228,7 +233,10 @@ def saved_by_a_layer(family, method, compute):
     forward(Pack.of([tiny.sequence(range(200))]).to(compute.device)).cross_entropy()
     machine = machines.other_machine("t4", compute.precision, None)
     machine = replace(
-        machine, kind=compute.device.type, has_cpu_kernels="C" in fusion.kernels.names.values()
+        machine,
+        kind=compute.device.type,
+        matmul=compute.matmul,
+        has_cpu_kernels="Numba" in fusion.kernels.names.values(),
     )
     job = PlannedJob(ModelShape(source), Workload(200, 200), machine, method, True, rank=1)
     job = replace(job, blocks=fusion.blocks)

@@ -91,7 +91,7 @@ class Activations:
         self._adapt(model, compute, setup)
         kernels = Kernels(_flash_like, names={"rms_norm": "fused"} if setup.fuses_norms else {})
         if setup.fuses_delta_rule:
-            kernels = replace(kernels, delta_rule=_like_the_c_kernel)
+            kernels = replace(kernels, delta_rule=_like_the_cpu_kernel)
         fusion = Fusion(frozenset(setup.blocks), kernels)
         packed = PackedForward(model, compute, fusion) if setup.tuned else None
         recorder = _Recorder(model, _make_fake(model))
@@ -212,7 +212,7 @@ def _flash_like(
     return output
 
 
-def _like_the_c_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Any, Any]:
+def _like_the_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Any, Any]:
     """A delta rule that saves as much as the CPU's does."""
     inputs = (x.contiguous() for x in normalized(query, key, value))
     return _SavesInputs.apply(*inputs).to(value.dtype, copy=True), None  # type: ignore[no-untyped-call]

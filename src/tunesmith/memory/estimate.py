@@ -312,6 +312,8 @@ def _saved_by_layer(job: PlannedJob, tokens: int) -> float:
     if _score_copies(job) and not shape.score_copies:
         measured += (1 + 0.5 * (job.size < FP32)) * _attention_scores(job, tokens)
     cast = 0 if job.method == "full" else job.rank * shape.adapter / shape.depth * job.size
+    if job.method == "full" and job.size < FP32 and job.machine.matmul == "native" and job.tuned:
+        measured -= shape.linears.total * job.size  # it makes no rounded copy of a weight
     return measured + tokens * more + cast
 
 

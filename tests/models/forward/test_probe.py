@@ -96,12 +96,14 @@ def test_the_callers_random_state_is_left_alone():
 
 
 def test_lora_gradients_that_are_a_tenth_off_only_in_bf16_are_seen(monkeypatch):
-    scaled = linear._scaled_in_fp32
+    scaled = linear._lora_gradients
 
-    def too_large(tensors, scale):
-        return scaled(tensors, scale * (1.1 if tensors[0].dtype == torch.bfloat16 else 1))
+    def too_large(matmul, factors, scale):
+        return scaled(
+            matmul, factors, scale * (1.1 if factors[0][0].dtype == torch.bfloat16 else 1)
+        )
 
-    monkeypatch.setattr(linear, "_scaled_in_fp32", too_large)
+    monkeypatch.setattr(linear, "_lora_gradients", too_large)
     assert "in bf16, packed gradients differ" in probe.prove(LLAMA, BF16, LORA).objection
 
 
