@@ -50,6 +50,11 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     assert compiler._cached("delta_rule") is None
 
 
+def test_a_misnamed_kernel_is_an_error_and_not_a_crash():
+    with pytest.raises(LookupError, match="rop is not among"):
+        compiler.launch("rowwise.rop", 1, 1, b"")
+
+
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX512",
     reason="these have run as AVX2 or NEON already",

@@ -112,7 +112,9 @@ def has_bf16_products() -> bool:
 @cache
 def _address(kernel: str) -> int:
     module, function = kernel.split(".")
-    return int(_engine(module).get_function_address(function))
+    if not (address := _engine(module).get_function_address(function)):
+        raise LookupError(f"{function} is not among the KERNELS of cpu_kernels.{module}")
+    return int(address)
 
 
 @cache
