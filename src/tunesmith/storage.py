@@ -230,7 +230,7 @@ def remove_partial(folder: Path) -> None:
 
 def contents(folder: Path) -> set[str]:
     """The names in a folder, without litter. A folder that does not exist has none."""
-    return without_litter(entry.name for entry in folder.iterdir()) if folder.exists() else set()
+    return without_litter(entry.name for entry in folder.iterdir()) if folder.is_dir() else set()
 
 
 def without_litter(names: Iterable[str]) -> set[str]:

@@ -35,6 +35,17 @@ LINES = {
     "train m data.jsonl --config absent.yaml": "absent.yaml",
     "train m absent.jsonl": "absent.jsonl",
     "train m data.jsonl --eval-data absent.jsonl": "absent.jsonl",
+    "train m data.jsonl --precision int16 --matmul torch": "Leave --matmul out",
+    "train m data.jsonl -o bad.yaml": "is a file",
+    "train m data.jsonl --chat-template absent.jinja": "absent.jinja",
+    "train m data.jsonl --questions absent.jsonl": "absent.jsonl",
+    **{
+        f"train m data.jsonl --{option} absent.py:f": f"path in --{option}"
+        for option in ("metric", "reward", "callbacks", "objective")
+    },
+    "evaluate m --data data.jsonl --metric absent.py:f": "absent.py",
+    "predict m data.jsonl -o out.exe": "cannot be written",
+    "plan m --hardware h1000": "Unknown hardware",
     "plan llama-10m --method lora": "from scratch",
     "plan m absent.jsonl": "absent.jsonl",
     "teach m absent.md": "absent.md",

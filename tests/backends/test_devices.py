@@ -86,8 +86,6 @@ def test_full_tuning_is_finer_than_bf16_which_would_undo_its_small_updates(
 
 
 def test_int16_is_refused_where_it_cannot_run_and_auto_does_without(monkeypatch):
-    with pytest.raises(ConfigError, match="Leave --matmul out"):
-        devices.choose_compute("cpu", "int16", None, "torch")
     assert devices.choose_compute("cpu", "auto", torch.float16, "torch").precision == "fp32"
     monkeypatch.setattr(devices, "objection", lambda: "Numba is broken")
     with pytest.raises(ConfigError, match=r"(?s)Numba is broken.*pip install -U numba"):

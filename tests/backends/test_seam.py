@@ -7,8 +7,9 @@ from typing import get_args
 import pytest
 
 import tunesmith
-from tunesmith.backends import BACKENDS, Backend, is_compiled, machines
+from tunesmith.backends import BACKENDS, Backend, is_compiled
 from tunesmith.config import Device, Settings
+from tunesmith.config.hardware import DATA_SHEETS, DataSheet
 
 SOURCE = Path(tunesmith.__file__).parent
 ATTRIBUTES = {f"is_{name}" for name in BACKENDS}
@@ -86,8 +87,8 @@ def test_a_new_back_end_needs_only_its_speeds_to_be_planned_for(llama, monkeypat
         pack_tokens = (300, 300)
 
     monkeypatch.setitem(BACKENDS, "mps", Gadget())
-    sheet = machines.DataSheet("mps", 8, 8, "fp32", 1, 1)
-    monkeypatch.setitem(machines.DATA_SHEETS, "gadget", sheet)
+    sheet = DataSheet("mps", 8, 8, "fp32", 1, 1)
+    monkeypatch.setitem(DATA_SHEETS, "gadget", sheet)
     plan = tunesmith.plan(llama, hardware="gadget", max_length=100, batch_size=8)
     assert (plan.fits, plan.levers.pack_tokens) == (True, 300)
 

@@ -16,6 +16,7 @@ from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.cli import main
+from tunesmith.config.hardware import DATA_SHEETS
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.activations import LayerSetup
@@ -64,7 +65,7 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
     assert "Memory options: sample packing up to 16,384 tokens, gradient checkpointing on" in out
 
 
-@pytest.mark.parametrize("hardware", sorted(machines.DATA_SHEETS.keys() - {"tpu-v5e"}))
+@pytest.mark.parametrize("hardware", sorted(DATA_SHEETS.keys() - {"tpu-v5e"}))
 def test_lora_on_7b_fits_each_known_machine(seven_b, hardware):
     plan = tunesmith.plan(seven_b, hardware=hardware)
     assert plan.fits
@@ -153,7 +154,7 @@ SIZES = ModelShape(source_of(LLAMA_2_7B))
 
 
 @given(
-    st.sampled_from(list(machines.DATA_SHEETS)),
+    st.sampled_from(list(DATA_SHEETS)),
     st.sampled_from(["lora", "full", "inference"]),
     st.integers(16, 8192),
     st.integers(1, 140),

@@ -5,15 +5,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunesmith.config import FROM_PYTHON, DeviceOptions, Options, PrepareOptions, Settings, combine
+from tunesmith.config import (
+    FROM_PYTHON,
+    DataOptions,
+    DeviceOptions,
+    Options,
+    PrepareOptions,
+    Settings,
+    combine,
+)
+from tunesmith.config.evaluation import names_a_file
 from tunesmith.config.settings import Callables
+from tunesmith.data.chat import templates
 from tunesmith.data.secrets.removal import with_safe_system
-from tunesmith.data.sources.find import Data, PathLike, find_run_sources
+from tunesmith.data.sources.find import Data, PathLike, find_run_sources, require_sources
 from tunesmith.data.sources.source import MapRecord, Source
 from tunesmith.errors import ConfigError
+from tunesmith.evaluation import user_code
 from tunesmith.models.sources import model_name
 from tunesmith.runs import trust
 from tunesmith.setup import conflicts
+from tunesmith.shell import as_flag
 
 
 def split_callables(options: Mapping[str, Any]) -> tuple[dict[str, Any], Callables]:
@@ -54,7 +66,9 @@ def settings_of(
     settings = with_safe_system(combine(config, {**options, "model": name}, check=check))
     if settings.model.name is None and settings.model.architecture is None:
         raise ConfigError("No model was named.", "Name it first, or as `model` in a config file.")
-    if "custom_objective" in acted_on and settings.objective.custom_objective:
+    if "custom_objective" in acted_on and (custom := settings.objective.custom_objective):
+        if names_a_file(custom):
+            user_code.file_of(custom, "--objective")
         from tunesmith.objectives import choice
 
         settings = choice.with_base_objective(settings)
@@ -70,6 +84,7 @@ def data_settings(model: PathLike, options: Mapping[str, Any], trust_config: boo
     chosen = PrepareOptions.parse(options)
     from_scratch = True if chosen.tokenizer or chosen.vocab_size else None
     given = {**options, "from_scratch": from_scratch}
+    check_named_files(chosen)
     return conflicts.reconciled(settings_of(model, None, given, trust_config, trust.READING))
 
 
@@ -84,6 +99,17 @@ def sources_of(
     if (implied := conflicts.reconciled(settings)).objective.name != "auto":
         conflicts.check_for_objective(implied)
     return sources, eval_sources, settings
+
+
+def check_named_files(options: Options) -> None:
+    """Raise if an option names code, questions or a chat template that is not there."""
+    given = options.given()
+    for option in ("metric", "reward", "callbacks"):
+        for named in filter(names_a_file, _as_list(given.get(option) or [])):
+            user_code.file_of(named, as_flag(option))
+    for files in filter(None, map(given.get, ("questions", "other_questions"))):
+        require_sources(files, DataOptions.parse({}))
+    templates.check_named(given.get("chat_template"))
 
 
 def placement_of(options: Options) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from tunesmith import storage
-from tunesmith.api.arguments import split_callables
+from tunesmith.api.arguments import check_named_files, split_callables
 from tunesmith.config import CompareOptions, MeasureOptions
 from tunesmith.config.keywords import CompareKeywords
 from tunesmith.data.sources.find import Data, PathLike, require_sources
@@ -39,6 +39,7 @@ def compare(
     """
     given, callables = split_callables(options)
     chosen = CompareOptions.parse(given)
+    check_named_files(chosen)
     page = pages.check_free(storage.local_path(html)) if html else None
     names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
     sources = [] if data is None else require_sources(data, chosen, map_record)

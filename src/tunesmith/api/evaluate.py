@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Unpack
 
-from tunesmith.api.arguments import split_callables
+from tunesmith.api.arguments import check_named_files, split_callables
 from tunesmith.config import EvaluateOptions, MeasureOptions
 from tunesmith.config.keywords import EvaluateKeywords
 from tunesmith.data.sources.find import Data, PathLike, require_sources
@@ -32,6 +32,7 @@ def evaluate(
     """
     given, callables = split_callables(options)
     chosen = EvaluateOptions.parse(given)
+    check_named_files(chosen)
     if data is None and not (chosen.tasks or chosen.questions):
         raise ConfigError(
             "There is nothing to evaluate on.", "Give --data, --questions or --tasks."

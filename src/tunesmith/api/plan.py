@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from tunesmith.api.arguments import settings_of, sources_of, split_callables
+from tunesmith.config.hardware import data_sheet
 from tunesmith.config.keywords import PlanKeywords
 from tunesmith.data.sources.find import Data, PathLike
 from tunesmith.data.sources.source import MapRecord
@@ -37,7 +38,9 @@ def plan(
     """
     given, _ = split_callables(options)
     asked = settings_of(model, config, given, trust_config, (*trust.READING, "custom_objective"))
-    reconciled(asked)  # to refuse a conflict before torch is imported
+    reconciled(asked)  # to refuse a mistake before torch is imported
+    if hardware:
+        data_sheet(hardware)
     sources = None
     try:
         if data is not None or asked.data.sources:

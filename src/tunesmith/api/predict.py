@@ -6,7 +6,9 @@ from tunesmith import storage
 from tunesmith.config import DataOptions, PredictOptions, RowOptions
 from tunesmith.config.keywords import PredictKeywords
 from tunesmith.data.sources.find import Data, PathLike, require_sources
+from tunesmith.errors import ConfigError
 from tunesmith.prediction.rows import READING
+from tunesmith.prediction.writers import WRITERS
 from tunesmith.reports import terminal
 
 if TYPE_CHECKING:
@@ -47,8 +49,12 @@ def predict(
     """
     given = PredictOptions.parse(options)
     sources = require_sources(data, DataOptions.parse({name: given[name] for name in READING}))
+    path = None if output is None else storage.local_path(output)
+    if path and path.suffix.lower() not in WRITERS:
+        remedy = f"End its name in one of {', '.join(WRITERS)}."
+        raise ConfigError(f"{path}: this type of file cannot be written.", remedy)
     from tunesmith.prediction.job import PredictJob
     from tunesmith.setup.saved_model import SavedModel
 
     job = PredictJob(SavedModel.open(target, given), data, sources, given.select(RowOptions))
-    return job.collect() if output is None else job.write(storage.local_path(output))
+    return job.write(path) if path else job.collect()

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from tunesmith import distributed, remote, storage
-from tunesmith.api.arguments import placement_of, settings_of, sources_of, split_callables
+from tunesmith.api.arguments import (
+    check_named_files,
+    placement_of,
+    settings_of,
+    sources_of,
+    split_callables,
+)
 from tunesmith.api.load import Run
 from tunesmith.config import Settings
 from tunesmith.config.keywords import TrainKeywords
@@ -78,6 +84,9 @@ class NewRun:
         overwrite: bool,
     ) -> None:
         check_inputs(folder, settings, [*sources, *eval_sources])
+        check_named_files(settings)
+        with storage.explained(folder.name, "then run the command again"):
+            folder.check_free(overwrite)
         self.folder, self.settings, self.stream = folder, settings, sources[0].stream
         self.permissions = permissions(folder, settings, [*sources, *eval_sources])
         self._sources, self._eval_sources, self._overwrite = sources, eval_sources, overwrite

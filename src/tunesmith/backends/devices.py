@@ -92,7 +92,7 @@ def choose_compute(
     if precision == "auto":
         precision = backend.default_precision(stored, matmul) or _timed(backend, stored, matmul)
     if precision == "int16":
-        _require_int16(backend, matmul)
+        _require_int16(backend)
     chosen = cast(Precision, precision)
     return Compute(backend.device, chosen, _choose_matmul(backend, chosen, matmul))
 
@@ -148,11 +148,9 @@ def _timed(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precisi
     return "bf16" if best("bf16") > _MIN_BF16_GAIN * best(finer) else finer
 
 
-def _require_int16(backend: Backend, matmul: str) -> None:
+def _require_int16(backend: Backend) -> None:
     if not backend.is_host:
         raise ConfigError(f"int16 is for CPUs, not for {backend.name}.", "Use --precision auto.")
-    if matmul not in ("auto", "native"):
-        raise ConfigError(f"The {matmul} matmul has no int16.", "Leave --matmul out.")
     if reason := objection():
         raise ConfigError(
             f"int16 needs tunesmith's CPU kernels, but {reason}.",

@@ -1,20 +1,19 @@
 """Machine descriptions for planning: this machine as measured, or another from its data sheet."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from tunesmith.backends import BACKENDS, HOST, Backend
 from tunesmith.backends.cpu.matmul import objection
 from tunesmith.backends.devices import Compute, int8_rate
 from tunesmith.backends.memory import USABLE_SHARE
-from tunesmith.config import Precision, suggest
+from tunesmith.config import Precision
+from tunesmith.config.hardware import DISK_SPEED, data_sheet
 from tunesmith.errors import ConfigError
 
 GIB = 2**30
 
 _IMPORTED = 0.6 * GIB  # held by a process that has imported everything
 _CUDA_HOST = 1.5 * GIB  # CUDA's libraries, in the host's memory
-_DISK_SPEED = 1.5e9  # of an SSD, in bytes per second
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,7 @@ class Machine:
     matmul: str = "torch"
     int8_gain: float = 0  # its 8-bit matmul's rate over `flops`, where that was measured
     chips: int = 0  # XLA devices over all hosts, or 0 without XLA
-    disk_speed: float = _DISK_SPEED  # assumed, for what the file cache has no room for
+    disk_speed: float = DISK_SPEED  # assumed, for what the file cache has no room for
     lacks_bf16: bool = False  # a GPU from before Ampere, which only emulates it
     has_cpu_kernels: bool = False
     fp32_flops: float = 0  # of a CPU, whose other work does not speed up with a narrower matmul
@@ -42,29 +41,6 @@ class Machine:
     def backend(self) -> Backend:
         """The back end of the machine's device, which need not be present here."""
         return BACKENDS[self.kind]
-
-
-class DataSheet(NamedTuple):
-    """The published figures of a device, for planning without access to it."""
-
-    kind: str
-    gib: float  # device memory that a process can use
-    host_gib: float  # assumed: what such a machine is usually rented or built with
-    precision: Precision  # what `auto` takes there
-    half_tflops: float  # dense
-    fp32_tflops: float
-    disk_speed: float = _DISK_SPEED
-
-
-DATA_SHEETS = {
-    "h100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 989, 67),
-    "a100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 312, 19.5),
-    "a100-40gb": DataSheet("cuda", 39, 80, "bf16", 312, 19.5),
-    "rtx4090": DataSheet("cuda", 23, 64, "bf16", 165, 82.6),
-    "t4": DataSheet("cuda", 14.5, 12, "fp16", 65, 8.1, 0.2e9),  # as on Colab
-    "tpu-v5e": DataSheet("xla", 15, 45, "bf16", 197, 33),
-    "m1-16gb": DataSheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
-}
 
 
 def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Machine:
@@ -92,8 +68,7 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
 
 def other_machine(name: str, precision: Precision | None, budget: int | None) -> Machine:
     """The machine that `--hardware` names, from its data sheet."""
-    if (sheet := DATA_SHEETS.get(name.lower())) is None:
-        raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
+    sheet = data_sheet(name)
     if precision == "int16":
         raise ConfigError(f"int16 is for CPUs, and {name} is not one.", "Use --precision auto.")
     backend, precision = BACKENDS[sheet.kind], precision or sheet.precision

@@ -23,14 +23,20 @@ class Overdue(BaseException):
     """A call has used up its time. The user's `except Exception` does not catch this."""
 
 
-def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
-    """The function or class that `FILE.py:NAME` names. `flag` and `signature` are for remedies."""
-    file, _, name = named.rpartition(":")
+def file_of(named: str, flag: str) -> Path:
+    """The file that `FILE.py:NAME` names, which must exist."""
+    file = named.rpartition(":")[0]
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise ConfigError(
             f"{file}: there is no such file.",
             f"Check the path in {flag}. In a config file too, it counts from the working folder.",
         )
+    return path
+
+
+def from_file(named: str, flag: str, signature: str) -> Callable[..., Any]:
+    """The function or class that `FILE.py:NAME` names. `flag` and `signature` are for remedies."""
+    (file, _, name), path = named.rpartition(":"), file_of(named, flag)
     try:
         module = _module(path, path.read_bytes())
     except (Exception, SystemExit) as error:

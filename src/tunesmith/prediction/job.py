@@ -21,7 +21,7 @@ from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
 from tunesmith.data.sources.find import Data
 from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preparing import permissions_for
-from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
+from tunesmith.errors import DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
 from tunesmith.inference.generate import ContextError, Request
 from tunesmith.ops.sequence import images_in
@@ -107,9 +107,6 @@ class PredictJob:
         return Predictions(str(output), rows, failed, cut, resumed, time.monotonic() - began)
 
     def _check_free(self, output: Path) -> None:
-        if output.suffix.lower() not in writers.WRITERS:
-            remedy = f"End its name in one of {', '.join(writers.WRITERS)}."
-            raise ConfigError(f"{output}: this type of file cannot be written.", remedy)
         inputs = [file.source.path for file in self._files if file.source.path]
         if output.is_dir() or (output.exists() and any(map(output.samefile, inputs))):
             what = "a folder" if output.is_dir() else "the data itself"

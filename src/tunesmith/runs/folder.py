@@ -158,14 +158,14 @@ class RunFolder:
 
         The `request` is kept until the run has begun, so that `resume` can repeat it after a kill.
         """
-        self._check_free(overwrite)
+        self.check_free(overwrite)
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         was_ours = self.is_ours
         with ExitStack() as after_unlocking, self.locked():
             try:
                 if not (self.path / MARKER).exists():
                     (self.path / MARKER).write_text(uuid.uuid4().hex, "ascii")
-                self._check_free(overwrite)  # another process may have finished here meanwhile
+                self.check_free(overwrite)  # another process may have finished here meanwhile
                 if request:
                     trust.record_own(self.path, request)
                     storage.write_text(self.request, request.to_yaml())
@@ -303,7 +303,8 @@ class RunFolder:
         earlier = self.path / f"{layout.EARLIER}{checkpoints.step_of(newest)}"
         return earlier if earlier.is_dir() else newest
 
-    def _check_free(self, overwrite: bool) -> None:
+    def check_free(self, overwrite: bool) -> None:
+        """Raise unless a new run may be written here."""
         if self.path.is_file():
             raise RunError(f"{self.name} is a file.", _ANOTHER_FOLDER)
         files = self.mirror.list_files() if self.mirror else {}

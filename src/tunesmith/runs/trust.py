@@ -13,19 +13,15 @@ from typing import Any
 
 from tunesmith import remote, storage
 from tunesmith.config import Settings
+from tunesmith.config.evaluation import names_a_file
 from tunesmith.errors import ConfigError
 from tunesmith.runs.layout import LESSONS, LOCK, MARKER, OURS
 
-
-def _is_a_file(function: str) -> bool:
-    return function.rpartition(":")[0].endswith(".py")
-
-
 # For each setting: which of its values need trust, and what those do.
 _EFFECTS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "metric": (_is_a_file, "runs that file"),
-    "reward": (_is_a_file, "runs that file"),
-    "custom_objective": (_is_a_file, "runs that file"),
+    "metric": (names_a_file, "runs that file"),
+    "reward": (names_a_file, "runs that file"),
+    "custom_objective": (names_a_file, "runs that file"),
     "callbacks": (bool, "runs that file"),
     "task_folder": (bool, "runs any code that its tasks name"),
     "run_code": (bool, "runs code that the model writes"),

@@ -40,6 +40,10 @@ def reconciled(asked: Settings) -> Settings:
             "A model that has been trained needs its own tokenizer.",
             "Add --from-scratch, or leave --tokenizer and --vocab-size out.",
         )
+    if asked.parallel.precision == "int16" and asked.parallel.matmul not in ("auto", "native"):
+        raise ConfigError(
+            f"The {asked.parallel.matmul} matmul has no int16.", "Leave --matmul out."
+        )
     if asked.lora.dora and asked.model.quantize == "int8":
         raise ConfigError("DoRA needs weights that int8 does not keep.", "Use --quantize nf4.")
     if asked.model.tokenizer and asked.model.vocab_size:

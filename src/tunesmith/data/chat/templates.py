@@ -53,6 +53,12 @@ def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
     return _read(asked)
 
 
+def check_named(asked: str | None) -> None:
+    """Raise if `--chat-template` is neither a known name nor a file with a template."""
+    if asked is not None and asked not in _NAMES:
+        _read(asked)
+
+
 def portable(asked: str | None) -> str | None:
     """Return a value of `--chat-template` that works from any working directory."""
     return asked if asked is None or asked in _NAMES else str(Path(asked).expanduser().absolute())
