@@ -109,3 +109,9 @@ def test_dropout_is_the_hash_that_stored_runs_resume_with(key, position, rate):
     row = mix(position ^ key % 2**32)
     expected = [mix(row ^ mix(column ^ key >> 32)) >= round(rate * 2**32) for column in range(40)]
     assert keep_mask(key, torch.tensor([position]), 40, rate)[0].tolist() == expected
+
+
+def test_the_cpus_matmul_in_bf16_does_not_round_the_logits(cpu_kernels):
+    weight, hidden = torch.tensor([[20.0, 0.01], [20.0, 0.0]]).bfloat16(), torch.ones(1, 2)
+    head = loss.Head(weight, matmul=HOST.matmul("native", "bf16"), dtype=torch.bfloat16)
+    torch.testing.assert_close(head.logits(hidden.bfloat16()), hidden @ weight.float().T)

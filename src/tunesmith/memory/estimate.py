@@ -371,7 +371,7 @@ def _logits(job: PlannedJob, tokens: int, with_backward: bool) -> float:
     head_gradient = 2 * shape.head * FP32 if with_backward and job.method == "full" else 0
     head_gradient += (3 if with_backward else 1) * shape.head * FP32 if job.trained_rows else 0
     if job.machine.matmul == "native":  # both are made in place, and the gradient is then packed
-        is_packed = with_backward and (job.machine.precision == "int16" or job.method == "full")
+        is_packed = with_backward and (job.machine.precision != "fp32" or job.method == "full")
         copies = (1 if with_backward else 2) + (0.5 if is_packed else 0)
         return copies * chunk * FP32 + head_gradient / 2
     return 2 * chunk * FP32 + head_gradient

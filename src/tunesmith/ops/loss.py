@@ -90,10 +90,13 @@ class Head:
     kernel: CrossEntropyKernel = chunk_cross_entropy
 
     def products(self, hidden: Tensor) -> Tensor:
-        """`hidden @ weight.T + bias` [rows, vocabulary] in the matmul's dtype, outside autograd."""
+        """`hidden @ weight.T + bias` [rows, vocabulary], outside autograd."""
         bias = None if self.bias is None else self.bias.to(self.dtype)
+        # A fused matmul rounds its operands itself, and can give fp32 for free. Logits in bf16,
+        # whose steps are 0.125 at 20, left the held-out loss 0.2% higher.
+        dtype = torch.float32 if isinstance(self.matmul, FusedMatmul) else self.dtype
         with torch.autocast(hidden.device.type, enabled=False):
-            return multiply(self.matmul, hidden.to(self.dtype), self.weight, bias)
+            return multiply(self.matmul, hidden.to(dtype), self.weight, bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The fp32 logits [rows, vocabulary] of a few rows, outside autograd."""
