@@ -57,6 +57,9 @@ def running(command, ready, **options):
         yield process
     finally:
         process.terminate()
+        with suppress(subprocess.TimeoutExpired):  # llama-server sometimes hangs on its way out
+            process.wait(10)
+        process.kill()
         process.wait()
 
 
