@@ -8,6 +8,16 @@ import transformers
 import tunesmith
 from tests import tiny
 from tunesmith.errors import DataError
+from tunesmith.inference import batched
+
+
+@pytest.fixture(params=["our KV cache", "transformers' generate"])
+def on_either_path(request, monkeypatch):
+    """A model that cannot use our KV cache is written by transformers. The other way would fail."""
+    if request.param == "our KV cache":
+        monkeypatch.delattr(transformers.GenerationMixin, "generate")
+    else:
+        monkeypatch.setattr(batched, "in_waves", lambda *_: None)
 
 
 def test_a_greedy_reply_is_transformers_own_whatever_the_model_s_defaults(tmp_path):
@@ -33,6 +43,7 @@ def test_streaming_never_splits_a_character(train):
     assert pieces == ["你", "好", " ", "🙂"]
 
 
+@pytest.mark.usefixtures("on_either_path")
 def test_sampling_follows_its_seed_and_leaves_the_caller_s_alone(llama):
     model = tunesmith.load(llama)
     model.generate("Who?", max_new_tokens=1)
@@ -42,6 +53,7 @@ def test_sampling_follows_its_seed_and_leaves_the_caller_s_alone(llama):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.usefixtures("on_either_path")
 def test_generation_stays_within_the_model_s_positions(tmp_path):
     model = tunesmith.load(tiny.save_model(tmp_path, "gpt2", max_position_embeddings=32))
     assert not model.generate("Who?").stopped
@@ -97,6 +109,7 @@ def test_evaluation_leaves_out_and_counts_rows_whose_answer_is_cut_away(llama, t
         model.evaluate([long], max_length=64)
 
 
+@pytest.mark.usefixtures("on_either_path")
 def test_sampling_takes_the_extremes_of_its_options(llama):
     model = tunesmith.load(llama)
     greedy = model.generate("Who?", max_new_tokens=6)

@@ -23,7 +23,7 @@ def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.
     is_raw = chosen.raw or model.chat.is_plain
     if is_raw:
         log.warning("With no chat template, the model continues each line as plain text.")
-    with model.loaded.for_generation(1, 1):
+    with model.loaded.for_batches(1, 1, 1):
         pass  # loads the weights before the first prompt, not after it
 
     def reply(turns: conversation.Turns, on_text: OnText) -> Reply:

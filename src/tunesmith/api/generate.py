@@ -55,7 +55,7 @@ def generate(
     """
     chosen = GenerateOptions.parse(options)
     from tunesmith.inference import batched
-    from tunesmith.inference.generate import ReplyStream, Request, write
+    from tunesmith.inference.generate import Request
     from tunesmith.setup.saved_model import SavedModel
 
     model = SavedModel.open(target, chosen)
@@ -80,9 +80,6 @@ def generate(
             raise ConfigError("images go with one prompt.", "Give each prompt image parts.")
         requests = [request(one, prompts.for_row(replying, n)) for n, one in enumerate(prompt)]
         return batched.write_all(model.loaded, chat.tokenizer, requests)
-    asked = request(prompt, replying)
-    if asked.images:  # which only batched generation takes
-        ((_, reply),) = batched.as_finished(model.loaded, chat.tokenizer, [asked], on_text=on_text)
-        return reply
-    with model.loaded.for_generation(len(asked.ids), asked.options.max_new_tokens) as module:
-        return write(module, model.loaded.compute, ReplyStream(asked, chat.tokenizer, on_text))
+    asked = [request(prompt, replying)]
+    ((_, reply),) = batched.as_finished(model.loaded, chat.tokenizer, asked, on_text=on_text)
+    return reply

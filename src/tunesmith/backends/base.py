@@ -114,8 +114,13 @@ class Backend(DeviceTraits):
         """Whether the hardware computes in a precision without slow emulation."""
         return precision != "int16"
 
-    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision | None:
-        """What `--precision auto` means for a model so stored, or None if timings decide."""
+    def default_precision(
+        self, stored: torch.dtype | None, may_round: bool, matmul: str
+    ) -> Precision | None:
+        """What `--precision auto` means for a model so stored, or None if timings decide.
+
+        `may_round` says that rounding the weights to bf16 loses nothing.
+        """
         return None
 
     def matmul(self, name: str, precision: Precision) -> Matmul:

@@ -85,12 +85,12 @@ def choose_compute(
     `stored` is the checkpoint's dtype, and `is_full` says that all of its weights will be tuned.
     """
     backend = choose_backend(device)
-    if is_full and backend.is_host and stored == torch.bfloat16:
-        # Rounding to bf16 would undo each weight's first small updates. That cost 2% in held-out
-        # loss after 20 steps, so a CPU chooses as for a model that must not be so rounded.
-        stored = torch.float16
+    # Rounding to bf16 would undo each weight's first small updates, which cost 2% in held-out loss
+    # after 20 steps. A CPU has int16, which is nearly as fast.
+    may_round = stored == torch.bfloat16 and not (is_full and backend.is_host)
     if precision == "auto":
-        precision = backend.default_precision(stored, matmul) or _timed(backend, stored, matmul)
+        default = backend.default_precision(stored, may_round, matmul)
+        precision = default or _timed(backend, may_round, matmul)
     if precision == "int16":
         _require_int16(backend)
     chosen = cast(Precision, precision)
@@ -136,9 +136,9 @@ def int8_rate(backend: Backend) -> float:
         return 0
 
 
-def _timed(backend: Backend, stored: torch.dtype | None, matmul: str) -> Precision:
-    """bf16 if the model is stored so and that is clearly faster, or else a finer precision."""
-    if stored != torch.bfloat16 or not backend.is_native("bf16"):
+def _timed(backend: Backend, may_round: bool, matmul: str) -> Precision:
+    """bf16 if the weights may be so rounded and that is clearly faster, or else a finer one."""
+    if not may_round or not backend.is_native("bf16"):
         return "fp32"
     finer: Precision = "int16" if matmul == "auto" and backend.is_native("int16") else "fp32"
 
@@ -177,7 +177,7 @@ def _choose_matmul(backend: Backend, precision: Precision, asked: str) -> str:
 def _cached_rates(
     backend: Backend, what: list[object], measure: Callable[[], dict[str, float]]
 ) -> dict[str, float]:
-    conditions = [backend.fingerprint(), torch.get_num_threads(), _is_busy()]
+    conditions = [backend.fingerprint(), torch.get_num_threads(), backend.is_host and _is_busy()]
     key = storage.digest(storage.code_digest(), conditions, what)
     with needing_room(backend.name, "time even one matmul"):
         return storage.remembered("timings", key, measure)

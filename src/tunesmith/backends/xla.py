@@ -76,7 +76,9 @@ class XlaBackend(Backend):
     def fingerprint(self) -> str:
         return f"{super().fingerprint()}-{self.chips()}-{self._is_tpu}"
 
-    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision:
+    def default_precision(
+        self, stored: torch.dtype | None, may_round: bool, matmul: str
+    ) -> Precision:
         return "bf16" if self._is_tpu else "fp32"
 
     def held_bytes(self) -> int:

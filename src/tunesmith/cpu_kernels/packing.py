@@ -184,6 +184,8 @@ def pack_panels(
         steps = to + (j // PANEL * stride + j % PANEL)
         for i in range(min(LANES, rows - j)):
             at = (first + j + i) * m.row_stride + start
+            for k in range(0, count, LINE if m.values.dtype == FP32 else 2 * LINE):
+                prefetch(m.values.data + words_of(m.values.dtype, at + 4 * m.row_stride + k))
             steps[i] = _pack_row(kind, m.values, at, count, stage + i * STAGED)
         transpose(stage, STAGED, steps + PANEL, PANEL, LANES, words_of(kind, count))
 

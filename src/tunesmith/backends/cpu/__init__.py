@@ -48,17 +48,19 @@ class CpuBackend(Backend):
             return not (compiler.is_arm() or matmul.objection())
         return precision == "fp32" or (precision == "bf16" and _has("avx512_bf16", "bf16"))
 
-    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision | None:
+    def default_precision(
+        self, stored: torch.dtype | None, may_round: bool, matmul: str
+    ) -> Precision | None:
         """On x86 the instruction set decides, since a timing would follow the machine's load."""
         if matmul not in ("auto", "native") or not self.is_native("int16"):
             return None
         if stored not in (torch.bfloat16, torch.float16):
             return "fp32"
-        if stored == torch.bfloat16 and _has("amx_bf16") and matmul == "auto":
+        if may_round and _has("amx_bf16") and matmul == "auto":
             return None
         # Only AMD, which alone has SSE4a, multiplies as fast in bf16. That spares the rounding.
         is_as_fast = compiler.has_bf16_products() and _has("sse4a")
-        return "bf16" if stored == torch.bfloat16 and is_as_fast else "int16"
+        return "bf16" if may_round and is_as_fast else "int16"
 
     def matmul(self, name: str, precision: Precision) -> Matmul:
         if name == "native":
@@ -72,8 +74,7 @@ class CpuBackend(Backend):
         return ["torch", *["onednn"] * matmul.onednn_works(DTYPES[precision]), *ours]
 
     def contenders(self, precision: Precision) -> list[str]:
-        # Only a matrix unit can outrun our matmul: Intel's AMX, or what Arm and Apple have.
-        has_unit = compiler.is_arm() or (precision == "bf16" and _has("amx_bf16"))
+        has_unit = _has_matrix_unit(DTYPES[precision])
         is_ours = precision in matmul.NATIVE and not (has_unit or matmul.objection())
         return ["native"] if is_ours else self.working_matmuls(precision)
 
@@ -85,13 +86,17 @@ class CpuBackend(Backend):
             problem = f"Running without the CPU kernels, at about half the speed: {reason}."
             log.warning(f"{problem}\n{compiler.REMEDY}")
             return []
-        has_unit = dtype != torch.float32 and (compiler.is_arm() or _has("amx_bf16"))
-        timed = ["attention"] if has_unit else []  # torch's may then be faster
+        timed = ["attention"] if dtype != torch.float32 and _has_matrix_unit(dtype) else []
         return [
             Candidate(operation, "Numba", partial(getattr, kernels, operation), operation in timed)
             for operation in sizes.operations
             if hasattr(kernels, operation)
         ]
+
+
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether torch may outrun our kernels, on Intel's AMX or on what Arm and Apple have."""
+    return compiler.is_arm() or (dtype == torch.bfloat16 and _has("amx_bf16"))
 
 
 def _has(*any_of: str) -> bool:

@@ -82,11 +82,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, *_ = tensors = ctx.saved_tensors
         grad, grad_query = grad.contiguous(), torch.empty_like(query)
-        (keys, kv_heads, dim), grad_key, grad_value = (
-            key.shape,
-            torch.empty_like(key),
-            torch.empty_like(key),
-        )
+        grad_key, grad_value = torch.empty_like(key), torch.empty_like(key)
+        keys, kv_heads, dim = key.shape
         sums = key.new_empty(ctx.workers + kv_heads - 1, keys * 2 * dim + LINE, dtype=torch.float32)
         arguments = as_struct(*tensors, *ctx.layout, grad, grad_query, sums, keys)
         launch("attention.attend", ctx.workers, 1, arguments)
@@ -130,12 +127,8 @@ class _DeltaRule(torch.autograd.Function):
         grad_query, grad_key, grad_update = map(torch.empty_like, (query, key, value))
         grad_first = None if first is None else torch.empty_like(first)
         grad, grad_last, items = grad.contiguous(), grad_last.contiguous(), len(key) * key.shape[2]
-        shared = (
-            *map(Tensor.data_ptr, tensors),
-            *ctx.sizes,
-            grad.data_ptr(),
-            grad_update.data_ptr(),
-        )
+        rule = (*map(Tensor.data_ptr, tensors), *ctx.sizes)
+        shared = (*rule, grad.data_ptr(), grad_update.data_ptr())
         launch("delta_rule.backward_values", items, 1, as_struct(*shared, grad_last, grad_first))
         transposes = [None if x is None else x.mT.contiguous() for x in (first, grad_last)]
         arguments = as_struct(*shared, *transposes, grad_query.data_ptr(), grad_key.data_ptr())

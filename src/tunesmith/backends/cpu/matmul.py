@@ -35,9 +35,8 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 _FP32: dict[str, Any] = {"dtype": torch.float32, "device": CPU}
-_PACKING, _TERM, _SUM, _REDUCTION = map(
-    struct.Struct, ("9q", "11qd", "9q", "16qd")
-)  # as the kernels take them
+# The layouts of the kernels' arguments.
+_PACKING, _TERM, _SUM, _REDUCTION = map(struct.Struct, ("9q", "11qd", "9q", "16qd"))
 _FEW_TOKENS = 64
 
 

@@ -62,7 +62,9 @@ class CudaBackend(Backend):
             )
         return super().is_native(precision)
 
-    def default_precision(self, stored: torch.dtype | None, matmul: str) -> Precision:
+    def default_precision(
+        self, stored: torch.dtype | None, may_round: bool, matmul: str
+    ) -> Precision:
         if self.is_native("bf16"):
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability() >= (7, 0) else "fp32"
