@@ -86,6 +86,18 @@ def test_a_worker_with_no_image_keeps_in_step(train, smolvlm, options):
     tiny.assert_close_runs(alone.path, train("together", max_steps=8, devices=2, **options).path)
 
 
+def test_a_step_with_no_image_leaves_the_tower_alone_on_any_device(train, smolvlm, accelerator):
+    options = SMOOTH | {"model": smolvlm, "train_vision": True, "method": "full", "batch_size": 1}
+    rows = [*vlms.rows(2)[1:], {"question": "Who?", "answer": "Nobody"}]
+    options |= {"rows": rows, "shuffle": False, "eval_fraction": 0, "device": accelerator}
+    options |= {"schedule": "constant", "warmup": 0, "epochs": 1}
+    runs = [train(f"{steps}", max_steps=steps, **options) for steps in (1, 2)]
+    first, second = (vlms.load(run.path / "model")[0].state_dict() for run in runs)
+    moved = {name for name in first if not torch.equal(first[name], second[name])}
+    assert moved
+    assert not any("vision_model" in name for name in moved)
+
+
 def test_dpo_on_pairs_about_an_image_has_the_loss_of_the_formula(train, smolvlm):
     images, sides = [vlms.picture(n) for n in range(4)], {"chosen": "The sea", "rejected": "moon"}
     rows = [{"image": image, "prompt": "What is it?", **sides} for image in images]

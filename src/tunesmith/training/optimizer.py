@@ -33,8 +33,12 @@ class Optimizer:
         parameters: Mapping[str, nn.Parameter],
         settings: RunSettings,
         world: World = SINGLE,
+        occasional: Container[Tensor] = frozenset(),
     ) -> None:
-        """Under FSDP, this worker's shard of each parameter is updated as a plain tensor."""
+        """Under FSDP, this worker's shard of each parameter is updated as a plain tensor.
+
+        Some steps give the `occasional` parameters no gradient, and must leave them as they are.
+        """
         self._held, self._world = parameters, world
         self._shards = [name for name, p in parameters.items() if sharding.is_a_share(p)]
         parameters = {
@@ -48,6 +52,8 @@ class Optimizer:
         self._offloaded: OffloadedState | None = None
         self._backend = backend_of(self._device)
         self._is_traced = self._backend.has_fixed_shapes  # a Python number would be compiled in
+        whole = (parameters[name] for name in self._whole)
+        self._freed = [p for p in whole if self._backend.is_host or p in occasional]
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters.values() if p.ndim > 1]},
             {"params": [p for p in parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
@@ -132,8 +138,11 @@ class Optimizer:
         """Zero the gradients. Their memory is kept, so that every step has the same peak.
 
         A CPU frees them instead, which spares it two slow passes: to zero them and to add to them.
+        An occasional gradient is freed too, or momentum would move its weight in a step without it.
         """
-        self._adamw.zero_grad(set_to_none=self._backend.is_host and not self._shards)
+        for parameter in self._freed:
+            parameter.grad = None
+        self._adamw.zero_grad(set_to_none=False)
 
     def state_bytes(self) -> int:
         """The bytes of optimizer state that this worker holds."""

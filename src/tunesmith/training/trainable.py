@@ -19,7 +19,7 @@ from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton, open_model
 from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository
-from tunesmith.models.structure import bare_name
+from tunesmith.models.structure import bare_name, vision_towers
 from tunesmith.models.vision import tower_of
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
@@ -69,7 +69,9 @@ class TrainableModel:
     def optimizer(self) -> Optimizer:
         """The optimizer of the trainable weights, which exist once they have been placed."""
         trainable = {name: p for name, p in self._parameters().items() if p.requires_grad}
-        return Optimizer(trainable, self._settings, self._world)
+        towers = vision_towers(self.model).values()  # which a step with no image does not use
+        occasional = {p for tower in towers for p in tower.parameters()}
+        return Optimizer(trainable, self._settings, self._world, occasional)
 
     def state_bytes(self) -> int:
         """The bytes of weights and optimizer state that this worker holds."""
