@@ -24,13 +24,12 @@ def roomy(tmp_path_factory):
 
 
 @pytest.fixture
-def prepare(llama, tmp_path):
+def prepare(llama, tmp_path_factory):
     """Check and tokenise rows as `train` does."""
 
     def prepared(rows, model=llama, **options):
-        return TokenStore(
-            tunesmith.prepare(model, rows, tmp_path / "out", overwrite=True, **options)
-        )
+        folder = tmp_path_factory.mktemp("prepared")  # Windows cannot replace a store that is open
+        return TokenStore(tunesmith.prepare(model, rows, folder, **options))
 
     return prepared
 

@@ -117,7 +117,7 @@ def _walk(root: Path) -> Iterator[TreeFile]:
         marked = map(_ATTRIBUTE.fullmatch, _lines_of(folder / ".gitattributes"))
         foreign = foreign + _rules_in(folder, [match[1] for match in marked if match])
         inner = []
-        for path in sorted(folder.iterdir()):
+        for path in sorted(folder.iterdir(), key=str):  # Windows' own order would ignore case
             is_folder, name = path.is_dir() and not path.is_symlink(), path.relative_to(real)
             if path.name.startswith(".") or _matches(ignored, path, is_folder):
                 reason: str | None = _IGNORED

@@ -98,7 +98,7 @@ def _file(path: Path, options: DataOptions) -> list[Source]:
 
 
 def _matches(pattern: Path, options: DataOptions) -> list[Source]:
-    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=lambda p: p.parts)
     listing = folders.list_matches(pattern, matches, options)
     if not (files := listing.paths()):
         problem = f"{str(pattern)[:200]}: no file matches.{_left_out(listing)}"
