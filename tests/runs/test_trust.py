@@ -149,6 +149,16 @@ def test_a_shared_cache_vouches_for_no_one_else(tmp_path, monkeypatch):
         trust.check_config(config, settings.flat(), ())
 
 
+def test_a_run_needs_its_proof_where_there_are_no_user_ids(tmp_path, monkeypatch):
+    settings, config = Settings.parse({"run_code": True}), tmp_path / "config.yaml"
+    (tmp_path / ".tunesmith-run").write_text("an id from elsewhere")
+    monkeypatch.delattr(os, "getuid", raising=False)
+    with pytest.raises(ConfigError, match="--trust-config"):
+        trust.check_config(config, settings.flat(), ())
+    trust.record_own(tmp_path, settings)
+    trust.check_config(config, settings.flat(), ())
+
+
 def test_another_users_run_writes_through_no_link(train, tmp_path):
     run = train(max_steps=1).path
     as_another_user()

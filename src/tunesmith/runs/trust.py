@@ -113,6 +113,8 @@ def _record(proof: Path | None) -> None:
 
 def _is_own(proof: Path | None) -> bool:
     """Whether this user wrote the proof. Others may be able to write to a shared cache."""
-    with suppress(OSError):
-        return proof is not None and (os.name == "nt" or proof.stat().st_uid == os.getuid())
+    if proof:
+        with suppress(OSError):  # there is no proof
+            owner = proof.stat().st_uid
+            return not hasattr(os, "getuid") or owner == os.getuid()  # Windows has no user ids
     return False
