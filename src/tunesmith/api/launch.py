@@ -1,8 +1,10 @@
 """The path that every run takes, whether it is new or resumed. Start reading here."""
 
+import gc
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
@@ -50,6 +52,15 @@ class PendingRun(Protocol):
         """Make the folder ready for training."""
 
 
+@contextmanager
+def _unmapping_files() -> Iterator[None]:
+    """Windows cannot move a run's folder while garbage still has its tokens mapped."""
+    yield
+    if sys.platform == "win32":
+        gc.collect()
+
+
+@_unmapping_files()
 @torch.inference_mode(False)  # the caller may have turned autograd off
 def launch(run: PendingRun, callables: Callables, messages: RunLog) -> Summary:
     """Resolve a run, train it to the end, and give its verdict."""

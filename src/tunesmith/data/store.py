@@ -309,7 +309,7 @@ def repair(folder: Path, rebuild: Callable[[StoreRecipe], TokenStore]) -> bool:
         return False
     with storage.explained(folder, "then resume again"):
         for file in (f"{name}.bin" for name in checksums):
-            (folder / file).unlink(missing_ok=True)
+            storage.remove(folder / file)
             storage.link(rebuilt.folder / file, folder / file)
     return True
 
