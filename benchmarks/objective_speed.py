@@ -60,17 +60,8 @@ def main() -> None:
         rows = rows_for(args.objective, args.data, args.steps * settings["batch_size"])
         data, config = write_jsonl(Path(scratch, "rows.jsonl"), rows), Path(scratch, "config.json")
         config.write_text(json.dumps(settings))
-        ours = [
-            "-m",
-            "tunesmith",
-            "train",
-            MODEL,
-            data,
-            "--config",
-            config,
-            "--json",
-            "--overwrite",
-        ]
+        ours = ["-m", "tunesmith", "train", MODEL, data, "--config", config, "--trust-config"]
+        ours += ["--json", "--overwrite"]
         peer = [HERE / "trl_objective_peer.py", MODEL, data, config]
         commands = {"tunesmith": ours} | {f"TRL {f}": [*peer, *f.split()] for f in args.trl}
         results = {name: [] for name in commands}
