@@ -112,7 +112,8 @@ def test_ones_own_run_needs_no_flag_wherever_it_is_moved(train, code, tmp_path):
     steps = NextSteps(RunRecord.read(folder, folder.read_summary(), None, 0.01))
     for command in (steps.lower_rate(), steps.train_longer()):
         has_run(code)
-        assert (main(shlex.split(command)[1:]), has_run(code)) == (0, True)
+        words = shlex.split(command.replace(os.sep, "/"))  # which would drop Windows' backslashes
+        assert (main(words[1:]), has_run(code)) == (0, True)
 
 
 def test_another_users_run_is_not_judged_lengthened_or_repeated(train, code, tmp_path):
