@@ -42,6 +42,7 @@ from tunesmith.cpu_kernels.vectors import (
 )
 
 STAGED = BLOCK + LINE  # words between rows that wait to be transposed
+STAGED_AHEAD = 4  # rows between the one that is staged and the one that is prefetched
 ROWS_AT_ONCE = 8  # of a transposed operand, that are measured side by side
 ROWS_AHEAD = 48  # of such an operand, that are prefetched
 
@@ -185,7 +186,9 @@ def pack_panels(
         for i in range(min(LANES, rows - j)):
             at = (first + j + i) * m.row_stride + start
             for k in range(0, count, LINE if m.values.dtype == FP32 else 2 * LINE):
-                prefetch(m.values.data + words_of(m.values.dtype, at + 4 * m.row_stride + k))
+                prefetch(
+                    m.values.data + words_of(m.values.dtype, at + STAGED_AHEAD * m.row_stride + k)
+                )
             steps[i] = _pack_row(kind, m.values, at, count, stage + i * STAGED)
         transpose(stage, STAGED, steps + PANEL, PANEL, LANES, words_of(kind, count))
 
