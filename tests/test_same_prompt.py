@@ -10,7 +10,7 @@ import transformers
 import tunesmith
 from tests import servers, tiny
 from tests.servers import post
-from tunesmith.inference.generate import ReplyStream
+from tunesmith.inference.ticket import Ticket
 
 SYSTEM = 'Reply as {"kind": {"of": "{{ it }}"}}.\n\nA \\ stays, as do {% this %} and {# café #}.'
 SHAPE = {"type": "object", "properties": {"to": {"type": "string", "description": "Where"}}}
@@ -26,7 +26,7 @@ CASES = {
 @pytest.fixture
 def asked(monkeypatch):
     """The prompt ids of each reply that a call has the model write."""
-    prompts, start = [], ReplyStream.__init__
+    prompts, start = [], Ticket.__init__
 
     def noting(self, request, *others):
         prompts.append(list(request.ids))
@@ -37,7 +37,7 @@ def asked(monkeypatch):
         call(*arguments, **options)
         return sorted(prompts)
 
-    monkeypatch.setattr(ReplyStream, "__init__", noting)
+    monkeypatch.setattr(Ticket, "__init__", noting)
     return during
 
 

@@ -12,7 +12,7 @@ import pytest
 from tunesmith.errors import RewardError
 from tunesmith.evaluation import rewards
 from tunesmith.evaluation.rewards import Attempt, Rewards
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 
 ROW = {"messages": [{"role": "user", "content": "?"}], "is_text": True, "answer": "", "columns": {}}
 ATTEMPTS = [Attempt(f"row {n}", ROW, Reply("a" * n, True)) for n in range(1, 6)]

@@ -12,7 +12,8 @@ from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.inference.batched import write_all
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.inference.generate import ReplyStream, Request
+from tunesmith.inference.request import Request
+from tunesmith.inference.ticket import Ticket
 from tunesmith.models.targets import find_target
 from tunesmith.setup.preprocessing import chat_format
 
@@ -133,7 +134,7 @@ def test_a_space_that_belongs_to_the_template_is_no_part_of_the_reply(llama, ope
     )
     chat = chat_format(find_target(str(llama)), template)
     asked = Conversation((Message("user", "Where?"),))
-    stream = ReplyStream(Request.of(chat, asked, ReplyOptions.parse({}), None), chat.tokenizer)
+    stream = Ticket(Request.of(chat, asked, ReplyOptions.parse({}), None), chat.tokenizer)
     for id_ in chat.tokenizer.encode(" sea"):
         stream.add(id_)
     assert stream.reply == reply

@@ -8,7 +8,7 @@ import transformers
 import tunesmith
 from tests import tiny
 from tunesmith.errors import DataError
-from tunesmith.inference import batched
+from tunesmith.inference.generator import Generator, StockGenerator
 
 
 @pytest.fixture(params=["our KV cache", "transformers' generate"])
@@ -17,7 +17,7 @@ def on_either_path(request, monkeypatch):
     if request.param == "our KV cache":
         monkeypatch.delattr(transformers.GenerationMixin, "generate")
     else:
-        monkeypatch.setattr(batched, "in_waves", lambda *_: None)
+        monkeypatch.setattr(Generator, "of", lambda forward, *_: StockGenerator(forward))
 
 
 def test_a_greedy_reply_is_transformers_own_whatever_the_model_s_defaults(tmp_path):

@@ -21,7 +21,7 @@ from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation import rewards
 from tunesmith.evaluation.rewards import Attempt, Rewards
 from tunesmith.inference import batched
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.objectives.grpo import GRPO
 from tunesmith.runs import checkpoints
 

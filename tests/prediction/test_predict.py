@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -19,7 +20,8 @@ from tunesmith.cli import main
 from tunesmith.data.sources.source import Source
 from tunesmith.errors import ConfigError, DataError, Interrupted, StorageError
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.inference.sampling import Choices
+from tunesmith.inference.generator import Generator, StockGenerator
+from tunesmith.inference.grammar import Choices
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
@@ -90,13 +92,13 @@ def test_generate_takes_a_list_of_prompts(run):
     assert run.generate([]) == []
 
 
-@pytest.mark.parametrize("in_waves", [True, False])
+@pytest.mark.parametrize("is_paged", [True, False])
 @pytest.mark.parametrize("asked", [{"known_labels": True}, {"labels": LABELS}])
 def test_a_label_has_the_probability_that_stock_peft_gives(
-    run, stock, file, tmp_path, asked, in_waves, monkeypatch
+    run, stock, file, tmp_path, asked, is_paged, monkeypatch
 ):
-    if not in_waves:
-        monkeypatch.setattr("tunesmith.inference.batched.in_waves", lambda *_: None)
+    if not is_paged:
+        monkeypatch.setattr(Generator, "of", lambda forward, *_: StockGenerator(forward))
     run.predict(file, tmp_path / "out.jsonl", **asked)
     model, tokenizer = stock
     every = {label: tokenizer.encode(f"{label}<|im_end|>") for label in LABELS}
@@ -115,13 +117,12 @@ def test_a_label_has_the_probability_that_stock_peft_gives(
 @given(st.sets(st.lists(st.integers(1, 3), max_size=4).map(tuple), min_size=2), st.integers(0, 99))
 def test_any_logits_lead_to_one_of_the_choices(sequences, seed):
     tokens = {str(ids): [*ids, 0] for ids in sequences}
-    node, written = Choices.of(tokens), []
-    generator = torch.Generator().manual_seed(seed)
-    while not node.is_decided:
-        token, probability = node.likeliest(torch.randn(5, generator=generator))
-        assert 0 < probability <= 1
-        node, written = node.following[token], [*written, token]
-    (text,) = node.texts
+    constraint, written, text = Choices(tokens).start(), [], None
+    random = np.random.default_rng(seed)
+    while text is None:
+        written.append(random.choice(np.flatnonzero(constraint.allowed())))
+        text = constraint.accept(written[-1], 0.5)
+    assert constraint.probability == 0.5 ** len(written)
     assert tokens[text][: len(written)] == written
 
 
@@ -189,7 +190,7 @@ def test_predictions_outlive_a_type_that_cannot_hold_them(run, tmp_path, monkeyp
     monkeypatch.setattr(writers, "_CELL_CHARACTERS", 5)
     with pytest.raises(DataError, match=r"Name a \.jsonl file"):
         run.predict(file, tmp_path / "out.xlsx", **options)
-    monkeypatch.setattr(PackedForward, "read_prompts", None)
+    monkeypatch.setattr(PackedForward, "prefill", None)
     assert run.predict(file, tmp_path / "out.jsonl", **options).resumed == 2
 
 

@@ -16,7 +16,8 @@ from transformers import AutoTokenizer
 import tunesmith
 from tests import tiny
 from tunesmith.errors import ConfigError
-from tunesmith.inference import batched
+from tunesmith.inference.decoding import Decoder
+from tunesmith.inference.generator import Generator, StockGenerator
 from tunesmith.models.sources import Target
 
 EXACT = {"precision": "fp32", "device": "cpu", "block": False, "port": 0}
@@ -50,15 +51,15 @@ def expected(runs, llama):
 
 @pytest.fixture
 def slowly(monkeypatch):
-    """Makes each step take a while, and notes how many waves and rows it had."""
-    steps, decode = [], batched.decode
+    """Makes each step take a while, and notes its rows' positions."""
+    steps, decode = [], Decoder.logits
 
-    def noted(forward, some):
-        steps.append((len(some), sum(len(wave.rows) for wave in some)))
+    def noted(decoder, forward, rows):
+        steps.append([row.position for row in rows])
         time.sleep(0.01)
-        return decode(forward, some)
+        return decode(decoder, forward, rows)
 
-    monkeypatch.setattr(batched, "decode", noted)
+    monkeypatch.setattr(Decoder, "logits", noted)
     return steps
 
 
@@ -103,15 +104,15 @@ def test_requests_join_a_running_batch_and_keep_their_replies(server, client, ex
 
     with ThreadPoolExecutor(len(asked)) as pool:
         assert list(pool.map(after_a_while, range(len(asked)))) == wanted
-    assert max(count for count, _ in slowly) > 1
-    assert max(rows for _, rows in slowly) <= 8
+    assert any(len(set(positions)) > 1 for positions in slowly)
+    assert max(map(len, slowly)) <= 8
 
 
 @pytest.mark.parametrize("family", ["gpt2", "lfm2"])
 def test_other_kinds_of_model_are_served(family, tmp_path, connect, monkeypatch):
-    """A hybrid's waves take their steps apart, and a model with no KV cache of ours goes alone."""
+    """A hybrid has a state for each row, and a model with no KV cache of ours goes alone."""
     if family == "gpt2":
-        monkeypatch.setattr(batched, "in_waves", lambda *_: None)
+        monkeypatch.setattr(Generator, "of", lambda forward, *_: StockGenerator(forward))
     model = tunesmith.load(tiny.save_model(tmp_path, family), precision="fp32")
     wanted = [model.generate(question, max_new_tokens=10) for question in QUESTIONS]
     with tunesmith.serve(model, **EXACT) as server, ThreadPoolExecutor(6) as pool:
@@ -214,7 +215,7 @@ def test_a_dropped_request_stops_being_written(server, llama, slowly, stream):
 
 def test_a_failed_step_fails_only_its_requests(client, expected, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(batched, "decode", lambda *_: torch.empty(2**60))
+        patch.setattr(Decoder, "logits", lambda *_: torch.empty(2**60))
         with pytest.raises(openai.InternalServerError):
             ask(client, "first", QUESTIONS[0])
         with pytest.raises(openai.APIError, match="The model has failed"):
@@ -224,9 +225,9 @@ def test_a_failed_step_fails_only_its_requests(client, expected, monkeypatch):
 
 
 def test_a_full_queue_gives_a_429(llama, connect, monkeypatch):
-    began, may_go_on, decode = threading.Event(), threading.Event(), batched.decode
+    began, may_go_on, decode = threading.Event(), threading.Event(), Decoder.logits
     monkeypatch.setattr(
-        batched, "decode", lambda *a: began.set() or (may_go_on.wait(30) and decode(*a))
+        Decoder, "logits", lambda *a: began.set() or (may_go_on.wait(30) and decode(*a))
     )
     with tunesmith.serve(llama, max_batch=1, max_queue=1, **EXACT) as server:
         client = connect(server)

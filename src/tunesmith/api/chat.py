@@ -23,8 +23,8 @@ def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.
     is_raw = chosen.raw or model.chat.is_plain
     if is_raw:
         log.warning("With no chat template, the model continues each line as plain text.")
-    with model.loaded.for_evaluation(1, 1):
-        pass  # loads the weights before the first prompt. `for_batches` would pack them in vain.
+    with model.loaded.for_generation(1, 1, 1):
+        pass  # loads the weights before the first prompt
 
     def reply(turns: conversation.Turns, on_text: OnText) -> Reply:
         prompt = turns[-1]["content"] if is_raw and "images" not in turns[-1] else turns

@@ -55,7 +55,8 @@ def generate(
     """
     chosen = GenerateOptions.parse(options)
     from tunesmith.inference import batched
-    from tunesmith.inference.generate import Request
+    from tunesmith.inference.request import Request
+    from tunesmith.inference.ticket import Token
     from tunesmith.setup.saved_model import SavedModel
 
     model = SavedModel.open(target, chosen)
@@ -81,5 +82,10 @@ def generate(
         requests = [request(one, prompts.for_row(replying, n)) for n, one in enumerate(prompt)]
         return batched.write_all(model.loaded, chat.tokenizer, requests)
     asked = [request(prompt, replying)]
-    ((_, reply),) = batched.as_finished(model.loaded, chat.tokenizer, asked, on_text=on_text)
+
+    def on_token(token: Token) -> None:
+        if on_text and token.text:
+            on_text(token.text)
+
+    ((_, reply),) = batched.as_finished(model.loaded, chat.tokenizer, asked, on_token=on_token)
     return reply

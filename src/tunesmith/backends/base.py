@@ -39,6 +39,14 @@ class Candidate(NamedTuple):
     may_be_slower: bool = True  # than the reference, and so has to be timed
 
 
+Step = Callable[[], Tensor]
+"""A pass that reads its inputs from buffers that never move."""
+
+
+class NotRecordableError(Exception):
+    """A step cannot be recorded, as when the host reads a result. That is no fault."""
+
+
 class Backend(DeviceTraits):
     """One kind of device. The defaults are those of a GPU that shares the host's memory.
 
@@ -60,6 +68,16 @@ class Backend(DeviceTraits):
     # only to share a prefix.
     pack_tokens = (2048, 4096)
     most_rows = 128  # the largest batch for generation
+    row_buckets: Sequence[int] = (
+        1,
+        4,
+        8,
+        16,
+        32,
+        64,
+        96,
+        128,
+    )  # to which a decoding step is padded
     timed_matmul = (2048, 2048, 2048)  # rows, inputs and outputs: enough to show its full rate
     timed_tokens = 2**14  # in the pack that kernels are timed on
 
@@ -142,6 +160,14 @@ class Backend(DeviceTraits):
     def kernels(self, dtype: torch.dtype, sizes: Sizes) -> list[Candidate]:
         """The kernels that suit a model, with those likeliest to be fastest first."""
         return []
+
+    def recorder(self) -> Callable[[Step], Step] | None:
+        """A function that records steps and returns their replays, if this device can replay.
+
+        It may run the step a few times, and raises `NotRecordableError`. One recorder's replays may
+        share memory, so a result lasts until the next of them is called.
+        """
+        return None
 
     def synchronize(self) -> None:
         """Block until the device has finished its queued work."""

@@ -133,6 +133,22 @@ class ReplyOptions(Options):
     top_p: float = Field(1.0, gt=0, le=1)
     """Nucleus sampling: sample from the likeliest tokens whose probabilities add up to this."""
 
+    top_k: int = Field(0, ge=0, le=2**31)
+    """Sample from only this many of the likeliest tokens. 0 is off."""
+
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample only from tokens whose probability is at least this share of the likeliest one's."""
+
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    """Above 1, make the tokens of the prompt and of the reply so far less likely, as transformers
+    does."""
+
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtract this from the logit of each token that the reply has used, as OpenAI does."""
+
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtract this from a token's logit for each time that the reply has used it."""
+
     seed: int | None = Field(None, ge=0, lt=2**63)
     """The random seed, which makes sampling repeatable."""
 

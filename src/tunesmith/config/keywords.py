@@ -227,6 +227,11 @@ class ReplyKeywords(TypedDict, total=False):
     max_new_tokens: int | None
     temperature: float | None
     top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
     seed: int | Auto | None
     raw: bool | None
     fetch_images: bool | None

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import boolean, config, float32, int64, types, void
+from numba import boolean, config, float32, int32, int64, types, void
 from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.core.typing.templates import infer_global, make_concrete_template
@@ -106,7 +106,7 @@ for _kind in (VECTOR, WIDE):
 define(operator.and_, VECTOR(VECTOR, int64), partial(_on_bits, "and_"))
 define(operator.lshift, VECTOR(VECTOR, int64), partial(_on_bits, "shl"))
 define(operator.getitem, float32(VECTOR, int64), lambda b, x, lane: b.extract_element(x, lane))
-for _kind in (POINTER, types.CPointer(int64)):
+for _kind in (POINTER, types.CPointer(int32), types.CPointer(int64)):
     define(operator.add, _kind(_kind, int64), lambda b, at, count: b.gep(at, [count]))
 
 
@@ -323,6 +323,14 @@ def prefetch(b: Builder, at: Value) -> None:
     """Start to bring a line into the L2 cache. Any address is safe."""
     line = b.bitcast(at, cgutils.voidptr_t)
     _call(b, "prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+
+@instruction(void(types.CPointer(int64)))
+def call_at(b: Builder, at: Value) -> None:
+    """Call the C function whose address is at `at`, with the five words that follow."""
+    address, *arguments = (b.load(b.gep(at, [I32(n)])) for n in range(6))
+    kind = ir.FunctionType(ir.VoidType(), [address.type] * 5)
+    b.call(b.inttoptr(address, kind.as_pointer()), arguments)
 
 
 @instruction(int64(int64))

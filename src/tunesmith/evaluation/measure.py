@@ -19,7 +19,8 @@ from tunesmith.evaluation.result import Evaluation, Span
 from tunesmith.evaluation.rollouts import Sampler
 from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine, LoadedModel
-from tunesmith.inference.generate import Reply, Request
+from tunesmith.inference.prompts import Reply
+from tunesmith.inference.request import Request
 from tunesmith.models.forward.base import Forward
 from tunesmith.ops.sequence import Role
 from tunesmith.runs.answers import Answer

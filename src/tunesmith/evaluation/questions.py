@@ -17,7 +17,7 @@ from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
 from tunesmith.evaluation import metrics
 from tunesmith.evaluation.retrieval import Index, read_passages
-from tunesmith.inference import generate
+from tunesmith.inference.request import prompt_ids
 from tunesmith.ops.sequence import TokenSequence
 from tunesmith.runs.answers import REPLY_TOKENS, Answer, Kind
 from tunesmith.setup import defaults
@@ -81,13 +81,13 @@ def from_files(
     found, index = [], Index(passages)
     for question in read_questions(require_sources(files, reading), reading):
         try:
-            ids = generate.prompt_ids(chat, question.asked, context)
+            ids = prompt_ids(chat, question.asked, context)
         except DataError as error:
             raise DataError(f"{question.where}: {error.problem}", "Correct that row.") from None
         if passages:
             with suppress(DataError):
                 asked = with_context(question.asked, passages[index.best(question.text)])
-                ids = generate.prompt_ids(chat, asked, context)
+                ids = prompt_ids(chat, asked, context)
         expected = list(question.answers)
         longest = max(len(chat.tokenizer.encode(answer)) for answer in expected)
         limit = max(REPLY_TOKENS, _room_for(longest))

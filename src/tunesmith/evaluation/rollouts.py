@@ -15,7 +15,8 @@ from tunesmith.errors import RewardError
 from tunesmith.evaluation.rewards import Attempt, Rewarded, Rewards
 from tunesmith.inference import batched
 from tunesmith.inference.engine import Engine
-from tunesmith.inference.generate import Reply, Request
+from tunesmith.inference.prompts import Reply
+from tunesmith.inference.request import Request
 from tunesmith.ops.sequence import TokenSequence
 
 

@@ -14,8 +14,8 @@ from tunesmith.data.formats.content import Message
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ModelError
 from tunesmith.exporters.metadata import Metadata
-from tunesmith.inference.generate import prompt_ids
 from tunesmith.inference.prompts import conversation
+from tunesmith.inference.request import prompt_ids
 from tunesmith.models.sources import Target
 from tunesmith.models.targets import find_base
 from tunesmith.ops.sequence import TokenSequence

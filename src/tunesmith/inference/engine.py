@@ -2,19 +2,20 @@
 
 import gc
 import math
+import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from torch import nn
 
 from tunesmith.backends import is_compiled, machines, memory
 from tunesmith.backends.devices import Compute, choose_backend, choose_compute
-from tunesmith.config import DeviceOptions, MemoryOptions, Precision
+from tunesmith.config import DeviceOptions, Precision
 from tunesmith.data.batching.packing import Packer
 from tunesmith.errors import ConfigError, FitError
+from tunesmith.inference.generator import Generator, Room
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
@@ -30,6 +31,19 @@ from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
 _TRIAL_TOKENS = 64
+_CHAT_TOKENS = 4096  # that the Generator for a single reply has room for
+_ROWS_FOR_EACH_WHOLE = 8  # replies at once, for each sequence of the full length that fits
+
+_Planned = tuple[Workload, Plan]
+
+
+class _Needs(NamedTuple):
+    """What a Generator is planned for. It also serves any call that needs less."""
+
+    prompt: int
+    longest: int  # with the reply
+    rows: int
+    image_tokens: int
 
 
 class Engine(Protocol):
@@ -47,16 +61,10 @@ class Engine(Protocol):
     ) -> AbstractContextManager[tuple[Forward, Packer]]:
         """A context for scoring `tokens` tokens, in sequences of at most `longest`."""
 
-    def for_generation(self, prompt: int, new: int) -> AbstractContextManager[nn.Module]:
-        """A context for generating `new` tokens after one prompt of `prompt` tokens."""
-
-    def for_batches(
+    def for_generation(
         self, prompt: int, new: int, count: int
-    ) -> AbstractContextManager[tuple[Forward, Packer, int]]:
-        """A context for generating `new` tokens after each of `count` prompts.
-
-        The context's third value is the number of tokens that the KV cache has room for.
-        """
+    ) -> AbstractContextManager[Generator]:
+        """A context for `count` replies. None has a longer `prompt`, or more tokens in all."""
 
 
 class LoadedModel:
@@ -70,6 +78,8 @@ class LoadedModel:
             raise ConfigError("XLA is only for training.", "Use another --device.")
         self._target, self._image_tokens = target, 0
         self.placement: Placement | None = None  # made only once a plan fits, since it downloads
+        self._kept: tuple[_Needs, Generator] | None = None
+        self._keeping = ExitStack()  # what that Generator needs to stay as it is
         precision, backend = options.precision, choose_backend(options.device)
         if precision == "auto" and judged_in and backend.is_native(judged_in):
             precision = judged_in
@@ -85,7 +95,7 @@ class LoadedModel:
         self._forward = choose_forward(base.config, self.compute, "auto", recipe)
         self._job = PlannedJob(
             model_shape.ModelShape(base),
-            workload.of_generation(1, 1),
+            Workload(1, 1, step_tokens=1, cached_tokens=2),
             machines.this_machine(self.compute, options.memory_bytes),
             "inference",
             tuned=self._forward.kind is PackedForward,
@@ -106,12 +116,13 @@ class LoadedModel:
             )
         self._image_tokens = max(self._image_tokens, tokens)
 
-    def _plan(self, work: Workload) -> Plan:
+    def _plan(self, work: Workload) -> _Planned:
         work = replace(work, image_tokens=self._image_tokens)
-        return make_plan(replace(self._job, workload=work), {})
+        return work, make_plan(replace(self._job, workload=work), {})
 
     def unload(self) -> None:
         """Free the weights, so that another model fits. They load again on the next use."""
+        self._close_generator()
         self.placement = None
         gc.collect()
 
@@ -128,58 +139,88 @@ class LoadedModel:
         ids = ids[: self._target.base.context]
         return Pack.of([TokenSequence(ids, np.ones(len(ids), bool))])
 
-    @contextmanager
-    def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
-        with self._placed(workload.of_generation(prompt, new)) as (model, _):
-            yield model
-
     def for_evaluation(
         self, longest: int, tokens: int
     ) -> AbstractContextManager[tuple[Forward, Packer]]:
-        return self._with_forward(workload.of_evaluation(longest, tokens, self._packer))
+        self._close_generator()
+        return self._placed(self._plan(workload.of_evaluation(longest, tokens, self._packer)))
 
     @contextmanager
-    def for_batches(
-        self, prompt: int, new: int, count: int
-    ) -> Iterator[tuple[Forward, Packer, int]]:
-        """The batch is as large as fits without making a resident model stream its layers."""
-        new += self._job.state_tokens
+    def for_generation(self, prompt: int, new: int, count: int) -> Iterator[Generator]:
+        """The Generator stays for later calls, with its cached prefixes and its recorded steps."""
+        count = min(count, self.compute.backend.most_rows if self._job.tuned else 1)
+        needs = _Needs(prompt, prompt + new, count, self._image_tokens)
+        if not (self._kept and all(map(operator.le, needs, self._kept[0]))):
+            self._close_generator()
+            needs = self._for_a_chat(needs) if count == 1 and self._job.tuned else needs
+            planned, room = self._plan_generation(needs)
+            forward, packer = self._keeping.enter_context(self._placed(planned))
+            self._kept = (needs, Generator.of(forward, packer, room))
+        with self._explained():
+            yield self._kept[1]
 
-        def streamed_layers(rows: int) -> float:
-            plan = self._plan(workload.of_batches(prompt, new, rows, self._packer))
+    def _close_generator(self) -> None:
+        self._kept = None
+        self._keeping.close()
+
+    def _for_a_chat(self, needs: _Needs) -> _Needs:
+        """Room for the turns that may follow, as far as that costs no speed."""
+        limits = (self._target.base.context or math.inf, *self._packer.thresholds)
+        most = min((limit for limit in limits if limit >= needs.longest), default=needs.longest)
+        longest = int(min(most, max(_CHAT_TOKENS, 2 * needs.longest)))
+        roomy = needs._replace(prompt=longest, longest=longest)
+        (_, plan), _ = self._plan_generation(roomy)
+        return roomy if plan.fits and not plan.levers.stream_layers else needs
+
+    def _plan_generation(self, needs: _Needs) -> tuple[_Planned, Room]:
+        """The cache is as large as fits without making a resident model stream its layers."""
+        job = self._job
+
+        def planned(whole: int) -> tuple[_Planned, int]:
+            """For a cache that holds so many of the longest sequences. Most are far shorter."""
+            rows = whole if job.state_tokens else min(needs.rows, whole * _ROWS_FOR_EACH_WHOLE)
+            cached = whole * needs.longest + rows * job.state_tokens
+            return self._plan(
+                workload.of_generation(needs.prompt, rows, cached, self._packer)
+            ), rows
+
+        def streamed_layers(whole: int) -> float:
+            (_, plan), _ = planned(whole)
             return plan.levers.stream_layers if plan.fits else math.inf
 
-        most = self.compute.backend.most_rows if self._job.tuned else 1
-        rows, least = min(count, most), streamed_layers(1)
-        while rows > 1 and streamed_layers(rows) > (least and self._job.shape.depth):
-            rows //= 2
-        work = workload.of_batches(prompt, new, rows, self._packer)
-        with self._with_forward(work) as (forward, packer):
-            yield forward, packer, work.cached_tokens
+        whole, least = needs.rows, streamed_layers(1)
+        if job.backend.is_host:  # where the packed weights need the room more
+            (_, plan), _ = planned(1)
+            spare = (plan.budget_bytes - plan.peak_memory_bytes) // job.cached_token_bytes
+            whole = max(1, min(whole, spare // 3 // (needs.longest + job.state_tokens)))
+        while whole > 1 and streamed_layers(whole) > (least and job.shape.depth):
+            whole //= 2
+        (work, plan), rows = planned(whole)
+        room = Room(whole * needs.longest, rows, needs.longest, not plan.levers.stream_layers)
+        return (work, plan), room
 
     @contextmanager
-    def _with_forward(self, work: Workload) -> Iterator[tuple[Forward, Packer]]:
-        with self._placed(work) as (model, options):
-            forward = self._forward(model, self.compute)
-            try:
-                yield forward, self._packer.limited_to(options.pack_tokens)
-            finally:
-                forward.release()
-
-    @contextmanager
-    def _placed(self, work: Workload) -> Iterator[tuple[nn.Module, MemoryOptions]]:
-        plan = self._plan(work)
+    def _placed(self, planned: _Planned) -> Iterator[tuple[Forward, Packer]]:
+        work, plan = planned
         plan.require_fit()
-        try:
+        with self._explained():
             memory.keep_freed_pages(False)
             self.placement = self.placement or self._target.place(self.compute)
             self.placement.apply(plan.levers, work.fullest)
             self.placement.cache_limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
-            model, spare = self.placement.model, plan.budget_bytes - plan.peak_memory_bytes
+            forward, spare = self.new_forward(), plan.budget_bytes - plan.peak_memory_bytes
             room = spare // 2 if work.cached_tokens else 0
-            with packed_for_decoding(model, self.compute.multiply, room):
-                yield model, plan.levers
+            try:
+                with packed_for_decoding(forward.model, self.compute.multiply, room):
+                    yield forward, self._packer.limited_to(plan.levers.pack_tokens)
+            finally:
+                forward.release()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise

@@ -1,85 +1,136 @@
-"""Choosing the next token: by sampling, or from a few allowed texts."""
+"""From logits to each reply's next token: penalties, the grammar, and then the draw.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+The options act in transformers' order, and as they do there.
+"""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from tunesmith.inference.request import is_greedy
+from tunesmith.inference.ticket import Ticket, Token
 from tunesmith.ops.device import send, traits_of
 
 _USUAL_NUCLEUS = 256  # tokens; on a CPU, sorting the vocabulary can take longer than the model does
 
 
-class Draw(NamedTuple):
-    """How one row's next token is sampled. Its randomness is `uniform`, from 0 up to 1."""
+def advance(tickets: Sequence[Ticket], logits: Tensor) -> list[Token]:
+    """Add a token to each ticket, from its row of fp32 `logits`, which are overwritten."""
+    asking = [n for n, ticket in enumerate(tickets) if ticket.request.logprobs is not None]
+    logprobs = _rows(logits, asking).log_softmax(-1) if asking else None
+    _penalize(tickets, logits)
+    _constrain(tickets, logits)
+    counted = [n for n, t in enumerate(tickets) if t.constraint and t.constraint.probability]
+    shares = _rows(logits, counted).softmax(-1) if counted else None
+    chosen = _choose(tickets, logits)
 
-    temperature: float
-    top_p: float
-    uniform: float
-
-
-@dataclass(slots=True)
-class Choices:
-    """A trie of tokens, for constrained decoding to a few texts such as a classifier's labels."""
-
-    texts: list[str] = field(default_factory=list)  # that can still be written from this node
-    following: dict[int, "Choices"] = field(default_factory=dict)
-    longest: int = 0  # at the root: the most tokens in a text
-
-    @classmethod
-    def of(cls, tokens: Mapping[str, Sequence[int]]) -> "Choices":
-        """The trie of each text's tokens, which end in a stop token."""
-        root = cls(list(tokens), longest=max(map(len, tokens.values())))
-        for text, ids in tokens.items():
-            node = root
-            for id_ in ids:
-                node = node.following.setdefault(id_, cls())
-                node.texts.append(text)
-        return root
-
-    @property
-    def is_decided(self) -> bool:
-        """Whether one text is left, whose remaining tokens need not be written."""
-        return len(self.texts) == 1 or not self.following
-
-    def likeliest(self, logits: Tensor) -> tuple[int, float]:
-        """The likeliest allowed token, and its probability among the allowed ones."""
-        allowed = list(self.following)
-        probability, place = logits[allowed].float().softmax(0).max(0)
-        return allowed[place], float(probability)
+    ids, details = chosen.tolist(), [dict[str, Any]() for _ in tickets]
+    if shares is not None:
+        for n, share in zip(counted, _picked(shares, chosen, counted), strict=True):
+            details[n]["probability"] = share
+    if logprobs is not None:
+        most = max(tickets[n].request.logprobs or 0 for n in asking)
+        values, others = (x.tolist() for x in logprobs.topk(min(most, logits.shape[1])))
+        own = _picked(logprobs, chosen, asking)
+        for place, n in enumerate(asking):
+            likeliest = tuple(zip(others[place], values[place], strict=True))
+            details[n]["logprob"] = own[place]
+            details[n]["alternatives"] = likeliest[: tickets[n].request.logprobs]
+    return [ticket.add(ids[n], **details[n]) for n, ticket in enumerate(tickets)]
 
 
-def next_tokens(logits: Tensor, draws: Sequence[Draw | None]) -> list[int]:
-    """One token for each row of fp32 `logits`, with one wait for the device. None is greedy."""
+def _rows(x: Tensor, rows: list[int]) -> Tensor:
+    return x if len(rows) == len(x) else x[send([torch.tensor(rows)], x.device)[0]]
+
+
+def _picked(values: Tensor, chosen: Tensor, rows: list[int]) -> list[float]:
+    return values.gather(1, _rows(chosen, rows)[:, None])[:, 0].tolist()
+
+
+def _penalize(tickets: Sequence[Ticket], logits: Tensor) -> None:
+    """Apply the repetition penalty (Keskar et al., 2019), OpenAI's two, and the biases."""
+    places, changes, vocabulary = [], list[float](), logits.shape[1]
+    for row, ticket in enumerate(tickets):
+        request, options, counts = ticket.request, ticket.request.options, ticket.counts
+        seen = {*request.ids, *counts} if options.repetition_penalty != 1 else set()
+        counted = counts if options.presence_penalty or options.frequency_penalty else ()
+        for id_ in {*seen, *counted, *request.logit_bias}:
+            if 0 <= id_ < vocabulary:  # an image's ids are negative
+                count = counts.get(id_, 0)
+                cost = options.presence_penalty * bool(count) + options.frequency_penalty * count
+                factor = options.repetition_penalty if id_ in seen else 1.0
+                places.append(row * vocabulary + id_)
+                changes += (factor, request.logit_bias.get(id_, 0.0) - cost)
+    if places:
+        at, values = send([torch.tensor(places), torch.tensor(changes)], logits.device)
+        (factors, offsets), old = values.view(-1, 2).unbind(1), logits.view(-1)[at]
+        logits.view(-1)[at] = torch.where(old > 0, old / factors, old * factors) + offsets
+
+
+def _constrain(tickets: Sequence[Ticket], logits: Tensor) -> None:
+    """Rule out the tokens that each reply's grammar does not allow."""
+    masks = [ticket.constraint.allowed() if ticket.constraint else None for ticket in tickets]
+    if all(mask is None for mask in masks):
+        return
+    allowed = np.zeros(logits.shape, bool)
+    for row, mask in zip(allowed, masks, strict=True):
+        row[: None if mask is None else len(mask)] = True if mask is None else mask[: len(row)]
+    (is_refused,) = send([torch.from_numpy(~allowed).flatten()], logits.device)
+    logits.masked_fill_(is_refused.view_as(logits), -torch.inf)
+
+
+def _choose(tickets: Sequence[Ticket], logits: Tensor) -> Tensor:
+    """The next token [rows] of each ticket. Nothing here waits for the device."""
     # On a CPU, torch's argmax takes five times as long as NumPy's.
     is_host = traits_of(logits.device).is_host
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if is_host else logits.argmax(-1)
-    for has_nucleus in (False, True):
-        chosen = {n: d for n, d in enumerate(draws) if d and (d.top_p < 1) is has_nucleus}
-        if chosen:
-            on_host = [torch.tensor(list(chosen)), torch.tensor(list(chosen.values())).flatten()]
+    draws: dict[bool, dict[int, list[float]]] = {False: {}, True: {}}
+    for row, ticket in enumerate(tickets):
+        if not is_greedy(options := ticket.request.options):
+            top_k, top_p = options.top_k or math.inf, options.top_p if options.top_p < 1 else 2
+            is_truncated = bool(options.top_k or options.min_p or options.top_p < 1)
+            own = [options.temperature, ticket.random.random(), top_k, top_p, options.min_p]
+            draws[is_truncated][row] = own
+    for is_truncated, drawing in draws.items():
+        if drawing:
+            on_host = [torch.tensor(list(drawing)), torch.tensor(list(drawing.values())).flatten()]
             rows, values = send(on_host, logits.device)
-            temperature, top_p, uniform = values.view(-1, 3, 1).unbind(1)
-            probs = logits[rows].div_(temperature).softmax(-1)
-            drawn = _nucleus(probs, top_p, uniform) if has_nucleus else _drawn(probs, uniform)
+            temperature, uniform, *limits = values.view(len(rows), -1, 1).unbind(1)
+            probs = (logits if len(rows) == len(logits) else logits[rows]).div_(temperature)
+            probs = probs.softmax(-1)
+            drawn = _truncated(probs, uniform, *limits) if is_truncated else _drawn(probs, uniform)
             tokens[rows] = drawn[:, 0]
-    return tokens.tolist()
+    return tokens
 
 
-def _nucleus(probs: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
-    """Draw a token [rows, 1] from the likeliest ones, whose probabilities add up to `top_p`."""
-    is_host = traits_of(probs.device).is_host
-    top: Any = probs.topk(min(_USUAL_NUCLEUS, probs.shape[1])) if is_host else None
-    if top is None or (top.values.sum(1, keepdim=True) < top_p).any():
-        top = probs.sort(descending=True)
-    is_past = top.values.cumsum(1) - top.values >= top_p
-    is_past[:, 0].fill_(False)  # even if top_p rounds to zero
-    return torch.gather(top.indices, 1, _drawn(top.values.masked_fill_(is_past, 0), uniform))
+def _truncated(
+    probs: Tensor, uniform: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> Tensor:
+    """Draw a token [rows, 1] from the likeliest ones, as far as each of the limits allows."""
+
+    def kept(top: Any) -> Tensor:
+        ranks = torch.arange(top.values.shape[1], device=probs.device)
+        values: Tensor = top.values * (ranks < top_k)
+        sums = values.cumsum(1)
+        total = torch.where(top_k <= len(ranks), sums[:, -1:], 1)
+        is_past = (sums - values >= top_p * total) | (values < min_p * values[:, :1])
+        return values.masked_fill_(is_past & (ranks > 0), 0)  # even if top_p rounds to zero
+
+    if traits_of(probs.device).is_host and probs.shape[1] > _USUAL_NUCLEUS:
+        top = probs.topk(_USUAL_NUCLEUS)
+        is_whole = (top_k < _USUAL_NUCLEUS) | (top_k >= probs.shape[1])
+        if is_whole.all() and not (values := kept(top))[:, -1].any():
+            return top.indices.gather(1, _drawn(values, uniform))
+    ordered = probs.sort(descending=True)
+    return ordered.indices.gather(1, _drawn(kept(ordered), uniform))
 
 
 def _drawn(probs: Tensor, uniform: Tensor) -> Tensor:
-    """The column [rows, 1] at which each row's running sum reaches that share of its total."""
+    """The column [rows, 1] at which each row's running sum passes that share of its total."""
     sums = probs.cumsum(1)
-    return torch.searchsorted(sums, uniform * sums[:, -1:]).clamp_max_(probs.shape[1] - 1)
+    share = uniform.clamp(1e-30, 1 - 2**-24) * sums[:, -1:]  # so never a column that holds 0
+    return torch.searchsorted(sums, share).clamp_max_(probs.shape[1] - 1)

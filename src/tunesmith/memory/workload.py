@@ -136,13 +136,7 @@ def of_evaluation(longest: int, tokens: int, unlimited: Packer) -> Workload:
     return Workload(longest, fullest, step_tokens=tokens, uneven=True)
 
 
-def of_generation(prompt: int, new: int) -> Workload:
-    """The workload of generating `new` tokens after one prompt of `prompt` tokens."""
-    return Workload(prompt, prompt, 1 / prompt, step_tokens=prompt, cached_tokens=prompt + new)
-
-
-def of_batches(prompt: int, new: int, rows: int, unlimited: Packer) -> Workload:
-    """The workload of generating `new` tokens for each of `rows` prompts at once."""
+def of_generation(prompt: int, rows: int, cached: int, unlimited: Packer) -> Workload:
+    """The workload of answering `rows` prompts at once, with `cached` tokens in the KV cache."""
     work = of_evaluation(prompt, rows * prompt, unlimited)
-    share = min(1, rows / work.fullest)
-    return replace(work, trained_share=share, cached_tokens=rows * (prompt + new))
+    return replace(work, trained_share=min(1, rows / work.fullest), cached_tokens=cached)

@@ -263,9 +263,10 @@ class ImageInputs:
         ids, positions = host.ids.clone(), host.positions.repeat(3, 1)
         own: list[tuple[Features, Tensor]] = []
         blocks, offsets = [], []
-        for segment, lineage in zip(host.segments, host.lineage.split(host.lengths), strict=True):
+        lineages = host.lineage.split(host.lengths)
+        for segment, sequence, lineage in zip(host.segments, host.sequences, lineages, strict=True):
             places, offset = torch.arange(len(lineage)).repeat(3, 1), 0
-            for key, start, stop in images_in(host.ids[lineage].numpy()):
+            for key, start, stop in images_in(sequence.ids[: len(lineage)]):
                 image = _checked(features_of(key), stop - start)
                 shortened = int(image.positions.max()) + 1 - (stop - start)
                 places[:, start:stop] = image.positions + start + offset
@@ -275,27 +276,29 @@ class ImageInputs:
                     ids[lineage[start:stop]] = image.ids.masked_fill(image.is_embedded, padding)
                     own.append((image, lineage[start:stop][image.is_embedded]))
                     blocks += [(lineage[: start + b], b - a) for a, b in _two_way_runs(image)]
-            positions[:, lineage] = places
+            positions[:, lineage[segment.inherited :]] = places[:, segment.inherited :]
             offsets.append(offset)
 
-        first, device = own[0][0], pack.ids.device
-        indices = [ids, positions[: len(first.positions)].flatten(), torch.cat([r for _, r in own])]
+        # All of the images may be in the KV cache, so the last one is there only for its shapes.
+        device, embeddings = pack.ids.device, [one.embeddings for one, _ in own]
+        rows = torch.cat([ids[:0], *(rows for _, rows in own)])
+        indices = [ids, positions[: len(image.positions)].flatten(), rows]
         ids, positions, rows, *keys = send([*indices, *(rows for rows, _ in blocks)], device)
         return cls(
             ids,
             positions.view(-1, len(ids)),
             offsets,
             rows,
-            torch.cat([image.embeddings.to(device) for image, _ in own], 1),
+            torch.cat([x.to(device) for x in embeddings or [image.embeddings[:, :0]]], 1),
             [(rows, count) for rows, (_, count) in zip(keys, blocks, strict=True)],
-            first.is_two_way.tolist(),
+            image.is_two_way.tolist(),
         )
 
     def for_decoder(self, causal: AttentionKernel) -> dict[str, Any]:
         """The decoder's arguments that differ from those for text. Call it within `embedded`."""
 
         def attend(q: Tensor, k: Tensor, v: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
-            if self.is_two_way[spec.window is not None]:
+            if self.blocks and self.is_two_way[spec.window is not None]:
                 return attend_both_ways(causal, self.blocks, q, k, v, pack, spec)
             return causal(q, k, v, pack, spec)
 

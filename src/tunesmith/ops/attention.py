@@ -1,7 +1,6 @@
 """Causal attention over a Pack, in which each sequence sees its own tokens and no others."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tunesmith.ops.device import traits_of
-from tunesmith.ops.indices import Spans
 from tunesmith.ops.pack import Pack, Segment
 
 LONGEST_TILED = 1024  # tokens; past this, the scores of a tile outgrow a CPU's cache
@@ -37,18 +35,51 @@ AttentionKernel = Callable[[Tensor, Tensor, Tensor, Pack, AttentionSpec], Tensor
 """An implementation of `attend`."""
 
 
-class PagedAttention:
-    """An `AttentionKernel` that reads keys through a table of rows, as in a paged KV cache."""
+class Places(NamedTuple):
+    """Where the rows of a decoding step have their keys in a paged KV cache."""
 
-    @abstractmethod
-    def takes(self, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-        """Whether `attend_spans` can compute this layer."""
+    table: Tensor  # [lanes, longest] int32: the slot of each token of the sequence in each lane
+    lanes: Tensor  # [rows] int64
+    positions: Tensor  # [rows] int64: of each row's new token, whose slot is in the table already
+    width: int  # more than any position. A kernel gets the table's whole width.
 
-    @abstractmethod
-    def attend_spans(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
-    ) -> Tensor:
-        """Causal attention, in which `spans` say which rows of `key` and `value` a query sees."""
+
+PagedKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Places, AttentionSpec], Tensor]
+"""An implementation of `attend_paged`. It must take every `AttentionSpec`."""
+
+
+def attend_paged(
+    query: Tensor,  # [rows, heads, key_dim]
+    key: Tensor,  # [rows, kv_heads, key_dim]
+    value: Tensor,  # [rows, kv_heads, value_dim]
+    keys: Tensor,  # [slots, kv_heads, key_dim], in the dtype of `value`
+    values: Tensor,  # [slots, kv_heads, value_dim]
+    places: Places,
+    spec: AttentionSpec,
+) -> Tensor:
+    """One decoding step: store each row's key and value, and attend to all of the row's slots.
+
+    Rows may share any slot, even the new one, for which they then have the same key and value.
+    Shapes depend on `places.width` alone, and the host reads nothing, so the step can be captured.
+    """
+    slots = places.table[places.lanes, : places.width].long()
+    own = slots.gather(1, places.positions[:, None])
+    keys.index_copy_(0, own[:, 0], key.to(keys.dtype))
+    values.index_copy_(0, own[:, 0], value)
+    distance = places.positions[:, None] - torch.arange(slots.shape[1], device=slots.device)
+    is_hidden = (distance < 0) | (distance >= (spec.window or places.width))
+    slots = torch.where(is_hidden, own, slots)  # a slot that was never written may hold NaN
+    mask = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
+    grouped = torch.unflatten(query.to(keys.dtype), 1, (keys.shape[1], -1))
+    at_once = max(1, traits_of(keys.device).upcast_values // (slots.shape[1] * keys[0].numel()))
+    outputs = []
+    for q, seen, hidden in zip(*(x.split(at_once) for x in (grouped, slots, mask)), strict=True):
+        k, v = keys[seen].transpose(1, 2), values[seen].transpose(1, 2)
+        with torch.autocast(q.device.type, enabled=False):
+            products = (q.float() @ k.float().mT).flatten(1, 2)[:, :, None]
+        weights = attention_weights(products, hidden, spec).to(v.dtype)
+        outputs.append((weights.reshape(*q.shape[:3], -1) @ v).flatten(1, 2))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:

@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops import rowwise
-from tunesmith.ops.attention import AttentionKernel, AttentionSpec, attend
+from tunesmith.ops.attention import (
+    AttentionKernel,
+    AttentionSpec,
+    PagedKernel,
+    Places,
+    attend,
+    attend_paged,
+)
 from tunesmith.ops.loss import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import DeltaRuleKernel, delta_rule
@@ -31,6 +38,7 @@ class Kernels:
     """An implementation of each operation. The defaults are the references, in plain torch."""
 
     attention: AttentionKernel = attend
+    paged_attention: PagedKernel = attend_paged
     rms_norm: NormKernel = field(default_factory=NormKernel)
     rope: rowwise.RopeKernel = rowwise.rotate
     gate: GateKernel = field(default_factory=GateKernel)
@@ -114,6 +122,23 @@ def _attention(sizes: Sizes, inputs: TrialInputs) -> Trial:
     ]
 
 
+def _paged_attention(sizes: Sizes, inputs: TrialInputs) -> Trial:
+    pack, stored = inputs.pack.on_host, (inputs.tokens + len(inputs.pack.segments), sizes.kv_heads)
+    lineages, rows = pack.lineage.split(pack.lengths), len(pack.segments)
+    table = torch.zeros(rows, max(pack.lengths) + 3, dtype=torch.int32)
+    for lane, lineage in enumerate(lineages):
+        table[lane, : len(lineage) + 1] = torch.tensor([*lineage.tolist(), inputs.tokens + lane])
+    indices = (table, torch.arange(rows).flip(0), torch.tensor(pack.lengths).flip(0))
+    table, lanes, positions = (x.to(inputs.pack.ids.device) for x in indices)
+    places, dims = Places(table, lanes, positions, table.shape[1]), (sizes.key_dim, sizes.value_dim)
+    new = [inputs.random(rows, sizes.heads, sizes.key_dim)]
+    new += [inputs.random(rows, sizes.kv_heads, dim) for dim in dims]
+    cached = [inputs.random(*stored, dim) for dim in dims]
+    scale, sinks = 0.9 * sizes.key_dim**-0.5, inputs.random(sizes.heads)
+    specs = [AttentionSpec(scale), AttentionSpec(scale, _WINDOW, softcap=2.0, sinks=sinks)]
+    return lambda kernel: [*(kernel(*new, *cached, places, spec) for spec in specs), *cached]
+
+
 def _rms_norm(sizes: Sizes, inputs: TrialInputs) -> Trial:
     shape = (inputs.tokens, sizes.width)
     x, residual, weight, head_weight = inputs.leaves(shape, shape, shape[1:], (sizes.key_dim,))
@@ -188,6 +213,7 @@ def _with_gradients(
 
 TRIALS: dict[str, Callable[[Sizes, TrialInputs], Trial]] = {
     "attention": _attention,
+    "paged_attention": _paged_attention,
     "rms_norm": _rms_norm,
     "rope": _rope,
     "gate": _gate,

@@ -95,6 +95,32 @@ class Pack:
         )
 
     @classmethod
+    def following(
+        cls, sequences: Sequence[TokenSequence], inherited: Sequence[NDArray[np.integer]]
+    ) -> Self:
+        """A pack with no targets, in which each sequence's first tokens are at the given places.
+
+        A place past the pack's end is that of a key from the KV cache.
+        """
+        pairs = list(zip(sequences, map(len, inherited), strict=True))
+        own = [len(sequence) - known for sequence, known in pairs]
+        places = np.split(np.arange(sum(own)), np.cumsum(own[:-1], dtype=int))
+        lineages = [_joined(parts) for parts in zip(inherited, places, strict=True)]
+        nothing = torch.empty(0, dtype=torch.long)
+        return cls(
+            ids=_joined([sequence.ids[known:] for sequence, known in pairs]),
+            positions=_joined([np.arange(known, len(sequence)) for sequence, known in pairs]),
+            segments=tuple(Segment(known, len(sequence) - known, 0) for sequence, known in pairs),
+            sequences=tuple(sequences),
+            lineage=torch.cat(lineages),
+            target_rows=nothing,
+            labels=nothing,
+            owners=nothing,
+            spans=Spans.of(own, lineages),
+            targets=Targets.of(nothing, nothing),
+        )
+
+    @classmethod
     def empty(cls) -> Self:
         """A pack with no targets, for a worker that must run a pass only because the others do."""
         return cls.of([TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))])

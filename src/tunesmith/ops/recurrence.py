@@ -43,9 +43,13 @@ class State:
             {n: torch.cat([state.recurrent[n] for state in states]) for n in first.recurrent},
         )
 
-    def of_rows(self, rows: Tensor) -> "State":
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.convolution.values(), *self.recurrent.values()]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "State":
         parts = (self.convolution, self.recurrent)
-        return State(*({n: x[rows] for n, x in part.items()} for part in parts))
+        return State(*({n: change(x) for n, x in part.items()} for part in parts))
 
     def get_conv_state(self, layer: int, state_idx: int = 0) -> None:
         """Return nothing, or the mixer would update the state in place."""

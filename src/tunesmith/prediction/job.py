@@ -23,7 +23,7 @@ from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import DataError, Interrupted, StorageError
 from tunesmith.inference import batched, prompts
-from tunesmith.inference.generate import ContextError, Request
+from tunesmith.inference.request import ContextError, Request
 from tunesmith.ops.sequence import images_in
 from tunesmith.prediction import writers
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
@@ -223,7 +223,7 @@ class PredictJob:
         if self._choices:
             options = options.replace(max_new_tokens=self._choices.longest)
         request = Request.of(self._chat, asked, options, self._model.target.base.context)
-        return replace(request, choices=self._choices)
+        return replace(request, grammar=self._choices)
 
     def _stored(self) -> Iterator[Mapping[str, object]]:
         return (row.stored for row in chain(*self._files))

@@ -8,8 +8,8 @@ from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.data.references import References
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import ConfigError
-from tunesmith.inference.generate import is_greedy
-from tunesmith.inference.sampling import Choices
+from tunesmith.inference.grammar import Choices
+from tunesmith.inference.request import is_greedy
 from tunesmith.runs.folder import RunFolder, run_around
 from tunesmith.setup import task
 
@@ -24,11 +24,11 @@ def choices_for(options: RowOptions, chat: ChatFormat, run: RunFolder | None) ->
             "Give either --labels or --known-labels, and leave --temperature and --raw out.",
         )
     if options.labels:
-        return Choices.of({label: _tokens_of(label, chat) for label in options.labels})
+        return Choices({label: _tokens_of(label, chat) for label in options.labels})
     if not (known := _known_labels(run, chat)):
         problem = "This run's answers are not labels" if run else "The model is not a run"
         raise ConfigError(f"{problem}, so no labels are known.", "Name them with --labels A B C.")
-    return Choices.of(known)
+    return Choices(known)
 
 
 def _known_labels(run: RunFolder | None, chat: ChatFormat) -> dict[str, list[int]]:

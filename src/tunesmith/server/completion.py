@@ -17,7 +17,8 @@ from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.formats.content import Conversation, Json
 from tunesmith.errors import DataError
 from tunesmith.inference import prompts
-from tunesmith.inference.generate import ContextError, ReplyStream, Request
+from tunesmith.inference.request import ContextError, Request
+from tunesmith.inference.ticket import Ticket, Token
 from tunesmith.server.scheduler import PendingReply, ServedModel
 
 _MOST_CHOICES = 128
@@ -89,12 +90,13 @@ class Body(BaseModel):
 
     def _request(self, model: ServedModel, prompt: str | Conversation) -> Request:
         """A reply is greedy and goes on until the model stops, unless the body says otherwise."""
-        options = ReplyOptions(
-            max_new_tokens=self.max_completion_tokens or self.max_tokens or model.max_length,
-            temperature=0 if self.top_p == 0 else self.temperature or 0,
-            top_p=self.top_p or 1,
-            seed=None if self.seed is None else self.seed % 2**63,
-        )
+        given = {
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens or model.max_length,
+            "temperature": 0 if self.top_p == 0 else self.temperature or 0,
+            "top_p": self.top_p or 1,
+            "seed": None if self.seed is None else self.seed % 2**63,
+        }
+        options = ReplyOptions.parse(given)
         return Request.of(model.chat, prompt, options, model.max_length)
 
 
@@ -192,7 +194,7 @@ class Completion:
         for index, request in enumerate(r for r in requests for _ in range(body.n or 1)):
             options = prompts.for_row(request.options, index) if index else request.options
             own = replace(request, options=options, until=body.stops)
-            text = ReplyStream(own, model.chat.tokenizer, partial(self._tell, index))
+            text = Ticket(own, model.chat.tokenizer, partial(self._take, index))
             self.replies.append(PendingReply(model, text, partial(self._end, index)))
         reader = model.calls if tools else None
         self._choices = [Choice(body.stops, reader, tools) for _ in self.replies]
@@ -200,7 +202,7 @@ class Completion:
     def abandon(self) -> None:
         """Stop writing the replies, since nobody will read them."""
         for reply in self.replies:
-            reply.text.is_abandoned = True
+            reply.ticket.is_cancelled = True
         self._events.put_nowait((0, ApiError(499, "The client has gone.")))
 
     async def whole(self) -> Json:
@@ -242,8 +244,12 @@ class Completion:
             index, event = await self._events.get()
             if isinstance(event, ApiError):
                 raise event
-            choice, text = self._choices[index], self.replies[index].text
+            choice, text = self._choices[index], self.replies[index].ticket
             yield index, choice.finish(text.stopped) if event is None else choice.add(event)
+
+    def _take(self, index: int, token: Token) -> None:
+        if token.text:
+            self._tell(index, token.text)
 
     def _tell(self, index: int, event: str | ApiError | None) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -264,7 +270,7 @@ class Completion:
         return f"data: {json.dumps({**self._head, 'object': kind, 'choices': choices, **more})}\n\n"
 
     def _usage(self) -> Json:
-        written = sum(len(reply.text.reply.ids) for reply in self.replies)
+        written = sum(len(reply.ticket.reply.ids) for reply in self.replies)
         counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": written}
         return counts | {"total_tokens": self._prompt_tokens + written}
 

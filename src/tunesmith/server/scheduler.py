@@ -1,36 +1,29 @@
-"""Continuous batching: one thread writes every reply, and new ones join between two tokens.
+"""The server's one thread for models, which takes replies from any other.
 
-Adapters of one base model share its weights, and take turns on it.
+Adapters of one base model share its weights and its Generator.
 """
 
 import logging
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 from tunesmith.config import Precision, ServeOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import gist
-from tunesmith.inference import batched, generate
-from tunesmith.inference.batched import Wave
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.inference.generate import ReplyStream
+from tunesmith.inference.ticket import Ticket
 from tunesmith.models.forward.base import Forward
-from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.layers import Dropout, remove_adapter
 from tunesmith.models.sources import Target
 
 log = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.02  # an idle server waits this long, so that a burst is prefilled together
-_TURN_STEPS = 4  # an adapter keeps the base for this many steps, since a switch costs about one
 _IMAGE_TOKENS = 1280  # the largest image that the memory plan leaves room for
 
 
@@ -57,7 +50,7 @@ class PendingReply:
     """A reply to write. `on_end` is called once, with the reason if the reply has failed."""
 
     model: ServedModel
-    text: ReplyStream
+    ticket: Ticket
     on_end: Callable[[str | None], object]
 
 
@@ -76,11 +69,11 @@ class Scheduler:
     def submit(self, replies: Sequence[PendingReply]) -> bool:
         """Queue all of the replies, or none if the queue is full. Returns whether they were."""
         with self._changed:
-            waiting = [reply for base in self._bases for reply in list(base.waiting)]
-            if sum(not one.text.is_abandoned for one in waiting) + len(replies) > self._max_queue:
+            waiting = sum(base.count_waiting() for base in self._bases)
+            if waiting + len(replies) > self._max_queue:
                 return False
             for reply in replies:
-                self._base_of[reply.model].waiting.append(reply)
+                self._base_of[reply.model].arrived.append(reply)
             self._changed.notify()
         return True
 
@@ -94,14 +87,13 @@ class Scheduler:
         """Write replies until `stop`."""
         while not self._is_stopping:
             with self._changed:
-                if was_idle := not any(self._bases):
-                    self._changed.wait_for(lambda: self._is_stopping or any(self._bases))
-            if was_idle:
-                time.sleep(_GATHER_SECONDS)
+                self._changed.wait_for(lambda: self._is_stopping or any(self._bases))
+                for base in self._bases:
+                    base.take_arrivals()
             for base in self._bases:
-                base.take_turn()
+                base.step()
         for base in self._bases:
-            for reply in [*base.begun.values(), *base.waiting]:
+            for reply in [*base.taken.values(), *base.arrived]:
                 reply.on_end("The server is stopping.")
 
 
@@ -127,32 +119,42 @@ class _SharedBase:
         self._loaded = LoadedModel(first.target, options, first.precision)
         if first.chat.processor:
             self._loaded.expect_images(min(first.max_length, _IMAGE_TOKENS))
-        batches = self._loaded.for_batches(first.max_length - 1, 1, options.max_batch)
-        forward, self._packer, self._room = stack.enter_context(batches)
-        self._in_waves = batched.in_waves(forward, self._packer, first.max_length) is not None
-        self._max_batch = options.max_batch if self._in_waves else 1
-        self._state_tokens: int = getattr(forward, "state_tokens", 0)
-        self._forwards = {first: forward}
-        self._waves: dict[Wave, tuple[ServedModel, int]] = {}  # with the tokens that each reserves
+        planned = self._loaded.for_generation(first.max_length - 1, 1, options.max_batch)
+        self._generator = stack.enter_context(planned)
+        self._forwards = {first: self._generator.forward}
+        self._users = {model: partial(self._use, model) for model in models}
         self.adapters = {model: model.target.adapter for model in models}
-        self.waiting: deque[PendingReply] = deque()
-        self.begun: dict[ReplyStream, PendingReply] = {}
+        self.arrived: list[PendingReply] = []  # which other threads add to, under the lock
+        self.taken: dict[Ticket, PendingReply] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.waiting or self.begun)
+        return bool(self.arrived or self.taken)
 
-    def take_turn(self) -> None:
-        """Begin the replies that fit, and write a few tokens of every reply that has begun."""
-        for model, rows in self._admitted().items():
-            with self._failing(rows):
-                self._begin(model, rows)
-        models = dict.fromkeys(model for model, _ in self._waves.values())
-        for model in models:
-            for _ in range(_TURN_STEPS if len(models) > 1 else 1):
-                if own := [w for w, (owner, _) in self._waves.items() if owner is model and w.rows]:
-                    with self._failing([row for wave in own for row in wave.rows]):
-                        self._end(batched.decode(cast(PackedForward, self._use(model)), own))
-        self._waves = {wave: held for wave, held in self._waves.items() if wave.rows}
+    def count_waiting(self) -> int:
+        """The replies that have not begun, and are still wanted."""
+        tickets = [*list(self.taken), *(reply.ticket for reply in self.arrived)]
+        return sum(not (ticket.ids or ticket.is_cancelled) for ticket in tickets)
+
+    def take_arrivals(self) -> None:
+        for reply in self.arrived:
+            self.taken[reply.ticket] = reply
+            self._generator.add(reply.ticket, self._users[reply.model])
+        self.arrived.clear()
+
+    def step(self) -> None:
+        """An error, such as an OOM, fails the replies of this step and no others."""
+        failure = None
+        try:
+            self._generator.step()
+        except Exception as error:
+            failed = sum(ticket.has_failed for ticket in self.taken)
+            log.warning(f"{failed} replies have failed: {gist(error)}.")
+            failure = f"The model has failed: {gist(error)}."
+        over = [ticket for ticket in self.taken if ticket.has_ended or ticket.is_cancelled]
+        if cancelled := [ticket for ticket in over if ticket.is_cancelled]:
+            self._generator.cancel(cancelled)
+        for ticket in over:
+            self.taken.pop(ticket).on_end(failure if ticket.has_failed else None)
 
     def _use(self, model: ServedModel) -> Forward:
         """Put a model's adapter on the base, and return its forward pass."""
@@ -169,49 +171,3 @@ class _SharedBase:
                 self._forwards[model] = self._loaded.new_forward()
             self._current = model
         return self._forwards[model]
-
-    def _admitted(self) -> dict[ServedModel, list[ReplyStream]]:
-        """The oldest waiting replies that the KV cache has room for. None may overtake another."""
-        room = self._room - sum(tokens for _, tokens in self._waves.values())
-        taken: dict[ServedModel, list[ReplyStream]] = {}
-        while self.waiting and len(self.begun) < self._max_batch:
-            reply = self.waiting[0]
-            if not reply.text.is_abandoned:
-                more = taken | {reply.model: [*taken.get(reply.model, ()), reply.text]}
-                if self.begun and sum(map(self._tokens_for, more.values())) > room:
-                    break
-                taken, self.begun[reply.text] = more, reply
-            self.waiting.popleft()
-        return taken
-
-    def _tokens_for(self, rows: list[ReplyStream]) -> int:
-        longest = max(len(row.prompt) for row in rows) + max(row.max_new_tokens for row in rows)
-        return len(rows) * (longest + self._state_tokens)
-
-    def _begin(self, model: ServedModel, rows: list[ReplyStream]) -> None:
-        forward = self._use(model)
-        if self._in_waves:
-            forward = cast(PackedForward, forward)
-            wave = Wave(forward, rows)
-            self._waves[wave] = (model, self._tokens_for(rows))
-            self._end(wave.prefill(forward, self._packer))
-        else:
-            forward.release()
-            generate.write(forward.model, forward.compute, rows[0])
-            self._end(rows)
-
-    def _end(self, rows: list[ReplyStream], failure: str | None = None) -> None:
-        for row in rows:
-            if reply := self.begun.pop(row, None):
-                reply.on_end(failure)
-
-    @contextmanager
-    def _failing(self, rows: list[ReplyStream]) -> Iterator[None]:
-        """An error in the block, such as an OOM, fails these rows and no others."""
-        try:
-            yield
-        except Exception as error:
-            log.warning(f"{len(rows)} replies have failed: {gist(error)}.")
-            for wave in self._waves:
-                wave.rows = [row for row in wave.rows if row not in rows]
-            self._end(rows, f"The model has failed: {gist(error)}.")

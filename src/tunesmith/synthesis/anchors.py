@@ -16,7 +16,7 @@ from sentencex import segment
 from tunesmith.data.formats.content import Message
 from tunesmith.data.replies import holds
 from tunesmith.evaluation.loss import ordinary_chats
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.objectives.preserve import anchor_chats
 from tunesmith.synthesis import prompts, wording
 from tunesmith.synthesis.composer import Composer

@@ -17,7 +17,7 @@ from tunesmith.data.sources.find import find_eval_sources, find_training_sources
 from tunesmith.data.sources.source import Source
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import DataError, TeacherError
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.objectives.traits import DISTILL, GRPO, Traits
 from tunesmith.setup import defaults
 from tunesmith.setup.resolve import open_start

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.synthesis.lessons import LessonRow
 from tunesmith.synthesis.prompts import Prompt
 from tunesmith.synthesis.writers import NoReply, Order, Writer, written

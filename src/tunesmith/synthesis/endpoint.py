@@ -18,7 +18,7 @@ from tunesmith.config.objective import TEACHER_KEY, TeacherOptions, is_a_url
 from tunesmith.data.formats.content import Message
 from tunesmith.data.secrets.scanner import find_secrets
 from tunesmith.errors import ConfigError, TeacherError
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.synthesis.writers import DECLINED, TOP_P, NoReply, Order, without_reasoning
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from itertools import cycle
 from tunesmith.data.formats.questions import Question
 from tunesmith.data.replies import holds, words_of
 from tunesmith.evaluation.retrieval import Index
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
 from tunesmith.synthesis import prompts, wording
 from tunesmith.synthesis.drafter import Drafter, items_of, room_for
 from tunesmith.synthesis.facts import Fact, passages_of, text_of, under_its_heading

@@ -15,9 +15,10 @@ from tunesmith.backends import memory
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation
 from tunesmith.data.tally import count
-from tunesmith.inference import batched, generate
+from tunesmith.inference import batched
 from tunesmith.inference.engine import LoadedModel
-from tunesmith.inference.generate import Reply
+from tunesmith.inference.prompts import Reply
+from tunesmith.inference.request import Request, prompt_ids
 from tunesmith.models.sources import Target
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.synthesis.prompts import Prompt
@@ -112,13 +113,13 @@ class LocalWriter:
         gc.collect()
         memory.keep_freed_pages(False)
 
-    def _request(self, order: Order) -> generate.Request:
+    def _request(self, order: Order) -> Request:
         context = self._target.base.context
-        ids = generate.prompt_ids(self.chat, Conversation(order.prompt), context)
+        ids = prompt_ids(self.chat, Conversation(order.prompt), context)
         new = min(order.tokens, context - len(ids)) if context else order.tokens
         sampling = {"temperature": order.temperature, "top_p": TOP_P, "seed": order.seed}
         options = ReplyOptions.parse({"max_new_tokens": new, **sampling})
-        return generate.Request(ids, self.chat.stop_ids, options)
+        return Request(ids, self.chat.stop_ids, options)
 
     @cached_property
     def _loaded(self) -> LoadedModel:

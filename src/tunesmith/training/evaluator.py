@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from torch import nn
-
 from tunesmith.backends.devices import Compute
 from tunesmith.backends.world import SINGLE
 from tunesmith.data.batching.packing import Packer
@@ -17,6 +15,7 @@ from tunesmith.evaluation import loss, metrics
 from tunesmith.evaluation.harness import OptionalTasks, with_errors
 from tunesmith.evaluation.measure import EvaluatedModel, measure
 from tunesmith.evaluation.result import Answered, Evaluation, merged, span_difference
+from tunesmith.inference.generator import Generator, Room
 from tunesmith.memory.estimate import cache_room
 from tunesmith.memory.job import PlannedJob
 from tunesmith.models.forward.base import Forward
@@ -53,23 +52,16 @@ class TrainingEngine:
         yield self.forward, self.plan.packer
 
     @contextmanager
-    def for_batches(
-        self, prompt: int, new: int, count: int
-    ) -> Iterator[tuple[Forward, Packer, int]]:
-        room, job = cache_room(self.job, self.plan.current.levers), self.job
-        spare = (room - count * (prompt + new + job.state_tokens)) * job.cached_token_bytes
+    def for_generation(self, prompt: int, new: int, count: int) -> Iterator[Generator]:
+        job, levers, longest = self.job, self.plan.current.levers, prompt + new
+        tokens, each = cache_room(job, levers), job.state_tokens
+        # A reply that is begun should have room for a part of its length, and its whole state.
+        rows = max(1, min(count, job.backend.most_rows, tokens // (new // 4 + 1 + 2 * each)))
+        cached = max(longest, min(rows * longest, tokens - rows * each))
+        spare = (tokens - cached - rows * each) * job.cached_token_bytes
+        room = Room(cached, rows, longest, not (levers.stream_layers or levers.shard))
         with packed_for_decoding(self.forward.model, self.compute.multiply, spare):
-            yield self.forward, self.plan.packer, room
-
-    @contextmanager
-    def for_generation(self, prompt: int, new: int) -> Iterator[nn.Module]:
-        model, own = self.forward.model, self.forward.model.generation_config
-        self.forward.release()
-        try:
-            yield model
-        finally:
-            model.generation_config = own
-            self.forward.engage()
+            yield Generator.of(self.forward, self.plan.packer, room)
 
 
 class Evaluator:

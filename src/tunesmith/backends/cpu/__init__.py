@@ -2,13 +2,14 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch.nn import functional as F
 
-from tunesmith.backends.base import DTYPES, Backend, Candidate, cpu_features
-from tunesmith.backends.cpu import compiler, kernels, matmul
+from tunesmith.backends.base import DTYPES, Backend, Candidate, Step, cpu_features
+from tunesmith.backends.cpu import compiler, kernels, matmul, recording
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
 from tunesmith.ops.matmul import Matmul
@@ -28,6 +29,21 @@ class CpuBackend(Backend):
     hashed_values = 2**17  # they stay in the cache through all eight passes
     pack_tokens = (2048, 2048)  # a pack costs as much as 150 more tokens would
     most_rows = 512
+    row_buckets = (
+        1,
+        2,
+        4,
+        6,
+        12,
+        18,
+        24,
+        36,
+        48,
+        60,
+        72,
+        84,
+        96,
+    )  # with more, Python matters little
     timed_matmul = (512, 768, 1536)
     timed_tokens = 2**9
     runtime_bytes = int(0.09 * 2**30)
@@ -77,6 +93,9 @@ class CpuBackend(Backend):
         has_unit = _has_matrix_unit(DTYPES[precision])
         is_ours = precision in matmul.NATIVE and not (has_unit or matmul.objection())
         return ["native"] if is_ours else self.working_matmuls(precision)
+
+    def recorder(self) -> Callable[[Step], Step] | None:
+        return None if matmul.objection() else recording.Recorder()
 
     def has_int8_matmul(self) -> bool:
         return any("vnni" in name or "amx" in name for name, has in cpu_features().items() if has)

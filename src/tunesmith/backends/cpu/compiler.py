@@ -14,9 +14,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -40,27 +41,78 @@ REMEDY = (
 
 _NUMBERS = {int: "q", bool: "q", float: "d"}
 _TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-_USUAL = ("attention", "matmul", "rowwise")  # every model needs these, so they compile side by side
+# Every model needs these, so they compile side by side.
+_USUAL = ("attention", "decoding", "matmul", "rowwise")
 _JOB = struct.Struct("3q")
-_own = threading.local()  # the scratch of the workers that this thread starts
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+_own = threading.local()  # the scratch of the workers that this thread starts, and its recording
 
 
 class UnavailableError(RuntimeError):
     """The kernels cannot be built or loaded here. The message says why."""
 
 
-def launch(kernel: str, items: int, grain: int, arguments: bytes) -> None:
+class Scratch:
+    """The memory in which each worker of a launch computes. What it does not touch is free."""
+
+    def __init__(self) -> None:
+        self.workers = torch.get_num_threads()
+        self._memory = np.empty(self.workers * SCRATCH_WORDS + LINE, np.float32)
+        self.address = (self._memory.ctypes.data | 63) + 1  # the start of a cache line
+
+
+class Launches:
+    """A list of launches, which one call then makes in turn."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._words = scratch, list[int]()
+        self._held: list[object] = []  # what the words point to
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        """Within the block, this thread's launches run as usual and are also listed."""
+        _own.launches = self
+        try:
+            yield
+        finally:
+            del _own.launches
+
+    def add(self, kernel: str, items: int, workers: int, arguments: bytes, held: object) -> None:
+        workers = min(workers, self._scratch.workers)
+        job = _JOB.pack(items, workers, self._scratch.address) + arguments
+        self._held += [job, held]
+        task, at = _address(kernel), _address_of(ctypes.c_char_p(job))
+        if workers == 1:  # the last two words are ignored
+            self._words += [task, 0, 1, at, 0, 0]
+        else:
+            self._words += [_address_of(_parallel_for()), 0, workers, 1, task, at]
+
+    def cut(self) -> list[Callable[[], object]]:
+        """The call that makes the launches since the last cut, if there are any."""
+        words, self._words = np.array(self._words, np.int64), []
+        self._held.append(words)
+        job = _JOB.pack(len(words) // 6, 1, 0) + as_struct(words.ctypes.data)
+        return [partial(_TASK(_address("decoding.replay")), 0, 1, job)] if len(words) else []
+
+
+def launch(kernel: str, items: int, grain: int, arguments: bytes, held: object = None) -> None:
     """Divide `items` among the threads, at least `grain` to each, and wait for them.
 
-    `kernel` is "module.function", and `arguments` are its own, from `as_struct`.
+    `kernel` is "module.function", and `arguments` are its own, from `as_struct`. If they point to
+    anything but a tensor, a recording must keep that as `held`.
     """
-    workers = min(torch.get_num_threads(), ceil(items / (grain or 1)))
-    if workers > getattr(_own, "workers", 0):
-        _own.workers, _own.memory = workers, np.empty(workers * SCRATCH_WORDS + LINE, np.float32)
-        _own.scratch = (_own.memory.ctypes.data | 63) + 1  # the start of a cache line
-    if workers:
-        job = _JOB.pack(items, workers, _own.scratch) + arguments
-        _parallel_for()(0, workers, 1, _address(kernel), job)
+    if not (workers := min(torch.get_num_threads(), ceil(items / (grain or 1)))):
+        return
+    if not hasattr(_own, "scratch") or workers > _own.scratch.workers:
+        _own.scratch = Scratch()
+    job = _JOB.pack(items, workers, _own.scratch.address) + arguments
+    _parallel_for()(0, workers, 1, _address(kernel), job)
+    if hasattr(_own, "launches"):
+        _own.launches.add(kernel, items, workers, arguments, held)
+
+
+def _address_of(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
 
 
 def as_struct(*fields: Any) -> bytes:
@@ -104,6 +156,7 @@ def target() -> tuple[str, str]:
     return binding.get_host_cpu_name(), features.flatten() + tuning
 
 
+@cache
 def has_bf16_products() -> bool:
     """Whether one instruction multiplies twice as many values in bf16 as in fp32."""
     return bool({"+avx512bf16", "+bf16"} & set(target()[1].split(",")))

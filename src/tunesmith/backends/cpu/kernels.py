@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunesmith.backends.cpu.compiler import as_struct, has_bf16_products, launch
 from tunesmith.cpu_kernels import BF16, FP32, LINE, MOST_HEAD_DIM
-from tunesmith.ops.attention import AttentionSpec, PagedAttention, attend
+from tunesmith.ops.attention import AttentionSpec, Places, attend
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
@@ -20,25 +20,35 @@ _ROWS_PER_WEIGHT_SUM = 32
 _NO_WINDOW = 2**31 - 1
 
 
-class _CpuAttention(PagedAttention):
+def attention(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
     """`ops.attention.attend`. Layers that the kernel cannot compute go to that reference."""
+    if not (spec.is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM):
+        return attend(query, key, value, pack, spec)
+    inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
+    output: Tensor = run_node(_Attention, *inputs, pack.spans, spec, False)
+    return output
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
-    ) -> Tensor:
-        if not self.takes(key, value, spec):
-            return attend(query, key, value, pack, spec)
-        return self.attend_spans(query, key, value, pack.spans, spec)
 
-    def takes(self, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-        return spec.is_plain and key.shape[-1] == value.shape[-1] <= MOST_HEAD_DIM
-
-    def attend_spans(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
-    ) -> Tensor:
-        inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
-        output: Tensor = run_node(_Attention, *inputs, spans, spec, False)
-        return output
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    places: Places,
+    spec: AttentionSpec,
+) -> Tensor:
+    """`ops.attention.attend_paged`."""
+    (rows, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
+    output, threads = value.new_empty(rows, heads, value_dim), torch.get_num_threads()
+    new = [x.to(value.dtype).contiguous() for x in (query, key, value)]
+    arguments = as_struct(
+        *(*new, keys, values, output, spec.sinks, *map(Tensor.data_ptr, places[:3])),
+        *(places.table.shape[1], rows, heads, kv_heads, key_dim, value_dim),
+        *(spec.window or _NO_WINDOW, threads, float(spec.scale), float(spec.softcap or 0)),
+    )
+    launch("decoding.attend", threads, 1, arguments)
+    return output
 
 
 def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -228,7 +238,6 @@ def cross_entropy(
     return losses, products if wants_grad else None
 
 
-attention = _CpuAttention()
 rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)
 gate = GateKernel(_gate_forward, _gate_backward)
 

@@ -194,7 +194,7 @@ class NativeMatmul(FusedMatmul):
         )
         arguments += bytes(ctypes.c_char_p(all_terms))  # their address
         tiles = ceil(rows / TILE_ROWS) * ceil(columns / PANEL)
-        launch("matmul.multiply", tiles, 1, arguments)
+        launch("matmul.multiply", tiles, 1, arguments, all_terms)
         if total is None:
             return out if carried == dtype else out.to(dtype)
         return total if out is total else total.copy_(out)

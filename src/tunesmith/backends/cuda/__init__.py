@@ -32,6 +32,7 @@ class CudaBackend(Backend):
     fewest_int8_rows = 32
     pack_tokens = (16384, 16384)
     most_rows = 512
+    row_buckets = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
     timed_matmul = (4096, 4096, 8192)
     fragmentation = 0.15
     memory_speed = 600e9

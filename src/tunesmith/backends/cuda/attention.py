@@ -41,7 +41,7 @@ class Varlen:
         if not (spec.is_plain and self.suits(value.device, value.dtype, *dims)):
             return attend(query, key, value, pack, spec)
         query, key, spans = query.to(value.dtype), key.to(value.dtype), pack.spans
-        if len(spans.key_rows) > len(key):
+        if len(spans.key_rows) > len(query):
             key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
         if self.is_flash:
             return _flash(query, key, value, spans, spec)

@@ -59,15 +59,18 @@ class Packer:
         size = 0.0
         for unit in units:
             if groups and self._regime(last := groups[-1][-1]) == self._regime(unit[0]):
-                shared = unit[0].shared_with(last)
-                cost = _cost(unit) - shared * (1 - _INHERITED_SHARE)
-                if size + cost <= self._limit(shared):
+                size, fits = self.with_another(size, _cost(unit), unit[0].shared_with(last))
+                if fits:
                     groups[-1] += unit
-                    size += cost
                     continue
             groups.append(list(unit))
             size = _cost(unit)
         return groups
+
+    def with_another(self, size: float, length: float, shared: int) -> tuple[float, bool]:
+        """A pack's size with one more sequence, and whether it still fits."""
+        size += length - shared * (1 - _INHERITED_SHARE)
+        return size, size <= self._limit(shared)
 
     def keeps_together(self, pair: Example) -> bool:
         """Whether both answers of a preference pair go into one pack, as they do if they fit."""

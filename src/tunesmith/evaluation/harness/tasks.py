@@ -28,8 +28,8 @@ from tunesmith.errors import ConfigError, DataError, gist
 from tunesmith.evaluation.measure import EvaluatedModel
 from tunesmith.evaluation.result import TaskScores
 from tunesmith.inference.batched import write_all
-from tunesmith.inference.generate import Request
 from tunesmith.inference.logprobs import score
+from tunesmith.inference.request import Request
 from tunesmith.ops.sequence import TokenSequence
 
 _SEED, _FEW_SHOT_SEED = 0, 1234  # lm-eval's defaults, so that its items are the same

@@ -187,7 +187,7 @@ def attend(
         assert kv_cache
         return kv_cache.attend(module, query, key, value, spec)
     if kv_cache:
-        kv_cache.fill(module, key, value, spec)
+        key, value = kv_cache.prefill(module, key, value)
     return attention_kernel(query, key, value, pack, spec)
 
 
@@ -259,10 +259,13 @@ class PackedMixers:
         stock = self._own[mixer]
         if pack is None:  # decoding: each token is a row of its own
             assert kv_cache
-            return stock(hidden_states.transpose(0, 1), kv_cache.state_of(mixer)).transpose(0, 1)
+            mixed = stock(hidden_states.transpose(0, 1), moved := kv_cache.state_of(mixer))
+            kv_cache.keep_state(mixer, moved)
+            return mixed.transpose(0, 1)
         if not (self._latest and self._latest[0] is pack):
             self._latest = pack, Pieces.of(pack, self._carries_state)
         pieces, states, outputs = self._latest[1], dict[int | None, State](), []
+        last_states = []
 
         with _Projections(mixer, hidden_states, pieces).replayed() as projections:
             for piece, inputs in zip(pieces.each, projections, strict=True):
@@ -275,7 +278,9 @@ class PackedMixers:
                 if state and piece.leaves is not None:
                     states[piece.leaves] = state
                 if state and kv_cache and piece.is_last:
-                    kv_cache.add_state(mixer, state)
+                    last_states.append(state)
+        if kv_cache:
+            kv_cache.keep_state(mixer, State.joined(last_states))
         mixed = torch.cat(outputs, 1)
         last = getattr(mixer, _LAST, None)
         return mixed if last is None else last(mixed)

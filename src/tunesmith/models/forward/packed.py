@@ -1,11 +1,9 @@
 """The fast path: sample packing without padding, shared prefixes, and fused losses."""
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
@@ -15,18 +13,16 @@ from torch import Tensor
 from tunesmith.backends.devices import Compute
 from tunesmith.models import structure
 from tunesmith.models.build import quietly
-from tunesmith.models.forward.base import Forward, attention_spec, sizes_of
+from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks, attend
 from tunesmith.models.layers import Linear, stack_of, swap_linear
 from tunesmith.models.vision import ImageInputs, tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
 from tunesmith.ops.kernels import REFERENCE, Kernels
-from tunesmith.ops.kv_cache import JoinedCaches, KVCache
+from tunesmith.ops.kv_cache import KVCache, Prompt
 from tunesmith.ops.outputs import TopK
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import STATE_BYTES
-from tunesmith.ops.sequence import TokenSequence
 
 T = TypeVar("T")
 
@@ -80,30 +76,26 @@ class PackedForward(Forward):
         with quietly():
             self.decoder.set_attn_implementation(self._stock_attention)
 
-    @cached_property
-    def state_tokens(self) -> int:
-        """The tokens of KV cache that take as much room as one row's recurrent state."""
-        sizes, depth = sizes_of(self.config), len(structure.decoder_layers(self.model))
-        per_token = 2 * sizes.kv_heads * sizes.key_dim * depth * self.compute.dtype.itemsize
-        return math.ceil(structure.state_values(self.model) * STATE_BYTES / per_token)
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(structure.mixers_of(self.model))
 
-    def new_cache(self, prompts: Sequence[TokenSequence], new: int) -> KVCache:
-        """A KV cache with room for `new` tokens after each of the `prompts`, which are sorted."""
-        lengths, common = list(map(len, prompts)), prompts[0].shared_with(prompts[-1])
-        return KVCache(lengths, common, new, self.compute.device, self.kernels.attention)
+    def new_cache(self, slots: int, lanes: int, longest: int) -> KVCache:
+        return KVCache(slots, lanes, longest, self.compute.device, self.kernels.paged_attention)
 
     @torch.no_grad()
-    def read_prompts(self, pack: Pack, cache: KVCache) -> Tensor:
-        """Prefill: put a pack of prompts in the KV cache, and return the logits after each."""
+    def prefill(self, prompts: Sequence[Prompt], cache: KVCache) -> tuple[Tensor, Sequence[int]]:
+        """Put prompts in the KV cache. Returns the logits after each, and any offsets of RoPE's."""
         self._blocks.cast_adapter()
-        images = self._images(pack)
-        last = cache.begin_prefill(pack, images.offsets if images else ())
-        return self._next_logits(pack.ids, pack.positions, pack, cache, last, images)
+        pack = cache.begin_prefill(prompts).to(self.compute.device)
+        images, last = self._images(pack), pack.spans.query_starts[1:] - 1
+        logits = self._next_logits(pack.ids, pack.positions, pack, cache, last, images)
+        return logits, images.offsets if images else ()
 
     @torch.no_grad()
-    def read_next(self, ids: Sequence[int], cache: KVCache | JoinedCaches) -> Tensor:
-        """Decode: add one token to each row of the KV cache, and return the logits after it."""
-        return self._next_logits(*cache.begin_step(ids), None, cache, slice(None))
+    def decode(self, ids: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
+        """Add a token to each row of the step that `cache` has begun, and return the logits."""
+        return self._next_logits(ids, positions, None, cache, slice(None))
 
     def _outputs(self, pack: Pack) -> "PackedOutputs":
         self._blocks.cast_adapter()
@@ -111,7 +103,7 @@ class PackedForward(Forward):
         return PackedOutputs(self, pack, hidden, routers)
 
     def _images(self, pack: Pack) -> ImageInputs | None:
-        if pack.on_host.ids.numpy().min() >= 0:
+        if all(sequence.ids.min() >= 0 for sequence in pack.sequences):
             return None
         return ImageInputs.of(pack, tower_of(self.model), self.config.pad_token_id or 0)
 
@@ -120,7 +112,7 @@ class PackedForward(Forward):
         ids: Tensor,
         positions: Tensor,
         pack: Pack | None,
-        cache: KVCache | JoinedCaches,
+        cache: KVCache,
         rows: Tensor | slice,
         images: ImageInputs | None = None,
     ) -> Tensor:
@@ -133,7 +125,7 @@ class PackedForward(Forward):
         ids: Tensor,
         positions: Tensor,
         pack: Pack | None,
-        cache: KVCache | JoinedCaches | None,
+        cache: KVCache | None,
         images: ImageInputs | None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden state [tokens, width], and each layer's router logits if it has any."""

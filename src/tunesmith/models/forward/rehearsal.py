@@ -25,6 +25,7 @@ from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.weights.files import HeldWeights
 from tunesmith.models.weights.placement import Placement
+from tunesmith.ops.kv_cache import Prompt
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.quantized import Nf4
 from tunesmith.ops.rowwise import keep_mask
@@ -148,12 +149,29 @@ class Rehearsal:
         return Results(gradients, losses, None)
 
     def _decode(self, forward: PackedForward) -> Tensor:
-        sequences, device = self._sequences[:-1], self._compute.device  # they all share a prefix
-        prompts = [TokenSequence(s.ids[: 1 - _NEW], s.trained[: 1 - _NEW]) for s in sequences]
-        cache = forward.new_cache(prompts, _NEW)
-        logits = [forward.read_prompts(Pack.of(prompts).to(device), cache)]
+        """Each sequence has a lane, and the slots of its places in a pack, but for the new ones."""
+        sequences, device = self._sequences[:-1], self._compute.device
+        begun = Pack.of(
+            [TokenSequence(s.ids[: 1 - _NEW], s.trained[: 1 - _NEW]) for s in sequences]
+        )
+        prompts = [
+            Prompt(s.ids.tolist(), (rows + 1).tolist(), min(segment.inherited, len(s) - 1), lane)
+            for lane, (s, segment, rows) in enumerate(
+                zip(
+                    begun.sequences, begun.segments, begun.lineage.split(begun.lengths), strict=True
+                ),
+                1,
+            )
+        ]
+        count, longest = len(sequences), max(map(len, sequences))
+        cache = forward.new_cache(len(begun.ids) + count * _NEW, count, longest)
+        logits, lanes = [forward.prefill(prompts, cache)[0]], torch.arange(1, count + 1).to(device)
         for place in range(1 - _NEW, 0):
-            logits.append(forward.read_next([int(s.ids[place]) for s in sequences], cache))
+            step = [(int(s.ids[place]), len(s) + place) for s in sequences]
+            ids, positions = torch.tensor(step).T.contiguous().to(device)
+            cache.table[lanes, positions] = (lanes + len(begun.ids) - place * count).int()
+            cache.begin_step(lanes, positions, longest)
+            logits.append(forward.decode(ids, positions, cache))
         return _joined([torch.stack(logits, 1)])
 
     @contextmanager

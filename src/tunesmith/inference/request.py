@@ -1,0 +1,76 @@
+"""The Request: a prompt's tokens, and all that decides how its reply is written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from tunesmith.config import ReplyOptions
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.formats.content import BrokenRowError, Conversation
+from tunesmith.errors import DataError
+from tunesmith.inference.grammar import Grammar
+from tunesmith.ops.sequence import images_in
+
+_LOWEST_TEMPERATURE = 1e-6  # below it sampling is greedy in all but name, and logits overflow
+
+
+class ContextError(DataError):
+    """A prompt leaves no room for a reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A prompt's tokens, and how to write its reply."""
+
+    ids: list[int]
+    stops: list[int]
+    options: ReplyOptions
+    until: Sequence[str] = ()  # the reply also ends after any of these texts
+    grammar: Grammar | None = None  # the only replies that are allowed
+    images: Sequence[object] = ()  # the pictures that `ids` refer to, kept alive here
+    is_spaced: bool = False  # a first space is the template's, and no part of the reply
+    logprobs: int | None = None  # give each token's log-probability, with so many alternatives
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id
+
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of the prompt's largest image, or 0 if there is none."""
+        return max((stop - start for _, start, stop in images_in(self.ids)), default=0)
+
+    @classmethod
+    def of(
+        cls,
+        chat: ChatFormat,
+        prompt: str | Conversation,
+        options: ReplyOptions,
+        context: int | None,
+    ) -> Self:
+        """The request for a chat's next turn, or for text to be continued, within `context`."""
+        ids = prompt_ids(chat, prompt, context)
+        if context and options.max_new_tokens > context - len(ids):
+            options = options.model_copy(update={"max_new_tokens": context - len(ids)})
+        if isinstance(prompt, str):
+            return cls(ids, chat.declared_stops, options)
+        return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=chat.spaces_answers)
+
+
+def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
+    """A prompt's ids. Messages go through the chat template, and text is taken as it is."""
+    tokenizer = chat.tokenizer
+    if isinstance(prompt, str):
+        ids = [*tokenizer.start_ids, *tokenizer.encode(tokenizer.escape(prompt))]
+    else:
+        try:
+            ids = chat.prompt_ids(prompt.messages, prompt.tools)
+        except BrokenRowError as error:
+            raise DataError(f"The prompt cannot be used: {error}.", "Change its turns.") from None
+    if context and len(ids) >= context:
+        raise ContextError(
+            f"The prompt has {len(ids):,} tokens, and the model has room for {context:,} in all.",
+            "Shorten it, or in a chat, start again with /clear.",
+        )
+    return ids or [tokenizer.end_id]
+
+
+def is_greedy(options: ReplyOptions) -> bool:
+    return options.temperature < _LOWEST_TEMPERATURE
