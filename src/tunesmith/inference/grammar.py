@@ -1,17 +1,40 @@
 """Constrained decoding: the grammars that a reply can be kept to."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
+
+from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.tokenize.tokenizer import Tokenizer
+from tunesmith.errors import ConfigError, ModelError, gist
+
+_LONGEST_SCHEMA = 2**20  # characters
+# Forcing would encode a fixed text anew, and so turn "</s>" in an enum into the control token.
+# Some models write a space before an answer, or a blank line after their reasoning.
+_LARK = r"""%llguidance {"no_forcing": true}
+start: /[ \n]{1,2}/? value
+value: %json """
+_LAYOUT = {
+    # One space, or one line break and its indent: any usual layout, and no endless white space.
+    "whitespace_pattern": r" |\r?\n( {0,40}|\t{0,10})",
+    "json_allow_general_unicode_escapes": True,  # as `json.dumps` writes them
+}
+# The keywords that hold schemas by name, and those that hold one schema or a list of them.
+_NAMING = ("properties", "patternProperties", "$defs", "definitions")
+_HOLDING = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 
 
 class Constraint(Protocol):
     """One reply's progress through a grammar."""
 
     probability: float | None  # of the reply among those allowed, if the grammar keeps count
+    is_stuck: bool  # the grammar cannot go on, so the stop token that it allows only cuts the reply
 
     def allowed(self) -> NDArray[np.bool_] | None:
         """Whether each token may come next, or None if all may. Those past its end may not."""
@@ -48,6 +71,7 @@ class Choices:
 class _Choosing:
     left: dict[str, Sequence[int]]
     probability: float | None = 1.0
+    is_stuck: bool = False
 
     def allowed(self) -> NDArray[np.bool_]:
         return np.bincount([ids[0] for ids in self.left.values()]) > 0
@@ -58,3 +82,112 @@ class _Choosing:
         self.left = {text: ids[1:] for text, ids in self.left.items() if ids[0] == token}
         is_decided = len(self.left) == 1 or not all(map(len, self.left.values()))
         return next(iter(self.left)) if is_decided else None
+
+
+def for_schema(schema: Mapping[str, Any], chat: ChatFormat, prompt_ids: Sequence[int]) -> Grammar:
+    """JSON that is valid by `schema`, and then one of `chat.stop_ids`. Cheap after a first call.
+
+    Raises a ConfigError for a schema that cannot be enforced. No `$ref` is ever fetched.
+    """
+    stops = [id_ for id_ in chat.stop_ids if id_ < chat.tokenizer.rows]
+    vocabulary = _vocabulary(chat.tokenizer, frozenset(chat.tokenizer.control.values()))
+    try:
+        text = json.dumps(schema, allow_nan=False)
+        if len(text) > _LONGEST_SCHEMA:
+            raise ValueError(f"it has over {_LONGEST_SCHEMA:,} characters")
+        return _Json(_compiled(text, vocabulary), stops)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"The schema cannot be enforced: {gist(error)[:300]}.",
+            "Correct or leave out that part. Use anyOf for oneOf, and keep each $ref in $defs.",
+        ) from None
+
+
+@lru_cache(maxsize=8)
+def _vocabulary(tokenizer: Tokenizer, control: frozenset[int]) -> LLTokenizer:
+    """The bytes of each token, for llguidance, which keeps special tokens out of any text."""
+    spec = json.loads(tokenizer.to_json())
+    for token in spec["added_tokens"]:
+        token["special"] = token["id"] in control
+    try:
+        return LLTokenizer(json.dumps(spec), tokenizer.rows, tokenizer.end_id)
+    except ValueError as error:
+        raise ModelError(
+            f"A schema cannot be enforced with this model's tokenizer: {gist(error)[:100]}.",
+            "Leave the schema out, or use a model whose tokenizer can spell any byte.",
+        ) from None
+
+
+@lru_cache(maxsize=32)
+def _compiled(text: str, vocabulary: LLTokenizer) -> LLMatcher:
+    schema = {**json.loads(text), "x-guidance": _LAYOUT}
+    _matcher(schema, vocabulary)  # as written, since closing can hide an overlap within a oneOf
+    _close_objects(schema)
+    return _matcher(schema, vocabulary)
+
+
+def _matcher(schema: dict[str, Any], vocabulary: LLTokenizer) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(vocabulary, _LARK + json.dumps(schema), log_level=0, limits=limits)
+    if matcher.is_error():
+        raise ValueError(matcher.get_error().rpartition("JSON schema: ")[2].split(". Enable")[0])
+    return matcher
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """Keep each object to the properties that it lists, unless it says that it takes others.
+
+    JSON Schema allows others by default, and a small model then invents keys without end.
+    """
+    parts = list(_parts(schema))
+    for part in parts:
+        if "allOf" in part or len(part.keys() & {"properties", "$ref", "anyOf", "oneOf"}) > 1:
+            return  # where schemas are combined, closing one would change what the others mean
+    for part in parts:
+        listed = part.get("properties")
+        is_whole = listed and all(name in listed for name in part.get("required", ()))
+        if is_whole and "minProperties" not in part:
+            part.setdefault("additionalProperties", False)
+
+
+def _parts(schema: object) -> Iterator[dict[str, Any]]:
+    """Yield a schema, or each of a list, and the schemas inside."""
+    if isinstance(schema, list):
+        for one in schema:
+            yield from _parts(one)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _parts([schema.get(key) for key in _HOLDING])
+        yield from _parts([list(dict(schema.get(key, {})).values()) for key in _NAMING])
+
+
+@dataclass(frozen=True, slots=True)
+class _Json:
+    unused: LLMatcher  # shared, so it is only ever copied
+    stops: list[int]
+
+    def start(self) -> "_Matching":
+        return _Matching(self)
+
+
+@dataclass
+class _Matching:
+    grammar: _Json
+    probability: float | None = None
+    is_stuck: bool = False
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Copied on first use, so that a reply holds none while it waits in a queue."""
+        return self.grammar.unused.deep_copy()
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, bitorder="little").view(bool)
+        self.is_stuck = self._matcher.is_error()  # as when it passes a limit on its work
+        allowed[self.grammar.stops] = self.is_stuck or self._matcher.is_accepting()
+        return allowed
+
+    def accept(self, token: int, probability: float) -> None:
+        if token not in self.grammar.stops:
+            self._matcher.consume_token(token)

@@ -63,9 +63,11 @@ class Ticket:
         self.stopped = id_ in request.stops
         text = "" if self.stopped else self._detokenizer.step(id_)
         decided = self.constraint.accept(id_, probability) if self.constraint else None
-        self.stopped |= decided is not None
+        is_stuck = bool(self.constraint and self.constraint.is_stuck)
+        self.stopped = (self.stopped and not is_stuck) or decided is not None
         self.has_ended = (
             self.stopped
+            or is_stuck
             or len(self.ids) >= request.options.max_new_tokens
             or any(stop in self._text + text for stop in request.until)
         )

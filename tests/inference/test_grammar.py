@@ -1,0 +1,222 @@
+import json
+import socket
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher, LLParserLimits
+
+from tests import tiny
+from tunesmith.config import DeviceOptions, ReplyOptions
+from tunesmith.errors import ConfigError
+from tunesmith.inference import grammar
+from tunesmith.inference.batched import write_all
+from tunesmith.inference.grammar import for_schema
+from tunesmith.inference.request import Request
+from tunesmith.inference.ticket import Ticket
+from tunesmith.setup.saved_model import SavedModel
+
+LEAVES = [
+    {"type": "null"},
+    {"type": "boolean"},
+    {"type": "integer", "minimum": -20, "maximum": 300},
+    {"type": "number", "minimum": 0, "exclusiveMaximum": 1.5},
+    {"type": "string", "maxLength": 4},
+    {"type": "string", "minLength": 2, "maxLength": 3},
+    {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"},
+    {"enum": ["sea", "<|im_end|>", 'a "b"', "é", 3, None]},
+]
+SCHEMAS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.one_of(
+        inner.map(lambda items: {"type": "array", "items": items, "maxItems": 2}),
+        st.lists(inner, min_size=2, max_size=2).map(lambda options: {"anyOf": options}),
+        st.dictionaries(st.sampled_from(["a", "größe", "properties"]), inner, min_size=1).map(
+            lambda named: {"type": "object", "properties": named, "required": list(named)[1:]}
+        ),
+    ),
+    max_leaves=4,
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text('aé\n"\\ <s>🌊'),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("aé "), inner),
+    max_leaves=5,
+)
+LAYOUTS = [{}, {"separators": (",", ":")}, {"indent": 4}, {"indent": "\t", "ensure_ascii": False}]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    is_good: bool | None = None
+
+
+class Home(pydantic.BaseModel):
+    pets: list[Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]] = pydantic.Field(
+        max_length=2
+    )
+    name: str = pydantic.Field(max_length=3)
+
+
+@pytest.fixture(scope="module", params=["bytes", "pieces", "legacy"])
+def model(request, tmp_path_factory):
+    """Its head has more rows than its tokenizer has tokens."""
+    folder = tmp_path_factory.mktemp(request.param)
+    tiny.random_model("llama").save_pretrained(folder)
+    tiny.save_tokenizer(folder, kind=request.param)
+    opened = SavedModel(folder, DeviceOptions.parse({"device": "cpu", "precision": "fp32"}))
+    assert opened.chat.tokenizer.size < tiny.VOCABULARY
+    return opened
+
+
+def request_for(schema, chat, seed=0, **options):
+    options = {"temperature": 1.5, "seed": seed, "max_new_tokens": 200} | options
+    kept_to = for_schema(schema, chat, [7, 8])
+    return Request([7, 8], chat.stop_ids, ReplyOptions.parse(options), grammar=kept_to)
+
+
+def replies_to(schema, model, count=4, **options):
+    asked = [request_for(schema, model.chat, seed, **options) for seed in range(count)]
+    return write_all(model.loaded, model.chat.tokenizer, asked)
+
+
+def after(text, schema, chat):
+    """The tokens that may follow `text`, or None if it is itself refused."""
+    constraint = for_schema(schema, chat, []).start()
+    for id_ in chat.tokenizer.encode(chat.tokenizer.escape(text), continuing=True):
+        if not constraint.allowed()[id_]:
+            return None
+        constraint.accept(id_, 1.0)
+    return set(np.flatnonzero(constraint.allowed()).tolist())
+
+
+def is_whole(text, schema, chat):
+    return set(chat.stop_ids) <= (after(text, schema, chat) or set())
+
+
+@settings(max_examples=15)
+@given(schema=SCHEMAS)
+def test_a_random_model_writes_valid_json_and_then_stops(model, schema):
+    ended = [reply for reply in replies_to(schema, model) if reply.stopped]
+    assert ended
+    for reply in ended:
+        jsonschema.validate(json.loads(reply), schema)
+        assert reply.ids[-1] in model.chat.stop_ids
+
+
+def test_pydantic_reads_what_its_schema_gives(model):
+    replies = replies_to(Home.model_json_schema(), model, 12)
+    assert len({Home.model_validate_json(reply).model_dump_json() for reply in replies}) > 6
+
+
+@settings(max_examples=30)
+@given(value=VALUES, layout=st.sampled_from(LAYOUTS))
+def test_any_usual_layout_is_allowed(model, value, layout):
+    assert is_whole(json.dumps(value, **layout), {}, model.chat)
+
+
+def test_a_string_takes_no_control_token_and_no_spare_row_of_the_head(model):
+    tokenizer = model.chat.tokenizer
+    allowed = after('"a', {"type": "string"}, model.chat)
+    assert len(allowed) > 150
+    assert max(allowed) < tokenizer.size
+    assert not allowed & set(tokenizer.control.values())
+
+
+def test_a_marker_that_the_tokenizer_does_not_call_special_is_kept_out_too(tmp_path):
+    tiny.save_tokenizer(tmp_path, tiny.CHATML.replace("<|im_start|>", "[TURN]"), extra=["[TURN]"])
+    spec = json.loads((tmp_path / "tokenizer.json").read_text(encoding="utf-8"))
+    spec["added_tokens"][-1]["special"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    chat = tiny.chat_of(tmp_path, tiny.VOCABULARY)
+    assert chat.tokenizer.added_ids["[TURN]"] not in after('"a', {"type": "string"}, chat)
+
+
+def test_a_model_that_loves_white_space_still_ends(model):
+    tokenizer = model.chat.tokenizer
+    blank = [n for n in range(tokenizer.size) if tokenizer.decode([n]).isspace()]
+    asked = request_for({"const": [1]}, model.chat, temperature=0)
+    asked = replace(asked, logit_bias=dict.fromkeys(blank, 100.0))
+    (reply,) = write_all(model.loaded, tokenizer, [asked])
+    assert reply.stopped
+    assert reply != "[1]"
+    assert json.loads(reply) == [1]
+
+
+def test_a_reply_that_runs_out_of_tokens_has_not_stopped(model):
+    (reply,) = replies_to({"type": "string", "minLength": 90}, model, 1, max_new_tokens=5)
+    assert (reply.stopped, len(reply.ids)) == (False, 5)
+
+
+def test_a_matcher_that_gives_up_cuts_its_own_reply_alone(model, monkeypatch):
+    usual = request_for({"type": "boolean"}, model.chat)
+    monkeypatch.setattr(grammar, "LLParserLimits", lambda **_: LLParserLimits(step_max_items=3))
+    limited = request_for({"type": "array", "minItems": 9, "title": "limited"}, model.chat)
+    cut, whole = write_all(model.loaded, model.chat.tokenizer, [limited, usual])
+    assert (cut.stopped, whole.stopped) == (False, True)
+    assert len(cut.ids) < 9
+
+
+def test_an_object_takes_other_keys_only_if_its_schema_says_so(llama):
+    chat, listed = tiny.chat_of(llama), {"type": "object", "properties": {"a": {}}}
+    more = '{"a": 1, "b": 2}'
+    assert not is_whole(more, listed, chat)
+    assert not is_whole(f"[{more}]", {"items": {"$ref": "#/$defs/x"}, "$defs": {"x": listed}}, chat)
+    assert is_whole(more, listed | {"additionalProperties": True}, chat)
+    assert is_whole(more, listed | {"required": ["a", "b"]}, chat)
+    assert is_whole(more, listed | {"allOf": [{"properties": {"b": {}}}]}, chat)
+    assert is_whole(json.dumps(listed), {"const": listed}, chat)
+    assert "additionalProperties" not in listed
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"type": "text"}, "Invalid type: text"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"oneOf": [{"type": "object"}, {"type": "object"}]}, r"oneOf .* supported.\n.*anyOf"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
+        ({"$ref": "#/$defs/gone"}, "does not exist"),
+        ({"const": float("nan")}, "not JSON compliant"),
+        ({"const": "a" * 2**20}, "over 1,048,576 characters"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(llama, schema, reason):
+    with pytest.raises(ConfigError, match=reason):
+        for_schema(schema, tiny.chat_of(llama), [])
+
+
+def test_a_reference_is_never_fetched(llama, tmp_path):
+    (tmp_path / "other.json").write_text("{}")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        remote = f"http://127.0.0.1:{server.getsockname()[1]}/other.json"
+        for address in (remote, (tmp_path / "other.json").as_uri()):
+            with pytest.raises(ConfigError, match=r"\$defs"):
+                for_schema({"$ref": address}, tiny.chat_of(llama), [])
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_waiting_replies_share_one_matcher(llama, monkeypatch):
+    made = []
+
+    def counted(*arguments, **options):
+        made.append(LLMatcher(*arguments, **options))
+        return made[-1]
+
+    monkeypatch.setattr(grammar, "LLMatcher", counted)
+    chat = tiny.chat_of(llama)
+    tickets = [Ticket(request_for({"type": "null"}, chat), chat.tokenizer) for _ in range(50)]
+    assert len(made) == 1
+    held = [value for ticket in tickets for value in vars(ticket.constraint).values()]
+    assert not any(isinstance(value, LLMatcher) for value in held)
