@@ -216,7 +216,9 @@ def test_waiting_replies_share_one_matcher(llama, monkeypatch):
 
     monkeypatch.setattr(grammar, "LLMatcher", counted)
     chat = tiny.chat_of(llama)
+    for_schema({"type": "null"}, chat, [])
+    at_first = len(made)
     tickets = [Ticket(request_for({"type": "null"}, chat), chat.tokenizer) for _ in range(50)]
-    assert len(made) == 1
+    assert len(made) == at_first > 0
     held = [value for ticket in tickets for value in vars(ticket.constraint).values()]
     assert not any(isinstance(value, LLMatcher) for value in held)
