@@ -1,7 +1,7 @@
 """Constrained decoding: the grammars that a reply can be kept to."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
@@ -101,6 +101,15 @@ def for_schema(schema: Mapping[str, Any], chat: ChatFormat, prompt_ids: Sequence
             f"The schema cannot be enforced: {gist(error)[:300]}.",
             "Correct or leave out that part. Use anyOf for oneOf, and keep each $ref in $defs.",
         ) from None
+
+
+def token_bytes(tokenizer: Tokenizer) -> Callable[[int], bytes]:
+    """A function that gives a token's own bytes, which may be only part of a character."""
+    try:
+        vocabulary = _vocabulary(tokenizer, frozenset(tokenizer.control.values()))
+    except ModelError:  # its tokens are made of characters, and not of bytes
+        return lambda id_: tokenizer.detokenizer().step(id_).encode()
+    return lambda id_: vocabulary.decode_bytes([id_])
 
 
 @lru_cache(maxsize=8)
