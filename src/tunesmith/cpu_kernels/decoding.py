@@ -237,9 +237,10 @@ def attend(begin: int, end: int, scratch: Pointer, p: Paged) -> None:
 
 
 def add(begin: int, end: int, _: Pointer, x: Array, y: Array, out: Array) -> None:
-    """The items are values. In a replay it stands for torch's addition of the residual stream."""
+    """The items are values. In a replay it stands for torch's addition or, with no `y`, a cast."""
     for at in range(begin, end, LANES):
-        store(out, at, end - at, load(x, at, end - at) + load(y, at, end - at))
+        value = load(x, at, end - at)
+        store(out, at, end - at, value + load(y, at, end - at) if y.dtype >= 0 else value)
 
 
 def replay(begin: int, end: int, _: Pointer, launches: Int64s) -> None:

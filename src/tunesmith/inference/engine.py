@@ -4,7 +4,7 @@ import gc
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -155,7 +155,8 @@ class LoadedModel:
             needs = self._for_a_chat(needs) if count == 1 and self._job.tuned else needs
             planned, room = self._plan_generation(needs)
             forward, packer = self._keeping.enter_context(self._placed(planned))
-            self._kept = (needs, Generator.of(forward, packer, room))
+            generator = self._keeping.enter_context(closing(Generator.of(forward, packer, room)))
+            self._kept = (needs, generator)
         with self._explained():
             yield self._kept[1]
 

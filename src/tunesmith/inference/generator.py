@@ -6,7 +6,7 @@ Each reply is the one that its request would get alone, but for rounding.
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -62,6 +62,7 @@ class Generator(ABC):
         self.forward, self._own = forward, lambda: forward
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
+        self._held = ExitStack()
 
     @staticmethod
     def of(forward: Forward, packer: Packer, room: Room) -> "Generator":
@@ -74,6 +75,10 @@ class Generator(ABC):
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._running)
+
+    def close(self) -> None:
+        """Give up what depends on the weights, which may then change."""
+        self._held.close()
 
     def add(self, ticket: Ticket, forward: Callable[[], Forward] | None = None) -> None:
         """Queue a reply. Where adapters share a base, `forward` readies and gives this one's pass.
@@ -119,19 +124,27 @@ class PagedGenerator(Generator):
         is_paged = "paged_attention" in forward.kernels.names
         self._decoder = Decoder(self._cache, compute, is_paged, room.is_resident)
         self._is_hybrid, self._steps = forward.is_hybrid, 0
+        self._ready: set[PackedForward] = set()
 
     def step(self) -> list[Token]:
         self._retire()
         batch: list[_Sequence] = []
         with self._failing(batch):
             if prompts := self._admit(batch):
-                logits, offsets = batch[0].forward().prefill(prompts, self._cache)
+                logits, offsets = self._readied(batch[0]).prefill(prompts, self._cache)
                 for sequence, offset in zip(batch, offsets, strict=False):
                     sequence.rope_offset = offset
             elif self._running:
                 batch += self._take_turn()
                 logits = self._decoder.logits(batch[0].forward, list(map(self._grown, batch)))
             return advance([sequence.ticket for sequence in batch], logits) if batch else []
+
+    def _readied(self, sequence: _Sequence) -> PackedForward:
+        forward: PackedForward = sequence.forward()
+        if forward not in self._ready:
+            self._held.enter_context(forward.generating())
+            self._ready.add(forward)
+        return forward
 
     @contextmanager
     def _failing(self, batch: list[_Sequence]) -> Iterator[None]:

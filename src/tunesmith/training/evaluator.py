@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -60,8 +60,11 @@ class TrainingEngine:
         cached = max(longest, min(rows * longest, tokens - rows * each))
         spare = (tokens - cached - rows * each) * job.cached_token_bytes
         room = Room(cached, rows, longest, not (levers.stream_layers or levers.shard))
-        with packed_for_decoding(self.forward.model, self.compute.multiply, spare):
-            yield Generator.of(self.forward, self.plan.packer, room)
+        with (
+            packed_for_decoding(self.forward.model, self.compute.multiply, spare),
+            closing(Generator.of(self.forward, self.plan.packer, room)) as generator,
+        ):
+            yield generator
 
 
 class Evaluator:

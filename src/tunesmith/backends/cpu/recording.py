@@ -91,11 +91,13 @@ class _Tape(TorchDispatchMode):
             return result
         if func.overloadpacket in _ALLOCATING:
             return pool.like(result)
-        if func is _aten.add.Tensor and not kwargs and _are_alike(*args):
-            total = pool.like(result)
-            compiler.launch("decoding.add", total.numel(), 2**16, compiler.as_struct(*args, total))
+        is_sum = func is _aten.add.Tensor and not kwargs
+        if (is_sum or func is _aten._to_copy.default) and _are_alike(result, *args):
+            out, addend = pool.like(result), args[1] if is_sum else None
+            arguments = compiler.as_struct(args[0], addend, out)
+            compiler.launch("decoding.add", out.numel(), 2**16, arguments)
             self._constants.append(tree_map_only(Tensor, pool.alias, args))
-            return total
+            return out
         given, named = tree_map_only(Tensor, pool.alias, (args, kwargs or {}))
         call = partial(func, *given, **named)
         if not func._schema.is_mutable:
@@ -114,11 +116,15 @@ def _takes_rows(func: Any, args: Any) -> bool:
     return func is _aten.index.Tensor and all(x is None or x.dtype != torch.bool for x in args[1])
 
 
-def _are_alike(x: Tensor, y: object) -> bool:
-    is_same = (
-        isinstance(y, Tensor) and (x.shape, x.dtype) == (y.shape, y.dtype) and y.is_contiguous()
+def _are_alike(first: Tensor, *others: object) -> bool:
+    """Whether all are dense tensors of one shape, in dtypes that the kernels know."""
+    return all(
+        isinstance(x, Tensor)
+        and x.shape == first.shape
+        and x.is_contiguous()
+        and x.dtype in compiler.DTYPES
+        for x in (first, *others)
     )
-    return is_same and x.is_contiguous() and x.dtype in compiler.DTYPES
 
 
 def _tensors_in(result: object) -> list[Tensor]:

@@ -80,6 +80,11 @@ class FusedBlocks:
             places, matrices = zip(*pairs, strict=True)
             torch._foreach_copy_(places, matrices)
 
+    @property
+    def cast_matrices(self) -> list[Tensor]:
+        """The copies that `cast_adapter` has made, as the matmul is given them."""
+        return [x for node in self._nodes if node.cast for x in (node.cast.a, *node.cast.b)]
+
     def _node(self, *layers: Linear) -> "_Node":
         self._nodes.append(_Node(layers, self._dtype))
         return self._nodes[-1]
@@ -140,19 +145,19 @@ class _Node:
     def __init__(self, layers: tuple[Linear, ...], dtype: torch.dtype) -> None:
         self._layers, self._dtype = layers, dtype
         self._adapted = [layer for layer in layers if layer.lora_a is not None]
-        self._cast: CastLora | None = None
+        self.cast: CastLora | None = None
 
     def copies(self) -> list[tuple[Tensor, Tensor]]:
         """The place of each LoRA matrix in the node's cast copy, with the matrix."""
         adapted = [layer.projection() for layer in self._adapted if not layer.is_bypassed]
         if not adapted:
             return []
-        if self._cast is None:
+        if self.cast is None:
             with torch.inference_mode(False):  # it may go on to serve in training
                 cast = CastLora.of(adapted, self._dtype)
                 assert cast
-                self._cast = CastLora(cast.a.clone(), [b.clone() for b in cast.b])
-        places = [*self._cast.a.split(self._cast.ranks), *self._cast.b]
+                self.cast = CastLora(cast.a.clone(), [b.clone() for b in cast.b])
+        places = [*self.cast.a.split(self.cast.ranks), *self.cast.b]
         matrices = [*(layer.a for layer in adapted), *(layer.b for layer in adapted)]
         return list(zip(places, matrices, strict=True))  # type: ignore[arg-type]
 
@@ -165,7 +170,7 @@ class _Node:
             or len({type(layer.quantized) is Int8 for layer in self._layers}) > 1
         ):
             return [layer(x, gate) for layer in self._layers]
-        lora = Lora(scales.pop(), cast=self._cast) if adapted else Lora()
+        lora = Lora(scales.pop(), cast=self.cast) if adapted else Lora()
         projections = [layer.projection() for layer in self._layers]
         return linear(x, projections, self._layers[0].matmul, lora, gate)
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.devices import Compute
 from tunesmith.models import structure
 from tunesmith.models.build import quietly
@@ -27,6 +28,7 @@ from tunesmith.ops.pack import Pack
 T = TypeVar("T")
 
 _ATTENTION = "tunesmith"
+_PACKED_ADAPTER_BYTES = 2**27
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +82,19 @@ class PackedForward(Forward):
     def is_hybrid(self) -> bool:
         return bool(structure.mixers_of(self.model))
 
+    def generating(self) -> AbstractContextManager[None]:
+        """The context for `prefill` and `decode`, in which the adapter must not change."""
+        self._blocks.cast_adapter()
+        if not isinstance(matmul := self.compute.multiply, NativeMatmul):
+            return nullcontext()
+        return matmul.keeping_packed(self._blocks.cast_matrices, _PACKED_ADAPTER_BYTES)
+
     def new_cache(self, slots: int, lanes: int, longest: int) -> KVCache:
         return KVCache(slots, lanes, longest, self.compute.device, self.kernels.paged_attention)
 
     @torch.no_grad()
     def prefill(self, prompts: Sequence[Prompt], cache: KVCache) -> tuple[Tensor, Sequence[int]]:
         """Put prompts in the KV cache. Returns the logits after each, and any offsets of RoPE's."""
-        self._blocks.cast_adapter()
         pack = cache.begin_prefill(prompts).to(self.compute.device)
         images, last = self._images(pack), pack.spans.query_starts[1:] - 1
         logits = self._next_logits(pack.ids, pack.positions, pack, cache, last, images)

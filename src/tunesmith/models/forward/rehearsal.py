@@ -145,7 +145,8 @@ class Rehearsal:
         gradients = _gradient(total, leaves)
         dropout.positions = None
         if isinstance(forward, PackedForward) and forward.fusion.has_kv_cache:
-            return Results(gradients, losses, self._decode(forward))
+            with forward.generating():
+                return Results(gradients, losses, self._decode(forward))
         return Results(gradients, losses, None)
 
     def _decode(self, forward: PackedForward) -> Tensor:
