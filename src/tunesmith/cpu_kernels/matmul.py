@@ -34,6 +34,7 @@ from tunesmith.cpu_kernels.vectors import (
 )
 
 FEW_ROWS = 128  # up to which the left operand stays in the cache, and the right one is waited for
+STREAMED_AHEAD = 2048  # words of a packed weight, between those in use and those prefetched
 SUMMED_COLUMNS = 1024  # of a LoRA gradient, that stay in the L2 cache
 
 
@@ -104,7 +105,9 @@ def _multiply_tile(
         if t.kept:
             blocks = ceil_div(t.right.depth, t.right.block)
             right = pointer_to(t.kept) + (column // PANEL * blocks + block) * size
-            if s.rows <= FEW_ROWS:  # as in decoding: each tile fetches its share of the next panel
+            if s.rows <= TILE_ROWS and TILE_COLUMNS == PANEL:  # then weights are read just once
+                ahead = Ahead(right + STREAMED_AHEAD, PANEL, 0)
+            elif s.rows <= FEW_ROWS:  # each tile fetches its share of the next panel
                 across = PANEL // TILE_COLUMNS
                 turn = row // TILE_ROWS * across + column % PANEL // TILE_COLUMNS
                 share = min(LINE, ceil_div(PANEL, ceil_div(s.rows, TILE_ROWS) * across))

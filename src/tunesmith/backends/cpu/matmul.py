@@ -3,13 +3,16 @@
 import ctypes
 import os
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from math import ceil
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -133,16 +136,16 @@ class NativeMatmul(FusedMatmul):
 
         Packing a weight costs as much as multiplying 50 rows by it, which matters in decoding.
         """
+        sizes = [ceil(len(w) / PANEL) * PANEL * self._panel_words(w.shape[1]) for w in weights]
+        sizes = sizes[: bisect_right(list(accumulate(sizes)), room // 4)]
+        # NumPy asks for huge pages, which are quicker both to touch and to stream.
+        memory = torch.from_numpy(np.empty(sum(sizes) + LINE, np.float32))
+        parts = memory[-memory.data_ptr() // 4 % LINE :][: sum(sizes)].split(sizes) if sizes else ()
         ours = {}
-        for weight in weights:
-            (_held, fields), panels = _matrix(weight), ceil(len(weight) / PANEL)
-            size = panels * PANEL * self._panel_words(weight.shape[1], fields[-1])
-            room -= 4 * size
-            if room < 0:
-                break
-            words = ours[id(weight)] = torch.empty(size, **_FP32)
+        for weight, words in zip(weights, parts, strict=False):
+            (_held, fields), ours[id(weight)] = _matrix(weight), words
             arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
-            launch("matmul.pack_right", panels, 1, arguments)
+            launch("matmul.pack_right", ceil(len(weight) / PANEL), 1, arguments)
         self._kept.update(ours)
         try:
             yield
@@ -174,7 +177,7 @@ class NativeMatmul(FusedMatmul):
                 address = 0 if kept is None else kept.data_ptr()
                 listed.append(_TERM.pack(*left.layout, *fields, address, scale))
                 held.append((left, right))
-                words += self._panel_words(fields[3], fields[6])
+                words += self._panel_words(fields[3])
         if not listed:
             row = torch.zeros(columns) if bias is None else bias.detach()
             return row.to(dtype).repeat(rows, 1) if total is None else total
@@ -199,8 +202,9 @@ class NativeMatmul(FusedMatmul):
             return out if carried == dtype else out.to(dtype)
         return total if out is total else total.copy_(out)
 
-    def _panel_words(self, depth: int, block: int) -> int:
+    def _panel_words(self, depth: int) -> int:
         """The depth of a packed panel, with each block's steps."""
+        block = _block(depth)
         return ceil(depth / block) * (block // (1 if self.kind == FP32 else 2) + 1)
 
 
@@ -208,17 +212,18 @@ NATIVE = {"fp32": NativeMatmul(FP32), "bf16": NativeMatmul(BF16), "int16": Nativ
 
 
 def _matrix(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The fields of the kernels' `Matrix`, and the tensor that must outlive them.
-
-    The blocks of the depth are as equal as they can be.
-    """
+    """The fields of the kernels' `Matrix`, and the tensor that must outlive them."""
     dtype, (rows, depth), strides = DTYPES.get(x.dtype), x.shape, x.stride()
     if dtype is None or not x.is_cpu:
         raise RuntimeError(f"cannot multiply in {x.dtype} on {x.device}")
     if 1 not in strides:
         x, strides = x.contiguous(), (depth, 1)
-    block = 32 * ceil(depth / ceil(depth / BLOCK) / 32) if depth else 32
-    return x, (x.data_ptr(), dtype, rows, depth, *strides, block)
+    return x, (x.data_ptr(), dtype, rows, depth, *strides, _block(depth))
+
+
+def _block(depth: int) -> int:
+    """The values in each block of the depth. The blocks are as equal as they can be."""
+    return 32 * ceil(depth / ceil(depth / BLOCK) / 32) if depth else 32
 
 
 @cache
