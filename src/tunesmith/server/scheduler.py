@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from tunesmith.backends.cpu.compiler import dismiss_workers
 from tunesmith.config import Precision, ServeOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.parsing import CallReader
@@ -65,6 +66,7 @@ class Scheduler:
         self._base_of = {model: base for base in self._bases for model in base.adapters}
         self._max_queue, self._is_stopping = options.max_queue, False
         self._changed = threading.Condition()
+        dismiss_workers()
 
     def submit(self, replies: Sequence[PendingReply]) -> bool:
         """Queue all of the replies, or none if the queue is full. Returns whether they were."""

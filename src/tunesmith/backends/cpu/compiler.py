@@ -43,6 +43,7 @@ _NUMBERS = {int: "q", bool: "q", float: "d"}
 _TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 # Every model needs these, so they compile side by side.
 _USUAL = ("attention", "decoding", "matmul", "rowwise")
+_OMP_PAUSE_SOFT = 1
 _JOB = struct.Struct("3q")
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 _own = threading.local()  # the scratch of the workers that this thread starts, and its recording
@@ -113,6 +114,21 @@ def launch(kernel: str, items: int, grain: int, arguments: bytes, held: object =
 
 def _address_of(pointer: Any) -> int:
     return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def dismiss_workers() -> None:
+    """End the OpenMP workers of this thread, before another thread takes over the model.
+
+    With more workers than cores, GNU OpenMP has them all sleep between launches. Waking them
+    takes longer than a small model's decoding does. They start again when they are needed.
+    """
+    with suppress(AttributeError, OSError):  # another platform's threads
+        ctypes.CDLL(_torch_library()).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def _torch_library() -> str:
+    name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
+    return str(Path(torch.__file__).parent / "lib" / name)
 
 
 def as_struct(*fields: Any) -> bytes:
@@ -234,9 +250,8 @@ def _compiled(module: str) -> bytes:
 @cache
 def _parallel_for() -> Any:
     """`at::parallel_for`, from torch's stable C interface. A second pool would compete with it."""
-    name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
     try:
-        function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+        function = ctypes.CDLL(_torch_library()).torch_parallel_for
     except (AttributeError, OSError):
         raise UnavailableError("they need torch 2.10 or later") from None
     function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
