@@ -1,6 +1,6 @@
 """`predict` against transformers' pipeline, on BANKING77's test rows.
 
-python benchmarks/predicting.py DATA FOLDER [--rows 1000] [--batches 8 32 128]
+python benchmarks/predicting.py DATA FOLDER [--rows 1000] [--batches 8 32 128] [--dtype float32]
 
 The classifier is trained first, if FOLDER lacks it. The sides take turns in fresh processes, and
 are timed from a loaded library to the last reply, so the weights' loading counts.
@@ -20,16 +20,15 @@ from workloads import write_jsonl
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 24
 
 
-def with_pipeline(folder: Path, batch: int) -> tuple[float, list[str]]:
+def with_pipeline(folder: Path, batch: int, dtype: str) -> tuple[float, list[str]]:
     import stock_only  # noqa: F401
-    import torch
     from transformers import pipeline
 
     from tunesmith.backends import memory
 
     memory.keep_freed_pages(True)  # tunesmith's setting helps the pipeline too
     began = time.perf_counter()
-    write = pipeline("text-generation", str(folder / "merged"), dtype=torch.float32)
+    write = pipeline("text-generation", str(folder / "merged"), dtype=dtype)
     write.tokenizer.padding_side = "left"
     texts = [row["text"] for row in lines(folder / "rows.jsonl")]
     order = sorted(texts, key=len)  # so that it pads little
@@ -73,13 +72,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--epochs", type=float, default=0.2)
     parser.add_argument("--batches", nargs="+", default=["8", "32", "128"])
+    parser.add_argument("--dtype", default="bfloat16", help="The fastest for the pipeline.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.side:
         side, folder = args.side, args.folder
         found = (
-            with_pipeline(folder, int(side))
+            with_pipeline(folder, int(side), args.dtype)
             if side.isdigit()
             else with_predict(folder, side == "labels")
         )
@@ -88,7 +88,9 @@ def main() -> None:
     right, batches = prepare(args), args.batches
     for _ in range(args.rounds):
         found = {
-            side: run_json(Path(__file__), args.data, args.folder, "--side", side)
+            side: run_json(
+                Path(__file__), args.data, args.folder, "--side", side, "--dtype", args.dtype
+            )
             for side in ("free", "labels", *batches)
         }
         batches = [min(batches, key=lambda batch: found[batch]["seconds"])]

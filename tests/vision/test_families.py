@@ -7,6 +7,7 @@ import torch
 import tunesmith
 from tests import tiny
 from tests.vision import vlms
+from tunesmith.models.forward.packed import PackedForward
 from tunesmith.vision.families import FAMILIES
 
 EXACT = {"precision": "fp32", "device": "cpu"}
@@ -75,3 +76,22 @@ def test_the_cap_on_resolution_goes_with_the_export(base, tmp_path):
         vlms.stock_inputs(p, chats[0]).input_ids.numel() for p in (processor, vlms.load(base)[1])
     ]
     assert (lengths[0] < lengths[1]) == any(n in base.name for n in ("qwen", "mistral"))
+
+
+def test_a_later_turn_finds_its_images_in_the_kv_cache(base, monkeypatch):
+    first = vlms.chat([vlms.picture(0, 60, 90), "What is it?"], "The sea")
+    second = [*first, *vlms.chat(["And now?"], "Moon")]
+    third = [*second, *vlms.chat([vlms.picture(1, 90, 60), "And this?"], "A river")]
+    known, prefill = [], PackedForward.prefill
+
+    def noted(forward, prompts, cache):
+        known.append(prompts[0].known)
+        return prefill(forward, prompts, cache)
+
+    monkeypatch.setattr(PackedForward, "prefill", noted)
+    model, (stock, processor) = tunesmith.load(base, **EXACT), vlms.load(base)
+    for turns in (first, second, third):
+        reply = model.generate(turns[:-1], max_new_tokens=6)
+        assert reply == vlms.stock_reply(stock, processor, turns[:-1], 6)
+    image_ends = vlms.stock_inputs(processor, first[:1]).input_ids.numel()
+    assert known[-2] >= image_ends or "qwen3_5" in base.name  # a hybrid keeps no prefix

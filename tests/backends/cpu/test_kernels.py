@@ -9,7 +9,7 @@ from tests.ops.test_pack import sequence
 from tunesmith.backends.cpu import kernels
 from tunesmith.backends.kernels import TOLERANCE, error_of
 from tunesmith.backends.memory import CPU
-from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.attention import AttentionSpec, Places, attend, attend_paged
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.kernels import TRIALS, Sizes
 from tunesmith.ops.loss import Shaping
@@ -115,3 +115,33 @@ def test_large_gates_saturate():
         )
         torch.testing.assert_close(product, gate.relu())
         torch.testing.assert_close(grad_gate, (gate > 0).float())
+
+
+@given(
+    lengths=st.lists(st.integers(1, 150), min_size=1, max_size=5),
+    heads=st.sampled_from([(1, 1), (3, 1), (6, 3), (80, 1)]),
+    dims=st.sampled_from([(7, 7), (64, 64), (192, 128), (300, 20)]),
+    window=st.none() | st.integers(1, 100),
+    is_plain=st.booleans(),
+    threads=st.integers(1, 4),
+    dtype=st.sampled_from(list(TOLERANCE)),
+)
+def test_paged_attention_matches_and_reads_no_slot_of_another(
+    on_threads, lengths, heads, dims, window, is_plain, threads, dtype
+):
+    torch.manual_seed(0)
+    rows, table = len(lengths), torch.randperm(5 * 150, dtype=torch.int32).view(5, 150)
+    places = Places(table, torch.arange(rows), torch.tensor(lengths) - 1, 150)
+    shapes = [(heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])]
+    new = [torch.randn(rows, *shape).to(dtype) for shape in shapes]
+    stored = [torch.full((table.numel(), *shape), torch.nan, dtype=dtype) for shape in shapes[1:]]
+    for x in stored:
+        for lane, length in enumerate(lengths):
+            x[table[lane, : length - 1]] = torch.randn(length - 1, *x.shape[1:]).to(dtype)
+    extras = () if is_plain else (1.5, torch.randn(heads[0]))
+    spec, copies = AttentionSpec(dims[0] ** -0.5, window, *extras), [x.float() + 0 for x in stored]
+    expected = attend_paged(*(x.float() for x in new), *copies, places, spec)
+    with on_threads(threads):
+        found = kernels.paged_attention(*new, *stored, places, spec)
+    assert (found - expected).norm() <= TOLERANCE[dtype] * expected.norm()
+    torch.testing.assert_close([x.float() for x in stored], copies, equal_nan=True, rtol=0, atol=0)
