@@ -40,7 +40,7 @@ class Row(NamedTuple):
 class _Recording(NamedTuple):
     inputs: Tensor  # [fields of Row, rows]
     replay: Step
-    weights: list[Tensor]  # whose addresses it holds, also while another adapter is on the base
+    held: list[object]  # what it has addresses in, also while another adapter is on the base
 
 
 class Decoder:
@@ -96,7 +96,8 @@ class Decoder:
         if not self._record or size >= self._refused.get(forward, math.inf):
             return
         inputs = torch.zeros(len(Row._fields), size, dtype=torch.long, device=self._backend.device)
-        weights: list[Tensor] = list(forward().model.parameters())
+        model = forward().model
+        held = [*model.parameters(), *model.modules()]
         try:
             replay = self._record(partial(self._run, forward, inputs, width))
         except NotRecordableError as error:
@@ -105,7 +106,7 @@ class Decoder:
         except Exception as error:  # of the driver, or for want of memory
             self._give_up(gist(error))
         else:
-            self._recordings[forward, size, width] = _Recording(inputs, replay, weights)
+            self._recordings[forward, size, width] = _Recording(inputs, replay, held)
 
     def _give_up(self, reason: str) -> None:
         log.warning(f"Replies are written more slowly, without recorded steps: {reason}.")

@@ -118,7 +118,8 @@ def _truncated(
         sums = values.cumsum(1)
         total = torch.where(top_k <= len(ranks), sums[:, -1:], 1)
         is_past = (sums - values >= top_p * total) | (values < min_p * values[:, :1])
-        return values.masked_fill_(is_past & (ranks > 0), 0)  # even if top_p rounds to zero
+        values[:, 1:].masked_fill_(is_past[:, 1:], 0)  # the first stays, even if top_p rounds to 0
+        return values
 
     if traits_of(probs.device).is_host and probs.shape[1] > _USUAL_NUCLEUS:
         top = probs.topk(_USUAL_NUCLEUS)
