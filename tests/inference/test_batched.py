@@ -1,12 +1,10 @@
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests import tiny
-from tests.simulated.counts import counted
 from tunesmith.backends import HOST
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.data.formats.content import Conversation, Message
@@ -69,23 +67,6 @@ def test_prompts_with_nothing_in_common_and_more_than_one_wave(llama, monkeypatc
 
 def test_on_an_accelerator(llama, accelerator):
     assert_as_stock(llama, requests(), accelerator)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"temperature": 1.0, "top_p": 0.9}], ids=["greedy", "top-p"]
-)
-def test_the_host_waits_once_for_each_token_of_all_rows(llama, card, cuda, options):
-    engine, tokenizer = engine_of(llama, cuda)
-
-    def waits(tokens):
-        asked = [replace(r, stops=[]) for r in requests(max_new_tokens=tokens, **options)]
-        with counted() as counts:
-            write_all(engine, tokenizer, asked)
-        return counts.host_waits
-
-    waits(1)  # which loads the model
-    extra = waits(4) - waits(2)
-    assert extra.total() == 2, extra
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(llama):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.simulated import counts
+from tests.simulated import counts, graphs
 from tests.simulated.cards import Card
 from tests.simulated.kernels import kernel_for
 from tests.simulated.memory import (
@@ -15,15 +15,14 @@ from tests.simulated.memory import (
     HOST,
     PINNED,
     UNDECIDED,
-    RaceError,
-    allocator,
-    block_of,
     disguise,
+    launched,
     place_of,
     put,
+    touch,
     undisguised,
 )
-from tests.simulated.streams import COMPUTE_STREAM, current_stream, host_waits
+from tests.simulated.streams import COMPUTE_STREAM, current_stream, host_waits, refuse_capture
 
 _NATIVE = ("aten", "bitsandbytes")  # the namespaces in which an operator is a kernel
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -72,7 +71,7 @@ class DeviceMode(TorchDispatchMode):
         if DEVICE not in places:
             result = func(*args, **kwargs)
             if name not in _NO_LAUNCH:
-                _touch(None, name, inputs, mutated)
+                touch(None, name, inputs, mutated)
             if places <= {UNDECIDED}:
                 for tensor in tensors_in([result]):
                     put(tensor, UNDECIDED)
@@ -81,8 +80,12 @@ class DeviceMode(TorchDispatchMode):
             return transfer(*args, **kwargs)
 
         _check_devices(func, args, kwargs, inputs, mutated)
-        with undisguised():
-            result = kernel_for(func, self._card)(*args, **kwargs)
+        kernel = kernel_for(func, self._card)
+        if name in _NO_LAUNCH:
+            with undisguised():
+                result = kernel(*args, **kwargs)
+        else:
+            result = graphs.run(kernel, *args, **kwargs)
         outputs = list(tensors_in([result]))
         for tensor in (*outputs, *(x for x in inputs if place_of(x) == UNDECIDED)):
             put(tensor, DEVICE)
@@ -91,14 +94,16 @@ class DeviceMode(TorchDispatchMode):
         if name not in _NO_LAUNCH:
             written = mutated + [x for x in outputs if not _is_among(x, mutated)]
             launch(name, _read(name, inputs, mutated, kwargs), written)
-        for reason in _waits(func, args, kwargs):
+        for reason in _waits(func, args, kwargs, self._card):
             host_waits(reason)
         return result
 
 
 def launch(name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-    """Queue one kernel on the current stream, and count it."""
-    _queue(name, read, written)
+    """Queue one kernel on the current stream, and count it. A capture does neither."""
+    if current_stream().capture:
+        return
+    launched(name, read, written)
     if not counts.active or name == "_local_scalar_dense":
         return
     sizes = [_bytes(tensor) for tensor in (*read, *written)]
@@ -114,9 +119,11 @@ def transfer(destination: Tensor, source: Tensor, non_blocking: bool = False) ->
     """`copy_` between the host and the device."""
     uploads = place_of(destination) == DEVICE
     name, host = ("copy to device", source) if uploads else ("copy to host", destination)
+    if current_stream().capture:  # CUDA allows pinned memory, and reads it anew in each replay
+        refuse_capture(f"{name} has {'pinned' if place_of(host) == PINNED else 'pageable'} memory")
     with undisguised():
         destination.copy_(source)
-    _queue(name, [source], [destination])
+    launched(name, [source], [destination])
     counts.add(name, launches=1, transferred_bytes=destination.nbytes)
     if current_stream() is COMPUTE_STREAM:
         counts.add(name, compute_stream_transfers=destination.nbytes)
@@ -138,21 +145,6 @@ def tensors_in(values: Iterable) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
-
-
-def _queue(name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-    if allocator.freed_too_soon:
-        line, allocator.freed_too_soon = allocator.freed_too_soon[0], []
-        raise RaceError(f"Memory freed at {line} was in use on a stream, without record_stream.")
-    stream = current_stream()
-    stream.clock[stream] += 1
-    _touch(stream, name, read, written)
-
-
-def _touch(stream, name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-    for tensors, writes in ((read, False), (written, True)):
-        for block in filter(None, map(block_of, tensors)):
-            block.touch(stream, writes, name)
 
 
 def _mutated(func, args, kwargs) -> list[Tensor]:
@@ -184,10 +176,12 @@ def _check_devices(func, args, kwargs, inputs: list[Tensor], mutated: list[Tenso
                 )
 
 
-def _waits(func, args, kwargs) -> Iterator[str]:
+def _waits(func, args, kwargs, card: Card) -> Iterator[str]:
     name = func._opname
     if name in _HOST_WAITS or (name == "repeat_interleave" and not kwargs.get("output_size")):
         yield name
+    if name == "_grouped_mm" and not (card.capability[0] == 9 and args[0].dtype == torch.bfloat16):
+        yield name  # it has no kernel there, and loops over offsets that the host reads
     for index in tensors_in(args[1]) if name in _INDEXING else ():
         if place_of(index) != DEVICE:
             yield "index on the host"

@@ -1,7 +1,7 @@
 """Where each tensor's storage is said to be, how much is allocated, and who last touched it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -53,6 +53,7 @@ class Block:
 
     def __init__(self, place: str, size: int) -> None:
         self.place, self.size, self.owner = place, 0, current_stream()
+        self.capture_id = self.owner.capture and self.owner.capture.id
         self.writes: dict[Stream, int] = {}  # each stream's last launch that wrote it
         self.uses: dict[Stream, int] = {}  # and that read or wrote it
         self.recorded: set[Stream] = set()  # by `record_stream`
@@ -88,6 +89,22 @@ class Block:
 
 def block_of(tensor: Tensor) -> Block | None:
     return _storage_of(tensor).__dict__.get("block")
+
+
+def launched(name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+    """Queue a launch on the current stream, and refuse it if it races with another."""
+    if allocator.freed_too_soon:
+        line, allocator.freed_too_soon = allocator.freed_too_soon[0], []
+        raise RaceError(f"Memory freed at {line} was in use on a stream, without record_stream.")
+    stream = current_stream()
+    stream.clock[stream] += 1
+    touch(stream, name, read, written)
+
+
+def touch(stream, name: str, read: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+    for tensors, writes in ((read, False), (written, True)):
+        for block in filter(None, map(block_of, tensors)):
+            block.touch(stream, writes, name)
 
 
 def place_of(tensor: Tensor) -> str:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from tests.simulated import streams, tensors
+from tests.simulated import graphs, streams, tensors
 from tests.simulated.cards import Card
 from tests.simulated.dispatch import DeviceMode
 from tests.simulated.memory import allocator, on_device
@@ -69,7 +69,11 @@ def _install_cuda(card: Card) -> None:
         is_bf16_supported=lambda including_emulation=True: (
             including_emulation or card.is_ampere_or_newer
         ),
-        is_current_stream_capturing=_constant(False),
+        is_current_stream_capturing=lambda: bool(streams.current_stream().capture),
+        CUDAGraph=graphs.CUDAGraph,
+        graph_pool_handle=graphs.graph_pool_handle,
+        get_sync_debug_mode=lambda: streams.SyncDebugMode.level,
+        set_sync_debug_mode=streams.SyncDebugMode.set,
         mem_get_info=lambda device=None: (allocator.capacity - allocator.allocated, card.memory),
         memory_allocated=lambda device=None: allocator.allocated,
         memory_reserved=lambda device=None: allocator.allocated,
@@ -86,6 +90,7 @@ def _install_cuda(card: Card) -> None:
         default_stream=_constant(streams.COMPUTE_STREAM),
         synchronize=streams.synchronize,
     )
+    torch._C._cuda_clearCublasWorkspaces = _constant(None)
     torch.version.cuda = "12.8"
     torch.backends.cuda.is_flash_attention_available = _constant(True)  # of the build, not the card
     if importlib.util.find_spec("triton"):

@@ -5,6 +5,7 @@ so that `memory.Block` can refuse an access whose result would depend on timing.
 """
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -13,8 +14,24 @@ from tests.simulated import counts
 
 Clock = dict["Stream", int]  # for each stream, how many of its launches are known to be finished
 
+_WAIT_MESSAGE = "called a synchronizing CUDA operation"
+
 host_clock: Clock = {}
 _streams: list["Stream"] = []
+
+
+class CaptureError(RuntimeError):
+    """Something that CUDA does not permit while a graph is captured."""
+
+
+class SyncDebugMode:
+    """`torch.cuda.set_sync_debug_mode`, which holds for every thread."""
+
+    level = 0
+
+    @classmethod
+    def set(cls, mode: int | str) -> None:
+        cls.level = mode if isinstance(mode, int) else ["default", "warn", "error"].index(mode)
 
 
 def _advance(clock: Clock, other: Clock) -> None:
@@ -27,6 +44,7 @@ class Stream:
 
     def __init__(self, device=None, priority=0):
         self.clock: Clock = {self: 0}
+        self.capture = None  # the `graphs.CUDAGraph` that takes this stream's launches
         _streams.append(self)
 
     def follows(self, other: "Stream", launch: int) -> bool:
@@ -98,8 +116,21 @@ def use_stream(stream: Stream | None) -> Iterator[None]:
 
 def host_waits(reason: str, clock: Clock | None = None) -> None:
     """Block the host until `clock`, or until the current stream is idle."""
+    for stream in _streams:
+        if stream.capture and (stream is current_stream() or stream.capture.mode == "global"):
+            refuse_capture(f"the host waits for {reason}", stream)
+    if SyncDebugMode.level and reason not in ("synchronize", "Event.synchronize"):  # as in torch
+        if SyncDebugMode.level == 2:
+            raise RuntimeError(_WAIT_MESSAGE)
+        warnings.warn(_WAIT_MESSAGE, stacklevel=2)
     counts.add(reason, host_waits=1)
     _advance(host_clock, current_stream().clock if clock is None else clock)
+
+
+def refuse_capture(reason: str, stream: Stream | None = None) -> None:
+    """Raise, and break the stream's capture for good."""
+    (stream or current_stream()).capture.fault = fault = f"{reason} at {counts.source_line()}"
+    raise CaptureError(f"Not permitted while a stream is capturing: {fault}.")
 
 
 def synchronize(device=None) -> None:

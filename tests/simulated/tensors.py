@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
+from tests.simulated import graphs
 from tests.simulated.cards import Card
 from tests.simulated.dispatch import launch, refuse_float64, transfer
 from tests.simulated.memory import (
@@ -121,8 +122,7 @@ def _factory(card: Card, stock, is_like: bool):
             raise RuntimeError("Only dense CPU tensors can be pinned.")
         if (generator := kwargs.get("generator")) and generator.device.type != card.kind:
             raise RuntimeError(f"Expected a {card.kind!r} device type for generator.")
-        with undisguised():
-            made = put(stock(*args, **kwargs | {"device": "cpu"}), DEVICE)
+        made = put(graphs.run(stock, *args, **kwargs | {"device": "cpu"}), DEVICE)
         if card.kind == "mps":
             refuse_float64([made])
         if "empty" not in stock.__name__:

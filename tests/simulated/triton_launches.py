@@ -10,10 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.simulated import graphs
 from tests.simulated.dispatch import launch, tensors_in
-from tests.simulated.memory import on_device, undisguised
+from tests.simulated.memory import on_device
 from tunesmith.ops import loss, rowwise
 from tunesmith.ops.indices import Targets
 
@@ -33,7 +35,11 @@ def install() -> None:
             if not all(map(on_device, given)):
                 raise ValueError(f"A pointer argument of {name} cannot be accessed (cpu tensor?).")
             launch(name, given, [])
-        with undisguised(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return graphs.run(partial(compute, kernel), *args, **kwargs)
+
+    def compute(kernel, *args, **kwargs):
+        name, given = kernel.fn.__name__, tensors_in((*args, *kwargs.values()))
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if interprets:
                 return interpret(kernel, *args, **kwargs)
             assert all(x.is_contiguous() for x in given), f"{name} gets a pointer, and no strides"
@@ -51,6 +57,7 @@ def _speed_up_interpreter() -> None:
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch_language(function)
+            tl.tensor.__index__ = lambda x: x.handle.data.item()  # NumPy 2.4 refuses the stock one
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
@@ -58,6 +65,15 @@ def _speed_up_interpreter() -> None:
     # It repeats all integer arithmetic in 64 bits, for an assertion that only debugging enables.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    builder.create_dot = partial(_dot, builder.create_dot)
+
+
+def _dot(stock, a, b, *others):
+    """The stock one multiplies the bits of bf16 values as integers."""
+    if a.dtype.is_bf16():
+        wide = (_convert_float(None, x.data, x.dtype, tl.float32, None) for x in (a, b))
+        a, b = (interpreter.TensorHandle(x.view(np.float32), tl.float32) for x in wide)
+    return stock(a, b, *others)
 
 
 def _convert_float(bit_by_bit, values, source, target, rounding):
@@ -119,7 +135,31 @@ def _keep_mask(positions, mask, rows, row_key, column_key, threshold, multiplier
     mask.copy_(rowwise.keep_mask(key, positions, width, rate))
 
 
+def _attend_split(*arguments, **_):
+    """All keys are in the first split."""
+    query, key, value, keys, values, table, lanes, positions, parts, log_totals = arguments[:10]
+    _, window, scale, softcap, _, group = arguments[10:16]
+    new = table[lanes, positions].long()
+    keys[new], values[new] = key.to(keys.dtype), value
+    parts.zero_()
+    log_totals.fill_(-torch.inf)
+    for row, (lane, end) in enumerate(zip(lanes.tolist(), (positions + 1).tolist(), strict=True)):
+        slots = table[lane, max(0, end - window) : end].long()
+        k, v = (x[slots].float().repeat_interleave(group, 1) for x in (keys, values))
+        products = (k * query[row].to(keys.dtype)).sum(-1)
+        scores = loss.Shaping(scale, softcap).logits(products)  # [keys, heads]
+        parts[row, :, 0] = (scores.softmax(0)[..., None] * v).sum(0)
+        log_totals[row, :, 0] = scores.logsumexp(0)
+
+
+def _join_splits(parts, log_totals, sinks, output, *_, **__):
+    shares = 1 if sinks is None else torch.sigmoid(log_totals[..., 0] - sinks)[..., None]
+    output.copy_(parts[:, :, 0] * shares)
+
+
 IN_TORCH = {
+    "attend_split": _attend_split,
+    "join_splits": _join_splits,
     "rms_norm_forward": _rms_norm_forward,
     "rms_norm_backward": _rms_norm_backward,
     "rope": _rope,

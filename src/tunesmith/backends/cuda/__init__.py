@@ -12,6 +12,7 @@ from torch import Tensor
 from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.cuda.offloading import ActivationOffloader
+from tunesmith.backends.cuda.recording import Recorder
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
 from tunesmith.ops.recurrence import DeltaRuleKernel, call_chunked, delta_rule
@@ -85,6 +86,9 @@ class CudaBackend(Backend):
             if operation not in ("attention", "delta_rule"):
                 found.append(Candidate(operation, "Triton", partial(_triton_kernel, operation)))
         return found
+
+    def recorder(self) -> Recorder:
+        return Recorder()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

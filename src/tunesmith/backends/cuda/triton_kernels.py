@@ -266,3 +266,110 @@ def keep_mask(
     position = tl.load(positions + row, row < rows, other=0).to(tl.int32)
     both = _mix(position ^ row_key, multiplier) ^ _mix(column ^ column_key, multiplier)
     tl.store(mask + at, (_mix(both, multiplier) ^ -(2**31)) >= threshold, is_inside)
+
+
+@triton.jit
+def _heads(index: tl.tensor, is_wanted: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """The offsets and mask of some heads in a tensor [heads, dim], padded as `tl.dot` needs."""
+    column = tl.arange(0, max(16, triton.next_power_of_2(dim)))[None, :]
+    return index.to(tl.int64)[:, None] * dim + column, is_wanted[:, None] & (column < dim)
+
+
+@triton.jit
+def _copy_head(
+    source: tl.tensor, index: tl.tensor, cache: tl.tensor, to: tl.tensor, dim: tl.constexpr
+) -> None:
+    column = tl.arange(0, triton.next_power_of_2(dim))
+    head = _load(source + index * dim + column, column < dim)
+    _store(cache + to * dim + column, head, column < dim)
+
+
+@triton.jit(
+    do_not_specialize=["table_width", "window"],
+    do_not_specialize_on_alignment=["lanes", "positions"],
+)
+def attend_split(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    lanes: tl.tensor,
+    positions: tl.tensor,
+    parts: tl.tensor,  # [rows, heads, splits, value_dim] the attention to each split's keys alone
+    log_totals: tl.tensor,  # [rows, heads, splits] the logsumexp of each split's scores
+    table_width: tl.tensor,
+    window: tl.tensor,
+    scale: tl.constexpr,
+    softcap: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    key_dim: tl.constexpr,
+    value_dim: tl.constexpr,
+    tile_heads: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Flash-decoding (Dao et al., 2023), for one row, one KV head and one split of the keys."""
+    row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    kv_head = tl.program_id(1) % kv_heads
+    member = tl.program_id(1) // kv_heads * tile_heads + tl.arange(0, tile_heads)
+    head, is_head = (row * kv_heads + kv_head) * group + member, member < group
+    table += tl.load(lanes + row) * table_width
+    end = tl.load(positions + row).to(tl.int32) + 1
+    share = tl.cdiv(tl.minimum(end, window), splits)
+    stop = end - split * share  # so split 0 has the new key, and the last ones may have none
+    first = tl.maximum(stop - share, tl.maximum(end - window, 0))
+    if split == 0:
+        new = tl.load(table + end - 1).to(tl.int64) * kv_heads + kv_head
+        _copy_head(key, row * kv_heads + kv_head, keys, new, key_dim)
+        _copy_head(value, row * kv_heads + kv_head, values, new, value_dim)
+    tl.debug_barrier()  # they are stored before any of this program's threads reads them
+
+    query_at, query_mask = _heads(head, is_head, key_dim)
+    q = tl.load(query + query_at, query_mask, other=0.0).to(keys.dtype.element_ty)
+    part_at, part_mask = _heads(head * splits + split, is_head, value_dim)
+    largest = tl.full([tile_heads], float("-inf"), tl.float32)
+    total, weighted = tl.zeros([tile_heads], tl.float32), tl.zeros(part_at.shape, tl.float32)
+    for start in range(first, stop, block):
+        token = start + tl.arange(0, block)
+        stored = tl.load(table + token, token < stop, other=0).to(tl.int64) * kv_heads + kv_head
+        key_at, key_mask = _heads(stored, token < stop, key_dim)
+        k = tl.load(keys + key_at, key_mask, other=0.0)
+        scores = _shaped(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, softcap)
+        scores = tl.where((token < stop)[None, :], scores, float("-inf"))
+        larger = tl.maximum(largest, tl.max(scores, 1))
+        weights, fading = tl.exp(scores - larger[:, None]), tl.exp(largest - larger)
+        value_at, value_mask = _heads(stored, token < stop, value_dim)
+        v = tl.load(values + value_at, value_mask, other=0.0)
+        weighted = weighted * fading[:, None]
+        weighted += tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        total, largest = total * fading + tl.sum(weights, 1), larger
+    total = tl.maximum(total, 1.0)  # which it is already, unless the split has no keys
+    tl.store(parts + part_at, weighted / total[:, None], part_mask)
+    tl.store(log_totals + head * splits + split, largest + tl.log(total), is_head)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    sinks: tl.tensor,
+    output: tl.tensor,
+    splits: tl.tensor,
+    heads: tl.constexpr,
+    value_dim: tl.constexpr,
+    tile_splits: tl.constexpr,
+) -> None:
+    """One head of one row: the mean of its parts, each weighted by its share of the softmax."""
+    head, split = tl.program_id(0).to(tl.int64), tl.arange(0, tile_splits)
+    logs = tl.load(log_totals + head * splits + split, split < splits, other=float("-inf"))
+    largest = tl.max(logs, 0)
+    weights = tl.exp(logs - largest)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head % heads).to(tl.float32) - largest)
+    at, mask = _heads(head * splits + split, split < splits, value_dim)
+    mean = tl.sum(_load(parts + at, mask) * weights[:, None], 0) / total
+    column = tl.arange(0, mean.shape[0])
+    _store(output + head * value_dim + column, mean, column < value_dim)

@@ -7,6 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tunesmith.backends.cuda import triton_kernels as kernels
+from tunesmith.ops.attention import AttentionSpec, Places
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.rowwise import HASH_MULTIPLIER, GateKernel, NormKernel, NormSpec, hash_words
@@ -14,6 +15,10 @@ from tunesmith.ops.rowwise import HASH_MULTIPLIER, GateKernel, NormKernel, NormS
 _TILE_VALUES = 4096  # that one program works on at a time, unless a row is longer
 _VALUES_PER_WARP = 512  # sixteen a thread
 _TILES_PER_WEIGHT_SUM = 16  # so that the partial sums are far smaller than the activations
+_BUSY_PROGRAMS = 2048  # a few waves of them on an H100
+_MOST_SPLITS = 32
+_DOT_SIZE = 16  # the least that `tl.dot` sums over, and the rows of a tensor core
+_KEY_BLOCK_BYTES = 2**13  # small enough for a T4's registers and shared memory
 
 
 def _rms_norm_forward(
@@ -106,6 +111,40 @@ def keep_mask(key: int, positions: Tensor, width: int, rate: float) -> Tensor:
         positions.contiguous(), mask, rows, *hash_words(key, rate), HASH_MULTIPLIER, **tiling
     )
     return mask
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    places: Places,
+    spec: AttentionSpec,
+) -> Tensor:
+    """`ops.attention.attend_paged`. Each row's keys are split until the GPU has enough programs."""
+    (rows, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
+    group, table_width = heads // kv_heads, places.table.shape[1]
+    window = min(spec.window or table_width, table_width)
+    tile_heads = min(_DOT_SIZE, next_power_of_2(group))
+    tiles = kv_heads * cdiv(group, tile_heads)
+    splits = min(cdiv(_BUSY_PROGRAMS, rows * tiles), cdiv(window, _DOT_SIZE), _MOST_SPLITS)
+    head_bytes = next_power_of_2(max(key_dim, value_dim)) * keys.element_size()
+    block = min(4 * _DOT_SIZE, max(_DOT_SIZE, _KEY_BLOCK_BYTES // head_bytes))
+
+    parts = query.new_empty(rows, heads, splits, value_dim, dtype=torch.float32)
+    log_totals = parts.new_empty(rows, heads, splits)
+    output = values.new_empty(rows, heads, value_dim)
+    tensors = (query, key, value, keys, values, places.table, places.lanes, places.positions)
+    options = (table_width, window, spec.scale, spec.softcap)
+    sizes = (kv_heads, group, key_dim, value_dim, tile_heads, block)
+    kernels.attend_split[rows, tiles, splits](
+        *map(_contiguous, tensors), parts, log_totals, *options, *sizes, num_stages=2
+    )
+    kernels.join_splits[(rows * heads,)](
+        parts, log_totals, spec.sinks, output, splits, heads, value_dim, _MOST_SPLITS
+    )
+    return output
 
 
 rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)

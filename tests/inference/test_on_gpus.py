@@ -1,0 +1,227 @@
+"""Decoding on a GPU: the replies of stock transformers, for few launches, waits and shapes."""
+
+import gc
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import openai
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+import tunesmith
+from tests import families, tiny
+from tests.simulated.counts import counted
+from tests.simulated.memory import DEVICE, allocator
+from tunesmith.config import DeviceOptions, ReplyOptions
+from tunesmith.inference.engine import LoadedModel
+from tunesmith.inference.generator import Generator, Room
+from tunesmith.inference.request import Request
+from tunesmith.inference.ticket import Ticket
+from tunesmith.models.forward import probe
+from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.targets import find_target
+
+SAMPLED = {"temperature": 0.8, "top_p": 0.9}
+
+
+@pytest.fixture(autouse=True)
+def unproved(monkeypatch):
+    """Leaves out the rehearsal, which has tests of its own."""
+    monkeypatch.setattr(probe, "_compare", lambda *_: {})
+    monkeypatch.setattr(probe.storage, "remembered", lambda kind, key, work: work())
+
+
+def save_adapter(base, folder, seed=0, **options):
+    torch.manual_seed(seed)
+    config = LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options)
+    model = get_peft_model(tiny.load_stock(base), config)
+    for weight in (w for w in model.parameters() if w.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+def engine_of(folder, device, precision="auto"):
+    options = DeviceOptions.parse({"device": device, "precision": precision})
+    return LoadedModel(find_target(str(folder)), options)
+
+
+def tickets_of(folder, lengths, **options):
+    """A ticket for each reply's length. The prompts are uneven too."""
+    tokenizer, random = tiny.chat_of(folder).tokenizer, np.random.default_rng(0)
+    prompts = [random.integers(30, 300, 3 + n % 11).tolist() for n in range(len(lengths))]
+    chosen = [ReplyOptions.parse({"max_new_tokens": n, "seed": n, **options}) for n in lengths]
+    return [
+        Ticket(Request(ids, [], own), tokenizer) for ids, own in zip(prompts, chosen, strict=True)
+    ]
+
+
+def write(generator, tickets, at_once=4):
+    """Write the replies, of which a few arrive every other step. Returns each step's counts."""
+    steps, waiting = [], list(tickets)
+    while waiting or generator:
+        for ticket in waiting[:at_once] if len(steps) % 2 == 0 else ():
+            generator.add(ticket)
+            waiting.remove(ticket)
+        with counted() as counts:
+            generator.step()
+        steps.append(counts)
+    return steps
+
+
+def written(engine, tickets, at_once=4):
+    longest = max(ticket.request.options.max_new_tokens for ticket in tickets)
+    with engine.for_generation(16, longest, len(tickets)) as generator:
+        return write(generator, tickets, at_once)
+
+
+def launches_of(*steps):
+    return Counter(site.operation for counts in steps for site in counts.launches.elements())
+
+
+def assert_as_stock(model, tickets):
+    for ticket in tickets:
+        ids, new = ticket.request.ids, ticket.request.options.max_new_tokens
+        options = {"max_new_tokens": new, "do_sample": False, "eos_token_id": None}
+        assert ticket.ids == model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
+
+
+def warnings_in(caplog):
+    ours = [record for record in caplog.records if record.name.startswith("tunesmith")]
+    return [record.message for record in ours if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("has_lora", [False, True], ids=["base", "LoRA"])
+@pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "top-p"])
+def test_a_token_for_32_staggered_rows_is_one_graph_and_one_wait(
+    card, cuda, llama, tmp_path, options, has_lora
+):
+    folder = save_adapter(llama, tmp_path) if has_lora else llama
+    tickets = tickets_of(llama, [12] * 32, **options)
+    steps = written(engine_of(folder, cuda), tickets, at_once=8)
+    for counts in steps[10:15]:  # all have arrived, and none has ended
+        launches = launches_of(counts)
+        assert launches.pop("graph") == 1
+        assert launches.total() < (30 if options else 8), launches
+        assert counts.host_waits.total() == 1, counts.host_waits
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5", "lfm2", "gpt_oss"])
+def test_dense_hybrid_and_expert_models_write_what_stock_transformers_does(
+    cuda, tmp_path, told, monkeypatch, family
+):
+    if family == "qwen3_5":
+        stock = families.load(family, families.save(family, tmp_path, torch.float32))
+    else:
+        changes = tiny.HYBRID if family == "lfm2" else {"output_router_logits": False}
+        stock = tiny.load_stock(tiny.save_model(tmp_path, family, **changes))
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    tickets = tickets_of(tmp_path, [14, 5, 9, 8, 7, 3])
+    written(engine_of(tmp_path, cuda, "fp32"), tickets)
+    assert_as_stock(stock, tickets)
+    assert replays
+    assert not warnings_in(told)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_experts_that_wait_for_their_router_run_unrecorded_with_no_warning(
+    card, cuda, tmp_path, told
+):
+    base = tiny.save_model(tmp_path / "base", "mixtral", output_router_logits=False)
+    stacks = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], **stacks)
+    tickets = tickets_of(base, [8, 6])
+    steps = written(engine_of(adapter, cuda, "fp32"), tickets)
+    assert_as_stock(PeftModel.from_pretrained(tiny.load_stock(base), adapter), tickets)
+    assert "graph" not in launches_of(*steps)
+    assert not warnings_in(told)
+
+
+@pytest.mark.parametrize("fault", ["wait", "pageable copy", "memory", "wrong result"])
+def test_a_broken_capture_gives_way_to_plain_steps_with_the_same_replies(
+    card, cuda, llama, told, monkeypatch, fault
+):
+    def broken(*arguments):
+        logits = decode(*arguments)
+        if not torch.cuda.is_current_stream_capturing():
+            return logits
+        return {
+            "wait": lambda: logits * logits.max().item(),
+            "pageable copy": lambda: logits + torch.zeros(1).to(cuda, non_blocking=True),
+            "memory": lambda: allocator.take(DEVICE, card.memory),
+            "wrong result": lambda: logits.flip(1),
+        }[fault]()
+
+    decode, tickets = PackedForward.decode, tickets_of(llama, [12, 7, 9])
+    monkeypatch.setattr(PackedForward, "decode", broken)
+    steps = written(engine_of(llama, cuda, "fp32"), tickets)
+    assert_as_stock(tiny.load_stock(llama), tickets)
+    assert "graph" not in launches_of(*steps[4:])
+    (warning,) = warnings_in(told)
+    assert "without recorded steps" in warning
+
+
+def test_a_generators_graphs_and_their_memory_go_with_it_at_once(card, cuda, llama):
+    with engine_of(llama, cuda).for_evaluation(16, 16) as (forward, packer):
+        gc.collect()
+        gc.disable()
+        try:
+            before = torch.cuda.memory_allocated()
+            for _ in range(2):  # as GRPO makes one in each step
+                generator = Generator.of(forward, packer, Room(200, 4, 40, is_resident=True))
+                assert launches_of(*write(generator, tickets_of(llama, [6, 6, 11])))["graph"]
+                del generator
+                assert torch.cuda.memory_allocated() == before
+        finally:
+            gc.enable()
+
+
+def test_a_server_replays_each_of_its_adapters(cuda, llama, tmp_path, told, monkeypatch):
+    kinds = {
+        "first": {},
+        "dora": {"use_dora": True, "target_modules": ["v_proj"]},
+        "rows": {"trainable_token_indices": list(range(0, 400, 2))},
+    }
+    folders = [save_adapter(llama, tmp_path / n, len(n), **own) for n, own in kinds.items()]
+    replayed, replay = set(), torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (replayed.add(g), replay(g)))
+    tokenizer, ids = tiny.chat_of(llama).tokenizer, [40, 41, 42]
+
+    options = {"device": cuda, "precision": "fp32", "max_batch": 4, "block": False, "port": 0}
+    with tunesmith.serve(folders, **options) as server, ThreadPoolExecutor(3) as clients:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        ask = partial(
+            client.completions.create, prompt=tokenizer.decode(ids), max_tokens=12, temperature=0
+        )
+        rounds = [
+            list(clients.map(lambda n: ask(model=n).choices[0].text, kinds)) for _ in range(2)
+        ]
+
+    ids = tokenizer.encode(tokenizer.decode(ids))
+    for folder, *replies in zip(folders, *rounds, strict=True):
+        stock = PeftModel.from_pretrained(tiny.load_stock(llama), folder)
+        whole = stock.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0].tolist()
+        assert replies == [tokenizer.decode(whole[len(ids) :])] * 2
+    assert len(set(rounds[0])) == len(replayed) == 3
+    assert not warnings_in(told)
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 200), (SAMPLED, 400)], ids=["greedy", "top-p"])
+def test_200_tokens_of_uneven_replies_ask_a_mac_for_few_shapes(card, llama, options, most):
+    """MPS compiles a graph for each operation on new shapes, and keeps it."""
+    if card.kind != "mps":
+        pytest.skip("only a Mac compiles each shape")
+    tickets = tickets_of(llama, [200 - 20 * n for n in range(8)], **options)
+    steps = written(engine_of(llama, card.kind), tickets, at_once=8)[1:]
+    shapes, new = set(), []
+    for counts in steps:
+        new.append(len(counts.graphs - shapes))
+        shapes |= counts.graphs
+    # The number of rows changes seven times, and the keys' power of two twice.
+    assert np.count_nonzero(new[1:]) <= 7 + 2
+    assert len(shapes) <= most
