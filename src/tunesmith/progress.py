@@ -2,11 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _is_hidden = ContextVar("is_hidden", default=False)
 
@@ -59,6 +62,14 @@ def task(
         yield running
     finally:
         running.finish()
+
+
+def track(name: str, items: Collection[T]) -> Iterator[T]:
+    """Yield the items, under a progress bar that counts them."""
+    with task(name, len(items)) as running:
+        for item in items:
+            yield item
+            running.advance()
 
 
 @contextmanager

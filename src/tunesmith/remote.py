@@ -185,13 +185,11 @@ def download(url: str) -> Path | None:
         versions = storage.read_json(record) or {}
         for name in {*versions, *storage.files_under(root)} - listing.keys():
             storage.remove(root / name)
-        with progress.task(f"Fetching {remote.url}", len(listing)) as task:
-            for name, details in listing.items():
-                copy = root / name
-                if not (copy.exists() and versions.get(name) == _version(copy, details)):
-                    remote.get(name, copy)
-                    versions[name] = _version(copy, details)
-                task.advance()
+        for name, details in progress.track(f"Fetching {remote.url}", listing.items()):
+            copy = root / name
+            if not (copy.exists() and versions.get(name) == _version(copy, details)):
+                remote.get(name, copy)
+                versions[name] = _version(copy, details)
         storage.write_json(record, {name: versions[name] for name in listing})
     return root
 

@@ -252,10 +252,8 @@ def _hide_private(folder: Path) -> None:
 
 
 def _upload(store: remote.Remote, folder: Path, names: list[str]) -> None:
-    with progress.task("Uploading", len(names)) as task:
-        for name in names:
-            store.put(folder / name, name)
-            task.advance()
+    for name in progress.track("Uploading", names):
+        store.put(folder / name, name)
     sizes = store.sizes()
     if short := [name for name in names if sizes.get(name) != (folder / name).stat().st_size]:
         store.delete([RECORD])

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tunesmith import storage
+from tunesmith import progress, storage
 from tunesmith.backends.devices import DTYPES
 from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
@@ -26,7 +26,7 @@ from tunesmith.models.build import build_skeleton, open_model, quietly
 from tunesmith.models.sources import ModelSource, Repository
 from tunesmith.models.targets import find_target
 from tunesmith.models.weights.files import WeightFiles
-from tunesmith.models.weights.stored import faulty_tensors, is_finite
+from tunesmith.models.weights.stored import faulty_tensors, is_finite, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], li
     base, adapter, folder = job.target.base, job.target.adapter, staging.folder
     assert adapter
     if dtype := DTYPES.get(job.options.dtype):
-        adapter = adapter.cast(dtype)
+        adapter = adapter.with_tensors(lambda x: x.to(dtype))
     if "check" in job.options.model_fields_set:
         log.warning("--check and --no-check do not apply: an adapter is compared bit for bit.")
     adapter.save(folder)
@@ -70,7 +70,8 @@ def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list
     types = Counter(m.stored.cast(dtype) for m in merges if m.stored.dtype.is_floating_point)
     ((usual, _),) = types.most_common(1)
 
-    lora_merge.write_merged(merges, folder, dtype)
+    merged = ((one.stored.key, one.result(dtype)) for one in progress.track("Writing", merges))
+    write_tensors(folder, "model", merged)
     job.metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
     _check_tensors(folder, merges, dtype)
     splits_alike = _check_tokenizer(job, folder)

@@ -4,19 +4,17 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tunesmith import progress
 from tunesmith.errors import ExportError
 from tunesmith.models.adapters.lora import AdapterPart, ExpertLora, TokenRows
 from tunesmith.models.sources import Target
 from tunesmith.models.structure import expert_stacks, linear_layers
 from tunesmith.models.weights.files import WeightFiles
-from tunesmith.models.weights.stored import StoredTensor, write_tensors
+from tunesmith.models.weights.stored import StoredTensor
 from tunesmith.ops.quantized import Nf4
 
 log = logging.getLogger(__name__)
@@ -113,15 +111,3 @@ def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
         "fp32. For half the size all the same, use --dtype bf16."
     )
     return torch.float32
-
-
-def write_merged(merges: list[Merge], folder: Path, dtype: torch.dtype | None) -> None:
-    """Write the merged tensors as safetensors, holding one shard at a time."""
-
-    def merged() -> Iterator[tuple[str, Tensor]]:
-        with progress.task("Writing", len(merges)) as task:
-            for merge in merges:
-                yield merge.stored.key, merge.result(dtype)
-                task.advance()
-
-    write_tensors(folder, "model", merged())

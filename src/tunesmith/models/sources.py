@@ -112,7 +112,11 @@ class Repository:
 
             return [file for path in paths for file in as_safetensors(path, self._restore(path))]
         for path in paths:
-            check_header(path, self._restore(path))
+            try:
+                safe_open(path, framework="numpy", backend="pread")
+            except (SafetensorError, OSError) as error:
+                problem = f"{path}: damaged or cut short ({gist(error)})."
+                raise ModelError(problem, self._restore(path)) from None
         return paths
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -356,14 +360,6 @@ def find_repository(name: str, revision: str | None = None) -> Repository:
         )
     folder = hub.download(hub_id, revision, hub.SMALL_FILES)
     return Repository(hub_id, folder, commit=folder.name)
-
-
-def check_header(path: Path, remedy: str = "Copy or download it again.") -> None:
-    """Raise unless a safetensors file has a sound header, and the size that the header gives."""
-    try:
-        safe_open(path, framework="numpy", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{path}: damaged or cut short ({gist(error)}).", remedy) from None
 
 
 def read_header(path: Path) -> tuple[int, dict[str, Any]]:

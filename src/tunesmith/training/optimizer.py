@@ -14,7 +14,7 @@ from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import RunSettings
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
-from tunesmith.models.weights.stored import mapped_tensors, write_tensors
+from tunesmith.models.weights.stored import list_tensors, write_tensors
 from tunesmith.ops.quantized import bitsandbytes
 
 _STEM = "optimizer"
@@ -156,14 +156,14 @@ class Optimizer:
         write_tensors(folder, _STEM, self._whole_state())
 
     def restore(self, folder: Path) -> None:
-        """Read a checkpoint into the state that `place` has made."""
+        """Read a whole checkpoint into the state that `place` has made."""
         names = {bare_name(name): name for name in self.parameters}
         for path in folder.glob(f"{_STEM}*.safetensors"):
-            for key, saved in mapped_tensors(path):
-                saved_name, _, kind = key.rpartition("/")
+            for stored in list_tensors(path):
+                saved_name, _, kind = stored.key.rpartition("/")
                 if not (name := names.get(bare_name(saved_name))):  # an untrained vision tower's
                     continue
-                state = self._adamw.state[self.parameters[name]]
+                state, saved = self._adamw.state[self.parameters[name]], stored.mapped()
                 if kind not in _STAYS:
                     saved = sharding.own_rows(saved, self._held[name])
                 if self._offloaded and kind not in _STAYS:

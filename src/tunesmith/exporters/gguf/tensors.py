@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from tunesmith.models import structure
 from tunesmith.models.sources import Target
 from tunesmith.models.weights.files import WeightFiles
 
-Blocks = Callable[[int], Iterator[Tensor]]  # gives a merged tensor in blocks of so many rows
+Blocks = Callable[[int], Iterable[Tensor]]  # gives a merged tensor in blocks of so many rows
 Rearrange = Callable[[Tensor], Tensor]  # takes a whole tensor, or some experts of a stack
 Layout = dict[str, Rearrange | None]  # the GGUF tensors that one of the model's becomes, by name
 
@@ -126,7 +126,11 @@ def of_text_model(
     merges = {merge.stored.key: merge for merge in plan_merge(target, skeleton)}
     architecture = next(a for a, n in gguf.MODEL_ARCH_NAMES.items() if n == family.architecture)
     table = gguf.get_tensor_name_map(architecture, len(family.layers))
-    empty, found = skeleton.state_dict(), []
+    empty = skeleton.state_dict()
+    found = [
+        GgufTensor(name, name, tuple(x.shape), Kind.F32, x.split)
+        for name, x in family.tensors.items()
+    ]
     for own, parameter in _text_tensors(skeleton, files, family).items():
         source, whole = _source(parameter, files, merges), empty[parameter]
         for key, rearrange in _layout_of(own, family).items():

@@ -68,7 +68,7 @@ def vocabulary_of(metadata: Metadata) -> Vocabulary:
     model, steps = spec["model"], [*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])]
     if model["type"] != "BPE":
         raise ExportError(f"GGUF is not written for a {model['type']} tokenizer.", CONVERTER)
-    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    merges = model["merges"]
     is_of_bytes = any(step["type"] == "ByteLevel" for step in steps)
     tokens, types = _tokens(model["vocab"], tokenizer, is_of_bytes)
     values: dict[str, Any] = {"tokens": tokens, "token_type": types, **_special_ids(metadata)}

@@ -61,7 +61,7 @@ class GgufWriter:
         size = sum(entry.size for entry in self._entries + self._tower)
         storage.require_space(file, size * 3 // 2 if k_quant else size, "The export", FREE_SPACE)
         values = _values(job, family, self._words, self._kind)
-        weights = _write_file(file, family.architecture, values, family.tensors, self._entries)
+        weights = _write_file(file, family.architecture, values, self._entries)
         checks, in_llama_cpp = [], None
         if job.options.check:
             check = llama_cpp.GgufCheck(job, file, family.values["context_length"])
@@ -80,7 +80,7 @@ class GgufWriter:
                 log.warning(f"The {k_quant} file was not run, so its loss of quality is not known.")
         if job.projector:
             values = _projector_values(job.target.base.config, job.projector)
-            _write_file(staging.projector, "clip", values, {}, self._tower)
+            _write_file(staging.projector, "clip", values, self._tower)
             if in_llama_cpp:
                 checks += in_llama_cpp.of_projector(k_quant or self._kind, staging.projector)
         staging.modelfile.write_bytes(ollama.modelfile(file.name, job.metadata).encode())
@@ -168,21 +168,14 @@ def _projector_values(config: Any, processor: Processor) -> dict[str, Any]:
 
 
 def _write_file(
-    path: Path,
-    architecture: str,
-    values: dict[str, Any],
-    extra: dict[str, Tensor],
-    entries: list[GgufTensor],
+    path: Path, architecture: str, values: dict[str, Any], entries: list[GgufTensor]
 ) -> WeightSource:
-    """Write the metadata `values`, the `extra` tensors and the model's, and read the file back."""
+    """Write the metadata `values` and the tensors, and read the file back."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in {GGUF_MARK: FORMAT, **values}.items():
         kind = GGUFValueType.get_type(value)
         is_a_count = kind == GGUFValueType.INT32
         writer.add_key_value(key, value, GGUFValueType.UINT32 if is_a_count else kind)
-    arrays = {name: tensor.float().numpy() for name, tensor in extra.items()}
-    for name, array in arrays.items():
-        writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
     for entry in entries:
         writer.add_tensor_info(entry.name, entry.shape, np.dtype("f4"), entry.size, entry.kind)
     try:
@@ -192,12 +185,11 @@ def _write_file(
     finally:
         writer.close()
     # The library would take each tensor whole, and one table can be 2 GiB in fp32.
-    with path.open("ab") as file, progress.task("Writing", len(arrays) + len(entries)) as task:
-        for blocks in [*([a] for a in arrays.values()), *(entry.blocks() for entry in entries)]:
+    with path.open("ab") as file:
+        for entry in progress.track("Writing", entries):
             writer.write_padding(file, file.tell())
-            for block in blocks:
+            for block in entry.blocks():
                 file.write(block.data)
-            task.advance()
         writer.write_padding(file, file.tell())
     return _GgufWeights(path, values, entries)
 

@@ -164,11 +164,12 @@ class Adapter:
 
     def on_host(self) -> "Adapter":
         """The adapter with its tensors on the CPU. On a TPU pod, every host must call this."""
-        return self._with_tensors(lambda tensor: backend_of(tensor.device).to_host(tensor))
+        return self.with_tensors(lambda tensor: backend_of(tensor.device).to_host(tensor))
 
-    def cast(self, dtype: torch.dtype) -> "Adapter":
-        """The adapter with its tensors rounded to `dtype`."""
-        return self._with_tensors(lambda x: x.to(dtype))
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
+        """A copy of the adapter, with `change` applied to each of its tensors."""
+        changed = {name: with_tensors(part, change) for name, part in self.branches.items()}
+        return replace(self, branches=changed)
 
     def peft_tensors(self) -> dict[str, Tensor]:
         """The adapter's state dict, in PEFT's names."""
@@ -186,10 +187,6 @@ class Adapter:
         notes |= {"quantize_experts": True} if self.quantize_experts else {}
         notes |= {"base_hash": self.base_hash} if self.base_hash else {}
         (folder / NOTES).write_text(json.dumps(notes, indent=2) + "\n")
-
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Adapter":
-        changed = {name: with_tensors(part, change) for name, part in self.branches.items()}
-        return replace(self, branches=changed)
 
 
 def new_adapter(
@@ -275,7 +272,7 @@ def new_adapter(
 
 def continued(adapter: Adapter, base: ModelSource, settings: Settings) -> Adapter:
     """An adapter to train further on `base`, with its own copy of the tensors in fp32."""
-    copy = _for_run(adapter._with_tensors(lambda x: x.to(torch.float32, copy=True)), base, settings)
+    copy = _for_run(adapter.with_tensors(lambda x: x.to(torch.float32, copy=True)), base, settings)
     # If an earlier quantised run left the experts unquantised, they stay so.
     return copy if adapter.quantize else replace(copy, quantize_experts=bool(copy.quantize))
 

@@ -109,10 +109,8 @@ class Placement:
         if by_fsdp and changing:
             self._shard()
         if changing:
-            with progress.task("Loading", len(changing)) as task:
-                for slot in changing:
-                    self._load(slot, self._form(slot))
-                    task.advance()
+            for slot in progress.track("Loading", changing):
+                self._load(slot, self._form(slot))
         if by_fsdp:
             self.model.to(self._compute.device)  # has FSDP pad the last worker's rows now
         for slot in self._slots:

@@ -8,7 +8,7 @@ import pickle
 import sys
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.errors import ModelError
-from tunesmith.models.sources import check_header, read_header
+from tunesmith.models.sources import read_header
 
 log = logging.getLogger(__name__)
 
@@ -76,19 +76,6 @@ class StoredTensor:
             flat = mapped_bytes(file.fileno(), self.offset, self.size(), self.dtype)
         return flat.view(self.shape)
 
-    def rows(self, start: int, count: int) -> Tensor:
-        """Up to `count` rows. Unless the tensor must be decoded, no others are mapped."""
-        if self.decode:
-            return self.mapped()[start : start + count]
-        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
-        shape = (min(count, self.shape[0] - start), *self.shape[1:])
-        return replace(self, offset=offset, shape=shape).mapped()
-
-    def blocks(self, values: int) -> Iterator[Tensor]:
-        """All rows, in blocks of about so many values."""
-        step = max(1, values // math.prod(self.shape[1:]))
-        return (self.rows(start, step) for start in range(0, self.shape[0], step))
-
     def warm(self) -> None:
         """Prefetch the tensor into the page cache, which is not this process's memory."""
         for part in self.raw:
@@ -109,12 +96,6 @@ def mapped_bytes(descriptor: int, offset: int, size: int, dtype: torch.dtype) ->
     lead = offset % mmap.ALLOCATIONGRANULARITY
     pages = mmap.mmap(descriptor, lead + size, access=mmap.ACCESS_COPY, offset=offset - lead)
     return torch.frombuffer(pages, dtype=dtype, offset=lead)
-
-
-def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of a safetensors file, memory-mapped, with its key."""
-    check_header(path)
-    return ((tensor.key, tensor.mapped()) for tensor in list_tensors(path))
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
@@ -249,5 +230,10 @@ def _unpickle(shard: Path, mappable: bool, remedy: str) -> dict[str, Tensor]:
 def _is_sound(tensor: StoredTensor) -> bool:
     if not tensor.shape:  # a limit may be infinite on purpose, as in Gemma 4's encoders
         return not tensor.mapped().float().isnan()
-    flat = replace(tensor, shape=(math.prod(tensor.shape),))
-    return all(map(is_finite, flat.blocks(_BLOCK_VALUES)))
+    values = math.prod(tensor.shape)
+    for start in range(0, values, _BLOCK_VALUES):
+        offset = tensor.offset + start * tensor.dtype.itemsize
+        block = replace(tensor, offset=offset, shape=(min(_BLOCK_VALUES, values - start),))
+        if not is_finite(block.mapped()):
+            return False
+    return True
