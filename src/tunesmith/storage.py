@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import tenacity
+from filelock import FileLock
 
 from tunesmith.errors import StorageError
 
@@ -144,6 +145,23 @@ def file_version(file: Path) -> str:
 def cached_checksum(file: Path) -> int:
     """A large file's checksum, which is computed again only when the file changes."""
     return remembered("checksums", file_version(file), lambda: checksum(file))
+
+
+def cached_folder(
+    folder: Path, write: Callable[[Path], None], checksum_of: Callable[[Path], int] = checksum
+) -> Path:
+    """A folder in the cache, which `write` fills unless it is there and undamaged."""
+    record = folder.with_name(f"{folder.name}.checksums")
+
+    def checksums() -> dict[str, int]:
+        return {name: checksum_of(folder / name) for name in files_under(folder)}
+
+    with explained(folder.parent, OTHER_CACHE), FileLock(record.with_suffix(".lock")):
+        if read_json(record) != checksums():
+            with staged(folder) as staging:
+                write(staging)
+            write_json(record, checksums())
+    return folder
 
 
 def has_mark(path: Path, mark: str) -> bool:

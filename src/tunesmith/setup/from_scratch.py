@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from filelock import FileLock
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tunesmith import progress, storage
@@ -54,7 +53,8 @@ def new_target(asked: Settings, sources: list[Source]) -> Target:
         tokenizer.save(folder, tokenizer.chat_template)
 
     key = storage.digest(config.to_dict(), tokenizer.fingerprint(), tokenizer.chat_template)
-    return open_target(_cached("architectures", key, write), asked)
+    folder = storage.cached_folder(storage.private_cache("architectures") / key, write)
+    return open_target(folder, asked)
 
 
 def open_target(folder: Path, asked: Settings) -> Target:
@@ -99,7 +99,7 @@ def _other_tokenizer(asked: Settings, sources: list[Source], values: dict[str, A
     columns = [asked[name] for name in ("prompt_column", "answer_column", "text_column", "subset")]
     key = storage.digest(size, columns, [source.fingerprint() for source in sources])
     train = partial(_train_tokenizer, sources, asked.reading, size)
-    return _cached("tokenizers", key, train)
+    return storage.cached_folder(storage.private_cache("tokenizers") / key, train)
 
 
 def _embedding_rows(asked: Settings, tokenizer: Tokenizer, inherited: int) -> int:
@@ -116,22 +116,6 @@ def _embedding_rows(asked: Settings, tokenizer: Tokenizer, inherited: int) -> in
         return int(rows)
     rounded = math.ceil(tokenizer.size / _ROWS_IN_STEPS_OF) * _ROWS_IN_STEPS_OF
     return inherited if inherited >= tokenizer.size else rounded
-
-
-def _cached(kind: str, key: str, write: Callable[[Path], None]) -> Path:
-    """A folder in the cache, which `write` fills unless it is there and undamaged."""
-    folder = storage.private_cache(kind) / key
-    record, lock = folder.with_suffix(".checksums"), FileLock(folder.with_suffix(".lock"))
-
-    def checksums() -> dict[str, int]:
-        return {name: storage.checksum(folder / name) for name in storage.files_under(folder)}
-
-    with storage.explained(folder.parent, storage.OTHER_CACHE), lock:
-        if storage.read_json(record) != checksums():
-            with storage.staged(folder) as staging:
-                write(staging)
-            storage.write_json(record, checksums())
-    return folder
 
 
 def _train_tokenizer(sources: list[Source], options: DataOptions, size: int, folder: Path) -> None:

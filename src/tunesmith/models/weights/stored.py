@@ -10,10 +10,10 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -176,25 +176,15 @@ def write_tensors(folder: Path | None, stem: str, tensors: Iterable[tuple[str, T
 
 def as_safetensors(shard: Path, remedy: str) -> list[Path]:
     """A `.bin` file as safetensors files in the cache. `remedy` is for a damaged `shard`."""
-
-    def checksums(place: Path) -> dict[str, int]:
-        return {path.name: storage.cached_checksum(path) for path in place.glob("*.safetensors")}
-
     stamp = storage.digest(shard.resolve(), shard.stat().st_size, shard.stat().st_mtime_ns)
     folder = storage.cache_folder() / "converted" / f"{shard.stem}-{stamp}"
-    with storage.explained(folder.parent, storage.OTHER_CACHE):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if storage.read_json(folder / "checksums.json") != checksums(folder):
-                log.info(f"Converting {shard.name} to safetensors, once, in {folder}")
-                with storage.staged(folder) as partial:
-                    _convert(shard, partial, remedy)
-                    storage.write_json(partial / "checksums.json", checksums(partial))
+    storage.cached_folder(folder, partial(_convert, shard, remedy), storage.cached_checksum)
     return sorted(folder.glob("*.safetensors"))
 
 
-def _convert(shard: Path, folder: Path, remedy: str) -> None:
+def _convert(shard: Path, remedy: str, folder: Path) -> None:
     """Write a shard in pieces, mapping it anew for each, since it may not fit in memory."""
+    log.info(f"Converting {shard.name} to safetensors, once, in {folder.parent}")
     mappable = zipfile.is_zipfile(shard)  # torch before 1.6 wrote files that are read whole
     tensors = _unpickle(shard, mappable, remedy)
     waiting = list(tensors)
