@@ -76,6 +76,13 @@ def _constrain(tickets: Sequence[Ticket], logits: Tensor) -> None:
     masks = [ticket.constraint.allowed() if ticket.constraint else None for ticket in tickets]
     if all(mask is None for mask in masks):
         return
+    if traits_of(logits.device).is_host:  # where a ceiling is three times as fast as `masked_fill_`
+        for row, mask in zip(logits.numpy(), masks, strict=True):
+            if mask is not None:
+                ceiling = np.subtract(mask[: len(row)], 0.5, dtype=np.float32) * np.inf
+                np.fmin(row[: len(mask)], ceiling, out=row[: len(mask)])
+                row[len(mask) :] = -np.inf
+        return
     allowed = np.zeros(logits.shape, bool)
     for row, mask in zip(allowed, masks, strict=True):
         row[: None if mask is None else len(mask)] = True if mask is None else mask[: len(row)]
