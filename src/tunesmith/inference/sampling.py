@@ -76,10 +76,12 @@ def _constrain(tickets: Sequence[Ticket], logits: Tensor) -> None:
     masks = [ticket.constraint.allowed() if ticket.constraint else None for ticket in tickets]
     if all(mask is None for mask in masks):
         return
-    if traits_of(logits.device).is_host:  # where a ceiling is three times as fast as `masked_fill_`
+    if traits_of(logits.device).is_host:  # where a ceiling of ±inf is faster than `masked_fill_`
         for row, mask in zip(logits.numpy(), masks, strict=True):
             if mask is not None:
-                ceiling = np.subtract(mask[: len(row)], 0.5, dtype=np.float32) * np.inf
+                ceiling = mask[: len(row)].astype(np.float32)
+                ceiling -= 0.5
+                ceiling *= np.inf
                 np.fmin(row[: len(mask)], ceiling, out=row[: len(mask)])
                 row[len(mask) :] = -np.inf
         return
