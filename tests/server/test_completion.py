@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests import tiny
-from tunesmith.data.chat.parsing import CallReader
 from tunesmith.server.completion import Choice
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)
@@ -52,10 +51,10 @@ def test_calls_are_read_back_from_the_templates_own_text(syntax, tmp_path):
     turn = {"role": "assistant", "content": "1 < 2. ", "tool_calls": [call, call]}
     text = AutoTokenizer.from_pretrained(folder).apply_chat_template([turn], tokenize=False)
     text = text.partition("assistant\n")[2].removesuffix("<|im_end|>\n")
-    reader = CallReader.of(tiny.chat_of(folder))
+    parser = tiny.chat_of(folder).parser
 
-    assert sent(choice := Choice((), reader, TOOLS), text) == "1 < 2."
+    assert sent(choice := Choice((), parser.stream([], TOOLS)), text) == "1 < 2."
     assert [json.loads(one["function"]["arguments"]) for one in choice.calls] == [ARGUMENTS] * 2
     broken = text[: text.index("Oslo")]
-    assert sent(choice := Choice((), reader, TOOLS), broken) == broken
+    assert sent(choice := Choice((), parser.stream([], TOOLS)), broken) == broken
     assert not choice.calls

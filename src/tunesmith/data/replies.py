@@ -122,7 +122,7 @@ class CallSyntax:
     def of(cls, chat: ChatFormat) -> "CallSyntax | None":
         """The template's syntax, or None if it cannot write a call."""
         try:
-            call, plain = chat.decoded_answer(CALL), chat.decoded_answer(ANSWER)
+            call, plain = chat._trained_text(CALL), chat._trained_text(ANSWER)
         except BrokenRowError:
             return None
         before, _, after = call.partition(CALL.calls[0].name)

@@ -1,6 +1,7 @@
 """A caller's prompt, which is text or a list of messages, as a Conversation; and its Reply."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.images import ImageReader
 from tunesmith.data.formats import media, messages
 from tunesmith.data.formats.content import BrokenRowError, Conversation
-from tunesmith.data.formats.tools import link_replies, read_tools
+from tunesmith.data.formats.tools import link_replies, read_template_kwargs, read_tools
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.records import LimitError, as_json
 from tunesmith.data.sources.reach import Reach
@@ -43,23 +44,31 @@ class Reply(str):
 
 
 def conversation(
-    prompt: object, trained: Prompting, tools: object = None, shown: object = ()
+    prompt: object,
+    trained: Prompting,
+    tools: object = None,
+    shown: object = (),
+    chat_template_kwargs: object = None,
+    reasoning_effort: str | None = None,
 ) -> Conversation:
     """A question or a list of messages as a chat, completed as the model's were in training.
 
     `tools` of None stands for those of training, and `shown` are the images for the prompt's
-    `<image>` marks, or else for its first question.
+    `<image>` marks, or else for its first question. The template gets `chat_template_kwargs`, with
+    `reasoning_effort` as one more.
     """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         turns = link_replies(messages.read_turns(as_json(given), "prompt"))
         turns = media.placed(turns, media.sources_of(as_json(shown), "images"))
         listed = None if tools is None else read_tools(as_json(tools), "tools")
-        return trained.completed(turns, listed)
+        arguments = read_template_kwargs(as_json(chat_template_kwargs), reasoning_effort)
+        return replace(trained.completed(turns, listed), chat_template_kwargs=arguments)
     except (BrokenRowError, LimitError) as error:
         raise DataError(
             f"The prompt cannot be used: {error}.",
-            "Give text, or a list of messages that each have `role` and `content`.",
+            getattr(error, "remedy", "")
+            or "Give text, or a list of messages that each have `role` and `content`.",
         ) from None
 
 
@@ -89,7 +98,10 @@ def continues_text(chat: ChatFormat, options: ReplyOptions) -> bool:
 
 
 def for_row(options: ReplyOptions, number: int) -> ReplyOptions:
-    """The options with a seed for row `number`, so that equal prompts get different draws."""
-    if options.seed is None:
+    """The options with a seed for row `number`, so that equal prompts get different draws.
+
+    The first row keeps the seed, and so gets the reply that it would get alone.
+    """
+    if options.seed is None or number == 0:
         return options
     return options.model_copy(update={"seed": int(storage.digest(options.seed, number)[:15], 16)})

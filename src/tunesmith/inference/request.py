@@ -51,7 +51,8 @@ class Request:
             options = options.model_copy(update={"max_new_tokens": context - len(ids)})
         if isinstance(prompt, str):
             return cls(ids, chat.declared_stops, options)
-        return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=chat.spaces_answers)
+        is_spaced = chat.spaces_answers and not prompt.is_prefilled
+        return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=is_spaced)
 
 
 def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
@@ -61,7 +62,7 @@ def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None
         ids = [*tokenizer.start_ids, *tokenizer.encode(tokenizer.escape(prompt))]
     else:
         try:
-            ids = chat.prompt_ids(prompt.messages, prompt.tools)
+            ids = chat.ids_to_answer(prompt)
         except BrokenRowError as error:
             raise DataError(f"The prompt cannot be used: {error}.", "Change its turns.") from None
     if context and len(ids) >= context:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tunesmith.config import ReplyOptions
-from tunesmith.data.chat.parsing import CallReader
+from tunesmith.data.chat.parsing import Stream
 from tunesmith.data.formats.content import Conversation, Json
 from tunesmith.errors import DataError
 from tunesmith.inference import prompts
@@ -130,8 +130,8 @@ class Choice:
     """One reply. Text is held back while it could still be a stop string or a tool call."""
 
     stops: Sequence[str]
-    reader: CallReader | None = None  # if the request offers tools
-    tools: Sequence[Json] = ()
+    stream: Stream | None = None  # if the request offers tools
+    taken: str = ""
     written: str = ""
     sent: str = ""
     calls: list[Json] = field(default_factory=list)
@@ -144,28 +144,30 @@ class Choice:
         if text == self.written:
             starts = (stop[:n] for stop in self.stops for n in range(1, len(stop)))
             text = text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
-        if self.reader:
-            text = text[: self.reader.possible_start(text)]
         return self._unsent(text)
 
     def finish(self, has_stopped: bool) -> str:
         """End the reply, and return the rest of its text."""
         text = self._before_stop()
         self.finish_reason = "stop" if has_stopped or text != self.written else "length"
-        if self.reader and self.finish_reason == "stop":
-            text, calls = self.reader.split(text, self.tools)
-            for call in calls:
+        text = self._unsent(text)
+        if self.stream:
+            deltas, parsed = self.stream.finish()
+            text, self.sent = text + deltas.content, parsed.content
+            for call in parsed.calls:
                 function = {"name": call.name, "arguments": json.dumps(call.arguments)}
                 self.calls.append({"id": _id("call_"), "type": "function", "function": function})
                 self.finish_reason = "tool_calls"
-        return self._unsent(text)
+        return text
 
     def _before_stop(self) -> str:
         places = [self.written.index(stop) for stop in self.stops if stop in self.written]
         return self.written[: min(places, default=None)]
 
     def _unsent(self, text: str) -> str:
-        new = text[len(self.sent) :]
+        new = text[len(self.taken) :]
+        self.taken += new
+        new = self.stream.add(new).content if self.stream else new
         self.sent += new
         return new
 
@@ -196,8 +198,8 @@ class Completion:
             own = replace(request, options=options, until=body.stops)
             text = Ticket(own, model.chat.tokenizer, partial(self._take, index))
             self.replies.append(PendingReply(model, text, partial(self._end, index)))
-        reader = model.calls if tools else None
-        self._choices = [Choice(body.stops, reader, tools) for _ in self.replies]
+        stream = partial(model.chat.parser.stream, requests[0].ids, tools)
+        self._choices = [Choice(body.stops, stream() if tools else None) for _ in self.replies]
 
     def abandon(self) -> None:
         """Stop writing the replies, since nobody will read them."""

@@ -7,14 +7,13 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tunesmith.backends.cpu.compiler import dismiss_workers
 from tunesmith.config import Precision, ServeOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.parsing import CallReader
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import gist
 from tunesmith.inference.engine import LoadedModel
@@ -40,10 +39,6 @@ class ServedModel:
     max_length: int  # the most tokens in a prompt and its reply
     report: Path | None = None
     parent: str | None = None  # the served model that it was tuned from
-    calls: CallReader | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.calls = CallReader.of(self.chat)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,21 +1,24 @@
 """A run's `Prompting`: worked out from its tokens when it starts, and read back by each command."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.parsing import system_and_tools
+from tunesmith.data.chat.dialect import QUESTION
 from tunesmith.data.formats import catalog, layouts, messages
+from tunesmith.data.formats.content import BrokenRowError, Json, Message
 from tunesmith.data.formats.fields import key_of
 from tunesmith.data.prompting import PromptColumns, Prompting
 from tunesmith.data.references import References
 from tunesmith.data.store import TokenStore
 from tunesmith.data.tally import OTHER_TEXTS, FileReport
+from tunesmith.data.tokenize.tokenizer import ESCAPE
 from tunesmith.errors import DataError
 from tunesmith.models.sources import Target
 from tunesmith.runs.folder import run_around
@@ -25,6 +28,8 @@ COLUMN_OPTIONS = ("prompt_column", "answer_column", "text_column")
 
 _NEARLY_ALL = 0.9  # of the chats, so that a typo in one row does not cost the run its prompt
 _EXAMINED = 200  # examples of a store that did not count its system prompts
+_SYSTEM = Message("system", "System0")
+_FUNCTION_START = re.compile(r'\{\s*"(name|description)":')
 
 
 def of_tokens(tokens: TokenStore, chat: ChatFormat) -> Prompting:
@@ -124,3 +129,42 @@ def _recovered(
         return replace(report, prompt_fields=counts)
 
     return systems, tools, list(map(with_columns, reports))
+
+
+def system_and_tools(chat: ChatFormat, ids: list[int]) -> tuple[str, list[Json]]:
+    """Recover a prompt's system prompt and tools, for a token store that did not record them.
+
+    Either is empty if the tokens do not prove it.
+    """
+    prompt = chat.tokenizer.decode(ids)
+    # A system prompt may spell tools out itself, so the template must be seen to write them.
+    for tools in (_tools_in(prompt), []):
+        bare = _before_question(chat, [QUESTION], tools)
+        if bare and prompt.startswith(bare):
+            return "", tools  # any system prompt is the template's own
+        opening = _before_question(chat, [_SYSTEM, QUESTION], tools)
+        before, _, after = opening.partition(_SYSTEM.content)
+        system, separator, _ = prompt.removeprefix(before).partition(after or ESCAPE)
+        # White space alone could not tell the system prompt from the question.
+        if prompt.startswith(before) and after.strip() and separator:
+            # Tools that are not JSON may follow it, behind a control token.
+            return chat.tokenizer.escape(system).partition(ESCAPE)[0], tools
+    return "", []
+
+
+def _before_question(chat: ChatFormat, turns: Sequence[Message], tools: Sequence[Json]) -> str:
+    """What the template writes before the probe question, or "" if it refuses these turns."""
+    with suppress(BrokenRowError):
+        return chat.tokenizer.decode(chat.prompt_ids(turns, tools)).partition(QUESTION.content)[0]
+    return ""
+
+
+def _tools_in(prompt: str) -> list[Json]:
+    """The tools that a prompt lists as JSON."""
+    tools = []
+    for start in _FUNCTION_START.finditer(prompt):
+        with suppress(ValueError):
+            function = json.JSONDecoder().raw_decode(prompt, start.start())[0]
+            if function.keys() >= {"description", "parameters"}:
+                tools.append({"type": "function", "function": function})
+    return tools

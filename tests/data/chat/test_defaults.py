@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.data.chat.test_templates import ALL, FUNCTION, chat_with, folder, stock  # noqa: F401
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.parsing import system_and_tools
 from tunesmith.data.formats.content import BrokenRowError, Message
 from tunesmith.data.prompting import Prompting
+from tunesmith.setup.prompting import system_and_tools
 
 QUESTION = [Message("user", "Who?\n\nAnd where?")]
 TOOLS = [{"type": "function", "function": FUNCTION}]

@@ -60,7 +60,7 @@ REFUSED = {
     "system": "gemma mistral_v3",
     "reasoning": """
         deepseekv3_v5 deepseekv3_v6 gemma4_v10 gemma4_v6 gemma4_v7 gemma4_v8 gemma4_v9
-        laguna laguna_v2 laguna_v3 qwen3_5_nothink
+        laguna laguna_v2 laguna_v3 mistral_medium_3_5 mistral_medium_3_5_v2 qwen3_5_nothink
     """,
     "tools": """
         cohere cohere2 deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3 deepseekv3_v2

@@ -7,21 +7,27 @@ answer, exactly as at inference; the answer is what the template adds to that.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
 
 from tunesmith.data.chat import rendering, templates, verify
+from tunesmith.data.chat.calls import CallSyntax
 from tunesmith.data.chat.dialect import ANSWER, CALL, QUESTION, REPLY, THOUGHT, TOOLS, ChatDialect
+from tunesmith.data.chat.markers import INLINE
+from tunesmith.data.chat.parsing import Parser
 from tunesmith.data.chat.rendering import RenderError
-from tunesmith.data.formats.content import IMAGE, BrokenRowError, Conversation, Json, Message
+from tunesmith.data.formats.content import IMAGE, BrokenRowError, Call, Conversation, Json, Message
 from tunesmith.data.tokenize.tokenizer import ESCAPE, Tokenizer
 from tunesmith.errors import ModelError
 from tunesmith.vision.pictures import Picture
 from tunesmith.vision.processor import Processor
 
-_TURN_MARKER = re.compile(r"(?!</?think>)[<\[].+[>\]]")
-_OPENS_REASONING = re.compile(r"<think>(\s*)\Z")
+_TURN_MARKER = re.compile(r"[<\[].+[>\]]")
+_INLINE_TAGS = (INLINE.opening.strip(), INLINE.closing.strip())  # which a text may spell
+_OPENS_REASONING = re.compile(rf"{_INLINE_TAGS[0]}(\s*)\Z")
+_CUT = "\ufdd2"  # a Unicode noncharacter, which marks where an answer that has begun breaks off
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +61,7 @@ class ChatFormat:
         self.declared_stops = list(dict.fromkeys([*declared_stops, tokenizer.end_id]))
         self.source = source or templates.choose_template(None, tokenizer)
         self.day = day or date.today()
+        self.arguments: Json = {}  # a chat's own `chat_template_kwargs`
         self.writes_date = "strftime_now" in self.source
         # A base model, for which nobody has chosen a template.
         self.is_plain = tokenizer.chat_template is None and self.source == templates.PLAIN
@@ -67,6 +74,35 @@ class ChatFormat:
         """Return a copy with this template, and with any cap on the size of images."""
         processor = self.processor and self.processor.capped(max_image_size)
         return ChatFormat(self.tokenizer, self.declared_stops, source, None, processor)
+
+    def of_chat(self, conversation: Conversation) -> "ChatFormat":
+        """Return the format for one chat, whose template gets that chat's arguments."""
+        if not conversation.chat_template_kwargs:
+            return self
+        self.template, self.stop_ids  # noqa: B018 (they are the same whatever the arguments)
+        chat = copy(self)
+        chat.arguments = conversation.rewritten(self.tokenizer.escape).chat_template_kwargs
+        for name in ("_dialect", "_image_dialect", "_answer_header", "spaces_answers"):
+            vars(chat).pop(name, None)
+        return chat
+
+    @cached_property
+    def parser(self) -> Parser:
+        """The template's inverse, which reads its replies."""
+        markers, prompt = self._dialect.markers, self._probe()
+        own = markers or INLINE
+        turn_start = prompt.partition(own.opening.strip())[0]
+        if not own.header:
+            turn_start = turn_start.partition(own.closing.strip())[0]
+
+        def written(calls: Sequence[Call]) -> str:
+            text = self._trained_text(Message("assistant", "", calls=tuple(calls)))
+            before, name, rest = text.partition(calls[0].name)
+            return before.rpartition(own.closing.strip())[2] + name + rest
+
+        ending = self._trained_text(ANSWER).partition(ANSWER.content)[2]
+        ending = ending if _TURN_MARKER.fullmatch(ending.strip()) else ""
+        return Parser(self.tokenizer, markers, CallSyntax.find(written), turn_start, ending)
 
     @cached_property
     def template(self) -> str:
@@ -86,6 +122,7 @@ class ChatFormat:
         ids, added = self.tokenizer.encode(sample), self.tokenizer.added
         # Some tokenizers do not mark the tokens that open and close a turn as special.
         markers = [i for i in ids if i in added and _TURN_MARKER.fullmatch(added[i].content)]
+        markers = [id_ for id_ in markers if added[id_].content not in _INLINE_TAGS]
         self.tokenizer.treat_as_markers(markers)
         start = self.tokenizer.start_ids
         return templates.START + self.source if start and ids[:1] != start else self.source
@@ -149,8 +186,32 @@ class ChatFormat:
         ids = self.tokenizer.encode_chat(self.prompt_text(messages, tools))
         return self._with_image_ids(ids, messages)
 
-    def encode_answer(self, chat: History) -> tuple[list[int], list[int]]:
-        """Return the ids of the last message's prompt, and those of the message and its stop."""
+    def ids_to_answer(self, conversation: Conversation) -> list[int]:
+        """The prompt for a chat's next reply, which continues the last turn if that is an answer.
+
+        Earlier replies may be given as they were written, with the markers of their reasoning.
+        """
+        chat = self.of_chat(conversation)
+        *turns, last = map(self._with_reasoning_apart, conversation.messages)
+        if not conversation.is_prefilled:
+            return chat.prompt_ids([*turns, last], conversation.tools)
+        if last.reasoning is None or last.content:
+            last = replace(last, content=last.content + _CUT)
+        else:
+            last = replace(last, reasoning=last.reasoning + _CUT, content=ANSWER.content)
+        history = chat.history(Conversation((*turns, last), conversation.tools))
+        text = "".join(chat._prompt_and_answer(history)).rpartition(_CUT)[0]
+        return self._with_image_ids(self.tokenizer.encode_chat(text), turns)
+
+    def _with_reasoning_apart(self, turn: Message) -> Message:
+        if turn.role != "assistant" or turn.reasoning:
+            return turn
+        parsed = self.parser.parse(turn.content, tools=())
+        if parsed.content == turn.content:
+            return turn
+        return replace(turn, content=parsed.content, reasoning=parsed.reasoning)
+
+    def _prompt_and_answer(self, chat: History) -> tuple[str, str]:
         answer = chat.messages[-1]
         if answer.calls and not self._dialect.carries_tools:
             raise RenderError("cannot carry tool calls")
@@ -163,7 +224,11 @@ class ChatFormat:
         if not (whole.startswith(prompt) and keeps_reasoning):
             text = self._answer_alone(prompt, answer, chat.tools)
         verify.check_answer(answer, text)
+        return prompt, text
 
+    def encode_answer(self, chat: History) -> tuple[list[int], list[int]]:
+        """Return the ids of the last message's prompt, and those of the message and its stop."""
+        answer, (prompt, text) = chat.messages[-1], self._prompt_and_answer(chat)
         prompt_ids = self.tokenizer.encode_chat(prompt)
         joined = self.tokenizer.encode_chat(prompt + text)
         ids = joined[len(prompt_ids) :]
@@ -176,11 +241,6 @@ class ChatFormat:
         if stop in ids:
             ids = ids[: len(ids) - 1 - ids[::-1].index(stop)]
         return self._with_image_ids(prompt_ids, chat.messages), [*ids, stop]
-
-    def decoded_answer(self, answer: Message) -> str:
-        """The text that is trained for `answer`, after the probe question with the probe tool."""
-        history = self.history(Conversation((QUESTION, answer), tuple(TOOLS)))
-        return self.tokenizer.decode(self.encode_answer(history)[1])
 
     def loses_reasoning(self, history: History) -> bool:
         """Whether the prompt leaves out the reasoning of a message that is only context."""
@@ -195,6 +255,14 @@ class ChatFormat:
             return False
         signs = {self._answer_header.strip(), self.tokenizer.decode([self.stop_id])}
         return len(signs) > 1 and all(sign in text for sign in signs)
+
+    def _trained_text(self, answer: Message) -> str:
+        """What is trained of `answer` to the probe question, or "" if the template refuses it."""
+        for tools in (tuple(TOOLS), ()):  # some templates write calls, but no list of tools
+            with suppress(BrokenRowError):
+                history = self.history(Conversation((QUESTION, answer), tools))
+                return self.tokenizer.decode(self.encode_answer(history)[1][:-1])
+        return ""
 
     def _checked_prompt(self, history: History) -> str:
         prompt = self._render(history, is_prompt=True)
@@ -241,15 +309,15 @@ class ChatFormat:
             raise RenderError("writes this answer differently from what its prompt expects")
         body = body.removeprefix(header)
         if opened:
-            closing = "\n</think>\n\n" if opened[1] else "</think>"
+            closing = INLINE.closing if opened[1] else INLINE.closing.strip()
             return (answer.reasoning or "") + closing + body
         if answer.reasoning and self._dialect.reasoning == "inline":
-            return f"<think>\n{answer.reasoning}\n</think>\n\n{body}"
+            return INLINE.opening + answer.reasoning + INLINE.closing + body
         return body
 
     @cached_property
     def _dialect(self) -> ChatDialect:
-        return ChatDialect.find(partial(self._run, self.source))
+        return ChatDialect.find(self.source, self._run)
 
     @cached_property
     def _image_dialect(self) -> ChatDialect:
@@ -293,8 +361,15 @@ class ChatFormat:
         text = self._run(self.template, self._dialect.turns(chat), tools, is_prompt)
         return text.partition(QUESTION.content)[2]
 
-    def _run(self, source: str, turns: list[Json], tools: Sequence[Json], is_prompt: bool) -> str:
-        variables = self.tokenizer.variables
+    def _run(
+        self,
+        source: str,
+        turns: list[Json],
+        tools: Sequence[Json],
+        is_prompt: bool,
+        arguments: Json | None = None,
+    ) -> str:
+        variables = self.arguments | (arguments or {}) | self.tokenizer.variables
         return rendering.render(source, variables, self.day, turns, list(tools) or None, is_prompt)
 
 

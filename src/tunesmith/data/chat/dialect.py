@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
+from tunesmith.data.chat.markers import INLINE, WELL_KNOWN, ReasoningMarkers
 from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import IMAGE, Call, Json, Message
 
@@ -20,7 +22,9 @@ _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["key4"]
 _FUNCTION = {"name": "tool3", "description": "Does8", "parameters": _PARAMETERS}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
 
-_CLOSES_REASONING = re.compile(r"(</think>|<channel\|>)\s*\Z")
+THINKING = {"enable_thinking": True, "thinking": True}  # the arguments that switch reasoning on
+
+_NO_EFFORT = '"reasoning_effort": "none"'  # as Mistral's prompts say that reasoning is off
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,26 +37,33 @@ class ChatDialect:
     bare_calls: bool = False  # a turn with only calls has no content, not an empty one
     numbered_calls: bool = False  # ids must be nine letters or digits
     carries_tools: bool = False
+    markers: ReasoningMarkers | None = None  # around the reasoning, if the template has its own
     image: str | None = None  # the text for an image, if the template takes no image parts
 
     @classmethod
-    def find(cls, render: Callable[[list[Json], Sequence[Json], bool], str]) -> "ChatDialect":
+    def find(cls, source: str, render: Callable[..., str]) -> "ChatDialect":
         """Return the first dialect in which the probes' text reaches the template's output."""
 
-        def written(dialect: ChatDialect, *answer: Message) -> str:
+        def written(dialect: ChatDialect, *answer: Message, **arguments: object) -> str:
             tools = TOOLS if CALL in answer else ()
             with suppress(RenderError):
-                return render(dialect.turns([QUESTION, *answer]), tools, not answer)
+                return render(
+                    source, dialect.turns([QUESTION, *answer]), tools, not answer, arguments
+                )
             return ""
 
         dialect = cls(parts=ANSWER.content not in written(cls(), ANSWER))
-        if _CLOSES_REASONING.search(written(dialect)):
+        in_field = replace(dialect, reasoning="field")
+        markers = _reasoning_markers(partial(written, in_field, **THINKING), source)
+        dialect, prompt = replace(dialect, markers=markers), written(dialect).rstrip()
+        closing = (markers if markers and not markers.header else INLINE).closing.strip()
+        if prompt.endswith(closing) or _NO_EFFORT in prompt:
             dialect = replace(dialect, reasoning="off")
-        elif str(THOUGHT.reasoning) in written(replace(dialect, reasoning="field"), THOUGHT):
+        elif str(THOUGHT.reasoning) in written(in_field, THOUGHT):
             dialect = replace(dialect, reasoning="field")
 
         for quoted, bare, numbered in product((False, True), repeat=3):
-            tried = cls(dialect.parts, dialect.reasoning, quoted, bare, numbered, True)
+            tried = cls(dialect.parts, dialect.reasoning, quoted, bare, numbered, True, markers)
             call = written(tried, CALL).rpartition(QUESTION.content)[2]
             is_mangled = "{'key4'" in call or '\\"Value5' in call
             if "Value5" in call and not is_mangled:
@@ -67,7 +78,7 @@ class ChatDialect:
     def _turn(self, message: Message, ids: dict[str, str]) -> Json:
         turn: Json = {"role": message.role, "content": message.content}
         if message.reasoning and self.reasoning == "inline":
-            turn["content"] = f"<think>\n{message.reasoning}\n</think>\n\n{message.content}"
+            turn["content"] = INLINE.opening + message.reasoning + INLINE.closing + message.content
         elif message.reasoning:
             turn |= dict.fromkeys(("reasoning_content", "thinking"), message.reasoning)
         if message.calls:
@@ -95,6 +106,18 @@ class ChatDialect:
         if call.id and not self.numbered_calls:
             return call.id
         return ids.setdefault(repr(call), f"call{len(ids):05}")
+
+
+def _reasoning_markers(written: Callable[..., str], source: str) -> ReasoningMarkers | None:
+    """The markers with which a template writes reasoning, or else those that its source names."""
+    prompt, plain, reasoned = (
+        written(*answer).rpartition(QUESTION.content)[2].partition(ANSWER.content)[0]
+        for answer in ((), (ANSWER,), (THOUGHT,))
+    )
+    before, _, after = reasoned.partition(str(THOUGHT.reasoning))
+    if after.strip():
+        return ReasoningMarkers.between(prompt, before, after, plain)
+    return next((one for one in WELL_KNOWN if one.is_named_in(source)), None)
 
 
 def _part(text: str) -> Json:

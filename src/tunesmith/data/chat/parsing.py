@@ -1,123 +1,271 @@
-"""The inverse of a chat template: tool calls out of a reply, and the system prompt out of ids."""
+"""The inverse of a chat template: a reply as its content, its reasoning and its tool calls."""
 
-import json
-import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
-from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.dialect import CALL, QUESTION
-from tunesmith.data.formats.content import BrokenRowError, Call, Json, Message
-from tunesmith.data.formats.tools import properties_of
-from tunesmith.data.replies import CallSyntax, common_start
-from tunesmith.data.tokenize.tokenizer import ESCAPE
+import regex
 
-_PROBE = {"key4": "Value5", "key6": 7777, "key8": "Value9"}
-_PROBED = re.compile("key4(.*)Value5(.*)key6(.*)7777.*Value9(.*)", re.DOTALL)
-_CONSTANTS = {"True": True, "False": False, "None": None}  # as Jinja writes them
-_SYSTEM = Message("system", "System0")
-_FUNCTION_START = re.compile(r'\{\s*"(name|description)":')
+from tunesmith.data.chat.calls import CallSyntax
+from tunesmith.data.chat.markers import INLINE, SPACE, ReasoningMarkers, pattern, units
+from tunesmith.data.formats.content import Call, Json
+from tunesmith.data.tokenize.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class CallReader:
-    """A template's syntax for calls, with its marks around an argument if that is not JSON."""
+class Parsed:
+    """What a reply says. Calls that are malformed or cut off stay in its content."""
 
-    syntax: CallSyntax
-    before_text: str = ""  # between an argument's name and a value that is text
-    after_text: str = ""
-    before_other: str = ""  # the same for a number or any other value
+    content: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    has_broken_call: bool = False
 
-    @classmethod
-    def of(cls, chat: ChatFormat) -> Self | None:
-        """The reader for a template, or None if the template writes no call that can be read."""
-        if not (syntax := CallSyntax.of(chat)) or syntax.has_json_arguments:
-            return cls(syntax) if syntax else None
-        call = replace(CALL, calls=(replace(CALL.calls[0], arguments=_PROBE),))
-        with suppress(BrokenRowError):
-            if found := _PROBED.search(chat.decoded_answer(call)):
-                return cls(syntax, found[1], common_start(found[2], found[4]), found[3])
+
+class Deltas(NamedTuple):
+    """The text that a piece of a reply adds."""
+
+    content: str
+    reasoning: str
+
+
+class BeforeContent(NamedTuple):
+    """The token ids that may come between a prompt and its reply's content."""
+
+    is_open: bool  # the prompt has opened the reasoning
+    opening: list[int]
+    closing: list[int]  # up to where the content starts
+    skipping: list[int]  # in place of both, for a reply with no reasoning; often none
+
+
+@dataclass(frozen=True, slots=True)
+class Parser:
+    """Reads the replies of one chat template, by the markers that the template writes."""
+
+    tokenizer: Tokenizer
+    markers: ReasoningMarkers | None  # None if the template has no reasoning of its own
+    syntax: CallSyntax | None  # None if it writes no calls
+    turn_start: str  # between a question and its reply, whether or not that reasons
+    ending: str  # between the content and the stop token
+
+    def parse(
+        self, text: str, prompt_ids: Sequence[int] = (), tools: Sequence[Json] | None = None
+    ) -> Parsed:
+        """Parse a reply, which is without its stop token.
+
+        `tools` give the types of arguments. If there are none, no text is a call, and if they
+        are None, the calls of any tool are read.
+        """
+        stream = self.stream(prompt_ids, tools)
+        stream.add(text)
+        return stream.finish()[1]
+
+    def stream(
+        self, prompt_ids: Sequence[int] = (), tools: Sequence[Json] | None = None
+    ) -> "Stream":
+        """Start to parse a reply that comes in pieces. The result is that of `parse`."""
+        return Stream(self, self._begun(prompt_ids), tools)
+
+    def before_content(
+        self, prompt_ids: Sequence[int], inline: bool = False
+    ) -> BeforeContent | None:
+        """How a reply may reason first, or None if its content must start at once.
+
+        That is so if the prompt has closed the reasoning or begun the content, or if the template
+        has no reasoning. With `inline`, such a template has the tags that training gives it.
+        """
+        begun = self._begun(prompt_ids)
+        opened = self.opened_in(begun)
+        markers = opened or self.markers or (INLINE if inline else None)
+        if not markers or (begun.strip() and not opened):
+            return None
+        texts = (markers.opening, markers.closing + markers.header, markers.header)
+        ids = (self.tokenizer.encode(text, continuing=True) for text in texts)
+        return BeforeContent(bool(opened), *ids)
+
+    def opening_in(self, prompt_ids: Sequence[int]) -> str:
+        """The marker with which a prompt has opened its reply's reasoning, if it has."""
+        begun = self._begun(prompt_ids)
+        return begun.lstrip() if self.opened_in(begun) else ""
+
+    @property
+    def all_markers(self) -> list[ReasoningMarkers]:
+        """The template's own markers, and the inline ones, which any model can be trained on."""
+        return [self.markers, INLINE] if self.markers else [INLINE]
+
+    def opened_in(self, text: str) -> ReasoningMarkers | None:
+        """The markers of the reasoning that a text leaves open."""
+        for markers in self.all_markers:
+            _, opening, rest = text.rpartition(markers.opening.strip())
+            if opening and not regex.search(pattern(markers.closing), rest):
+                return markers
         return None
 
-    def split(self, text: str, tools: Sequence[Json]) -> tuple[str, list[Call]]:
-        """Split a reply into its text and its calls. With a broken call, all of it stays text."""
-        reasoning_end = text.rfind("</think>") + 1
-        if not (first := self.syntax.opening.search(text, reasoning_end)):
-            return text, []
-        known = {tool["function"]["name"]: properties_of(tool["function"]) for tool in tools}
-        _, *parts = self.syntax.opening.split(text[first.start() :])
-        named = zip(parts[::2], parts[1::2], strict=True)
-        try:
-            calls = [Call(name, self._arguments(rest, known.get(name, {}))) for name, rest in named]
-        except (ValueError, RecursionError):
-            return text, []
-        return text[: first.start()].rstrip(), calls
+    def _begun(self, prompt_ids: Sequence[int]) -> str:
+        """The text of a reply that its prompt has written already."""
+        own = "".join(one.opening + one.closing + one.header for one in self.all_markers)
+        others = {id_ for text, id_ in self.tokenizer.control.items() if text not in own}
+        places = reversed(range(len(prompt_ids)))
+        after = next((place + 1 for place in places if prompt_ids[place] in others), 0)
+        text, start = self.tokenizer.decode(prompt_ids[after:]), self.turn_start
+        if after:  # that control token may be a part of `turn_start`, or may end a tool's reply
+            start = start.rpartition(self.tokenizer.decode([prompt_ids[after - 1]]))[2]
+        return text.rpartition(start.strip())[2] if start.strip() else text
 
-    def possible_start(self, text: str) -> int:
-        """Where in an unfinished reply a call may prove to begin, with the space before it."""
-        marks = self.syntax.marks
-        for found in re.finditer(re.escape(marks[0]), text):
-            rest = "".join(text[found.start() :].split())
-            if rest.startswith(marks) or marks.startswith(rest):
-                return len(text[: found.start()].rstrip())
-        return len(text.rstrip())
 
-    def _arguments(self, text: str, properties: Any) -> Json:
-        if self.syntax.has_json_arguments:
-            return dict(json.JSONDecoder().raw_decode(text, text.index("{"))[0])
-        arguments: Json = {}
-        at = 0
-        marks = "|".join(map(re.escape, (self.before_text, self.before_other)))
-        names = re.compile(rf"\b({'|'.join(map(re.escape, properties))})(?:{marks})")
-        while properties and (found := names.search(text, at)):
-            name, at = found[1], found.end()
-            schema = properties[name] if isinstance(properties[name], dict) else {}
-            if "string" in schema.get("type", "string"):
-                end = text.index(self.after_text, at)
-                arguments[name], at = text[at:end], end
-            elif word := next((word for word in _CONSTANTS if text.startswith(word, at)), None):
-                arguments[name] = _CONSTANTS[word]
+class Stream:
+    """One reply as it is parsed. Text is held back only while it could be a marker or a call."""
+
+    def __init__(self, parser: Parser, begun: str, tools: Sequence[Json] | None) -> None:
+        self._tools = tools or ()
+        self._syntax = parser.syntax if tools or tools is None else None
+        call = self._syntax.opening if self._syntax else ""
+        self._expected = _expected(tuple(parser.all_markers), call, parser.ending)
+        self._opened = parser.opened_in(begun)  # the markers of the reasoning that goes on
+        self._content, self._reasoning = _Text(), _Text()
+        if self._opened:
+            self._reasoning.part()
+        self._held: list[str] = []
+        self._calls: list[Call] = []
+        self._is_in_call = self._has_broken_call = False
+
+    def add(self, piece: str) -> Deltas:
+        """Take the next piece of the reply."""
+        self._held.append(piece)
+        return Deltas("", "") if self._is_in_call else self._advance(has_ended=False)
+
+    def finish(self) -> tuple[Deltas, Parsed]:
+        """End the reply. Returns what was still held back, and the whole."""
+        deltas = self._advance(has_ended=True)
+        content, reasoning = "".join(self._content.pieces), "".join(self._reasoning.pieces)
+        return deltas, Parsed(content, reasoning, tuple(self._calls), self._has_broken_call)
+
+    def _advance(self, has_ended: bool) -> Deltas:
+        text, at = "".join(self._held), 0
+        while found := self._next_marker(text, at, has_ended):
+            kind, marker = found
+            self._current.add(text[at : marker.start()])
+            at = marker.start()
+            if not self._counts(kind):
+                continue
+            if marker.partial or (kind == "call" and not has_ended):
+                self._is_in_call = not marker.partial
+                break
+            if kind == "call":
+                at = self._read_calls(text, marker)
             else:
-                arguments[name], at = json.JSONDecoder().raw_decode(text, at)
-        return arguments
+                self._current.part()
+                self._opened = kind if isinstance(kind, ReasoningMarkers) else None
+                self._current.part()
+                at = marker.end()
+        else:
+            self._current.add(text[at:])
+            at = len(text)
+        self._held = [text[at:]]
+        if has_ended and not self._calls:
+            self._content.keep_spaces()
+        return Deltas(self._content.news(), self._reasoning.news())
+
+    @property
+    def _current(self) -> "_Text":
+        return self._reasoning if self._opened else self._content
+
+    def _next_marker(
+        self, text: str, at: int, has_ended: bool
+    ) -> tuple[ReasoningMarkers | str, regex.Match[str]] | None:
+        """The kind and place of the first marker that the text has, or may prove to end in."""
+        found = [
+            (kind, marker)
+            for kind, expected in self._expected[self._opened]
+            if self._counts(kind)
+            and (marker := expected.search(text, at, partial=not has_ended))
+            and marker[0]
+        ]
+        return min(found, key=lambda one: one[1].start(), default=None)
+
+    def _counts(self, kind: ReasoningMarkers | str) -> bool:
+        """Reasoning comes first or in a message of its own. Later text only speaks of its tag."""
+        return isinstance(kind, str) or bool(kind.header) or not self._content.has_begun
+
+    def _read_calls(self, text: str, opening: regex.Match[str]) -> int:
+        """Read the calls that begin at `opening`, and return where they end."""
+        assert self._syntax
+        try:
+            calls, end = self._syntax.read(opening["name"], text, opening.end(), self._tools)
+        except (ValueError, SyntaxError, RecursionError):
+            self._content.add(text[opening.start() :])
+            self._has_broken_call = True
+            return len(text)
+        self._calls += calls
+        self._content.part()
+        return end
 
 
-def system_and_tools(chat: ChatFormat, ids: list[int]) -> tuple[str, list[Json]]:
-    """Recover a prompt's system prompt and tools, for a token store that did not record them.
+@cache
+def _expected(
+    all_markers: tuple[ReasoningMarkers, ...], call: str, ending: str
+) -> dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, regex.Pattern[str]]]]:
+    """The markers that count within each kind of reasoning, and within the content (None).
 
-    Either is empty if the tokens do not prove it.
+    Each has a kind: a call, a closing, or for an opening, the markers that it belongs to.
     """
-    prompt = chat.tokenizer.decode(ids)
-    # A system prompt may spell tools out itself, so the template must be seen to write them.
-    for tools in (_tools_in(prompt), []):
-        bare = _before_question(chat, [QUESTION], tools)
-        if bare and prompt.startswith(bare):
-            return "", tools  # any system prompt is the template's own
-        opening = _before_question(chat, [_SYSTEM, QUESTION], tools)
-        before, _, after = opening.partition(_SYSTEM.content)
-        system, separator, _ = prompt.removeprefix(before).partition(after or ESCAPE)
-        # White space alone could not tell the system prompt from the question.
-        if prompt.startswith(before) and after.strip() and separator:
-            # Tools that are not JSON may follow it, behind a control token.
-            return chat.tokenizer.escape(system).partition(ESCAPE)[0], tools
-    return "", []
+    in_content: list[tuple[ReasoningMarkers | str, str]] = []
+    within: dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, str]]] = {}
+    closings = [pattern(ending)]
+    for markers in all_markers:
+        in_content.append((markers, pattern(markers.opening)))
+        closing = pattern(markers.closing)
+        if markers.header:
+            # Each part is a message. One on any other channel is content, and a call may name its
+            # channel first.
+            closing, *next_message = map(regex.escape, units(markers.closing))
+            *first, last = map(regex.escape, units(markers.header))
+            channel = SPACE.join([*first[:-1], r"[\w.]{1,32}+"]) if first else ""
+            call = call and f"(?:{channel}{SPACE})?{call}"
+            closings += [
+                closing,
+                SPACE.join(next_message),
+                (channel and f"{channel}.{{0,32}}?") + last,
+            ]
+        within[markers] = [("closing", closing)]
+    within[None] = [*in_content, ("call", call), *(("closing", one) for one in closings)]
+    return {
+        state: [(kind, regex.compile(one)) for kind, one in expected if one]
+        for state, expected in within.items()
+    }
 
 
-def _before_question(chat: ChatFormat, turns: Sequence[Message], tools: Sequence[Json]) -> str:
-    """What the template writes before the probe question, or "" if it refuses these turns."""
-    with suppress(BrokenRowError):
-        return chat.tokenizer.decode(chat.prompt_ids(turns, tools)).partition(QUESTION.content)[0]
-    return ""
+class _Text:
+    """The content or the reasoning of a reply, without the white space around its markers."""
 
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._spaces: list[str] = []  # which a marker may yet follow
+        self._follows_marker, self._told = False, 0
 
-def _tools_in(prompt: str) -> list[Json]:
-    """The tools that a prompt lists as JSON."""
-    tools = []
-    for start in _FUNCTION_START.finditer(prompt):
-        with suppress(ValueError):
-            function = json.JSONDecoder().raw_decode(prompt, start.start())[0]
-            if function.keys() >= {"description", "parameters"}:
-                tools.append({"type": "function", "function": function})
-    return tools
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.pieces)
+
+    def add(self, text: str) -> None:
+        if self._follows_marker:
+            text = text.lstrip("\n")
+            self._follows_marker = not text
+        if words := text.rstrip():
+            self.keep_spaces()
+            self.pieces.append(words)
+        self._spaces.append(text[len(words) :])
+
+    def part(self) -> None:
+        """Note that a marker stands here."""
+        self._spaces, self._follows_marker = [], True
+
+    def keep_spaces(self) -> None:
+        self.pieces += self._spaces
+        self._spaces = []
+
+    def news(self) -> str:
+        """What has been added since the last call."""
+        told, self._told = self._told, len(self.pieces)
+        return "".join(self.pieces[told:])

@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from tunesmith.data.chat import rendering
+from tunesmith.data.chat.dialect import THINKING
 from tunesmith.data.formats.content import Json
 from tunesmith.data.readers.files import File
 from tunesmith.data.tokenize.tokenizer import Tokenizer
@@ -26,7 +27,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 START = "{{ bos_token }}"
 PLAIN = "{%- set chatml = false -%}\n" + _BODY  # only text and EOS, which any model knows
 CHATML = "{%- set chatml = true -%}\n" + _BODY
-_THINKING = "{%- set enable_thinking = true %}{% set thinking = true %}"
+_OFF_BY_EFFORT = "reasoning_effort = 'none'"  # as in Mistral's templates
 
 
 def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
@@ -46,11 +47,18 @@ def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
             problem = f"The model has no tokens {' and '.join(_MARKERS)}."
             raise ConfigError(problem, "Use --chat-template plain.")
         case "own" | "thinking" if own:
-            return _THINKING + own if asked == "thinking" else own
+            return _switched_on(own) if asked == "thinking" else own
         case "own" | "thinking":
             problem = "The model has no chat template of its own."
             raise ConfigError(problem, "Leave --chat-template out.")
     return _read(asked)
+
+
+def _switched_on(template: str) -> str:
+    """The template with reasoning on, unless a chat's own arguments say otherwise."""
+    defaults = THINKING | ({"reasoning_effort": "high"} if _OFF_BY_EFFORT in template else {})
+    settings = (f"{{%- set {k} = {k} | default({_literal(v)}) %}}" for k, v in defaults.items())
+    return "".join(settings) + template
 
 
 def check_named(asked: str | None) -> None:

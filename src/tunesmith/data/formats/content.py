@@ -51,6 +51,12 @@ class Message:
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Json, ...] = ()  # each as {"type": "function", "function": {"name": ...}}
+    chat_template_kwargs: Json = field(default_factory=dict)  # such as `enable_thinking`
+
+    @property
+    def is_prefilled(self) -> bool:
+        """Whether, as a prompt, it ends with the start of the reply."""
+        return self.messages[-1].role == "assistant" and not self.messages[-1].calls
 
     @property
     def images(self) -> list[str | Picture]:
@@ -59,7 +65,8 @@ class Conversation:
 
     def rewritten(self, rewrite: Callable[[str], str]) -> "Conversation":
         """A copy with `rewrite` applied to every text that its author supplied."""
-        return Conversation(_rewritten(self.messages, rewrite), _rewritten(self.tools, rewrite))
+        parts = [self.messages, self.tools, self.chat_template_kwargs]
+        return Conversation(*_rewritten(parts, rewrite))
 
 
 @dataclass(frozen=True, slots=True)

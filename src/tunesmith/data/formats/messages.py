@@ -157,7 +157,7 @@ def read_answer(content: object, where: str, beside: Fields, notes: Notes) -> li
             parts.is_trained &= metadata.is_trained(fields_of(span, "`train_detail`"))
     if not parts.is_trained:
         notes.flaws.setdefault("partly_masked", where)
-    text, reasoning = _separate_reasoning(parts.text, parts.thoughts, where)
+    text, reasoning = _separate_reasoning(parts.text, parts.thoughts)
     is_answer = parts.is_trained and metadata.is_trained(beside)
     return [Message("assistant", text, is_answer, reasoning, tuple(parts.calls))]
 
@@ -229,7 +229,7 @@ def _read_turn(fields: Fields, role: str, where: str, notes: Notes) -> list[Mess
     if role == "call":
         reasoning = None
         if isinstance(content, str):
-            content, reasoning = _separate_reasoning(content, [], where)
+            content, reasoning = _separate_reasoning(content, [])
         calls = read_calls(content, where)
         return [Message("assistant", "", metadata.is_trained(fields), reasoning, calls)]
     if role == "tool" and "parts" not in fields:
@@ -317,7 +317,7 @@ def _wrapped_reply(fields: Fields, where: str) -> Message:
     return _tool_reply(content, {"tool_call_id": fields.get("id")} | fields, where)
 
 
-def _separate_reasoning(text: str, thoughts: list[str], where: str) -> tuple[str, str | None]:
+def _separate_reasoning(text: str, thoughts: list[str]) -> tuple[str, str | None]:
     """An answer and its reasoning, which may be in `thoughts`, in tags, or before a closing tag."""
     thoughts = [t.strip().removeprefix("<think>").removesuffix("</think>") for t in thoughts]
     if thoughts and "<think>" not in text and text.rstrip().endswith("</think>"):
@@ -326,7 +326,5 @@ def _separate_reasoning(text: str, thoughts: list[str], where: str) -> tuple[str
         inline = _THINK.fullmatch(text)
         if inline and "<think>" not in inline["reasoning"]:  # or the text only speaks of the tags
             text, thoughts = inline["rest"], [*thoughts, inline["reasoning"]]
-    elif text.lstrip().startswith("<think>"):
-        raise BrokenRowError(f"`{where}` opens <think> and never closes it")
     distinct = dict.fromkeys(thought.strip() for thought in thoughts if thought.strip())
     return text, "\n\n".join(distinct) or None

@@ -363,6 +363,9 @@ def _with_answers_checked(turns: list[Message], fields: Fields, notes: Notes) ->
         if is_empty:
             empty.append(number)
             notes.flaws.setdefault("empty_turn", f"turn {number}")
+        is_cut = turn.content.lstrip().startswith("<think>") and "</think>" not in turn.content
+        if is_cut and turn.is_answer:
+            raise BrokenRowError(f"turn {number} opens <think> and never closes it")
         if turn.role == "user":
             is_asked = not is_empty
             media.refuse_placeholder(turn.content)

@@ -1,0 +1,168 @@
+"""Reading tool calls in whatever syntax a chat template writes them.
+
+The syntax is found by rendering probe calls. In JSON, XML and Python alike, a call is a name and
+then keys and values, and the marker after each of these says what comes next: another key,
+another call, or the end.
+"""
+
+import ast
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import regex
+
+from tunesmith.data.chat.markers import SPACE, pattern
+from tunesmith.data.formats.content import Call, Json
+from tunesmith.data.formats.tools import properties_of
+
+_NAME = r"(?P<name>[\w.-]{1,128}+)"
+_KEY = r'(?P<key>[^\n<>"]{1,128}?)'
+_TOOL, _OTHER_TOOL, _TEXT, _NUMBER = "tool3", "tool8", "Value5", 7777
+# For each kind of thing that a marker can follow, arguments that end in it.
+_ENDING_IN: dict[str, Json] = {_TOOL: {}, _TEXT: {"key4": _TEXT}, str(_NUMBER): {"key4": _NUMBER}}
+_ID = regex.compile(r'(, "id": "call\d+"|\[CALL_ID\]call\d+)')  # which a model need not write
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them
+_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
+
+Render = Callable[[Sequence[Call]], str]
+
+
+@dataclass(frozen=True, slots=True)
+class CallSyntax:
+    """How a chat template writes tool calls."""
+
+    opening: str  # a pattern, up to and including the first tool's name
+    following: dict[str, regex.Pattern[str]]  # what may follow each kind in `_ENDING_IN`
+    quote: str  # what stands on both sides of a text, as in Gemma 4
+    is_bare: bool  # nothing tells the text 7 from the number, as in Qwen3.5
+
+    @classmethod
+    def find(cls, render: Render) -> Self | None:
+        """`render` gives the text of some calls, or "" if the template refuses them."""
+        call = render([Call(_TOOL, {"key4": _TEXT, "key6": _NUMBER})])
+        if not (found := regex.search(f"(?s)(.*{_TOOL}).*key4(.*){_TEXT}(.*)key6(.*)7777", call)):
+            return None
+        opening, before_text, after_text, before_other = found.groups()
+        # Where a text is escaped it is a literal like any other value. Elsewhere it is as it is.
+        is_escaped = "\\\\" in render([Call(_TOOL, {"key4": "\\"})])
+        text = "(?!)" if is_escaped else _spaced(before_text)
+        key = f"{_KEY}(?:(?P<text>{text})|{_spaced(before_other)})"
+        following = {last: _following(render, last, key) for last in _ENDING_IN}
+        quote = before_text.removeprefix(before_other)
+        is_quote = quote not in ("'", '"') and after_text.startswith(quote)
+        return cls(
+            _named(opening.lstrip(), _TOOL),
+            following,
+            quote * is_quote,
+            before_text == before_other,
+        )
+
+    def read(self, name: str, text: str, at: int, tools: Sequence[Json]) -> tuple[list[Call], int]:
+        """The calls that go on from a name at `at`, and their end. Raises ValueError if broken."""
+        schemas = {tool["function"]["name"]: properties_of(tool["function"]) for tool in tools}
+        calls, marker = [Call(name, {})], self.following[_TOOL].match(text, at)
+        while marker and (marker["name"] or marker["key"]):
+            at, key = marker.end(), marker["key"]
+            if marker["name"]:
+                calls.append(Call(marker["name"], {}))
+                marker = self.following[_TOOL].match(text, at)
+            elif marker["text"] is None:
+                calls[-1].arguments[key], at = _literal(text, at, self.quote)
+                marker = self.following[str(_NUMBER)].match(text, at)
+            elif marker := self.following[_TEXT].search(text, at):
+                value, schema = text[at : marker.start()], schemas.get(calls[-1].name, {}).get(key)
+                calls[-1].arguments[key] = _typed(value, schema) if self.is_bare else value
+        if not marker:
+            raise ValueError("the call breaks off")
+        return calls, marker.end()
+
+
+def _following(render: Render, last: str, key: str) -> regex.Pattern[str]:
+    """What may follow `last`: the name of another call, the end of the calls, or a `key`."""
+    call = Call(_TOOL, _ENDING_IN[last])
+    to_key = render([Call(_TOOL, call.arguments | {"key6": 1})]).rpartition(last)[2]
+    two_calls = render([call, Call(_OTHER_TOOL, call.arguments)])
+    to_name, other, end = two_calls.rpartition(_OTHER_TOOL)
+    ends = [text.rpartition(last)[2] for text in (other + end, render([call]))]
+    if last == _TOOL:
+        ends[0] = end
+    choices = [_named(to_name.rpartition(last)[2] + other, other), _spaced(ends[0])] * bool(other)
+    choices += [_spaced(ends[1]), _spaced(to_key.partition("key6")[0]) + key]
+    if last == _TOOL and (brace := regex.match(r'[^"{]+(?=\{)', to_key)):
+        # Before JSON, gpt-oss and Mistral do not write just what their templates do.
+        choices = [one.replace(pattern(brace[0]), r"[^{]{0,99}", 1) for one in choices]
+    start = "" if last == _TEXT else SPACE
+    return regex.compile(f"{start}(?:{'|'.join(choices)}|(?!){_NAME})")
+
+
+def _named(marker: str, name: str) -> str:
+    """A pattern for a marker with a tool's name in it, once or more."""
+    return _spaced(marker).replace(name, _NAME)
+
+
+def _spaced(marker: str) -> str:
+    """A pattern for a marker beside a value, which owns any white space but the template's."""
+    first, last = (
+        regex.escape(edge) for edge in regex.match(r"(?s)(\s*).*?(\s*)\Z", marker).groups()
+    )
+    parts = map(pattern, _ID.split(marker))
+    body = SPACE.join(part if n % 2 == 0 else f"(?:{part})?" for n, part in enumerate(parts))
+    body = regex.sub(r"call\d{5}|(?<=\})\d+(?=\\s)", r"\\w+", body)
+    return f"(?:{first})?{body}(?:{last})?"
+
+
+def _literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
+    """The value at `at`, and its end. It is JSON or Python, or has bare keys and its own quote."""
+    mark = regex.escape(quote) or "(?!)"
+    token = regex.compile(
+        rf"""(?s)\s*+(?:{mark}(?P<text>.*?){mark}|(?P<python>'(?:[^'\\]|\\.)*+')"""
+        r"""|(?<=[{,]\s*)(?P<text>[^"'{}\[\],:]++)(?=:)|(?P<json>"(?:[^"\\]|\\.)*+"|[\w.+-]+|\S))"""
+    )
+    pieces: list[str] = []
+    depth = 0
+    while (depth or not pieces) and (found := token.match(text, at)):
+        at, piece = found.end(), found["json"]
+        if piece is None:
+            piece = json.dumps(
+                ast.literal_eval(found["python"]) if found["python"] else found["text"]
+            )
+        depth += (piece in "[{") - (piece in "]}")
+        pieces.append(_CONSTANTS.get(piece, piece))
+    return json.loads(" ".join(pieces), strict=False, parse_constant=_refuse), at
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _typed(text: str, schema: object) -> Any:
+    """A bare value: the number, list or the like that it spells, unless it should be a text."""
+    with suppress(ValueError, SyntaxError, RecursionError):
+        value, end = _literal(text, 0)
+        allowed, spelled = set(_types_in(schema)), _TYPES.get(type(value))
+        if spelled and not text[end:].strip() and ("string" not in allowed or allowed & spelled):
+            return value
+    return text
+
+
+def _types_in(schema: object) -> Iterator[str]:
+    """The types that a JSON Schema names for a value."""
+    if isinstance(schema, list):
+        for choice in schema:
+            yield from [choice] if isinstance(choice, str) else _types_in(choice)
+    elif isinstance(schema, dict):
+        yield from _types_in([schema.get(key) for key in ("type", "anyOf", "oneOf", "allOf")])
+        yield from ["null"] * bool(schema.get("nullable"))
+        listed = schema.get("enum")
+        for value in listed if isinstance(listed, list) else ():
+            yield from _TYPES.get(type(value), {"string"})
