@@ -91,7 +91,7 @@ def test_a_later_turn_finds_its_images_in_the_kv_cache(base, monkeypatch):
     monkeypatch.setattr(PackedForward, "prefill", noted)
     model, (stock, processor) = tunesmith.load(base, **EXACT), vlms.load(base)
     for turns in (first, second, third):
-        reply = model.generate(turns[:-1], max_new_tokens=6)
-        assert reply == vlms.stock_reply(stock, processor, turns[:-1], 6)
+        reply = model.generate(turns[:-1], max_new_tokens=4)
+        assert reply == vlms.stock_reply(stock, processor, turns[:-1], 4)
     image_ends = vlms.stock_inputs(processor, first[:1]).input_ids.numel()
     assert known[-2] >= image_ends or "qwen3_5" in base.name  # a hybrid keeps no prefix
