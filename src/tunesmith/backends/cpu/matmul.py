@@ -138,7 +138,7 @@ class NativeMatmul(FusedMatmul):
         """
         sizes = [ceil(len(w) / PANEL) * PANEL * self._panel_words(w.shape[1]) for w in weights]
         sizes = sizes[: bisect_right(list(accumulate(sizes)), room // 4)]
-        # NumPy asks for huge pages, which are quicker both to touch and to stream.
+        # NumPy asks for huge pages, from which weights stream faster.
         memory = torch.from_numpy(np.empty(sum(sizes) + LINE, np.float32))
         parts = memory[-memory.data_ptr() // 4 % LINE :][: sum(sizes)].split(sizes) if sizes else ()
         ours = {}
