@@ -1,5 +1,6 @@
 """Continuous batching, the cache of prefixes, and recorded steps."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -222,3 +223,16 @@ def test_the_kept_generator_yields_to_other_work_and_to_longer_prompts(llama, da
     model.evaluate(data, samples=0)
     assert [model.generate("Who?", max_new_tokens=6)] * 2 == short
     assert long == tunesmith.generate(llama, "Who? " * 30, max_new_tokens=6)
+
+
+def test_threads_may_share_a_model_and_an_interrupted_call_leaves_it_sound(llama):
+    model, questions = tunesmith.load(llama), [f"Who is {n}?" for n in range(8)]
+    expected = [model.generate(question, max_new_tokens=9) for question in questions]
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generate("Where?", on_text=interrupt)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda q: model.generate(q, max_new_tokens=9), questions)) == expected

@@ -47,10 +47,7 @@ def as_finished(
         # In sorted order, each prompt follows the one that it shares the longest prefix with.
         for ticket in sorted(numbers, key=lambda ticket: ticket.request.ids):
             generator.add(ticket)
-        try:
-            while generator:
-                between()
-                ended = {token.ticket: None for token in generator.step() if token.ticket.has_ended}
-                yield from ((numbers.pop(ticket), ticket.reply) for ticket in ended)
-        finally:
-            generator.cancel(list(numbers))
+        while generator:
+            between()
+            ended = {token.ticket: None for token in generator.step() if token.ticket.has_ended}
+            yield from ((numbers.pop(ticket), ticket.reply) for ticket in ended)

@@ -3,6 +3,7 @@
 import gc
 import math
 import operator
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -32,6 +33,7 @@ from tunesmith.ops.sequence import TokenSequence
 
 _TRIAL_TOKENS = 64
 _CHAT_TOKENS = 4096  # that the Generator for a single reply has room for
+_MOST_KEPT_BYTES = 2**30
 _ROWS_FOR_EACH_WHOLE = 8  # replies at once, for each sequence of the full length that fits
 
 _Planned = tuple[Workload, Plan]
@@ -80,6 +82,7 @@ class LoadedModel:
         self.placement: Placement | None = None  # made only once a plan fits, since it downloads
         self._kept: tuple[_Needs, Generator] | None = None
         self._keeping = ExitStack()  # what that Generator needs to stay as it is
+        self._cache_bytes, self._in_use = 0, threading.RLock()  # threads take turns
         precision, backend = options.precision, choose_backend(options.device)
         if precision == "auto" and judged_in and backend.is_native(judged_in):
             precision = judged_in
@@ -139,15 +142,31 @@ class LoadedModel:
         ids = ids[: self._target.base.context]
         return Pack.of([TokenSequence(ids, np.ones(len(ids), bool))])
 
-    def for_evaluation(
-        self, longest: int, tokens: int
-    ) -> AbstractContextManager[tuple[Forward, Packer]]:
-        self._close_generator()
-        return self._placed(self._plan(workload.of_evaluation(longest, tokens, self._packer)))
+    @contextmanager
+    def for_evaluation(self, longest: int, tokens: int) -> Iterator[tuple[Forward, Packer]]:
+        with self._in_use:
+            self._close_generator()
+            planned = self._plan(workload.of_evaluation(longest, tokens, self._packer))
+            with self._placed(planned) as placed:
+                yield placed
 
     @contextmanager
     def for_generation(self, prompt: int, new: int, count: int) -> Iterator[Generator]:
-        """The Generator stays for later calls, with its cached prefixes and its recorded steps."""
+        """The Generator stays for later calls, with its cached prefixes and its recorded steps.
+
+        It does not after an error, or if it holds a large cache that only a batch could use.
+        """
+        with self._in_use, self._explained():
+            stays = False
+            try:
+                yield self.generator(prompt, new, count)
+                stays = count == 1 or self._cache_bytes <= _MOST_KEPT_BYTES
+            finally:
+                if not stays:
+                    self._close_generator()
+
+    def generator(self, prompt: int, new: int, count: int) -> Generator:
+        """A Generator for such replies, which lasts until the model is put to another use."""
         count = min(count, self.compute.backend.most_rows if self._job.tuned else 1)
         needs = _Needs(prompt, prompt + new, count, self._image_tokens)
         if not (self._kept and all(map(operator.le, needs, self._kept[0]))):
@@ -157,8 +176,8 @@ class LoadedModel:
             forward, packer = self._keeping.enter_context(self._placed(planned))
             generator = self._keeping.enter_context(closing(Generator.of(forward, packer, room)))
             self._kept = (needs, generator)
-        with self._explained():
-            yield self._kept[1]
+            self._cache_bytes = room.tokens * self._job.cached_token_bytes
+        return self._kept[1]
 
     def _close_generator(self) -> None:
         self._kept = None

@@ -116,8 +116,8 @@ class _SharedBase:
         self._loaded = LoadedModel(first.target, options, first.precision)
         if first.chat.processor:
             self._loaded.expect_images(min(first.max_length, _IMAGE_TOKENS))
-        planned = self._loaded.for_generation(first.max_length - 1, 1, options.max_batch)
-        self._generator = stack.enter_context(planned)
+        stack.callback(self._loaded.unload)
+        self._generator = self._loaded.generator(first.max_length - 1, 1, options.max_batch)
         self._forwards = {first: self._generator.forward}
         self._users = {model: partial(self._use, model) for model in models}
         self.adapters = {model: model.target.adapter for model in models}
