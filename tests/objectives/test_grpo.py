@@ -20,7 +20,7 @@ from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError, DataError
 from tunesmith.evaluation import rewards
 from tunesmith.evaluation.rewards import Attempt, Rewards
-from tunesmith.inference import batched
+from tunesmith.inference import generator
 from tunesmith.inference.prompts import Reply
 from tunesmith.objectives.grpo import GRPO
 from tunesmith.runs import checkpoints
@@ -128,19 +128,19 @@ def test_replies_are_drawn_from_the_very_probabilities_that_are_trained(
 ):
     """Also after large steps, which a sampler with stale weights would not follow."""
     drawn, scored = [], []
-    next_tokens, loss = batched.next_tokens, GRPO.loss
+    advance, loss = generator.advance, GRPO.loss
 
-    def draw(logits, draws):
+    def draw(tickets, logits):
         chances = (logits / 0.6).log_softmax(-1)
-        tokens = next_tokens(logits, draws)
-        drawn.extend(chances[range(len(tokens)), tokens].tolist())
+        tokens = advance(tickets, logits)
+        drawn.extend(chances[range(len(tokens)), [token.id for token in tokens]].tolist())
         return tokens
 
     def score(self, outputs, pack):
         scored.extend(outputs.tempered(0.6).scores()[0].tolist())
         return loss(self, outputs, pack)
 
-    monkeypatch.setattr(batched, "next_tokens", draw)
+    monkeypatch.setattr(generator, "advance", draw)
     monkeypatch.setattr(GRPO, "loss", score)
     options = {"method": method, "temperature": 0.6, "eval_fraction": 0, "max_steps": 3}
     options["reward"] = lambda completions: range(len(completions))  # so that no group is flat
