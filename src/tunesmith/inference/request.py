@@ -41,7 +41,7 @@ class Request:
     def of(
         cls,
         chat: ChatFormat,
-        prompt: str | Conversation,
+        prompt: str | list[int] | Conversation,
         options: ReplyOptions,
         context: int | None,
     ) -> Self:
@@ -49,16 +49,20 @@ class Request:
         ids = prompt_ids(chat, prompt, context)
         if context and options.max_new_tokens > context - len(ids):
             options = options.model_copy(update={"max_new_tokens": context - len(ids)})
-        if isinstance(prompt, str):
+        if not isinstance(prompt, Conversation):
             return cls(ids, chat.declared_stops, options)
         is_spaced = chat.spaces_answers and not prompt.is_prefilled
         return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=is_spaced)
 
 
-def prompt_ids(chat: ChatFormat, prompt: str | Conversation, context: int | None) -> list[int]:
-    """A prompt's ids. Messages go through the chat template, and text is taken as it is."""
+def prompt_ids(
+    chat: ChatFormat, prompt: str | list[int] | Conversation, context: int | None
+) -> list[int]:
+    """A prompt's ids. Messages go through the chat template, and text or ids stay as they are."""
     tokenizer = chat.tokenizer
-    if isinstance(prompt, str):
+    if isinstance(prompt, list):
+        ids = prompt
+    elif isinstance(prompt, str):
         ids = [*tokenizer.start_ids, *tokenizer.encode(tokenizer.escape(prompt))]
     else:
         try:

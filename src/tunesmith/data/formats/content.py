@@ -52,11 +52,13 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Json, ...] = ()  # each as {"type": "function", "function": {"name": ...}}
     chat_template_kwargs: Json = field(default_factory=dict)  # such as `enable_thinking`
+    may_be_prefilled: bool = True  # if not, a last answer is whole, and another turn follows it
 
     @property
     def is_prefilled(self) -> bool:
         """Whether, as a prompt, it ends with the start of the reply."""
-        return self.messages[-1].role == "assistant" and not self.messages[-1].calls
+        last = self.messages[-1]
+        return self.may_be_prefilled and last.role == "assistant" and not last.calls
 
     @property
     def images(self) -> list[str | Picture]:
@@ -65,7 +67,7 @@ class Conversation:
 
     def rewritten(self, rewrite: Callable[[str], str]) -> "Conversation":
         """A copy with `rewrite` applied to every text that its author supplied."""
-        parts = [self.messages, self.tools, self.chat_template_kwargs]
+        parts = [self.messages, self.tools, self.chat_template_kwargs, self.may_be_prefilled]
         return Conversation(*_rewritten(parts, rewrite))
 
 
