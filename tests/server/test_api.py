@@ -90,7 +90,8 @@ def test_a_reply_is_the_same_whole_and_streamed(client, expected):
     )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
-    assert last.usage == whole.usage
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens == prompt_tokens - 1
 
 
 def test_requests_join_a_running_batch_and_keep_their_replies(server, client, expected, slowly):
@@ -179,7 +180,11 @@ def test_a_trained_tool_call_comes_back_as_one(tmp_path, connect):
     [
         ({"model": "third"}, openai.NotFoundError, "code", "model_not_found"),
         ({"temperature": -1}, openai.BadRequestError, "param", "temperature"),
-        ({"logprobs": True}, openai.BadRequestError, "code", "unsupported_parameter"),
+        ({"modalities": ["audio"]}, openai.BadRequestError, "code", "unsupported_parameter"),
+        ({"top_logprobs": 21}, openai.BadRequestError, "param", "top_logprobs"),
+        ({"logit_bias": {"-1": 5}}, openai.BadRequestError, "param", "logit_bias"),
+        ({"logit_bias": {"448": 5}}, openai.BadRequestError, "param", "logit_bias"),
+        ({"tool_choice": "required"}, openai.BadRequestError, "param", "tool_choice"),
         ({"messages": [{"role": "cat"}]}, openai.BadRequestError, "param", "messages"),
         (
             {"messages": user("a " * 9000)},
@@ -220,6 +225,8 @@ def test_a_failed_step_fails_only_its_requests(client, expected, monkeypatch):
             ask(client, "first", QUESTIONS[0])
         with pytest.raises(openai.APIError, match="The model has failed"):
             list(ask(client, "first", QUESTIONS[0], stream=True))
+        with pytest.raises(openai.APIError, match="The model has failed"):
+            list(client.responses.create(model="first", input=QUESTIONS[0], stream=True))
     found = ask(client, "first", QUESTIONS[0]).choices[0].message.content
     assert found == expected("first", QUESTIONS[0])[0]
 
@@ -256,6 +263,8 @@ def test_only_loopback_goes_without_a_key(runs, connect, monkeypatch):
     with tunesmith.serve(runs[0], **EXACT) as server:
         with pytest.raises(openai.AuthenticationError):
             connect(server, "guess").models.list()
+        assert requests.get(f"{server.url}/health").json() == {"status": "ok"}
+        assert requests.post(f"{server.url}/v1/responses", json={"input": "Hi"}).status_code == 401
         report = connect(server, "secret").models.retrieve("first").report
         assert "training report" in requests.get(f"{server.url}/{report}").text
         assert requests.get(f"{server.url}/reports/first").status_code == 404

@@ -124,6 +124,21 @@ def test_no_button_loses_or_reverses_a_correction(page, endings):
     assert pairs_of(page) == [("Ida", "second"), ("first", "second")]
 
 
+def test_reasoning_is_shown_apart_and_stays_in_the_rows(page):
+    deltas = [{"reasoning": MARKUP}, {"content": "Ida"}]
+    chunks = [{"choices": [{"delta": delta, "finish_reason": "stop"}]} for delta in deltas]
+    body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+    page.route("**/chat/completions", lambda route: route.fulfill(body=body))
+    send(page, "Who?")
+    expect(page.locator(".reasoning p").first).to_be_visible()
+    assert page.locator(".reasoning p, .reply").all_text_contents() == [MARKUP, "Ida"] * 2
+    page.get_by_role("button", name="Better").first.click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download chats").click()
+    answer = json.loads(download.value.path().read_text())["messages"][-1]
+    assert answer == {"role": "assistant", "content": "Ida", "reasoning_content": MARKUP}
+
+
 def test_half_a_reply_is_in_no_pair(page, endings):
     endings["first"] = None
     send(page, "Who?")

@@ -85,6 +85,9 @@ def test_the_server_takes_data_urls_and_no_file_of_its_own(run, smolvlm, replies
                 *vlms.load(smolvlm), vlms.chat([vlms.picture(number), ASKED]), 6
             )
             assert (ask(data_url(path)), ask(data_url(path), base)) == (reply, untuned)
+            parts = [{"type": "input_image", "image_url": data_url(path), "detail": "auto"}]
+            asked = [{"role": "user", "content": [*parts, {"type": "input_text", "text": ASKED}]}]
+            assert client.responses.create(input=asked, max_output_tokens=6).output_text == reply
         for url in (str(path), path.as_uri(), f"{server.url}/a.png"):
             with pytest.raises(openai.BadRequestError, match="data URL"):
                 ask(url)

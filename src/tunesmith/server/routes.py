@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -15,10 +16,21 @@ from tunesmith.config import ServeOptions
 from tunesmith.config.commands import is_loopback
 from tunesmith.data.formats.content import Json
 from tunesmith.reports import pages
-from tunesmith.server.completion import ApiError, ChatBody, Completion, TextBody
+from tunesmith.server.bodies import ApiError, Body, ChatBody, TextBody
+from tunesmith.server.completion import ChatCompletion, TextCompletion
+from tunesmith.server.replies import Replies
+from tunesmith.server.responses import ModelResponse, ResponsesBody
 from tunesmith.server.scheduler import Scheduler, ServedModel
 
 _BODY_BYTES, _BODY_BYTES_WITH_IMAGES = 2**20, 2**24
+
+
+class _Answer(Protocol):
+    """A route's JSON for some replies."""
+
+    async def whole(self) -> Json: ...
+
+    def events(self) -> AsyncIterator[str]: ...
 
 
 def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: ServeOptions) -> FastAPI:
@@ -70,25 +82,41 @@ def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: Serve
     async def one_model(name: str) -> Response:
         return JSONResponse(described(named(name)))
 
-    @api.post("/chat/completions")
-    @api.post("/completions")
-    async def complete(request: Request) -> Response:
-        kind = ChatBody if request.scope["path"].endswith("/chat/completions") else TextBody
+    async def answer(
+        request: Request, kind: type[Body], answer_of: Callable[[Replies], _Answer]
+    ) -> Response:
         body = kind.parse(await _content(request, body_limit))
         model, loop = named(body.model), asyncio.get_running_loop()
         async with tokenizing:
-            completion = await asyncio.to_thread(Completion, body, model, loop)
-        if not scheduler.submit(completion.replies):
+            replies = await asyncio.to_thread(Replies, body, model, loop)
+        if not scheduler.submit(replies.pending):
             message = f"At most {options.max_queue:,} replies may wait. Try again shortly."
             raise ApiError(429, message, "rate_limit_exceeded")
         if body.stream:
-            return StreamingResponse(completion.events(), media_type="text/event-stream")
-        watching = asyncio.create_task(_abandon_on_disconnect(request, completion))
+            events = _abandoned_after(answer_of(replies).events(), replies)
+            return StreamingResponse(events, media_type="text/event-stream")
+        watching = asyncio.create_task(_abandon_on_disconnect(request, replies))
         try:
-            return JSONResponse(await completion.whole())
+            return JSONResponse(await answer_of(replies).whole())
         finally:
             watching.cancel()
-            completion.abandon()
+            replies.abandon()
+
+    @api.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody, ChatCompletion)
+
+    @api.post("/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, TextBody, TextCompletion)
+
+    @api.post("/responses")
+    async def respond(request: Request) -> Response:
+        return await answer(request, ResponsesBody, ModelResponse)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
 
     @app.get("/")
     async def root() -> Response:
@@ -117,10 +145,18 @@ async def _content(request: Request, limit: int) -> bytes:
     return bytes(content)
 
 
-async def _abandon_on_disconnect(request: Request, completion: Completion) -> None:
+async def _abandoned_after(events: AsyncIterator[str], replies: Replies) -> AsyncIterator[str]:
+    try:
+        async for event in events:
+            yield event
+    finally:
+        replies.abandon()
+
+
+async def _abandon_on_disconnect(request: Request, replies: Replies) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    completion.abandon()
+    replies.abandon()
 
 
 async def _refused(request: Request, error: Exception) -> Response:

@@ -1,6 +1,6 @@
 const $ = (selector, within = document) => within.querySelector(selector);
 const made = (template) => $(template).content.firstElementChild.cloneNode(true);
-const said = (role, content) => ({ role, content });
+const said = (role, content, reasoning) => ({ role, content, reasoning_content: reasoning || undefined });
 const selects = [$("#model0"), $("#model1")];
 let turns = []; // of every chat, so that starting a new chat loses no mark
 let chat = null; // the id of the chat on the screen
@@ -9,12 +9,13 @@ let database = null;
 let hasFailedToSave = false;
 
 // A turn is plain data: { id, chat, prompt, answers, picked }, where `picked` is a side or null.
-// An answer is { model, original, text, finish }. `finish` is null if it was stopped or failed.
+// An answer is { model, reasoning, original, text, finish }. `finish` is null if it was stopped or failed.
 const newId = () => `${Date.now()}-${Math.random()}`;
 const isEdited = (answer) => answer.text !== answer.original;
 // A reply that was cut would teach a model to stop in mid-sentence.
 const isWhole = (answer) => (isEdited(answer) || answer.finish === "stop") && answer.text.trim() !== "";
 const best = (turn) => turn.answers[turn.picked] ?? turn.answers.find(isEdited);
+const asTurn = (answer) => said("assistant", answer.text, answer.reasoning);
 const onScreen = () => turns.filter((turn) => turn.chat === chat);
 
 const resultOf = (request) =>
@@ -97,6 +98,7 @@ async function write(answer, messages, draw) {
       if (chunk.error) throw new Error(chunk.error.message);
       const { delta, finish_reason } = chunk.choices[0];
       const isAtTheEnd = innerHeight + scrollY > document.body.scrollHeight - 40;
+      answer.reasoning += delta.reasoning ?? "";
       answer.text = answer.original += delta.content ?? "";
       answer.finish = finish_reason ?? null;
       draw();
@@ -124,6 +126,8 @@ function show(turn) {
     turn.answers.forEach((answer, side) => {
       const card = cards[side];
       card.classList.toggle("edited", isEdited(answer));
+      $(".reasoning", card).hidden = !answer.reasoning;
+      $(".reasoning p", card).textContent = answer.reasoning ?? "";
       $(".reply", card).textContent = answer.text;
       $(".reply", card).classList.toggle("cut", !isBusy && !isWhole(answer));
       $(".better", card).disabled = isBusy || !isWhole(answer);
@@ -181,15 +185,15 @@ const ROWS = {
         if (!isEdited(best(turn)) && worse !== best(turn)) winners.add(best(turn));
         // Half a reply that the person or an error cut short is no fault of the model's.
         if (!worse.finish || !worse.original.trim()) return [];
-        const texts = [...winners].map((one) => one.text).filter((text) => text !== worse.original);
-        const rejected = [said("assistant", worse.original)];
-        return texts.map((text) => ({ prompt: turn.prompt, chosen: [said("assistant", text)], rejected }));
+        const better = [...winners].filter((one) => one.text !== worse.original);
+        const rejected = [said("assistant", worse.original, worse.reasoning)];
+        return better.map((one) => ({ prompt: turn.prompt, chosen: [asTurn(one)], rejected }));
       }),
     ),
   chats: () =>
     marked().map((turn) => {
       const context = turn.prompt.map((one) => (one.role === "assistant" ? { ...one, weight: 0 } : one));
-      return { messages: [...context, said("assistant", best(turn).text)] };
+      return { messages: [...context, asTurn(best(turn))] };
     }),
 };
 
@@ -231,11 +235,11 @@ $("#ask").onsubmit = async (event) => {
   const urls = await Promise.all(files.map((file) => asDataUrl(file).catch(() => "")));
   const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
   const history = onScreen().flatMap((turn) => {
-    const { text } = best(turn) ?? turn.answers[1];
-    return text.trim() ? [turn.prompt.at(-1), said("assistant", text)] : [];
+    const answer = best(turn) ?? turn.answers[1];
+    return answer.text.trim() ? [turn.prompt.at(-1), asTurn(answer)] : [];
   });
   const prompt = [...history, said("user", urls.length ? parts : question)];
-  const answers = selects.map((select) => ({ model: select.value, original: "", text: "", finish: null }));
+  const answers = selects.map((select) => ({ model: select.value, reasoning: "", original: "", text: "", finish: null }));
   const turn = { id: newId(), chat, prompt, answers, picked: null };
   turns.push(turn);
   const { draw, save } = show(turn);
