@@ -1,7 +1,7 @@
 """The options of sampling, against transformers' own processors."""
 
-from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tunesmith.backends import HOST
 from tunesmith.config import ReplyOptions
 from tunesmith.inference.request import Request
 from tunesmith.inference.sampling import advance
@@ -32,16 +33,18 @@ def logits_of(seed, spread=3.0):
     top_k=st.sampled_from([0, 1, 5, 255, 256, 400, 5000]),
     top_p=st.sampled_from([1.0, 0.95, 0.3]),
     min_p=st.sampled_from([0.0, 0.01, 0.5]),
+    is_host=st.booleans(),
 )
 def test_evenly_spread_draws_have_the_probabilities_of_transformers(
-    seed, temperature, top_k, top_p, min_p
+    seed, temperature, top_k, top_p, min_p, is_host
 ):
     logits, count = logits_of(seed), 400
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     tickets = [ticket(options) for _ in range(count)]
     for number, one in enumerate(tickets):
         one.random = SimpleNamespace(random=lambda number=number: number / count)
-    drawn = torch.tensor([token.id for token in advance(tickets, logits.repeat(count, 1))])
+    with patch.object(HOST, "is_host", is_host):  # the CPU sorts with NumPy
+        drawn = torch.tensor([token.id for token in advance(tickets, logits.repeat(count, 1))])
     for warper in (
         transformers.TemperatureLogitsWarper(temperature),
         transformers.TopKLogitsWarper(top_k or VOCABULARY),
@@ -89,6 +92,6 @@ def test_a_draw_is_the_same_beside_rows_with_any_other_options():
     def tickets():
         return [ticket({"temperature": 1, "seed": n} | kinds[n % 5]) for n in range(40)]
 
-    together = [token.id for token in advance(tickets(), logits_of(0).repeat(40, 1))]
-    assert together == [advance([one], logits_of(0))[0].id for one in tickets()]
-    assert len(Counter(together)) > 3
+    together = [token.id for token in advance(tickets(), logits_of(0, 1.0).repeat(40, 1))]
+    assert together == [advance([one], logits_of(0, 1.0))[0].id for one in tickets()]
+    assert len(set(together)) > 9

@@ -3,7 +3,6 @@
 The options act in transformers' order, and as they do there.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from torch import Tensor
 from tunesmith.inference.request import is_greedy
 from tunesmith.inference.ticket import Ticket, Token
 from tunesmith.ops.device import send, traits_of
-
-_USUAL_NUCLEUS = 256  # tokens; on a CPU, sorting the vocabulary can take longer than the model does
 
 
 def advance(tickets: Sequence[Ticket], logits: Tensor) -> list[Token]:
@@ -97,46 +94,34 @@ def _choose(tickets: Sequence[Ticket], logits: Tensor) -> Tensor:
     # On a CPU, torch's argmax takes five times as long as NumPy's.
     is_host = traits_of(logits.device).is_host
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if is_host else logits.argmax(-1)
-    draws: dict[bool, dict[int, list[float]]] = {False: {}, True: {}}
-    for row, ticket in enumerate(tickets):
-        if not is_greedy(options := ticket.request.options):
-            top_k, top_p = options.top_k or math.inf, options.top_p if options.top_p < 1 else 2
-            is_truncated = bool(options.top_k or options.min_p or options.top_p < 1)
-            own = [options.temperature, ticket.random.random(), top_k, top_p, options.min_p]
-            draws[is_truncated][row] = own
-    for is_truncated, drawing in draws.items():
-        if drawing:
-            on_host = [torch.tensor(list(drawing)), torch.tensor(list(drawing.values())).flatten()]
-            rows, values = send(on_host, logits.device)
-            temperature, uniform, *limits = values.view(len(rows), -1, 1).unbind(1)
-            probs = (logits if len(rows) == len(logits) else logits[rows]).div_(temperature)
-            probs = probs.softmax(-1)
-            drawn = _truncated(probs, uniform, *limits) if is_truncated else _drawn(probs, uniform)
-            tokens[rows] = drawn[:, 0]
+    drawing = [n for n, ticket in enumerate(tickets) if not is_greedy(ticket.request.options)]
+    if not drawing:
+        return tokens
+    draws, is_truncated = [], False
+    for ticket in (tickets[n] for n in drawing):
+        options = ticket.request.options
+        last = min(options.top_k or logits.shape[1], logits.shape[1]) - 1
+        top_p = options.top_p if options.top_p < 1 else 2  # whatever the sums round to
+        draws += [options.temperature, ticket.random.random(), last, top_p, options.min_p]
+        is_truncated |= bool(options.top_k or options.min_p or options.top_p < 1)
+    rows, values = send([torch.tensor(drawing), torch.tensor(draws)], logits.device)
+    temperature, uniform, *limits = values.view(len(rows), -1, 1).unbind(1)
+    probs = (logits if len(rows) == len(logits) else logits[rows]).div_(temperature).softmax(-1)
+    if is_truncated:
+        probs.mul_(probs >= _least_kept(probs, *limits))
+    tokens[rows] = _drawn(probs, uniform)[:, 0]
     return tokens
 
 
-def _truncated(
-    probs: Tensor, uniform: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
-) -> Tensor:
-    """Draw a token [rows, 1] from the likeliest ones, as far as each of the limits allows."""
-
-    def kept(top: Any) -> Tensor:
-        ranks = torch.arange(top.values.shape[1], device=probs.device)
-        values: Tensor = top.values * (ranks < top_k)
-        sums = values.cumsum(1)
-        total = torch.where(top_k <= len(ranks), sums[:, -1:], 1)
-        is_past = (sums - values >= top_p * total) | (values < min_p * values[:, :1])
-        values[:, 1:].masked_fill_(is_past[:, 1:], 0)  # the first stays, even if top_p rounds to 0
-        return values
-
-    if traits_of(probs.device).is_host and probs.shape[1] > _USUAL_NUCLEUS:
-        top = probs.topk(_USUAL_NUCLEUS)
-        is_whole = (top_k < _USUAL_NUCLEUS) | (top_k >= probs.shape[1])
-        if is_whole.all() and not (values := kept(top))[:, -1].any():
-            return top.indices.gather(1, _drawn(values, uniform))
-    ordered = probs.sort(descending=True)
-    return ordered.indices.gather(1, _drawn(kept(ordered), uniform))
+def _least_kept(probs: Tensor, last: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """The least probability [rows, 1] that each row's limits allow. `last` is top-k's last rank."""
+    if traits_of(probs.device).is_host:  # NumPy sorts with SIMD, many times as fast as torch
+        ordered = torch.from_numpy(np.sort(probs.numpy())).flip(1)
+    else:
+        ordered = probs.sort(descending=True).values
+    sums, last = ordered.cumsum(1), last.long()
+    in_nucleus = torch.searchsorted(sums, top_p * sums.gather(1, last))
+    return ordered.gather(1, in_nucleus.minimum(last)).maximum(min_p * ordered[:, :1])
 
 
 def _drawn(probs: Tensor, uniform: Tensor) -> Tensor:
