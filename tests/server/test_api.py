@@ -181,6 +181,7 @@ def test_a_trained_tool_call_comes_back_as_one(tmp_path, connect):
         ({"model": "third"}, openai.NotFoundError, "code", "model_not_found"),
         ({"temperature": -1}, openai.BadRequestError, "param", "temperature"),
         ({"modalities": ["audio"]}, openai.BadRequestError, "code", "unsupported_parameter"),
+        ({"extra_body": {"guided_json": {}}}, openai.BadRequestError, "param", "guided_json"),
         ({"top_logprobs": 21}, openai.BadRequestError, "param", "top_logprobs"),
         ({"logit_bias": {"-1": 5}}, openai.BadRequestError, "param", "logit_bias"),
         ({"logit_bias": {"448": 5}}, openai.BadRequestError, "param", "logit_bias"),

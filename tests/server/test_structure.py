@@ -92,7 +92,8 @@ def test_with_a_schema_and_optional_tools_the_model_calls_or_answers(cast, name,
     (answer,) = parsed(actor, stream, messages=[*ASKED, calling.message, result], **options)
     assert (answer.message.parsed, answer.finish_reason) == (Moon(phase="full"), "stop")
     assert not answer.message.tool_calls
-    assert all(text in actor.prompt for text in ("Look up the tide.", "phase", TIDE, "At noon"))
+    told = ("Look up the tide.", "phase", call.function.arguments, "At noon")
+    assert [text for text in told if text not in actor.prompt] == []
 
 
 def test_a_tool_without_parameters_gets_no_arguments(cast):

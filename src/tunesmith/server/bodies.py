@@ -22,6 +22,17 @@ _MOST_ALTERNATIVES = 20
 # The fields that mean the same as the ReplyOptions of their names.
 _SAMPLING = {"temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
+# Fields that this server does not support, each with the values that would change nothing.
+_NOT_OFFERED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("functions", "function_call", "audio", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_json", "guided_choice", "guided_regex", "guided_grammar"), ()),
+    **dict.fromkeys(("echo", "ignore_eos", "background"), (False,)),
+    "best_of": (1,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "suffix": ("",),
+}
+
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
 Alternatives = Annotated[int, Field(ge=0, le=_MOST_ALTERNATIVES)]
@@ -63,8 +74,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     prompt_field: ClassVar[str]
-    # Fields that this server does not support, each with the values that would change nothing.
-    not_offered: ClassVar[dict[str, tuple[object, ...]]]
+    not_offered: ClassVar[dict[str, tuple[object, ...]]] = _NOT_OFFERED
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -127,12 +137,7 @@ class TextBody(Body):
     """A request to `/v1/completions`."""
 
     prompt_field = "prompt"
-    not_offered: ClassVar[dict[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "echo": (False,),
-        "response_format": ({"type": "text"},),
-        "suffix": ("",),
-    }
+    not_offered = _NOT_OFFERED | {"response_format": ({"type": "text"},)}
 
     prompt: str | _Ids | Annotated[list[str | _Ids], Field(min_length=1, max_length=_MOST_CHOICES)]
     logprobs: Alternatives | bool | None = None
@@ -177,12 +182,6 @@ class ChatBody(Body):
     """A request to `/v1/chat/completions`."""
 
     prompt_field = "messages"
-    not_offered: ClassVar[dict[str, tuple[object, ...]]] = {
-        **dict.fromkeys(("functions", "function_call", "audio"), ()),
-        "best_of": (1,),
-        "echo": (False,),
-        "modalities": (["text"],),
-    }
 
     messages: list[Json] = Field(min_length=1)
     tools: list[Json] | None = None

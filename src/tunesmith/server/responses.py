@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import Field
 
@@ -25,12 +25,7 @@ class ResponsesBody(Body):
     """A request to `/v1/responses`."""
 
     prompt_field = "input"
-    not_offered: ClassVar[dict[str, tuple[object, ...]]] = {
-        "background": (False,),
-        "n": (1,),
-        "prompt": (),
-        "top_logprobs": (0,),
-    }
+    not_offered = Body.not_offered | {"n": (1,), "prompt": (), "top_logprobs": (0,)}
 
     input: str | Annotated[list[Json], Field(min_length=1)]
     instructions: str | None = None

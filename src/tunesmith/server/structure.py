@@ -8,7 +8,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from typing import Protocol
 
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -90,7 +89,7 @@ def lists_tools(chat: ChatFormat) -> bool:
 def with_tools_as_text(asked: Conversation, chat: ChatFormat) -> Conversation:
     """A chat for a template that lists no tools. They go in front of its first question.
 
-    If the template writes no calls either, earlier calls and their results become plain turns.
+    If the template writes no calls either, earlier calls and their results become text.
     """
     turns = list(asked.messages) if chat.parser.syntax else _without_calls(asked.messages)
     first = next((n for n, turn in enumerate(turns) if turn.role == "user"), None)
@@ -102,13 +101,16 @@ def with_tools_as_text(asked: Conversation, chat: ChatFormat) -> Conversation:
 
 
 def _without_calls(messages: Sequence[Message]) -> list[Message]:
-    turns = []
-    for are_results, group in groupby(messages, lambda turn: turn.role == "tool"):
-        if are_results:
-            turns.append(Message("user", "\n".join(f"Result: {turn.content}" for turn in group)))
-            continue
-        for turn in group:
-            calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
-            lines = [turn.content, *(json.dumps(call, ensure_ascii=False) for call in calls)]
-            turns.append(replace(turn, content="\n".join(filter(None, lines)), calls=()))
+    """Calls are told in the user's turn, since a small model would only repeat its own."""
+    turns: list[Message] = []
+    for turn in messages:
+        if call := turn.replies_to:
+            given = json.dumps(call.arguments, ensure_ascii=False)
+            told = f"The function {call.name}, called with {given}, returned: {turn.content}"
+            if turns and turns[-1].role == "user":
+                turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\n\n{told}")
+            else:
+                turns.append(Message("user", told))
+        elif turn.content or not turn.calls:
+            turns.append(replace(turn, calls=()))
     return turns
