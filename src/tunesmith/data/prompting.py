@@ -135,6 +135,7 @@ class Prompting:
     columns: PromptColumns | None = None  # None unless it was trained on chats
     reading: dict[str, Any] = field(default_factory=dict)  # the options that named columns
     max_length: int | None = None
+    reasons: bool = False  # some answers had reasoning, so a label or JSON may follow some
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -1,19 +1,23 @@
 """Constrained decoding: the grammars that a reply can be kept to."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.markers import pattern
+from tunesmith.data.chat.parsing import BeforeContent
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError, ModelError, gist
 
+_MARKER_ROOM = 200  # characters
 _LONGEST_SCHEMA = 2**20  # characters
 # Forcing would encode a fixed text anew, and so turn "</s>" in an enum into the control token.
 # Some models write a space before an answer, or a blank line after their reasoning.
@@ -84,8 +88,123 @@ class _Choosing:
         return next(iter(self.left)) if is_decided else None
 
 
-def for_schema(schema: Mapping[str, Any], chat: ChatFormat, prompt_ids: Sequence[int]) -> Grammar:
-    """JSON that is valid by `schema`, and then one of `chat.stop_ids`. Cheap after a first call.
+def after_reasoning(
+    content: Grammar, chat: ChatFormat, prompt_ids: Sequence[int], inline: bool = False
+) -> Grammar:
+    """`content`, after any reasoning that the prompt has opened or leaves the model free to open.
+
+    With `inline`, it may also stand in the tags that training gives to any template.
+    """
+    if not (before := chat.parser.before_content(prompt_ids, inline)):
+        return content
+    if before.is_open:
+        return _Reasoned(content, chat, {}, _Closing.of(before, chat.tokenizer))
+    # Training falls back on those tags also where a template's own reasoning is switched off.
+    in_tags = replace(chat.parser, markers=None).before_content(prompt_ids, inline)
+    first: _Markers = {None: chat.tokenizer.decode(before.skipping)}
+    for one in filter(None, (before, in_tags)):
+        # White space after an opening is left free, since it may merge with what follows.
+        opening = " " * chat.spaces_answers + chat.tokenizer.decode(one.opening).rstrip().lstrip(
+            " "
+        )
+        if opening.strip() not in map(str.strip, first.values()):
+            first[_Closing.of(one, chat.tokenizer)] = opening
+    return _Reasoned(content, chat, first, None)
+
+
+class _Closing(NamedTuple):
+    """The marker that ends the reasoning."""
+
+    trigger: str  # the model chooses to write this much
+    rest: str  # and must then go on with this
+
+    @classmethod
+    def of(cls, before: BeforeContent, tokenizer: Tokenizer) -> "_Closing":
+        ends = (n + 1 for n, id_ in enumerate(before.closing) if id_ in tokenizer.control.values())
+        trigger = tokenizer.decode(before.closing[: next(ends, None)]).strip()
+        return cls(trigger, tokenizer.decode(before.closing).partition(trigger)[2])
+
+
+# The texts of which one must come next, each by the end of the reasoning that it opens, if any.
+_Markers = dict[_Closing | None, str]
+
+
+@dataclass(frozen=True, slots=True)
+class _Reasoned:
+    content: Grammar
+    chat: ChatFormat
+    first: _Markers
+    closing: _Closing | None  # of reasoning that the prompt has opened
+
+    def start(self) -> "_Reasoning":
+        return _Reasoning(self)
+
+
+class _Reasoning:
+    """Lets a reply reason freely but not stop, and holds it to the markers and to its content.
+
+    It goes by text, as the parser does, since a marker can be spelled with various tokens.
+    """
+
+    def __init__(self, grammar: _Reasoned) -> None:
+        self._grammar, self._content = grammar, grammar.content.start()
+        self.probability, self.is_stuck = self._content.probability, False
+        self._tokenizer, self._text = grammar.chat.tokenizer, ""
+        self._detokenizer = self._tokenizer.detokenizer()
+        self._markers, self._closing = grammar.first, grammar.closing
+        self._leads: dict[int, _Markers] = {}  # what each token would leave of the markers
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        self._leads = {}
+        if not (self._markers or self._closing):
+            return self._content.allowed()
+        allowed = np.full(self._tokenizer.rows, bool(self._closing))
+        allowed[[id_ for id_ in self._grammar.chat.stop_ids if id_ < len(allowed)]] = False
+        if "" in self._markers.values() and (own := self._content.allowed()) is not None:
+            allowed[: len(own)] = own[: len(allowed)]
+        for closing, marker in self._markers.items():
+            for id_, piece in _first_tokens(marker, self._tokenizer).items():
+                if piece.isspace() or not allowed[id_]:  # else it begins a label, such as "<5"
+                    self._leads.setdefault(id_, {})[closing] = marker.removeprefix(piece)
+        allowed[list(self._leads)] = True
+        if not allowed.any():  # the tokenizer has no whole characters to spell the marker with
+            self.is_stuck, allowed[self._tokenizer.end_id] = True, True
+        return allowed
+
+    def accept(self, token: int, probability: float) -> str | None:
+        if self.is_stuck:
+            return None
+        left = self._leads.get(token, {})
+        self._markers = left if all(left.values()) else {}
+        if not (left or self._closing):
+            decided = self._content.accept(token, probability)
+            self.probability, self.is_stuck = self._content.probability, self._content.is_stuck
+            return decided and self._text + decided
+        self._text += (piece := self._detokenizer.step(token))
+        recent = self._text[-len(piece) - _MARKER_ROOM :]
+        if not self._closing:
+            self._closing = next((closing for closing in left if not left[closing]), None)
+        elif found := re.search(pattern(self._closing.trigger), recent):
+            past, rest = recent[found.end() :], self._closing.rest  # the token may run on
+            self.is_stuck = not (rest.startswith(past) or past.isspace())
+            rest = rest.removeprefix(past)
+            self._closing, self._markers = None, {None: rest} if rest else {}
+        return None
+
+
+@lru_cache(maxsize=256)
+def _first_tokens(marker: str, tokenizer: Tokenizer) -> dict[int, str]:
+    """The tokens that a marker begins with, and their texts. That depends on what follows it."""
+    encoded = (tokenizer.encode(marker + more, continuing=True) for more in ("", "a", "\n"))
+    ids = {id_ for own in encoded for id_ in own[:1]}
+    pieces = {id_: tokenizer.detokenizer().step(id_) for id_ in ids}
+    return {id_: piece for id_, piece in pieces.items() if piece and marker.startswith(piece)}
+
+
+def for_schema(
+    schema: Mapping[str, Any], chat: ChatFormat, prompt_ids: Sequence[int], inline: bool = False
+) -> Grammar:
+    """Any reasoning, JSON that is valid by `schema`, and a stop token. Cheap after a first call.
 
     Raises a ConfigError for a schema that cannot be enforced. No `$ref` is ever fetched.
     """
@@ -95,12 +214,13 @@ def for_schema(schema: Mapping[str, Any], chat: ChatFormat, prompt_ids: Sequence
         text = json.dumps(schema, allow_nan=False)
         if len(text) > _LONGEST_SCHEMA:
             raise ValueError(f"it has over {_LONGEST_SCHEMA:,} characters")
-        return _Json(_compiled(text, vocabulary), stops)
+        content = _Json(_compiled(text, vocabulary), stops)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(
             f"The schema cannot be enforced: {gist(error)[:300]}.",
             "Correct or leave out that part. Use anyOf for oneOf, and keep each $ref in $defs.",
         ) from None
+    return after_reasoning(content, chat, prompt_ids, inline)
 
 
 def token_bytes(tokenizer: Tokenizer) -> Callable[[int], bytes]:

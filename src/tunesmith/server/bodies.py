@@ -263,7 +263,8 @@ class ChatBody(Body):
             )
             raise ApiError(400, message, param="continue_final_message")
         try:
-            return replace(request, grammar=for_schema(schema, model.chat, request.ids))
+            grammar = for_schema(schema, model.chat, request.ids, model.prompting.reasons)
+            return replace(request, grammar=grammar)
         except ConfigError as error:
             raise ApiError(400, f"{error.problem} {error.remedy}", param=param) from None
 

@@ -42,8 +42,10 @@ def of_tokens(tokens: TokenStore, chat: ChatFormat) -> Prompting:
     if not all(report.prompt_fields for report in reports):  # an earlier release wrote it
         systems, tools, reports = _recovered(tokens, found.dated(chat), reports)
     system = _shared(systems) or found.system
+    rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
     return replace(
         found,
+        reasons=any(chat.parser.parse(row.answer, row.ids).reasoning for row in rows),
         system=system,
         systems_differ=not system and 2 * systems[""] < systems.total(),
         tools=json.loads(_shared(tools) or "[]"),
