@@ -93,7 +93,7 @@ NUMBERS = [
 ]
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), "-inf", -2, True])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), "-inf", -3, True])
 def test_no_option_takes_what_is_not_a_usable_number(value):
     for kind, name in NUMBERS:
         with pytest.raises(ConfigError, match=f"{name} cannot be"):

@@ -159,7 +159,7 @@ def test_two_names_that_disagree_are_an_error(tmp_path, both):
         ("train m d --deepspeed zero3.json", "--shard"),
         ("train m d --wandb_entity team", "--report-to wandb"),
         ("train m d --load-in-8bit", "--quantize nf4"),
-        ("generate m hi --top-k 5", "--top-p"),
+        ("generate m hi --do-sample", "--temperature"),
         ("generate --model m hi", "as an argument"),
         ("train m d --lora-alfa 1", "Unknown option: --lora-alfa"),
         ("train m d --batchsize 1", "Did you mean --batch-size?"),

@@ -206,9 +206,6 @@ _OTHERS: dict[str, Alias] = {  # by the names that share a meaning
         "Leave it out: tunesmith trains only causal language models.", harmless=("causal_lm",)
     ),
     "do_sample": Refused("Sample with --temperature above 0.", option=_REPLYING),
-    "top_k min_p": Refused(
-        "Use --top-p: sampling has only that and --temperature.", option=_REPLYING
-    ),
 }
 
 ALIASES: dict[str, Alias] = {
