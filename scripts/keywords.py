@@ -77,6 +77,7 @@ WIDER = {
     "method": 'Literal["lora", "qlora", "full"]',
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",
+    "schema": "PathLike | Mapping[str, Any] | type",
     "teacher_extra_body": "Mapping[str, Any] | str",
 }
 

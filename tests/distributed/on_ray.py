@@ -15,6 +15,7 @@ from ray.cluster_utils import Cluster
 
 import tunesmith
 from tunesmith.distributed.ray_cluster import connected, quiet
+from tunesmith.prediction.journal import Journal
 
 
 def steps_in(run):
@@ -67,6 +68,22 @@ def local_with_a_dataset(model, data, run, options):
         ours = {process.pid for process in psutil.Process().children(recursive=True)}
         sockets = [one for one in psutil.net_connections("tcp") if one.pid in ours]
         print(json.dumps(sorted({one.laddr.ip for one in sockets if one.status == "LISTEN"})))
+
+
+def predicting(model, data, output, options):
+    """With `kill`, the workers are killed once the first row is answered."""
+    add = Journal.add
+
+    def add_and_kill(journal, *arguments):
+        add(journal, *arguments)
+        for process in psutil.Process().children(recursive=True) if len(journal) == 1 else ():
+            if "ray::Worker" in str(process.cmdline()):
+                process.kill()
+
+    if options.pop("kill"):
+        Journal.add = add_and_kill
+    done = tunesmith.predict(model, data, output, ray="local", devices=2, **options)
+    assert done.resumed == 0
 
 
 if __name__ == "__main__":

@@ -12,13 +12,18 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLParserLimits
 
 from tests import tiny
-from tunesmith.config import DeviceOptions, ReplyOptions
+from tests.data.chat.test_parsing import chat_with  # noqa: F401
+from tunesmith.config import DeviceOptions, ReplyOptions, RowOptions
+from tunesmith.data.chat.dialect import THINKING
+from tunesmith.data.chat.parsing import Parsed
+from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.errors import ConfigError
 from tunesmith.inference import grammar
 from tunesmith.inference.batched import write_all
-from tunesmith.inference.grammar import for_schema
+from tunesmith.inference.grammar import after_reasoning, for_schema
 from tunesmith.inference.request import Request
 from tunesmith.inference.ticket import Ticket
+from tunesmith.prediction.labels import choices_for
 from tunesmith.setup.saved_model import SavedModel
 
 LEAVES = [
@@ -222,3 +227,81 @@ def test_waiting_replies_share_one_matcher(llama, monkeypatch):
     assert len(made) == at_first > 0
     held = [value for ticket in tickets for value in vars(ticket.constraint).values()]
     assert not any(isinstance(value, LLMatcher) for value in held)
+
+
+REASONING = [
+    "qwen3",
+    "gptoss",
+    "gemma4",
+    "glm4moe",
+    "qwen3_5_think",
+    "deepseek_r1_distill",
+    "inline",
+]
+TRAINED_IN_TAGS = ("inline", "gemma4")
+SMALL = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+
+
+def answered(chat, content, reasoning):
+    """The ids of a prompt, and those that training gives its answer."""
+    turns = (Message("user", "Which?"), Message("assistant", content, reasoning=reasoning))
+    conversation = Conversation(turns, chat_template_kwargs=THINKING)
+    own = chat.of_chat(conversation)
+    return own.encode_answer(own.history(conversation))
+
+
+def ticket_after(prompt, kept_to, chat, written):
+    options = ReplyOptions.parse({})
+    ticket = Ticket(Request(prompt, chat.stop_ids, options, grammar=kept_to), chat.tokenizer)
+    for id_ in written:
+        if not ticket.has_ended:
+            assert ticket.constraint.allowed()[id_], f"{ticket.reply!r} cannot go on"
+            ticket.add(id_, 0.5)
+    return ticket
+
+
+@pytest.mark.parametrize("reasoning", ['One {"n": 3}, or\ntwo.', None])
+@pytest.mark.parametrize("name", REASONING)
+def test_a_reply_may_reason_as_its_template_does(chat_with, name, reasoning):  # noqa: F811
+    chat, inline = chat_with(tiny.CHATML if name == "inline" else name), name in TRAINED_IN_TAGS
+    prompt, ids = answered(chat, '{"n": 2}', reasoning)
+    reply = ticket_after(prompt, for_schema(SMALL, chat, prompt, inline), chat, ids).reply
+    assert reply.stopped
+    assert chat.parser.parse(reply, prompt) == Parsed('{"n": 2}', reasoning or "")
+
+    prompt, ids = answered(chat, "sea", reasoning)
+    labels = choices_for(RowOptions.parse({"labels": ["sea", "moon"]}), chat, None, inline)
+    reply = ticket_after(prompt, after_reasoning(labels, chat, prompt, inline), chat, ids).reply
+    assert (reply.stopped, reply.probability) == (True, 0.5)  # of the label alone
+    assert chat.parser.parse(reply, prompt) == Parsed("sea", reasoning or "")
+
+
+@pytest.mark.parametrize("name", REASONING)
+def test_any_reply_that_ends_has_valid_content_for_the_parser(chat_with, name):  # noqa: F811
+    chat, inline = chat_with(tiny.CHATML if name == "inline" else name), name == "inline"
+    prompt, _ = answered(chat, "{}", "Hm.")
+    before, has_reasoned = chat.parser.before_content(prompt, inline), []
+    kept_to = for_schema(SMALL, chat, prompt, inline)
+    spelled = chat.tokenizer.encode(chat.tokenizer.escape(chat.tokenizer.decode(before.closing)))
+    for seed in range(12):
+        random, ticket = np.random.default_rng(seed), ticket_after(prompt, kept_to, chat, [])
+        stray = random.integers(chat.tokenizer.size, size=6).tolist()
+        closing = spelled if seed % 2 else before.closing
+        wished = [*before.opening[: seed % 3 * 9], *stray, *chat.stop_ids, *closing]
+        while not ticket.has_ended:
+            allowed = np.flatnonzero(ticket.constraint.allowed())
+            wish = wished.pop(0) if wished else None
+            ticket.add(int(wish if wish in allowed else random.choice(allowed)))
+        if ticket.stopped:
+            parsed = chat.parser.parse(ticket.reply, prompt, ())
+            jsonschema.validate(json.loads(parsed.content), SMALL)
+            has_reasoned.append(bool(parsed.reasoning))
+    assert sum(has_reasoned) >= 6
+
+
+def test_a_model_that_was_never_trained_to_reason_starts_at_once(llama):
+    chat = tiny.chat_of(llama)
+    prompt, _ = answered(chat, "{}", None)
+    (opening,) = chat.tokenizer.encode("<")
+    assert not for_schema(SMALL, chat, prompt).start().allowed()[opening]
+    assert for_schema(SMALL, chat, prompt, inline=True).start().allowed()[opening]

@@ -4,7 +4,7 @@ import logging
 from typing import Unpack
 
 from tunesmith.api.generate import generate
-from tunesmith.config import GenerateOptions, ReplyOptions
+from tunesmith.config import GenerateOptions, ReplyOptions, SchemaOptions
 from tunesmith.config.keywords import GenerateKeywords
 from tunesmith.data.sources.find import PathLike
 from tunesmith.inference.prompts import OnText, Reply
@@ -20,6 +20,8 @@ def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.
     from tunesmith.setup.saved_model import SavedModel
 
     model = SavedModel.open(target, chosen)
+    model.schema_for(chosen)  # refuses a bad one before the weights load
+    replying = chosen.select(ReplyOptions).given() | chosen.select(SchemaOptions).given()
     is_raw = chosen.raw or model.chat.is_plain
     if is_raw:
         log.warning("With no chat template, the model continues each line as plain text.")
@@ -28,6 +30,6 @@ def chat(target: PathLike, **options: Unpack[GenerateKeywords]) -> conversation.
 
     def reply(turns: conversation.Turns, on_text: OnText) -> Reply:
         prompt = turns[-1]["content"] if is_raw and "images" not in turns[-1] else turns
-        return generate(model, prompt, on_text=on_text, **chosen.select(ReplyOptions).given())
+        return generate(model, prompt, on_text=on_text, **replying)
 
     return conversation.converse(reply)

@@ -62,17 +62,21 @@ def generate(
     model = SavedModel.open(target, chosen)
     trained = model.prompting.with_system(chosen.system)
     replying = chosen.select(ReplyOptions).replace(system=trained.system)
+    schema = model.schema_for(chosen)
     chat, context = model.chat, model.target.base.context
 
     def request(one: Prompt, options: ReplyOptions) -> Request:
         if isinstance(one, str) and not images and prompts.continues_text(chat, options):
-            return Request.of(chat, str(one), options, context)
+            return model.kept_to(schema, Request.of(chat, str(one), options, context))
         asked = prompts.conversation(one, trained, None if tools == () else tools, images)
         if asked.messages[0].role != "system" and not model.has_remarked_on_system:
             model.has_remarked_on_system = True
             trained.remark_on_system(model.name)
+        if schema and asked.is_prefilled:
+            problem = "A reply that the prompt has begun cannot be kept to a schema."
+            raise ConfigError(problem, "Leave out the last message, or the schema.")
         asked = prompts.with_pictures(asked, chat, Path(), options.fetch_images)
-        return Request.of(chat, asked, options, context)
+        return model.kept_to(schema, Request.of(chat, asked, options, context))
 
     if not isinstance(prompt, str | Mapping) and prompts.are_prompts(prompt := list(prompt)):
         if on_text:

@@ -1,7 +1,6 @@
 """The path that every run takes, whether it is new or resumed. Start reading here."""
 
 import gc
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from tunesmith import distributed, extras
+from tunesmith import distributed
 from tunesmith.config import Settings
 from tunesmith.config.settings import Callables
 from tunesmith.data.batching.ordering import Subset
@@ -99,10 +98,7 @@ def _open_launcher(asked: Settings) -> AbstractContextManager[InProcessLauncher 
         )
     if distributed.workers():
         return nullcontext(torchrun.TorchrunLauncher())
-    if address not in (None, "none"):
-        if address == "local":  # Ray reads this once, when it is imported
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        extras.require("ray.train.torch", "'ray[train]'", "--ray")
+    if distributed.uses_ray(address):
         from tunesmith.distributed import ray_train
 
         return ray_train.open_launcher(asked)

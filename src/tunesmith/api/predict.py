@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, Unpack, overload
 
 from tunesmith import storage
-from tunesmith.config import DataOptions, PredictOptions, RowOptions
+from tunesmith.config import DataOptions, PredictOptions
 from tunesmith.config.keywords import PredictKeywords
 from tunesmith.data.sources.find import Data, PathLike, require_sources
 from tunesmith.errors import ConfigError
@@ -56,5 +56,5 @@ def predict(
     from tunesmith.prediction.job import PredictJob
     from tunesmith.setup.saved_model import SavedModel
 
-    job = PredictJob(SavedModel.open(target, given), data, sources, given.select(RowOptions))
+    job = PredictJob(SavedModel.open(target, given), data, sources, given)
     return job.write(path) if path else job.collect()

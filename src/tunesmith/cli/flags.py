@@ -49,7 +49,8 @@ _COMMON = {
     "prepare": _READING,
     "compare": "metric samples prompt_column answer_column trained_rows",
     "evaluate": "metric questions tasks prompt_column answer_column",
-    "predict": "prompt_column known_labels labels overwrite system max_new_tokens temperature",
+    "predict": "prompt_column known_labels labels known_schema schema overwrite system "
+    "max_new_tokens temperature devices",
 }
 # These settings are a command's arguments, or have a structure that only a config file can hold.
 _NOT_FLAGS = {"model", "data", "output", "initial_adapter", "architecture", "phases"}

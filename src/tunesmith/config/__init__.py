@@ -14,6 +14,7 @@ from tunesmith.config.commands import (
     ReplyOptions,
     ResumeOptions,
     RowOptions,
+    SchemaOptions,
     ServeOptions,
     WriteOptions,
 )

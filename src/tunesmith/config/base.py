@@ -136,7 +136,8 @@ class Options(BaseModel):
         """The part of these options that another, flat set of options has too."""
         names = kind.fields().keys() & self.fields().keys()
         values = {name: self[name] for name in names}
-        return kind.model_construct(names & self.given().keys(), **values)
+        given = {_places(kind)[name][2] for name in names & self.given().keys()}
+        return kind.model_construct(given, **values)
 
     @classmethod
     def _validated(cls, values: Mapping[str, Any]) -> Self:

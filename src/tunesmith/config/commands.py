@@ -1,9 +1,13 @@
 """The options of the commands other than `train`: flat sets, made of the groups' parts."""
 
 import ipaddress
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BaseModel, Field, PydanticUserError, field_validator
 
 from tunesmith.config.base import Options, PathText, Texts
 from tunesmith.config.data import FileOptions, TokenOptions
@@ -11,8 +15,10 @@ from tunesmith.config.evaluation import MetricOptions, RecallOptions, TaskOption
 from tunesmith.config.machine import Device, DeviceOptions
 from tunesmith.config.model import TokenizerOptions
 from tunesmith.config.objective import ObjectiveChoice, RewardOptions, TeacherOptions
+from tunesmith.errors import gist
 
 UNKNOWN_REPLY = "I don't know."
+_SCHEMA_KEYWORDS = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 Quantization = Literal[
     "q8_0",
@@ -159,11 +165,29 @@ class ReplyOptions(Options):
     """Download the images that are named by a URL."""
 
 
-class GenerateOptions(DeviceOptions, ReplyOptions):
+class SchemaOptions(Options):
+    """The options that keep a reply to a JSON Schema."""
+
+    title = ReplyOptions.title
+
+    json_schema: str | None = Field(None, alias="schema")
+    """Keep each reply to this JSON Schema: a file, or the JSON itself. In Python, also a dict or a
+    pydantic model."""
+
+    known_schema: bool = False
+    """Keep each reply to the JSON Schema that the run's answers share."""
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_json(cls, value: object) -> str:
+        return schema_text(value)
+
+
+class GenerateOptions(DeviceOptions, SchemaOptions, ReplyOptions):
     """The options of `generate` and `chat`."""
 
 
-class RowOptions(ReplyOptions, FileOptions):
+class RowOptions(SchemaOptions, ReplyOptions, FileOptions):
     """The options of `Model.predict`."""
 
     prompt_column: str | None = None
@@ -182,6 +206,15 @@ class RowOptions(ReplyOptions, FileOptions):
 
 class PredictOptions(DeviceOptions, RowOptions):
     """The options of `predict`."""
+
+    title = DeviceOptions.title
+
+    devices: int | None = Field(None, ge=1, le=2**16)
+    """The number of workers that share the rows, each with a GPU or a share of the cores.
+    Default: 1."""
+
+    ray: str | None = None
+    """Run the workers on a Ray cluster: its address, `auto`, or `local` to start one."""
 
 
 class ServeOptions(DeviceOptions):
@@ -248,6 +281,22 @@ class ExportOptions(Options):
     @classmethod
     def _takes_llama_cpps_names(cls, value: str) -> str:
         return {"f32": "fp32", "f16": "fp16"}.get(value, value)
+
+
+def schema_text(given: Any) -> str:
+    """The JSON of a schema that is a file, JSON, a dict or a pydantic model."""
+    try:
+        if isinstance(given, str | os.PathLike):
+            is_json = str(given).lstrip().startswith("{")
+            given = json.loads(str(given) if is_json else Path(given).expanduser().read_bytes())
+        elif isinstance(given, type) and issubclass(given, BaseModel):
+            given = given.model_json_schema()
+        # Unknown keywords are ignored, so an example of a reply would allow anything.
+        if not isinstance(given, Mapping) or _SCHEMA_KEYWORDS.isdisjoint(given):
+            raise ValueError('it should be a JSON Schema, such as {"type": "object"}')
+        return json.dumps(dict(given))
+    except (OSError, TypeError, RecursionError, PydanticUserError) as error:
+        raise ValueError(gist(error)) from None
 
 
 def is_loopback(host: str) -> bool:

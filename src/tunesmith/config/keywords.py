@@ -240,10 +240,15 @@ class ReplyKeywords(TypedDict, total=False):
 class GenerateKeywords(ReplyKeywords, DeviceKeywords, total=False):
     """The keywords of `generate` and `chat`."""
 
+    schema: PathLike | Mapping[str, Any] | type | Auto | None
+    known_schema: bool | None
+
 
 class RowKeywords(ReplyKeywords, FileKeywords, total=False):
     """The keywords of `Model.predict`."""
 
+    schema: PathLike | Mapping[str, Any] | type | Auto | None
+    known_schema: bool | None
     prompt_column: str | int | None
     known_labels: bool | None
     labels: Sequence[str] | Auto | None
@@ -252,6 +257,9 @@ class RowKeywords(ReplyKeywords, FileKeywords, total=False):
 
 class PredictKeywords(RowKeywords, DeviceKeywords, total=False):
     """The keywords of `predict`."""
+
+    devices: int | Auto | None
+    ray: str | None
 
 
 class ServeKeywords(DeviceKeywords, total=False):

@@ -1,8 +1,9 @@
-"""Launching the one training loop: in this process, in local workers, under torchrun or on Ray."""
+"""Launching training and prediction: in this process, in local workers, or on a cluster."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
 
+from tunesmith import extras
 from tunesmith.errors import ConfigError
 from tunesmith.runs.folder import RunFolder
 
@@ -25,6 +26,16 @@ def count(asked: int | None) -> int | None:
             f"torchrun has started {size} workers, and devices is {asked}.", "Leave --devices out."
         )
     return size or asked
+
+
+def uses_ray(address: str | None) -> bool:
+    """Whether `--ray` names a cluster. If so, Ray is imported, or the user told to install it."""
+    if address in (None, "none"):
+        return False
+    if address == "local":  # Ray reads this once, when it is imported
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    extras.require("ray.train.torch", "'ray[train]'", "--ray")
+    return True
 
 
 def leading(folder: RunFolder) -> AbstractContextManager[None]:

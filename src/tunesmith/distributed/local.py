@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ from tunesmith.training import signals
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
-_PROGRAM = f"import sys, {__name__} as local; local.work(*sys.argv[1:])"
+_PROGRAM = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])"
 _Process = subprocess.Popen[bytes]
 
 
@@ -39,10 +40,8 @@ class LocalLauncher(WorkersLauncher):
             # They meet in a file, so nothing but gloo's own sockets listens, and on loopback.
             meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
             stack.enter_context(signals.deferred(stop))
-            workers = []
-            for rank in range(size):
-                workers.append(stack.enter_context(_start(folder, meeting, rank, size)))
-                stack.callback(workers[-1].kill)
+            arguments = (folder.name, meeting.as_uri())
+            workers = [start(stack, _work, rank, size, *arguments) for rank in range(size)]
             listener = stack.enter_context(relay.Listener())
             statuses = _watch(workers, listener, stop)
         if not any(statuses):
@@ -64,16 +63,37 @@ class LocalLauncher(WorkersLauncher):
         raise next(iter(listener.failures), RuntimeError("A worker has failed."))
 
 
-def _start(folder: RunFolder, meeting: Path, rank: int, size: int) -> _Process:
+def start(
+    stack: ExitStack, function: Callable[..., None], rank: int, size: int, *arguments: str
+) -> _Process:
+    """Call `function` in a new process, which has its share of the cores and ends with `stack`."""
     threads = max(1, torch.get_num_threads() // size)
-    own = {"OMP_NUM_THREADS": str(threads), "LOCAL_WORLD_SIZE": str(size)}
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", _PROGRAM, folder.name, meeting.as_uri(), str(rank)],
+    own = {"OMP_NUM_THREADS": str(threads), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+    name = f"{function.__module__}:{function.__name__}"
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM, name, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | ON_LOOPBACK | own,
         start_new_session=True,  # Ctrl-C is for this process to answer
     )
+    stack.callback(stack.enter_context(process).kill)
+    return process
+
+
+def connect(hear: Callable[[str], object] = lambda _: None) -> relay.Send:
+    """In a worker: `hear` the parent's lines, and exit with it. Returns how to send it a line."""
+
+    def listen() -> None:
+        # Not sys.stdin, whose lock a forked child or the interpreter's exit would wait for.
+        for line in os.fdopen(os.dup(sys.stdin.fileno())):
+            hear(line)
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return partial(print, file=channel)
 
 
 def _watch(workers: list[_Process], listener: relay.Listener, stop: threading.Event) -> list[int]:
@@ -101,21 +121,13 @@ def _watch(workers: list[_Process], listener: relay.Listener, stop: threading.Ev
     return [worker.poll() or 0 for worker in workers]
 
 
-def work(run: str, meeting: str, rank: str) -> None:
+def _work(run: str, meeting: str) -> None:
     """The program of one worker."""
-    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    folder = RunFolder(run)
+    send, folder = connect(), RunFolder(run)
     settings = folder.read_settings()
-    world = World(int(rank), settings.parallel.devices)
+    world = World(int(os.environ["LOCAL_RANK"]), settings.parallel.devices)
     backend = BACKENDS[settings.parallel.device]
     backend.select(world.rank)
     dist.init_process_group(backend.process_group, meeting, TIMEOUT, world.size, world.rank)
-    error = relay.work(folder, settings, world, threading.Event(), partial(print, file=channel))
+    error = relay.work(folder, settings, world, threading.Event(), send)
     os._exit(1 if error else 0)  # a polite exit would wait for workers that may be gone
-
-
-def _exit_with_the_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)

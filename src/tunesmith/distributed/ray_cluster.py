@@ -4,8 +4,9 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,11 @@ import ray
 
 from tunesmith.backends import BACKENDS, HOST
 from tunesmith.distributed.local import ON_LOOPBACK
-from tunesmith.errors import ConfigError, gist
+from tunesmith.errors import ConfigError, RunError, gist
+
+log = logging.getLogger(__name__)
+
+MOST_RESTARTS = 10
 
 _RESOURCES = {name: one.ray_resource for name, one in BACKENDS.items() if one.ray_resource}
 
@@ -51,6 +56,57 @@ def connected(address: str) -> Iterator[None]:
             ) from None
         stack.callback(ray.shutdown)
         yield
+
+
+@contextmanager
+def with_room(address: str, device: str, workers: int) -> Iterator[WorkerResources]:
+    """Connect to the cluster, and check that it has room for the workers."""
+    with connected(address):
+        each = worker_resources(device, workers)
+        if each.free < workers:
+            problem = f"The cluster has room for {each.free} of {workers} workers on {each.device}."
+            if address == "local":
+                raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
+            log.warning(f"{problem} Unless it grows, the run may wait for ever.")
+        yield each
+
+
+@contextmanager
+def worker(
+    work: Callable[[str], Iterator[str]], each: WorkerResources
+) -> Iterator[Callable[[str], Iterator[str]]]:
+    """`work`, in an actor. If that or its node dies, a new one begins the task again."""
+
+    @ray.remote(num_cpus=each.resources.get("CPU", 0), num_gpus=each.resources.get("GPU", 0))
+    class Worker:
+        def lines(self, task: str) -> Iterator[str]:
+            os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(each.on_a_node))
+            for line in work(task):  # noqa: UP028 (Ray sends values, which `work` cannot take)
+                yield line
+
+    new: Any = Worker
+    actors, in_use = [new.remote()], threading.Lock()
+
+    def ask(task: str) -> Iterator[str]:
+        with in_use:
+            while 0 < len(actors) <= 1 + MOST_RESTARTS:
+                with suppress(ray.exceptions.RayActorError):
+                    yield from map(ray.get, actors[-1].lines.remote(task))
+                    return
+                if actors:
+                    log.warning("Ray has lost a worker, and starts another.")
+                    actors.append(new.remote())
+        problem = f"Ray has given up after {MOST_RESTARTS} restarts."
+        raise RunError(problem, "Ray's logs say more. The same command goes on from there.")
+
+    try:
+        yield ask
+    finally:
+        last = actors[-1]
+        actors.clear()
+        ray.kill(last)
+        with in_use:  # a call to Ray after it has shut down would start a new cluster
+            pass
 
 
 @contextmanager

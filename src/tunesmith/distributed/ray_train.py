@@ -21,28 +21,21 @@ from tunesmith.backends.world import TIMEOUT, World
 from tunesmith.config import RunSettings, Settings
 from tunesmith.distributed import hosts, ray_cluster, ray_files, relay
 from tunesmith.distributed.launcher import WorkersLauncher
-from tunesmith.errors import ConfigError, Interrupted, TrainingError, gist
+from tunesmith.errors import Interrupted, TrainingError, gist
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import compute_for, named_hardware
 from tunesmith.training import signals
 
 log = logging.getLogger(__name__)
 
-_MOST_RESTARTS = 10
 _POLL_SECONDS, _SLOW_SECONDS = 0.2, 30
 
 
 @contextmanager
 def open_launcher(asked: Settings) -> Iterator["RayLauncher"]:
     """Connect to the cluster, and check that it has room for the workers."""
-    workers = asked.parallel.devices or 1
-    with ray_cluster.connected(str(asked.parallel.ray)):
-        each = ray_cluster.worker_resources(asked.parallel.device, workers)
-        if each.free < workers:
-            problem = f"The cluster has room for {each.free} of {workers} workers on {each.device}."
-            if asked.parallel.ray == "local":
-                raise ConfigError(problem, "Ask for fewer --devices, or another --device.")
-            log.warning(f"{problem} Unless it grows, the run may wait for ever.")
+    parallel = asked.parallel
+    with ray_cluster.with_room(str(parallel.ray), parallel.device, parallel.devices or 1) as each:
         yield RayLauncher(each)
 
 
@@ -103,7 +96,7 @@ class RayLauncher(WorkersLauncher):
         if error := fitting.exception():
             cause = listener.failures[-1] if listener.failures else gist(error)
             raise TrainingError(
-                f"Ray has given up after {_MOST_RESTARTS} restarts. {cause}",
+                f"Ray has given up after {ray_cluster.MOST_RESTARTS} restarts. {cause}",
                 "Ray's logs say more. Go on from the last checkpoint with "
                 f"`{folder.resume_command}`.",
             )
@@ -124,7 +117,7 @@ class RayLauncher(WorkersLauncher):
             ),
             # Checkpoints are ours. Ray keeps only its own notes here.
             run_config=RunConfig(
-                "tunesmith", scratch, failure_config=FailureConfig(_MOST_RESTARTS)
+                "tunesmith", scratch, failure_config=FailureConfig(ray_cluster.MOST_RESTARTS)
             ),
         )
 

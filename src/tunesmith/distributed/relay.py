@@ -59,6 +59,7 @@ class Listener:
 
     def __init__(self) -> None:
         self.failures: list[BaseException] = []
+        self.results: list[object] = []  # of a pool's tasks
         self._tasks: dict[int, progress.ProgressTask] = {}
 
     def __enter__(self) -> Self:
@@ -72,6 +73,8 @@ class Listener:
         match json.loads(line):
             case {"failure": failure}:
                 self.failures.append(revive(*failure))
+            case {"result": result}:
+                self.results.append(result)
             case {"level": level, "text": text}:
                 log.log(level, "%s", text)
             case {"task": key, "state": state}:

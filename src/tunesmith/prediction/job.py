@@ -1,12 +1,14 @@
 """The three passes of `predict`: check the rows, answer them, and join them with the replies."""
 
+import json
 import logging
+import math
 import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice
 from pathlib import Path
@@ -14,18 +16,19 @@ from typing import Any
 
 from rich.text import Text
 
-from tunesmith import progress, storage
+from tunesmith import distributed, progress, storage
 from tunesmith.backends import HOST
-from tunesmith.config import DataOptions, RowOptions
+from tunesmith.config import DataOptions, PredictOptions, RowOptions
 from tunesmith.data.formats.content import BrokenRowError, SkippedRowError
 from tunesmith.data.sources.find import Data
 from tunesmith.data.sources.source import Source
 from tunesmith.data.tokenize.preparing import permissions_for
 from tunesmith.errors import DataError, Interrupted, StorageError
-from tunesmith.inference import batched, prompts
+from tunesmith.inference import prompts
 from tunesmith.inference.request import ContextError, Request
 from tunesmith.ops.sequence import images_in
 from tunesmith.prediction import writers
+from tunesmith.prediction.answering import Answerer, Outcomes
 from tunesmith.prediction.journal import Journal, Outcome, journal_for
 from tunesmith.prediction.labels import choices_for
 from tunesmith.prediction.rows import READING, InputFile, InputRow
@@ -34,8 +37,19 @@ from tunesmith.setup.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("prediction", "prediction_probability", "prediction_error", "prediction_cut")
+_COLUMNS = (
+    "prediction",
+    "prediction_probability",
+    "prediction_error",
+    "prediction_cut",
+    "prediction_reasoning",
+)
 _MAY_CHANGE_ON_RESUME = {"overwrite", "max_broken", "as_is", "data_root"}
+# Any other option enters a job's hash only if it is set, so that a new one keeps old journals.
+_ALWAYS_HASHED = {
+    *("system", "max_new_tokens", "temperature", "top_p", "seed", "raw", "fetch_images"),
+    *("subset", "split", "encoding", "prompt_column", "known_labels", "labels"),
+}
 _ROWS_AT_ONCE = 2048  # among these, rows that share a prefix are batched together
 _ROWS_WITH_IMAGES = 128  # fewer, since their images are all in memory
 _MOST_EMPTY = 0.5  # a larger share of empty prompts suggests that the wrong column is read
@@ -62,13 +76,15 @@ class PredictJob:
     """One call of `predict`. Every refusal comes before the model's weights are loaded."""
 
     def __init__(
-        self, model: SavedModel, data: Data, sources: list[Source], options: RowOptions
+        self, model: SavedModel, data: Data, sources: list[Source], asked: PredictOptions
     ) -> None:
         require_finished(model.name)
+        self._asked, options = asked, asked.select(RowOptions)
         self._model, self._chat, self._data = model, model.chat, data
         self._trained = model.prompting.with_system(options.system)
         self._options = options = options.replace(system=self._trained.system)
-        self._choices = choices_for(options, model.chat, model.run)
+        self._choices = choices_for(options, model.chat, model.run, model.prompting.reasons)
+        self._answerer = Answerer(model, model.schema_for(options), self._choices)
         reading = DataOptions.parse({name: options[name] for name in READING})
         self._files = [
             InputFile(source, reading, self._trained, model.chat, options.as_is)
@@ -128,8 +144,18 @@ class PredictJob:
             if self._trained.columns:
                 data += self._trained.tools
                 data += [file.left_out for file in self._files if file.left_out]
-            options = self._options.flat(exclude=_MAY_CHANGE_ON_RESUME)
-            yield storage.digest(self._model.target.identity, self._chat.source, data, options)
+            model = self._model.target.identity
+            yield storage.digest(model, self._chat.source, data, self._hashed_options())
+
+    def _hashed_options(self) -> dict[str, object]:
+        schema, usual = self._answerer.schema, RowOptions.parse({}).flat()
+        # As text, since the order of a schema's properties is that of the reply.
+        options = self._options.replace(schema=schema and json.dumps(schema), known_schema=False)
+        return {
+            name: value
+            for name, value in options.flat(exclude=_MAY_CHANGE_ON_RESUME).items()
+            if name in _ALWAYS_HASHED or value != usual[name]
+        }
 
     def _check_rows(self) -> None:
         """Count the rows and list their columns. Raises if too many have no usable prompt."""
@@ -157,7 +183,6 @@ class PredictJob:
         """Record each row's outcome. Returns the number of rows that an earlier call had done."""
         if resumed := len(journal):
             log.info(f"Going on after {resumed:,} of {self._count:,} rows.")
-        at_once = _ROWS_WITH_IMAGES if self._chat.processor else _ROWS_AT_ONCE
         with progress.task("Predicting", self._count, resumed, HOST.most_rows) as task:
 
             def record(number: int, outcome: Outcome, images: str | None = None) -> None:
@@ -168,17 +193,15 @@ class PredictJob:
                     resumed -= 1  # the earlier call's outcome is replaced
                 journal.add(number, outcome, images)
 
-            left = self._requests_left(journal, record)
-            while batch := list(islice(left, at_once)):
-                numbers, asked = zip(*batch, strict=True)
-                replies = batched.as_finished(
-                    self._model.loaded, self._chat.tokenizer, asked, journal.commit
-                )
-                for index, reply in replies:
-                    outcome = Outcome(reply.text, reply.probability, is_cut=not reply.stopped)
-                    record(numbers[index], outcome, _images_of(asked[index]))
+            images: dict[int, str | None] = {}  # of each row that is being answered
+            left = self._requests_left(journal, record, images)
+            with closing(self._outcomes(left, self._count - resumed, journal.commit)) as outcomes:
+                for number, outcome in outcomes:
+                    if number in images:  # a worker that starts again repeats some rows
+                        record(number, outcome, images.pop(number))
         _, cut = journal.counts()
-        empty = sum(not one.error and not (one.prediction or "").strip() for one in journal)
+        whole = (one for one in journal if not (one.error or one.is_cut))
+        empty = sum(not (one.prediction or "").strip() for one in whole)
         if empty:
             remedy = "For a classifier, add --known-labels."
             log.warning(f"{empty:,} of {self._count:,} replies are empty. {remedy}")
@@ -189,8 +212,23 @@ class PredictJob:
             )
         return resumed
 
+    def _outcomes(
+        self, left: Iterator[tuple[int, Request]], count: int, between: Callable[[], None]
+    ) -> Outcomes:
+        """Answer about `count` rows, in batches of which every worker gets at least one."""
+        workers = self._asked.devices or 1
+        size = _ROWS_WITH_IMAGES if self._chat.processor else _ROWS_AT_ONCE
+        size = min(size, max(1, math.ceil(count / workers))) if workers > 1 else size
+        batches = iter(lambda: dict(islice(left, size)), {})
+        if workers > 1 or distributed.uses_ray(self._asked.ray):
+            return self._answerer.on_workers(batches, between, self._asked)
+        return self._answerer.here(batches, between)
+
     def _requests_left(
-        self, journal: Journal, record: Callable[[int, Outcome], None]
+        self,
+        journal: Journal,
+        record: Callable[[int, Outcome], None],
+        images: dict[int, str | None],
     ) -> Iterator[tuple[int, Request]]:
         """Yield the rows that have no prediction yet, or whose images have been replaced since."""
         failures = _Failures()
@@ -208,6 +246,7 @@ class PredictJob:
                     log.warning(f"No prediction for {reason}")
                 continue
             if not (is_done and journal.images_of(number) == _images_of(request)):
+                images[number] = _images_of(request)
                 yield number, request
         failures.check(self._count, self._options.max_broken)  # an image may have gone meanwhile
 
@@ -221,16 +260,16 @@ class PredictJob:
         is_text = prompt.is_text and prompts.continues_text(self._chat, options)
         asked = turns.messages[-1].content if is_text and not self._choices else turns
         if self._choices:
-            options = options.replace(max_new_tokens=self._choices.longest)
-        request = Request.of(self._chat, asked, options, self._model.target.base.context)
-        return replace(request, grammar=self._choices)
+            options = options.replace(max_new_tokens=options.max_new_tokens + self._choices.longest)
+        return Request.of(self._chat, asked, options, self._model.target.base.context)
 
     def _stored(self) -> Iterator[Mapping[str, object]]:
         return (row.stored for row in chain(*self._files))
 
     def _added_columns(self, journal: Journal) -> list[str]:
         failed, cut = journal.counts()
-        return list(compress(_COLUMNS, (True, self._choices, failed, cut)))
+        has_reasoning = any(outcome.reasoning for outcome in journal)
+        return list(compress(_COLUMNS, (True, self._choices, failed, cut, has_reasoning)))
 
     def _joined(self, journal: Journal, added: list[str]) -> Iterator[Mapping[str, object]]:
         """Yield each row of the data with the `added` columns of its outcome."""

@@ -18,6 +18,7 @@ CREATE TABLE IF NOT EXISTS outcomes (
     number INTEGER PRIMARY KEY, prediction, probability, error, is_cut
 );
 CREATE TABLE IF NOT EXISTS images (number INTEGER PRIMARY KEY, digest);
+CREATE TABLE IF NOT EXISTS reasonings (number INTEGER PRIMARY KEY, reasoning);
 """
 
 
@@ -28,6 +29,7 @@ class Outcome(NamedTuple):
     probability: float | None = None
     error: str | None = None
     is_cut: bool = False
+    reasoning: str | None = None
 
 
 class Journal:
@@ -61,7 +63,9 @@ class Journal:
 
     def add(self, number: int, outcome: Outcome, images: str | None = None) -> None:
         """Record a row's outcome. It survives a kill after the next `commit`."""
-        self._database.execute("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?)", (number, *outcome))
+        *usual, reasoning = outcome
+        self._database.execute("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?)", (number, *usual))
+        self._database.execute("REPLACE INTO reasonings VALUES (?, ?)", (number, reasoning))
         if images:
             self._database.execute("REPLACE INTO images VALUES (?, ?)", (number, images))
 
@@ -70,9 +74,9 @@ class Journal:
         self._database.commit()
 
     def _outcomes(self, clause: str, *values: int) -> Iterator[Outcome]:
-        rows = self._database.execute(f"SELECT * FROM outcomes {clause}", values)
-        for _, prediction, probability, error, is_cut in rows:
-            yield Outcome(prediction, probability, error, bool(is_cut))
+        query = f"SELECT * FROM outcomes LEFT JOIN reasonings USING (number) {clause}"
+        for _, *usual, is_cut, reasoning in self._database.execute(query, values):
+            yield Outcome._make((*usual, bool(is_cut), reasoning))
 
 
 @contextmanager
@@ -95,8 +99,8 @@ def journal_for(
                         f"{path} holds unfinished predictions, of another model, data or options.",
                         "Run the command as it was, or start again with --overwrite.",
                     )
-                database.execute("DELETE FROM outcomes")
-                database.execute("DELETE FROM images")
+                for table in ("outcomes", "images", "reasonings"):
+                    database.execute(f"DELETE FROM {table}")
             database.execute("DELETE FROM job")  # a write, which takes the lock
             database.execute("INSERT INTO job VALUES (?, ?)", (FORMAT, job))
             database.commit()

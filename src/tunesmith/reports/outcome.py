@@ -10,10 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesmith.data.tally import count
+from tunesmith.errors import shell_word
 from tunesmith.evaluation.harness import with_errors
 from tunesmith.evaluation.metrics import shown, title
 from tunesmith.evaluation.result import Evaluation, perplexity
 from tunesmith.reports.terminal import clock, one_line, printable, shortened
+from tunesmith.runs.layout import SCHEMA
 from tunesmith.runs.metrics import named_losses, task_scores
 from tunesmith.runs.summary import Summary
 from tunesmith.storage import format_bytes
@@ -43,6 +45,9 @@ def describe(run: Summary, folder: Path) -> str:
         lines.append(f"Verdict:   {verdict.status}")
         lines += [f"  {reason}" for reason in verdict.reasons]
         lines.append(f"Next:      {verdict.next}")
+    if (folder / SCHEMA).exists():
+        command = f"tunesmith predict {shell_word(str(folder))} FILE -o out.jsonl --known-schema"
+        lines += [f"Schema:    {one_line(folder / SCHEMA)}", f"  To keep replies to it: {command}"]
     return printable("\n".join(lines))
 
 

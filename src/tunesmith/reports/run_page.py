@@ -26,7 +26,7 @@ from tunesmith.runs.folder import RunFolder
 from tunesmith.runs.metrics import Tail, rows_through
 from tunesmith.runs.metrics import before as rows_before
 from tunesmith.runs.summary import Summary
-from tunesmith.setup import defaults
+from tunesmith.setup import answer_schema, defaults
 from tunesmith.setup.preprocessing import chat_format
 from tunesmith.setup.run_spec import RunSpec
 
@@ -82,6 +82,7 @@ def _judge_and_report(
             intervals=summary.intervals | {name: [*ends] for name, ends in after.intervals.items()},
         )
     folder.write_summary(summary)
+    answer_schema.save(folder, chat_format(result))
     _write_page(replace(run, summary=summary), before, after)
     return summary
 

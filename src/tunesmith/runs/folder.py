@@ -50,6 +50,7 @@ class RunFolder:
     teacher = _Inside(layout.TEACHER)  # its top logits, for distillation
     rollouts = _Inside(layout.ROLLOUTS)  # some of GRPO's sampled replies, for the report
     answers = _Inside("answers.json")
+    schema = _Inside(layout.SCHEMA)
     report = _Inside("report.html")
     lessons = _Inside(layout.LESSONS)
     log = _Inside("run.log")

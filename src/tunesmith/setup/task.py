@@ -31,7 +31,11 @@ _NUMBER = re.compile(r"\b\d{2,}\b")
 
 def has_labels(tokens: TokenStore) -> bool:
     """Whether the answers are classes: a few, each of which many different prompts have."""
-    sizes = class_sizes(tokens) if tokens.has_chats else []
+    return tokens.has_chats and are_classes(class_sizes(tokens))
+
+
+def are_classes(sizes: list[int]) -> bool:
+    """The same, from the number of examples that have each answer."""
     repeated = sum(size for size in sizes if size >= _FEWEST_IN_A_CLASS)
     return len(sizes) > 1 and repeated >= _NEARLY_ALL * sum(sizes)
 

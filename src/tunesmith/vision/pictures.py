@@ -40,8 +40,11 @@ class Picture:
         file, orientation = decoding.without_metadata(file)
         if orientation != decoding.UPRIGHT:
             settings = settings | {_ORIENTATION: orientation}
-        picture = cls(json.dumps(settings, sort_keys=True).encode() + b"\n" + file)
-        return _held.setdefault(picture.key, picture)
+        return cls(json.dumps(settings, sort_keys=True).encode() + b"\n" + file).held()
+
+    def held(self) -> "Picture":
+        """This picture, or an equal one, which `find` knows for as long as anything holds it."""
+        return _held.setdefault(self.key, self)
 
     @cached_property
     def key(self) -> int:
