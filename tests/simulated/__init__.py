@@ -9,6 +9,7 @@ Like a real device, it refuses operands on mixed devices, inputs that a kernel d
 allocations past its memory. Unlike one, it also refuses a race between streams, and it counts
 launches, bytes and host waits (`counts.counted`). It says nothing of speed, of the allocator's
 fragmentation or of a real kernel's rounding, and it does not reach into child processes.
+A CUDA card also captures and replays graphs (`graphs.py`).
 
 Triton's kernels run in its interpreter in the tests of kernels and of the forward pass. In whole
 runs torch computes each launch instead, unless `--interpret` is given (`triton_launches.py`).

@@ -134,8 +134,8 @@ class CUDAGraph:
         if self.fault:
             raise streams.CaptureError(f"The graph cannot be replayed: {self.fault}.")
         memory = {buffer: buffer.memory() for buffer in self._buffers}
-        used = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in memory.values()]
-        launched("graph", used, [])
+        outside = [storage for buffer, storage in memory.items() if not buffer.is_own]
+        launched("graph", [torch.empty(0, dtype=torch.uint8).set_(x) for x in outside], [])
         counts.add("graph", launches=1)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for kernel, arguments, results in self._launches:

@@ -135,6 +135,16 @@ def test_efficient_attention_needs_equal_heads_and_loses_its_window_in_autograd(
         efficient(kv_heads=4, window=3)
 
 
+def test_a_grouped_matmul_waits_except_in_bf16_on_hopper(card, cuda):
+    offsets = torch.tensor([8, 16], dtype=torch.int32, device=cuda)
+    for dtype in (torch.bfloat16, torch.float32):
+        x, weights = (torch.ones(s, dtype=dtype, device=cuda) for s in ((16, 8), (2, 8, 8)))
+        with counted() as counts:
+            torch._grouped_mm(x, weights, offsets)
+        has_kernel = dtype == torch.bfloat16 and card.capability == (9, 0)
+        assert counts.host_waits.total() == (not has_kernel)
+
+
 def test_a_triton_kernel_is_one_launch(card, cuda):
     triton = pytest.importorskip("triton")
     global tl  # the interpreter looks for the language among the kernel's globals

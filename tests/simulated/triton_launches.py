@@ -61,6 +61,9 @@ def _speed_up_interpreter() -> None:
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
+    # Its copies to the host and back are needless, and hold each tensor in a cycle of references.
+    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
     interpreter._convert_float = partial(_convert_float, interpreter._convert_float)
     # It repeats all integer arithmetic in 64 bits, for an assertion that only debugging enables.
     builder = interpreter.interpreter_builder
