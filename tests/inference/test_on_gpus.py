@@ -4,6 +4,7 @@ import gc
 import logging
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +12,14 @@ import openai
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import BitsAndBytesConfig
 
 import tunesmith
 from tests import families, tiny
+from tests.objectives import peers
 from tests.simulated.counts import counted
 from tests.simulated.memory import DEVICE, allocator
+from tunesmith.backends.cuda import CudaBackend
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.inference.engine import LoadedModel
 from tunesmith.inference.generator import Generator, Room
@@ -24,6 +28,7 @@ from tunesmith.inference.ticket import Ticket
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.targets import find_target
+from tunesmith.ops import quantized
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9}
 
@@ -33,6 +38,14 @@ def unproved(monkeypatch):
     """Leaves out the rehearsal, which has tests of its own."""
     monkeypatch.setattr(probe, "_compare", lambda *_: {})
     monkeypatch.setattr(probe.storage, "remembered", lambda kind, key, work: work())
+
+
+@pytest.fixture
+def replayed(cuda, monkeypatch):
+    """The graphs that have been replayed, on a real GPU too."""
+    graphs, replay = set(), torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (graphs.add(g), replay(g)))
+    return graphs
 
 
 def save_adapter(base, folder, seed=0, **options):
@@ -98,33 +111,42 @@ def warnings_in(caplog):
 @pytest.mark.parametrize("has_lora", [False, True], ids=["base", "LoRA"])
 @pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "top-p"])
 def test_a_token_for_32_staggered_rows_is_one_graph_and_one_wait(
-    card, cuda, llama, tmp_path, options, has_lora
+    card, cuda, llama, tmp_path, monkeypatch, options, has_lora
 ):
+    interpreter = pytest.importorskip("tests.simulated.triton_launches")
+    monkeypatch.setattr(interpreter, "interprets", False)  # the counts are the same, and far sooner
     folder = save_adapter(llama, tmp_path) if has_lora else llama
     tickets = tickets_of(llama, [12] * 32, **options)
     steps = written(engine_of(folder, cuda), tickets, at_once=8)
     for counts in steps[10:15]:  # all have arrived, and none has ended
         launches = launches_of(counts)
         assert launches.pop("graph") == 1
-        assert launches.total() < (30 if options else 8), launches
+        assert launches.total() <= (29 if options else 5), launches
         assert counts.host_waits.total() == 1, counts.host_waits
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5", "lfm2", "gpt_oss"])
 def test_dense_hybrid_and_expert_models_write_what_stock_transformers_does(
-    cuda, tmp_path, told, monkeypatch, family
+    cuda, tmp_path, told, replayed, family
 ):
     if family == "qwen3_5":
         stock = families.load(family, families.save(family, tmp_path, torch.float32))
     else:
         changes = tiny.HYBRID if family == "lfm2" else {"output_router_logits": False}
         stock = tiny.load_stock(tiny.save_model(tmp_path, family, **changes))
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
     tickets = tickets_of(tmp_path, [14, 5, 9, 8, 7, 3])
     written(engine_of(tmp_path, cuda, "fp32"), tickets)
     assert_as_stock(stock, tickets)
-    assert replays
+    assert replayed
+    assert not warnings_in(told)
+
+
+def test_without_triton_each_width_of_keys_gets_a_graph(cuda, llama, told, replayed, monkeypatch):
+    monkeypatch.setenv("TUNESMITH_KERNELS", "reference")
+    tickets = tickets_of(llama, [68, 68])
+    written(engine_of(llama, cuda, "fp32"), tickets)
+    assert_as_stock(tiny.load_stock(llama), tickets)
+    assert len(replayed) == 2
     assert not warnings_in(told)
 
 
@@ -181,15 +203,68 @@ def test_a_generators_graphs_and_their_memory_go_with_it_at_once(card, cuda, lla
             gc.enable()
 
 
-def test_a_server_replays_each_of_its_adapters(cuda, llama, tmp_path, told, monkeypatch):
+def test_grpo_takes_the_same_steps_with_graphs_as_without(cuda, train, replayed, monkeypatch):
+    options = {"rows": peers.prompts(4), "reward": peers.letters, "generations": 2}
+    options |= {"max_new_tokens": 8, "max_steps": 2, "batch_size": 2, "eval_fraction": 0}
+    options |= {"device": cuda, "precision": "fp32", "learning_rate": 0.05}
+    recorded = train("recorded", **options)
+    assert len(replayed) >= 2
+    monkeypatch.setattr(CudaBackend, "recorder", lambda self: None)
+    tiny.assert_close_runs(recorded.path, train("plain", **options).path)
+
+
+@pytest.fixture
+def in_4_bits(cuda, tmp_path, monkeypatch):
+    """Checks a 4-bit model's replies and its graph, and returns the launches of a plain step."""
+    monkeypatch.setattr(quantized, "_is_fused_right", {})
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "attention_bias": True}
+    base = tiny.save_model(tmp_path / "base", **sizes)
+
+    def run(is_stored_so=False):
+        if is_stored_so:
+            how = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+            stored = tiny.load_stock(base, quantization_config=how, device_map="cpu")
+            stored.save_pretrained(folder := tiny.save_tokenizer(tmp_path / "stored"))
+            stock = stored.dequantize(torch.float32)
+        else:
+            folder = save_adapter(base, tmp_path / "adapter")
+            replace(find_target(str(folder)).adapter, quantize="nf4").save(folder)
+            stock = tiny.load_stock(base)
+            for layer in (m for m in stock.model.modules() if isinstance(m, torch.nn.Linear)):
+                layer.weight.data = quantized.Nf4.of(layer.weight.data).dense()
+            stock = PeftModel.from_pretrained(stock, folder)
+        tickets = tickets_of(base, [8, 8, 8])
+        steps = written(engine_of(folder, cuda, "fp32"), tickets)
+        assert_as_stock(stock, tickets)
+        assert launches_of(steps[-1])["graph"] == 1
+        return launches_of(steps[1])
+
+    return run
+
+
+@pytest.mark.parametrize("is_stored_so", [False, True], ids=["QLoRA", "4-bit checkpoint"])
+def test_4_bit_weights_are_not_dequantised_for_a_token(card, cuda, in_4_bits, told, is_stored_so):
+    launches = in_4_bits(is_stored_so)
+    assert (launches["gemm_4bit"], launches["dequantize_4bit"]) == (2 * 7, 0)
+    assert not warnings_in(told)
+
+
+@pytest.mark.parametrize("fault", [lambda y: y.flip(1) if len(y) > 8 else y, lambda y: y[999]])
+def test_a_faulty_4_bit_matmul_gives_way(card, cuda, in_4_bits, told, monkeypatch, fault):
+    library, stock = quantized.bitsandbytes(), quantized.bitsandbytes().matmul_4bit
+    monkeypatch.setattr(library, "matmul_4bit", lambda *arguments: fault(stock(*arguments)))
+    launches = in_4_bits()
+    assert (launches["gemm_4bit"], launches["dequantize_4bit"]) == (0, 2 * 7)
+    assert sum("4-bit matmul" in warning for warning in warnings_in(told)) == 1
+
+
+def test_a_server_replays_each_of_its_adapters(cuda, llama, tmp_path, told, replayed):
     kinds = {
         "first": {},
         "dora": {"use_dora": True, "target_modules": ["v_proj"]},
         "rows": {"trainable_token_indices": list(range(0, 400, 2))},
     }
     folders = [save_adapter(llama, tmp_path / n, len(n), **own) for n, own in kinds.items()]
-    replayed, replay = set(), torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (replayed.add(g), replay(g)))
     tokenizer, ids = tiny.chat_of(llama).tokenizer, [40, 41, 42]
 
     options = {"device": cuda, "precision": "fp32", "max_batch": 4, "block": False, "port": 0}

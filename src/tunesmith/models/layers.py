@@ -7,7 +7,6 @@ by one as linear layers, which can be adapted or quantised. The stacks stay in t
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -140,7 +139,7 @@ class Linear(nn.Module):
     def _factor(self) -> Weight:
         if isinstance(self.quantized, Int8):
             return self.quantized
-        return self.matrix if self.quantized else self.matrix()
+        return _as_factor(self.quantized, self.transposed) if self.quantized else self.matrix()
 
 
 @contextmanager
@@ -276,7 +275,7 @@ class Experts(nn.Module):
         (module,), stack = self._owner, self.stacks[name]
         assert isinstance(stack, Stack)
         if stack.quantized:
-            weights: Any = [partial(_dense, q, module.is_transposed) for q in stack.quantized]
+            weights: Any = [_as_factor(q, module.is_transposed) for q in stack.quantized]
         else:
             weights = getattr(module, name)
             weights = (weights.mT if module.is_transposed else weights).unbind()
@@ -309,6 +308,6 @@ def stack_of(model: nn.Module, name: str, matmul: Matmul) -> Stack:
     return stack
 
 
-def _dense(quantized: Quantized, is_transposed: bool) -> Tensor:
-    """One expert's weight as [outputs, inputs]."""
-    return quantized.dense().T if is_transposed else quantized.dense()
+def _as_factor(quantized: Quantized, is_transposed: bool) -> Weight:
+    """A quantised matrix as a weight [outputs, inputs]."""
+    return (lambda: quantized.dense().T) if is_transposed else quantized

@@ -21,6 +21,7 @@ class DeviceTraits:
     upcast_values = 2**25  # values of a weight that are upcast at once
     hashed_values = 2**22  # values of a dropout mask that are hashed at once
     fewest_int8_rows = 0  # that `torch._int_mm` takes
+    most_4bit_rows = 0  # that bitsandbytes multiplies by a 4-bit weight without dequantising it
 
 
 TRAITS: dict[str, DeviceTraits] = {}  # by device type; `backends` fills it in

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops.matmul import FusedMatmul, Matmul, Term, prepared, sum_of
-from tunesmith.ops.quantized import Int8
+from tunesmith.ops.quantized import Int8, Quantized, fusable
 from tunesmith.ops.rowwise import GateKernel, run_node
 
 # The node's arguments are five of its own, and then the fields of each `Projection` in turn.
@@ -22,8 +22,8 @@ _OWN_ARGUMENTS, _FIELDS = 5, 4
 _WEIGHTS = slice(_OWN_ARGUMENTS, None, _FIELDS)
 _BIASES = slice(_OWN_ARGUMENTS + 1, None, _FIELDS)
 
-Weight = Tensor | Callable[[], Tensor] | Int8
-"""A weight [outputs, inputs], a function that rebuilds it for each pass, or its int8 form."""
+Weight = Tensor | Callable[[], Tensor] | Quantized | Int8
+"""A weight [outputs, inputs], a function that rebuilds it for each pass, or a quantised form."""
 
 
 class Projection(NamedTuple):
@@ -170,9 +170,13 @@ class _Linear(torch.autograd.Function):
 
 def _forward(x: Any, layer: Projection, branch: list[Term], matmul: Matmul) -> Tensor:
     """One layer's output. `x` has been `prepared`, unless the weight is in int8."""
-    if not isinstance(layer.weight, Int8):
-        return sum_of(matmul, [Term(x, _dense(layer.weight)), *branch], layer.bias)
-    output = layer.weight.forward(x, matmul)
+    weight = layer.weight
+    if isinstance(weight, Int8):
+        output = weight.forward(x, matmul)
+    elif isinstance(weight, Quantized) and isinstance(x, Tensor) and (nf4 := fusable(weight, x)):
+        output = nf4.forward(x)
+    else:
+        return sum_of(matmul, [Term(x, _dense(weight)), *branch], layer.bias)
     return sum_of(matmul, branch, total=output if layer.bias is None else output.add_(layer.bias))
 
 
@@ -185,7 +189,9 @@ def _backward(grads: list[Any], weights: list[Any], branch: list[Term], matmul: 
     return sum_of(matmul, branch, total=reduce(Tensor.add_, products))
 
 
-def _dense(weight: Tensor | Callable[[], Tensor]) -> Tensor:
+def _dense(weight: Tensor | Callable[[], Tensor] | Quantized) -> Tensor:
+    if isinstance(weight, Quantized):
+        return weight.dense()
     return weight if isinstance(weight, Tensor) else weight()
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,15 +15,21 @@ from torch import Size, Tensor
 from torch.nn import functional as F
 
 from tunesmith import extras
+from tunesmith.errors import gist
 from tunesmith.ops.device import traits_of
 from tunesmith.ops.matmul import Matmul
+
+log = logging.getLogger(__name__)
 
 _NF4_BLOCK = _ROTATED_BLOCK = 64
 _LEVELS = 127  # of int8, on each side of zero
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]  # FP4's values; then the same, negative
+_FUSED_TOLERANCE = 0.02  # a few roundings to bf16
 
 NF4_BYTES = 0.5 + 4 / _NF4_BLOCK  # per weight: four bits, and its share of a block's fp32 scale
 INT8_BYTES = 2  # per weight: the forward and the backward pass each need their own copy
+
+_is_fused_right: dict[tuple[object, ...], bool] = {}  # for each kind of weight and input
 
 
 @cache
@@ -80,6 +86,40 @@ class Nf4:
         with without_hub_kernels():
             weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
         return weight.view(self.shape)
+
+    def fuses_with(self, x: Tensor) -> bool:
+        """Whether `forward` may take `x`. Its kernel is checked once for each shape of weight."""
+        # The kernel does not round the weights to their stored dtype, which a wider `x` would show.
+        if x.element_size() > self.state.dtype.itemsize or x.shape[1] % self.state.blocksize:
+            return False
+        kind = (x.device, x.dtype, self.shape, self.state.quant_type, self.state.blocksize)
+        if kind not in _is_fused_right:
+            fault = self._fault(x.dtype)
+            if fault and all(_is_fused_right.values()):
+                log.warning(f"Replies are slower without bitsandbytes' 4-bit matmul: {fault}.")
+            _is_fused_right[kind] = not fault
+        return _is_fused_right[kind]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`x @ weight.T`, from [tokens, inputs] to [tokens, outputs], by the fused 4-bit matmul."""
+        product: Tensor = bitsandbytes().matmul_4bit(x, self.packed, self.state)
+        return product
+
+    def _fault(self, dtype: torch.dtype) -> str | None:
+        """Why `forward` cannot be trusted. bitsandbytes picks a kernel by the number of rows."""
+        seeded, weight = torch.Generator().manual_seed(0), self.dense().to(dtype)
+        for rows in (1, 8, 32, 128):
+            x = torch.randn(rows, self.shape[1], generator=seeded).to(weight.device, dtype)
+            expected = F.linear(x, weight).float()
+            try:
+                error = float((self.forward(x) - expected).norm())
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:  # of its native library
+                return gist(failure)
+            if not error <= _FUSED_TOLERANCE * float(expected.norm()):
+                return "its result is wrong"
+        return None
 
 
 def _nf4_on_host(weight: Tensor) -> tuple[Tensor, Any]:
@@ -174,6 +214,18 @@ Quantized = Nf4 | EncodedMatrix
 """A frozen matrix in few bits, which `dense()` decodes for each pass."""
 
 
+def fusable(weight: Quantized, x: Tensor) -> Nf4 | None:
+    """The weight's 4-bit form, if `x` has so few rows that the fused matmul should take it."""
+    if not 0 < len(x) <= traits_of(x.device).most_4bit_rows:
+        return None
+    if isinstance(weight, EncodedMatrix):
+        (decode, tensors), *others = weight.runs
+        if others or not (isinstance(decode, partial) and decode.func is from_bitsandbytes):
+            return None
+        weight = _stored_nf4(*decode.args, *tensors)
+    return weight if weight.fuses_with(x) else None
+
+
 def from_fp8(
     dtype: torch.dtype, block: Sequence[int] | None, codes: Tensor, scales: Tensor
 ) -> Tensor:
@@ -194,28 +246,32 @@ def from_mxfp4(dtype: torch.dtype, blocks: Tensor, exponents: Tensor) -> Tensor:
     return values.mul_(torch.exp2(exponents.float() - 127)[..., None]).flatten(-2).to(dtype).mT
 
 
-def from_bitsandbytes(
+def from_bitsandbytes(dtype: torch.dtype, state: dict[str, Any], *tensors: Tensor) -> Tensor:
+    """A matrix that bitsandbytes has stored in NF4 or FP4."""
+    return _stored_nf4(dtype, state, *tensors).dense()
+
+
+def _stored_nf4(
     dtype: torch.dtype,
     state: dict[str, Any],
     codes: Tensor,
     scales: Tensor,
     code: Tensor,
     *nested: Tensor,
-) -> Tensor:
-    """NF4 or FP4. With double quantisation, `nested` are the scales' own scales and code."""
-    functional, shape = bitsandbytes().functional, state["shape"]
-    with without_hub_kernels():
-        if nested:
+) -> Nf4:
+    """With double quantisation, `nested` are the scales' own scales and code."""
+    functional, shape = bitsandbytes().functional, Size(state["shape"])
+    if nested:
+        with without_hub_kernels():
             scales = functional.dequantize_blockwise(
                 scales, absmax=nested[0], code=nested[1], blocksize=state["nested_blocksize"]
             )
-            scales = scales.float() + state["nested_offset"]
-        rows = (1, math.prod(shape)) if shape[-1] % state["blocksize"] else shape  # as in `Nf4.of`
-        known = functional.QuantState(
-            scales, torch.Size(rows), code, state["blocksize"], state["quant_type"], dtype
-        )
-        weight: Tensor = functional.dequantize_4bit(codes.view(torch.uint8).view(-1, 1), known)
-    return weight.view(shape)
+        scales = scales.float() + state["nested_offset"]
+    rows = Size((1, shape.numel())) if shape[-1] % state["blocksize"] else shape  # as in `Nf4.of`
+    known = functional.QuantState(
+        scales, rows, code, state["blocksize"], state["quant_type"], dtype
+    )
+    return Nf4(codes.view(torch.uint8).view(-1, 1), known, shape)
 
 
 @cache

@@ -31,6 +31,7 @@ class CudaBackend(Backend):
     chunk_logits = 2**27
     upcast_values = 2**27
     fewest_int8_rows = 32
+    most_4bit_rows = 512
     pack_tokens = (16384, 16384)
     most_rows = 512
     row_buckets = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
