@@ -1,4 +1,4 @@
-"""One page about this machine's GPU: the device tests, each kernel's verdict, and LoRA's speed.
+"""One page about this machine's GPU: its tests, its kernels, and the speed of LoRA and decoding.
 
 It needs no network and no data, and leaves out what it cannot finish in `--minutes`. Its models are
 random, in Qwen3's shapes, and the largest takes 16 GB in the temporary folder while it is measured.
@@ -94,7 +94,7 @@ def kernels(compute: Compute, shape: str) -> Iterator[str]:
     for verdict in verdicts:
         timing = f"{verdict.speedup:.2f} times plain torch" if verdict.speedup else "not timed"
         outcome = verdict.fault or f"right, {timing}"
-        yield f"{verdict.operation:<14} {verdict.name:<17} {outcome}"
+        yield f"{verdict.operation:<16} {verdict.name:<17} {outcome}"
     if not verdicts:
         yield "None: only CUDA has kernels to choose from."
 
@@ -112,7 +112,7 @@ def ours(model: Path, compute: Compute, rows: int, length: int, deadline: float)
     return json.loads((run / "summary.json").read_text()) | {"speed": statistics.median(speeds)}
 
 
-def speed(shape: str, compute: Compute, rows: int, length: int, deadline: float) -> Iterator[str]:
+def model_of(shape: str, work: Path, compute: Compute, deadline: float) -> Path:
     stored = 2 * sum(weight.numel() for weight in build_skeleton(SHAPES[shape]).parameters())
     if time.monotonic() + stored / 2e8 > deadline:  # at a slow disk's rate
         raise UnfinishedError("out of time; try a larger --minutes")
@@ -120,19 +120,28 @@ def speed(shape: str, compute: Compute, rows: int, length: int, deadline: float)
         raise UnfinishedError("too large for this device to hold")
     if 1.2 * stored > shutil.disk_usage(tempfile.gettempdir()).free:
         raise UnfinishedError("too large for the temporary folder; set TMPDIR")
-    with tempfile.TemporaryDirectory() as work:
-        model = random_model(shape, Path(work))
-        run = ours(model, compute, rows, length, deadline)
-        target = f" (target on an H100: {H100_TARGETS[shape]:,})" if shape in H100_TARGETS else ""
-        yield f"tunesmith  {run['speed']:,.0f} tokens/s{target}"
-        peak, planned = run["peak_memory_bytes"] / GIB, run["planned_memory_bytes"] / GIB
-        yield f"           {run['path']} path, {peak:.1f} GiB against a plan of {planned:.1f}"
-        precision = "fp32" if compute.precision == "int16" else compute.precision  # PEFT's nearest
-        arguments = (model, compute.device.type, precision, rows, length)
-        printed = output_of(HERE / "peft_peer.py", *arguments, deadline=deadline)
-        peer = json.loads(next(line for line in reversed(printed) if line.startswith("{")))
-        yield f"PEFT       {peer['tokens_per_second']:,.0f} tokens/s, {peer['setting']}"
-        yield f"ratio      {run['speed'] / peer['tokens_per_second']:.2f} (target: 1.5)"
+    return random_model(shape, work)
+
+
+def speed(model: Path, compute: Compute, rows: int, length: int, deadline: float) -> Iterator[str]:
+    shape = model.name
+    run = ours(model, compute, rows, length, deadline)
+    target = f" (target on an H100: {H100_TARGETS[shape]:,})" if shape in H100_TARGETS else ""
+    yield f"tunesmith  {run['speed']:,.0f} tokens/s{target}"
+    peak, planned = run["peak_memory_bytes"] / GIB, run["planned_memory_bytes"] / GIB
+    yield f"           {run['path']} path, {peak:.1f} GiB against a plan of {planned:.1f}"
+    precision = "fp32" if compute.precision == "int16" else compute.precision  # PEFT's nearest
+    arguments = (model, compute.device.type, precision, rows, length)
+    printed = output_of(HERE / "peft_peer.py", *arguments, deadline=deadline)
+    peer = json.loads(next(line for line in reversed(printed) if line.startswith("{")))
+    yield f"PEFT       {peer['tokens_per_second']:,.0f} tokens/s, {peer['setting']}"
+    yield f"ratio      {run['speed'] / peer['tokens_per_second']:.2f} (target: 1.5)"
+
+
+def decoding(model: Path, compute: Compute, deadline: float) -> Iterator[str]:
+    """Any warning is shown too, since it says why a step was not recorded."""
+    arguments = (model, compute.device.type, compute.precision)
+    yield from output_of(HERE / "gpu_decoding.py", *arguments, deadline=deadline)[-6:]
 
 
 def show(title: str, lines: Iterator[str]) -> None:
@@ -154,6 +163,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     began, seconds = time.monotonic(), 60 * args.minutes
+    deadline = began + seconds
     compute = choose_compute(args.device, "auto", torch.bfloat16)
     if compute.device.type == "cpu" and args.device != "cpu":
         sys.exit("torch finds no GPU here. `tunesmith doctor` says why.")
@@ -163,8 +173,15 @@ def main() -> None:
     show("Device tests", device_tests(began + TESTS_SHARE * seconds))
     show(f"Kernels, at the sizes of {args.shapes[-1]}", kernels(compute, args.shapes[-1]))
     for shape in args.shapes:
-        lines = speed(shape, compute, args.rows, args.length, began + seconds)
-        show(f"{shape}: LoRA rank 16, {args.rows} x {args.length:,} tokens a step", lines)
+        with tempfile.TemporaryDirectory() as work:
+            try:
+                model = model_of(shape, Path(work), compute, deadline)
+            except UnfinishedError as reason:
+                show(shape, iter([f"Not measured: {reason}"]))
+                continue
+            lines = speed(model, compute, args.rows, args.length, deadline)
+            show(f"{shape}: LoRA rank 16, {args.rows} x {args.length:,} tokens a step", lines)
+            show(f"{shape}: greedy decoding", decoding(model, compute, deadline))
     print(f"\nThis took {(time.monotonic() - began) / 60:.1f} minutes.")
 
 
