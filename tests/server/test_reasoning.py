@@ -60,6 +60,18 @@ def test_reasoning_comes_apart_and_can_be_sent_back_even_if_cut(cast, name):
         assert 0 < again.usage.completion_tokens_details.reasoning_tokens <= len("It is small.")
 
 
+@pytest.mark.parametrize("name", THOUGHTS)
+def test_reasoning_may_come_before_json_and_before_a_forced_call(cast, name):
+    actor, text = cast(name), json.dumps({"zip": "</think>"})
+    actor.says(THOUGHTS[name].replace("Done.", text))
+    for choice in both_ways(actor, response_format={"type": "json_object"}, max_tokens=200):
+        assert (choice.message.reasoning, choice.message.content) == ("It is small.", text)
+    actor.says(THOUGHTS[name].replace("Done.", f'{{"name": "ship", "arguments": {text}}}'))
+    for choice in both_ways(actor, tools=TOOLS, tool_choice="required", max_tokens=200):
+        (call,) = choice.message.tool_calls
+        assert (choice.message.reasoning, call.function.arguments) == ("It is small.", text)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_nothink", "gemma4"])
 def test_arguments_keep_their_types(cast, name):
     actor = cast(name)
