@@ -18,6 +18,7 @@ from tunesmith.inference.generator import Generator, Room
 from tunesmith.inference.request import Request
 from tunesmith.inference.ticket import Ticket
 from tunesmith.models.forward.packed import PackedForward
+from tunesmith.ops.quantized import Nf4
 from tunesmith.setup.saved_model import SavedModel
 
 IDS = np.random.default_rng(0).integers(30, 300, 60).tolist()
@@ -236,3 +237,18 @@ def test_threads_may_share_a_model_and_an_interrupted_call_leaves_it_sound(llama
         model.generate("Where?", on_text=interrupt)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda q: model.generate(q, max_new_tokens=9), questions)) == expected
+
+
+@pytest.mark.usefixtures("cpu_kernels")
+def test_quantised_weights_are_dequantised_once_where_there_is_room(train, monkeypatch):
+    if HOST.contenders("fp32") != ["native"]:
+        pytest.skip("fp32 is not on our matmul here")
+    run, calls, dense = train(quantize="nf4", learning_rate=0.05), [], Nf4.dense
+    bench = Bench(run.path)
+    with bench.generator() as generator:  # which keeps nothing
+        written(generator, expected := bench.ticket(IDS[:9], 12))
+    monkeypatch.setattr(Nf4, "dense", lambda weight: calls.append(id(weight)) or dense(weight))
+    with bench.saved.loaded.for_generation(9, 12, 1) as generator:
+        written(generator, ticket := bench.ticket(IDS[:9], 12))
+    assert ticket.ids == expected.ids
+    assert len(calls) == len(set(calls)) == 14

@@ -365,8 +365,8 @@ def _logits(job: PlannedJob, tokens: int, with_backward: bool) -> float:
     fp32_copies = 3 if with_backward else 2  # logits, log-probabilities, and their gradient
     if job.backend.has_fixed_shapes:
         return 2 * tokens * shape.vocabulary * FP32 * fp32_copies
-    if workload.cached_tokens:  # in sampling: logits, probabilities, and their running sums
-        return 3 * rows * shape.vocabulary * FP32 + (shape.head * FP32 if job.trained_rows else 0)
+    if workload.cached_tokens:  # a replay's logits, their probabilities, sorted and summed too
+        return 4 * rows * shape.vocabulary * FP32 + (shape.head * FP32 if job.trained_rows else 0)
     if not job.tuned:
         return shape.vocabulary * (tokens * job.size + rows * FP32 * fp32_copies)
     chunk = min(rows * shape.vocabulary, job.backend.chunk_logits)

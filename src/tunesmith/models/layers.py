@@ -5,7 +5,7 @@ by one as linear layers, which can be adapted or quantised. The stacks stay in t
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +91,7 @@ class Linear(nn.Module):
         self.transposed = isinstance(stock, Conv1D)  # GPT-2 keeps [inputs, outputs]
         self.out_features, self.in_features = shape_of(stock)
         self.quantized: Quantized | Int8 | None = None  # if it is set, `weight` has only a shape
+        self.dequantized: Tensor | None = None  # while replies are written, if there is room
         self.lora_a = self.lora_b = self.magnitude = None
         self.trained: TrainedRows | None = None  # if it is a head
         self.is_bypassed = False  # whether its LoRA branch is switched off
@@ -139,6 +140,8 @@ class Linear(nn.Module):
     def _factor(self) -> Weight:
         if isinstance(self.quantized, Int8):
             return self.quantized
+        if self.dequantized is not None:
+            return self.dequantized
         return _as_factor(self.quantized, self.transposed) if self.quantized else self.matrix()
 
 
@@ -167,14 +170,31 @@ def remove_adapter(model: nn.Module) -> None:
             layer.trained = None
 
 
-def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> AbstractContextManager[None]:
-    """Within the block, up to `room` bytes of resident weights stay packed for the matmul."""
+@contextmanager
+def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> Iterator[None]:
+    """Within the block, up to `room` bytes of resident weights stay packed for the CPU's matmul.
+
+    Quantised ones are first dequantised, which would otherwise be done again for each token.
+    """
     if not isinstance(matmul, NativeMatmul):
-        return nullcontext()
+        yield
+        return
     ours = [m for m in model.modules() if isinstance(m, Linear) and not m.transposed]
     weights = [layer.weight for layer in dict.fromkeys([*ours, model.get_output_embeddings()])]
-    whole = [w for w in weights if type(w) is nn.Parameter and not w.is_meta]  # nor FSDP's shards
-    return matmul.keeping_packed(whole, room)
+    whole: list[Tensor] = [w for w in weights if type(w) is nn.Parameter and not w.is_meta]
+    left = room - sum(weight.numel() * matmul.itemsize for weight in whole)
+    try:
+        for layer in (m for m in ours if isinstance(m.quantized, Quantized)):
+            if left < layer.weight.numel() * (matmul.itemsize + torch.float32.itemsize):
+                break
+            whole.append(dense := layer.matrix())
+            layer.dequantized, room = dense, room - dense.nbytes
+            left -= dense.nbytes + dense.numel() * matmul.itemsize
+        with matmul.keeping_packed(whole, room):
+            yield
+    finally:
+        for layer in ours:
+            layer.dequantized = None
 
 
 def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:

@@ -93,6 +93,11 @@ class NativeMatmul(FusedMatmul):
         """`x @ weight.T + bias`."""
         return self.sum_of([(x, weight, 1.0)], bias)
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of a packed value."""
+        return 4 if self.kind == FP32 else 2
+
     def prepare(self, x: Tensor) -> Packed:
         x, fields = _matrix(x)
         address, dtype, rows, depth, row_stride, depth_stride, block = fields
