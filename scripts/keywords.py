@@ -78,6 +78,7 @@ WIDER = {
     "phases": "Sequence[Mapping[str, Any]]",
     "architecture": "Mapping[str, Any]",
     "schema": "PathLike | Mapping[str, Any] | type",
+    "chat_template_kwargs": "Mapping[str, Any] | str",
     "teacher_extra_body": "Mapping[str, Any] | str",
 }
 

@@ -116,7 +116,8 @@ def _public_fields(kind: type) -> dict[str, object]:
     """A type's fields, but for those that are kept out of its `repr` and its JSON."""
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     hidden = {field.name for field in fields if not field.repr}
-    return {name: hint for name, hint in get_type_hints(kind).items() if name not in hidden}
+    hints = get_type_hints(kind).items()
+    return {name: hint for name, hint in hints if name not in hidden and name[0] != "_"}
 
 
 def _attributes(kind: type) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from tunesmith.inference.prompts import Reply
 
 ROW = {"messages": [{"role": "user", "content": "?"}], "is_text": True, "answer": "", "columns": {}}
 ATTEMPTS = [Attempt(f"row {n}", ROW, Reply("a" * n, True)) for n in range(1, 6)]
+CHAT = SimpleNamespace(parser=SimpleNamespace(markers=None))
 LENGTHS = [1, 2, 3, 4, 5]
 
 CODE = """
@@ -51,12 +53,12 @@ def no_pauses(monkeypatch):
 
 
 def score(function, timeout=60):
-    return Rewards(["python:judge"], [function], None, timeout).score(ATTEMPTS)
+    return Rewards(["python:judge"], [function], CHAT, timeout).score(ATTEMPTS)
 
 
 def test_a_file_may_use_a_process_pool_and_a_semaphore_of_its_own(tmp_path, told):
     (file := tmp_path / "my-judges.py").write_text(CODE)
-    both = Rewards([f"{file}:pooled", f"{file}:limited"], [], None)
+    both = Rewards([f"{file}:pooled", f"{file}:limited"], [], CHAT)
     for _ in range(2):
         assert both.score(ATTEMPTS).totals == [2 * n for n in LENGTHS]
     assert not told.text
@@ -64,7 +66,7 @@ def test_a_file_may_use_a_process_pool_and_a_semaphore_of_its_own(tmp_path, told
 
 def test_a_file_hides_no_module_of_its_name(tmp_path):
     (file := tmp_path / "asyncio.py").write_text(CODE)
-    assert Rewards([f"{file}:limited"], [], None).score(ATTEMPTS).totals == LENGTHS
+    assert Rewards([f"{file}:limited"], [], CHAT).score(ATTEMPTS).totals == LENGTHS
     assert sys.modules["asyncio"] is asyncio
 
 

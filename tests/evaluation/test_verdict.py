@@ -136,9 +136,9 @@ def test_a_function_of_the_users_is_the_measure(train, tickets, tmp_path):
 
 
 def record_of(path, summary, metric=None, usual_rate=0.003):
-    return changed(
-        RunRecord.read(RunFolder(path), summary, metric, usual_rate), chat_loss_before=None
-    )
+    chat = tiny.chat_of(RunFolder(path).weights())
+    record = RunRecord.read(RunFolder(path), summary, metric, usual_rate, chat)
+    return changed(record, chat_loss_before=None)
 
 
 def verdict_on(run):

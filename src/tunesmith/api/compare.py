@@ -74,7 +74,7 @@ def compare(
     for name, (target, run) in (bases | {n: (m.target, n) for n, m in tuned.items()}).items():
         log.info(f"Scoring {name}.")
         (examples, chat), loaded = rows[run], tuned[run].load(target)
-        model = EvaluatedModel(loaded, chat, target.base.context)
+        model = EvaluatedModel.saved(loaded, chat, target.base.context, reading)
         sampler = selection.sampler_for(model, examples, reading, callables.rewards)
         results[name] = measure(model, examples, replies=replies, sampler=sampler)
         loaded.unload()

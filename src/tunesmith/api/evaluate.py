@@ -46,12 +46,13 @@ def evaluate(
 
     saved = SavedModel.open(target, chosen)
     tasks, context = load_tasks(chosen), saved.target.base.context
-    in_use = chosen.replace(system=saved.prompting.with_system(chosen.system).system)
-    asked = questions.from_files("question", chosen.questions, saved.chat, in_use, context)
+    trained = saved.prompting.with_system(chosen.system)
+    asked = questions.from_files(saved.chat, trained, chosen, context, "question", chosen.questions)
 
     result = selection.on_data(saved, sources, reading, callables) if sources else Evaluation()
-    model = EvaluatedModel(saved.loaded, saved.chat, context)
-    result = result.with_answers(list(map(Answered.of, asked, model.ask(asked))))
+    model = EvaluatedModel.saved(saved.loaded, saved.chat, context, reading)
+    said = [reply.said for reply in model.ask(asked)]
+    result = result.with_answers(list(map(Answered.of, asked, said)))
     if tasks is None:
         return result
 

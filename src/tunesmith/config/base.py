@@ -5,6 +5,7 @@ config file's key, the Python keyword, the help and the reference page.
 """
 
 import difflib
+import json
 import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -52,12 +53,20 @@ def as_words(value: object) -> object:
     return [word for name in names for word in name.replace(",", " ").split()]
 
 
+def _as_json_object(value: object) -> str:
+    fields = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(fields, Mapping):
+        raise ValueError("it should be a JSON object")
+    return json.dumps(dict(fields), default=str)
+
+
 def _none_is_blank(names: list[str]) -> list[str]:
     if not all(name.strip() for name in names):
         raise ValueError("none of them may be blank")
     return names
 
 
+JsonObject = Annotated[str, BeforeValidator(_as_json_object)]  # from its text, or a mapping
 PathText = Annotated[str | None, BeforeValidator(as_text)]
 Names = Annotated[list[str] | None, BeforeValidator(as_list)]
 Texts = Annotated[Names, AfterValidator(_none_is_blank)]

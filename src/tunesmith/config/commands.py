@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PydanticUserError, field_validator
 
-from tunesmith.config.base import Options, PathText, Texts
+from tunesmith.config.base import JsonObject, Options, PathText, Texts
 from tunesmith.config.data import FileOptions, TokenOptions
 from tunesmith.config.evaluation import MetricOptions, RecallOptions, TaskOptions
 from tunesmith.config.machine import Device, DeviceOptions
@@ -157,6 +157,10 @@ class ReplyOptions(Options):
 
     seed: int | None = Field(None, ge=0, lt=2**63)
     """The random seed, which makes sampling repeatable."""
+
+    chat_template_kwargs: JsonObject | None = None
+    """Arguments for the chat template, as a JSON object such as `{"enable_thinking": false}`.
+    Default: those that a run's rows shared."""
 
     raw: bool = False
     """Continue the prompt as plain text, without the chat template."""

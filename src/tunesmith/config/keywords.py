@@ -233,6 +233,7 @@ class ReplyKeywords(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | Auto | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
     raw: bool | None
     fetch_images: bool | None
 

@@ -1,13 +1,11 @@
 """The `objective` group: the loss, and the rewards and teachers that some losses need."""
 
-import json
 import re
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from tunesmith.config.base import Group, Names, Options, PathText
+from tunesmith.config.base import Group, JsonObject, Names, Options, PathText
 from tunesmith.config.evaluation import metric_name, names_a_file
 from tunesmith.errors import ConfigError
 
@@ -35,8 +33,8 @@ class RewardOptions(Options):
     with TRL's signature. Several are added up."""
 
     max_new_tokens: int | None = Field(None, ge=1)
-    """The maximum number of tokens in a reply that is rewarded, or that a teacher writes. Default:
-    256, or for a teacher 512."""
+    """The maximum number of tokens in a reply that is rewarded or evaluated, or that a teacher
+    writes. Default: 256 for a reward, 512 for a teacher, and for a metric what the answers need."""
 
     reward_timeout: float = Field(300, gt=0, le=86400)
     """Seconds to wait for a reward function to score one batch of replies."""
@@ -72,7 +70,7 @@ class TeacherOptions(Options):
     teacher_concurrency: int = Field(4, ge=1, le=512)
     """How many requests the teacher's server is sent at once."""
 
-    teacher_extra_body: str | None = None
+    teacher_extra_body: JsonObject | None = None
     """More fields for each request to the teacher's server, as a JSON object such as
     `{"reasoning_effort": "low"}`. A field that is null is left out."""
 
@@ -85,14 +83,6 @@ class TeacherOptions(Options):
                 f"Write it as http://127.0.0.1:8080/v1, and put any key in {TEACHER_KEY}.",
             )
         return value
-
-    @field_validator("teacher_extra_body", mode="before")
-    @classmethod
-    def _is_a_json_object(cls, value: object) -> str:
-        fields = json.loads(value) if isinstance(value, str) else value
-        if not isinstance(fields, Mapping):
-            raise ValueError("it should be a JSON object")
-        return json.dumps(dict(fields), default=str)
 
 
 class ObjectiveGroup(Group, TeacherOptions, RewardOptions):

@@ -132,6 +132,7 @@ class Prompting:
     system: str | None = None  # for a chat that has no system prompt of its own
     systems_differ: bool = False  # most chats had one, and none of them is the run's
     tools: list[Json] = field(default_factory=list)  # for a chat that names none
+    chat_template_kwargs: Json = field(default_factory=dict)  # but those that a chat gives
     columns: PromptColumns | None = None  # None unless it was trained on chats
     reading: dict[str, Any] = field(default_factory=dict)  # the options that named columns
     max_length: int | None = None
@@ -176,12 +177,15 @@ class Prompting:
         """`chat`, with the date that its template wrote in training."""
         return chat.on(date.fromisoformat(self.template_date)) if self.template_date else chat
 
-    def completed(self, turns: Sequence[Message], tools: Sequence[Json] | None) -> Conversation:
-        """A chat with the system prompt and the tools of training, unless it brings its own."""
+    def completed(
+        self, turns: Sequence[Message], tools: Sequence[Json] | None, arguments: Json | None = None
+    ) -> Conversation:
+        """A chat with training's system prompt, tools and template arguments, but for its own."""
         opening = [Message("system", self.system)] if self.system else []
         has_system = bool(turns) and turns[0].role == "system"
         messages = turns if has_system else [*opening, *turns]
-        return Conversation(tuple(messages), tuple(self.tools if tools is None else tools))
+        listed = tuple(self.tools if tools is None else tools)
+        return Conversation(tuple(messages), listed, self.chat_template_kwargs | (arguments or {}))
 
     def fitted(self, row: object) -> object:
         """A row to score, without columns that would enter its prompt and were not trained."""
@@ -197,7 +201,7 @@ class Prompting:
         """The chat template with which other programs complete a chat as `completed` does."""
         system = chat.turn_of(Message("system", self.system)) if self.system else None
         day = self.dated(chat).day if self.template_date else None
-        return with_defaults(chat.template, system, self.tools, day)
+        return with_defaults(chat.template, system, self.tools, day, self.chat_template_kwargs)
 
     def remark_on_system(self, name: str) -> None:
         """Say so if a chat with no system prompt is unlike any that the model was trained on."""

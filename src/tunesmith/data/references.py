@@ -8,8 +8,9 @@ import numpy as np
 from tunesmith.data.batching.ordering import Subset, shuffled
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import ANSWER, QUESTION
+from tunesmith.data.chat.markers import common_start
+from tunesmith.data.chat.parsing import Parsed
 from tunesmith.data.formats.content import BrokenRowError, Message
-from tunesmith.data.replies import CallSyntax, common_start
 from tunesmith.data.store import TokenStore
 from tunesmith.ops.sequence import Role, TokenSequence
 
@@ -24,8 +25,9 @@ class Reference:
     number: int  # of its example in the store
     ids: list[int]  # of the whole prompt
     prompt: str  # the last user turn, without the template
-    answer: str
+    answer: str  # as it is trained
     answer_tokens: int
+    parsed: Parsed
 
 
 class References:
@@ -33,11 +35,6 @@ class References:
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
-
-    @cached_property
-    def syntax(self) -> CallSyntax | None:
-        """How the template writes a tool call."""
-        return CallSyntax.of(self._chat)
 
     def sample(self, examples: Subset, count: int) -> list[Reference]:
         """The references of up to `count` examples, drawn alike each time, in their order."""
@@ -49,11 +46,11 @@ class References:
     def _of(self, number: int, store: TokenStore) -> Reference | None:
         """A chat's first tool call, or else its last answer. None if it has no whole answer."""
         tokenizer, stops, example = self._chat.tokenizer, self._chat.stop_ids, store[number]
-        decode = tokenizer.decode
+        decode, parse = tokenizer.decode, self._chat.parser.parse_answer
         if example[0].role is Role.PROMPT:
             ids, answer = example[0].ids.tolist(), store.extras(number)["answer"] or ""
             tokens = len(tokenizer.encode(answer))
-            return Reference(number, ids, self._last_turn(ids), answer, tokens)
+            return Reference(number, ids, self._last_turn(ids), answer, tokens, parse(answer))
         found = [
             (sequence.ids[:start], decode(sequence.ids[start : end - 1].tolist()), end - start)
             for sequence in example
@@ -64,11 +61,10 @@ class References:
         ]
         if not found:
             return None
-        syntax = self.syntax if len(found) > 1 else None
-        calls = (one for one in found if syntax and syntax.calls_in(one[1]))
+        calls = (one for one in found[:-1] if parse(one[1]).calls)
         prompt, answer, tokens = next(calls, found[-1])
         ids = prompt.tolist()
-        return Reference(number, ids, self._last_turn(ids), answer, tokens)
+        return Reference(number, ids, self._last_turn(ids), answer, tokens, parse(answer))
 
     def _last_turn(self, ids: list[int]) -> str:
         """The text of a prompt's last user turn, without what the template puts around it."""

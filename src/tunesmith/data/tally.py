@@ -55,7 +55,7 @@ _SUMS = (
     *("beyond_context", "examples", "tokens", "trained_tokens"),
 )
 _MOST_DISTINCT = {  # of the counts whose keys are texts from the data
-    **dict.fromkeys(("systems", "tool_lists"), _MOST_TEXTS),
+    **dict.fromkeys(("systems", "tool_lists", "template_kwargs"), _MOST_TEXTS),
     **dict.fromkeys(("labels", "lost_labels"), _MOST_LABELS),
 }
 
@@ -106,8 +106,9 @@ class Tally:
     held_out_rows: list[int] = field(default_factory=list)  # by what their `split` says
     labels: dict[str, int] = field(default_factory=dict)  # used rows with each short answer
     lost_labels: dict[str, int] = field(default_factory=dict)  # the same of unusable rows
-    # The chats, anchors aside, with each system prompt and each list of tools as JSON. "" is none.
+    # The chats, anchors aside, with each system prompt, template arguments and tools. "" is none.
     systems: dict[str, int] = field(default_factory=dict)
+    template_kwargs: dict[str, int] = field(default_factory=dict)
     tool_lists: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -135,6 +136,8 @@ class Tally:
         _count_text(self.systems, first.content if first.role == "system" else "", 1, _MOST_TEXTS)
         tools = json.dumps(chat.tools, ensure_ascii=False) if chat.tools else ""
         _count_text(self.tool_lists, tools, 1, _MOST_TEXTS)
+        arguments = json.dumps(chat.chat_template_kwargs, sort_keys=True)
+        _count_text(self.template_kwargs, arguments, 1, _MOST_TEXTS)
 
     def count_label(self, answer: str, is_lost: bool) -> None:
         """Count a row's answer, if it is short enough to be the name of a class."""

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from tunesmith.backends.world import SINGLE, World
-from tunesmith.config import ReplyOptions
+from tunesmith.config import MeasureOptions, ReplyOptions
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.batching.packing import Packer
 from tunesmith.data.chat.chat_format import ChatFormat
@@ -25,6 +26,8 @@ from tunesmith.models.forward.base import Forward
 from tunesmith.ops.sequence import Role
 from tunesmith.runs.answers import Answer
 
+_REASONING_TOKENS = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class EvaluatedModel:
@@ -35,17 +38,42 @@ class EvaluatedModel:
     context: int | None  # its context length
     between: Callable[[], None] = lambda: None  # called between forward passes, and may raise
     world: World = SINGLE  # the workers that share the questions
+    max_new_tokens: int | None = None  # in place of each question's own limit
+    reasoning_tokens: int = 0  # that are added to that limit for a reply that reasons
+
+    @classmethod
+    def saved(
+        cls, engine: Engine, chat: ChatFormat, context: int | None, options: MeasureOptions
+    ) -> Self:
+        """A model outside a run. No run's budget limits it, so it has room to reason."""
+        limit = options.max_new_tokens
+        return cls(engine, chat, context, max_new_tokens=limit, reasoning_tokens=_REASONING_TOKENS)
 
     def ask(self, asked: Sequence[Answer]) -> list[Reply]:
         """The greedy reply to each question."""
-        world, requests = self.world, []
-        for one in asked[world.rank :: world.size]:
-            room = min(one.limit, self.context - len(one.ids)) if self.context else one.limit
-            options = ReplyOptions.parse({"max_new_tokens": max(1, room)})
-            requests.append(Request(one.ids, one.stops, options))
-        own = batched.write_all(self.engine, self.chat.tokenizer, requests, self.between)
+        world, parse = self.world, self.chat.parser.parse
+        mine = asked[world.rank :: world.size]
+        own = self._replies(mine, 0)
+        if self.reasoning_tokens and not self.max_new_tokens:
+            cut = [n for n, reply in enumerate(own) if reply.reasoning and not reply.stopped]
+            longer = self._replies([mine[n] for n in cut], self.reasoning_tokens)
+            for n, reply in zip(cut, longer, strict=True):
+                own[n] = reply
         shares = world.gather([[reply.text, reply.stopped] for reply in own])
-        return [Reply(*shares[n % world.size][n // world.size]) for n in range(len(asked))]
+        written = (shares[n % world.size][n // world.size] for n in range(len(asked)))
+        return [
+            Reply(text, stopped, parsed=parse(text, one.ids))
+            for one, (text, stopped) in zip(asked, written, strict=True)
+        ]
+
+    def _replies(self, asked: Sequence[Answer], more: int) -> list[Reply]:
+        requests = []
+        for one in asked:
+            limit = self.max_new_tokens or one.limit + more
+            room = min(limit, self.context - len(one.ids)) if self.context else limit
+            options = ReplyOptions.parse({"max_new_tokens": max(1, room)})
+            requests.append(Request(one.ids, one.stops, options, parser=self.chat.parser))
+        return batched.write_all(self.engine, self.chat.tokenizer, requests, self.between)
 
 
 def measure(
@@ -133,6 +161,6 @@ def _responses(
     for row, reply in zip(rows, replies, strict=True):
         origin = f"{files[row.number]}.{numbers[row.number]}"
         seen[origin] += 1
-        response = Response(row.prompt, row.answer, reply.text, reply.stopped)
+        response = Response(row.prompt, row.parsed.said, reply.said, reply.stopped)
         responses[f"{origin}.{seen[origin]}"] = response
     return responses

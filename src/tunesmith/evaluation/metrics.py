@@ -18,7 +18,8 @@ from rapidfuzz.distance import Levenshtein
 from tunesmith.config.evaluation import BUILT_IN_METRICS, METRICS
 from tunesmith.data import replies
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.replies import CallSyntax, as_label, as_structure, final_part
+from tunesmith.data.chat.parsing import Parser
+from tunesmith.data.replies import as_label, as_structure
 from tunesmith.errors import ConfigError, gist
 from tunesmith.evaluation import mathematics, statistics, user_code
 
@@ -35,18 +36,18 @@ TITLES = {name: info.title for name, info in BUILT_IN_METRICS.items()} | {
 
 
 class Response(NamedTuple):
-    """A prompt, the answer that the data gives, and a model's reply."""
+    """A prompt, the answer that the data gives, and a model's reply, without their reasoning."""
 
     prompt: str
     answer: str
     reply: str
     stopped: bool = True
-    syntax: CallSyntax | None = None  # how tool calls are written, for the metrics that read them
+    parser: Parser | None = None  # for the metrics that read tool calls
 
     @property
     def said(self) -> str:
-        """The reply without its reasoning. A reply that was cut off has given no answer."""
-        return final_part(self.reply) if self.stopped else ""
+        """The reply, unless it was cut off, and so has given no answer."""
+        return self.reply.strip() if self.stopped else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +56,12 @@ class Metric:
 
     name: str
     own_function: Callable[[Response], float] | None = None  # if it is the user's
-    syntax: CallSyntax | None = None
+    parser: Parser | None = None
 
     def __call__(self, response: Response) -> float:
         """The score of one reply."""
         function = self.own_function or globals()[self.name]
-        return function(response._replace(syntax=self.syntax))
+        return function(response._replace(parser=self.parser))
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,23 +109,23 @@ def tool_call(response: Response) -> float:
 
 def final_number(response: Response) -> float:
     """Whether the number, fraction or formula that the reply ends on has the answer's value."""
-    wanted = mathematics.final_result(final_part(response.answer))
+    wanted = mathematics.final_result(response.answer)
     given = mathematics.final_result(response.said)
     return float(bool(wanted and given and mathematics.are_equal(wanted, given)))
 
 
 def fact_recall(response: Response) -> float:
     """The share of the answer's numbers and longer words, new to the prompt, that the reply has."""
-    reply = final_part(response.reply)
+    reply = response.reply
     if not (terms := replies.new_terms(response.prompt, response.answer)):
-        return float(replies.states(reply, final_part(response.answer)))
+        return float(replies.states(reply, response.answer))
     return len(terms.intersection(replies.words_of(replies.with_digits(reply)))) / len(terms)
 
 
 def edit_similarity(response: Response) -> float:
     """1 less the edit distance from the reply to the answer, as a share of the longer text."""
-    given = " ".join(final_part(response.reply).split())
-    wanted = " ".join(final_part(response.answer).split())
+    given = " ".join(response.reply.split())
+    wanted = " ".join(response.answer.split())
     return Levenshtein.normalized_similarity(given, wanted)
 
 
@@ -132,12 +133,12 @@ def built_in(name: str, chat: ChatFormat) -> Metric | None:
     """The built-in metric of that name, or None for `loss`, which needs no replies."""
     if not name.startswith("tool_"):
         return None if name == "loss" else Metric(name)
-    if not (syntax := CallSyntax.of(chat)):
+    if not chat.parser.syntax:
         raise ConfigError(
             f"{name} scores tool calls, and this chat template writes none.",
             "Leave --metric out, or use --chat-template builtin.",
         )
-    return Metric(name, syntax=syntax)
+    return Metric(name, parser=chat.parser)
 
 
 def users_own(metric: str | Callable[..., Any] | None) -> Metric | None:
@@ -173,7 +174,7 @@ def score_rows(metric: Metric, responses: Sequence[Response]) -> dict[str, list[
     functions: dict[str, Callable[[Response], float]] = {metric.name: metric}
     if not metric.own_function:
         beside = BUILT_IN_METRICS[metric.name].beside
-        functions |= {name: Metric(name, syntax=metric.syntax) for name in beside}
+        functions |= {name: Metric(name, parser=metric.parser) for name in beside}
     if "field_f1" in functions:
         answers = [as_structure(response.answer) for response in responses]
         keys = Counter(key for answer in answers if isinstance(answer, dict) for key in answer)
@@ -207,7 +208,7 @@ def f1_of_classes(responses: Sequence[Response]) -> tuple[float, statistics.Inte
 def commonest_confusions(responses: Sequence[Response]) -> list[Confusion]:
     """The mistakes that a classifier makes most often."""
     wrong = [response for response in responses if not exact_match(response)]
-    counts = Counter((final_part(one.answer), final_part(one.reply)) for one in wrong)
+    counts = Counter((one.answer.strip(), one.reply.strip()) for one in wrong)
     return [Confusion(*pair, count) for pair, count in counts.most_common(_MOST_CONFUSIONS)]
 
 
@@ -224,9 +225,10 @@ def shown(name: str, *values: float) -> str:
 
 def _calls(response: Response, part: str) -> tuple[list[Any], list[Any]]:
     """The name, or the arguments, of each tool call in the reply and in the answer."""
-    assert response.syntax
-    given, wanted = map(response.syntax.calls_in, (response.said, response.answer))
-    return [getattr(call, part) for call in given], [getattr(call, part) for call in wanted]
+    assert response.parser
+    given, wanted = map(response.parser.parse, (response.said, response.answer))
+    found = [getattr(call, part) for call in given.calls] + [None] * given.has_broken_call
+    return found, [getattr(call, part) for call in wanted.calls]
 
 
 def _field_matches(key: str, response: Response) -> float:

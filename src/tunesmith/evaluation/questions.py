@@ -6,12 +6,14 @@ A run asks them before and after training, within a small share of its cost.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tunesmith.config import DataOptions, Options
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.formats.prompts import with_context
 from tunesmith.data.formats.questions import read_questions
+from tunesmith.data.prompting import Prompting
 from tunesmith.data.references import Reference, References
 from tunesmith.data.sources.find import require_sources
 from tunesmith.errors import DataError
@@ -50,43 +52,48 @@ def questions_for(spec: RunSpec, own_metric: metrics.Metric | None) -> list[Answ
 
     if count != 0 and (metric := own_metric or metrics.built_in(evaluation.metric, chat)):
         rows = _scored_rows(spec, count)
-        for row in rows[:1]:
+        for row in without_reasoning(rows[:1], chat):
             metric(metrics.Response(row.prompt, row.expected[0], row.expected[0]))
     else:
         rows = _samples(spec, count, has_facts=subject is not None)
     if subject:
         rows = [replace(row, facts=subject.facts_in(row.expected[0], row.ids)) for row in rows]
 
-    in_use, context = settings.replace(system=spec.prompting.system), spec.base.context
-    rows += from_files("question", evaluation.questions, chat, in_use, context)
+    read = partial(from_files, chat, spec.prompting, settings, spec.base.context)
+    rows += read("question", evaluation.questions)
     if passages := read_passages(evaluation.passages, settings.data.keep_secrets):
-        rows += from_files("open_book", evaluation.questions, chat, in_use, context, passages)
-    return rows + from_files("other", evaluation.other_questions, chat, in_use, context)
+        rows += read("open_book", evaluation.questions, passages)
+    return rows + read("other", evaluation.other_questions)
 
 
 def from_files(
-    kind: Kind,
-    files: list[str] | None,
     chat: ChatFormat,
+    trained: Prompting,
     options: Options,
     context: int | None,
+    kind: Kind,
+    files: list[str] | None,
     passages: Sequence[str] = (),
 ) -> list[Answer]:
     """The questions in `files`. Each begins with the best suited of `passages`, if that fits."""
     if not files:
         return []
     # The options that name columns are for the training data, but may suit these files too.
-    names = ("system", "prompt_column", "answer_column", "keep_secrets")
-    reading = DataOptions.parse({name: options[name] for name in names})
+    names = ("prompt_column", "answer_column", "keep_secrets")
+    reading = DataOptions.parse(
+        {name: options[name] for name in names} | {"system": trained.system}
+    )
     found, index = [], Index(passages)
     for question in read_questions(require_sources(files, reading), reading):
+        arguments = trained.chat_template_kwargs | question.asked.chat_template_kwargs
+        asked = replace(question.asked, chat_template_kwargs=arguments)
         try:
-            ids = prompt_ids(chat, question.asked, context)
+            ids = prompt_ids(chat, asked, context)
         except DataError as error:
             raise DataError(f"{question.where}: {error.problem}", "Correct that row.") from None
         if passages:
             with suppress(DataError):
-                asked = with_context(question.asked, passages[index.best(question.text)])
+                asked = with_context(asked, passages[index.best(question.text)])
                 ids = prompt_ids(chat, asked, context)
         expected = list(question.answers)
         longest = max(len(chat.tokenizer.encode(answer)) for answer in expected)
@@ -101,6 +108,20 @@ def from_references(
     """Rows of the data as questions. By default, each reply has room for the longest answer."""
     limit, stops = limit or _room_for_all(rows), chat.stop_ids
     return [Answer(kind, row.prompt, [row.answer], row.ids, stops, limit=limit) for row in rows]
+
+
+def without_reasoning(asked: Sequence[Answer], chat: ChatFormat) -> list[Answer]:
+    """Questions as they are scored: their right answers and their replies without reasoning."""
+    parser = chat.parser
+    return [
+        replace(
+            one,
+            expected=[parser.parse_answer(answer).said for answer in one.expected],
+            before=one.before and parser.parse(one.before, one.ids).said,
+            after=one.after and parser.parse(one.after, one.ids).said,
+        )
+        for one in asked
+    ]
 
 
 def _scored_rows(spec: RunSpec, count: int | None) -> list[Answer]:

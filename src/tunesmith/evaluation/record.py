@@ -10,9 +10,11 @@ import numpy as np
 
 from tunesmith import shell
 from tunesmith.config import FROM_PYTHON, RunSettings
+from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.store import TokenStore
 from tunesmith.errors import shell_word
 from tunesmith.evaluation.metrics import Metric, Response
+from tunesmith.evaluation.questions import without_reasoning
 from tunesmith.evaluation.result import Answered, Evaluation
 from tunesmith.runs import answers
 from tunesmith.runs.answers import Answer, Kind
@@ -42,7 +44,12 @@ class RunRecord:
 
     @classmethod
     def read(
-        cls, folder: RunFolder, summary: Summary, metric: Metric | None, usual_rate: float
+        cls,
+        folder: RunFolder,
+        summary: Summary,
+        metric: Metric | None,
+        usual_rate: float,
+        chat: ChatFormat,
     ) -> "RunRecord":
         settings, tokens = folder.read_settings(), TokenStore(folder.train_tokens)
         leaked = 0.0
@@ -52,6 +59,7 @@ class RunRecord:
         steps = list(rows_through(folder.path, summary.steps))
         flat = [share for step in steps if (share := step.get("flat_groups")) is not None]
         losses = [loss for step in steps if (loss := step.get("loss")) is not None]
+        answered = [one for one in answers.read(folder.answers) if one.after is not None]
         return cls(
             folder,
             settings,
@@ -59,7 +67,7 @@ class RunRecord:
             metric,
             usual_rate,
             tokens,
-            answers.by_kind([one for one in answers.read(folder.answers) if one.after is not None]),
+            answers.by_kind(without_reasoning(answered, chat)),
             # A policy gradient's loss stays near 0, and the user's own has an unknown scale.
             losses=[] if flat or settings.traits.is_custom else losses,
             leaked=leaked,

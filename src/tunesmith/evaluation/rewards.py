@@ -18,8 +18,8 @@ import numpy as np
 from tunesmith.config import FROM_PYTHON, METRICS
 from tunesmith.data.batching.ordering import Subset
 from tunesmith.data.chat.chat_format import ChatFormat
+from tunesmith.data.chat.markers import INLINE
 from tunesmith.data.formats.content import Json
-from tunesmith.data.replies import CallSyntax
 from tunesmith.errors import ConfigError, DataError, RewardError, gist
 from tunesmith.evaluation import metrics, user_code
 from tunesmith.evaluation.metrics import Metric, Response
@@ -150,7 +150,7 @@ class Rewards:
         if not attempts:
             return Rewarded([])
         state = SimpleNamespace(global_step=step, max_steps=steps)
-        parts = {n: Rewarded(_by_metric(one, attempts)) for n, one in self._metrics.items()}
+        parts = {n: Rewarded(self._by_metric(one, attempts)) for n, one in self._metrics.items()}
         parts |= {name: call(name, attempts, state) for name in self._functions}
         each = np.array([part.totals for part in parts.values()])
         found = Rewarded(np.where(np.isnan(each).all(0), np.nan, np.nansum(each, 0)).tolist())
@@ -164,17 +164,17 @@ class Rewards:
 
     def _check_metric(self, metric: Metric, right: list[Attempt]) -> None:
         """Raise unless the right answers score higher than an empty reply, and than nonsense."""
-        syntax = None if metric.syntax else CallSyntax.of(self._chat)
-        if call := next((one for one in right if syntax and syntax.calls_in(one.reply.text)), None):
+        call = next((one for one in right if one.reply.tool_calls), None)
+        if call and not metric.parser:
             raise DataError(
                 f"{call.origin}: its answer is a tool call, which {metric.name} cannot check.",
                 "Use --reward tool_call. To check the answer that ends each chat, name the chats' "
                 "column, as in --answer-column messages.",
             )
-        earned = sum(_by_metric(metric, right))
+        earned = sum(self._by_metric(metric, right))
         for text, what in (("", "an empty reply"), ("lorem ipsum", "nonsense")):
-            wrong = Reply(text, True)
-            if sum(_by_metric(metric, [one._replace(reply=wrong) for one in right])) >= earned:
+            wrong = [one._replace(reply=Reply(text, True)) for one in right]
+            if sum(self._by_metric(metric, wrong)) >= earned:
                 raise DataError(
                     f"{metric.name} pays no more for the right answers than for {what}, so it "
                     f"would teach nothing. In {right[0].origin}, the answer is "
@@ -192,7 +192,16 @@ class Rewards:
         ]
 
     def _as_reply(self, text: str) -> Reply:
-        return Reply(text, True, [*self._chat.tokenizer.encode(text), self._chat.stop_id])
+        ids = [*self._chat.tokenizer.encode(text), self._chat.stop_id]
+        return Reply(text, True, ids, parsed=self._chat.parser.parse_answer(text))
+
+    def _by_metric(self, metric: Metric, attempts: Sequence[Attempt]) -> list[float]:
+        scores = []
+        for _, row, reply in attempts:
+            prompt, answer = row["messages"][-1]["content"], row["answer"] or ""
+            wanted = self._chat.parser.parse_answer(answer).said
+            scores.append(metric(Response(prompt, wanted, reply.said, reply.stopped)))
+        return scores
 
     def _call_with_retries(self, name: str, attempts: Sequence[Attempt], state: object) -> Rewarded:
         """Call a function, and again if it raises, since a judge's timeout may pass."""
@@ -231,7 +240,7 @@ class Rewards:
 
     def _call(self, name: str, attempts: Sequence[Attempt], state: object) -> Rewarded:
         function, found = self._functions[name], Rewarded([])
-        keywords = _keywords(attempts) | {
+        keywords = _keywords(attempts, self._chat) | {
             "trainer_state": state,
             "log_metric": lambda key, value: found.figures[str(key)].append(float(value)),
             "log_extra": lambda column, values: None,  # TRL's table has no counterpart
@@ -273,27 +282,25 @@ def _opened(name: str, given: Iterator[RewardFunction]) -> RewardFunction:
     return function
 
 
-def _by_metric(metric: Metric, attempts: Sequence[Attempt]) -> list[float]:
-    rows = (
-        Response(row["messages"][-1]["content"], row["answer"] or "", reply.text, reply.stopped)
-        for _, row, reply in attempts
-    )
-    return [metric(row) for row in rows]
-
-
 def _columns(row: Json) -> Json:
     """The row's columns, with the right answer as `answer` unless a column has that name."""
     columns = ({} if row["answer"] is None else {"answer": row["answer"]}) | row["columns"]
     return {k: v for k, v in columns.items() if k not in ("prompt", "completion", *_GIVEN)}
 
 
-def _keywords(attempts: Sequence[Attempt]) -> Json:
+def _keywords(attempts: Sequence[Attempt], chat: ChatFormat) -> Json:
     """As in TRL, prompts and completions are messages, unless the data's prompts are strings."""
     rows = [_columns(one.row) for one in attempts]
     keywords = {name: [row.get(name) for row in rows] for row in rows for name in row}
     keywords |= {"prompts": [], "completions": [], "completion_ids": []}
+    # Without tools, TRL leaves <think> tags in the content, where rewards for a format seek them.
+    has_channels = not (chat.parser.markers or INLINE).is_inline
     for _, row, reply in attempts:
-        turn = {"role": "assistant", "content": reply.text}
+        turn = (
+            reply.message
+            if has_channels or row.get("has_tools")
+            else {"role": "assistant", "content": reply.text}
+        )
         keywords["prompts"].append(
             row["messages"][-1]["content"] if row["is_text"] else row["messages"]
         )

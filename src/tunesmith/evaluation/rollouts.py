@@ -63,7 +63,9 @@ class Sampler:
         draws = [(place, seed) for place in range(len(prompts)) for seed in seeds[place]]
         own = [(place, seed) for place, seed in draws if place % world.size == world.rank]
         written = draws if self.is_sharded else own
-        requests = [self._request(prompts[place], temperature, seed) for place, seed in written]
+        requests = [
+            self._request(store, prompts[place], temperature, seed) for place, seed in written
+        ]
         replies = batched.write_all(self.engine, self.chat.tokenizer, requests, self.between)
         reply_to = dict(zip(written, replies, strict=True))
 
@@ -81,7 +83,8 @@ class Sampler:
         logged: dict[str, list[float]] = defaultdict(list)
         for share, figures in world.gather([as_json, rewarded.figures]):
             for place, text, stopped, ids, reward in share:
-                groups[place].append(Rollout(Reply(text, stopped, ids), reward))
+                parsed = self.chat.parser.parse(text, prompts[place].ids.tolist())
+                groups[place].append(Rollout(Reply(text, stopped, ids, parsed=parsed), reward))
             for name, values in figures.items():
                 logged[name] += values
         means = {name: float(np.mean(values)) for name, values in logged.items() if values}
@@ -98,9 +101,12 @@ class Sampler:
             raise RewardError(*failure)
         return rewarded
 
-    def _request(self, prompt: TokenSequence, temperature: float, seed: int) -> Request:
+    def _request(
+        self, store: TokenStore, prompt: TokenSequence, temperature: float, seed: int
+    ) -> Request:
         room = min(self.max_new_tokens, self.max_length - len(prompt))
         options = ReplyOptions.model_construct(
             max_new_tokens=room, temperature=temperature, seed=seed
         )
-        return Request(prompt.ids.tolist(), self.chat.stop_ids, options)
+        ids, tools = prompt.ids.tolist(), store.extras(prompt.example).get("tools")
+        return Request(ids, self.chat.stop_ids, options, parser=self.chat.parser, tools=tools)

@@ -48,7 +48,7 @@ def on_data(
     if store.traits.ranks_answers and run and settings and settings.traits.has_reference:
         saved.loaded.unload()  # both need not fit at once
         reference = saved.load(starting_model(run, settings))
-    model = EvaluatedModel(saved.loaded, chat, saved.target.base.context)
+    model = EvaluatedModel.saved(saved.loaded, chat, saved.target.base.context, options)
     examples = Subset.whole(store)
     sampler = sampler_for(model, examples, options, callables.rewards)
     replies = options.samples if metric or sampler else 0

@@ -1,7 +1,6 @@
 """A caller's prompt, which is text or a list of messages, as a Conversation; and its Reply."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -9,8 +8,9 @@ from tunesmith import storage
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.images import ImageReader
+from tunesmith.data.chat.parsing import Parsed
 from tunesmith.data.formats import media, messages
-from tunesmith.data.formats.content import BrokenRowError, Conversation
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Json
 from tunesmith.data.formats.tools import link_replies, read_template_kwargs, read_tools
 from tunesmith.data.prompting import Prompting
 from tunesmith.data.readers.records import LimitError, as_json
@@ -21,11 +21,15 @@ OnText = Callable[[str], object]
 
 
 class Reply(str):
-    """A model's reply, as text. `stopped` says whether the model ended its own turn."""
+    """A model's reply, as text. `stopped` says whether the model ended its own turn.
+
+    The text is as the model wrote it. Its parts are `content`, `reasoning` and `tool_calls`.
+    """
 
     stopped: bool
     ids: tuple[int, ...]  # as they were drawn, with the stop token
     probability: float | None  # of a reply that was kept to some labels
+    _parsed: Parsed
 
     def __new__(
         cls,
@@ -33,14 +37,40 @@ class Reply(str):
         stopped: bool = False,
         ids: Sequence[int] = (),
         probability: float | None = None,
+        parsed: Parsed | None = None,
     ) -> Self:
         reply = super().__new__(cls, text)
         reply.stopped, reply.ids, reply.probability = stopped, tuple(ids), probability
+        reply._parsed = parsed or Parsed(str(text))
         return reply
 
     @property
     def text(self) -> str:
         return str(self)
+
+    @property
+    def content(self) -> str:
+        return self._parsed.content
+
+    @property
+    def reasoning(self) -> str:
+        return self._parsed.reasoning
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        return [call.as_json() for call in self._parsed.calls]
+
+    @property
+    def said(self) -> str:
+        """The text without the reasoning."""
+        return self._parsed.said
+
+    @property
+    def message(self) -> Json:
+        """The reply as a turn of a chat."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        turn = {"role": "assistant", "content": self.content}
+        return turn | {name: part for name, part in parts.items() if part}
 
 
 def conversation(
@@ -63,12 +93,11 @@ def conversation(
         turns = media.placed(turns, media.sources_of(as_json(shown), "images"))
         listed = None if tools is None else read_tools(as_json(tools), "tools")
         arguments = read_template_kwargs(as_json(chat_template_kwargs), reasoning_effort)
-        return replace(trained.completed(turns, listed), chat_template_kwargs=arguments)
+        return trained.completed(turns, listed, arguments)
     except (BrokenRowError, LimitError) as error:
         raise DataError(
             f"The prompt cannot be used: {error}.",
-            getattr(error, "remedy", "")
-            or "Give text, or a list of messages that each have `role` and `content`.",
+            "Give text, or a list of messages that each have `role` and `content`.",
         ) from None
 
 

@@ -1,12 +1,14 @@
 """The Request: a prompt's tokens, and all that decides how its reply is written."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tunesmith.config import ReplyOptions
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.formats.content import BrokenRowError, Conversation
+from tunesmith.data.chat.parsing import Parser
+from tunesmith.data.formats.content import BrokenRowError, Conversation, Json
 from tunesmith.errors import DataError
 from tunesmith.inference.grammar import Grammar
 from tunesmith.ops.sequence import images_in
@@ -31,6 +33,9 @@ class Request:
     is_spaced: bool = False  # a first space is the template's, and no part of the reply
     logprobs: int | None = None  # give each token's log-probability, with so many alternatives
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # by token id
+    parser: Parser | None = None  # for a turn of a chat
+    tools: Sequence[Json] | None = None  # which give a call's arguments their types
+    opening: str = ""  # of the reasoning, if the prompt has it; the reply's text repeats it
 
     @property
     def image_tokens(self) -> int:
@@ -46,13 +51,24 @@ class Request:
         context: int | None,
     ) -> Self:
         """The request for a chat's next turn, or for text to be continued, within `context`."""
+        if isinstance(prompt, Conversation) and options.chat_template_kwargs:
+            given = json.loads(options.chat_template_kwargs)
+            prompt = replace(prompt, chat_template_kwargs=prompt.chat_template_kwargs | given)
         ids = prompt_ids(chat, prompt, context)
         if context and options.max_new_tokens > context - len(ids):
             options = options.model_copy(update={"max_new_tokens": context - len(ids)})
         if not isinstance(prompt, Conversation):
             return cls(ids, chat.declared_stops, options)
-        is_spaced = chat.spaces_answers and not prompt.is_prefilled
-        return cls(ids, chat.stop_ids, options, images=prompt.images, is_spaced=is_spaced)
+        return cls(
+            ids,
+            chat.stop_ids,
+            options,
+            images=prompt.images,
+            is_spaced=chat.spaces_answers and not prompt.is_prefilled,
+            parser=chat.parser,
+            tools=prompt.tools or None,
+            opening="" if prompt.is_prefilled else chat.parser.opening_in(ids),
+        )
 
 
 def prompt_ids(
@@ -68,7 +84,10 @@ def prompt_ids(
         try:
             ids = chat.ids_to_answer(prompt)
         except BrokenRowError as error:
-            raise DataError(f"The prompt cannot be used: {error}.", "Change its turns.") from None
+            remedy = "Change its turns" + ", or the template's arguments" * bool(
+                prompt.chat_template_kwargs
+            )
+            raise DataError(f"The prompt cannot be used: {error}.", f"{remedy}.") from None
     if context and len(ids) >= context:
         raise ContextError(
             f"The prompt has {len(ids):,} tokens, and the model has room for {context:,} in all.",

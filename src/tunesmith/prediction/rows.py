@@ -120,7 +120,8 @@ class InputFile:
             _, prompt, _ = prompts.read_prompt(columns, *self._reader(named))
         except LimitError as error:
             raise BrokenRowError(str(error)) from None
-        chat = self._trained.completed(prompt.chat.messages, prompt.chat.tools or None)
+        own = prompt.chat
+        chat = self._trained.completed(own.messages, own.tools or None, own.chat_template_kwargs)
         return replace(prompt, chat=chat)
 
     def _select(self, names: Iterable[str], images: set[str]) -> ColumnSelection:

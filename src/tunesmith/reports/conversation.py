@@ -58,8 +58,14 @@ def converse(answer: Callable[[Turns, OnText], Reply]) -> Turns:
             else:
                 print("\n" if interactive else "")
                 warn_if_cut(reply)
-                turns = [*asked, {"role": "assistant", "content": reply.text}]
+                turns = [*asked, _as_turn(reply)]
     return turns
+
+
+def _as_turn(reply: Reply) -> dict[str, Any]:
+    """No tool is run here, so a call stays in the content, where it needs no reply."""
+    reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    return {"role": "assistant", "content": reply.said, **reasoning}
 
 
 def _read(prompt: str) -> str:

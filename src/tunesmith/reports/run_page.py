@@ -61,11 +61,12 @@ def _judge_and_report(
 ) -> Summary:
     settings, result = folder.read_settings(), find_target(str(folder.weights()))
     name = settings.evaluation.metric
-    metric = metric or metrics.users_own(name) or metrics.built_in(name, chat_format(result))
+    chat = chat_format(result)
+    metric = metric or metrics.users_own(name) or metrics.built_in(name, chat)
     usual_rate = settings.optimizer.learning_rate
     if not settings.model.from_scratch:
         usual_rate = defaults.learning_rate(settings, result.base)
-    run = RunRecord.read(folder, summary, metric, usual_rate)
+    run = RunRecord.read(folder, summary, metric, usual_rate, chat)
     try:
         before, after = run.evaluation("before"), run.evaluation("after")
         summary = replace(summary, verdict=judge(before, after, run))

@@ -49,6 +49,9 @@ def of_tokens(tokens: TokenStore, chat: ChatFormat) -> Prompting:
         system=system,
         systems_differ=not system and 2 * systems[""] < systems.total(),
         tools=json.loads(_shared(tools) or "[]"),
+        chat_template_kwargs=json.loads(
+            _shared(_total(r.template_kwargs for r in reports)) or "{}"
+        ),
         columns=_columns(reports, options.get("prompt_column")),
     )
 

@@ -44,22 +44,23 @@ def default_metric(tokens: TokenStore, chat: ChatFormat) -> str:
     """The name of the built-in metric for this data."""
     if not tokens.has_chats:
         return "loss"
-    reader = References(chat)
-    rows, syntax = reader.sample(Subset.whole(tokens), _EXAMINED), reader.syntax
+    rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
     if len(rows) < min(len(tokens), _EXAMINED) / 2:  # mostly documents, or answers that were cut
         return "loss"
 
     def share(test: Callable[[Reference], object]) -> float:
         return sum(bool(test(row)) for row in rows) / len(rows)
 
-    if syntax and share(lambda row: syntax.calls_in(row.answer)) >= _CALLS_SHARE:
+    if share(lambda row: row.parsed.calls) >= _CALLS_SHARE:
         return "tool_call"
-    if share(lambda row: replies.as_structure(row.answer) is not None) >= _NEARLY_ALL:
+    if share(lambda row: replies.as_structure(row.parsed.said) is not None) >= _NEARLY_ALL:
         return "field_f1"
-    is_short = share(lambda row: _is_short(row.answer)) >= _NEARLY_ALL
-    has_results = share(lambda row: replies.ends_in_a_result(row.answer)) >= _NEARLY_ALL
+    is_short = share(lambda row: _is_short(row.parsed.said)) >= _NEARLY_ALL
+    has_results = share(lambda row: replies.ends_in_a_result(row.parsed.said)) >= _NEARLY_ALL
     # A fact that is stated in a sentence is right in other words too, however often it repeats.
-    has_facts = not is_short and share(lambda row: asks_a_fact(row.prompt, row.answer)) >= _MOST
+    has_facts = (
+        not is_short and share(lambda row: asks_a_fact(row.prompt, row.parsed.said)) >= _MOST
+    )
     if has_labels(tokens):
         return "fact_recall" if has_facts else "exact_match"
     if has_results:
@@ -93,10 +94,10 @@ def lists_facts(tokens: TokenStore, chat: ChatFormat, metric: str) -> bool:
     if metric not in ("fact_recall", "exact_match", "final_number") or len(tokens) > _LONGEST_LIST:
         return False
     rows = References(chat).sample(Subset.whole(tokens), len(tokens))
-    asked = [row for row in rows if asks_a_fact(row.prompt, row.answer)]
+    asked = [row for row in rows if asks_a_fact(row.prompt, row.parsed.said)]
     if metric != "fact_recall":  # a short answer may be worked out from the question's numbers
         asked = [row for row in asked if not any(map(str.isdigit, row.prompt))]
-    terms = [replies.new_terms(row.prompt, row.answer) for row in asked]
+    terms = [replies.new_terms(row.prompt, row.parsed.said) for row in asked]
     counts = Counter(term for own in terms for term in own)
     unshared = [sum(counts[term] == 1 for term in own) / len(own) for own in terms]
     return sum(share >= 1 / 2 for share in unshared) > _MOST * len(rows)
@@ -116,13 +117,13 @@ class Subject:
     def of(cls, tokens: TokenStore, chat: ChatFormat) -> Self | None:
         """The subject, if most answers state facts, and one name or the same facts keep coming."""
         rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
-        counts = Counter(word for row in rows for word in set(_WORD.findall(row.answer)))
+        counts = Counter(word for row in rows for word in set(_WORD.findall(row.parsed.said)))
         common = frozenset(word for word, n in counts.items() if n >= _COMMON_SHARE * len(rows))
         subject = cls(chat, common)
-        facts = [subject.facts_in(row.answer, row.ids) for row in rows]
+        facts = [subject.facts_in(row.parsed.said, row.ids) for row in rows]
         if sum(map(bool, facts)) <= len(rows) / 2:
             return None
-        is_named = any(_names(row.answer) & common for row in rows)
+        is_named = any(_names(row.parsed.said) & common for row in rows)
         recurring = [counts[word] >= _RECURRING for own in facts for word in own]
         return subject if is_named or sum(recurring) > _MOST * len(recurring) else None
 
@@ -130,7 +131,10 @@ class Subject:
         """An answer's names and numbers that neither its prompt nor its style gives away."""
         if "```" in answer:  # the names in code are no facts
             return []
-        answer, given = replies.final_part(answer), self.chat.tokenizer.decode(prompt)
+        answer, given = (
+            self.chat.parser.parse_answer(answer).said,
+            self.chat.tokenizer.decode(prompt),
+        )
         stated = _names(answer) | set(_NUMBER.findall(answer))
         return sorted(stated - self.common - set(_WORD.findall(given)))
 
@@ -140,5 +144,5 @@ def _names(text: str) -> set[str]:
 
 
 def _is_short(answer: str) -> bool:
-    answer = replies.final_part(answer)
+    answer = answer.strip()
     return len(answer.split()) <= _SHORT_ANSWER_WORDS and len(answer) <= 8 * _SHORT_ANSWER_WORDS

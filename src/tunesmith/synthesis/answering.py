@@ -11,6 +11,7 @@ from tunesmith import storage
 from tunesmith.config import Settings
 from tunesmith.config.objective import is_a_url
 from tunesmith.data import validation
+from tunesmith.data.chat.parsing import without_reasoning
 from tunesmith.data.formats import layouts, metadata, prompts
 from tunesmith.data.formats.content import Conversation, Message
 from tunesmith.data.sources.find import find_eval_sources, find_training_sources
@@ -137,6 +138,8 @@ def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Pat
             left_out.setdefault(fault, []).append(store.origin(number))
             continue
         history = [t | {"weight": 0} if t["role"] == "assistant" else t for t in row["messages"]]
+        if history[-1]["role"] == "assistant":  # the teacher has continued it
+            answer = without_reasoning(history.pop()["content"] + reply).strip()
         line = {"messages": [*history, {"role": "assistant", "content": answer}]}
         own = {prompts.TEACHER_CONTEXT: context} if context else {}
         own |= {"split": "test"} if metadata.is_held_out(row["columns"]) else {}
@@ -153,7 +156,7 @@ def _write(writer: writers.Writer, store: TokenStore, asked: Settings, stem: Pat
 
 def _mended(reply: Reply) -> str:
     """A reply as it is trained: without its reasoning, or a code fence around nothing but JSON."""
-    text = writers.without_reasoning(reply).strip()
+    text = without_reasoning(reply).strip()
     if fenced := _FENCED_JSON.fullmatch(text):
         with suppress(ValueError, RecursionError):
             json.loads(fenced[1])

@@ -15,11 +15,12 @@ import openai
 
 from tunesmith import progress
 from tunesmith.config.objective import TEACHER_KEY, TeacherOptions, is_a_url
+from tunesmith.data.chat.parsing import without_reasoning
 from tunesmith.data.formats.content import Message
 from tunesmith.data.secrets.scanner import find_secrets
 from tunesmith.errors import ConfigError, TeacherError
 from tunesmith.inference.prompts import Reply
-from tunesmith.synthesis.writers import DECLINED, TOP_P, NoReply, Order, without_reasoning
+from tunesmith.synthesis.writers import DECLINED, TOP_P, NoReply, Order
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,8 +27,6 @@ log = logging.getLogger(__name__)
 TOP_P = 0.95
 DECLINED = "the teacher declined to answer"
 _COMMON_TOKENS = 10_000
-# A chat template may open the reasoning in the prompt, so that the reply only closes it.
-_REASONING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)|\A(?:(?!<think>).)*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +91,8 @@ class LocalWriter:
     def write(self, orders: Sequence[Order], task: str) -> Iterator[tuple[int, Reply]]:
         """Generate in batches, and yield (index in `orders`, reply) as each one finishes."""
         requests = list(map(self._request, orders))
-        return batched.as_finished(self._loaded, self.chat.tokenizer, requests, lambda: None, task)
+        replies = batched.as_finished(self._loaded, self.chat.tokenizer, requests, name=task)
+        return ((index, Reply(reply.said, reply.stopped)) for index, reply in replies)
 
     def common_words(self) -> list[str]:
         """Whole, lower-case words among the early tokens, which a tokenizer orders by frequency."""
@@ -119,16 +117,11 @@ class LocalWriter:
         new = min(order.tokens, context - len(ids)) if context else order.tokens
         sampling = {"temperature": order.temperature, "top_p": TOP_P, "seed": order.seed}
         options = ReplyOptions.parse({"max_new_tokens": new, **sampling})
-        return Request(ids, self.chat.stop_ids, options)
+        return Request(ids, self.chat.stop_ids, options, parser=self.chat.parser)
 
     @cached_property
     def _loaded(self) -> LoadedModel:
         return LoadedModel(self._target, self._options)
-
-
-def without_reasoning(text: str) -> str:
-    """What a writer says after its reasoning."""
-    return _REASONING.sub("", text, count=1)
 
 
 def written(writer: Writer, orders: Sequence[Order], task: str) -> list[Reply]:

@@ -14,6 +14,7 @@ from tunesmith.data.batching.packing import Packer
 from tunesmith.evaluation import loss, metrics
 from tunesmith.evaluation.harness import OptionalTasks, with_errors
 from tunesmith.evaluation.measure import EvaluatedModel, measure
+from tunesmith.evaluation.questions import without_reasoning
 from tunesmith.evaluation.result import Answered, Evaluation, merged, span_difference
 from tunesmith.inference.generator import Generator, Room
 from tunesmith.memory.estimate import cache_room
@@ -223,7 +224,7 @@ class Evaluator:
             stored[place] = replace(stored[place], **changes)
         if self._is_main:
             answers.write(self._checkpointer.folder.answers, stored)
-        return stored
+        return without_reasoning(stored, self._spec.chat)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

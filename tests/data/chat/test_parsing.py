@@ -4,15 +4,18 @@ import json
 from functools import cache
 
 import pytest
+import transformers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from trl import chat_template_utils
 
 from tests import tiny
-from tests.data.chat.test_templates import ALL, MARKERS
+from tests.data.chat.test_templates import ALL, MARKERS, REFUSED
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import THINKING
+from tunesmith.data.chat.parsing import without_reasoning
 from tunesmith.data.chat.rendering import RenderError
-from tunesmith.data.formats.content import Call, Conversation, Message
+from tunesmith.data.formats.content import BrokenRowError, Call, Conversation, Message
 
 ASKED = Message("user", "What does <think> mean?")
 STOPS = {  # as each family's generation_config.json has them
@@ -22,6 +25,9 @@ STOPS = {  # as each family's generation_config.json has them
     "glm": ["<|user|>", "<|observation|>"],
     "inkling": ["<|content_model_end_sampling|>"],
 }
+WITH_CALLS = [
+    name for name in ALL if name not in REFUSED["tools"].split() or name.startswith("deepseekv3")
+]
 SCHEMAS = {
     "text": {"type": "string"},
     "note": {"type": ["string", "null"]},
@@ -69,12 +75,15 @@ THOUGHTS = st.sampled_from([None, "Hm.", "Use <tool_call>\nor not?"])
 
 
 @pytest.fixture(scope="module")
-def chat_with(tmp_path_factory):
+def folder(tmp_path_factory):
     marks = sorted({mark for template in ALL.values() for mark in MARKERS.findall(template)})
     marks += ["[INST]", "[/INST]", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", '<|"|>']
-    tokenizer = tiny.chat_of(
-        tiny.save_tokenizer(tmp_path_factory.mktemp("m"), extra=marks)
-    ).tokenizer
+    return tiny.save_tokenizer(tmp_path_factory.mktemp("marks"), extra=marks)
+
+
+@pytest.fixture(scope="module")
+def chat_with(folder):
+    tokenizer = tiny.chat_of(folder).tokenizer
 
     @cache
     def chat(name):
@@ -120,12 +129,8 @@ def test_content_and_reasoning_are_read_back_from_every_template(chat_with, name
         assert streamed(chat.parser, text, prompt, None) == parsed
 
 
-def writes_calls(template):
-    return "tool_calls" in template
-
-
-@pytest.mark.parametrize("name", [name for name in ALL if writes_calls(ALL[name])])
-@settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate])
+@pytest.mark.parametrize("name", WITH_CALLS)
+@settings(max_examples=10, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(calls=CALLS, content=st.just("") | WORDS, reasoning=THOUGHTS, size=st.integers(1, 9))
 def test_calls_are_read_back_from_every_template(chat_with, name, calls, content, reasoning, size):
     chat = chat_with(name)
@@ -134,11 +139,169 @@ def test_calls_are_read_back_from_every_template(chat_with, name, calls, content
     try:
         answer = Message("assistant", content, reasoning=reasoning, calls=tuple(calls))
         prompt, text = written(chat, answer, tools)
-    except RenderError:
-        return
+    except RenderError:  # as Llama 3 refuses two calls, and text beside one
+        calls, content, reasoning = calls[:1] or [Call("ship", {})], "", None
+        prompt, text = written(chat, Message("assistant", "", calls=tuple(calls)), tools)
     parsed = chat.parser.parse(text, prompt, TOOLS)
     assert as_json(parsed.calls) == as_json(calls), text
     if not (name == "gptoss" and calls):  # which writes the text beside a call as reasoning
         assert (parsed.content.strip(), parsed.reasoning) == (content, reasoning or ""), text
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
     assert streamed(chat.parser, pieces, prompt, TOOLS) == parsed
+
+
+FAMILIES = [
+    *("qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "mistral_large_4", "glm4moe"),
+    *("deepseekv3_v5", "llama3_1", "muse_glimmer", "inkling"),
+]
+SHIP = Call("ship", {"text": "02134", "boxes": 3, "rush": False, "extras": ["tea", "cake"]})
+
+
+def call_text(chat, name, reasoning=None):
+    answer = Message("assistant", "", reasoning=reasoning, calls=(SHIP,))
+    return written(chat, answer, () if name.startswith("deepseek") else TOOLS)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "glm4moe"])
+def test_a_reply_is_read_as_trl_reads_it(chat_with, folder, name):
+    chat, stock = chat_with(name), transformers.AutoTokenizer.from_pretrained(folder)
+    stock.chat_template = ALL[name]
+    chat_template_utils.add_response_schema(stock)
+    prompt, text = call_text(chat, name, "Two\nlines.")
+    ids = [*stock.encode(text), chat.call_stop_id]
+    theirs = chat_template_utils.parse_response(stock, ids, prompt, list(TOOLS))
+    ours = chat.parser.parse(text, prompt, TOOLS)
+    assert [call.as_json() for call in ours.calls] == theirs["tool_calls"] == [SHIP.as_json()]
+    assert ours.reasoning == theirs.get("reasoning_content", theirs.get("thinking"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@settings(max_examples=60, derandomize=True, deadline=None, phases=[Phase.generate])
+@given(data=st.data())
+def test_any_jumble_of_markers_streams_as_it_parses(chat_with, name, data):
+    chat = chat_with(name)
+    prompt, text = call_text(chat, name, None if name == "llama3_1" else "Hm.")
+    cuts = st.integers(0, len(text))
+    parts = st.builds(lambda a, b: text[min(a, b) : max(a, b)], cuts, cuts)
+    extras = st.sampled_from([text, "<think>", "</think>", " ", "\n", "a"])
+    reply, size = (
+        "".join(data.draw(st.lists(parts | extras, max_size=5))),
+        data.draw(st.integers(1, 7)),
+    )
+    pieces = [reply[at : at + size] for at in range(0, len(reply), size)]
+    assert streamed(chat.parser, pieces, prompt, TOOLS) == chat.parser.parse(reply, prompt, TOOLS)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_that_is_cut_off_stays_text(chat_with, name):
+    chat = chat_with(name)
+    prompt, text = call_text(chat, name)
+    parsed = chat.parser.parse(text[: text.index("cake")], prompt, TOOLS)
+    assert (parsed.calls, parsed.has_broken_call) == ((), True)
+    assert "tea" in parsed.content
+    assert chat.parser.parse(text, prompt, ()).calls == ()
+    said = chat.parser.parse(text, prompt).said  # which a metric reads again
+    assert as_json(chat.parser.parse_answer(said).calls) == as_json([SHIP])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        (
+            "gptoss",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary "
+            'to=functions.ship <|constrain|>json<|message|>{\n  "boxes": 3\n}',
+            "Wait.",
+        ),
+        ("qwen3", 'Wait. <tool_call>{"name":"ship","arguments":{"boxes":3}}</tool_call>', "Wait."),
+        ("mistral_large_4", '[TOOL_CALLS]ship{"boxes": 3}', ""),
+    ],
+)
+def test_a_call_is_read_where_models_stray_from_their_templates(chat_with, name, text, content):
+    parsed = chat_with(name).parser.parse(text, tools=TOOLS)
+    assert (parsed.content, parsed.calls) == (content, (Call("ship", {"boxes": 3}),))
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ida", "home": {"a": 1}}', " Use <think>a</think>.\n"])
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3"])
+def test_text_that_only_looks_like_a_marker_is_kept_as_it_is(chat_with, name, text):
+    assert streamed(chat_with(name).parser, text, [], TOOLS).content == text
+
+
+def test_only_what_may_be_a_marker_is_held_back(chat_with):
+    stream = chat_with("qwen3").parser.stream([], TOOLS)
+    pieces = ["<th", "ink>\nSo", " </", "b>", "</think>\n\nA", " <tool", "s>"]
+    assert [*map(stream.add, pieces)] == [
+        *(("", ""), ("", "So"), ("", ""), ("", " </b>")),
+        *(("A", ""), ("", ""), (" <tools>", "")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [
+        ("qwen3", {}, (False, "<think>\n", "\n</think>\n\n", "")),
+        ("qwen3", {"enable_thinking": False}, None),
+        ("qwen3_5_think", {}, (True, "<think>\n", "\n</think>\n\n", "")),
+        ("smollm2", {}, None),
+        (
+            "gptoss",
+            {},
+            (
+                False,
+                "<|channel|>analysis<|message|>",
+                "<|end|><|start|>assistant<|channel|>final<|message|>",
+                "<|channel|>final<|message|>",
+            ),
+        ),
+    ],
+)
+def test_what_may_come_before_the_content(chat_with, name, arguments, expected):
+    chat = chat_with(name)
+    found = chat.parser.before_content(chat.ids_to_answer(Conversation((ASKED,), (), arguments)))
+    assert expected == (found and (found.is_open, *map(chat.tokenizer.decode, found[1:])))
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "smollm2"])
+def test_a_last_answer_is_continued_as_transformers_does(chat_with, folder, name):
+    chat, stock = chat_with(name), transformers.AutoTokenizer.from_pretrained(folder)
+    turns = [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "It is"}]
+    expected = stock.apply_chat_template(
+        turns, chat_template=ALL[name], continue_final_message=True, tokenize=False
+    )
+    ids = chat.ids_to_answer(Conversation(tuple(Message(**turn) for turn in turns)))
+    assert chat.tokenizer.decode(ids) == expected
+    assert chat.parser.parse(" 7", ids).content == " 7"
+    assert chat.parser.before_content(ids) is None
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4_v5", "smollm2"])
+def test_a_reply_that_was_cut_in_its_reasoning_can_be_continued_or_followed(chat_with, name):
+    chat = chat_with(name)
+    cut = Message("assistant", chat.parser.all_markers[0].opening + "Let me")
+    ids = chat.ids_to_answer(Conversation((ASKED, cut), (), THINKING))
+    assert chat.tokenizer.decode(ids).endswith(cut.content)
+    assert chat.parser.parse(" see", ids).reasoning == " see"
+    ids = chat.ids_to_answer(Conversation((ASKED, cut, Message("user", "Go on."))))
+    assert "Go on." in chat.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("name", ["messages", "tools", "chat_template", "bos_token", "a b"])
+def test_template_arguments_cannot_replace_the_chat(chat_with, name):
+    with pytest.raises(BrokenRowError, match="cannot set"):
+        chat_with("qwen3").ids_to_answer(Conversation((ASKED,), (), {name: []}))
+
+
+def test_template_arguments_stay_text(chat_with):
+    chat, spelled = chat_with("gptoss"), "{{ 6 * 7 }}<|end|>"
+    usual = chat.ids_to_answer(Conversation((ASKED,)))
+    ids = chat.ids_to_answer(Conversation((ASKED,), (), {"reasoning_effort": spelled}))
+    assert f"Reasoning: {spelled}" in chat.tokenizer.decode(ids)
+    assert ids.count(end := chat.tokenizer.control["<|end|>"]) == usual.count(end)
+
+
+@pytest.mark.parametrize(
+    "text", ["<think>a</think> b", "a\n</think>\n\nb", "[THINK]a[/THINK]b", "b"]
+)
+def test_reasoning_is_taken_off_a_reply_of_an_unknown_template(text):
+    assert without_reasoning(text).strip() == "b"

@@ -14,7 +14,6 @@ from tests.data.rows import contents, turn
 from tunesmith.data.chat import templates
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.rendering import RenderError
-from tunesmith.data.replies import CallSyntax
 from tunesmith.data.tokenize.examples import encode_conversation
 from tunesmith.errors import ConfigError, DataError
 
@@ -345,13 +344,3 @@ def test_in_each_stock_template_a_quoted_marker_is_text_and_moves_no_mask(chat_w
             # Some templates break a quoted marker up with a space themselves.
             assert quote in chat.tokenizer.decode(prompt).replace("< |", "<|")
             assert [i for i in prompt if i in control] == [i for i in usual if i in control]
-
-
-@pytest.mark.parametrize("name", sorted(ALL.keys() - set(REFUSED["tools"].split())))
-def test_a_tool_call_is_read_back_from_what_any_template_writes(chat_with, name):
-    chat = chat_with(name)
-    syntax = CallSyntax.of(chat)
-    (_, call), (_, answer) = trained_turns(chat, ROWS["tools"])
-    assert [found.name for found in syntax.calls_in(call)] == ["forecast"]
-    assert syntax.calls_in(call) != syntax.calls_in(call.replace("Troms", "Bod"))
-    assert syntax.calls_in(answer) == []

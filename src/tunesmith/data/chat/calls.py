@@ -24,6 +24,12 @@ _TOOL, _OTHER_TOOL, _TEXT, _NUMBER = "tool3", "tool8", "Value5", 7777
 # For each kind of thing that a marker can follow, arguments that end in it.
 _ENDING_IN: dict[str, Json] = {_TOOL: {}, _TEXT: {"key4": _TEXT}, str(_NUMBER): {"key4": _NUMBER}}
 _ID = regex.compile(r'(, "id": "call\d+"|\[CALL_ID\]call\d+)')  # which a model need not write
+_TOKEN = r"""(?sx) \s*+ (?:
+    QUOTE (?P<text>.*?) QUOTE
+    | (?P<python> '(?:[^'\\]|\\.)*+' )
+    | (?<=[{,]\s*) (?P<text>[^"'{}\[\],:]++) (?=:)  # a bare key
+    | (?P<json> "(?:[^"\\]|\\.)*+" | [\w.+-]+ | \S )
+)"""
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them
 _TYPES = {
     type(None): {"null"},
@@ -50,7 +56,9 @@ class CallSyntax:
     def find(cls, render: Render) -> Self | None:
         """`render` gives the text of some calls, or "" if the template refuses them."""
         call = render([Call(_TOOL, {"key4": _TEXT, "key6": _NUMBER})])
-        if not (found := regex.search(f"(?s)(.*{_TOOL}).*key4(.*){_TEXT}(.*)key6(.*)7777", call)):
+        if not (
+            found := regex.match(rf"(?s)\s*+(.+{_TOOL}).*key4(.*){_TEXT}(.*)key6(.*)7777", call)
+        ):
             return None
         opening, before_text, after_text, before_other = found.groups()
         # Where a text is escaped it is a literal like any other value. Elsewhere it is as it is.
@@ -59,13 +67,9 @@ class CallSyntax:
         key = f"{_KEY}(?:(?P<text>{text})|{_spaced(before_other)})"
         following = {last: _following(render, last, key) for last in _ENDING_IN}
         quote = before_text.removeprefix(before_other)
-        is_quote = quote not in ("'", '"') and after_text.startswith(quote)
-        return cls(
-            _named(opening.lstrip(), _TOOL),
-            following,
-            quote * is_quote,
-            before_text == before_other,
-        )
+        if quote in ("'", '"') or not after_text.startswith(quote):
+            quote = ""
+        return cls(_named(opening, _TOOL), following, quote, before_text == before_other)
 
     def read(self, name: str, text: str, at: int, tools: Sequence[Json]) -> tuple[list[Call], int]:
         """The calls that go on from a name at `at`, and their end. Raises ValueError if broken."""
@@ -90,18 +94,19 @@ class CallSyntax:
 def _following(render: Render, last: str, key: str) -> regex.Pattern[str]:
     """What may follow `last`: the name of another call, the end of the calls, or a `key`."""
     call = Call(_TOOL, _ENDING_IN[last])
-    to_key = render([Call(_TOOL, call.arguments | {"key6": 1})]).rpartition(last)[2]
+    to_key = render([Call(_TOOL, call.arguments | {"key6": 1})]).partition("key6")[0]
+    to_key = to_key.rpartition(last)[2]
     two_calls = render([call, Call(_OTHER_TOOL, call.arguments)])
     to_name, other, end = two_calls.rpartition(_OTHER_TOOL)
-    ends = [text.rpartition(last)[2] for text in (other + end, render([call]))]
-    if last == _TOOL:
-        ends[0] = end
-    choices = [_named(to_name.rpartition(last)[2] + other, other), _spaced(ends[0])] * bool(other)
-    choices += [_spaced(ends[1]), _spaced(to_key.partition("key6")[0]) + key]
+    choices = [_spaced(render([call]).rpartition(last)[2]), _spaced(to_key) + key]
+    if other:  # several calls may end in another way than one does
+        to_name, end = to_name.rpartition(last)[2] + other, end.rpartition(last)[2]
+        choices = [_named(to_name, other), _spaced(end), *choices]
     if last == _TOOL and (brace := regex.match(r'[^"{]+(?=\{)', to_key)):
         # Before JSON, gpt-oss and Mistral do not write just what their templates do.
         choices = [one.replace(pattern(brace[0]), r"[^{]{0,99}", 1) for one in choices]
     start = "" if last == _TEXT else SPACE
+    # The last choice never matches. It gives the pattern a `name` group even for a lone call.
     return regex.compile(f"{start}(?:{'|'.join(choices)}|(?!){_NAME})")
 
 
@@ -112,30 +117,21 @@ def _named(marker: str, name: str) -> str:
 
 def _spaced(marker: str) -> str:
     """A pattern for a marker beside a value, which owns any white space but the template's."""
-    first, last = (
-        regex.escape(edge) for edge in regex.match(r"(?s)(\s*).*?(\s*)\Z", marker).groups()
-    )
+    first, last = marker.removesuffix(marker.lstrip()), marker.removeprefix(marker.rstrip())
     parts = map(pattern, _ID.split(marker))
     body = SPACE.join(part if n % 2 == 0 else f"(?:{part})?" for n, part in enumerate(parts))
-    body = regex.sub(r"call\d{5}|(?<=\})\d+(?=\\s)", r"\\w+", body)
+    body = regex.sub(r"call\d{5}|(?<=\})\d+(?=\\s)", r"\\w+", body)  # a call's id or number
     return f"(?:{first})?{body}(?:{last})?"
 
 
 def _literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
     """The value at `at`, and its end. It is JSON or Python, or has bare keys and its own quote."""
-    mark = regex.escape(quote) or "(?!)"
-    token = regex.compile(
-        rf"""(?s)\s*+(?:{mark}(?P<text>.*?){mark}|(?P<python>'(?:[^'\\]|\\.)*+')"""
-        r"""|(?<=[{,]\s*)(?P<text>[^"'{}\[\],:]++)(?=:)|(?P<json>"(?:[^"\\]|\\.)*+"|[\w.+-]+|\S))"""
-    )
+    token = regex.compile(_TOKEN.replace("QUOTE", regex.escape(quote) or "(?!)"))
     pieces: list[str] = []
     depth = 0
     while (depth or not pieces) and (found := token.match(text, at)):
-        at, piece = found.end(), found["json"]
-        if piece is None:
-            piece = json.dumps(
-                ast.literal_eval(found["python"]) if found["python"] else found["text"]
-            )
+        quoted = ast.literal_eval(found["python"]) if found["python"] else found["text"]
+        at, piece = found.end(), found["json"] or json.dumps(quoted)
         depth += (piece in "[{") - (piece in "]}")
         pieces.append(_CONSTANTS.get(piece, piece))
     return json.loads(" ".join(pieces), strict=False, parse_constant=_refuse), at

@@ -28,6 +28,11 @@ _TURN_MARKER = re.compile(r"[<\[].+[>\]]")
 _INLINE_TAGS = (INLINE.opening.strip(), INLINE.closing.strip())  # which a text may spell
 _OPENS_REASONING = re.compile(rf"{_INLINE_TAGS[0]}(\s*)\Z")
 _CUT = "\ufdd2"  # a Unicode noncharacter, which marks where an answer that has begun breaks off
+# What a template is always given, and what would name another template.
+_RESERVED = {
+    *("messages", "tools", "documents", "add_generation_prompt", "chat_template"),
+    *("bos_token", "eos_token", "strftime_now", "raise_exception", "namespace", "range"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +84,10 @@ class ChatFormat:
         """Return the format for one chat, whose template gets that chat's arguments."""
         if not conversation.chat_template_kwargs:
             return self
+        for name in conversation.chat_template_kwargs:
+            if name in _RESERVED or not name.isidentifier():
+                problem = f"`chat_template_kwargs` cannot set `{name[:40]}`"
+                raise BrokenRowError(problem, "Leave it out.")
         self.template, self.stop_ids  # noqa: B018 (they are the same whatever the arguments)
         chat = copy(self)
         chat.arguments = conversation.rewritten(self.tokenizer.escape).chat_template_kwargs

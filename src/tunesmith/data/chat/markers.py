@@ -37,6 +37,10 @@ class ReasoningMarkers:
             return cls(opening, closing, header)
         return cls(opening, after)
 
+    @property
+    def is_inline(self) -> bool:
+        return self.opening.strip() == INLINE.opening.strip()
+
     def is_named_in(self, source: str) -> bool:
         return self.opening.strip() in source or self.closing.strip() in source
 

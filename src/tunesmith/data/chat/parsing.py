@@ -8,7 +8,7 @@ from typing import NamedTuple
 import regex
 
 from tunesmith.data.chat.calls import CallSyntax
-from tunesmith.data.chat.markers import INLINE, SPACE, ReasoningMarkers, pattern, units
+from tunesmith.data.chat.markers import INLINE, SPACE, WELL_KNOWN, ReasoningMarkers, pattern, units
 from tunesmith.data.formats.content import Call, Json
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 
@@ -21,6 +21,12 @@ class Parsed:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     has_broken_call: bool = False
+    call_text: str = ""  # the calls as they were written
+
+    @property
+    def said(self) -> str:
+        """All but the reasoning, which is what a metric scores."""
+        return self.content + self.call_text
 
 
 class Deltas(NamedTuple):
@@ -57,15 +63,17 @@ class Parser:
         `tools` give the types of arguments. If there are none, no text is a call, and if they
         are None, the calls of any tool are read.
         """
-        stream = self.stream(prompt_ids, tools)
-        stream.add(text)
-        return stream.finish()[1]
+        return self.stream(prompt_ids, tools).whole(text)
+
+    def parse_answer(self, text: str) -> Parsed:
+        """Parse a row's right answer, whose reasoning its prompt may have opened."""
+        return self._stream(_closed_in(text, self.all_markers), None).whole(text)
 
     def stream(
         self, prompt_ids: Sequence[int] = (), tools: Sequence[Json] | None = None
     ) -> "Stream":
         """Start to parse a reply that comes in pieces. The result is that of `parse`."""
-        return Stream(self, self._begun(prompt_ids), tools)
+        return self._stream(self._opened_in(self._begun(prompt_ids)), tools)
 
     def before_content(
         self, prompt_ids: Sequence[int], inline: bool = False
@@ -76,7 +84,7 @@ class Parser:
         has no reasoning. With `inline`, such a template has the tags that training gives it.
         """
         begun = self._begun(prompt_ids)
-        opened = self.opened_in(begun)
+        opened = self._opened_in(begun)
         markers = opened or self.markers or (INLINE if inline else None)
         if not markers or (begun.strip() and not opened):
             return None
@@ -87,14 +95,18 @@ class Parser:
     def opening_in(self, prompt_ids: Sequence[int]) -> str:
         """The marker with which a prompt has opened its reply's reasoning, if it has."""
         begun = self._begun(prompt_ids)
-        return begun.lstrip() if self.opened_in(begun) else ""
+        return begun.lstrip() if self._opened_in(begun) else ""
 
     @property
-    def all_markers(self) -> list[ReasoningMarkers]:
+    def all_markers(self) -> tuple[ReasoningMarkers, ...]:
         """The template's own markers, and the inline ones, which any model can be trained on."""
-        return [self.markers, INLINE] if self.markers else [INLINE]
+        return (self.markers, INLINE) if self.markers else (INLINE,)
 
-    def opened_in(self, text: str) -> ReasoningMarkers | None:
+    def _stream(self, opened: ReasoningMarkers | None, tools: Sequence[Json] | None) -> "Stream":
+        syntax = self.syntax if tools or tools is None else None
+        return Stream(self.all_markers, opened, syntax, tools or (), self.ending)
+
+    def _opened_in(self, text: str) -> ReasoningMarkers | None:
         """The markers of the reasoning that a text leaves open."""
         for markers in self.all_markers:
             _, opening, rest = text.rpartition(markers.opening.strip())
@@ -108,26 +120,48 @@ class Parser:
         others = {id_ for text, id_ in self.tokenizer.control.items() if text not in own}
         places = reversed(range(len(prompt_ids)))
         after = next((place + 1 for place in places if prompt_ids[place] in others), 0)
-        text, start = self.tokenizer.decode(prompt_ids[after:]), self.turn_start
-        if after:  # that control token may be a part of `turn_start`, or may end a tool's reply
-            start = start.rpartition(self.tokenizer.decode([prompt_ids[after - 1]]))[2]
-        return text.rpartition(start.strip())[2] if start.strip() else text
+        text = self.tokenizer.decode(prompt_ids[after:])
+        control = self.tokenizer.decode(prompt_ids[after - 1 : after])
+        if control and control in self.turn_start:
+            rest_of_start = self.turn_start.rpartition(control)[2]
+            return text.lstrip().removeprefix(rest_of_start.strip())
+        return text.rpartition(self.turn_start.strip())[2] if self.turn_start.strip() else text
+
+
+def without_reasoning(text: str) -> str:
+    """The content of a reply whose template is not known, such as a server's."""
+    return Stream(WELL_KNOWN, _closed_in(text, WELL_KNOWN)).whole(text).content
+
+
+def _closed_in(text: str, all_markers: Sequence[ReasoningMarkers]) -> ReasoningMarkers | None:
+    """The markers of the reasoning that a text closes without having opened it."""
+    for markers in all_markers:
+        before, closing, _ = text.partition(markers.closing.strip())
+        if closing and not (markers.header or markers.opening.strip() in before):
+            return markers
+    return None
 
 
 class Stream:
     """One reply as it is parsed. Text is held back only while it could be a marker or a call."""
 
-    def __init__(self, parser: Parser, begun: str, tools: Sequence[Json] | None) -> None:
-        self._tools = tools or ()
-        self._syntax = parser.syntax if tools or tools is None else None
-        call = self._syntax.opening if self._syntax else ""
-        self._expected = _expected(tuple(parser.all_markers), call, parser.ending)
-        self._opened = parser.opened_in(begun)  # the markers of the reasoning that goes on
+    def __init__(
+        self,
+        all_markers: tuple[ReasoningMarkers, ...],
+        opened: ReasoningMarkers | None,
+        syntax: CallSyntax | None = None,
+        tools: Sequence[Json] = (),
+        ending: str = "",
+    ) -> None:
+        self._opened = opened  # the markers of the reasoning that goes on
+        self._syntax, self._tools = syntax, tools
+        self._expected = _expected(all_markers, syntax.opening if syntax else "", ending)
         self._content, self._reasoning = _Text(), _Text()
         if self._opened:
             self._reasoning.part()
         self._held: list[str] = []
         self._calls: list[Call] = []
+        self._call_text = ""
         self._is_in_call = self._has_broken_call = False
 
     def add(self, piece: str) -> Deltas:
@@ -139,7 +173,13 @@ class Stream:
         """End the reply. Returns what was still held back, and the whole."""
         deltas = self._advance(has_ended=True)
         content, reasoning = "".join(self._content.pieces), "".join(self._reasoning.pieces)
-        return deltas, Parsed(content, reasoning, tuple(self._calls), self._has_broken_call)
+        calls = tuple(self._calls)
+        return deltas, Parsed(content, reasoning, calls, self._has_broken_call, self._call_text)
+
+    def whole(self, text: str) -> Parsed:
+        """Take all the rest of the reply, and end it."""
+        self._held.append(text)
+        return self.finish()[1]
 
     def _advance(self, has_ended: bool) -> Deltas:
         text, at = "".join(self._held), 0
@@ -186,7 +226,7 @@ class Stream:
 
     def _counts(self, kind: ReasoningMarkers | str) -> bool:
         """Reasoning comes first or in a message of its own. Later text only speaks of its tag."""
-        return isinstance(kind, str) or bool(kind.header) or not self._content.has_begun
+        return isinstance(kind, str) or bool(kind.header) or not self._current.has_begun
 
     def _read_calls(self, text: str, opening: regex.Match[str]) -> int:
         """Read the calls that begin at `opening`, and return where they end."""
@@ -198,6 +238,7 @@ class Stream:
             self._has_broken_call = True
             return len(text)
         self._calls += calls
+        self._call_text += text[opening.start() : end]
         self._content.part()
         return end
 
@@ -228,7 +269,8 @@ def _expected(
                 SPACE.join(next_message),
                 (channel and f"{channel}.{{0,32}}?") + last,
             ]
-        within[markers] = [("closing", closing)]
+        # The reply may repeat an opening that its prompt has.
+        within[markers] = [("closing", closing), (markers, pattern(markers.opening))]
     within[None] = [*in_content, ("call", call), *(("closing", one) for one in closings)]
     return {
         state: [(kind, regex.compile(one)) for kind, one in expected if one]

@@ -56,9 +56,16 @@ def choose_template(asked: str | None, tokenizer: Tokenizer) -> str:
 
 def _switched_on(template: str) -> str:
     """The template with reasoning on, unless a chat's own arguments say otherwise."""
-    defaults = THINKING | ({"reasoning_effort": "high"} if _OFF_BY_EFFORT in template else {})
-    settings = (f"{{%- set {k} = {k} | default({_literal(v)}) %}}" for k, v in defaults.items())
-    return "".join(settings) + template
+    effort = {"reasoning_effort": "high"} if _OFF_BY_EFFORT in template else {}
+    return _defaults(THINKING | effort) + template
+
+
+def _defaults(arguments: Json) -> str:
+    """Jinja that gives a template these arguments where its caller has not."""
+    return "".join(
+        f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+        for name, value in arguments.items()
+    )
 
 
 def check_named(asked: str | None) -> None:
@@ -73,13 +80,17 @@ def portable(asked: str | None) -> str | None:
 
 
 def with_defaults(
-    template: str, system: Json | None, tools: Sequence[Json], day: date | None
+    template: str,
+    system: Json | None,
+    tools: Sequence[Json],
+    day: date | None,
+    arguments: Json | None = None,
 ) -> str:
-    """Make a template add `system` and `tools` to a chat that has none, and fix its date.
+    """Make a template add `system`, `tools` and `arguments` where a chat has none; fix its date.
 
     The result keeps to the part of Jinja that llama.cpp and transformers.js also understand.
     """
-    header = ""
+    header = _defaults(arguments or {})
     if system:
         header += (
             "{%- if messages and messages[0]['role'] not in ['system', 'developer'] %}"

@@ -34,6 +34,10 @@ class Call:
     arguments: Json
     id: str | None = None
 
+    def as_json(self) -> Json:
+        """The call as transformers and TRL have it."""
+        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 @dataclass(frozen=True, slots=True)
 class Message:

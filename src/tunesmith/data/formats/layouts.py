@@ -36,7 +36,8 @@ Chats = list[list[Message]]
 
 SYSTEM_KEYS = ("system", "system_prompt")
 TOOL_KEYS = ("tools", "functions")
-BESIDE_CHAT = (*SYSTEM_KEYS, *TOOL_KEYS)
+TEMPLATE_KEYS = ("chat_template_kwargs", "reasoning_effort")
+BESIDE_CHAT = (*SYSTEM_KEYS, *TOOL_KEYS, *TEMPLATE_KEYS)
 BESIDE_PAIR = (*BESIDE_CHAT, *messages.REASONING_KEYS, "tool_calls", "history")
 FILING_LABELS = ("category", "class")  # a corpus has these too, beside titles, URLs and dates
 LABEL_NAMES = ("label_text", "label_name", "text_label")  # these spell out a numbered `label`

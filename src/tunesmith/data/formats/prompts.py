@@ -65,7 +65,8 @@ def read_prompt(
         raise _no_prompt(record, bool(named))
 
     right = _right_answer(fields, options.answer_column)
-    if right is None and turns and turns[-1].role == "assistant":
+    begun = _begun_answer(fields, keys)
+    if right is None and not begun and turns and turns[-1].role == "assistant":
         # As in the verdict, a chat is asked for its first tool call, or else for its last answer.
         first_call = next((n for n, t in enumerate(turns) if t.calls and t.is_answer), len(turns))
         turns = turns[: first_call + 1]
@@ -76,7 +77,7 @@ def read_prompt(
     turns = [replace(turn, is_answer=False) for turn in turns[: last + 1]]
     turns.append(Message("assistant", _AWAITED, is_answer=True))
     chat = conversation_of(turns, fields, options.system or "", notes, images)
-    chat = replace(chat, messages=chat.messages[:-1])
+    chat = replace(chat, messages=(*chat.messages[:-1], *begun))
 
     answer, calls = (right.content, right.calls) if right else (None, ())
     name = chat_key or (keys[-1] if keys else "image")
@@ -120,6 +121,14 @@ def answer_of_skipped(written: object, value: object, answer_column: str | None)
         answer = _right_answer(fields, answer_column) or _right_answer(last, None)
         return answer.content if answer and answer.role == "assistant" else ""
     return ""
+
+
+def _begun_answer(fields: Fields, keys: layouts.Keys) -> list[Message]:
+    """As in TRL, the reply continues an assistant's turn with which `prompt` ends."""
+    if keys != ("prompt",) or not messages.holds_turns(turns := unpacked(fields["prompt"])):
+        return []
+    last = replace(messages.read_turns(turns, "prompt")[-1], is_answer=False)
+    return [last] if Conversation((last,)).is_prefilled else []
 
 
 def _right_answer(fields: Fields, named: str | None) -> Message | None:

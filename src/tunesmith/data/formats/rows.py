@@ -184,7 +184,8 @@ def conversation_of(
     listed = tools.read_tools(first_of(fields, *layouts.TOOL_KEYS), "tools")
     notes.prompt_fields += [key for key in layouts.BESIDE_CHAT if not is_blank(fields.get(key))]
     turns = [tools.without_strays(turn, listed) if turn.calls else turn for turn in turns]
-    return Conversation(tuple(tools.link_replies(turns)), listed)
+    arguments = tools.read_template_kwargs(*map(fields.get, layouts.TEMPLATE_KEYS))
+    return Conversation(tuple(tools.link_replies(turns)), listed, arguments)
 
 
 def last_exchange_only(turns: Sequence[Message]) -> list[Message]:

@@ -18,12 +18,6 @@ from tunesmith.data.formats.fields import (
 )
 from tunesmith.data.readers.records import as_json
 
-# What a template is always given, and what would name another template.
-_RESERVED = {
-    *("messages", "tools", "documents", "add_generation_prompt", "chat_template"),
-    *("bos_token", "eos_token", "strftime_now", "raise_exception", "namespace", "range"),
-}
-
 
 def read_tools(value: object, where: str) -> tuple[Json, ...]:
     """Tool definitions, in the form that chat templates take."""
@@ -43,15 +37,10 @@ def read_tools(value: object, where: str) -> tuple[Json, ...]:
 
 
 def read_template_kwargs(value: object, reasoning_effort: object = None) -> Json:
-    """The arguments for a chat's template. They are data, and cannot stand in for the chat."""
+    """The arguments for a chat's template, of which `reasoning_effort` may be given apart."""
     given = {} if is_blank(value) else _json_object(value, "chat_template_kwargs")
     # Columnar storage adds other rows' keys as nulls.
     arguments = {name: value for name, value in given.items() if value is not None}
-    for name in arguments:
-        if name in _RESERVED or not name.isidentifier():
-            raise BrokenRowError(
-                f"`chat_template_kwargs` cannot set `{name[:40]}`", "Leave it out."
-            )
     effort = text_of(reasoning_effort, "reasoning_effort")
     return {"reasoning_effort": effort} | arguments if effort else arguments
 

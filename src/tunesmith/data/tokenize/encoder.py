@@ -179,15 +179,16 @@ class _Encoder:
         """A prompt to sample replies to. The extras hold what a reward function is given."""
         name, prompt, self.notes = prompts.read_prompt(value, self.options, self.rules.formats)
         chat, max_length = self._ready(prompt.chat, self.notes), self.rules.chat_length
-        ids = np.array(self.chat.prompt_ids(chat.messages, chat.tools), np.int32)
+        ids = np.array(self.chat.ids_to_answer(chat), np.int32)
         if len(ids) >= max_length:
             raise PromptTooLongError(len(ids), 2 * len(ids), max_length)
         self.notes.length = min(2 * len(ids), max_length)  # with room for a reply
         answer = prompt.answer
         if prompt.calls:  # as the template writes them, which is what a reply is compared with
             right = content.Message("assistant", answer or "", True, calls=prompt.calls)
-            whole = self.chat.history(replace(chat, messages=(*chat.messages, right)))
-            answer = self.chat.tokenizer.decode(self.chat.encode_answer(whole)[1][:-1])
+            own = self.chat.of_chat(chat)
+            whole = own.history(replace(chat, messages=(*chat.messages, right)))
+            answer = own.tokenizer.decode(own.encode_answer(whole)[1][:-1])
         extras = {
             "messages": list(map(_as_json, chat.messages)),
             "has_tools": bool(chat.tools or prompt.calls) or any(m.calls for m in chat.messages),
@@ -195,6 +196,7 @@ class _Encoder:
             "answer": answer,
             "columns": with_clean_images(prompt.columns) if chat.images else prompt.columns,
         }
+        extras |= {"tools": chat.tools} if chat.tools else {}  # they give arguments their types
         sequence = TokenSequence(ids, np.zeros(len(ids), bool), Role.PROMPT)
         return _EncodedRow(name, [(sequence,)], [extras])
 
@@ -271,6 +273,8 @@ class _Encoder:
         """A chat as it is rendered: with its text checked, and its images read."""
         if self.rules.trained.tools and not chat.tools:
             chat = replace(chat, tools=tuple(self.rules.trained.tools))
+        if arguments := self.rules.trained.chat_template_kwargs:
+            chat = replace(chat, chat_template_kwargs=arguments | chat.chat_template_kwargs)
         notes.chat = chat = self._cleaner.conversation(chat, notes)
         return self.images.with_pictures(chat) if self.images else chat
 
@@ -353,10 +357,7 @@ def count_examples(found: list[Example], tally: Tally) -> None:
 
 
 def _as_json(turn: content.Message) -> Json:
-    calls = [
-        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in turn.calls
-    ]
+    calls = [call.as_json() for call in turn.calls]
     text = turn.content.replace(content.IMAGE, media.MARK) if turn.images else turn.content
     return {"role": turn.role, "content": text} | ({"tool_calls": calls} if calls else {})
 

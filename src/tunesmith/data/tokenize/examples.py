@@ -102,6 +102,7 @@ def encode_conversation(
     conversation: Conversation, chat: ChatFormat, max_length: int, train_on_prompt: bool
 ) -> Tokenized:
     """Return a chat as one example, with the loss on its answers or on all of it."""
+    chat = chat.of_chat(conversation)
     branches = partial(chat_branches, chat, chat.history(conversation), max_length)
     try:
         return _encode_branches(branches(slide=True), max_length, train_on_prompt)

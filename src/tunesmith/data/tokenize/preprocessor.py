@@ -67,7 +67,11 @@ class Preprocessor:
             [storage.code_digest(), self._decisive, self.context, self.chat_length],
             [chat.tokenizer.fingerprint(), chat.tokenizer.rows, chat.tokenizer.chat_template],
             [chat.template, chat.stop_ids, chat.processor and chat.processor.fingerprint()],
-            [trained.tools, trained.columns and asdict(trained.columns)],
+            [
+                trained.tools,
+                trained.chat_template_kwargs,
+                trained.columns and asdict(trained.columns),
+            ],
         )
 
     def on(self, day: str | None) -> "Preprocessor":

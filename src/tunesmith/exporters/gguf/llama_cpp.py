@@ -119,7 +119,7 @@ class GgufCheck:
             messages = [{"role": turn.role, "content": turn.content} for turn in turns]
             prompt = server.call("apply-template", messages=messages)["prompt"]
             whole = trained.completed(turns, None)  # llama.cpp must add the run's defaults itself
-            expected = chat.prompt_ids(whole.messages, whole.tools)
+            expected = chat.ids_to_answer(whole)
             if server.encode(prompt, as_a_prompt=True) != expected:
                 fail("llama.cpp's prompt for a chat is not the one that was trained")
 

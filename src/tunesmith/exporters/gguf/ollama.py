@@ -123,7 +123,7 @@ class _Translator:
         """The prompt for some turns, without the BOS token that Ollama adds. Empty if refused."""
         whole, tokenizer = self.trained.completed(turns, tools), self.chat.tokenizer
         try:
-            text = self.chat.prompt_text(whole.messages, whole.tools)
+            text = self.chat.of_chat(whole).prompt_text(whole.messages, whole.tools)
         except BrokenRowError:
             return ""
         return text.removeprefix(tokenizer.decode(tokenizer.start_ids))
