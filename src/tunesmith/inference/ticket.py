@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunesmith.data.chat.parsing import Parsed
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.inference.prompts import Reply
 from tunesmith.inference.request import Request
@@ -40,17 +39,15 @@ class Ticket:
         self.has_ended = self.stopped = self.has_failed = False
         self.is_cancelled = False  # any thread may set it, to end the reply at the next step
         self._text, self._awaits_a_space = "", request.is_spaced
-        self._decided: str | None = None  # the whole reply, once the grammar leaves no choice
         self._detokenizer, self._on_token = tokenizer.detokenizer(), on_token
 
     @property
     def reply(self) -> Reply:
         probability = self.constraint.probability if self.constraint else None
-        request, text = self.request, self._text
-        parsed = request.parser.parse(text, request.ids, request.tools) if request.parser else None
-        if self._decided is not None:
-            text, parsed = self._decided, Parsed(self._decided, parsed.reasoning if parsed else "")
-        return Reply(text, self.stopped, self.ids, probability, parsed)
+        request, parser = self.request, self.request.parser
+        tools = () if request.grammar else request.tools  # a grammar's JSON may look like a call
+        parsed = parser.parse(self._text, request.ids, tools) if parser else None
+        return Reply(self._text, self.stopped, self.ids, probability, parsed)
 
     def add(
         self,
@@ -85,7 +82,7 @@ class Ticket:
             text = decided[len(self._text) :]
         elif len(self.ids) == 1 and not (request.grammar or request.until):
             text = request.opening + text
-        self._text, self._decided = self._text + text * (decided is None), decided
+        self._text = self._text + text if decided is None else decided
         token = Token(self, id_, text, logprob, alternatives)
         if self._on_token:
             self._on_token(token)

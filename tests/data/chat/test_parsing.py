@@ -74,16 +74,20 @@ WORDS = st.sampled_from(["Fine.", "1 < 2, to=be {x}", "Two\n\nlines [a]"])
 THOUGHTS = st.sampled_from([None, "Hm.", "Use <tool_call>\nor not?"])
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def save_marks(folder):
     marks = sorted({mark for template in ALL.values() for mark in MARKERS.findall(template)})
     marks += ["[INST]", "[/INST]", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", '<|"|>']
-    return tiny.save_tokenizer(tmp_path_factory.mktemp("marks"), extra=marks)
+    return tiny.save_tokenizer(folder, extra=marks)
+
+
+@pytest.fixture
+def stock(tmp_path):
+    return transformers.AutoTokenizer.from_pretrained(save_marks(tmp_path))
 
 
 @pytest.fixture(scope="module")
-def chat_with(folder):
-    tokenizer = tiny.chat_of(folder).tokenizer
+def chat_with(tmp_path_factory):
+    tokenizer = tiny.chat_of(save_marks(tmp_path_factory.mktemp("marks"))).tokenizer
 
     @cache
     def chat(name):
@@ -163,8 +167,8 @@ def call_text(chat, name, reasoning=None):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gemma4_v5", "gptoss", "glm4moe"])
-def test_a_reply_is_read_as_trl_reads_it(chat_with, folder, name):
-    chat, stock = chat_with(name), transformers.AutoTokenizer.from_pretrained(folder)
+def test_a_reply_is_read_as_trl_reads_it(chat_with, stock, name):
+    chat = chat_with(name)
     stock.chat_template = ALL[name]
     chat_template_utils.add_response_schema(stock)
     prompt, text = call_text(chat, name, "Two\nlines.")
@@ -263,8 +267,8 @@ def test_what_may_come_before_the_content(chat_with, name, arguments, expected):
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "smollm2"])
-def test_a_last_answer_is_continued_as_transformers_does(chat_with, folder, name):
-    chat, stock = chat_with(name), transformers.AutoTokenizer.from_pretrained(folder)
+def test_a_last_answer_is_continued_as_transformers_does(chat_with, stock, name):
+    chat = chat_with(name)
     turns = [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "It is"}]
     expected = stock.apply_chat_template(
         turns, chat_template=ALL[name], continue_final_message=True, tokenize=False
@@ -305,3 +309,29 @@ def test_template_arguments_stay_text(chat_with):
 )
 def test_reasoning_is_taken_off_a_reply_of_an_unknown_template(text):
     assert without_reasoning(text).strip() == "b"
+
+
+TURNS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ BEFORE if m.role == 'assistant' }}{{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}CALL{% endfor %}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' + OPENS if add_generation_prompt }}"
+)
+
+
+def template(before="", opens="", call=""):
+    return TURNS.replace("BEFORE", repr(before)).replace("OPENS", repr(opens)).replace("CALL", call)
+
+
+@pytest.mark.parametrize("marks", [("<|content|>", ""), ("<think>", "<think>")])
+def test_an_answer_is_content_whatever_tag_a_template_puts_before_it(chat_with, marks):
+    chat = chat_with(template(*marks))
+    prompt, text = written(chat, Message("assistant", "Hi."))
+    assert chat.parser.parse(text, prompt).content == "Hi."
+
+
+@pytest.mark.parametrize("id_", ["", ', "id": "a1B2c3D4e"'])
+def test_a_model_need_not_write_the_id_that_its_template_does(chat_with, id_):
+    call = """[TOOL_CALLS][{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}]"""
+    text = f'[TOOL_CALLS][{{"name": "ship", "arguments": {{"boxes": 3}}{id_}}}]'
+    assert chat_with(template(call=call)).parser.parse(text).calls == (Call("ship", {"boxes": 3}),)

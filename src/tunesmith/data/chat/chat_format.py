@@ -109,9 +109,12 @@ class ChatFormat:
             before, name, rest = text.partition(calls[0].name)
             return before.rpartition(own.closing.strip())[2] + name + rest
 
-        ending = self._trained_text(ANSWER).partition(ANSWER.content)[2]
-        ending = ending if _TURN_MARKER.fullmatch(ending.strip()) else ""
-        return Parser(self.tokenizer, markers, CallSyntax.find(written), turn_start, ending)
+        around = self._trained_text(ANSWER).partition(ANSWER.content)[::2]
+        beginning, ending = (one if _TURN_MARKER.fullmatch(one.strip()) else "" for one in around)
+        syntax = CallSyntax.find(written)
+        return Parser(
+            self.tokenizer, markers, syntax, turn_start, "" if markers else beginning, ending
+        )
 
     @cached_property
     def template(self) -> str:
@@ -232,6 +235,12 @@ class ChatFormat:
         keeps_reasoning = verify.Rendered(text).has_text(answer.reasoning or "")
         if not (whole.startswith(prompt) and keeps_reasoning):
             text = self._answer_alone(prompt, answer, chat.tools)
+        markers = self._dialect.markers or INLINE
+        if (
+            prompt.rstrip().endswith(markers.opening.strip())
+            and markers.closing.strip() not in text
+        ):
+            text = markers.closing + text  # or the answer would be trained as reasoning
         verify.check_answer(answer, text)
         return prompt, text
 

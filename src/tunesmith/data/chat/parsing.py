@@ -53,6 +53,7 @@ class Parser:
     markers: ReasoningMarkers | None  # None if the template has no reasoning of its own
     syntax: CallSyntax | None  # None if it writes no calls
     turn_start: str  # between a question and its reply, whether or not that reasons
+    beginning: str  # between the prompt and the content
     ending: str  # between the content and the stop token
 
     def parse(
@@ -104,7 +105,7 @@ class Parser:
 
     def _stream(self, opened: ReasoningMarkers | None, tools: Sequence[Json] | None) -> "Stream":
         syntax = self.syntax if tools or tools is None else None
-        return Stream(self.all_markers, opened, syntax, tools or (), self.ending)
+        return Stream(self.all_markers, opened, syntax, tools or (), (self.beginning, self.ending))
 
     def _opened_in(self, text: str) -> ReasoningMarkers | None:
         """The markers of the reasoning that a text leaves open."""
@@ -151,11 +152,11 @@ class Stream:
         opened: ReasoningMarkers | None,
         syntax: CallSyntax | None = None,
         tools: Sequence[Json] = (),
-        ending: str = "",
+        around_content: tuple[str, ...] = (),
     ) -> None:
         self._opened = opened  # the markers of the reasoning that goes on
         self._syntax, self._tools = syntax, tools
-        self._expected = _expected(all_markers, syntax.opening if syntax else "", ending)
+        self._expected = _expected(all_markers, syntax.opening if syntax else "", around_content)
         self._content, self._reasoning = _Text(), _Text()
         if self._opened:
             self._reasoning.part()
@@ -245,7 +246,7 @@ class Stream:
 
 @cache
 def _expected(
-    all_markers: tuple[ReasoningMarkers, ...], call: str, ending: str
+    all_markers: tuple[ReasoningMarkers, ...], call: str, around_content: tuple[str, ...]
 ) -> dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, regex.Pattern[str]]]]:
     """The markers that count within each kind of reasoning, and within the content (None).
 
@@ -253,7 +254,7 @@ def _expected(
     """
     in_content: list[tuple[ReasoningMarkers | str, str]] = []
     within: dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, str]]] = {}
-    closings = [pattern(ending)]
+    closings = list(map(pattern, around_content))
     for markers in all_markers:
         in_content.append((markers, pattern(markers.opening)))
         closing = pattern(markers.closing)
@@ -262,7 +263,7 @@ def _expected(
             # channel first.
             closing, *next_message = map(regex.escape, units(markers.closing))
             *first, last = map(regex.escape, units(markers.header))
-            channel = SPACE.join([*first[:-1], r"[\w.]{1,32}+"]) if first else ""
+            channel = regex.sub(r"\w+\Z", r"[\\w.]{1,32}+", SPACE.join(first))
             call = call and f"(?:{channel}{SPACE})?{call}"
             closings += [
                 closing,
