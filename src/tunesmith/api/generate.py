@@ -50,6 +50,8 @@ def generate(
     continues a text prompt instead. A chat with no system prompt or `tools` gets those that the
     run's rows shared; with `system=""` or `tools=[]` it gets none.
 
+    With a `schema`, the `content` of each reply that has `stopped` is JSON that fits it.
+
     For a single prompt, `on_text` gets each piece of the reply as it is written, and `images` are
     shown with it: paths, data URLs, bytes or Pillow's images. A message may have image parts too.
     """

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Any
 
 from tunesmith.backends.devices import choose_backend
 from tunesmith.config import DeviceOptions, PredictOptions, ReplyOptions
+from tunesmith.data.chat.parsing import Parser
 from tunesmith.data.formats.content import Json
 from tunesmith.distributed import pool
 from tunesmith.inference import batched
@@ -38,7 +38,7 @@ class Answerer:
         for batch in batches:
             numbers, asked = list(batch), list(map(self._constrained, batch.values()))
             for n, reply in batched.as_finished(model.loaded, model.chat.tokenizer, asked, between):
-                yield numbers[n], self._outcome(asked[n], reply)
+                yield numbers[n], _outcome(reply, bool(asked[n].grammar))
 
     def on_workers(
         self, batches: Iterable[Batch], between: Callable[[], None], asked: PredictOptions
@@ -68,22 +68,20 @@ class Answerer:
             )
         return replace(request, grammar=grammar, options=options)
 
-    def _outcome(self, request: Request, reply: Reply) -> Outcome:
-        tools = () if request.grammar else None  # JSON may look like a call
-        parsed = self.model.chat.parser.parse(reply.text, request.ids, tools)
-        if request.options.raw or parsed.calls:
-            return Outcome(reply.text, is_cut=not reply.stopped)
-        content = parsed.content.lstrip() if request.grammar else parsed.content
-        probability = reply.probability if reply.stopped else None
-        return Outcome(content, probability, None, not reply.stopped, parsed.reasoning or None)
+
+def _outcome(reply: Reply, is_constrained: bool) -> Outcome:
+    if reply.tool_calls:
+        return Outcome(reply.text, is_cut=not reply.stopped)
+    content = reply.content.lstrip() if is_constrained else reply.content
+    probability = reply.probability if reply.stopped else None
+    return Outcome(content, probability, None, not reply.stopped, reply.reasoning or None)
 
 
 def work(task: Json) -> Outcomes:
     """A worker's side of `on_workers`."""
-    answerer = Answerer(
-        _opened(task["model"]), task["schema"], task["labels"] and Choices(task["labels"])
-    )
-    return answerer.here([{n: _from_json(one) for n, one in task["rows"]}], lambda: None)
+    model, labels = _opened(task["model"]), task["labels"]
+    batch = {number: _from_json(values, model.chat.parser) for number, values in task["rows"]}
+    return Answerer(model, task["schema"], labels and Choices(labels)).here([batch], lambda: None)
 
 
 @cache
@@ -100,9 +98,10 @@ def _as_json(request: Request) -> Json:
     values = {field.name: getattr(request, field.name) for field in fields(request)}
     images = [base64.b64encode(picture.record).decode() for picture in values["images"]]
     options = request.options.select(ReplyOptions).flat()
-    return values | {"options": options, "images": images}
+    return values | {"options": options, "images": images, "parser": bool(request.parser)}
 
 
-def _from_json(values: dict[str, Any]) -> Request:
+def _from_json(values: Json, parser: Parser) -> Request:
     images = [Picture(base64.b64decode(record)).held() for record in values["images"]]
-    return replace(Request(**values), options=ReplyOptions.parse(values["options"]), images=images)
+    options, own = ReplyOptions.parse(values["options"]), parser if values["parser"] else None
+    return replace(Request(**values), options=options, images=images, parser=own)

@@ -59,7 +59,7 @@ def _labels_in(run: RunFolder, chat: ChatFormat, reasons: bool) -> dict[str, lis
     examples = one_of_each_class(tokens) if has_labels else Subset.whole(tokens)
     labels, sizes = {}, Counter[str]()
     for one in References(chat).sample(examples, len(examples)):
-        label = chat.parser.parse(one.answer, one.ids, ()).content.strip()
+        label = one.parsed.content.strip() or one.answer.strip()
         sizes[label] += 1
         if label not in labels:
             after_prompt = tokens[one.number][0].ids[len(one.ids) :]

@@ -45,8 +45,7 @@ def _of_run(run: RunFolder, chat: ChatFormat) -> Json | None:
     tokens = TokenStore(run.train_tokens)
     for count in (_GLANCED_AT, _EXAMINED):
         rows = References(chat).sample(Subset.whole(tokens), count) if tokens.has_chats else []
-        contents = (chat.parser.parse(row.answer, row.ids).content for row in rows)
-        found = map(replies.as_structure, contents)
+        found = (replies.as_structure(row.parsed.content) for row in rows)
         values = [value for value in found if value is not None]
         if len(values) <= _NEARLY_ALL * len(rows):
             return None

@@ -45,7 +45,7 @@ def of_tokens(tokens: TokenStore, chat: ChatFormat) -> Prompting:
     rows = References(chat).sample(Subset.whole(tokens), _EXAMINED)
     return replace(
         found,
-        reasons=any(chat.parser.parse(row.answer, row.ids).reasoning for row in rows),
+        reasons=any(row.parsed.reasoning for row in rows),
         system=system,
         systems_differ=not system and 2 * systems[""] < systems.total(),
         tools=json.loads(_shared(tools) or "[]"),
