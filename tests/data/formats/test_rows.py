@@ -265,7 +265,7 @@ def test_a_misspelt_column_is_an_error_even_beside_a_known_shape(llama):
 def test_each_example_in_the_docs_is_read(llama, tmp_path):
     page = (Path(__file__).parents[3] / "docs/reference/formats.md").read_text("utf-8")
     blocks = re.findall(r"```(json|csv|yaml)\n(.*?)```", page, re.DOTALL)
-    assert len(blocks) == 17
+    assert len(blocks) == 18
     for kind, text in blocks:
         (path := tmp_path / f"example.{kind}").write_text(text)
         found = tunesmith.inspect(llama, path, chat_template="builtin", max_length=256)
