@@ -41,6 +41,7 @@ def with_pipeline(folder: Path, batch: int, dtype: str) -> tuple[float, list[str
 
 
 def with_predict(folder: Path, known_labels: bool) -> tuple[float, list[str]]:
+    import tunesmith.prediction.job  # noqa: F401 (with torch, which the pipeline has loaded too)
     from tunesmith import predict
 
     began, output = time.perf_counter(), folder / "out.jsonl"

@@ -145,6 +145,8 @@ def schema(inputs: Inputs, prompts: list[str], args: argparse.Namespace) -> None
         ratios = []
         for _ in range(args.rounds):
             with started("tunesmith", inputs, args.model, clients) as server:
+                # The first schema of any kind also has the vocabulary indexed, once.
+                server.ask(user("Hello"), 8, response_format={"type": "json_object"})
                 rate, answers = server.under_load(
                     prompts[:count], clients, [256], response_format=form
                 )

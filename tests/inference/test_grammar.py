@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits
 from tests import tiny
 from tests.data.chat.test_parsing import chat_with  # noqa: F401
 from tunesmith.config import DeviceOptions, ReplyOptions, RowOptions
+from tunesmith.config.schemas import schema_text
 from tunesmith.data.chat.dialect import THINKING
 from tunesmith.data.chat.parsing import Parsed
 from tunesmith.data.formats.content import Conversation, Message
@@ -186,7 +187,13 @@ def test_an_object_takes_other_keys_only_if_its_schema_says_so(llama):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"type": "text"}, "Invalid type: text"),
+        ({"type": "text"}, "type of # is 'text', and not one of object"),
+        ({"type": "object", "propertes": {}}, "'propertes', which should be 'properties'"),
+        ({"properties": {"a": {"enums": [1]}}}, "#/properties/a has 'enums'"),
+        ({"properties": {"urgent": {}}, "required": ["urgnet"]}, "its property is 'urgent'"),
+        ({"category": "billing", "urgent": True}, "no example of a reply"),
+        ({"name": "x", "schema": {"type": "null"}}, "wraps a JSON Schema"),
+        ({"type": "array", "uniqueItems": True}, "list in place of a set"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"oneOf": [{"type": "object"}, {"type": "object"}]}, r"oneOf .* supported.\n.*anyOf"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
@@ -305,3 +312,25 @@ def test_a_model_that_was_never_trained_to_reason_starts_at_once(llama):
     (opening,) = chat.tokenizer.encode("<")
     assert not for_schema(SMALL, chat, prompt).start().allowed()[opening]
     assert for_schema(SMALL, chat, prompt, inline=True).start().allowed()[opening]
+
+
+def test_annotations_are_no_slips_and_a_list_of_models_is_a_schema(llama):
+    chat, notes = tiny.chat_of(llama), ["title", "description", "default", "example", "nullable"]
+    assert is_whole("1", {"type": "integer", **dict.fromkeys(notes, "x"), "x-unit": "m"}, chat)
+    assert is_whole('[{"kind": "dog"}]', json.loads(schema_text(list[Dog])), chat)
+
+
+@given(schema=SCHEMAS, seed=st.integers(0, 99))
+def test_checking_one_token_agrees_with_the_mask(model, schema, seed):
+    constraint, random = for_schema(schema, model.chat, [7]).start(), np.random.default_rng(seed)
+    stops = model.chat.stop_ids
+    for _ in range(6):
+        mask = constraint.allowed()[: tiny.VOCABULARY]
+        passed = {
+            id_ for id_ in range(len(mask)) if not mask[id_] and constraint.allowed(id_) is None
+        }
+        assert not passed
+        if (token := int(random.choice(np.flatnonzero(mask)))) in stops:
+            break
+        assert constraint.allowed(token) is None
+        constraint.accept(token, 1.0)

@@ -106,10 +106,12 @@ def test_the_flag_or_the_command_line_names_the_code(config, code, tmp_path):
     assert (main(words), has_run(code)) == (2, False)
 
 
-def test_ones_own_run_needs_no_flag_wherever_it_is_moved(train, code, tmp_path):
+def test_ones_own_run_needs_no_flag_wherever_it_is_moved(train, llama, code, tmp_path):
     moved = shutil.move(train(metric=f"{code}:score", max_steps=1).path, tmp_path / "moved")
     folder = RunFolder(moved)
-    steps = NextSteps(RunRecord.read(folder, folder.read_summary(), None, 0.01))
+    steps = NextSteps(
+        RunRecord.read(folder, folder.read_summary(), None, 0.01, tiny.chat_of(llama))
+    )
     for command in (steps.lower_rate(), steps.train_longer()):
         has_run(code)
         words = shlex.split(command.replace(os.sep, "/"))  # which would drop Windows' backslashes

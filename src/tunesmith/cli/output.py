@@ -49,7 +49,7 @@ def _show_reply(reply: Any, as_json: bool) -> None:
         print(json.dumps({"text": reply.text, "stopped": reply.stopped}))
     else:
         print(flush=True)  # the text has been streamed
-        conversation.warn_if_cut(reply)
+    conversation.warn_if_cut(reply)
 
 
 def _show_files(output: Path | str, as_json: bool, ending: str) -> None:

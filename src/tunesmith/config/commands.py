@@ -1,13 +1,9 @@
 """The options of the commands other than `train`: flat sets, made of the groups' parts."""
 
 import ipaddress
-import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PydanticUserError, field_validator
+from pydantic import Field, field_validator
 
 from tunesmith.config.base import JsonObject, Options, PathText, Texts
 from tunesmith.config.data import FileOptions, TokenOptions
@@ -15,10 +11,9 @@ from tunesmith.config.evaluation import MetricOptions, RecallOptions, TaskOption
 from tunesmith.config.machine import Device, DeviceOptions
 from tunesmith.config.model import TokenizerOptions
 from tunesmith.config.objective import ObjectiveChoice, RewardOptions, TeacherOptions
-from tunesmith.errors import gist
+from tunesmith.config.schemas import schema_text
 
 UNKNOWN_REPLY = "I don't know."
-_SCHEMA_KEYWORDS = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 Quantization = Literal[
     "q8_0",
@@ -285,22 +280,6 @@ class ExportOptions(Options):
     @classmethod
     def _takes_llama_cpps_names(cls, value: str) -> str:
         return {"f32": "fp32", "f16": "fp16"}.get(value, value)
-
-
-def schema_text(given: Any) -> str:
-    """The JSON of a schema that is a file, JSON, a dict or a pydantic model."""
-    try:
-        if isinstance(given, str | os.PathLike):
-            is_json = str(given).lstrip().startswith("{")
-            given = json.loads(str(given) if is_json else Path(given).expanduser().read_bytes())
-        elif isinstance(given, type) and issubclass(given, BaseModel):
-            given = given.model_json_schema()
-        # Unknown keywords are ignored, so an example of a reply would allow anything.
-        if not isinstance(given, Mapping) or _SCHEMA_KEYWORDS.isdisjoint(given):
-            raise ValueError('it should be a JSON Schema, such as {"type": "object"}')
-        return json.dumps(dict(given))
-    except (OSError, TypeError, RecursionError, PydanticUserError) as error:
-        raise ValueError(gist(error)) from None
 
 
 def is_loopback(host: str) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from tunesmith.config import schemas
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.markers import pattern
 from tunesmith.data.chat.parsing import BeforeContent
@@ -29,9 +30,13 @@ _LAYOUT = {
     "whitespace_pattern": r" |\r?\n( {0,40}|\t{0,10})",
     "json_allow_general_unicode_escapes": True,  # as `json.dumps` writes them
 }
-# The keywords that hold schemas by name, and those that hold one schema or a list of them.
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
-_HOLDING = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+# What to do about a refusal that has these words.
+_REMEDIES = {
+    "oneOf": "Use anyOf in its place.",
+    "uniqueItems": "Leave that keyword out. In pydantic, use a list in place of a set.",
+    **dict.fromkeys(("Resource", "Pointer"), "Keep what each $ref names in the schema's $defs."),
+    "": "Correct that part, or leave it out.",
+}
 
 
 class Constraint(Protocol):
@@ -40,8 +45,11 @@ class Constraint(Protocol):
     probability: float | None  # of the reply among those allowed, if the grammar keeps count
     is_stuck: bool  # the grammar cannot go on, so the stop token that it allows only cuts the reply
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        """Whether each token may come next, or None if all may. Those past its end may not."""
+    def allowed(self, wanted: int | None = None) -> NDArray[np.bool_] | None:
+        """Whether each token may come next, or None if all may. Those past its end may not.
+
+        `wanted` is the token that will be taken if it is allowed, in which case None will do.
+        """
 
     def accept(self, token: int, probability: float) -> str | None:
         """Take a token, whose `probability` among the allowed ones is 1 unless count is kept.
@@ -77,7 +85,7 @@ class _Choosing:
     probability: float | None = 1.0
     is_stuck: bool = False
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed(self, wanted: int | None = None) -> NDArray[np.bool_]:
         return np.bincount([ids[0] for ids in self.left.values()]) > 0
 
     def accept(self, token: int, probability: float) -> str | None:
@@ -154,10 +162,10 @@ class _Reasoning:
         self._markers, self._closing = grammar.first, grammar.closing
         self._leads: dict[int, _Markers] = {}  # what each token would leave of the markers
 
-    def allowed(self) -> NDArray[np.bool_] | None:
+    def allowed(self, wanted: int | None = None) -> NDArray[np.bool_] | None:
         self._leads = {}
         if not (self._markers or self._closing):
-            return self._content.allowed()
+            return self._content.allowed(wanted)
         allowed = np.full(self._tokenizer.rows, bool(self._closing))
         allowed[[id_ for id_ in self._grammar.chat.stop_ids if id_ < len(allowed)]] = False
         if "" in self._markers.values() and (own := self._content.allowed()) is not None:
@@ -216,10 +224,9 @@ def for_schema(
             raise ValueError(f"it has over {_LONGEST_SCHEMA:,} characters")
         content = _Json(_compiled(text, vocabulary), stops)
     except (TypeError, ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"The schema cannot be enforced: {gist(error)[:300]}.",
-            "Correct or leave out that part. Use anyOf for oneOf, and keep each $ref in $defs.",
-        ) from None
+        reason = gist(error)[:300]
+        remedy = next(remedy for words, remedy in _REMEDIES.items() if words in reason)
+        raise ConfigError(f"The schema cannot be enforced: {reason}.", remedy) from None
     return after_reasoning(content, chat, prompt_ids, inline)
 
 
@@ -249,7 +256,8 @@ def _vocabulary(tokenizer: Tokenizer, control: frozenset[int]) -> LLTokenizer:
 
 @lru_cache(maxsize=32)
 def _compiled(text: str, vocabulary: LLTokenizer) -> LLMatcher:
-    schema = {**json.loads(text), "x-guidance": _LAYOUT}
+    schemas.check(given := json.loads(text))
+    schema = {**given, "x-guidance": _LAYOUT}
     _matcher(schema, vocabulary)  # as written, since closing can hide an overlap within a oneOf
     _close_objects(schema)
     return _matcher(schema, vocabulary)
@@ -268,7 +276,7 @@ def _close_objects(schema: dict[str, Any]) -> None:
 
     JSON Schema allows others by default, and a small model then invents keys without end.
     """
-    parts = list(_parts(schema))
+    parts = [part for _, part in schemas.parts(schema)]
     for part in parts:
         if "allOf" in part or len(part.keys() & {"properties", "$ref", "anyOf", "oneOf"}) > 1:
             return  # where schemas are combined, closing one would change what the others mean
@@ -277,17 +285,6 @@ def _close_objects(schema: dict[str, Any]) -> None:
         is_whole = listed and all(name in listed for name in part.get("required", ()))
         if is_whole and "minProperties" not in part:
             part.setdefault("additionalProperties", False)
-
-
-def _parts(schema: object) -> Iterator[dict[str, Any]]:
-    """Yield a schema, or each of a list, and the schemas inside."""
-    if isinstance(schema, list):
-        for one in schema:
-            yield from _parts(one)
-    elif isinstance(schema, dict):
-        yield schema
-        yield from _parts([schema.get(key) for key in _HOLDING])
-        yield from _parts([list(dict(schema.get(key, {})).values()) for key in _NAMING])
 
 
 @dataclass(frozen=True, slots=True)
@@ -310,7 +307,10 @@ class _Matching:
         """Copied on first use, so that a reply holds none while it waits in a queue."""
         return self.grammar.unused.deep_copy()
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed(self, wanted: int | None = None) -> NDArray[np.bool_] | None:
+        asked = [] if wanted is None or wanted in self.grammar.stops else [wanted]
+        if asked and self._matcher.validate_tokens(asked):
+            return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, bitorder="little").view(bool)
         self.is_stuck = self._matcher.is_error()  # as when it passes a limit on its work

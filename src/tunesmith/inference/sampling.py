@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tunesmith.inference.request import is_greedy
@@ -70,10 +71,19 @@ def _penalize(tickets: Sequence[Ticket], logits: Tensor) -> None:
 
 def _constrain(tickets: Sequence[Ticket], logits: Tensor) -> None:
     """Rule out the tokens that each reply's grammar does not allow."""
-    masks = [ticket.constraint.allowed() if ticket.constraint else None for ticket in tickets]
+    is_host = traits_of(logits.device).is_host
+
+    def mask_of(row: int, ticket: Ticket) -> NDArray[np.bool_] | None:
+        if not ticket.constraint:
+            return None
+        # Checking one token is far quicker than a mask, but a GPU would be waited for twice.
+        is_known = is_host and is_greedy(ticket.request.options)
+        return ticket.constraint.allowed(int(logits.numpy()[row].argmax()) if is_known else None)
+
+    masks = [mask_of(row, ticket) for row, ticket in enumerate(tickets)]
     if all(mask is None for mask in masks):
         return
-    if traits_of(logits.device).is_host:  # where a ceiling of ±inf is faster than `masked_fill_`
+    if is_host:  # where a ceiling of ±inf is faster than `masked_fill_`
         for row, mask in zip(logits.numpy(), masks, strict=True):
             if mask is not None:
                 ceiling = mask[: len(row)].astype(np.float32)

@@ -47,6 +47,14 @@ def test_the_working_is_never_suggested_as_part_of_the_prompt(llama):
     assert suggested(llama, rows) == [("u", "sea?"), ("a*", "sea")]
 
 
+def test_answers_in_json_are_suggested_whole(llama):
+    rows = [
+        {"Message": f"Where is {word}?", "Answer": f'{{"n": {len(word)}}}'}
+        for word in ("it", "she")
+    ]
+    assert suggested(llama, rows) == [("u", "Where is it?"), ("a*", '{"n": 2}')]
+
+
 def test_choices_are_suggested_for_the_prompt_and_never_as_the_answer(llama):
     rows = [{"stem": f"{w}?", "choices": [f"no {w}", w], "gold": 1} for w in WORDS]
     remedy = refusal(tunesmith.inspect, llama, rows).remedy

@@ -99,6 +99,9 @@ def _flags(columns: Columns) -> str:
 
 def _texts(value: object, path: str, depth: int) -> Iterator[tuple[str, str]]:
     """The path and the text of each value. A chat, or a list of choices, is one value."""
+    if isinstance(value, str) and _is_answer(path) and isinstance(unpacked(value), Mapping):
+        yield path, value  # an answer in JSON is trained whole
+        return
     value = unpacked(value)
     is_chat = isinstance(value, list) and messages.holds_chat(value) and messages.holds_turns(value)
     if is_chat or (value and isinstance(value, Mapping | list) and _name(path) in _CHOICES):
