@@ -187,9 +187,9 @@ def test_an_object_takes_other_keys_only_if_its_schema_says_so(llama):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"type": "text"}, "type of # is 'text', and not one of object"),
+        ({"type": "text"}, "type of schema is 'text', and not one of object"),
         ({"type": "object", "propertes": {}}, "'propertes', which should be 'properties'"),
-        ({"properties": {"a": {"enums": [1]}}}, "#/properties/a has 'enums'"),
+        ({"properties": {"a": {"enums": [1]}}}, "schema/properties/a has 'enums'"),
         ({"properties": {"urgent": {}}, "required": ["urgnet"]}, "its property is 'urgent'"),
         ({"category": "billing", "urgent": True}, "no example of a reply"),
         ({"name": "x", "schema": {"type": "null"}}, "wraps a JSON Schema"),

@@ -63,8 +63,8 @@ def check(schema: object) -> None:
         raise ValueError(f"it should be a JSON Schema and no example of a reply, as {_EXAMPLE}")
 
 
-def parts(schema: object, place: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield a schema and each schema inside it, with its place as a JSON pointer."""
+def parts(schema: object, place: str = "schema") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield a schema and each schema inside it, with the path to it."""
     if isinstance(schema, list):
         for number, one in enumerate(schema):
             yield from parts(one, f"{place}/{number}")
