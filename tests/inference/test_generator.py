@@ -14,7 +14,7 @@ from tests import families, tiny
 from tunesmith.backends import HOST
 from tunesmith.config import DeviceOptions, ReplyOptions
 from tunesmith.inference.decoding import Decoder
-from tunesmith.inference.generator import Generator, Room
+from tunesmith.inference.generator import Generator, Room, StockGenerator
 from tunesmith.inference.request import Request
 from tunesmith.inference.ticket import Ticket
 from tunesmith.models.forward.packed import PackedForward
@@ -178,6 +178,15 @@ def test_a_failed_prefill_fails_only_its_replies_and_leaves_no_prefix(bench, sto
         written(generator, again)
     assert [ticket.has_failed for ticket in (running, failing, again)] == [False, True, False]
     assert_greedy(stock, [running, again])
+
+
+def test_a_reply_fails_on_either_path_if_its_adapter_cannot_be_put_on(bench):
+    with bench.generator() as paged:
+        for generator in (paged, StockGenerator(paged.forward)):
+            generator.add(ticket := bench.ticket(IDS[:9]), lambda: torch.empty(2**60))
+            with pytest.raises(RuntimeError):
+                generator.step()
+            assert (ticket.has_failed, bool(generator)) == (True, False)
 
 
 @pytest.mark.usefixtures("cpu_kernels")

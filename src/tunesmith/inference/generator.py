@@ -98,6 +98,21 @@ class Generator(ABC):
         self._waiting = deque(one for one in self._waiting if not one.ticket.is_cancelled)
         self._retire()
 
+    @contextmanager
+    def _failing(self, batch: list[_Sequence]) -> Iterator[None]:
+        """An error in the block fails the replies that are in `batch` by then."""
+        try:
+            yield
+        except BaseException:
+            self._fail(batch)
+            raise
+        finally:
+            self._retire()
+
+    def _fail(self, batch: list[_Sequence]) -> None:
+        for sequence in batch:
+            sequence.ticket.has_ended = sequence.ticket.has_failed = True
+
     def _retire(self) -> None:
         while self._waiting and self._waiting[0].ticket.is_cancelled:
             self._waiting.popleft()
@@ -146,17 +161,9 @@ class PagedGenerator(Generator):
             self._ready.add(forward)
         return forward
 
-    @contextmanager
-    def _failing(self, batch: list[_Sequence]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._slots.forget()
-            for sequence in batch:
-                sequence.ticket.has_ended = sequence.ticket.has_failed = True
-            raise
-        finally:
-            self._retire()
+    def _fail(self, batch: list[_Sequence]) -> None:
+        super()._fail(batch)
+        self._slots.forget()
 
     def _admit(self, batch: list[_Sequence]) -> list[Prompt]:
         """Move the oldest waiting replies to `batch`, as far as a pack and the cache have room."""
@@ -240,21 +247,8 @@ class StockGenerator(Generator):
         if not self._waiting:
             return []
         sequence = self._waiting.popleft()
-        ticket, forward = sequence.ticket, sequence.forward()
-        model, own = forward.model, forward.model.generation_config
-        # In place of the model's own, whose penalties and sampling nobody asked for.
-        model.generation_config = transformers.GenerationConfig(
-            max_new_tokens=ticket.request.options.max_new_tokens, pad_token_id=0, use_cache=True
-        )
-        forward.release()
-        try:
-            return _written(forward, ticket)
-        except BaseException:
-            ticket.has_ended = ticket.has_failed = True
-            raise
-        finally:
-            model.generation_config = own
-            forward.engage()
+        with self._failing([sequence]):
+            return _written(sequence.forward(), sequence.ticket)
 
 
 def _written(forward: Forward, ticket: Ticket) -> list[Token]:
@@ -272,11 +266,21 @@ def _written(forward: Forward, ticket: Ticket) -> list[Token]:
         return only
 
     ids = torch.tensor([ticket.request.ids], device=forward.compute.device)
-    with quietly(), forward.compute.autocast():
-        forward.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            logits_processor=[choose],
-            stopping_criteria=[lambda *_, **__: ticket.has_ended or ticket.is_cancelled],
-        )
+    model, own = forward.model, forward.model.generation_config
+    # In place of the model's own, whose penalties and sampling nobody asked for.
+    model.generation_config = transformers.GenerationConfig(
+        max_new_tokens=ticket.request.options.max_new_tokens, pad_token_id=0, use_cache=True
+    )
+    forward.release()
+    try:
+        with quietly(), forward.compute.autocast():
+            model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=[choose],
+                stopping_criteria=[lambda *_, **__: ticket.has_ended or ticket.is_cancelled],
+            )
+    finally:
+        model.generation_config = own
+        forward.engage()
     return tokens
