@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -171,8 +172,8 @@ class LoadedModel:
         needs = _Needs(prompt, prompt + new, count, self._image_tokens)
         if not (self._kept and all(map(operator.le, needs, self._kept[0]))):
             self._close_generator()
-            needs = self._for_a_chat(needs) if count == 1 and self._job.tuned else needs
-            planned, room = self._plan_generation(needs)
+            for_a_chat = self._for_a_chat(needs) if count == 1 and self._job.tuned else None
+            needs, planned, room = for_a_chat or (needs, *self._plan_generation(needs))
             forward, packer = self._keeping.enter_context(self._placed(planned))
             generator = self._keeping.enter_context(closing(Generator.of(forward, packer, room)))
             self._kept = (needs, generator)
@@ -183,26 +184,26 @@ class LoadedModel:
         self._kept = None
         self._keeping.close()
 
-    def _for_a_chat(self, needs: _Needs) -> _Needs:
-        """Room for the turns that may follow, as far as that costs no speed."""
+    def _for_a_chat(self, needs: _Needs) -> tuple[_Needs, _Planned, Room] | None:
+        """A plan with room for the turns that may follow, unless that would cost speed."""
         limits = (self._target.base.context or math.inf, *self._packer.thresholds)
         most = min((limit for limit in limits if limit >= needs.longest), default=needs.longest)
         longest = int(min(most, max(_CHAT_TOKENS, 2 * needs.longest)))
         roomy = needs._replace(prompt=longest, longest=longest)
-        (_, plan), _ = self._plan_generation(roomy)
-        return roomy if plan.fits and not plan.levers.stream_layers else needs
+        (work, plan), room = self._plan_generation(roomy)
+        return (roomy, (work, plan), room) if plan.fits and room.is_resident else None
 
     def _plan_generation(self, needs: _Needs) -> tuple[_Planned, Room]:
         """The cache is as large as fits without making a resident model stream its layers."""
         job = self._job
 
+        @cache
         def planned(whole: int) -> tuple[_Planned, int]:
             """For a cache that holds so many of the longest sequences. Most are far shorter."""
             rows = whole if job.state_tokens else min(needs.rows, whole * _ROWS_FOR_EACH_WHOLE)
             cached = whole * needs.longest + rows * job.state_tokens
-            return self._plan(
-                workload.of_generation(needs.prompt, rows, cached, self._packer)
-            ), rows
+            work = workload.of_generation(needs.prompt, rows, cached, self._packer)
+            return self._plan(work), rows
 
         def streamed_layers(whole: int) -> float:
             (_, plan), _ = planned(whole)

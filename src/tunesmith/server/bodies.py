@@ -1,5 +1,6 @@
 """A request's body: its fields, their limits, and the Requests that it makes of a model."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -112,8 +113,9 @@ class Body(BaseModel):
         """The likeliest tokens to list beside each log-probability, or None to give none."""
         return None
 
+    @abstractmethod
     def requests(self, model: ServedModel) -> Asked:
-        raise NotImplementedError
+        """What the body asks of a model."""
 
     def _request(self, model: ServedModel, prompt: str | list[int] | Conversation) -> Request:
         """A reply is greedy and goes on until the model stops, unless the body says otherwise."""
