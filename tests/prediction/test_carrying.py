@@ -66,6 +66,14 @@ def test_a_csv_file_keeps_its_header_and_cells(carried, text):
     assert all(answered)
 
 
+@pytest.mark.parametrize(("suffix", "separator"), [(".csv", ";"), (".tsv", "\t")])
+def test_a_csv_file_keeps_its_semicolons(carried, suffix, separator):
+    out = carried("in.csv", 'text;Preis\n"song; sea";4,50\nmoon;1,20\n', suffix)
+    with out.open(encoding="utf-8-sig", newline="") as file:
+        rows = [row[:2] for row in csv.reader(file, delimiter=separator)]
+    assert rows == [["text", "Preis"], ["song; sea", "4,50"], ["moon", "1,20"]]
+
+
 def test_no_formula_can_run(carried):
     formulas = ["=A", " =1", "+1+1", "-2+3", "-A1", "@SUM (1)", "+cmd|' /C calc'!x", "\tx", "-A:A"]
     content = "".join(json.dumps({"text": "song", "x": formula}) + "\n" for formula in formulas)

@@ -69,7 +69,12 @@ def write_json(path: Path, columns: list[str], rows: RowSource) -> None:
 
 
 def write_csv(separator: str, path: Path, columns: list[str], rows: RowSource) -> None:
-    """Write CSV with a byte-order mark, which Excel needs."""
+    """Write CSV with a byte-order mark, which Excel needs.
+
+    An input's semicolons stay, since the Excel that wrote them would not split at commas.
+    """
+    if separator == "," and isinstance(columns[0], Heading) and columns[0].separator == ";":
+        separator = ";"
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         lines = _lines(columns, rows)
         csv.writer(file, delimiter=separator).writerows(map(_csv_cell, line) for line in lines)

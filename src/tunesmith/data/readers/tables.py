@@ -28,6 +28,7 @@ class Heading(str):
     """A column's distinct name."""
 
     written = ""  # its cell in the header, which may be empty or repeated
+    separator = ""  # of its file
 
 
 class Cell(records.Spelled):
@@ -195,7 +196,7 @@ class _Table:
     def _headings(self) -> list[Heading]:
         headings = list(map(Heading, self._names))
         for heading, cell in zip(headings, self._header, strict=False):
-            heading.written = str(cell)
+            heading.written, heading.separator = str(cell), self._separator
         return headings
 
     @cached_property
