@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder of public datasets.")
     parser.add_argument("objective", choices=SETTINGS)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trl", action="append", default=[], help="flags for the peer")
@@ -60,9 +61,9 @@ def main() -> None:
         rows = rows_for(args.objective, args.data, args.steps * settings["batch_size"])
         data, config = write_jsonl(Path(scratch, "rows.jsonl"), rows), Path(scratch, "config.json")
         config.write_text(json.dumps(settings))
-        ours = ["-m", "tunesmith", "train", MODEL, data, "--config", config, "--trust-config"]
-        ours += ["--json", "--overwrite"]
-        peer = [HERE / "trl_objective_peer.py", MODEL, data, config]
+        ours = ["-m", "tunesmith", "train", args.model, data, "--config", config]
+        ours += ["--trust-config", "--json", "--overwrite"]
+        peer = [HERE / "trl_objective_peer.py", args.model, data, config]
         commands = {"tunesmith": ours} | {f"TRL {f}": [*peer, *f.split()] for f in args.trl}
         results = {name: [] for name in commands}
 

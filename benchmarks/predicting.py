@@ -1,6 +1,6 @@
 """`predict` against transformers' pipeline, on BANKING77's test rows.
 
-python benchmarks/predicting.py DATA FOLDER [--rows 1000] [--batches 8 32 128] [--dtype float32]
+python benchmarks/predicting.py DATA FOLDER [--model NAME] [--rows 1000] [--batches 8 32 128]
 
 The classifier is trained first, if FOLDER lacks it. The sides take turns in fresh processes, and
 are timed from a loaded library to the last reply, so the weights' loading counts.
@@ -57,7 +57,7 @@ def prepare(args: argparse.Namespace) -> list[str]:
     if not (args.folder / "merged").exists():
         data, output = args.data / "banking77_train.csv", args.folder / "run"
         run = tunesmith.train(
-            MODEL, data, output=output, epochs=args.epochs, samples=0, eval_fraction=0
+            args.model, data, output=output, epochs=args.epochs, samples=0, eval_fraction=0
         )
         run.export(args.folder / "merged", dtype="fp32")
     with (args.data / "banking77_test.csv").open(encoding="utf-8", newline="") as file:
@@ -70,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder of public datasets.")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--epochs", type=float, default=0.2)
     parser.add_argument("--batches", nargs="+", default=["8", "32", "128"])
