@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tunesmith.inference.generator import Generator, Room, StockGenerator
 from tunesmith.inference.request import Request
 from tunesmith.inference.ticket import Ticket
 from tunesmith.models.forward.packed import PackedForward
+from tunesmith.models.layers import Linear, TrainedRows
 from tunesmith.ops.quantized import Nf4
 from tunesmith.setup.saved_model import SavedModel
 
@@ -60,6 +62,11 @@ def assert_greedy(stock, tickets):
         logits = stock(input_ids=torch.tensor([prompt + ticket.ids]), use_cache=False).logits[0]
         assert len(ticket.ids) == ticket.request.options.max_new_tokens
         assert ticket.ids == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+def require_our_matmul(precision="fp32"):
+    if not HOST.is_native(precision) or HOST.contenders(precision) != ["native"]:
+        pytest.skip(f"{precision} is not on our matmul here")
 
 
 @pytest.fixture(scope="module")
@@ -192,8 +199,7 @@ def test_a_reply_fails_on_either_path_if_its_adapter_cannot_be_put_on(bench):
 @pytest.mark.usefixtures("cpu_kernels")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int16"])
 def test_a_replayed_step_gives_the_same_bits_alone_and_in_company(train, precision, passes):
-    if not HOST.is_native(precision) or HOST.contenders(precision) != ["native"]:
-        pytest.skip(f"{precision} is not on our matmul here")
+    require_our_matmul(precision)
     bench = Bench(train(learning_rate=0.05).path, precision)
 
     def logprobs(company, records):
@@ -250,8 +256,7 @@ def test_threads_may_share_a_model_and_an_interrupted_call_leaves_it_sound(llama
 
 @pytest.mark.usefixtures("cpu_kernels")
 def test_quantised_weights_are_dequantised_once_where_there_is_room(train, monkeypatch):
-    if HOST.contenders("fp32") != ["native"]:
-        pytest.skip("fp32 is not on our matmul here")
+    require_our_matmul()
     run, calls, dense = train(quantize="nf4", learning_rate=0.05), [], Nf4.dense
     bench = Bench(run.path)
     with bench.generator() as generator:  # which keeps nothing
@@ -261,3 +266,49 @@ def test_quantised_weights_are_dequantised_once_where_there_is_room(train, monke
         written(generator, ticket := bench.ticket(IDS[:9], 12))
     assert ticket.ids == expected.ids
     assert len(calls) == len(set(calls)) == 14
+
+
+@pytest.mark.usefixtures("cpu_kernels")
+def test_a_loaded_model_holds_its_layers_once_and_needs_its_file_no_more(tmp_path):
+    require_our_matmul()
+    folder = tiny.save_model(tmp_path, "llama")
+    bench, stock = Bench(folder), deepcopy(tiny.load_stock(folder))  # which maps the file
+    with bench.generator():
+        layers = bench.saved.loaded.placement.model.model.layers
+    assert all(weight.is_meta for weight in layers.parameters() if weight.ndim == 2)
+    file = folder / "model.safetensors"
+    file.write_bytes(bytes(file.stat().st_size))
+    with bench.saved.loaded.for_generation(9, 12, 1) as generator:
+        written(generator, ticket := bench.ticket(IDS[:9], 12))
+    assert_greedy(stock, [ticket])
+
+
+@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.parametrize(
+    "options",
+    [{"dora": True}, {"add_tokens": ["song", "<new>"]}, {"train_embeddings": True}],
+    ids=lambda options: next(iter(options)),
+)
+def test_no_step_of_a_reply_builds_a_whole_weight(train, options, monkeypatch):
+    require_our_matmul()
+    run, built = train(learning_rate=0.05, **options), []
+    bench, stock = Bench(run.path), run.model.float()
+    ticket = bench.ticket([*IDS[:9], len(run.tokenizer) - 1], 12)
+    for kind, name in ((Linear, "row_norms"), (TrainedRows, "within")):
+        own = getattr(kind, name)
+        monkeypatch.setattr(
+            kind, name, lambda *args, own=own: built.append(made := own(*args)) or made
+        )
+    with bench.generator() as generator:
+        tokens = written(generator, ticket)
+    assert_greedy(stock, [ticket])
+    ids = torch.tensor([ticket.request.ids + ticket.ids])
+    logprobs = stock(input_ids=ids).logits[0, 9:-1].log_softmax(-1)
+    assert [t.logprob for t in tokens] == pytest.approx(logprobs.amax(-1).tolist(), abs=1e-4)
+    assert sum(not isinstance(x, torch.nn.Parameter) for x in built) == 14 * ("dora" in options)
+
+
+def test_dora_trains_the_same_whether_or_not_it_writes_replies_on_the_way(train):
+    options = {"dora": True, "eval_every": 1, "keep": "last"}
+    silent, writing = train("silent", **options), train("writing", **options, metric="exact_match")
+    torch.testing.assert_close(tiny.weights_of(writing.path), tiny.weights_of(silent.path))

@@ -23,6 +23,7 @@ from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
+from tunesmith.models.forward.blocks import fused_weights
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.probe import choose_forward, needs_fp32
 from tunesmith.models.forward.rehearsal import Recipe
@@ -227,7 +228,11 @@ class LoadedModel:
         with self._explained():
             memory.keep_freed_pages(False)
             self.placement = self.placement or self._target.place(self.compute)
-            self.placement.apply(plan.levers, work.fullest)
+            # DoRA also reads each weight, for its norms.
+            is_dora = self._target.adapter and self._target.adapter.is_dora
+            blocks = frozenset() if is_dora or not self._job.tuned else self._job.blocks
+            packable = fused_weights(self.placement.model, blocks)
+            self.placement.apply(plan.levers, work.fullest, packable)
             self.placement.cache_limit = cache_limit(plan)
             memory.keep_freed_pages(plan.keep_pages)
             forward, spare = self.new_forward(), plan.budget_bytes - plan.peak_memory_bytes

@@ -7,6 +7,7 @@ by one as linear layers, which can be adapted or quantised. The stacks stay in t
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -61,19 +62,19 @@ class TrainedRows(nn.Module):
     def __init__(self, rows: Tensor, ids: Sequence[int] | None) -> None:
         super().__init__()
         self.rows, self.is_bypassed = nn.Parameter(rows.float().contiguous()), False
-        self._ids = None if ids is None else torch.tensor(ids, device=rows.device)
+        self.ids = None if ids is None else torch.tensor(ids, device=rows.device)
 
     def within(self, table: Tensor) -> Tensor:
         """The table with these rows in it."""
-        if self.is_bypassed or self._ids is None:
+        if self.is_bypassed or self.ids is None:
             return table if self.is_bypassed else self.rows
-        return table.to(torch.float32, copy=True).index_copy_(0, self._ids, self.rows)
+        return table.to(torch.float32, copy=True).index_copy_(0, self.ids, self.rows)
 
     def looked_up(self, ids: Tensor, base: Tensor) -> Tensor:
         """The embeddings of `ids`: a trained row where there is one, or else the row of `base`."""
-        if self.is_bypassed or self._ids is None:
+        if self.is_bypassed or self.ids is None:
             return base if self.is_bypassed else self.rows.index_select(0, ids).to(base.dtype)
-        is_ours, place = (ids[:, None] == self._ids).max(1)
+        is_ours, place = (ids[:, None] == self.ids).max(1)
         return torch.where(is_ours[:, None], self.rows.index_select(0, place).to(base.dtype), base)
 
 
@@ -91,11 +92,17 @@ class Linear(nn.Module):
         self.transposed = isinstance(stock, Conv1D)  # GPT-2 keeps [inputs, outputs]
         self.out_features, self.in_features = shape_of(stock)
         self.quantized: Quantized | Int8 | None = None  # if it is set, `weight` has only a shape
-        self.dequantized: Tensor | None = None  # while replies are written, if there is room
         self.lora_a = self.lora_b = self.magnitude = None
+        self.known_norms: Tensor | None = None  # of `row_norms`, while replies are written
         self.trained: TrainedRows | None = None  # if it is a head
         self.is_bypassed = False  # whether its LoRA branch is switched off
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether `matrix` works between passes, unlike with a streamed or a sharded weight."""
+        is_whole = type(self.weight) is nn.Parameter
+        return is_whole and bool(self.quantized or not self.weight.is_meta)
 
     def matrix(self) -> Tensor:
         """The base weight as [outputs, inputs], dequantised unless it is in int8."""
@@ -124,11 +131,12 @@ class Linear(nn.Module):
         if self.magnitude is None or self.is_bypassed:
             return linear(x, [projection], self.matmul, lora, gate)[0]
         (output,) = linear(x, [projection._replace(bias=None)], self.matmul, lora, gate)
-        scaled = output * (self.magnitude / self._row_norms())
+        norms = self.row_norms() if self.known_norms is None else self.known_norms
+        scaled = output * (self.magnitude / norms)
         return (scaled if self.bias is None else scaled + self.bias).to(output.dtype)
 
     @torch.no_grad()
-    def _row_norms(self) -> Tensor:
+    def row_norms(self) -> Tensor:
         """The norms of the rows of `weight + scale * b @ a`, which DoRA takes as constants."""
         assert self.lora_a is not None
         assert self.lora_b is not None
@@ -140,9 +148,10 @@ class Linear(nn.Module):
     def _factor(self) -> Weight:
         if isinstance(self.quantized, Int8):
             return self.quantized
-        if self.dequantized is not None:
-            return self.dequantized
-        return _as_factor(self.quantized, self.transposed) if self.quantized else self.matrix()
+        if not self.quantized:
+            return self.matrix()
+        is_packed = hasattr(self.weight, "packed")  # while replies are written, if there is room
+        return self.weight if is_packed else _as_factor(self.quantized, self.transposed)
 
 
 @contextmanager
@@ -165,7 +174,7 @@ def remove_adapter(model: nn.Module) -> None:
         if isinstance(layer, Linear | Stack):
             layer.lora_a = layer.lora_b = None
         if isinstance(layer, Linear):
-            layer.magnitude = None
+            layer.magnitude = layer.known_norms = None
         if isinstance(layer, Linear | nn.Embedding) and getattr(layer, "trained", None):
             layer.trained = None
 
@@ -181,20 +190,12 @@ def packed_for_decoding(model: Any, matmul: Matmul, room: int) -> Iterator[None]
         return
     ours = [m for m in model.modules() if isinstance(m, Linear) and not m.transposed]
     weights = [layer.weight for layer in dict.fromkeys([*ours, model.get_output_embeddings()])]
+    weights += [layer.trained.rows for layer in ours if layer.trained]
     whole: list[Tensor] = [w for w in weights if type(w) is nn.Parameter and not w.is_meta]
-    left = room - sum(weight.numel() * matmul.itemsize for weight in whole)
-    try:
-        for layer in (m for m in ours if isinstance(m.quantized, Quantized)):
-            if left < layer.weight.numel() * (matmul.itemsize + torch.float32.itemsize):
-                break
-            whole.append(dense := layer.matrix())
-            layer.dequantized, room = dense, room - dense.nbytes
-            left -= dense.nbytes + dense.numel() * matmul.itemsize
-        with matmul.keeping_packed(whole, room):
-            yield
-    finally:
-        for layer in ours:
-            layer.dequantized = None
+    quantized = [layer for layer in ours if isinstance(layer.quantized, Quantized)]
+    values = chain(whole, map(Linear.matrix, quantized))
+    with matmul.keeping_packed([*whole, *(layer.weight for layer in quantized)], room, values):
+        yield
 
 
 def swap_linear(model: nn.Module, name: str, matmul: Matmul) -> Linear:

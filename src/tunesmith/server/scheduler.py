@@ -112,7 +112,9 @@ class _SharedBase:
     """One copy of a base model's weights, with the replies of the models that share it."""
 
     def __init__(self, models: list[ServedModel], options: ServeOptions, stack: ExitStack) -> None:
-        first = self._current = models[0]
+        # The base is loaded for its first model, and DoRA needs more of it than any other does.
+        doras = [model for model in models if model.target.adapter and model.target.adapter.is_dora]
+        first = self._current = (doras or models)[0]
         self._loaded = LoadedModel(first.target, options, first.precision)
         if first.chat.processor:
             self._loaded.expect_images(min(first.max_length, _IMAGE_TOKENS))

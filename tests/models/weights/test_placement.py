@@ -9,6 +9,7 @@ from tests import tiny
 from tunesmith.backends.devices import DTYPES, Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.errors import ModelError
+from tunesmith.models.forward.blocks import fused_weights
 from tunesmith.models.targets import find_target
 from tunesmith.models.weights import stored
 from tunesmith.models.weights.placement import Placement
@@ -40,6 +41,20 @@ def test_narrow_weights_stay_narrow_and_give_the_wide_logits(tmp_path):
     model = loaded(folder, narrow_weights=True)
     assert {p.dtype for p in model.parameters() if p.ndim == 2} == {torch.bfloat16}
     torch.testing.assert_close(tiny.logits_of(model), tiny.logits_of(tiny.load_stock(folder)))
+
+
+@pytest.mark.usefixtures("cpu_kernels")
+def test_packed_weights_give_their_room_back_when_a_layer_is_streamed(llama):
+    compute = Compute(torch.device("cpu"), "fp32", "native")
+    placement = Placement(find_target(str(llama)).base, compute)
+    packable = fused_weights(placement.model, {"attention", "mlp"})
+    expected, sizes = tiny.logits_of(tiny.load_stock(llama)), []
+    for streamed in (0, 1):
+        placement.apply(MemoryOptions(stream_layers=streamed), 1, packable)
+        torch.testing.assert_close(tiny.logits_of(placement.model), expected)
+        last = placement.model.model.layers[-1].mlp.up_proj.weight
+        sizes.append(last.packed.untyped_storage().nbytes())
+    assert sizes[1] < 0.51 * sizes[0]
 
 
 def test_embeddings_that_are_stored_apart_stay_apart(tmp_path):

@@ -4,12 +4,12 @@ import ctypes
 import os
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +87,6 @@ class NativeMatmul(FusedMatmul):
     """
 
     kind: int
-    _kept: dict[int, Tensor] = field(default_factory=dict, compare=False)  # by the weight's id
 
     def __call__(self, x: Tensor | Packed, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`."""
@@ -135,28 +134,42 @@ class NativeMatmul(FusedMatmul):
         launch("matmul.reduce_tokens", columns // LINE, 4, arguments)
         return out
 
-    @contextmanager
-    def keeping_packed(self, weights: Sequence[Tensor], room: int) -> Iterator[None]:
-        """Keep as many of `weights` packed as `room` bytes hold. They must not change meanwhile.
+    def reserve(self, weights: Sequence[Tensor], room: float = inf) -> Sequence[Tensor]:
+        """Make room for the packed form of as many `weights` as fit in `room` bytes. Returns those.
 
-        Packing a weight costs as much as multiplying 50 rows by it, which matters in decoding.
+        Packing a weight costs as much as multiplying 50 rows by it, which matters in decoding. The
+        packed form is the tensor's attribute `packed`, so the tensor itself need only be a shape.
         """
         sizes = [ceil(len(w) / PANEL) * PANEL * self._panel_words(w.shape[1]) for w in weights]
-        sizes = sizes[: bisect_right(list(accumulate(sizes)), room // 4)]
+        sizes = sizes[: bisect_right(list(accumulate(sizes)), room / 4)]
         # NumPy asks for huge pages, from which weights stream faster.
         memory = torch.from_numpy(np.empty(sum(sizes) + LINE, np.float32))
         parts = memory[-memory.data_ptr() // 4 % LINE :][: sum(sizes)].split(sizes) if sizes else ()
-        ours = {}
         for weight, words in zip(weights, parts, strict=False):
-            (_held, fields), ours[id(weight)] = _matrix(weight), words
-            arguments = _PACKING.pack(self.kind, *fields, words.data_ptr())
-            launch("matmul.pack_right", ceil(len(weight) / PANEL), 1, arguments)
-        self._kept.update(ours)
+            vars(weight)["packed"] = words
+        return weights[: len(sizes)]
+
+    def pack(self, weight: Tensor, values: Tensor) -> None:
+        """Fill the room that `reserve` has made. Products with `weight` then use these values."""
+        if values.shape != weight.shape:
+            raise RuntimeError(f"cannot pack {tuple(values.shape)} as {tuple(weight.shape)}")
+        _held, fields = _matrix(values)
+        arguments = _PACKING.pack(self.kind, *fields, vars(weight)["packed"].data_ptr())
+        launch("matmul.pack_right", ceil(len(weight) / PANEL), 1, arguments)
+
+    @contextmanager
+    def keeping_packed(
+        self, weights: Sequence[Tensor], room: int, values: Iterable[Tensor] | None = None
+    ) -> Iterator[None]:
+        """Keep as many of `weights` packed as `room` bytes hold. They must not change meanwhile."""
+        kept = self.reserve(weights, room)
         try:
+            for weight, own in zip(kept, values or weights, strict=False):
+                self.pack(weight, own)
             yield
         finally:
-            for key in ours:
-                self._kept.pop(key, None)
+            for weight in kept:
+                vars(weight).pop("packed", None)
 
     def _sum(
         self,
@@ -174,11 +187,11 @@ class NativeMatmul(FusedMatmul):
         listed, held, words = [], [], 0
         for x, weight, scale in terms:
             left = x if isinstance(x, Packed) else self.prepare(x)
-            right, fields = _matrix(weight)
+            kept = vars(weight).get("packed")
+            right, fields = _matrix(weight) if kept is None else (kept, _packed_fields(weight))
             if left.shape != (rows, fields[3]) or fields[2] != columns:
                 raise RuntimeError(f"cannot multiply {left.shape} by {fields[2:4]} transposed")
             if fields[3]:
-                kept = self._kept.get(id(weight))
                 address = 0 if kept is None else kept.data_ptr()
                 listed.append(_TERM.pack(*left.layout, *fields, address, scale))
                 held.append((left, right))
@@ -224,6 +237,12 @@ def _matrix(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     if 1 not in strides:
         x, strides = x.contiguous(), (depth, 1)
     return x, (x.data_ptr(), dtype, rows, depth, *strides, _block(depth))
+
+
+def _packed_fields(weight: Tensor) -> tuple[int, ...]:
+    """Those of a weight that is kept packed, whose own values are not read."""
+    rows, depth = weight.shape
+    return 0, FP32, rows, depth, depth, 1, _block(depth)
 
 
 def _block(depth: int) -> int:

@@ -155,6 +155,10 @@ class Adapter:
     quantize: str | None = None
     quantize_experts: bool = False
 
+    @property
+    def is_dora(self) -> bool:
+        return bool(self.config.get("use_dora"))
+
     def attach(self, model: nn.Module, compute: Compute, dropout: Dropout) -> "Adapter":
         """Add the adapter to `model`, and return one that shares the model's parameters."""
         if self.on_vision:

@@ -58,13 +58,17 @@ class Forward(ABC):
     @property
     def head(self) -> Head:
         """The model's head, with whatever its family does to the logits."""
-        layer, config = self.model.get_output_embeddings(), self.config
+        layer = self.model.get_output_embeddings()
+        weight = layer.matrix() if isinstance(layer, Linear) else layer.weight
+        return self._head_of(weight, layer.bias)
+
+    def _head_of(self, weight: Tensor, bias: Tensor | None) -> Head:
+        config = self.config
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
         divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
         softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
         how = (self.compute.multiply, self.compute.dtype, self.kernels.cross_entropy)
-        weight = layer.matrix() if isinstance(layer, Linear) else layer.weight
-        return Head(weight, layer.bias, Shaping(multiplier / divisor, softcap), *how)
+        return Head(weight, bias, Shaping(multiplier / divisor, softcap), *how)
 
     @abstractmethod
     def _outputs(self, pack: Pack) -> Outputs: ...

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from tunesmith.backends.devices import Compute
 from tunesmith.models.layers import Linear
-from tunesmith.models.structure import decoder_layers, mixers_of
+from tunesmith.models.structure import decoder_layers, linear_layers, mixers_of
 from tunesmith.ops.attention import AttentionKernel, AttentionSpec
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.kv_cache import KVCache
@@ -204,6 +204,17 @@ def candidates(model: Any) -> Iterator[tuple[str, nn.Module]]:
             parts -= {"q_norm", "k_norm"}
         if not getattr(module, "attn_logit_softcapping", None):
             yield from ((block, module) for block in BLOCKS if parts == _PARTS[block])
+
+
+def fused_weights(model: Any, blocks: Set[str]) -> set[str]:
+    """The names of the weights in those `blocks`, which are only ever given to the matmul."""
+    layers = {
+        getattr(module, part)
+        for block, module in candidates(model)
+        if block in blocks and block != "residual"
+        for part in _PARTS[block]
+    }
+    return {f"{name}.weight" for name, layer in linear_layers(model).items() if layer in layers}
 
 
 def norm_spec(norm: nn.Module) -> NormSpec | None:

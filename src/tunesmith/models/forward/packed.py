@@ -1,8 +1,8 @@
 """The fast path: sample packing without padding, shared prefixes, and fused losses."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -66,10 +66,13 @@ class PackedForward(Forward):
         self.family = sys.modules[type(self.decoder).__module__]
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = self.decoder.config._attn_implementation
+        self._dora_norms: dict[Linear, Tensor] = {}
         self.engage()
 
     def engage(self) -> None:
         self._blocks.engage()
+        for layer, norms in self._dora_norms.items():  # another adapter may have been on the base
+            layer.known_norms = norms
         with quietly():
             self.decoder.set_attn_implementation(_ATTENTION)
 
@@ -82,12 +85,20 @@ class PackedForward(Forward):
     def is_hybrid(self) -> bool:
         return bool(structure.mixers_of(self.model))
 
-    def generating(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def generating(self) -> Iterator[None]:
         """The context for `prefill` and `decode`, in which the adapter must not change."""
         self._blocks.cast_adapter()
-        if not isinstance(matmul := self.compute.multiply, NativeMatmul):
-            return nullcontext()
-        return matmul.keeping_packed(self._blocks.cast_matrices, _PACKED_ADAPTER_BYTES)
+        with ExitStack() as held:
+            held.callback(self._dora_norms.clear)
+            for layer in self.model.modules():
+                if isinstance(layer, Linear) and layer.magnitude is not None and layer.is_resident:
+                    held.callback(setattr, layer, "known_norms", None)
+                    layer.known_norms = self._dora_norms[layer] = layer.row_norms()
+            if isinstance(matmul := self.compute.multiply, NativeMatmul):
+                matrices = self._blocks.cast_matrices
+                held.enter_context(matmul.keeping_packed(matrices, _PACKED_ADAPTER_BYTES))
+            yield
 
     def new_cache(self, slots: int, lanes: int, longest: int) -> KVCache:
         return KVCache(slots, lanes, longest, self.compute.device, self.kernels.paged_attention)
@@ -126,7 +137,18 @@ class PackedForward(Forward):
     ) -> Tensor:
         with quietly(), self.compute.autocast():
             hidden, _ = self._decoder(ids, positions, pack, cache, images)
-        return inside(self.model, lambda: self.head.logits(hidden[rows]))
+        return inside(self.model, lambda: self._logits(hidden[rows]))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """A few trained rows of the head get their own product, which spares a copy of it."""
+        layer = self.model.get_output_embeddings()
+        trained = getattr(layer, "trained", None)
+        if not trained or trained.ids is None or trained.is_bypassed:
+            return self.head.logits(hidden)
+        bias = None if layer.bias is None else layer.bias.index_select(0, trained.ids)
+        own = self._head_of(trained.rows, bias).logits(hidden)
+        base = self._head_of(layer.weight, layer.bias).logits(hidden)
+        return base.index_copy_(1, trained.ids, own)
 
     def _decoder(
         self,

@@ -7,16 +7,17 @@ again with other memory options in mid-run, which is how a run recovers from run
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from tunesmith import progress
+from tunesmith.backends.cpu.matmul import NativeMatmul
 from tunesmith.backends.devices import Compute
 from tunesmith.config import MemoryOptions
 from tunesmith.models import layers, structure
@@ -43,7 +44,7 @@ class _Slot:
     names: list[str]  # with the names of any parameters that are tied to it
     dtype: torch.dtype
     layer: int | None  # its decoder layer, if it is a matrix in one
-    form: str = "absent"  # or wide, narrow, nf4, int8, or encoded as in a quantised checkpoint
+    form: str = "absent"  # or wide, narrow, packed, nf4, int8, or encoded as in its checkpoint
 
 
 class Placement:
@@ -85,6 +86,7 @@ class Placement:
         self._options, self._full_pack = MemoryOptions(), 1
         self._offloading: AbstractContextManager[None] | None = None
         self._backend = compute.backend
+        self._packable: Set[str] = frozenset()
         self.cache_limit = sys.maxsize  # in bytes; the memory plan's owner sets it
         self._backend.limit_cache(self.model.get_input_embeddings(), lambda: self.cache_limit)
 
@@ -96,18 +98,29 @@ class Placement:
             vars(layer)["body"] = layer.forward  # the fast path may fuse it
             layer.forward = partial(self._run_layer, index)
 
-    def apply(self, options: MemoryOptions, full_pack: int) -> None:
-        """Load or reload the weights. `recompute_layers` is for packs of `full_pack` tokens."""
-        self._options, self._full_pack = options, full_pack
+    def apply(
+        self, options: MemoryOptions, full_pack: int, packable: Set[str] = frozenset()
+    ) -> None:
+        """Load or reload the weights. `recompute_layers` is for packs of `full_pack` tokens.
+
+        The `packable` weights serve only forward products. The CPU's matmul then holds them in its
+        own layout alone, which spares a second copy and the time to make it.
+        """
+        self._options, self._full_pack, self._packable = options, full_pack, packable
         self._offloading = self._backend.offloading() if options.offload_activations else None
         self._streamer.reset(keep_on_host=options.stream_from == "host")
         changing = [slot for slot in self._slots if slot.form != self._form(slot)]
+        if any(slot.form == "packed" for slot in changing):  # they are freed only all together
+            changing = [slot for slot in self._slots if slot in changing or slot.form == "packed"]
         for slot in changing:  # free all before taking any
             self._put(slot, torch.empty_like(self.model.get_parameter(slot.name), device="meta"))
             slot.form = "absent"
         by_fsdp = options.shard and not self._backend.chips()
         if by_fsdp and changing:
             self._shard()
+        if packing := [slot.name for slot in changing if self._form(slot) == "packed"]:
+            weights = list(map(self.model.get_parameter, packing))
+            cast(NativeMatmul, self._compute.multiply).reserve(weights)
         if changing:
             for slot in progress.track("Loading", changing):
                 self._load(slot, self._form(slot))
@@ -158,7 +171,14 @@ class Placement:
     def _form(self, slot: _Slot) -> str:
         if self._is_streamed(slot):
             return "absent"
-        return self._quantized.get(slot.name) or ("narrow" if self._is_narrow(slot) else "wide")
+        if quantized := self._quantized.get(slot.name):
+            return quantized
+        is_narrow, matmul = self._is_narrow(slot), self._compute.multiply
+        held = self._files.stored_dtype(slot.name) if is_narrow else slot.dtype
+        is_packable = isinstance(matmul, NativeMatmul) and matmul.itemsize <= held.itemsize
+        if is_packable and self._packable >= set(slot.names):
+            return "packed"
+        return "narrow" if is_narrow else "wide"
 
     def _is_streamed(self, slot: _Slot) -> bool:
         is_early = slot.layer is not None and slot.layer < self._options.stream_layers
@@ -179,6 +199,10 @@ class Placement:
         elif form == "int8":
             layer, stored = self._holder(name), self._files.read(name)
             layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
+        elif form == "packed":
+            stored, matmul = self._files.read(name), cast(NativeMatmul, self._compute.multiply)
+            narrower = min(stored.dtype, slot.dtype, key=lambda dtype: dtype.itemsize)
+            matmul.pack(self._holder(name).weight, stored.to(narrower))
         elif form in ("narrow", "wide"):
             stored = self._files.read(name)
             dtype = stored.dtype if form == "narrow" else slot.dtype
