@@ -335,3 +335,119 @@ def test_a_model_need_not_write_the_id_that_its_template_does(chat_with, id_):
     call = """[TOOL_CALLS][{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}]"""
     text = f'[TOOL_CALLS][{{"name": "ship", "arguments": {{"boxes": 3}}{id_}}}]'
     assert chat_with(template(call=call)).parser.parse(text).calls == (Call("ship", {"boxes": 3}),)
+
+
+def read_back(chat, *calls, tools=TOOLS):
+    """What the parser makes of the text that a template writes for some calls."""
+    prompt, text = written(chat, Message("assistant", "", calls=calls), tools)
+    parsed = chat.parser.parse(text, prompt, tools)
+    assert streamed(chat.parser, text, prompt, tools) == parsed
+    return parsed
+
+
+def with_arguments(argument, macros=""):
+    """A template that writes `argument` for each key `k` and value `v` of a call."""
+    arguments = "{% for k, v in c.function.arguments.items() %}" + argument + "{% endfor %}"
+    return macros + template(call='<run tool="{{ c.function.name }}">' + arguments + "</run>")
+
+
+KIND = (
+    "{{ 'string' if v is string else 'boolean' if v is boolean else 'number' if v is number"
+    " else 'other' }}"
+)
+VALUE = "{{ v if v is string else v | tojson }}"
+TYPED = with_arguments('<set key="{{ k }}" kind="' + KIND + '">' + VALUE + "</set>")
+CDATA = with_arguments(
+    '<set key="{{ k }}">{% if v is string and "<" in v %}<![CDATA[{{ v }}]]>'
+    "{% else %}" + VALUE + "{% endif %}</set>"
+)
+NESTED = with_arguments(
+    "{{ tag(k, v) }}",
+    "{% macro tag(k, v) %}<{{ k }}>{% if v is mapping %}"
+    "{% for key, one in v.items() %}{{ tag(key, one) }}{% endfor %}"
+    "{% elif v is iterable and v is not string %}"
+    "{% for one in v %}{{ tag('item', one) }}{% endfor %}"
+    "{% else %}" + VALUE + "{% endif %}</{{ k }}>{% endmacro %}",
+)
+
+
+@pytest.mark.parametrize("source", [TYPED, CDATA, NESTED], ids=["typed", "cdata", "nested"])
+def test_values_are_read_back_from_each_kind_of_tags(chat_with, source):
+    deep = {"a": [[1], [{"b_c": True, "a": "x"}]]}
+    arguments = {"text": "1 < 2</set>\n", "extras": ["7"], "deep": deep, "share": 0.5}
+    calls = (SHIP, Call("ship", arguments), Call("ship", {"extras": [], "deep": {}, "text": ""}))
+    assert as_json(read_back(chat_with(source), *calls).calls) == as_json(calls)
+
+
+def test_nested_tags_that_do_not_pair_up_stay_text(chat_with):
+    text = '<run tool="ship"><extras>' + "<item>" * 40 + "tea</item></extras></run>"
+    parsed = chat_with(NESTED).parser.parse(text, tools=TOOLS)
+    assert (parsed.calls, parsed.content) == ((), text)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#/$defs/Zip"}, {"const": "7"}, {"anyOf": [{"$ref": "#/$defs/Loop"}]}]
+)
+def test_a_bare_value_gets_the_type_that_its_schema_refers_to(chat_with, schema):
+    loop = {"anyOf": [{"$ref": "#/$defs/Loop"}, {"$ref": "#/$defs/Zip"}]}
+    named = {"Zip": {"type": "string"}, "Loop": loop}
+    parameters = {"type": "object", "properties": {"zip": schema}, "$defs": named}
+    tools = ({"type": "function", "function": {"name": "ship", "parameters": parameters}},)
+    call = Call("ship", {"zip": "7"})
+    assert read_back(chat_with("qwen3_5_think"), call, tools=tools).calls == (call,)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "mistral_large_4", "qwen3"])
+def test_a_tools_name_may_have_a_namespace(chat_with, name):
+    calls = [Call("port/ship", {"boxes": 3}), Call("port:ship", {})]
+    assert [read_back(chat_with(name), call).calls[0] for call in calls] == calls
+
+
+@pytest.mark.parametrize(
+    ("arguments", "calls"), [(r'{"\u00f8": 1}', (Call("ship", {"ø": 1}),)), ('{"a": 1e999}', ())]
+)
+def test_arguments_mean_what_their_json_does_or_stay_text(chat_with, arguments, calls):
+    text = f'<tool_call>\n{{"name": "ship", "arguments": {arguments}}}\n</tool_call>'
+    parsed = chat_with("qwen3").parser.parse(text)
+    assert (parsed.calls, parsed.content) == (calls, "" if calls else text)
+
+
+def test_text_on_both_sides_of_a_call_is_not_run_together(chat_with):
+    chat = chat_with("qwen3")
+    _, text = call_text(chat, "qwen3")
+    reply = f"Wait.\n{text[text.index('<tool_call>') :]}\nDone."
+    assert streamed(chat.parser, reply, [], TOOLS).content == "Wait.\n\nDone."
+
+
+def reasoning_template(before, opens):
+    """A template whose answers begin with the expression `before`, where `r` is the reasoning."""
+    turns = TURNS.replace("BEFORE", f"({before})").replace("OPENS", repr(opens))
+    turns = turns.replace("messages %}", "messages %}{% set r = m.reasoning_content or '' %}")
+    return turns.replace("CALL", "<run>{{ c.function | tojson }}</run>")
+
+
+@pytest.mark.parametrize(
+    ("before", "opens"),
+    [
+        ("r + '[SAY]' if r else ''", "My steps:\n"),  # only the prompt opens the reasoning
+        ("('<muse>' + r if r else '') + '</muse>'", ""),  # a plain answer only closes it
+    ],
+)
+def test_reasoning_need_not_have_both_its_markers(chat_with, before, opens):
+    chat = chat_with(reasoning_template(before, opens))
+    prompt, text = written(chat, Message("assistant", "Hi.", calls=(SHIP,)), TOOLS)
+    parsed = streamed(chat.parser, text, prompt, TOOLS)
+    assert (parsed.content, parsed.reasoning, parsed.calls) == ("Hi.", "", (SHIP,))
+
+
+def test_a_prompt_that_closes_the_reasoning_has_not_opened_it(chat_with):
+    chat = chat_with(reasoning_template("'<muse>' + r + '</muse>'", "<muse></muse>"))
+    assert chat.parser.parse("Hi.", chat.prompt_ids([ASKED])).content == "Hi."
+
+
+def test_only_the_opening_of_a_prompt_is_repeated_in_its_reply(chat_with):
+    start = "<|content|>to all<|content|>muse<|content|>"
+    chat = chat_with(reasoning_template(f"'{start}' + r + '</muse>'", start))
+    prompt = chat.prompt_ids([ASKED])
+    reply = chat.parser.opening_in(prompt) + "Hm.</muse>Hi."
+    assert chat.parser.parse(reply, prompt).reasoning == "Hm."

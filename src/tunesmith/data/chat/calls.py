@@ -7,25 +7,26 @@ another call, or the end.
 
 import ast
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import regex
 
 from tunesmith.data.chat.markers import SPACE, pattern
 from tunesmith.data.formats.content import Call, Json
-from tunesmith.data.formats.tools import properties_of
 
-_NAME = r"(?P<name>[\w.-]{1,128}+)"
+_NAME = r"(?P<name>(?:[\w.-]|[/:](?=\pL)){1,128}+)"
 _KEY = r'(?P<key>[^\n<>"]{1,128}?)'
 _TOOL, _OTHER_TOOL, _TEXT, _NUMBER = "tool3", "tool8", "Value5", 7777
 # For each kind of thing that a marker can follow, arguments that end in it.
 _ENDING_IN: dict[str, Json] = {_TOOL: {}, _TEXT: {"key4": _TEXT}, str(_NUMBER): {"key4": _NUMBER}}
 _ID = regex.compile(r'(, "id": "call\d+"|\[CALL_ID\]call\d+)')  # which a model need not write
+_CDATA = "<![CDATA["
 _TOKEN = r"""(?sx) \s*+ (?:
     QUOTE (?P<text>.*?) QUOTE
+    | <!\[CDATA\[ (?P<text>.*?) \]\]>
     | (?P<python> '(?:[^'\\]|\\.)*+' )
     | (?<=[{,]\s*) (?P<text>[^"'{}\[\],:]++) (?=:)  # a bare key
     | (?P<json> "(?:[^"\\]|\\.)*+" | [\w.+-]+ | \S )
@@ -51,6 +52,7 @@ class CallSyntax:
     following: dict[str, regex.Pattern[str]]  # what may follow each kind in `_ENDING_IN`
     quote: str  # what stands on both sides of a text, as in Gemma 4
     is_bare: bool  # nothing tells the text 7 from the number, as in Qwen3.5
+    element: str  # a pattern for a key and its value, if lists and objects are nested tags
 
     @classmethod
     def find(cls, render: Render) -> Self | None:
@@ -64,16 +66,20 @@ class CallSyntax:
         # Where a text is escaped it is a literal like any other value. Elsewhere it is as it is.
         is_escaped = "\\\\" in render([Call(_TOOL, {"key4": "\\"})])
         text = "(?!)" if is_escaped else _spaced(before_text)
-        key = f"{_KEY}(?:(?P<text>{text})|{_spaced(before_other)})"
+        if _CDATA in render([Call(_TOOL, {"key4": "<&\n"})]):
+            text += f"(?!{regex.escape(_CDATA)})"
+        other = _spaced(before_other).replace("number", r"\w+")  # it may name the value's type
+        key = f"{_KEY}(?:(?P<text>{text})|{other})"
         following = {last: _following(render, last, key) for last in _ENDING_IN}
         quote = before_text.removeprefix(before_other)
         if quote in ("'", '"') or not after_text.startswith(quote):
             quote = ""
-        return cls(_named(opening, _TOOL), following, quote, before_text == before_other)
+        is_bare = before_text == before_other
+        return cls(_named(opening, _TOOL), following, quote, is_bare, _element(render))
 
     def read(self, name: str, text: str, at: int, tools: Sequence[Json]) -> tuple[list[Call], int]:
         """The calls that go on from a name at `at`, and their end. Raises ValueError if broken."""
-        schemas = {tool["function"]["name"]: properties_of(tool["function"]) for tool in tools}
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
         calls, marker = [Call(name, {})], self.following[_TOOL].match(text, at)
         while marker and (marker["name"] or marker["key"]):
             at, key = marker.end(), marker["key"]
@@ -81,14 +87,43 @@ class CallSyntax:
                 calls.append(Call(marker["name"], {}))
                 marker = self.following[_TOOL].match(text, at)
             elif marker["text"] is None:
+                key = json.loads(f'"{key}"')  # which a model may spell with escapes
                 calls[-1].arguments[key], at = _literal(text, at, self.quote)
                 marker = self.following[str(_NUMBER)].match(text, at)
-            elif marker := self.following[_TEXT].search(text, at):
-                value, schema = text[at : marker.start()], schemas.get(calls[-1].name, {}).get(key)
-                calls[-1].arguments[key] = _typed(value, schema) if self.is_bare else value
+            else:
+                ends = self.following[_TEXT].finditer(text, at, overlapped=True)
+                if marker := next((end for end in ends if end["closed"] in (None, key)), None):
+                    root = schemas.get(calls[-1].name)
+                    schema = _Schema(root, [root]).of(key)
+                    calls[-1].arguments[key] = self._value(text[at : marker.start()], schema)
         if not marker:
             raise ValueError("the call breaks off")
         return calls, marker.end()
+
+    def _value(self, text: str, schema: "_Schema") -> Any:
+        """The value that stands between two markers."""
+        if not self.is_bare:
+            return text
+        types = schema.types()
+        must_nest = types and types <= {"array", "object", "null"}
+        if not (self.element and (must_nest or regex.match(self.element, text))):
+            return _typed(text, types)
+        if regex.sub(self.element, "", text).strip():
+            raise ValueError("text stands beside the tags")
+        parts = [part.group("key", "value") for part in regex.finditer(self.element, text)]
+        if all(key == "item" for key, _ in parts) and ("array" in types or "object" not in types):
+            return [self._value(value, schema.of(None)) for _, value in parts]
+        return {key: self._value(value, schema.of(key)) for key, value in parts}
+
+
+def _element(render: Render) -> str:
+    """A pattern for a tag and all within it, or "" if an object's keys are not written as tags."""
+    nested = render([Call(_TOOL, {"key4": {"key6": _NUMBER}})])
+    if not (found := regex.search(r"key4>(.*)key6>7777(.*)key6>", nested)):
+        return ""
+    opening, closing = map(regex.escape, found.groups())
+    within = f"(?:(?R)|(?!(?:{opening}|{closing})[^/<>]+>).)*+"
+    return f"(?s){opening}(?P<key>[^/<>]+)>(?P<value>{within}){closing}(?P=key)>"
 
 
 def _following(render: Render, last: str, key: str) -> regex.Pattern[str]:
@@ -106,8 +141,9 @@ def _following(render: Render, last: str, key: str) -> regex.Pattern[str]:
         # Before JSON, gpt-oss and Mistral do not write just what their templates do.
         choices = [one.replace(pattern(brace[0]), r"[^{]{0,99}", 1) for one in choices]
     start = "" if last == _TEXT else SPACE
-    # The last choice never matches. It gives the pattern a `name` group even for a lone call.
-    return regex.compile(f"{start}(?:{'|'.join(choices)}|(?!){_NAME})")
+    choices = [one.replace("key4", "(?P<closed>[^<>]{1,128}?)") for one in choices]  # as in </key>
+    # The last choice never matches. It gives the pattern the groups that the others may lack.
+    return regex.compile(f"{start}(?:{'|'.join(choices)}|(?!)(?P<name>)(?P<closed>))")
 
 
 def _named(marker: str, name: str) -> str:
@@ -134,31 +170,58 @@ def _literal(text: str, at: int, quote: str = "") -> tuple[Any, int]:
         at, piece = found.end(), found["json"] or json.dumps(quoted)
         depth += (piece in "[{") - (piece in "]}")
         pieces.append(_CONSTANTS.get(piece, piece))
-    return json.loads(" ".join(pieces), strict=False, parse_constant=_refuse), at
+    value = json.loads(" ".join(pieces), strict=False)
+    json.dumps(value, allow_nan=False)  # raises for NaN and 1e999, which no client could read
+    return value, at
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-def _typed(text: str, schema: object) -> Any:
+def _typed(text: str, allowed: set[str]) -> Any:
     """A bare value: the number, list or the like that it spells, unless it should be a text."""
     with suppress(ValueError, SyntaxError, RecursionError):
         value, end = _literal(text, 0)
-        allowed, spelled = set(_types_in(schema)), _TYPES.get(type(value))
+        spelled = _TYPES.get(type(value))
         if spelled and not text[end:].strip() and ("string" not in allowed or allowed & spelled):
             return value
     return text
 
 
-def _types_in(schema: object) -> Iterator[str]:
-    """The types that a JSON Schema names for a value."""
-    if isinstance(schema, list):
-        for choice in schema:
-            yield from [choice] if isinstance(choice, str) else _types_in(choice)
-    elif isinstance(schema, dict):
-        yield from _types_in([schema.get(key) for key in ("type", "anyOf", "oneOf", "allOf")])
-        yield from ["null"] * bool(schema.get("nullable"))
-        listed = schema.get("enum")
-        for value in listed if isinstance(listed, list) else ():
-            yield from _TYPES.get(type(value), {"string"})
+@dataclass(frozen=True, slots=True)
+class _Schema:
+    """What a tool's JSON Schema says about one value. A client may have sent anything as that."""
+
+    root: object
+    given: list[Any]  # the schemas that the value may fit
+
+    def of(self, key: str | None) -> "_Schema":
+        """The schema of a property of this value, or with None, of its items."""
+        path = ["items"] if key is None else ["properties", key]
+        return _Schema(self.root, [_at(choice, path) for choice in self._choices()])
+
+    def types(self) -> set[str]:
+        types: set[str] = set()
+        for choice in self._choices():
+            types.update(map(str, _listed(choice, "type")), ["null"] * bool(choice.get("nullable")))
+            for value in _listed(choice, "enum") + _listed(choice, "const"):
+                types |= _TYPES.get(type(value), {"string"})
+        return types
+
+    def _choices(self) -> list[Json]:
+        """The given schemas, and all that they combine or refer to."""
+        found, left = {}, list(self.given)
+        while left:
+            if isinstance(one := left.pop(), dict) and id(one) not in found:
+                found[id(one)] = one
+                left += _listed(one, "anyOf") + _listed(one, "oneOf") + _listed(one, "allOf")
+                left += [_at(self.root, str(ref).split("/")[1:]) for ref in _listed(one, "$ref")]
+        return list(found.values())
+
+
+def _listed(schema: Json, keyword: str) -> list[Any]:
+    value = schema.get(keyword, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _at(value: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -29,7 +29,10 @@ class ReasoningMarkers:
         text before the content of a `plain` answer.
         """
         opening = before.removeprefix(prompt)
-        if not (opening.strip() and before.startswith(prompt)):  # the prompt opens the reasoning
+        only_in_prompt = prompt.removeprefix(before) if prompt.startswith(before) else ""
+        if units(only_in_prompt)[:1] not in ([], units(after)[:1]):  # and it is not the closing
+            opening = only_in_prompt
+        elif not (opening.strip() and before.startswith(prompt)):  # the prompt opens the reasoning
             opened = _LAST_TAG.search(before)
             opening = opened[0] if opened else cls().opening
         header = plain.removeprefix(prompt)

@@ -96,7 +96,8 @@ class Parser:
     def opening_in(self, prompt_ids: Sequence[int]) -> str:
         """The marker with which a prompt has opened its reply's reasoning, if it has."""
         begun = self._begun(prompt_ids)
-        return begun.lstrip() if self._opened_in(begun) else ""
+        opened = self._opened_in(begun)
+        return begun[begun.rindex(opened.opening.strip()) :] if opened else ""
 
     @property
     def all_markers(self) -> tuple[ReasoningMarkers, ...]:
@@ -227,7 +228,8 @@ class Stream:
 
     def _counts(self, kind: ReasoningMarkers | str) -> bool:
         """Reasoning comes first or in a message of its own. Later text only speaks of its tag."""
-        return isinstance(kind, str) or bool(kind.header) or not self._current.has_begun
+        is_anywhere = kind != "skipping" if isinstance(kind, str) else bool(kind.header)
+        return is_anywhere or not self._current.pieces
 
     def _read_calls(self, text: str, opening: regex.Match[str]) -> int:
         """Read the calls that begin at `opening`, and return where they end."""
@@ -240,7 +242,8 @@ class Stream:
             return len(text)
         self._calls += calls
         self._call_text += text[opening.start() : end]
-        self._content.part()
+        if not self._content.pieces:  # else white space parts the text before from the text after
+            self._content.part()
         return end
 
 
@@ -250,14 +253,15 @@ def _expected(
 ) -> dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, regex.Pattern[str]]]]:
     """The markers that count within each kind of reasoning, and within the content (None).
 
-    Each has a kind: a call, a closing, or for an opening, the markers that it belongs to.
+    Each has a kind: a call, a closing, a skipping (a closing of reasoning that was never opened),
+    or for an opening, the markers that it belongs to.
     """
     in_content: list[tuple[ReasoningMarkers | str, str]] = []
     within: dict[ReasoningMarkers | None, list[tuple[ReasoningMarkers | str, str]]] = {}
     closings = list(map(pattern, around_content))
     for markers in all_markers:
-        in_content.append((markers, pattern(markers.opening)))
-        closing = pattern(markers.closing)
+        opening, closing = pattern(markers.opening), pattern(markers.closing)
+        in_content.append((markers, opening))
         if markers.header:
             # Each part is a message. One on any other channel is content, and a call may name its
             # channel first.
@@ -270,8 +274,9 @@ def _expected(
                 SPACE.join(next_message),
                 (channel and f"{channel}.{{0,32}}?") + last,
             ]
+        in_content.append(("skipping", closing))
         # The reply may repeat an opening that its prompt has.
-        within[markers] = [("closing", closing), (markers, pattern(markers.opening))]
+        within[markers] = [("closing", closing), (markers, opening)]
     within[None] = [*in_content, ("call", call), *(("closing", one) for one in closings)]
     return {
         state: [(kind, regex.compile(one)) for kind, one in expected if one]
@@ -286,10 +291,6 @@ class _Text:
         self.pieces: list[str] = []
         self._spaces: list[str] = []  # which a marker may yet follow
         self._follows_marker, self._told = False, 0
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self.pieces)
 
     def add(self, text: str) -> None:
         if self._follows_marker:
