@@ -96,6 +96,22 @@ def test_with_a_schema_and_optional_tools_the_model_calls_or_answers(cast, name,
     assert [text for text in told if text not in actor.prompt] == []
 
 
+@pytest.mark.parametrize(
+    ("wanted", "text"),
+    [
+        ({"type": "array", "items": {"type": "number"}}, "[1.10, 1e999]"),
+        ({"enum": ["Tromsø: {}"]}, '"Tromsø: {}"'),
+        ({}, '{"a": 1}'),
+        ({"type": "object", "properties": {}}, '{"a": 1}'),
+    ],
+)
+def test_optional_tools_do_not_change_what_a_schema_allows(cast, wanted, text):
+    actor, asked = cast("qwen3"), {"model": "", "messages": ASKED, "max_tokens": 99}
+    actor.says(f'{{"name": "answer_the_user", "arguments": {text} }}')
+    (choice,) = actor.client.chat.completions.create(**asked, **schema(wanted), tools=TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == (text, "stop")
+
+
 def test_a_tool_without_parameters_gets_no_arguments(cast):
     tools = [{"type": "function", "function": {"name": "now"}}]
     options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 9, "seed": 0}

@@ -44,7 +44,8 @@ class ForcedCalls:
             value = json.loads(parsed.content)
             calls = tuple(Call(**one) for one in (value if isinstance(value, list) else [value]))
             if self._may_answer and calls[0].name == ANSWER_TOOL:
-                parsed = replace(parsed, content=json.dumps(calls[0].arguments))
+                _, _, as_written = parsed.content.split(":", 2)  # past the name and its own key
+                parsed = replace(parsed, content=as_written.rpartition("}")[0].strip())
             else:
                 parsed = replace(parsed, content="", calls=calls)
         return rest._replace(content=parsed.content), parsed
@@ -68,12 +69,12 @@ def schema_of_calls(tools: Sequence[Json], may_be_several: bool) -> Json:
 
 
 def _call(number: int, function: Json) -> Json:
-    parameters = function.get("parameters")
-    parameters = parameters if parameters and isinstance(parameters, dict) else _NO_PARAMETERS
-    if parameters.get("properties") == {}:
-        parameters = _NO_PARAMETERS | parameters
+    parameters = given if isinstance(given := function.get("parameters"), dict) else {}
+    if function["name"] != ANSWER_TOOL:  # an answer may be any value, and arguments are an object
+        takes_none = not parameters or parameters.get("properties") == {}
+        parameters = (_NO_PARAMETERS if takes_none else {}) | parameters | {"type": "object"}
     # With an $id of its own, a schema's $refs still count from its own root.
-    arguments = {"$id": f"urn:tool:{number}", **parameters, "type": "object"}
+    arguments = {"$id": f"urn:tool:{number}", **parameters}
     properties = {"name": {"const": function["name"]}, "arguments": arguments}
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
