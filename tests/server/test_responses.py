@@ -56,6 +56,14 @@ def test_items_go_back_as_the_turns_that_they_were(cast):
     assert actor.prompt == actor.rendered(chat, tools=[{"type": "function", "function": FUNCTION}])
 
 
+def test_consecutive_answers_are_not_run_together(cast):
+    actor = cast("chatml")
+    answers = [{"role": "assistant", "content": text} for text in ("Wait.", "At noon.")]
+    actor.client.responses.create(input=[*ASKED, *answers, *ASKED], max_output_tokens=1)
+    joined = {"role": "assistant", "content": "Wait.\n\nAt noon."}
+    assert actor.prompt == actor.rendered([*ASKED, joined, *ASKED])
+
+
 def test_streamed_events_have_openais_types_and_add_up_to_the_response(cast, monkeypatch):
     monkeypatch.setattr(replies, "_EVENT_SECONDS", 0)
     actor = cast("qwen3")

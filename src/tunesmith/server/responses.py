@@ -62,16 +62,17 @@ class ResponsesBody(Body):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
         turns: list[Json] = []
-        for turn in map(_turn, items):
-            if (
-                turns
-                and turns[-1]["role"] == turn["role"]
-                and turn["role"] in ("system", "assistant")
-            ):
-                gap = [{"type": "text", "text": "\n\n"}] * (turn["role"] == "system")
+        has_text = False  # whether the last turn has a message in it
+        for item in items:
+            turn, is_message = _turn(item), item.get("type") in (None, "message")
+            role = turn["role"]
+            if role in ("system", "assistant") and turns and turns[-1]["role"] == role:
+                gap = [{"type": "text", "text": "\n\n"}] * (has_text and is_message)
                 turns[-1]["content"] += gap + turn["content"]
+                has_text |= is_message
             else:
                 turns.append(turn)
+                has_text = is_message
         return turns
 
 
