@@ -287,14 +287,16 @@ def test_a_reply_may_reason_as_its_template_does(chat_with, name, reasoning):  #
 def test_any_reply_that_ends_has_valid_content_for_the_parser(chat_with, name):  # noqa: F811
     chat, inline = chat_with(tiny.CHATML if name == "inline" else name), name == "inline"
     prompt, _ = answered(chat, "{}", "Hm.")
-    before, has_reasoned = chat.parser.before_content(prompt, inline), []
+    markers, has_reasoned = chat.parser.before_content(prompt, inline)[0], []
+    texts = (markers.opening, markers.closing + markers.header)
+    opening, whole = (chat.tokenizer.encode(text, continuing=True) for text in texts)
     kept_to = for_schema(SMALL, chat, prompt, inline)
-    spelled = chat.tokenizer.encode(chat.tokenizer.escape(chat.tokenizer.decode(before.closing)))
+    spelled = chat.tokenizer.encode(chat.tokenizer.escape(texts[1]))
     for seed in range(12):
         random, ticket = np.random.default_rng(seed), ticket_after(prompt, kept_to, chat, [])
         stray = random.integers(chat.tokenizer.size, size=6).tolist()
-        closing = spelled if seed % 2 else before.closing
-        wished = [*before.opening[: seed % 3 * 9], *stray, *chat.stop_ids, *closing]
+        closing = spelled if seed % 2 else whole
+        wished = [*opening[: seed % 3 * 9], *stray, *chat.stop_ids, *closing]
         while not ticket.has_ended:
             allowed = np.flatnonzero(ticket.constraint.allowed())
             wish = wished.pop(0) if wished else None

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from tunesmith.config import schemas
 from tunesmith.data.chat.chat_format import ChatFormat
-from tunesmith.data.chat.markers import pattern
-from tunesmith.data.chat.parsing import BeforeContent
+from tunesmith.data.chat.markers import ReasoningMarkers, pattern
 from tunesmith.data.tokenize.tokenizer import Tokenizer
 from tunesmith.errors import ConfigError, ModelError, gist
 
@@ -65,6 +64,10 @@ class Grammar(Protocol):
         """The constraint for one new reply."""
 
 
+class _Grammar(NamedTuple):
+    start: Callable[[], Constraint]
+
+
 @dataclass(frozen=True, slots=True)
 class Choices:
     """A few texts, such as a classifier's labels, each with its tokens up to a stop token."""
@@ -103,21 +106,18 @@ def after_reasoning(
 
     With `inline`, it may also stand in the tags that training gives to any template.
     """
-    if not (before := chat.parser.before_content(prompt_ids, inline)):
+    if not (choices := chat.parser.before_content(prompt_ids, inline)):
         return content
-    if before.is_open:
-        return _Reasoned(content, chat, {}, _Closing.of(before, chat.tokenizer))
-    # Training falls back on those tags also where a template's own reasoning is switched off.
-    in_tags = replace(chat.parser, markers=None).before_content(prompt_ids, inline)
-    first: _Markers = {None: chat.tokenizer.decode(before.skipping)}
-    for one in filter(None, (before, in_tags)):
+    if chat.parser.opening_in(prompt_ids):
+        closing = _Closing.of(choices[0], chat.tokenizer)
+        return _Grammar(partial(_Reasoning, content, chat, {}, closing))
+    first: _Markers = {None: choices[0].header}
+    for markers in choices:
         # White space after an opening is left free, since it may merge with what follows.
-        opening = " " * chat.spaces_answers + chat.tokenizer.decode(one.opening).rstrip().lstrip(
-            " "
-        )
+        opening = " " * chat.spaces_answers + markers.opening.rstrip().lstrip(" ")
         if opening.strip() not in map(str.strip, first.values()):
-            first[_Closing.of(one, chat.tokenizer)] = opening
-    return _Reasoned(content, chat, first, None)
+            first[_Closing.of(markers, chat.tokenizer)] = opening
+    return _Grammar(partial(_Reasoning, content, chat, first, None))
 
 
 class _Closing(NamedTuple):
@@ -127,25 +127,15 @@ class _Closing(NamedTuple):
     rest: str  # and must then go on with this
 
     @classmethod
-    def of(cls, before: BeforeContent, tokenizer: Tokenizer) -> "_Closing":
-        ends = (n + 1 for n, id_ in enumerate(before.closing) if id_ in tokenizer.control.values())
-        trigger = tokenizer.decode(before.closing[: next(ends, None)]).strip()
-        return cls(trigger, tokenizer.decode(before.closing).partition(trigger)[2])
+    def of(cls, markers: ReasoningMarkers, tokenizer: Tokenizer) -> "_Closing":
+        ids = tokenizer.encode(markers.closing + markers.header, continuing=True)
+        ends = (n + 1 for n, id_ in enumerate(ids) if id_ in tokenizer.control.values())
+        trigger = tokenizer.decode(ids[: next(ends, None)]).strip()
+        return cls(trigger, tokenizer.decode(ids).partition(trigger)[2])
 
 
 # The texts of which one must come next, each by the end of the reasoning that it opens, if any.
 _Markers = dict[_Closing | None, str]
-
-
-@dataclass(frozen=True, slots=True)
-class _Reasoned:
-    content: Grammar
-    chat: ChatFormat
-    first: _Markers
-    closing: _Closing | None  # of reasoning that the prompt has opened
-
-    def start(self) -> "_Reasoning":
-        return _Reasoning(self)
 
 
 class _Reasoning:
@@ -154,12 +144,15 @@ class _Reasoning:
     It goes by text, as the parser does, since a marker can be spelled with various tokens.
     """
 
-    def __init__(self, grammar: _Reasoned) -> None:
-        self._grammar, self._content = grammar, grammar.content.start()
+    def __init__(
+        self, content: Grammar, chat: ChatFormat, first: _Markers, closing: _Closing | None
+    ) -> None:
+        """`closing` ends the reasoning that the prompt has opened, if it has."""
+        self._chat, self._content = chat, content.start()
         self.probability, self.is_stuck = self._content.probability, False
-        self._tokenizer, self._text = grammar.chat.tokenizer, ""
+        self._tokenizer, self._text = chat.tokenizer, ""
         self._detokenizer = self._tokenizer.detokenizer()
-        self._markers, self._closing = grammar.first, grammar.closing
+        self._markers, self._closing = first, closing
         self._leads: dict[int, _Markers] = {}  # what each token would leave of the markers
 
     def allowed(self, wanted: int | None = None) -> NDArray[np.bool_] | None:
@@ -167,7 +160,7 @@ class _Reasoning:
         if not (self._markers or self._closing):
             return self._content.allowed(wanted)
         allowed = np.full(self._tokenizer.rows, bool(self._closing))
-        allowed[[id_ for id_ in self._grammar.chat.stop_ids if id_ < len(allowed)]] = False
+        allowed[[id_ for id_ in self._chat.stop_ids if id_ < len(allowed)]] = False
         if "" in self._markers.values() and (own := self._content.allowed()) is not None:
             allowed[: len(own)] = own[: len(allowed)]
         for closing, marker in self._markers.items():
@@ -222,7 +215,7 @@ def for_schema(
         text = json.dumps(schema, allow_nan=False)
         if len(text) > _LONGEST_SCHEMA:
             raise ValueError(f"it has over {_LONGEST_SCHEMA:,} characters")
-        content = _Json(_compiled(text, vocabulary), stops)
+        content = _Grammar(partial(_Matching, _compiled(text, vocabulary).deep_copy, stops))
     except (TypeError, ValueError, RecursionError) as error:
         reason = gist(error)[:300]
         remedy = next(remedy for words, remedy in _REMEDIES.items() if words in reason)
@@ -287,36 +280,28 @@ def _close_objects(schema: dict[str, Any]) -> None:
             part.setdefault("additionalProperties", False)
 
 
-@dataclass(frozen=True, slots=True)
-class _Json:
-    unused: LLMatcher  # shared, so it is only ever copied
-    stops: list[int]
-
-    def start(self) -> "_Matching":
-        return _Matching(self)
-
-
 @dataclass
 class _Matching:
-    grammar: _Json
+    copy_matcher: Callable[[], LLMatcher]  # of the one that all replies share
+    stops: list[int]
     probability: float | None = None
     is_stuck: bool = False
 
     @cached_property
     def _matcher(self) -> LLMatcher:
         """Copied on first use, so that a reply holds none while it waits in a queue."""
-        return self.grammar.unused.deep_copy()
+        return self.copy_matcher()
 
     def allowed(self, wanted: int | None = None) -> NDArray[np.bool_] | None:
-        asked = [] if wanted is None or wanted in self.grammar.stops else [wanted]
+        asked = [] if wanted is None or wanted in self.stops else [wanted]
         if asked and self._matcher.validate_tokens(asked):
             return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, bitorder="little").view(bool)
         self.is_stuck = self._matcher.is_error()  # as when it passes a limit on its work
-        allowed[self.grammar.stops] = self.is_stuck or self._matcher.is_accepting()
+        allowed[self.stops] = self.is_stuck or self._matcher.is_accepting()
         return allowed
 
     def accept(self, token: int, probability: float) -> None:
-        if token not in self.grammar.stops:
+        if token not in self.stops:
             self._matcher.consume_token(token)

@@ -13,6 +13,7 @@ from tests import tiny
 from tests.data.chat.test_templates import ALL, MARKERS, REFUSED
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import THINKING
+from tunesmith.data.chat.markers import INLINE, ReasoningMarkers
 from tunesmith.data.chat.parsing import without_reasoning
 from tunesmith.data.chat.rendering import RenderError
 from tunesmith.data.formats.content import BrokenRowError, Call, Conversation, Message
@@ -241,29 +242,25 @@ def test_only_what_may_be_a_marker_is_held_back(chat_with):
     ]
 
 
+CHANNELS = ReasoningMarkers(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
+
+
 @pytest.mark.parametrize(
-    ("name", "arguments", "expected"),
+    ("name", "arguments", "markers", "opening"),
     [
-        ("qwen3", {}, (False, "<think>\n", "\n</think>\n\n", "")),
-        ("qwen3", {"enable_thinking": False}, None),
-        ("qwen3_5_think", {}, (True, "<think>\n", "\n</think>\n\n", "")),
-        ("smollm2", {}, None),
-        (
-            "gptoss",
-            {},
-            (
-                False,
-                "<|channel|>analysis<|message|>",
-                "<|end|><|start|>assistant<|channel|>final<|message|>",
-                "<|channel|>final<|message|>",
-            ),
-        ),
+        ("qwen3", {}, [INLINE], ""),
+        ("qwen3", {"enable_thinking": False}, [], ""),
+        ("qwen3_5_think", {}, [INLINE], "<think>\n"),
+        ("smollm2", {}, [], ""),
+        ("gptoss", {}, [CHANNELS], ""),
     ],
 )
-def test_what_may_come_before_the_content(chat_with, name, arguments, expected):
+def test_what_may_come_before_the_content(chat_with, name, arguments, markers, opening):
     chat = chat_with(name)
-    found = chat.parser.before_content(chat.ids_to_answer(Conversation((ASKED,), (), arguments)))
-    assert expected == (found and (found.is_open, *map(chat.tokenizer.decode, found[1:])))
+    ids = chat.ids_to_answer(Conversation((ASKED,), (), arguments))
+    assert (chat.parser.before_content(ids), chat.parser.opening_in(ids)) == (markers, opening)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "smollm2"])
@@ -276,7 +273,7 @@ def test_a_last_answer_is_continued_as_transformers_does(chat_with, stock, name)
     ids = chat.ids_to_answer(Conversation(tuple(Message(**turn) for turn in turns)))
     assert chat.tokenizer.decode(ids) == expected
     assert chat.parser.parse(" 7", ids).content == " 7"
-    assert chat.parser.before_content(ids) is None
+    assert chat.parser.before_content(ids) == []
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "gemma4_v5", "smollm2"])
@@ -429,8 +426,8 @@ def reasoning_template(before, opens):
 @pytest.mark.parametrize(
     ("before", "opens"),
     [
-        ("r + '[SAY]' if r else ''", "My steps:\n"),  # only the prompt opens the reasoning
-        ("('<muse>' + r if r else '') + '</muse>'", ""),  # a plain answer only closes it
+        ("'<|content|>' + (r + '[SAY]' if r else '')", "<|content|>My steps:\n"),  # a prompt opens
+        ("('<muse>' + r if r else '') + '</muse>'", ""),  # a plain answer only closes
     ],
 )
 def test_reasoning_need_not_have_both_its_markers(chat_with, before, opens):

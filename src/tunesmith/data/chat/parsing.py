@@ -36,15 +36,6 @@ class Deltas(NamedTuple):
     reasoning: str
 
 
-class BeforeContent(NamedTuple):
-    """The token ids that may come between a prompt and its reply's content."""
-
-    is_open: bool  # the prompt has opened the reasoning
-    opening: list[int]
-    closing: list[int]  # up to where the content starts
-    skipping: list[int]  # in place of both, for a reply with no reasoning; often none
-
-
 @dataclass(frozen=True, slots=True)
 class Parser:
     """Reads the replies of one chat template, by the markers that the template writes."""
@@ -78,20 +69,16 @@ class Parser:
 
     def before_content(
         self, prompt_ids: Sequence[int], inline: bool = False
-    ) -> BeforeContent | None:
-        """How a reply may reason first, or None if its content must start at once.
+    ) -> list[ReasoningMarkers]:
+        """The markers in which a reply may reason first: none if its content must start at once.
 
         That is so if the prompt has closed the reasoning or begun the content, or if the template
-        has no reasoning. With `inline`, such a template has the tags that training gives it.
+        has no reasoning. `inline` adds the tags that training gives to any template.
         """
         begun = self._begun(prompt_ids)
-        opened = self._opened_in(begun)
-        markers = opened or self.markers or (INLINE if inline else None)
-        if not markers or (begun.strip() and not opened):
-            return None
-        texts = (markers.opening, markers.closing + markers.header, markers.header)
-        ids = (self.tokenizer.encode(text, continuing=True) for text in texts)
-        return BeforeContent(bool(opened), *ids)
+        if opened := self._opened_in(begun):
+            return [opened]
+        return [] if begun.strip() else [one for one in (self.markers, inline and INLINE) if one]
 
     def opening_in(self, prompt_ids: Sequence[int]) -> str:
         """The marker with which a prompt has opened its reply's reasoning, if it has."""
@@ -159,8 +146,7 @@ class Stream:
         self._syntax, self._tools = syntax, tools
         self._expected = _expected(all_markers, syntax.opening if syntax else "", around_content)
         self._content, self._reasoning = _Text(), _Text()
-        if self._opened:
-            self._reasoning.part()
+        self._reasoning.part()  # which only ever follows a marker
         self._held: list[str] = []
         self._calls: list[Call] = []
         self._call_text = ""
