@@ -156,13 +156,9 @@ class TextBody(Body):
         return Asked([self._request(model, prompt) for prompt in listed])
 
 
-class _Function(BaseModel):
-    name: str
-
-
 class _NamedTool(BaseModel):
     type: Literal["function"]
-    function: _Function
+    function: Json
 
 
 class _Format(BaseModel):
@@ -240,16 +236,15 @@ class ChatBody(Body):
         if not self._continues:
             return replace(chat, may_be_prefilled=False)  # as in OpenAI's API, a new turn follows
         if not chat.is_prefilled:
-            message = (
-                "Only a last message of the assistant's, with no tool calls, can be continued."
-            )
+            message = "Only a last assistant message with no tool calls can be continued."
             raise ApiError(400, message, param="continue_final_message")
         return chat
 
     def _forced_tools(self, chat: Conversation) -> tuple[Json, ...]:
         """The tools of which the reply must call one, if `tool_choice` says so."""
         if isinstance(choice := self.tool_choice, _NamedTool):
-            tools = [one for one in chat.tools if one["function"]["name"] == choice.function.name]
+            name = choice.function.get("name")
+            tools = [one for one in chat.tools if one["function"]["name"] == name]
         elif choice == "required":
             tools = list(chat.tools)
         else:

@@ -4,7 +4,6 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 
 from tunesmith.data.formats.content import Json
@@ -29,7 +28,7 @@ class _Completion(ABC):
         self._replies, self._has_logprobs = replies, replies.bytes_of is not None
         id_, name = new_id(self.id_prefix), replies.model.name
         self._head = {"id": id_, "created": int(time.time()), "model": name}
-        self._offsets: Counter[int] = Counter()  # the characters that each reply has had
+        self._offsets = [0] * len(replies.pending)  # the characters that each reply has had
 
     async def whole(self) -> Json:
         """The response, once every reply has ended."""

@@ -140,9 +140,7 @@ class Replies:
         tickets, encode = [reply.ticket for reply in self.pending], self.model.chat.tokenizer.encode
         firsts = tickets[:: self.body.n or 1]
         written = sum(len(ticket.ids) for ticket in tickets)
-        reasoning = sum(
-            len(encode(choice.reasoning)) for choice in self._choices if choice.reasoning
-        )
+        reasoning = sum(len(encode(choice.reasoning)) for choice in self._choices)
         return Usage(
             prompt=sum(len(ticket.request.ids) for ticket in firsts),
             cached=sum(ticket.cached_tokens for ticket in firsts),

@@ -96,20 +96,16 @@ def _turn(item: Json) -> Json:
         case "function_call":
             return {"role": "assistant", "content": [item | {"id": item.get("call_id")}]}
         case "function_call_output":
-            text = _text_of(item.get("output"))
+            try:
+                text = messages.read_parts(item.get("output"), "output").text
+            except BrokenRowError as error:
+                raise ApiError(400, f"An item cannot be used: {error}.", param="input") from None
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
         case "item_reference":
             raise ApiError(400, _STATELESS, "unsupported_parameter", "input")
         case other:
             message = f"This server reads no item of the type {str(other)[:40]!r}. Leave it out."
             raise ApiError(400, message, "unsupported_parameter", "input")
-
-
-def _text_of(output: object) -> str:
-    try:
-        return messages.read_parts(output, "output").text
-    except BrokenRowError as error:
-        raise ApiError(400, f"An item cannot be used: {error}.", param="input") from None
 
 
 class ModelResponse:
@@ -226,8 +222,5 @@ class ModelResponse:
 
 
 def _part(kind: str, text: str) -> Json:
-    return {
-        "type": _PARTS[kind],
-        "text": text,
-        **({"annotations": []} if kind == "message" else {}),
-    }
+    own: Json = {"annotations": []} if kind == "message" else {}
+    return {"type": _PARTS[kind], "text": text, **own}

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Protocol
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -23,14 +23,7 @@ from tunesmith.server.responses import ModelResponse, ResponsesBody
 from tunesmith.server.scheduler import Scheduler, ServedModel
 
 _BODY_BYTES, _BODY_BYTES_WITH_IMAGES = 2**20, 2**24
-
-
-class _Answer(Protocol):
-    """A route's JSON for some replies."""
-
-    async def whole(self) -> Json: ...
-
-    def events(self) -> AsyncIterator[str]: ...
+_Answer = ChatCompletion | TextCompletion | ModelResponse
 
 
 def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: ServeOptions) -> FastAPI:
@@ -82,9 +75,7 @@ def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: Serve
     async def one_model(name: str) -> Response:
         return JSONResponse(described(named(name)))
 
-    async def answer(
-        request: Request, kind: type[Body], answer_of: Callable[[Replies], _Answer]
-    ) -> Response:
+    async def answer(kind: type[Body], answer_of: type[_Answer], request: Request) -> Response:
         body = kind.parse(await _content(request, body_limit))
         model, loop = named(body.model), asyncio.get_running_loop()
         async with tokenizing:
@@ -102,17 +93,9 @@ def make_app(models: Sequence[ServedModel], scheduler: Scheduler, options: Serve
             watching.cancel()
             replies.abandon()
 
-    @api.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody, ChatCompletion)
-
-    @api.post("/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, TextBody, TextCompletion)
-
-    @api.post("/responses")
-    async def respond(request: Request) -> Response:
-        return await answer(request, ResponsesBody, ModelResponse)
+    api.post("/chat/completions")(partial(answer, ChatBody, ChatCompletion))
+    api.post("/completions")(partial(answer, TextBody, TextCompletion))
+    api.post("/responses")(partial(answer, ResponsesBody, ModelResponse))
 
     @app.get("/health")
     async def health() -> Response:
@@ -154,8 +137,7 @@ async def _abandoned_after(events: AsyncIterator[str], replies: Replies) -> Asyn
 
 
 async def _abandon_on_disconnect(request: Request, replies: Replies) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
+    await request.receive()  # the body has been read, so only a disconnect can come
     replies.abandon()
 
 

@@ -8,11 +8,10 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
 
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.chat.dialect import QUESTION, TOOLS
-from tunesmith.data.chat.parsing import Deltas, Parsed
+from tunesmith.data.chat.parsing import Deltas, Parsed, Stream
 from tunesmith.data.formats.content import BrokenRowError, Call, Conversation, Json, Message
 
 ANSWER_TOOL = "answer_the_user"
@@ -21,18 +20,10 @@ _NO_PARAMETERS = {"additionalProperties": False}
 _HOW_TO_CALL = 'Reply with a call of one of these functions, as {"name": ..., "arguments": {...}}:'
 
 
-class Reader(Protocol):
-    """Sorts one reply's text into content, reasoning and calls, as the parser's Stream does."""
-
-    def add(self, piece: str) -> Deltas: ...
-
-    def finish(self) -> tuple[Deltas, Parsed]: ...
-
-
 class ForcedCalls:
-    """The Reader for a reply that was kept to `schema_of_calls`. One that was cut stays content."""
+    """Reads a reply that was kept to `schema_of_calls`. One that was cut stays content."""
 
-    def __init__(self, stream: Reader, may_answer: bool) -> None:
+    def __init__(self, stream: Stream, may_answer: bool) -> None:
         self._stream, self._may_answer = stream, may_answer
 
     def add(self, piece: str) -> Deltas:
@@ -49,6 +40,9 @@ class ForcedCalls:
             else:
                 parsed = replace(parsed, content="", calls=calls)
         return rest._replace(content=parsed.content), parsed
+
+
+Reader = Stream | ForcedCalls
 
 
 def answer_tool(schema: Json) -> Json:

@@ -16,6 +16,7 @@ import regex
 
 from tunesmith.data.chat.markers import SPACE, pattern
 from tunesmith.data.formats.content import Call, Json
+from tunesmith.data.formats.fields import as_list
 
 _NAME = r"(?P<name>(?:[\w.-]|[/:](?=\pL)){1,128}+)"
 _KEY = r'(?P<key>[^\n<>"]{1,128}?)'
@@ -58,9 +59,8 @@ class CallSyntax:
     def find(cls, render: Render) -> Self | None:
         """`render` gives the text of some calls, or "" if the template refuses them."""
         call = render([Call(_TOOL, {"key4": _TEXT, "key6": _NUMBER})])
-        if not (
-            found := regex.match(rf"(?s)\s*+(.+{_TOOL}).*key4(.*){_TEXT}(.*)key6(.*)7777", call)
-        ):
+        found = regex.match(rf"(?s)\s*+(.+{_TOOL}).*key4(.*){_TEXT}(.*)key6(.*)7777", call)
+        if not found:
             return None
         opening, before_text, after_text, before_other = found.groups()
         # Where a text is escaped it is a literal like any other value. Elsewhere it is as it is.
@@ -201,7 +201,7 @@ class _Schema:
         types: set[str] = set()
         for choice in self._choices():
             types.update(map(str, _listed(choice, "type")), ["null"] * bool(choice.get("nullable")))
-            for value in _listed(choice, "enum") + _listed(choice, "const"):
+            for value in _listed(choice, "enum", "const"):
                 types |= _TYPES.get(type(value), {"string"})
         return types
 
@@ -211,14 +211,13 @@ class _Schema:
         while left:
             if isinstance(one := left.pop(), dict) and id(one) not in found:
                 found[id(one)] = one
-                left += _listed(one, "anyOf") + _listed(one, "oneOf") + _listed(one, "allOf")
+                left += _listed(one, "anyOf", "oneOf", "allOf")
                 left += [_at(self.root, str(ref).split("/")[1:]) for ref in _listed(one, "$ref")]
         return list(found.values())
 
 
-def _listed(schema: Json, keyword: str) -> list[Any]:
-    value = schema.get(keyword, [])
-    return value if isinstance(value, list) else [value]
+def _listed(schema: Json, *keywords: str) -> list[Any]:
+    return [value for keyword in keywords for value in as_list(schema.get(keyword, []))]
 
 
 def _at(value: Any, path: Sequence[str]) -> Any:
