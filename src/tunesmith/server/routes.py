@@ -137,7 +137,8 @@ async def _abandoned_after(events: AsyncIterator[str], replies: Replies) -> Asyn
 
 
 async def _abandon_on_disconnect(request: Request, replies: Replies) -> None:
-    await request.receive()  # the body has been read, so only a disconnect can come
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
     replies.abandon()
 
 

@@ -308,6 +308,16 @@ def test_reasoning_is_taken_off_a_reply_of_an_unknown_template(text):
     assert without_reasoning(text).strip() == "b"
 
 
+def test_a_reply_that_is_cut_between_its_messages_shows_no_header(chat_with):
+    chat = chat_with("gptoss")
+    prompt, text = written(chat, Message("assistant", "billing", reasoning="Money."))
+    ids = chat.tokenizer.encode(text)
+    for count in range(len(ids)):
+        parsed = chat.parser.parse(chat.tokenizer.decode(ids[:count]), prompt, TOOLS)
+        assert "billing".startswith(parsed.content)
+        assert "Money.".startswith(parsed.reasoning)
+
+
 TURNS = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{{ BEFORE if m.role == 'assistant' }}{{ m.content or '' }}"
@@ -325,6 +335,17 @@ def test_an_answer_is_content_whatever_tag_a_template_puts_before_it(chat_with, 
     chat = chat_with(template(*marks))
     prompt, text = written(chat, Message("assistant", "Hi."))
     assert chat.parser.parse(text, prompt).content == "Hi."
+
+
+def test_calls_are_read_where_the_template_cannot_train_them(chat_with):
+    call = "<call>{{ c.function | tojson }}</call>"
+    source = template("<think>", "<think>", call)
+    # A turn with calls lacks the reasoning that every prompt opens.
+    chat = chat_with(source.replace("== 'assistant'", "== 'assistant' and not m.tool_calls"))
+    assert not chat._trained_text(Message("assistant", "", calls=(SHIP,)))
+    reply = 'Hm.</think><call>{"name": "ship", "arguments": {"boxes": 3}}</call>'
+    parsed = chat.parser.parse(reply, chat.prompt_ids([ASKED], TOOLS), TOOLS)
+    assert (parsed.reasoning, parsed.calls) == ("Hm.", (Call("ship", {"boxes": 3}),))
 
 
 @pytest.mark.parametrize("id_", ["", ', "id": "a1B2c3D4e"'])

@@ -105,7 +105,11 @@ class ChatFormat:
             turn_start = turn_start.partition(own.closing.strip())[0]
 
         def written(calls: Sequence[Call]) -> str:
-            text = self._trained_text(Message("assistant", "", calls=tuple(calls)))
+            answer = Message("assistant", "", calls=tuple(calls))
+            # A template may show calls in a chat's history, though it cannot train them.
+            shown = self._probe(answer).removeprefix(turn_start)
+            stop = self.tokenizer.decode([self.call_stop_id])
+            text = self._trained_text(answer) or shown.partition(stop)[0]
             before, name, rest = text.partition(calls[0].name)
             return before.rpartition(own.closing.strip())[2] + name + rest
 

@@ -145,6 +145,8 @@ class Stream:
         self._opened = opened  # the markers of the reasoning that goes on
         self._syntax, self._tools = syntax, tools
         self._expected = _expected(all_markers, syntax.opening if syntax else "", around_content)
+        between = "".join(one.closing + one.header for one in all_markers if one.header)
+        self._header_tags = tuple(unit for unit in units(between) if unit.startswith("<"))
         self._content, self._reasoning = _Text(), _Text()
         self._reasoning.part()  # which only ever follows a marker
         self._held: list[str] = []
@@ -155,11 +157,20 @@ class Stream:
     def add(self, piece: str) -> Deltas:
         """Take the next piece of the reply."""
         self._held.append(piece)
-        return Deltas("", "") if self._is_in_call else self._advance(has_ended=False)
+        if not self._is_in_call:
+            self._advance(has_ended=False)
+        return self._news()
 
     def finish(self) -> tuple[Deltas, Parsed]:
         """End the reply. Returns what was still held back, and the whole."""
-        deltas = self._advance(has_ended=True)
+        self._advance(has_ended=False)
+        held = self._held[0].lstrip()
+        if not self._is_in_call and held.startswith(self._header_tags):
+            self._held = []  # the reply was cut off between two of its messages
+        self._advance(has_ended=True)
+        if not self._calls:
+            self._content.keep_spaces()
+        deltas = self._news()
         content, reasoning = "".join(self._content.pieces), "".join(self._reasoning.pieces)
         calls = tuple(self._calls)
         return deltas, Parsed(content, reasoning, calls, self._has_broken_call, self._call_text)
@@ -169,7 +180,10 @@ class Stream:
         self._held.append(text)
         return self.finish()[1]
 
-    def _advance(self, has_ended: bool) -> Deltas:
+    def _news(self) -> Deltas:
+        return Deltas(self._content.news(), self._reasoning.news())
+
+    def _advance(self, has_ended: bool) -> None:
         text, at = "".join(self._held), 0
         while found := self._next_marker(text, at, has_ended):
             kind, marker = found
@@ -191,9 +205,6 @@ class Stream:
             self._current.add(text[at:])
             at = len(text)
         self._held = [text[at:]]
-        if has_ended and not self._calls:
-            self._content.keep_spaces()
-        return Deltas(self._content.news(), self._reasoning.news())
 
     @property
     def _current(self) -> "_Text":
