@@ -59,7 +59,7 @@ def prepare(args: argparse.Namespace) -> list[str]:
         run = tunesmith.train(
             args.model, data, output=output, epochs=args.epochs, samples=0, eval_fraction=0
         )
-        run.export(args.folder / "merged", dtype="fp32")
+        run.export(args.folder / "merged", dtype="bf16" if args.dtype == "bfloat16" else "fp32")
     with (args.data / "banking77_test.csv").open(encoding="utf-8", newline="") as file:
         rows = random.Random(0).sample(list(csv.DictReader(file)), args.rows)
     write_jsonl(args.folder / "rows.jsonl", [{"text": row["text"]} for row in rows])
