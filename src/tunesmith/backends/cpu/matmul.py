@@ -41,6 +41,9 @@ _FP32: dict[str, Any] = {"dtype": torch.float32, "device": CPU}
 # The layouts of the kernels' arguments.
 _PACKING, _TERM, _SUM, _REDUCTION = map(struct.Struct, ("9q", "11qd", "9q", "16qd"))
 _FEW_TOKENS = 64
+# Packed weights are allocated in parts small enough to reuse the pages that training has freed.
+# New pages take many times as long as the packing.
+_ARENA_WORDS = 2**26
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -142,11 +145,14 @@ class NativeMatmul(FusedMatmul):
         """
         sizes = [ceil(len(w) / PANEL) * PANEL * self._panel_words(w.shape[1]) for w in weights]
         sizes = sizes[: bisect_right(list(accumulate(sizes)), room / 4)]
-        # NumPy asks for huge pages, from which weights stream faster.
-        memory = torch.from_numpy(np.empty(sum(sizes) + LINE, np.float32))
-        parts = memory[-memory.data_ptr() // 4 % LINE :][: sum(sizes)].split(sizes) if sizes else ()
-        for weight, words in zip(weights, parts, strict=False):
-            vars(weight)["packed"] = words
+        free, left = torch.empty(0, **_FP32), sum(sizes)
+        for weight, size in zip(weights, sizes, strict=False):
+            if len(free) < size:
+                # NumPy asks for huge pages, from which weights stream faster.
+                words = min(left, max(1, _ARENA_WORDS // size) * size)
+                free = torch.from_numpy(np.empty(words + LINE, np.float32))
+                free = free[-free.data_ptr() // 4 % LINE :]
+            vars(weight)["packed"], free, left = free[:size], free[size:], left - size
         return weights[: len(sizes)]
 
     def pack(self, weight: Tensor, values: Tensor) -> None:
