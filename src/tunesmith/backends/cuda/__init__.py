@@ -7,15 +7,14 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.backends.cuda.recording import Recorder
+from tunesmith.backends.cuda.recurrence import fla_delta_rule
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
-from tunesmith.ops.recurrence import DeltaRuleKernel, call_chunked, delta_rule
 
 
 class CudaBackend(Backend):
@@ -111,17 +110,6 @@ class CudaBackend(Backend):
     def offloading(self) -> torch.autograd.graph.saved_tensors_hooks:
         offloader = ActivationOffloader(self.device)
         return torch.autograd.graph.saved_tensors_hooks(offloader.offload, offloader.fetch)
-
-
-def fla_delta_rule() -> DeltaRuleKernel:
-    """The delta rule by flash-linear-attention, except in fp32, which it would round to TF32."""
-    chunked = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-
-    def kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-        is_fp32 = arguments[2].dtype == torch.float32
-        return delta_rule(*arguments) if is_fp32 else call_chunked(chunked, *arguments)
-
-    return kernel
 
 
 def _triton_kernel(operation: str) -> Any:
