@@ -16,6 +16,7 @@ from tunesmith.backends.base import Backend
 from tunesmith.backends.cpu import HOST
 from tunesmith.config import Precision
 from tunesmith.ops.attention import AttentionSpec, eager_attention
+from tunesmith.ops.device import power_of_two
 from tunesmith.ops.pack import Pack
 
 _CHIP_BYTES = 16 * 2**30  # the least that a TPU since v3 has; SPMD mode cannot ask
@@ -135,7 +136,7 @@ class Grid:
         """Lay out a pack's lanes. The size is a power of two, so that a run compiles only a few."""
         packs = whole.lanes or (whole,)
         needed = max(max(len(pack.ids), len(pack.labels)) for pack in packs)
-        size = max(_SMALLEST_BUCKET, 1 << (needed - 1).bit_length())
+        size = max(_SMALLEST_BUCKET, power_of_two(needed))
 
         def padded(rows: list[Tensor], value: int = 0) -> Tensor:
             block = torch.stack([F.pad(row, (0, size - len(row)), value=value) for row in rows])

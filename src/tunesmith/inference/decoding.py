@@ -14,7 +14,7 @@ from tunesmith.backends.base import NotRecordableError, Step
 from tunesmith.backends.devices import Compute
 from tunesmith.errors import gist
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.ops.device import send
+from tunesmith.ops.device import power_of_two, send
 from tunesmith.ops.kv_cache import KVCache
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Decoder:
         width = self._cache.table.shape[1]
         if not self._is_paged:
             longest = max(_NARROWEST, *(row.position + 1 for row in rows))
-            width = min(width, 2 ** math.ceil(math.log2(longest)))
+            width = min(width, power_of_two(longest))
         shape = (forward, size, width)
         self._uses[shape] += 1
         if size and self._uses[shape] == _STEPS_BEFORE_RECORDING + 1:

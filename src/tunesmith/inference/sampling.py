@@ -18,6 +18,8 @@ from tunesmith.ops.device import send, traits_of
 
 def advance(tickets: Sequence[Ticket], logits: Tensor) -> list[Token]:
     """Add a token to each ticket, from its row of fp32 `logits`, which are overwritten."""
+    if traits_of(logits.device).pads_packs:  # no shape below is fixed, and the host compiles none
+        logits = logits.cpu()
     asking = [n for n, ticket in enumerate(tickets) if ticket.request.logprobs is not None]
     logprobs = _rows(logits, asking).log_softmax(-1) if asking else None
     _penalize(tickets, logits)

@@ -159,7 +159,12 @@ def _scores(
 
 
 def kl_divergence(
-    hidden: Tensor, head: Head, reference: Tensor, reference_head: Head, symmetric: bool
+    hidden: Tensor,
+    head: Head,
+    reference: Tensor,
+    reference_head: Head,
+    symmetric: bool,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """KL(reference || model), summed over the rows. `symmetric` adds KL(model || reference)."""
 
@@ -173,7 +178,7 @@ def kl_divergence(
         if symmetric:
             reverse = torch.linalg.vecdot(p, ratio)
             divergence, p = divergence + reverse, ratio.sub_(reverse[:, None] - 1).mul_(p)
-        return divergence.sum(), head.shaping.backward(p.sub_(q), logits)
+        return _summed(divergence, head.shaping.backward(p.sub_(q), logits), weights, rows)
 
     return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)  # it holds more tensors
 
@@ -189,7 +194,9 @@ def top_k(hidden: Tensor, head: Head, k: int | Tensor, vocabulary: int) -> TopK:
     return TopK(torch.cat(ids), torch.cat(logprobs), vocabulary)
 
 
-def kl_from_top_k(hidden: Tensor, head: Head, teacher: TopK) -> Tensor:
+def kl_from_top_k(
+    hidden: Tensor, head: Head, teacher: TopK, weights: Tensor | None = None
+) -> Tensor:
     """KL(teacher || model), summed over the rows, with all tokens but the teacher's top as one."""
 
     def chunk_loss(rows: slice, products: Tensor, _: bool) -> tuple[Tensor, Tensor]:
@@ -203,9 +210,18 @@ def kl_from_top_k(hidden: Tensor, head: Head, teacher: TopK) -> Tensor:
         # The last bucket's gradient goes to its tokens in proportion to their probabilities.
         grad = rest.sub_(tail).exp_().mul_(excess[:, -1:]).scatter_(1, theirs.ids, excess[:, :-1])
         divergence = theirs.kl_to(theirs._replace(logprobs=logprobs))
-        return divergence.sum(), head.shaping.backward(grad, logits)
+        return _summed(divergence, head.shaping.backward(grad, logits), weights, rows)
 
     return _fused(hidden, head, max(1, head.chunk_rows // 3), chunk_loss)
+
+
+def _summed(
+    losses: Tensor, grad: Tensor, weights: Tensor | None, rows: slice
+) -> tuple[Tensor, Tensor]:
+    """A chunk's loss and gradient, with each row's times its weight if there are any."""
+    if weights is None:
+        return losses.sum(), grad
+    return losses @ weights[rows], grad.mul_(weights[rows, None])
 
 
 def _cross_entropy(head: Head, targets: Targets, weights: Tensor | None) -> _ChunkLoss:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from tunesmith.ops.device import send, traits_of
 from tunesmith.ops.indices import Spans, Targets
@@ -98,26 +99,27 @@ class Pack:
     def following(
         cls, sequences: Sequence[TokenSequence], inherited: Sequence[NDArray[np.integer]]
     ) -> Self:
-        """A pack with no targets, in which each sequence's first tokens are at the given places.
+        """A pack of prompts, in which each sequence's first tokens are at the given places.
 
-        A place past the pack's end is that of a key from the KV cache.
+        A place past the pack's end is that of a key from the KV cache. A prompt's one target is the
+        token after it, whose label is not known.
         """
         pairs = list(zip(sequences, map(len, inherited), strict=True))
         own = [len(sequence) - known for sequence, known in pairs]
         places = np.split(np.arange(sum(own)), np.cumsum(own[:-1], dtype=int))
         lineages = [_joined(parts) for parts in zip(inherited, places, strict=True)]
-        nothing = torch.empty(0, dtype=torch.long)
+        last, unknown = torch.tensor(own).cumsum(0) - 1, torch.zeros(len(own), dtype=torch.long)
         return cls(
             ids=_joined([sequence.ids[known:] for sequence, known in pairs]),
             positions=_joined([np.arange(known, len(sequence)) for sequence, known in pairs]),
-            segments=tuple(Segment(known, len(sequence) - known, 0) for sequence, known in pairs),
+            segments=tuple(Segment(known, len(sequence) - known, 1) for sequence, known in pairs),
             sequences=tuple(sequences),
             lineage=torch.cat(lineages),
-            target_rows=nothing,
-            labels=nothing,
-            owners=nothing,
+            target_rows=last,
+            labels=unknown,
+            owners=torch.arange(len(own)),
             spans=Spans.of(own, lineages),
-            targets=Targets.of(nothing, nothing),
+            targets=Targets.of(last, unknown),
         )
 
     @classmethod
@@ -136,9 +138,45 @@ class Pack:
         return self.origin or self
 
     def to(self, device: torch.device) -> Self:
-        """A copy of a pack on the host, whose tensors go to `device` together."""
-        if traits_of(device).has_fixed_shapes:  # it goes as a Grid, which is laid out on the host
+        """A copy of a pack on the host, whose tensors go to `device` together.
+
+        If the device pads packs, only the model sees that. An objective's part of the pack stays on
+        the host, where its shapes compile nothing: the `labels`, and all that the methods return.
+        """
+        traits = traits_of(device)
+        if traits.has_fixed_shapes:  # it goes as a Grid, which is laid out on the host
             return self
+        if not traits.pads_packs:
+            return self._sent(device)
+        padded = self._padded(*map(traits.padded_size, (len(self.ids), len(self.labels))))
+        return replace(padded._sent(device), labels=self.labels, sequences=self.sequences)
+
+    def _padded(self, tokens: int, targets: int) -> Self:
+        """A copy of that size, with a filler as its last sequence, and a row for each target."""
+        size, missing = len(self.ids), tokens - len(self.ids)
+        # Repeats of the first token at position 0 overflow only if the pack itself does.
+        ids = np.full(missing, max(0, int(self.ids[0])), np.int32)
+        filler = [TokenSequence(ids, np.zeros(missing, bool))] if missing else []
+        segments = (*self.segments, *(Segment(0, missing, 0) for _ in filler))
+        is_cached = self.lineage >= size
+        lineage = torch.cat([self.lineage + missing * is_cached, torch.arange(size, tokens)])
+        lineages = list(lineage.split([segment.length for segment in segments]))
+        rows = F.pad(self.target_rows, (0, targets - len(self.labels)), value=tokens - 1)
+        labels = F.pad(self.labels, (0, targets - len(self.labels)))
+        return replace(
+            self,
+            ids=_joined([self.ids.numpy(), ids]),
+            positions=F.pad(self.positions, (0, missing)),
+            segments=segments,
+            sequences=(*self.sequences, *filler),
+            lineage=lineage,
+            target_rows=rows,
+            labels=labels,
+            spans=Spans.of([segment.own for segment in segments], lineages),
+            targets=replace(Targets.one_each(labels), sources=rows),
+        )
+
+    def _sent(self, device: torch.device) -> Self:
         groups = [_tensors_of(x) for x in (self, self.spans, self.targets)]
         del groups[0]["owners"]
         sent = iter(send([tensor for group in groups for tensor in group.values()], device))
@@ -150,6 +188,24 @@ class Pack:
         }
         return replace(self, **own, **derived, origin=self, masks={})
 
+    def pad(self, values: Tensor) -> Tensor:
+        """An objective's `values` [targets, ...] on the model's device, with 0 for any padding."""
+        if missing := len(self.target_rows) - len(values):
+            values = torch.cat([values, values.new_zeros(missing, *values.shape[1:])])
+        return values.to(self.ids.device)
+
+    def unpad(self, values: Tensor) -> Tensor:
+        """The inverse of `pad`. A scalar only moves to the objective's device."""
+        values = values.to(self.labels.device)
+        is_padded = values.ndim and len(values) > len(self.labels)
+        return values[: len(self.labels)] if is_padded else values
+
+    def weights(self, own: Tensor | None = None) -> Tensor | None:
+        """What each of `target_rows` counts for: its `own` weight or else 1, and padding for 0."""
+        if own is None and traits_of(self.ids.device).pads_packs:
+            own = torch.ones(len(self.labels))
+        return own if own is None else self.pad(own)
+
     def carrying(self, **values: Sequence[Any]) -> Self:
         """A copy with these fields set on its sequences. Each list has one value for each."""
         sequences = (
@@ -159,23 +215,25 @@ class Pack:
         return replace(self, sequences=tuple(sequences))
 
     def tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        """The numbers as a tensor on the pack's device."""
-        return send([torch.tensor(values, dtype=dtype)], self.ids.device)[0]
+        """The numbers as a tensor on the device of the `labels`."""
+        return send([torch.tensor(values, dtype=dtype)], self.labels.device)[0]
 
     def at_targets(self, values: Sequence[float]) -> Tensor:
         """One number for each sequence, repeated at each of its targets, as [targets]."""
-        return send([torch.tensor(values, dtype=torch.float32)[self.owners]], self.ids.device)[0]
+        repeated = torch.tensor(values, dtype=torch.float32)[self.owners]
+        return send([repeated], self.labels.device)[0]
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """Each sequence's sum of `values` [targets]. A GPU's `index_add` is not deterministic."""
         (owners,) = send([self.owners], values.device)
-        is_own = owners == torch.arange(len(self.segments), device=values.device)[:, None]
+        is_own = owners == torch.arange(len(self.sequences), device=values.device)[:, None]
         return torch.where(is_own, values, 0).sum(1)
 
     def split(self, values: Tensor) -> list[Tensor]:
         """Each sequence's part of `values` [targets, ...]."""
         (order,) = send([self.owners.argsort(stable=True)], values.device)
-        return list(values[order].split([segment.trained for segment in self.segments]))
+        parts = values[order].split([segment.trained for segment in self.segments])
+        return list(parts[: len(self.sequences)])
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`."""
@@ -187,7 +245,7 @@ class Pack:
         parts = [sequence.teacher for sequence in self.sequences if sequence.teacher]
         ids = self.join([part.ids for part in parts])
         logprobs = self.join([part.logprobs for part in parts])
-        sent = send([ids.flatten(), logprobs.flatten()], self.ids.device)
+        sent = send([ids.flatten(), logprobs.flatten()], self.labels.device)
         return TopK(sent[0].view(ids.shape), sent[1].view(logprobs.shape), parts[0].vocabulary)
 
 

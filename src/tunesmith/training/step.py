@@ -166,7 +166,10 @@ class TrainStep:
             computed += len(pack.ids)
         self.optimizer.collect_gradients()
         totals = [sum(values[1:], values[0]) for values in shares.values()]
-        norm, *read = torch.stack([self.optimizer.gradient_norm(), *totals]).tolist()
+        gradient_norm = self.optimizer.gradient_norm()
+        if self.forward.compute.backend.pads_packs:  # then the losses are on the host
+            gradient_norm = gradient_norm.cpu()
+        norm, *read = torch.stack([gradient_norm, *totals]).tolist()
         sums = {"loss": 0.0, "computed_tokens": computed} | dict(zip(shares, read, strict=True))
         return self.world.sum_by_name(sums), norm / self.state.loss_scale
 
