@@ -107,9 +107,9 @@ class PackedForward(Forward):
     def prefill(self, prompts: Sequence[Prompt], cache: KVCache) -> tuple[Tensor, Sequence[int]]:
         """Put prompts in the KV cache. Returns the logits after each, and any offsets of RoPE's."""
         pack = cache.begin_prefill(prompts).to(self.compute.device)
-        images, last = self._images(pack), pack.spans.query_starts[1:] - 1
-        logits = self._next_logits(pack.ids, pack.positions, pack, cache, last, images)
-        return logits, images.offsets if images else ()
+        images = self._images(pack)
+        logits = self._next_logits(pack.ids, pack.positions, pack, cache, pack.target_rows, images)
+        return logits[: len(prompts)], images.offsets if images else ()
 
     @torch.no_grad()
     def decode(self, ids: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
@@ -187,34 +187,43 @@ class PackedOutputs:
     temperature: float = 1.0
 
     def cross_entropy(self, weights: Tensor | None = None) -> Tensor:
-        return self._with_head(
-            lambda head: loss.cross_entropy(self.hidden, head, self.pack.targets, weights)
-        )
+        targets, weights = self.pack.targets, self.pack.weights(weights)
+        total = self._with_head(lambda x: loss.cross_entropy(self.hidden, x, targets, weights))
+        return self.pack.unpad(total)
 
     def logprobs(self) -> Tensor:
-        return self._with_head(lambda head: loss.logprobs(self.hidden, head, self.pack.targets))
+        found = self._with_head(lambda head: loss.logprobs(self.hidden, head, self.pack.targets))
+        return self.pack.unpad(found)
 
     def kl(self, other: Self | TopK, symmetric: bool = False) -> Tensor:
-        ours = self.hidden[self.pack.target_rows]
-        if isinstance(other, TopK):
-            return self._with_head(lambda head: loss.kl_from_top_k(ours, head, other))
-        theirs = other.hidden.detach()[other.pack.target_rows]
-        return self._with_head(
-            lambda head: loss.kl_divergence(ours, head, theirs, other.forward.head, symmetric)
-        )
+        pack = self.pack
+        ours, weights = self.hidden[pack.target_rows], pack.weights()
+
+        def divergence(head: loss.Head) -> Tensor:
+            if isinstance(other, TopK):
+                teacher = TopK(pack.pad(other.ids), pack.pad(other.logprobs), other.vocabulary)
+                return loss.kl_from_top_k(ours, head, teacher, weights)
+            theirs = other.hidden.detach()[other.pack.target_rows]
+            return loss.kl_divergence(ours, head, theirs, other.forward.head, symmetric, weights)
+
+        return pack.unpad(self._with_head(divergence))
 
     def tempered(self, temperature: float) -> Self:
         return replace(self, temperature=temperature)
 
     def top_k(self, k: int | Tensor, vocabulary: int) -> TopK:
-        hidden = self.hidden[self.pack.target_rows]
+        hidden, k = (
+            self.hidden[self.pack.target_rows],
+            k if isinstance(k, int) else self.pack.pad(k),
+        )
         ids, logprobs = self._with_head(lambda head: loss.top_k(hidden, head, k, vocabulary)[:2])
-        return TopK(ids, logprobs, vocabulary)
+        return TopK(self.pack.unpad(ids), self.pack.unpad(logprobs), vocabulary)
 
     def scores(self) -> tuple[Tensor, Tensor]:
-        return self._with_head(
+        logprobs, likeliest = self._with_head(
             lambda head: loss.target_scores(self.hidden, head, self.pack.targets)
         )
+        return self.pack.unpad(logprobs), self.pack.unpad(likeliest)
 
     def router_loss(self) -> Tensor | float:
         """The family's load-balancing loss, on each sequence alone so packing cannot matter."""
@@ -222,9 +231,10 @@ class PackedOutputs:
             return 0.0
         pack, formula = self.pack, self.forward.family.load_balancing_loss_func
         count, chosen = self.routers[0].shape[-1], structure.experts_per_token(self.forward.config)
+        lineage, *routers = (x.to(pack.labels.device) for x in (pack.lineage, *self.routers))
         losses = [
-            segment.trained * formula(tuple(layer[rows] for layer in self.routers), count, chosen)
-            for segment, rows in zip(pack.segments, pack.lineage.split(pack.lengths), strict=True)
+            segment.trained * formula(tuple(layer[rows] for layer in routers), count, chosen)
+            for segment, rows in zip(pack.segments, lineage.split(pack.lengths), strict=True)
         ]
         return self.forward.router_weight * torch.stack(losses).sum()
 
