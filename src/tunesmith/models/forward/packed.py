@@ -173,6 +173,8 @@ class PackedForward(Forward):
             return output.last_hidden_state, getattr(output, "router_logits", None) or ()
 
         hidden, routers = inside(self.model, run)
+        if routers and len(routers[0]) < len(ids):  # a tiled MLP gives its logits tile by tile
+            routers = torch.cat(routers).split(len(ids))
         return hidden.squeeze(0), routers
 
 
