@@ -16,7 +16,6 @@ from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.cli import main
-from tunesmith.config.hardware import DATA_SHEETS
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.activations import LayerSetup
@@ -65,12 +64,15 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
     assert "Memory options: sample packing up to 16,384 tokens, gradient checkpointing on" in out
 
 
-@pytest.mark.parametrize("hardware", sorted(DATA_SHEETS.keys() - {"tpu-v5e"}))
-def test_lora_on_7b_fits_each_known_machine(seven_b, hardware):
+MACHINES = ["h100-80gb", "a100-40gb", "rtx4090", "rtx4060", "rx7900xtx", "t4", "m1-16gb", "m4-64gb"]
+
+
+@pytest.mark.parametrize("hardware", MACHINES)
+def test_lora_on_7b_fits_common_machines(seven_b, hardware):
     plan = tunesmith.plan(seven_b, hardware=hardware)
     assert plan.fits
     assert plan.trainable_parameters == 39_976_960
-    assert bool(plan.levers.stream_layers) == (hardware in ("t4", "m1-16gb"))
+    assert bool(plan.levers.stream_layers) == (hardware in ("rtx4060", "t4", "m1-16gb"))
 
 
 def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
@@ -154,7 +156,7 @@ SIZES = ModelShape(source_of(LLAMA_2_7B))
 
 
 @given(
-    st.sampled_from(list(DATA_SHEETS)),
+    st.sampled_from([*MACHINES, "tpu-v5e"]),
     st.sampled_from(["lora", "full", "inference"]),
     st.integers(16, 8192),
     st.integers(1, 140),

@@ -151,8 +151,8 @@ def plan(
     hardware: Annotated[
         str | None,
         Parameter(
-            help="Plan for another machine: h100-80gb, a100-80gb, a100-40gb, rtx4090, t4, "
-            "tpu-v5e or m1-16gb."
+            help="Plan for another machine, such as rtx4060, rx9070xt, h100-80gb, m4-24gb or "
+            "cuda-48gb,tflops=150,host=128gb."
         ),
     ] = None,
     output: Annotated[str | None, Parameter(alias="-o", show=False)] = None,

@@ -1,12 +1,18 @@
-"""The machines that `plan --hardware` can name."""
+"""The machines that `plan --hardware` can name or describe, as CHIP[-NNgb][,KEY=VALUE...]."""
 
+import difflib
+import re
+import tomllib
+from pathlib import Path
 from typing import NamedTuple
 
-from tunesmith.config.base import suggest
 from tunesmith.config.machine import Precision
 from tunesmith.errors import ConfigError
 
 DISK_SPEED = 1.5e9  # of an SSD, in bytes per second
+
+_NUMBER = r"([1-9]\d{0,4}(?:\.\d+)?)"
+_DESCRIBE = "Describe another machine as in cuda-48gb,tflops=150,host=128gb or mps-64gb,tflops=20."
 
 
 class DataSheet(NamedTuple):
@@ -20,19 +26,41 @@ class DataSheet(NamedTuple):
     fp32_tflops: float
     disk_speed: float = DISK_SPEED
 
-
-DATA_SHEETS = {
-    "h100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 989, 67),
-    "a100-80gb": DataSheet("cuda", 78.5, 128, "bf16", 312, 19.5),
-    "a100-40gb": DataSheet("cuda", 39, 80, "bf16", 312, 19.5),
-    "rtx4090": DataSheet("cuda", 23, 64, "bf16", 165, 82.6),
-    "t4": DataSheet("cuda", 14.5, 12, "fp16", 65, 8.1, 0.2e9),  # as on Colab
-    "tpu-v5e": DataSheet("xla", 15, 45, "bf16", 197, 33),
-    "m1-16gb": DataSheet("mps", 10.6, 10.6, "fp32", 2.6, 2.6),  # macOS lends its GPU two thirds
-}
+    def with_memory(self, gib: float) -> "DataSheet":
+        """The same chip, sold with `gib` of memory."""
+        if self.host_gib:  # the driver and a display take 1 GiB, or on a large card 2%
+            return self._replace(gib=max(gib / 2, gib - max(1, 0.02 * gib)))
+        lent = gib * (2 / 3 if gib <= 32 else 3 / 4)  # the least that macOS lends its GPU
+        return self._replace(gib=lent, host_gib=lent)
 
 
-def data_sheet(name: str) -> DataSheet:
-    if (sheet := DATA_SHEETS.get(name.lower())) is None:
-        raise ConfigError(f"Unknown hardware {name!r}.", suggest(name.lower(), DATA_SHEETS))
+_ROWS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+DATA_SHEETS = {name: DataSheet(*row) for name, row in _ROWS.items()}
+
+
+def data_sheet(description: str) -> DataSheet:
+    """The figures of a machine such as `rtx4060`, `m4-24gb` or `cuda-48gb,tflops=150`."""
+    name, *changes = description.lower().replace(" ", "").split(",")
+    sheet = _named(name)
+    for change in changes:
+        if host := re.fullmatch(rf"host={_NUMBER}gi?b", change):
+            sheet = sheet._replace(host_gib=float(host[1]))
+        elif rate := re.fullmatch(rf"tflops={_NUMBER}", change):
+            fp32 = sheet.fp32_tflops * float(rate[1]) / sheet.half_tflops
+            sheet = sheet._replace(half_tflops=float(rate[1]), fp32_tflops=fp32)
+        else:
+            raise ConfigError(f"--hardware cannot set {change!r}.", _DESCRIBE)
     return sheet
+
+
+def _named(name: str) -> DataSheet:
+    sized = None if name in DATA_SHEETS else re.fullmatch(rf"(.+)-{_NUMBER}gi?b", name)
+    chip = sized[1] if sized else name
+    sheet = DATA_SHEETS.get(chip) or DATA_SHEETS.get(chip.replace("-", ""))
+    if sheet is None:
+        near = [known for known in DATA_SHEETS if chip and chip in known]
+        near = near or difflib.get_close_matches(chip, DATA_SHEETS) or list(DATA_SHEETS)
+        raise ConfigError(f"Unknown hardware {name!r}.", f"Try {', '.join(near)}. {_DESCRIBE}")
+    if not (sized or sheet.gib):
+        raise ConfigError(f"{name} comes with several sizes of memory.", f"Add it: {name}-24gb.")
+    return sheet.with_memory(float(sized[2])) if sized else sheet
