@@ -151,16 +151,28 @@ def test_without_triton_each_width_of_keys_gets_a_graph(cuda, llama, told, repla
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_experts_that_wait_for_their_router_run_unrecorded_with_no_warning(
-    card, cuda, tmp_path, told
+@pytest.mark.parametrize(
+    ("kernels", "quantize"), [("fused", None), ("fused", "nf4"), ("reference", None)]
+)
+def test_adapted_experts_are_recorded_unless_they_run_one_by_one(
+    card, cuda, tmp_path, told, monkeypatch, kernels, quantize
 ):
-    base = tiny.save_model(tmp_path / "base", "mixtral", output_router_logits=False)
+    monkeypatch.setenv("TUNESMITH_KERNELS", kernels)
+    sizes = {"output_router_logits": False, "num_local_experts": 8}
+    stock = tiny.load_stock(base := tiny.save_model(tmp_path / "base", "mixtral", **sizes))
     stacks = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
     adapter = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], **stacks)
+    if quantize:
+        replace(find_target(str(adapter)).adapter, quantize=quantize, quantize_experts=True).save(
+            adapter
+        )
+        for name, weight in stock.named_parameters():
+            if "_proj" in name:
+                weight.data = quantized.Nf4.of(weight.data).dense()
     tickets = tickets_of(base, [8, 6])
     steps = written(engine_of(adapter, cuda, "fp32"), tickets)
-    assert_as_stock(PeftModel.from_pretrained(tiny.load_stock(base), adapter), tickets)
-    assert "graph" not in launches_of(*steps)
+    assert_as_stock(PeftModel.from_pretrained(stock, adapter), tickets)
+    assert ("graph" in launches_of(*steps)) == (kernels == "fused")
     assert not warnings_in(told)
 
 

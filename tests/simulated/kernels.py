@@ -25,6 +25,8 @@ def kernel_for(func, card: Card) -> Callable:
         return partial(attention.KERNELS[name], card)
     if name in ("mm", "bmm", "addmm", "baddbmm") and func._overloadname.startswith("dtype"):
         return partial(_with_out_dtype, getattr(torch, name))
+    if name == "_grouped_mm":
+        return partial(_grouped_mm, card)
     return {"_int_mm": _int_mm, "histc": _histc}.get(name, func)
 
 
@@ -45,6 +47,18 @@ def _int_mm(a, b):
     require(len(a) > 16, "_int_mm needs more than 16 rows")
     require(b.shape[0] % 8 == b.shape[1] % 8 == 0, "_int_mm needs widths that are multiples of 8")
     return torch._int_mm(a, b)
+
+
+def _grouped_mm(card, a, b, offs=None, *others):
+    """The CPU's checks the strides as CUDA's does. These are CUTLASS's other conditions."""
+    require(a.dtype == b.dtype, "the matrices must have one dtype")
+    require(a.storage_offset() % 8 == b.storage_offset() % 8 == 0, "pointers must be aligned")
+    require(len(offs) < 1024, "_grouped_mm takes fewer than 1,024 groups")
+    product = torch._grouped_mm(a, b, offs, *others)
+    if b.ndim == 2:
+        require(a.stride(0) == b.stride(1) == 1, "other layouts need groups of a multiple of 8")
+        product[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan  # as on a B200
+    return product
 
 
 def _histc(values, *args, **kwargs):

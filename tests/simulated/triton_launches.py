@@ -6,6 +6,7 @@ where tensors go and what is launched, take the forms in torch. A launch is coun
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from triton.runtime import interpreter
 from tests.simulated import graphs
 from tests.simulated.dispatch import launch, tensors_in
 from tests.simulated.memory import on_device
-from tunesmith.ops import loss, rowwise
+from tunesmith.ops import loss, quantized, rowwise
 from tunesmith.ops.indices import Targets
 
 interprets = True  # the plugin sets it for each test
@@ -42,7 +43,8 @@ def install() -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if interprets:
                 return interpret(kernel, *args, **kwargs)
-            assert all(x.is_contiguous() for x in given), f"{name} gets a pointer, and no strides"
+            unstrided = (x for x in given if not (name == "grouped_product" and x.ndim == 3))
+            assert all(x.is_contiguous() for x in unstrided), f"{name} gets no strides"
             return IN_TORCH[name](*(x.data if torch.is_tensor(x) else x for x in args), **kwargs)
 
     interpreter.GridExecutor.__call__ = call
@@ -160,7 +162,30 @@ def _join_splits(parts, log_totals, sinks, output, *_, **__):
     output.copy_(parts[:, :, 0] * shares)
 
 
+def _spans(ends):
+    return [slice(*pair) for pair in pairwise([0, *ends.tolist()])]
+
+
+def _grouped_product(x, weight, down, b, bias, result, ends, *_, **__):
+    for expert, rows in enumerate(_spans(ends)):
+        total = x[rows].float() @ weight[expert].float().T
+        total += 0 if b is None else down[rows].float() @ b[expert].float().T
+        result[rows] = total + (0 if bias is None else bias[expert])
+
+
+def _grouped_gradient(grad, x, result, ends, *_, **__):
+    for expert, rows in enumerate(_spans(ends)):
+        result[expert] = grad[rows].float().T @ x[rows].float()
+
+
+def _dequantize(codes, table, scales, result, rows, columns, per_byte, down, across, *_, **__):
+    result.copy_(quantized.dequantize(codes, table, scales, (down, across), result.dtype))
+
+
 IN_TORCH = {
+    "grouped_product": _grouped_product,
+    "grouped_gradient": _grouped_gradient,
+    "dequantize": _dequantize,
     "attend_split": _attend_split,
     "join_splits": _join_splits,
     "rms_norm_forward": _rms_norm_forward,

@@ -14,6 +14,8 @@ from tunesmith.training.step import TrainStep
 NARROWER = 16
 SHAPE = {"hidden_size": 4096 // NARROWER, "intermediate_size": 14336 // NARROWER}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "initializer_range": 0.02}
+MIXTURE = {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 128, "head_dim": 16}
+MIXTURE |= {"num_experts_per_tok": 8, "norm_topk_prob": True}
 
 
 @pytest.fixture
@@ -28,9 +30,9 @@ def second_step(card, cuda, unproved, train, tmp_path, monkeypatch):
         steps.append((counts, record.computed_tokens))
         return record
 
-    def measure(depth, rows, **changes):
+    def measure(depth, rows, family="llama", shape=SHAPE, **changes):
         model = tiny.save_model(
-            tmp_path / f"{depth}", dtype=torch.bfloat16, num_hidden_layers=depth, **SHAPE
+            tmp_path / f"{depth}", family, dtype=torch.bfloat16, num_hidden_layers=depth, **shape
         )
         data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(rows))
         options = {"batch_size": rows, "max_steps": 2, "rank": 16, "eval_fraction": 0} | changes
@@ -55,6 +57,19 @@ def test_a_layer_takes_few_launches_and_little_traffic_whatever_the_batch(second
     most = 90 if card.is_ampere_or_newer else 94
     assert launches[0].total() == launches[1].total() <= most, launches[1].most_common()
     assert per_token <= 650e3, by_site.most_common()
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_lora_on_128_experts_takes_few_launches_and_no_wait(second_step, card, quantize):
+    if not card.is_ampere_or_newer:
+        pytest.skip("a T4 runs its experts one by one")
+    (shallow, _), (deep, _) = (
+        second_step(depth, 4, "qwen3_moe", MIXTURE, quantize=quantize) for depth in (1, 2)
+    )
+    launches = deep.launches - shallow.launches
+    assert launches.total() <= (190 if quantize else 170), launches.most_common()
+    assert sum(n for site, n in launches.items() if site.operation == "_grouped_mm") == 2 * 8
+    assert deep.host_waits.total() <= 2, deep.host_waits.most_common()
 
 
 def test_the_host_waits_twice_in_a_step(second_step):

@@ -1,12 +1,13 @@
 """The layers that are swapped into a model: linear layers, experts, and trained token rows.
 
-transformers holds a layer's experts as 3-D parameters, here called stacks. `Experts` runs them one
-by one as linear layers, which can be adapted or quantised. The stacks stay in their own module.
+transformers holds a layer's experts as 3-D parameters, here called stacks. `Experts` runs them,
+with any adapter and quantised or not. The stacks stay in their own module.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -24,9 +25,11 @@ from tunesmith.models.structure import (
     shape_of,
     stack_names,
 )
+from tunesmith.ops.experts import Projections, Routes
+from tunesmith.ops.kernels import REFERENCE
 from tunesmith.ops.linear import Gate, Lora, Projection, Weight, linear
 from tunesmith.ops.matmul import Matmul
-from tunesmith.ops.quantized import Int8, Quantized
+from tunesmith.ops.quantized import EncodedMatrix, Int8, Nf4, Quantized
 from tunesmith.ops.rowwise import MaskKernel, keep_mask
 
 
@@ -97,6 +100,7 @@ class Linear(nn.Module):
         self.trained: TrainedRows | None = None  # if it is a head
         self.is_bypassed = False  # whether its LoRA branch is switched off
         self.name, self.matmul, self.scale, self.dropout = name, matmul, 0.0, Dropout()
+        self.kernels = REFERENCE
 
     @property
     def is_resident(self) -> bool:
@@ -107,7 +111,9 @@ class Linear(nn.Module):
     def matrix(self) -> Tensor:
         """The base weight as [outputs, inputs], dequantised unless it is in int8."""
         weight = self.trained.within(self.weight) if self.trained else self.weight
-        if self.quantized and not isinstance(self.quantized, Int8):
+        if isinstance(self.quantized, EncodedMatrix):
+            weight = self.quantized.dense(self.kernels.dequantize)
+        elif isinstance(self.quantized, Nf4):
             weight = self.quantized.dense()
         return weight.T if self.transposed else weight
 
@@ -150,8 +156,10 @@ class Linear(nn.Module):
             return self.quantized
         if not self.quantized:
             return self.matrix()
-        is_packed = hasattr(self.weight, "packed")  # while replies are written, if there is room
-        return self.weight if is_packed else _as_factor(self.quantized, self.transposed)
+        if hasattr(self.weight, "packed"):  # while replies are written, if there is room
+            return self.weight
+        may_fuse = isinstance(self.quantized, Nf4) and not self.transposed
+        return self.quantized if may_fuse else self.matrix
 
 
 @contextmanager
@@ -255,7 +263,7 @@ class Stack(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.quantized: Sequence[Quantized] | None = None  # if set, the stack has only a shape
+        self.quantized: EncodedMatrix | None = None  # if set, the stack has only a shape
         self.lora_a = self.lora_b = None
         self.scale, self.is_bypassed = 0.0, False
 
@@ -272,44 +280,41 @@ class Experts(nn.Module):
         self._names = stack_names(module)
         self._owner, self._matmul = [module], matmul  # in a list, or it would be a child
         self.stacks = nn.ModuleDict({name: Stack() for name in self._names})
+        self.kernels = REFERENCE
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`hidden_states` are [tokens, width], and the router's choices [tokens, k]."""
-        (module,), (tokens, k) = self._owner, top_k_index.shape
-        chosen, order = top_k_index.flatten().sort(stable=True)
-        counts = self.count(chosen)
-        x = hidden_states.repeat_interleave(k, 0).index_select(0, order)
-        x = self._project(self._names[0], x, counts)
+        (module,), (first, second) = self._owner, map(self._projections, self._names)
+        routes = Routes.of(top_k_index, len(getattr(module, self._names[0])))
+        project = partial(self.kernels.experts, groups=routes.groups, matmul=self._matmul)
+        weights = top_k_weights.flatten().index_select(0, routes.choices)[:, None]
+
+        x = project(routes.spread(hidden_states), first)
         x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
-        x = self._project(self._names[1], x, counts)
-        if getattr(module, "has_post_expert_norm", False):
-            x = module._apply_post_expert_norm(x, chosen)
-        x = x.index_select(0, order.argsort()).view(tokens, k, -1)
-        weighted: Tensor = (x * top_k_weights[..., None]).sum(1)
-        return weighted.to(hidden_states.dtype)
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        if has_norm or module.has_bias:
+            x = project(x, second)
+            x = module._apply_post_expert_norm(x, routes.groups.experts) if has_norm else x
+            x = x * weights.to(x.dtype)
+        else:  # the rest is linear, so the rows are weighted where they are narrowest
+            x = project(x * weights.to(x.dtype), second)
+        return routes.collect(x).to(hidden_states.dtype)
 
-    def count(self, chosen: Tensor) -> list[int]:
-        """The number of rows for each expert, up to the last that has any. It waits for a GPU."""
-        return torch.bincount(chosen.cpu()).tolist()
-
-    def _project(self, name: str, x: Tensor, counts: list[int]) -> Tensor:
+    def _projections(self, name: str) -> Projections:
         (module,), stack = self._owner, self.stacks[name]
         assert isinstance(stack, Stack)
-        if stack.quantized:
-            weights: Any = [_as_factor(q, module.is_transposed) for q in stack.quantized]
-        else:
-            weights = getattr(module, name)
-            weights = (weights.mT if module.is_transposed else weights).unbind()
-        # Unbind once, since indexing for each expert would make a whole stack's gradient each time.
-        others = [getattr(module, f"{name}_bias") if module.has_bias else None]
-        others += [None, None] if stack.is_bypassed else [stack.lora_a, stack.lora_b]
-        fields = [[None] * len(weights) if each is None else each.unbind() for each in others]
-        outputs = [
-            linear(rows, [Projection(*layer)], self._matmul, Lora(stack.scale))[0]
-            for rows, *layer in zip(x.split(counts), weights, *fields, strict=False)
-            if len(rows)
-        ]
-        return torch.cat(outputs)
+
+        def by_output(matrices: Tensor) -> Tensor:
+            return matrices.mT if module.is_transposed else matrices
+
+        def dequantized(experts: Any) -> Tensor:
+            assert stack.quantized
+            return by_output(stack.quantized.dense(self.kernels.dequantize, experts))
+
+        weight = dequantized if stack.quantized else by_output(getattr(module, name))
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        branch = () if stack.is_bypassed else (stack.lora_a, stack.lora_b, stack.scale)
+        return Projections(weight, bias, *branch)
 
 
 def take_over(module: Any, matmul: Matmul) -> Experts:
@@ -327,8 +332,3 @@ def stack_of(model: nn.Module, name: str, matmul: Matmul) -> Stack:
     stack = take_over(model.get_submodule(module), matmul).stacks[own]
     assert isinstance(stack, Stack)
     return stack
-
-
-def _as_factor(quantized: Quantized, is_transposed: bool) -> Weight:
-    """A quantised matrix as a weight [outputs, inputs]."""
-    return (lambda: quantized.dense().T) if is_transposed else quantized

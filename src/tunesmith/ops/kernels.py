@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tunesmith.ops import rowwise
 from tunesmith.ops.attention import (
@@ -22,14 +23,17 @@ from tunesmith.ops.attention import (
     attend,
     attend_paged,
 )
+from tunesmith.ops.experts import ExpertsKernel, Groups, Projections, one_by_one
 from tunesmith.ops.loss import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.pack import Pack
+from tunesmith.ops.quantized import DequantizeKernel, dequantize, from_fp8, from_mxfp4
 from tunesmith.ops.recurrence import DeltaRuleKernel, delta_rule
 from tunesmith.ops.rowwise import ACTIVATIONS, GateKernel, NormKernel, NormSpec, rms_norm, rope
 from tunesmith.ops.sequence import TokenSequence
 
 _WINDOW = 7
 _LONGEST = 384  # tokens in a sequence, about as in a set of chats
+_TRIAL_EXPERTS, _WIDEST_EXPERT = 4, 1024
 _MOST_LOGITS, _MOST_DRAWN = 2**25, 2**22
 
 
@@ -45,6 +49,8 @@ class Kernels:
     cross_entropy: CrossEntropyKernel = chunk_cross_entropy
     keep_mask: rowwise.MaskKernel = rowwise.keep_mask
     delta_rule: DeltaRuleKernel = delta_rule
+    experts: ExpertsKernel = one_by_one
+    dequantize: DequantizeKernel = dequantize
     names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
 
     def __str__(self) -> str:
@@ -70,11 +76,12 @@ class Sizes:
     value_dim: int
     vocabulary: int
     delta_rule: tuple[int, ...] = ()  # if it has one: key heads, heads, key_dim and value_dim
+    experts: tuple[int, ...] = ()  # if it has any: their number, and the inner width of one
 
     @property
     def operations(self) -> list[str]:
         """The operations that such a model uses."""
-        return [name for name in TRIALS if name != "delta_rule" or self.delta_rule]
+        return [name for name in TRIALS if getattr(self, name, True)]
 
 
 class TrialInputs:
@@ -205,6 +212,39 @@ def _delta_rule(sizes: Sizes, inputs: TrialInputs) -> Trial:
     return run
 
 
+def _experts(sizes: Sizes, inputs: TrialInputs) -> Trial:
+    """The second expert has no rows. The first pass is of few rows, as in decoding."""
+    count, rank = _TRIAL_EXPERTS, 2
+    outputs, width = min(sizes.experts[1], _WIDEST_EXPERT), sizes.width
+    chosen = torch.tensor([0, 2, 2, 2, 2, 3]).repeat_interleave(inputs.tokens // 2 + 1)
+    x, weight, bias, a, b = leaves = inputs.leaves(
+        (len(chosen), width),
+        (count, outputs, width),
+        (count, outputs),
+        (count, rank, width),
+        (count, outputs, rank),
+    )
+    layers, grad = Projections(weight, bias, a, b, 0.75), inputs.random(len(chosen), outputs)
+
+    def run(kernel: Any, rows: slice) -> list[Tensor]:
+        groups = Groups(chosen[rows].contiguous().to(x.device), count)
+        output = kernel(x[rows].contiguous(), layers, groups, F.linear)
+        return _with_gradients([output], leaves, [grad[rows]])
+
+    return lambda kernel: [*run(kernel, slice(None, None, 29)), *run(kernel, slice(None))]
+
+
+def _dequantize(sizes: Sizes, inputs: TrialInputs) -> Trial:
+    """Two matrices in each form. FP8's blocks do not divide them."""
+    scales = inputs.random(2, 3, 2)
+    codes = (torch.arange(2 * 40 * 48) * 37 % 251 % 127).byte().view(2, 40, 48).to(scales.device)
+    exponents = codes[..., :3] % 4 + 125
+    return lambda kernel: [
+        from_fp8(scales.dtype, (16, 32), codes, scales, kernel),
+        from_mxfp4(scales.dtype, (2 * codes).view(2, 40, 3, 16) + 1, exponents, kernel),
+    ]
+
+
 def _with_gradients(
     outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -220,4 +260,6 @@ TRIALS: dict[str, Callable[[Sizes, TrialInputs], Trial]] = {
     "cross_entropy": _cross_entropy,
     "keep_mask": _keep_mask,
     "delta_rule": _delta_rule,
+    "experts": _experts,
+    "dequantize": _dequantize,
 }

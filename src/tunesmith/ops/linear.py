@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops.matmul import FusedMatmul, Matmul, Term, prepared, sum_of
-from tunesmith.ops.quantized import Int8, Quantized, fusable
+from tunesmith.ops.quantized import Int8, Nf4
 from tunesmith.ops.rowwise import GateKernel, run_node
 
 # The node's arguments are five of its own, and then the fields of each `Projection` in turn.
@@ -22,7 +22,7 @@ _OWN_ARGUMENTS, _FIELDS = 5, 4
 _WEIGHTS = slice(_OWN_ARGUMENTS, None, _FIELDS)
 _BIASES = slice(_OWN_ARGUMENTS + 1, None, _FIELDS)
 
-Weight = Tensor | Callable[[], Tensor] | Quantized | Int8
+Weight = Tensor | Callable[[], Tensor] | Nf4 | Int8
 """A weight [outputs, inputs], a function that rebuilds it for each pass, or a quantised form."""
 
 
@@ -173,8 +173,8 @@ def _forward(x: Any, layer: Projection, branch: list[Term], matmul: Matmul) -> T
     weight = layer.weight
     if isinstance(weight, Int8):
         output = weight.forward(x, matmul)
-    elif isinstance(weight, Quantized) and isinstance(x, Tensor) and (nf4 := fusable(weight, x)):
-        output = nf4.forward(x)
+    elif isinstance(weight, Nf4) and isinstance(x, Tensor) and weight.fuses_with(x):
+        output = weight.forward(x)
     else:
         return sum_of(matmul, [Term(x, _dense(weight)), *branch], layer.bias)
     return sum_of(matmul, branch, total=output if layer.bias is None else output.add_(layer.bias))
@@ -189,8 +189,8 @@ def _backward(grads: list[Any], weights: list[Any], branch: list[Term], matmul: 
     return sum_of(matmul, branch, total=reduce(Tensor.add_, products))
 
 
-def _dense(weight: Tensor | Callable[[], Tensor] | Quantized) -> Tensor:
-    if isinstance(weight, Quantized):
+def _dense(weight: Tensor | Callable[[], Tensor] | Nf4) -> Tensor:
+    if isinstance(weight, Nf4):
         return weight.dense()
     return weight if isinstance(weight, Tensor) else weight()
 

@@ -1,5 +1,6 @@
 """Frozen weights in few bits: NF4 and int8, and the FP8, MXFP4 and 4-bit forms of checkpoints."""
 
+import copy
 import logging
 import math
 import sys
@@ -88,7 +89,9 @@ class Nf4:
         return weight.view(self.shape)
 
     def fuses_with(self, x: Tensor) -> bool:
-        """Whether `forward` may take `x`. Its kernel is checked once for each shape of weight."""
+        """Whether `x` is few enough rows for `forward`, which is checked once for each shape."""
+        if not 0 < len(x) <= traits_of(x.device).most_4bit_rows:
+            return False
         # The kernel does not round the weights to their stored dtype, which a wider `x` would show.
         if x.element_size() > self.state.dtype.itemsize or x.shape[1] % self.state.blocksize:
             return False
@@ -199,56 +202,119 @@ def _hadamard(size: int, device: torch.device) -> Tensor:
     return matrix.div_(math.sqrt(size)).to(device)
 
 
+DequantizeKernel = Callable[[Tensor, Tensor, Tensor, tuple[int, int], torch.dtype], Tensor]
+"""An implementation of `dequantize`."""
+
+
+def dequantize(
+    codes: Tensor,  # [..., rows, bytes] uint8
+    table: Tensor,  # [256, values in a byte]
+    scales: Tensor,  # [..., blocks down, blocks across] in fp32
+    block: tuple[int, int],  # the rows and columns that share a scale
+    dtype: torch.dtype,
+) -> Tensor:
+    """The values that the bytes stand for, each times its block's scale."""
+    values = table[codes.int()].flatten(-2)
+    (rows, columns), (down, across) = values.shape[-2:], block
+    if down > 1:
+        scales = scales.repeat_interleave(down, -2)[..., :rows, :]
+    if columns % across:
+        scales, across = scales.repeat_interleave(across, -1)[..., :columns], 1
+    values.view(*values.shape[:-1], -1, across).mul_(scales[..., None])
+    return values.to(dtype)
+
+
+Run = tuple[Callable[..., Tensor], Sequence[Tensor]]
+"""Some rows of a matrix, as the gate's in an expert's `gate_up_proj`: a decoder and its tensors."""
+
+
 @dataclass(frozen=True, slots=True)
 class EncodedMatrix:
-    """A matrix as a checkpoint has it: for each run of its rows, a decoder and its tensors."""
+    """A matrix as a checkpoint has it. In a stack of them, every tensor has the experts first."""
 
-    runs: Sequence[tuple[Callable[..., Tensor], Sequence[Tensor]]]
+    runs: Sequence[Run]
 
-    def dense(self) -> Tensor:
-        parts = [decode(*tensors) for decode, tensors in self.runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def dense(self, kernel: DequantizeKernel = dequantize, experts: Any = ...) -> Tensor:
+        """Decode it all, or of a stack, the matrices that the index `experts` picks."""
+        parts = [decode(*(x[experts] for x in own), kernel=kernel) for decode, own in self.runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -2)
 
 
 Quantized = Nf4 | EncodedMatrix
 """A frozen matrix in few bits, which `dense()` decodes for each pass."""
 
 
-def fusable(weight: Quantized, x: Tensor) -> Nf4 | None:
-    """The weight's 4-bit form, if `x` has so few rows that the fused matmul should take it."""
-    if not 0 < len(x) <= traits_of(x.device).most_4bit_rows:
-        return None
-    if isinstance(weight, EncodedMatrix):
-        (decode, tensors), *others = weight.runs
-        if others or not (isinstance(decode, partial) and decode.func is from_bitsandbytes):
-            return None
-        weight = _stored_nf4(*decode.args, *tensors)
-    return weight if weight.fuses_with(x) else None
+def alone(matrix: Quantized) -> Quantized:
+    """The form in which a linear layer holds a matrix. Only `Nf4` has a fused matmul."""
+    return matrix if isinstance(matrix, Nf4) else _as_nf4(matrix.runs[0]) or matrix
+
+
+def stacked(matrices: Sequence[Quantized]) -> EncodedMatrix:
+    """Each expert's matrix in one stack, which a GPU decodes in one launch."""
+
+    def runs_of(matrix: Quantized) -> list[Run]:
+        if isinstance(matrix, Nf4):
+            return [_stackable(matrix)]
+        return [_stackable(nf4) if (nf4 := _as_nf4(run)) else run for run in matrix.runs]
+
+    runs = []
+    for alike in zip(*map(runs_of, matrices), strict=True):
+        decoders, tensors = zip(*alike, strict=True)
+        runs.append((decoders[0], [torch.stack(each) for each in zip(*tensors, strict=True)]))
+    return EncodedMatrix(runs)
 
 
 def from_fp8(
-    dtype: torch.dtype, block: Sequence[int] | None, codes: Tensor, scales: Tensor
+    dtype: torch.dtype,
+    block: tuple[int, int] | None,
+    codes: Tensor,
+    scales: Tensor,
+    kernel: DequantizeKernel = dequantize,
 ) -> Tensor:
     """E4M3 `codes` [..., rows, columns] as bytes, with a scale for all, each row or each block."""
-    values = _fp8_values(codes.device)[codes.int()]
-    scales = scales.float().reshape(*codes.shape[:-2], -1, scales.shape[-1] if block else 1)
-    for dim, size in zip((-2, -1), block or (), strict=False):
-        scales = scales.repeat_interleave(size, dim).narrow(dim, 0, codes.shape[dim])
-    return values.mul_(scales).to(dtype)
+    *leading, rows, columns = codes.shape
+    scales = scales.float().reshape(*leading, -1, scales.shape[-1] if block else 1)
+    block = block or (rows // scales.shape[-2], columns)
+    return kernel(codes, _fp8_values(codes.device), scales, block, dtype)
 
 
-def from_mxfp4(dtype: torch.dtype, blocks: Tensor, exponents: Tensor) -> Tensor:
+def from_mxfp4(
+    dtype: torch.dtype, blocks: Tensor, exponents: Tensor, kernel: DequantizeKernel = dequantize
+) -> Tensor:
     """MXFP4 as in gpt-oss: `blocks` [..., outputs, groups, 16] to [..., inputs, outputs].
 
     A byte holds two E2M1 values, the low half first, and each 32 share a power of two.
     """
-    values = _fp4_pairs(blocks.device)[blocks.int()].flatten(-2)
-    return values.mul_(torch.exp2(exponents.float() - 127)[..., None]).flatten(-2).to(dtype).mT
+    scales = torch.exp2(exponents.float() - 127)
+    return kernel(blocks.flatten(-2), _fp4_pairs(blocks.device), scales, (1, 32), dtype).mT
 
 
 def from_bitsandbytes(dtype: torch.dtype, state: dict[str, Any], *tensors: Tensor) -> Tensor:
     """A matrix that bitsandbytes has stored in NF4 or FP4."""
     return _stored_nf4(dtype, state, *tensors).dense()
+
+
+def _as_nf4(run: Run) -> Nf4 | None:
+    decode, tensors = run
+    if isinstance(decode, partial) and decode.func is from_bitsandbytes:
+        return _stored_nf4(*decode.args, *tensors)
+    return None
+
+
+def _stackable(form: Nf4) -> Run:
+    """A 4-bit matrix, with a decoder that also takes a stack of its like."""
+    shape, state = form.shape, form.state
+
+    def decode(packed: Tensor, scales: Tensor, kernel: DequantizeKernel) -> Tensor:
+        if packed.ndim == 1:
+            own = copy.copy(state)
+            own.absmax = scales
+            return Nf4(packed.view(-1, 1), own, shape).dense()
+        table = torch.cartesian_prod(state.code, state.code)  # the high half of a byte is first
+        flat = kernel(packed[:, None], table, scales[:, None], (1, state.blocksize), state.dtype)
+        return flat[:, 0, : shape.numel()].view(-1, *shape)
+
+    return decode, [form.packed.flatten(), state.absmax]
 
 
 def _stored_nf4(
@@ -277,7 +343,9 @@ def _stored_nf4(
 @cache
 def _fp8_values(device: torch.device) -> Tensor:
     """The value of each FP8 byte. A table is used because MPS has no such dtype."""
-    return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+    return (
+        torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()[:, None].to(device)
+    )
 
 
 @cache

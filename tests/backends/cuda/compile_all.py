@@ -9,9 +9,9 @@ from triton.backends.compiler import GPUTarget
 from tunesmith.backends.cuda import triton_ops
 from tunesmith.ops.kernels import TRIALS, Sizes, TrialInputs
 
-LLAMA = Sizes(4096, 14336, 32, 8, 128, 128, 128256)
+LLAMA = Sizes(4096, 14336, 32, 8, 128, 128, 128256, experts=(128, 768))
 DTYPES = {75: torch.float16, 80: torch.bfloat16, 90: torch.bfloat16}
-MOST_SHARED_BYTES = 48 * 1024
+MOST_SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 99 * 1024}  # a T4's, and an RTX card's
 
 
 class Driver:
@@ -32,7 +32,7 @@ class Driver:
 def compile_only(kernel, *arguments, warmup, **options):
     compiled = launch(kernel, *arguments, warmup=True, **options)
     assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= MOST_SHARED_BYTES
+    assert compiled.metadata.shared <= MOST_SHARED_BYTES[driver.arch]
     print(compiled.name, re.search(r"\.target (sm_\d+)", compiled.asm["ptx"])[1])
 
 

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import pytest
@@ -20,7 +20,8 @@ triton_ops = pytest.importorskip("tunesmith.backends.cuda.triton_ops")
 
 OPERATIONS = [name for name in TRIALS if name not in ("attention", "delta_rule")]
 # No size is a power of two. The first has many rows to a tile, and the second many tiles to a row.
-SMALL, LARGE = Sizes(40, 72, 6, 3, 24, 24, 301), Sizes(4104, 328, 33, 3, 136, 136, 8200)
+SMALL = Sizes(40, 72, 6, 3, 24, 24, 301, experts=(4, 24))
+LARGE = Sizes(4104, 328, 33, 3, 136, 136, 8200, experts=(4, 136))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,8 @@ SMALL, LARGE = Sizes(40, 72, 6, 3, 24, 24, 301), Sizes(4104, 328, 33, 3, 136, 13
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_results_and_gradients_match_the_reference(cuda, operation, sizes, dtype):
     kernel = getattr(triton_ops, operation)
+    if operation == "experts":  # the interpreter would take a minute
+        sizes = replace(sizes, width=min(sizes.width, 136))
     assert error_of(operation, kernel, torch.device(cuda), dtype, sizes) <= TOLERANCE[dtype]
 
 
@@ -112,5 +115,6 @@ def test_every_kernel_compiles_for_turing_ampere_and_hopper(tmp_path):
     assert child.returncode == 0, child.stderr
     kernels = {"rms_norm_forward", "rms_norm_backward", "rope", "gate_forward", "gate_backward"}
     kernels |= {"cross_entropy", "keep_mask", "attend_split", "join_splits"}
+    kernels |= {"grouped_product", "grouped_gradient", "dequantize"}
     expected = {f"{name} sm_{arch}" for name in kernels for arch in (75, 80, 90)}
     assert set(child.stdout.splitlines()) == expected

@@ -1,6 +1,7 @@
 """Checkpoints that are published quantised, and NF4 on experts and on streamed layers."""
 
 import json
+import sys
 
 import peft
 import pytest
@@ -126,6 +127,20 @@ def test_a_quantised_checkpoint_trains_as_its_decoded_twin_and_merges_into_16_bi
         run.export(tmp_path / "half", dtype="bf16", check=False) / "model.safetensors"
     )
     assert {weight.dtype for weight in exported.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("make", [mxfp4, fp8_blocks])
+def test_a_gpu_trains_quantised_experts_as_a_cpu_trains_their_twin(
+    train, tmp_path, cuda, told, monkeypatch, make
+):
+    if launches := sys.modules.get("tests.simulated.triton_launches"):
+        monkeypatch.setattr(launches, "interprets", False)
+    _, twin = make(base := tmp_path / "base")
+    options = {"precision": "fp32", "max_steps": 2, "eval_fraction": 0}
+    run = train(model=base, device=cuda, **options)
+    tiny.assert_close_runs(run.path, train("exact", model=twin, **options).path)
+    assert "is not used" not in told.text
+    assert "without one of its speed-ups" not in told.text
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

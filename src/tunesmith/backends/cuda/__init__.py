@@ -1,6 +1,7 @@
 """NVIDIA's GPUs, and AMD's through ROCm. Their kernels are torch's attention and our Triton."""
 
 import importlib
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 
 from tunesmith.backends.base import Backend, Candidate
+from tunesmith.backends.cuda import experts
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.backends.cuda.recording import Recorder
 from tunesmith.backends.cuda.recurrence import fla_delta_rule
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
+
+_DECODING_ROWS = 128
 
 
 class CudaBackend(Backend):
@@ -82,9 +86,13 @@ class CudaBackend(Backend):
         ]
         if sizes.delta_rule and dtype != torch.float32 and find_spec("fla"):
             found.append(Candidate("delta_rule", "flash-linear-attention", fla_delta_rule))
+        if sizes.experts and experts.suits(dtype, sizes):
+            found.append(Candidate("experts", "CUTLASS", lambda: experts.experts, False))
         for operation in sizes.operations:
             if operation not in ("attention", "delta_rule"):
-                found.append(Candidate(operation, "Triton", partial(_triton_kernel, operation)))
+                # These two save launches and waits, which a trial's few experts would not show.
+                is_timed = operation not in ("experts", "dequantize")
+                found.append(Candidate(operation, "Triton", partial(_triton, operation), is_timed))
         return found
 
     def recorder(self) -> Recorder:
@@ -112,6 +120,9 @@ class CudaBackend(Backend):
         return torch.autograd.graph.saved_tensors_hooks(offloader.offload, offloader.fetch)
 
 
-def _triton_kernel(operation: str) -> Any:
+def _triton(operation: str) -> Any:
     """Triton is imported only now, since it may be missing or broken."""
-    return getattr(importlib.import_module("tunesmith.backends.cuda.triton_ops"), operation)
+    kernel = getattr(importlib.import_module("tunesmith.backends.cuda.triton_ops"), operation)
+    if operation == "experts" and torch.cuda.get_device_capability() < (8, 0):
+        return replace(kernel, most_rows=_DECODING_ROWS)  # `tl.dot` gets no tensor cores there
+    return kernel

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from tunesmith.backends.cuda import triton_experts
 from tunesmith.backends.cuda import triton_kernels as kernels
 from tunesmith.ops.attention import AttentionSpec, Places
+from tunesmith.ops.experts import Branch, Grouped, Groups
 from tunesmith.ops.indices import Targets
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.rowwise import HASH_MULTIPLIER, GateKernel, NormKernel, NormSpec, hash_words
@@ -19,6 +21,8 @@ _BUSY_PROGRAMS = 2048  # a few waves of them on an H100
 _MOST_SPLITS = 32
 _DOT_SIZE = 16  # the least that `tl.dot` sums over, and the rows of a tensor core
 _KEY_BLOCK_BYTES = 2**13  # small enough for a T4's registers and shared memory
+_MATMUL_TILE = 128  # rows and columns
+_MATMUL_BLOCK_BYTES = 128  # of a row, summed at a time; three stages fit an RTX card's 99 KiB
 
 
 def _rms_norm_forward(
@@ -147,6 +151,56 @@ def paged_attention(
     return output
 
 
+def _grouped_product(
+    x: Tensor, weight: Tensor, groups: Groups, branch: Branch | None, bias: Tensor | None
+) -> Tensor:
+    (count, outputs, inputs), rows = weight.shape, len(x)
+    down, b = branch or (None, None)
+    b_strides, rank = ((0, 0), 0) if b is None else (b.stride()[1:], b.shape[2])
+    # Only two heights, since each is compiled. The lower one is for decoding.
+    tile_rows = _MATMUL_TILE if rows > 2 * _DOT_SIZE * count else _DOT_SIZE
+    tile_outputs = _dot_size(outputs, _MATMUL_TILE if tile_rows > _DOT_SIZE else _MATMUL_TILE // 2)
+    block = _dot_size(inputs, _MATMUL_BLOCK_BYTES // x.element_size())
+    tiles = rows // tile_rows + min(rows, count)  # each group's last may be short
+    result = x.new_empty(rows, outputs)
+    tensors = (x.contiguous(), weight, down, b, _contiguous(bias), result, groups.ends)
+    sizes = (count, outputs, inputs, rank, next_power_of_2(count), tile_rows, tile_outputs, block)
+    triton_experts.grouped_product[(tiles * cdiv(outputs, tile_outputs),)](
+        *tensors, *weight.stride(), *b_strides, *sizes, **_pipeline(tile_rows, tile_outputs)
+    )
+    return result
+
+
+def _grouped_gradient(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
+    sizes = grad.shape[1], x.shape[1]
+    tile, result = [_dot_size(n, _MATMUL_TILE) for n in sizes], x.new_empty(groups.count, *sizes)
+    tensors = (grad.contiguous(), x.contiguous(), result, groups.ends)
+    triton_experts.grouped_gradient[cdiv(sizes[1], tile[1]), cdiv(sizes[0], tile[0]), groups.count](
+        *tensors, *sizes, *tile, _MATMUL_BLOCK_BYTES // x.element_size(), **_pipeline(*tile)
+    )
+    return result
+
+
+def dequantize(
+    codes: Tensor, table: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    """`ops.quantized.dequantize`, with no temporaries."""
+    rows, columns = codes.shape[-2], codes.shape[-1] * table.shape[1]
+    result = codes.new_empty(*codes.shape[:-1], columns, dtype=dtype)
+    tensors = (codes.contiguous(), table, scales.contiguous(), result)
+    triton_experts.dequantize[cdiv(rows * columns, _TILE_VALUES), codes.shape[:-2].numel()](
+        *tensors,
+        rows,
+        columns,
+        table.shape[1],
+        *block,
+        _TILE_VALUES,
+        num_warps=_warps(_TILE_VALUES),
+    )
+    return result
+
+
+experts = Grouped(_grouped_product, _grouped_gradient)
 rms_norm = NormKernel(_rms_norm_forward, _rms_norm_backward)
 gate = GateKernel(_gate_forward, _gate_backward)
 
@@ -164,6 +218,15 @@ def _tiling(width: int) -> dict[str, int]:
     rows = max(1, _TILE_VALUES // columns)
     warps = _warps(rows * columns)
     return {"width": width, "tile_rows": rows, "tile_columns": columns, "num_warps": warps}
+
+
+def _dot_size(size: int, most: int) -> int:
+    return int(min(most, max(_DOT_SIZE, next_power_of_2(size))))
+
+
+def _pipeline(rows: int, columns: int) -> dict[str, int]:
+    """The launch options of a matmul with tiles of this size."""
+    return {"num_warps": 8 if rows == columns == _MATMUL_TILE else 4, "num_stages": 3}
 
 
 def _warps(values: int) -> int:

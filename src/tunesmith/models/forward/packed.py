@@ -16,7 +16,7 @@ from tunesmith.models import structure
 from tunesmith.models.build import quietly
 from tunesmith.models.forward.base import Forward, attention_spec
 from tunesmith.models.forward.blocks import BLOCKS, FusedBlocks, attend
-from tunesmith.models.layers import Linear, stack_of, swap_linear
+from tunesmith.models.layers import Linear, swap_linear, take_over
 from tunesmith.models.vision import ImageInputs, tower_of
 from tunesmith.models.weights.sharding import inside
 from tunesmith.ops import loss
@@ -55,12 +55,11 @@ class PackedForward(Forward):
         self.fusion = fusion or Fusion()
         self.kernels = self.fusion.kernels
         for name, layer in structure.linear_layers(model).items():
-            if isinstance(layer, Linear):
-                layer.dropout.kernel = self.kernels.keep_mask
-            elif compute.matmul != "torch" or self.fusion.blocks:
-                swap_linear(model, name, compute.multiply)
-        for name in structure.expert_stacks(model) if compute.backend.is_host else ():
-            stack_of(model, name, compute.multiply)  # a GPU has a grouped matmul
+            if isinstance(layer, Linear) or compute.matmul != "torch" or self.fusion.blocks:
+                ours = swap_linear(model, name, compute.multiply)
+                ours.kernels, ours.dropout.kernel = self.kernels, self.kernels.keep_mask
+        for module in structure.expert_stacks(model).values():
+            take_over(module, compute.multiply).kernels = self.kernels
         fused, carries_state = self.fusion.blocks, self.fusion.carries_state
         self._blocks = FusedBlocks(model, compute, self.kernels, fused, carries_state)
         self.family = sys.modules[type(self.decoder).__module__]
