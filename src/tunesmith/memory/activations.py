@@ -25,6 +25,7 @@ from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.experts import Grouped
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import normalized
@@ -89,7 +90,10 @@ class Activations:
         fill_buffers(model, CPU)
         model.requires_grad_(setup.is_full)
         self._adapt(model, compute, setup)
-        kernels = Kernels(_flash_like, names={"rms_norm": "fused"} if setup.fuses_norms else {})
+        names = {"rms_norm": "fused"} if setup.fuses_norms else {}
+        kernels = Kernels(_flash_like, experts=Grouped(_empty_product, _empty_product), names=names)
+        for module in structure.expert_stacks(model).values():  # on the plain path too
+            layers.take_over(module, compute.multiply).kernels = kernels
         if setup.fuses_delta_rule:
             kernels = replace(kernels, delta_rule=_like_the_cpu_kernel)
         fusion = Fusion(frozenset(setup.blocks), kernels)
@@ -122,13 +126,6 @@ class Activations:
     def _adapt(self, model: Any, compute: Compute, setup: LayerSetup) -> None:
         """Add LoRA at rank 1. The little that a higher rank adds is a formula in `estimate`."""
         empty = partial(torch.empty, device="meta")
-        for name in structure.expert_stacks(model):
-            holder = model.get_submodule(name.rpartition(".")[0])
-            module = layers.take_over(holder, compute.multiply)
-            # One expert stands for all, unless each saves a half-precision copy of its weights.
-            is_cast = setup.is_full and setup.precision != "fp32"
-            used = structure.stack_shape(model, name)[0] if is_cast else 1
-            module.count = partial(_spread_evenly, used)  # type: ignore[method-assign]
         if setup.is_full:
             return
         for name, layer in targeting.choose_layers(model, self.targets).items():
@@ -171,8 +168,9 @@ class _Recorder:
         return self.seen[kind][1]
 
 
-def _spread_evenly(experts: int, chosen: Tensor) -> list[int]:
-    return [len(range(first, len(chosen), experts)) for first in range(experts)]
+def _empty_product(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    """A grouped matmul's result, for which the router's choices need no values."""
+    return x.new_empty(len(x), weight.shape[1])
 
 
 def _kind_of(layer: nn.Module) -> str:

@@ -27,7 +27,7 @@ from tunesmith.models.vision import Tower
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import OLD_BUFFERS, HeldWeights, WeightFiles, WeightSource
 from tunesmith.models.weights.streaming import LayerStreamer, Nf4Spill
-from tunesmith.ops.quantized import Int8, Nf4
+from tunesmith.ops.quantized import Int8, Nf4, alone, stacked
 from tunesmith.vision.families import family_of
 
 _TIE_SAMPLE = 2**16  # values compared, to see whether two stored tables are the same
@@ -195,7 +195,8 @@ class Placement:
             matrices = (
                 self._files.encoded(name, device) if form == "encoded" else self._to_nf4(name)
             )
-            self._holder(name).quantized = matrices if name in self._stacks else matrices[0]
+            held = stacked(matrices) if name in self._stacks else alone(matrices[0])
+            self._holder(name).quantized = held
         elif form == "int8":
             layer, stored = self._holder(name), self._files.read(name)
             layer.quantized = Int8.of((stored.T if layer.transposed else stored).to(device))
