@@ -16,9 +16,6 @@ from tunesmith.data.tokenize.examples import Example, is_pair
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import Role, TokenSequence
 
-# An inherited token costs no matmul, only a copy of its key and value: about this part of the
-# memory of a token that is computed.
-_INHERITED_SHARE = 1 / 16
 _WORTH_SHARING = 1 / 16  # of a pack: what computing the prefix again would add to the next one
 _EVALUATION_WINDOW = 256  # examples that are sorted and packed together
 _TARGET_COST = 0.25  # of a token's cost: the output head, which only trained tokens go through
@@ -36,6 +33,9 @@ class Packer:
     world: World = SINGLE  # the examples are divided among its workers
     in_step: bool = False  # under FSDP, every worker must run the same number of passes
     lanes: int = 0  # if set, each pack holds the work of this many chips side by side
+    # An inherited token costs no matmul, only a copy of its key and value: this part of the memory
+    # of a token that is computed.
+    inherited_share: float = 1 / 16
 
     def pack(self, examples: Iterable[Example]) -> list[Pack]:
         """This worker's packs of its share of the examples."""
@@ -59,22 +59,22 @@ class Packer:
         size = 0.0
         for unit in units:
             if groups and self._regime(last := groups[-1][-1]) == self._regime(unit[0]):
-                size, fits = self.with_another(size, _cost(unit), unit[0].shared_with(last))
+                size, fits = self.with_another(size, self._cost(unit), unit[0].shared_with(last))
                 if fits:
                     groups[-1] += unit
                     continue
             groups.append(list(unit))
-            size = _cost(unit)
+            size = self._cost(unit)
         return groups
 
     def with_another(self, size: float, length: float, shared: int) -> tuple[float, bool]:
         """A pack's size with one more sequence, and whether it still fits."""
-        size += length - shared * (1 - _INHERITED_SHARE)
+        size += length - shared * (1 - self.inherited_share)
         return size, size <= self._limit(shared)
 
     def keeps_together(self, pair: Example) -> bool:
         """Whether both answers of a preference pair go into one pack, as they do if they fit."""
-        return _cost(pair) <= self.budget and self._regime(pair[0]) == self._regime(pair[1])
+        return self._cost(pair) <= self.budget and self._regime(pair[0]) == self._regime(pair[1])
 
     def limited_to(self, budget: int) -> "Packer":
         """A packer with another budget, unless this one gives each sequence its own pack."""
@@ -109,11 +109,10 @@ class Packer:
         """The number of RoPE thresholds that the sequence is past."""
         return bisect_left(self.thresholds, len(sequence) - (len(sequence) > self.longest))
 
-
-def _cost(unit: Example) -> float:
-    """The tokens that sequences count against the budget, if each inherits from the last."""
-    shared = sum(later.shared_with(earlier) for earlier, later in pairwise(unit))
-    return sum(map(len, unit)) - shared * (1 - _INHERITED_SHARE)
+    def _cost(self, unit: Example) -> float:
+        """The tokens that sequences count against the budget, if each inherits from the last."""
+        shared = sum(later.shared_with(earlier) for earlier, later in pairwise(unit))
+        return sum(map(len, unit)) - shared * (1 - self.inherited_share)
 
 
 def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence]]:
@@ -133,9 +132,9 @@ def divide(examples: Sequence[Example], workers: int) -> list[list[TokenSequence
     return shares
 
 
-def weight_of(pack: Pack) -> int:
-    """What the pack counts against a packer's budget."""
-    return math.ceil(len(pack.ids) + (len(pack.lineage) - len(pack.ids)) * _INHERITED_SHARE)
+def weight_of(pack: Pack, inherited_share: float = 1 / 16) -> int:
+    """What the pack counts against the budget of a packer that has this `inherited_share`."""
+    return math.ceil(len(pack.ids) + (len(pack.lineage) - len(pack.ids)) * inherited_share)
 
 
 @dataclass(frozen=True, slots=True)
