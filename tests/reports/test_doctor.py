@@ -8,6 +8,7 @@ import torch
 
 import tunesmith
 from tunesmith.backends import HOST, installation
+from tunesmith.backends.devices import choose_backend
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError
 
@@ -86,6 +87,55 @@ def test_a_run_warns_of_an_idle_gpu_unless_the_cpu_was_meant(idle, train, monkey
         train(device="cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "Tesla T4" not in log_of("hidden", "auto")
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "build"),
+    [
+        ((6, 0), "sm_75 sm_80 sm_120 compute_120", "cu126"),  # a P100
+        ((12, 0), "sm_50 sm_80 sm_86 sm_90", "cu130"),  # an RTX 5090
+        ((8, 0), "sm_86 sm_90a", "cu130"),
+        ((8, 9), "sm_75 sm_80 sm_86 sm_90", None),
+        ((12, 0), "sm_90 compute_90", None),
+        ((10, 3), "sm_100f", None),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_not_used(
+    idle, monkeypatch, capability, built, build
+):
+    idle("A card, 0, 580.82.07")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    assert (choose_backend("auto") is HOST) == bool(build)
+    if build:
+        with pytest.raises(ConfigError, match=rf"no kernels for the card.\n.*\+{build} "):
+            choose_backend("cuda")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "address", "memory", "expected"),
+    [
+        ("0x1002", "0000:03:00.0", 2**34, "the AMD GPU is idle.\nInstall torch's ROCm build"),
+        ("0x8086", "0000:03:00.0", 0, "cannot use Intel's GPUs"),
+        ("0x1002", "0000:c5:00.0", 2**29, None),  # inside a Ryzen
+        ("0x8086", "0000:00:02.0", 0, None),  # inside a Core
+    ],
+)
+def test_another_makers_card_is_not_left_idle_in_silence(
+    idle, monkeypatch, tmp_path, told, vendor, address, memory, expected
+):
+    idle("")
+    (device := tmp_path / address).mkdir()
+    (device / "vendor").write_text(f"{vendor}\n")
+    if memory:
+        (device / "mem_info_vram_total").write_text(f"{memory}\n")
+    (tmp_path / "card1").mkdir()
+    (tmp_path / "card1" / "device").symlink_to(device)
+    monkeypatch.setattr(installation, "_CARDS", tmp_path)
+    assert choose_backend("auto") is HOST
+    assert expected in told.text if expected else not told.text
 
 
 def test_an_x86_python_on_apple_silicon(program, monkeypatch):

@@ -63,6 +63,7 @@ def _install_cuda(card: Card) -> None:
         current_device=_constant(0),
         set_device=_constant(None),
         device=_constant(nullcontext()),
+        get_arch_list=_constant(["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"]),
         get_device_name=_constant(card.name),
         get_device_capability=_constant(card.capability),
         get_device_properties=_constant(properties),

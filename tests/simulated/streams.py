@@ -43,6 +43,7 @@ class Stream:
     """`torch.cuda.Stream`."""
 
     def __init__(self, device=None, priority=0):
+        self.device = device
         self.clock: Clock = {self: 0}
         self.capture = None  # the `graphs.CUDAGraph` that takes this stream's launches
         _streams.append(self)

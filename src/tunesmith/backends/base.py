@@ -114,6 +114,9 @@ class Backend(DeviceTraits):
     def select(self, local_rank: int) -> None:
         """Make a worker's own device the current one."""
 
+    def configure(self) -> None:
+        """Change torch's settings for this process, once the device has been chosen."""
+
     def chips(self) -> int:
         """How many devices one process's program is sharded over, or 0 if it runs on one."""
         return 0

@@ -1,10 +1,11 @@
 """Choosing the device, the precision and the matmul. Where several would do, timings decide."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import cast
+from typing import Any, cast
 
 import psutil
 import torch
@@ -105,19 +106,37 @@ def present_backends() -> list[Backend]:
 def choose_backend(name: str) -> Backend:
     """The back end that `--device` names. Raises `ConfigError` if this machine lacks it."""
     idle = installation.idle_gpu() if name in ("auto", "cuda") else None
-    if name == "auto":
-        if idle:
-            log.warning(f"Running on the CPU, which is far slower: {idle.problem}.\n{idle.remedy}")
-        return present_backends()[0]
-    if idle:
+    if idle and name == "cuda":
         raise ConfigError(f"There is no cuda device: {idle.problem}.", idle.remedy)
-    backend = BACKENDS[name]
+    if idle:
+        log.warning(f"Running on the CPU, which is far slower: {idle.problem}.\n{idle.remedy}")
+    backend = present_backends()[0] if name == "auto" else BACKENDS[name]
     if not (backend.is_present() or backend.chips()):
         raise ConfigError(
             f"torch {torch.__version__} finds no {name} device on this machine.",
             f"Use --device auto, or install a build of torch with {name.upper()} support.",
         )
+    backend.configure()
     return backend
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Within the block, matmuls in fp32 round nothing, whatever the user has allowed torch.
+
+    torch has an older switch and newer ones, and raises if it finds that they disagree.
+    """
+    newer: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    allowed, older = [switch.fp32_precision for switch in newer], "highest"
+    with suppress(RuntimeError):  # only the newer ones have been set
+        older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # which sets them all
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for switch, precision in zip(newer, allowed, strict=True):
+            switch.fp32_precision = precision
 
 
 def matmul_rates(backend: Backend, precision: Precision, names: list[str]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunesmith import storage
 from tunesmith.backends.base import Backend
+from tunesmith.backends.devices import without_tf32
 from tunesmith.backends.memory import CPU, is_out_of_memory
 from tunesmith.errors import ConfigError, gist
 from tunesmith.ops.kernels import REFERENCE, TRIALS, Kernels, Sizes, TrialInputs
@@ -58,6 +59,7 @@ def check_kernels(backend: Backend, dtype: torch.dtype, sizes: Sizes) -> list[Ke
     return [] if mode == "reference" else _check_all(backend, dtype, sizes, mode == "auto")
 
 
+@without_tf32()
 def error_of(
     operation: str, kernel: Any, device: torch.device, dtype: torch.dtype, sizes: Sizes
 ) -> float:

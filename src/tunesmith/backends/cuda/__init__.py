@@ -1,14 +1,18 @@
 """NVIDIA's GPUs, and AMD's through ROCm. Their kernels are torch's attention and our Triton."""
 
 import importlib
+import os
+import platform
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from tunesmith.backends import installation
 from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda import experts
 from tunesmith.backends.cuda.attention import Varlen
@@ -19,6 +23,7 @@ from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
 
 _DECODING_ROWS = 128
+_ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 
 class CudaBackend(Backend):
@@ -49,7 +54,7 @@ class CudaBackend(Backend):
     ray_resource = "GPU"
 
     def is_present(self) -> bool:
-        return torch.cuda.is_available()
+        return torch.cuda.is_available() and installation.has_kernels()
 
     def count(self) -> int:
         return torch.cuda.device_count()
@@ -57,15 +62,19 @@ class CudaBackend(Backend):
     def select(self, local_rank: int) -> None:
         torch.cuda.set_device(local_rank % self.count())
 
+    def configure(self) -> None:
+        """Let the allocator grow its segments, since packs of many sizes would fragment them."""
+        if not _ALLOCATOR_VARIABLES & os.environ.keys() and _can_expand_segments():
+            # torch may have read its environment by now, and has no public function for this.
+            newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+            (newer or torch.cuda.memory._set_allocator_settings)("expandable_segments:True")
+
     def describe(self) -> str:
         return torch.cuda.get_device_name()
 
     def is_native(self, precision: Precision) -> bool:
         if precision == "bf16":  # torch's own check also says yes to slow emulation
-            return bool(torch.version.hip) or torch.cuda.get_device_capability() >= (
-                8,
-                0,
-            )
+            return bool(torch.version.hip) or torch.cuda.get_device_capability() >= (8, 0)
         return super().is_native(precision)
 
     def default_precision(
@@ -111,6 +120,15 @@ class CudaBackend(Backend):
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_reserved()
 
+    def budget(self, workers: int) -> int:
+        """All workers follow one plan, so it is for the smallest of their GPUs.
+
+        Their free memory is not asked for, which would leave this process a context on each.
+        """
+        others = range(min(workers, self.count())) if workers > 1 else ()
+        own, *sizes = (torch.cuda.get_device_properties(n).total_memory for n in (None, *others))
+        return super().budget(workers) - (own - min([own, *sizes]))
+
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
         super().empty_cache()
@@ -118,6 +136,12 @@ class CudaBackend(Backend):
     def offloading(self) -> torch.autograd.graph.saved_tensors_hooks:
         offloader = ActivationOffloader(self.device)
         return torch.autograd.graph.saved_tensors_hooks(offloader.offload, offloader.fetch)
+
+
+def _can_expand_segments() -> bool:
+    """With them, the first allocation fails under WSL and on a Jetson. Windows has none."""
+    is_linux = platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    return is_linux and not (torch.version.hip or Path("/etc/nv_tegra_release").exists())
 
 
 def _triton(operation: str) -> Any:

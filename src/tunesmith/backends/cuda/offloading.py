@@ -105,6 +105,7 @@ class CopyStream:
 
     def load(self, read: Callable[[], T]) -> T:
         """Call `read` with its uploads on this stream, and wait for them. It is for a thread."""
+        torch.cuda.set_device(self._stream.device)  # or the thread would start a context on GPU 0
         with torch.cuda.stream(self._stream):
             tensors = read()
         self._stream.synchronize()
