@@ -67,7 +67,7 @@ def test_lora_on_128_experts_takes_few_launches_and_no_wait(second_step, card, q
         second_step(depth, 4, "qwen3_moe", MIXTURE, quantize=quantize) for depth in (1, 2)
     )
     launches = deep.launches - shallow.launches
-    assert launches.total() <= (190 if quantize else 170), launches.most_common()
+    assert launches.total() <= (165 if quantize else 150), launches.most_common()
     assert sum(n for site, n in launches.items() if site.operation == "_grouped_mm") == 2 * 8
     assert deep.host_waits.total() <= 2, deep.host_waits.most_common()
 

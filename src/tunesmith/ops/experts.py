@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tunesmith.ops.linear import Lora, Projection, linear
 from tunesmith.ops.matmul import Matmul
@@ -29,6 +28,13 @@ class Groups:
         """[count] int32: the row after each group's last. The host does not wait for it."""
         every = torch.arange(self.count, device=self.experts.device)
         return torch.searchsorted(self.experts, every, right=True, out_int32=True)
+
+    @cached_property
+    def is_empty(self) -> Tensor:
+        """[count] bool: whether an expert has no rows."""
+        return self.experts.new_ones(self.count, dtype=torch.bool).index_fill_(
+            0, self.experts, False
+        )
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -101,11 +107,7 @@ class Grouped:
                 )
                 bias, a, b = (None if each is None else each[wanted] for each in (bias, a, b))
             weight = partial(weight, wanted)
-        if a is not None and b is not None:
-            padding = -a.shape[1] % ALIGNED_VALUES
-            a = F.pad(a.to(x.dtype), (0, 0, 0, padding))
-            b = F.pad((b * scale).to(x.dtype), (0, padding))
-        output: Tensor = run_node(_GroupedLinear, x, weight, bias, a, b, groups, self)
+        output: Tensor = run_node(_GroupedLinear, x, weight, bias, a, b, scale, groups, self)
         return output
 
 
@@ -120,10 +122,15 @@ class _GroupedLinear(torch.autograd.Function):
         bias: Tensor | None,
         a: Tensor | None,
         b: Tensor,
+        scale: float,
         groups: Groups,
         kernel: Grouped,
     ) -> Tensor:
-        down = None if a is None else kernel.product(x, a, groups, None, None)
+        down = None
+        if a is not None:
+            ctx.rank, ctx.scale = a.shape[1], scale
+            a, b = _aligned(a, 1, x.dtype, 1.0), _aligned(b, 2, x.dtype, scale)
+            down = kernel.product(x, a, groups, None, None)
         is_dense = isinstance(weight, Tensor)
         needs_x = a is not None or (isinstance(weight, Tensor) and weight.requires_grad)
         ctx.save_for_backward(x if needs_x else None, weight if is_dense else None, a, b, down)
@@ -140,7 +147,8 @@ class _GroupedLinear(torch.autograd.Function):
         grad_x = grad_weight = grad_bias = grad_a = grad_b = branch = None
         if a is not None:
             grad_down = product(grad, b.mT, groups, None, None)
-            grad_a, grad_b = gradient(grad_down, x, groups), gradient(grad, down, groups)
+            grad_a = gradient(grad_down, x, groups)[:, : ctx.rank]
+            grad_b = gradient(grad, down, groups)[..., : ctx.rank].float().mul_(ctx.scale)
             branch = grad_down, a.mT
         if wants_x:
             dense = _dense(ctx.dequantize or weight, grad.dtype)
@@ -150,7 +158,16 @@ class _GroupedLinear(torch.autograd.Function):
             grad_weight = gradient(grad, x, groups)
         if wants_bias:
             grad_bias = gradient(grad, grad.new_ones(len(grad), ALIGNED_VALUES), groups)[..., 0]
-        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None
+        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None
+
+
+def _aligned(factor: Tensor, dim: int, dtype: torch.dtype, scale: float) -> Tensor:
+    """A LoRA factor in `dtype` and scaled, with zeros added to its rank, which is along `dim`."""
+    shape, rank = list(factor.shape), factor.shape[dim]
+    shape[dim] += -rank % ALIGNED_VALUES
+    padded = factor.new_zeros(shape, dtype=dtype)
+    torch.mul(factor, scale, out=padded.narrow(dim, 0, rank))
+    return padded
 
 
 def _dense(weight: Tensor | Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
@@ -162,13 +179,15 @@ class Routes(NamedTuple):
 
     groups: Groups
     choices: Tensor  # [rows] each row's place among the router's flattened choices
+    tokens: Tensor  # [rows] each row's token
     rows: Tensor  # [tokens, k] each choice's row
 
     @classmethod
     def of(cls, chosen: Tensor, count: int) -> "Routes":
         """`chosen` is [tokens, k], and each is one of `count` experts."""
         experts, choices = chosen.flatten().sort(stable=True)
-        return cls(Groups(experts, count), choices, choices.argsort().view(chosen.shape))
+        tokens, rows = choices // chosen.shape[1], choices.argsort().view(chosen.shape)
+        return cls(Groups(experts, count), choices, tokens, rows)
 
     def spread(self, x: Tensor) -> Tensor:
         """A copy of its token for each row, from [tokens, width] to [rows, width]."""
@@ -190,10 +209,10 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, routes: Routes, spreads: bool) -> Tensor:
         ctx.routes, ctx.spreads = routes, spreads
-        tokens, k = routes.rows.shape
         if spreads:
-            return x.index_select(0, routes.choices // k)
-        return x.index_select(0, routes.rows.flatten()).view(tokens, k, -1).sum(1, dtype=x.dtype)
+            return x.index_select(0, routes.tokens)
+        with torch.autocast(x.device.type, enabled=False):  # which would give the sums in fp32
+            return x.index_select(0, routes.rows.flatten()).view(*routes.rows.shape, -1).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -304,13 +304,13 @@ def _as_nf4(run: Run) -> Nf4 | None:
 def _stackable(form: Nf4) -> Run:
     """A 4-bit matrix, with a decoder that also takes a stack of its like."""
     shape, state = form.shape, form.state
+    table = torch.cartesian_prod(state.code, state.code)  # the high half of a byte is first
 
     def decode(packed: Tensor, scales: Tensor, kernel: DequantizeKernel) -> Tensor:
         if packed.ndim == 1:
             own = copy.copy(state)
             own.absmax = scales
             return Nf4(packed.view(-1, 1), own, shape).dense()
-        table = torch.cartesian_prod(state.code, state.code)  # the high half of a byte is first
         flat = kernel(packed[:, None], table, scales[:, None], (1, state.blocksize), state.dtype)
         return flat[:, 0, : shape.numel()].view(-1, *shape)
 

@@ -34,8 +34,8 @@ def _product(
 
 def _gradient(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
     """On a B200 the kernel leaves the result for an expert with no rows unwritten."""
-    is_empty = groups.ends.diff(prepend=groups.ends.new_zeros(1)) == 0
-    return torch._grouped_mm(grad.T, x, groups.ends).masked_fill_(is_empty[:, None, None], 0)
+    products = torch._grouped_mm(grad.T, x, groups.ends)
+    return products.masked_fill_(groups.is_empty[:, None, None], 0)
 
 
 experts = Grouped(_product, _gradient)
