@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tests.simulated.cards import Card
+from tests.simulated.memory import DEVICE, allocator
 
 NO_MASK, CAUSAL_FROM_TOP_LEFT, CAUSAL_FROM_BOTTOM_RIGHT = range(3)  # `custom_mask_type`
 _LSE_ALIGNMENT = 32
@@ -35,7 +36,7 @@ def flash_forward(
     _check_flash(card, q, k, v)
     _refuse_unused(dropout=dropout, return_debug_mask=debug_mask, **unsupported)
     spans = _spans(q, k, cu_q, cu_k, max_q, max_k)
-    mask = partial(_flash_mask, window_size_left, 0 if is_causal else window_size_right)
+    mask = partial(_flash_mask, is_causal, window_size_left, window_size_right)
     out, lse = _forward(q, k, v, spans, mask, scale)
     state, unused = (torch.zeros(shape, dtype=torch.uint64) for shape in ([2], []))
     return out, lse, state, unused, q.new_empty(0)
@@ -49,7 +50,10 @@ def flash_backward(
     _refuse_unused(dropout=dropout)
     require(lse.shape == (q.shape[1], len(q)), "logsumexp must be [heads, tokens]")
     spans = _spans(q, k, cu_q, cu_k, max_q, max_k)
-    mask = partial(_flash_mask, window_size_left, 0 if is_causal else window_size_right)
+    mask = partial(_flash_mask, is_causal, window_size_left, window_size_right)
+    # dq in fp32, and with grouped heads, dk and dv for each query head
+    expanded = 2 * len(k) * k.element_size() * (q.shape[1] > k.shape[1])
+    _needs((4 * (len(q) + 128 * len(spans)) + expanded) * q[0].numel(), q, k, v)
     return _backward(grad, q, k, v, out, lse, spans, mask, scale)
 
 
@@ -88,6 +92,9 @@ def efficient_backward(
     require(lse.shape == (len(spans), q.shape[2], _aligned(max_q)), "logsumexp was not computed")
     rows = [row[:, : span.stop - span.start] for row, (span, _) in zip(lse, spans, strict=True)]
     mask = partial(_efficient_mask, mask_type, window_size, False)
+    # dq in fp32, with every sequence as long as the longest
+    padded = len(spans) * -(-max_q // 64) * 64
+    _needs((q.element_size() < 4) * 4 * padded * q[0, 0].numel(), q, k, v)
     grads = _backward(grad[0], q[0], k[0], v[0], out[0], torch.cat(rows, 1), spans, mask, scale)
     return *(tensor[None] for tensor in grads), None
 
@@ -98,6 +105,13 @@ KERNELS = {
     "_efficient_attention_forward": efficient_forward,
     "_efficient_attention_backward": efficient_backward,
 }
+
+
+def _needs(workspace: int, *inputs: Tensor) -> None:
+    """The kernel holds its workspace beside the gradients of `inputs`."""
+    size = workspace + sum(x.nbytes for x in inputs)
+    allocator.take(DEVICE, size)
+    allocator.take(DEVICE, -size)
 
 
 def _check_flash(card: Card, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -150,7 +164,12 @@ def _spans(q: Tensor, k: Tensor, cu_q, cu_k, max_q: int, max_k: int) -> list[Spa
     return list(zip(*sides, strict=True))
 
 
-def _flash_mask(left: int | None, right: int | None, behind: Tensor, extra_keys: int) -> Tensor:
+def _flash_mask(is_causal: bool, left, right, behind: Tensor, extra_keys: int) -> Tensor:
+    """On ROCm a side that is a number, even -1, is measured from the top left."""
+    if torch.version.hip:
+        is_past = behind + extra_keys >= 0 if right is None else behind >= -right
+        return is_past if left is None else is_past & (behind <= left)
+    right = 0 if is_causal else right
     left, right = (torch.inf if side is None or side < 0 else side for side in (left, right))
     return (behind + extra_keys <= left) & (behind + extra_keys >= -right)
 

@@ -3,17 +3,24 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from tunesmith.ops.device import traits_of
-from tunesmith.ops.pack import Pack, Segment
+from tunesmith.ops.device import send, traits_of
+from tunesmith.ops.indices import Tree
+from tunesmith.ops.pack import Pack
 
-LONGEST_TILED = 1024  # tokens; past this, the scores of a tile outgrow a CPU's cache
-_TILE_QUERIES = 64
+HOST_BLOCK, DEVICE_BLOCK = 64, 256  # queries that attend together, on a CPU and elsewhere
+MOST_KEYS = 1024  # that a block is scored against at once; more would outgrow a CPU's cache
+LONGEST_TILED = MOST_KEYS
+_HIDDEN = -1e30  # a score. It is finite, since all of a query's keys in one run may be hidden.
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +34,7 @@ class AttentionSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has neither soft-capping nor sinks, which the fused kernels lack."""
+        """Whether it has neither soft-capping nor sinks, which some kernels lack."""
         return self.softcap is None and self.sinks is None
 
 
@@ -83,23 +90,18 @@ def attend_paged(
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> Tensor:
-    """Causal attention over a pack on any device: in tiles on a CPU, or a sequence at a time.
+    """Causal attention over a pack on any device, in blocks. No scores are kept.
 
     `query` and the result are [tokens, heads, head_dim]. `key` and `value` are [tokens, kv_heads,
-    head_dim].
+    head_dim]. Off the CPU, the blocks have the same few shapes whatever the sequences' lengths.
     """
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves RoPE's output in fp32
-    if len(pack.lineage) > len(pack.ids):
-        key, value = key.index_select(0, pack.lineage), value.index_select(0, pack.lineage)
-    may_tile = traits_of(query.device).is_host and query.dtype == torch.float32 and spec.is_plain
-    if may_tile and max(pack.lengths) <= min(LONGEST_TILED, spec.window or LONGEST_TILED):
-        tiles = list(_tiles(pack.segments, query.shape[1] // key.shape[1]))
-        tiled: Tensor = _TiledAttention.apply(query, key, value, tiles, spec.scale)
-        return tiled
-
-    queries = query.split([segment.own for segment in pack.segments])
-    segments = zip(queries, key.split(pack.lengths), value.split(pack.lengths), strict=True)
-    return torch.cat([_attend_segment(q, k, v, pack, spec) for q, k, v in segments if len(q)])
+    if traits_of(query.device).is_host and _suits_sdpa(key, value, pack, spec):
+        return _by_sequence(query, key, value, pack, spec.scale)
+    if (name := ("blocks", spec.window)) not in pack.masks:
+        pack.masks[name] = list(_blocks(pack, len(key), spec.window or len(key)))
+    output: Tensor = _InBlocks.apply(query, key, value, spec.sinks, pack.masks[name], spec)
+    return output
 
 
 def attend_both_ways(
@@ -124,55 +126,19 @@ def attend_both_ways(
         places = torch.arange(len(rows), device=q.device)
         is_too_old = places[-own:, None] - places >= (spec.window or len(rows))
         mask = q.new_zeros(own, len(rows)).masked_fill_(is_too_old, -torch.inf)
-        outputs.append(_attend_masked(q, k, v, mask, spec)[0].transpose(0, 1))
+        if spec.is_plain:  # `enable_gqa` could fall back to the kernel that keeps the scores
+            k, v = _repeat_kv(k, q), _repeat_kv(v, q)
+            output = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
+        else:
+            output = eager_attention(q, k, v, mask, spec)
+        outputs.append(output[0].transpose(0, 1))
     whole = causal(query, key, value, pack, spec)
     replaced = torch.cat([rows[-own:] for rows, own in blocks])
     return whole.index_copy(0, replaced, torch.cat(outputs).to(whole.dtype))
 
 
-def _attend_segment(
-    query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
-) -> Tensor:
-    own, length = len(query), len(key)
-    inherited = length - own
-    window = spec.window if spec.window is not None and spec.window < length else None
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))  # [1, heads, tokens, dim]
-
-    if spec.is_plain and window is None and inherited < own:
-        # `is_causal` skips half the work and needs no mask, but it wants a query for each key.
-        q = F.pad(q, (0, 0, inherited, 0)) if inherited else q
-        output = _sdpa(q, k, v, None, spec.scale)[:, :, inherited:]
-    else:
-        output = _attend_masked(q, k, v, _mask(pack, own, length, window, q), spec)
-    return output[0].transpose(0, 1)
-
-
-def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    if spec.is_plain:
-        return _sdpa(q, k, v, mask, spec.scale)
-    return eager_attention(q, k, v, mask, spec)
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """torch's SDPA with grouped-query attention, on [1, heads, tokens, head_dim].
-
-    `enable_gqa` is avoided. On a GPU it can fall back to the quadratic kernel, and on a CPU its
-    backward pass has work for only as many threads as there are KV heads.
-    """
-    if traits_of(q.device).is_host:
-        q = q[0].unflatten(0, (k.shape[1], -1))  # [kv_heads, group, tokens, head_dim]
-        k, v = (x[0, :, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
-    else:
-        k, v = _repeat_kv(k, q), _repeat_kv(v, q)
-    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
-    return output.flatten(0, 1)[None]
-
-
 def eager_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """Eager attention on [batch, heads, tokens, head_dim], with an additive `mask`.
-
-    No fused kernel in torch has both a backward pass and soft-capping or sinks.
-    """
+    """Eager attention on [batch, heads, tokens, head_dim], with an additive `mask`."""
     with torch.autocast(q.device.type, enabled=False):
         weights = attention_weights(q.float() @ _repeat_kv(k.float(), q).mT, mask, spec)
     return weights.to(v.dtype) @ _repeat_kv(v, q)
@@ -198,85 +164,157 @@ def _repeat_kv(grouped: Tensor, q: Tensor) -> Tensor:
     return grouped if repeats == 1 else grouped.repeat_interleave(repeats, dim=1)
 
 
-def _mask(pack: Pack, own: int, length: int, window: int | None, like: Tensor) -> Tensor:
-    """The additive causal mask, [own, length], for the last `own` tokens of a sequence."""
-    if (own, length, window) not in pack.masks:
-        keys = torch.arange(length, device=like.device)
-        distance = keys[length - own :, None] - keys
-        masked = (distance < 0) | (distance >= (window or length))
-        zeros = like.new_zeros(own, length)
-        pack.masks[own, length, window] = zeros.masked_fill_(masked, -torch.inf)
-    return pack.masks[own, length, window]
+def _suits_sdpa(key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec) -> bool:
+    """Whether torch's CPU kernel is faster than blocks are: on long sequences that need no mask."""
+    is_long = MOST_KEYS < pack.spans.most_keys <= (spec.window or math.inf)
+    shares_little = len(key) == len(pack.ids) > 0.8 * len(pack.spans.key_rows)
+    return spec.is_plain and key.shape == value.shape and is_long and shares_little
 
 
-class _Tile(NamedTuple):
-    """A run of up to 64 queries of one segment, and the keys that they attend to."""
+def _by_sequence(query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float) -> Tensor:
+    """`is_causal` wants a query for each key, so a shared prefix is computed for each sequence.
 
-    rows: slice  # one for each of its queries and each head in a group
-    keys: slice  # its queries are the last of them
-    mask: Tensor  # [rows, queries] for those last keys
-
-
-def _tiles(segments: Sequence[Segment], group: int) -> Iterator[_Tile]:
-    future = torch.full((_TILE_QUERIES, _TILE_QUERIES), -torch.inf).triu_(1)
-    future = future.repeat_interleave(group, 0)
-    row = first = 0
-    for segment in segments:
-        count, end = math.ceil(segment.own / _TILE_QUERIES), first + segment.inherited
-        for index in range(count):
-            size = (segment.own + index) // count  # as equal as they can be
-            end, rows = end + size, size * group
-            yield _Tile(slice(row, row + rows), slice(first, end), future[:rows, :size])
-            row += rows
-        first = end
+    With `enable_gqa`, the backward pass would have work for only one thread for each KV head.
+    """
+    spans, outputs = pack.spans, []
+    repeated = (x.index_select(0, spans.key_rows) for x in (query, key, value))
+    for parts in zip(*(x.split(spans.key_starts.diff().tolist()) for x in repeated), strict=True):
+        q, k, v = (x.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3) for x in parts)
+        k, v = k.expand_as(q), v.expand_as(q)  # [kv_heads, group, tokens, head_dim]
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        outputs.append(output.flatten(0, 1).transpose(0, 1))
+    return torch.cat(outputs).index_select(0, spans.query_rows)
 
 
-class _TiledAttention(torch.autograd.Function):
-    """Attention over a whole pack, a tile of queries at a time. It recomputes the scores.
+class _Block(NamedTuple):
+    """Queries that attend together. A run of keys is given by its start and its end."""
 
-    On short sequences torch's fused CPU kernel multiplies very small blocks, one head at a time.
-    Here all heads that share their keys are rows of one matmul, which takes a quarter less time.
+    rows: slice
+    seen: list[list[int]]  # the runs of keys that any of them may see
+    masked: list[list[int]]  # the parts of those that not all of them see
+    tree: Tree
+    window: int
+
+    def key_slices(self) -> Iterator[slice]:
+        for first, end in self.seen:
+            yield from (slice(n, min(n + MOST_KEYS, end)) for n in range(first, end, MOST_KEYS))
+
+    def hide(self, scores: Tensor, keys: slice) -> Tensor:
+        """Mask `scores` [kv_heads, queries * group, keys] in place."""
+        by_query = scores.view(len(scores), self.rows.stop - self.rows.start, -1, scores.shape[2])
+        for first, end in self.masked:
+            if (first := max(first, keys.start)) < (end := min(end, keys.stop)):
+                sees = self.tree.sees((self.rows, None, None), slice(first, end), self.window)
+                part = by_query[..., first - keys.start : end - keys.start]
+                part.add_(torch.where(sees, 0.0, _HIDDEN))
+        return scores
+
+
+def _blocks(pack: Pack, keys: int, window: int) -> Iterator[_Block]:
+    """A CPU gains by skipping every key that it can, and other devices by fewer launches."""
+    tree, step = Tree.of(pack.on_host.spans, keys), DEVICE_BLOCK
+    starts = list(range(0, len(pack.ids), step))
+    if traits_of(pack.ids.device).is_host:
+        sequences, step = pairwise(pack.spans.query_starts.tolist()), 1
+        starts = [start for first, end in sequences for start in range(first, end, HOST_BLOCK)]
+    blocks = list(starmap(slice, pairwise([*starts, len(pack.ids)])))
+    sent = Tree(*send(tree, pack.ids.device))
+    for rows, (seen, whole) in zip(blocks, tree.seen_by(blocks, step, window), strict=True):
+        runs = ((_runs_of(flags) * step).tolist() for flags in (seen, seen & ~whole))
+        yield _Block(rows, next(runs), next(runs), sent, window)
+
+
+def _runs_of(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """The start and the end of each run of true values, as [runs, 2]."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+class _InBlocks(torch.autograd.Function):
+    """FlashAttention's algorithm (Dao et al., 2022) in fp32. A sink starts each softmax's sum.
+
+    The heads that share their keys are rows of one matmul. Scores are logarithms to base 2: on a
+    CPU `exp2` is 4 times as fast as `exp`, and 18 times where some are hidden.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scale: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        blocks: list[_Block],
+        spec: AttentionSpec,
     ) -> Tensor:
-        q, k, v = _grouped(query * scale, key.shape[1]), key.transpose(0, 1), value.transpose(0, 1)
-        ctx.save_for_backward(q, k, v)
-        ctx.tiles, ctx.scale = tiles, scale
-        return _ungrouped([_probabilities(q, k, tile) @ v[:, tile.keys] for tile in tiles], query)
+        tokens, heads, _ = query.shape
+        output = value.new_empty(tokens, heads, value.shape[2])
+        log_totals = query.new_full((tokens, heads, 1), _HIDDEN, dtype=torch.float32)
+        if sinks is not None:
+            log_totals.copy_(sinks.float()[:, None] * _LOG2_E)
+        k, v = key.transpose(0, 1), value.transpose(0, 1)
+        with torch.autocast(query.device.type, enabled=False):
+            for block in blocks:
+                q, top = (_grouped(x[block.rows], len(k)) for x in (query, log_totals))
+                total, weighted = torch.ones_like(top), None
+                for keys in block.key_slices():
+                    scores = block.hide(_scores(q, k[:, keys].float(), spec), keys)
+                    before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+                    weights, decay = scores.sub_(top).exp2_(), (before - top).exp2_()
+                    total = weights.sum(-1, keepdim=True).addcmul_(total, decay)
+                    part = weights.bmm(v[:, keys].float())
+                    weighted = part if weighted is None else part.addcmul_(weighted, decay)
+                assert weighted is not None  # a query sees its own key
+                _store(output[block.rows], weighted.div_(total))
+                _store(log_totals[block.rows], total.log2_().add_(top))
+        ctx.save_for_backward(query, key, value, sinks, output, log_totals)
+        ctx.blocks, ctx.spec = blocks, spec
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
-        g = _grouped(grad, len(k))
-        grad_q, grad_k, grad_v = [], k.new_zeros(k.shape), v.new_zeros(v.shape)
-        for tile in ctx.tiles:
-            rows, keys, weights = tile.rows, tile.keys, _probabilities(q, k, tile)
-            grad_v[:, keys].add_(weights.mT @ g[:, rows])
-            grad_weights = g[:, rows] @ v[:, keys].mT
-            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_q.append(grad_scores @ k[:, keys])
-            grad_k[:, keys].add_(grad_scores.mT @ q[:, rows])
-        grad_query = _ungrouped(grad_q, grad).mul_(ctx.scale)
-        return grad_query, grad_k.transpose(0, 1), grad_v.transpose(0, 1), None, None
+        query, key, value, sinks, output, log_totals = ctx.saved_tensors
+        spec, k, v = ctx.spec, key.transpose(0, 1), value.transpose(0, 1)
+        grad_query = query.new_empty(query.shape)
+        grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+        with torch.autocast(query.device.type, enabled=False):
+            for block in ctx.blocks:
+                by_query = (query, grad, output, log_totals)
+                q, g, out, log_total = (_grouped(x[block.rows], len(k)) for x in by_query)
+                mean, grad_q = (g * out).sum(-1, keepdim=True), q.new_zeros(q.shape)
+                for keys in block.key_slices():
+                    seen = k[:, keys].float()
+                    scores, grad_scores = _scores(q, seen, spec), g.bmm(v[:, keys].float().mT)
+                    grad_scores.sub_(mean)
+                    if spec.softcap is not None:
+                        grad_scores.mul_(1 - (scores / (spec.softcap * _LOG2_E)).square_())
+                    weights = block.hide(scores, keys).sub_(log_total).exp2_()
+                    grad_q.add_(grad_scores.mul_(weights).bmm(seen), alpha=spec.scale)
+                    grad_k[:, keys].add_(grad_scores.mT.bmm(q), alpha=spec.scale)
+                    grad_v[:, keys].add_(weights.mT.bmm(g))
+                _store(grad_query[block.rows], grad_q)
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = sinks_gradient(sinks, log_totals[..., 0] / _LOG2_E, output, grad)
+        return grad_query, grad_k.transpose(0, 1), grad_v.transpose(0, 1), grad_sinks, None, None
 
 
-def _probabilities(q: Tensor, k: Tensor, tile: _Tile) -> Tensor:
-    scores = q[:, tile.rows] @ k[:, tile.keys].mT
-    scores[..., -tile.mask.shape[1] :].add_(tile.mask)
-    return scores.softmax(-1)
+def sinks_gradient(sinks: Tensor, logsumexp: Tensor, output: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of `sinks`, given each softmax's `logsumexp` [tokens, heads], sink included."""
+    return -((sinks - logsumexp).exp() * (grad * output).sum(-1, dtype=torch.float32)).sum(0)
+
+
+def _scores(q: Tensor, k: Tensor, spec: AttentionSpec) -> Tensor:
+    if spec.softcap is None:
+        return (q * (spec.scale * _LOG2_E)).bmm(k.mT)
+    return (q * (spec.scale / spec.softcap)).bmm(k.mT).tanh_().mul_(spec.softcap * _LOG2_E)
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:
-    """Reshape [tokens, heads, head_dim] to [kv_heads, tokens * group, head_dim]."""
-    return torch.unflatten(x, 1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+    """[tokens, heads, width] as [kv_heads, tokens * group, width], in fp32."""
+    return torch.unflatten(x, 1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).float()
 
 
-def _ungrouped(parts: list[Tensor], like: Tensor) -> Tensor:
-    """Join the tiles' results, and undo `_grouped`."""
-    kv_heads, _, head_dim = parts[0].shape
-    group = like.shape[1] // kv_heads
-    by_token = [part.unflatten(1, (-1, group)).transpose(0, 1) for part in parts]
-    return torch.cat(by_token).view(*like.shape[:2], head_dim)
+def _store(place: Tensor, grouped: Tensor) -> None:
+    """Undo `_grouped`, into `place`."""
+    by_token = torch.unflatten(grouped, 1, (len(place), -1)).transpose(0, 1)
+    place.view(by_token.shape).copy_(by_token)

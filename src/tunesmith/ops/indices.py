@@ -1,7 +1,8 @@
 """The indices that attention and the loss take from a Pack. They are all made on the host."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,54 @@ class Spans:
         repeated = (key_starts - query_starts)[1:].repeat_interleave(torch.tensor(queries))
         key_rows, query_rows = torch.cat(keys), torch.arange(len(repeated)) + repeated
         return cls(query_starts, key_starts, key_rows, query_rows, max(queries), max(lengths))
+
+
+class Tree(NamedTuple):
+    """A pack's keys as a tree, in which a query sees its own key and that key's ancestors.
+
+    Query `i` belongs to key `i`. Unlike `Spans`, this repeats no shared prefix.
+    """
+
+    order: Tensor  # [keys] int32: each one's number in a depth-first walk
+    ends: Tensor  # [keys] int32: the first number after those of its descendants
+    depths: Tensor  # [keys] int32: how many ancestors it has
+
+    @classmethod
+    def of(cls, spans: Spans, keys: int) -> Self:
+        """The tree of spans that are on the host."""
+        lineages = np.split(spans.key_rows.numpy(), spans.key_starts[1:-1].tolist())
+        order, ends, depths = np.zeros((3, keys), np.int32)
+        count = 0
+        for lineage in sorted(lineages, key=lambda rows: rows.astype(">i8").tobytes()):
+            new = lineage[ends[lineage] == 0]
+            order[new] = np.arange(count, count + len(new))
+            count += len(new)
+            ends[lineage], depths[lineage] = count, np.arange(len(lineage))
+        return cls(*map(torch.from_numpy, (order, ends, depths)))
+
+    def sees(self, queries: Any, keys: Any, window: Tensor | int) -> Tensor:
+        """Whether each query sees each key. Both are indices, whose results must broadcast."""
+        place = self.order[queries]
+        is_ancestor = (self.order[keys] <= place) & (place < self.ends[keys])
+        return is_ancestor & (self.depths[queries] - window < self.depths[keys])
+
+    def seen_by(
+        self, queries: Iterable[slice], size: int, window: int
+    ) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.bool_]]]:
+        """For each block of `queries`, the blocks of `size` keys that any sees, and that all see.
+
+        The first may have a block too many, and the second a block too few.
+        """
+        order, ends, depths = (x.numpy() for x in self)
+        starts = np.arange(0, len(order), size)
+        first, earliest_end, shallowest = np.minimum.reduceat([order, ends, depths], starts, 1)
+        last, latest_end, deepest = np.maximum.reduceat([order, ends, depths], starts, 1)
+        for rows in queries:
+            low, high, reach = order[rows].min(), order[rows].max(), depths[rows] - window
+            yield (
+                (first <= high) & (low < latest_end) & (reach.min() < deepest),
+                (last <= low) & (high < earliest_end) & (reach.max() < shallowest),
+            )
 
 
 @dataclass(frozen=True, slots=True)

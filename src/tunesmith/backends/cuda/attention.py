@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.ops.attention import AttentionSpec, attend, sinks_gradient
 from tunesmith.ops.indices import Spans
 from tunesmith.ops.pack import Pack
+
+LONG_PACK = 2**15  # keys. Past this one KV head fills a GPU, and flash's workspace is large.
 
 _aten = torch.ops.aten
 _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the last query sees the last key, as it does in flash attention
@@ -38,73 +40,136 @@ class Varlen:
         self, query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
     ) -> Tensor:
         dims = (key.shape[2], value.shape[2])
-        if not (spec.is_plain and self.suits(value.device, value.dtype, *dims)):
+        if spec.softcap is not None or not self.suits(value.device, value.dtype, *dims):
             return attend(query, key, value, pack, spec)
         query, key, spans = query.to(value.dtype), key.to(value.dtype), pack.spans
         if len(spans.key_rows) > len(query):
             key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
-        if self.is_flash:
-            return _flash(query, key, value, spans, spec)
-        if spec.window is None or spec.window >= spans.most_keys:
-            return _efficient(query, key, value, spans, replace(spec, window=None))
-        if len(key) == len(query):
-            return _efficient(query, key, value, spans, spec)
-        # The backward kernel misplaces a window unless each key has a query, so repeat the queries.
+        if spec.window is not None and spec.window >= spans.most_keys:
+            spec = replace(spec, window=None)
+        if spec.window is None or len(key) == len(query) or self._shifts_windows:
+            return self._attend(query, key, value, spans, spec)
+        # Give each key a query. A cached key gets any, since the result is not used.
+        query = query.index_select(0, spans.key_rows.clamp(max=len(query) - 1))
         square = replace(spans, query_starts=spans.key_starts, most_queries=spans.most_keys)
-        output = _efficient(query.index_select(0, spans.key_rows), key, value, square, spec)
-        return output.index_select(0, spans.query_rows)
+        return self._attend(query, key, value, square, spec).index_select(0, spans.query_rows)
+
+    @property
+    def _shifts_windows(self) -> bool:
+        """Whether it places a window rightly when there are more keys than queries.
+
+        ROCm's flash attention does not, nor does the memory-efficient kernel's backward pass.
+        """
+        return self.is_flash and not torch.version.hip
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+    ) -> Tensor:
+        if not self.is_flash and (group := query.shape[1] // key.shape[1]) > 1:
+            repeated = (x[:, :, None].expand(-1, -1, group, -1) for x in (key, value))
+            key, value = (x.flatten(1, 2) for x in repeated)
+        is_strided = self.is_flash and all(x.stride(-1) == 1 for x in (query, key, value))
+        inputs = (x if is_strided else x.contiguous() for x in (query, key, value))
+        kernel = (_Flash if self.is_flash else _Efficient)(spans, spec)
+        output: Tensor = _Attention.apply(*inputs, spec.sinks, kernel)
+        return output
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec) -> Tensor:
-    output: Tensor = _aten._flash_attention_forward(
-        *(x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value)),
-        *_lengths(spans),
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=spec.scale,
-        window_size_left=-1 if spec.window is None else spec.window - 1,
-        window_size_right=0,
-    )[0]
-    return output
+class _Flash:
+    """FlashAttention-2. A side with no limit is None, since ROCm takes -1 and 0 literally."""
+
+    def __init__(self, spans: Spans, spec: AttentionSpec) -> None:
+        self.spans, left = spans, None if spec.window is None else spec.window - 1
+        self._options = {"scale": spec.scale, "window_size_left": left}
+        self._arguments = (*_lengths(spans), 0.0, True)  # no dropout, and causal
+
+    def forward(self, *qkv: Tensor) -> Any:
+        return _aten._flash_attention_forward(*qkv, *self._arguments, False, **self._options)[:4]
+
+    def backward(self, grad: Tensor, *saved: Tensor) -> Any:
+        """Its workspace has gradients for each query head, so a long pack goes by KV heads."""
+        query, key, value, output, logsumexp, *state = saved
+        if len(key) <= LONG_PACK:
+            return self._backward(grad, *saved)
+        grads, heads = [torch.empty_like(x) for x in (query, key, value)], key.shape[1]
+        by_head = (x.chunk(heads, -2) for x in (logsumexp, grad, query, key, value, output, *grads))
+        for sums, *own in zip(*by_head, strict=True):
+            torch._foreach_copy_(own[5:], self._backward(*own[:5], sums.contiguous(), *state))
+        return grads
+
+    def _backward(self, grad: Tensor, *saved: Tensor) -> Any:
+        *tensors, seed, offset = saved
+        arguments = (grad, *tensors, *self._arguments, seed, offset)
+        return _aten._flash_attention_backward(*arguments, **self._options)
 
 
-def _efficient(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
-) -> Tensor:
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (key, value))
-    batch = (x.contiguous()[None] for x in (query, key, value))
-    output: Tensor = _Efficient.apply(*batch, spans, spec)
-    return output.squeeze(0)
+class _Efficient:
+    """The memory-efficient kernel. torch's own backward formula for it forgets the window."""
+
+    def __init__(self, spans: Spans, spec: AttentionSpec) -> None:
+        self.spans = spans
+        self._options = {"scale": spec.scale, "window_size": spec.window}
+        self._options["custom_mask_type"] = _CAUSAL_FROM_BOTTOM_RIGHT
+
+    def forward(self, *qkv: Tensor) -> Any:
+        arguments = (*(x[None] for x in qkv), None, *_lengths(self.spans), 0.0)
+        results = _aten._efficient_attention_forward(
+            *arguments, compute_log_sumexp=True, **self._options
+        )
+        return results[0][0], *results[1:4]
+
+    def backward(self, grad: Tensor, *saved: Tensor) -> Any:
+        *tensors, logsumexp, seed, offset = saved
+        *inputs, output = (x[None] for x in (grad.contiguous(), *tensors))
+        arguments = (*inputs, None, output, *_lengths(self.spans), logsumexp, 0.0, seed, offset)
+        grads = _aten._efficient_attention_backward(
+            *arguments, bias_requires_grad=False, **self._options
+        )
+        return [x[0] for x in grads[:3]]
 
 
-class _Efficient(torch.autograd.Function):
-    """torch's own backward formula for this kernel forgets the sliding window."""
+class _Attention(torch.autograd.Function):
+    """Either kernel, with sinks.
+
+    A sink only adds to a softmax's sum, so it scales the kernel's output. The backward kernel
+    rebuilds the probabilities from the log of that sum, and is exact if given it with the sink's.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, spec: AttentionSpec
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        kernel: _Flash | _Efficient,
     ) -> Tensor:
-        ctx.lengths = _lengths(spans)
-        ctx.options = {"custom_mask_type": _CAUSAL_FROM_BOTTOM_RIGHT, "scale": spec.scale}
-        ctx.options["window_size"] = spec.window
-        results: tuple[Tensor, ...] = _aten._efficient_attention_forward(
-            query, key, value, None, *ctx.lengths, 0.0, compute_log_sumexp=True, **ctx.options
-        )
-        output, logsumexp, seed, offset = results[:4]
-        ctx.save_for_backward(query, key, value, output, logsumexp, seed, offset)
+        output, logsumexp, *state = kernel.forward(query, key, value)
+        if sinks is not None:
+            shares = (_by_token(logsumexp, kernel.spans, len(query)) - sinks).sigmoid()
+            output.mul_(shares[..., None])
+            logsumexp = torch.logaddexp(logsumexp, sinks.float()[:, None])
+        ctx.save_for_backward(sinks, query, key, value, output, logsumexp, *state)
+        ctx.kernel = kernel
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp, seed, offset = ctx.saved_tensors
-        tensors = (grad.contiguous(), query, key, value, None, output)
-        inputs = (*tensors, *ctx.lengths, logsumexp, 0.0, seed, offset)
-        grads = _aten._efficient_attention_backward(
-            *inputs, bias_requires_grad=False, **ctx.options
-        )
-        return *grads[:3], None, None
+        sinks, *saved = ctx.saved_tensors
+        grad_sinks, (output, logsumexp) = None, saved[3:5]
+        if ctx.needs_input_grad[3]:
+            logsumexp = _by_token(logsumexp, ctx.kernel.spans, len(grad))
+            grad_sinks = sinks_gradient(sinks, logsumexp, output, grad)
+        return *ctx.kernel.backward(grad, *saved), grad_sinks, None
+
+
+def _by_token(logsumexp: Tensor, spans: Spans, tokens: int) -> Tensor:
+    """[heads, tokens], or [sequences, heads, most queries or more], as [tokens, heads]."""
+    if logsumexp.ndim == 2:
+        return logsumexp.T
+    rows = torch.arange(tokens, dtype=torch.int32, device=logsumexp.device)
+    sequences = torch.bucketize(rows, spans.query_starts, right=True) - 1
+    return logsumexp[sequences, :, rows - spans.query_starts[sequences]]
 
 
 def _lengths(spans: Spans) -> tuple[Tensor, Tensor, int, int]:
