@@ -102,15 +102,20 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
     key_dim = size("qk_head_dim", "head_dim", default=width // heads)
     parts = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     linear = tuple(largest(config, f"linear_{part}") for part in parts)
+    inner = size("intermediate_size", default=4 * width)
+    count = largest(
+        config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+    )
     return Sizes(
         width=width,
-        inner=size("intermediate_size", default=4 * width),
+        inner=inner,
         heads=heads,
         kv_heads=size("num_key_value_heads", default=heads),
         key_dim=key_dim,
         value_dim=size("v_head_dim", default=key_dim),
         vocabulary=config.vocab_size,
         delta_rule=linear if all(linear) else (),
+        experts=(count, size("moe_intermediate_size", default=inner)) if count else (),
     )
 
 
