@@ -133,13 +133,13 @@ class PlainForward(Forward):
     name = "plain"
 
     def _outputs(self, pack: Pack) -> "PlainOutputs":
-        (segment,) = pack.segments
-        output = self.model(input_ids=pack.ids[None], use_cache=False)
+        (sequence,), tokens = pack.sequences, pack.segments[0].own  # without any padding
+        output = self.model(input_ids=pack.ids[None, :tokens], use_cache=False)
         balance = getattr(output, "aux_loss", None)
         return PlainOutputs(
-            output.logits[0, pack.target_rows].float(),
+            pack.unpad(output.logits[0, pack.target_rows[: len(pack.labels)]]).float(),
             pack.labels,
-            0.0 if balance is None else self.router_weight * segment.trained * balance,
+            0.0 if balance is None else self.router_weight * sequence.targets * pack.unpad(balance),
         )
 
 
