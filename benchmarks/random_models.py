@@ -38,6 +38,21 @@ SHAPES = {
     "qwen3-0.6b": transformers.Qwen3Config(hidden_size=1024, intermediate_size=3072, **TIED_QWEN3),
     "qwen3-1.7b": transformers.Qwen3Config(hidden_size=2048, intermediate_size=6144, **TIED_QWEN3),
     "qwen3-8b": transformers.Qwen3Config(intermediate_size=12288, num_hidden_layers=36, **QWEN3),
+    # The last number of these two is how many of the real model's layers they have.
+    "qwen3-30b-a3b-6": transformers.Qwen3MoeConfig(
+        num_hidden_layers=6, head_dim=128, norm_topk_prob=True
+    ),
+    "gpt-oss-20b-4": transformers.GptOssConfig(num_hidden_layers=4, num_local_experts=32),
+    "qwen3.5-0.8b": transformers.Qwen3_5TextConfig(
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+    "qwen3.5-small": transformers.Qwen3_5TextConfig(**QWEN3_5 | {"num_hidden_layers": 4}),
     "qwen3-small": transformers.Qwen3Config(**SMALL),
     "gemma2-small": transformers.Gemma2Config(**SMALL),
     "gemma3-small": transformers.Gemma3TextConfig(sliding_window=256, **SMALL),
