@@ -51,7 +51,7 @@ class Tree(NamedTuple):
         """The tree of spans that are on the host."""
         lineages = np.split(spans.key_rows.numpy(), spans.key_starts[1:-1].tolist())
         order, ends, depths = np.zeros((3, keys), np.int32)
-        count = 0
+        order[:], count = keys, 0  # a key that is only padding comes last
         for lineage in sorted(lineages, key=lambda rows: rows.astype(">i8").tobytes()):
             new = lineage[ends[lineage] == 0]
             order[new] = np.arange(count, count + len(new))

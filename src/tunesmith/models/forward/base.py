@@ -116,6 +116,8 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
         vocabulary=config.vocab_size,
         delta_rule=linear if all(linear) else (),
         experts=(count, size("moe_intermediate_size", default=inner)) if count else (),
+        has_softcap=bool(getattr(config, "attn_logit_softcapping", None)),
+        has_sinks=config.model_type == "gpt_oss",  # no config says so; the probe proves any others
     )
 
 
