@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from tests.simulated import graphs, streams, tensors
+from tests.simulated import flex, graphs, streams, tensors
 from tests.simulated.cards import Card
 from tests.simulated.dispatch import DeviceMode
 from tests.simulated.memory import allocator, on_device
@@ -93,6 +93,7 @@ def _install_cuda(card: Card) -> None:
     )
     torch._C._cuda_clearCublasWorkspaces = _constant(None)
     torch.version.cuda = "12.8"
+    flex.install()
     torch.backends.cuda.is_flash_attention_available = _constant(True)  # of the build, not the card
     if importlib.util.find_spec("triton"):
         importlib.import_module("tests.simulated.triton_launches").install()

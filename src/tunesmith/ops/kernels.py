@@ -77,6 +77,8 @@ class Sizes:
     vocabulary: int
     delta_rule: tuple[int, ...] = ()  # if it has one: key heads, heads, key_dim and value_dim
     experts: tuple[int, ...] = ()  # if it has any: their number, and the inner width of one
+    has_softcap: bool = False  # in its attention
+    has_sinks: bool = False
 
     @property
     def operations(self) -> list[str]:
@@ -121,11 +123,13 @@ def _attention(sizes: Sizes, inputs: TrialInputs) -> Trial:
     heads += [(sizes.kv_heads, sizes.value_dim)]
     qkv = inputs.leaves(*((inputs.tokens, *shape) for shape in heads))
     grad = inputs.random(inputs.tokens, sizes.heads, sizes.value_dim)
-    specs = [AttentionSpec(0.9 * sizes.key_dim**-0.5, window) for window in (None, _WINDOW)]
+    scale, softcap = 0.9 * sizes.key_dim**-0.5, 2.0 if sizes.has_softcap else None
+    sinks = inputs.leaves((sizes.heads,)) if sizes.has_sinks else []
+    specs = [AttentionSpec(scale, window, softcap, *sinks) for window in (None, _WINDOW)]
     return lambda kernel: [
         result
         for spec in specs
-        for result in _with_gradients([kernel(*qkv, inputs.pack, spec)], qkv, [grad])
+        for result in _with_gradients([kernel(*qkv, inputs.pack, spec)], qkv + sinks, [grad])
     ]
 
 

@@ -16,6 +16,7 @@ from tunesmith.backends import installation
 from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda import experts
 from tunesmith.backends.cuda.attention import Varlen
+from tunesmith.backends.cuda.flex import Flex
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.backends.cuda.recording import Recorder
 from tunesmith.backends.cuda.recurrence import fla_delta_rule
@@ -63,7 +64,9 @@ class CudaBackend(Backend):
         torch.cuda.set_device(local_rank % self.count())
 
     def configure(self) -> None:
-        """Let the allocator grow its segments, since packs of many sizes would fragment them."""
+        """Suit torch to packs of many sizes, which would fragment segments that cannot grow."""
+        # From torch 2.11, SDPA prefers cuDNN on an H100, which builds a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if not _ALLOCATOR_VARIABLES & os.environ.keys() and _can_expand_segments():
             # torch may have read its environment by now, and has no public function for this.
             newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
@@ -93,6 +96,8 @@ class CudaBackend(Backend):
             for name, is_flash in [("flash", True), ("memory-efficient", False)]
             if Varlen(is_flash).suits(self.device, dtype, sizes.key_dim, sizes.value_dim)
         ]
+        if sizes.has_softcap:
+            found = [Candidate("attention", "FlexAttention", partial(Flex, dtype, sizes.key_dim))]
         if sizes.delta_rule and dtype != torch.float32 and find_spec("fla"):
             found.append(Candidate("delta_rule", "flash-linear-attention", fla_delta_rule))
         if sizes.experts and experts.suits(dtype, sizes):
