@@ -1,7 +1,7 @@
 """The Pack: token sequences laid end to end for one forward pass, with no padding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -56,7 +56,7 @@ class Pack:
     origin: "Pack | None" = None  # if this is a copy on a device, the pack on the host
     lanes: tuple["Pack", ...] = ()  # the same sequences, in that order, divided among XLA's chips
     # What attention derives from the tree: made by the first layer, and used by all.
-    masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
+    masks: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, sequences: Sequence[TokenSequence], longest: float = math.inf) -> Self:
@@ -147,9 +147,9 @@ class Pack:
         if traits.has_fixed_shapes:  # it goes as a Grid, which is laid out on the host
             return self
         if not traits.pads_packs:
-            return self._sent(device)
+            return self.sent_to(device)
         padded = self._padded(*map(traits.padded_size, (len(self.ids), len(self.labels))))
-        return replace(padded._sent(device), labels=self.labels, sequences=self.sequences)
+        return replace(padded.sent_to(device), labels=self.labels, sequences=self.sequences)
 
     def _padded(self, tokens: int, targets: int) -> Self:
         """A copy of that size, with a filler as its last sequence, and a row for each target."""
@@ -176,7 +176,8 @@ class Pack:
             targets=replace(Targets.one_each(labels), sources=rows),
         )
 
-    def _sent(self, device: torch.device) -> Self:
+    def sent_to(self, device: torch.device) -> Self:
+        """A copy on `device`, which is never padded."""
         groups = [_tensors_of(x) for x in (self, self.spans, self.targets)]
         del groups[0]["owners"]
         sent = iter(send([tensor for group in groups for tensor in group.values()], device))
