@@ -133,7 +133,8 @@ class PagedGenerator(Generator):
     def __init__(self, forward: PackedForward, packer: Packer, room: Room) -> None:
         super().__init__(forward)
         compute, self._packer, self._room = forward.compute, packer, room
-        self._cache = forward.new_cache(room.tokens, room.rows, room.longest)
+        longest = compute.backend.padded_size(room.longest)  # attention may read all of a lane
+        self._cache = forward.new_cache(room.tokens, room.rows, longest)
         most_idle = max(_MOST_IDLE, room.longest) if compute.backend.is_host else room.tokens
         self._slots, self._lanes = Slots(room.tokens, most_idle), list(range(room.rows, 0, -1))
         is_paged = "paged_attention" in forward.kernels.names
