@@ -100,7 +100,7 @@ class TrialInputs:
         for a, b, c in np.random.default_rng(0).integers(0, 64, shape, np.int32):
             rows += [a, a[: length // 2], np.r_[a[: length // 2], b[3:]], np.r_[a[:2], c], b[::2]]
         trained = [np.arange(len(row)) % 3 == 2 for row in rows]
-        self.pack = Pack.of(list(map(TokenSequence, rows, trained))).to(device)
+        self.pack = Pack.of(list(map(TokenSequence, rows, trained))).sent_to(device)
         self.tokens = len(self.pack.ids)
 
     def random(self, *shape: int, std: float = 1.0) -> Tensor:

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple, Self
@@ -84,8 +84,13 @@ class Nf4:
 
     def dense(self) -> Tensor:
         """Dequantise to [outputs, inputs] in the stored dtype, so a merge keeps the same values."""
-        with without_hub_kernels():
-            weight: Tensor = bitsandbytes().functional.dequantize_4bit(self.packed, self.state)
+        library, compiling = bitsandbytes().functional, nullcontext()
+        if traits_of(self.packed.device).pads_packs:
+            # On MPS, bitsandbytes compiles one kernel for each shape and autocast state. Past
+            # torch's limit of 8 of those, it would run op by op, with 10 times the memory traffic.
+            compiling = torch._dynamo.config.patch(recompile_limit=64)
+        with without_hub_kernels(), compiling:
+            weight: Tensor = library.dequantize_4bit(self.packed, self.state)
         return weight.view(self.shape)
 
     def fuses_with(self, x: Tensor) -> bool:
