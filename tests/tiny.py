@@ -211,8 +211,9 @@ def logits_of(model, length=40):
 
 
 def weights_of(run):
-    (file,) = [*Path(run).glob("adapter/*.safetensors"), *Path(run).glob("model/*.safetensors")]
-    return load_file(file)
+    files = [*Path(run).glob("adapter/*.safetensors"), *Path(run).glob("model/*.safetensors")]
+    assert files
+    return dict(sorted(item for file in files for item in load_file(file).items()))
 
 
 def metrics_of(run, timed=False):

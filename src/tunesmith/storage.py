@@ -196,8 +196,19 @@ def write_text(path: Path, text: str, allowed: int = UNRESTRICTED) -> None:
 
 def commit(partial: Path, path: Path) -> None:
     """Give a file that has been written its real name, once its bytes are on the disk."""
-    _sync(partial)
+    sync(partial)
     _rename(partial, path)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    if _IS_WINDOWS and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if _IS_WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -337,7 +348,7 @@ def _flush(folder: Path) -> None:
         if path.suffix == ".safetensors" and not path.is_symlink():  # written for its owner alone
             with suppress(OSError):  # as on a volume that has no permissions
                 path.chmod(folder.stat().st_mode & 0o666)
-        _sync(path)
+        sync(path)
 
 
 @contextmanager
@@ -365,21 +376,11 @@ def _swap(partial: Path, folder: Path) -> None:
     if folder.exists():
         _rename(folder, replaced)
     _rename(partial, folder)
-    _sync(folder.parent)
+    sync(folder.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
 def _move_into(partial: Path, folder: Path, names: Iterable[str]) -> None:
     for name in names:
         _rename(partial / name, folder / name)
-    _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    if _IS_WINDOWS and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if _IS_WINDOWS else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(folder)

@@ -96,6 +96,18 @@ class World:
             for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
+    def exchange(
+        self, sending: Sequence[tuple[Tensor, int]], receiving: Sequence[tuple[Tensor, int]]
+    ) -> None:
+        """Send host tensors, and fill others, all at once. Each is given with the other's rank.
+
+        Two workers must list what passes between them in the same order.
+        """
+        requests = [dist.irecv(x, rank) for x, rank in receiving if x.numel()]
+        requests += [dist.isend(x.contiguous(), rank) for x, rank in sending if x.numel()]
+        for request in filter(None, requests):
+            request.wait()
+
     def _reduce(self, values: Sequence[float], op: str) -> list[float]:
         if self.size == 1 or not values:
             return list(values)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from threading import Event
 
+from tunesmith import storage
 from tunesmith.backends.world import World
 from tunesmith.config import RunSettings
 from tunesmith.errors import Interrupted, ModelError, RunError, StorageError, TunesmithError
@@ -62,6 +63,7 @@ class WorkersLauncher(ABC):
 def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Event) -> None:
     """One worker's part of a run. It always resumes the folder, also at the first step."""
     if world.is_main and folder.fetch().config.exists():
+        storage.remove_partial(folder.checkpoints)  # what workers before these were writing
         folder.write_settings(settings)
         folder.send_and_wait()  # after a failure, it may have more than was uploaded
     world.barrier()

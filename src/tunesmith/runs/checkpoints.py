@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from tunesmith import shell, storage
 from tunesmith.errors import RunError
 from tunesmith.runs.layout import RESULTS
+
+if TYPE_CHECKING:
+    from tunesmith.backends.world import World
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +28,25 @@ _Manifest = dict[str, Any]
 
 
 @contextmanager
-def saving(root: Path, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:
+def saving(root: Path, step: int, keep: int) -> Iterator[Path]:
     """Yield a new checkpoint's folder. Older ones are pruned only once it is safely on disk."""
     with storage.staged(root / f"step-{step}") as folder:
         yield folder
-        names = storage.files_under(folder)
-        manifest = {
-            "format": FORMAT,
-            "state": json.loads(json.dumps(state)),  # as it will be read back
-            "files": {name: (folder / name).stat().st_size for name in names},
-            "checksums": {name: storage.checksum(folder / name) for name in names},
-        }
-        storage.write_json(folder / MANIFEST, manifest | {"digest": storage.digest(manifest)})
     # Those past this step were found damaged on resume, or the run would have started there.
     kept = [old for old in listed(root) if step_of(old) <= step][-keep:]
     for old in set(listed(root)).difference(kept):
         storage.remove(old)
+
+
+def write_manifest(folder: Path, state: Mapping[str, Any], checksums: dict[str, int]) -> None:
+    """Complete a checkpoint with the trainer's state, and a list of the files in `checksums`."""
+    manifest = {
+        "format": FORMAT,
+        "state": json.loads(json.dumps(state)),  # as it will be read back
+        "files": {name: (folder / name).stat().st_size for name in checksums},
+        "checksums": checksums,
+    }
+    storage.write_json(folder / MANIFEST, manifest | {"digest": storage.digest(manifest)})
 
 
 def listed(root: Path) -> list[Path]:
@@ -54,11 +60,17 @@ def step_of(checkpoint: Path | str) -> int:
     return int(str(checkpoint).rpartition("-")[2])
 
 
-def newest(root: Path) -> Path | None:
-    """The newest checkpoint that is whole, with a warning for each damaged one after it."""
+def newest(root: Path, world: "World | None" = None) -> Path | None:
+    """The newest checkpoint that is whole, with a warning for each damaged one after it.
+
+    The workers of a `world` each read a share of the files, and agree on one of rank 0's.
+    """
+    names = [folder.name for folder in reversed(listed(root))]
+    share = slice(world.rank, None, world.size) if world else slice(None)
     damaged, whole = {}, None
-    for folder in reversed(listed(root)):
-        if not (reason := damage(folder)):
+    for name in world.broadcast(names) if world else names:
+        reason = damage(folder := root / name, share=share)
+        if not (reason := next(filter(None, world.gather(reason)), None) if world else reason):
             whole = folder
             break
         damaged[folder] = reason
@@ -97,13 +109,14 @@ def read_state(folder: Path) -> dict[str, Any]:
     return dict(_manifest(folder)["state"])
 
 
-def damage(folder: Path, *, read_files: bool = True) -> str | None:
+def damage(folder: Path, *, read_files: bool = True, share: slice = slice(None)) -> str | None:
     """What is wrong with a checkpoint, or None. Without `read_files`, only sizes are compared."""
     try:
         manifest = _manifest(folder)
     except _UNREADABLE:
         return f"{MANIFEST} is missing, unreadable or altered"
-    reasons = (_file_damage(folder, name, manifest, read_files) for name in manifest["files"])
+    names = list(manifest["files"])[share]
+    reasons = (_file_damage(folder, name, manifest, read_files) for name in names)
     return next(filter(None, reasons), None)
 
 
@@ -129,6 +142,8 @@ def _file_damage(folder: Path, name: str, manifest: _Manifest, read: bool = True
 @lru_cache
 def _checksum(path: Path, *_version: int) -> int:
     """A file's checksum, computed once for each version of it: a resume asks several times."""
+    if path.is_relative_to(storage.cache_folder()):  # a host's copy, which all its workers check
+        return storage.cached_checksum(path)
     return storage.checksum(path)
 
 

@@ -17,6 +17,7 @@ from tunesmith.runs.layout import BEST, CHECKPOINTS, RESULTS
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.step import TrainState
 from tunesmith.training.trainable import TrainableModel
+from tunesmith.training.writers import Writers, reached
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _SAVE_SHARE = 0.05  # of the run's time, at most, when `checkpoint_every` is lef
 
 @dataclass(slots=True)
 class Checkpointer:
-    """Writes and restores checkpoints. All workers call it alike, and rank 0 does the writing."""
+    """Writes and restores checkpoints. All workers call it alike."""
 
     folder: RunFolder
     spec: RunSpec
@@ -79,7 +80,12 @@ class Checkpointer:
         if not self.world.any(self.world.is_main and self.folder.best.exists()):
             return False
         self.save_checkpoint()
-        self.trainable.restore(self.folder.best, through=self.world)
+        best = reached(self.folder.best if self.world.is_main else None, self.world)
+        if self.world.any(best is None):
+            self.trainable.restore(self.folder.best, through=self.world)
+        elif best:
+            self.trainable.restore(best)
+        self.world.barrier()  # rank 0 will delete the files
         self.spec.compute.backend.flush()
         return True
 
@@ -116,13 +122,23 @@ class Checkpointer:
 
     def _write_checkpoint(self, run: Path | None) -> None:
         step, keep = self.state.step, self.spec.settings.run.keep_checkpoints
-        saving = run and checkpoints.saving(run / CHECKPOINTS, step, asdict(self.state), keep)
-        with saving or nullcontext() as checkpoint:
-            self.trainable.save(checkpoint and checkpoint / self._weights)
-            self.trainable.optimizer.save(checkpoint)
-            if run and checkpoint:
-                storage.link_all(run / CHECKPOINTS / BEST, checkpoint / BEST)
+        with checkpoints.saving(run / CHECKPOINTS, step, keep) if run else nullcontext() as staged:
+            writers = self._writers(staged)
+            self.trainable.save(writers.under(self._weights))
+            self.trainable.optimizer.save(writers)
+            if run and staged:
+                storage.link_all(run / CHECKPOINTS / BEST, staged / BEST)
+            checksums = writers.checksums()
+            if staged:
+                checkpoints.write_manifest(staged, asdict(self.state), checksums)
 
     def _write_weights(self, folder: Path | None) -> None:
         with storage.staged(folder) if folder else nullcontext() as staged:
-            self.trainable.save(staged)
+            self.trainable.save(self._writers(staged))
+
+    def _writers(self, staged: Path | None) -> Writers:
+        """All workers if the trainable weights are sharded. Otherwise rank 0 has all it needs."""
+        if largest := self.trainable.largest_sharded():
+            # A step holds that weight whole, so a file of its size does not raise the peak.
+            return Writers.sharing(staged, self.world, min(largest, storage.SHARD_BYTES))
+        return Writers(staged)

@@ -14,8 +14,9 @@ from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import RunSettings
 from tunesmith.models.structure import bare_name
 from tunesmith.models.weights import sharding
-from tunesmith.models.weights.stored import list_tensors, write_tensors
+from tunesmith.models.weights.stored import list_tensors
 from tunesmith.ops.quantized import bitsandbytes
+from tunesmith.training.writers import Group, Rows, Writers
 
 _STEM = "optimizer"
 # State that is never offloaded or sharded: it is tiny, and all parameters share the 8-bit maps.
@@ -151,12 +152,12 @@ class Optimizer:
         offloaded = sum(place.nbytes for places in away for place in places.values())
         return offloaded + sum(value.nbytes for value in values if isinstance(value, Tensor))
 
-    def save(self, folder: Path | None) -> None:
-        """Write the state unsharded, so that any number of workers can go on from it."""
-        write_tensors(folder, _STEM, self._whole_state())
+    def save(self, writers: Writers) -> None:
+        """Write the state as whole tensors, so that any number of workers can go on from it."""
+        writers.write(_STEM, self._own_state())
 
     def restore(self, folder: Path) -> None:
-        """Read a whole checkpoint into the state that `place` has made."""
+        """Read this worker's rows of a checkpoint into the state that `place` has made."""
         names = {bare_name(name): name for name in self.parameters}
         for path in folder.glob(f"{_STEM}*.safetensors"):
             for stored in list_tensors(path):
@@ -173,15 +174,18 @@ class Optimizer:
                 else:
                     state[kind] = saved.item()
 
-    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
+    def _own_state(self) -> Iterator[Group]:
+        """Each tensor of the state by itself, brought to the host only when it is asked for."""
         for name, parameter in self.parameters.items():
             places = self._offloaded.settled(parameter) if self._offloaded else {}
-            away = {kind: place.read(place.empty_on(CPU)) for kind, place in places.items()}
-            for kind, value in (self._adamw.state[parameter] | away).items():
+            for kind, value in (self._adamw.state[parameter] | places).items():
                 if kind in _STAYS:
-                    yield f"{name}/{kind}", torch.as_tensor(value).to(CPU, copy=True)
+                    own = torch.as_tensor(value).to(CPU, copy=True)
+                elif kind in places:
+                    own = value.read(value.empty_on(CPU))
                 else:
-                    yield f"{name}/{kind}", sharding.gathered(value, self._held[name])
+                    own = self._backend.to_host(value)
+                yield {f"{name}/{kind}": Rows(own, own if kind in _STAYS else self._held[name])}
 
     def _update_visitors(self, visiting: dict[Tensor, OptimizerState]) -> None:
         """Update the parameters whose offloaded state is on the device for the moment."""

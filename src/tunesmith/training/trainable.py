@@ -1,15 +1,16 @@
 """The model in training: its trainable weights, their optimizer, and how both are saved."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from tunesmith.backends.world import SINGLE, World
 from tunesmith.config import MemoryOptions
@@ -19,15 +20,15 @@ from tunesmith.models.adapters.reading import read_adapter
 from tunesmith.models.build import build_skeleton, open_model
 from tunesmith.models.layers import Dropout, adapter_disabled
 from tunesmith.models.sources import Repository
-from tunesmith.models.structure import bare_name, vision_towers
+from tunesmith.models.structure import bare_name, stored_buffers, vision_towers
 from tunesmith.models.vision import tower_of
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import WeightFiles
 from tunesmith.models.weights.placement import Placement
-from tunesmith.models.weights.stored import write_tensors
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.run_spec import RunSpec
 from tunesmith.training.optimizer import Optimizer
+from tunesmith.training.writers import Group, Rows, Writers
 
 
 class TrainableModel:
@@ -37,6 +38,7 @@ class TrainableModel:
         """A `saved` adapter decides what is adapted, whatever today's default is."""
         settings, is_full = spec.settings, spec.settings.model.method == "full"
         self._settings, self._world, self._saved = settings, world, saved
+        self._backend = spec.compute.backend
         self._metadata = Metadata(spec.base, spec.chat, spec.is_a_chat_model, spec.prompting)
         adapter = spec.initial_adapter and lora.continued(spec.initial_adapter, spec.base, settings)
         if saved and not is_full:
@@ -108,21 +110,22 @@ class TrainableModel:
             if self.adapter and name not in self.adapter.on_vision  # a step may have no image
         ]
 
-    def save(self, folder: Path | None) -> None:
-        """Write the weights in PEFT's format or in transformers', with the tokenizer.
+    def largest_sharded(self) -> int:
+        """The bytes of the largest trainable weight that is sharded among the workers, or 0."""
+        trainable = (p for p in self._parameters().values() if p.requires_grad)
+        return max((p.numel() * p.itemsize for p in trainable if sharding.is_a_share(p)), default=0)
 
-        A worker other than rank 0 has no `folder`, and only hands in its shard.
-        """
-        if folder:
-            folder.mkdir(exist_ok=True)
+    def save(self, writers: Writers) -> None:
+        """Write the weights in PEFT's format or in transformers', with the tokenizer."""
+        folder = writers.main_folder
         if self.adapter:
             adapter = self.adapter.on_host()
             if folder:
                 adapter.save(folder)
                 self._metadata.write_for_adapter(folder)
             return
-        weights = sharding.as_stored(self.model, self._parameters())
-        write_tensors(folder, "model", chain(weights, self.placement.towers()))
+        as_stored = partial(revert_weight_conversion, self.model)
+        writers.write("model", self._own_modules(), as_stored, self.placement.towers())
         if folder:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__.removeprefix("FSDP")]
@@ -130,29 +133,40 @@ class TrainableModel:
 
     @torch.no_grad()
     def restore(self, folder: Path, through: World = SINGLE) -> None:
-        """Read back the weights that `save` wrote. With `through`, only rank 0 needs the files."""
-        saved = self._saved_weights(folder) if through.is_main else None
-        for parameter in self._saved_parameters().values():
-            weight = next(saved) if saved else torch.zeros(parameter.shape)
-            if through.size > 1:
-                weight = weight.float().contiguous().clone()
-                through.all_reduce([weight])
-            sharding.local(parameter).copy_(sharding.own_rows(weight, parameter))
+        """Read this worker's rows of the weights that `save` wrote.
 
-    def _saved_parameters(self) -> Mapping[str, Tensor]:
-        return _tensors_of(self.adapter) if self.adapter else self._parameters()
+        With `through`, only rank 0 needs the files, and it sends the others their rows.
+        """
+        read = self._reader(folder) if through.is_main else None
+        parameters = _tensors_of(self.adapter) if self.adapter else self._parameters()
+        for name, parameter in parameters.items():
+            own = sharding.local(parameter)
+            if read:
+                for rank in range(1, through.size):
+                    theirs = read(name, sharding.rows_of(parameter, rank))
+                    through.exchange([(theirs.to(own.dtype), rank)], [])
+                rows = read(name, sharding.rows_of(parameter))
+            else:
+                through.exchange([], [(rows := torch.empty(own.shape, dtype=own.dtype), 0)])
+            own.copy_(rows)
 
-    def _saved_weights(self, folder: Path) -> Iterator[Tensor]:
-        """The tensors in a folder, in the order of `_saved_parameters`."""
+    def _own_modules(self) -> Iterator[Group]:
+        """This worker's rows of the weights, by module: transformers converts those together."""
+        tensors, to_host = self._parameters() | stored_buffers(self.model), self._backend.to_host
+        for _, names in groupby(tensors, key=lambda name: name.rpartition(".")[0]):
+            yield {n: Rows(to_host(sharding.local(tensors[n])), tensors[n]) for n in names}
+
+    def _reader(self, folder: Path) -> Callable[[str, slice], Tensor]:
+        """A function that gives some rows of a saved parameter, by its name."""
         if self.adapter:
             tensors = _tensors_of(self._read_adapter(folder))
-            yield from (tensors[name] for name in self._saved_parameters())
-            return
+            return lambda name, _: tensors[name]  # an adapter is never sharded
         saved = open_model(Repository(str(folder), folder))
-        files = WeightFiles(saved, build_skeleton(saved.config))
+        files = WeightFiles(saved, build_skeleton(saved.config), known_finite=True)
         names = {bare_name(name): name for name in files.parts}  # it may be of the text-only class
-        for name in self._saved_parameters():
-            yield files.read(name if name in files else names[bare_name(name)])
+        return lambda name, rows: files.read_rows(
+            name if name in files else names[bare_name(name)], rows
+        )
 
     def _read_adapter(self, folder: Path) -> lora.Adapter:
         files = read_adapter(Repository(str(folder), folder))

@@ -56,7 +56,7 @@ class Trainer:
         self.stop = signals.StopSignal(world, stop or Event())
         is_fp16 = settings.parallel.precision == "fp16"
         self.state = TrainState(loss_scale=FIRST_FP16_SCALE if is_fp16 else 1.0)
-        self._checkpoint = checkpoints.newest(folder.checkpoints) if spec.has_begun else None
+        self._checkpoint = checkpoints.newest(folder.checkpoints, world) if spec.has_begun else None
         saved = self._checkpoint and self._checkpoint / RESULTS[settings.model.method]
         self.trainable = TrainableModel(spec, peers, saved)
         self.forward = spec.forward(self.trainable.model, spec.compute)  # it swaps modules first

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,8 @@ class HeldWeights(WeightSource):
 class WeightFiles(WeightSource):
     """A model's stored weights, renamed as in transformers. They must fit it and be finite."""
 
-    def __init__(self, source: ModelSource, skeleton: Any) -> None:
+    def __init__(self, source: ModelSource, skeleton: Any, *, known_finite: bool = False) -> None:
+        """Unless the weights are `known_finite`, they are all read once, to check that."""
         self._skeleton = skeleton
         transforms = get_model_conversion_mapping(skeleton)
         renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
@@ -118,7 +120,8 @@ class WeightFiles(WeightSource):
         tied = structure.tied_names(skeleton)
         missing = [names[0] for names in tied if not self.parts.keys() & names]
         _check_names(source, skeleton, missing, unused)
-        faulty = {unwrapped(key) for path in paths for key in faulty_tensors(path)}
+        scanned = [] if known_finite else paths
+        faulty = {unwrapped(key) for path in scanned for key in faulty_tensors(path)}
         used = [tensor for tensor in self.tensors if tensor.parameter in state]
         if faulty := faulty & {part.key for tensor in used for part in tensor.raw or [tensor]}:
             raise not_finite(source.name, min(faulty))
@@ -136,6 +139,13 @@ class WeightFiles(WeightSource):
     def read(self, name: str) -> Tensor:
         """A parameter in its stored dtype. It may be a view of the file."""
         return self._assemble(self.parts[name], StoredTensor.mapped)[name]
+
+    def read_rows(self, name: str, rows: slice) -> Tensor:
+        """Some rows of a parameter. Of a stack of experts, the others' matrices are not read."""
+        if experts := self.by_expert(name)[rows]:
+            return self._assemble(list(chain(*experts)), StoredTensor.mapped)[name]
+        whole = self.read(name)
+        return whole[rows] if whole.ndim else whole
 
     def is_quantized(self, name: str) -> bool:
         is_whole = self.parts[name][0].pattern is None or bool(self.by_expert(name))

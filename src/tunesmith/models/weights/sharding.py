@@ -1,8 +1,7 @@
 """Dividing a model's weights among workers by rows, with FSDP2."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
-from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +10,6 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.core_model_loading import revert_weight_conversion
-
-from tunesmith.backends import backend_of
-from tunesmith.models.structure import stored_buffers
 
 T = TypeVar("T")
 
@@ -68,12 +63,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
+def rows_of(like: Tensor, rank: int | None = None) -> slice:
+    """The rows that a worker, by default this one, holds of a tensor that is sharded as `like`."""
+    if not isinstance(like, DTensor):
+        return slice(None)
+    count = -(-len(like) // like.device_mesh.size())
+    first = count * (like.device_mesh.get_local_rank() if rank is None else rank)
+    return slice(first, first + count)
+
+
 def own_rows(whole: Tensor, like: Tensor) -> Tensor:
     """This worker's rows of `whole`, as a view, so that a mapped file's others are never read."""
-    if not isinstance(like, DTensor):
-        return whole
-    rows = -(-len(whole) // like.device_mesh.size())
-    return whole[like.device_mesh.get_local_rank() * rows :][:rows]
+    return whole[rows_of(like)] if isinstance(like, DTensor) else whole
 
 
 def as_share(rows: Tensor, like: Tensor) -> Tensor:
@@ -83,23 +84,6 @@ def as_share(rows: Tensor, like: Tensor) -> Tensor:
     return DTensor.from_local(
         rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
-
-
-def gathered(rows: Tensor, like: Tensor) -> Tensor:
-    """All workers' rows, on the host. If `like` is sharded, every worker must call this."""
-    if not isinstance(like, DTensor):
-        return backend_of(rows.device).to_host(rows)
-    share = as_share(rows.detach().to(like.device), like)
-    assert isinstance(share, DTensor)
-    return share.full_tensor().cpu()
-
-
-def as_stored(model: Any, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A model's tensors as its family's files name and shape them, gathered module by module."""
-    tensors = {**parameters, **stored_buffers(model)}
-    for _, names in groupby(tensors, key=lambda name: name.rpartition(".")[0]):
-        whole = {n: gathered(local(tensors[n]), tensors[n]) for n in names}
-        yield from revert_weight_conversion(model, whole).items()
 
 
 def is_sharded(model: object) -> bool:

@@ -7,11 +7,11 @@ import os
 import pickle
 import sys
 import zipfile
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import torch
 from safetensors.torch import save_file
@@ -22,6 +22,8 @@ from tunesmith.errors import ModelError
 from tunesmith.models.sources import read_header
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
@@ -139,39 +141,54 @@ def not_finite(model: str, tensor: str) -> ModelError:
     )
 
 
-def write_tensors(folder: Path | None, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Write one file, or shards and an index, named as in transformers. One shard is held at once.
+class Shard(NamedTuple):
+    """A safetensors file that has been written, under a provisional name."""
 
-    With no `folder` the tensors are only consumed, as every rank must for rank 0 to gather them.
-    """
-    if folder is None:
-        deque(tensors, maxlen=0)
-        return
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    size = total = 0
+    file: str
+    keys: list[str]
+    size: int
 
-    def flush() -> None:
-        save_file(held, folder / f"{stem}-{len(shards) + 1}", metadata={"format": "pt"})
-        shards.append(list(held))
-        held.clear()
 
-    for name, tensor in tensors:
-        if held and size + tensor.nbytes > storage.SHARD_BYTES:
-            flush()
-            size = 0
-        held[name] = tensor.contiguous()
-        size, total = size + tensor.nbytes, total + tensor.nbytes
-    flush()
+def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write one file, or shards and an index. One shard is held at a time."""
+    name_shards(folder, stem, write_shards(folder, tensors))
 
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> list[Shard]:
+    """Write tensors into as many files as they need, for `name_shards` to name."""
+
+    def write(batch: list[tuple[str, Tensor]]) -> Shard:
+        file, held = storage.partial_name(folder), {key: x.contiguous() for key, x in batch}
+        save_file(held, file, metadata={"format": "pt"})
+        return Shard(file.name, list(held), sum(tensor.nbytes for tensor in held.values()))
+
+    return list(map(write, batches(tensors, lambda item: item[1].nbytes, storage.SHARD_BYTES)))
+
+
+def name_shards(folder: Path, stem: str, shards: list[Shard]) -> None:
+    """Name the files as transformers does, with an index if there are several."""
     files: dict[str, str] = {}
-    for number, keys in enumerate(shards, 1):
+    for number, shard in enumerate(shards, 1):
         which = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file = (folder / f"{stem}-{number}").rename(folder / f"{stem}{which}.safetensors")
-        files |= dict.fromkeys(keys, file.name)
+        file = (folder / shard.file).rename(folder / f"{stem}{which}.safetensors")
+        files |= dict.fromkeys(shard.keys, file.name)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
+        index = {"metadata": {"total_size": sum(one.size for one in shards)}, "weight_map": files}
         storage.write_json(folder / f"{stem}.safetensors.index.json", index)
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items whose sizes sum to at most `limit`. A larger item is a batch by itself."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        if batch and size + size_of(item) > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += size_of(item)
+    if batch:
+        yield batch
 
 
 def as_safetensors(shard: Path, remedy: str) -> list[Path]:
