@@ -22,7 +22,7 @@ def work(meeting, kind, rank):
     own.begin_work(backend)
     if rank:
         threading.Event().wait()
-    own.all_reduce([gradient])
+    dist.all_reduce(gradient)  # as FSDP does, with no roll call on the host
     gradient.tolist()
 
 

@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 import tunesmith
 from tests import tiny
@@ -18,6 +19,21 @@ USUAL = {"batch_size": 4, "learning_rate": 0.003, "device": "cpu", "samples": 0,
 USUAL["eval_fraction"] = 0.1  # the `train` fixture changes the default, but only in this process
 LONG = {"max_steps": 100, "checkpoint_every": 5, "method": "full"}
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+HUNGRY = """
+import pathlib, torch, tunesmith
+
+class Hungry(tunesmith.SFT):
+    calls = 0
+
+    def loss(self, outputs, pack):
+        self.calls += 1
+        is_due = self.calls > 7 and torch.distributed.get_rank() == 1
+        mark = pathlib.Path(__file__).with_name("has-failed")
+        if is_due and not mark.exists():
+            mark.touch()
+            torch.empty(2**60, dtype=torch.uint8)
+        return super().loss(outputs, pack)
+"""
 
 
 @pytest.fixture
@@ -125,6 +141,18 @@ def test_ray_trains_a_stream_with_a_worker_on_each_host(hosts, alone):
     succeed(first.start(sys.executable, *training(**options, **start_ray(hosts, head_cores=1))))
     tiny.assert_close_runs(alone(**options), first.files / "run", 1e-4)
     assert not (hosts[1].files / "run").exists()
+
+
+def test_ray_starts_sharded_workers_again_when_one_runs_out_of_memory(hosts, alone):
+    first, options = hosts[0], {"max_steps": 12, "checkpoint_every": 2, "method": "full"}
+    for host in hosts:
+        (host.files / "hungry.py").write_text(HUNGRY)
+    own = {"shard": True, "objective": f"{first.home}/hungry.py:Hungry", "preserve": 0}
+    command = training(**options | own, **start_ray(hosts, head_cores=1))
+    told = succeed(first.start(sys.executable, *command))
+    assert told.index("Starting the workers again") < told.index("Resuming after step")
+    weights = [tiny.weights_of(run) for run in (alone(preserve=0, **options), first.files / "run")]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
 
 
 def test_ray_brings_checkpoints_and_the_result_to_a_head_that_trains_nothing(hosts, alone):

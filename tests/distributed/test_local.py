@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def wait_for_step(folder, step, process):
         (2, "llama", {"dropout": 0.1}),
         pytest.param(3, "gemma2", {"method": "full", "weight_decay": 0.1}, marks=pytest.mark.slow),
         (3, "llama", {"method": "full", "shard": True, "recompute_layers": 1}),
-        (2, "mixtral", {"method": "full", "shard": True}),
+        pytest.param(2, "mixtral", {"method": "full", "shard": True}, marks=pytest.mark.slow),
         pytest.param(2, "gpt2", {"shard": True, "path": "plain"}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -60,6 +61,24 @@ def test_the_result_does_not_depend_on_the_workers(train, tmp_path, devices, fam
     if options.get("method") == "full":
         assert share == pytest.approx(1 / devices if options.get("shard") else 1, abs=0.03)
     assert together.summary.eval_loss_after < together.summary.eval_loss_before
+
+
+def test_what_sharded_workers_wrote_is_a_stock_model_and_one_process_resumes_it(train, tmp_path):
+    options = OPTIONS | {"model": tiny.save_model(tmp_path / "mixtral", "mixtral")}
+    options |= {"method": "full", "checkpoint_every": 3, "rows": tiny.questions(23)}
+    alone, together = train("alone", **options), train(devices=2, shard=True, **options)
+    assert_same_result(alone.path, together.path)
+    halfway = [run.path / "checkpoints/step-3/model" for run in (alone, together)]
+    assert len(list(halfway[1].glob("*.safetensors"))) > 2
+    logits = [tiny.logits_of(tiny.load_stock(folder)) for folder in halfway]
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
+
+    (together.path / "summary.json").unlink()
+    for name in ("model", "checkpoints/step-6"):
+        shutil.rmtree(together.path / name)
+    tunesmith.resume(together.path, devices=1)
+    assert "Resuming after step 3" in (together.path / "run.log").read_text()
+    assert_same_result(alone.path, together.path)
 
 
 def test_sharded_narrow_weights_and_anchors_match_one_worker(train, tmp_path):

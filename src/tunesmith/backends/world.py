@@ -17,6 +17,11 @@ from tunesmith.backends import Backend
 # Long, since the others wait while rank 0 tokenises or saves. A dead worker is noticed at once.
 TIMEOUT = timedelta(hours=12)
 BUCKET_BYTES = 2**25
+_ALARM = torch.iinfo(torch.int64).max
+
+
+class PeerOOMError(MemoryError):
+    """Another worker has run out of memory, and has left the work that all were doing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +29,8 @@ class World:
     """This worker's rank and the world size, with collectives over all workers.
 
     Every worker must call the same methods in the same order. With one worker, only `all_reduce`
-    needs a process group.
+    needs a process group. Each collective begins with a roll call, which a worker that cannot
+    take part answers with `report_oom`, so that no other is left waiting.
     """
 
     rank: int = 0
@@ -37,7 +43,7 @@ class World:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is rank 0, which alone writes files and talks to the user."""
+        """Whether this is rank 0, which looks after the run folder and talks to the user."""
         return self.rank == 0
 
     def sum(self, *values: float) -> list[float]:
@@ -50,7 +56,7 @@ class World:
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true on any worker."""
-        return bool(self.max(flag)[0])
+        return bool(self._roll_call(int(flag)))
 
     def sum_by_name(self, values: dict[str, float]) -> dict[str, float]:
         """Each name's sum over the workers, which need not all have the same names."""
@@ -64,7 +70,7 @@ class World:
         if self.size == 1:
             return [value]
         text = bytearray(json.dumps(value).encode())
-        own = torch.frombuffer(text.ljust(int(self.max(len(text))[0])), dtype=torch.uint8)
+        own = torch.frombuffer(text.ljust(self._roll_call(len(text))), dtype=torch.uint8)
         gathered = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(gathered, own)
         return [json.loads(theirs.numpy().tobytes()) for theirs in gathered]
@@ -77,6 +83,10 @@ class World:
         """Block until every worker has reached this point."""
         self.any(False)
 
+    def report_oom(self) -> None:
+        """Make the next collective of every other worker raise `PeerOOMError`."""
+        self._roll_call(_ALARM)
+
     def begin_work(self, backend: Backend) -> None:
         """Wait until every worker has its weights, and then limit how long the device may wait."""
         self.barrier()
@@ -87,11 +97,18 @@ class World:
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sum each tensor over all workers, in place. Small ones are bucketed, as in DDP."""
-        for bucket in _take_tensors(tensors, BUCKET_BYTES):
+        buckets = list(_take_tensors(tensors, BUCKET_BYTES))
+        # Allocated first, since after the roll call no worker may run out of memory.
+        copied = (bucket for bucket in buckets if len(bucket) > 1 or not bucket[0].is_contiguous())
+        most = max((sum(tensor.nbytes for tensor in bucket) for bucket in copied), default=0)
+        room = tensors[0].new_empty(most, dtype=torch.uint8) if most else torch.empty(0)
+        self.barrier()
+        for bucket in buckets:
             if len(bucket) == 1 and bucket[0].is_contiguous():
                 dist.all_reduce(bucket[0])
                 continue
-            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            flat = room[: sum(tensor.nbytes for tensor in bucket)].view(bucket[0].dtype)
+            torch.cat([tensor.flatten() for tensor in bucket], out=flat)
             dist.all_reduce(flat)
             for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
@@ -108,9 +125,19 @@ class World:
         for request in filter(None, requests):
             request.wait()
 
+    def _roll_call(self, answer: int) -> int:
+        """The highest answer of any worker. It has one shape, whichever collective it begins."""
+        if self.size == 1:
+            return answer
+        dist.all_reduce(highest := torch.tensor([answer]), dist.ReduceOp.MAX)
+        if answer < int(highest) == _ALARM:
+            raise PeerOOMError
+        return int(highest)
+
     def _reduce(self, values: Sequence[float], op: str) -> list[float]:
         if self.size == 1 or not values:
             return list(values)
+        self.barrier()
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
         return tensor.tolist()

@@ -20,6 +20,7 @@ from tunesmith.models.weights.files import WeightFiles
 from tunesmith.runs.folder import RunFolder
 from tunesmith.setup.resolve import reopen_run
 from tunesmith.setup.run_spec import RemoteMachine, RunSpec
+from tunesmith.training.oom import WorkerOOMError, after_worker_oom
 from tunesmith.training.trainer import Trainer
 
 
@@ -34,7 +35,7 @@ class InProcessLauncher:
     def launch(self, folder: RunFolder, spec: RunSpec) -> None:
         trainer = self._trainer
         del self._trainer  # so that the model is freed with the run
-        trainer.plan.record_in(folder)
+        trainer.plan.record_in(folder, spec.settings)
         folder.send(spec.settings.run.keep_checkpoints)
         with _uploading(folder):
             trainer.run()
@@ -44,15 +45,24 @@ class WorkersLauncher(ABC):
     """Trains in worker processes, each of which calls `run_worker` on the run folder."""
 
     remote_machine: RemoteMachine | None = None  # describes the workers' machine, if not this one
+    can_restart = True
 
     def load(self, folder: RunFolder, spec: RunSpec, tasks: OptionalTasks) -> None:
         if not (self.remote_machine or spec.settings.model.from_scratch):
             WeightFiles(spec.base, build_skeleton(spec.base.config))  # downloads and checks them
 
     def launch(self, folder: RunFolder, spec: RunSpec) -> None:
-        folder.write_settings(spec.settings)
-        folder.send_and_wait()
-        self.run_workers(folder, spec.settings)
+        settings = spec.settings
+        while True:
+            folder.write_settings(settings)
+            folder.send_and_wait()
+            try:
+                self.run_workers(folder, settings)
+                break
+            except WorkerOOMError:
+                if not self.can_restart:
+                    raise
+            settings = after_worker_oom(spec, folder.fetch().read_settings())
         folder.fetch()
 
     @abstractmethod
@@ -71,14 +81,14 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
         folder.fetch(exactly=True).read_settings()
     if folder.read_summary():
         return
-    settings = settings.replace(devices=world.size)
     with folder.resumable(), folder.tracked():
         with _failing_together(world):
-            spec, tasks = reopen_run(folder, settings), load_tasks(settings.evaluation)
+            spec = reopen_run(folder, settings.replace(devices=world.size))
+            tasks = load_tasks(settings.evaluation)
         trainer = Trainer(folder, spec, tasks, world, stop)
         world.begin_work(spec.compute.backend)
-        if world.size == 1:  # only a lone worker can change its plan
-            trainer.plan.record_in(folder)
+        if world.is_main:
+            trainer.plan.record_in(folder, settings)
         with _uploading(folder) if world.is_main else nullcontext():
             trainer.run()
 

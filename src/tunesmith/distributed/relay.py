@@ -14,12 +14,14 @@ from tunesmith.config import RunSettings
 from tunesmith.distributed.launcher import run_worker
 from tunesmith.errors import Interrupted, TunesmithError
 from tunesmith.runs.folder import RunFolder
+from tunesmith.training.oom import WorkerOOMError
 
 log = logging.getLogger(__name__)
 
 Send = Callable[[str], object]
 
 _PROGRESS_FIELDS = ("name", "total", "done", "detail", "finished")
+_KINDS = vars(errors) | {WorkerOOMError.__name__: WorkerOOMError}
 
 
 def work(
@@ -50,7 +52,7 @@ def revive(kind: str, *texts: str) -> BaseException:
     """The error that `describe` stood for."""
     if not kind:
         return RuntimeError(f"A worker has failed:\n{texts[0]}")
-    error: BaseException = getattr(errors, kind)(*texts)
+    error: BaseException = _KINDS[kind](*texts)
     return error
 
 

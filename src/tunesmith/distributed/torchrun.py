@@ -69,6 +69,7 @@ class TorchrunLauncher(WorkersLauncher):
     """Trains in the processes that torchrun has started, of which this is rank 0."""
 
     others_listen = False  # for a broadcast; in mid-run they could not hear one
+    can_restart = False  # torchrun ends all its processes once one has failed
 
     def load(self, folder: RunFolder, spec: RunSpec, tasks: OptionalTasks) -> None:
         if spec.settings.data.stream:
