@@ -12,6 +12,8 @@ import torch
 import tunesmith
 from tests import tiny
 from tests.hosts import finish, two_hosts
+from tunesmith import storage
+from tunesmith.backends.cpu.matmul import objection
 
 pytestmark = pytest.mark.hosts
 
@@ -39,9 +41,13 @@ class Hungry(tunesmith.SFT):
 @pytest.fixture
 def hosts(llama, data):
     """Each has its own copy of the model, and only the first has the data."""
+    objection()  # compiles the CPU kernels, which each host of each test would otherwise do
+    kernels = storage.cache_folder() / "kernels"
     with two_hosts() as both:
         for host in both:
             shutil.copytree(llama, host.files / "model")
+            if kernels.exists():
+                shutil.copytree(kernels, host.files / "cache/kernels")
         shutil.copy(data, both[0].files / "data.jsonl")
         yield both
 
