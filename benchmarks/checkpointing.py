@@ -14,7 +14,8 @@ from functools import wraps
 from pathlib import Path
 
 import psutil
-from random_models import SHAPES, random_model
+import transformers
+from random_models import SHAPES, SMALL, random_model
 
 import tunesmith
 from tunesmith import storage
@@ -25,6 +26,8 @@ from tunesmith.training.checkpointer import Checkpointer
 from tunesmith.training.step import TrainStep
 
 MIB = 2**20
+# A step holds the embeddings whole, so small ones leave a checkpoint the least room.
+SHAPES["qwen3-54m"] = transformers.Qwen3Config(**SMALL | {"vocab_size": 8192})
 PHASES = {
     "a step": (TrainStep, "run"),
     "saving a checkpoint": (Checkpointer, "save_checkpoint"),
@@ -61,7 +64,7 @@ def measured_work(*arguments: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", nargs="?", choices=SHAPES, default="qwen3-small")
+    parser.add_argument("shape", nargs="?", choices=SHAPES, default="qwen3-54m")
     parser.add_argument("--devices", type=int, default=4)
     parser.add_argument("--cap", type=float, default=2, help="GiB of data for each worker")
     asked = parser.parse_args()
