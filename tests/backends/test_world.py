@@ -19,10 +19,9 @@ def work(meeting, kind, rank):
     backend.collective_timeout = timedelta(seconds=2)  # on a CPU, gloo stands in for NCCL
     own, gradient = world.World.joined(), torch.ones(4, device=kind)
     own.all_reduce([gradient])
-    own.begin_work(backend)
     if rank:
         threading.Event().wait()
-    dist.all_reduce(gradient)  # as FSDP does, with no roll call on the host
+    dist.all_reduce(gradient, group=world.device_group(gradient.device))  # as FSDP does
     gradient.tolist()
 
 

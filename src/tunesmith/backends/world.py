@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch._utils import _take_tensors
 
-from tunesmith.backends import Backend
+from tunesmith.backends import backend_of
 
 # Long, since the others wait while rank 0 tokenises or saves. A dead worker is noticed at once.
 TIMEOUT = timedelta(hours=12)
@@ -87,14 +88,6 @@ class World:
         """Make the next collective of every other worker raise `PeerOOMError`."""
         self._roll_call(_ALARM)
 
-    def begin_work(self, backend: Backend) -> None:
-        """Wait until every worker has its weights, and then limit how long the device may wait."""
-        self.barrier()
-        if self.size > 1 and backend.collective_timeout:
-            # torch's public ways set one timeout for both back ends of a group.
-            group = dist.distributed_c10d._get_default_group()
-            group._get_backend(backend.device)._set_default_timeout(backend.collective_timeout)
-
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sum each tensor over all workers, in place. Small ones are bucketed, as in DDP."""
         buckets = list(_take_tensors(tensors, BUCKET_BYTES))
@@ -104,12 +97,13 @@ class World:
         room = tensors[0].new_empty(most, dtype=torch.uint8) if most else torch.empty(0)
         self.barrier()
         for bucket in buckets:
+            group = device_group(bucket[0].device)
             if len(bucket) == 1 and bucket[0].is_contiguous():
-                dist.all_reduce(bucket[0])
+                dist.all_reduce(bucket[0], group=group)
                 continue
             flat = room[: sum(tensor.nbytes for tensor in bucket)].view(bucket[0].dtype)
             torch.cat([tensor.flatten() for tensor in bucket], out=flat)
-            dist.all_reduce(flat)
+            dist.all_reduce(flat, group=group)
             for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
@@ -144,3 +138,17 @@ class World:
 
 
 SINGLE = World()
+
+
+def device_group(device: torch.device) -> Any:
+    """The process group for a device's tensors. All workers must first ask for it together.
+
+    Where collectives can hang silently, it is a group of its own, with the back end's timeout.
+    """
+    timeout = backend_of(device).collective_timeout
+    return _timed_group(dist.group.WORLD, device.type, timeout) if timeout else dist.group.WORLD
+
+
+@cache
+def _timed_group(_default_group: object, device: str, timeout: timedelta) -> Any:
+    return dist.new_group(timeout=timeout, backend=dist.get_default_backend_for_device(device))

@@ -86,7 +86,6 @@ def run_worker(folder: RunFolder, settings: RunSettings, world: World, stop: Eve
             spec = reopen_run(folder, settings.replace(devices=world.size))
             tasks = load_tasks(settings.evaluation)
         trainer = Trainer(folder, spec, tasks, world, stop)
-        world.begin_work(spec.compute.backend)
         if world.is_main:
             trainer.plan.record_in(folder, settings)
         with _uploading(folder) if world.is_main else nullcontext():

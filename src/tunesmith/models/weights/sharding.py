@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch import distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+
+from tunesmith.backends.world import device_group
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def shard(
     and their gradients are summed in fp32. What autocast leaves in fp32 stays so: the embeddings,
     and the layers' vectors, which each worker holds whole.
     """
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    mesh = DeviceMesh.from_group(device_group(device), device.type)
     whole = {parameter for parameter in model.parameters() if not parameter.is_meta}
     whole |= {p for layer in layers for p in layer.parameters() if p.ndim <= 1}
     policy = MixedPrecisionPolicy(gathered, gathered and torch.float32, cast_forward_inputs=False)
