@@ -87,7 +87,7 @@ def main() -> None:
         for phase, *values in map(json.loads, figures.read_text().splitlines()):
             found[phase].append(values)
 
-    print("| The most MiB of any worker in | Peak memory | Written | Read, but for mapped files |")
+    print("| Most MiB of any worker | Peak memory | Written or sent | Read, and not mapped |")
     for phase in PHASES:
         most = (f"{max(column) / MIB:,.0f}" for column in zip(*found[phase], strict=True))
         print(f"| {phase} | {' | '.join(most)} |")
