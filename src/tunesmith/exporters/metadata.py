@@ -72,6 +72,13 @@ class Metadata:
         storage.write_json(folder / "config.json", config)
 
 
+def used_window(config: Any) -> int | None:
+    """A text config's sliding window, if some layer has it and it is shorter than the context."""
+    window = getattr(config, "sliding_window", None)
+    is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return window if window and is_used and window < config.max_position_embeddings else None
+
+
 def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """A config with the dtype and RoPE keys of transformers 4, which ignores the newer ones."""
     name = str(dtype).removeprefix("torch.")
@@ -83,6 +90,8 @@ def _portable(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
             config["rope_local_base_freq"] = local
         rope = rope["full_attention"] or {}
+    elif config.get("model_type") == "olmo3":
+        rope = rope.get("full_attention") or rope
     if "rope_theta" not in rope:
         return config
 

@@ -9,6 +9,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tunesmith.errors import ExportError
+from tunesmith.exporters.metadata import used_window
 from tunesmith.models import structure
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
@@ -19,7 +20,7 @@ CONVERTER = "Export it --to hf, and convert that folder with llama.cpp's own con
 
 # llama.cpp recognises Gemma's 27B models, which scale their queries differently, by their depth.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
-_SQUARE_HEADS = {"qwen2", "qwen2vl", "phi3", "olmo2", "cohere2", "lfm2"}
+_SQUARE_HEADS = {"qwen2", "qwen2vl", "phi3", "olmo2", "cohere2", "lfm2", "lfm2moe"}
 _PARTIAL_ROPE = {"phi3", "glm4", "glm4moe", "qwen3next", "qwen35", "qwen35moe"}
 _EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon", "layer_norm_eps")
 _SIGMOID = 2  # gguf.ExpertGatingFuncType
@@ -89,7 +90,7 @@ def _rope(family: GgufConfig, config: Any) -> None:
         family.refuse("RoPE on a part of each head")
     values |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": width}
     original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-    if architecture == "phi3":
+    if architecture in ("phi3", "mistral3"):
         values["rope.scaling.original_context_length"] = original
 
     if kind == "yarn":
@@ -114,7 +115,7 @@ def _rope(family: GgufConfig, config: Any) -> None:
 
 
 def _yarn(family: GgufConfig, rope: dict[str, Any]) -> None:
-    """Add DeepSeek's YaRN multiplier, and refuse settings other than llama.cpp assumes."""
+    """Add YaRN's multiplier, and refuse settings other than llama.cpp assumes."""
     assumed: dict[str, Any] = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": None}
     factor = 0.1 * math.log(rope["factor"]) + 1
     if family.architecture == "gpt-oss":  # llama.cpp rounds the ends of its ramp all the same
@@ -124,6 +125,9 @@ def _yarn(family: GgufConfig, rope: dict[str, Any]) -> None:
         family.values["rope.scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
     elif family.architecture == "deepseek2":
         family.query_scale = factor**-2  # llama.cpp scales its scores as if the multiplier were set
+    elif family.architecture == "mistral3" and rope.get("mscale") and rope.get("mscale_all_dim"):
+        assumed["mscale"] = 1
+        family.values["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
     differs = any(rope.get(key) not in (None, value) for key, value in assumed.items())
     if differs or not math.isclose(rope.get("attention_factor") or factor, factor, rel_tol=1e-4):
         family.refuse("this kind of yarn RoPE")
@@ -131,9 +135,7 @@ def _yarn(family: GgufConfig, rope: dict[str, Any]) -> None:
 
 def _ignored_window(family: GgufConfig, config: Any) -> None:
     """Limit the context to the sliding window, which llama.cpp ignores in these families."""
-    window = getattr(config, "sliding_window", None)
-    is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if window and is_used and window < config.max_position_embeddings:
+    if window := used_window(config):
         log.warning(
             f"llama.cpp ignores this model's sliding window, so the file's context is that "
             f"window: {window:,} tokens."
@@ -169,9 +171,10 @@ def _gemma4(family: GgufConfig, config: Any) -> None:
     width = layers[slides.index(True)].head_dim
     doubled = shared if config.use_double_wide_mlp else 0
     inner = config.intermediate_size
+    per_layer_input = getattr(config, "hidden_size_per_layer_input", 0)
     family.values |= {
         "feed_forward_length": [inner] * (len(layers) - doubled) + [2 * inner] * doubled,
-        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "embedding_length_per_layer_input": per_layer_input or 0,
         "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "attention.shared_kv_layers": shared,
         "attention.sliding_window": config.sliding_window,
@@ -180,7 +183,7 @@ def _gemma4(family: GgufConfig, config: Any) -> None:
         "attention.value_length_swa": width,
         "rope.dimension_count_swa": width,
     }
-    if config.enable_moe_block:
+    if getattr(config, "enable_moe_block", False):
         _experts(family, config)
 
 
@@ -217,6 +220,13 @@ def _sigmoid_experts(family: GgufConfig, config: Any) -> None:
     }
 
 
+def _leading_dense_layers(family: GgufConfig, config: Any) -> None:
+    kinds = list(config.mlp_layer_types)
+    if kinds != sorted(kinds):  # "dense" comes before "sparse"
+        family.refuse("dense layers among those with experts")
+    family.values["leading_dense_block_count"] = kinds.count("dense")
+
+
 def _latent_attention(family: GgufConfig, config: Any) -> None:
     if not (config.q_lora_rank and getattr(config, "rope_interleave", True)):
         family.refuse("this kind of latent attention")
@@ -249,6 +259,11 @@ def _llama4(family: GgufConfig, config: Any) -> None:
     family.values["feed_forward_length"] = config.intermediate_size_mlp
     if not is_chunked:
         family.values["attention.sliding_window"] = 0
+
+
+def _ministral3(family: GgufConfig, config: Any) -> None:
+    beta = config.rope_parameters["llama_4_scaling_beta"]  # queries grow with their position
+    family.values["attention.temperature_scale"] = float(beta)
 
 
 def _smollm3(family: GgufConfig, config: Any) -> None:
@@ -328,10 +343,22 @@ def _lfm2(family: GgufConfig, config: Any) -> None:
     family.values["shortconv.l_cache"] = config.conv_L_cache
 
 
+def _lfm2_moe(family: GgufConfig, config: Any) -> None:
+    if not (config.norm_topk_prob and config.use_expert_bias and config.routed_scaling_factor == 1):
+        family.refuse("another router than the published models'")
+    family.values |= {
+        "feed_forward_length": config.intermediate_size,
+        "shortconv.l_cache": config.conv_L_cache,
+        "leading_dense_block_count": config.num_dense_layers,
+        "expert_gating_func": _SIGMOID,
+    }
+
+
 # For each text model's type: llama.cpp's architecture, and the steps that add its own values.
 ARCHITECTURES: dict[str, tuple[str, *tuple[Callable[[GgufConfig, Any], None], ...]]] = {
     "llama": ("llama",),
     "mistral": ("llama", _ignored_window),
+    "ministral3": ("mistral3", _ignored_window, _ministral3),
     "mixtral": ("llama", _ignored_window, _experts),
     "llama4_text": ("llama4", _experts, _llama4),
     "smollm3": ("smollm3", _ignored_window, _smollm3),
@@ -347,14 +374,17 @@ ARCHITECTURES: dict[str, tuple[str, *tuple[Callable[[GgufConfig, Any], None], ..
     "gemma2": ("gemma2", _window, _gemma),
     "gemma3_text": ("gemma3", _window, _gemma),
     "gemma4_text": ("gemma4", _gemma, _gemma4),
+    "gemma4_unified_text": ("gemma4", _gemma, _gemma4),
     "phi3": ("phi3", _ignored_window),
     "gpt_oss": ("gpt-oss", _window, _experts),
     "deepseek_v3": ("deepseek2", _latent_attention, _sigmoid_experts),
     "glm4": ("glm4",),
     "glm4_moe": ("glm4moe", _sigmoid_experts),
+    "glm4_moe_lite": ("deepseek2", _latent_attention, _sigmoid_experts, _leading_dense_layers),
     "granite": ("granite", _granite),
     "granitemoehybrid": ("granitehybrid", _granite, _attention_layers, _recurrent, _granite_hybrid),
     "lfm2": ("lfm2", _attention_layers, _lfm2),
+    "lfm2_moe": ("lfm2moe", _attention_layers, _experts, _lfm2_moe),
     "nemotron_h": ("nemotron_h", _attention_layers, _recurrent, _nemotron),
     "mamba2": ("mamba2", _recurrent, _mamba2),
     "olmo3": ("olmo2", _window),

@@ -36,13 +36,14 @@ _BIASES = dict.fromkeys(("llama", "granite", "gpt-oss"), r"attn_(q|k|v|output)|f
 _BIASES |= dict.fromkeys(("qwen2", "qwen2vl", "glm4", "glm4moe"), r"attn_[qkv]")
 _LAST_OF_QUERIES = {"gemma3": "attn_q_norm", "deepseek2": "attn_q_b"}  # which takes `query_scale`
 # In these, llama.cpp's RoPE pairs neighbouring rows, where transformers' pairs a head's two halves.
-_PAIRS_NEIGHBOURS = {"llama", "smollm3", "granite", "granitehybrid"}
+_PAIRS_NEIGHBOURS = {"llama", "mistral3", "smollm3", "granite", "granitehybrid"}
 # In these, the model adds 1 to a norm's weight, which llama.cpp does not.
 _OFFSET_NORMS = {"gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe"}
 # Names that transformers has changed since gguf's name maps were made, or that the maps lack.
 _RENAMINGS = {
     r"dt_bias$": "dt_proj.bias",
     r"e_score_correction_bias$": "e_score_correction.bias",
+    r"^layers\.(\d+)\.feed_forward\.expert_bias$": r"blk.\1.exp_probs_b.bias",
     r"(layer_scalar|sinks)$": r"\1.weight",
     r"block_sparse_moe\.router\.weight$": "block_sparse_moe.gate.weight",
     r"^layers\.(\d+)\.router\.scale$": r"blk.\1.ffn_gate_inp.scale",
