@@ -27,6 +27,9 @@ Quantization = Literal[
     "q3_k_m",
     "q3_k_s",
     "q2_k",
+    "4bit",
+    "6bit",
+    "8bit",
 ]
 
 
@@ -245,17 +248,18 @@ class ServeOptions(DeviceOptions):
 class ExportOptions(Options):
     """The options of `export`."""
 
-    to: Literal["hf", "adapter", "gguf"] | None = None
+    to: Literal["hf", "adapter", "gguf", "mlx", "mlx-adapter"] | None = None
     """The format: `hf` is a merged model for transformers, `adapter` the LoRA adapter alone for
-    PEFT, and `gguf` a file for llama.cpp and Ollama. Default: gguf if the destination ends in
-    `.gguf`, or else hf."""
+    PEFT, `gguf` a file for llama.cpp and Ollama, and `mlx` and `mlx-adapter` a merged model and an
+    adapter for mlx-lm. Default: gguf if the destination ends in `.gguf`, or else hf."""
 
     dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] = "auto"
     """The dtype of the exported weights. `auto` keeps the stored dtype, unless rounding to it would
     lose part of the fine-tune; for GGUF it is fp16."""
 
     quantize: Quantization | None = None
-    """Quantise a GGUF file's weights. All types but q8_0 need `llama-quantize`."""
+    """Quantise the weights. 4bit, 6bit and 8bit are for MLX. The other types are for GGUF, and all
+    of them but q8_0 need `llama-quantize`."""
 
     check: bool = True
     """Compare the export's outputs with the trained model's on a few prompts."""
@@ -280,6 +284,11 @@ class ExportOptions(Options):
     @classmethod
     def _takes_llama_cpps_names(cls, value: str) -> str:
         return {"f32": "fp32", "f16": "fp16"}.get(value, value)
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _takes_4_bits(cls, value: object) -> object:
+        return "4bit" if value == "nf4" else value  # training's aliases make nf4 of 4 and 4bit
 
 
 def is_loopback(host: str) -> bool:

@@ -1,5 +1,6 @@
 """Whether an export predicts the next token as the trained model does."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,9 +22,14 @@ from tunesmith.models.weights.files import WeightSource
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.sequence import TokenSequence
 
+log = logging.getLogger(__name__)
+
+COSTLY, RUINED = 0.1, 3.0  # divergences of a quantised model, for a warning and for a refusal
+
 # The mean divergence, in nats, past which an export is broken. Rounding gives a hundredth of it.
-_LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2}
+_LIMITS = {"fp32": 0.002, "fp16": 0.02, "bf16": 0.1, "q8_0": 0.2, "adapter": 0.02}
 _LENGTH, _POSITIONS = 48, 8  # tokens of each prompt, and the last of them that are compared
+_AGAIN = "Check the disk, and export again. For GGUF, also upgrade llama.cpp."
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +49,26 @@ class Agreement:
             f"{self.divergence:.2g})."
         )
 
-    def required(self) -> "Agreement":
+    def required(self, remedy: str = _AGAIN) -> "Agreement":
         """Return this result, or raise if the divergence is past the format's limit."""
         if not self.divergence <= _LIMITS[self.format]:
-            fail(f"it is not the trained model. {self}")
+            fail(f"it is not the trained model. {self}", remedy)
+        return self
+
+    def tolerated(self, finest: str) -> "Agreement":
+        """As `required`, for a quantised model. A warning advises the type `finest`."""
+        if not self.divergence <= RUINED:
+            raise ExportError(f"Nothing was exported. {self}", "Quantise it to more bits.")
+        if self.divergence > COSTLY:
+            remedy = "leave --quantize out" if self.format == finest else f"use --quantize {finest}"
+            log.warning(f"{self.format} changes this model's answers. Try them, or {remedy}.")
         return self
 
 
-def fail(reason: str) -> NoReturn:
+def fail(reason: str, remedy: str = _AGAIN) -> NoReturn:
     """Raise the error for an export that did not pass a check."""
-    raise ExportError(
-        f"The export failed its check, so it was not kept: {reason.rstrip('.')}.",
-        "Check the disk, and export again. For GGUF, also upgrade llama.cpp.",
-    ) from None
+    problem = f"The export failed its check, so it was not kept: {reason.rstrip('.')}."
+    raise ExportError(problem, remedy) from None
 
 
 def contexts_with_images(examples: Sequence[TokenSequence]) -> list[list[int]]:

@@ -6,15 +6,16 @@ card needs: the export's agreement with the trained model, and advice on which e
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 
 from tunesmith import progress, storage
 from tunesmith.backends.devices import DTYPES
-from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError, ModelError
 from tunesmith.exporters import agreement, lora_merge
 from tunesmith.exporters.agreement import Agreement, fail
@@ -33,6 +34,13 @@ log = logging.getLogger(__name__)
 # From the source of vLLM 0.36: the limits on rank that it takes, and its layouts of experts.
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
 _VLLM_STACKED_EXPERTS = ("gemma4", "gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")
+
+
+class Merged(NamedTuple):
+    """What `write_merged` wrote."""
+
+    kind: str  # the name of most weights' dtype
+    tensors: set[tuple[str, tuple[int, ...], torch.dtype]]  # names and shapes are the base's
 
 
 def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
@@ -60,43 +68,53 @@ def write_adapter(job: ExportJob, staging: Staging) -> tuple[list[Agreement], li
     return [], list(_adapter_advice(adapter, base))
 
 
-def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
-    """Write the model, with any adapter merged in."""
-    target, folder = job.target, staging.folder
+def write_merged(
+    job: ExportJob,
+    folder: Path,
+    layout: Callable[[str, Tensor], tuple[str, Tensor]] = lambda key, tensor: (key, tensor),
+    copies: int = 1,
+) -> Merged:
+    """Write the model with any adapter merged in, if the disk has room for `copies` of it."""
+    target = job.target
     merges = lora_merge.plan_merge(target, build_skeleton(target.base.config))
     dtype = DTYPES.get(job.options.dtype) or lora_merge.dtype_that_keeps_the_tune(merges)
     size = sum(merge.stored.size(dtype) for merge in merges)
-    storage.require_space(folder.parent, size, "The export", FREE_SPACE)
+    storage.require_space(folder.parent, copies * size, "The export", FREE_SPACE)
     types = Counter(m.stored.cast(dtype) for m in merges if m.stored.dtype.is_floating_point)
     ((usual, _),) = types.most_common(1)
 
-    merged = ((one.stored.key, one.result(dtype)) for one in progress.track("Writing", merges))
+    merged = (layout(m.stored.key, m.result(dtype)) for m in progress.track("Writing", merges))
     write_tensors(folder, "model", merged)
     job.metadata.write_for_model(folder, target.base.repository.read_json("config.json"), usual)
-    _check_tensors(folder, merges, dtype)
-    splits_alike = _check_tokenizer(job, folder)
-    advice = list(_model_advice(usual, splits_alike))
+    for file in sorted(folder.glob("*.safetensors")):
+        if faulty := faulty_tensors(file):
+            raise _overflow(faulty[0], dtype)
+    kind = next((name for name, one in DTYPES.items() if one == usual), "fp32")
+    return Merged(kind, {(m.stored.key, m.stored.shape, m.stored.cast(dtype)) for m in merges})
+
+
+def write_model(job: ExportJob, staging: Staging) -> tuple[list[Agreement], list[str]]:
+    """Write the model for transformers."""
+    target, folder = job.target, staging.folder
+    merged = write_merged(job, folder)
+    _check_tensors(folder, merged)
+    advice = list(_model_advice(merged.kind, _check_tokenizer(job, folder)))
     if not job.options.check:
         return [], advice
     contexts = agreement.contexts_of(job.prompts, target.base.context)
     expected = agreement.predictions(target, contexts)
     found = agreement.predictions(find_target(str(folder)), contexts)
-    name = next((name for name, one in DTYPES.items() if one == usual), "fp32")
-    return [agreement.compare(expected, found, "transformers", name).required()], advice
+    return [agreement.compare(expected, found, "transformers", merged.kind).required()], advice
 
 
-def _check_tensors(folder: Path, merges: list[lora_merge.Merge], dtype: torch.dtype | None) -> None:
-    """Raise unless the model has the planned tensors, and all of them are finite."""
-    for file in sorted(folder.glob("*.safetensors")):
-        if faulty := faulty_tensors(file):
-            raise _overflow(faulty[0], dtype)
+def _check_tensors(folder: Path, merged: Merged) -> None:
+    """Raise unless the model has the planned tensors."""
     try:
         written = open_model(Repository("the export", folder))
         found = WeightFiles(written, build_skeleton(written.config)).tensors
     except ModelError as error:
         fail(error.problem)
-    meant = {(m.stored.key, m.stored.shape, m.stored.cast(dtype)) for m in merges}
-    if wrong := meant ^ {(tensor.key, tensor.shape, tensor.dtype) for tensor in found}:
+    if wrong := merged.tensors ^ {(tensor.key, tensor.shape, tensor.dtype) for tensor in found}:
         fail(f"{min(key for key, *_ in wrong)} is missing, or has the wrong shape or type")
 
 
@@ -118,8 +136,7 @@ def _check_tokenizer(job: ExportJob, folder: Path) -> bool:
     if metadata.template and stock.chat_template != metadata.template.replace("\r\n", "\n"):
         fail("it does not hold the chat template")
     ours = metadata.chat.tokenizer
-    texts = [PROBE, *map(ours.decode, job.prompts)]
-    if all(stock.encode(text, add_special_tokens=False) == ours.encode(text) for text in texts):
+    if all(stock.encode(text, add_special_tokens=False) == ours.encode(text) for text in job.texts):
         return True
     log.warning(
         f"AutoTokenizer rebuilds this family's tokenizer as {type(stock).__name__}, which splits "
@@ -129,9 +146,9 @@ def _check_tokenizer(job: ExportJob, folder: Path) -> bool:
     return False
 
 
-def _model_advice(dtype: torch.dtype, auto_tokenizer_agrees: bool) -> Iterator[str]:
+def _model_advice(kind: str, auto_tokenizer_agrees: bool) -> Iterator[str]:
     yield "transformers loads it, as shown below."
-    if dtype == torch.float32:
+    if kind == "fp32":
         yield (
             "vLLM needs --dtype float32. Otherwise it rounds these weights to 16 bits, which can "
             "lose a part of the training."

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tunesmith import storage
 from tunesmith.config import ExportOptions
 from tunesmith.data.formats.content import Message
 from tunesmith.data.store import TokenStore
+from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ModelError
 from tunesmith.exporters.metadata import Metadata
 from tunesmith.inference.prompts import conversation
@@ -108,6 +110,21 @@ class ExportJob:
         chat = self.metadata.chat
         text = [*chat.tokenizer.start_ids, *chat.tokenizer.encode(_TEXT)]
         return [chat.prompt_ids(CHAT) if self.metadata.chats else text]
+
+    @property
+    def texts(self) -> list[str]:
+        """Texts to check another program's tokenizer on."""
+        return [PROBE, *map(self.metadata.chat.tokenizer.decode, self.prompts)]
+
+    @property
+    def chats(self) -> list[tuple[list[dict[str, Any]], list[int]]]:
+        """Bare chats, each with the prompt that another program must make of it by itself."""
+        trained = self.metadata.prompting
+        chat, found = trained.dated(self.metadata.chat.on(date.today())), []
+        for turns in (CHAT[:1], CHAT) if self.metadata.chats else ():
+            messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+            found.append((messages, chat.ids_to_answer(trained.completed(turns, None))))
+        return found
 
     @property
     def processor(self) -> Processor | None:

@@ -107,7 +107,7 @@ def dtype_that_keeps_the_tune(merges: list[Merge]) -> torch.dtype | None:
     if kept >= _LEAST_KEPT * whole:
         return None
     log.info(
-        f"Rounding to 16 bits would lose {1 - kept / whole:.0%} of this tune, so the export is in "
+        f"Rounding to 16 bits would lose {1 - kept / whole:.0%} of this tune, so it is merged in "
         "fp32. For half the size all the same, use --dtype bf16."
     )
     return torch.float32

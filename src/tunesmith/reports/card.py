@@ -20,6 +20,7 @@ from tunesmith.reports.outcome import changes
 from tunesmith.reports.terminal import printable
 
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
+_LIBRARIES |= dict.fromkeys(("mlx", "mlx-adapter"), "mlx")
 _VERDICTS = {
     "learned": "It does better than the model that it began from.",
     "unproven": "It was not shown to do better than the model that it began from.",
@@ -45,6 +46,20 @@ if len(tokenizer) > model.get_input_embeddings().num_embeddings:
     model.resize_token_embeddings(len(tokenizer))
 model = peft.PeftModel.from_pretrained(model, folder)
 print(transformers.pipeline("{task}", model, {reader})({prompt}))"""
+# mlx-lm would take the tokenizer from the base, which lacks the run's template and stop tokens.
+_MLX_ADAPTER_USAGE = """\
+import json
+from pathlib import Path
+
+import mlx_lm
+
+folder = Path({name})  # mlx-lm does not download an adapter
+config = json.loads((folder / "adapter_config.json").read_text())
+base, revision = config["base_model_name_or_path"], config["revision"]
+model, _ = mlx_lm.load(base, revision=revision, adapter_path=folder)
+tokenizer = mlx_lm.utils.load_tokenizer(folder, eos_token_ids={stops})
+prompt = {prompt}
+print(mlx_lm.generate(model, tokenizer, prompt))"""
 _IN_NF4 = """,
     quantization_config=transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4"
@@ -60,7 +75,8 @@ def write_card(
 ) -> None:
     """Write the card, with the results of the export's `checks` and the advice on `engines`."""
     name = job.output.removeprefix("hf://") if job.output.startswith("hf://") else job.name
-    task = "image-text-to-text" if job.has_images else "text-generation"
+    is_mlx = job.kind.startswith("mlx")
+    task = "image-text-to-text" if job.has_images and not is_mlx else "text-generation"
     front = {"library_name": _LIBRARIES[job.kind], "tags": ["tunesmith"], "pipeline_tag": task}
     if job.origin and not _is_local(job.origin):
         front["base_model"] = job.origin.name
@@ -76,7 +92,10 @@ def write_card(
     for title, lines in sections.items():
         if lines:
             parts += [f"## {title}", "\n".join(f"- {_plain(line)}" for line in lines)]
-    code = _commands(job, staging) if job.kind == "gguf" else _python(job, name, task)
+    if job.kind == "gguf":
+        code = _commands(job, staging)
+    else:
+        code = _mlx(job, name) if is_mlx else _python(job, name, task)
     parts += ["## Running it", textwrap.indent(code, "    ")]
     staging.card.write_bytes(("\n\n".join(parts) + "\n").encode())
 
@@ -153,6 +172,15 @@ def _python(job: ExportJob, name: str, task: str) -> str:
     rounding = _IN_NF4 if job.settings and job.settings.model.quantize == "nf4" else ""
     code = _ADAPTER_USAGE if job.kind == "adapter" else _MODEL_USAGE
     return code.format(name=repr(name), task=task, prompt=prompt, reader=reader, rounding=rounding)
+
+
+def _mlx(job: ExportJob, name: str) -> str:
+    if job.kind == "mlx":
+        text = "Hello" if job.metadata.chats else "Once"
+        return f"mlx_lm.generate --model {shlex.quote(name)} --prompt {text}"
+    chat = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
+    prompt = f"tokenizer.apply_chat_template({chat})" if job.metadata.chats else '"Once"'
+    return _MLX_ADAPTER_USAGE.format(name=repr(name), stops=job.metadata.stop_ids, prompt=prompt)
 
 
 def _is_local(origin: Origin) -> bool:

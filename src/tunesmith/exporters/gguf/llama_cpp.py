@@ -11,17 +11,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 import requests
 
-from tunesmith.data.tokenize.loading import PROBE
 from tunesmith.errors import ExportError
 from tunesmith.exporters import agreement
-from tunesmith.exporters.agreement import Agreement, fail
-from tunesmith.exporters.job import CHAT, ExportJob
+from tunesmith.exporters.agreement import COSTLY, RUINED, Agreement, fail
+from tunesmith.exporters.job import ExportJob
 from tunesmith.models.weights.files import WeightSource
 from tunesmith.ops.sequence import images_in
 from tunesmith.vision import decoding, pictures
@@ -33,7 +31,6 @@ SERVER, QUANTIZE = "llama-server", "llama-quantize"
 _SECONDS = 600  # to load a model, or to read one prompt
 _TOP_TOKENS = 64
 _CONTEXT = 256
-_COSTLY, _RUINED = 0.1, 3.0  # divergences in nats, for a warning and for a refusal
 
 
 def quantize(file: Path, kind: str) -> None:
@@ -69,12 +66,7 @@ class GgufCheck:
 
     def of_k_quant(self, kind: str) -> Agreement:
         with _serving(self._file, self._context) as server:
-            found = self._compare(server, kind)
-        if not found.divergence <= _RUINED:
-            raise ExportError(f"Nothing was exported. {found}", "Quantise it to more bits.")
-        if found.divergence > _COSTLY:
-            log.warning(f"{kind} changes this model's answers. Try them, or use --quantize q8_0.")
-        return found
+            return self._compare(server, kind).tolerated("q8_0")
 
     def of_projector(self, kind: str, projector: Path) -> list[Agreement]:
         """llama.cpp resizes and frames an image in its own way, so it never agrees exactly."""
@@ -95,9 +87,9 @@ class GgufCheck:
                 prompt = {"prompt_string": text, "multimodal_data": encoded}
                 found.append(server.next_tokens(prompt))
         result = agreement.compare(expected, found, "llama.cpp, on an image", kind)
-        if not result.divergence <= _RUINED:
+        if not result.divergence <= RUINED:
             fail(f"it does not see what the trained model sees. {result}")
-        if result.divergence > _COSTLY:
+        if result.divergence > COSTLY:
             log.warning("In llama.cpp, this model's answers about images differ. Try them.")
         return [result]
 
@@ -106,20 +98,16 @@ class GgufCheck:
         return agreement.compare(self._expected, found, "llama.cpp", kind)
 
     def _check_text(self, server: "_Client", lacks_first_space: bool) -> None:
-        chat, trained = self._job.metadata.chat, self._job.metadata.prompting
+        chat = self._job.metadata.chat
         tokenizer, lead = chat.tokenizer, ""
         if lacks_first_space:
             log.info("In llama.cpp, text outside a chat lacks the space that this tokenizer adds.")
             lead = tokenizer.decode([chat.stop_id])
-        texts = [lead + text for text in (PROBE, *map(tokenizer.decode, self._job.prompts))]
+        texts = [lead + text for text in self._job.texts]
         if any(server.encode(text) != tokenizer.encode(text) for text in texts):
             fail("llama.cpp splits text into other tokens than training did")
-        chat = trained.dated(chat.on(date.today()))
-        for turns in (CHAT[:1], CHAT) if self._job.metadata.chats else ():
-            messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+        for messages, expected in self._job.chats:
             prompt = server.call("apply-template", messages=messages)["prompt"]
-            whole = trained.completed(turns, None)  # llama.cpp must add the run's defaults itself
-            expected = chat.ids_to_answer(whole)
             if server.encode(prompt, as_a_prompt=True) != expected:
                 fail("llama.cpp's prompt for a chat is not the one that was trained")
 

@@ -1,0 +1,1 @@
+"""The exports for mlx-lm, which runs models on Apple silicon."""
