@@ -22,12 +22,16 @@ from hypothesis import settings
 
 from tests import tiny
 from tunesmith.backends.cpu.matmul import objection
+from tunesmith.backends.cuda.recurrence import hide_without_gpu
 from tunesmith.errors import ConfigError, Interrupted
 from tunesmith.ops.quantized import bitsandbytes
 from tunesmith.runs.metrics import Metrics
 
 with suppress(ConfigError):  # XLA's environment has neither
     bitsandbytes()  # before PEFT imports it, which would fetch a kernel from the Hub
+
+if not os.environ.get("TRITON_INTERPRET"):  # as under --simulate, whose card comes later
+    hide_without_gpu()
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

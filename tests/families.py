@@ -206,6 +206,17 @@ FAMILIES = {
         },
         lora_on_experts=True,
     ),
+    "falcon_h1": Family(
+        "Falcon-H1",
+        "falcon_h1",
+        {"mamba_d_ssm": 96, "mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 32}
+        | {"mamba_chunk_size": 8, "mamba_rms_norm": True, "mamba_norm_before_gate": False}
+        | {"lm_head_multiplier": 0.6, "embedding_multiplier": 3.0, "key_multiplier": 0.7}
+        | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.8}
+        | {"ssm_in_multiplier": 1.3, "ssm_out_multiplier": 0.5, "mlp_multipliers": [0.8, 0.6]}
+        | {"ssm_multipliers": [0.9, 0.8, 1.1, 1.2, 0.7], "num_hidden_layers": 2},
+        gguf=False,
+    ),
     "lfm2": Family("LFM2", "lfm2", {"layer_types": ["conv", "full_attention", "conv", "conv"]}),
     "nemotron_h": Family(
         "Nemotron-H and Nemotron 3",

@@ -11,11 +11,12 @@ from packaging.version import InvalidVersion, Version
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 
+from tunesmith.backends.cuda.recurrence import hide_without_gpu
 from tunesmith.config import suggest
 from tunesmith.errors import ConfigError, ModelError
 from tunesmith.models.quantization import quantization_of
 from tunesmith.models.sources import ModelSource, Repository, refuse_folder
-from tunesmith.models.structure import is_multimodal
+from tunesmith.models.structure import is_multimodal, keep_mixers_in_torch
 
 UPGRADE = "pip install --upgrade transformers"
 
@@ -82,8 +83,10 @@ def build_model(
     if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         attention = attention or "eager"  # SDPA would ignore the soft cap
     kind, config = model_class(config), copy.deepcopy(config)
+    hide_without_gpu()
     with quietly():
         model: nn.Module = kind.from_config(config, dtype=dtype, attn_implementation=attention)
+    keep_mixers_in_torch(model)
     return model.eval().requires_grad_(False)
 
 

@@ -1,17 +1,27 @@
 """Finding a model's parts in the built model: its decoder, layers, experts and mixers."""
 
+import inspect
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tunesmith.ops.recurrence import unwrapped
+
 # By class, exactly: routers and grouped or ternary layers subclass nn.Linear too.
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}
 ROUTES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # experts per token
+# What a mixer's forward pass calls on its way to the convolution and the recurrence.
+_MIXER_STEPS = {"causal_conv1d_forward", "mamba2_scan_forward"}
+_DELTA_RULES = {"torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"}
+_DELTA_RULES |= {"chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"}
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
@@ -128,6 +138,35 @@ def mixers_of(model: Any) -> list[Any]:
         for _, module in _in_decoder(model)
         if any(isinstance(child, nn.Conv1d) for child in module.children())
     ]
+
+
+def with_names(mixer: nn.Module, meanings: Mapping[str, Any]) -> Callable[..., Any]:
+    """A mixer's own forward pass, in which some of its module's global names mean other things.
+
+    It gets globals of its own, so nothing changes for any other model in the process.
+    """
+    forward = inspect.unwrap(type(mixer).forward)
+    names = {**forward.__globals__, **meanings}
+
+    def rebound(own: Any) -> FunctionType:
+        bound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+        bound.__kwdefaults__ = own.__kwdefaults__
+        return bound
+
+    names |= {name: rebound(unwrapped(names[name])) for name in _MIXER_STEPS & names.keys()}
+    return partial(rebound(forward), mixer)
+
+
+def keep_mixers_in_torch(model: Any) -> None:
+    """Keep a model's mixers from calling flash-linear-attention, if transformers has imported it.
+
+    transformers would call it unchecked, in any precision, and in release 5.17 on a CPU too.
+    """
+    for mixer in mixers_of(model) if sys.modules.get("fla") else ():
+        names = vars(sys.modules[type(mixer).__module__])
+        in_torch = {name: unwrapped(names[name]) for name in _DELTA_RULES & names.keys()}
+        if in_torch:
+            mixer.forward = with_names(mixer, in_torch)
 
 
 def state_values(model: Any) -> int:

@@ -2,7 +2,7 @@
 
 A lane is a row of the table, which lists a sequence's slots, and a row of each mixer's state in a
 hybrid. Sequences with a common prefix list the same slots. The host decides who gets which slot.
-Slot 0 and lane 0 belong to the rows that pad a decoding step to a fixed shape.
+Slot 0 and lane 0 belong to whatever pads a decoding step or a pack to a fixed shape.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from tunesmith.ops.attention import AttentionSpec, PagedKernel, Places
-from tunesmith.ops.device import send
+from tunesmith.ops.device import send, traits_of
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import State
 from tunesmith.ops.sequence import TokenSequence
 
 
@@ -42,7 +41,7 @@ class KVCache:
         self.table = torch.zeros(lanes + 1, longest, dtype=torch.int32, device=device)
         self._slots, self._kernel = slots + 1, kernel
         self._layers: dict[Hashable, list[Tensor]] = {}  # each [slots, kv_heads, head_dim]
-        self._states: dict[Hashable, State] = {}  # with a row for each lane
+        self._states: dict[Hashable, Tensor] = {}  # with a row for each lane
 
     def begin_prefill(self, prompts: Sequence[Prompt]) -> Pack:
         """The pack of the tokens to compute, on the host. Its keys go on with the cached ones."""
@@ -58,11 +57,18 @@ class KVCache:
         untrained = [TokenSequence(ids, np.zeros(len(ids), bool)) for ids in sequences]
         width = self.table.shape[1]
         places = [p.lane * width + np.arange(len(p.slots)) for p in prompts]
-        lanes = np.array([prompt.lane for prompt in prompts])
-        indices = [new, cached, lanes, np.concatenate(places), np.concatenate(slots)]
+        size = traits_of(self.table.device).padded_size
+        lanes = np.array([prompt.lane for prompt in prompts] + [0] * (size(len(new)) > len(new)))
+        new, *table = (
+            np.pad(x, (0, size(len(x)) - len(x)))
+            for x in (new, np.concatenate(places), np.concatenate(slots))
+        )
+        cached = np.resize(cached, size(len(cached)))  # repeats, since slot 0 may hold NaN
+        indices = [new, cached, lanes, *table]
         on_host = [torch.from_numpy(x).long() for x in indices]
         self._new, self._cached, self._lanes, at, listed = send(on_host, self.table.device)
-        self.table.view(-1).index_copy_(0, at, listed.int())
+        # Nothing here uses `index_copy_`, which on MPS visits all of the tensor that it writes to.
+        self.table.view(-1)[at] = listed.int()
         return Pack.following(untrained, inherited)
 
     def prefill(self, layer: Hashable, key: Tensor, value: Tensor) -> list[Tensor]:
@@ -72,7 +78,7 @@ class KVCache:
             self._layers[layer] = [x.new_empty(self._slots, *x.shape[1:]) for x in new]
         extended = []
         for stored, x in zip(self._layers[layer], new, strict=True):
-            stored.index_copy_(0, self._new, x)
+            stored[self._new] = x
             has_more = len(self._cached)
             extended.append(torch.cat([x, stored.index_select(0, self._cached)]) if has_more else x)
         return extended
@@ -88,24 +94,23 @@ class KVCache:
         keys, values = self._layers[layer]
         return self._kernel(query, key, value, keys, values, self._places, spec)
 
-    def state_of(self, mixer: Hashable) -> State:
-        """A copy of a mixer's state, for the rows of this step."""
-        return self._states[mixer].map(lambda stored: stored.index_select(0, self._lanes))
+    def state_of(self, key: Hashable) -> Tensor:
+        """A copy of one of a mixer's states, for the rows of this step."""
+        return self._states[key].index_select(0, self._lanes)
 
-    def keep_state(self, mixer: Hashable, state: State) -> None:
+    def keep_state(self, key: Hashable, state: Tensor) -> None:
         """Store a mixer's state, which has a row for each prompt of the pack or row of the step."""
-        if mixer not in self._states:
-            self._states[mixer] = state.map(lambda x: x.new_zeros(len(self.table), *x.shape[1:]))
-        for stored, x in zip(self._states[mixer].tensors, state.tensors, strict=True):
-            stored.index_copy_(0, self._lanes, x.to(stored.dtype))
+        if key not in self._states:
+            self._states[key] = state.new_zeros(len(self.table), *state.shape[1:])
+        self._states[key][self._lanes] = state.to(self._states[key].dtype)
 
     @contextmanager
     def on_trial(self, lanes: Tensor) -> Iterator[None]:
         """Afterwards, a step on these lanes can run again. Keys it merely writes a second time."""
-        tensors = [x for state in self._states.values() for x in state.tensors]
+        tensors = list(self._states.values())
         saved = [x.index_select(0, lanes) for x in tensors]
         try:
             yield
         finally:
             for stored, x in zip(tensors, saved, strict=True):
-                stored.index_copy_(0, lanes, x)
+                stored[lanes] = x

@@ -1,143 +1,162 @@
-"""Recurrent and convolution layers (mixers): their state, their packs, and the delta rule."""
+"""A hybrid's recurrences, on a whole pack at once."""
 
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tunesmith.ops.device import send
 from tunesmith.ops.pack import Pack
 
-# A shared prefix is resumed at a multiple of this, so that sequences which part at nearly the same
-# token share one state. The few tokens between go through the mixer again.
-STRIDE = 16
+STRIDE = 16  # the shortest prefix that is handed on. A state costs about as much as so many tokens.
 STATE_BYTES = 6  # for each value of a state in decoding: fp32, and room for the next step's
-
-
-@dataclass(slots=True)
-class State:
-    """One mixer's state, with the methods that a mixer calls on transformers' `Cache`.
-
-    Unlike `Cache` it changes no tensor in place, so gradients flow through it, and several
-    sequences can go on from one state.
-    """
-
-    convolution: dict[int, Tensor] = field(default_factory=dict)  # [rows, channels, kernel]
-    recurrent: dict[int, Tensor] = field(default_factory=dict)  # [rows, ...]
-
-    def copy(self) -> "State":
-        return State(dict(self.convolution), dict(self.recurrent))
-
-    @classmethod
-    def joined(cls, states: Sequence["State"]) -> "State":
-        """One state with the rows of all the `states`."""
-        first = states[0]
-        return cls(
-            {n: torch.cat([state.convolution[n] for state in states]) for n in first.convolution},
-            {n: torch.cat([state.recurrent[n] for state in states]) for n in first.recurrent},
-        )
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [*self.convolution.values(), *self.recurrent.values()]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "State":
-        parts = (self.convolution, self.recurrent)
-        return State(*({n: change(x) for n, x in part.items()} for part in parts))
-
-    def get_conv_state(self, layer: int, state_idx: int = 0) -> None:
-        """Return nothing, or the mixer would update the state in place."""
-
-    def update_conv_state(
-        self, inputs: Tensor, layer: int, state_idx: int = 0, *, conv_kernel_size: int
-    ) -> Tensor:
-        """The inputs, with the last few of the piece before in front of them."""
-        if (before := self.convolution.get(state_idx)) is not None:
-            inputs = torch.cat([before, inputs], -1)
-        self.convolution[state_idx] = F.pad(inputs, (conv_kernel_size - inputs.shape[-1], 0))
-        return inputs
-
-    def get_recurrent_state(self, layer: int, state_idx: int = 0) -> Tensor | None:
-        return self.recurrent.get(state_idx)
-
-    def update_recurrent_state(
-        self, state: Tensor, layer: int, state_idx: int = 0, **_: Any
-    ) -> None:
-        self.recurrent[state_idx] = state
-
-    def get_recurrent_states_to_keep(self, layer: int) -> int:
-        return 0
-
-
-class Piece(NamedTuple):
-    """A stretch of one sequence. A state is known by the pack's row of the token before it."""
-
-    length: int
-    new: int  # how many of its last tokens no earlier piece has given an output for
-    follows: int | None  # the state that it starts from
-    leaves: int | None  # the state after it, if a later piece follows that
-    is_last: bool  # of its sequence
+SHARED_WAVES = 2  # enough for a system prompt, and then a prompt with several replies
+_LEAST_SAVING = 1 / 16  # of the tokens that are left, for which another wave is worth its launches
 
 
 class Pieces(NamedTuple):
-    """A pack cut for its mixers. The pieces' new tokens are the pack's, in order."""
+    """Stretches of sequences that lie end to end, for one call of a recurrence."""
 
-    each: list[Piece]
-    rows: Tensor | None  # the pack's rows that the pieces have, unless that is each row once
+    lengths: tuple[int, ...]
+    states: Tensor | None = None  # [pieces, ...] before each piece; None is zeros
+    keeps_states: bool = True  # whether those after each piece are wanted
+
+
+Mixed = tuple[Tensor, Tensor | None]
+Recurrence = Callable[..., Mixed]
+"""Takes inputs [tokens, ...] and then `Pieces`. Returns the outputs, and the states afterwards."""
+
+
+class Waves(NamedTuple):
+    """A pack cut into pieces for a recurrence, which runs once for each wave of pieces.
+
+    The last wave has one piece for each sequence, up to its end. Any earlier wave has shared
+    prefixes, whose states later pieces start from. What no wave hands on is computed again.
+    """
+
+    lengths: list[tuple[int, ...]]  # of each wave's pieces
+    # For each wave but the first, the piece that each piece follows, counted from 1. 0 is none.
+    follows: list[Tensor]
+    rows: Tensor | None  # the pack's rows that the pieces have, unless that is each row in turn
+    firsts: Tensor | None  # where in `rows` each of the pack's rows is
 
     @classmethod
-    def of(cls, pack: Pack, carries_state: bool) -> "Pieces":
-        """Without `carries_state`, each sequence is one piece, with all that it inherits."""
-        lineages = [lineage.numpy() for lineage in pack.on_host.lineage.split(pack.lengths)]
-        # No piece is of one token: that takes a mixer's decoding step, which may have no gradient.
-        starts = [
-            max(0, min(s.inherited, s.length - 2)) // STRIDE * STRIDE * carries_state
-            for s in pack.segments
-        ]
-        wanted = {
-            int(rows[start - 1]) for rows, start in zip(lineages, starts, strict=True) if start
-        }
-        pieces, spans = [], []
-        for segment, rows, start in zip(pack.segments, lineages, starts, strict=True):
-            boundaries = range(start + STRIDE, len(rows), STRIDE)
-            stops = [stop for stop in boundaries if rows[stop - 1] in wanted]
-            done = segment.inherited
-            for stop, next_start in zip([*stops, len(rows)], [*stops, 0], strict=True):
-                leaves = int(rows[stop - 1]) if rows[stop - 1] in wanted else None
-                follows = int(rows[start - 1]) if start else None
-                new = max(0, stop - done)
-                pieces.append(Piece(stop - start, new, follows, leaves, is_last=not next_start))
-                spans.append(rows[start:stop])
-                wanted.discard(leaves)
-                done, start = max(done, stop), start if next_start == len(rows) - 1 else stop
-        gathered = torch.from_numpy(np.concatenate(spans))
-        is_plain = len(gathered) == len(pack.ids)
-        return cls(pieces, None if is_plain else send([gathered], pack.ids.device)[0])
+    def of(cls, pack: Pack) -> "Waves":
+        rests = [lineage.numpy() for lineage in pack.on_host.lineage.split(pack.lengths)]
+        before = [0] * len(rests)
+        waves: list[list[tuple[int, Any]]] = []  # each piece as the one that it follows, and rows
+        for _ in range(SHARED_WAVES):
+            sharers = np.bincount(np.concatenate(rests)) - 1
+            cuts = [_best_cut(sharers[rest[:-1]]) for rest in rests]
+            # A prefix is known by the row of its last token.
+            prefixes = {
+                rest[cut - 1]: (piece, rest[:cut])
+                for rest, cut, piece in zip(rests, cuts, before, strict=True)
+                if cut
+            }
+            saving = sum(cuts) - sum(len(rows) for _, rows in prefixes.values())
+            if saving < _LEAST_SAVING * sum(map(len, rests)):
+                break
+            numbers = {last: n for n, last in enumerate(prefixes, 1 + sum(map(len, waves)))}
+            waves.append(list(prefixes.values()))
+            for n in np.flatnonzero(cuts):
+                before[n], rests[n] = numbers[rests[n][cuts[n] - 1]], rests[n][cuts[n] :]
+        waves.append(list(zip(before, rests, strict=True)))
+
+        rows = np.concatenate([rows for wave in waves for _, rows in wave])
+        indices = [rows, np.unique(rows, return_index=True)[1]]
+        indices += [np.array([piece for piece, _ in wave]) for wave in waves[1:]]
+        gathered, firsts, *follows = send(list(map(torch.from_numpy, indices)), pack.ids.device)
+        lengths = [tuple(len(rows) for _, rows in wave) for wave in waves]
+        is_plain = np.array_equal(rows, np.arange(len(rows)))
+        return cls(lengths, follows, *((None, None) if is_plain else (gathered, firsts)))
+
+    def run(self, recurrence: Recurrence, inputs: Sequence[Tensor], keeps_states: bool) -> Mixed:
+        """The outputs for `inputs` [tokens, ...], and if kept the state after each sequence."""
+        if self.rows is not None:
+            inputs = [x.index_select(0, self.rows) for x in inputs]
+        outputs, known, last = [], list[Any](), None
+        for wave, own in enumerate(_split(inputs, list(map(sum, self.lengths)))):
+            states = None
+            if last is not None:
+                known += [last] if known else [torch.zeros_like(last[:1]), last]
+                states = torch.cat(known).index_select(0, self.follows[wave - 1])
+            keeps = keeps_states or wave < len(self.follows)
+            output, last = recurrence(*own, Pieces(self.lengths[wave], states, keeps))
+            outputs.append(output)
+        output = _joined(outputs)
+        return output if self.firsts is None else output.index_select(0, self.firsts), last
 
 
-DeltaRuleKernel = Callable[..., tuple[Tensor, Tensor]]
-"""An implementation of `delta_rule`."""
+def _best_cut(sharers: Any) -> int:
+    """The length of the prefix that saves most, given how many others have each token, or 0."""
+    savings = (sharers * np.arange(1, len(sharers) + 1))[STRIDE - 1 :]
+    return int(savings.argmax()) + STRIDE if savings.any() else 0
+
+
+def piece_by_piece(batched: Recurrence, *arguments: Any) -> Mixed:
+    """A `Recurrence` by a function of inputs [rows, tokens, ...] and their states [rows, ...].
+
+    Pieces that all have one length, as in decoding, are the rows of one call.
+    """
+    *inputs, (lengths, firsts, keeps_states) = arguments
+    rows = len(lengths) if len(set(lengths)) == 1 else 1
+    calls = _split(inputs, [rows * length for length in lengths[::rows]])
+    states = [None] * len(calls) if firsts is None else firsts.split(rows)
+    outputs, lasts = [], list[Any]()
+    for own, state in zip(calls, states, strict=True):
+        output, last = batched(*(x.unflatten(0, (rows, -1)) for x in own), state)
+        outputs.append(output.flatten(0, 1))
+        lasts += [last] if keeps_states else []
+    return _joined(outputs), _joined(lasts) if lasts else None
+
+
+def _split(inputs: Sequence[Tensor], sizes: list[int]) -> list[Sequence[Tensor]]:
+    """Each part of all the inputs. Even a split into one part would copy the gradients."""
+    return list(zip(*(x.split(sizes) for x in inputs), strict=True)) if sizes[1:] else [inputs]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def delta_rule(
-    query: Tensor,  # [rows, tokens, key heads, key_dim], not yet normalised
+    query: Tensor,  # [tokens, key heads, key_dim], not yet normalised
     key: Tensor,
-    value: Tensor,  # [rows, tokens, heads, value_dim]
-    log_decay: Tensor,  # [rows, tokens, heads]
+    value: Tensor,  # [tokens, heads, value_dim]
+    log_decay: Tensor,  # [tokens, heads]
     beta: Tensor,
-    state: Tensor | None,  # [rows, heads, key_dim, value_dim], in fp32
-) -> tuple[Tensor, Tensor]:
-    """The gated delta rule (Yang et al., 2024), as in Qwen3.5: the outputs, and the last state."""
+    pieces: Pieces,  # whose states are [pieces, heads, key_dim, value_dim], in fp32
+) -> Mixed:
+    """The gated delta rule (Yang et al., 2024), as in Qwen3.5. It is a `Recurrence`."""
     family = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
-    # transformers' wrapper would take flash-linear-attention wherever that is installed, unchecked.
-    chunked = inspect.unwrap(family.torch_chunk_gated_delta_rule)
-    return call_chunked(chunked, query, key, value, log_decay, beta, state)
+    query, key = _for_each_head(query, value), _for_each_head(key, value)
+    return by_chunks(
+        family.torch_chunk_gated_delta_rule, query, key, value, log_decay, beta, pieces
+    )
+
+
+def unwrapped(function: Any) -> Any:
+    """One of transformers' functions in plain torch. Its wrappers take any library's kernel."""
+    if isinstance(function, torch.nn.Module):  # as it is wherever `kernels` is installed
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
+def by_chunks(function: Any, *arguments: Any) -> Mixed:
+    """A delta rule by one of transformers' functions, which pad each row to whole chunks."""
+    chunked: Recurrence = unwrapped(function)
+
+    def batched(*inputs: Any) -> Mixed:
+        size = min(64, inputs[0].shape[1])
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return chunked(*inputs[:-1], chunk_size=size, initial_state=inputs[-1], **options)
+
+    return piece_by_piece(batched, *arguments)
 
 
 def normalized(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -152,14 +171,5 @@ def normalized(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 
 def _for_each_head(x: Tensor, value: Tensor) -> Tensor:
-    group = value.shape[2] // x.shape[2]
-    return x if group == 1 else x.repeat_interleave(group, 2)
-
-
-def call_chunked(function: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
-    """`delta_rule(*arguments)` by a function that has flash-linear-attention's signature."""
-    query, key, value, log_decay, beta, state = arguments
-    query, key = _for_each_head(query, value), _for_each_head(key, value)
-    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    output, last = function(query, key, value, g=log_decay, beta=beta, **options)
-    return output, last
+    group = value.shape[-2] // x.shape[-2]
+    return x if group == 1 else x.repeat_interleave(group, -2)

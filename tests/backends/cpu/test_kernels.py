@@ -14,7 +14,7 @@ from tunesmith.ops.indices import Targets
 from tunesmith.ops.kernels import TRIALS, Sizes
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import delta_rule
+from tunesmith.ops.recurrence import Pieces, delta_rule
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -25,7 +25,7 @@ WIDE = Sizes(576, 1536, 4, 1, 256, 256, 8200, (1, 1, 256, 256))
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("sizes", [ODD, WIDE], ids=["odd", "wide"])
-@pytest.mark.parametrize("operation", [name for name in TRIALS if name != "keep_mask"])
+@pytest.mark.parametrize("operation", [name for name in TRIALS if hasattr(kernels, name)])
 def test_results_and_gradients_match_the_reference(operation, sizes, dtype):
     assert error_of(operation, getattr(kernels, operation), CPU, dtype, sizes) <= TOLERANCE[dtype]
 
@@ -65,12 +65,12 @@ def test_attention_matches_over_many_blocks_on_any_threads(
 )
 def test_the_delta_rule_matches_at_any_length_and_rate_of_decay(tokens, rate, goes_on):
     torch.manual_seed(0)
-    qkv, (decay, beta) = torch.randn(3, 1, tokens, 2, 8), torch.rand(2, 1, tokens, 2)
+    qkv, (decay, beta) = torch.randn(3, tokens, 2, 8), torch.rand(2, tokens, 2)
     leaves = [x.requires_grad_() for x in (*qkv, decay * -rate, beta)]
     state, grad = torch.randn(1, 2, 8, 8) if goes_on else None, torch.randn_like(qkv[0])
 
     def results(kernel):
-        output, last = kernel(*leaves, state)
+        output, last = kernel(*leaves, Pieces((tokens,), state))
         total = (output * grad).sum() + last.sum()
         return [output, last, *torch.autograd.grad(total, leaves)]
 

@@ -20,7 +20,6 @@ from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
 from tunesmith.ops import linear
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.quantized import Nf4
-from tunesmith.ops.recurrence import State
 
 FP32, BF16 = Compute(CPU, "fp32"), Compute(CPU, "bf16")
 LLAMA, LORA = tiny.config_of("llama"), Recipe(lora=True)
@@ -76,17 +75,6 @@ def test_a_mixer_that_is_overlooked_is_seen_to_leak(monkeypatch):
     monkeypatch.setattr(blocks, "mixers_of", lambda _: [])
     objection = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA).objection
     assert "gradients differ" in objection
-
-
-def test_a_mixer_whose_state_cannot_be_carried_is_still_packed(monkeypatch):
-    tiny.require("transformers", "5.27", "gives LFM2's mixers none of the pack's arguments")
-    monkeypatch.delattr(State, "update_conv_state")
-    choice = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA)
-    assert (choice.kind, choice.fusion.carries_state, choice.fusion.has_kv_cache) == (
-        PackedForward,
-        False,
-        False,
-    )
 
 
 def test_the_callers_random_state_is_left_alone():

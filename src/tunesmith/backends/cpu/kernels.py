@@ -12,7 +12,7 @@ from tunesmith.ops.attention import AttentionSpec, Places, attend
 from tunesmith.ops.indices import Spans, Targets
 from tunesmith.ops.loss import Shaping
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import normalized
+from tunesmith.ops.recurrence import Mixed, normalized, piece_by_piece
 from tunesmith.ops.rowwise import GateKernel, NormKernel, NormSpec, run_node
 
 _WORTH_A_THREAD = 2**14  # values
@@ -101,10 +101,14 @@ class _Attention(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None, None, None
 
 
-def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def delta_rule(*arguments: Any) -> Mixed:
     """`ops.recurrence.delta_rule`."""
+    return piece_by_piece(_delta_rule_on_rows, *arguments)
+
+
+def _delta_rule_on_rows(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
+) -> Mixed:
     if max(key.shape[-1], value.shape[-1]) > MOST_HEAD_DIM:
         raise RuntimeError(f"its heads are wider than {MOST_HEAD_DIM}")
     inputs = (*normalized(query, key, value), log_decay, beta, state)

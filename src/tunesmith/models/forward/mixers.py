@@ -1,41 +1,54 @@
-"""Sample packing for a hybrid's recurrent and convolution layers, which are called mixers."""
+"""Sample packing for a hybrid's recurrent and convolution layers, which are called mixers.
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from types import FunctionType
+A mixer's own forward pass runs once, on the whole pack or on a decoding step's rows. Only two
+things in it look from one token to another: a convolution and a recurrence. It calls those by
+their names in its module, and here those names mean functions that keep sequences apart.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.activations import ACT2FN
 
-from tunesmith.models.layers import Linear
-from tunesmith.models.structure import mixers_of
+from tunesmith.models.structure import mixers_of, with_names
+from tunesmith.ops import recurrence
+from tunesmith.ops.convolution import Windows, convolve_windows
+from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.kv_cache import KVCache
 from tunesmith.ops.pack import Pack
-from tunesmith.ops.recurrence import DeltaRuleKernel, Pieces, State
-
-_LAST = "out_proj"  # a mixer's last projection
-_DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+from tunesmith.ops.recurrence import Mixed, Pieces, Recurrence, Waves, piece_by_piece
+from tunesmith.ops.rowwise import NormSpec, rms_norm
 
 
 class PackedMixers:
-    """Sample packing for hybrids: each mixer's own forward pass, on one sequence at a time.
+    """The forward passes of one model's mixers."""
 
-    Only the convolution and the recurrence need that. The projections still take the whole pack,
-    and a shared prefix is passed on as the state that it leaves.
-    """
-
-    def __init__(self, model: Any, carries_state: bool, delta_rule: DeltaRuleKernel) -> None:
-        self._carries_state = carries_state
-        self._own = {mixer: _on_kernel(mixer, delta_rule) for mixer in mixers_of(model)}
-        self._latest: tuple[Pack, Pieces] | None = None
-        self.forwards = {mixer: partial(self._forward, mixer) for mixer in self._own}
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._pack: Pack | None = None  # in decoding, each token is a row of its own
+        ours: dict[str, Callable[..., Any]] = {
+            "causal_conv1d_fn": self._convolution,
+            "torch_chunk_gated_delta_rule": self._delta_rule,
+            "chunk_kimi_delta_attention": self._kimi_delta_rule,
+            "mamba2_chunk_scan": self._mamba2,
+        }
+        self.forwards = {
+            mixer: partial(self._forward, mixer, with_names(mixer, ours))
+            for mixer in mixers_of(model)
+        }
+        norms = filter(_is_gated_norm, [getattr(mixer, "norm", None) for mixer in self.forwards])
+        self.forwards |= {norm: partial(self._gated_norm, norm) for norm in norms}
 
     def _forward(
         self,
         mixer: Any,
+        own: Callable[[Tensor], Tensor],
         hidden_states: Tensor,
         *_: Any,
         pack: Pack | None,
@@ -43,87 +56,89 @@ class PackedMixers:
         **__: Any,
     ) -> Tensor:
         """`hidden_states` and the result are [1, tokens, width]."""
-        stock = self._own[mixer]
-        if pack is None:  # decoding: each token is a row of its own
-            assert kv_cache
-            mixed = stock(hidden_states.transpose(0, 1), moved := kv_cache.state_of(mixer))
-            kv_cache.keep_state(mixer, moved)
-            return mixed.transpose(0, 1)
-        if not (self._latest and self._latest[0] is pack):
-            self._latest = pack, Pieces.of(pack, self._carries_state)
-        pieces, states, outputs = self._latest[1], dict[int | None, State](), []
-        last_states = []
-
-        with _Projections(mixer, hidden_states, pieces).replayed() as projections:
-            for piece, inputs in zip(pieces.each, projections, strict=True):
-                state = None
-                if piece.follows is not None:
-                    state = states[piece.follows].copy()
-                elif piece.leaves is not None or kv_cache:
-                    state = State()
-                outputs.append(stock(inputs, state)[:, piece.length - piece.new :])
-                if state and piece.leaves is not None:
-                    states[piece.leaves] = state
-                if state and kv_cache and piece.is_last:
-                    last_states.append(state)
-        if kv_cache:
-            kv_cache.keep_state(mixer, State.joined(last_states))
-        mixed = torch.cat(outputs, 1)
-        last = getattr(mixer, _LAST, None)
-        return mixed if last is None else last(mixed)
-
-
-def _on_kernel(mixer: nn.Module, delta_rule: DeltaRuleKernel) -> Callable[..., Tensor]:
-    """A mixer's own forward pass, in which transformers' names for the delta rule mean the kernel.
-
-    The function gets globals of its own, so nothing changes for any other model in the process.
-    """
-
-    def rule(*qkv: Any, g: Tensor, beta: Tensor, initial_state: Tensor | None, **_: Any) -> Any:
-        query, key, value = qkv
-        return delta_rule(query, key, value, g, beta, initial_state)
-
-    own = inspect.unwrap(type(mixer).forward)
-    names = own.__globals__ | dict.fromkeys(_DELTA_RULES, rule)
-    bound = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
-    bound.__kwdefaults__ = own.__kwdefaults__
-    return partial(bound, mixer)
-
-
-class _Projections:
-    """A mixer's linear layers, each computed once for the pack and handed out piece by piece."""
-
-    def __init__(self, mixer: nn.Module, hidden_states: Tensor, pieces: Pieces) -> None:
-        self._layers = {
-            n: m for n, m in mixer.named_children() if isinstance(m, Linear | nn.Linear)
-        }
-        self._hidden, self._pieces = hidden_states, pieces
-        self._inputs, self._number = self._cut(hidden_states), 0
-        self._outputs: dict[nn.Module, tuple[Tensor, ...]] = {}
-
-    @contextmanager
-    def replayed(self) -> Iterator[Iterator[Tensor]]:
-        """Yield the pieces' inputs. Meanwhile the last projection passes its input through."""
-        for name, layer in self._layers.items():
-            layer.forward = (lambda x: x) if name == _LAST else partial(self._project, layer)  # type: ignore[method-assign]
+        if pack is not self._pack:  # its indices are made for the first layer, and used by all
+            self._pack, self._indices = pack, cache(lambda make, *size: make(pack, *size))
+        self._family, self._cache = sys.modules[type(mixer).__module__], kv_cache
+        self._keys = ((mixer, number) for number in itertools.count())  # of its states, in turn
         try:
-            yield self._each()
+            return own(hidden_states)
         finally:
-            for layer in self._layers.values():
-                del layer.forward
+            self._cache = None
 
-    def _each(self) -> Iterator[Tensor]:
-        for number, inputs in enumerate(self._inputs):
-            self._number = number
-            yield inputs
+    def _gated_norm(self, norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+        spec = NormSpec(norm.variance_epsilon)
+        return rms_norm(self._kernels.rms_norm, x, None, norm.weight, spec)[0] * F.silu(gate)
 
-    def _project(self, layer: Any, x: Tensor) -> Tensor:
-        if x is not self._inputs[self._number]:  # of something that the mixer has computed
-            return type(layer).forward(layer, x)  # type: ignore[no-any-return]
-        if layer not in self._outputs:
-            self._outputs[layer] = self._cut(type(layer).forward(layer, self._hidden))
-        return self._outputs[layer][self._number]
+    def _convolution(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None = None,
+        **more: Any,
+    ) -> Tensor:
+        """`x` and the result are [1, channels, tokens]."""
+        if more.get("dilation", 1) != 1:
+            raise ValueError("its convolution is dilated")
+        x, key, width = x.squeeze(0).T, next(self._keys), weight.shape[1]
+        how = (weight, bias, has_silu := activation in ("silu", "swish"))
+        if self._pack is None:
+            assert self._cache
+            windows = torch.cat([self._cache.state_of(key)[:, 1:], x[:, None]], 1)
+            self._cache.keep_state(key, windows)
+            output = convolve_windows(windows, *how)
+        else:
+            seams = self._indices(Windows.at_seams, width)
+            mended = convolve_windows(seams.of(x), *how)
+            output = self._kernels.convolution(x, *how).index_put((seams.tokens,), mended)
+            if self._cache:
+                self._cache.keep_state(key, self._indices(Windows.at_ends, width).of(x))
+        return (ACT2FN[activation](output) if activation and not has_silu else output).T[None]
 
-    def _cut(self, x: Tensor) -> tuple[Tensor, ...]:
-        x = x if self._pieces.rows is None else x.index_select(1, self._pieces.rows)
-        return torch.split(x, [piece.length for piece in self._pieces.each], 1)
+    def _recur(self, rule: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
+        """The inputs and the result are [1, tokens, ...]."""
+        inputs, key = [x.squeeze(0) for x in inputs], next(self._keys)
+        if self._pack is None:
+            assert self._cache
+            output, states = rule(*inputs, Pieces((1,) * len(inputs[0]), self._cache.state_of(key)))
+        else:
+            output, states = self._indices(Waves.of).run(rule, inputs, bool(self._cache))
+        if self._cache and states is not None:
+            self._cache.keep_state(key, states)
+        return output[None]
+
+    def _delta_rule(self, *qkv: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Mixed:
+        return self._recur(self._kernels.delta_rule, [*qkv, g, beta]), None
+
+    def _kimi_delta_rule(self, *qkv: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Mixed:
+        rule = partial(recurrence.by_chunks, self._family.chunk_kimi_delta_attention)
+        return self._recur(rule, [*qkv, g, beta]), None
+
+    def _mamba2(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        chunk_size: int,
+        **options: Any,
+    ) -> Tensor:
+        def scan(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, states: Tensor | None) -> Any:
+            stock, size = self._family.mamba2_chunk_scan, min(chunk_size, x.shape[1])
+            # A short row needs no padding in torch. The kernels of mamba-ssm take no other size.
+            stock = stock if size == chunk_size else recurrence.unwrapped(stock)
+            carried = {"initial_states": states, "return_final_states": True}
+            return stock(x, dt, a, b, c, chunk_size=size, **options | carried)
+
+        return self._recur(partial(piece_by_piece, scan), [x, dt, b, c])
+
+
+def _is_gated_norm(norm: Any) -> bool:
+    """Whether a module proves to be `_gated_norm`. Mamba's has its gate before the norm."""
+    if not (norm and type(norm).__name__.endswith("RMSNormGated") and hasattr(norm, "activation")):
+        return False
+    x, gate, weight = torch.linspace(-1, 3, 3 * len(norm.weight)).view(3, -1)
+    stock = torch.func.functional_call(norm, {"weight": weight}, (x[None], gate[None]))
+    ours = F.rms_norm(x, x.shape, weight, norm.variance_epsilon) * F.silu(gate)
+    return torch.allclose(stock, ours, atol=1e-5)

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig
 
 from tunesmith import progress, storage
-from tunesmith.backends.devices import Compute
+from tunesmith.backends.devices import Compute, without_tf32
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.backends.memory import CPU, needing_room
 from tunesmith.config import MemoryOptions
@@ -31,7 +31,7 @@ from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.forward.rehearsal import DECODED, Recipe, Rehearsal, errors
 from tunesmith.models.forward.xla import XlaForward
 from tunesmith.models.sources import ModelSource
-from tunesmith.models.structure import decoder_layers, drop_towers, experts_per_token, mixers_of
+from tunesmith.models.structure import decoder_layers, drop_towers, experts_per_token
 from tunesmith.models.weights.placement import Placement
 from tunesmith.ops.pack import Pack
 
@@ -114,9 +114,9 @@ def prove(
             fusions[:0] = [Fusion(kernels=kernels)] if kernels.names else []
             fused = found("blocks", lambda: sorted(matching_blocks(_tiny(config))))
             fusions[:0] = [Fusion(frozenset(fused), kernels)] if fused else []
-    for fusion in _with_stateless(fusions, config):
+    for fusion in fusions:
         choice = ForwardChoice(XlaForward if backend.has_fixed_shapes else PackedForward, fusion)
-        what = (astuple(recipe), sorted(fusion.blocks), fusion.kernels.names, fusion.carries_state)
+        what = (astuple(recipe), sorted(fusion.blocks), fusion.kernels.names)
         with _noting(faults, compute):
             wrong = found(what, partial(_compare, config, compute, recipe, choice))
             faults += wrong.values()
@@ -139,25 +139,20 @@ def check_update(device: torch.device) -> str | None:
     return None if torch.allclose(results[0], results[1], atol=1e-4) else "AdamW's update is wrong"
 
 
-def _with_stateless(fusions: list[Fusion], config: PreTrainedConfig) -> Iterator[Fusion]:
-    """The fusions, and then for a hybrid the same without handing on its mixers' state."""
-    yield from fusions
-    if mixers_of(build_skeleton(config)):
-        for fusion in fusions[:1] + fusions[1:][-1:]:  # the most fused, and the least
-            yield replace(fusion, has_kv_cache=False, carries_state=False)
-
-
 def _compare(
     config: PreTrainedConfig, compute: Compute, recipe: Recipe, choice: ForwardChoice
 ) -> dict[str, str]:
     """For each result that is too far from stock transformers', a sentence that says so."""
     wrong: dict[str, str] = {}
+    # A GPU's delta rule is compiled and tuned for each size, so it is rehearsed at the real one.
+    is_tuned = "delta_rule" in choice.fusion.kernels.names and not compute.backend.is_host
+    keeps = tiny_config.DELTA_RULE_SIZES if is_tuned else frozenset()
     # fp32 shows any fault in the logic; half precision also runs the kernels that only it uses.
     for trial in dict.fromkeys([replace(compute, precision="fp32"), compute]):
         allowed = _FP32_TOLERANCE + _INT16_TOLERANCE * (trial.precision == "int16")
         allowed += _INT8_TOLERANCE * (recipe.quantize == "int8")
         rounds = trial.precision != "fp32" or recipe.quantize == "int8"  # and might change a route
-        rehearsal = Rehearsal(_tiny(config, all_experts=rounds), recipe, trial)
+        rehearsal = Rehearsal(_tiny(config, rounds, keeps), recipe, trial)
         expected = rehearsal.stock("fp32")
         usual = errors(rehearsal.stock(trial.precision), expected) if trial.is_half else {}
         for name, error in errors(rehearsal.ours(choice), expected).items():
@@ -169,8 +164,8 @@ def _compare(
     return wrong
 
 
-def _tiny(config: PreTrainedConfig, all_experts: bool = False) -> PreTrainedConfig:
-    tiny = tiny_config.shrink(config, all_experts)
+def _tiny(config: PreTrainedConfig, *how: Any) -> PreTrainedConfig:
+    tiny = tiny_config.shrink(config, *how)
     if sum(p.numel() for p in drop_towers(build_skeleton(tiny)).parameters()) > _MOST_PARAMETERS:
         raise ValueError("its config cannot be made small enough")
     return tiny
@@ -179,18 +174,20 @@ def _tiny(config: PreTrainedConfig, all_experts: bool = False) -> PreTrainedConf
 @contextmanager
 def _noting(faults: list[str], compute: Compute) -> Iterator[None]:
     """Run a trial without TF32 and apart from the caller's random state. An error is a fault."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
     room = needing_room(compute.device.type, "test even a tiny copy of the model")
     try:
-        with room, torch.inference_mode(False), torch.enable_grad(), fork_rng(devices=[]):
+        with (
+            room,
+            without_tf32(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            fork_rng(devices=[]),
+        ):
             yield
     except TunesmithError:
         raise
     except Exception as error:  # whatever a model's own code raises
         faults.append(f"a small copy of it failed on the fast path ({gist(error)})")
-    finally:
-        torch.set_float32_matmul_precision(precision)
 
 
 @torch.no_grad()
@@ -203,7 +200,7 @@ def matching_blocks(tiny: PreTrainedConfig) -> frozenset[str]:
         modules[block].append(module)
 
     def scores(*names: str) -> torch.Tensor:
-        fusion = Fusion(frozenset(names), carries_state=False)
+        fusion = Fusion(frozenset(names))
         forward = PackedForward(model, Compute(CPU, "fp32"), fusion)
         try:
             return forward.scores(pack)[0]

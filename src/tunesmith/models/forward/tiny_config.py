@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ from tunesmith.ops.sequence import TokenSequence
 WINDOW = 5
 VOCABULARY = 128
 CONTEXT = 128
+DELTA_RULE_SIZES = frozenset(
+    (
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+    )
+)
 
 _HEADS, _HEAD_WIDTH, _LAYERS = 4, 16, 2
 _WIDTH = _HEADS * _HEAD_WIDTH
@@ -79,14 +88,19 @@ _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 
 
-def shrink(config: PreTrainedConfig, all_experts: bool = False) -> PreTrainedConfig:
+def shrink(
+    config: PreTrainedConfig, all_experts: bool = False, keeps: Set[str] = frozenset()
+) -> PreTrainedConfig:
     """A config of the same family with tiny sizes, and one layer of each kind.
 
     With `all_experts` each token goes to every expert, so that rounding cannot change its route.
+    The sizes that `keeps` names stay as they are.
     """
     values, text = copy.deepcopy(config.to_dict()), config.get_text_config(decoder=True)
     inner = next((name for name in config.sub_configs if getattr(config, name, None) is text), None)
-    _shrink(values[inner] if inner else values, all_experts)  # the towers are never built
+    own = values[inner] if inner else values  # the towers are never built
+    kept = {name: own[name] for name in keeps if name in own}
+    _shrink(own, all_experts).update(kept)
     return type(config).from_dict(values)
 
 
