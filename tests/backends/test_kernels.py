@@ -1,27 +1,19 @@
 """A kernel that is wrong, broken or slow on the user's device is never used."""
 
-import inspect
 import itertools
-import sys
-from dataclasses import replace
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 
 import pytest
 import torch
-from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 from tunesmith.backends import BACKENDS
 from tunesmith.backends import kernels as choice
 from tunesmith.backends.base import Candidate
-from tunesmith.backends.cuda import Varlen, fla_delta_rule
 from tunesmith.errors import ConfigError
 from tunesmith.ops.kernels import REFERENCE, Sizes
 from tunesmith.ops.rowwise import rotate
 
 CUDA = BACKENDS["cuda"]
 SIZES = Sizes(16, 24, 2, 1, 8, 8, 70)
-HYBRID = replace(SIZES, delta_rule=(1, 2, 64, 64))
 
 
 @pytest.fixture
@@ -80,33 +72,6 @@ def test_a_timing_is_kept_and_a_check_is_not(choose):
     choose(sound)
     assert choose(sound, seconds=(1, 2)).rope is sound
     assert choose(lambda q, k, *_: (q * 1, k * 1)) == REFERENCE
-
-
-@pytest.mark.parametrize("is_right", [True, False])
-def test_flash_linear_attention_is_used_only_if_it_is_right(cuda, monkeypatch, is_right):
-    def stand_in(q, k, v, *, initial_state, **options):
-        rule = inspect.unwrap(torch_chunk_gated_delta_rule)
-        return rule(q, k, v, initial_state=initial_state * is_right, **options)
-
-    package = module_from_spec(ModuleSpec("fla", None))
-    package.chunk_gated_delta_rule = stand_in
-    for name in ("fla", "fla.ops.gated_delta_rule"):
-        monkeypatch.setitem(sys.modules, name, package)
-    monkeypatch.setenv("TUNESMITH_KERNELS", "fused")
-    monkeypatch.setattr(Sizes, "operations", ["delta_rule"])
-    monkeypatch.setattr(Varlen, "suits", lambda *_: False)
-    choice._check_all.cache_clear()
-    kernels = choice.choose_kernels(CUDA, torch.float16, HYBRID)
-    choice._check_all.cache_clear()
-    assert ("flash-linear-attention" in str(kernels)) == is_right
-
-
-def test_the_real_flash_linear_attention_passes_its_check(cuda):
-    pytest.importorskip("fla")
-    error = choice.error_of(
-        "delta_rule", fla_delta_rule(), torch.device(cuda), torch.bfloat16, HYBRID
-    )
-    assert error <= choice.TOLERANCE[torch.bfloat16]
 
 
 def test_the_variable_switches_kernels_off_or_is_refused(cuda, monkeypatch):

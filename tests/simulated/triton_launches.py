@@ -4,6 +4,7 @@ The interpreter takes milliseconds for each program of a launch. So tests of who
 where tensors go and what is launched, take the forms in torch. A launch is counted alike in both.
 """
 
+import os
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 
 from tests.simulated import graphs
 from tests.simulated.dispatch import launch, tensors_in
@@ -33,7 +34,8 @@ def install() -> None:
     def call(kernel, *args, **kwargs):
         name, given = kernel.fn.__name__, list(tensors_in((*args, *kwargs.values())))
         if any(map(on_device, given)):
-            if not all(map(on_device, given)):
+            # Autograd makes the zeros of an unused output's gradient out of this card's sight.
+            if not all(on_device(x) or x is kwargs.get("dht") for x in given):
                 raise ValueError(f"A pointer argument of {name} cannot be accessed (cpu tensor?).")
             launch(name, given, [])
         return graphs.run(partial(compute, kernel), *args, **kwargs)
@@ -41,13 +43,16 @@ def install() -> None:
     def compute(kernel, *args, **kwargs):
         name, given = kernel.fn.__name__, tensors_in((*args, *kwargs.values()))
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            if interprets:
+            if interprets or name not in IN_TORCH:  # a library's kernels run only as themselves
                 return interpret(kernel, *args, **kwargs)
             unstrided = (x for x in given if not (name == "grouped_product" and x.ndim == 3))
             assert all(x.is_contiguous() for x in unstrided), f"{name} gets no strides"
             return IN_TORCH[name](*(x.data if torch.is_tensor(x) else x for x in args), **kwargs)
 
     interpreter.GridExecutor.__call__ = call
+    # Tuning needs a GPU, so each kernel of flash-linear-attention takes its largest blocks.
+    autotuner.Autotuner._bench = lambda _, *args, config, **meta: -sum(config.kwargs.values())
+    os.environ["FLA_CACHE_RESULTS"] = "0"
     _speed_up_interpreter()
 
 
@@ -60,6 +65,8 @@ def _speed_up_interpreter() -> None:
             patched.add(function.__module__)
             patch_language(function)
             tl.tensor.__index__ = lambda x: x.handle.data.item()  # NumPy 2.4 refuses the stock one
+            if function.__module__.startswith("fla."):  # its kernels call a loop index's methods
+                function.__globals__["range"] = _range
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
@@ -71,14 +78,34 @@ def _speed_up_interpreter() -> None:
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
     builder.create_dot = partial(_dot, builder.create_dot)
+    builder.binary_op = partial(_binary, builder.binary_op)
+
+
+def _range(*bounds):
+    if not any(isinstance(bound, tl.tensor) for bound in bounds):
+        return range(*bounds)
+    return map(interpreter._implicit_cvt, range(*bounds))
 
 
 def _dot(stock, a, b, *others):
     """The stock one multiplies the bits of bf16 values as integers."""
-    if a.dtype.is_bf16():
-        wide = (_convert_float(None, x.data, x.dtype, tl.float32, None) for x in (a, b))
-        a, b = (interpreter.TensorHandle(x.view(np.float32), tl.float32) for x in wide)
-    return stock(a, b, *others)
+    return stock(_widened(a), _widened(b), *others)
+
+
+def _binary(stock, a, b, operation):
+    """So does the stock arithmetic."""
+    result = stock(_widened(a), _widened(b), operation)
+    if a.dtype.is_bf16() and result.data.dtype == np.float32:
+        bits = _convert_float(None, result.data, tl.float32, tl.bfloat16, None)
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+    return result
+
+
+def _widened(x):
+    if not x.dtype.is_bf16():
+        return x
+    bits = _convert_float(None, x.data, x.dtype, tl.float32, None)
+    return interpreter.TensorHandle(bits.view(np.float32), tl.float32)
 
 
 def _convert_float(bit_by_bit, values, source, target, rounding):

@@ -23,17 +23,19 @@ from tunesmith.ops.attention import (
     attend,
     attend_paged,
 )
+from tunesmith.ops.convolution import ConvolutionKernel, convolve
 from tunesmith.ops.experts import ExpertsKernel, Groups, Projections, one_by_one
 from tunesmith.ops.loss import CrossEntropyKernel, Shaping, chunk_cross_entropy
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.quantized import DequantizeKernel, dequantize, from_fp8, from_mxfp4
-from tunesmith.ops.recurrence import DeltaRuleKernel, delta_rule
+from tunesmith.ops.recurrence import Pieces, Recurrence, delta_rule
 from tunesmith.ops.rowwise import ACTIVATIONS, GateKernel, NormKernel, NormSpec, rms_norm, rope
 from tunesmith.ops.sequence import TokenSequence
 
 _WINDOW = 7
 _LONGEST = 384  # tokens in a sequence, about as in a set of chats
 _TRIAL_EXPERTS, _WIDEST_EXPERT = 4, 1024
+_PIECES = (150, 1, 64, 23)  # of a recurrence, whose kernels work in chunks of 64 tokens
 _MOST_LOGITS, _MOST_DRAWN = 2**25, 2**22
 
 
@@ -48,7 +50,8 @@ class Kernels:
     gate: GateKernel = field(default_factory=GateKernel)
     cross_entropy: CrossEntropyKernel = chunk_cross_entropy
     keep_mask: rowwise.MaskKernel = rowwise.keep_mask
-    delta_rule: DeltaRuleKernel = delta_rule
+    delta_rule: Recurrence = delta_rule
+    convolution: ConvolutionKernel = convolve
     experts: ExpertsKernel = one_by_one
     dequantize: DequantizeKernel = dequantize
     names: Mapping[str, str] = field(default_factory=dict)  # of those that are not the reference
@@ -79,6 +82,7 @@ class Sizes:
     experts: tuple[int, ...] = ()  # if it has any: their number, and the inner width of one
     has_softcap: bool = False  # in its attention
     has_sinks: bool = False
+    convolution: int = 0  # the width of its mixers' convolution, if it has one
 
     @property
     def operations(self) -> list[str]:
@@ -202,18 +206,39 @@ def _keep_mask(sizes: Sizes, inputs: TrialInputs) -> Trial:
 
 def _delta_rule(sizes: Sizes, inputs: TrialInputs) -> Trial:
     key_heads, heads, key_dim, value_dim = sizes.delta_rule
-    each = (2, min(inputs.tokens, _LONGEST))
-    keys, values = (*each, key_heads, key_dim), (*each, heads, value_dim)
+    tokens, rows = sum(_PIECES), len(_PIECES)
+    keys, values = (tokens, key_heads, key_dim), (tokens, heads, value_dim)
     *qkv, gate, beta, state = leaves = inputs.leaves(
-        keys, keys, values, (*each, heads), (*each, heads), (2, heads, key_dim, value_dim)
+        keys, keys, values, values[:2], values[:2], (rows, heads, key_dim, value_dim)
     )
     grads = [inputs.random(*values), inputs.random(*state.shape).float()]
 
     def run(kernel: Any) -> list[Tensor]:
-        results = kernel(*qkv, -gate.float().sigmoid() / 4, beta.sigmoid(), state.float())
-        return _with_gradients(results, leaves, grads)
+        def mixed(pieces: Pieces) -> Any:
+            given = (*qkv, -gate.float().sigmoid() / 4, beta.sigmoid())
+            return kernel(*(x[: sum(pieces.lengths)] for x in given), pieces)
+
+        with torch.no_grad():
+            decoded = mixed(Pieces((1,) * rows, state.float()))
+        fresh, _ = mixed(Pieces(_PIECES, keeps_states=False))
+        return [
+            *decoded,
+            *_with_gradients([fresh], leaves[:-1], grads[:1]),
+            *_with_gradients(mixed(Pieces(_PIECES, state.float())), leaves, grads),
+        ]
 
     return run
+
+
+def _convolution(sizes: Sizes, inputs: TrialInputs) -> Trial:
+    key_heads, heads, key_dim, value_dim = sizes.delta_rule or (0, 1, 0, sizes.width)
+    shape = (max(inputs.tokens, _PIECES[0]), 2 * key_heads * key_dim + heads * value_dim)
+    x, weight, bias = leaves = inputs.leaves(shape, (shape[1], sizes.convolution), shape[1:])
+    grad = inputs.random(*shape)
+    kinds = [(None, True)] if sizes.delta_rule else [(bias, True), (None, False)]
+    return lambda kernel: _with_gradients(
+        [kernel(x, weight, *kind) for kind in kinds], leaves[: 1 + len(kinds)], [grad] * len(kinds)
+    )
 
 
 def _experts(sizes: Sizes, inputs: TrialInputs) -> Trial:
@@ -264,6 +289,7 @@ TRIALS: dict[str, Callable[[Sizes, TrialInputs], Trial]] = {
     "cross_entropy": _cross_entropy,
     "keep_mask": _keep_mask,
     "delta_rule": _delta_rule,
+    "convolution": _convolution,
     "experts": _experts,
     "dequantize": _dequantize,
 }

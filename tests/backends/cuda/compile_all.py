@@ -39,6 +39,6 @@ def compile_only(kernel, *arguments, warmup, **options):
 launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
 triton.runtime.driver.set_active(driver := Driver())
 for driver.arch, dtype in DTYPES.items():
-    for operation in TRIALS.keys() - {"attention", "delta_rule"}:
+    for operation in TRIALS.keys() - {"attention", "delta_rule", "convolution"}:
         inputs = TrialInputs(24, dtype, torch.device("cpu"), dtype)
         TRIALS[operation](LLAMA, inputs)(getattr(triton_ops, operation))

@@ -18,7 +18,7 @@ from tunesmith.ops.loss import Shaping
 
 triton_ops = pytest.importorskip("tunesmith.backends.cuda.triton_ops")
 
-OPERATIONS = [name for name in TRIALS if name not in ("attention", "delta_rule")]
+OPERATIONS = [name for name in TRIALS if name not in ("attention", "delta_rule", "convolution")]
 # No size is a power of two. The first has many rows to a tile, and the second many tiles to a row.
 SMALL = Sizes(40, 72, 6, 3, 24, 24, 301, experts=(4, 24))
 LARGE = Sizes(4104, 328, 33, 3, 136, 136, 8200, experts=(4, 136))

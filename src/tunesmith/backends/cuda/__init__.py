@@ -6,7 +6,6 @@ import platform
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ import torch
 
 from tunesmith.backends import installation
 from tunesmith.backends.base import Backend, Candidate
-from tunesmith.backends.cuda import experts
+from tunesmith.backends.cuda import experts, recurrence
 from tunesmith.backends.cuda.attention import Varlen
 from tunesmith.backends.cuda.flex import Flex
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.backends.cuda.recording import Recorder
-from tunesmith.backends.cuda.recurrence import fla_delta_rule
 from tunesmith.config import Precision
 from tunesmith.ops.kernels import Sizes
 
@@ -98,12 +96,14 @@ class CudaBackend(Backend):
         ]
         if sizes.has_softcap:
             found = [Candidate("attention", "FlexAttention", partial(Flex, dtype, sizes.key_dim))]
-        if sizes.delta_rule and dtype != torch.float32 and find_spec("fla"):
-            found.append(Candidate("delta_rule", "flash-linear-attention", fla_delta_rule))
         if sizes.experts and experts.suits(dtype, sizes):
             found.append(Candidate("experts", "CUTLASS", lambda: experts.experts, False))
         for operation in sizes.operations:
-            if operation not in ("attention", "delta_rule"):
+            if operation in ("delta_rule", "convolution"):
+                if dtype != torch.float32:  # untimed: the references take many times as long
+                    load = partial(getattr, recurrence, operation)
+                    found.append(Candidate(operation, "flash-linear-attention", load, False))
+            elif operation != "attention":
                 # These two save launches and waits, which a trial's few experts would not show.
                 is_timed = operation not in ("experts", "dequantize")
                 found.append(Candidate(operation, "Triton", partial(_triton, operation), is_timed))

@@ -20,6 +20,8 @@ from tunesmith.ops.loss import Head, Shaping
 from tunesmith.ops.outputs import Outputs, TopK, top_k_of
 from tunesmith.ops.pack import Pack
 
+_CONVOLUTIONS = ("linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel")
+
 
 class Forward(ABC):
     """A model's forward pass on packs. It knows nothing of the loss that will be taken."""
@@ -65,6 +67,7 @@ class Forward(ABC):
     def _head_of(self, weight: Tensor, bias: Tensor | None) -> Head:
         config = self.config
         multiplier = getattr(config, "logit_scale", None) or 1.0  # Cohere
+        multiplier *= getattr(config, "lm_head_multiplier", None) or 1.0  # Falcon-H1
         divisor = getattr(config, "logits_scaling", None) or 1.0  # Granite
         softcap = getattr(config, "final_logit_softcapping", None)  # Gemma
         how = (self.compute.multiply, self.compute.dtype, self.kernels.cross_entropy)
@@ -118,6 +121,7 @@ def sizes_of(config: transformers.PreTrainedConfig) -> Sizes:
         experts=(count, size("moe_intermediate_size", default=inner)) if count else (),
         has_softcap=bool(getattr(config, "attn_logit_softcapping", None)),
         has_sinks=config.model_type == "gpt_oss",  # no config says so; the probe proves any others
+        convolution=largest(config, *_CONVOLUTIONS),
     )
 
 

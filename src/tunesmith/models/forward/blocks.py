@@ -36,9 +36,7 @@ _PARTS = {
 class FusedBlocks:
     """The fused forward passes of one model. They are in use from `engage` until `release`."""
 
-    def __init__(
-        self, model: Any, compute: Compute, kernels: Kernels, blocks: Set[str], carries_state: bool
-    ) -> None:
+    def __init__(self, model: Any, compute: Compute, kernels: Kernels, blocks: Set[str]) -> None:
         """The linear layers of the named `blocks` must have been swapped for `Linear` already."""
         self._dtype, self._kernels = compute.dtype, kernels
         self._nodes: list[_Node] = []
@@ -50,7 +48,7 @@ class FusedBlocks:
         self._fused: dict[nn.Module, Callable[..., Any]] = {
             norm: partial(self._norm, norm) for norm in self._norms
         }
-        self._fused |= PackedMixers(model, carries_state, kernels.delta_rule).forwards
+        self._fused |= PackedMixers(model, kernels).forwards
         for block, module in candidates(model):
             if block in blocks and (forward := getattr(self, f"_{block}")(module)):
                 self._fused[module] = forward

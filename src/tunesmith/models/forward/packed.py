@@ -38,7 +38,6 @@ class Fusion:
     blocks: frozenset[str] = frozenset()  # of `blocks.BLOCKS`
     kernels: Kernels = REFERENCE
     has_kv_cache: bool = True  # whether it can write many replies at once
-    carries_state: bool = True  # whether a hybrid's mixers can go on from a shared prefix
 
     def __str__(self) -> str:
         fused = ", ".join(block for block in BLOCKS if block in self.blocks) or "none"
@@ -60,8 +59,7 @@ class PackedForward(Forward):
                 ours.kernels, ours.dropout.kernel = self.kernels, self.kernels.keep_mask
         for module in structure.expert_stacks(model).values():
             take_over(module, compute.multiply).kernels = self.kernels
-        fused, carries_state = self.fusion.blocks, self.fusion.carries_state
-        self._blocks = FusedBlocks(model, compute, self.kernels, fused, carries_state)
+        self._blocks = FusedBlocks(model, compute, self.kernels, self.fusion.blocks)
         self.family = sys.modules[type(self.decoder).__module__]
         transformers.AttentionInterface.register(_ATTENTION, _packed_attention)
         self._stock_attention = self.decoder.config._attn_implementation
