@@ -107,8 +107,8 @@ def version_of(library: str) -> str | None:
     return None
 
 
-def kernels(bench: Bench) -> Iterator[str]:
-    for shape in map(bench.shape, (EXPERTS, HYBRID)):
+def kernels(shapes: list[str], bench: Bench) -> Iterator[str]:
+    for shape in shapes:
         yield f"At the sizes of {shape}:"
         yield from bench.lines_of(HERE / "gpu_child.py", "kernels", bench.device, shape)
 
@@ -184,18 +184,20 @@ def letters(count: int, seed: int = 0) -> str:
 
 
 SECTIONS: dict[str, tuple[str, Callable[[Bench], Iterator[str]]]] = {
-    "kernels": ("Kernels, against plain torch", kernels),
+    "kernels": ("Kernels, against plain torch", partial(kernels, [EXPERTS])),
     "experts": ("LoRA on a mixture of experts", partial(lora, EXPERTS)),
-    "hybrid": ("LoRA on a hybrid", partial(lora, HYBRID)),
     "dense": ("LoRA on a dense model", partial(lora, DENSE)),
     "generation": ("Greedy decoding", partial(decoding, DENSE)),
     "defaults": ("Short chats, with the default batch", default_batch),
     "grpo": ("GRPO", grpo),
+    # flash-linear-attention tunes its kernels on first use, which may take minutes.
+    "hybrid": ("LoRA on a hybrid", partial(lora, HYBRID)),
     "qlora": ("QLoRA", partial(lora, "qwen3-1.7b", quantize="nf4")),
     "1.7b": ("LoRA on Qwen3-1.7B", partial(lora, "qwen3-1.7b")),
     "tests": ("Device tests", device_tests),
     "8b": ("LoRA on Qwen3-8B", partial(lora, "qwen3-8b")),
     "sinks": ("LoRA on gpt-oss, which has attention sinks", partial(lora, SINKS)),
+    "more-kernels": ("Other families' kernels", partial(kernels, [HYBRID, SINKS, "gemma2-small"])),
     "expert-generation": ("Greedy decoding with experts", partial(decoding, EXPERTS)),
     "hybrid-generation": ("Greedy decoding with a hybrid", partial(decoding, HYBRID)),
 }
