@@ -76,8 +76,7 @@ FAMILIES = {
         "llama4",
         {"num_local_experts": 4, "intermediate_size_mlp": 128},
         {"vision_config": LLAMA4_ENCODER},
-        "its chunked attention is only in the mask",
-        False,
+        lora_on_experts=False,
     ),
     "smollm3": Family("SmolLM3", "smollm3", {}),
     "smolvlm": Family(

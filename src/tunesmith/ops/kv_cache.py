@@ -85,14 +85,14 @@ class KVCache:
 
     def begin_step(self, lanes: Tensor, positions: Tensor, width: int) -> None:
         """Take the lanes of a decoding step, whose new slots are in the table. See `Places`."""
-        self._places, self._lanes = Places(self.table, lanes, positions, width), lanes
+        self.places, self._lanes = Places(self.table, lanes, positions, width), lanes
 
     def attend(
         self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
     ) -> Tensor:
         """Store the step's token for each row, and return its attention output."""
         keys, values = self._layers[layer]
-        return self._kernel(query, key, value, keys, values, self._places, spec)
+        return self._kernel(query, key, value, keys, values, self.places, spec)
 
     def state_of(self, key: Hashable) -> Tensor:
         """A copy of one of a mixer's states, for the rows of this step."""

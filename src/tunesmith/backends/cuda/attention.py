@@ -43,7 +43,7 @@ class Varlen:
         if spec.softcap is not None or not self.suits(value.device, value.dtype, *dims):
             return attend(query, key, value, pack, spec)
         query, key, spans = query.to(value.dtype), key.to(value.dtype), pack.spans
-        if len(spans.key_rows) > len(query):
+        if max(len(key), len(spans.key_rows)) > len(query):
             key, value = key.index_select(0, spans.key_rows), value.index_select(0, spans.key_rows)
         if spec.window is not None and spec.window >= spans.most_keys:
             spec = replace(spec, window=None)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tunesmith.backends.devices import Compute
+from tunesmith.models.forward.llama4 import llama4_forwards
 from tunesmith.models.forward.mixers import PackedMixers
 from tunesmith.models.layers import Linear
 from tunesmith.models.structure import decoder_layers, linear_layers
@@ -52,6 +53,7 @@ class FusedBlocks:
         for block, module in candidates(model):
             if block in blocks and (forward := getattr(self, f"_{block}")(module)):
                 self._fused[module] = forward
+        self._fused.update(llama4_forwards(model, kernels.experts, compute.multiply))
 
     def engage(self) -> None:
         for module, forward in self._fused.items():
@@ -231,7 +233,8 @@ def norm_spec(norm: nn.Module) -> NormSpec | None:
 
 def activation_of(mlp: nn.Module) -> str | None:
     """The name in `ACTIVATIONS` of the function that an MLP has."""
-    function, x = getattr(mlp, "act_fn", None), torch.linspace(-30, 30, 601)
+    function = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
+    x = torch.linspace(-30, 30, 601)
     for name, ours in ACTIVATIONS.items():
         if function and torch.allclose(function(x.clone()), ours(x), atol=1e-5):
             return name

@@ -71,6 +71,7 @@ _NAMES_BY_SIZE: dict[int, tuple[str, ...]] = {
     ),
     VOCABULARY: ("vocab_size", "vocab_size_per_layer_input"),
     WINDOW: ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size"),
+    WINDOW + 2: ("floor_scale",),  # Llama 4 scales its queries from this position on
 }
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _NAMES_BY_CEILING: dict[int, tuple[str, ...]] = {
@@ -157,6 +158,7 @@ def _shrink(values: dict[str, Any], all_experts: bool = False) -> dict[str, Any]
     if "qk_rope_head_dim" in values and "head_dim" in values:  # latent attention
         values["head_dim"] = values["qk_rope_head_dim"]
     values.pop("qk_head_dim", None)
+    values.pop("moe_layers", None)  # Llama 4's, which are layers' numbers
     if "linear_key_head_dim" in values:  # its output can be near 0, where a norm magnifies rounding
         values["rms_norm_eps"] = 1e-3
     for heads, factor in (("mamba_n_heads", "mamba_expand"), ("num_heads", "expand")):  # Mamba's
