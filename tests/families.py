@@ -41,6 +41,9 @@ GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 GEMMA4_LARGE |= {"num_global_key_value_heads": 1}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LATENT = {"num_key_value_heads": 4, "head_dim": 8, "q_lora_rank": 32, "kv_lora_rank": 32}
+LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv", "conv"]}
 
 ENCODER = {
     "hidden_size": 16,
@@ -91,6 +94,13 @@ FAMILIES = {
             "vision_config": ENCODER | {"model_type": "pixtral", "head_dim": 16},
             "tie_word_embeddings": False,
         },
+    ),
+    "ministral3": Family(
+        "Ministral 3",
+        "mistral3",
+        {"model_type": "ministral3"}
+        | rope(**YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+        {"vision_config": ENCODER | {"model_type": "pixtral", "head_dim": 16}},
     ),
     "mixtral": Family("Mixtral", "mixtral", {"num_local_experts": 4}, lora_on_experts=True),
     "qwen2": Family("Qwen2 and 2.5", "qwen2", {}),
@@ -156,6 +166,15 @@ FAMILIES = {
         GEMMA4_ENCODER,
         lora_on_experts=True,
     ),
+    "gemma4_unified": Family(
+        "Gemma 4 Unified",
+        "gemma4_unified",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        {
+            "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2},
+            "audio_config": {"audio_embed_dim": 16},
+        },
+    ),
     "phi3": Family("Phi-3 and 4", "phi3", {"sliding_window": None}),
     "gpt_oss": Family(
         "gpt-oss",
@@ -169,22 +188,17 @@ FAMILIES = {
         "DeepSeek V3",
         "deepseek_v3",
         DEEPSEEK_EXPERTS
+        | LATENT
         | rope(**YARN, mscale=1.0, mscale_all_dim=1.0)
-        | {
-            "first_k_dense_replace": 1,
-            "num_key_value_heads": 4,
-            "head_dim": 8,
-            "q_lora_rank": 32,
-            "kv_lora_rank": 32,
-            "qk_rope_head_dim": 8,
-            "qk_nope_head_dim": 16,
-            "v_head_dim": 12,
-        },
+        | {"first_k_dense_replace": 1},
         lora_on_experts=True,
     ),
     "glm4": Family("GLM-4", "glm4", {}),
     "glm4_moe": Family(
         "GLM-4.5", "glm4_moe", DEEPSEEK_EXPERTS | {"first_k_dense_replace": 1}, lora_on_experts=True
+    ),
+    "glm4_moe_lite": Family(
+        "GLM-4.7-Flash", "glm4_moe_lite", DEEPSEEK_EXPERTS | LATENT, lora_on_experts=True
     ),
     "granite": Family(
         "Granite 3", "granite", tiny.FAMILIES["granite"] | {"embedding_multiplier": 3.0}
@@ -216,7 +230,13 @@ FAMILIES = {
         | {"ssm_multipliers": [0.9, 0.8, 1.1, 1.2, 0.7], "num_hidden_layers": 2},
         gguf=False,
     ),
-    "lfm2": Family("LFM2", "lfm2", {"layer_types": ["conv", "full_attention", "conv", "conv"]}),
+    "lfm2": Family("LFM2", "lfm2", CONVOLUTIONS),
+    "lfm2_moe": Family(
+        "LFM2 with experts",
+        "lfm2_moe",
+        CONVOLUTIONS | TWO_ROUTES | {"num_experts": 4, "num_dense_layers": 1},
+        lora_on_experts=True,
+    ),
     "nemotron_h": Family(
         "Nemotron-H and Nemotron 3",
         "nemotron_h",
@@ -254,6 +274,8 @@ def build(name, beside_text=None, **changes):
     with torch.no_grad():
         for weight in (w for w in model.parameters() if w.ndim == 1 or not w.any()):
             weight.add_(torch.randn_like(weight), alpha=0.1)
+        for bias in (b for key, b in model.named_buffers() if key.endswith("expert_bias")):
+            bias.normal_(std=0.1)
     return model
 
 
