@@ -71,8 +71,8 @@ def attend_paged(
     """
     slots = places.table[places.lanes, : places.width].long()
     own = slots.gather(1, places.positions[:, None])
-    keys.index_copy_(0, own[:, 0], key.to(keys.dtype))
-    values.index_copy_(0, own[:, 0], value)
+    # Not `index_copy_`, which on MPS visits the whole cache in all but the latest torch.
+    keys[own[:, 0]], values[own[:, 0]] = key.to(keys.dtype), value
     distance = places.positions[:, None] - torch.arange(slots.shape[1], device=slots.device)
     is_hidden = (distance < 0) | (distance >= (spec.window or places.width))
     slots = torch.where(is_hidden, own, slots)  # a slot that was never written may hold NaN
