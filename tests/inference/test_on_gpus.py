@@ -298,17 +298,43 @@ def test_a_server_replays_each_of_its_adapters(cuda, llama, tmp_path, told, repl
     assert not warnings_in(told)
 
 
-@pytest.mark.parametrize(("options", "most"), [({}, 200), (SAMPLED, 400)], ids=["greedy", "top-p"])
-def test_200_tokens_of_uneven_replies_ask_a_mac_for_few_shapes(card, llama, options, most):
-    """MPS compiles a graph for each operation on new shapes, and keeps it."""
+def new_shapes(card, steps):
+    """How many of each step's shapes no step before it had. MPS compiles a graph for each."""
     if card.kind != "mps":
         pytest.skip("only a Mac compiles each shape")
-    tickets = tickets_of(llama, [200 - 20 * n for n in range(8)], **options)
-    steps = written(engine_of(llama, card.kind), tickets, at_once=8)[1:]
     shapes, new = set(), []
-    for counts in steps:
+    for counts in steps():
         new.append(len(counts.graphs - shapes))
         shapes |= counts.graphs
-    # The number of rows changes seven times, and the keys' power of two twice.
-    assert np.count_nonzero(new[1:]) <= 7 + 2
-    assert len(shapes) <= most
+    return new
+
+
+def test_200_tokens_of_uneven_replies_ask_a_mac_for_few_shapes(card, llama):
+    options = SAMPLED | {"repetition_penalty": 1.2, "frequency_penalty": 0.1}
+    tickets = tickets_of(llama, [200 - 20 * n for n in range(8)], **options)
+    new = new_shapes(card, lambda: written(engine_of(llama, card.kind), tickets, at_once=8)[1:])
+    # The bucket of rows changes twice, and so does the keys' power of two.
+    assert np.count_nonzero(new[1:]) <= 2 + 2
+    assert sum(new) <= 200
+
+
+def test_prompts_of_any_length_ask_a_mac_for_no_new_shapes(card, llama):
+    tokenizer, random = tiny.chat_of(llama).tokenizer, np.random.default_rng(0)
+    system, options = (
+        random.integers(30, 300, 6).tolist(),
+        ReplyOptions.parse({"max_new_tokens": 1}),
+    )
+    prompts = [system[:n] + random.integers(30, 300, n % 7 + 2).tolist() for n in range(16)]
+    tickets = [Ticket(Request(ids, [], options), tokenizer) for ids in prompts]
+    new = new_shapes(card, lambda: written(engine_of(llama, card.kind), tickets, at_once=3))
+    assert not any(new[4:])  # by then, a prefix has come from the cache
+    assert tickets[-1].cached_tokens
+    assert_as_stock(tiny.load_stock(llama), tickets)
+
+
+def test_the_filler_of_a_macs_pack_leaves_a_hybrids_states_alone(accelerator, tmp_path):
+    if accelerator != "mps":
+        pytest.skip("only a Mac pads its packs")
+    folder = tiny.save_model(tmp_path, "lfm2", **tiny.HYBRID)
+    written(engine_of(folder, accelerator), tickets := tickets_of(folder, [4, 6, 3, 5]), at_once=2)
+    assert_as_stock(tiny.load_stock(folder), tickets)

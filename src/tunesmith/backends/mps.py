@@ -29,6 +29,7 @@ class MpsBackend(Backend):
         "quantize int8": "MPS has no 8-bit matmul",
         "optimizer adamw8bit": "bitsandbytes has no 8-bit AdamW for MPS",
     }
+    pads_packs = True
     fuses_blocks = True
     always_fuses_norms = True  # the stock one saves its input in fp32
     memory_speed = 60e9
