@@ -26,12 +26,18 @@ def compiling(monkeypatch):
     flex._compiled.cache_clear()
 
 
-@pytest.mark.parametrize("window", [None, 6, 290])
+@pytest.mark.parametrize("window", [None, 290])
 def test_soft_capping_on_cuda_follows_the_definition(cuda, window):
     kernel = Flex(torch.float16, 16)
-    for pack in (prefill(), pack_of(LONG)):
-        check(kernel, pack, window, 1.5, device=cuda, dtype=torch.float16, **HEADS)
+    for pack, keys in ((prefill(), window and 6), (pack_of(LONG), window)):
+        check(kernel, pack, keys, 1.5, device=cuda, dtype=torch.float16, **HEADS)
     assert flex._compiled.cache_info().currsize
+
+
+def test_and_so_with_blocks_that_have_grown(card, cuda, monkeypatch):
+    monkeypatch.setattr(flex, "_BLOCK", 2)
+    for window in (None, 20):
+        check(Flex(torch.float32, 16), Pack.of(tiny.sequences()), window, 1.5, device=cuda, **HEADS)
 
 
 @pytest.mark.slow

@@ -143,7 +143,7 @@ class _Attention(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None,
         kernel: _Flash | _Efficient,
-    ) -> Tensor:
+    ) -> Any:
         output, logsumexp, *state = kernel.forward(query, key, value)
         if sinks is not None:
             shares = (_by_token(logsumexp, kernel.spans, len(query)) - sinks).sigmoid()

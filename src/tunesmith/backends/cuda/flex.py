@@ -40,16 +40,15 @@ class Flex:
             return attend(query, key, value, pack, spec)
         if (name := ("flex", spec)) not in pack.masks:
             pack.masks[name] = _Layout.of(pack, len(key), spec)
-        padded = [
-            F.pad(x.to(self.dtype), (0, 0, 0, 0, 0, _padding(len(x)))) for x in (query, key, value)
-        ]
+        layout, inputs = pack.masks[name], (x.to(self.dtype) for x in (query, key, value))
+        padded = [F.pad(x, (0, 0, 0, 0, 0, _padding(len(x), layout.block))) for x in inputs]
         for x in padded:
             torch._dynamo.maybe_mark_dynamic(x, 0)
         with (
             torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
             torch.autocast(value.device.type, enabled=False),
         ):
-            output: Tensor = _compiled()(*padded, pack.masks[name])
+            output: Tensor = _compiled()(*padded, layout)
         return output[: len(query)]
 
 
@@ -66,10 +65,10 @@ class _Layout(NamedTuple):
     @classmethod
     def of(cls, pack: Pack, keys: int, spec: AttentionSpec) -> "_Layout":
         """The tables are quadratic in blocks. Blocks grow, to keep them within 64 bytes a token."""
-        tokens, keys = (count + _padding(count) for count in (len(pack.ids), keys))
         block, window = _BLOCK, spec.window or keys
         while (2 * block) ** 2 < keys:
             block *= 2
+        tokens, keys = (count + _padding(count, block) for count in (len(pack.ids), keys))
         tree = Tree.of(pack.on_host.spans, keys)
         rows = (slice(start, start + block) for start in range(0, tokens, block))
         seen, whole = map(np.stack, zip(*tree.seen_by(rows, block, window), strict=True))
@@ -89,12 +88,12 @@ class _Layout(NamedTuple):
         return cls(sent[:8], block, Tree(*sent[8:11]), *sent[11:])
 
 
-def _padding(tokens: int) -> int:
+def _padding(tokens: int, block: int) -> int:
     """Up to whole blocks, and two at least: a size of 1 is compiled apart.
 
     It is never 0, so the kernels always get a new tensor, with the same strides.
     """
-    return max(2, tokens // _BLOCK + 1) * _BLOCK - tokens
+    return max(2, tokens // block + 1) * block - tokens
 
 
 @cache
@@ -102,7 +101,7 @@ def _compiled() -> Any:
     """With `fullgraph`, too many graphs are an error, and no silent end of compiling."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, layout: _Layout) -> Tensor:
+    def attention(query: Tensor, key: Tensor, value: Tensor, layout: _Layout) -> Any:
         if not torch.compiler.is_compiling():  # it would make every score at once
             raise RuntimeError("torch.compile is switched off")
         tables, block, tree, window, scale, softcap = layout
@@ -115,8 +114,9 @@ def _compiled() -> Any:
         def sees(batch: Tensor, head: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
             return tree.sees(queries, keys, window)
 
-        mask = BlockMask((query.shape[0], key.shape[0]), *tables, (block, block), sees)
+        parts: Any = ((query.shape[0], key.shape[0]), *tables, (block, block), sees)
         q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-        return flex_attention(q, k, v, capped, mask, scale=1.0, enable_gqa=True)[0].transpose(0, 1)
+        output: Any = flex_attention(q, k, v, capped, BlockMask(*parts), scale=1.0, enable_gqa=True)
+        return output.squeeze(0).transpose(0, 1)
 
     return torch.compile(attention, fullgraph=True, dynamic=False)
