@@ -9,13 +9,16 @@ import pytest
 import torch
 
 from tests import families, tiny
+from tests.inference.test_on_gpus import engine_of, launches_of, tickets_of, warnings_in, written
 from tests.simulated.counts import counted
 from tunesmith.backends import BACKENDS
 from tunesmith.backends import kernels as choice
 from tunesmith.backends.cuda import recurrence
 from tunesmith.backends.devices import choose_compute
 from tunesmith.models.build import build_model
+from tunesmith.models.forward import probe
 from tunesmith.models.forward.packed import Fusion, PackedForward
+from tunesmith.models.forward.rehearsal import Recipe
 from tunesmith.models.structure import keep_mixers_in_torch
 from tunesmith.ops.kernels import Kernels, Sizes
 from tunesmith.ops.pack import Pack
@@ -137,3 +140,22 @@ def test_without_a_gpu_the_library_is_not_even_imported(tmp_path):
     code = "from transformers import Qwen3NextConfig; from tunesmith.models import build;"
     code += "build.build_skeleton(Qwen3NextConfig(num_hidden_layers=1))"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_a_rehearsal_accepts_the_kernels_with_lora_checkpointing_and_decoding(half):
+    config = qwen3_5().config
+    found = probe.prove(config, half, Recipe(lora=True))
+    assert (found.objection, found.fusion.has_kv_cache) == (None, True)
+    assert "flash-linear-attention kernels for delta_rule, convolution" in str(found.fusion)
+
+
+def test_decoding_takes_the_recurrent_kernel_in_a_graph(card, half, tmp_path, told, monkeypatch):
+    monkeypatch.setattr(probe, "choose_kernels", lambda *_: replace(KERNELS, names={"": "FLA"}))
+    monkeypatch.setattr(probe, "_compare", lambda *_: {})
+    folder = families.save("qwen3_5", tmp_path, **SMALL)
+    tickets = tickets_of(folder, [7, 7])
+    steps = written(engine_of(folder, "cuda", half.precision), tickets)
+    assert launches_of(steps[1])["fused_recurrent_gated_delta_rule_fwd_kernel"] == 1
+    assert launches_of(steps[-1])["graph"] == 1
+    assert not warnings_in(told)  # as there is if a replay differs from a plain step
