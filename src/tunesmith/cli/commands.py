@@ -318,11 +318,12 @@ def export(
     options: Any = None,
     as_json: Json = False,
 ) -> None:
-    """Write a merged model for transformers, GGUF for llama.cpp and Ollama, or a PEFT adapter.
+    """Write a model or an adapter for transformers, PEFT, llama.cpp, Ollama or mlx-lm.
 
     ```
     tunesmith export runs/first -o my-model
     tunesmith export runs/first -o my-model.gguf --quantize q8_0
+    tunesmith export runs/first -o my-mlx --to mlx --quantize 4bit
     ```
     """
 
