@@ -4,6 +4,7 @@ python benchmarks/memory_targets.py 7b        tinyshakespeare.txt --work DIR
 python benchmarks/memory_targets.py streaming tinyshakespeare.txt --work DIR
 python benchmarks/memory_targets.py long      tinyshakespeare.txt --work DIR
 python benchmarks/memory_targets.py qlora     gsm8k_train.jsonl   --work DIR
+python benchmarks/memory_targets.py context                       --work DIR    plans only
 """
 
 import argparse
@@ -11,13 +12,17 @@ import json
 import os
 import statistics
 import threading
+from bisect import bisect_left
+from functools import partial
 from pathlib import Path
 
 from processes import GIB, HERE, run_json, train
 from random_models import random_model
 from speed import SETTINGS
-from transformers import PreTrainedTokenizerFast
+from transformers import GptOssConfig, PreTrainedTokenizerFast
 from workloads import read_chats, write_jsonl
+
+import tunesmith
 
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BARE = "--batch-size 1 --eval-fraction 0 --no-shuffle"
@@ -101,11 +106,32 @@ def qlora(args: argparse.Namespace) -> None:
     )
 
 
+def context(args: argparse.Namespace) -> None:
+    """The longest sequence that is planned for gpt-oss-20b, with its context limit lifted."""
+    mxfp4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]}
+    sizes = {"num_hidden_layers": 24, "num_local_experts": 32, "max_position_embeddings": 2**21}
+    GptOssConfig(dtype="bfloat16", quantization_config=mxfp4, **sizes).save_pretrained(args.work)
+    plan = partial(tunesmith.plan, args.work, hardware="h100-80gb", batch_size=1)
+    plans = [plan(max_length=750_000)]
+    for tile in (0, None):
+        lengths = range(5000, 2**21, 5000)
+        fitting = bisect_left(
+            lengths, True, key=lambda n, tile=tile: not plan(max_length=n, tile_tokens=tile).fits
+        )
+        plans.append(plan(max_length=lengths[fitting - 1], tile_tokens=tile))
+    for one in plans:
+        print(
+            f"{one.longest:,} tokens in {one.peak_memory_bytes / GIB:.1f} GiB, with "
+            f"{one.host_memory['training'].total / GIB:.0f} on the host: {one.describe_levers()}"
+        )
+
+
 def main() -> None:
     targets = {"7b": seven_b, "streaming": streaming, "long": long, "qlora": qlora}
+    targets["context"] = context
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=targets)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--work", type=Path, required=True, help="keeps the random models")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--repeats", type=int, default=3)

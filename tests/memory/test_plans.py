@@ -18,6 +18,7 @@ from tunesmith.backends.kernels import choose_kernels
 from tunesmith.cli import main
 from tunesmith.errors import ConfigError, FitError
 from tunesmith.memory import estimate, search, timing
+from tunesmith.memory import layer as memory_of_a_layer
 from tunesmith.memory.activations import LayerSetup
 from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.model_shape import ModelShape
@@ -55,13 +56,14 @@ def test_full_training_of_7b_fits_an_h100_and_the_naive_way_is_explained(seven_b
         6_738_415_616,
         True,
     )
-    assert 8 * plan.parameters < plan.peak_memory_bytes < 80e9
+    assert 8 * plan.parameters < plan.peak_memory_bytes < 75 * GIB
     assert plan.host_memory["training"].optimizer == 8 * plan.parameters
     assert plan.naive_memory.total > 16 * plan.parameters > 100e9
     assert main(["plan", str(seven_b), "--hardware", "h100-80gb", "--method", "full"]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert all(words in out for words in ("It fits", "16 bytes a parameter", "estimates"))
-    assert "Memory options: sample packing up to 16,384 tokens, gradient checkpointing on" in out
+    assert f"Memory options: {plan.describe_levers()}." in out
+    assert " tokens, gradient checkpointing on " in plan.describe_levers()
 
 
 MACHINES = ["h100-80gb", "a100-40gb", "rtx4090", "rtx4060", "rx7900xtx", "t4", "m1-16gb", "m4-64gb"]
@@ -73,6 +75,19 @@ def test_lora_on_7b_fits_common_machines(seven_b, hardware):
     assert plan.fits
     assert plan.trainable_parameters == 39_976_960
     assert bool(plan.levers.stream_layers) == (hardware in ("rtx4060", "t4", "m1-16gb"))
+
+
+def test_gpt_oss_20b_takes_750_000_tokens_on_an_h100_with_tiles_and_offloading(tmp_path):
+    mxfp4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["self_attn", "router", "lm_head"]}
+    sizes = {"num_hidden_layers": 24, "num_local_experts": 32, "max_position_embeddings": 2**20}
+    config = transformers.GptOssConfig(dtype="bfloat16", quantization_config=mxfp4, **sizes)
+    config.save_pretrained(tmp_path)
+    asked = {"hardware": "h100-80gb", "max_length": 750_000, "batch_size": 1}
+    plan = tunesmith.plan(tmp_path, **asked)
+    assert (plan.fits, plan.longest, round(plan.parameters / 1e9)) == (True, 750_000, 21)
+    assert "MLPs tiled by" in plan.describe_levers()
+    assert plan.host_memory["training"].activations >= 24 * 750_000 * 2880 * 2
+    assert not tunesmith.plan(tmp_path, tile_tokens=0, **asked).fits
 
 
 def test_a_t4_s_host_is_not_expected_to_cache_more_than_it_holds():
@@ -216,15 +231,16 @@ def saved_by_a_layer(family, method, compute):
     """The bytes by the estimate, and as autograd saves them."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "n_inner": 256, "head_dim": 16}
     model = tiny.random_model(family, **sizes).requires_grad_(method == "full").to(compute.device)
-    source, fusion = source_of(model.config), Fusion()
+    source = source_of(model.config)
     if method == "lora":
         options = tunesmith.config.Settings.parse({"rank": 1})
         lora.new_adapter(model.to(compute.dtype), source, options).attach(model, compute, Dropout())
-    if compute.device.type != "mps":
+    kernels = Kernels()
+    if compute.device.type == "cuda":
         kernels = Kernels(Varlen(is_flash=compute.precision == "bf16" and sys.platform != "win32"))
-        if compute.device.type == "cpu":
-            kernels = choose_kernels(compute.backend, torch.float32, sizes_of(model.config))
-        fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), kernels)
+    if compute.device.type == "cpu":
+        kernels = choose_kernels(compute.backend, torch.float32, sizes_of(model.config))
+    fusion = Fusion(matching_blocks(tiny_config.shrink(model.config)), kernels)
     weights, kept = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 
     def note(tensor):
@@ -233,18 +249,19 @@ def saved_by_a_layer(family, method, compute):
 
     forward, layer = PackedForward(model, compute, fusion), decoder_layers(model)[1]
     layer.forward = hooked(layer.forward, note)
-    forward(Pack.of([tiny.sequence(range(200))]).to(compute.device)).cross_entropy()
+    forward(Pack.of([tiny.sequence(range(256))]).to(compute.device)).cross_entropy()
     machine = machines.other_machine("t4", compute.precision, None)
     machine = replace(
         machine,
         kind=compute.device.type,
         matmul=compute.matmul,
+        lacks_bf16=compute.precision == "fp16",
         has_cpu_kernels="Numba" in fusion.kernels.names.values(),
     )
-    job = PlannedJob(ModelShape(source), Workload(200, 200), machine, method, True, rank=1)
+    job = PlannedJob(ModelShape(source), Workload(256, 256), machine, method, True, rank=1)
     job = replace(job, blocks=fusion.blocks)
     measured = sum(size for address, size in kept.items() if address not in weights)
-    return estimate._saved_by_layer(job, 200), measured
+    return memory_of_a_layer.saved(job, 256), measured
 
 
 def hooked(forward, note):

@@ -29,9 +29,10 @@ FOR_ALL = [
     {"recompute_layers": 1},
     {"recompute_layers": 2, "offload_activations": True},
     {"offload_optimizer": True},
+    {"tile_tokens": 16},
 ]
 EVERYTHING = {"narrow_weights": True, "stream_layers": 2, "offload_activations": True}
-EVERYTHING |= {"offload_optimizer": True, "pack_tokens": 70}
+EVERYTHING |= {"offload_optimizer": True, "pack_tokens": 70, "tile_tokens": 23}
 FOR_FROZEN = [
     {"narrow_weights": True},
     {"stream_layers": 1},
@@ -73,12 +74,20 @@ def test_all_memory_options_together_in_other_families(train, tmp_path, family):
     tiny.assert_close_runs(train("usual", **options).path, train(**options, **EVERYTHING).path)
 
 
+@pytest.mark.parametrize("streamed", [0, 2])
+def test_quantised_experts_are_tiled(train, tmp_path, streamed):
+    options = EXACT | {"model": tiny.save_model(tmp_path / "base", "mixtral"), "quantize": "nf4"}
+    options |= {"max_steps": 2, "stream_layers": streamed}
+    tiny.assert_close_runs(train("usual", **options).path, train(**options, tile_tokens=32).path)
+
+
 def test_all_memory_options_together_on_an_accelerator(train, accelerator):
     run = train(**EXACT, **EVERYTHING, device=accelerator, stream_from="host")
     tiny.assert_close_runs(train("usual", **EXACT).path, run.path, tolerance=1e-2)
 
 
-def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatch):
+@pytest.mark.parametrize("tile", [0, 8])
+def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatch, tile):
     fetch, alive, order = LayerStreamer.fetch, [], []
 
     def watched(self, layer, ahead):
@@ -90,7 +99,7 @@ def test_a_streamed_layer_is_let_go_before_the_next_is_fetched(train, monkeypatc
         return weights
 
     monkeypatch.setattr(LayerStreamer, "fetch", watched)
-    train(stream_layers=2, max_steps=1, eval_fraction=0, batch_size=1)
+    train(stream_layers=2, max_steps=1, eval_fraction=0, batch_size=1, tile_tokens=tile)
     assert order == [(0, 1, 7), (1, 2, 7), (1, 0, 7), (0, -1, 7)]
 
 
@@ -180,7 +189,7 @@ def test_generation_and_evaluation_take_memory_options_and_give_the_same(train, 
 
     run = train(**EXACT)
     usual = run.generate("Who?", max_new_tokens=8), run.evaluate(data).loss
-    tight = MemoryOptions(70, narrow_weights=True, stream_layers=2)
+    tight = MemoryOptions(70, narrow_weights=True, stream_layers=2, tile_tokens=4)
     monkeypatch.setattr("tunesmith.memory.search.choose", lambda *_: tight)
     assert run.generate("Who?", max_new_tokens=8) == usual[0]
     assert run.evaluate(data).loss == pytest.approx(usual[1], rel=1e-5)
@@ -230,7 +239,12 @@ def test_the_8_bit_optimizer_follows_adamw_in_less_space(train):
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "full", "quantize": "nf4"}, {"quantize": "int8", "stream_layers": 1}]
+    "options",
+    [
+        {"method": "full", "quantize": "nf4"},
+        {"quantize": "int8", "stream_layers": 1},
+        {"path": "plain", "tile_tokens": 16},
+    ],
 )
 def test_options_that_cannot_go_together_are_refused(train, options):
     with pytest.raises(ConfigError):

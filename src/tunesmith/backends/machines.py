@@ -66,9 +66,13 @@ def this_machine(compute: Compute, budget: int | None, workers: int = 1) -> Mach
     )
 
 
-def other_machine(name: str, precision: Precision | None, budget: int | None) -> Machine:
-    """The machine that `--hardware` names, from its data sheet."""
+def other_machine(
+    name: str, precision: Precision | None, budget: int | None, stored_bytes: int = 2
+) -> Machine:
+    """The machine that `--hardware` names, for a model whose weights have `stored_bytes` each."""
     sheet = data_sheet(name)
+    if sheet.kind == "mps" and stored_bytes > 2:  # as `auto` does on a Mac
+        precision = precision or "fp32"
     if precision == "int16":
         raise ConfigError(f"int16 is for CPUs, and {name} is not one.", "Use --precision auto.")
     backend, precision = BACKENDS[sheet.kind], precision or sheet.precision

@@ -91,6 +91,10 @@ class MemoryGroup(Group):
     """Gradient checkpointing: how many layers recompute their activations in the backward pass.
     Default: as few as fit."""
 
+    tile_tokens: int | None = Field(None, ge=0)
+    """Tiled MLPs: the most tokens that go through an MLP or its experts at once, each tile with
+    gradient checkpointing of its own. 0 is off."""
+
     offload_activations: bool | None = None
     """Activation offloading: move the inputs of checkpointed layers to host memory or disk."""
 
@@ -121,6 +125,11 @@ class MemoryOptions:
     stream_layers: int = 0
     stream_from: str = "files"
     shard: bool = False
+    tile_tokens: int = 0
+
+    def tile(self, tokens: int) -> int:
+        """How many of a pack's `tokens` go through an MLP at once."""
+        return min(tokens, max(2, self.tile_tokens)) if self.tile_tokens else tokens
 
     def recomputed(self, depth: int, fullness: float) -> int:
         """How many of `depth` layers to checkpoint for a pack that is `fullness` (0 to 1) full."""

@@ -24,7 +24,8 @@ from tunesmith.models import layers, structure
 from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton, fill_buffers, quietly
 from tunesmith.models.forward.packed import Fusion, PackedForward
-from tunesmith.ops.attention import AttentionSpec, attend
+from tunesmith.models.tiling import mlps_of
+from tunesmith.ops.attention import AttentionSpec
 from tunesmith.ops.experts import Grouped
 from tunesmith.ops.kernels import Kernels
 from tunesmith.ops.pack import Pack
@@ -56,6 +57,7 @@ class Saved(NamedTuple):
     per_padding: float = 0  # of a token with which a mixer fills a sequence's last chunk
     chunk: int = 1
     most: float = 1  # the largest layer's, over the mean
+    in_mlps: float = 0  # of `per_token`
 
     def of(self, tokens: float, longest: float, padding: float) -> float:
         per_token = self.per_token + self.per_pair * longest
@@ -101,6 +103,7 @@ class Activations:
         recorder = _Recorder(model, _make_fake(model))
 
         def bytes_at(tokens: int) -> Any:
+            """What each layer saves, and what its MLPs do."""
             pack = Pack.of([TokenSequence(np.full(tokens, 2, np.int32), np.ones(tokens, bool))])
             recorder.seen.clear()
             with quietly(), compute.autocast():
@@ -108,20 +111,21 @@ class Activations:
                     packed(pack)
                 else:
                     structure.decoder_of(model)(input_ids=pack.ids[None], use_cache=False)
-            return np.array([recorder.seen[kind][0] for kind in recorder.kinds], float)
+            return np.array([recorder.seen[kind][0] for kind in recorder.kinds], float).T
 
         mixers = structure.mixers_of(model)
         chunk = max([_CHUNK, *(getattr(mixer, "chunk_size", 0) for mixer in mixers)])
         # Three lengths fit a quadratic in the number of tokens.
-        each = [bytes_at(chunks * chunk) for chunks in (1, 2, 3)]
+        each, in_mlps = zip(*(bytes_at(chunks * chunk) for chunks in (1, 2, 3)), strict=True)
         one, two, three = (float(sizes.mean()) for sizes in each)
         per_pair = max(0, three - 2 * two + one) / (2 * chunk**2)
         per_token = (two - one) / chunk - 3 * chunk * per_pair
-        padded = float(bytes_at(chunk + 2).mean()) if mixers else 0
+        padded = float(bytes_at(chunk + 2)[0].mean()) if mixers else 0
         per_padding = max(0, padded - one - 2 * per_token) / (chunk - 2) if mixers else 0
         fixed = max(0, one - chunk * per_token - chunk**2 * per_pair)
         most = float(each[2].max()) / three
-        return Saved(fixed, per_token, per_pair, per_padding, chunk, most)
+        of_mlps = float((in_mlps[1] - in_mlps[0]).mean()) / chunk
+        return Saved(fixed, per_token, per_pair, per_padding, chunk, most, of_mlps)
 
     def _adapt(self, model: Any, compute: Compute, setup: LayerSetup) -> None:
         """Add LoRA at rank 1. The little that a higher rank adds is a formula in `estimate`."""
@@ -144,27 +148,33 @@ class _Recorder:
     def __init__(self, model: Any, weights: set[int]) -> None:
         stack, self._weights = structure.decoder_layers(model), weights
         self.kinds = list(map(_kind_of, stack))
-        self.seen: dict[str, tuple[int, Any]] = {}
+        self.seen: dict[str, tuple[list[int], Any]] = {}
+        self.in_mlp = False
         for layer, kind in zip(stack, self.kinds, strict=True):
             layer.forward = partial(self._run, kind, layer.forward)
+            for mlp in mlps_of(layer):
+                mlp.register_forward_pre_hook(lambda *_: setattr(self, "in_mlp", True))
+                mlp.register_forward_hook(lambda *_: setattr(self, "in_mlp", False))
         # The layer's input needs a gradient, as that of every layer but the first does.
         embedding = model.get_input_embeddings()
         embedding.register_forward_hook(lambda _, __, output: output.requires_grad_() * 1)
 
     def _run(self, kind: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kind not in self.seen:
-            saved = {}
+            saved: dict[int, tuple[torch.UntypedStorage, bool]] = {}
 
             def note(tensor: Tensor) -> Tensor:
                 # Masks and positions, which all layers share, are real and take no gradient.
                 is_own = isinstance(tensor, FakeTensor) or tensor.requires_grad
                 if is_own and _address(tensor) not in self._weights:
-                    saved[_address(tensor)] = tensor.untyped_storage()
+                    saved.setdefault(_address(tensor), (tensor.untyped_storage(), self.in_mlp))
                 return tensor
 
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 output = forward(*args, **kwargs)
-            self.seen[kind] = sum(memory.nbytes() for memory in saved.values()), output
+            total = sum(memory.nbytes() for memory, _ in saved.values())
+            in_mlps = sum(memory.nbytes() for memory, in_mlp in saved.values() if in_mlp)
+            self.seen[kind] = [total, in_mlps], output
         return self.seen[kind][1]
 
 
@@ -202,16 +212,14 @@ def _address(tensor: Tensor) -> int:
 def _flash_like(
     query: Tensor, key: Tensor, value: Tensor, pack: Pack, spec: AttentionSpec
 ) -> Tensor:
-    """Attention that saves what a fused kernel does, where there is one."""
-    if not spec.is_plain:
-        return attend(query, key, value, pack, spec)
+    """Attention that saves what a fused kernel does."""
     inputs = (x.to(value.dtype).contiguous() for x in (query, key, value))
     output: Tensor = _SavesInputs.apply(*inputs)  # type: ignore[no-untyped-call]
     return output
 
 
 def _like_the_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Any, Any]:
-    """A delta rule that saves as much as the CPU's does."""
+    """A delta rule that saves as much as the CPU's does, and more than a GPU's."""
     inputs = (x.contiguous() for x in normalized(query, key, value))
     return _SavesInputs.apply(*inputs).to(value.dtype, copy=True), None  # type: ignore[no-untyped-call]
 

@@ -4,17 +4,14 @@ What a layer saves is measured, in `activations`. The other terms are formulas.
 `benchmarks/memory_plans.py` checks the sums against measured peaks.
 """
 
-import sys
 from dataclasses import astuple, dataclass
 
 from tunesmith.backends.cuda.offloading import PIECE_BYTES, most_visiting
 from tunesmith.backends.world import BUCKET_BYTES
-from tunesmith.config import MemoryOptions, Precision
-from tunesmith.cpu_kernels import MOST_HEAD_DIM
-from tunesmith.memory.activations import LayerSetup, Saved
+from tunesmith.config import MemoryOptions
+from tunesmith.memory import layer
 from tunesmith.memory.job import FP32, PlannedJob
 from tunesmith.memory.model_shape import Matrices
-from tunesmith.ops.attention import LONGEST_TILED
 from tunesmith.ops.quantized import INT8_BYTES, NF4_BYTES
 from tunesmith.storage import SHARD_BYTES
 
@@ -45,10 +42,7 @@ class Memory:
 def training(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) -> Memory:
     """Peak device memory of a training step. `keep_pages` means that glibc keeps freed memory."""
     shape, tokens, trainable = job.shape, job.full_pack(options), job.own_trainable(options)
-    layer = _saved_by_layer(job, tokens)
-    scores = _attention_scores(job, tokens)
-    backward = tokens * (2 * shape.inner + 2 * shape.width) * job.size + scores
-    backward += _dropout_temporaries(job, tokens)
+    saved, backward = layer.saved(job, tokens, options.tile(tokens)), layer.backward(job, options)
     recomputed = max(options.recompute_layers, options.stream_layers)
     layer_input = tokens * shape.width * job.stream_size  # all that a checkpointed layer keeps
     in_transit = min(recomputed, 1) if job.backend.has_pinned_memory else 0
@@ -60,7 +54,7 @@ def training(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) 
     moments = trainable
     if job.offloads_optimizer(options):
         moments = min(trainable, most_visiting(largest))
-    kept = (shape.depth - recomputed) * layer + 3 * tokens * shape.width * FP32
+    kept = (shape.depth - recomputed) * saved + 3 * tokens * shape.width * FP32
     logits = _logits(job, tokens, with_backward=True)
 
     streamed = _streamed_in_flight(job, options)
@@ -73,10 +67,10 @@ def training(job: PlannedJob, options: MemoryOptions, keep_pages: bool = False) 
         (_tower_at_work(job) * (3 if job.trains_vision else 1), 0, 0),
     ]
     if recomputed:
-        candidates.append((layer * _measured(job).most + backward, 0, streamed + gathered))
+        candidates.append((saved * layer.measured(job).most + backward, 0, streamed + gathered))
     activations, logits, streamed = max(candidates, key=sum)
     transient = inputs + activations + logits
-    overhead = job.machine.baseline + _buffers(job, options) + _attention_mask(job)
+    overhead = job.machine.baseline + _buffers(job, options) + layer.attention_mask(job)
     fragmentation = job.backend.fragmentation
     if keep_pages:
         fragmentation = _UNEVEN_FRAGMENTATION if job.workload.uneven else _EVEN_FRAGMENTATION
@@ -98,17 +92,13 @@ def evaluation(job: PlannedJob, options: MemoryOptions) -> Memory:
     shape, workload = job.shape, job.workload
     trains = job.method != "inference"
     longest = workload.longest_held_out if trains else workload.longest
-    tokens = max(longest, min(options.pack_tokens, workload.fullest))
-    scores = _attention_scores(job, tokens, longest)
-    layer = tokens * (3 * shape.inner + 4 * shape.width) * job.size + 2 * scores
-    if shape.state:  # a mixer holds about as much for one sequence as it would save
-        saved = _measured(job)
-        layer += saved.most * saved.per_padding * (longest + saved.chunk)
+    tokens = job.backend.padded_size(max(longest, min(options.pack_tokens, workload.fullest)))
+    working = layer.without_gradient(job, tokens, options.tile(tokens), longest)
     cache = workload.cached_tokens * job.cached_token_bytes
     trainable = job.own_trainable(options)
     root, _, _ = _distributed_buffers(job, options)
     candidates = [
-        (layer, 0, _streamed_in_flight(job, options) + root),
+        (working, 0, _streamed_in_flight(job, options) + root),
         (2 * tokens * shape.width * FP32, _logits(job, tokens, with_backward=False), root),
         (_tower_at_work(job), 0, 0),
     ]
@@ -157,7 +147,7 @@ def on_host(job: PlannedJob, options: MemoryOptions) -> Memory:
         weights=int(streamed + initialised),
         optimizer=moments,
         activations=offloaded * (layer_input + min(layer_input, PIECE_BYTES)),  # packs vary in size
-        other=job.machine.host_baseline + SHARD_BYTES + shape.largest * FP32,  # while it saves
+        other=job.machine.host_baseline + _saving(job, options),
     )
 
 
@@ -178,7 +168,7 @@ def naive(job: PlannedJob) -> Memory:
         weights=shape.parameters * job.stream_size + adapter,
         gradients=job.trainable * FP32,
         optimizer=job.trainable * 2 * FP32,
-        activations=int(shape.depth * _saved_by_layer(job, tokens)),
+        activations=int(shape.depth * layer.saved(job, tokens)),
         logits=3 * tokens * shape.vocabulary * FP32,
         other=job.machine.baseline,
     )
@@ -199,6 +189,16 @@ def streamed_bytes(job: PlannedJob) -> float:
     shape = job.shape
     in_nf4 = shape.linears.plain + shape.experts.plain * job.quantize_experts if job.quantize else 0
     return shape.matrices * shape.stored_bytes - in_nf4 * (shape.stored_bytes - NF4_BYTES)
+
+
+def _saving(job: PlannedJob, options: MemoryOptions) -> int:
+    """The host bytes of a worker that saves: a file, and the module that did not fit into it.
+
+    A module is there twice if experts are split into their matrices, or if rows wait to be sent.
+    """
+    shape, is_full = job.shape, job.method == "full"
+    module = max(shape.largest, shape.experts.total if is_full else 0) * FP32
+    return SHARD_BYTES + module * (2 if is_full and (options.shard or shape.experts.total) else 1)
 
 
 def _layer_weights(job: PlannedJob, options: MemoryOptions) -> float:
@@ -245,24 +245,13 @@ def _distributed_buffers(job: PlannedJob, options: MemoryOptions) -> tuple[float
         bucket = min(job.trainable * FP32, BUCKET_BYTES) if job.workers > 1 else 0
         return 0, 0, bucket
     shape = job.shape
-    root, layer = shape.tables * frozen_itemsize(job, options), gathered_layer(job, options)
+    root, one = shape.tables * frozen_itemsize(job, options), gathered_layer(job, options)
     gradients, root_copies = 0.0, 2
     if job.method == "full":
         reduce_scatter = shape.matrices * FP32
-        gradients = shape.head * FP32 + layer + reduce_scatter
+        gradients = shape.head * FP32 + one + reduce_scatter
         root_copies += 1
-    return root + layer, root + 3 * layer + gradients, root_copies * root
-
-
-def _dropout_temporaries(job: PlannedJob, tokens: int) -> float:
-    """The bytes that LoRA dropout adds to a backward pass, beside the masks that a layer saves.
-
-    They are a masked copy of the widest input or of its gradient, and two int32 blocks of hashes.
-    """
-    if not job.dropout:
-        return 0
-    values = tokens * job.shape.widest_adapted
-    return values * job.size + 2 * 4 * min(values, job.backend.hashed_values)
+    return root + one, root + 3 * one + gradients, root_copies * root
 
 
 def _streamed_in_flight(job: PlannedJob, options: MemoryOptions) -> float:
@@ -280,8 +269,11 @@ def _streamed_in_flight(job: PlannedJob, options: MemoryOptions) -> float:
 def _buffers(job: PlannedJob, options: MemoryOptions) -> float:
     """The bytes of scratch space for upcasting, dequantising and oneDNN."""
     shape, backend = job.shape, job.backend
-    dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
-    dequantized += shape.largest_linear * 3 * FP32 if shape.is_quantized else 0  # as it is decoded
+    if backend.has_own_memory:  # a GPU decodes all of a layer's experts, with no temporaries
+        dequantized = shape.largest_stack * job.size if job.quantize or shape.is_quantized else 0
+    else:
+        dequantized = shape.largest_linear * shape.stored_bytes if job.quantize else 0
+        dequantized += shape.largest_linear * 3 * FP32 if shape.is_quantized else 0
     if job.machine.matmul == "native":  # which takes the weights of gate and up at once
         return 2 * dequantized
     block = min(backend.upcast_values, shape.largest) * job.size
@@ -291,71 +283,13 @@ def _buffers(job: PlannedJob, options: MemoryOptions) -> float:
     return upcast + onednn_copy + dequantized + kernels
 
 
-def _measured(job: PlannedJob) -> Saved:
-    """What a layer saves. A layer that cannot be measured gets a generous guess."""
-    shape, backend, on_cpu = job.shape, job.backend, job.machine.has_cpu_kernels
-    precision: Precision = "fp32" if job.size == FP32 else "bf16"
-    fuses_norms = backend.always_fuses_norms or on_cpu
-    blocks = sorted(job.blocks) if job.tuned and backend.fuses_blocks else []
-    setup = LayerSetup(
-        precision, job.method == "full", job.tuned, tuple(blocks), fuses_norms, on_cpu
-    )
-    return shape.activations.saved(setup) or Saved(0, (6 * shape.inner + 20 * shape.width) * FP32)
+def _sampling(job: PlannedJob, rows: float) -> float:
+    """The bytes of a decoding step's logits, and of their probabilities, sorted for top-p.
 
-
-def _saved_by_layer(job: PlannedJob, tokens: int) -> float:
-    """The bytes of activations that one layer saves for the backward pass."""
-    shape, workload, saved = job.shape, job.workload, _measured(job)
-    measured = saved.of(tokens, workload.longest, tokens * workload.padding_share(saved.chunk))
-    more = _saved_by_attention(job) + (shape.adapted_inputs if job.dropout else 0)  # and the masks
-    more += job.rank * shape.adapted_layers * job.size
-    if _score_copies(job) and not shape.score_copies:
-        measured += (1 + 0.5 * (job.size < FP32)) * _attention_scores(job, tokens)
-    cast = 0 if job.method == "full" else job.rank * shape.adapter / shape.depth * job.size
-    if job.method == "full" and job.size < FP32 and job.machine.matmul == "native" and job.tuned:
-        measured -= shape.linears.total * job.size  # it makes no rounded copy of a weight
-    return measured + tokens * more + cast
-
-
-def _saved_by_attention(job: PlannedJob) -> int:
-    """The bytes of one token that the device's attention saves beyond q, k, v and its output."""
-    query, key = job.shape.query_width * job.size, job.shape.key_width * job.size
-    if job.shape.score_copies:  # no device fuses it, so it was measured as it runs
-        return 0
-    if _score_copies(job):  # q and k in fp32, with k and v repeated for each head
-        return 2 * job.shape.query_width * FP32 - 2 * key
-    if job.tuned and job.backend.has_varlen_attention:
-        has_flash = job.machine.precision == "bf16" and sys.platform != "win32"
-        return 0 if has_flash else 2 * (query - key)  # the other kernel repeats k and v
-    is_short = job.workload.longest <= min(LONGEST_TILED, job.shape.window or LONGEST_TILED)
-    is_tiled = job.backend.is_host and job.size == FP32 and is_short
-    return query if job.tuned and not (_attends_on_cpu_kernel(job) or is_tiled) else 0
-
-
-def _score_copies(job: PlannedJob) -> int:
-    """The number of tensors of attention scores that a layer saves."""
-    return max(job.shape.score_copies, not job.backend.has_fused_attention)
-
-
-def _attends_on_cpu_kernel(job: PlannedJob) -> bool:
-    fits = job.shape.query_width <= MOST_HEAD_DIM * job.shape.heads and not job.shape.score_copies
-    return job.tuned and job.machine.has_cpu_kernels and fits
-
-
-def _attention_scores(job: PlannedJob, tokens: int, longest: int | None = None) -> float:
-    """The bytes of one tensor of attention scores, or 0 if a fused kernel never materialises it."""
-    length = job.workload.longest if longest is None else longest
-    if job.backend.has_fixed_shapes:  # attention is dense, over a grid that may be half padding
-        return job.shape.heads * (2 * tokens) ** 2 * FP32
-    return job.shape.heads * tokens * length * FP32 if _score_copies(job) else 0
-
-
-def _attention_mask(job: PlannedJob) -> float:
-    """The bytes of a sliding-window mask. Flash attention on CUDA needs none."""
-    length, window = job.workload.longest, job.shape.window
-    needs_no_mask = job.backend.has_varlen_attention or _attends_on_cpu_kernel(job)
-    is_masked = window is not None and window < length and not needs_no_mask
-    return length * length * job.size if is_masked else 0
+    A GPU's sort also makes int64 indices. Its scratch is 20 bytes a value, or under 128 rows 32.
+    """
+    copies = max(10 * rows, 13 * min(rows, 127)) if job.backend.has_own_memory else 4 * rows
+    return copies * job.shape.vocabulary * FP32
 
 
 def _logits(job: PlannedJob, tokens: int, with_backward: bool) -> float:
@@ -365,8 +299,8 @@ def _logits(job: PlannedJob, tokens: int, with_backward: bool) -> float:
     fp32_copies = 3 if with_backward else 2  # logits, log-probabilities, and their gradient
     if job.backend.has_fixed_shapes:
         return 2 * tokens * shape.vocabulary * FP32 * fp32_copies
-    if workload.cached_tokens:  # a replay's logits, their probabilities, sorted and summed too
-        return 4 * rows * shape.vocabulary * FP32 + (shape.head * FP32 if job.trained_rows else 0)
+    if workload.cached_tokens:
+        return _sampling(job, rows) + (shape.head * FP32 if job.trained_rows else 0)
     if not job.tuned:
         return shape.vocabulary * (tokens * job.size + rows * FP32 * fp32_copies)
     chunk = min(rows * shape.vocabulary, job.backend.chunk_logits)

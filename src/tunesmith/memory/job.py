@@ -71,6 +71,11 @@ class PlannedJob:
         """The tokens of KV cache that take as much room as one row's recurrent state."""
         return math.ceil(self.shape.state * STATE_BYTES / self.cached_token_bytes)
 
+    @property
+    def groups_experts(self) -> bool:
+        """Whether experts train in grouped matmuls, and not one by one. A T4's do not."""
+        return self.tuned and self.backend.has_own_memory and not self.machine.lacks_bf16
+
     def shards(self, options: MemoryOptions) -> int:
         """The number of FSDP shards that the base weights are split into."""
         return self.workers if options.shard else 1
@@ -89,4 +94,5 @@ class PlannedJob:
 
     def full_pack(self, options: MemoryOptions) -> int:
         """The number of tokens in the largest pack, which is at least the longest sequence."""
-        return max(self.workload.longest, min(options.pack_tokens, self.workload.fullest))
+        tokens = max(self.workload.longest, min(options.pack_tokens, self.workload.fullest))
+        return self.backend.padded_size(tokens)

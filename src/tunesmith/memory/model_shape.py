@@ -12,6 +12,7 @@ from tunesmith.models.adapters import targeting
 from tunesmith.models.build import build_skeleton
 from tunesmith.models.forward.base import sizes_of
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.tiling import mlps_of
 from tunesmith.vision.families import family_of
 
 
@@ -58,9 +59,11 @@ class ModelShape:
         self.stored_bytes = source.stored_dtype.itemsize if source.stored_dtype else 4  # decoded
         self.largest: int = max(p.numel() for p in model.parameters())
         self.largest_linear = max((math.prod(shape[-2:]) for shape in shapes), default=0)
+        self.largest_stack = max(map(math.prod, shapes), default=0)  # or linear layer
         self.tables = _count(widenable - set(matrices))  # the embeddings, which can stay narrow
         self.linears = _matrices(source, linears, depth, are_experts=False)
         self.experts = _matrices(source, stacks, depth, are_experts=True)
+        self.expert_count = sum(count for count, _, _ in stacks.values()) / 2 / depth  # two stacks
         self.matrices = _count(matrices) / depth
         self.others = self.matrices - self.linears.total - self.experts.total  # always held wide
         self.is_quantized = bool(self.linears.encoded or self.experts.encoded)
@@ -69,16 +72,22 @@ class ModelShape:
 
         # Attention, and the intermediate size summed over the MLPs that one token goes through.
         sizes = sizes_of(config)
-        self.heads = sizes.heads
+        self.heads, self.kv_heads = sizes.heads, sizes.kv_heads
         self.query_width = sizes.heads * sizes.key_dim
         self.key_width = sizes.kv_heads * sizes.key_dim
         self.window = structure.largest(config, "sliding_window") or None
+        # For each token, a chunked delta rule's backward pass makes eight tensors as wide as its
+        # values, and for each chunk of 64 a state and that state's gradient.
+        _, heads, key_dim, value_dim = sizes.delta_rule or (0, 0, 0, 0)
+        self.delta_rule_work = heads * value_dim * (8 + 2 * key_dim / 64)
         has_sinks = any(hasattr(module, "sinks") for module in in_decoder)
-        # The tensors of scores that attention saves, if no kernel can fuse it.
+        # The tensors of scores that attention saves on the plain path, where it is eager.
         self.score_copies = 2 if getattr(config, "attn_logit_softcapping", None) else int(has_sinks)
         is_gated = self.routed or any("gate" in name for name, _ in decoder[-1].named_parameters())
         in_mlps = self.active - 2 * self.width * (self.query_width + self.key_width)
         self.inner: float = max(self.width, in_mlps / self.width / (3 if is_gated else 2))
+        self.mlp_share = max(0, in_mlps / self.active)  # of a token's matmuls
+        self.has_mlps = any(map(mlps_of, decoder))  # as modules, which can be tiled
 
         # LoRA. Its parameters are counted at rank 1.
         adapted = list(map(structure.shape_of, targeting.choose_layers(model, targets).values()))

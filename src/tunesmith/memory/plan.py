@@ -68,6 +68,7 @@ class Plan:
             f"sample packing up to {options.pack_tokens:,} tokens": True,
             "frozen weights kept in their stored dtype": options.narrow_weights,
             f"gradient checkpointing on {checkpointed} {layers}": checkpointed,
+            f"MLPs tiled by {options.tile_tokens:,} tokens": options.tile_tokens,
             "activation offloading": options.offload_activations,
             "optimizer state offloaded to the host": options.offload_optimizer,
             f"{options.stream_layers} {layers} streamed from {source}": options.stream_layers,

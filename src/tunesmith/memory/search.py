@@ -82,6 +82,7 @@ def _ladders(job: PlannedJob, pins: PinnedOptions) -> Iterator[list[MemoryOption
     trains, frozen = job.method != "inference", job.method != "full"
     choices: dict[str, list[Any]] = {
         "pack_tokens": _pack_sizes(job),
+        "tile_tokens": _tile_sizes(job),
         "narrow_weights": [False, True] if _can_narrow(job) else [False],
         "offload_activations": [False, True] if trains else [False],
         "offload_optimizer": [False, True] if trains and own_memory else [False],
@@ -116,6 +117,13 @@ def _pack_sizes(job: PlannedJob) -> list[int]:
     while sizes[-1] > least:
         sizes.append(max(least, sizes[-1] * 2 // 3))
     return sizes
+
+
+def _tile_sizes(job: PlannedJob) -> list[int]:
+    """The tile sizes to try. Down to the longest sequence, smaller packs save more for less."""
+    enough = job.backend.pack_tokens[0]
+    sizes = (enough, enough // 8) if job.tuned and job.shape.has_mlps else ()
+    return [0, *(size for size in sizes if size < job.workload.longest)]
 
 
 def _can_narrow(job: PlannedJob) -> bool:
@@ -154,4 +162,9 @@ def _check(job: PlannedJob, pins: PinnedOptions) -> None:
         raise ConfigError(
             "--narrow-weights needs tunesmith's own forward pass, which this run lacks.",
             "Use --stream-layers instead.",
+        )
+    if pins.get("tile_tokens") and not (job.tuned and job.shape.has_mlps):
+        raise ConfigError(
+            "--tile-tokens needs a model with MLPs, on tunesmith's own forward pass.",
+            "Use --recompute-layers instead.",
         )

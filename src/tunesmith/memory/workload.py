@@ -30,6 +30,8 @@ class Workload:
     steps: int | None = None
     longest_held_out: int = 0
     held_out_tokens: int = 0  # over all of the run's evaluations and other scoring passes
+    sequences: int = 1  # the most in a pack
+    inherited: int = 0  # the most tokens in a pack's shared prefixes, counted for each heir
     uneven: bool = False  # packs come in many sizes
     cached_tokens: int = 0  # tokens in the KV cache during generation
     image_tokens: int = 0  # of the largest image
@@ -46,14 +48,19 @@ class Workload:
 
 
 def packer(
-    backend: Backend, thresholds: tuple[int, ...], tuned: bool, budget: int | None = None
+    backend: Backend,
+    thresholds: tuple[int, ...],
+    tuned: bool,
+    budget: int | None = None,
+    inherited_share: float = 0,
 ) -> Packer:
     """The sample packer for a device. The plain path gets one sequence per pack.
 
     `thresholds` are the lengths at which RoPE scaling changes, and `budget` limits a pack's tokens.
     """
     enough, most = backend.pack_tokens
-    return Packer(budget or most, thresholds, enough) if tuned else Packer(0)
+    share = max(inherited_share, Packer(0).inherited_share)  # attending to a token is never free
+    return Packer(budget or most, thresholds, enough, inherited_share=share) if tuned else Packer(0)
 
 
 def as_trained(examples: Sequence[Example], settings: RunSettings) -> Sequence[Example]:
@@ -93,8 +100,9 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
     passes = settings.traits.reference_passes * batches.steps_in_first_epoch
     passes += settings.traits.passes_in_step * batches.steps
     scored = passes * tokens // sampled // len(worlds)
-    fullest = max(map(weight_of, packs))
-    large = [pack for pack in packs if weight_of(pack) > 0.8 * fullest]
+    weights = [weight_of(pack, batches.packer.inherited_share) for pack in packs]
+    fullest = max(weights)
+    large = [pack for pack, weight in zip(packs, weights, strict=True) if weight > 0.8 * fullest]
     most_targets = max(len(pack.labels) for pack in large) if longest <= fullest else fullest
     return Workload(
         longest=longest,
@@ -103,7 +111,9 @@ def of_run(batches: Batches, held_out: Subset, evaluations: int, settings: RunSe
         step_tokens=tokens / sampled / len(worlds),
         mean_length=sum(n * n for n in lengths) / sum(lengths),
         mean_trained_share=min(1, sum(len(pack.labels) for pack in packs) / tokens),
-        pieces=tuple((s.own, s.inherited % STRIDE) for pack in large[:8] for s in pack.segments),
+        pieces=tuple((s.own, min(s.inherited, STRIDE)) for p in large[:8] for s in p.segments),
+        sequences=max(len(pack.segments) for pack in packs),
+        inherited=max(sum(pack.lengths) - len(pack.ids) for pack in packs),
         uneven=len({len(pack.ids) for pack in packs}) > 2,
         image_share=sum(int((pack.ids < 0).sum()) for pack in packs) / tokens,
         steps=batches.steps,
@@ -123,6 +133,7 @@ def of_length(length: int, batch_size: int, steps: int | None, unlimited: Packer
     return Workload(
         longest=length,
         fullest=in_pack * length,
+        sequences=in_pack,
         step_tokens=batch_size * length,
         mean_length=length,
         steps=steps,

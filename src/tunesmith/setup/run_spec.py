@@ -21,7 +21,7 @@ from tunesmith.data.batching.packing import Batches
 from tunesmith.data.chat.chat_format import ChatFormat
 from tunesmith.data.prompting import Prompting
 from tunesmith.errors import ConfigError
-from tunesmith.memory import model_shape, workload
+from tunesmith.memory import layer, model_shape, workload
 from tunesmith.memory.job import PlannedJob
 from tunesmith.memory.plan import Plan, make_plan
 from tunesmith.models.adapters.lora import Adapter
@@ -132,7 +132,8 @@ class Hardware:
 def named_hardware(name: str, asked: Settings, stored: torch.dtype | None) -> Machine:
     """Hardware that is known from its data sheet. `devices` counts its GPUs or its chips."""
     precision = None if asked.parallel.precision == "auto" else asked.parallel.precision
-    one = machines.other_machine(name, precision, asked.placement.memory_bytes)
+    budget, stored_bytes = asked.placement.memory_bytes, (stored or torch.float32).itemsize
+    one = machines.other_machine(name, precision, budget, stored_bytes)
     return replace(one, chips=one.chips * (asked.parallel.devices or 1))
 
 
@@ -196,23 +197,16 @@ class _Planner:
             quantize = None if hardware.remote else asked.model.quantize  # it rehearses that itself
             recipe = Recipe(lora=True, dropout=asked.lora.dropout > 0, quantize=quantize)
         self.forward = choose_forward(base.config, hardware.compute, asked.parallel.path, recipe)
-        self._asked, self._base = asked, base
-        self._shape = model_shape.ModelShape(base, asked.lora.target_modules)
-        self._machine = machine = hardware.measure(asked)  # last, to count all that is loaded
+        self._asked, shape = asked, model_shape.ModelShape(base, asked.lora.target_modules)
+        machine = hardware.measure(asked)  # last, to count all that is loaded
         _warn_of_emulation(machine)
         self.workers = machine.chips or asked.parallel.devices or 1
         self.pins = asked.memory.model_dump(include=MEMORY_OPTIONS, exclude_none=True)
-        thresholds, tokens = rope_thresholds(base.text_config), asked.memory.pack_tokens
-        can_pack = self.forward.kind is not PlainForward
-        self.packer = workload.packer(machine.backend, thresholds, can_pack, tokens)
-
-    def plan(self, work: workload.Workload) -> tuple[PlannedJob, Plan]:
-        asked, shape = self._asked, self._shape
-        added_rows = len(self._base.trained_ids) * shape.width * 2
-        job = PlannedJob(
+        added_rows = len(base.trained_ids) * shape.width * 2
+        self._job = PlannedJob(
             shape,
-            work,
-            self._machine,
+            workload.Workload(1, 1),
+            machine,
             asked.model.method,
             tuned=self.forward.kind is PackedForward,
             rank=asked.lora.rank,
@@ -225,6 +219,12 @@ class _Planner:
             trains_vision=asked.model.train_vision,
             trained_rows=shape.tables if asked.lora.train_embeddings else added_rows,
         )
+        thresholds, tokens = rope_thresholds(base.text_config), asked.memory.pack_tokens
+        can_pack, share = self.forward.kind is not PlainForward, layer.inherited_share(self._job)
+        self.packer = workload.packer(machine.backend, thresholds, can_pack, tokens, share)
+
+    def plan(self, work: workload.Workload) -> tuple[PlannedJob, Plan]:
+        asked, job = self._asked, replace(self._job, workload=work)
         # A checkpoint is written before an older one goes.
         every, at_once = asked.run.checkpoint_every, asked.run.keep_checkpoints + 1
         if every == 0:

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -23,6 +23,7 @@ from tunesmith.config import MemoryOptions
 from tunesmith.models import layers, structure
 from tunesmith.models.build import build_model, build_skeleton, fill_buffers
 from tunesmith.models.sources import ModelSource
+from tunesmith.models.tiling import Tiling, holding
 from tunesmith.models.vision import Tower
 from tunesmith.models.weights import sharding
 from tunesmith.models.weights.files import OLD_BUFFERS, HeldWeights, WeightFiles, WeightSource
@@ -244,13 +245,16 @@ class Placement:
 
     def _run_layer(self, index: int, *args: Any, **kwargs: Any) -> Any:
         ahead = iter([index + 1])  # a second call is the backward pass, which goes the other way
+        hidden = args[0] if args else kwargs["hidden_states"]
+        layer, tokens = self._layers[index], hidden.shape[-2]
 
         def run(*args: Any) -> Any:
-            with self._streamed_in(index, next(ahead, index - 1)):
-                return self._layers[index].body(*args, **kwargs)
+            fetched = self._streamer.fetch(index, next(ahead, index - 1))
+            weights = {name: self._spill.dense(name, tensor) for name, tensor in fetched.items()}
+            with holding(self.model, weights), self._tiled(layer, tokens, list(weights)):
+                return layer.body(*args, **kwargs)
 
-        hidden = args[0] if args else kwargs["hidden_states"]
-        if not torch.is_grad_enabled() or index >= self._recomputed(hidden.shape[-2]):
+        if not torch.is_grad_enabled() or index >= self._recomputed(tokens):
             return run(*args)
         with self._offloading or nullcontext():
             return self._backend.checkpoint(run, *args)
@@ -258,18 +262,10 @@ class Placement:
     def _recomputed(self, tokens: int) -> int:
         return self._options.recomputed(len(self._layers), tokens / self._full_pack)
 
-    @contextmanager
-    def _streamed_in(self, index: int, ahead: int) -> Iterator[None]:
-        fetched = self._streamer.fetch(index, ahead)
-        absent = {name: self.model.get_parameter(name) for name in fetched}
-        for name, tensor in fetched.items():
-            weight = nn.Parameter(self._spill.dense(name, tensor), requires_grad=False)
-            structure.assign(self.model, name, weight)
-        try:
-            yield
-        finally:
-            for name, parameter in absent.items():
-                structure.assign(self.model, name, parameter)
+    def _tiled(self, layer: Any, tokens: int, streamed: list[str]) -> AbstractContextManager[None]:
+        if (size := self._options.tile(tokens)) == tokens:
+            return nullcontext()
+        return Tiling(self.model, self._backend, size).of(layer, streamed)
 
     def _find_slots(self, dtype: torch.dtype) -> Iterator[_Slot]:
         depth = {id(p): i for i, layer in enumerate(self._layers) for p in layer.parameters()}
