@@ -13,9 +13,7 @@ from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.kernels import choose_kernels
 from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
-from tunesmith.ops import loss
 from tunesmith.ops.experts import Groups, Projections, one_by_one
-from tunesmith.ops.indices import Targets
 from tunesmith.ops.kernels import Sizes
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.quantized import Nf4, bitsandbytes
@@ -210,15 +208,16 @@ def test_bitsandbytes_compiles_its_nf4_kernel_for_every_shape(monkeypatch):
     assert len(graphs) == 10
 
 
-def test_no_matmul_sums_over_a_whole_vocabulary(card, mac):
+@pytest.mark.parametrize("kind", [PackedForward, PlainForward])
+def test_no_matmul_sums_over_a_whole_vocabulary(card, mac, kind):
     """An M1 or M2 gets a sum of 32,767 terms or more wrong, and says nothing."""
-    torch.manual_seed(0)
-    hidden, weight = torch.randn(16, 16, requires_grad=True), torch.randn(70_000, 16)
-    labels = torch.randint(len(weight), (16,))
-    stock = F.cross_entropy(hidden @ weight.T, labels, reduction="sum")
-    head = loss.Head(weight.to(mac), matmul=choose_compute(mac, "fp32", None).multiply)
+    stock, model = (tiny.random_model("llama", vocab_size=40_000) for _ in range(2))
+    sequence, compute = tiny.sequence(range(20)), choose_compute(mac, "fp32", None)
+    tiny.stock_loss(stock, [sequence]).backward()
     with counted() as counts:
-        ours = loss.cross_entropy(hidden.to(mac), head, Targets.one_each(labels.to(mac)))
-    torch.testing.assert_close(*(torch.autograd.grad(x, hidden) for x in (ours, stock)))
-    terms = [operands[0][-1] for name, *operands in counts.graphs if name == "mm"]
-    assert 16 < max(terms) < 2**15 - 1
+        outputs = kind(model.to(mac), compute)(Pack.of([sequence]).to(compute.device))
+        (outputs.cross_entropy() / sequence.targets).backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, rtol=1e-3, atol=1e-4)
+    terms = [operands[-1][1] for name, *operands in counts.graphs if name in ("mm", "addmm_")]
+    assert 2**14 < max(terms) < 2**15 - 1

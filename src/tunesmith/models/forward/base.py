@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tunesmith.backends.devices import Compute
 from tunesmith.models.build import quietly
-from tunesmith.models.layers import Linear
+from tunesmith.models.layers import Linear, swap_linear
 from tunesmith.models.structure import decoder_of, largest
 from tunesmith.models.weights import sharding
 from tunesmith.ops.attention import AttentionSpec
@@ -137,6 +137,14 @@ class PlainForward(Forward):
     """The plain path: stock transformers, with all logits. A pack must hold only one sequence."""
 
     name = "plain"
+
+    def __init__(self, model: Any, compute: Compute) -> None:
+        super().__init__(model, compute)
+        head = model.get_output_embeddings()
+        if compute.backend.pads_packs and type(head) is torch.nn.Linear:
+            # On a Mac only the back end's matmul gets its gradient's sum over the vocabulary right.
+            name = next(name for name, module in model.named_modules() if module is head)
+            swap_linear(model, name, compute.multiply)
 
     def _outputs(self, pack: Pack) -> "PlainOutputs":
         (sequence,), tokens = pack.sequences, pack.segments[0].own  # without any padding
