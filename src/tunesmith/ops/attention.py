@@ -18,7 +18,6 @@ from tunesmith.ops.pack import Pack
 
 HOST_BLOCK, DEVICE_BLOCK = 64, 256  # queries that attend together, on a CPU and elsewhere
 MOST_KEYS = 1024  # that a block is scored against at once; more would outgrow a CPU's cache
-LONGEST_TILED = MOST_KEYS
 _HIDDEN = -1e30  # a score. It is finite, since all of a query's keys in one run may be hidden.
 _LOG2_E = math.log2(math.e)
 
