@@ -75,6 +75,15 @@ def test_the_card_s_command_answers_and_stops(tuned, tmp_path, told, quantize):
         assert weights["model.norm.weight"].dtype == torch.bfloat16
 
 
+def test_experts_are_quantised_too_and_generate(tmp_path, told):
+    base = families.save("qwen3_moe", tmp_path / "base", moe_intermediate_size=64)
+    folder = tunesmith.export(base, tmp_path / "out", to="mlx", quantize="6bit")
+    assert "In mlx-lm, the 6bit export predicts" in told.text
+    stack = load_file(folder / "model.safetensors")["model.layers.0.mlp.switch_mlp.up_proj.weight"]
+    assert stack.nbytes * 8 == 4 * 64 * 64 * 6
+    assert call(mlx_user.printed, "mlx_lm.generate --model out --max-tokens 4", tmp_path)
+
+
 def test_the_card_s_code_gives_an_adapter_the_prompt_of_training(tuned, tmp_path, told):
     folder = tuned.export(tmp_path / "adapter", to="mlx-adapter")
     assert reply_by_the_card(folder) == "the sea"

@@ -23,11 +23,13 @@ def translated_config(saved: dict[str, Any], config: Any) -> dict[str, Any]:
     own = config.get_text_config(decoder=True)
     saved = {key: value for key, value in saved.items() if key not in ("auto_map", "model_file")}
     text = saved.get("text_config") or saved
-    if "short_factor" in (rope := text.setdefault("rope_scaling", None) or {}):
+    if "short_factor" in (rope := text.get("rope_scaling") or {}):
         rope["long_factor"] = rope["short_factor"]  # mlx-lm takes the long ones at any length
     text["tie_word_embeddings"] = config.tie_word_embeddings
     saved["vocab_size"] = own.vocab_size
     match own.model_type:
+        case "llama4_text" | "glm4_moe":
+            text.setdefault("rope_scaling", None)
         case "qwen3_moe":
             text["num_experts"] = own.num_experts
         case "gemma4_text" | "gemma4_unified_text":

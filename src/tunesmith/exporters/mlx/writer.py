@@ -74,9 +74,9 @@ class MlxWriter:
         save_file(copies, folder / "adapters.safetensors")
         limits = [*self._limits(call(runtime.outline, base.folder, folder))]
         limits += self._write_tokenizer(folder, job.metadata.stop_ids)
-        if difference := self._difference(base.folder):
+        if others := " and ".join(self._differences(base.folder)):
             limits.append(
-                f"mlx-lm's commands take the base model's tokenizer, which has other {difference}. "
+                f"mlx-lm's commands take the base model's tokenizer, which has other {others}. "
                 "Load the adapter with the card's code, or export it --to mlx."
             )
         checks = [one.required(MERGE) for one in self._run(base.folder, folder, "adapter")]
@@ -96,24 +96,26 @@ class MlxWriter:
         """Write a tokenizer with which mlx-lm gives training's prompts. Returns what that costs."""
         metadata, limits = self._job.metadata, []
         metadata.write_for_adapter(folder)
-        if "enable_thinking" in (metadata.template or "") and self._difference(folder, stops):
+        has_the_switch = "enable_thinking" in (metadata.template or "")
+        if has_the_switch and "prompts" in self._differences(folder, stops):
             # mlx-lm always passes this argument, so the template's own default would never apply.
             pinned = "{%- set enable_thinking = left_undefined %}"
             metadata.chat.tokenizer.save(folder, f'{pinned}{{{{- "" }}}}{metadata.template}')
             limits.append("The chat template ignores enable_thinking, and does as in training.")
-        if self._job.options.check and (difference := self._difference(folder, stops)):
-            fail(f"mlx-lm has other {difference} than training had", ELSEWHERE)
+        if self._job.options.check and (others := self._differences(folder, stops)):
+            fail(f"mlx-lm has other {' and '.join(others)} than training had", ELSEWHERE)
         return limits
 
-    def _difference(self, folder: Path, stops: list[int] | None = None) -> str | None:
-        """What differs from training if mlx-lm takes its tokenizer from `folder`, if anything."""
+    def _differences(self, folder: Path, stops: list[int] | None = None) -> list[str]:
+        """What differs from training if mlx-lm takes its tokenizer from `folder`."""
         metadata, texts, chats = self._job.metadata, self._job.texts, self._job.chats
         found = call(runtime.tokens, folder, texts, [messages for messages, _ in chats], stops)
-        if found.texts != [metadata.chat.tokenizer.encode(text) for text in texts]:
-            return "tokens for a text"
-        if found.prompts != [ids for _, ids in chats]:
-            return "prompts for a chat"
-        return None if found.stops >= {*metadata.stop_ids} else "stop tokens"
+        differs = {
+            "prompts": found.prompts != [ids for _, ids in chats],
+            "stop tokens": not found.stops >= {*metadata.stop_ids},
+            "tokens for a text": found.texts != list(map(metadata.chat.tokenizer.encode, texts)),
+        }
+        return list(filter(differs.get, differs))
 
     def _limits(self, model: Outline) -> Iterator[str]:
         if self._job.has_images:
