@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from tests import tiny
+from tunesmith.models.structure import keep_mixers_in_torch
 
 
 class Family(NamedTuple):
@@ -271,6 +272,7 @@ def build(name, beside_text=None, **changes):
     config = transformers.AutoConfig.for_model(kind, **values)
     torch.manual_seed(0)
     model = auto_class(name).from_config(config, attn_implementation="eager").eval()
+    keep_mixers_in_torch(model)
     with torch.no_grad():
         for weight in (w for w in model.parameters() if w.ndim == 1 or not w.any()):
             weight.add_(torch.randn_like(weight), alpha=0.1)
@@ -291,6 +293,7 @@ def load(name, folder):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, problems = auto_class(name).from_pretrained(folder, **options)
     assert not any(problems.values())
+    keep_mixers_in_torch(model)
     return model
 
 

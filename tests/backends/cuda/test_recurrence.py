@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,6 @@ from tunesmith.models.build import build_model
 from tunesmith.models.forward import probe
 from tunesmith.models.forward.packed import Fusion, PackedForward
 from tunesmith.models.forward.rehearsal import Recipe
-from tunesmith.models.structure import keep_mixers_in_torch
 from tunesmith.ops.kernels import Kernels, Sizes
 from tunesmith.ops.pack import Pack
 from tunesmith.ops.recurrence import Pieces
@@ -38,7 +38,6 @@ def half(cuda):
 
 def qwen3_5():
     model = families.build("qwen3_5", **SMALL)
-    keep_mixers_in_torch(model)
     with torch.no_grad():  # or the state would fade within a few tokens
         model.model.language_model.layers[0].linear_attn.A_log.fill_(-3)
     return model
@@ -59,28 +58,37 @@ def test_the_kernels_pass_their_checks(half, operation, sizes):
     assert error <= choice.TOLERANCE[half.dtype]
 
 
-@pytest.mark.parametrize("dropped", ["cu_seqlens", "initial_state", "gradient of the keys"])
-def test_a_library_that_is_wrong_is_not_used(half, monkeypatch, dropped):
+@pytest.mark.parametrize("fault", ["lengths", "states", "gradient of the keys", None])
+def test_a_library_that_is_wrong_in_large_chunks_is_used_in_small_ones(half, monkeypatch, fault):
     """Some releases of Triton have miscompiled its gradient of the keys, on an H100."""
     from fla.ops import gated_delta_rule as fla
 
-    cuda = BACKENDS["cuda"]
-
-    def wrong(q, k, v, *, g, beta, initial_state, cu_seqlens, **_):
-        lengths = tuple(cu_seqlens.diff().tolist())
-        lengths = (*lengths[1:], lengths[0]) if dropped == "cu_seqlens" else lengths
-        k = k * 0.9 + k.detach() * 0.1 if dropped == "gradient of the keys" else k
-        if dropped == "initial_state" and initial_state is not None:
+    def stand_in(q, k, v, *, g, beta, initial_state, cu_seqlens, chunk_size, **_):
+        lengths, wrong = tuple(cu_seqlens.diff().tolist()), fault if chunk_size == 64 else None
+        lengths = (*lengths[1:], lengths[0]) if wrong == "lengths" else lengths
+        k = k * 0.9 + k.detach() * 0.1 if wrong == "gradient of the keys" else k
+        if wrong == "states" and initial_state is not None:
             initial_state = initial_state * 0
         inputs = (x[0].float() for x in (q, k, v, g, beta))
         output, last = recurrence.delta_rule(*inputs, Pieces(lengths, initial_state))
         return output[None].to(v.dtype), last
 
-    monkeypatch.setattr(fla, "chunk_gated_delta_rule", wrong)
+    cuda = BACKENDS["cuda"]
     offered = [one for one in cuda.kernels(half.dtype, SIZES) if one.operation == "delta_rule"]
+    monkeypatch.setattr(fla, "chunk_gated_delta_rule", stand_in)
     monkeypatch.setattr(cuda, "kernels", lambda *_: offered)
-    (check,) = choice._check_all.__wrapped__(cuda, half.dtype, SIZES, False)
-    assert "the result is wrong" in check.fault
+    *failed, used = choice._check_all.__wrapped__(cuda, half.dtype, SIZES, False)
+    assert ["the result is wrong" in check.fault for check in failed] == [True] * bool(fault)
+    assert (used.fault, "small-chunk" in used.name) == (None, bool(fault))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chunk", [64, 32])
+def test_the_delta_rule_passes_its_check_with_heads_of_the_real_width(half, chunk):
+    sizes = replace(SIZES, delta_rule=(1, 2, 128, 128))
+    kernel = partial(recurrence.delta_rule, chunk=chunk)
+    error = choice.error_of("delta_rule", kernel, half.device, half.dtype, sizes)
+    assert error <= choice.TOLERANCE[half.dtype]
 
 
 def test_gradients_are_as_near_to_stock_ones_in_fp32_as_stock_ones_in_half_precision(half):

@@ -2,18 +2,31 @@
 
 import importlib
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tunesmith.backends.base import Candidate
 from tunesmith.ops import recurrence
 from tunesmith.ops.device import send
 from tunesmith.ops.recurrence import Mixed
 
-_CHUNK = 64
+_NAME = "flash-linear-attention"
+
+
+def candidates(operation: str) -> list[Candidate]:
+    """The kernels for either operation. None is timed: the references take many times as long."""
+    if operation == "convolution":
+        return [Candidate(operation, _NAME, lambda: convolution, may_be_slower=False)]
+    # On an H100, Triton has miscompiled the library's gradients in chunks of 64 and not of 32.
+    spare = partial(delta_rule, chunk=32)
+    return [
+        Candidate(operation, _NAME, lambda: delta_rule, may_be_slower=False),
+        Candidate(operation, f"small-chunk {_NAME}", lambda: spare, False, is_spare=True),
+    ]
 
 
 def hide_without_gpu() -> None:
@@ -22,7 +35,7 @@ def hide_without_gpu() -> None:
         sys.modules.setdefault("fla", None)  # type: ignore[arg-type]
 
 
-def delta_rule(*arguments: Any) -> Mixed:
+def delta_rule(*arguments: Any, chunk: int = 64) -> Mixed:
     """`ops.recurrence.delta_rule` in one call, except in fp32, which it would round to TF32."""
     *inputs, (lengths, states, keeps_states) = arguments
     _, key, value, *_ = inputs
@@ -38,7 +51,7 @@ def delta_rule(*arguments: Any) -> Mixed:
         rule, shape = fla.fused_recurrent_gated_delta_rule, (-1, 1)
     else:
         rule, shape = fla.chunk_gated_delta_rule, (1, -1)
-        options |= _indices(lengths, value.device)
+        options |= {"chunk_size": chunk, **_indices(lengths, chunk, value.device)}
     *qkv, log_decay, beta = (x.unflatten(0, shape) for x in inputs)
     output, last = rule(*qkv, g=log_decay, beta=beta, use_qk_l2norm_in_kernel=True, **options)
     return output.flatten(0, 1), last
@@ -53,9 +66,9 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) 
 
 @lru_cache(recurrence.SHARED_WAVES + 1)  # so every layer gets those of the first
 @torch.inference_mode(False)
-def _indices(lengths: tuple[int, ...], device: torch.device) -> dict[str, Tensor]:
+def _indices(lengths: tuple[int, ...], chunk: int, device: torch.device) -> dict[str, Tensor]:
     """Where pieces and chunks start. To find the chunks, the library would wait for the GPU."""
-    chunks = [(n, chunk) for n, size in enumerate(lengths) for chunk in range(-(-size // _CHUNK))]
+    chunks = [(piece, n) for piece, size in enumerate(lengths) for n in range(-(-size // chunk))]
     on_host = [torch.from_numpy(np.cumsum([0, *lengths])), torch.tensor(chunks).flatten()]
     starts, pairs = send(on_host, device)
     return {"cu_seqlens": starts, "chunk_indices": pairs.view(-1, 2)}
