@@ -37,6 +37,7 @@ class Candidate(NamedTuple):
     name: str
     load: Callable[[], Any]
     may_be_slower: bool = True  # than the reference, and so has to be timed
+    is_spare: bool = False  # it is compiled only if the candidate before it has failed
 
 
 Step = Callable[[], Tensor]

@@ -89,8 +89,10 @@ def _check_all(
     backend: Backend, dtype: torch.dtype, sizes: Sizes, is_timed: bool
 ) -> list[KernelCheck]:
     """Only timings are kept on disk: a kernel can stop compiling, and a failure can pass."""
-    checks, failed = [], defaultdict(list)
-    for operation, name, load, may_be_slower in backend.kernels(dtype, sizes):
+    checks, failed = list[KernelCheck](), defaultdict(list)
+    for operation, name, load, may_be_slower, is_spare in backend.kernels(dtype, sizes):
+        if is_spare and not checks[-1].fault:
+            continue
         check, is_right = KernelCheck(operation, name), False
         try:
             check.kernel = load()

@@ -100,9 +100,7 @@ class CudaBackend(Backend):
             found.append(Candidate("experts", "CUTLASS", lambda: experts.experts, False))
         for operation in sizes.operations:
             if operation in ("delta_rule", "convolution"):
-                if dtype != torch.float32:  # untimed: the references take many times as long
-                    load = partial(getattr, recurrence, operation)
-                    found.append(Candidate(operation, "flash-linear-attention", load, False))
+                found += recurrence.candidates(operation) if dtype != torch.float32 else []
             elif operation != "attention":
                 # These two save launches and waits, which a trial's few experts would not show.
                 is_timed = operation not in ("experts", "dequantize")
