@@ -24,7 +24,7 @@ _SMALLEST_BUCKET = 128
 _GENERATION = ["questions", "other_questions", "tasks", "samples"]
 _UNCOMPILED = ["dropout", "quantize", "add_tokens", "train_embeddings", "preserve"]
 _UNCOMPILED += ["narrow_weights", "offload_activations", "offload_optimizer", "stream_layers"]
-_UNCOMPILED += ["optimizer adamw8bit", "precision fp16", "path plain"]
+_UNCOMPILED += ["optimizer adamw8bit", "precision fp16", "path plain", "tile_tokens"]
 
 
 class XlaBackend(Backend):

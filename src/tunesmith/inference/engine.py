@@ -20,6 +20,7 @@ from tunesmith.errors import ConfigError, FitError
 from tunesmith.inference.generator import Generator, Room
 from tunesmith.memory import model_shape, workload
 from tunesmith.memory.job import PlannedJob
+from tunesmith.memory.layer import inherited_share
 from tunesmith.memory.plan import Plan, cache_limit, make_plan
 from tunesmith.memory.workload import Workload
 from tunesmith.models.forward.base import Forward, rope_thresholds
@@ -110,7 +111,8 @@ class LoadedModel:
             trains_vision=bool(target.adapter and target.adapter.on_vision),
         )
         thresholds = rope_thresholds(base.text_config)
-        self._packer = workload.packer(self.compute.backend, thresholds, self._job.tuned)
+        tuned, share = self._job.tuned, inherited_share(self._job)
+        self._packer = workload.packer(compute.backend, thresholds, tuned, inherited_share=share)
 
     def expect_images(self, tokens: int) -> None:
         if tokens and not self._job.tuned:
