@@ -167,6 +167,7 @@ class TrainKeywords(
     pack_tokens: int | Auto | None
     narrow_weights: bool | Auto | None
     recompute_layers: int | Auto | None
+    tile_tokens: int | Auto | None
     offload_activations: bool | Auto | None
     offload_optimizer: bool | Auto | None
     stream_layers: int | Auto | None
@@ -278,7 +279,7 @@ class ServeKeywords(DeviceKeywords, total=False):
 class ExportKeywords(TypedDict, total=False):
     """The keywords of `export` and `Model.export`."""
 
-    to: Literal["hf", "adapter", "gguf"] | Auto | None
+    to: Literal["hf", "adapter", "gguf", "mlx", "mlx-adapter"] | Auto | None
     dtype: Literal["auto", "fp32", "bf16", "fp16", "f32", "f16"] | None
     quantize: Quantization | Auto | None
     check: bool | None
