@@ -13,7 +13,7 @@ from tunesmith.backends.devices import Compute, choose_compute
 from tunesmith.backends.memory import CPU
 from tunesmith.errors import ConfigError
 from tunesmith.models import layers
-from tunesmith.models.forward import blocks, probe
+from tunesmith.models.forward import blocks, mixers, probe
 from tunesmith.models.forward.base import PlainForward
 from tunesmith.models.forward.packed import PackedForward
 from tunesmith.models.forward.rehearsal import Recipe, Rehearsal, errors
@@ -72,7 +72,7 @@ def test_what_packing_would_change_is_refused(family, changes, told):
 
 
 def test_a_mixer_that_is_overlooked_is_seen_to_leak(monkeypatch):
-    monkeypatch.setattr(blocks, "mixers_of", lambda _: [])
+    monkeypatch.setattr(mixers, "mixers_of", lambda _: [])
     objection = probe.prove(tiny.config_of("lfm2", **tiny.HYBRID), FP32, LORA).objection
     assert "gradients differ" in objection
 
