@@ -68,6 +68,7 @@ def step_of(card, cuda, train, tmp_path, monkeypatch):
         start(self, spec, *others)
 
     def counted_run(self, batch):
+        self.state.loss_scale = 1.0  # or in fp16 the step would overflow, and be repeated
         held = allocator.allocated
         with counted() as counts:
             record = run(self, batch)

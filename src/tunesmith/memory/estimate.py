@@ -197,7 +197,7 @@ def _saving(job: PlannedJob, options: MemoryOptions) -> int:
     A module is there twice if experts are split into their matrices, or if rows wait to be sent.
     """
     shape, is_full = job.shape, job.method == "full"
-    module = max(shape.largest, shape.experts.total if is_full else 0) * FP32
+    module = int(max(shape.largest, shape.experts.total if is_full else 0)) * FP32
     return SHARD_BYTES + module * (2 if is_full and (options.shard or shape.experts.total) else 1)
 
 

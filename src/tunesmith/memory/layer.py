@@ -118,7 +118,7 @@ def _attention_gradients(job: PlannedJob, options: MemoryOptions) -> float:
         rows = max(tokens, sequences * min(work.longest, job.backend.pack_tokens[0]))
         return 2 * (tokens + keys) * query + rows * shape.query_width * FP32 * (job.size < FP32)
     # Flash sums dq in fp32, and with grouped heads makes dk and dv for each query head.
-    workspace = (tokens + _FLASH_PADDING * sequences) * shape.query_width * FP32
+    workspace: float = (tokens + _FLASH_PADDING * sequences) * shape.query_width * FP32
     workspace += 2 * keys * query if key < query else 0
     gradients = 2 * (tokens * query + keys * key)
     if keys > varlen.LONG_PACK:  # then it takes one KV head at a time, with copies of its parts
