@@ -10,7 +10,7 @@ from tunesmith.memory.activations import LayerSetup, Saved
 from tunesmith.memory.job import FP32, PlannedJob
 from tunesmith.ops.attention import DEVICE_BLOCK, HOST_BLOCK, MOST_KEYS
 
-_FLASH_PADDING = 128  # rows of its workspace, for each sequence
+_FLASH_PADDING, _EFFICIENT_PADDING = 128, 64  # rows of a kernel's workspace, for each sequence
 
 
 def measured(job: PlannedJob) -> Saved:
@@ -114,9 +114,10 @@ def _attention_gradients(job: PlannedJob, options: MemoryOptions) -> float:
         return 2 * tokens * (query + shape.key_width * FP32) + scores
     fullness = min(1, options.pack_tokens / work.fullest)
     keys, sequences = tokens + work.inherited * fullness, math.ceil(work.sequences * fullness)
-    if not _has_flash(job):  # it sums dq in fp32, with room for the longest in each sequence
-        rows = max(tokens, sequences * min(work.longest, job.backend.pack_tokens[0]))
-        return 2 * (tokens + keys) * query + rows * shape.query_width * FP32 * (job.size < FP32)
+    if not _has_flash(job):  # its sums, of softmax and in fp32 of dq, pad all sequences alike
+        longest = min(work.longest, job.backend.pack_tokens[0]) + _EFFICIENT_PADDING
+        sums = shape.heads + (shape.query_width if job.size < FP32 else 0)
+        return 2 * (tokens + keys) * query + max(tokens, sequences * longest) * sums * FP32
     # Flash sums dq in fp32, and with grouped heads makes dk and dv for each query head.
     workspace: float = (tokens + _FLASH_PADDING * sequences) * shape.query_width * FP32
     workspace += 2 * keys * query if key < query else 0
