@@ -25,16 +25,12 @@ HUNGRY = """
 import pathlib, torch, tunesmith
 
 class Hungry(tunesmith.SFT):
-    calls = 0
-
-    def loss(self, outputs, pack):
-        self.calls += 1
-        is_due = self.calls > 7 and torch.distributed.get_rank() == 1
+    def normalizer(self, batch):
         mark = pathlib.Path(__file__).with_name("has-failed")
-        if is_due and not mark.exists():
+        if batch.step == 8 and torch.distributed.get_rank() == 1 and not mark.exists():
             mark.touch()
             torch.empty(2**60, dtype=torch.uint8)
-        return super().loss(outputs, pack)
+        return super().normalizer(batch)
 """
 
 
