@@ -42,7 +42,7 @@ def wait_for_step(folder, step, process):
     [
         (2, "llama", {"dropout": 0.1}),
         pytest.param(3, "gemma2", {"method": "full", "weight_decay": 0.1}, marks=pytest.mark.slow),
-        (3, "llama", {"method": "full", "shard": True, "recompute_layers": 1}),
+        (3, "llama", {"method": "full", "shard": True, "recompute_layers": 1, "tile_tokens": 16}),
         pytest.param(2, "mixtral", {"method": "full", "shard": True}, marks=pytest.mark.slow),
         pytest.param(2, "gpt2", {"shard": True, "path": "plain"}, marks=pytest.mark.slow),
     ],
