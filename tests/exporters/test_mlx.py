@@ -29,8 +29,8 @@ ROWS = [{"question": q, "answer": a} for q, a in [("Hello", "the sea"), ("Who?",
 THINKING = tiny.CHATML + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
 
 LACKING = {"smolvlm", "qwen4"}
-# mlx-lm folds kv_b_proj into other layers, so an adapter has nothing to be added to.
-MERGED_ONLY = {"deepseek_v3", "glm4_moe_lite"}
+# mlx-lm folds kv_b_proj into other layers, and Falcon-H1's factors into its weights.
+MERGED_ONLY = {"deepseek_v3", "glm4_moe_lite", "falcon_h1"}
 QUICK = ("qwen3_5_moe", "gpt_oss")
 
 

@@ -39,6 +39,8 @@ def translated_config(saved: dict[str, Any], config: Any) -> dict[str, Any]:
             text["hidden_size_per_layer_input"] = getattr(own, "hidden_size_per_layer_input", 0)
         case "granitemoehybrid":
             text["layer_types"] = [_OLD_LAYER_TYPES.get(kind, kind) for kind in own.layer_types]
+        case "falcon_h1":  # mlx-lm misses some of these factors, so they go into the weights
+            text |= {"attention_in_multiplier": 1.0, "key_multiplier": 1.0}
         case "lfm2":
             text["block_dim"] = own.hidden_size
         case "gpt2":
@@ -46,8 +48,12 @@ def translated_config(saved: dict[str, Any], config: Any) -> dict[str, Any]:
     return saved
 
 
-def translated_weight(model_type: str, key: str, tensor: Tensor) -> tuple[str, Tensor]:
-    """A stored tensor as mlx-lm reads it. For two families it knows only the published layout."""
+def translated_weight(config: Any, key: str, tensor: Tensor) -> tuple[str, Tensor]:
+    """A stored tensor as mlx-lm reads it. Of gpt-oss and GPT-2 it knows the published layout."""
+    model_type = config.model_type
+    if model_type == "falcon_h1" and re.search(r"self_attn\.[qkv]_proj\.weight", key):
+        for_keys = config.key_multiplier if "k_proj" in key else 1.0
+        return key, tensor * (config.attention_in_multiplier * for_keys)
     if model_type == "gpt_oss" and key.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return f"{key}.weight", tensor.mT
     return key.removeprefix("transformer.") if model_type == "gpt2" else key, tensor
@@ -63,6 +69,8 @@ def translated_adapter(
     """
     if adapter.quantize:
         raise ExportError("This adapter was trained on NF4 weights, which mlx-lm lacks.", MERGE)
+    if model_type == "falcon_h1":
+        raise ExportError("mlx-lm has no layer of Falcon-H1 at its trained scale.", MERGE)
     if not (parts := dict(_text_parts(adapter, model_type))):
         raise ExportError("This adapter changes only how images are read.", "Export it --to hf.")
     places = {_place(name, is_stack): name for name, is_stack in model.layers.items()}
@@ -104,6 +112,6 @@ def _text_parts(adapter: Adapter, model_type: str) -> Iterator[tuple[str, LoraWe
 def _place(name: str, is_stack: bool) -> tuple[str, ...]:
     """What a layer's names in both libraries share: its block's number, and its place in that."""
     if not (inside := re.search(r"\.(\d+)\.(.*?)(\w+)$", name)):
-        return (name,)
+        return (name.rpartition(".")[2],)
     block, parent, last = inside.groups()
     return block, "experts" if is_stack else parent, _MLP_NAMES.get(last, last)

@@ -45,7 +45,7 @@ class MlxWriter:
         folder, quantize = staging.folder.resolve(), job.options.quantize
         bits = int(quantize.removesuffix("bit")) if quantize else None
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            merged, layout = Path(scratch), partial(families.translated_weight, self._family)
+            merged, layout = Path(scratch), partial(families.translated_weight, self._base.config)
             kind = hugging_face.write_merged(job, merged, layout, copies=2).kind
             saved = Repository("the export", merged).read_json("config.json")
             config = families.translated_config(saved, self._base.config)
