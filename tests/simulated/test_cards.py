@@ -5,28 +5,29 @@ import sys
 
 import pytest
 
-from tests.simulated.cards import CARDS
-
 # A T4 differs from an H100 in its attention and in fp16, which these have no more to say about.
-SKIPPED = {
-    "t4": [
-        "tests/backends/cuda/test_triton.py",
-        "tests/training/test_memory_options.py",
-        "tests/models/forward/test_probe.py",
-    ]
-}
+NOT_ON_A_T4 = [
+    "tests/backends/cuda/test_triton.py",
+    "tests/training/test_memory_options.py",
+    "tests/models/forward/test_probe.py",
+]
+# The T4 takes the slow tests of CUDA too, and Triton's kernels in whole runs.
+ON_A_T4 = ["-m", "not hosts", "--interpret", *(f"--ignore={path}" for path in NOT_ON_A_T4)]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "t4")) for name in CARDS]
+    ("name", "chosen"),
+    [
+        pytest.param("h100", [], id="h100"),
+        pytest.param("m1", [], id="m1"),
+        pytest.param("t4", ON_A_T4, id="t4", marks=pytest.mark.slow),
+        pytest.param("m1", ["-m", "slow"], id="m1-slow", marks=pytest.mark.slow),
+    ],
 )
-def test_the_device_tests_pass_on(name, tmp_path, pytestconfig):
+def test_the_device_tests_pass_on(name, chosen, tmp_path, pytestconfig):
     options = ["--simulate", name, "--basetemp", tmp_path, "-p", "no:cacheprovider", "--tb=short"]
-    options += [f"--ignore={path}" for path in SKIPPED.get(name, ())]
-    if name == "t4":  # the slow card takes the slow tests too, and Triton's kernels in whole runs
-        options += ["-m", "not hosts", "--interpret"]
     child = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *options],
+        [sys.executable, "-m", "pytest", "-q", *options, *chosen],
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,

@@ -126,7 +126,7 @@ def without_tf32() -> Iterator[None]:
 
     torch has an older switch and newer ones, and raises if it finds that they disagree.
     """
-    newer: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    newer: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul]
     allowed, older = [switch.fp32_precision for switch in newer], "highest"
     with suppress(RuntimeError):  # only the newer ones have been set
         older = torch.get_float32_matmul_precision()

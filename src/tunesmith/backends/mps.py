@@ -113,6 +113,5 @@ def _padded_experts(x: Tensor, layers: Projections, groups: Groups, matmul: Matm
     spread = x.new_zeros(total, x.shape[1]).index_put((places,), x)
     rows, spare = spread.split([sum(sizes), total - sum(sizes)])
     output = one_by_one(rows, layers, padded, matmul)
-    return torch.cat([output, output.new_zeros(len(spare), output.shape[1])]).index_select(
-        0, places
-    )
+    output = torch.cat([output, output.new_zeros(len(spare), output.shape[1])])
+    return output.index_select(0, places)

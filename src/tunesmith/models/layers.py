@@ -7,7 +7,6 @@ with any adapter and quantised or not. The stacks stay in their own module.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -158,8 +157,9 @@ class Linear(nn.Module):
             return self.matrix()
         if hasattr(self.weight, "packed"):  # while replies are written, if there is room
             return self.weight
-        may_fuse = isinstance(self.quantized, Nf4) and not self.transposed
-        return self.quantized if may_fuse else self.matrix
+        if isinstance(self.quantized, Nf4) and not self.transposed:  # it has a fused matmul
+            return self.quantized
+        return self.matrix
 
 
 @contextmanager
@@ -286,8 +286,10 @@ class Experts(nn.Module):
         """`hidden_states` are [tokens, width], and the router's choices [tokens, k]."""
         (module,), (first, second) = self._owner, map(self._projections, self._names)
         routes = Routes.of(top_k_index, len(getattr(module, self._names[0])))
-        project = partial(self.kernels.experts, groups=routes.groups, matmul=self._matmul)
         weights = top_k_weights.flatten().index_select(0, routes.choices)[:, None]
+
+        def project(rows: Tensor, layers: Projections) -> Tensor:
+            return self.kernels.experts(rows, layers, routes.groups, self._matmul)
 
         x = project(routes.spread(hidden_states), first)
         x = module._apply_gate(x) if module.has_gate else module.act_fn(x)

@@ -64,4 +64,4 @@ class Windows(NamedTuple):
     def of(self, x: Tensor) -> Tensor:
         """The windows of `x` [tokens, channels], as [windows, width, channels]."""
         windows = x.index_select(0, self.rows).masked_fill(self.is_padding[:, None], 0)
-        return windows.unflatten(0, (len(self.tokens), -1))
+        return torch.unflatten(windows, 0, (len(self.tokens), -1))

@@ -271,7 +271,7 @@ def stacked(matrices: Sequence[Quantized]) -> EncodedMatrix:
 
 def from_fp8(
     dtype: torch.dtype,
-    block: tuple[int, int] | None,
+    block: Sequence[int] | None,
     codes: Tensor,
     scales: Tensor,
     kernel: DequantizeKernel = dequantize,
@@ -279,8 +279,8 @@ def from_fp8(
     """E4M3 `codes` [..., rows, columns] as bytes, with a scale for all, each row or each block."""
     *leading, rows, columns = codes.shape
     scales = scales.float().reshape(*leading, -1, scales.shape[-1] if block else 1)
-    block = block or (rows // scales.shape[-2], columns)
-    return kernel(codes, _fp8_values(codes.device), scales, block, dtype)
+    down, across = block or (rows // scales.shape[-2], columns)
+    return kernel(codes, _fp8_values(codes.device), scales, (down, across), dtype)
 
 
 def from_mxfp4(
