@@ -86,6 +86,10 @@ def interrupt_after_a_checkpoint(process, run):
 def start_ray(hosts, head_cores):
     head, other = hosts
     small = ["--object-store-memory=100000000", "--disable-usage-stats"]
+    small += [
+        "--no-monitor",
+        "--include-log-monitor=false",
+    ]  # Ray gives its agents seconds to start
     first = ["--head", "--port=6379", "--include-dashboard=false", f"--num-cpus={head_cores}"]
     second = [f"--address={head.address}:6379", f"--num-cpus={2 - head_cores}"]
     for host, role in ((head, first), (other, second)):
