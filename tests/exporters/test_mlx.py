@@ -89,7 +89,7 @@ def test_the_card_s_code_gives_an_adapter_the_prompt_of_training(tuned, tmp_path
     assert reply_by_the_card(folder) == "the sea"
     assert "In mlx-lm, the adapter export predicts" in told.text
     for text in (told.text, card_of(folder)):
-        assert "take the base model's tokenizer, which has other prompts" in text
+        assert "leave out the run's own system prompt, template and tokens. The prompts" in text
 
 
 @pytest.mark.parametrize(

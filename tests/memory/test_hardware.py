@@ -16,6 +16,8 @@ from tunesmith.errors import ConfigError
         ("rx9070xt", "cuda", 15, 195),
         ("m1-16gb", "mps", 32 / 3, 2.6),
         ("m4-24gb", "mps", 16, 4.6),
+        ("M4 Pro 48GB", "mps", 36, 9.2),
+        ("RTX 4060 Ti 16 GB, host=64gb", "cuda", 15, 44.1),
         ("m4-max-128gb", "mps", 96, 18.4),
         ("mps-64gb,tflops=20", "mps", 48, 20),
         ("cuda-48gb, tflops=150.5", "cuda", 47, 150.5),
@@ -36,6 +38,12 @@ def test_each_row_of_the_table_is_a_machine(chip):
     assert 1 <= half.flops / full.flops <= 16
 
 
+def test_a_named_machine_is_not_told_to_take_more_memory_than_it_has(llama):
+    suggestions = tunesmith.plan(llama, hardware="mps-1gb").suggestions
+    assert "use a device with" in suggestions[-1]
+    assert "--memory" not in "".join(suggestions)
+
+
 def test_a_described_host_and_speed_reach_the_plan(llama):
     slow, fast = (
         tunesmith.plan(llama, hardware=f"cuda-48gb,host=200gb,tflops={rate}") for rate in (1, 900)
@@ -50,6 +58,8 @@ def test_a_described_host_and_speed_reach_the_plan(llama):
         ("h100", "Try h100-80gb."),
         ("4060", "Try rtx4060, rtx4060ti."),
         ("rtx5900", "rtx5090"),
+        ("rtx4600", "rtx4060"),
+        ("MacBook M4 24GB", "Try m4."),
         ("m4", "Add it: m4-24gb."),
         ("m4-0gb", "cuda-48gb"),
         ("geforce", "rtx3060, "),

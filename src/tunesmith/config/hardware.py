@@ -40,7 +40,8 @@ DATA_SHEETS = {name: DataSheet(*row) for name, row in _ROWS.items()}
 
 def data_sheet(description: str) -> DataSheet:
     """The figures of a machine such as `rtx4060`, `m4-24gb` or `cuda-48gb,tflops=150`."""
-    name, *changes = description.lower().replace(" ", "").split(",")
+    hyphenated = re.sub(rf"(?<=\w) +(?={_NUMBER} ?gi?b)", "-", description.lower())  # as "m4 24gb"
+    name, *changes = hyphenated.replace(" ", "").split(",")
     sheet = _named(name)
     for change in changes:
         if host := re.fullmatch(rf"host={_NUMBER}gi?b", change):
@@ -58,8 +59,8 @@ def _named(name: str) -> DataSheet:
     chip = sized[1] if sized else name
     sheet = DATA_SHEETS.get(chip) or DATA_SHEETS.get(chip.replace("-", ""))
     if sheet is None:
-        near = [known for known in DATA_SHEETS if chip and chip in known]
-        near = near or difflib.get_close_matches(chip, DATA_SHEETS) or list(DATA_SHEETS)
+        near = [known for known in DATA_SHEETS if chip and (chip in known or known in chip)]
+        near = near or difflib.get_close_matches(chip, DATA_SHEETS, 6) or list(DATA_SHEETS)
         raise ConfigError(f"Unknown hardware {name!r}.", f"Try {', '.join(near)}. {_DESCRIBE}")
     if not (sized or sheet.gib):
         raise ConfigError(f"{name} comes with several sizes of memory.", f"Add it: {name}-24gb.")

@@ -180,7 +180,8 @@ def _fit_suggestions(job: PlannedJob, nearest: MemoryOptions, pins: PinnedOption
         changes.append("use --method lora")
     least = math.ceil(10 * search.needed(search.peak(job, nearest)) / GIB) / 10
     if least * GIB > job.machine.budget:
-        changes.append(f"give it {least:g} GiB (--memory {least:g}GiB), if that much is free")
+        here = f"give it {least:g} GiB (--memory {least:g}GiB), if that much is free"
+        changes.append(here if job.machine.measured else f"use a device with {least:g} GiB free")
     if job.backend.has_own_memory and not changes:
         changes.append(f"give the host {format_bytes(estimate.on_host(job, nearest).total)}")
     return [f"{'Or' if index else 'To fit,'} {change}." for index, change in enumerate(changes)]

@@ -7,6 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from tunesmith.config.hardware import data_sheet
 from tunesmith.memory.estimate import Memory
 from tunesmith.memory.plan import Plan
 from tunesmith.memory.search import MARGIN
@@ -33,8 +34,9 @@ def show_plan(plan: Plan) -> Group:
         lines.append(_explain_naive(plan))
     if not plan.measured:
         lines.append(
-            f"These are estimates from {plan.hardware}'s data sheet, with "
-            f"{format_bytes(plan.host_budget_bytes)} free on the host; nothing was run on it."
+            f"These are estimates for a 16-bit rate of {data_sheet(plan.hardware).half_tflops:g} "
+            f"TFLOPS, with {format_bytes(plan.host_budget_bytes)} free on the host. "
+            f"Nothing was run on {plan.hardware}."
         )
     heading = (
         f"{plan.parameters:,} parameters, {plan.trainable_parameters:,} of them trained, in "

@@ -76,7 +76,8 @@ class MlxWriter:
         limits += self._write_tokenizer(folder, job.metadata.stop_ids)
         if others := " and ".join(self._differences(base.folder)):
             limits.append(
-                f"mlx-lm's commands take the base model's tokenizer, which has other {others}. "
+                "mlx-lm's commands take the base model's tokenizer, and so leave out the run's "
+                f"own system prompt, template and tokens. The {others} then differ from training. "
                 "Load the adapter with the card's code, or export it --to mlx."
             )
         checks = [one.required(MERGE) for one in self._run(base.folder, folder, "adapter")]
@@ -113,7 +114,7 @@ class MlxWriter:
         differs = {
             "prompts": found.prompts != [ids for _, ids in chats],
             "stop tokens": not found.stops >= {*metadata.stop_ids},
-            "tokens for a text": found.texts != list(map(metadata.chat.tokenizer.encode, texts)),
+            "token ids": found.texts != list(map(metadata.chat.tokenizer.encode, texts)),
         }
         return list(filter(differs.get, differs))
 
