@@ -94,6 +94,8 @@ def _install_cuda(card: Card) -> None:
     torch._C._cuda_clearCublasWorkspaces = _constant(None)
     torch.version.cuda = "12.8"
     flex.install()
+    if sys.modules.get("fla", True) is None:  # hidden by a model that was built with no card
+        del sys.modules["fla"]
     torch.backends.cuda.is_flash_attention_available = _constant(True)  # of the build, not the card
     if importlib.util.find_spec("triton"):
         importlib.import_module("tests.simulated.triton_launches").install()

@@ -68,12 +68,16 @@ class LivePlan:
     def fitted(self, work: Callable[[Packer], T]) -> T:
         """The result of `work`, under a tighter plan for as long as any worker runs out."""
         while True:
-            with self._catching_oom():
+            with self.catching_oom():
                 result = work(self.packer)
                 self._world.barrier()  # another worker may yet run out
                 return result
-            self._tighten()  # only now has the failed work been freed
-            self._put_in_force()
+            self.recover()
+
+    def recover(self) -> None:
+        """Put a tighter plan in force. Leave `catching_oom` first, to free the failed work."""
+        self._tighten()
+        self._put_in_force()
 
     def trim_allocator(self) -> None:
         """Hand cached memory back, if the process has drifted well past the plan."""
@@ -84,7 +88,7 @@ class LivePlan:
 
     def _put_in_force(self) -> None:
         while True:
-            with self._catching_oom():
+            with self.catching_oom():
                 options = self.current.levers
                 memory.keep_freed_pages(False)
                 self._trainable.place(options, self._spec.job.full_pack(options))
@@ -98,7 +102,7 @@ class LivePlan:
             self.record_in(*self._record)
 
     @contextmanager
-    def _catching_oom(self) -> Iterator[None]:
+    def catching_oom(self) -> Iterator[None]:
         """Swallow any worker's OOM error in the block, which must end with a barrier."""
         try:
             yield

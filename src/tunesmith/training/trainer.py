@@ -165,9 +165,12 @@ class Trainer:
         """Take one optimizer step, again under a tighter plan for as long as memory runs out."""
         examples_of = self._windows.examples if self._windows else self.spec.batches.of_step
         examples = examples_of(step)
-        return self.plan.fitted(
-            lambda packer: self.train_step.run(Batch.of(step, examples, packer))
-        )
+        while True:
+            with self.plan.catching_oom():
+                record = self.train_step.run(Batch.of(step, examples, self.plan.packer))
+                self.world.barrier()  # another worker may yet run out
+                return record
+            self.plan.recover()
 
     def _after_step(self, record: StepRecord) -> None:
         self.plan.trim_allocator()

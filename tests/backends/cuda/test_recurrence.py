@@ -32,7 +32,8 @@ SMALL |= {"layer_types": ["linear_attention", "full_attention"]}
 
 @pytest.fixture
 def half(cuda):
-    pytest.importorskip("fla")
+    if sys.platform != "linux":
+        pytest.skip("flash-linear-attention is installed only on Linux")
     return choose_compute(cuda, "auto", torch.bfloat16)
 
 

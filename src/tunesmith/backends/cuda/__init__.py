@@ -15,7 +15,7 @@ from tunesmith.backends import installation
 from tunesmith.backends.base import Backend, Candidate
 from tunesmith.backends.cuda import experts, recurrence
 from tunesmith.backends.cuda.attention import Varlen
-from tunesmith.backends.cuda.flex import Flex
+from tunesmith.backends.cuda.flex import NARROWEST_HEAD, Flex
 from tunesmith.backends.cuda.offloading import ActivationOffloader
 from tunesmith.backends.cuda.recording import Recorder
 from tunesmith.config import Precision
@@ -94,7 +94,7 @@ class CudaBackend(Backend):
             for name, is_flash in [("flash", True), ("memory-efficient", False)]
             if Varlen(is_flash).suits(self.device, dtype, sizes.key_dim, sizes.value_dim)
         ]
-        if sizes.has_softcap:
+        if sizes.has_softcap and sizes.key_dim >= NARROWEST_HEAD:
             found = [Candidate("attention", "FlexAttention", partial(Flex, dtype, sizes.key_dim))]
         if sizes.experts and experts.suits(dtype, sizes):
             found.append(Candidate("experts", "CUTLASS", lambda: experts.experts, False))

@@ -18,6 +18,7 @@ from tunesmith.ops.device import send
 from tunesmith.ops.indices import Tree
 from tunesmith.ops.pack import Pack
 
+NARROWEST_HEAD = 16  # that its kernels take
 _BLOCK = 128  # tokens, which is the largest tile of its kernels
 _MOST_GRAPHS = 64  # torch allows 8. Grad mode, and which inputs need gradients, each take one.
 
