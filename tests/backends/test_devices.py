@@ -16,6 +16,7 @@ def test_a_gpu_gets_bf16_only_in_hardware(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["compute_50"])
     compute = devices.choose_compute("auto", "auto", torch.bfloat16)
     assert (compute.device.type, compute.precision) == ("cuda", expected)
 

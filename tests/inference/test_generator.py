@@ -215,6 +215,7 @@ def test_a_replayed_step_gives_the_same_bits_alone_and_in_company(train, precisi
 
 @pytest.mark.parametrize("fault", ["wrong", "raising"])
 def test_a_broken_recording_gives_way_to_plain_steps(tmp_path, fault, monkeypatch, told):
+    tiny.require("transformers", "5.27", "gives LFM2's mixers none of the pack's arguments")
     folder = tiny.save_model(tmp_path, "lfm2", **tiny.HYBRID)
 
     def record(step):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tunesmith.backends.machines import GIB
 from tunesmith.config import MemoryOptions
+from tunesmith.config.hardware import data_sheet
 from tunesmith.errors import FitError
 from tunesmith.memory import estimate, search, timing
 from tunesmith.memory.estimate import Memory
@@ -181,7 +182,8 @@ def _fit_suggestions(job: PlannedJob, nearest: MemoryOptions, pins: PinnedOption
     least = math.ceil(10 * search.needed(search.peak(job, nearest)) / GIB) / 10
     if least * GIB > job.machine.budget:
         here = f"give it {least:g} GiB (--memory {least:g}GiB), if that much is free"
-        changes.append(here if job.machine.measured else f"use a device with {least:g} GiB free")
+        may_have = job.machine.measured or least <= data_sheet(job.machine.name).gib
+        changes.append(here if may_have else f"use a device with {least:g} GiB free")
     if job.backend.has_own_memory and not changes:
         changes.append(f"give the host {format_bytes(estimate.on_host(job, nearest).total)}")
     return [f"{'Or' if index else 'To fit,'} {change}." for index, change in enumerate(changes)]

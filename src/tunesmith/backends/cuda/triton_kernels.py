@@ -271,7 +271,7 @@ def keep_mask(
 @triton.jit
 def _heads(index: tl.tensor, is_wanted: tl.tensor, dim: tl.constexpr) -> tl.tensor:
     """The offsets and mask of some heads in a tensor [heads, dim], padded as `tl.dot` needs."""
-    column = tl.arange(0, max(16, triton.next_power_of_2(dim)))[None, :]
+    column = tl.arange(0, triton.next_power_of_2(dim) if dim > 16 else 16)[None, :]
     return index.to(tl.int64)[:, None] * dim + column, is_wanted[:, None] & (column < dim)
 
 
