@@ -213,7 +213,7 @@ def test_a_wrong_adapter_is_caught(tuned, tmp_path, monkeypatch):
 def test_a_tokenizer_that_mlx_lm_would_rebuild_otherwise_is_caught(tmp_path):
     tiny.random_model("qwen2", use_sliding_window=False).save_pretrained(tmp_path / "m")
     save_splitter(tmp_path / "m", ["gpt-2"], whole_words=False)
-    with pytest.raises(ExportError, match="other tokens for a text"):
+    with pytest.raises(ExportError, match="other token ids"):
         tunesmith.export(tmp_path / "m", tmp_path / "out", to="mlx")
 
 
